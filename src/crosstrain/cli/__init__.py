@@ -1,0 +1,52 @@
+"""The command line: arguments in, exit status out.
+
+Each module in `commands/` has `register(commands)`, which adds its parser, and imports what it
+needs only when it runs. So `--help` is quick, and jobs can use this in their lean environments.
+"""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from crosstrain import __version__
+from crosstrain.cli import commands
+from crosstrain.errors import CrosstrainError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="crosstrain",
+        description="Train one study on several frameworks and compare them.",
+        epilog="example:\n  crosstrain init && crosstrain run study.yaml",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"crosstrain {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if "passed_on" in arguments:
+        arguments.passed_on = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    try:
+        return int(arguments.run(arguments) or 0)
+    except CrosstrainError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except BrokenPipeError:
+        # Python would otherwise fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        print(f"error: {place}{error.strerror or error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 1

@@ -1,0 +1,19 @@
+"""Failures that the user can put right, and the wording that they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class CrosstrainError(Exception):
+    """Shown without a traceback, so its text names the place, the cause and the way out."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Name the nearest known word, or all of them when none is near."""
+    choices = list(known)
+    nearest = get_close_matches(word, choices, n=1) or get_close_matches(word.lower(), choices, n=1)
+    if nearest:
+        return f'did you mean "{nearest[0]}"?'
+    if not choices:
+        return "none is defined"
+    return "expected one of: " + ", ".join(choices[:30]) + (", ..." if len(choices) > 30 else "")

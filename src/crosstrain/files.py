@@ -1,0 +1,76 @@
+"""Files that appear whole or not at all, their digests, and the cache folder."""
+
+import errno
+import hashlib
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from crosstrain.errors import CrosstrainError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("CROSSTRAIN_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    default = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or default) / "crosstrain"
+
+
+@contextmanager
+def explaining_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise CrosstrainError(
+            f"{path}: the disk is full ({error.strerror}). Nothing saved earlier was lost: "
+            "free some space and run the same command again."
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, for a file or a folder, that becomes `path` if the block succeeds."""
+    scratch = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
+    try:
+        with explaining_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            if scratch.is_dir():
+                remove(path)
+            scratch.replace(path)
+    finally:
+        remove(scratch)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        # Without this a power cut could keep the rename and lose the bytes.
+        os.fsync(file.fileno())
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear what a killed writer left. Only for a folder that the caller alone writes to."""
+    for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        remove(partial)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,1 @@
+"""Models with no framework: names, shapes, FLOPs, initial weights and weight files."""

@@ -1,0 +1,1 @@
+"""What the Snakemake rules need: jobs, their keys and their stamps."""

@@ -1,0 +1,99 @@
+"""Read a study file as YAML 1.2, into plain mappings, lists and scalars."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from crosstrain.errors import CrosstrainError
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 64
+MAX_VALUES = 200_000
+
+
+class _DatesAsText(SafeConstructor):
+    """YAML 1.2 has no dates, and `name: 2026-01-31` is a good name."""
+
+
+_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise CrosstrainError(f"{path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise CrosstrainError(f"{path}: a study file has at most {MAX_BYTES:,} bytes")
+    document = parse_yaml(_decode(content, path), str(path))
+    if not isinstance(document, dict):
+        raise CrosstrainError(
+            f"{path}: expected a mapping with name, frameworks, seeds, datasets, models and "
+            "experiments"
+        )
+    return document
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _DatesAsText
+    too_deep = CrosstrainError(f"{origin}: a study nests at most {MAX_DEPTH} levels deep")
+    try:
+        loaded = yaml.load(text)
+    except RecursionError:
+        raise too_deep from None
+    except MarkedYAMLError as error:
+        raise CrosstrainError(_describe(error, text, origin)) from None
+    except (YAMLError, ValueError, TypeError) as error:
+        raise CrosstrainError(f"{origin}: not valid YAML: {error}") from None
+
+    values = 0
+
+    def copy(value: Any, depth: int) -> Any:
+        # Copying unshares aliases, so counting here also stops one that expands without end.
+        nonlocal values
+        values += 1
+        if depth > MAX_DEPTH:
+            raise too_deep
+        if values > MAX_VALUES:
+            raise CrosstrainError(f"{origin}: a study has at most {MAX_VALUES:,} values")
+        if isinstance(value, dict):
+            mapping = {str(key): copy(item, depth + 1) for key, item in value.items()}
+            if len(mapping) < len(value):
+                raise CrosstrainError(f"{origin}: a key is repeated among {list(value)}")
+            return mapping
+        return [copy(item, depth + 1) for item in value] if isinstance(value, list) else value
+
+    return copy(loaded, 0)
+
+
+def _decode(content: bytes, path: Path) -> str:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise CrosstrainError(f"{path}: line {line}: not UTF-8; save the file as UTF-8") from None
+
+
+def _describe(error: MarkedYAMLError, text: str, origin: str) -> str:
+    mark = error.problem_mark or error.context_mark
+    place = f"{origin}: line {mark.line + 1}" if mark else origin
+    problem = str(error.problem or error.context)
+    if isinstance(error, DuplicateKeyError):
+        key = re.search(r'key "(.*?)" with', problem)
+        return f'{place}: the key "{key[1] if key else problem}" is repeated (duplicate); keep one'
+    line = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
+    if "\t" in line:
+        problem += "; YAML is indented with spaces, not tabs"
+    elif "\xa0" in line:
+        problem += "; the line holds a no-break space: retype its spaces"
+    elif error.context and error.context_mark:
+        problem += f" ({error.context} that starts on line {error.context_mark.line + 1})"
+    return f"{place}: not valid YAML: {problem}"

@@ -1,0 +1,148 @@
+"""Experiments as a study describes them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from crosstrain.study.layers import expecting
+from crosstrain.study.optimizers import Epochs, Interval, Optimizer
+from crosstrain.study.values import (
+    Count,
+    FilePath,
+    Globs,
+    Name,
+    Natural,
+    Number,
+    Positive,
+    Section,
+    Share,
+    Size,
+    as_list,
+)
+
+Precision = Literal["float32", "tf32", "mixed_float16", "mixed_bfloat16"]
+Preset = Literal["tuned", "stock"]
+_per_channel = BeforeValidator(as_list, json_schema_input_type=float | list[float])
+
+
+class Input(Section):
+    """(pixel / 255 - mean) / std, each a number or one for each channel."""
+
+    mean: Annotated[tuple[Number, ...], _per_channel] | None = None
+    """Defaults to 0, or to a pretrained backbone's."""
+    std: Annotated[tuple[Positive, ...], _per_channel] | None = None
+    """Defaults to 1, or to a pretrained backbone's."""
+    size: Size | None = None
+    """Resize each batch."""
+    resize: Literal["bilinear", "nearest"] = "bilinear"
+
+
+class Augment(Section):
+    flip: bool = False
+    """Mirror left to right at random."""
+    crop: Natural = 0
+    """Pad with this many black pixels and crop at random."""
+
+
+class Weights(Section):
+    file: FilePath
+    skip: Globs = ()
+    """Layers that keep their fresh initial weights."""
+
+    @classmethod
+    def expand_shorthand(cls, raw: Any) -> Any:
+        return {"file": raw} if isinstance(raw, str) else raw
+
+
+class Execution(Section):
+    preset: Preset = "tuned"
+    threads: Count | None = None
+    """For each worker."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    xla: bool = False
+    """Compile the step with XLA. TensorFlow only."""
+    profile: bool = False
+    resources: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], int | str] = {}
+    """Snakemake resources for this experiment's jobs, such as gpu_model or slurm_partition."""
+
+
+class Spark(Section):
+    master: str
+    deploy_mode: Literal["client", "cluster"] = "client"
+    conf: dict[str, str | bool] = {}
+
+
+class Distribute(Section):
+    workers: Annotated[Count | Literal["auto"], expecting("a number or auto")] = 1
+    """`auto` is one for each GPU."""
+    strategy: Literal["all_reduce", "parameter_server"] = "all_reduce"
+    servers: Count | None = None
+    """How many parameter servers. Defaults to 1."""
+    launcher: Literal["local", "slurm", "spark"] = "local"
+    spark: Spark | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.servers is not None and self.strategy != "parameter_server":
+            raise ValueError("servers needs strategy: parameter_server")
+        if (self.spark is None) == (self.launcher == "spark"):
+            raise ValueError("launcher: spark and spark: {master: ...} go together")
+        if self.workers == "auto" and self.launcher != "local":
+            raise ValueError(f"launcher: {self.launcher} needs a number of workers")
+        return self
+
+
+Grid = dict[str, Annotated[list[Any], Field(min_length=1)]]
+
+
+class Experiment(Section):
+    dataset: Name
+    model: Name
+    optimizer: Optimizer
+    batch_size: Count
+    """Global: workers divide it."""
+    epochs: Natural
+    """0 scores the starting weights without training."""
+    extends: Name | None = None
+    """Start from another experiment: mappings merge, lists replace, and null removes a key."""
+    frameworks: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
+    batch_size_per_worker: Count | None = None
+    """Instead of batch_size, for weak scaling."""
+    max_steps: Natural | None = None
+    eval_batch_size: Count | None = None
+    shuffle: bool = True
+    input: Input = Field(default_factory=Input)
+    augment: Augment = Field(default_factory=Augment)
+    label_smoothing: Share = 0.0
+    class_weights: Literal["balanced"] | None = None
+    weights: (
+        Annotated[Weights, BeforeValidator(lambda raw: raw, json_schema_input_type=str | Weights)]
+        | None
+    ) = None
+    resume_from: FilePath | None = None
+    """A checkpoint of any framework to continue, with its optimizer state."""
+    freeze: Globs = ()
+    cache_features: bool = False
+    precision: Precision = "float32"
+    execution: Execution = Field(default_factory=Execution)
+    distribute: Distribute = Field(default_factory=Distribute)
+    checkpoint_every: Interval = Field(default_factory=lambda: Epochs(epochs=1))
+    keep_checkpoints: Annotated[Count | Literal["all"], expecting("a number or all")] = 3
+    target_accuracy: Share | None = None
+    sweep: Annotated[
+        list[Grid], BeforeValidator(as_list, json_schema_input_type=Grid | list[Grid])
+    ] = []
+    """One experiment for each combination. A list of grids is their union."""
+
+    @classmethod
+    def expand_shorthand(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict) or raw.get("batch_size_per_worker") is None:
+            return raw
+        if "batch_size" in raw:
+            raise ValueError("give batch_size or batch_size_per_worker, not both")
+        distribute = raw.get("distribute")
+        workers = distribute.get("workers", 1) if isinstance(distribute, dict) else 1
+        each = raw["batch_size_per_worker"]
+        if not (isinstance(workers, int) and isinstance(each, int)):
+            raise ValueError("batch_size_per_worker and distribute.workers must both be numbers")
+        return {**raw, "batch_size": each * workers, "batch_size_per_worker": None}

@@ -1,0 +1,181 @@
+"""From a study file to its validated experiments: `extends`, sweeps and cross-references."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from crosstrain.errors import CrosstrainError, suggest
+from crosstrain.study import sweeps
+from crosstrain.study.datasets import Dataset
+from crosstrain.study.document import read_document
+from crosstrain.study.experiments import Experiment
+from crosstrain.study.layers import Model
+from crosstrain.study.problems import validate
+from crosstrain.study.schema import Framework, Setup, Study
+from crosstrain.study.values import as_list
+
+MAX_RUNS = 20_000
+
+
+@dataclass(frozen=True)
+class LoadedStudy:
+    file: Path
+    study: Study
+    setups: tuple[Setup, ...]
+
+    def frameworks_of(self, setup: Setup) -> list[Framework]:
+        chosen = setup.experiment.frameworks
+        return [each for each in self.study.frameworks if chosen is None or each.name in chosen]
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Start each line of a failure's message with `place`."""
+    try:
+        yield
+    except CrosstrainError as error:
+        lines = str(error).splitlines()
+        raise CrosstrainError("\n".join(f"{place}: {line}" for line in lines)) from None
+
+
+def load_study(file: Path, overrides: dict[str, Any] | None = None) -> LoadedStudy:
+    """`overrides` maps dotted keys, such as `experiments.base.epochs`, to new values."""
+    document = read_document(file)
+    with naming(file):
+        for key, value in (overrides or {}).items():
+            sweeps.set_value(document, key, value, key)
+        return resolve_study(document, file)
+
+
+def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
+    declared = document.get("experiments")
+    if not isinstance(declared, dict):
+        validate(Study, document)
+    assert isinstance(declared, dict)
+    merged = {name: _inherit(name, declared, ()) for name in declared}
+    # A swept key needs no value of its own, so an experiment is checked with its first one.
+    stand_ins = {name: _with_first_values(raw, name) for name, raw in merged.items()}
+    study = validate(Study, {**document, "experiments": stand_ins})
+    for section in ("datasets", "models", "experiments"):
+        if len(getattr(study, section)) < len(document[section]):
+            raise CrosstrainError(f"{section}: two names differ only in how an accent is encoded")
+
+    datasets = dict(zip(study.datasets, document["datasets"].values(), strict=True))
+    models = dict(zip(study.models, document["models"].values(), strict=True))
+    setups: list[Setup] = []
+    for (name, experiment), raw in zip(study.experiments.items(), merged.values(), strict=True):
+        grid = sweeps.combinations(experiment.sweep, f"experiments.{name}.sweep")
+        if (len(setups) + len(grid)) * len(study.seeds) * len(study.frameworks) > MAX_RUNS:
+            raise CrosstrainError(f"experiments.{name}: a study has at most {MAX_RUNS:,} runs")
+        setups += [_setup(name, raw, swept, study, datasets, models) for swept in grid]
+    _refuse_clashes(setup.name for setup in setups)
+    return LoadedStudy(file, study, tuple(setups))
+
+
+def _inherit(name: str, declared: dict[str, Any], children: tuple[str, ...]) -> Any:
+    raw = declared[name]
+    if not isinstance(raw, dict) or raw.get("extends") is None:
+        return raw
+    parent, place = str(raw["extends"]), f"experiments.{name}.extends"
+    if parent not in declared:
+        raise CrosstrainError(f'{place}: no experiment "{parent}"; {suggest(parent, declared)}')
+    if parent in (*children, name):
+        circle = " -> ".join((*children, name, parent))
+        raise CrosstrainError(f"{place}: experiments extend each other in a cycle: {circle}")
+    if len(children) > 100:
+        raise CrosstrainError(f"{place}: a chain of extends has at most 100 links")
+    inherited = _inherit(parent, declared, (*children, name))
+    if isinstance(inherited, dict) and raw.keys() & {"batch_size", "batch_size_per_worker"}:
+        inherited = {k: v for k, v in inherited.items() if not k.startswith("batch_size")}
+    return _merge(inherited, {**raw, "extends": None})
+
+
+def _merge(parent: Any, child: Any) -> Any:
+    if not (isinstance(parent, dict) and isinstance(child, dict)):
+        return child
+    merged = {**parent, **{key: _merge(parent.get(key), value) for key, value in child.items()}}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def _reaches_outside(key: str) -> bool:
+    return key.startswith(("model.", "dataset."))
+
+
+def _with_values(raw: dict[str, Any], swept: dict[str, Any], name: str) -> dict[str, Any]:
+    raw = copy.deepcopy(raw)
+    for key, value in swept.items():
+        place = f"experiments.{name}.sweep.{key}"
+        if key.split(".")[0] in ("sweep", "extends"):
+            raise CrosstrainError(f"{place}: this key cannot be swept")
+        if not _reaches_outside(key):
+            sweeps.set_value(raw, key, copy.deepcopy(value), place)
+    return raw
+
+
+def _with_first_values(raw: Any, name: str) -> Any:
+    grids = as_list(raw.get("sweep")) if isinstance(raw, dict) else []
+    if not grids or not isinstance(grids[0], dict):
+        return raw
+    first = {
+        key: values[0] for key, values in grids[0].items() if values and isinstance(values, list)
+    }
+    return _with_values(raw, dict(sorted(first.items())), name)
+
+
+def _setup(
+    declared_as: str,
+    raw: dict[str, Any],
+    swept: dict[str, Any],
+    study: Study,
+    datasets: dict[str, Any],
+    models: dict[str, Any],
+) -> Setup:
+    name = sweeps.swept_name(declared_as, swept)
+    place = f"experiments.{name}"
+    unswept = {key: value for key, value in raw.items() if key != "sweep"}
+    experiment = validate(Experiment, _with_values(unswept, swept, declared_as), place)
+    _check_reference(f"{place}.dataset", experiment.dataset, datasets)
+    _check_reference(f"{place}.model", experiment.model, models)
+    for framework in experiment.frameworks or ():
+        _check_reference(f"{place}.frameworks", framework, [each.name for each in study.frameworks])
+
+    dataset, model = study.datasets[experiment.dataset], study.models[experiment.model]
+    if any(map(_reaches_outside, swept)):
+        raw_dataset = copy.deepcopy(datasets[experiment.dataset])
+        raw_model = copy.deepcopy(models[experiment.model])
+        for key, value in swept.items():
+            section, _, inner = key.partition(".")
+            key_place = f"experiments.{declared_as}.sweep.{key}"
+            if section == "dataset" and inner:
+                sweeps.set_value(raw_dataset, inner, copy.deepcopy(value), key_place)
+            elif section == "model" and inner:
+                sweeps.set_layer_option(raw_model, inner, copy.deepcopy(value), key_place)
+                model = validate(Model, raw_model, f"{place}.model")
+        dataset = validate(Dataset, raw_dataset, f"{place}.dataset")
+    return Setup(
+        name=name,
+        declared_as=declared_as,
+        swept=swept,
+        experiment=experiment,
+        dataset=dataset,
+        model=model,
+    )
+
+
+def _check_reference(place: str, name: str, known: Iterable[str]) -> None:
+    if name not in known:
+        raise CrosstrainError(f'{place}: "{name}" is not in this study; {suggest(name, known)}')
+
+
+def _refuse_clashes(names: Iterable[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if (other := seen.get(name.casefold())) is not None:
+            raise CrosstrainError(
+                f'experiments: "{other}" and "{name}" would share a folder on some systems; '
+                "rename one"
+            )
+        seen[name.casefold()] = name

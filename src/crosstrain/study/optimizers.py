@@ -1,0 +1,102 @@
+"""Optimizers and learning-rate schedules as a study describes them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+)
+
+from crosstrain.study.values import Natural, NonNegative, Positive, Section, ShareBelowOne
+
+
+class Epochs(Section):
+    epochs: NonNegative
+
+
+def _parse_duration(raw: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(raw, dict):
+        return Epochs.model_validate(raw)
+    try:
+        return handler(raw)
+    except ValidationError:
+        raise ValueError(f"expected a number of steps or {{epochs: N}}, not {raw!r}") from None
+
+
+def _parse_interval(raw: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    duration = handler(raw)
+    if (duration.epochs if isinstance(duration, Epochs) else duration) == 0:
+        raise ValueError("must be more than zero")
+    return duration
+
+
+Duration = Annotated[Natural | Epochs, WrapValidator(_parse_duration)]
+Interval = Annotated[Duration, WrapValidator(_parse_interval)]
+
+
+class WarmedUp(Section):
+    warmup: Duration = 0
+    """A further factor min(1, (step + 1) / warmup)."""
+
+
+class Exponential(WarmedUp):
+    name: Literal["exponential"]
+    steps: Interval
+    rate: NonNegative
+    staircase: bool = False
+
+
+class Step(WarmedUp):
+    name: Literal["step"]
+    at: tuple[Duration, ...]
+    rate: NonNegative
+
+
+class Cosine(WarmedUp):
+    name: Literal["cosine"]
+    steps: Interval | None = None
+    """Defaults to the whole run."""
+
+
+Schedule = Annotated[Exponential | Step | Cosine, Field(discriminator="name")]
+
+
+class Scheduled(Section):
+    lr: NonNegative
+    schedule: Schedule | None = None
+    groups: dict[str, "Optimizer"] = {}
+    """Layer globs, each with an optimizer that inherits nothing. The first match wins."""
+
+    @field_validator("groups")
+    @classmethod
+    def _is_flat(cls, groups: dict[str, "Optimizer"]) -> dict[str, "Optimizer"]:
+        if any(optimizer.groups for optimizer in groups.values()):
+            raise ValueError("a group's optimizer cannot have groups of its own")
+        return groups
+
+
+class Sgd(Scheduled):
+    name: Literal["sgd"]
+    momentum: NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
+
+
+class WithMoments(Scheduled):
+    beta1: ShareBelowOne = 0.9
+    beta2: ShareBelowOne = 0.999
+    epsilon: Positive = 1e-8
+
+
+class Adam(WithMoments):
+    name: Literal["adam"]
+
+
+class AdamW(WithMoments):
+    name: Literal["adamw"]
+    weight_decay: NonNegative = 0.0
+
+
+Optimizer = Annotated[Sgd | Adam | AdamW, Field(discriminator="name")]

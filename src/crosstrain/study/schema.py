@@ -1,0 +1,94 @@
+"""The whole study file, and an experiment with its dataset and model filled in."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from crosstrain.errors import suggest
+from crosstrain.study.datasets import Dataset
+from crosstrain.study.experiments import Experiment
+from crosstrain.study.layers import Model
+from crosstrain.study.values import FilePath, Name, Natural, Section, as_list
+
+BackendName = Literal["tensorflow", "paddle"]
+BACKENDS: tuple[BackendName, ...] = ("tensorflow", "paddle")
+
+
+class Framework(Section):
+    name: Name
+    """Fills the `framework` column and folder."""
+    backend: BackendName
+    lock: FilePath | None = None
+    """A requirements file with hashes, in place of the bundled one."""
+
+    @classmethod
+    def expand_shorthand(cls, raw: Any) -> Any:
+        if not isinstance(raw, str):
+            return raw
+        if raw not in BACKENDS:
+            raise ValueError(f'unknown framework "{raw}"; {suggest(raw, BACKENDS)}')
+        return {"name": raw, "backend": raw}
+
+
+class Parity(Section):
+    on_failure: Literal["stop", "warn"] = "stop"
+
+
+class Wandb(Section):
+    project: str = "crosstrain"
+    entity: str | None = None
+    mode: Literal["online", "offline"] = "online"
+
+
+class Tracking(Section):
+    tensorboard: bool = False
+    wandb: Wandb | None = None
+
+
+FrameworkEntry = Annotated[
+    Framework, BeforeValidator(lambda raw: raw, json_schema_input_type=BackendName | Framework)
+]
+
+
+class Study(Section):
+    name: Name
+    """Results go to results/<name>."""
+    frameworks: Annotated[tuple[FrameworkEntry, ...], Field(min_length=1), BeforeValidator(as_list)]
+    seeds: Annotated[tuple[Natural, ...], Field(min_length=1)]
+    datasets: Annotated[dict[Name, Dataset], Field(min_length=1)]
+    models: Annotated[dict[Name, Model], Field(min_length=1)]
+    experiments: Annotated[dict[Name, Experiment], Field(min_length=1)]
+    hardware: str | None = None
+    """A label for runs made now. Detected when absent."""
+    parity: Parity = Field(default_factory=Parity)
+    tracking: Tracking = Field(default_factory=Tracking)
+
+    @field_validator("seeds")
+    @classmethod
+    def _seeds_differ(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("a seed is listed twice")
+        return seeds
+
+    @field_validator("frameworks")
+    @classmethod
+    def _frameworks_differ(cls, frameworks: tuple[Framework, ...]) -> tuple[Framework, ...]:
+        if len({framework.name.casefold() for framework in frameworks}) < len(frameworks):
+            raise ValueError("a framework's name is listed twice")
+        return frameworks
+
+
+class Setup(Section):
+    """One experiment after `extends` and `sweep`, with its own copy of the dataset and model."""
+
+    name: str
+    declared_as: str
+    """Its key under `experiments`, which a sweep's experiments share."""
+    swept: dict[str, Any] = {}
+    experiment: Experiment
+    dataset: Dataset
+    model: Model
+
+    @property
+    def place(self) -> str:
+        return f"experiments.{self.name}"

@@ -1,0 +1,102 @@
+"""The base of every mapping in a study file, and the kinds of value that they share."""
+
+import re
+import unicodedata
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from crosstrain.errors import suggest
+
+MAX_NAME_BYTES = 100
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @classmethod
+    def expand_shorthand(cls, raw: Any) -> Any:
+        """Turn a section's short form, where it has one, into its mapping."""
+        return raw
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, raw: Any) -> Any:
+        raw = cls.expand_shorthand(raw)
+        if isinstance(raw, dict):
+            for key in raw:
+                if key not in cls.model_fields:
+                    hint = suggest(str(key), cls.model_fields)
+                    raise PydanticCustomError(
+                        "unknown_key", "unknown key; {hint}", {"key": str(key), "hint": hint}
+                    )
+        return raw
+
+
+def _not_a_boolean(raw: Any) -> Any:
+    if isinstance(raw, bool):
+        raise ValueError(f"expected a number, not {str(raw).lower()}")
+    return raw
+
+
+Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_not_a_boolean)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_boolean)]
+Number = Annotated[float, BeforeValidator(_not_a_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_boolean)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_boolean)]
+ShareBelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_boolean)]
+
+
+def as_list(raw: Any) -> Any:
+    return raw if isinstance(raw, list | tuple) else [raw]
+
+
+def _as_pair(raw: Any) -> Any:
+    if isinstance(raw, list | tuple) and len(raw) != 2:
+        raise ValueError("expected a number or [height, width]")
+    return raw if isinstance(raw, list | tuple) else (raw, raw)
+
+
+Size = Annotated[
+    tuple[Count, Count], BeforeValidator(_as_pair, json_schema_input_type=int | tuple[int, int])
+]
+Globs = Annotated[tuple[str, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
+
+
+def _check_name(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)
+    if not name or name != name.strip():
+        raise ValueError("a name cannot be empty, or start or end with a space")
+    if re.search(r"[/\\\x00-\x1f\x7f]", name) or name.startswith("."):
+        raise ValueError(
+            "a name becomes a folder, so it cannot start with a dot or hold a slash or a control "
+            "character"
+        )
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise ValueError(f"a name has at most {MAX_NAME_BYTES} bytes")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
+
+
+def _as_path(raw: Any) -> Any:
+    if isinstance(raw, int) and not isinstance(raw, bool):
+        raw = str(raw)
+    if not isinstance(raw, str | Path) or not str(raw).strip() or "\0" in str(raw):
+        raise ValueError("expected a path")
+    # A study written on Windows must find the same files here.
+    return Path(str(raw).replace("\\", "/")).expanduser()
+
+
+FilePath = Annotated[Path, BeforeValidator(_as_path, json_schema_input_type=str)]
