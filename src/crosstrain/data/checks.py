@@ -1,0 +1,79 @@
+"""Faults in a dataset that would spoil a study without stopping it."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import combinations, islice
+from pathlib import Path
+
+import numpy as np
+
+from crosstrain.data.naming import SPLITS, some_of
+from crosstrain.data.prepared import open_split
+from crosstrain.data.source import BLOCK, Source, members
+from crosstrain.study.records import Manifest
+
+
+def class_warnings(manifest: Manifest) -> Iterator[str]:
+    present = {
+        split: {name for name, count in zip(manifest.classes, counts, strict=True) if count}
+        for split, counts in manifest.class_counts.items()
+    }
+    if empty := [c for c in manifest.classes if not any(c in each for each in present.values())]:
+        yield f"empty classes, with no example in any split: {some_of(empty)}"
+    for split in SPLITS[1:]:
+        if unseen := sorted(present.get(split, set()) - present["train"]):
+            yield (
+                f"classes in the {split} split that training lacks, so they can never be "
+                f"learned: {some_of(unseen)}"
+            )
+    if untested := sorted(present["train"] - present["test"]):
+        yield f"classes with no test example, so they are never scored: {some_of(untested)}"
+    if len(manifest.classes) == 1:
+        yield f"there is only one class, {some_of(manifest.classes)}, so every model scores 100%"
+    spellings = defaultdict(list)
+    for name in manifest.classes:
+        spellings[name.strip().casefold().lstrip("0")].append(name)
+    if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
+        yield f"these count as different classes, though they look alike: {some_of(alike, 6)}"
+
+
+def overlap_warnings(
+    folder: Path, manifest: Manifest, source: Source, scratch: Path
+) -> Iterator[str]:
+    """Compare prepared pixels, so that a copy in another format or under another name is found."""
+    splits = [split for split in SPLITS if manifest.count(split)]
+    hashes = {split: _hashes(open_split(folder, split).images, scratch / split) for split in splits}
+    for earlier, later in combinations(splits, 2):
+        known = np.memmap(scratch / "sorted", np.uint64, "w+", shape=len(hashes[earlier]))
+        known[:] = hashes[earlier]
+        known.sort()
+        count, first = 0, None
+        for start in range(0, len(hashes[later]), BLOCK):
+            block = hashes[later][start : start + BLOCK]
+            found = known[np.searchsorted(known, block).clip(max=len(known) - 1)] == block
+            count += int(found.sum())
+            if first is None and found.any():
+                first = start + int(found.argmax())
+        if first is not None:
+            twin = int((hashes[earlier] == hashes[later][first]).argmax())
+            yield (
+                f"{count:,} of the {len(hashes[later]):,} {later} examples "
+                f"{'is' if count == 1 else 'are'} identical to one in the {earlier} split, which "
+                f"flatters the scores; for example {_name(source, later, first)} duplicates "
+                f"{_name(source, earlier, twin)}"
+            )
+
+
+def _hashes(examples: np.ndarray, file: Path) -> np.ndarray:
+    with file.open("wb") as stream:
+        stream.writelines(
+            hashlib.blake2b(example.data, digest_size=8).digest()
+            for example in np.asarray(examples)
+        )
+    return np.memmap(file, np.uint64, "r")
+
+
+def _name(source: Source, split: str, position: int) -> str:
+    indices = (index for block in members(source.splits, SPLITS.index(split)) for index in block)
+    return source.rows.name(int(next(islice(indices, position, None))))

@@ -1,0 +1,145 @@
+"""Keys for data: local files by content, remote data by name. Light, for the planner."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from crosstrain.data.idx_files import find_idx_files
+from crosstrain.data.remote import remote_key
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import sha256_of, write_atomically
+from crosstrain.study.datasets import Dataset
+
+SAMPLES = Path(__file__).parent / "samples"
+MEMO_FORMAT = 1
+_GROUP = 1000
+# The coarsest clock in use, FAT's, ticks every two seconds. A file that was written more recently
+# could be written again without its time changing, so its digest is not remembered.
+SETTLED_NS = 2_500_000_000
+
+Entry = tuple[str, str | None]
+"""What a file stands for in the dataset, and its path; None where there is no file to read."""
+
+
+class MissingSource(CrosstrainError):
+    """The data is not on this machine."""
+
+
+def local_path(dataset: Dataset) -> Path:
+    path = dataset.path or SAMPLES / f"{dataset.sample}.npz"
+    if not path.exists():
+        raise _missing(path)
+    return path
+
+
+def _missing(path: Path) -> MissingSource:
+    where = "" if path.is_absolute() else f" (looked in {Path.cwd()})"
+    return MissingSource(f"{path}: no such file or folder{where}")
+
+
+class Digests:
+    """Remembers digests by size and time, so that unchanged data is not read again."""
+
+    def __init__(self, memo_file: Path) -> None:
+        self._file = memo_file
+        self._saved = _read_memo(memo_file)
+        self._memo = dict(self._saved)
+        self._sources: dict[tuple[str, Path], str] = {}
+
+    def of_file(self, path: Path) -> str:
+        """The file's SHA-256."""
+        try:
+            signature, is_settled = _signature([("", str(path))])
+            place = f"file:{path.absolute()}"
+            digest = self._memo.get(place, {}).get(signature) or sha256_of(path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise _missing(path) from None
+        except OSError as error:
+            raise CrosstrainError(f"{path}: {error.strerror}") from None
+        self._memo[place] = {signature: digest} if is_settled else {}
+        return digest
+
+    def of_source(self, dataset: Dataset) -> str:
+        """Covers what is read, and not how it is then split, limited or resized."""
+        if dataset.is_remote:
+            return remote_key(dataset)
+        kind, path = dataset.source, local_path(dataset)
+        if kind in ("npz", "sample") or (kind != "csv" and path.is_file()):
+            return self.of_file(path)
+        if (kind, path) not in self._sources:
+            digest = self._of_entries(f"{kind}:{path.absolute()}", _entries(kind, path))
+            self._sources[kind, path] = digest
+        return self._sources[kind, path]
+
+    def save(self) -> None:
+        if self._memo != self._saved:
+            memo = {"format_version": MEMO_FORMAT, "digests": self._memo}
+            write_atomically(self._file, json.dumps(memo))
+            self._saved = dict(self._memo)
+
+    def _of_entries(self, place: str, entries: Iterator[Entry]) -> str:
+        # Files are remembered in groups, which keeps the memo small for a million images.
+        known, kept, whole = self._memo.get(place, {}), {}, hashlib.sha256()
+        while group := list(islice(entries, _GROUP)):
+            signature, is_settled = _signature(group)
+            digest = known.get(signature) or _digest(group)
+            if is_settled:
+                kept[signature] = digest
+            whole.update(digest.encode())
+        self._memo[place] = kept
+        return whole.hexdigest()
+
+
+def _entries(kind: str, path: Path) -> Iterator[Entry]:
+    if kind != "idx":
+        raise CrosstrainError(f"a {kind} source cannot be read yet")
+    for key, file in sorted(find_idx_files(path).items()):
+        yield "/".join(key), str(file)
+
+
+def _signature(entries: Iterable[Entry]) -> tuple[str, bool]:
+    """A digest of sizes and times, and whether it can vouch for the content later."""
+    facts: list[object] = []
+    now, is_settled = time.time_ns(), True
+    for meaning, path in entries:
+        facts.append(meaning)
+        if path is not None:
+            with suppress(OSError):
+                status = os.stat(path)  # noqa: PTH116 (Path is several times slower)
+                # The change time also moves when a copy restores the modification time.
+                facts += (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+                is_settled &= abs(now - status.st_ctime_ns) > SETTLED_NS
+    return hashlib.sha256(ascii(facts).encode()).hexdigest(), is_settled
+
+
+def _digest(entries: Iterable[Entry]) -> str:
+    facts = [(meaning, path and _content(path)) for meaning, path in entries]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _content(path: str) -> str | None:
+    """None for an unreadable file, which preparing reports together with the other broken ones."""
+    digest = hashlib.sha256()
+    try:
+        if not os.path.isfile(path):  # noqa: PTH113
+            return None
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            while chunk := file.read(1 << 16):
+                digest.update(chunk)
+    except OSError:
+        return None
+    return digest.hexdigest()
+
+
+def _read_memo(path: Path) -> dict[str, dict[str, str]]:
+    """A memo only saves time, so one that cannot be read counts as empty."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        memo = json.loads(path.read_bytes())
+        if memo["format_version"] == MEMO_FORMAT:
+            return {place: dict(known) for place, known in memo["digests"].items()}
+    return {}
