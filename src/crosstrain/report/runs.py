@@ -1,0 +1,195 @@
+"""Read a study's runs, keeping of each only what the report needs."""
+
+import csv
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import field_validator
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.report.measures import MEASURES, TIME_PARTS
+from crosstrain.study.layout import Results, RunFiles
+from crosstrain.study.records import Evaluation, ParityRecord, RunId, RunRecord, StudyIndex
+from crosstrain.study.schema import Setup
+
+Array = NDArray[np.float64]
+CURVE_POINTS = 40
+UNRELIABLE_TIMING = ("disturbed", "profiled", "resumed")
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Scores against the steps done and the seconds that they took."""
+
+    step: Array
+    seconds: Array
+    loss: Array
+    accuracy: Array
+
+
+@dataclass(frozen=True)
+class Run:
+    id: RunId
+    files: RunFiles
+    record: RunRecord
+    evaluation: Evaluation | None
+    figures: dict[str, float]
+    """By the names in MEASURES. One that was not measured, or is not finite, is absent."""
+    training: Curve
+    """Means over windows of steps."""
+    held_out: Curve
+    """One point for each epoch, on the dataset's scoring split."""
+    epochs: Array
+    epoch_train_loss: Array
+
+    @property
+    def diverged(self) -> bool:
+        return self.record.status == "diverged"
+
+    @property
+    def timing_marks(self) -> tuple[str, ...]:
+        return tuple(mark for mark in UNRELIABLE_TIMING if mark in self.record.marks)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One results folder."""
+
+    label: str
+    """Tells it from the others in a comparison. Empty in a study's own report."""
+    index: StudyIndex
+    runs: tuple[Run, ...]
+    parity: tuple[ParityRecord, ...]
+
+
+class _RunRecord(RunRecord):
+    # In JSON mode pydantic refuses the Path that a study's path validator returns.
+    @field_validator("setup", mode="plain")
+    @classmethod
+    def _from_python(cls, raw: object) -> Setup:
+        return Setup.model_validate(raw)
+
+
+def read_source(results: Results, label: str = "") -> Source:
+    index = StudyIndex.read(results.index)
+    runs = [
+        _read_run(run, results.run(run.experiment, run.framework, run.seed)) for run in index.runs
+    ]
+    parity = [ParityRecord.read(results.parity(*pair)) for pair in index.parity]
+    return Source(label, index, tuple(runs), tuple(parity))
+
+
+def _read_run(run: RunId, files: RunFiles) -> Run:
+    record = _RunRecord.read(files.record)
+    evaluation = Evaluation.read(files.evaluation) if record.status == "ok" else None
+    loss, accuracy, samples, seconds, warmup = _read_columns(
+        files.steps, "loss", "accuracy", "samples", "seconds", "warmup"
+    )
+    epochs, train_loss, *scores = _read_columns(
+        files.epochs, "epoch", "train_loss", "step", "elapsed_s", "val_loss", "val_accuracy"
+    )
+    held_out = Curve(*scores)
+    measured = _recorded(record) | _scores(evaluation)
+    if len(seconds):
+        measured["train_s"] = seconds.sum()
+    if evaluation:
+        measured |= _speeds(record, samples[warmup == 0], seconds[warmup == 0])
+        measured["time_to_target_s"] = _time_to(record.setup.experiment.target_accuracy, held_out)
+    figures = {
+        name: float(value)
+        for name in MEASURES
+        if (value := measured.get(name)) is not None and math.isfinite(value)
+    }
+    training = _windows(record.steps - len(loss), loss, accuracy, samples, seconds)
+    return Run(run, files, record, evaluation, figures, training, held_out, epochs, train_loss)
+
+
+def _read_columns(path: Path, *names: str) -> list[Array]:
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            rows = csv.reader(file)
+            header = next(rows, [])
+            if missing := [name for name in names if name not in header]:
+                raise ValueError(f"no column {missing[0]}")
+            positions = [header.index(name) for name in names]
+            table = np.fromiter(
+                (float(row[position] or "nan") for row in rows if row for position in positions),
+                dtype=np.float64,
+            )
+    except OSError as error:
+        raise CrosstrainError(f"{path}: {error.strerror}") from None
+    except (ValueError, IndexError, csv.Error) as error:
+        cause = "a row is cut short" if isinstance(error, IndexError) else error
+        raise CrosstrainError(
+            f"{path}: damaged ({cause}); delete it and run the study to make it again"
+        ) from None
+    return list(table.reshape(-1, len(names)).T)
+
+
+def _recorded(record: RunRecord) -> dict[str, float | None]:
+    return {
+        "peak_memory_mb": record.usage.peak_memory_mb,
+        "peak_device_memory_mb": record.usage.peak_device_memory_mb,
+        "energy_j": record.usage.energy_j,
+        "wall_s": record.timing.wall_s,
+        **{f"wall_{part}": getattr(record.timing, part) for part in TIME_PARTS},
+    }
+
+
+def _scores(evaluation: Evaluation | None) -> dict[str, float | None]:
+    if evaluation is None:
+        return {}
+    test, validation = evaluation.test, evaluation.validation
+    return {
+        "accuracy": test.accuracy,
+        "top5": test.top5,
+        "balanced_accuracy": test.balanced_accuracy,
+        "test_loss": test.loss,
+        "val_accuracy": validation.accuracy if validation else None,
+        "val_loss": validation.loss if validation else None,
+        "latency_ms": evaluation.latency_ms,
+        "inference_samples_per_s": evaluation.inference_samples_per_s,
+    }
+
+
+def _speeds(record: RunRecord, samples: Array, seconds: Array) -> dict[str, float | None]:
+    if not (seconds.sum() > 0 and samples.sum() > 0):
+        return {}
+    rate = samples.sum() / seconds.sum()
+    median, p95 = np.percentile(seconds, [50, 95]) * 1000
+    # With cached features most of the network's arithmetic is never done in a step.
+    whole = "cached_features" not in record.marks
+    return {
+        "samples_per_s": rate,
+        "step_median_ms": median,
+        "step_p95_ms": p95,
+        "gflop_per_s": rate * record.flops_per_sample / 1e9 if whole else None,
+    }
+
+
+def _time_to(target: float | None, held_out: Curve) -> float | None:
+    if target is None:
+        return None
+    reached = held_out.seconds[held_out.accuracy >= target]
+    return reached[0] if len(reached) else None
+
+
+def _windows(
+    first_step: int, loss: Array, accuracy: Array, samples: Array, seconds: Array
+) -> Curve:
+    """Each point stands at its window's middle, so that smoothing does not make a curve lag."""
+    count = len(loss)
+    if not count:
+        return Curve(loss, seconds, loss, accuracy)
+    starts = np.linspace(0, count, min(count, CURVE_POINTS), endpoint=False).astype(int)
+
+    def smooth(values: Array) -> Array:
+        with np.errstate(all="ignore"):
+            means = np.add.reduceat(values * samples, starts) / np.add.reduceat(samples, starts)
+        return np.asarray(means, dtype=np.float64)
+
+    steps = np.arange(count, dtype=np.float64) + max(first_step, 0) + 1
+    return Curve(smooth(steps), smooth(seconds.cumsum()), smooth(loss), smooth(accuracy))

@@ -1,0 +1,90 @@
+"""runs.csv and curves.csv, and CSV in which a name stays text."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from crosstrain.report.measures import MEASURES
+from crosstrain.report.runs import Run
+from crosstrain.study.sweeps import value_label
+
+Value = str | int | float | None
+
+_CONTRACT_COLUMNS = (
+    *("experiment", "framework", "seed", "status", "hardware", "preset"),
+    *("accuracy", "top5", "balanced_accuracy", "test_loss", "val_accuracy", "val_loss"),
+    *("samples_per_s", "train_s", "peak_memory_mb", "parameters", "trainable_parameters"),
+)
+_CURVE_COLUMNS = (
+    *("run", "experiment", "framework", "seed", "epoch", "step"),
+    *("train_loss", "val_loss", "val_accuracy"),
+)
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+
+
+def to_csv(rows: Iterable[Sequence[Value]]) -> str:
+    text = io.StringIO()
+    # With "\n" alone as the terminator, Python 3.11 would leave a carriage return unquoted.
+    csv.writer(text, lineterminator="\r\n").writerows(map(_cell, row) for row in rows)
+    return text.getvalue().replace("\r\n", "\n")
+
+
+def _cell(value: Value) -> Value:
+    if isinstance(value, float):
+        return f"{value:.9g}" if math.isfinite(value) else None
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        # A spreadsheet would run it as a formula.
+        return f"'{value}"
+    return value
+
+
+def runs_csv(runs: Sequence[Run]) -> str:
+    rows = [_run_row(run) for run in runs]
+    fixed = [*_CONTRACT_COLUMNS, *(rows[0] if rows else ())]
+    swept = sorted({key for run in runs for key in run.record.setup.swept})
+    columns = list(dict.fromkeys([*fixed, *swept]))
+    filled = (_swept(run) | row for run, row in zip(runs, rows, strict=True))
+    return to_csv([columns, *([row.get(column) for column in columns] for row in filled)])
+
+
+def _swept(run: Run) -> dict[str, Value]:
+    return {key: value_label(value) for key, value in run.record.setup.swept.items()}
+
+
+def _run_row(run: Run) -> dict[str, Value]:
+    record, experiment = run.record, run.record.setup.experiment
+    return {
+        "experiment": run.id.experiment,
+        "framework": run.id.framework,
+        "seed": run.id.seed,
+        "status": record.status,
+        "hardware": record.machine.hardware,
+        "preset": experiment.execution.preset,
+        "parameters": record.parameters,
+        "trainable_parameters": record.trainable_parameters,
+        "marks": " ".join(record.marks),
+        "precision": experiment.precision,
+        "device": record.placement.device,
+        "threads": record.placement.threads,
+        "workers": record.placement.workers,
+        "steps": record.steps,
+        "diverged_at": record.diverged_at,
+        "skipped_images": len(record.dataset.skipped),
+        **{name: run.figures.get(name) for name in MEASURES},
+    }
+
+
+def curves_csv(runs: Sequence[Run]) -> str:
+    rows: list[Sequence[Value]] = [_CURVE_COLUMNS]
+    for run in runs:
+        names = (run.id.experiment, run.id.framework, run.id.seed)
+        label = "{}/{}/seed{}".format(*names)
+        scored = run.held_out
+        for epoch, step, *scores in zip(
+            run.epochs, scored.step, run.epoch_train_loss, scored.loss, scored.accuracy, strict=True
+        ):
+            rows.append([label, *names, int(epoch), int(step), *scores])
+    return to_csv(rows)

@@ -1,0 +1,111 @@
+"""Student's t intervals over seeds, and Holm's correction. docs/statistics.md gives the reasons."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+# scipy.stats takes several times as long to import, and calls these same functions.
+from scipy.special import stdtr, stdtrit
+
+ALPHA = 0.05
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    n: int
+    interval: tuple[float, float] | None = None
+    """At 95%. None for one seed."""
+    p: float | None = None
+    """Two-sided, against a difference of zero or a ratio of one."""
+
+    def within(self, low: float, high: float) -> "Estimate":
+        """Cut off the part of the interval where the true value cannot lie."""
+        if self.interval is None:
+            return self
+        return replace(self, interval=(max(self.interval[0], low), min(self.interval[1], high)))
+
+
+def mean(values: Sequence[float], resolution: float = 0.0) -> Estimate:
+    """`resolution` is the smallest step that a value can take, such as one test image."""
+    n = len(values)
+    centre = math.fsum(values) / n
+    if n < 2:
+        return Estimate(centre, n)
+    return _student(centre, _standard_error(values, resolution), n - 1, n)
+
+
+def difference(
+    first: Mapping[int, float], second: Mapping[int, float], resolution: float = 0.0
+) -> Estimate | None:
+    """First minus second, paired by seed. Welch's method when there are too few pairs."""
+    shared = sorted(first.keys() & second.keys())
+    if len(shared) < 2 <= min(len(first), len(second)):
+        return _welch(list(first.values()), list(second.values()), resolution)
+    if shared:
+        return mean([first[seed] - second[seed] for seed in shared], resolution)
+    if first and second:
+        return Estimate(mean(list(first.values())).value - mean(list(second.values())).value, 1)
+    return None
+
+
+def ratio(first: Mapping[int, float], second: Mapping[int, float]) -> Estimate | None:
+    """First over second. On logarithms, so that swapping the two gives exactly the inverse."""
+    logs = difference(logarithms(first), logarithms(second))
+    return logs and exponential(logs)
+
+
+def logarithms(by_seed: Mapping[int, float]) -> dict[int, float]:
+    return {seed: math.log(value) for seed, value in by_seed.items()}
+
+
+def exponential(logs: Estimate) -> Estimate:
+    interval = logs.interval and (math.exp(logs.interval[0]), math.exp(logs.interval[1]))
+    return replace(logs, value=math.exp(logs.value), interval=interval)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted p-values: calling those under ALPHA errs at all in at most ALPHA of studies."""
+    adjusted = [1.0] * len(p_values)
+    highest = 0.0
+    for rank, position in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[position]))
+        adjusted[position] = highest
+    return adjusted
+
+
+def half_widths(seeds_by_points: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Of the interval at each point of a curve. Needs two seeds."""
+    n = len(seeds_by_points)
+    widths = _critical(n - 1) * seeds_by_points.std(axis=0, ddof=1) / math.sqrt(n)
+    return np.asarray(widths, dtype=np.float64)
+
+
+def _standard_error(values: Sequence[float], resolution: float) -> float:
+    n = len(values)
+    centre = math.fsum(values) / n
+    error = math.hypot(*(value - centre for value in values)) / math.sqrt(n * (n - 1))
+    # Counts tie by chance, and a tie is no proof that there is no noise. The floor is the error
+    # had one seed been off by one step, so it changes nothing unless all the values are equal.
+    return max(error, resolution / n)
+
+
+def _welch(first: Sequence[float], second: Sequence[float], resolution: float) -> Estimate:
+    a, b = (_standard_error(values, resolution) ** 2 for values in (first, second))
+    spread = a**2 / (len(first) - 1) + b**2 / (len(second) - 1)
+    freedom = (a + b) ** 2 / spread if spread else len(first) + len(second) - 2
+    centre = mean(first).value - mean(second).value
+    return _student(centre, math.sqrt(a + b), freedom, min(len(first), len(second)))
+
+
+def _student(centre: float, error: float, freedom: float, n: int) -> Estimate:
+    half = _critical(freedom) * error
+    p = 2 * float(stdtr(freedom, -abs(centre) / error)) if error else float(centre == 0)
+    return Estimate(centre, n, (centre - half, centre + half), p)
+
+
+def _critical(freedom: float) -> float:
+    return float(stdtrit(freedom, 1 - ALPHA / 2))

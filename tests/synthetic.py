@@ -1,0 +1,196 @@
+"""Results folders with known figures, written with the record classes and no training."""
+
+import math
+
+import numpy as np
+
+from crosstrain.study import records
+from crosstrain.study.layout import Results
+from crosstrain.study.schema import Setup
+
+CLASSES = ("cat", "dog", "owl")
+TEST_IMAGES = 3000
+BATCH = 50
+WARMUP_S = 2.0
+
+
+class Study:
+    """`add` runs, then `save`."""
+
+    def __init__(self, folder, name="demo"):
+        self.results = Results(folder)
+        self.name = name
+        self.runs = []
+        self.parity = []
+
+    def add(self, experiment="base", framework="tensorflow", speeds=(1000,), accuracies=0.9, **how):
+        """One run for each speed. `marks` and `diverged` go by seed."""
+        if isinstance(accuracies, float):
+            accuracies = [accuracies] * len(speeds)
+        seeds = how.pop("seeds", range(len(speeds)))
+        marks, diverged = how.pop("marks", {}), how.pop("diverged", ())
+        for seed, speed, accuracy in zip(seeds, speeds, accuracies, strict=True):
+            self.runs.append(records.RunId(experiment=experiment, framework=framework, seed=seed))
+            files = self.results.run(experiment, framework, seed)
+            run = {"marks": marks.get(seed, ()), "diverged": seed in diverged}
+            _write_run(files, self.runs[-1], speed, accuracy, **run, **how)
+        return self
+
+    def check_parity(self, experiment="base", framework="paddle", error=1e-7):
+        comparisons = [
+            records.Comparison(
+                quantity=name, error=size, tolerance=limit, ok=size < limit, layer=at
+            )
+            for name, size, limit, at in (
+                ("logits", 3e-7, 1e-4, "dense1"),
+                ("gradient", error, 1e-2, "conv1"),
+            )
+        ]
+        records.ParityRecord(
+            experiment=experiment,
+            framework=framework,
+            reference="tensorflow",
+            comparisons=comparisons,
+        ).write(self.results.parity(experiment, framework))
+        self.parity.append((experiment, framework))
+        return self
+
+    def save(self):
+        records.StudyIndex(
+            name=self.name, runs=self.runs, parity=self.parity, command="crosstrain run study.yaml"
+        ).write(self.results.index)
+        return self.results
+
+
+def _write_run(
+    files,
+    run,
+    speed,
+    accuracy,
+    *,
+    marks,
+    diverged,
+    options=None,
+    swept=None,
+    preset="tuned",
+    hardware="Test CPU",
+    cpu=None,
+    threads=2,
+    workers=1,
+    epochs=3,
+    steps_per_epoch=20,
+    validation=None,
+    test_loss=0.5,
+    classes=CLASSES,
+    job=None,
+    data="data",
+    pictures=True,
+    **dataset,
+):
+    """`validation` is that split's accuracy less the test split's, or None for no such split."""
+    options = {"batch_size": BATCH, "epochs": epochs} | (options or {})
+    batch = options["batch_size"]
+    steps = 7 if diverged else epochs * steps_per_epoch
+    seconds = [WARMUP_S, *[batch / speed] * (steps - 1)][:steps]
+    scored = accuracy + (validation or 0)
+    _write_curves(files, run.seed, seconds, batch, steps_per_epoch, scored, validation, diverged)
+    counts = {"train": (400,) * len(classes), "test": (TEST_IMAGES // len(classes),) * len(classes)}
+    if validation is not None:
+        counts["validation"] = counts["test"]
+    setup = {
+        "name": run.experiment,
+        "declared_as": run.experiment.split(",")[0] if swept else run.experiment,
+        "swept": swept or {},
+        "experiment": {
+            "dataset": "pets",
+            "model": "net",
+            "optimizer": {"name": "adam", "lr": 0.01},
+            "execution": {"preset": preset},
+            **options,
+        },
+        "dataset": {"npz": "pets.npz"},
+        "model": {"layers": ["flatten", {"dense": {"units": "classes"}}]},
+    }
+    parts = {"startup_s": 3.0, "warmup_s": sum(seconds[:1]), "training_s": sum(seconds[1:])}
+    parts |= {"input_wait_s": 0.0, "evaluation_s": 0.5, "checkpoint_s": 0.1}
+    records.RunRecord(
+        setup=Setup.model_validate(setup),
+        framework=run.framework,
+        backend="paddle" if run.framework == "paddle" else "tensorflow",
+        seed=run.seed,
+        status="diverged" if diverged else "ok",
+        diverged_at=steps - 1 if diverged else None,
+        steps=steps,
+        parameters=1234,
+        trainable_parameters=1200,
+        flops_per_sample=2_000_000,
+        dataset=records.Manifest(classes=classes, shape=(8, 8, 1), class_counts=counts, **dataset),
+        keys=records.Keys(
+            result="r", trajectory="t", job=job or run.experiment, data=data, code="c", lock="l"
+        ),
+        machine=records.Machine(
+            hardware=hardware, cpu=cpu or hardware, cores=2, memory_mb=8000, system="Linux"
+        ),
+        placement=records.Placement(device="cpu", threads=threads, workers=workers),
+        versions={run.framework: "1.0", "python": "3.11"},
+        tuning=("pools before the bias",) if preset == "tuned" else (),
+        timing=records.Timing(wall_s=sum(parts.values()), **parts),
+        usage=records.Usage(peak_memory_mb=500 + run.seed),
+        marks=marks,
+    ).write(files.record)
+    if diverged:
+        return
+    mistakes = [
+        records.Mistake(index=index, label=index % 2, predicted=2, confidence=0.9)
+        for index in range(4)
+    ]
+    records.Evaluation(
+        classes=classes,
+        test=_scores(accuracy, test_loss, len(classes)),
+        validation=None if validation is None else _scores(scored, 0.4, len(classes)),
+        mistakes=mistakes,
+        latency_ms=0.8,
+        inference_samples_per_s=3 * speed,
+    ).write(files.evaluation)
+    if pictures:
+        np.save(files.mistakes, np.arange(256, dtype=np.uint8).reshape(4, 8, 8, 1))
+
+
+def _write_curves(files, seed, seconds, batch, steps_per_epoch, accuracy, validation, diverged):
+    noise = np.random.default_rng(seed).normal(0, 0.02, len(seconds))
+    steps = ["step,epoch,loss,l2_loss,accuracy,lr,samples,seconds,input_wait_s,warmup"]
+    epochs = [
+        "epoch,step,train_loss,train_accuracy,scored_on,val_loss,val_accuracy,samples_per_s,"
+        "seconds,elapsed_s"
+    ]
+    for step, took in enumerate(seconds):
+        left = (1 - (step + 1) / len(seconds)) ** 3
+        loss, reached = 0.3 + left + noise[step], accuracy * (1 - 0.6 * left)
+        if diverged and step == len(seconds) - 1:
+            loss = math.nan
+        epoch = step // steps_per_epoch + 1
+        seen = min(1, reached - noise[step])
+        steps.append(f"{step},{epoch},{loss},0,{seen},0.01,{batch},{took},0,{int(step == 0)}")
+        if (step + 1) % steps_per_epoch == 0:
+            split = "test" if validation is None else "validation"
+            elapsed = sum(seconds[: step + 1])
+            epochs.append(f"{epoch},{step + 1},{loss},{seen},{split},{loss},{reached},,1,{elapsed}")
+    files.folder.mkdir(parents=True, exist_ok=True)
+    files.steps.write_text("\n".join(steps) + "\n")
+    files.epochs.write_text("\n".join(epochs) + "\n")
+
+
+def _scores(accuracy, loss, classes):
+    each = TEST_IMAGES // classes
+    right = round(each * accuracy)
+    cells = [(label, label, right) for label in range(classes)]
+    cells += [(label, (label + 1) % classes, each - right) for label in range(classes)]
+    return records.Scores(
+        samples=each * classes,
+        loss=loss,
+        accuracy=accuracy,
+        top5=1.0,
+        balanced_accuracy=accuracy,
+        per_class_accuracy=[right / each] * classes,
+        confusion=[cell for cell in cells if cell[2]],
+    )
