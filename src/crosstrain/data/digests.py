@@ -9,6 +9,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from crosstrain.data.csv_listing import CsvListing
+from crosstrain.data.folders import FolderListing
 from crosstrain.data.idx_files import find_idx_files
 from crosstrain.data.remote import remote_key
 from crosstrain.errors import CrosstrainError
@@ -22,8 +24,8 @@ _GROUP = 1000
 # could be written again without its time changing, so its digest is not remembered.
 SETTLED_NS = 2_500_000_000
 
-Entry = tuple[str, str | None]
-"""What a file stands for in the dataset, and its path; None where there is no file to read."""
+Entry = tuple[str, str]
+"""What a file stands for in the dataset, and its path."""
 
 
 class MissingSource(CrosstrainError):
@@ -96,10 +98,10 @@ class Digests:
 
 
 def _entries(kind: str, path: Path) -> Iterator[Entry]:
-    if kind != "idx":
-        raise CrosstrainError(f"a {kind} source cannot be read yet")
-    for key, file in sorted(find_idx_files(path).items()):
-        yield "/".join(key), str(file)
+    if kind == "idx":
+        return (("/".join(key), str(file)) for key, file in sorted(find_idx_files(path).items()))
+    listing = CsvListing(path) if kind == "csv" else FolderListing(path)
+    return ((f"{image.split}/{image.label}", image.path) for image in listing)
 
 
 def _signature(entries: Iterable[Entry]) -> tuple[str, bool]:
@@ -108,17 +110,16 @@ def _signature(entries: Iterable[Entry]) -> tuple[str, bool]:
     now, is_settled = time.time_ns(), True
     for meaning, path in entries:
         facts.append(meaning)
-        if path is not None:
-            with suppress(OSError):
-                status = os.stat(path)  # noqa: PTH116 (Path is several times slower)
-                # The change time also moves when a copy restores the modification time.
-                facts += (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-                is_settled &= abs(now - status.st_ctime_ns) > SETTLED_NS
+        with suppress(OSError):
+            status = os.stat(path)  # noqa: PTH116 (Path is several times slower)
+            # The change time also moves when a copy restores the modification time.
+            facts += (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+            is_settled &= abs(now - status.st_ctime_ns) > SETTLED_NS
     return hashlib.sha256(ascii(facts).encode()).hexdigest(), is_settled
 
 
 def _digest(entries: Iterable[Entry]) -> str:
-    facts = [(meaning, path and _content(path)) for meaning, path in entries]
+    facts = [(meaning, _content(path)) for meaning, path in entries]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 

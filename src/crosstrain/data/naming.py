@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 SPLITS = ("train", "validation", "test")
 _SPLIT_NAMES = {
@@ -12,12 +13,18 @@ _SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _JUNK = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"}
-# The second row cannot be decoded. Such files are reported as broken, not passed over in silence.
+# The last row cannot be decoded. Such files are reported as broken, not passed over in silence.
 _IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".jp2"),
-    *(".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+    *(".heic", ".heif", ".jxl"),
 )
+
+
+class ListedImage(NamedTuple):
+    split: str
+    label: str
+    path: str
 
 
 def canonical(name: str) -> str:

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from crosstrain.bundle import lock_file
@@ -10,6 +12,7 @@ from crosstrain.files import cache_root
 from crosstrain.study.datasets import Dataset, TfdsSplits
 
 CACHE_FORMAT = 1
+DOWNLOADED_FILE = "download"
 
 
 def download_folder(dataset: Dataset) -> Path:
@@ -18,6 +21,16 @@ def download_folder(dataset: Dataset) -> Path:
         return cache_root() / "downloads" / f"url-v{CACHE_FORMAT}-{dataset.sha256}"
     name = re.sub(r"[^\w.]+", "-", dataset.tfds, flags=re.ASCII)[:80]
     return cache_root() / "downloads" / f"tfds-v{CACHE_FORMAT}-{name}-{remote_key(dataset)[:16]}"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Let one process at a time fill a folder of the cache. A kill releases the lock."""
+    from filelock import FileLock  # Slow to import, and the planner never needs it.
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f"{folder.name}.lock")):
+        yield
 
 
 def remote_key(dataset: Dataset) -> str:

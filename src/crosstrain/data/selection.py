@@ -1,11 +1,60 @@
 """Deal a source's examples into splits, and cut each to its limit. Order is always kept."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from crosstrain.data.naming import SPLITS
-from crosstrain.data.source import TEST, TRAIN, UNUSED, VALIDATION, Source, class_counts, members
+from crosstrain.data.naming import SPLITS, in_class_order, some_of
+from crosstrain.data.source import (
+    TEST,
+    TRAIN,
+    UNUSED,
+    VALIDATION,
+    Source,
+    class_counts,
+    members,
+    renumber,
+)
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Limit, Split
+
+
+def without(source: Source, broken: list[int]) -> Source:
+    """Leave broken examples out, and with them any class that has no other."""
+    source.splits[broken] = UNUSED
+    names = [source.rows.name(index) for index in broken]
+    warnings = (*source.warnings, f"broken images skipped: {len(broken):,} ({some_of(names, 3)})")
+    counts = np.sum([class_counts(source, split) for split in range(len(SPLITS))], axis=0)
+    emptied = {source.classes[label] for label in source.labels[broken] if not counts[label]}
+    if not emptied:
+        return replace(source, warnings=warnings)
+    left_out = f"empty classes, with only broken images, were left out: {some_of(sorted(emptied))}"
+    classes = in_class_order(set(source.classes) - emptied)
+    return replace(_with_classes(source, classes), warnings=(*warnings, left_out))
+
+
+def as_test_split(source: Source, classes: tuple[str, ...]) -> Source:
+    """Keep the test split, or the only one, numbered by the classes of a trained model."""
+    found = [split for split in range(len(SPLITS)) if split in source.splits]
+    if TEST not in found and len(found) != 1:
+        raise CrosstrainError("the source has no test split")
+    scored = source.splits == (TEST if TEST in found else found[0])
+    source.splits[:] = UNUSED
+    source.splits[scored] = TEST
+    known = set(classes)
+    counts = zip(source.classes, class_counts(source, TEST), strict=True)
+    if unknown := [name for name, count in counts if count and name not in known]:
+        raise CrosstrainError(
+            f"the model was not trained on {some_of(unknown)}; its classes are "
+            f"{some_of(classes, 20)}"
+        )
+    return _with_classes(source, classes)
+
+
+def _with_classes(source: Source, classes: tuple[str, ...]) -> Source:
+    numbers = {name: number for number, name in enumerate(classes)}
+    renumber(source.labels, [numbers.get(name, 0) for name in source.classes])
+    return replace(source, classes=classes)
 
 
 def fill_missing_splits(source: Source, split: Split) -> None:

@@ -1,5 +1,6 @@
 """Datasets as a study describes them."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -8,6 +9,9 @@ from pydantic import Field, StringConstraints, model_validator
 from crosstrain.study.values import Count, FilePath, Natural, Section, ShareBelowOne, Size
 
 SOURCES = ("tfds", "idx", "npz", "folder", "csv", "sample")
+MAX_SIDE = 8192
+# Leaves out community namespaces, which fetch code and run it.
+_TFDS_NAME = r"[A-Za-z]\w*(/[\w.-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?"
 
 
 class Split(Section):
@@ -79,6 +83,12 @@ class Dataset(Section):
             raise ValueError("url and sha256 go together: the checksum pins what is fetched")
         if self.url is not None and self.source in ("tfds", "sample"):
             raise ValueError(f"url does not apply to a {self.source} source")
+        if self.url is not None and not re.match(r"(?i)https?://[^/\s]", self.url):
+            raise ValueError("url must start with https:// or http://")
+        if self.tfds is not None and not re.fullmatch(_TFDS_NAME, self.tfds):
+            raise ValueError("tfds is NAME, NAME/CONFIG or either with :VERSION, as in mnist:3.0.1")
+        if self.size is not None and max(self.size) > MAX_SIDE:
+            raise ValueError(f"size is at most {MAX_SIDE:,} pixels a side")
         if self.fit != "stretch" and self.size is None:
             raise ValueError("fit needs a size")
         return self

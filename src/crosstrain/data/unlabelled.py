@@ -1,0 +1,85 @@
+"""Read new examples for prediction, exactly as a dataset's own were prepared."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from crosstrain.data.arrays import ArrayRows, ExampleArray, Named
+from crosstrain.data.folders import FolderListing
+from crosstrain.data.images import ImageRows
+from crosstrain.data.naming import canonical, some_of
+from crosstrain.data.npz import array_names, map_arrays, map_npy
+from crosstrain.data.prepare import form_of
+from crosstrain.data.source import Rows
+from crosstrain.errors import CrosstrainError
+from crosstrain.study.datasets import Dataset
+from crosstrain.study.records import Manifest
+
+
+def read_unlabelled(
+    paths: list[Path], dataset: Dataset, manifest: Manifest
+) -> Iterator[tuple[str, np.ndarray]]:
+    """A name and an example of `manifest.shape` for each image, or each row of an array."""
+    for path in paths:
+        if not path.exists():
+            raise CrosstrainError(f"{path}: no such file or folder")
+    with tempfile.TemporaryDirectory() as scratch:
+        for rows, count in _sources(paths, manifest, Path(scratch)):
+            batches = rows.read([np.arange(count)], form_of(dataset, manifest))
+            for index, example in enumerate(each for batch in batches for each in batch):
+                if example.shape != manifest.shape:
+                    raise CrosstrainError(
+                        f"{rows.name(index)}: has shape {example.shape}, but the model was trained "
+                        f"on {manifest.shape}"
+                    )
+                yield rows.name(index), example
+
+
+def _sources(paths: list[Path], manifest: Manifest, scratch: Path) -> Iterator[tuple[Rows, int]]:
+    # Neighbouring images are read together, so that the broken ones are listed at once.
+    images: list[str] = []
+    for path in paths:
+        if path.is_dir():
+            if not (found := list(FolderListing(path).images_under(str(path)))):
+                raise CrosstrainError(f"{path}: holds no images")
+            images += found
+        elif path.suffix.lower() in (".npy", ".npz"):
+            yield from _images(images)
+            images = []
+            array = ExampleArray.of(_as_batch(_array(path, scratch), manifest.shape))
+            yield ArrayRows([array]), len(array.values)
+        else:
+            images.append(str(path))
+    yield from _images(images)
+
+
+def _images(paths: list[str]) -> Iterator[tuple[Rows, int]]:
+    if paths:
+        yield ImageRows(paths.__getitem__, lambda index: canonical(paths[index])), len(paths)
+
+
+def _array(path: Path, scratch: Path) -> Named:
+    if path.suffix.lower() == ".npy":
+        return map_npy(path, str(path))
+    names = array_names(path)
+    usual = [name for wanted in ("x_test", "x") for name in names if name.lower() == wanted]
+    if not usual and len(names) != 1:
+        raise CrosstrainError(
+            f"{path}: expected one array, or one called x or x_test; it holds {some_of(names)}"
+        )
+    name = (usual or names)[0]
+    return Named(str(path), map_arrays(path, [name], scratch)[name].values)
+
+
+def _as_batch(array: Named, shape: tuple[int, ...]) -> Named:
+    """An array may also be a single example."""
+    found = array.values.shape
+    if len(shape) == 1:
+        is_single = len(found) == 1
+    else:
+        has_channels = len(found) == 3 and (found[2] in (1, 3) or found[0] == shape[2] > 1)
+        is_flat = len(found) == 2 and found[1] == np.prod(shape)
+        is_single = (len(found) == 2 and not is_flat) or has_channels or found == shape
+    return Named(array.name, array.values[None]) if is_single else array

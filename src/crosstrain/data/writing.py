@@ -1,0 +1,43 @@
+"""Write `.npy` files a batch at a time."""
+
+import math
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from crosstrain.errors import CrosstrainError
+
+
+def write_arrays(batches: Iterable[np.ndarray], files: dict[Path, int]) -> tuple[int, ...]:
+    """Fill each file with its number of rows, in turn. No batch may span two files."""
+    batches, shape = iter(batches), ()
+    for path, rows in files.items():
+        with path.open("wb") as file:
+            written = 0
+            for batch in batches:
+                if not written:
+                    shape = batch.shape[1:]
+                    _check_disk(path.parent, rows, shape, batch.itemsize)
+                    header = {"descr": batch.dtype.str, "fortran_order": False}
+                    np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, *shape)})
+                file.write(np.ascontiguousarray(batch).data)
+                if (written := written + len(batch)) == rows:
+                    break
+            file.flush()
+            os.fsync(file.fileno())
+    # Lets the reader finish, and raise what it has gathered.
+    surplus = next(batches, None)
+    assert surplus is None
+    return shape
+
+
+def _check_disk(folder: Path, rows: int, shape: tuple[int, ...], itemsize: int) -> None:
+    size, free = rows * math.prod(shape) * itemsize, shutil.disk_usage(folder).free
+    if size > free:
+        raise CrosstrainError(
+            f"{rows:,} examples of shape {shape} take {size / 1e9:,.1f} GB, but the disk has "
+            f"{free / 1e9:,.1f} GB free; set a smaller size or a limit, or free some space"
+        )
