@@ -1,26 +1,51 @@
 """Turn a study's runs into its tables, figures and report."""
 
-import html
+import re
 from pathlib import Path
 
-from crosstrain.files import write_atomically
-from crosstrain.report.groups import group_runs
+from crosstrain.files import remove, remove_partials, write_atomically
+from crosstrain.report.analysis import analyse
+from crosstrain.report.cautions import cautions
+from crosstrain.report.figures import as_svg, plan_figures
+from crosstrain.report.page import render_page
 from crosstrain.report.runs import read_source
 from crosstrain.report.sheets import curves_csv, runs_csv
 from crosstrain.report.summary import summary_json
+from crosstrain.report.table_formats import as_csv, as_latex, as_markdown
+from crosstrain.report.tables import paper_tables
+from crosstrain.report.verdict import verdict
 from crosstrain.study.layout import Results
+
+_TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
+# A user's own files in these folders, such as a PDF made from a figure, are left alone.
+_OURS = {
+    "tables": r"(results|scores|speed|time|comparisons|sweeps|scaling|parity)\.(csv|md|tex)",
+    "figures": r"(throughput|accuracy|time|scaling|(accuracy|loss)-by-(steps|seconds)"
+    r"|(sweep|confusion)[-\d]+)\.svg",
+}
 
 
 def write_report(results: Results) -> list[Path]:
-    """Returns every file that it wrote."""
+    """Returns every file that it wrote. Writes nothing if a run's files cannot be read."""
     source = read_source(results)
-    summary = summary_json(group_runs([source]))
+    analysis = analyse([source])
+    sentences, warnings = verdict(analysis), cautions(analysis)
     files = {
         results.runs_table: runs_csv(source.runs),
         results.curves: curves_csv(source.runs),
-        results.summary: summary,
-        results.report: f"<!doctype html><meta charset=utf-8><pre>{html.escape(summary)}</pre>",
+        results.summary: summary_json(analysis, sentences, warnings),
+        results.report: render_page(analysis, sentences, warnings),
     }
+    for table in paper_tables(analysis):
+        for suffix, form in _TABLE_FORMATS.items():
+            files[results.folder / "tables" / f"{table.name}.{suffix}"] = form(table)
+    for chart in plan_figures(analysis):
+        files[results.folder / "figures" / f"{chart.name}.svg"] = as_svg(chart)
     for path, content in files.items():
         write_atomically(path, content)
+    for folder, pattern in _OURS.items():
+        remove_partials(results.folder / folder)
+        for path in (results.folder / folder).glob("*"):
+            if path not in files and re.fullmatch(pattern, path.name):
+                remove(path)
     return list(files)

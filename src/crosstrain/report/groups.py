@@ -74,6 +74,7 @@ class Group:
     framework: str
     conditions: Conditions
     runs: tuple[Run, ...]
+    parity_failed: bool
     qualifier: str = ""
     """Tells it from the other seeds of its experiment and framework, run in other conditions."""
 
@@ -89,6 +90,15 @@ class Group:
     @property
     def label(self) -> str:
         return " · ".join(filter(None, (self.source, self.experiment, self.variant)))
+
+    @property
+    def contender(self) -> str:
+        """What a colour stands for throughout a report."""
+        return " · ".join(filter(None, (self.source, self.variant)))
+
+    @property
+    def speed_is_marked(self) -> bool:
+        return self.cached_features or bool(self.timing_marks)
 
     @property
     def cached_features(self) -> bool:
@@ -116,7 +126,7 @@ class Group:
     @property
     def notes(self) -> list[str]:
         """What a reader must know before trusting its row of a table."""
-        notes = []
+        notes = ["parity failed"] * self.parity_failed
         if self.diverged:
             notes.append(f"{self.diverged} of {len(self.runs)} diverged")
         if self.cached_features:
@@ -154,6 +164,7 @@ class Group:
 def group_runs(sources: Sequence[Source]) -> list[Group]:
     groups = []
     for source in sources:
+        failed = {(each.experiment, each.framework) for each in source.parity if each.failure}
         by_name = gather(source.runs, lambda run: (run.id.experiment, run.id.framework))
         for (experiment, framework), runs in by_name.items():
             by_conditions = gather(runs, lambda run: Conditions.of(run.record))
@@ -161,7 +172,15 @@ def group_runs(sources: Sequence[Source]) -> list[Group]:
             for conditions, alike in by_conditions.items():
                 qualifier = ", ".join(map(conditions.show, names))
                 groups.append(
-                    Group(source.label, experiment, framework, conditions, tuple(alike), qualifier)
+                    Group(
+                        source.label,
+                        experiment,
+                        framework,
+                        conditions,
+                        tuple(alike),
+                        parity_failed=(experiment, framework) in failed,
+                        qualifier=qualifier,
+                    )
                 )
     experiments = list(gather(groups, lambda group: group.experiment).values())
     return [group for alike in experiments for group in alike]

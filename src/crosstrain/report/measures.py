@@ -24,6 +24,14 @@ def points(difference: float) -> str:
     return "0.00" if float(text) == 0 else text.replace("-", "−")
 
 
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}" if 0.1 <= ratio < 10 else amount(ratio)
+
+
+def scientific(value: float) -> str:
+    return f"{value:.1e}" if value else "0"
+
+
 def span(interval: Sequence[float], show: Callable[[float], str]) -> str:
     low, high = map(show, interval)
     return f"{low} to {high}" if show is points else f"{low}–{high}"

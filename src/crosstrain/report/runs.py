@@ -16,7 +16,8 @@ from crosstrain.study.records import Evaluation, ParityRecord, RunId, RunRecord,
 from crosstrain.study.schema import Setup
 
 Array = NDArray[np.float64]
-CURVE_POINTS = 40
+CURVE_POINTS = (10, 40)
+STEPS_A_POINT = 5
 UNRELIABLE_TIMING = ("disturbed", "profiled", "resumed")
 
 
@@ -184,7 +185,8 @@ def _windows(
     count = len(loss)
     if not count:
         return Curve(loss, seconds, loss, accuracy)
-    starts = np.linspace(0, count, min(count, CURVE_POINTS), endpoint=False).astype(int)
+    points = min(count, int(np.clip(count // STEPS_A_POINT, *CURVE_POINTS)))
+    starts = np.linspace(0, count, points, endpoint=False).astype(int)
 
     def smooth(values: Array) -> Array:
         with np.errstate(all="ignore"):

@@ -1,7 +1,7 @@
 """Student's t intervals over seeds, and Holm's correction. docs/statistics.md gives the reasons."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -52,19 +52,13 @@ def difference(
     return None
 
 
-def ratio(first: Mapping[int, float], second: Mapping[int, float]) -> Estimate | None:
-    """First over second. On logarithms, so that swapping the two gives exactly the inverse."""
-    logs = difference(logarithms(first), logarithms(second))
-    return logs and exponential(logs)
-
-
-def logarithms(by_seed: Mapping[int, float]) -> dict[int, float]:
-    return {seed: math.log(value) for seed, value in by_seed.items()}
-
-
-def exponential(logs: Estimate) -> Estimate:
-    interval = logs.interval and (math.exp(logs.interval[0]), math.exp(logs.interval[1]))
-    return replace(logs, value=math.exp(logs.value), interval=interval)
+def mapped(estimate: Estimate, monotonic: Callable[[float], float]) -> Estimate:
+    """The same estimate on another scale, such as a ratio from its logarithm."""
+    interval = None
+    if estimate.interval:
+        low, high = sorted(map(monotonic, estimate.interval))
+        interval = (low, high)
+    return replace(estimate, value=monotonic(estimate.value), interval=interval)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -5,19 +5,18 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.measures import MEASURES, span
 from crosstrain.study.layout import Results
 
-MAX_ROWS = 40
-MAX_SENTENCES = 6
+MAX_ROWS = 24
+MAX_SENTENCES = 8
 _COLUMNS = {
     "accuracy": "accuracy %",
+    "val_accuracy": "val %",
     "samples_per_s": "samples/s",
     "peak_memory_mb": "peak MB",
 }
@@ -30,7 +29,7 @@ def print_summary(results: Results) -> None:
     try:
         summary = json.loads(path.read_bytes())
         verdict, warnings = summary["verdict"], summary["warnings"]
-        table, notes = _table(summary["experiments"])
+        table = _table(console, summary)
     except OSError as error:
         raise CrosstrainError(f"{path}: {error.strerror}; run the study to make it") from None
     except (ValueError, KeyError, TypeError):
@@ -38,9 +37,8 @@ def print_summary(results: Results) -> None:
             f"{path}: damaged; delete it and run the study to make it again"
         ) from None
     print_verdict(console, verdict, warnings)
-    console.print(table)
-    for note in notes:
-        console.print(plain(console, note, "dim"))
+    for line in table:
+        console.print(line, soft_wrap=True)
     console.print()
     console.print(plain(console, f"Report: {results.report}"), soft_wrap=True)
 
@@ -67,34 +65,57 @@ def plain(console: Console, text: str, style: str = "") -> Text:
     return Text(text, style)
 
 
-def _table(experiments: Mapping[str, Mapping[str, Any]]) -> tuple[Table, list[str]]:
-    console = Console()
+def _table(console: Console, summary: Mapping[str, Any]) -> list[Text]:
+    experiments = summary["experiments"]
     rows = [(name, *each) for name, groups in experiments.items() for each in groups.items()]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
-    table.add_column("experiment", overflow="fold")
-    table.add_column("framework", overflow="fold")
-    table.add_column("runs", justify="right", no_wrap=True)
-    for title in _COLUMNS.values():
-        table.add_column(title, justify="right", no_wrap=True)
-    notes: dict[str, int] = {}
-    for experiment, framework, group in rows[:MAX_ROWS]:
-        numbers = [notes.setdefault(note, len(notes) + 1) for note in group["notes"]]
-        marks = "".join(f" [{number}]" for number in numbers)
-        figures = [_figure(name, group.get(name)) for name in _COLUMNS]
-        cells = [experiment, framework + marks, str(group["runs"]), *figures]
-        table.add_row(*(plain(console, cell) for cell in cells))
-    lines = [f"[{number}] {note}" for note, number in notes.items()]
-    if any(group["runs"] > 1 for _, _, group in rows):
-        lines.insert(0, "Means over seeds, with 95% intervals.")
+    shown = rows
     if len(rows) > MAX_ROWS:
-        lines.append(f"... and {len(rows) - MAX_ROWS} more rows in the report.")
-    return table, lines
+        kept = sorted(experiments, key=_ranks(summary).__getitem__)
+        shown = [(name, *each) for name in kept for each in experiments[name].items()][:MAX_ROWS]
+    columns = [name for name in _COLUMNS if any(name in group for _, _, group in shown)]
+    notes: dict[str, int] = {}
+    cells = [["experiment", "framework", "runs", *map(_COLUMNS.__getitem__, columns)]]
+    for experiment, framework, group in shown:
+        marks = "".join(f"[{notes.setdefault(note, len(notes) + 1)}]" for note in group["notes"])
+        figures = [_figure(name, group.get(name)) for name in columns]
+        cells.append([experiment, f"{framework} {marks}".rstrip(), str(group["runs"]), *figures])
+    footer = ["Means over seeds, with 95% intervals."] * any(g["runs"] > 1 for *_, g in shown)
+    footer += [f"[{number}] {note}" for note, number in notes.items()]
+    if len(shown) < len(rows):
+        footer.append(f"... and {len(rows) - len(shown):,} more rows in the report.")
+    lines = _align(console, [[plain(console, cell) for cell in row] for row in cells])
+    return [*lines, *(plain(console, line, "dim") for line in footer)] if rows else []
+
+
+def _ranks(summary: Mapping[str, Any]) -> dict[str, int]:
+    """So that a table that is cut short keeps each sweep's best settings."""
+    ranks = dict.fromkeys(summary["experiments"], 0)
+    for sweep in reversed(summary["sweeps"]):
+        ranks |= {name: rank for rank, name in enumerate(sweep["ranking"])}
+    return ranks
+
+
+def _align(console: Console, cells: Sequence[Sequence[Text]]) -> list[Text]:
+    """Names too long to stand beside their figures go above them, whole, so `grep` finds them."""
+    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+    headings = sum(widths) + 2 * (len(widths) - 1) > console.width
+    lines: list[Text] = []
+    last = None
+    for name, *rest in cells:
+        if headings and lines and name.plain != last:
+            lines.append(name.copy())
+        last = name.plain
+        for column, (cell, width) in enumerate(zip((name, *rest), widths, strict=True)):
+            cell.align("left" if column < 2 else "right", width)
+        lines.append(Text("  ").join([Text() if headings else name, *rest]))
+    lines[0].stylize("bold")
+    return lines
 
 
 def _figure(name: str, estimate: Mapping[str, Any] | None) -> str:
     if estimate is None:
         return "-"
     show = MEASURES[name].show
-    if estimate["interval"] is None or name == "peak_memory_mb":
+    if estimate["interval"] is None or name in ("val_accuracy", "peak_memory_mb"):
         return show(estimate["mean"])
     return f"{show(estimate['mean'])} ({span(estimate['interval'], show)})"

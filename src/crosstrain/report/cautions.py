@@ -1,0 +1,145 @@
+"""What a reader must know before trusting the verdict, the gravest first."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from crosstrain.report.analysis import Analysis
+from crosstrain.report.groups import Group, gather, varying
+from crosstrain.report.measures import counted
+from crosstrain.study.records import as_written
+
+MAX_NAMED = 3
+
+
+def cautions(analysis: Analysis) -> list[str]:
+    checks = (_parity, _sources, _diverged, _conditions, _sweeps, _timings, _data)
+    return list(dict.fromkeys(text for check in checks for text in check(analysis)))
+
+
+def listed(names: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(names))
+    if len(unique) > MAX_NAMED:
+        unique[MAX_NAMED - 1 :] = [f"{len(unique) - MAX_NAMED + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(unique[:-1]), *unique[-1:]]))
+
+
+def _parity(analysis: Analysis) -> Iterator[str]:
+    for source in analysis.sources:
+        failed = [record for record in source.parity if record.failure]
+        for (framework, reference), records in gather(
+            failed, lambda record: (record.framework, record.reference)
+        ).items():
+            first = records[0].failure
+            assert first
+            place = f" at layer {first.layer}" if first.layer else ""
+            yield (
+                f"Parity failed in {listed(record.experiment for record in records)}"
+                f"{f' of {source.label}' * bool(source.label)}: {framework} and {reference} did "
+                f"not compute the same thing. They first disagree on {first.quantity}{place} "
+                f"(error {first.error:.2g}, tolerance {first.tolerance:.2g})."
+            )
+
+
+def _sources(analysis: Analysis) -> Iterator[str]:
+    if len(analysis.sources) == 1:
+        return
+    differing = [pair for each in analysis.comparisons if each.jobs_differ for pair in each.pairs]
+    for (source, how), pairs in gather(differing, lambda p: (p[0].source, _changes(*p))).items():
+        names = listed(new.experiment for new, _ in pairs)
+        yield f"The jobs differ: {names} in {source} and in {pairs[0][1].source} ({how})."
+    paired = {group for each in analysis.comparisons for pair in each.pairs for group in pair}
+    alone = [group for group in analysis.groups if group not in paired]
+    for source, groups in gather(alone, lambda group: group.source).items():
+        names = listed(f"{group.experiment} · {group.variant}" for group in groups)
+        yield f"Nothing matches {names} of {source}: shown, but not compared."
+
+
+def _changes(new: Group, old: Group) -> str:
+    before, after = (
+        dict(_leaves(as_written(setup.experiment) | {"dataset": 0, "model": 0}))
+        for setup in (old.record.setup, new.record.setup)
+    )
+    changes = [
+        f"{key} {before.get(key, 'unset')} became {after.get(key, 'unset')}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+    changes += ["the model"] * (old.record.setup.model != new.record.setup.model)
+    changes += ["the data"] * (old.record.keys.data != new.record.keys.data)
+    return listed(changes) or "a file that they read"
+
+
+def _leaves(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _diverged(analysis: Analysis) -> Iterator[str]:
+    groups = [group for group in analysis.groups if group.diverged]
+    if groups:
+        yield (
+            f"{sum(group.diverged for group in groups):,} of {counted(len(analysis.runs), 'run')} "
+            f"diverged, in {listed(group.label for group in groups)}. Means and comparisons cover "
+            "only the runs that finished."
+        )
+
+
+def _conditions(analysis: Analysis) -> Iterator[str]:
+    split = gather(
+        (group for group in analysis.groups if group.qualifier),
+        lambda group: (group.source, group.experiment, group.framework),
+    )
+    if split:
+        names = (name for each in split.values() for name in varying([g.conditions for g in each]))
+        yield (
+            f"The seeds of {listed(key[1] for key in split)} did not all run with the same "
+            f"{listed(names)}, so they are shown apart and never averaged together."
+        )
+    for each in analysis.comparisons:
+        if each.overall and each.crosses:
+            yield "The comparison of {} with {} crosses {}.".format(
+                *each.names, listed(each.crosses)
+            )
+
+
+def _sweeps(analysis: Analysis) -> Iterator[str]:
+    by_test = [ranking.sweep for ranking in analysis.rankings if ranking.measure == "accuracy"]
+    if by_test:
+        yield (
+            f"There is no validation split, so {listed(by_test)} is ranked by the test split. Do "
+            "not choose a winner by it: that makes the winner's score too high. Add "
+            "split: {validation: 0.1} to the dataset."
+        )
+
+
+def _timings(analysis: Analysis) -> Iterator[str]:
+    groups = analysis.groups
+    if kept := [group for group in groups if group.timing_marks]:
+        marks = listed(mark for group in kept for mark in group.timing_marks)
+        yield (
+            f"Too few clean runs of {listed(group.label for group in kept)}: the timings include "
+            f"{marks} runs, so they are shown marked and decide nothing."
+        )
+    left_out = [run for g in groups if not g.timing_marks for run in g.finished if run.timing_marks]
+    if left_out:
+        marks = listed(mark for run in left_out for mark in run.timing_marks)
+        yield f"Timings and speed comparisons leave out {counted(len(left_out), 'run')} ({marks})."
+    if cached := [group.experiment for group in groups if group.cached_features]:
+        yield (
+            f"{listed(cached)} trained on cached features: that speed is the trainable layers' "
+            "alone, not the whole network's."
+        )
+    if loose := [g.experiment for g in groups if "asynchronous" in g.record.marks]:
+        yield f"{listed(loose)} trained asynchronously, which is not repeatable bit for bit."
+
+
+def _data(analysis: Analysis) -> Iterator[str]:
+    for group in analysis.groups:
+        name, manifest = group.record.setup.experiment.dataset, group.record.dataset
+        if manifest.skipped:
+            yield f"Dataset {name}: skipped {counted(len(manifest.skipped), 'broken image')}."
+        for warning in manifest.warnings:
+            yield f"Dataset {name}: {warning}"

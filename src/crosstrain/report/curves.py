@@ -1,0 +1,143 @@
+"""Learning curves: accuracy and loss, against steps and against seconds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from crosstrain.report import statistics
+from crosstrain.report.charts import (
+    DASHES,
+    PALETTE,
+    Chart,
+    Series,
+    Spec,
+    by_series,
+    described,
+    layered,
+    number,
+    only,
+    tooltip,
+)
+from crosstrain.report.groups import Group, gather
+from crosstrain.report.runs import Curve
+
+MAX_EPOCH_DOTS = 40
+Point = tuple[float, float, float | None, float | None]
+
+
+def curve_charts(groups: Sequence[Group], colours: Mapping[str, str]) -> list[Chart]:
+    groups = [group for group in groups if len(group.runs[0].training.step)]
+    charts = (
+        _chart(groups, colours, score, axis)
+        for score in ("accuracy", "loss")
+        for axis in ("step", "seconds")
+    )
+    return [chart for chart in charts if chart]
+
+
+def _series(groups: Sequence[Group], colours: Mapping[str, str]) -> tuple[Series, ...]:
+    """A colour for each framework and a dash for each experiment, or else colours for those."""
+    experiments = list(gather(groups, lambda group: group.experiment))
+    series = []
+    for group in groups:
+        position = experiments.index(group.experiment)
+        label = group.label + " †" * group.speed_is_marked + " (diverged)" * (not group.finished)
+        if len(colours) == 1:
+            series.append(Series(label, PALETTE[position % len(PALETTE)]))
+        else:
+            series.append(Series(label, colours[group.contender], DASHES[position % len(DASHES)]))
+    return tuple(series)
+
+
+def _points(curves: Sequence[Curve], score: str, axis: str) -> Iterator[Point]:
+    # Seeds take the same steps, unless one diverged or was asynchronous.
+    length = min(len(curve.step) for curve in curves)
+    xs, ys = (np.array([getattr(c, name)[:length] for c in curves]) for name in (axis, score))
+    with np.errstate(all="ignore"):
+        x, y = xs.mean(axis=0), ys.mean(axis=0)
+        half = statistics.half_widths(ys) if len(curves) > 1 else np.full(length, np.nan)
+        low, high = (
+            np.maximum(y - half, 0),
+            np.minimum(y + half, 1 if score == "accuracy" else np.inf),
+        )
+    keep = np.isfinite(x + y)
+    yield from zip(*(each[keep].tolist() for each in (x, y, low, high)), strict=True)
+
+
+def _chart(
+    groups: Sequence[Group], colours: Mapping[str, str], score: str, axis: str
+) -> Chart | None:
+    rows = []
+    for position, group in enumerate(groups):
+        # Where every seed diverged, one of them shows how.
+        runs = (group.timed if axis == "seconds" else group.finished) or group.runs[:1]
+        training = _points([run.training for run in runs], score, axis)
+        epochs = list(_points([run.held_out for run in runs], score, axis))
+        every = -(-len(epochs) // MAX_EPOCH_DOTS) or 1
+        rows += [(position, 0, *point) for point in training]
+        rows += [(position, 1, *point) for point in epochs[::-every][::-1]]
+    if not rows:
+        return None
+    series = _series(groups, colours)
+    form = ".2%" if score == "accuracy" else ".4~g"
+    across = "Steps" if axis == "step" else "Seconds of training, warm-up included"
+    finished = [row for row in rows if groups[row[0]].finished] or rows
+    y = number("value", scale=_scale([row[3] for row in finished], score))
+    y["axis"] = {"format": ".1~%" if score == "accuracy" else "~g", "tickCount": 6}
+    hover = tooltip(
+        score.capitalize(),
+        form,
+        {"field": "split", "title": "Scored on"},
+        number("x", across.partition(" ")[0], format=",.0f" if axis == "step" else ",.2f"),
+    )
+    # Only the lines make the legend, which would otherwise take a band's pale fill.
+    colour = by_series(series)
+    unlisted = {"fill": colour | {"legend": None}}
+    line = {"y": y, "stroke": colour, "strokeDash": by_series(series, style="dash")}
+    dots = {"y": y, "tooltip": hover}
+    layers: list[Spec] = [
+        {
+            "transform": only("!datum.epoch && isValid(datum.low)"),
+            "mark": {"type": "area", "opacity": 0.13, "clip": True},
+            "encoding": {"y": y | {"field": "low"}, "y2": {"field": "high"}} | unlisted,
+        },
+        {
+            "transform": only("!datum.epoch"),
+            "mark": {"type": "line", "strokeWidth": 1.8, "clip": True},
+            "encoding": line,
+        },
+        # Unseen, to give a thin line a tooltip that a finger can hit.
+        {"mark": {"type": "circle", "size": 220, "opacity": 0, "clip": True}, "encoding": dots},
+        {
+            "transform": only("datum.epoch"),
+            "mark": {"type": "point", "size": 45, "fill": "white", "opacity": 1, "clip": True},
+            "encoding": dots | {"stroke": colour},
+        },
+    ]
+    splits = [f"{group.record.dataset.scoring_split} split" for group in groups]
+    right = max(row[2] for row in rows) * 1.02
+    spec = layered(
+        ("series", "epoch", "x", "value", "low", "high"),
+        rows,
+        names={"labels": [each.label for each in series], "splits": splits},
+        transform=[
+            *described("labels[datum.series]", form),
+            {"calculate": "datum.epoch ? splits[datum.series] : 'training batches'", "as": "split"},
+        ],
+        height=230,
+        encoding={
+            "x": number("x", across, axis={"tickCount": 6}, scale={"domain": [0, right]}),
+        },
+        layer=layers,
+    )
+    unit = "steps" if axis == "step" else "seconds"
+    return Chart(f"{score}-by-{unit}", f"{score.capitalize()} by {unit}", spec, series)
+
+
+def _scale(values: Sequence[float], score: str) -> Spec:
+    """Set by the means, so that the wide band of two or three seeds cannot flatten them."""
+    low, high = min(values), max(values)
+    margin = 0.06 * (high - low) or 0.05 * high or 0.05
+    if score == "loss":
+        return {"domain": [0, high + margin], "nice": False}
+    return {"domain": [max(low - margin, 0), min(high + margin, 1.01)], "nice": False}

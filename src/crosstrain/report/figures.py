@@ -1,0 +1,122 @@
+"""Which figures a report has, and the Vega runtime that draws them on the page and as SVG."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import vl_convert
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import cache_root, write_atomically
+from crosstrain.report import charts
+from crosstrain.report.analysis import Analysis
+from crosstrain.report.charts import Chart
+from crosstrain.report.curves import curve_charts
+from crosstrain.report.groups import Group, gather
+from crosstrain.report.mistakes import confusion_chart
+from crosstrain.report.rankings import Ranking
+
+SVG_WIDTH = 420
+THEME = {
+    "font": "Helvetica, Arial, sans-serif",
+    "view": {"stroke": None},
+    "axis": {
+        "labelColor": "#475263",
+        "titleColor": "#475263",
+        "titleFontWeight": "normal",
+        "labelFontSize": 12,
+        "titleFontSize": 12,
+        "gridColor": "#e9edf2",
+        "domainColor": "#c5ccd6",
+        "tickColor": "#c5ccd6",
+    },
+    "text": {"fontSize": 12},
+    "title": {"anchor": "start", "fontSize": 13},
+    "legend": {
+        "orient": "bottom",
+        "direction": "vertical",
+        "labelLimit": SVG_WIDTH,
+        "symbolOpacity": 1,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    rankings: list[Ranking]
+    charts: list[Chart]
+
+
+@dataclass(frozen=True)
+class Figures:
+    colours: dict[str, str]
+    throughput: Chart | None
+    accuracy: Chart | None
+    curves: list[Chart]
+    time: Chart | None
+    scaling: Chart | None
+    sweeps: list[Sweep]
+    confusions: list[tuple[Group, Chart]]
+
+    def __iter__(self) -> Iterator[Chart]:
+        yield from filter(None, (self.throughput, self.accuracy, self.time, self.scaling))
+        yield from self.curves
+        yield from (chart for sweep in self.sweeps for chart in sweep.charts)
+        yield from (chart for _, chart in self.confusions)
+
+
+def plan_figures(analysis: Analysis) -> Figures:
+    groups, colours = analysis.groups, charts.palette(analysis.groups)
+    sweeps = gather(analysis.rankings, lambda ranking: ranking.sweep).values()
+    finished = [group for group in analysis.featured if group.finished]
+    return Figures(
+        colours,
+        charts.measure_chart("throughput", "samples_per_s", groups, colours),
+        charts.measure_chart("accuracy", "accuracy", groups, colours),
+        curve_charts(analysis.featured, colours),
+        charts.time_chart(groups),
+        charts.scaling_chart(analysis.scalings),
+        [_sweep(f"sweep-{n}", rankings, colours) for n, rankings in enumerate(sweeps, 1)],
+        [(g, confusion_chart(f"confusion-{n}", g)) for n, g in enumerate(finished, 1)],
+    )
+
+
+def _sweep(name: str, rankings: list[Ranking], colours: dict[str, str]) -> Sweep:
+    groups = [place.group for each in rankings for place in each.places if place.group.finished]
+    keys = sorted({key for group in groups for key in group.record.setup.swept})
+    drawn = [
+        charts.sweep_chart(f"{name}-{position}", key, rankings, colours)
+        for position, key in enumerate(keys, 1)
+    ]
+    return Sweep(rankings[0].sweep, rankings, drawn)
+
+
+def as_svg(chart: Chart) -> str:
+    title = {"text": chart.title, "subtitle": chart.subject}
+    spec = chart.spec | {"title": title, "width": SVG_WIDTH, "config": THEME}
+    svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+    return _number_clips(re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", " ", svg))
+
+
+def _number_clips(svg: str) -> str:
+    """Vega counts on from the last figure that it drew, which would change the bytes."""
+    seen: dict[str, int] = {}
+    return re.sub(
+        r'(id="|url\(#)(clip\d+)',
+        lambda match: f"{match[1]}clip{seen.setdefault(match[2], len(seen))}",
+        svg,
+    )
+
+
+def vega_script() -> str:
+    """Bundling takes seconds, longer than the rest of a report, so it is kept in the cache."""
+    cached = cache_root() / "report" / f"vega-{version('vl-convert-python')}.js"
+    with contextlib.suppress(OSError, ValueError):
+        return cached.read_bytes().decode()
+    script = vl_convert.javascript_bundle()  # type: ignore[call-arg]  # its stub lacks the default
+    with contextlib.suppress(OSError, CrosstrainError):
+        write_atomically(cached, script)
+    return script

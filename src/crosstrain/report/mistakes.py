@@ -1,0 +1,114 @@
+"""Where a model goes wrong: the confusion matrix, and its worst mistakes as pictures."""
+
+import base64
+import io
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.report.charts import Chart, Spec, layered, number
+from crosstrain.report.groups import Group
+
+MAX_CLASSES = 20
+MAX_CLASSES_WITH_TEXT = 12
+MAX_PICTURES = 16
+
+
+@dataclass(frozen=True)
+class Picture:
+    address: str
+    index: int
+    label: str
+    predicted: str
+    confidence: float
+
+
+def confusion_chart(name: str, group: Group) -> Chart:
+    """Over the group's seeds. Of many classes, those of the commonest confusions."""
+    evaluations = [run.evaluation for run in group.finished if run.evaluation]
+    classes = evaluations[0].classes
+    counts: Counter[tuple[int, int]] = Counter()
+    totals: Counter[int] = Counter()
+    for evaluation in evaluations:
+        for true, predicted, count in evaluation.test.confusion:
+            counts[true, predicted] += count
+            totals[true] += count
+    confused = [each for cell, _ in counts.most_common() if cell[0] != cell[1] for each in cell]
+    shown = sorted(list(dict.fromkeys([*confused, *range(len(classes))]))[:MAX_CLASSES])
+    data = [
+        (row, column, counts[true, predicted] / (totals[true] or 1), counts[true, predicted])
+        for row, true in enumerate(shown)
+        for column, predicted in enumerate(shown)
+    ]
+
+    def side(field: str, title: str, **axis: object) -> Spec:
+        labels = {"labelExpr": "classes[datum.value]", "labelLimit": 80, "labelOverlap": False}
+        bare = {"ticks": False, "domain": False}
+        return {"field": field, "type": "ordinal", "title": title, "axis": labels | bare | axis}
+
+    # On a square-root scale, since the mistakes are the small shares.
+    shades = {"type": "sqrt", "domain": [0, 1], "range": ["#f7fafc", "#005b8f"]}
+    cells = {
+        "color": number("share", scale=shades, legend=None),
+        "tooltip": [
+            {"field": "true", "title": "True class"},
+            {"field": "guess", "title": "Predicted"},
+            number("share", "Share of the class", format=".1%"),
+            number("count", "Count, over all seeds", format=","),
+        ],
+    }
+    text = {
+        "text": {"field": "text"},
+        "color": {"condition": {"test": "datum.share > 0.4", "value": "white"}, "value": "#1c2430"},
+    }
+    layers = [{"mark": {"type": "rect", "stroke": "white"}, "encoding": cells}]
+    if len(shown) <= MAX_CLASSES_WITH_TEXT:
+        layers.append({"mark": {"type": "text", "fontSize": 11}, "encoding": text})
+    short = max(len(classes[each]) for each in shown) <= 2
+    spec = layered(
+        ("row", "column", "share", "count"),
+        data,
+        names={"classes": [classes[each] for each in shown]},
+        transform=[
+            {"calculate": "classes[datum.row]", "as": "true"},
+            {"calculate": "classes[datum.column]", "as": "guess"},
+            {"calculate": "datum.share < 0.005 ? '' : round(100 * datum.share)", "as": "text"},
+        ],
+        height=min(60 * len(shown), 330),
+        encoding={
+            "x": side("column", "Predicted", labelAngle=0 if short else -45),
+            "y": side("row", "True class"),
+        },
+        layer=layers,
+    )
+    some = f", {len(shown)} most confused of {len(classes):,} classes" * (len(shown) < len(classes))
+    return Chart(name, f"Confusion matrix (% of each class{some})", spec, subject=group.label)
+
+
+def pictures(group: Group) -> list[Picture]:
+    """Of the group's first seed. Feature vectors have none."""
+    run = group.finished[0]
+    if not (run.evaluation and run.files.mistakes.exists()):
+        return []
+    try:
+        images = np.load(run.files.mistakes, allow_pickle=False)
+        addresses = [_address(image) for image in images[:MAX_PICTURES]]
+    except (ValueError, EOFError, TypeError, IndexError):
+        raise CrosstrainError(
+            f"{run.files.mistakes}: damaged; delete it and run the study to make it again"
+        ) from None
+    classes = run.evaluation.classes
+    return [
+        Picture(address, each.index, classes[each.label], classes[each.predicted], each.confidence)
+        for address, each in zip(addresses, run.evaluation.mistakes, strict=False)
+    ]
+
+
+def _address(pixels: NDArray[np.uint8]) -> str:
+    png = io.BytesIO()
+    Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]).save(png, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
