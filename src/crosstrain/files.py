@@ -50,12 +50,13 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(scratch)
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
     with replacing(path) as scratch, scratch.open("wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
-        file.flush()
-        # Without this a power cut could keep the rename and lose the bytes.
-        os.fsync(file.fileno())
+        if durable:
+            # Without this a power cut could keep the rename and lose the bytes.
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def remove(path: Path) -> None:

@@ -279,9 +279,7 @@ def _alone(group: Group, several: bool) -> Sentence:
         after += f" at {_with_interval(speed, ' samples a second')}"
         after += " on cached features, not the whole network" * group.cached_features
         after += f" in {' and '.join(group.timing_marks)} runs" * bool(group.timing_marks)
-    seeds = (
-        f"over {accuracy.n} seeds" if accuracy.interval else "from a single seed"
-    )
+    seeds = f"over {accuracy.n} seeds" if accuracy.interval else "from a single seed"
     return Sentence(
         f"With the {conditions.preset} preset on {conditions.hardware}, ",
         f"{group.label if several else group.framework} reaches {percent(accuracy.value)}% "

@@ -1,0 +1,15 @@
+# Snakemake finds this by itself, and it beats --profile key by key. So cores, executor, retries
+# and default resources do not belong here.
+
+# Keys in the stamps' names decide what reruns, and not Snakemake's metadata, which DVC does not carry.
+rerun-triggers: [mtime]
+rerun-incomplete: true
+drop-metadata: true
+# The workflow takes a lock of its own, which a kill releases.
+nolock: true
+# One experiment's failure does not stop the others.
+keep-going: true
+# It follows the priorities by which frameworks take turns, and starts no solver for each job.
+scheduler: greedy
+# Jobs report their own progress and failures.
+quiet: [rules, host]

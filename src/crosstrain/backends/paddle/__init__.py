@@ -1,0 +1,1 @@
+"""PaddlePaddle, in eager mode."""

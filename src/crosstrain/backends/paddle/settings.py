@@ -1,0 +1,29 @@
+"""What Paddle can do, and how its process is set up. This does not import it."""
+
+from crosstrain.backends.support import KEEP_FREED_MEMORY, Device, Processor
+from crosstrain.study.experiments import Experiment, Preset
+
+_AVX512 = {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+
+def refusal(experiment: Experiment, device: Device | None) -> str | None:
+    if experiment.distribute.strategy == "parameter_server":
+        return "distribute.strategy: Paddle's wheel has no parameter server"
+    if experiment.execution.xla:
+        return "execution.xla: XLA is TensorFlow's compiler, and Paddle cannot use it"
+    if experiment.precision != "float32" and device == "cpu":
+        return f"precision: Paddle runs {experiment.precision} only on a GPU, and this is the CPU"
+    return None
+
+
+def variables(preset: Preset, device: Device, threads: int, processor: Processor) -> dict[str, str]:
+    if device == "gpu":
+        return {"FLAGS_cudnn_deterministic": "1"}
+    if preset == "stock":
+        # Paddle's own default. Setting it keeps a user's shell from changing the bits.
+        return {"OMP_NUM_THREADS": "1"}
+    chosen = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", **KEEP_FREED_MEMORY}
+    if processor.vendor == "AuthenticAMD" and {"avx2", "fma"} <= processor.flags:
+        # The MKL inside Paddle takes a slow path on AMD unless it is told the instruction set.
+        chosen["MKL_DEBUG_CPU_TYPE"] = "7" if processor.flags >= _AVX512 else "5"
+    return chosen

@@ -1,0 +1,60 @@
+"""The `stock` preset: Paddle's own layers."""
+
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from crosstrain.backends.forward import Pass, Value
+from crosstrain.backends.paddle.layers import Layers
+from crosstrain.backends.paddle.peers import Peers
+from crosstrain.backends.protocol import Blueprint
+from crosstrain.model import nodes
+
+_ATTRIBUTES = {"running_mean": "_mean", "running_var": "_variance"}
+
+
+class StockLayers(Layers):
+    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
+        super().__init__(blueprint, peers)
+        paddle.set_default_dtype(blueprint.dtype)
+        self._paddle = {
+            node.name: _paddle_layer(node) for node in nodes.walk(blueprint.graph.nodes)
+        }
+        self.variables = {}
+        for name, tensor in blueprint.graph.tensors.items():
+            layer = self._paddle[tensor.node.name]
+            self.variables[name] = getattr(layer, _ATTRIBUTES.get(tensor.role, tensor.role))
+            self.variables[name].stop_gradient = not tensor.is_trainable
+
+    def _call(self, node: nodes.Node, x: Value, now: Pass) -> Value:
+        return self._paddle[node.name](x)
+
+    conv = dense = max_pool = avg_pool = relu = relu6 = global_avg_pool = flatten = _call
+
+
+def _paddle_layer(node: nodes.Node) -> Any:
+    if isinstance(node, nodes.Windowed):
+        window = (node.size, node.stride, list(node.pads))
+    if isinstance(node, nodes.Weighted):
+        ends, bias = (node.takes[-1], node.gives[-1]), None if node.bias else False
+    match node:
+        case nodes.Conv():
+            return nn.Conv2D(*ends, *window, groups=node.groups, bias_attr=bias)
+        case nodes.Dense():
+            return nn.Linear(*ends, bias_attr=bias)
+        case nodes.MaxPool():
+            return nn.MaxPool2D(*window)
+        case nodes.AvgPool():
+            return nn.AvgPool2D(*window, exclusive=True)
+        case nodes.BatchNorm():
+            return nn.BatchNorm2D(node.takes[-1])
+        case nodes.Relu():
+            return nn.ReLU()
+        case nodes.Relu6():
+            return nn.ReLU6()
+        case nodes.GlobalAvgPool():
+            return nn.Sequential(nn.AdaptiveAvgPool2D(1), nn.Flatten())
+        case nodes.Flatten():
+            return nn.Flatten()
+    return None

@@ -1,0 +1,1 @@
+"""TensorFlow. Images are N×H×W×C throughout."""

@@ -1,0 +1,73 @@
+"""Set TensorFlow up in this process."""
+
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from crosstrain.backends.protocol import Blueprint, Team
+from crosstrain.backends.tensorflow.network import Network, parallel_parts
+from crosstrain.backends.tensorflow.peers import Peers
+from crosstrain.errors import CrosstrainError
+
+
+@dataclass(frozen=True)
+class Session:
+    peers: Peers
+    on_gpu: bool
+
+    @property
+    def versions(self) -> dict[str, str]:
+        build = tf.sysconfig.get_build_info()
+        cuda = {
+            name: str(build.get(f"{name}_version")) for name in ("cuda", "cudnn") if self.on_gpu
+        }
+        return {"tensorflow": tf.__version__, "keras": keras.__version__, **cuda}
+
+    def build(self, blueprint: Blueprint) -> Network:
+        # It is on by default, which would make float32 on a recent GPU something else.
+        tf.config.experimental.enable_tensor_float_32_execution(blueprint.precision == "tf32")
+        return Network(blueprint, self.peers)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        return self.peers.total(values)
+
+    def peak_device_memory(self) -> int | None:
+        return tf.config.experimental.get_memory_info("GPU:0")["peak"] if self.on_gpu else None
+
+
+def start(blueprint: Blueprint, team: Team) -> Session:
+    configure(blueprint)
+    return Session(Peers(team), blueprint.device == "gpu")
+
+
+def configure(blueprint: Blueprint) -> None:
+    _choose_device(blueprint)
+    one_thread_a_part = parallel_parts(blueprint) > 1
+    tf.config.threading.set_intra_op_parallelism_threads(
+        1 if one_thread_a_part else blueprint.threads
+    )
+    tf.config.threading.set_inter_op_parallelism_threads(blueprint.threads)
+    tf.config.experimental.enable_op_determinism()
+    # Determinism refuses unseeded random ops, even those whose values are then overwritten.
+    tf.random.set_seed(0)
+
+
+def _choose_device(blueprint: Blueprint) -> None:
+    if blueprint.device == "cpu":
+        tf.config.set_visible_devices([], "GPU")
+        return
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus:
+        raise CrosstrainError(
+            "execution.device: this TensorFlow sees no GPU; run `crosstrain doctor`, or set "
+            "`device: cpu`"
+        )
+    tf.config.set_visible_devices(gpus[:1], "GPU")
+    tf.config.experimental.set_memory_growth(gpus[0], True)
+    capability = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0,))
+    if blueprint.precision in ("tf32", "mixed_bfloat16") and capability < (8, 0):
+        raise CrosstrainError(
+            f"precision: {blueprint.precision} needs an Ampere GPU or a newer one"
+        )

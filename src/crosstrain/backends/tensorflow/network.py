@@ -1,0 +1,191 @@
+"""A training step as one graph: gradients, reduce, apply."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from crosstrain.backends.forward import Pass, Value
+from crosstrain.backends.protocol import Batch, Blueprint, Observation, State, StepResult, Update
+from crosstrain.backends.tensorflow.optimizers import Optimizers
+from crosstrain.backends.tensorflow.peers import Peers
+from crosstrain.backends.tensorflow.stock import StockLayers
+from crosstrain.backends.tensorflow.tuned import TunedLayers
+from crosstrain.model.weights import Tensors
+
+Feed = tuple[Value, Value, Value, dict[str, Value], Value]
+"""A share's inputs, labels, targets and masks, and then its total and presence as one pair."""
+
+
+def parallel_parts(blueprint: Blueprint) -> int:
+    """Parts of a batch on a thread each beat kernels that spread themselves over all threads."""
+    splits = blueprint.preset == "tuned" and blueprint.device == "cpu" and not blueprint.xla
+    return blueprint.threads if splits and not blueprint.uses_batch_statistics else 1
+
+
+class Network:
+    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
+        self.blueprint = blueprint
+        self.peers = peers
+        self.parts = parallel_parts(blueprint)
+        self.layers = (TunedLayers if blueprint.preset == "tuned" else StockLayers)(
+            blueprint, peers
+        )
+        self.optimizers = Optimizers(blueprint.groups, self.layers.variables)
+
+    @property
+    def tuning(self) -> tuple[str, ...]:
+        if self.blueprint.preset == "stock":
+            return ()
+        split = [f"batch split in {self.parts} parallel parts"] if self.parts > 1 else []
+        return ("TensorFlow operations without Keras layers", *split)
+
+    def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
+        coefficients = self.optimizers.coefficients(update).astype(self.blueprint.dtype)
+        controls = np.array([update.loss_scale, update.stop], self.blueprint.dtype)
+        figures = self._train(self.feeds(batch), coefficients, controls)
+
+        def result() -> StepResult:
+            loss, correct, stop, l2_loss, overflowed = figures.numpy().tolist()
+            return StepResult(loss + l2_loss, l2_loss, round(correct), stop > 0, overflowed > 0)
+
+        return result
+
+    def observe(self, batch: Batch, loss_scale: float = 1.0) -> Observation:
+        controls = np.array([loss_scale, 0], self.blueprint.dtype)
+        figures, gradients, outputs = self._observe(self.feeds(batch), controls)
+        filled = [part for i, part in enumerate(outputs) if batch.share(i, self.parts).present]
+        return Observation(
+            float(figures[0] + figures[3]),
+            {name: np.concatenate([part[name] for part in filled]) for name in outputs[0]},
+            {name: self.layers.to_stored(name, value.numpy()) for name, value in gradients.items()},
+        )
+
+    def apply(self, gradients: Tensors, update: Update) -> None:
+        native = {
+            name: tf.constant(self.layers.to_native(name, g)) for name, g in gradients.items()
+        }
+        coefficients = self.optimizers.coefficients(update).astype(self.blueprint.dtype)
+        self.optimizers.apply(native, tf.constant(coefficients))
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        if len(inputs) < self.parts:
+            # Every part needs a row, and the spare ones cost no time on otherwise idle threads.
+            return self.predict(np.resize(inputs, (self.parts, *inputs.shape[1:])))[: len(inputs)]
+        return self._predict(np.array_split(inputs, self.parts)).numpy()
+
+    def read_state(self) -> State:
+        def read(variables: dict[str, tf.Variable]) -> Tensors:
+            return {
+                name: self.layers.to_stored(State.tensor_of(name), variable.numpy())
+                for name, variable in variables.items()
+            }
+
+        return State(read(self.layers.variables), read(self.optimizers.slots))
+
+    def write_state(self, state: State) -> None:
+        variables = self.layers.variables | self.optimizers.slots
+        for name, value in (state.weights | state.slots).items():
+            variables[name].assign(self.layers.to_native(State.tensor_of(name), value))
+
+    def logits(self, inputs: Value, now: Pass) -> Value:
+        x = tf.cast(inputs, self.blueprint.compute_dtype)
+        return tf.cast(self.layers.forward(self.blueprint.nodes, x, now), self.blueprint.dtype)
+
+    def gradients(
+        self, feeds: list[Feed], loss_scale: Value, outputs: list[dict[str, Value]] | None = None
+    ) -> tuple[Value, list[Value]]:
+        """This worker's cross-entropy and count of correct answers, and the former's gradients."""
+        trainable = [self.layers.variables[name] for name in self.blueprint.graph.trainable]
+        losses, correct = [], []
+        # Watching only these keeps the backward pass out of the frozen layers below them.
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(trainable)
+            for part, (inputs, labels, targets, masks, counts) in enumerate(feeds):
+                now = Pass(True, masks, counts[0], counts[1], outputs[part] if outputs else None)
+                logits = self.logits(inputs, now)
+                losses.append(-tf.reduce_sum(targets * tf.nn.log_softmax(logits)))
+                correct.append(tf.reduce_sum(tf.cast(tf.argmax(logits, 1) == labels, logits.dtype)))
+            loss = tf.add_n(losses)
+        gradients = tape.gradient(loss, trainable, output_gradients=loss_scale)
+        return tf.stack([loss, tf.add_n(correct)]), gradients
+
+    def reduce(
+        self, figures: Value, gradients: list[Value], controls: Value
+    ) -> tuple[Value, dict[str, Value]]:
+        """Sum over the team, undo the loss scale, and add the L2 terms, which no share has."""
+        figures, *gradients = self.peers.sum([tf.concat([figures, controls[1:]], 0), *gradients])
+        if self.blueprint.precision == "mixed_float16":
+            gradients = [gradient / controls[0] for gradient in gradients]
+        named = dict(zip(self.blueprint.graph.trainable, gradients, strict=True))
+        l2_loss = tf.zeros((), self.blueprint.dtype)
+        for name, l2 in self.blueprint.graph.penalties.items():
+            weight = self.layers.variables[name]
+            l2_loss += 2 * l2 * tf.nn.l2_loss(weight)
+            if name in named:
+                named[name] += 2 * l2 * weight
+        return tf.concat([figures, [l2_loss]], 0), named
+
+    def step(self, feeds: list[Feed], coefficients: Value, controls: Value) -> Value:
+        figures, gradients = self.reduce(*self.gradients(feeds, controls[0]), controls)
+        finite = tf.constant(True)
+        if self.blueprint.precision == "mixed_float16":
+            finite = tf.reduce_all(
+                [tf.reduce_all(tf.math.is_finite(g)) for g in gradients.values()]
+            )
+            tf.cond(finite, lambda: self.optimizers.apply(gradients, coefficients), lambda: None)
+        else:
+            self.optimizers.apply(gradients, coefficients)
+        return tf.concat([figures, [tf.cast(~finite, figures.dtype)]], 0)
+
+    def feeds(self, batch: Batch) -> list[Feed]:
+        shares = [batch.share(part, self.parts) for part in range(self.parts)]
+        dtype = self.blueprint.dtype
+        return [
+            (s.inputs, s.labels, s.targets, s.masks, np.array([s.total, s.present], dtype))
+            for s in shares
+        ]
+
+    def _rows(self, shape: tuple[int, ...], dtype: str | None = None) -> tf.TensorSpec:
+        # An open batch size, so that the last, smaller batch is not traced again.
+        return tf.TensorSpec((None, *shape), dtype or self.blueprint.dtype)
+
+    @cached_property
+    def feeds_spec(self) -> list[Feed]:
+        graph = self.blueprint.graph
+        masks = {node.name: self._rows(node.gives, "uint8") for node in graph.dropouts}
+        inputs, targets = self._rows(graph.takes), self._rows(graph.gives)
+        return [(inputs, self._rows((), "int64"), targets, masks, self._pair)] * self.parts
+
+    @property
+    def _pair(self) -> tf.TensorSpec:
+        return tf.TensorSpec((2,), self.blueprint.dtype)
+
+    def _compile(self, function: Callable[..., Any], *signature: Any) -> Any:
+        xla = self.blueprint.xla or None
+        return tf.function(function, signature, autograph=False, jit_compile=xla)
+
+    @cached_property
+    def _train(self) -> Any:
+        def train(feeds: list[Feed], coefficients: Value, controls: Value) -> Value:
+            return self.peers.run(self.step, feeds, coefficients, controls)
+
+        return self._compile(train, self.feeds_spec, self._rows((3,)), self._pair)
+
+    @cached_property
+    def _observe(self) -> Any:
+        def observe(feeds: list[Feed], controls: Value) -> Any:
+            outputs: list[dict[str, Value]] = [{} for _ in feeds]
+            reduced = self.reduce(*self.gradients(feeds, controls[0], outputs), controls)
+            return *reduced, tf.nest.map_structure(lambda x: tf.cast(x, controls.dtype), outputs)
+
+        return self._compile(observe, self.feeds_spec, self._pair)
+
+    @cached_property
+    def _predict(self) -> Any:
+        def predict(parts: list[Value]) -> Value:
+            return tf.concat([self.logits(part, Pass()) for part in parts], 0)
+
+        return self._compile(predict, [self._rows(self.blueprint.graph.takes)] * self.parts)

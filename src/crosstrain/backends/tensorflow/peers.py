@@ -1,0 +1,40 @@
+"""Sums over a run's workers, through tf.distribute."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from crosstrain.backends.forward import Value
+from crosstrain.backends.protocol import Team
+
+
+class Peers:
+    """Each process has one device and variables of its own, which equal updates keep equal."""
+
+    def __init__(self, team: Team) -> None:
+        self.size = team.size
+        if self.size > 1:
+            resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+                tf.train.ClusterSpec({"worker": list(team.addresses)}),
+                task_type="worker",
+                task_id=team.rank,
+                rpc_layer="grpc",
+            )
+            self._strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that may use `sum`."""
+        return function(*arguments) if self.size == 1 else self._strategy.run(function, arguments)
+
+    def sum(self, values: list[Value]) -> list[Value]:
+        """Differentiable."""
+        if self.size == 1:
+            return values
+        return tf.distribute.get_replica_context().all_reduce("SUM", values)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        if self.size == 1:
+            return values
+        return self.run(lambda x: self.sum([x])[0], tf.constant(values)).numpy()

@@ -1,0 +1,87 @@
+"""The `stock` preset: Keras's own layers."""
+
+from typing import Any
+
+import keras
+
+from crosstrain.backends.forward import Pass, Value
+from crosstrain.backends.protocol import Blueprint
+from crosstrain.backends.tensorflow.layers import (
+    Layers,
+    pad_by_number,
+    padding_mode,
+    uncount_padding,
+)
+from crosstrain.backends.tensorflow.peers import Peers
+from crosstrain.model import nodes
+
+
+class StockLayers(Layers):
+    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
+        super().__init__(blueprint, peers)
+        policy = "float32" if blueprint.precision == "tf32" else blueprint.precision
+        # Some of Keras's operations compute in this type whatever their layer's is.
+        keras.config.set_floatx(blueprint.dtype)
+        self._keras = {}
+        self.variables = {}
+        for node in nodes.walk(blueprint.nodes):
+            if (layer := _keras_layer(node, policy)) is not None:
+                layer.build((None, *node.takes))
+                self._keras[node.name] = layer
+                for role, variable in zip(node.tensors, layer.weights, strict=True):
+                    self.variables[f"{node.name}.{role}"] = variable.value
+
+    def _call(self, node: nodes.Node, x: Value, now: Pass) -> Value:
+        return self._keras[node.name](x)
+
+    dense = relu = relu6 = global_avg_pool = flatten = _call
+
+    def conv(self, node: nodes.Conv, x: Value, now: Pass) -> Value:
+        return self._call(node, pad_by_number(node, x), now)
+
+    def max_pool(self, node: nodes.MaxPool, x: Value, now: Pass) -> Value:
+        return self._call(node, pad_by_number(node, x, x.dtype.min), now)
+
+    def avg_pool(self, node: nodes.AvgPool, x: Value, now: Pass) -> Value:
+        return uncount_padding(node, self._call(node, pad_by_number(node, x), now))
+
+    def batch_norm(self, node: nodes.BatchNorm, x: Value, now: Pass) -> Value:
+        if self.peers.size > 1:
+            return self.composed_batch_norm(node, x, now)
+        return self._keras[node.name](x, training=now.training and not node.frozen)
+
+
+def _keras_layer(node: nodes.Node, dtype: str) -> Any:
+    layers = keras.layers
+    if isinstance(node, nodes.Windowed):
+        window = {"strides": node.stride, "padding": padding_mode(node).lower(), "dtype": dtype}
+    match node:
+        case nodes.Conv() if node.is_depthwise:
+            multiplier = node.gives[-1] // node.groups
+            return layers.DepthwiseConv2D(
+                node.size, depth_multiplier=multiplier, use_bias=node.bias, **window
+            )
+        case nodes.Conv():
+            filters = node.gives[-1]
+            return layers.Conv2D(
+                filters, node.size, groups=node.groups, use_bias=node.bias, **window
+            )
+        case nodes.Dense():
+            return layers.Dense(node.gives[0], use_bias=node.bias, dtype=dtype)
+        case nodes.MaxPool():
+            return layers.MaxPooling2D(node.size, **window)
+        case nodes.AvgPool():
+            return layers.AveragePooling2D(node.size, **window)
+        case nodes.BatchNorm():
+            return layers.BatchNormalization(
+                momentum=node.momentum, epsilon=node.epsilon, dtype=dtype
+            )
+        case nodes.Relu() | nodes.Relu6():
+            return layers.Activation(node.kind, dtype=dtype)
+        case nodes.GlobalAvgPool():
+            return layers.GlobalAveragePooling2D(dtype=dtype)
+        case nodes.Flatten():
+            # Keras would flatten with the channels last.
+            turn = [layers.Permute((3, 1, 2), dtype=dtype)] if len(node.takes) == 3 else []
+            return keras.Sequential([*turn, layers.Flatten(dtype=dtype)])
+    return None

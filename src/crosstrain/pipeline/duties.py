@@ -1,0 +1,140 @@
+"""What each stage does. Each returns the files that its stamp vouches for.
+
+Imports are local, since every environment has only its own stage's dependencies.
+"""
+
+from functools import singledispatch
+from pathlib import Path
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import remove, remove_partials
+from crosstrain.pipeline.jobs import Building, Checking, Downloading, Job, Preparing, Reporting
+from crosstrain.pipeline.parity_table import describe_disagreement, write_parity_table
+from crosstrain.runtime.environments import Environment
+from crosstrain.runtime.workers import Allotment, run_work
+from crosstrain.study.layout import Results, RunFiles
+from crosstrain.study.loading import naming
+from crosstrain.study.records import ParityRecord, RunRecord
+from crosstrain.training.work import Comparing, Evaluating, Probing, Training
+
+
+def perform(job: Job, allotment: Allotment) -> list[Path]:
+    return _perform(job.duty, job, allotment)
+
+
+@singledispatch
+def _perform(duty: object, job: Job, allotment: Allotment) -> list[Path]:
+    raise TypeError(duty)
+
+
+@_perform.register
+def _build(duty: Building, job: Job, allotment: Allotment) -> list[Path]:
+    Environment(duty.name, duty.lock).build()
+    return []
+
+
+@_perform.register
+def _download(duty: Downloading, job: Job, allotment: Allotment) -> list[Path]:
+    with naming(f"{job.study_file}: {duty.place}"):
+        if duty.dataset is None:
+            from crosstrain.model.hub import fetch_weights
+            from crosstrain.model.pretrained import HUB_WEIGHTS
+
+            fetch_weights(HUB_WEIGHTS[str(duty.backbone)])
+        elif duty.dataset.tfds:
+            from crosstrain.data import tfds
+
+            tfds.fetch(duty.dataset)
+        else:
+            from crosstrain.data import downloads
+
+            downloads.fetch(duty.dataset)
+    return []
+
+
+@_perform.register
+def _prepare(duty: Preparing, job: Job, allotment: Allotment) -> list[Path]:
+    from crosstrain.data.prepare import prepare
+
+    with naming(f"{job.study_file}: {duty.place}"):
+        prepare(duty.dataset, duty.folder)
+    return list(duty.folder.iterdir())
+
+
+@_perform.register
+def _check(duty: Checking, job: Job, allotment: Allotment) -> list[Path]:
+    from crosstrain.data.prepared import read_manifest
+    from crosstrain.training.checks import check_experiment
+
+    problems: dict[str, None] = {}
+    for setup, data in duty.experiments:
+        try:
+            with naming(job.study_file):
+                check_experiment(setup, read_manifest(data))
+        except CrosstrainError as error:
+            problems[str(error)] = None
+    if problems:
+        raise CrosstrainError("\n".join(list(problems)[:10]))
+    return []
+
+
+@_perform.register
+def _probe(work: Probing, job: Job, allotment: Allotment) -> list[Path]:
+    run_work(work, allotment)
+    return []
+
+
+@_perform.register
+def _compare(work: Comparing, job: Job, allotment: Allotment) -> list[Path]:
+    remove(work.record)
+    run_work(work, allotment)
+    table = Results(job.results).parity_table
+    write_parity_table(table, job.parity_records)
+    record = ParityRecord.read(work.record)
+    for note in record.notes:
+        print(f"warning: {note}")
+    if record.failure is None:
+        print(f"parity with {record.reference} holds")
+    elif job.stops_on_disagreement:
+        raise CrosstrainError(
+            f"{describe_disagreement(record)}\nThis experiment does not train. {table} has every "
+            "figure; `parity: {on_failure: warn}` would train it all the same."
+        )
+    else:
+        print(f"warning: {describe_disagreement(record)}")
+    return [work.record]
+
+
+@_perform.register
+def _train(work: Training, job: Job, allotment: Allotment) -> list[Path]:
+    files = RunFiles(work.run)
+    # Nothing of another configuration may stay beside this one's results.
+    for old in (
+        *work.run.glob("*.key"),
+        files.record,
+        files.model,
+        files.evaluation,
+        files.mistakes,
+    ):
+        remove(old)
+    remove_partials(work.run)
+    run_work(work, allotment)
+    return [f for f in (files.record, files.steps, files.epochs, files.model) if f.exists()]
+
+
+@_perform.register
+def _evaluate(work: Evaluating, job: Job, allotment: Allotment) -> list[Path]:
+    files = RunFiles(work.output)
+    if RunRecord.read(files.record).status == "ok":
+        run_work(work, allotment)
+    return [file for file in (files.evaluation, files.mistakes) if file.exists()]
+
+
+@_perform.register
+def _report(duty: Reporting, job: Job, allotment: Allotment) -> list[Path]:
+    from crosstrain.report.aggregate import write_report
+
+    results = Results(job.results)
+    duty.index.write(results.index)
+    write_parity_table(results.parity_table, job.parity_records)
+    return [results.index, results.parity_table, *write_report(results)]

@@ -1,0 +1,103 @@
+"""One invocation of Snakemake: plan while the Snakefile is parsed, and sum up at the end."""
+
+import atexit
+import sys
+from pathlib import Path
+from typing import Any
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import remove
+from crosstrain.pipeline import workspace
+from crosstrain.pipeline.options import Options
+from crosstrain.pipeline.planning import Plan
+from crosstrain.pipeline.stamps import is_stamped
+from crosstrain.runtime.devices import choose_device
+from crosstrain.runtime.locks import take_lock
+from crosstrain.runtime.workers import refuse_unsupported
+from crosstrain.study.loading import load_study, naming
+from crosstrain.training.work import Training, Work
+
+
+def begin(workflow: Any) -> Plan:
+    """`workflow` is Snakemake's. A cluster job parses the Snakefile again, and only reads."""
+    try:
+        return _begin(workflow)
+    except (CrosstrainError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+def _begin(workflow: Any) -> Plan:
+    options = Options.of(workflow)
+    loaded = load_study(options.study_file, options.overrides)
+    workspace.create_workspace()
+    leads = workflow.is_main_process
+    writes = leads and not workflow.output_settings.dryrun
+    # Here and not in `onstart`, by which time Snakemake has begun to delete files.
+    if writes and take_lock(workspace.LOCKS / "invocation") is None:
+        raise CrosstrainError(
+            f"another invocation is already running in {Path.cwd()}, and two would overwrite each "
+            "other's results. Wait for it or stop it: there is nothing to unlock."
+        )
+    plan = Plan(loaded, options.command)
+    if not leads:
+        return plan
+    if options.fresh:
+        for task in plan.of_stage("parity", "train"):
+            task.redo = True
+    plan.refuse_absent_files()
+    _refuse_what_cannot_run(plan, is_local=_runs_locally())
+    if writes:
+        plan.keys.save()
+        _withdraw_outdated(plan, options.fresh)
+        remove(workspace.FAILURES)
+        atexit.register(_sum_up, workflow, plan)
+    else:
+        _list_runs(plan)
+    return plan
+
+
+def _runs_locally() -> bool:
+    """Snakemake tells a Snakefile its executor only after parsing, so ask its argument parser."""
+    from snakemake.cli import parse_args
+
+    return parse_args(sys.argv[1:])[1].executor in (None, "local", "dryrun", "touch")
+
+
+def _refuse_what_cannot_run(plan: Plan, is_local: bool) -> None:
+    with naming(plan.loaded.file):
+        for task in plan.pending():
+            if isinstance(work := task.job.duty, Work):
+                experiment = work.setup.experiment
+                known = experiment.execution.device == "cpu" or (
+                    is_local and experiment.distribute.launcher == "local"
+                )
+                device = choose_device(work.setup) if known else None
+                refuse_unsupported(work.setup, work.framework, device)
+
+
+def _withdraw_outdated(plan: Plan, fresh: bool) -> None:
+    for task in plan.pending():
+        task.job.stamp.unlink(missing_ok=True)
+        if fresh and isinstance(task.job.duty, Training):
+            remove(task.job.duty.checkpoints)
+
+
+def _list_runs(plan: Plan) -> None:
+    runs = plan.of_stage("train")
+    print(f"{sum(run.is_pending for run in runs)} of {len(runs)} runs to train:", file=sys.stderr)
+    for run in runs:
+        print(f"  {'train' if run.is_pending else 'done '}  {run.job.title}", file=sys.stderr)
+
+
+def _sum_up(workflow: Any, plan: Plan) -> None:
+    """At exit, since Snakemake calls no handler when there is nothing to do."""
+    failures = sorted(workspace.FAILURES.glob("*.txt"))
+    for failure in failures[:5]:
+        print("\n" + failure.read_text(encoding="utf-8"), file=sys.stderr)
+    if len(failures) > 5:
+        print(f"\n{len(failures) - 5} more jobs failed: see {workspace.FAILURES}", file=sys.stderr)
+    executed = workflow.executor_plugin is not None and not workflow.dryrun
+    if executed and is_stamped(plan.report.job.stamp):
+        from crosstrain.report.terminal import print_summary
+
+        print_summary(plan.results)

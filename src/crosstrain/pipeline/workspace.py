@@ -1,0 +1,17 @@
+"""`.crosstrain/` in the working directory: the pipeline's own notes, none of them a result."""
+
+from pathlib import Path
+
+WORKSPACE = Path(".crosstrain")
+JOBS = WORKSPACE / "jobs"
+STAMPS = WORKSPACE / "stamps"
+LOCKS = WORKSPACE / "locks"
+FAILURES = WORKSPACE / "failures"
+DATA_DIGESTS = WORKSPACE / "data-digests.json"
+CODE_DIGESTS = WORKSPACE / "code-digests.json"
+
+
+def create_workspace() -> None:
+    WORKSPACE.mkdir(exist_ok=True)
+    if not (WORKSPACE / ".gitignore").exists():
+        (WORKSPACE / ".gitignore").write_text("*\n")

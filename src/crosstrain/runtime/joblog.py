@@ -1,0 +1,81 @@
+"""A job's output: all of it to its log, and what matters now to the terminal."""
+
+import io
+import json
+import re
+import sys
+import threading
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from crosstrain.training.progress import PROGRESS_PREFIX
+
+TAIL_LINES = 25
+_FOR_THE_TERMINAL = re.compile(r"warning: |epoch \d|resuming |building |waiting |parity |test acc")
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
+
+
+class JobLog(io.TextIOBase):
+    def __init__(self, title: str, path: Path | None) -> None:
+        """Without a path, as when a job is run by hand, everything goes to the terminal."""
+        self.title, self.path = title, path
+        self.tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._terminal = sys.stderr
+        self._bar: tqdm[Any] | None = None
+        self._unfinished = ""
+        self._writing = threading.RLock()
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+
+    def write(self, text: str) -> int:
+        with self._writing:
+            *lines, self._unfinished = (self._unfinished + text).split("\n")
+            for line in lines:
+                self.line(line)
+        return len(text)
+
+    def line(self, text: str) -> None:
+        # Neither a full disk nor a closed terminal may hide the job's own outcome.
+        with self._writing, suppress(OSError):
+            if text.startswith(PROGRESS_PREFIX):
+                self._show_progress(*json.loads(text.removeprefix(PROGRESS_PREFIX)))
+                return
+            self.tail.append(text)
+            if self.path is None or _FOR_THE_TERMINAL.match(text):
+                tqdm.write(f"{self.title}: {text}", self._terminal)
+            if self.path:
+                with self.path.open("a", encoding="utf-8", errors="replace") as file:
+                    file.write(text + "\n")
+
+    def _show_progress(self, done: int, total: int, text: str) -> None:
+        if not self._terminal.isatty():
+            return
+        if self._bar is None or self._bar.total != total or done < self._bar.n:
+            self.end_progress()
+            self._bar = tqdm(
+                total=total,
+                initial=done,
+                file=self._terminal,
+                leave=False,
+                dynamic_ncols=True,
+                bar_format=_BAR,
+            )
+        # The end of the title tells runs apart, and the figures must fit beside it.
+        room = max(0, (self._bar.ncols or 80) - len(text) - 28)
+        title = (
+            f"{self.title[len(self.title) - room :]}: "
+            if room < len(self.title)
+            else f"{self.title}: "
+        )
+        self._bar.set_description_str((title if room else "") + text, refresh=False)
+        self._bar.update(done - self._bar.n)
+        self._bar.refresh()
+
+    def end_progress(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

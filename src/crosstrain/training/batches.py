@@ -1,0 +1,92 @@
+"""Each step's batch, as a function of the seed and the step."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
+
+from crosstrain.backends.protocol import Batch, Team, share_of
+from crosstrain.data.prepared import Examples
+from crosstrain.model.draws import generator
+from crosstrain.model.graph import Graph
+from crosstrain.model.nodes import Dropout
+from crosstrain.study.experiments import Experiment
+from crosstrain.training.augmentation import augment
+
+Key, Made = TypeVar("Key"), TypeVar("Made")
+Transform = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Batches:
+    examples: Examples
+    transform: Transform
+    class_counts: tuple[int, ...]
+    experiment: Experiment
+    graph: Graph
+    seed: int
+    team: Team = field(default_factory=Team)
+
+    def at(self, step: int) -> Batch:
+        """This worker's share, which is all that it reads."""
+        size, count = self.experiment.batch_size, len(self.examples)
+        epoch, position = divmod(step, -(-count // size))
+        order = _order(count, self.seed, epoch if self.experiment.shuffle else None)
+        chosen = order[position * size : (position + 1) * size]
+        total = len(chosen)
+        rows = share_of(total, self.team.rank, self.team.size)
+        if rows.start == rows.stop:
+            return self._rows(chosen, slice(0, 1), step).share(1, 2)
+        return self._rows(chosen, rows, step)
+
+    def _rows(self, chosen: np.ndarray, rows: slice, step: int) -> Batch:
+        total = len(chosen)
+        images = np.asarray(self.examples.images)[chosen[rows]]
+        labels = np.asarray(self.examples.labels)[chosen[rows]]
+        images = augment(images, self.experiment.augment, self.seed, step, total, rows)
+        masks = {node.name: self._mask(node, step, total)[rows] for node in self.graph.dropouts}
+        return Batch(self.transform(images), labels, self._targets(labels, total), masks, total)
+
+    def _targets(self, labels: np.ndarray, total: int) -> np.ndarray:
+        classes, smoothing = len(self.class_counts), self.experiment.label_smoothing
+        targets = np.full((len(labels), classes), smoothing / classes)
+        targets[np.arange(len(labels)), labels] += 1 - smoothing
+        if self.experiment.class_weights:
+            counts = np.asarray(self.class_counts)
+            targets *= (counts.sum() / (classes * counts[labels]))[:, None]
+        return (targets / total).astype(np.float32)
+
+    def _mask(self, node: Dropout, step: int, total: int) -> np.ndarray:
+        # Raw bits, 16 to a value: several times quicker than floats, and within 1e-5 of the rate.
+        count = total * math.prod(node.gives)
+        source = generator(self.seed, f"dropout/{node.name}", step).bit_generator
+        draws = source.random_raw(-(-count // 4)).view(np.uint16)[:count]
+        kept = draws >= min(round(node.rate * 2**16), 2**16 - 1)
+        return kept.view(np.uint8).reshape(total, *node.gives)
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int | None) -> np.ndarray:
+    order = np.arange(count, dtype=np.min_scalar_type(count))
+    if epoch is not None:
+        generator(seed, "order", epoch).shuffle(order)
+    return order
+
+
+def ahead(
+    make: Callable[[Key], Made], keys: Iterable[Key], threads: int = 1
+) -> Generator[Made, None, None]:
+    """`map`, with the next few results made in the background while this one is used."""
+    waiting: deque[Future[Made]] = deque()
+    with ThreadPoolExecutor(threads, "input") as pool:
+        for key in keys:
+            waiting.append(pool.submit(make, key))
+            if len(waiting) > threads + 1:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

@@ -1,0 +1,62 @@
+"""`cache_features`: compute a model's frozen prefix once, and train the rest on its output."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from crosstrain.backends.protocol import Blueprint, Session, State
+from crosstrain.data.prepared import Examples
+from crosstrain.files import cache_root, remove_partials, replacing
+from crosstrain.model.weights import Tensors
+from crosstrain.training.batches import Transform, ahead
+from crosstrain.training.progress import Progress
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class FrozenPrefix:
+    session: Session
+    blueprint: Blueprint
+    weights: Tensors
+    transform: Transform
+    batch_size: int
+    conditions: str
+    """All else that decides the features' bits. Seeds and learning rates do not, so they share."""
+
+    @property
+    def l2_loss(self) -> float:
+        penalties = self.blueprint.graph.penalties.items()
+        return sum(l2 * float(np.square(self.weights[n], dtype=float).sum()) for n, l2 in penalties)
+
+    def features_of(self, split: str, examples: Examples) -> Examples:
+        identity = (split, self.blueprint, self.transform, self.batch_size, self.conditions)
+        digest = hashlib.sha256(repr(identity).encode())
+        for name in self.blueprint.graph.tensors:
+            digest.update(self.weights[name].tobytes())
+        folder = cache_root() / "features" / f"v{FORMAT_VERSION}-{digest.hexdigest()[:24]}"
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            if not (folder / "features.npy").exists():
+                remove_partials(folder)
+                self._compute(split, examples, folder / "features.npy")
+        return replace(examples, images=np.load(folder / "features.npy", mmap_mode="r"))
+
+    def _compute(self, split: str, examples: Examples, path: Path) -> None:
+        network = self.session.build(self.blueprint)
+        network.write_state(State({n: self.weights[n] for n in self.blueprint.graph.tensors}))
+        progress, size = Progress(len(examples)), self.batch_size
+        starts = range(0, len(examples), size)
+        batches = ahead(
+            lambda at: self.transform(np.asarray(examples.images[at : at + size])), starts
+        )
+        shape = (len(examples), *self.blueprint.graph.gives)
+        with replacing(path) as draft, draft.open("wb") as file:
+            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            for start, batch in zip(starts, batches, strict=True):
+                file.write(network.predict(batch).tobytes())
+                progress.show(start + len(batch), f"features of the {split} split")

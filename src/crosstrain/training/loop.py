@@ -1,0 +1,174 @@
+"""The one training loop."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from crosstrain.backends.protocol import Batch, Blueprint, Network, StepResult, Update
+from crosstrain.errors import CrosstrainError
+from crosstrain.training.batches import ahead
+from crosstrain.training.checkpoints import Position
+from crosstrain.training.history import History, StepRow
+from crosstrain.training.progress import Progress
+from crosstrain.training.schedules import Course
+from crosstrain.training.scoring import Answers
+from crosstrain.training.timing import Stopwatch
+
+WARMUP_STEPS = 3
+
+
+class Diverged(Exception):
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
+class Stopped(CrosstrainError):
+    """The run was asked to stop, and has saved a checkpoint."""
+
+
+class _Launched(NamedTuple):
+    result: Callable[[], StepResult]
+    lr: float
+    samples: int
+    input_wait_s: float
+
+
+@dataclass
+class Loop:
+    network: Network
+    blueprint: Blueprint
+    course: Course
+    batch_at: Callable[[int], Batch]
+    score: Callable[[], Answers | None]
+    """Returns None if it was asked to stop."""
+    scored_on: str
+    save: Callable[[Position], None]
+    wants_to_stop: Callable[[], bool]
+    before_step: Callable[[int], None]
+    history: History
+    position: Position
+    stopwatch: Stopwatch
+    constant_l2_loss: float = 0.0
+    """Of layers that `cache_features` took out of the network."""
+
+    _launched: deque[_Launched] = field(default_factory=deque)
+    _uncounted_s: float = 0.0
+    _stopping: bool = False
+
+    def run(self) -> None:
+        first, last = self.position.step, self.course.total_steps
+        per_epoch = self.course.steps_per_epoch
+        save_every = self.course.in_steps(self.course.experiment.checkpoint_every)
+        self._warm_until = first + min(WARMUP_STEPS, max(1, (last - first) // 4))
+        self._progress = Progress(last)
+        on_gpu = self.blueprint.device == "gpu"
+        # A GPU is kept one step ahead, unless the next loss scale depends on this step.
+        lag = int(on_gpu and self.blueprint.precision != "mixed_float16")
+        input_threads = self.blueprint.threads if on_gpu else 1
+        self.stopwatch.lap("startup")
+
+        if first % per_epoch == 0:
+            self._end_epoch()
+        with closing(ahead(self.batch_at, range(first, last), input_threads)) as batches:
+            for step in range(first, last):
+                self.before_step(step)
+                self._launch(step, batches.__next__)
+                done = step + 1
+                ends_epoch, saves = done % per_epoch == 0, done % save_every == 0 or done == last
+                waits = ends_epoch or saves or done <= self._warm_until
+                while len(self._launched) > (0 if waits or self._stopping else lag):
+                    self._record(self._launched.popleft())
+                if self._stopping:
+                    self._stop()
+                if ends_epoch:
+                    self._end_epoch()
+                if saves:
+                    self._save()
+        # After the last checkpoint, so that a longer run does not inherit a row for half an epoch.
+        self._end_epoch()
+
+    def _launch(self, step: int, next_batch: Callable[[], Batch]) -> None:
+        warming = step < self._warm_until
+        self._uncounted_s += self.stopwatch.lap("warmup" if warming else "training")
+        batch = next_batch()
+        waited = self.stopwatch.lap("warmup" if warming else "input_wait")
+        self._uncounted_s += waited
+        rates = tuple(self.course.rate(group.optimizer, step) for group in self.blueprint.groups)
+        scaled = self.blueprint.precision == "mixed_float16"
+        update = Update(
+            rates,
+            number=self.position.updates + len(self._launched) + 1,
+            loss_scale=self.position.loss_scale.value if scaled else 1.0,
+            stop=self.wants_to_stop(),
+        )
+        result = self.network.train(batch, update)
+        self._launched.append(_Launched(result, rates[0], batch.total, waited))
+
+    def _record(self, launched: _Launched) -> None:
+        result, step = launched.result(), self.position.step
+        warming = step < self._warm_until
+        seconds = self._uncounted_s + self.stopwatch.lap("warmup" if warming else "training")
+        self._uncounted_s = 0.0
+        row = StepRow(
+            step=step,
+            epoch=step // self.course.steps_per_epoch + 1,
+            loss=result.loss + self.constant_l2_loss,
+            l2_loss=result.l2_loss + self.constant_l2_loss,
+            accuracy=result.correct / launched.samples,
+            lr=launched.lr,
+            samples=launched.samples,
+            seconds=seconds,
+            input_wait_s=launched.input_wait_s,
+            warmup=warming,
+        )
+        self.history.add_step(row)
+        self.position = Position(
+            step=step + 1,
+            updates=self.position.updates + (not result.overflowed),
+            loss_scale=self.position.loss_scale.after(result.overflowed)
+            if self.blueprint.precision == "mixed_float16"
+            else self.position.loss_scale,
+        )
+        self._stopping |= result.stop
+        if not math.isfinite(row.loss):
+            raise Diverged(step)
+        if self._progress.is_due():
+            speed = row.samples / seconds
+            text = f"{self._epoch_label(row.epoch)}, loss {row.loss:.4f}, {speed:,.0f} samples/s"
+            self._progress.show(step + 1, text)
+
+    def _end_epoch(self) -> None:
+        """Score the steps so far, unless a checkpoint came with that score."""
+        step, epochs = self.position.step, self.history.epochs
+        if step == (epochs[-1].step if epochs else 0):
+            return
+        answers = self.score()
+        self.stopwatch.lap("evaluation")
+        if answers is None:
+            self._stop()
+            return
+        epoch = -(-step // self.course.steps_per_epoch)
+        row = self.history.add_epoch(epoch, self.scored_on, answers.loss, answers.accuracy)
+        speed = f", {row.samples_per_s:,.0f} samples/s" if row.samples_per_s else ""
+        print(
+            f"{self._epoch_label(epoch)}: loss {row.train_loss:.4f}, "
+            f"{self.scored_on} accuracy {row.val_accuracy:.4f}{speed}"
+        )
+        self.stopwatch.lap("evaluation")
+
+    def _epoch_label(self, epoch: int) -> str:
+        return f"epoch {epoch}/{-(-self.course.total_steps // self.course.steps_per_epoch)}"
+
+    def _save(self) -> None:
+        self.save(self.position)
+        self.stopwatch.lap("checkpoint")
+
+    def _stop(self) -> None:
+        self._save()
+        raise Stopped(
+            f"stopped on request, with a checkpoint saved at step {self.position.step}; the same "
+            "command goes on from there"
+        )

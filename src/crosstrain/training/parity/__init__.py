@@ -1,0 +1,1 @@
+"""Prove that two frameworks compute the same thing. docs/parity.md gives the method."""

@@ -1,0 +1,45 @@
+"""Choose the checkpoint that a run goes on from."""
+
+from crosstrain.backends.protocol import Group
+from crosstrain.errors import CrosstrainError
+from crosstrain.model.graph import Graph
+from crosstrain.model.weights import read_weights
+from crosstrain.study.schema import Setup
+from crosstrain.training.checkpoints import Checkpoint, CheckpointFolder, Origin, read_checkpoint
+from crosstrain.training.schedules import Course
+
+
+def own_checkpoint(folder: CheckpointFolder, origin: Origin, course: Course) -> Checkpoint | None:
+    checkpoint = folder.newest(course.total_steps)
+    if checkpoint and checkpoint.header.position.step == course.total_steps:
+        # With no step left there would be nothing to time under the new conditions.
+        return checkpoint if checkpoint.header.origin.is_timed_like(origin) else None
+    return checkpoint
+
+
+def given_checkpoint(
+    setup: Setup, graph: Graph, groups: tuple[Group, ...], course: Course
+) -> Checkpoint | None:
+    """The experiment's `resume_from`, once it is known to fit."""
+    path, place = setup.experiment.resume_from, f"{setup.place}.resume_from"
+    if path is None:
+        return None
+    try:
+        checkpoint = read_checkpoint(path)
+        read_weights(path, graph.tensors.values())
+    except CrosstrainError as error:
+        raise CrosstrainError(f"{place}: {error}") from None
+    header = checkpoint.header
+    slots = {f"{name}:{slot}" for group in groups for name in group.tensors for slot in group.slots}
+    before = Course(header.origin.setup.experiment, header.origin.dataset.count("train"))
+    if set(checkpoint.state.weights) != set(graph.tensors):
+        cause = "it holds layers that this model lacks"
+    elif differing := sorted(slots ^ set(checkpoint.state.slots)):
+        cause = f'its optimizer state is not this experiment\'s: they differ in "{differing[0]}"'
+    elif before.steps_per_epoch != course.steps_per_epoch:
+        cause = f"its epochs had {before.steps_per_epoch} steps, not {course.steps_per_epoch}"
+    elif header.position.step > course.total_steps:
+        cause = f"it is at step {header.position.step}, past this run's {course.total_steps} steps"
+    else:
+        return checkpoint
+    raise CrosstrainError(f"{place}: {path}: {cause}; to take its weights alone, use `weights`")

@@ -1,0 +1,228 @@
+"""The train stage: put a run's parts together, drive the loop, and write what it leaves."""
+
+import platform
+import signal
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from crosstrain import __version__
+from crosstrain.backends import load_backend
+from crosstrain.backends.protocol import State
+from crosstrain.data.prepared import Examples, open_split, read_manifest
+from crosstrain.model.graph import build_graph
+from crosstrain.model.weights import Tensors, starting_weights, write_weights
+from crosstrain.study.layout import RunFiles
+from crosstrain.study.records import Mark, RunRecord, Timing, Usage
+from crosstrain.training.batches import Batches, Transform
+from crosstrain.training.blueprints import describe_rewrites, make_blueprint
+from crosstrain.training.checkpoints import Checkpoint, CheckpointFolder, Header, Origin, Position
+from crosstrain.training.features import FrozenPrefix
+from crosstrain.training.history import History
+from crosstrain.training.inputs import Preprocessing
+from crosstrain.training.loop import Diverged, Loop
+from crosstrain.training.profiling import Profiler
+from crosstrain.training.resuming import given_checkpoint, own_checkpoint
+from crosstrain.training.schedules import Course
+from crosstrain.training.scoring import Scorer
+from crosstrain.training.timing import Stopwatch
+from crosstrain.training.usage import DISTURBED_SHARE, UsageMeter
+from crosstrain.training.work import Assignment, Training
+
+
+def train(work: Training, assignment: Assignment, rank: int) -> None:
+    Run(work, assignment, rank).train()
+
+
+class Run:
+    """One worker's part in a run. All of them do the same, but only the first writes files."""
+
+    def __init__(self, work: Training, assignment: Assignment, rank: int) -> None:
+        self.work, self.placement, self.team = work, assignment.placement, assignment.team(rank)
+        self.stopwatch = Stopwatch(assignment.started_at)
+        self.files, self.checkpoints = RunFiles(work.run), CheckpointFolder(work.checkpoints)
+        setup, self.experiment = work.setup, work.setup.experiment
+        self.manifest = read_manifest(work.data)
+        self.course = Course(self.experiment, self.manifest.count("train"))
+        self.origin = Origin(
+            setup=setup,
+            dataset=self.manifest,
+            framework=work.framework,
+            seed=work.seed,
+            machine=assignment.machine,
+            placement=self.placement,
+        )
+        self.graph = build_graph(setup, self.manifest)
+        cached = self.experiment.cache_features
+        trained = self.graph.split_frozen_prefix()[1] if cached else self.graph
+        self.blueprint = make_blueprint(setup, trained, self.placement, trains=True)
+        self.eval_batch_size = self.experiment.eval_batch_size or self.experiment.batch_size
+        self.marks: set[Mark] = {"cached_features"} if cached else set()
+        self.session = load_backend(work.framework.backend).start(self.blueprint, self.team)
+        self.network = self.session.build(self.blueprint)
+        self.asked_to_stop = False
+        self.profiler: Profiler | None = None
+
+    def train(self) -> None:
+        self._restore()
+        loop = self._loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "asked_to_stop", True))
+        if self.team.rank == 0:
+            self.history.write_to(self.files)
+        if self.experiment.execution.profile:
+            self.marks.add("profiled")
+            steps = range(self.position.step, self.course.total_steps)
+            if self.team.rank == 0 and steps:
+                self.profiler = Profiler(self.work.framework.backend, self.files.profile, steps)
+        self.meter = UsageMeter(self.session, self.team, self.placement, self.earlier_usage)
+        try:
+            with self.profiler or nullcontext():
+                loop.run()
+            weights = self.state().weights
+            if not all(np.isfinite(value).all() for value in weights.values()):
+                raise Diverged(max(0, len(self.history) - 1))
+        except Diverged as divergence:
+            self.finish(None, divergence.step)
+        else:
+            self.finish(weights, None)
+
+    def _restore(self) -> None:
+        checkpoint = own_checkpoint(self.checkpoints, self.origin, self.course) or given_checkpoint(
+            self.work.setup, self.graph, self.blueprint.groups, self.course
+        )
+        self.position, self.history, self.earlier_usage = Position(), History(), Usage()
+        self.finished_timing: Timing | None = None
+        if checkpoint is None:
+            state = State(starting_weights(self.work.setup, self.graph, self.work.seed))
+        else:
+            state, header = checkpoint.state, checkpoint.header
+            self.position, self.history = header.position, checkpoint.history
+            print(f"resuming from step {self.position.step}")
+            timed_alike = header.origin.is_timed_like(self.origin)
+            if timed_alike:
+                self.earlier_usage = header.usage
+                self.stopwatch.carry_over(header.timing)
+                self.marks |= set(header.marks)
+            else:
+                self.history = self.history.without_timings()
+            if timed_alike and self.position.step == self.course.total_steps:
+                self.finished_timing = header.timing
+            else:
+                self.marks.add("resumed")
+        inside = self.blueprint.graph.tensors
+        self.prefix_weights = {n: value for n, value in state.weights.items() if n not in inside}
+        self.network.write_state(replace(state, weights={n: state.weights[n] for n in inside}))
+
+    def _loop(self) -> Loop:
+        scored_on = self.manifest.scoring_split
+        transform: Transform = np.asarray if self._prefix else Preprocessing.of(self.work.setup)
+        batches = Batches(
+            self._examples("train"),
+            transform,
+            self.manifest.class_counts["train"],
+            self.experiment,
+            self.blueprint.graph,
+            self.work.seed,
+            self.team,
+        )
+        scorer = Scorer(self.network, transform, self.eval_batch_size, self.session, self.team)
+        held_out = self._examples(scored_on)
+        return Loop(
+            network=self.network,
+            blueprint=self.blueprint,
+            course=self.course,
+            batch_at=batches.at,
+            score=lambda: scorer.answer(held_out, lambda: self.asked_to_stop),
+            scored_on=scored_on,
+            save=self.save,
+            wants_to_stop=lambda: self.asked_to_stop,
+            before_step=self.before_step,
+            history=self.history,
+            position=self.position,
+            stopwatch=self.stopwatch,
+            constant_l2_loss=self._prefix.l2_loss if self._prefix else 0.0,
+        )
+
+    @cached_property
+    def _prefix(self) -> FrozenPrefix | None:
+        if not self.experiment.cache_features:
+            return None
+        keys, machine = self.work.keys, self.origin.machine
+        return FrozenPrefix(
+            self.session,
+            replace(self.blueprint, graph=self.graph.split_frozen_prefix()[0], groups=()),
+            self.prefix_weights,
+            Preprocessing.of(self.work.setup),
+            self.eval_batch_size,
+            repr((keys.data, keys.code, keys.lock, machine.cpu, machine.gpu, self.placement)),
+        )
+
+    def _examples(self, split: str) -> Examples:
+        examples = open_split(self.work.data, split)
+        return self._prefix.features_of(split, examples) if self._prefix else examples
+
+    def before_step(self, step: int) -> None:
+        self.meter.tick()
+        if self.profiler:
+            self.profiler.before_step(step)
+
+    def state(self) -> State:
+        state = self.network.read_state()
+        return replace(state, weights=self.prefix_weights | state.weights)
+
+    def save(self, position: Position) -> None:
+        usage = self.meter.read()
+        if self.team.rank == 0:
+            header = Header(
+                origin=self.origin,
+                position=position,
+                epochs=tuple(self.history.epochs),
+                timing=self.stopwatch.read(),
+                usage=usage,
+                marks=self._marks(usage),
+            )
+            checkpoint = Checkpoint(header, self.state(), self.history.steps)
+            self.checkpoints.save(checkpoint, self.experiment.keep_checkpoints)
+
+    def _marks(self, usage: Usage) -> tuple[Mark, ...]:
+        disturbed: set[Mark] = set()
+        if (usage.foreign_cpu_share or 0) > DISTURBED_SHARE:
+            disturbed.add("disturbed")
+        return tuple(sorted(self.marks | disturbed))
+
+    def finish(self, weights: Tensors | None, diverged_at: int | None) -> None:
+        usage = self.meter.read()
+        if self.team.rank:
+            return
+        if weights is None:
+            print(f"warning: diverged at step {diverged_at}: the loss or a weight is not finite")
+        else:
+            write_weights(self.files.model, weights)
+        self.stopwatch.lap("checkpoint")
+        # A run that is remade from its last checkpoint keeps the figures that it was measured with.
+        usage = self.earlier_usage if self.finished_timing else usage
+        own_versions = {"python": platform.python_version(), "numpy": np.__version__}
+        RunRecord(
+            setup=self.work.setup,
+            framework=self.work.framework.name,
+            backend=self.work.framework.backend,
+            seed=self.work.seed,
+            status="diverged" if weights is None else "ok",
+            diverged_at=diverged_at,
+            steps=len(self.history),
+            parameters=self.graph.parameters,
+            trainable_parameters=self.graph.trainable_parameters,
+            flops_per_sample=self.blueprint.graph.training_flops,
+            dataset=self.manifest,
+            keys=self.work.keys,
+            machine=self.origin.machine,
+            placement=self.placement,
+            versions={"crosstrain": __version__, **own_versions, **self.session.versions},
+            tuning=(*describe_rewrites(self.blueprint), *self.network.tuning),
+            timing=self.finished_timing or self.stopwatch.read(),
+            usage=usage,
+            marks=self._marks(usage),
+        ).write(self.files.record)

@@ -1,0 +1,71 @@
+"""What a worker process is asked to do, and where it finds itself."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from crosstrain.backends.protocol import Team
+from crosstrain.study.records import Keys, Machine, Placement, Record
+from crosstrain.study.schema import Framework, Setup, Tracking
+
+
+class Work(Record):
+    entry: ClassVar[str]
+    """`module:function` under `training`, called with the work, the assignment and the rank."""
+
+    setup: Setup
+    framework: Framework
+    seed: int
+    data: Path
+    """The prepared dataset."""
+
+
+class Training(Work):
+    entry = "run:train"
+    stage: Literal["train"] = "train"
+    run: Path
+    checkpoints: Path
+    keys: Keys
+    tracking: Tracking | None = None
+
+
+class Evaluating(Work):
+    entry = "evaluation:evaluate"
+    stage: Literal["evaluate"] = "evaluate"
+    weights: Path
+    output: Path
+    """The folder for the scores."""
+
+
+class Probing(Work):
+    """The first framework's half of a parity check."""
+
+    entry = "parity.probes:probe"
+    stage: Literal["probe"] = "probe"
+    probe: Path
+
+
+class Comparing(Work):
+    """Another framework's half."""
+
+    entry = "parity.comparison:compare"
+    stage: Literal["parity"] = "parity"
+    probe: Path
+    reference: str
+    record: Path
+
+
+AnyWork = Annotated[Training | Evaluating | Probing | Comparing, Field(discriminator="stage")]
+
+
+class Assignment(Record):
+    work: AnyWork
+    machine: Machine
+    placement: Placement
+    started_at: float
+    """When the job began, in seconds since the epoch, so that start-up can be timed."""
+    addresses: tuple[str, ...] = ()
+
+    def team(self, rank: int) -> Team:
+        return Team(rank, self.addresses)

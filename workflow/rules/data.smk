@@ -1,0 +1,55 @@
+download_stage = Stage(plan, "download")
+prepare_stage = Stage(plan, "prepare")
+check_stage = Stage(plan, "check")
+
+
+rule download:
+    """Fetch a dataset or pretrained weights. Local, since compute nodes often have no network."""
+    input:
+        download_stage.inputs,
+    output:
+        download_stage.stamp,
+    log:
+        download_stage.log,
+    localrule: True
+    container:
+        download_stage.image
+    threads: download_stage.threads
+    params:
+        command=download_stage.command,
+    shell:
+        "{params.command} --threads {threads} --log {log:q}"
+
+
+rule prepare:
+    """Decode, split and resize a dataset into arrays that are mapped from disk."""
+    input:
+        prepare_stage.inputs,
+    output:
+        prepare_stage.stamp,
+    log:
+        prepare_stage.log,
+    container:
+        prepare_stage.image
+    threads: prepare_stage.threads
+    params:
+        command=prepare_stage.command,
+    shell:
+        "{params.command} --threads {threads} --log {log:q}"
+
+
+rule check:
+    """Fit every model, weight file and checkpoint to its data before anything trains."""
+    input:
+        check_stage.inputs,
+    output:
+        check_stage.stamp,
+    log:
+        check_stage.log,
+    container:
+        check_stage.image
+    threads: check_stage.threads
+    params:
+        command=check_stage.command,
+    shell:
+        "{params.command} --threads {threads} --log {log:q}"
