@@ -193,7 +193,8 @@ class Plan:
 
     def _plan_check(self, keyed: list[tuple[Setup, ExperimentKeys]]) -> Task:
         """One job for the whole study, so that no experiment trains while another is wrong."""
-        needs, checked = {}, {}
+        needs: dict[Task, None] = {}
+        checked = {}
         for setup, keys in keyed:
             needs[self._plan_data(setup, keys.data)] = None
             if not any(source_name(file) in self.keys.absent for _, file in _files_of(setup)):

@@ -18,7 +18,8 @@ from crosstrain.model.nodes import Dropout
 from crosstrain.study.experiments import Experiment
 from crosstrain.training.augmentation import augment
 
-Key, Made = TypeVar("Key"), TypeVar("Made")
+Key = TypeVar("Key")
+Made = TypeVar("Made")
 Transform = Callable[[np.ndarray], np.ndarray]
 
 

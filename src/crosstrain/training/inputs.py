@@ -25,12 +25,14 @@ class Preprocessing:
     def __call__(self, examples: np.ndarray) -> np.ndarray:
         # NumPy is slow when the last axis is short, so each row of pixels is taken as one vector.
         shape = examples.shape
-        values = examples.reshape(-1, int(np.prod(shape[-2:] if len(shape) == 4 else shape[-1:])))
+        values: np.ndarray = examples.reshape(
+            -1, int(np.prod(shape[-2:] if len(shape) == 4 else shape[-1:]))
+        )
         values = values.astype(np.float32)
         if examples.dtype == np.uint8:
             values /= 255
-        values -= np.resize(np.float32(self.mean), values.shape[1])
-        values /= np.resize(np.float32(self.std), values.shape[1])
+        values -= np.resize(np.array(self.mean, np.float32), values.shape[1])
+        values /= np.resize(np.array(self.std, np.float32), values.shape[1])
         values = values.reshape(shape)
         if self.options.size:
             resize = _bilinear if self.options.resize == "bilinear" else _nearest

@@ -14,8 +14,7 @@ from crosstrain.training.batches import Transform, ahead
 def log_probabilities(logits: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
-    result: np.ndarray = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
-    return result
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
 
 @dataclass(frozen=True)

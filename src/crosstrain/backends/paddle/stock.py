@@ -27,7 +27,7 @@ class StockLayers(Layers):
             self.variables[name] = getattr(layer, _ATTRIBUTES.get(tensor.role, tensor.role))
             self.variables[name].stop_gradient = not tensor.is_trainable
 
-    def _call(self, node: nodes.Node, x: Value, now: Pass) -> Value:
+    def _call(self, node: Any, x: Value, now: Pass) -> Value:
         return self._paddle[node.name](x)
 
     conv = dense = max_pool = avg_pool = relu = relu6 = global_avg_pool = flatten = _call

@@ -62,7 +62,7 @@ def probe(work: Probing, assignment: Assignment, rank: int) -> None:
 
 
 def write_probes(path: Path, probes_by_precision: dict[str, list[Probe]]) -> None:
-    tensors = {}
+    tensors: Tensors = {}
     for precision, probes in probes_by_precision.items():
         for step, each in enumerate(probes):
             parts = {

@@ -1,0 +1,33 @@
+name: transfer
+frameworks: [tensorflow, paddle]
+seeds: [0, 1, 2]
+
+datasets:
+  cifar10: {tfds: cifar10}
+
+models:
+  resnet50:
+    layers:
+      - resnet50: {pretrained: true}
+      - global_avg_pool
+      - dropout: {rate: 0.4}
+      - dense: {units: classes}
+
+experiments:
+  fine-tuned:
+    dataset: cifar10
+    model: resnet50
+    input: {size: 128, resize: nearest}
+    optimizer:
+      name: adam
+      lr: 5e-4
+      schedule: {name: exponential, steps: 50000, rate: 0.96}
+    batch_size: 128
+    epochs: 10
+  frozen:
+    extends: fine-tuned
+    freeze: [backbone.*]
+    cache_features: true
+  frozen-bilinear:  # the original's nearest resize costs much accuracy
+    extends: frozen
+    input: {resize: bilinear}
