@@ -1,9 +1,15 @@
 """Results folders with known figures, written with the record classes and no training."""
 
+import json
 import math
 
 import numpy as np
 
+from crosstrain.report.analysis import analyse
+from crosstrain.report.cautions import cautions
+from crosstrain.report.runs import read_source
+from crosstrain.report.summary import summary_json
+from crosstrain.report.verdict import verdict
 from crosstrain.study import records
 from crosstrain.study.layout import Results
 from crosstrain.study.schema import Setup
@@ -60,6 +66,57 @@ class Study:
             name=self.name, runs=self.runs, parity=self.parity, command="crosstrain run study.yaml"
         ).write(self.results.index)
         return self.results
+
+    def summary(self):
+        """summary.json, without the cost of drawing anything."""
+        analysis = analyse([read_source(self.save())])
+        return json.loads(summary_json(analysis, verdict(analysis), cautions(analysis)))
+
+
+def two_presets(folder):
+    """The default study's shape. TensorFlow is about twice as fast, and no more accurate."""
+    study = Study(folder)
+    for preset, scale in (("tuned", 4), ("stock", 1)):
+        for framework, speeds, accuracies in (
+            ("tensorflow", [2000, 2060, 1970], [0.901, 0.912, 0.896]),
+            ("paddle", [1000, 1020, 995], [0.903, 0.909, 0.897]),
+        ):
+            fast = [scale * speed for speed in speeds]
+            study.add(preset, framework, fast, accuracies, preset=preset, job="same")
+        study.check_parity(preset)
+    return study
+
+
+def everything(folder, rates=(0.001, 0.01, 0.1), batches=(32, 64)):
+    """A study that fills every section of the report."""
+    study, rng = Study(folder), np.random.default_rng(0)
+
+    def add(name, speed, accuracy, **how):
+        for framework, factor in (("tensorflow", 1.4), ("paddle", 1)):
+            speeds = speed * factor * rng.normal(1, 0.02, 3)
+            accuracies = accuracy + rng.normal(0, 0.004, 3)
+            study.add(
+                name, framework, speeds.tolist(), accuracies.tolist(), validation=0.003, **how
+            )
+
+    for batch in batches:
+        for rate in rates:
+            add(
+                f"grid,batch_size={batch},optimizer.lr={rate}",
+                500 * batch**0.5,
+                0.9 - 0.02 * math.log10(rate / 0.01) ** 2,
+                swept={"batch_size": batch, "optimizer.lr": rate},
+                options={"batch_size": batch},
+                diverged=[0, 1, 2] if (rate, batch) == (rates[-1], batches[0]) else [],
+            )
+    for workers in (1, 2, 4):
+        swept = {"distribute.workers": workers}
+        name = f"scale,distribute.workers={workers}"
+        add(name, 5000 * workers**0.8, 0.88, swept=swept, workers=workers)
+    cached = {seed: ["cached_features"] for seed in range(3)}
+    add("frozen", 30000, 0.8, marks=cached, data="other", skipped=["a/b.jpg: truncated"])
+    add("flip", 5000, 0.86, marks={0: ["disturbed"]}, diverged=[2])
+    return study.check_parity("frozen").check_parity("flip", error=0.3)
 
 
 def _write_run(

@@ -39,8 +39,8 @@ class Chart:
     spec: Spec
     legend: tuple[Series, ...] = ()
     """The page draws it, so that long names wrap on a phone."""
-    subject: str = ""
-    """What it is of, where the page has a menu or a heading to say so."""
+    subtitle: str = ""
+    """For the SVG, which lacks the page's menus, headings and notes."""
 
 
 def palette(groups: Iterable[Group]) -> dict[str, str]:
@@ -168,7 +168,7 @@ def measure_chart(
     axis = {"orient": "top", "tickCount": 5, "format": ",~r" if timed else ".2~%"}
     x = number("value", axis=axis, scale={"zero": timed, **({} if timed else {"padding": 12})})
     mark = {"type": "bar", "height": 13} if timed else {"type": "circle", "size": 90}
-    colour = by_series(series) | {"legend": None}
+    colour, hover = by_series(series) | {"legend": None}, tooltip(title, form)
     layers: list[Spec] = [
         {
             "mark": mark,
@@ -176,7 +176,7 @@ def measure_chart(
                 "x": x,
                 "color": colour,
                 "opacity": number("opacity", scale=None),
-                "tooltip": tooltip(title, form),
+                "tooltip": hover,
             },
         },
     ]
@@ -184,7 +184,7 @@ def measure_chart(
         whiskers = {
             "transform": only("isValid(datum.low)"),
             "mark": {"type": "rule", "color": _INK, "strokeWidth": 1.3},
-            "encoding": {"x": number("low"), "x2": {"field": "high"}},
+            "encoding": {"x": number("low"), "x2": {"field": "high"}, "tooltip": hover},
         }
         layers.append(whiskers)
     data = [
@@ -196,9 +196,13 @@ def measure_chart(
     ]
     columns = ("row", "series", "opacity", "value", "low", "high")
     transform = described("titles[datum.row]", form)
-    return Chart(
-        name, title, layered(columns, data, transform=transform, **rows.frame(timed, layers))
-    )
+    spec = layered(columns, data, transform=transform, **rows.frame(timed, layers))
+    return Chart(name, title, spec, subtitle=_footnote(groups) * timed)
+
+
+def _footnote(groups: Sequence[Group]) -> str:
+    marks = dict.fromkeys(mark for group in groups for mark in group.speed_marks)
+    return f"† {' or '.join(marks)}" * bool(marks)
 
 
 def time_chart(groups: Sequence[Group]) -> Chart | None:
@@ -230,7 +234,7 @@ def time_chart(groups: Sequence[Group]) -> Chart | None:
         ],
         **rows.frame(True, [bars], labels=list(TIME_PARTS.values())),
     )
-    return Chart("time", "Seconds in one run", spec, series)
+    return Chart("time", "Seconds in one run", spec, series, _footnote(groups))
 
 
 def sweep_chart(

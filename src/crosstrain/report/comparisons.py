@@ -275,7 +275,7 @@ def _log_speeds(first: Group, second: Group) -> _Sample:
 
 
 def _accuracy(pairs: Sequence[Pair]) -> Finding | None:
-    return _average(
+    finding = _average(
         [
             _Sample(
                 first.by_seed("accuracy"),
@@ -285,6 +285,7 @@ def _accuracy(pairs: Sequence[Pair]) -> Finding | None:
             for first, second in pairs
         ]
     )
+    return finding and replace(finding, estimate=finding.estimate.within(-1, 1))
 
 
 def _average(samples: Sequence[_Sample]) -> Finding | None:

@@ -41,7 +41,8 @@ def _series(groups: Sequence[Group], colours: Mapping[str, str]) -> tuple[Series
     series = []
     for group in groups:
         position = experiments.index(group.experiment)
-        label = group.label + " †" * group.speed_is_marked + " (diverged)" * (not group.finished)
+        marks = group.speed_marks if group.finished else ("diverged",)
+        label = group.label + f" ({', '.join(marks)})" * bool(marks)
         if len(colours) == 1:
             series.append(Series(label, PALETTE[position % len(PALETTE)]))
         else:
@@ -129,6 +130,7 @@ def _chart(
             "x": number("x", across, axis={"tickCount": 6}, scale={"domain": [0, right]}),
         },
         layer=layers,
+        resolve={"legend": {"fill": "independent"}},
     )
     unit = "steps" if axis == "step" else "seconds"
     return Chart(f"{score}-by-{unit}", f"{score.capitalize()} by {unit}", spec, series)

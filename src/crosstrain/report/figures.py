@@ -1,10 +1,12 @@
 """Which figures a report has, and the Vega runtime that draws them on the page and as SVG."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
 import vl_convert
 
@@ -19,6 +21,7 @@ from crosstrain.report.mistakes import confusion_chart
 from crosstrain.report.rankings import Ranking
 
 SVG_WIDTH = 420
+_NOT_XML = re.compile(r"[\x00-\x09\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 THEME = {
     "font": "Helvetica, Arial, sans-serif",
     "view": {"stroke": None},
@@ -95,10 +98,24 @@ def _sweep(name: str, rankings: list[Ranking], colours: dict[str, str]) -> Sweep
 
 
 def as_svg(chart: Chart) -> str:
-    title = {"text": chart.title, "subtitle": chart.subject}
+    title = {"text": chart.title, "subtitle": chart.subtitle}
     spec = chart.spec | {"title": title, "width": SVG_WIDTH, "config": THEME}
-    svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
-    return _number_clips(re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", " ", svg))
+    text = json.dumps(_fit_for_xml(spec), ensure_ascii=False)
+    # Vega can cut a long label inside an emoji, which vl-convert then fails to measure. So each
+    # such character goes through it as a one-unit stand-in, from the private-use range.
+    wide = sorted({ord(each) for each in re.findall(r"[\ue000-\uf8ff\U00010000-\U0010ffff]", text)})
+    stand_ins = dict(zip(wide, range(0xE000, 0xF900), strict=False))
+    svg = vl_convert.vegalite_to_svg(text.translate(stand_ins), allowed_base_urls=[])
+    return _number_clips(svg.translate({new: old for old, new in stand_ins.items()}))
+
+
+def _fit_for_xml(value: Any) -> Any:
+    """vl-convert aborts the whole process on a character that XML does not allow."""
+    if isinstance(value, dict):
+        return {key: _fit_for_xml(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_fit_for_xml, value))
+    return _NOT_XML.sub(" ", value) if isinstance(value, str) else value
 
 
 def _number_clips(svg: str) -> str:

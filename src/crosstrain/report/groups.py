@@ -97,8 +97,12 @@ class Group:
         return " · ".join(filter(None, (self.source, self.variant)))
 
     @property
+    def speed_marks(self) -> tuple[str, ...]:
+        return ("cached features",) * self.cached_features + self.timing_marks
+
+    @property
     def speed_is_marked(self) -> bool:
-        return self.cached_features or bool(self.timing_marks)
+        return bool(self.speed_marks)
 
     @property
     def cached_features(self) -> bool:

@@ -86,7 +86,7 @@ def confusion_chart(name: str, group: Group) -> Chart:
         layer=layers,
     )
     some = f", {len(shown)} most confused of {len(classes):,} classes" * (len(shown) < len(classes))
-    return Chart(name, f"Confusion matrix (% of each class{some})", spec, subject=group.label)
+    return Chart(name, f"Confusion matrix (% of each class{some})", spec, subtitle=group.label)
 
 
 def pictures(group: Group) -> list[Picture]:

@@ -143,13 +143,13 @@ def _standing(rank: int, place: Place) -> str:
 
 def _scaling(analysis: Analysis) -> Table:
     titles = {
-        "scaling": "Scaling",
         "workers": "Workers",
-        "threads": "Threads each",
-        "batch_size": "Global batch",
-        **_titles(["samples_per_s"]),
         "speed_up": "Speed-up (×)",
         "efficiency": "Efficiency (%)",
+        **_titles(["samples_per_s"]),
+        "scaling": "Scaling",
+        "batch_size": "Global batch",
+        "threads": "Threads each",
     }
     rows: Iterable[Row] = (
         _names(point.group)

@@ -99,6 +99,8 @@ def _align(console: Console, cells: Sequence[Sequence[Text]]) -> list[Text]:
     """Names too long to stand beside their figures go above them, whole, so `grep` finds them."""
     widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
     headings = sum(widths) + 2 * (len(widths) - 1) > console.width
+    if headings and sum(widths[1:]) + 2 * (len(widths) - 1) > console.width and len(widths) > 5:
+        return _align(console, [row[:-1] for row in cells])
     lines: list[Text] = []
     last = None
     for name, *rest in cells:

@@ -77,7 +77,7 @@ def _prominence(comparison: Comparison) -> tuple[float, ...]:
         comparison.parity_failed or comparison.jobs_differ,
         speed is None,
         first.cached_features,
-        bool(speed and speed.marks),
+        bool(speed and speed.p is None),
     )
     if comparison.kind == "sources":
         return (*doubts, not _says_something(comparison), first.conditions.preset != "tuned")
@@ -263,8 +263,8 @@ def _scaled(scaling: Scaling, lead: bool) -> Sentence:
     doubts += ["cached features"] * last.group.cached_features
     interval = f" ({span(last.speed_up.interval, times)}×)" if last.speed_up.interval else ""
     return Sentence(
-        _where(last.group, lead),
-        f"{last.group.conditions.show('workers')} train {scaling.sweep} "
+        f"For {scaling.sweep} {_lowered(_where(last.group, lead))}",
+        f"{last.group.conditions.show('workers')} train "
         f"{times(last.speed_up.value)}× as fast as {scaling.baseline.conditions.workers}",
         f"{interval}: {last.efficiency.value:.0%} efficiency in {scaling.kind} scaling"
         + (f", from {' and '.join(doubts)}." if doubts else "."),
@@ -302,9 +302,7 @@ def _nothing(analysis: Analysis) -> Sentence:
 def _grounds(analysis: Analysis) -> list[Sentence]:
     """Why to believe it. A failure of parity is a warning, and opens each sentence it touches."""
     called = any(map(_says_something, analysis.comparisons))
-    corrected = (
-        "Each difference called here survives a correction for the number of tests." * called
-    )
+    corrected = "Each clear difference holds after allowing for the number of tests." * called
     records = [record for source in analysis.sources for record in source.parity]
     if len(analysis.sources) > 1 or not records or any(record.failure for record in records):
         return [Sentence(corrected, "", "")] * called

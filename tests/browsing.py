@@ -1,0 +1,92 @@
+"""Open a report in real Chromium, and hold it to what every report must do."""
+
+import os
+import statistics
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+from scipy import stats
+from support import REPOSITORY, read_rows
+
+
+@contextmanager
+def chromium():
+    find = [REPOSITORY / "scripts" / "browser", "--find"]
+    path = subprocess.run(find, capture_output=True, text=True, check=True).stdout.strip()
+    if not path:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "needs Chromium: run scripts/browser"
+        )
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@contextmanager
+def opened(browser, path, width=1200):
+    """Fails on any console message, dialog or request, and on a page wider than the screen."""
+    faults = []
+    context = browser.new_context(viewport={"width": width, "height": 900}, offline=True)
+    page = context.new_page()
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda fault: faults.append(fault))
+    page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
+    page.goto(path.as_uri())
+    wait_for_figures(page)
+    yield page
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert faults == []
+    context.close()
+
+
+def wait_for_figures(page):
+    undrawn = page.locator(".plot:visible:not([data-drawn])").first
+    undrawn.wait_for(state="detached", timeout=120_000)
+
+
+def table_on(page, name):
+    """Each row as a mapping from column to text."""
+    return page.locator(f'[data-table="{name}"]').evaluate(
+        """(table) => [...table.tBodies[0].rows].map((row) => Object.fromEntries([...row.cells].map(
+            (cell, n) => [table.rows[0].cells[n].dataset.key, cell.textContent.trim()])))"""
+    )
+
+
+def assert_shows(text, expected, column):
+    """To the last digit shown. Accuracies are shown as percentages."""
+    digits = text.replace(",", "").removesuffix("†")
+    expected = min(expected * 100, 100) if "accuracy" in column else expected
+    unit = 10.0 ** -len(digits.partition(".")[2])
+    assert float(digits) == pytest.approx(max(expected, 0), abs=0.501 * unit), column
+
+
+def assert_same_numbers_as_runs_csv(page, runs_csv):
+    columns = ("accuracy", "samples_per_s", "train_s", "peak_memory_mb")
+    runs = read_rows(runs_csv)
+    by_name = {(run["experiment"], run["framework"], run["seed"]): run for run in runs}
+    shown = table_on(page, "runs")
+    assert len(shown) == len(runs)
+    for row in shown:
+        run = by_name[row["experiment"], row["framework"], row["seed"]]
+        for column in columns:
+            if run[column]:
+                assert_shows(row[column], float(run[column]), column)
+            else:
+                assert row[column] == "–"
+
+    means = table_on(page, "results")
+    assert len(means) == len({name[:2] for name in by_name})
+    for row in means:
+        name = (row["experiment"], row["framework"], "ok")
+        finished = [r for r in runs if (r["experiment"], r["framework"], r["status"]) == name]
+        clean = [run for run in finished if run["marks"] in ("", "cached_features")]
+        for column in columns if finished else ():
+            timed = column.endswith("_s") and len(clean) > 1
+            values = [float(run[column]) for run in (clean if timed else finished)]
+            expected = [statistics.fmean(values)]
+            if len(values) > 1:
+                half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+                expected += [expected[0] - half, expected[0] + half]
+            for text, value in zip(row[column].replace("–", " ").split(), expected, strict=True):
+                assert_shows(text, value, column)

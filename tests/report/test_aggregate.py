@@ -1,0 +1,153 @@
+import json
+import math
+import re
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+from support import read_rows, run
+from synthetic import Study, everything, two_presets
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.report.aggregate import write_report
+from crosstrain.report.runs import read_source
+from crosstrain.report.sheets import runs_csv
+from crosstrain.report.statistics import Estimate
+from crosstrain.report.table_formats import Figure, Table, as_csv, as_latex, as_markdown
+
+
+def rows_of(study):
+    results = study.save()
+    results.runs_table.write_text(runs_csv(read_source(results).runs), encoding="utf-8")
+    return read_rows(results.runs_table)
+
+
+def test_speed_counts_every_step_but_warm_up_wherever_that_falls(tmp_path):
+    study = Study(tmp_path).add()
+    steps = [(10, 9.0, 1), (10, 0.1, 0), (10, 0.2, 0), (10, 7.0, 1), (4, 0.9, 0)]
+    lines = [f"1,0.5,{samples},{seconds},{warmup}" for samples, seconds, warmup in steps]
+    study.results.run("base", "tensorflow", 0).steps.write_text(
+        "\n".join(["loss,accuracy,samples,seconds,warmup", *lines])
+    )
+    (row,) = rows_of(study)
+    expected = {
+        "samples_per_s": 24 / 1.2,
+        "train_s": 17.2,
+        "step_median_ms": 200,
+        "step_p95_ms": 830,
+        "gflop_per_s": 20 * 2e6 / 1e9,
+    }
+    assert {name: float(row[name]) for name in expected} == pytest.approx(expected)
+
+
+def test_runs_csv_opens_with_the_promised_columns_and_leaves_the_unmeasured_empty(tmp_path):
+    (row,) = rows_of(Study(tmp_path).add(test_loss=math.inf))
+    assert ",".join(row).startswith(
+        "experiment,framework,seed,status,hardware,preset,accuracy,top5,balanced_accuracy,"
+        "test_loss,val_accuracy,val_loss,samples_per_s,train_s,peak_memory_mb,parameters,"
+        "trainable_parameters,"
+    )
+    assert {row[name] for name in ("val_accuracy", "energy_j", "test_loss", "diverged_at")} == {""}
+
+
+def test_time_to_target_is_that_of_the_first_epoch_to_reach_it(tmp_path):
+    study = Study(tmp_path).add("near", options={"target_accuracy": 0.85})
+    near, far = rows_of(study.add("far", options={"target_accuracy": 0.99}))
+    # The second epoch: a warm-up step of 2 s, then 39 steps of 50 samples at 1,000 a second.
+    assert (float(near["time_to_target_s"]), far["time_to_target_s"]) == (pytest.approx(3.95), "")
+    assert study.summary()["experiments"]["far"]["tensorflow"]["notes"] == [
+        "1 of 1 never reached 99%"
+    ]
+
+
+def test_each_swept_key_is_a_column(tmp_path):
+    study = Study(tmp_path).add("plain")
+    swept = {"batch_size": 64, "input.mean": -0.5, "model.conv1.kernel": [3, 5]}
+    plain, grid = rows_of(study.add("grid,x", swept=swept))
+    assert [grid[key] for key in swept] == ["64", "-0.5", "[3,5]"]
+    assert [plain[key] for key in swept] == ["", "", ""]
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+cmd|x", "-2+3", "@SUM(A1)", " =A1", "\t1", "\r=1"])
+def test_a_spreadsheet_runs_no_name_as_a_formula(tmp_path, name):
+    (row,) = rows_of(Study(tmp_path).add(hardware=name, swept={"model": name}))
+    assert row["hardware"] == row["model"] == f"'{name}"
+
+
+@pytest.mark.parametrize(
+    "name", ["a|b", "*a* _b_ __c__", "<b>&amp;", "[x](y) ![z](w)", "`a`\\", "~~a~~", "snake_case"]
+)
+def test_a_name_stays_text_in_markdown(name):
+    source = as_markdown(Table.of("t", {"a": "A", "b": "B"}, [{"a": name, "b": 1}]))
+    html = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(source)
+    cells = ElementTree.fromstring(html).findall(".//td")
+    assert [(cell.text, len(cell)) for cell in cells] == [(name, 0), ("1", 0)]
+
+
+def test_a_name_stays_text_in_latex():
+    table = Table.of("t", {"a": "Top (%)"}, [{"a": r"[a]_b & \input{c} $#^~--×"}])
+    assert as_latex(table).splitlines()[2:5] == [
+        r"Top (\%) \\",
+        r"\midrule",
+        r"{[}a{]}\_b \& \textbackslash{}input\{c\} \$\#\textasciicircum{}\textasciitilde{}"
+        r"-{}-$\times$ \\",
+    ]
+
+
+def test_a_tables_csv_has_plain_numbers_and_a_column_for_each_end():
+    rows = [{"x": Figure(Estimate(1234.5, 3, (1000.0, 1469.0)), str)}, {"x": None, "y": "=a"}]
+    table = Table.of("t", {"x": "X", "empty": "E", "y": "Y"}, rows)
+    assert as_csv(table) == "x,x_low,x_high,y\n1234.5,1000,1469,\n,,,'=a\n"
+
+
+def test_it_returns_what_it_wrote_repeats_its_bytes_and_leaves_nothing_stale(tmp_path):
+    results = everything(tmp_path / "first").save()
+    before = set(results.folder.rglob("*.*"))
+    written = write_report(results)
+    assert set(written) == {path for path in results.folder.rglob("*.*") if path.is_file()} - before
+    for path in written:
+        if path.suffix == ".svg":
+            assert ElementTree.parse(path).findall(".//{*}path")
+    json.loads(results.summary.read_text(), parse_constant=pytest.fail)
+
+    moved = everything(tmp_path / "second").save()
+    script = "from crosstrain.report.aggregate import *; write_report(Results(Path()))"
+    run([sys.executable, "-c", script], cwd=moved.folder)
+    for path in written:
+        twin = moved.folder / path.relative_to(results.folder)
+        assert path.read_bytes() == twin.read_bytes(), path
+
+    own = results.folder / "figures" / "throughput.pdf"
+    own.touch()
+    kept = write_report(Study(results.folder).add(epochs=0).save())
+    assert {*results.folder.glob("tables/*"), *results.folder.glob("figures/*")} - {*kept} == {own}
+    assert [row["experiment"] for row in read_rows(results.runs_table)] == ["base"]
+
+
+def test_curves_csv_has_a_row_for_each_run_and_epoch(tmp_path):
+    results = two_presets(tmp_path).save()
+    write_report(results)
+    rows = read_rows(results.curves)
+    assert len(rows) == 12 * 3
+    last = [rows[2][key] for key in ("run", "seed", "epoch", "step", "val_accuracy")]
+    assert last == ["tuned/tensorflow/seed0", "0", "3", "60", "0.901"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("steps.csv", "loss,accuracy,samples,seconds,warmup\n1,1"),
+        ("epochs.csv", ""),
+        ("run.json", "{"),
+        ("mistakes.npy", "not an array"),
+        ("evaluation.json", None),
+    ],
+)
+def test_a_damaged_file_is_named_and_nothing_is_written(tmp_path, name, content):
+    results = Study(tmp_path).add().save()
+    path = results.run("base", "tensorflow", 0).folder / name
+    path.unlink() if content is None else path.write_text(content)
+    with pytest.raises(CrosstrainError, match=re.escape(str(path))):
+        write_report(results)
+    assert not results.runs_table.exists()

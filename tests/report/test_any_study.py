@@ -1,0 +1,62 @@
+"""Seeded random studies, mixing every oddity, must all be reported."""
+
+import json
+import random
+import re
+
+import pytest
+from synthetic import Study
+
+from crosstrain.report.analysis import analyse
+from crosstrain.report.cautions import cautions
+from crosstrain.report.gate import judge
+from crosstrain.report.page import render_page
+from crosstrain.report.runs import read_source
+from crosstrain.report.summary import summary_json
+from crosstrain.report.verdict import verdict
+
+MARKS = ("disturbed", "resumed", "profiled")
+
+
+def random_source(folder, draw, label):
+    study = Study(folder)
+    key = draw.choice([None, None, "optimizer.lr", "distribute.workers", "execution.threads"])
+    for number in range(1, draw.randint(2, 4)):
+        cached = ["cached_features"] * (draw.random() < 0.2)
+        how = {
+            "swept": {key: number} if key else None,
+            "workers": number if key == "distribute.workers" else 1,
+            "preset": draw.choice(["tuned", "tuned", "stock"]),
+            "epochs": draw.choice([0, 1, 2, 2]),
+            "steps_per_epoch": draw.choice([1, 4, 4]),
+            "validation": draw.choice([None, 0.0]),
+        }
+        for framework in draw.sample(["tensorflow", "paddle", "old"], draw.randint(1, 3)):
+            for seed in draw.sample(range(4), draw.randint(1, 4)):
+                study.add(
+                    f"e,{number}",
+                    framework,
+                    [draw.choice([1000, 1000, 1001, 1e-3, 1e8])],
+                    draw.choice([0.0, 0.5, 0.5, 1.0]),
+                    seeds=[seed],
+                    hardware=draw.choice(["a"] * 7 + ["b"]),
+                    marks={seed: [mark for mark in MARKS if draw.random() < 0.1] + cached},
+                    diverged=[seed] * (draw.random() < 0.15),
+                    **how,
+                )
+        study.check_parity(f"e,{number}", error=draw.choice([0, 1e-7, float("nan")]))
+    return read_source(study.save(), label)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_study_has_a_verdict_valid_json_and_a_page(tmp_path, seed):
+    draw = random.Random(seed)
+    labels = ["old", "new"] if seed % 3 == 0 else [""]
+    analysis = analyse([random_source(tmp_path / f"in-{name}", draw, name) for name in labels])
+    sentences, warnings = verdict(analysis), cautions(analysis)
+    summary = json.loads(summary_json(analysis, sentences, warnings))
+    assert all(sentence.endswith(".") for sentence in summary["verdict"])
+    assert not re.search(r"\b(None|inf|nan)\b", " ".join(summary["verdict"]))
+    assert sentences[0].point in render_page(analysis, sentences, warnings)
+    if len(labels) > 1:
+        assert judge(analysis, 5).status in (0, 1, 2)

@@ -1,0 +1,82 @@
+import json
+import os
+import sys
+
+import pytest
+from support import run
+from synthetic import Study, everything, two_presets
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.report.terminal import print_summary
+
+
+def summarised(study):
+    study.results.summary.write_text(json.dumps(study.summary()))
+    return study.results
+
+
+@pytest.fixture
+def printed(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def lines(study):
+        print_summary(summarised(study))
+        return capsys.readouterr().out.strip().splitlines()
+
+    return lines
+
+
+def test_it_prints_the_verdict_then_the_table_then_the_reports_path(tmp_path, printed):
+    lines = printed(two_presets(tmp_path))
+    assert "tensorflow trains 2.00× as fast as paddle" in lines[0]
+    row = next(line for line in lines if line.startswith("stock") and "paddle" in line)
+    assert row.split() == [
+        "stock",
+        "paddle",
+        "3",
+        "90.30",
+        "(88.81–91.79)",
+        "1,005",
+        "(972–1,038)",
+        "501",
+    ]
+    assert lines[-1] == f"Report: {tmp_path / 'report.html'}"
+
+
+def test_a_long_sweep_fits_80_columns_and_keeps_its_best_settings_whole(tmp_path, printed):
+    lines = printed(
+        everything(tmp_path, rates=(1e-5, 1e-4, 1e-3, 0.1, 0.01), batches=(32, 64, 128))
+    )
+    table = lines[next(n for n, line in enumerate(lines) if "accuracy %" in line) : -1]
+    assert max(map(len, table)) <= 80
+    assert "grid,batch_size=128,optimizer.lr=0.01" in table
+    assert any("cached features" in line for line in table)
+    assert "... and 16 more rows in the report." in table
+
+
+def test_markup_and_escape_codes_in_names_stay_text(tmp_path, printed):
+    text = "\n".join(printed(Study(tmp_path).add("[bold]a[/x] :smile:", hardware="\x1b[2Jbox")))
+    assert "[bold]a[/x] :smile:" in text
+    assert "\x1b" not in text
+
+
+def test_it_needs_no_numeric_library_and_no_unicode(tmp_path):
+    summarised(two_presets(tmp_path))
+    script = (
+        "import pathlib, sys, crosstrain.report.terminal as t\n"
+        "t.print_summary(t.Results(pathlib.Path()))\n"
+        "assert not {'numpy', 'scipy', 'pydantic', 'vl_convert'} & set(sys.modules)"
+    )
+    done = run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert "2.00x as fast" in done.stdout
+
+
+@pytest.mark.parametrize("content", [None, "{", "[]", '{"verdict": []}'])
+def test_a_missing_or_damaged_summary_is_a_clear_error(tmp_path, content):
+    results = Study(tmp_path).results
+    if content:
+        results.summary.write_text(content)
+    with pytest.raises(CrosstrainError, match=r"summary\.json.*run the study"):
+        print_summary(results)
