@@ -1,0 +1,4 @@
+.PHONY: workloads
+
+workloads: setup
+	$(BIN)/python benchmarks/workloads.py --cores $(CORES) $(OPTIONS)
