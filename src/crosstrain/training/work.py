@@ -38,6 +38,26 @@ class Evaluating(Work):
     """The folder for the scores."""
 
 
+class Predicting(Work):
+    """Its `data` holds only a manifest and test images."""
+
+    entry = "prediction:predict"
+    stage: Literal["predict"] = "predict"
+    weights: Path
+    output: Path
+    """An `.npy` file of logits, made beforehand, in which each worker fills its own rows."""
+
+
+class Exporting(Work):
+    """Its `data` holds only a manifest."""
+
+    entry = "exporting:export"
+    stage: Literal["export"] = "export"
+    weights: Path
+    output: Path
+    """The folder for the framework's files."""
+
+
 class Probing(Work):
     """The first framework's half of a parity check."""
 
@@ -56,7 +76,10 @@ class Comparing(Work):
     record: Path
 
 
-AnyWork = Annotated[Training | Evaluating | Probing | Comparing, Field(discriminator="stage")]
+AnyWork = Annotated[
+    Training | Evaluating | Predicting | Exporting | Probing | Comparing,
+    Field(discriminator="stage"),
+]
 
 
 class Assignment(Record):
