@@ -6,11 +6,13 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from support import read_rows, run
+from crosstrain.study import records
+from support import REPOSITORY, read_rows, run
 from synthetic import Study, everything, two_presets
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.aggregate import write_report
+from crosstrain.report.measures import TIME_PARTS
 from crosstrain.report.runs import read_source
 from crosstrain.report.sheets import runs_csv
 from crosstrain.report.statistics import Estimate
@@ -151,3 +153,14 @@ def test_a_damaged_file_is_named_and_nothing_is_written(tmp_path, name, content)
     with pytest.raises(CrosstrainError, match=re.escape(str(path))):
         write_report(results)
     assert not results.runs_table.exists()
+
+
+def test_the_manual_describes_every_column_and_key(tmp_path):
+    manual = (REPOSITORY / "docs" / "results.md").read_text(encoding="utf-8")
+    kinds = [kind for kind in vars(records).values() if isinstance(kind, type)]
+    names = {
+        name for kind in kinds if issubclass(kind, records.Record) for name in kind.model_fields
+    }
+    names = {f"wall_{name}" if name in TIME_PARTS else name for name in names}
+    names |= {*rows_of(Study(tmp_path).add())[0]}
+    assert {name for name in names if f"`{name}`" not in manual} == set()
