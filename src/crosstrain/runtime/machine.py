@@ -13,6 +13,9 @@ from crosstrain.backends.support import Processor
 from crosstrain.runtime.devices import Gpu
 from crosstrain.study.records import Machine
 
+# Set by the rule that starts a job in a container, which has no git and cannot see its own digest.
+IMAGE_VARIABLE = "CROSSTRAIN_IMAGE_DIGEST"
+COMMIT_VARIABLE = "CROSSTRAIN_COMMIT"
 # The instruction sets by which the frameworks choose their kernels, and so their rounding.
 _KERNEL_FLAGS = ("avx", "fma", "amx", "f16c", "asimd", "sve", "bf16")
 
@@ -50,8 +53,14 @@ def describe_machine(label: str | None, gpu: Gpu | None) -> Machine:
         system=platform.platform(),
         gpu=gpu.name if gpu else None,
         gpu_driver=gpu.driver if gpu else None,
-        commit=_output("git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"),
+        image=os.environ.get(IMAGE_VARIABLE) or None,
+        commit=os.environ.get(COMMIT_VARIABLE) or working_commit(),
     )
+
+
+@cache
+def working_commit() -> str | None:
+    return _output("git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
 
 
 def _output(*command: str) -> str | None:

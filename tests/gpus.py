@@ -1,0 +1,15 @@
+"""A stand-in for nvidia-smi, for tests of what is chosen. Nothing here computes on a GPU."""
+
+import os
+
+
+def stand_in_gpus(folder, count, *, complaint=None):
+    """The variables under which a process sees `count` GPUs, with claims of their own."""
+    rows = "".join(f"{i}, GPU-{str(i) * 8}-abcd, NVIDIA Stand-in, 560.35\n" for i in range(count))
+    tool = folder / "gpu-bin" / "nvidia-smi"
+    tool.parent.mkdir(parents=True, exist_ok=True)
+    body = f"echo '{complaint}'; exit 9" if complaint else f"printf '{rows}'"
+    tool.write_text(f"#!/bin/sh\n{body}\n")
+    tool.chmod(0o755)
+    kept = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    return kept | {"PATH": f"{tool.parent}:{os.environ['PATH']}", "TMPDIR": str(tool.parent)}
