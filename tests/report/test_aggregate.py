@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from crosstrain.study import records
 from support import REPOSITORY, read_rows, run
 from synthetic import Study, everything, two_presets
 
@@ -17,6 +16,7 @@ from crosstrain.report.runs import read_source
 from crosstrain.report.sheets import runs_csv
 from crosstrain.report.statistics import Estimate
 from crosstrain.report.table_formats import Figure, Table, as_csv, as_latex, as_markdown
+from crosstrain.study import records
 
 
 def rows_of(study):

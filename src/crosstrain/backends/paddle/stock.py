@@ -30,7 +30,21 @@ class StockLayers(Layers):
     def _call(self, node: Any, x: Value, now: Pass) -> Value:
         return self._paddle[node.name](x)
 
-    conv = dense = max_pool = avg_pool = relu = relu6 = global_avg_pool = flatten = _call
+    conv = dense = max_pool = relu = relu6 = flatten = _call
+
+    def avg_pool(self, node: nodes.AvgPool, x: Value, now: Pass) -> Value:
+        if self.blueprint.dtype != "float64":
+            return self._call(node, x, now)
+        # The pooling kernel's gradient divides in float32, so parity sums by convolution.
+        ones = paddle.ones([x.shape[1], 1, node.size, node.size], x.dtype)
+        sums, counts = (
+            nn.functional.conv2d(each, ones, None, node.stride, list(node.pads), groups=x.shape[1])
+            for each in (x, paddle.ones_like(x[:1]))
+        )
+        return sums / counts
+
+    def global_avg_pool(self, node: nodes.GlobalAvgPool, x: Value, now: Pass) -> Value:
+        return x.mean([2, 3]) if self.blueprint.dtype == "float64" else self._call(node, x, now)
 
 
 def _paddle_layer(node: nodes.Node) -> Any:

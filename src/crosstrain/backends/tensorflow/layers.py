@@ -70,6 +70,24 @@ def pad_by_number(node: nodes.Windowed, x: Value, fill: float = 0) -> Value:
     return tf.pad(x, edges, constant_values=tf.constant(fill, x.dtype) if fill else 0)
 
 
+def skips_pixels(node: nodes.Conv) -> bool:
+    """Whether to take every stride-th pixel first, and convolve those with a stride of 1.
+
+    oneDNN's filter gradient for a strided 1×1 convolution corrupts the heap when the channels do
+    not fill its vectors.
+    """
+    return node.size == 1 and node.stride > 1 and node.takes[-1] // node.groups % 16 != 0
+
+
+def conv_input(node: nodes.Conv, x: Value) -> Value:
+    x = pad_by_number(node, x)
+    return x[:, :: node.stride, :: node.stride] if skips_pixels(node) else x
+
+
+def conv_stride(node: nodes.Conv) -> int:
+    return 1 if skips_pixels(node) else node.stride
+
+
 def uncount_padding(node: nodes.AvgPool, means: Value) -> Value:
     """Correct the means of windows that held zeros from `pad_by_number`."""
     if node.same or not any(node.pads):

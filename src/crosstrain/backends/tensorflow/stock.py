@@ -8,6 +8,8 @@ from crosstrain.backends.forward import Pass, Value
 from crosstrain.backends.protocol import Blueprint
 from crosstrain.backends.tensorflow.layers import (
     Layers,
+    conv_input,
+    conv_stride,
     pad_by_number,
     padding_mode,
     uncount_padding,
@@ -37,7 +39,7 @@ class StockLayers(Layers):
     dense = relu = relu6 = global_avg_pool = flatten = _call
 
     def conv(self, node: nodes.Conv, x: Value, now: Pass) -> Value:
-        return self._call(node, pad_by_number(node, x), now)
+        return self._call(node, conv_input(node, x), now)
 
     def max_pool(self, node: nodes.MaxPool, x: Value, now: Pass) -> Value:
         return self._call(node, pad_by_number(node, x, x.dtype.min), now)
@@ -54,7 +56,8 @@ class StockLayers(Layers):
 def _keras_layer(node: nodes.Node, dtype: str) -> Any:
     layers = keras.layers
     if isinstance(node, nodes.Windowed):
-        window = {"strides": node.stride, "padding": padding_mode(node).lower(), "dtype": dtype}
+        stride = conv_stride(node) if isinstance(node, nodes.Conv) else node.stride
+        window = {"strides": stride, "padding": padding_mode(node).lower(), "dtype": dtype}
     match node:
         case nodes.Conv() if node.is_depthwise:
             multiplier = node.gives[-1] // node.groups

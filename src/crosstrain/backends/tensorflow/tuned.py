@@ -6,6 +6,8 @@ from crosstrain.backends.forward import Pass, Value
 from crosstrain.backends.protocol import Blueprint
 from crosstrain.backends.tensorflow.layers import (
     Layers,
+    conv_input,
+    conv_stride,
     native_shape,
     pad_by_number,
     padding_mode,
@@ -29,8 +31,8 @@ class TunedLayers(Layers):
         return tf.cast(self.variables[f"{node.name}.{role}"], self.blueprint.compute_dtype)
 
     def conv(self, node: nodes.Conv, x: Value, now: Pass) -> Value:
-        kernel, strides = self._read(node, "weight"), [1, node.stride, node.stride, 1]
-        x, padding = pad_by_number(node, x), padding_mode(node)
+        kernel, strides = self._read(node, "weight"), [1, *[conv_stride(node)] * 2, 1]
+        x, padding = conv_input(node, x), padding_mode(node)
         if node.is_depthwise:
             kernel = tf.reshape(kernel, (node.size, node.size, node.groups, -1))
             x = tf.nn.depthwise_conv2d(x, kernel, strides, padding)

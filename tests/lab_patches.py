@@ -1,0 +1,89 @@
+"""Faults and disturbances that tests plant in one backend's process."""
+
+import math
+import os
+import signal
+import time
+from dataclasses import replace
+from unittest import mock
+
+from crosstrain.model import nodes
+from crosstrain.model.graph import Graph
+from crosstrain.training.batches import Batches
+
+
+def _building(backend, change):
+    build = backend.Session.build
+    return mock.patch.object(backend.Session, "build", lambda self, plan: change(build, self, plan))
+
+
+def _misreading(backend, kind, change):
+    def build_wrongly(build, session, plan):
+        wrong = (replace(n, **change(n)) if isinstance(n, kind) else n for n in plan.graph.nodes)
+        return build(session, replace(plan, graph=Graph(tuple(wrong))))
+
+    return _building(backend, build_wrongly)
+
+
+def padding_on_the_wrong_side(backend):
+    def swap(node):
+        top, bottom, left, right = node.pads
+        return {"pads": nodes.Pads(bottom, top, right, left), "same": False}
+
+    return _misreading(backend, nodes.Conv, swap)
+
+
+def half_the_l2_term(backend):
+    return _misreading(backend, nodes.Weighted, lambda node: {"l2": node.l2 / 2})
+
+
+def wrong_batch_norm_momentum(backend):
+    return _misreading(backend, nodes.BatchNorm, lambda node: {"momentum": 0.99})
+
+
+def flatten_with_channels_last(backend):
+    def flatten(self, node, x, now):
+        return x.transpose([0, 2, 3, 1]).flatten(1)
+
+    return mock.patch("crosstrain.backends.paddle.stock.StockLayers.flatten", flatten)
+
+
+def dropout_left_unscaled(backend):
+    def dropout(self, node, x, now):
+        return x * now.masks[node.name].astype(x.dtype)
+
+    return mock.patch("crosstrain.backends.paddle.stock.StockLayers.dropout", dropout)
+
+
+def keras_epsilon(backend):
+    def corrected(adam, rate, number):
+        return rate * math.sqrt(1 - adam.beta2**number) / (1 - adam.beta1**number), adam.epsilon
+
+    return mock.patch("crosstrain.backends.paddle.optimizers.corrected_rate_and_epsilon", corrected)
+
+
+def _before_each_step(backend, action):
+    def build_and_wrap(build, session, plan):
+        network = build(session, plan)
+        train = network.train
+        network.train = lambda batch, update: (action(update), train(batch, update))[1]
+        return network
+
+    return _building(backend, build_and_wrap)
+
+
+def slow_steps(backend, seconds):
+    return _before_each_step(backend, lambda update: time.sleep(seconds))
+
+
+def sigterm_at(backend, number):
+    def send(update):
+        if update.number == number:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    return _before_each_step(backend, send)
+
+
+def slow_input(backend, seconds):
+    at = Batches.at
+    return mock.patch.object(Batches, "at", lambda *given: (time.sleep(seconds), at(*given))[1])
