@@ -114,7 +114,7 @@ def test_half_a_file_stays_out_of_the_cache_and_is_resumed_by_the_next_run(tmp_p
 def test_a_wrong_checksum_shows_both(server):
     dataset = remote(server)
     message = failure(dataset | {"sha256": "0" * 64})
-    assert f"is {dataset['sha256']}, but the study expects {'0' * 64}" in message
+    assert f"is {dataset['sha256']}, but {'0' * 64} is expected" in message
 
 
 def test_a_missing_file_is_not_retried_and_its_password_is_not_shown(server):

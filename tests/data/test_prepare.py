@@ -1,6 +1,9 @@
+import sys
+
 import numpy as np
 import pytest
 from data.originals import noise, original, prepared, refusal, save, write_arrays, write_folder
+from support import run
 
 from crosstrain.data.unlabelled import read_unlabelled
 from crosstrain.errors import CrosstrainError
@@ -101,6 +104,28 @@ def test_a_failure_keeps_the_dataset_that_was_there(tmp_path):
         prepared(tmp_path, folder=root)
     assert {path: path.read_bytes() for path in (tmp_path / "prepared").iterdir()} == before
     assert len(before) == 5
+
+
+def test_what_a_killed_job_left_is_cleared_and_another_job_s_draft_is_kept(tmp_path):
+    code = (
+        "import os, pathlib, sys; from crosstrain.data.writing import drafting\n"
+        "with drafting(pathlib.Path('other')), drafting(pathlib.Path('prepared')): os._exit(0)"
+    )
+    run([sys.executable, "-c", code], cwd=tmp_path)
+    assert len(list(tmp_path.glob(".*"))) == 2
+    prepared(tmp_path, npz=write_arrays(tmp_path / "a.npz", original()))
+    assert [path.name for path in tmp_path.glob(".*/*")] == ["scratch-other"]
+
+
+@pytest.mark.parametrize("source", ["folder", "npz"])
+def test_channels_converts_between_grey_and_colour(tmp_path, source):
+    write = {"folder": write_folder, "npz": write_arrays}[source]
+    grey, colour = original((6, 8, 1)), original()
+    result = prepared(tmp_path, channels=3, **{source: write(tmp_path / "grey.npz", grey)})
+    np.testing.assert_array_equal(result.images["test"], grey["test"][0].repeat(3, 3), strict=True)
+    result = prepared(tmp_path, channels=1, **{source: write(tmp_path / "colour.npz", colour)})
+    luma = colour["test"][0] @ [[0.299], [0.587], [0.114]]
+    np.testing.assert_allclose(result.images["test"], luma, atol=0.51)
 
 
 def trained(shape=(6, 8, 3), classes=("ant", "cat", "dog")):

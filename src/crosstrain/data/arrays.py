@@ -49,8 +49,11 @@ class ExampleArray:
     def take(self, indices: np.ndarray, form: Form) -> np.ndarray:
         batch: np.ndarray = self.values[indices]
         if batch.ndim == 2:
-            if form.size is not None:
-                raise CrosstrainError(f"{self.name}: holds feature vectors, which have no size")
+            if form.size or form.channels:
+                raise CrosstrainError(
+                    f"{self.name}: holds feature vectors, which have no size or channels; images "
+                    "are N×H×W or N×H×W×C"
+                )
             return batch.astype(np.float32)
         if batch.dtype != np.uint8:
             batch = np.rint(batch.astype(np.float32) * self.scale).clip(0, 255).astype(np.uint8)
@@ -86,7 +89,7 @@ class ArrayRows:
             if array.take(np.zeros(1, int), form).shape[1:] != wanted:
                 raise CrosstrainError(
                     f"{array.name}: examples of shape {array.values.shape[1:]}, but {first.name} "
-                    f"has {first.values.shape[1:]}; make them alike, or set size"
+                    f"has {first.values.shape[1:]}; make them alike, or set size or channels"
                 )
         for indices in blocks:
             for array, start in zip(self._arrays, self._starts, strict=False):

@@ -20,7 +20,7 @@ PAUSES = (0.5, 1.0, 2.0, 4.0)
 _TIMEOUTS = (15, 60)
 
 
-class _Failed(Exception):
+class DownloadFailed(Exception):
     def __init__(self, cause: str, *, is_final: bool = False) -> None:
         super().__init__(cause)
         self.is_final = is_final
@@ -48,10 +48,9 @@ def fetch(dataset: Dataset) -> None:
 
 
 def _download_or_explain(url: str, sha256: str, part: Path, by_hand: Path) -> None:
-    print(f"downloading {_shown(url)}", flush=True)
     try:
-        _download(url, sha256, part)
-    except _Failed as failure:
+        download(url, sha256, part)
+    except DownloadFailed as failure:
         by_hand.parent.mkdir(exist_ok=True)
         there = "; the file that is there now has another checksum" if by_hand.exists() else ""
         raise CrosstrainError(
@@ -60,7 +59,9 @@ def _download_or_explain(url: str, sha256: str, part: Path, by_hand: Path) -> No
         ) from None
 
 
-def _download(url: str, sha256: str, part: Path) -> None:
+def download(url: str, sha256: str, part: Path) -> None:
+    """Complete `part`, which an earlier run may have begun, so that it has this checksum."""
+    print(f"downloading {_shown(url)}", flush=True)
     failures, furthest, mismatches = 0, _size(part), 0
     while True:
         try:
@@ -70,12 +71,12 @@ def _download(url: str, sha256: str, part: Path) -> None:
             # Once may be a stale part, or a connection that closed without a stated length.
             mismatches += 1
             part.unlink()
-            raise _Failed(
-                f"the file's sha256 checksum is {found}, but the study expects {sha256}; check "
+            raise DownloadFailed(
+                f"the file's sha256 checksum is {found}, but {sha256} is expected; check "
                 "both the url and the sha256",
                 is_final=mismatches > 1,
             )
-        except _Failed as failure:
+        except DownloadFailed as failure:
             if _size(part) > furthest:
                 failures, furthest = 0, _size(part)
             if failure.is_final or failures == len(PAUSES):
@@ -96,16 +97,20 @@ def _receive(url: str, part: Path) -> None:
                 return
             if status not in (200, 206):
                 is_final = status < 500 and status not in (408, 429)
-                raise _Failed(f"the server answered {status} {response.reason}", is_final=is_final)
+                raise DownloadFailed(
+                    f"the server answered {status} {response.reason}", is_final=is_final
+                )
             resumed = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
             start = min(have, int(resumed[1])) if status == 206 and resumed else 0
             _save(response, part, start)
     except requests.exceptions.SSLError:
-        raise _Failed("the server's certificate could not be verified", is_final=True) from None
+        raise DownloadFailed(
+            "the server's certificate could not be verified", is_final=True
+        ) from None
     except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
         is_early = isinstance(error, requests.RequestException)
         cause = "cannot reach the server" if is_early else "the connection broke"
-        raise _Failed(f"{cause} ({type(error).__name__})") from None
+        raise DownloadFailed(f"{cause} ({type(error).__name__})") from None
 
 
 def _save(response: requests.Response, part: Path, start: int) -> None:
@@ -117,7 +122,7 @@ def _save(response: requests.Response, part: Path, start: int) -> None:
     # The raw stream, since some servers call a .tar.gz "gzip-encoded", which would unpack it.
     chunk = response.raw.read(256, decode_content=False)
     if not start and re.match(rb"\s*<(!doctype html|html|head)", chunk, re.IGNORECASE):
-        raise _Failed("the server sent an HTML page, not the file; use a direct link")
+        raise DownloadFailed("the server sent an HTML page, not the file; use a direct link")
     with part.open("ab") as file:
         file.truncate(start)
         while chunk:

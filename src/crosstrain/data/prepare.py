@@ -14,19 +14,16 @@ from crosstrain.data.source import (
     class_counts,
     members,
 )
-from crosstrain.data.writing import write_arrays
+from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import remove, replacing
+from crosstrain.files import replacing
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.records import Manifest
 
 
 def prepare(dataset: Dataset, folder: Path, *, like: Manifest | None = None) -> Manifest:
     """With `like`, write only a test split, with that manifest's classes and shape."""
-    with replacing(folder) as draft:
-        # Beside the result, since the system's temporary folder is often small, or is memory.
-        scratch = draft / "scratch"
-        scratch.mkdir(parents=True)
+    with drafting(folder) as (draft, scratch):
 
         def tidy(text: str) -> str:
             return as_the_user_knows_it(text, dataset, scratch)
@@ -35,7 +32,6 @@ def prepare(dataset: Dataset, folder: Path, *, like: Manifest | None = None) -> 
             manifest = _fill(draft, scratch, dataset, like)
         except CrosstrainError as error:
             raise type(error)(tidy(str(error))) from None
-        remove(scratch)
         # Progress is read line by line, and a file's name may hold a line break.
         warnings = tuple(" ".join(tidy(each).splitlines()) for each in manifest.warnings)
         skipped = tuple(map(tidy, manifest.skipped))
@@ -84,7 +80,7 @@ def _fill(folder: Path, scratch: Path, dataset: Dataset, like: Manifest | None) 
 
 def form_of(dataset: Dataset, like: Manifest | None) -> Form:
     if like is None or len(like.shape) == 1:
-        return Form(dataset.size, dataset.fit)
+        return Form(dataset.size, dataset.fit, dataset.channels)
     height, width, channels = like.shape
     return Form((height, width), dataset.fit, channels)
 

@@ -1,10 +1,11 @@
 """Fetch a TensorFlow Datasets set and export it. Runs in the tfds environment."""
 
+import hashlib
 import importlib
 import os
 import re
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,15 @@ from unittest import mock
 import numpy as np
 
 from crosstrain.data.blobs import write_blobs
+from crosstrain.data.downloads import DownloadFailed, download
 from crosstrain.data.naming import SPLITS, split_named
 from crosstrain.data.prepared import images_file, labels_file
 from crosstrain.data.progress import Progress
 from crosstrain.data.remote import download_folder, locked
 from crosstrain.data.tfds_export import DESCRIPTION, ENCODED, Export
-from crosstrain.data.writing import write_arrays
+from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError, suggest
-from crosstrain.files import cache_root, replacing
+from crosstrain.files import cache_root
 from crosstrain.study.datasets import Dataset, TfdsSplits
 
 _BATCH_BYTES = 1 << 22
@@ -39,9 +41,8 @@ def fetch(dataset: Dataset) -> None:
         builder = _builder(tfds, dataset.tfds)
         keys = _feature_keys(tfds, builder.info, dataset)
         _download(tfds, builder, dataset.manual_dir)
-        with replacing(folder) as draft:
-            draft.mkdir()
-            _export(tfds, builder, keys, dataset.tfds_splits or TfdsSplits(), draft)
+        with drafting(folder) as (draft, _):
+            _export(builder.info, keys, dataset.tfds_splits or TfdsSplits(), draft)
 
 
 def _import_offline() -> Any:
@@ -64,12 +65,18 @@ def _builder(tfds: Any, name: str) -> Any:
         hint = suggest(name, tfds.list_builders(with_community_datasets=False))
         raise CrosstrainError(f'tfds: TFDS has no set "{name}"; {hint}') from None
     except (AssertionError, ValueError, TypeError, ImportError) as error:
-        raise CrosstrainError(f"tfds: {name}: {_first_line(error)}") from None
+        cause = re.sub(r'^Failed to construct .*?}": ', "", _first_line(error))
+        raise CrosstrainError(f"tfds: {name}: {cause}") from None
 
 
 def _feature_keys(tfds: Any, info: Any, dataset: Dataset) -> tuple[str, str]:
     features = dict(info.features.items()) if hasattr(info.features, "items") else {}
-    images = [key for key, each in features.items() if isinstance(each, tfds.features.Image)]
+    # TFDS packs float images, such as depth maps, into PNGs that are not pictures.
+    images = [
+        key
+        for key, each in features.items()
+        if isinstance(each, tfds.features.Image) and each.np_dtype != np.float32
+    ]
     labels = [key for key, each in features.items() if isinstance(each, tfds.features.ClassLabel)]
     if not images or not labels:
         raise CrosstrainError(
@@ -93,7 +100,7 @@ def _download(tfds: Any, builder: Any, manual_dir: Path | None) -> None:
         return
     if manual_dir is not None and not manual_dir.is_dir():
         raise CrosstrainError(f"manual_dir: {manual_dir}: no such folder")
-    place = manual_dir or cache_root() / "downloads" / "manual"
+    place = manual_dir or cache_root() / "downloads" / "manual" / builder.name
 
     def refuse(_manager: Any, resource: Any) -> None:
         known = (builder.url_infos or {}).get(resource.url)
@@ -104,7 +111,7 @@ def _download(tfds: Any, builder: Any, manual_dir: Path | None) -> None:
     config = tfds.download.DownloadConfig(manual_dir=place.absolute(), try_download_gcs=False)
     print(f"TFDS is preparing {builder.info.full_name}, once for this cache", flush=True)
     try:
-        with offline if manual_dir else nullcontext():
+        with offline if manual_dir else _resumable_downloads(builder):
             builder.download_and_prepare(download_config=config)
     except Exception as error:  # Each set runs code of its own, which may raise anything.
         cause = _first_line(error)
@@ -114,6 +121,28 @@ def _download(tfds: Any, builder: Any, manual_dir: Path | None) -> None:
         if not isinstance(error, ImportError):
             lines += _what_to_put_where(builder, place)
         raise CrosstrainError("\n".join(lines)) from None
+
+
+def _resumable_downloads(builder: Any) -> AbstractContextManager[Any]:
+    """TFDS's own downloader never resumes, has no timeout, and retries for minutes when offline."""
+    theirs = importlib.import_module("tensorflow_datasets.core.download.downloader")
+    usual = theirs._Downloader._sync_download
+
+    def ours(downloader: Any, url: str, folder: Path, verify: bool = True) -> Any:
+        known = (builder.url_infos or {}).get(url)
+        # Google Drive asks for a confirmation first, which TFDS knows how to give.
+        if not known or not url.startswith("http") or theirs._DRIVE_URL.match(url):
+            return usual(downloader, url, folder, verify)
+        name = hashlib.sha256(url.encode()).hexdigest()
+        part = cache_root() / "tfds" / f"{builder.name}-{name}.part"
+        try:
+            download(url, known.checksum, part)
+        except DownloadFailed as failure:
+            raise DownloadFailed(f"{url}: {failure}") from None
+        part.rename(folder / known.filename)
+        return theirs.DownloadResult(path=folder / known.filename, url_info=known)
+
+    return mock.patch.object(theirs._Downloader, "_sync_download", ours)
 
 
 def _what_to_put_where(builder: Any, place: Path) -> Iterator[str]:
@@ -128,7 +157,7 @@ def _what_to_put_where(builder: Any, place: Path) -> Iterator[str]:
 
 
 def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:400]
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:600]
 
 
 def _choose_splits(info: Any, chosen: TfdsSplits) -> dict[str, str]:
@@ -162,27 +191,36 @@ def _overlap(one: Any, other: Any) -> bool:
     return bool(max(one.skip, other.skip) < min(one.skip + one.take, other.skip + other.take))
 
 
-def _export(
-    tfds: Any, builder: Any, keys: tuple[str, str], chosen: TfdsSplits, folder: Path
-) -> None:
-    info, (image_key, label_key) = builder.info, keys
+def _column(info: Any, spec: str, key: str, dtype: str, batch_size: int) -> Any:
+    """One feature of a split, in batches. `as_dataset` parses a record at a time, which is slow."""
+    tf = importlib.import_module("tensorflow")
+    pieces = [
+        tf.data.TFRecordDataset(os.fspath(piece.filename)).skip(piece.skip).take(piece.take)
+        for piece in info.splits[spec].file_instructions
+    ]
+    records = tf.data.Dataset.from_tensor_slices(pieces).flat_map(lambda piece: piece)
+    wanted = {key: tf.io.FixedLenFeature([], dtype)}
+    return records.batch(batch_size).map(lambda batch: tf.io.parse_example(batch, wanted)[key])
+
+
+def _decoded(column: Any, channels: int) -> Any:
+    tf = importlib.import_module("tensorflow")
+
+    def decode(file: Any) -> Any:
+        return tf.raw_ops.DecodeImage(contents=file, channels=channels, expand_animations=False)
+
+    return column.map(lambda files: tf.map_fn(decode, files, fn_output_signature=tf.uint8))
+
+
+def _export(info: Any, keys: tuple[str, str], chosen: TfdsSplits, folder: Path) -> None:
+    image_key, label_key = keys
     image = info.features[image_key]
     is_encoded = None in image.shape or image.np_dtype != np.uint8
-    undecoded = {image_key: tfds.decode.SkipDecoding()}
-
-    def batches(spec: str, key: str, size: int) -> Iterator[np.ndarray]:
-        decoders = undecoded if is_encoded and key == image_key else None
-        examples = builder.as_dataset(
-            split=spec,
-            shuffle_files=False,
-            decoders=tfds.decode.PartialDecoding({key: True}, decoders=decoders),
-            read_config=tfds.ReadConfig(try_autocache=False),
-        )
-        return (batch[key] for batch in examples.batch(size).as_numpy_iterator())
 
     specs, counts, warnings = _choose_splits(info, chosen), {}, []
     for role, spec in specs.items():
-        labels = np.concatenate(list(batches(spec, label_key, 4096))).astype(np.int32)
+        column = _column(info, spec, label_key, "int64", 4096)
+        labels = np.concatenate(list(column.as_numpy_iterator())).astype(np.int32)
         if (labels >= 0).all():
             np.save(labels_file(folder, role), labels)
             counts[role] = len(labels)
@@ -195,7 +233,10 @@ def _export(
 
     def images(role: str) -> Iterator[np.ndarray]:
         size = 64 if is_encoded else max(1, _BATCH_BYTES // int(np.prod(image.shape)))
-        for batch in batches(specs[role], image_key, size):
+        column = _column(info, specs[role], image_key, "string", size)
+        if not is_encoded:
+            column = _decoded(column, image.shape[2])
+        for batch in column.as_numpy_iterator():
             progress.advance(len(batch))
             yield batch
 

@@ -1,14 +1,31 @@
-"""Write `.npy` files a batch at a time."""
+"""Write a folder of `.npy` files a batch at a time, so that it appears whole or not at all."""
 
 import math
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.files import PARTIAL_SUFFIX, remove, replacing
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[tuple[Path, Path]]:
+    """Yield a folder that becomes `folder`, and one for scratch files. One writer at a time."""
+    # Beside the result, since the system's temporary folder is often small, or is memory. Its name
+    # tells what a killed writer of this folder left from what others are writing now.
+    scratch = f"scratch-{folder.name}"
+    for left in folder.parent.glob(f".*{PARTIAL_SUFFIX}"):
+        if (left / scratch).exists():
+            remove(left)
+    with replacing(folder) as draft:
+        (draft / scratch).mkdir(parents=True)
+        yield draft, draft / scratch
+        remove(draft / scratch)
 
 
 def write_arrays(batches: Iterable[np.ndarray], files: dict[Path, int]) -> tuple[int, ...]:

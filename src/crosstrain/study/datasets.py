@@ -66,6 +66,8 @@ class Dataset(Section):
     size: Size | None = None
     """Resize while preparing."""
     fit: Literal["stretch", "crop", "pad"] = "stretch"
+    channels: Literal[1, 3] | None = None
+    """Convert to grey or to colour while preparing."""
     limit: Limit = Field(default_factory=Limit)
     skip_broken: bool = False
     """Leave unreadable images out, and count them."""

@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.scanner import Scanner
 
 from crosstrain.errors import CrosstrainError
 
@@ -21,6 +22,15 @@ class _DatesAsText(SafeConstructor):
 
 
 _DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+class _ShallowScanner(Scanner):
+    """Looking ahead over open brackets takes quadratic time, so their depth is limited here."""
+
+    def fetch_flow_collection_start(self, TokenClass: Any, to_push: str) -> None:
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(TokenClass, to_push)
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -42,7 +52,7 @@ def read_document(path: Path) -> dict[str, Any]:
 
 def parse_yaml(text: str, origin: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _DatesAsText
+    yaml.Constructor, yaml.Scanner = _DatesAsText, _ShallowScanner
     too_deep = CrosstrainError(f"{origin}: a study nests at most {MAX_DEPTH} levels deep")
     try:
         loaded = yaml.load(text)
