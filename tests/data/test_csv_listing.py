@@ -1,9 +1,13 @@
+import os
+import sys
 import unicodedata
 
 import pytest
 from data.originals import original, prepared, refusal, write_folder
+from support import run
 
 from crosstrain.data.digests import Digests
+from crosstrain.data.prepared import read_manifest
 from crosstrain.study.datasets import Dataset
 
 CLASSES = ("café", "dog")
@@ -70,6 +74,25 @@ def test_every_form_gives_the_dataset_and_the_key_of_the_clean_one(tmp_path, man
 def test_numeric_labels_are_numbered_by_value_however_they_are_spelled(tmp_path, manifest):
     text = CLEAN.replace(",café", ",9").replace(",dog,train", ",10.0,train").replace(",dog", ",10")
     prepared(tmp_path, csv=manifest(text)).assert_holds(ORIGINAL, ("9", "10"))
+
+
+@pytest.mark.parametrize("thousand", ["1,000", "1.000"])
+def test_a_thousand_is_never_taken_for_one(tmp_path, manifest, thousand):
+    text = CLEAN.replace(",café", ",1").replace(",dog", f',"{thousand}"')
+    prepared(tmp_path, csv=manifest(text)).assert_holds(ORIGINAL, ("1", thousand))
+
+
+def test_accents_survive_an_ascii_locale(tmp_path, manifest):
+    code = (
+        "import pathlib; from crosstrain.data.prepare import Dataset, prepare\n"
+        "prepare(Dataset(csv='photos/list.csv', skip_broken=True), pathlib.Path('out'))"
+    )
+    manifest(CLEAN + "géré.png,dog,test\n")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    locale["PYTHONIOENCODING"] = "utf-8"
+    run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | locale)
+    found = read_manifest(tmp_path / "out")
+    assert (found.classes, found.skipped) == (CLASSES, ("photos/géré.png: no such file",))
 
 
 def test_a_split_column_under_another_name_is_reported(tmp_path, manifest):

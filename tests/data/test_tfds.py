@@ -16,6 +16,9 @@ from crosstrain.data import tfds
 from crosstrain.runtime.environments import Environment
 from crosstrain.study.datasets import Dataset
 
+# One fetch serves every test here.
+pytestmark = pytest.mark.xdist_group("tfds")
+
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 TRAIN, TEST = noise(100, 32, 32, 3), noise(20, 32, 32, 3, seed=1)
 TEN = tuple(f"thing {n}" for n in range(10))

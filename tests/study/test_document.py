@@ -50,6 +50,7 @@ FAULTS = {
     "repeated key": (TEXT + "name: b\n", 'line 5: the key "name" is repeated'),
     "repeated as a number": ("1: a\n'1': b\n", "repeated"),
     "tab": (TEXT.replace("  lr", "\tlr"), "line 4: .*spaces, not tabs"),
+    "no-break space": (TEXT.replace("name: ", "name:\xa0"), "line 1 holds a no-break space"),
     "open bracket": (TEXT.replace("]", ""), "starts on line 2"),
     "latin-1": (TEXT.encode("latin-1"), "line 1: not UTF-8"),
     "two documents": (f"{TEXT}---\n{TEXT}", "line 5"),

@@ -47,8 +47,8 @@ class CsvListing:
                 raise self._error(line, f'the split is "{cells["split"]}"; use train, val or test')
             if count == 1 and "split" not in cells:
                 self._doubt_other_columns(cells)
-            # Spreadsheets and pandas turn the label 3 into 3.0.
-            label = re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", canonical(cells["label"]))
+            # Spreadsheets turn the label 3 into 3.0. But 3,000 may be three thousand.
+            label = re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", canonical(cells["label"]))
             yield ListedImage(split, label, self._locate(cells["path"], line))
         if not count:
             raise CrosstrainError(f"{self._file}: lists no images")
@@ -136,7 +136,8 @@ class CsvListing:
                 )
 
     def _locate(self, written: str, line: int) -> str:
-        path = written.replace("\\", "/")
+        # Names on disk are UTF-8, even where the locale is plain ASCII.
+        path = os.fsdecode(written.replace("\\", "/").encode())
         if "\0" in path:
             raise self._error(line, "the path holds a null character")
         found = path if path.startswith("/") else f"{self._folder}/{path}"

@@ -1,6 +1,5 @@
 """What the names of files, splits and classes mean, however a system has spelled them."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -31,7 +30,8 @@ def canonical(name: str) -> str:
     """One spelling for composed and decomposed accents, with bytes that are no text escaped."""
     if name.isascii():
         return name
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", text)
 
 
 def is_junk(name: str) -> bool:

@@ -102,8 +102,12 @@ def _describe(error: MarkedYAMLError, text: str, origin: str) -> str:
     line = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
     if "\t" in line:
         problem += "; YAML is indented with spaces, not tabs"
-    elif "\xa0" in line:
-        problem += "; the line holds a no-break space: retype its spaces"
+    elif odd_space := re.search(
+        r"(?m)^[^#'\"\n]*\xa0", text[: mark.index + len(line) if mark else 0]
+    ):
+        # The parser may only stumble some lines further on.
+        number = text.count("\n", 0, odd_space.end()) + 1
+        problem += f"; line {number} holds a no-break space: retype its spaces"
     elif error.context and error.context_mark:
         problem += f" ({error.context} that starts on line {error.context_mark.line + 1})"
     return f"{place}: not valid YAML: {problem}"
