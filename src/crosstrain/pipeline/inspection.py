@@ -1,0 +1,146 @@
+"""Show what a study would train on, and what it would train. Prepared data is kept."""
+
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from rich.cells import cell_len
+from rich.console import Console
+
+from crosstrain.bundle import ENTRY
+from crosstrain.data.prepared import open_split, read_manifest
+from crosstrain.data.sample_sheet import write_sample_sheet
+from crosstrain.errors import CrosstrainError
+from crosstrain.model.graph import Graph, build_graph
+from crosstrain.model.nodes import Node, Residual
+from crosstrain.model.shapes import describe_shape
+from crosstrain.pipeline import workspace
+from crosstrain.pipeline.planning import Plan
+from crosstrain.pipeline.tasks import Task
+from crosstrain.report.terminal import plain
+from crosstrain.study.layout import folder_name
+from crosstrain.study.loading import load_study, naming
+from crosstrain.study.records import Manifest
+from crosstrain.study.schema import Setup
+
+_NAMES_SHOWN = 5
+
+
+def inspect_study(file: Path) -> None:
+    loaded = load_study(file)
+    workspace.create_workspace()
+    plan = Plan(loaded, command="")
+    plan.keys.save()
+    _prepare_data(plan)
+    console = Console(highlight=False)
+
+    def show(lines: Iterable[str]) -> None:
+        for line in lines:
+            console.print(plain(console, line), soft_wrap=True)
+        console.print()
+
+    users: dict[tuple[str, str], list[Setup]] = defaultdict(list)
+    for setup in loaded.setups:
+        users[setup.experiment.dataset, plan.keys.data_key(setup.dataset)].append(setup)
+    for (name, key), setups in users.items():
+        folder = plan.results.data(key)
+        manifest = read_manifest(folder)
+        show(_describe_dataset(name, manifest, setups))
+        if len(manifest.shape) == 3:
+            # A sweep over a dataset's options makes several of one name.
+            is_swept = sum(other == name for other, _ in users) > 1
+            stem = folder_name(f"{name}-{key}" if is_swept else name)
+            picture = plan.results.folder / "samples" / f"{stem}.png"
+            write_sample_sheet(open_split(folder, "train"), manifest.classes, picture)
+            show([f"Samples: {picture}"])
+        models: dict[tuple[str, Graph], list[Setup]] = defaultdict(list)
+        with naming(file):
+            for setup in setups:
+                models[setup.experiment.model, build_graph(setup, manifest)].append(setup)
+        for (model, graph), alike in models.items():
+            show(_describe_model(model, graph, alike))
+
+
+def _prepare_data(plan: Plan) -> None:
+    """Run the workflow's own jobs, so that a later run finds them done."""
+    done: set[Task] = set()
+
+    def perform(task: Task) -> None:
+        if not task.is_pending or task in done:
+            return
+        for needed in task.waits_for:
+            perform(needed)
+        in_tfds = task.environment.name == "tfds"
+        start = task.environment.command if in_tfds else [sys.executable, "-P", str(ENTRY)]
+        stage = ["stage", str(task.job_file), "--threads", str(os.cpu_count() or 1)]
+        if subprocess.run([*start, *stage], check=False).returncode:
+            raise CrosstrainError(f"{plan.loaded.file}: nothing to inspect until that is put right")
+        done.add(task)
+
+    for task in plan.of_stage("prepare"):
+        perform(task)
+
+
+def _describe_dataset(name: str, manifest: Manifest, setups: Sequence[Setup]) -> Iterator[str]:
+    kind = "images" if len(manifest.shape) == 3 else "feature vectors"
+    yield (
+        f"Dataset {name}: {len(manifest.classes):,} classes, {kind} of "
+        f"{describe_shape(manifest.shape)} ({_used_by(setups)})"
+    )
+    splits = manifest.class_counts
+    rows = [
+        [str(number), label, *(f"{counts[number]:,}" for counts in splits.values())]
+        for number, label in enumerate(manifest.classes)
+    ]
+    total = ["", "total", *(f"{manifest.count(split):,}" for split in splits)]
+    yield from _table([["#", "class", *splits], *rows, total], text_columns=2)
+    yield from (f"skipped: {each}" for each in manifest.skipped)
+    yield from (f"warning: {each}" for each in manifest.warnings)
+
+
+def _describe_model(name: str, graph: Graph, setups: Sequence[Setup]) -> Iterator[str]:
+    yield f"Model {name} ({_used_by(setups)})"
+    rows = [
+        ["layer", "kind", "output shape", "parameters", "FLOPs"],
+        ["input", "", describe_shape(graph.takes), "", ""],
+        *_layer_rows(graph.nodes, ""),
+        ["total", "", "", f"{graph.parameters:,}", f"{graph.forward_flops:,}"],
+    ]
+    yield from _table(rows, text_columns=3)
+    yield (
+        f"{graph.trainable_parameters:,} parameters are trainable. Training on one example takes "
+        f"about {graph.training_flops:,} FLOPs."
+    )
+
+
+def _layer_rows(nodes: Sequence[Node], indent: str) -> Iterator[list[str]]:
+    for node in nodes:
+        is_block = isinstance(node, Residual)
+        own = (0, 0) if is_block else (Graph((node,)).parameters, node.flops)
+        kind = node.kind + (", frozen" if node.frozen and node.tensors else "")
+        counts = [f"{count:,}" if count else "" for count in own]
+        yield [indent + node.name, kind, describe_shape(node.gives), *counts]
+        if isinstance(node, Residual):
+            yield from _layer_rows(node.layers, indent + "  ")
+            yield from _layer_rows(node.shortcut, indent + "+ ")
+
+
+def _used_by(setups: Sequence[Setup]) -> str:
+    names = "; ".join(setup.name for setup in setups[:_NAMES_SHOWN])
+    more = len(setups) - _NAMES_SHOWN
+    return f"for {names}" + (f" and {more:,} more" if more > 0 else "")
+
+
+def _table(rows: list[list[str]], text_columns: int) -> Iterator[str]:
+    """Never wrapped or cut, so that it can be searched when piped."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        pads = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [
+            cell + pad if position < text_columns else pad + cell
+            for position, (cell, pad) in enumerate(zip(row, pads, strict=True))
+        ]
+        yield ("  " + "  ".join(cells)).rstrip()
