@@ -1,19 +1,23 @@
 """Run a piece of work in its framework's environment, and see it to its end."""
 
 import os
-import signal
-import subprocess
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from crosstrain.backends import load_settings
 from crosstrain.backends.support import Device
 from crosstrain.errors import CrosstrainError
-from crosstrain.runtime.devices import choose_device, visible_gpus
+from crosstrain.runtime.cores import divide_cores
+from crosstrain.runtime.devices import choose_device, claim_gpus, visible_gpus
 from crosstrain.runtime.environments import Environment
 from crosstrain.runtime.joblog import JobLog
 from crosstrain.runtime.machine import describe_machine, processor
+from crosstrain.runtime.meetings import Meeting
+from crosstrain.runtime.processes import Processes
+from crosstrain.runtime.supervision import Supervisor
+from crosstrain.runtime.teams import member_names, worker_count
 from crosstrain.study.records import Placement
 from crosstrain.study.schema import Framework, Setup
 from crosstrain.training.work import AnyWork, Assignment
@@ -46,69 +50,61 @@ def refuse_unsupported(setup: Setup, framework: Framework, device: Device | None
         )
 
 
-def assign(work: AnyWork, allotment: Allotment) -> Assignment:
+def assign(work: AnyWork, threads: int, started_at: float, hardware: str | None) -> Assignment:
+    """For workers on this machine, with `threads` each."""
     device = choose_device(work.setup)
     refuse_unsupported(work.setup, work.framework, device)
-    preset, wanted = work.setup.experiment.execution.preset, work.setup.experiment.execution.threads
-    if wanted and wanted > allotment.threads:
-        print(f"warning: execution.threads is {wanted}, but only {allotment.threads} were granted")
     inherited = {
         name: value
         for name, value in sorted(os.environ.items())
         if name.startswith(_STEERING) and not any(word in name for word in _SECRET_WORDS)
     }
-    settings = load_settings(work.framework.backend)
-    chosen = settings.variables(preset, device, allotment.threads, processor())
+    preset = work.setup.experiment.execution.preset
+    chosen = load_settings(work.framework.backend).variables(preset, device, threads, processor())
     return Assignment(
         work=work,
-        machine=describe_machine(
-            allotment.hardware, visible_gpus()[0] if device == "gpu" else None
+        machine=describe_machine(hardware, visible_gpus()[0] if device == "gpu" else None),
+        placement=Placement(
+            device=device, threads=threads, workers=worker_count(work), settings=inherited | chosen
         ),
-        placement=Placement(device=device, threads=allotment.threads, settings=inherited | chosen),
-        started_at=allotment.started_at,
+        started_at=started_at,
+        members=len(member_names(work)),
     )
 
 
 def run_work(work: AnyWork, allotment: Allotment) -> None:
-    assignment = assign(work, allotment)
+    names, workers = member_names(work), worker_count(work)
+    threads = _threads_of_each(work, allotment.threads, workers)
+    assignment = assign(work, threads, allotment.started_at, allotment.hardware)
     environment = Environment.of(work.framework, assignment.placement.device)
     environment.build()
-    with tempfile.TemporaryDirectory(prefix="crosstrain-") as scratch:
-        file = Path(scratch) / "assignment.json"
-        file.write_text(assignment.model_dump_json(exclude_none=True), encoding="utf-8")
-        worker = subprocess.Popen(
-            [*environment.command, "worker", str(file)],
-            env=os.environ | assignment.placement.settings,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            pass_fds=[] if allotment.lock is None else [allotment.lock],
-        )
-        _follow(worker, allotment.log)
+    on_gpu = assignment.placement.device == "gpu"
+    waiting_since = time.time()
+    gpus = claim_gpus(workers) if on_gpu else ()
+    if gpus:
+        # The wait for another job's GPU is no part of this one's start-up.
+        started_at = assignment.started_at + time.time() - waiting_since
+        machine = describe_machine(allotment.hardware, gpus[0])
+        assignment = assignment.model_copy(update={"machine": machine, "started_at": started_at})
+    cores = divide_cores(allotment.cores, workers)
+    with tempfile.TemporaryDirectory(prefix="crosstrain-") as scratch, Processes() as processes:
+        meeting = Meeting(Path(scratch), len(names))
+        meeting.assignment.write_text(assignment.model_dump_json(exclude_none=True), "utf-8")
+        for rank in range(len(names)):
+            command = [*environment.command, "worker", str(meeting.assignment), f"--rank={rank}"]
+            command += [f"--parent={os.getpid()}", "--cores", *map(str, cores[rank])]
+            variables = os.environ | assignment.placement.settings
+            if gpus:
+                variables["CUDA_VISIBLE_DEVICES"] = gpus[rank].uuid
+            processes.start(rank, command, variables, allotment.lock)
+        Supervisor(names, meeting, allotment.log).follow(processes)
 
 
-def _follow(worker: "subprocess.Popen[str]", log: JobLog) -> None:
-    """Pass signals on and wait, since the worker saves a checkpoint before it ends."""
-    stops = (signal.SIGTERM, signal.SIGINT)
-    before = [signal.signal(number, lambda *_: worker.terminate()) for number in stops]
-    explanation: list[str] = []
-    assert worker.stdout
-    for line in worker.stdout:
-        if explanation or line.startswith("error: "):
-            explanation.append(line.removeprefix("error: "))
-        else:
-            log.line(line.rstrip("\n"))
-    status = worker.wait()
-    for number, handler in zip(stops, before, strict=True):
-        signal.signal(number, handler)
-    if status:
-        raise CrosstrainError("".join(explanation).strip() or describe_exit(status))
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"the worker failed with status {status}"
-    hint = "; the machine may have run out of memory" if status == -signal.SIGKILL else ""
-    return f"the worker was ended by {signal.Signals(-status).name}{hint}"
+def _threads_of_each(work: AnyWork, granted: int, workers: int) -> int:
+    threads, wanted = max(1, granted // workers), work.setup.experiment.execution.threads
+    if workers > granted:
+        print(f"warning: {workers} workers share {granted} core(s), so their speed means little")
+    elif wanted and wanted > threads:
+        each = " to each worker" if workers > 1 else ""
+        print(f"warning: execution.threads is {wanted}, but only {threads} were granted{each}")
+    return threads

@@ -88,7 +88,10 @@ class Assignment(Record):
     placement: Placement
     started_at: float
     """When the job began, in seconds since the epoch, so that start-up can be timed."""
+    members: int = 1
+    """The processes of the team."""
     addresses: tuple[str, ...] = ()
+    """One for each member, filled in when they have met."""
 
     def team(self, rank: int) -> Team:
         return Team(rank, self.addresses)

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from crosstrain.backends.forward import Value
+from crosstrain.backends.loopback import confining
 from crosstrain.backends.protocol import Team
 from crosstrain.backends.support import Device
 
@@ -22,8 +23,13 @@ class Peers:
                 PADDLE_TRAINERS_NUM=str(team.size),
                 PADDLE_CURRENT_ENDPOINT=team.addresses[team.rank],
                 PADDLE_TRAINER_ENDPOINTS=",".join(team.addresses),
+                FLAGS_selected_gpus="0",
             )
-            paddle.distributed.init_parallel_env()
+            # Paddle prefers these to its own, and a cluster may have set them for PyTorch.
+            for name in ("MASTER_ADDR", "MASTER_PORT"):
+                os.environ.pop(name, None)
+            with confining(team):
+                paddle.distributed.init_parallel_env()
 
     def sum(self, values: list[Value]) -> list[Value]:
         if self.size == 1:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from crosstrain.backends.forward import Value
+from crosstrain.backends.loopback import confining
 from crosstrain.backends.protocol import Team
 
 
@@ -22,7 +23,8 @@ class Peers:
                 task_id=team.rank,
                 rpc_layer="grpc",
             )
-            self._strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+            with confining(team):
+                self._strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function that may use `sum`."""
@@ -32,7 +34,11 @@ class Peers:
         """Differentiable."""
         if self.size == 1:
             return values
-        return tf.distribute.get_replica_context().all_reduce("SUM", values)
+        # One message for all of them, since each has a cost of its own.
+        joined = tf.concat([tf.reshape(value, [-1]) for value in values], 0)
+        joined = tf.distribute.get_replica_context().all_reduce("SUM", joined)
+        pieces = tf.split(joined, [value.shape.num_elements() for value in values])
+        return [tf.reshape(piece, value.shape) for piece, value in zip(pieces, values, strict=True)]
 
     def total(self, values: np.ndarray) -> np.ndarray:
         if self.size == 1:

@@ -1,10 +1,8 @@
 """`crosstrain worker`: the process that imports a framework."""
 
 import argparse
-import importlib
 import os
 import sys
-import warnings
 from pathlib import Path
 
 from crosstrain.cli.commands import Commands, add_command
@@ -20,16 +18,22 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("assignment", type=Path)
     parser.add_argument("--rank", type=int, default=0)
+    parser.add_argument("--parent", type=int, help="end when this process does")
+    parser.add_argument("--cores", type=int, nargs="*", help="run on these")
+    parser.add_argument("--host", help="this machine's name, to its peers; default: loopback only")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from crosstrain.training.work import Assignment
+    # Before any import starts a thread, which would keep the cores that it was born with.
+    if arguments.cores:
+        os.sched_setaffinity(0, arguments.cores)
+    from crosstrain.runtime.processes import end_with_parent
 
-    warnings.filterwarnings("ignore", "No ccache found")
-    assignment = Assignment.model_validate_json(arguments.assignment.read_bytes())
-    module, function = assignment.work.entry.split(":")
-    perform = getattr(importlib.import_module(f"crosstrain.training.{module}"), function)
-    perform(assignment.work, assignment, arguments.rank)
-    # Every file is written, and a framework takes most of a second to unload.
+    if arguments.parent:
+        end_with_parent(arguments.parent)
+    from crosstrain.runtime.membership import take_part
+
+    status = take_part(arguments.assignment, arguments.rank, arguments.host)
+    # A framework takes most of a second to unload, and may wait for a peer that is gone.
     sys.stdout.flush()
-    os._exit(0)
+    os._exit(status)

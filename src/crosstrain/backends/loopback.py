@@ -1,0 +1,92 @@
+"""Keep a team that lives on one machine from being reached from any other.
+
+TensorFlow's gRPC server and Paddle's store listen on every interface, whatever address they are
+given, and neither checks who connects. So their sockets are tied to the loopback device as soon as
+they appear, which Linux allows any user since 5.7.
+"""
+
+import ipaddress
+import os
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from crosstrain.backends.protocol import Team
+
+LOOPBACK = "127.0.0.1"
+_DEVICE = "lo"
+_DESCRIPTORS = Path("/proc/self/fd")
+_POLL_S = 0.001
+
+
+@contextmanager
+def confining(team: Team) -> Iterator[None]:
+    """Around the call that makes a framework listen, which may then wait for its peers."""
+    if not all(address.startswith(f"{LOOPBACK}:") for address in team.addresses):
+        yield
+        return
+    if sys.platform == "linux":
+        # These two libraries can be told.
+        os.environ.update(GLOO_SOCKET_IFNAME=_DEVICE, NCCL_SOCKET_IFNAME=_DEVICE)
+    port, ended = int(team.addresses[team.rank].rpartition(":")[2]), threading.Event()
+
+    def watch() -> None:
+        with suppress(OSError):
+            while not (_confine(port) or ended.wait(_POLL_S)):
+                pass
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+    try:
+        _confine(port)
+    except OSError as error:
+        print(
+            f"warning: the framework listens on port {port} of every interface, and this system "
+            f"cannot keep it to loopback ({error.strerror}); train behind a firewall"
+        )
+
+
+def _confine(port: int) -> bool:
+    """Whether something listens on the port."""
+    listens = False
+    for descriptor in _DESCRIPTORS.iterdir():
+        with _borrowed(descriptor) as found:
+            if found is None or found.getsockname()[1] != port:
+                continue
+            if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                listens = True
+                if not found.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
+                    found.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, _DEVICE.encode())
+            else:
+                _drop_if_foreign(found)
+    return listens
+
+
+def _drop_if_foreign(connection: socket.socket) -> None:
+    """For whoever came in the moment before the socket was tied."""
+    with suppress(OSError):
+        peer = connection.getpeername()[0].removeprefix("::ffff:")
+        if not ipaddress.ip_address(peer).is_loopback:
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def _borrowed(descriptor: Path) -> Iterator[socket.socket | None]:
+    """A copy of it, if it is an internet socket."""
+    copy = None
+    with suppress(OSError):
+        if str(descriptor.readlink()).startswith("socket:"):
+            copy = socket.socket(fileno=os.dup(int(descriptor.name)))
+    try:
+        yield copy if copy and copy.family in (socket.AF_INET, socket.AF_INET6) else None
+    finally:
+        if copy:
+            copy.close()

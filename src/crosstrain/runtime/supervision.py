@@ -1,0 +1,111 @@
+"""Watch a team to its end, and say who failed. The launchers differ only in where news is from."""
+
+import signal
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.runtime.joblog import TAIL_LINES, JobLog
+from crosstrain.runtime.meetings import Meeting
+from crosstrain.runtime.processes import Exit, Line, on_stop_signals
+from crosstrain.training.progress import PROGRESS_PREFIX
+
+ARRIVAL_S = 300.0
+"""From the first member's arrival to the last one's."""
+# A failure makes the others fail too. This is long enough to hear of the one that came first.
+_AFTERMATH_S = 0.5
+_TICK_S = 0.25
+
+
+class Launched(Protocol):
+    def events(self, seconds: float) -> Iterable[Line | Exit]: ...
+
+    def terminate(self) -> None:
+        """Ask every member to save a checkpoint and end."""
+
+
+@dataclass
+class _Member:
+    name: str
+    tail: deque[str] = field(default_factory=lambda: deque(maxlen=TAIL_LINES))
+    explanation: list[str] = field(default_factory=list)
+    """From its `error: ` line on."""
+
+    def failure(self, cause: str) -> CrosstrainError:
+        if not self.tail:
+            return CrosstrainError(f"{self.name} {cause}, and printed nothing")
+        lines = "".join(f"\n  | {line}" for line in self.tail)
+        return CrosstrainError(f"{self.name} {cause}. The end of its log:{lines}")
+
+
+class Supervisor:
+    def __init__(self, names: Iterable[str], meeting: Meeting, log: JobLog) -> None:
+        self._members = [_Member(name) for name in names]
+        self._meeting, self._log = meeting, log
+        self._exits: list[Exit] = []
+        self._first_arrival: float | None = None
+        self._all_arrived = len(self._members) == 1
+
+    def follow(self, launched: Launched) -> None:
+        """Signals are passed on, since the workers save a checkpoint before they end."""
+        give_up = float("inf")
+        with on_stop_signals(launched.terminate):
+            while len(self._exits) < len(self._members) and time.monotonic() < give_up:
+                for event in launched.events(_TICK_S):
+                    if isinstance(event, Line):
+                        self._hear(event)
+                    else:
+                        self._exits.append(event)
+                if any(each.status for each in self._exits):
+                    give_up = min(give_up, time.monotonic() + _AFTERMATH_S)
+                elif not self._all_arrived:
+                    self._check_arrivals()
+        if failures := [each for each in self._exits if each.status]:
+            raise self._explain(min(failures, key=self._innocence))
+
+    def _hear(self, line: Line) -> None:
+        member = self._members[line.rank]
+        if line.text.startswith(PROGRESS_PREFIX):
+            if line.rank == 0:
+                self._log.line(line.text)
+        elif member.explanation or line.text.startswith("error: "):
+            member.explanation.append(line.text.removeprefix("error: "))
+        else:
+            member.tail.append(line.text)
+            self._log.line(f"[{member.name}] {line.text}" if line.rank else line.text)
+
+    def _check_arrivals(self) -> None:
+        arrived = self._meeting.posted("address")
+        missing = [member for rank, member in enumerate(self._members) if rank not in arrived]
+        self._all_arrived = not missing
+        if arrived and self._first_arrival is None:
+            self._first_arrival = time.monotonic()
+        if missing and self._first_arrival and time.monotonic() - self._first_arrival > ARRIVAL_S:
+            raise missing[0].failure(f"did not arrive within {ARRIVAL_S:.0f} s of the first")
+
+    def _innocence(self, end: Exit) -> int:
+        """Those that merely lose a peer raise an exception or abort, and are never killed."""
+        if self._members[end.rank].explanation:
+            return 0
+        return 1 if end.status < 0 and end.status != -signal.SIGABRT else 2
+
+    def _explain(self, end: Exit) -> CrosstrainError:
+        member = self._members[end.rank]
+        if member.explanation:
+            text = "\n".join(member.explanation).strip()
+            shared = end.rank == 0 or self._members[0].explanation == member.explanation
+            return CrosstrainError(text if shared else f"{member.name}: {text}")
+        if len(self._members) == 1:
+            # The job's log is this worker's, and is shown with the error.
+            return CrosstrainError(f"the worker {describe_exit(end.status)}")
+        return member.failure(describe_exit(end.status))
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"failed with status {status}"
+    hint = "; the machine may have run out of memory" if status == -signal.SIGKILL else ""
+    return f"was ended by {signal.Signals(-status).name}{hint}"

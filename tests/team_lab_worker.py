@@ -1,0 +1,60 @@
+"""The framework's side of team_lab.py: `crosstrain worker`, doing a queue of work for its one."""
+
+import json
+import os
+import socket
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+import lab_patches
+import numpy as np
+import psutil
+from pydantic import TypeAdapter
+
+from crosstrain.backends import load_backend
+from crosstrain.cli import main
+from crosstrain.runtime import membership
+from crosstrain.training.loop import Stopped
+from crosstrain.training.work import AnyWork
+
+
+def listeners():
+    """Each listening socket's address, and the device that it is tied to."""
+    for each in psutil.Process().net_connections("inet"):
+        if each.status == psutil.CONN_LISTEN:
+            with socket.socket(fileno=os.dup(each.fd)) as copy:
+                device = copy.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
+            yield each.laddr.ip, device.rstrip(b"\0").decode()
+
+
+def perform_all(assignment, rank, perform=membership._perform):
+    backend, sessions = load_backend(assignment.work.framework.backend), []
+
+    def start_once(*arguments, start=backend.start):
+        sessions[:] = sessions or [start(*arguments)]
+        return sessions[0]
+
+    for described, patch in json.loads(Path(sys.argv[1]).read_text()):
+        work = TypeAdapter(AnyWork).validate_python(described)
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(backend, "start", start_once))
+            # Only the last member is disturbed, so that the others must learn of it from that one.
+            if patch and rank == assignment.members - 1:
+                stack.enter_context(getattr(lab_patches, patch[0])(backend, *patch[1:]))
+            try:
+                own = {"work": work, "started_at": time.time()}
+                perform(assignment.model_copy(update=own), rank)
+            except Stopped as stop:
+                print(stop)
+        if sessions:
+            # The next piece of work may read what the first worker is still writing.
+            sessions[0].total(np.zeros(1))
+    name = f"listeners-{assignment.work.framework.backend}-{assignment.members}-{rank}.json"
+    Path(name).write_text(json.dumps(list(listeners())))
+
+
+with mock.patch.object(membership, "_perform", perform_all):
+    main(sys.argv[2:])
