@@ -11,7 +11,7 @@ from crosstrain.backends.protocol import Batch, Blueprint, Network, StepResult, 
 from crosstrain.errors import CrosstrainError
 from crosstrain.training.batches import ahead
 from crosstrain.training.checkpoints import Position
-from crosstrain.training.history import History, StepRow
+from crosstrain.training.history import EpochRow, History, StepRow
 from crosstrain.training.progress import Progress
 from crosstrain.training.schedules import Course
 from crosstrain.training.scoring import Answers
@@ -65,8 +65,7 @@ class Loop:
         self._warm_until = first + min(WARMUP_STEPS, max(1, (last - first) // 4))
         self._progress = Progress(last)
         on_gpu = self.blueprint.device == "gpu"
-        # A GPU is kept one step ahead, unless the next loss scale depends on this step.
-        lag = int(on_gpu and self.blueprint.precision != "mixed_float16")
+        lag = self._steps_ahead()
         input_threads = self.blueprint.threads if on_gpu else 1
         self.stopwatch.lap("startup")
 
@@ -89,6 +88,10 @@ class Loop:
                     self._save()
         # After the last checkpoint, so that a longer run does not inherit a row for half an epoch.
         self._end_epoch()
+
+    def _steps_ahead(self) -> int:
+        """A GPU is kept one step ahead, unless the next loss scale depends on this step."""
+        return int(self.blueprint.device == "gpu" and self.blueprint.precision != "mixed_float16")
 
     def _launch(self, step: int, next_batch: Callable[[], Batch]) -> None:
         warming = step < self._warm_until
@@ -151,10 +154,14 @@ class Loop:
             self._stop()
             return
         epoch = -(-step // self.course.steps_per_epoch)
-        row = self.history.add_epoch(epoch, self.scored_on, answers.loss, answers.accuracy)
+        self._announce(
+            self.history.add_epoch(epoch, self.scored_on, answers.loss, answers.accuracy)
+        )
+
+    def _announce(self, row: EpochRow) -> None:
         speed = f", {row.samples_per_s:,.0f} samples/s" if row.samples_per_s else ""
         print(
-            f"{self._epoch_label(epoch)}: loss {row.train_loss:.4f}, "
+            f"{self._epoch_label(row.epoch)}: loss {row.train_loss:.4f}, "
             f"{self.scored_on} accuracy {row.val_accuracy:.4f}{speed}"
         )
         self.stopwatch.lap("evaluation")

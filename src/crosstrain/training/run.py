@@ -10,7 +10,7 @@ import numpy as np
 
 from crosstrain import __version__
 from crosstrain.backends import load_backend
-from crosstrain.backends.protocol import State
+from crosstrain.backends.protocol import Session, State
 from crosstrain.data.prepared import Examples, open_split, read_manifest
 from crosstrain.model.graph import build_graph
 from crosstrain.model.weights import Tensors, starting_weights, write_weights
@@ -60,10 +60,16 @@ class Run:
         self.blueprint = make_blueprint(setup, trained, self.placement, trains=True)
         self.eval_batch_size = self.experiment.eval_batch_size or self.experiment.batch_size
         self.marks: set[Mark] = {"cached_features"} if cached else set()
-        self.session = load_backend(work.framework.backend).start(self.blueprint, self.team)
+        self.session = self._start_session()
         self.network = self.session.build(self.blueprint)
         self.asked_to_stop = False
         self.profiler: Profiler | None = None
+
+    def _start_session(self) -> Session:
+        return load_backend(self.work.framework.backend).start(self.blueprint, self.team)
+
+    def _start_meter(self) -> UsageMeter:
+        return UsageMeter(self.session, self.team, self.placement, self.earlier_usage)
 
     def train(self) -> None:
         self._restore()
@@ -77,7 +83,7 @@ class Run:
             steps = range(self.position.step, self.course.total_steps)
             if self.team.rank == 0 and steps:
                 self.profiler = Profiler(self.work.framework.backend, self.files.profile, steps)
-        self.meter = UsageMeter(self.session, self.team, self.placement, self.earlier_usage)
+        self.meter = self._start_meter()
         try:
             with self.profiler or nullcontext():
                 loop.run()
