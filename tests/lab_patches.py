@@ -2,14 +2,20 @@
 
 import math
 import os
+import resource
 import signal
+import subprocess
+import sys
 import time
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 from crosstrain.model import nodes
 from crosstrain.model.graph import Graph
 from crosstrain.training.batches import Batches
+from crosstrain.training.checkpoints import CheckpointFolder
 
 
 def _building(backend, change):
@@ -87,3 +93,35 @@ def sigterm_at(backend, number):
 def slow_input(backend, seconds):
     at = Batches.at
     return mock.patch.object(Batches, "at", lambda *given: (time.sleep(seconds), at(*given))[1])
+
+
+def features_kept_in(backend, folder):
+    return mock.patch("crosstrain.training.features.cache_root", lambda: Path(folder))
+
+
+def full_disk_at_checkpoint(backend, step):
+    """A limit on file size stands in for a full disk: the write fails half way, as it would."""
+    save = CheckpointFolder.save
+
+    def limited(self, checkpoint, keep):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if checkpoint.header.position.step == step:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, before[1]))
+        try:
+            save(self, checkpoint, keep)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return mock.patch.object(CheckpointFolder, "save", limited)
+
+
+@contextmanager
+def busy_neighbours(backend, seconds):
+    spin = "import time\nend = time.time() + 60\nwhile time.time() < end: pass"
+    neighbours = [subprocess.Popen([sys.executable, "-c", spin]) for _ in os.sched_getaffinity(0)]
+    try:
+        with slow_steps(backend, seconds):
+            yield
+    finally:
+        for neighbour in neighbours:
+            neighbour.kill()

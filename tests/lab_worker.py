@@ -11,7 +11,7 @@ from unittest import mock
 import lab_patches
 
 from crosstrain.backends import load_backend
-from crosstrain.training.loop import Stopped
+from crosstrain.errors import CrosstrainError
 from crosstrain.training.work import Assignment
 
 sessions = []
@@ -33,5 +33,5 @@ for item in json.loads(Path(sys.argv[1]).read_text()):
             stack.enter_context(getattr(lab_patches, name)(backend, *arguments))
         try:
             perform(work, assignment, 0)
-        except Stopped as stop:
-            print(stop)
+        except CrosstrainError as error:
+            print(f"error: {error}")
