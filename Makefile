@@ -2,7 +2,7 @@ CORES ?= all
 BIN := .venv/bin
 SNAKEFILES := Snakefile workflow
 
-.PHONY: setup setup-dev run test lint locks
+.PHONY: setup setup-dev run test lint locks schema
 
 setup:
 	@scripts/setup
@@ -24,7 +24,11 @@ lint: setup-dev
 	$(BIN)/snakefmt --check $(SNAKEFILES)
 	$(BIN)/snakemake --lint
 
+# Moves every pin to its newest release. `scripts/lock NAME` only fills in what a list newly asks for.
 locks: setup
-	scripts/lock
+	UPGRADE=1 scripts/lock
+
+schema: setup
+	$(BIN)/python -m crosstrain.study.editor_schema > workflow/schemas/study.schema.json
 
 include $(wildcard tests/*/*.mk benchmarks/*.mk)

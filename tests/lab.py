@@ -88,7 +88,7 @@ class Lab:
         """Returns what the processes printed."""
         printed = ""
         # TensorFlow goes first, since its probes are the reference.
-        for (backend, _), queue in sorted(self._queue.items(), reverse=True):
+        for (backend, *_), queue in sorted(self._queue.items(), reverse=True):
             environment = Environment.bundled(backend)
             environment.build()
             file = self.folder / "queue.json"
@@ -122,4 +122,4 @@ class Lab:
             started_at=time.time(),
         )
         described = assignment.model_dump(mode="json", exclude_none=True)
-        self._queue[backend, preset].append({"assignment": described, "patch": patch})
+        self._queue[backend, preset, work.setup.experiment.execution.xla].append({"assignment": described, "patch": patch})

@@ -1,6 +1,8 @@
 """What the tests share: where things are, and how to run a study as a user would."""
 
 import csv
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -101,3 +103,20 @@ def crosstrain(*arguments, cwd, **how):
 def read_rows(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def copy_repository(target):
+    """The working tree without what git ignores, as a new clone would have it."""
+    listed = run(
+        ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=REPOSITORY
+    )
+    for name in filter(None, listed.stdout.split("\0")):
+        if (REPOSITORY / name).is_file():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, target / name)
+    return target
+
+
+def trained(output):
+    """The runs that trained an epoch, from what an invocation printed."""
+    return set(re.findall(r"(?m)^(.+/seed\d+): epoch ", output))

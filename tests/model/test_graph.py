@@ -64,7 +64,11 @@ def test_flops_leave_out_the_gradients_that_nothing_needs():
 @pytest.mark.parametrize(
     ("layers", "experiment", "message"),
     [
-        ([{"conv": {"filters": 2, "kernel": 9}}, *HEAD], {}, "layers[0]: conv1 gets the shape 8×8×1"),
+        (
+            [{"conv": {"filters": 2, "kernel": 9}}, *HEAD],
+            {},
+            "layers[0]: conv1 gets the shape 8×8×1",
+        ),
         ([{"dense": {"units": 10}}], {}, "put flatten or global_avg_pool before it"),
         (["flatten", {"max_pool": {"size": 2}}], {}, "layers[1]: max_pool1 gets the shape 64"),
         (["flatten", {"dense": {"units": 7}}], {}, "has 10 classes"),

@@ -1,4 +1,5 @@
 import copy
+import json
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,11 @@ def resolve(changes=(), **experiments):
         ("experiments.base.sweep", {"model.conv9.filters": [1]}, 'no layer is named "conv9"'),
         ("experiments.base.sweep", {"batch_size": [8, 0]}, "base,batch_size=0.batch_size: should"),
         ("experiments.base.sweep", {"epochs": [0] * 101, "max_steps": [0] * 100}, "the limit is"),
-        ("models.net.layers.1", "rellu", 'net.layers[1]: unknown layer "rellu"; did you mean "relu"'),
+        (
+            "models.net.layers.1",
+            "rellu",
+            'net.layers[1]: unknown layer "rellu"; did you mean "relu"',
+        ),
         ("models.net.layers.1", "dense", "net.layers[1].dense.units: this key is required"),
         ("models.net.layers.0.conv.filter", 1, "layers[0].conv.filter: unknown key; did you mean"),
         ("models.net.layers.0.conv.padding", "full", "padding: expected valid, same or a number"),
@@ -98,4 +103,4 @@ def test_a_batch_size_per_worker_grows_with_the_workers():
 @pytest.mark.parametrize("file", BUNDLED, ids=lambda file: file.name)
 def test_a_bundled_study_is_valid_and_survives_being_stored(file):
     for setup in load_study(file).setups:
-        assert Setup.model_validate(as_written(setup)) == setup
+        assert Setup.model_validate_json(json.dumps(as_written(setup))) == setup

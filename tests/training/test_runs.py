@@ -46,7 +46,9 @@ def runs(tmp_path_factory):
 
     def train(framework, *, after=None, patch=None, **changes):
         checkpoints = after.checkpoints if after else None
-        return lab.train(lab.setup(STUDY, **changes), framework, checkpoints=checkpoints, patch=patch)
+        return lab.train(
+            lab.setup(STUDY, **changes), framework, checkpoints=checkpoints, patch=patch
+        )
 
     for framework, own in runs.items():
         own.straight = train(framework, keep_checkpoints="all")
@@ -137,12 +139,14 @@ def test_the_other_frameworks_checkpoint_continues(runs, framework):
 def test_a_checkpoint_of_another_optimizer_is_refused_before_training(runs):
     straight = runs["paddle"].straight
     changes = {"resume_from": str(step_file(straight, 4)), "optimizer": {"name": "sgd", "lr": 1}}
-    with pytest.raises(CrosstrainError, match="resume_from: .* its optimizer state is not"):
+    with pytest.raises(CrosstrainError, match=r"resume_from: .* its optimizer state is not"):
         check_experiment(runs["lab"].setup(STUDY, **changes), straight.record.dataset)
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(runs):
-    assert "step-00000008.safetensors: damaged (its checksum does not match); fall" in runs["printed"]
+    assert (
+        "step-00000008.safetensors: damaged (its checksum does not match); fall" in runs["printed"]
+    )
     assert_identical(runs["paddle"].fell_back, runs["paddle"].straight)
 
 
@@ -216,7 +220,10 @@ def test_the_parts_of_the_wall_time_add_up(runs):
         parts = outcome.record.timing.model_dump()
         assert parts.pop("wall_s") == pytest.approx(sum(parts.values()))
         assert min(parts.values()) > 0
-    timing, rows = runs["paddle"].straight.record.timing, read_rows(runs["paddle"].straight.files.steps)
+    timing, rows = (
+        runs["paddle"].straight.record.timing,
+        read_rows(runs["paddle"].straight.files.steps),
+    )
     steps = timing.warmup_s + timing.training_s + timing.input_wait_s
     assert sum(float(row["seconds"]) for row in rows) == pytest.approx(steps)
 

@@ -47,6 +47,7 @@ def _begin(workflow: Any) -> Plan:
     plan.refuse_absent_files()
     _refuse_what_cannot_run(plan, is_local=_runs_locally())
     if writes:
+        plan.results.create_tracked_folders()
         plan.keys.save()
         _withdraw_outdated(plan, options.fresh)
         remove(workspace.FAILURES)

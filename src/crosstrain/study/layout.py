@@ -88,6 +88,11 @@ class Results:
     def source_digests(self) -> Path:
         return self.folder / "data" / "sources.json"
 
+    def create_tracked_folders(self) -> None:
+        """DVC fails on a missing output, and a study may have no parity or no checkpoints."""
+        for name in ("data", "checkpoints", "parity"):
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+
     def data(self, key: str) -> Path:
         return self.folder / "data" / key
 

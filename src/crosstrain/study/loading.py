@@ -46,8 +46,19 @@ def load_study(file: Path, overrides: dict[str, Any] | None = None) -> LoadedStu
     document = read_document(file)
     with naming(file):
         for key, value in (overrides or {}).items():
-            sweeps.set_value(document, key, value, key)
+            _override(document, key, value)
         return resolve_study(document, file)
+
+
+def _override(document: dict[str, Any], key: str, value: Any) -> None:
+    """An experiment's key on its own, such as `epochs`, goes to every experiment."""
+    first, targets = key.partition(".")[0], [document]
+    experiments = document.get("experiments")
+    is_shorthand = first in Experiment.model_fields and first not in Study.model_fields
+    if is_shorthand and isinstance(experiments, dict):
+        targets = list(experiments.values())
+    for target in targets:
+        sweeps.set_value(target, key, copy.deepcopy(value), key)
 
 
 def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:

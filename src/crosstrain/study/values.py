@@ -1,5 +1,6 @@
 """The base of every mapping in a study file, and the kinds of value that they share."""
 
+import os
 import re
 import unicodedata
 from pathlib import Path
@@ -96,7 +97,7 @@ def _as_path(raw: Any) -> Any:
     if not isinstance(raw, str | Path) or not str(raw).strip() or "\0" in str(raw):
         raise ValueError("expected a path")
     # A study written on Windows must find the same files here.
-    return Path(str(raw).replace("\\", "/")).expanduser()
+    return os.path.expanduser(str(raw).replace("\\", "/"))  # noqa: PTH111 (JSON mode takes no Path)
 
 
 FilePath = Annotated[Path, BeforeValidator(_as_path, json_schema_input_type=str)]

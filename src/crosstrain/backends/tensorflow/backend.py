@@ -49,7 +49,9 @@ def configure(blueprint: Blueprint) -> None:
         1 if one_thread_a_part else blueprint.threads
     )
     tf.config.threading.set_inter_op_parallelism_threads(blueprint.threads)
-    tf.config.experimental.enable_op_determinism()
+    # XLA refuses a max-pool's gradient under determinism, on any device.
+    if not blueprint.xla:
+        tf.config.experimental.enable_op_determinism()
     # Determinism refuses unseeded random ops, even those whose values are then overwritten.
     tf.random.set_seed(0)
 

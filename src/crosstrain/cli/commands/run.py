@@ -1,0 +1,85 @@
+"""`crosstrain run`: Snakemake on the bundled workflow, from any folder."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from crosstrain.bundle import ROOT
+from crosstrain.cli.commands import Commands, add_command
+from crosstrain.errors import CrosstrainError, suggest
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "run",
+        run,
+        summary="run a study; options after the study that are not listed here go to Snakemake",
+        example="crosstrain run study.yaml --cores 4 --set epochs=1\n"
+        "crosstrain run study.yaml --dry-run\n"
+        "crosstrain run study.yaml --profile slurm",
+    )
+    parser.add_argument("study", type=Path)
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a key, such as seeds=[0] or experiments.base.optimizer.lr=1e-4; an "
+        "experiment's key on its own, such as epochs, changes every experiment",
+    )
+    parser.add_argument("--fresh", action="store_true", help="train and measure every run again")
+    parser.add_argument("--profile", help="apptainer, slurm, kubernetes, or a profile of your own")
+    parser.add_argument("--cores", "-c", help="default: all")
+    parser.add_argument("--config", "-C", nargs="+", default=[], help=argparse.SUPPRESS)
+    parser.set_defaults(passed_on=[])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from crosstrain.pipeline.options import encode
+    from crosstrain.study.loading import load_study
+
+    overrides = dict(map(_parse_change, arguments.set))
+    load_study(arguments.study, overrides)
+    # Not --configfile: Snakemake would parse the study itself, as another version of YAML.
+    config = [f"study={encode(str(arguments.study.absolute()))}", *arguments.config]
+    config += [f"set={encode(overrides)}"] if overrides else []
+    config += ["fresh=true"] if arguments.fresh else []
+    options = [*arguments.passed_on, "--snakefile", str(ROOT / "Snakefile")]
+    if not any(option.startswith("--workflow-profile") for option in options):
+        options += ["--workflow-profile", str(ROOT / "profiles" / "default")]
+    options += ["--profile", _find_profile(arguments.profile)] if arguments.profile else []
+    options += ["--cores", arguments.cores] if arguments.cores else []
+    _run_snakemake([*options, "--config", *config])
+
+
+def _parse_change(change: str) -> tuple[str, Any]:
+    from crosstrain.study.document import parse_yaml
+
+    key, equals, value = change.partition("=")
+    if not (key and equals):
+        raise CrosstrainError(f"--set {change}: expected KEY=VALUE, such as epochs=1")
+    return key, parse_yaml(value, f"--set {key}")
+
+
+def _find_profile(name: str) -> str:
+    from snakemake.cli import get_profile_dir
+
+    bundled = {path.name: str(path) for path in (ROOT / "profiles").iterdir() if path.is_dir()}
+    if get_profile_dir(name):
+        return name
+    if name.removeprefix("profiles/") not in bundled:
+        raise CrosstrainError(f'--profile: no profile "{name}"; {suggest(name, bundled)}')
+    return bundled[name.removeprefix("profiles/")]
+
+
+def _run_snakemake(options: list[str]) -> None:
+    from snakemake.cli import main, parse_args
+
+    parsed = parse_args(options)[1]
+    if parsed.executor in (None, "local") and parsed.cores is None and parsed.jobs is None:
+        options = ["--cores", "all", *options]
+    # The workflow reads its executor from here.
+    sys.argv = ["snakemake", *options]
+    main(options)

@@ -1,0 +1,46 @@
+"""The study's JSON Schema, for editors. `make schema` writes it to workflow/schemas/."""
+
+import json
+from typing import Any
+
+from crosstrain.study.schema import Study
+
+# `extends` and `sweep` can supply any key of these, so an editor cannot require one.
+_INHERITABLE = (
+    "Experiment",
+    "Sgd",
+    "Adam",
+    "AdamW",
+    "Exponential",
+    "Step",
+    "Cosine",
+    "Weights",
+    "Spark",
+)
+
+
+def editor_schema() -> str:
+    schema = _loosen(Study.model_json_schema())
+    for name in _INHERITABLE:
+        definition = schema["$defs"][name]
+        definition.pop("required", None)
+        for key, value in definition["properties"].items():
+            about = {"description": value.pop("description")} if "description" in value else {}
+            definition["properties"][key] = {"anyOf": [value, {"type": "null"}], **about}
+    return json.dumps(schema, indent=1, ensure_ascii=False) + "\n"
+
+
+def _loosen(value: Any) -> Any:
+    """Without its `name`, an inherited optimizer fits more than one kind."""
+    if isinstance(value, list):
+        return [_loosen(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {
+        key: _loosen(item) for key, item in value.items() if key not in ("discriminator", "title")
+    }
+    return {"anyOf" if key == "oneOf" else key: item for key, item in kept.items()}
+
+
+if __name__ == "__main__":
+    print(editor_schema(), end="")
