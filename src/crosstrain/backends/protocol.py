@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal, Protocol
 
 import numpy as np
@@ -76,7 +77,9 @@ class Batch:
     """False for an empty share. Kernels dislike those, so it holds one row that counts nowhere."""
 
     def share(self, index: int, count: int) -> "Batch":
-        rows = share_of(len(self.labels), index, count)
+        return self.rows(share_of(len(self.labels), index, count))
+
+    def rows(self, rows: slice) -> "Batch":
         present = rows.start < rows.stop
         rows = rows if present else slice(0, 1)
         return Batch(
@@ -92,6 +95,18 @@ class Batch:
 def share_of(length: int, index: int, count: int) -> slice:
     """The `index`th of `count` even runs of rows. The first is never the empty one."""
     return slice(-(-length * index // count), -(-length * (index + 1) // count))
+
+
+def odd_runs(length: int, count: int) -> list[slice]:
+    """Nearly even runs of rows, whose lengths are not multiples of 8 where that can be helped.
+
+    Rows that lie a large power of two apart share cache sets, which halves a product's speed.
+    """
+    ends = [share_of(length, index, count).start for index in range(count + 1)]
+    if length // count >= 16 and length % (8 * count) == 0:
+        for index in range(1, count, 2):
+            ends[index] -= 1
+    return [slice(*pair) for pair in pairwise(ends)]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
+from crosstrain.backends import protocol
+from crosstrain.backends.paddle.cpu.network import Network as CpuNetwork
 from crosstrain.backends.paddle.network import Network
 from crosstrain.backends.paddle.peers import Peers
 from crosstrain.backends.protocol import Blueprint, Team
@@ -21,7 +23,9 @@ class Session:
         cuda = {name: getattr(paddle.version, name)() for name in ("cuda", "cudnn") if self.on_gpu}
         return {"paddle": paddle.__version__, **cuda}
 
-    def build(self, blueprint: Blueprint) -> Network:
+    def build(self, blueprint: Blueprint) -> protocol.Network:
+        if blueprint.preset == "tuned" and not self.on_gpu:
+            return CpuNetwork(blueprint, self.peers)
         if self.on_gpu:
             # It is on by default, which would make float32 on a recent GPU something else.
             paddle.base.core.set_cublas_switch(blueprint.precision == "tf32")

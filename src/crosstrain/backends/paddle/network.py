@@ -26,9 +26,7 @@ class Network:
 
     @property
     def tuning(self) -> tuple[str, ...]:
-        if self.blueprint.preset == "stock" or self.blueprint.device == "gpu":
-            return ()
-        return ("biases from matrix products", "max-pools that keep their masks")
+        return ()
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
         figures, gradients = self.reduce(*self.gradients(batch, update.loss_scale), update)

@@ -1,0 +1,115 @@
+"""A convolution as matrix products in the Fourier domain: the constant matrices, and the cost.
+
+The whole map is transformed, columns first. A product of two complex numbers is taken as three
+real ones, of their shadows on three axes 120° apart, so each frequency gives three real *planes*.
+A plane then needs one product of (examples × inputs) by (inputs × filters), however large the
+kernel is. Every matrix is a tight frame, which keeps rounding near that of a direct sum.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from crosstrain.model.nodes import Conv
+
+_THIRDS = np.exp(2j * np.pi * np.arange(3) / 3)
+
+# What writing one value and reading it again costs, in multiply-adds of a matrix product.
+_MEMORY_COST = 16
+_MOST_KERNEL_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Transforms:
+    """For maps laid out as width × height × anything, and kernels as width × height × anything."""
+
+    across: np.ndarray
+    """Width → frequencies × (real, imaginary)."""
+    down: np.ndarray
+    """For each of those frequencies: (real, imaginary) × height → planes."""
+    kernel: np.ndarray
+    """Taps → all planes."""
+    back_down: np.ndarray
+    back_across: np.ndarray
+    reach_across: np.ndarray
+    """1 where an output column sees an input column."""
+    reach_down: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Axis:
+    takes: int
+    gives: int
+    size: int
+    stride: int
+    pad: int
+
+    @property
+    def period(self) -> int:
+        """The shortest in which no window wraps round onto the other edge."""
+        return max(self.takes + self.pad, (self.gives - 1) * self.stride + self.size - self.pad)
+
+    def waves(self, frequencies: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The complex transforms of the input and the kernel, and the inverse for the output."""
+
+        def wave(places: np.ndarray) -> np.ndarray:
+            turns = np.outer(np.arange(frequencies), places) % self.period / self.period
+            return np.exp(2j * np.pi * turns)
+
+        inverse = wave(np.arange(self.gives) * self.stride).T / self.period
+        return wave(-np.arange(self.takes)), wave(np.arange(self.size) - self.pad), inverse
+
+    @property
+    def reach(self) -> np.ndarray:
+        taps = np.arange(self.takes) - (np.arange(self.gives) * self.stride - self.pad)[:, None]
+        return ((taps >= 0) & (taps < self.size)).astype(float)
+
+
+def _axes(node: Conv) -> tuple[_Axis, _Axis]:
+    return (
+        _Axis(node.takes[1], node.gives[1], node.size, node.stride, node.pads.left),
+        _Axis(node.takes[0], node.gives[0], node.size, node.stride, node.pads.top),
+    )
+
+
+def transforms(node: Conv) -> Transforms:
+    width, height = _axes(node)
+    # A real map's other frequencies mirror these, so those with a mirror image count twice.
+    kept = np.arange(width.period // 2 + 1)
+    across, kernel_across, back_across = width.waves(len(kept))
+    back_across = back_across * np.where(2 * kept % width.period, 2, 1)
+    down, kernel_down, back_down = height.waves(height.period)
+    down = np.kron(down, _THIRDS[:, None])
+    back_down = np.kron(back_down, _THIRDS * 4 / 3)
+    return Transforms(
+        across=np.stack([across.real, across.imag], 1).reshape(-1, width.takes),
+        down=np.hstack([down.real, -down.imag]),
+        kernel=np.kron(kernel_across, np.kron(kernel_down, _THIRDS[:, None])).real,
+        back_down=np.vstack([back_down.real, back_down.imag]),
+        back_across=np.stack([back_across.real, -back_across.imag], 2).reshape(width.gives, -1),
+        reach_across=width.reach,
+        reach_down=height.reach,
+    )
+
+
+def saving(node: Conv, examples: int = 32) -> float:
+    """How many times cheaper than the direct sum it should be, from the layer's shape alone."""
+    width, height = _axes(node)
+    inputs, filters, taps = node.takes[-1], node.gives[-1], node.size**2
+    columns = width.period // 2 + 1
+    planes = columns * 3 * height.period
+    if node.groups > 1 or planes * inputs * filters > _MOST_KERNEL_VALUES:
+        return 0.0
+
+    def transform(shape: tuple[int, ...]) -> int:
+        rows, length, channels = shape
+        first = 2 * columns * rows * (length + _MEMORY_COST)
+        return channels * (first + planes * (2 * rows + _MEMORY_COST))
+
+    kernel = planes * inputs * filters * (taps + 2 * _MEMORY_COST) / examples
+    # Training takes three products, and each transform twice.
+    cost = (
+        planes * inputs * filters + (transform(node.takes) + transform(node.gives) + kernel) / 1.5
+    )
+    return math.prod(node.gives) * inputs * taps / cost
