@@ -9,6 +9,7 @@ from crosstrain.report.measures import counted
 from crosstrain.study.records import as_written
 
 MAX_NAMED = 3
+_NOT_THE_JOB = ("dataset", "model", "frameworks", "extends", "sweep", "execution", "distribute")
 
 
 def cautions(analysis: Analysis) -> list[str]:
@@ -56,7 +57,7 @@ def _sources(analysis: Analysis) -> Iterator[str]:
 
 def _changes(new: Group, old: Group) -> str:
     before, after = (
-        dict(_leaves(as_written(setup.experiment) | {"dataset": 0, "model": 0}))
+        dict(_leaves(as_written(setup.experiment) | dict.fromkeys(_NOT_THE_JOB)))
         for setup in (old.record.setup, new.record.setup)
     )
     changes = [
@@ -65,8 +66,8 @@ def _changes(new: Group, old: Group) -> str:
         if before.get(key) != after.get(key)
     ]
     changes += ["the model"] * (old.record.setup.model != new.record.setup.model)
-    changes += ["the data"] * (old.record.keys.data != new.record.keys.data)
-    return listed(changes) or "a file that they read"
+    changes += ["the dataset"] * (old.record.setup.dataset != new.record.setup.dataset)
+    return listed(changes) or "the contents of their data or weights"
 
 
 def _leaves(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -122,6 +123,8 @@ def _timings(analysis: Analysis) -> Iterator[str]:
         yield (
             f"Too few clean runs of {listed(group.label for group in kept)}: the timings include "
             f"{marks} runs, so they are shown marked and decide nothing."
+            + " A run is disturbed when other programs take its cores: use an idle machine."
+            * any("disturbed" in group.timing_marks for group in kept)
         )
     left_out = [run for g in groups if not g.timing_marks for run in g.finished if run.timing_marks]
     if left_out:

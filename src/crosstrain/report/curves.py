@@ -99,7 +99,7 @@ def _chart(
     layers: list[Spec] = [
         {
             "transform": only("!datum.epoch && isValid(datum.low)"),
-            "mark": {"type": "area", "opacity": 0.13, "clip": True},
+            "mark": {"type": "area", "opacity": 0.1, "clip": True},
             "encoding": {"y": y | {"field": "low"}, "y2": {"field": "high"}} | unlisted,
         },
         {

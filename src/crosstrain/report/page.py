@@ -1,12 +1,14 @@
 """The report as one HTML file that needs no network."""
 
 import hashlib
+import re
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup, escape
 
 from crosstrain import __version__
 from crosstrain.report import provenance, tables
@@ -38,6 +40,7 @@ def render_page(analysis: Analysis, verdict: Sequence[Sentence], warnings: Seque
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["unbroken"] = _unbroken
     environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     scripts = [vega_script(), (_TEMPLATES / "report.js").read_text(encoding="utf-8")]
@@ -66,6 +69,12 @@ def render_page(analysis: Analysis, verdict: Sequence[Sentence], warnings: Seque
         scripts=scripts,
         digests=[b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts],
     )
+
+
+def _unbroken(text: str) -> Markup:
+    """Keeps both ends of an interval on one line."""
+    interval = r"\d[\d.,]*–[\d.,]*\d×?"
+    return Markup(re.sub(interval, r'<span class="unbroken">\g<0></span>', escape(text)))
 
 
 def _extent(analysis: Analysis) -> str:

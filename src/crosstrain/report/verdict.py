@@ -163,8 +163,9 @@ def _speed(finding: Finding, faster: str, slower: str, lead: bool) -> tuple[str,
         doubt = (
             f"{marks} runs are no fair test" if marks else "one seed cannot tell that from noise"
         )
-        detail = f" ({evidence})" if estimate.interval else ""
-        return f"{faster} measured {ratio} as fast as {slower}", f"{spread}{detail}, but {doubt}"
+        # The doubt is part of the point, or a glance would take the figure for a win.
+        point = f"{faster} measured {ratio} as fast as {slower}{spread}, but {doubt}"
+        return point, f" ({evidence})" if estimate.interval else ""
     after = f" ({faster} measured {ratio} as fast{spread}; {evidence}{_allowing(finding)})"
     return f"there is no clear difference in speed between {faster} and {slower}", after
 
@@ -191,9 +192,9 @@ def _accuracy_alone(finding: Finding, first: str, second: str) -> tuple[str, str
     estimate = finding.estimate
     gap = f"{percent(estimate.value)} points"
     if estimate.interval is None:
-        doubt = ", but one seed cannot tell that from noise." if estimate.value else "."
+        doubt = ", but one seed cannot tell that from noise" if estimate.value else ""
         score = f"{gap} above" if estimate.value else "the same as"
-        return f"{first} scored {score} {second}", doubt
+        return f"{first} scored {score} {second}{doubt}", "."
     evidence = _evidence(estimate, span(estimate.interval, points), lead=True)
     if finding.clear:
         return f"{first} is more accurate than {second} by {gap}", f" ({evidence})."
@@ -243,8 +244,11 @@ def _ranked(ranking: Ranking, lead: bool) -> Sentence:
     split = "validation" if ranking.measure == "val_accuracy" else "test"
     score = _with_interval(best.estimates[ranking.measure], "%")
     tied = sum(not place.behind for place in others)
-    if not tied:
-        trust = "clearly ahead of " + ("the rest" if len(others) > 1 else "the other")
+    rest = "the rest" if len(others) > 1 else "the other"
+    if not any(place.group.finished for place in others):
+        trust = f"while {rest} diverged"
+    elif not tied:
+        trust = f"clearly ahead of {rest}"
     elif all(place.behind is not False for place in others):
         trust = "but one seed cannot tell that from noise"
     else:

@@ -1,0 +1,70 @@
+"""The report, on files that real training wrote."""
+
+import json
+import os
+
+import pytest
+from browsing import assert_same_numbers_as_runs_csv, chromium, opened, table_on
+from support import TOOLS, crosstrain, read_rows, run, snakemake, tiny_study, write_study
+
+from crosstrain.report.terminal import print_summary
+from crosstrain.study.layout import Results
+
+pytestmark = pytest.mark.xdist_group("report")
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """Two seeds of two learning rates, of which one diverges."""
+    folder = tmp_path_factory.mktemp("report")
+    study = tiny_study(
+        seeds=(0, 1), optimizer={"name": "sgd", "lr": 0.1}, sweep={"optimizer.lr": [0.1, 1e30]}
+    )
+    study["datasets"]["toy"] = {
+        "sample": "fashion-mnist",
+        "limit": {"train": 200, "test": 50},
+        "split": {"validation": 0.2},
+    }
+    write_study(folder, study)
+    snakemake(folder)
+    return Results(folder / "results" / "tiny")
+
+
+def test_a_sweep_is_summed_up_with_its_winner_and_its_diverged_runs(results, capsys):
+    print_summary(results)
+    printed = capsys.readouterr().out
+    assert "optimizer.lr=0.1 leads base" in printed
+    assert "2 of 4 runs diverged" in printed
+    rows = read_rows(results.runs_table)
+    assert [(float(row["optimizer.lr"]), row["status"]) for row in rows] == [
+        *[(0.1, "ok")] * 2,
+        *[(1e30, "diverged")] * 2,
+    ]
+    for row in rows:
+        parts = [float(row[key]) for key in row if key.startswith("wall_") and key != "wall_s"]
+        assert sum(parts) == pytest.approx(float(row["wall_s"]))
+
+
+def test_chromium_shows_the_numbers_of_runs_csv_with_no_error_or_request(results):
+    with chromium() as browser, opened(browser, results.report) as page:
+        assert_same_numbers_as_runs_csv(page, results.runs_table)
+        assert len(table_on(page, "diverged")) == 2
+        assert page.locator(".pictures img").count() > 0
+
+
+def test_results_compare_with_themselves_as_the_same_job(results, tmp_path):
+    folder = results.folder
+    printed = crosstrain("compare", folder, folder, cwd=tmp_path).stdout
+    assert "no clear difference in accuracy" in printed
+    assert "jobs differ" not in printed
+
+
+def test_dvc_reads_the_means_and_passes_over_the_prose(results, tmp_path):
+    (tmp_path / "summary.json").write_bytes(results.summary.read_bytes())
+    quiet = os.environ | {"DVC_NO_ANALYTICS": "1", "DVC_TEST": "1"}
+    show = [TOOLS / "dvc", "metrics", "show", "--json", "summary.json"]
+    metrics = json.loads(run(show, cwd=tmp_path, env=quiet).stdout)[""]["data"]["summary.json"]
+    assert set(metrics["data"]) == {"format_version", "experiments"}
+    scores = [float(row["accuracy"]) for row in read_rows(results.runs_table)[:2]]
+    shown = metrics["data"]["experiments"]["base,optimizer.lr=0.1"]["paddle"]["accuracy"]
+    assert shown == {"mean": pytest.approx(sum(scores) / 2)}
