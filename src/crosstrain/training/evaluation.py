@@ -6,16 +6,13 @@ import time
 
 import numpy as np
 
-from crosstrain.backends import load_backend
-from crosstrain.backends.protocol import Network, State
+from crosstrain.backends.protocol import Network
 from crosstrain.data.prepared import Examples, open_split, read_manifest
 from crosstrain.files import remove, write_atomically
-from crosstrain.model.graph import build_graph
-from crosstrain.model.weights import read_weights
 from crosstrain.study.layout import RunFiles
 from crosstrain.study.records import Evaluation, Mistake
-from crosstrain.training.blueprints import make_blueprint
 from crosstrain.training.inputs import Preprocessing
+from crosstrain.training.restoring import restore
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.work import Assignment, Evaluating
 
@@ -26,12 +23,7 @@ TIMING_SECONDS = 0.1
 
 def evaluate(work: Evaluating, assignment: Assignment, rank: int) -> None:
     setup, team, manifest = work.setup, assignment.team(rank), read_manifest(work.data)
-    graph = build_graph(setup, manifest)
-    weights = read_weights(work.weights, graph.tensors.values())
-    blueprint = make_blueprint(setup, graph, assignment.placement, trains=False)
-    session = load_backend(work.framework.backend).start(blueprint, team)
-    network = session.build(blueprint)
-    network.write_state(State(weights))
+    session, network = restore(work, assignment, rank)
 
     size = setup.experiment.eval_batch_size or setup.experiment.batch_size
     scorer = Scorer(network, Preprocessing.of(setup), size, session, team)

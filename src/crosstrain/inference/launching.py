@@ -1,0 +1,90 @@
+"""Give a trained model's work to a framework on this machine, however the model was trained."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.inference.trained import TrainedModel
+from crosstrain.runtime.joblog import JobLog
+from crosstrain.runtime.workers import Allotment, run_work
+from crosstrain.study.experiments import Distribute, Execution, Preset
+from crosstrain.study.schema import BackendName, Framework, Setup
+from crosstrain.training.work import Evaluating, Exporting, Predicting
+
+# A batch that suited a rack of GPUs may not fit this machine.
+LARGEST_DEFAULT_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Launch:
+    framework: BackendName | None = None
+    """Defaults to the one that trained the model."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    workers: int = 1
+    batch_size: int | None = None
+    preset: Preset | None = None
+    """Defaults to the run's."""
+
+    def perform(
+        self,
+        kind: type[Evaluating | Predicting | Exporting],
+        model: TrainedModel,
+        data: Path,
+        output: Path,
+    ) -> None:
+        backend = self.framework or model.backend
+        work = kind(
+            setup=self._adapt(model.setup),
+            framework=Framework(name=backend, backend=backend),
+            seed=model.seed,
+            data=data,
+            weights=model.weights,
+            output=output,
+        )
+        log = _QuietLog(backend, None)
+        try:
+            run_work(work, Allotment(_cores(), log, time.time()))
+        except CrosstrainError as error:
+            said = "".join(f"\n  | {line}" for line in log.tail)
+            raise CrosstrainError(f"{error}{said}") from None
+
+    def _adapt(self, setup: Setup) -> Setup:
+        trained = setup.experiment
+        usual = min(trained.eval_batch_size or trained.batch_size, LARGEST_DEFAULT_BATCH)
+        preset = self.preset or trained.execution.preset
+        changes = {
+            "precision": "float32",
+            "execution": Execution(preset=preset, device=self.device),
+            "distribute": Distribute(workers=self.workers),
+            "eval_batch_size": self.batch_size or usual,
+            "cache_features": False,
+        }
+        return setup.model_copy(update={"experiment": trained.model_copy(update=changes)})
+
+
+class _QuietLog(JobLog):
+    """Keeps a framework's chatter for the case that it fails."""
+
+    def line(self, text: str) -> None:
+        if text.startswith("warning: "):
+            super().line(text)
+        else:
+            self.tail.append(text)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Meanwhile whatever is printed goes to stderr, since stdout is for the result alone."""
+    with tempfile.TemporaryDirectory(prefix="crosstrain-") as folder, redirect_stdout(sys.stderr):
+        yield Path(folder)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,131 @@
+"""Open what RUN names: a run's folder, its weights or a checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from crosstrain.data.prepared import MANIFEST
+from crosstrain.errors import CrosstrainError
+from crosstrain.model.graph import build_graph
+from crosstrain.model.weights import read_weights
+from crosstrain.study.layout import Results, RunFiles
+from crosstrain.study.records import Manifest, RunRecord
+from crosstrain.study.schema import BackendName, Setup
+from crosstrain.training.checkpoints import read_checkpoint
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    weights: Path
+    setup: Setup
+    manifest: Manifest
+    backend: BackendName
+    seed: int
+    results: Results | None
+    """The study's, unless the model was moved out of them."""
+    data_key: str | None
+
+    @property
+    def prepared_data(self) -> Path | None:
+        """What the run itself read, if that is still there."""
+        if self.results and self.data_key:
+            folder = self.results.data(self.data_key)
+            return folder if (folder / MANIFEST).exists() else None
+        return None
+
+    @property
+    def working_directory(self) -> Path:
+        """The one that the study's paths are relative to, as far as that can be told."""
+        if self.results and self.results.folder.parent.name == "results":
+            return self.results.folder.parents[1]
+        return Path.cwd()
+
+
+def open_model(path: Path) -> TrainedModel:
+    if not path.exists():
+        raise CrosstrainError(f"{path}: no such file or folder")
+    if path.is_dir():
+        model = _of_run(path, RunFiles(path).model)
+    elif _is_checkpoint(path):
+        model = _of_checkpoint(path)
+    else:
+        model = _of_run(path.parent, path)
+    # Here a damaged file is found before a framework has been installed or started for nothing.
+    read_weights(model.weights, build_graph(model.setup, model.manifest).tensors.values())
+    return model
+
+
+def _is_checkpoint(path: Path) -> bool:
+    try:
+        with safe_open(path, "numpy") as file:
+            return "crosstrain_checkpoint_version" in (file.metadata() or {})
+    except SafetensorError as error:
+        raise CrosstrainError(
+            f"{path}: damaged, or not safetensors ({error}); expected a run's folder, its "
+            "model.safetensors or a checkpoint"
+        ) from None
+
+
+def _of_run(folder: Path, weights: Path) -> TrainedModel:
+    files = RunFiles(folder)
+    if not files.record.exists():
+        raise CrosstrainError(_why_no_run(folder, weights))
+    record = RunRecord.read(files.record)
+    if record.status == "diverged":
+        raise CrosstrainError(
+            f"{folder}: this run diverged at step {record.diverged_at} and left no model; name "
+            "one of its checkpoints, if it has any"
+        )
+    if not weights.exists():
+        raise CrosstrainError(f"{weights}: missing; fetch it with `dvc pull`, or run the study")
+    return TrainedModel(
+        weights.absolute(),
+        record.setup,
+        record.dataset,
+        record.backend,
+        record.seed,
+        _results_around(folder, "runs"),
+        record.keys.data,
+    )
+
+
+def _why_no_run(folder: Path, weights: Path) -> str:
+    if weights.exists():
+        return (
+            f"{weights}: there is no run.json beside it to say which model this is; for weights "
+            "from elsewhere, run a study with `weights` and `epochs: 0`"
+        )
+    for pattern in ("run.json", "step-*.safetensors"):
+        places = (folder.glob("*/" * depth + pattern) for depth in range(5))
+        if found := next(filter(None, map(sorted, places)), None):
+            one = found[0].parent if pattern == "run.json" else found[-1]
+            return f"{folder}: not a run's folder; name one run or checkpoint, such as {one}"
+    return (
+        f"{folder}: holds no finished run; expected results/<study>/runs/<experiment>/<framework>/"
+        "seed<k>, or a checkpoint file"
+    )
+
+
+def _of_checkpoint(path: Path) -> TrainedModel:
+    origin, trajectory = read_checkpoint(path).header.origin, path.resolve().parent
+    results, data_key = _results_around(trajectory.parent, "checkpoints"), None
+    if results:
+        file = results.run(origin.setup.name, origin.framework.name, origin.seed).record
+        # The run may have been trained again since, on other data.
+        if file.exists() and (keys := RunRecord.read(file).keys).trajectory == trajectory.name:
+            data_key = keys.data
+    return TrainedModel(
+        path.absolute(),
+        origin.setup,
+        origin.dataset,
+        origin.framework.backend,
+        origin.seed,
+        results,
+        data_key,
+    )
+
+
+def _results_around(seed_folder: Path, section: str) -> Results | None:
+    above = seed_folder.resolve().parents
+    return Results(above[3]) if len(above) > 3 and above[2].name == section else None

@@ -1,0 +1,82 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from support import run
+from trained_run import CLASSES, RUN, command, python_of
+
+from crosstrain.cli import main
+
+pytestmark = pytest.mark.xdist_group("trained")
+
+# Each way of loading, at two batch sizes, in an environment that has none of crosstrain.
+ALONE = """
+import importlib.util, sys
+import numpy as np
+assert importlib.util.find_spec("crosstrain") is None
+{ways}
+images = np.load(sys.argv[1])
+np.save("answers.npy", [np.concatenate([way(images[:1]), way(images[1:])]) for way in ways])
+"""
+WAYS = {
+    "tensorflow": """
+import tensorflow as tf
+model = tf.saved_model.load("moved")
+ways = [
+    lambda x: model(x)["probabilities"],
+    lambda x: tf.nn.softmax(model.signatures["serving_default"](inputs=x)["logits"]),
+]
+""",
+    "paddle": """
+import paddle
+from paddle import inference
+model = paddle.jit.load("moved/model")
+predictor = inference.create_predictor(
+    inference.Config("moved/model.json", "moved/model.pdiparams")
+)
+assert predictor.get_input_names() == ["inputs"]
+ways = [
+    lambda x: paddle.nn.functional.softmax(model(paddle.to_tensor(x))[0]).numpy(),
+    lambda x: predictor.run([paddle.to_tensor(x)])[1].numpy(),
+]
+""",
+}
+
+
+@pytest.mark.parametrize("framework", WAYS)
+def test_an_export_predicts_alike_in_its_framework_alone(study, predicted, tmp_path, framework):
+    folder = tmp_path / f"exported-{framework}"
+    folder.mkdir()
+    (folder / "stale").touch()
+    earlier = {"framework": "paddle", "classes": [], "files": ["stale"]}
+    earlier["input"] = {"dtype": "uint8", "shape": [], "fit": None}
+    (folder / "export.json").write_text(json.dumps(earlier))
+
+    done = command("export", study / RUN, "--framework", framework, cwd=tmp_path)
+    moved = shutil.move(tmp_path / done.stdout.strip(), tmp_path / "moved")
+    [images] = study.glob("results/tiny/data/*/test-images.npy")
+    script = ALONE.format(ways=WAYS[framework])
+    run([python_of(framework), "-I", "-c", script, images], cwd=tmp_path)
+
+    for answers in np.load(tmp_path / "answers.npy"):
+        np.testing.assert_allclose(answers, list(predicted.values()), atol=1e-5)
+    description = json.loads((moved / "export.json").read_text())
+    assert description["format_version"] == 1
+    assert description["classes"] == list(CLASSES)
+    assert description["input"] == {
+        "name": "inputs",
+        "dtype": "uint8",
+        "shape": [None, 10, 12, 3],
+        "fit": "crop",
+    }
+    assert not (moved / "stale").exists()
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "export.json"])
+def test_an_export_never_replaces_the_users_own_files(study, tmp_path, capsys, name):
+    (tmp_path / name).write_text("mine")
+    for output in (tmp_path, tmp_path / name):
+        assert main(["export", str(study / RUN), "-o", str(output)]) == 1
+        assert "choose another" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == "mine"
