@@ -26,7 +26,10 @@ class Profiler:
 
     def before_step(self, step: int) -> None:
         if step == self._traced.start:
-            self._trace.enter_context(load_part(self._backend, "tracing").trace(self._folder))
+            trace = load_part(self._backend, "tracing").trace(self._folder, step)
+            self._begin_step = self._trace.enter_context(trace)
+        elif step in self._traced:
+            self._begin_step(step)
         elif step == self._traced.stop:
             self._trace.close()
 
