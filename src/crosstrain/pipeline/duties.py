@@ -3,6 +3,8 @@
 Imports are local, since every environment has only its own stage's dependencies.
 """
 
+import time
+from dataclasses import replace
 from functools import singledispatch
 from pathlib import Path
 
@@ -11,10 +13,12 @@ from crosstrain.files import remove, remove_partials
 from crosstrain.pipeline.jobs import Building, Checking, Downloading, Job, Preparing, Reporting
 from crosstrain.pipeline.parity_table import describe_disagreement, write_parity_table
 from crosstrain.runtime.environments import Environment
+from crosstrain.runtime.tracking import tracked
 from crosstrain.runtime.workers import Allotment, run_work
 from crosstrain.study.layout import Results, RunFiles
 from crosstrain.study.loading import naming
 from crosstrain.study.records import ParityRecord, RunRecord
+from crosstrain.training.trackers import EVENTS
 from crosstrain.training.work import Comparing, Evaluating, Probing, Training
 
 
@@ -115,10 +119,19 @@ def _train(work: Training, job: Job, allotment: Allotment) -> list[Path]:
         files.model,
         files.evaluation,
         files.mistakes,
+        # A resumed run writes these again from its checkpoint. Trackers must not read old ones.
+        files.steps,
+        files.epochs,
+        work.run / EVENTS,
     ):
         remove(old)
+    if not work.setup.experiment.execution.profile:
+        remove(files.profile)
     remove_partials(work.run)
-    run_work(work, allotment)
+    before = time.time()
+    with tracked(work, job.results, allotment.hardware):
+        started_at = allotment.started_at + time.time() - before
+        run_work(work, replace(allotment, started_at=started_at))
     return [f for f in (files.record, files.steps, files.epochs, files.model) if f.exists()]
 
 

@@ -1,0 +1,28 @@
+"""`crosstrain tracker`: the process that imports a tracker's client."""
+
+import argparse
+from pathlib import Path
+
+from crosstrain.cli.commands import Commands, add_command
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "tracker",
+        run,
+        summary="one tracker's process beside a run (internal: `stage` starts it)",
+        example="crosstrain tracker watch.json",
+    )
+    parser.add_argument("watch", type=Path)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from crosstrain.errors import CrosstrainError
+    from crosstrain.training.trackers import Watch
+    from crosstrain.training.trackers.following import follow
+
+    try:
+        follow(Watch.model_validate_json(arguments.watch.read_bytes()))
+    except Exception as error:  # A tracker's client may raise anything.
+        raise CrosstrainError(f"{type(error).__name__}: {error}") from None

@@ -1,0 +1,155 @@
+"""Keep a study's trackers running beside a run. Whatever goes wrong with them is a warning."""
+
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from crosstrain.runtime.devices import choose_device, visible_gpus
+from crosstrain.runtime.environments import Environment
+from crosstrain.runtime.machine import describe_machine
+from crosstrain.study.records import as_written
+from crosstrain.training.trackers import READY, Watch
+from crosstrain.training.work import Training
+
+STARTUP_PATIENCE_S = 30.0
+FINISH_PATIENCE_S = 120.0
+_SECRET_WORDS = ("KEY", "TOKEN", "SECRET", "PASS")
+
+
+class Sidecar:
+    def __init__(self, command: list[str], watch: Watch, scratch: Path) -> None:
+        self._watch = watch
+        file = scratch / f"{watch.tracker}.json"
+        file.write_text(watch.model_dump_json(), encoding="utf-8")
+        self._process = subprocess.Popen(
+            [*command, "tracker", str(file)],
+            env={"WANDB_ERROR_REPORTING": "false", **os.environ},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            # Ctrl-C is for the run. The tracker still has the last steps to record.
+            start_new_session=True,
+        )
+        self._said: deque[str] = deque(maxlen=20)
+        self._started = threading.Event()
+        self._given_up = False
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def wait_for_startup(self) -> None:
+        if not self._started.wait(STARTUP_PATIENCE_S):
+            self._warn(f"not ready after {STARTUP_PATIENCE_S:g} s; it catches up if it starts")
+
+    def ask_to_finish(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def wait(self) -> None:
+        try:
+            self._process.wait(self._watch.patience_s)
+        except subprocess.TimeoutExpired:
+            self._warn(f"did not finish within {self._watch.patience_s:g} s, and was ended")
+        finally:
+            if self._process.returncode is None:
+                self._given_up = True
+                with suppress(ProcessLookupError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait()
+        self._listener.join(1)
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            for line in output:
+                if line.startswith(READY):
+                    self._started.set()
+                elif line.startswith("error: "):
+                    self._said = deque([line.removeprefix("error: ").strip()], maxlen=20)
+                else:
+                    self._said.append(line.strip())
+        if (status := self._process.wait()) and not self._given_up:
+            cause = without_secrets(" ".join(self._said))[:600] or f"exit status {status}"
+            self._warn(f"failed, which does not affect the run: {cause}")
+        self._started.set()
+
+    def _warn(self, text: str) -> None:
+        print(f"warning: tracking.{self._watch.tracker}: {text}")
+
+
+@contextmanager
+def tracked(work: Training, results: Path, hardware: str | None) -> Iterator[None]:
+    """Entering waits until the trackers have started up, so that this disturbs no timing."""
+    if work.tracking is None:
+        yield
+        return
+    sidecars: list[Sidecar] = []
+    with ExitStack() as stack:
+        try:
+            environment = Environment.bundled("tracking")
+            environment.build()
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="crosstrain-")))
+            for watch in _watches(work, results, hardware):
+                sidecars.append(Sidecar(environment.command, watch, scratch))
+                stack.callback(sidecars[-1].wait)
+        except Exception as error:  # In a container even the installer may be missing.
+            cause = without_secrets(" ".join(str(error).split()))
+            print(f"warning: tracking: could not start, which does not affect the run: {cause}")
+        for sidecar in sidecars:
+            stack.callback(sidecar.ask_to_finish)
+        for sidecar in sidecars:
+            sidecar.wait_for_startup()
+        yield
+
+
+def _watches(work: Training, results: Path, hardware: str | None) -> Iterator[Watch]:
+    assert work.tracking
+    gpu = visible_gpus()[0] if choose_device(work.setup) == "gpu" else None
+    machine = describe_machine(hardware, gpu)
+    watch = Watch(
+        tracker="tensorboard",
+        run=work.run,
+        results=results,
+        name=f"{work.setup.name}/{work.framework.name}/seed{work.seed}",
+        hardware=machine.hardware,
+        config={"study": results.name, "hardware": machine.hardware, **_config(work)},
+        patience_s=FINISH_PATIENCE_S,
+    )
+    if work.tracking.tensorboard:
+        yield watch
+    if work.tracking.wandb:
+        yield watch.model_copy(update={"tracker": "wandb", "wandb": work.tracking.wandb})
+
+
+def _config(work: Training) -> dict[str, Any]:
+    setup = work.setup
+    experiment, data = as_written(setup.experiment), as_written(setup.dataset)
+    # These may hold credentials, and the config leaves the machine.
+    data.pop("url", None)
+    experiment["distribute"].pop("spark", None)
+    del experiment["sweep"]
+    return {
+        "experiment": setup.name,
+        "framework": work.framework.name,
+        "seed": work.seed,
+        **experiment,
+        "data": data,
+        "layers": as_written(setup.model)["layers"],
+        "key": work.keys.result,
+    }
+
+
+def without_secrets(text: str) -> str:
+    """A client that rejects a key may quote it."""
+    for name, value in os.environ.items():
+        if len(value.strip()) >= 8 and any(word in name for word in _SECRET_WORDS):
+            text = text.replace(value.strip(), f"<{name}>")
+    return text
