@@ -71,3 +71,8 @@ def test_a_bad_input_is_named_and_nothing_is_printed(study, tmp_path, capsys, na
     assert main(["predict", str(study / RUN), str(tmp_path / name)]) == 1
     printed = capsys.readouterr()
     assert (printed.out, name in printed.err) == ("", True)
+
+
+def test_far_more_workers_than_cores_are_refused(study, capsys):
+    assert main(["predict", str(study / RUN), str(study / "photos"), "--workers", "99999"]) == 1
+    assert "--workers: at most" in capsys.readouterr().err

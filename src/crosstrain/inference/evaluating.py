@@ -36,7 +36,7 @@ def check_destination(model: TrainedModel, path: Path) -> None:
 
 def describe(evaluation: Evaluation) -> Iterator[str]:
     splits = {"test": evaluation.test, "validation": evaluation.validation}
-    rows = [("split", "samples", "top-1", "top-5", "balanced", "loss")]
+    rows: list[tuple[str, ...]] = [("split", "samples", "top-1", "top-5", "balanced", "loss")]
     for split, scores in splits.items():
         if scores:
             figures = (scores.accuracy, scores.top5, scores.balanced_accuracy, scores.loss)

@@ -16,10 +16,12 @@ from crosstrain.runtime.joblog import JobLog
 from crosstrain.runtime.workers import Allotment, run_work
 from crosstrain.study.experiments import Distribute, Execution, Preset
 from crosstrain.study.schema import BackendName, Framework, Setup
+from crosstrain.training.progress import PROGRESS_PREFIX
 from crosstrain.training.work import Evaluating, Exporting, Predicting
 
 # A batch that suited a rack of GPUs may not fit this machine.
 LARGEST_DEFAULT_BATCH = 256
+MOST_WORKERS_A_CORE = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Launch:
     batch_size: int | None = None
     preset: Preset | None = None
     """Defaults to the run's."""
+
+    def __post_init__(self) -> None:
+        # Each loads a framework, so a slip of the finger could fill the memory.
+        if self.workers > (most := MOST_WORKERS_A_CORE * _cores()):
+            raise CrosstrainError(f"--workers: at most {most} on this machine's {_cores()} core(s)")
 
     def perform(
         self,
@@ -54,6 +61,8 @@ class Launch:
         except CrosstrainError as error:
             said = "".join(f"\n  | {line}" for line in log.tail)
             raise CrosstrainError(f"{error}{said}") from None
+        finally:
+            log.end_progress()
 
     def _adapt(self, setup: Setup) -> Setup:
         trained = setup.experiment
@@ -73,7 +82,7 @@ class _QuietLog(JobLog):
     """Keeps a framework's chatter for the case that it fails."""
 
     def line(self, text: str) -> None:
-        if text.startswith("warning: "):
+        if text.startswith(("warning: ", PROGRESS_PREFIX)):
             super().line(text)
         else:
             self.tail.append(text)

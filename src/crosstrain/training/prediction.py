@@ -6,12 +6,13 @@ from crosstrain.backends.protocol import share_of
 from crosstrain.data.prepared import images_file
 from crosstrain.training.batches import ahead
 from crosstrain.training.inputs import Preprocessing
+from crosstrain.training.progress import Progress
 from crosstrain.training.restoring import restore
 from crosstrain.training.work import Assignment, Predicting
 
 
 def predict(work: Predicting, assignment: Assignment, rank: int) -> None:
-    session, network = restore(work, assignment, rank)
+    _, network = restore(work, assignment, rank)
     images = np.load(images_file(work.data, "test"), mmap_mode="r")
     logits = np.load(work.output, mmap_mode="r+")
     size = work.setup.experiment.eval_batch_size or work.setup.experiment.batch_size
@@ -19,8 +20,9 @@ def predict(work: Predicting, assignment: Assignment, rank: int) -> None:
     batches = [slice(at, min(at + size, share.stop)) for at in range(share.start, share.stop, size)]
     preprocess = Preprocessing.of(work.setup)
     inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)
+    progress = Progress(share.stop)
     for rows, batch in zip(batches, inputs, strict=True):
         logits[rows] = network.predict(batch)
+        if rank == 0 and progress.is_due():
+            progress.show(rows.stop, "predicting")
     logits.flush()
-    # A worker that left early would look to its team like one that died.
-    session.total(np.zeros(1))
