@@ -111,6 +111,13 @@ def test_half_a_file_stays_out_of_the_cache_and_is_resumed_by_the_next_run(tmp_p
     assert server.starts[-1] == len(server.content) // 2
 
 
+def test_a_download_that_was_changed_in_the_cache_is_not_used(tmp_path, server):
+    downloads.fetch(dataset := Dataset(**remote(server)))
+    [file] = download_folder(dataset).iterdir()
+    shutil.copy(write_arrays(tmp_path / "other.npz", original()), file)
+    assert f"{file.parent}: damaged" in refusal(tmp_path, **remote(server))
+
+
 def test_a_wrong_checksum_shows_both(server):
     dataset = remote(server)
     message = failure(dataset | {"sha256": "0" * 64})

@@ -16,6 +16,7 @@ from crosstrain.data.remote import DOWNLOADED_FILE, download_folder
 from crosstrain.data.source import Source
 from crosstrain.data.tfds_export import read_export
 from crosstrain.errors import CrosstrainError
+from crosstrain.files import sha256_of
 from crosstrain.study.datasets import Dataset
 
 _UNPACKED = "unpacked"
@@ -31,7 +32,7 @@ def read_source(dataset: Dataset, scratch: Path) -> Source:
     if dataset.source in ("npz", "sample"):
         return read_npz(path, scratch)
     if dataset.source != "csv" and path.is_file():
-        path = unpack(path, unpacked / "inner" if dataset.url else unpacked)
+        path = unpack(path, unpacked / ".inner" if dataset.url else unpacked)
     if dataset.source == "idx":
         return read_idx(_unwrapped(path)[-1] if path.is_relative_to(unpacked) else path, scratch)
     listing = (
@@ -54,6 +55,10 @@ def _in_download(dataset: Dataset, unpacked: Path) -> Path:
     """The source's path is one inside the downloaded archive, or names the download itself."""
     file, wanted = download_folder(dataset) / DOWNLOADED_FILE, dataset.path
     assert wanted is not None
+    if not file.is_file() or sha256_of(file) != dataset.sha256:
+        raise CrosstrainError(
+            f"{file.parent}: damaged since it was downloaded; delete the folder and run again"
+        )
     if dataset.source == "npz" and (
         not is_archive(file) or (zipfile.is_zipfile(file) and array_names(file))
     ):
