@@ -1,3 +1,4 @@
+import json
 import math
 from xml.etree import ElementTree
 
@@ -25,6 +26,8 @@ def test_the_page_opens_offline_with_no_error_and_the_numbers_of_runs_csv(browse
     with opened(browser, results.report) as page:
         assert_same_numbers_as_runs_csv(page, results.runs_table)
         assert "tensorflow trains 2.00× as fast as paddle" in page.inner_text(".lead")
+        verdict = json.loads(results.summary.read_bytes())["verdict"]
+        assert page.locator("#verdict p, #verdict li").all_inner_texts() == verdict
         assert "pools before the bias" in page.inner_text("#tuning")
         assert "crosstrain run study.yaml" in page.inner_text("#reproduce")
         assert page.locator(".pictures img").first.evaluate("(image) => image.naturalWidth") == 8

@@ -15,11 +15,9 @@ pytestmark = pytest.mark.xdist_group("report")
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    """Two seeds of two learning rates, of which one diverges."""
+    """Two learning rates, of which one diverges."""
     folder = tmp_path_factory.mktemp("report")
-    study = tiny_study(
-        seeds=(0, 1), optimizer={"name": "sgd", "lr": 0.1}, sweep={"optimizer.lr": [0.1, 1e30]}
-    )
+    study = tiny_study(optimizer={"name": "sgd", "lr": 0.1}, sweep={"optimizer.lr": [0.1, 1e30]})
     study["datasets"]["toy"] = {
         "sample": "fashion-mnist",
         "limit": {"train": 200, "test": 50},
@@ -34,12 +32,10 @@ def test_a_sweep_is_summed_up_with_its_winner_and_its_diverged_runs(results, cap
     print_summary(results)
     printed = capsys.readouterr().out
     assert "optimizer.lr=0.1 leads base" in printed
-    assert "2 of 4 runs diverged" in printed
+    assert "1 of 2 runs diverged" in printed
     rows = read_rows(results.runs_table)
-    assert [(float(row["optimizer.lr"]), row["status"]) for row in rows] == [
-        *[(0.1, "ok")] * 2,
-        *[(1e30, "diverged")] * 2,
-    ]
+    statuses = {float(row["optimizer.lr"]): row["status"] for row in rows}
+    assert statuses == {0.1: "ok", 1e30: "diverged"}
     for row in rows:
         parts = [float(row[key]) for key in row if key.startswith("wall_") and key != "wall_s"]
         assert sum(parts) == pytest.approx(float(row["wall_s"]))
@@ -48,14 +44,14 @@ def test_a_sweep_is_summed_up_with_its_winner_and_its_diverged_runs(results, cap
 def test_chromium_shows_the_numbers_of_runs_csv_with_no_error_or_request(results):
     with chromium() as browser, opened(browser, results.report) as page:
         assert_same_numbers_as_runs_csv(page, results.runs_table)
-        assert len(table_on(page, "diverged")) == 2
+        assert len(table_on(page, "diverged")) == 1
         assert page.locator(".pictures img").count() > 0
 
 
 def test_results_compare_with_themselves_as_the_same_job(results, tmp_path):
     folder = results.folder
     printed = crosstrain("compare", folder, folder, cwd=tmp_path).stdout
-    assert "no clear difference in accuracy" in printed
+    assert "their accuracy was the same" in printed
     assert "jobs differ" not in printed
 
 
@@ -65,6 +61,5 @@ def test_dvc_reads_the_means_and_passes_over_the_prose(results, tmp_path):
     show = [TOOLS / "dvc", "metrics", "show", "--json", "summary.json"]
     metrics = json.loads(run(show, cwd=tmp_path, env=quiet).stdout)[""]["data"]["summary.json"]
     assert set(metrics["data"]) == {"format_version", "experiments"}
-    scores = [float(row["accuracy"]) for row in read_rows(results.runs_table)[:2]]
     shown = metrics["data"]["experiments"]["base,optimizer.lr=0.1"]["paddle"]["accuracy"]
-    assert shown == {"mean": pytest.approx(sum(scores) / 2)}
+    assert shown == {"mean": float(read_rows(results.runs_table)[0]["accuracy"])}

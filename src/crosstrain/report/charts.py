@@ -149,7 +149,7 @@ class _Rows:
         return {
             "names": {"ticks": ticks, "titles": titles, **names},
             "height": count * _ROW_HEIGHT,
-            "encoding": {"y": y | {"axis": axis | {"labelLimit": 130}}},
+            "encoding": {"y": y | {"axis": axis | {"labelLimit": 170}}},
             "layer": [*layers, heading],
         }
 

@@ -69,12 +69,14 @@ def _find_results(path: Path) -> Results:
 
 
 def _labels(folders: Sequence[Path]) -> list[str]:
-    """The part of each path that the others lack."""
+    """The one folder name, or else the part of each path, that tells them apart."""
     parts = [folder.resolve().parts for folder in folders]
     for end in (0, -1):
         while all(len(each) > 1 for each in parts) and len({each[end] for each in parts}) == 1:
             parts = [each[1:] if end == 0 else each[:-1] for each in parts]
-    names = [str(Path(*each)) for each in parts]
+    shorter = ([each[end] for each in parts] for end in (0, -1))
+    whole = [str(Path(*each)) for each in parts]
+    names = next((names for names in shorter if len(set(names)) == len(names)), whole)
     return [
         f"{name} ({position})" if names.count(name) > 1 else name
         for position, name in enumerate(names, 1)

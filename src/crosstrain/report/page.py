@@ -74,7 +74,7 @@ def render_page(analysis: Analysis, verdict: Sequence[Sentence], warnings: Seque
 def _unbroken(text: str) -> Markup:
     """Keeps both ends of an interval on one line."""
     interval = r"\d[\d.,]*–[\d.,]*\d×?"
-    return Markup(re.sub(interval, r'<span class="unbroken">\g<0></span>', escape(text)))
+    return Markup(re.sub(interval, r'<span class="unbroken">\g<0></span>', str(escape(text))))
 
 
 def _extent(analysis: Analysis) -> str:

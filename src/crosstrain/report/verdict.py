@@ -130,6 +130,9 @@ def _scope(comparison: Comparison, lead: bool, among_others: bool) -> str:
         words.append(f"in {' against '.join(frameworks)}")
     if lead or comparison.kind != "experiments":
         words.append(f"with the {condition('preset')} preset{'s' * ('preset' in crossed)}")
+    if comparison.kind == "sources" and not lead:
+        # The lead and a warning have said it, and it is the same for every sentence.
+        crossed = [name for name in crossed if name not in ("hardware", "threads")]
     if lead or "hardware" in crossed or first.qualifier:
         words.append(f"on {condition('hardware')}")
     extras = [
