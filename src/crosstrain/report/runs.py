@@ -7,13 +7,11 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import field_validator
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.measures import MEASURES, TIME_PARTS
 from crosstrain.study.layout import Results, RunFiles
 from crosstrain.study.records import Evaluation, ParityRecord, RunId, RunRecord, StudyIndex
-from crosstrain.study.schema import Setup
 
 Array = NDArray[np.float64]
 CURVE_POINTS = (10, 40)
@@ -66,14 +64,6 @@ class Source:
     parity: tuple[ParityRecord, ...]
 
 
-class _RunRecord(RunRecord):
-    # In JSON mode pydantic refuses the Path that a study's path validator returns.
-    @field_validator("setup", mode="plain")
-    @classmethod
-    def _from_python(cls, raw: object) -> Setup:
-        return Setup.model_validate(raw)
-
-
 def read_source(results: Results, label: str = "") -> Source:
     index = StudyIndex.read(results.index)
     runs = [
@@ -84,7 +74,7 @@ def read_source(results: Results, label: str = "") -> Source:
 
 
 def _read_run(run: RunId, files: RunFiles) -> Run:
-    record = _RunRecord.read(files.record)
+    record = RunRecord.read(files.record)
     evaluation = Evaluation.read(files.evaluation) if record.status == "ok" else None
     loss, accuracy, samples, seconds, warmup = _read_columns(
         files.steps, "loss", "accuracy", "samples", "seconds", "warmup"
