@@ -1,0 +1,4 @@
+.PHONY: bench-data
+
+bench-data: setup
+	$(BIN)/python benchmarks/data_scale.py $(OPTIONS)
