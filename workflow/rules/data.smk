@@ -32,6 +32,9 @@ rule prepare:
     container:
         prepare_stage.image
     threads: prepare_stage.threads
+    resources:
+        mem_mb=prepare_stage.memory,
+        runtime=prepare_stage.runtime,
     params:
         command=prepare_stage.command,
     shell:
@@ -49,6 +52,9 @@ rule check:
     container:
         check_stage.image
     threads: check_stage.threads
+    resources:
+        mem_mb=check_stage.memory,
+        runtime=check_stage.runtime,
     params:
         command=check_stage.command,
     shell:

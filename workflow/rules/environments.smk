@@ -1,4 +1,5 @@
 environment_stage = Stage(plan, "environment")
+image_stage = Stage(plan, "image")
 
 
 rule environment:
@@ -17,3 +18,19 @@ rule environment:
         command=environment_stage.command,
     shell:
         "{params.command} --threads {threads} --log {log:q}"
+
+
+rule image:
+    """Build or pull that environment as an Apptainer image, when jobs run in containers."""
+    output:
+        touch(image_stage.stamp),
+    log:
+        image_stage.log,
+    localrule: True
+    container:
+        image_stage.image
+    threads: image_stage.threads
+    params:
+        command=image_stage.command,
+    shell:
+        "{params.command} --log {log:q}"

@@ -13,6 +13,9 @@ rule evaluate:
     container:
         evaluate_stage.image
     threads: evaluate_stage.threads
+    resources:
+        mem_mb=evaluate_stage.memory,
+        runtime=evaluate_stage.runtime,
     params:
         command=evaluate_stage.command,
     shell:

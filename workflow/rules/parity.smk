@@ -13,6 +13,9 @@ rule probe:
     container:
         probe_stage.image
     threads: probe_stage.threads
+    resources:
+        mem_mb=probe_stage.memory,
+        runtime=probe_stage.runtime,
     params:
         command=probe_stage.command,
     shell:
@@ -30,6 +33,9 @@ rule parity:
     container:
         parity_stage.image
     threads: parity_stage.threads
+    resources:
+        mem_mb=parity_stage.memory,
+        runtime=parity_stage.runtime,
     params:
         command=parity_stage.command,
     shell:

@@ -12,6 +12,9 @@ rule report:
     container:
         report_stage.image
     threads: report_stage.threads
+    resources:
+        mem_mb=report_stage.memory,
+        runtime=report_stage.runtime,
     params:
         command=report_stage.command,
     shell:

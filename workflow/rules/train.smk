@@ -13,6 +13,9 @@ rule train:
     container:
         train_stage.image
     threads: train_stage.threads
+    resources:
+        mem_mb=train_stage.memory,
+        runtime=train_stage.runtime,
     params:
         command=train_stage.command,
     shell:

@@ -8,8 +8,10 @@ from typing import Any
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import remove
 from crosstrain.pipeline import workspace
+from crosstrain.pipeline.deployment import prepare_site
 from crosstrain.pipeline.options import Options
 from crosstrain.pipeline.planning import Plan
+from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import is_stamped
 from crosstrain.runtime.devices import choose_device
 from crosstrain.runtime.locks import take_lock
@@ -38,14 +40,15 @@ def _begin(workflow: Any) -> Plan:
             f"another invocation is already running in {Path.cwd()}, and two would overwrite each "
             "other's results. Wait for it or stop it: there is nothing to unlock."
         )
-    plan = Plan(loaded, options.command)
+    plan = Plan(loaded, options.command, Site.of(workflow))
+    prepare_site(plan, workflow)
     if not leads:
         return plan
     if options.fresh:
         for task in plan.of_stage("parity", "train"):
             task.redo = True
     plan.refuse_absent_files()
-    _refuse_what_cannot_run(plan, is_local=_runs_locally())
+    _refuse_what_cannot_run(plan, is_local=plan.site.is_local)
     if writes:
         plan.results.create_tracked_folders()
         plan.keys.save()
@@ -55,13 +58,6 @@ def _begin(workflow: Any) -> Plan:
     else:
         _list_runs(plan)
     return plan
-
-
-def _runs_locally() -> bool:
-    """Snakemake tells a Snakefile its executor only after parsing, so ask its argument parser."""
-    from snakemake.cli import parse_args
-
-    return parse_args(sys.argv[1:])[1].executor in (None, "local", "dryrun", "touch")
 
 
 def _refuse_what_cannot_run(plan: Plan, is_local: bool) -> None:

@@ -27,10 +27,11 @@ from crosstrain.pipeline.keys import (
     source_name,
     stage_modules,
 )
+from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import is_stamped
 from crosstrain.pipeline.tasks import Task, stamp_patterns
-from crosstrain.runtime.devices import visible_gpus
 from crosstrain.runtime.environments import Environment
+from crosstrain.runtime.images import Image
 from crosstrain.study.layout import Results, folder_name
 from crosstrain.study.loading import LoadedStudy, naming
 from crosstrain.study.records import ParityRecord, RunId, StudyIndex
@@ -49,8 +50,9 @@ def check_names(setup: Setup) -> None:
 
 
 class Plan:
-    def __init__(self, loaded: LoadedStudy, command: str) -> None:
+    def __init__(self, loaded: LoadedStudy, command: str, site: Site | None = None) -> None:
         """`command` is what the report gives for reproducing the study."""
+        self.site = site or Site()
         self.loaded, self.study = loaded, loaded.study
         self.results = Results.of(self.study.name)
         self.keys = KeyMaker(self.results)
@@ -111,8 +113,10 @@ class Plan:
         environment: Environment | None = None,
         is_done: Callable[[], bool] | None = None,
     ) -> Task:
-        stamp = self._stamp(duty.stage, key, duty if isinstance(duty, Work) else None)
+        stage = "image" if isinstance(duty, Building) and self.site.uses_apptainer else duty.stage
+        stamp = self._stamp(stage, key, duty if isinstance(duty, Work) else None)
         if stamp not in self.tasks:
+            needs = [*self._plan_software(duty, environment), *needs]
             modules: tuple[str, ...] = ()
             if not isinstance(duty, Building | Downloading):
                 backend = duty.framework.backend if isinstance(duty, Work) else None
@@ -143,22 +147,30 @@ class Plan:
             wildcards["seed"] = str(work.seed)
         return Path(self.patterns[stage].format(**wildcards))
 
+    def _plan_software(self, duty: Duty, environment: Environment | None) -> list[Task]:
+        """What must be built before the duty can start. None is the workflow's own environment."""
+        if isinstance(duty, Building):
+            return []
+        if self.site.uses_apptainer:
+            return [self._plan_environment(environment or self._workflow)]
+        in_pod = self.site.uses_pods and not isinstance(duty, Downloading)
+        return [self._plan_environment(environment)] if environment and not in_pod else []
+
     def _plan_environment(self, environment: Environment) -> Task:
         if environment not in self._environments:
+            sif = Image(environment).sif if self.site.uses_apptainer else None
             self._environments[environment] = self._add(
                 Building(name=environment.name, lock=environment.lock),
-                key_of(environment.folder.name),
+                key_of((sif or environment.folder).name),
                 f"environment {environment.name}",
                 needs=[],
-                is_done=lambda: environment.is_built,
+                is_done=sif.exists if sif else lambda: environment.is_built,
             )
         return self._environments[environment]
 
     def _environment_of(self, setup: Setup, framework: Framework) -> Environment:
-        """The one that this machine would use. A job on another builds its own if it differs."""
-        wanted = setup.experiment.execution.device
-        on_gpu = wanted == "gpu" or (wanted == "auto" and visible_gpus())
-        return Environment.of(framework, "gpu" if on_gpu else "cpu")
+        """A job whose node turns out to need the other one builds that for itself."""
+        return Environment.of(framework, "gpu" if self.site.expects_gpu(setup) else "cpu")
 
     def _plan_data(self, setup: Setup, key: str) -> Task:
         dataset, name = setup.dataset, setup.experiment.dataset
@@ -170,7 +182,7 @@ class Plan:
                 Downloading(place=place, dataset=dataset),
                 key_of(folder.name),
                 f"download {name}",
-                [self._plan_environment(tfds)] if tfds else [],
+                [],
                 tfds,
                 is_done=folder.exists,
             )
@@ -203,7 +215,7 @@ class Plan:
         code = self.keys.code.digest(stage_modules("check"))
         duty = Checking(experiments=tuple(checked.values()))
         check = self._add(duty, key_of(sorted(checked), code), "check", list(needs))
-        check.reads = check.needs
+        check.reads = list(needs)
         return check
 
     def _plan_parity(self, setup: Setup, keys: ExperimentKeys) -> list[Task]:
@@ -225,9 +237,8 @@ class Plan:
 
         def add(work: Probing | Comparing, key: str, needs: list[Task]) -> Task:
             environment = self._environment_of(setup, work.framework)
-            needs = [self._check, self._plan_environment(environment), *needs]
             title = f"parity {setup.name}/{work.framework.name}"
-            return self._add(work, key, title, needs, environment)
+            return self._add(work, key, title, [self._check, *needs], environment)
 
         probing = Probing.model_validate(shared | {"framework": first, "probe": Path()})
         file = self._stamp("probe", key_for(first), probing)
@@ -256,7 +267,6 @@ class Plan:
             files, title = self.results.run(*run), "{}/{}/seed{}".format(*run)
             run_keys = self.keys.run_keys(keys, framework, seed)
             environment = self._environment_of(setup, framework)
-            ready = [self._check, self._plan_environment(environment)]
             training = Training(
                 setup=setup,
                 framework=framework,
@@ -267,7 +277,7 @@ class Plan:
                 keys=run_keys,
                 tracking=tracking if tracking.tensorboard or tracking.wandb else None,
             )
-            train = self._add(training, run_keys.result, title, ready + gates, environment)
+            train = self._add(training, run_keys.result, title, [self._check, *gates], environment)
             evaluating = Evaluating(
                 setup=setup,
                 framework=framework,
@@ -278,7 +288,7 @@ class Plan:
             )
             code = self.keys.code.digest(stage_modules("evaluate", framework.backend))
             evaluate = self._add(
-                evaluating, key_of(train.key, code), title, [*ready, train], environment
+                evaluating, key_of(train.key, code), title, [self._check, train], environment
             )
             evaluate.reads = [train]
             # Frameworks take turns, and a different one leads each seed, so that a machine whose

@@ -1,15 +1,15 @@
 """What a rule needs to know about its stage, as the functions that Snakemake calls."""
 
 import shlex
-import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crosstrain.bundle import ENTRY
 from crosstrain.errors import CrosstrainError
+from crosstrain.pipeline.deployment import command_of, container_of
 from crosstrain.pipeline.planning import Plan
-from crosstrain.pipeline.resources import threads_of
+from crosstrain.pipeline.resources import Value, asked_by, memory_of, runtime_of, settle, threads_of
 from crosstrain.pipeline.tasks import Task, log_pattern
 
 Wildcards = Any
@@ -47,21 +47,56 @@ class Stage:
         return self.plan.tasks[stamp]
 
     def inputs(self, wildcards: Wildcards) -> list[str]:
-        return [declared_stamp(task) for task in self.task(wildcards).waits_for]
+        # A cluster job was started once its inputs were there, and its node may see others.
+        awaited = self.task(wildcards).waits_for if self.plan.site.leads else []
+        return [declared_stamp(task) for task in awaited]
 
-    def command(self, wildcards: Wildcards) -> str:
-        task = self.task(wildcards)
-        # TFDS is imported by the job itself. The frameworks are imported by its workers.
-        in_tfds = task.environment.name == "tfds"
-        start = task.environment.command if in_tfds else [sys.executable, "-P", str(ENTRY)]
-        return shlex.join([*start, "stage", str(task.job_file)])
+    def command(self, wildcards: Wildcards, threads: int) -> str:
+        return shlex.join(command_of(self.task(wildcards), self.plan.site, threads))
 
     def threads(self, wildcards: Wildcards) -> int:
-        return threads_of(self.task(wildcards))
+        return threads_of(self.task(wildcards), self.plan.site)
+
+    def memory(self, wildcards: Wildcards, attempt: int) -> int:
+        return memory_of(self.task(wildcards), self.plan.site, attempt)
+
+    def runtime(self, wildcards: Wildcards) -> int:
+        return runtime_of(self.task(wildcards))
 
     def priority(self, wildcards: Wildcards) -> int:
         """Below the 0 of the rules that have none, so all checks pass before anything is timed."""
         return -self.task(wildcards).turn
 
     def image(self, wildcards: Wildcards) -> str | None:
-        return None
+        return container_of(self.task(wildcards), self.plan.site)
+
+
+def apply_study_resources(workflow: Any, plan: Plan) -> None:
+    """Add GPUs and `execution.resources` to the rules, once they are all defined.
+
+    A `resources:` block cannot do this: a site's set-resources would beat it, and where one
+    experiment sets a resource, it would take the site's default away from the others.
+    """
+    from snakemake.resources import Resources
+
+    names = {"gpu", "gpu_model", "gpu_manufacturer"}
+    for setup in plan.loaded.setups:
+        names |= asked_by(setup).keys()
+    for rule in workflow.rules:
+        if rule.name in plan.patterns:
+            stage, of_site = Stage(plan, rule.name), rule.resources
+            chosen = {name: _resource(stage, name, of_site.get(name)) for name in names}
+            rule.resources.update(Resources.from_mapping(chosen))
+
+
+def _resource(stage: Stage, name: str, of_site: Any) -> Callable[..., Value]:
+    def choose(
+        wildcards: Wildcards, input: Any, attempt: int, threads: int, async_run: Any
+    ) -> Value:
+        given = None
+        if of_site is not None:
+            known = {"input": input, "attempt": attempt, "threads": threads, "rulename": stage.name}
+            given = of_site.evaluate(wildcards, async_run=async_run, **known).value
+        return settle(stage.task(wildcards), stage.plan.site, name, given)
+
+    return choose

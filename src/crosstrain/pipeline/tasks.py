@@ -20,7 +20,7 @@ def stamp_patterns(results: Results) -> dict[str, str]:
     """For each stage, with Snakemake's wildcards."""
     own = {
         stage: f"{workspace.STAMPS}/{{key}}/{stage}-{{key}}.key"
-        for stage in ("environment", "download", "check")
+        for stage in ("environment", "image", "download", "check")
     }
     return own | {
         "prepare": f"{results.folder}/data/{{key}}/prepare-{{key}}.key",

@@ -1,6 +1,7 @@
 """Python environments, each built once from a lock file and kept in the cache."""
 
 import hashlib
+import os
 import platform
 import subprocess
 import sys
@@ -14,17 +15,14 @@ from crosstrain.backends.support import Device
 from crosstrain.bundle import ENTRY, lock_file
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, remove
+from crosstrain.runtime.requirements import Requirements, lock_lines
 from crosstrain.study.schema import Framework
 
+__all__ = ["Environment", "lock_lines"]
 
-def lock_lines(lock: Path) -> list[str]:
-    """What a lock file says, without its comments, blank lines and kind of line ending."""
-    try:
-        text = lock.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise CrosstrainError(f"{lock}: {error.strerror}") from None
-    lines = (f" {line}".partition(" #")[0].strip() for line in text.splitlines())
-    return [line for line in lines if line]
+# Set by docker/Dockerfile.
+_IMAGE_LOCK = "CROSSTRAIN_IMAGE_LOCK"
+_IMAGE_FOLDER = Path("/opt/environment")
 
 
 @dataclass(frozen=True)
@@ -43,11 +41,22 @@ class Environment:
         return cls.bundled(framework.backend + ("-gpu" if device == "gpu" else ""))
 
     @cached_property
+    def requirements(self) -> Requirements:
+        return Requirements.read(self.lock)
+
+    @cached_property
     def digest(self) -> str:
-        return hashlib.sha256("\n".join(lock_lines(self.lock)).encode()).hexdigest()[:16]
+        lines = (*self.requirements.hashed, *self.requirements.unhashed)
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+
+    @property
+    def is_this_image(self) -> bool:
+        return os.environ.get(_IMAGE_LOCK) == self.digest
 
     @property
     def folder(self) -> Path:
+        if self.is_this_image:
+            return _IMAGE_FOLDER
         python = f"py{sys.version_info.major}{sys.version_info.minor}-{platform.machine()}"
         return cache_root() / "envs" / f"{self.name}-{self.digest}-{python}"
 
@@ -58,16 +67,28 @@ class Environment:
     @property
     def command(self) -> list[str]:
         """Starts crosstrain's command line, isolated from the caller's packages."""
-        return [str(self.python), "-I", "-u", str(ENTRY)]
+        return _isolated(self.python)
+
+    @property
+    def command_in_image(self) -> list[str]:
+        return _isolated(_IMAGE_FOLDER / "bin" / "python")
 
     @property
     def is_built(self) -> bool:
+        if _IMAGE_LOCK in os.environ:
+            return self.is_this_image
         # The interpreter is a link, which breaks when its Python is uninstalled.
         return (self.folder / "complete").exists() and self.python.exists()
 
     def build(self) -> None:
         if self.is_built:
             return
+        if _IMAGE_LOCK in os.environ:
+            raise CrosstrainError(
+                f"{self.lock}: this container's image was built from another lock, and does not "
+                f"hold the {self.name} environment; run the study outside any container of "
+                "crosstrain's, and it chooses each job's image"
+            )
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{self.folder}.lock"):
             if self.is_built:
@@ -76,16 +97,32 @@ class Environment:
             # In place, since an environment cannot be moved. The marker is written last.
             remove(self.folder)
             self._uv("venv", "--no-project", "--python", sys.executable, self.folder)
-            install = ("pip", "sync", "--compile-bytecode", "--require-hashes")
-            self._uv(*install, "--python", self.python, self.lock)
+            self._install()
             (self.folder / "complete").touch()
+
+    def _install(self) -> None:
+        hashed, unhashed = self.folder / "hashed.txt", self.folder / "unhashed.txt"
+        self.requirements.write(hashed, unhashed)
+        into = ("--compile-bytecode", "--python", self.python)
+        self._uv("pip", "sync", *into, "--require-hashes", hashed)
+        if self.requirements.unhashed:
+            self._uv("pip", "install", *into, "--requirement", unhashed)
+        if self.lock != lock_file(self.name) and not self.requirements.unhashed:
+            # A user's pins may not suit the packages that were added to them, or one another.
+            self._uv("pip", "check", "--python", self.python)
 
     def _uv(self, *arguments: str | Path) -> None:
         from uv import find_uv_bin
 
-        command = [find_uv_bin(), "--quiet", *map(str, arguments)]
+        command = [find_uv_bin(), "--no-progress", *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
             raise CrosstrainError(
-                f"{self.lock}: cannot build the {self.name} environment:\n{done.stderr.strip()}"
+                f"{self.lock}: cannot build the {self.name} environment:\n{done.stderr.strip()}\n"
+                "It needs the package index, and a lock that pins every package with its hashes, "
+                "as `uv pip compile --generate-hashes` writes it."
             )
+
+
+def _isolated(python: Path) -> list[str]:
+    return [str(python), "-I", "-u", str(ENTRY)]

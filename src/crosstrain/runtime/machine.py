@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from crosstrain.backends.support import Processor
+from crosstrain.runtime.apptainer import running_digest
 from crosstrain.runtime.devices import Gpu
 from crosstrain.study.records import Machine
 
@@ -53,7 +54,7 @@ def describe_machine(label: str | None, gpu: Gpu | None) -> Machine:
         system=platform.platform(),
         gpu=gpu.name if gpu else None,
         gpu_driver=gpu.driver if gpu else None,
-        image=os.environ.get(IMAGE_VARIABLE) or None,
+        image=os.environ.get(IMAGE_VARIABLE) or running_digest(),
         commit=os.environ.get(COMMIT_VARIABLE) or working_commit(),
     )
 

@@ -1,0 +1,133 @@
+"""How a task is started at a site: on the host, under Apptainer, or in a pod."""
+
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from crosstrain.bundle import ENTRY, PACKAGE, lock_file
+from crosstrain.files import cache_root
+from crosstrain.model.pretrained import pretrained_backbones
+from crosstrain.pipeline import workspace
+from crosstrain.pipeline.jobs import Building, Downloading
+from crosstrain.pipeline.planning import Plan
+from crosstrain.pipeline.resources import asked_by, gpus_of
+from crosstrain.pipeline.site import Site
+from crosstrain.pipeline.tasks import Task
+from crosstrain.runtime import apptainer
+from crosstrain.runtime.devices import visible_gpus
+from crosstrain.runtime.environments import Environment
+from crosstrain.runtime.images import Image
+from crosstrain.runtime.machine import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
+from crosstrain.study.loading import naming
+
+# Snakemake sets these for a job on the host, and the rounding of some kernels follows them.
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_image = cache(Image)
+
+
+def prepare_site(plan: Plan, workflow: Any) -> None:
+    site = plan.site
+    with naming(plan.loaded.file):
+        for setup in plan.loaded.setups:
+            asked_by(setup)
+    _image(Environment.bundled("workflow")).tag  # noqa: B018 (refuses a bad setting at once)
+    if site.is_local and "gpu" not in workflow.global_resources and visible_gpus():
+        workflow.register_resource("gpu", len(visible_gpus()))
+    if site.uses_pods:
+        from crosstrain.pipeline import kubernetes
+
+        pods = (task for task in plan.pending() if not _stays_on_host(task, site))
+        kubernetes.prepare(
+            {_image(task.environment) for task in pods}, [*_read(plan), *_written(plan)], site
+        )
+    elif site.uses_apptainer:
+        apptainer.configure(_read(plan), _written(plan), with_gpu=bool(visible_gpus()))
+
+
+def container_of(task: Task, site: Site) -> str | None:
+    """None only for the jobs that make the others' software."""
+    if isinstance(task.job.duty, Building):
+        return None
+    image = _image(task.environment)
+    if not site.uses_apptainer:
+        return f"docker://{image.reference}" if site.uses_pods else f"docker://{image.tag}"
+    if not site.leads:
+        image.make_sif()
+    return str(_link_to(image.sif))
+
+
+def command_of(task: Task, site: Site, threads: int) -> list[str]:
+    duty, own = task.job.duty, [sys.executable, "-P", str(ENTRY)]
+    if isinstance(duty, Building) and site.uses_apptainer:
+        lock = [] if duty.lock == lock_file(duty.name) else [f"--lock={duty.lock}"]
+        return [*own, "images", "--sif", duty.name, *lock]
+    stage = ["stage", str(task.job_file)]
+    if _stays_on_host(task, site):
+        # TFDS is imported by the job itself. The frameworks are imported by its workers.
+        return [*(task.environment.command if task.environment.name == "tfds" else own), *stage]
+    variables = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {
+        # Snakemake makes the working directory the home, which the frameworks would litter.
+        "HOME": str(cache_root() / "home"),
+        "CROSSTRAIN_CACHE": str(cache_root()),
+        COMMIT_VARIABLE: working_commit() or "",
+    }
+    if site.uses_pods:
+        variables[IMAGE_VARIABLE] = _image(task.environment).pushed_digest or ""
+        if not gpus_of(task, site):
+            # The CUDA base lets a pod see its node's GPUs, even those given to other pods.
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+    settings = (f"{name}={value}" for name, value in variables.items())
+    return ["env", *settings, *task.environment.command_in_image, *stage]
+
+
+def _stays_on_host(task: Task, site: Site) -> bool:
+    if site.uses_pods:
+        return isinstance(task.job.duty, Building | Downloading)
+    return isinstance(task.job.duty, Building) or not site.uses_apptainer
+
+
+@cache
+def _link_to(sif: Path) -> Path:
+    """Snakemake takes no image with a space in its path, and the cache's may have one."""
+    link = workspace.WORKSPACE / "images" / sif.name
+    if not link.is_symlink() or link.readlink() != sif:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        draft = link.with_name(uuid.uuid4().hex)
+        draft.symlink_to(sif)
+        draft.replace(link)
+    return link
+
+
+def _written(plan: Plan) -> list[Path]:
+    """Each may be a link to another disk."""
+    (cache_root() / "home").mkdir(parents=True, exist_ok=True)
+    return [Path.cwd(), cache_root(), plan.results.folder.parent, plan.results.folder]
+
+
+def _read(plan: Plan) -> Iterator[Path]:
+    yield from (PACKAGE, lock_file("job").parent)
+    yield from (framework.lock for framework in plan.study.frameworks if framework.lock)
+    for dataset in {setup.dataset: None for setup in plan.loaded.setups}:
+        if dataset.manual_dir:
+            yield dataset.manual_dir
+        if dataset.path and not dataset.is_remote:
+            yield from _with_linked(dataset.csv.parent if dataset.csv else dataset.path)
+    for setup in plan.loaded.setups:
+        experiment = setup.experiment
+        files = [experiment.resume_from, experiment.weights.file if experiment.weights else None]
+        files += [backbone.local_file for backbone in pretrained_backbones(setup.model)]
+        yield from filter(None, files)
+
+
+def _with_linked(source: Path, depth: int = 2) -> Iterator[Path]:
+    """A dataset's splits and classes are often links to folders that are kept elsewhere."""
+    yield source
+    if depth and source.is_dir():
+        for entry in os.scandir(source):
+            if entry.is_dir():
+                found = _with_linked(Path(entry.path), depth - 1)
+                yield from (path for path in found if path.is_symlink())

@@ -1,0 +1,65 @@
+"""Where and how Snakemake was told to run the jobs. None of this reaches a key."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from crosstrain.runtime.devices import visible_gpus
+from crosstrain.study.schema import Setup
+
+_GPU_REQUESTS = ("gpu", "gpu_model")
+
+
+@dataclass(frozen=True)
+class Site:
+    executor: str = "local"
+    leads: bool = True
+    """False in a cluster job, which parses the Snakefile again on its node."""
+    uses_apptainer: bool = False
+    gives_gpus: bool = False
+    """Whether `device: auto` asks a cluster for a GPU."""
+
+    @classmethod
+    def of(cls, workflow: Any) -> "Site":
+        # Snakemake tells a Snakefile its executor only after parsing, so ask its argument parser.
+        from snakemake.cli import parse_args
+
+        named = parse_args(sys.argv[1:])[1].executor if workflow.is_main_process else None
+        executor = "local" if named in (None, "dryrun", "touch") else str(named)
+        methods = {method.name for method in workflow.deployment_settings.deployment_method}
+        defaults = workflow.resource_settings.default_resources or {}
+        return cls(
+            executor="remote" if workflow.remote_exec else executor,
+            leads=workflow.is_main_process,
+            uses_apptainer="APPTAINER" in methods,
+            gives_gpus="gpu" in defaults and defaults["gpu"] != 0,
+        )
+
+    @property
+    def is_local(self) -> bool:
+        return self.executor == "local"
+
+    @property
+    def uses_pods(self) -> bool:
+        return self.executor == "kubernetes"
+
+    def asks_for_gpu(self, setup: Setup) -> bool:
+        execution = setup.experiment.execution
+        if execution.device != "auto":
+            return execution.device == "gpu"
+        if self.is_local:
+            return bool(visible_gpus())
+        asked = execution.resources
+        if asked.get("gpu") == 0:
+            return False
+        return self.gives_gpus or any(map(asked.get, _GPU_REQUESTS)) or has_gres_gpu(setup)
+
+    def expects_gpu(self, setup: Setup) -> bool:
+        """The submitting host goes by what it asks for, and a node by what it has."""
+        if self.leads or setup.experiment.execution.device != "auto":
+            return self.asks_for_gpu(setup)
+        return bool(visible_gpus())
+
+
+def has_gres_gpu(setup: Setup) -> bool:
+    return str(setup.experiment.execution.resources.get("gres", "")).startswith("gpu")

@@ -1,0 +1,69 @@
+"""What Snakemake asks for each job, read from dry runs. The GPUs are a stand-in nvidia-smi's."""
+
+import re
+
+import pytest
+from gpus import stand_in_gpus
+from support import REPOSITORY, snakemake, tiny_study, write_npz, write_study
+
+
+def write(folder, **experiments):
+    study = tiny_study()
+    for name, execution in experiments.items():
+        study["experiments"][name] = {"extends": "base", "execution": execution}
+    write_study(folder, study)
+    write_npz(folder / "data.npz")
+
+
+def planned(folder, *options, gpus=0):
+    env = stand_in_gpus(folder, gpus) | {"CROSSTRAIN_CACHE": str(folder / "cache")}
+    said = snakemake(folder, "--dry-run", "--quiet", "host", *options, env=env).stdout
+    jobs = {}
+    for rule, text in re.findall(r"(?m)^(?:local)?rule (\w+):\n((?:    .*\n)+)", said):
+        experiment = re.search(r"experiment=(\w+)", text)
+        resources = re.search(r"resources: (.*)", text)[1]
+        name = f"{rule} {experiment[1]}" if experiment else rule
+        jobs[name] = dict(item.split("=", 1) for item in resources.split(", "))
+    environments = (file.read_text() for file in folder.glob(".crosstrain/jobs/environment-*"))
+    return jobs, {re.search(r'"name": "(.*)"', text)[1] for text in environments}
+
+
+def test_auto_takes_a_gpu_and_its_environment_where_there_is_one(tmp_path):
+    write(tmp_path, oncpu={"device": "cpu"})
+    jobs, environments = planned(tmp_path, gpus=2)
+    assert {name for name, job in jobs.items() if "gpu" in job} == {"train base", "evaluate base"}
+    assert jobs["train base"]["gpu"] == "1"
+    assert environments == {"paddle", "paddle-gpu"}
+
+
+def test_an_experiments_resources_beat_the_sites_and_leave_the_others_alone(tmp_path):
+    asked = {"slurm_partition": "big", "mem": "3GB", "runtime": "2h", "gpu_model": "h100"}
+    write(tmp_path, big={"resources": asked}, oncpu={"device": "cpu"})
+    site = ["--default-resources", "slurm_partition=main", "gpu=1", "gpu_model=a100"]
+    site += ["--set-resources", "train:runtime=45", "train:mem_mb=attempt*500"]
+    jobs, _ = planned(tmp_path, "--profile", REPOSITORY / "profiles" / "slurm", *site)
+
+    def of(name):
+        return tuple(map(jobs[name].get, ("slurm_partition", "mem_mb", "runtime", "gpu_model")))
+
+    assert of("train big") == ("big", "3000", "120", "h100")
+    assert of("train base") == ("main", "500", "45", "a100")
+    assert of("train oncpu") == ("main", "500", "45", None)
+    assert of("report") == ("main", "4000", "30", None)
+    assert "gpu" not in jobs["report"] | jobs["train oncpu"]
+
+
+@pytest.mark.parametrize(
+    ("execution", "options", "says"),
+    [
+        ({"device": "gpu"}, [], "odd.execution.device: gpu, but this machine has none to use"),
+        ({"resources": {"mem": "lots"}}, [], "odd.execution.resources: Resource 'mem'"),
+        ({}, ["--profile", REPOSITORY / "profiles" / "kubernetes"], "on no shared volume"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_any_job(tmp_path, execution, options, says):
+    write(tmp_path, odd=execution)
+    said = snakemake(tmp_path, *options, succeeds=False, env=stand_in_gpus(tmp_path, 0)).stdout
+    assert says in said
+    assert "Traceback" not in said
+    assert not (tmp_path / "results").exists()
