@@ -122,4 +122,6 @@ class Lab:
             started_at=time.time(),
         )
         described = assignment.model_dump(mode="json", exclude_none=True)
-        self._queue[backend, preset, work.setup.experiment.execution.xla].append({"assignment": described, "patch": patch})
+        self._queue[backend, preset, work.setup.experiment.execution.xla].append(
+            {"assignment": described, "patch": patch}
+        )

@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,14 @@ class Code:
     def _read(self, path: Path) -> tuple[str, list[str]]:
         source = path.read_bytes()
         raw = hashlib.sha256(source).hexdigest()
-        if raw not in self._remembered:
-            tree = ast.parse(source, path.name)
-            digest = hashlib.sha256(ascii(_essence(tree)).encode()).hexdigest()
-            self._used[raw] = digest, sorted(set(_imports(tree)))
-        return self._used.setdefault(raw, self._remembered.get(raw, ("", [])))
+        self._used[raw] = self._remembered.get(raw) or _parse(source)
+        return self._used[raw]
+
+
+@cache
+def _parse(source: bytes) -> tuple[str, list[str]]:
+    tree = ast.parse(source)
+    return hashlib.sha256(ascii(_essence(tree)).encode()).hexdigest(), sorted(set(_imports(tree)))
 
 
 def _imports(tree: ast.AST) -> Iterator[str]:
