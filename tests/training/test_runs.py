@@ -202,7 +202,8 @@ def test_xla_computes_the_same(runs):
 @pytest.mark.parametrize(("name", "rounding"), [("float16", 2**-11), ("bfloat16", 2**-8)])
 def test_mixed_precision_rounds_as_its_type_does(runs, name, rounding):
     mixed, full = getattr(runs["tensorflow"], name), runs["tensorflow"].straight
-    errors = np.abs(np.divide(mixed.losses, full.losses) - 1)
+    # The first epoch, before an update that overflow skips can part the two runs.
+    errors = np.abs(np.divide(mixed.losses, full.losses) - 1)[:4]
     assert rounding / 50 < errors.max() < rounding * 50
     assert {value.dtype.name for value in mixed.weights.values()} == {"float32"}
 

@@ -175,8 +175,13 @@ def framework_key(framework: Framework) -> str:
     return key_of([_lock_key(file) for file in (*files, *ROOT.glob("docker/Dockerfile"))])
 
 
-@cache
 def _lock_key(path: Path) -> str:
+    return _key_of_lock_with(path, path.read_bytes() if path.is_file() else None)
+
+
+@cache
+def _key_of_lock_with(path: Path, content: bytes | None) -> str:
+    """`content` is only for the cache: a large study asks thousands of times."""
     return key_of(lock_lines(path))
 
 
