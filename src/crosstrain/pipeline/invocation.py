@@ -1,6 +1,7 @@
 """One invocation of Snakemake: plan while the Snakefile is parsed, and sum up at the end."""
 
 import atexit
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from crosstrain.pipeline.stamps import is_stamped
 from crosstrain.runtime.devices import choose_device
 from crosstrain.runtime.locks import take_lock
 from crosstrain.runtime.workers import refuse_unsupported
+from crosstrain.study.layout import Results
 from crosstrain.study.loading import load_study, naming
 from crosstrain.training.work import Training, Work
 
@@ -54,7 +56,7 @@ def _begin(workflow: Any) -> Plan:
         plan.keys.save()
         _withdraw_outdated(plan, options.fresh)
         remove(workspace.FAILURES)
-        atexit.register(_sum_up, workflow, plan)
+        atexit.register(_sum_up, workflow, plan, Path.cwd())
     else:
         _list_runs(plan)
     return plan
@@ -86,8 +88,12 @@ def _list_runs(plan: Plan) -> None:
         print(f"  {'train' if run.is_pending else 'done '}  {run.job.title}", file=sys.stderr)
 
 
-def _sum_up(workflow: Any, plan: Plan) -> None:
+def _sum_up(workflow: Any, plan: Plan, working_directory: Path) -> None:
     """At exit, since Snakemake calls no handler when there is nothing to do."""
+    # After --directory, Snakemake has gone back to where the user is, who needs a path from there.
+    elsewhere = Path.cwd() != working_directory
+    results = Results(working_directory / plan.results.folder) if elsewhere else plan.results
+    os.chdir(working_directory)
     failures = sorted(workspace.FAILURES.glob("*.txt"))
     for failure in failures[:5]:
         print("\n" + failure.read_text(encoding="utf-8"), file=sys.stderr)
@@ -97,4 +103,4 @@ def _sum_up(workflow: Any, plan: Plan) -> None:
     if executed and is_stamped(plan.report.job.stamp):
         from crosstrain.report.terminal import print_summary
 
-        print_summary(plan.results)
+        print_summary(results)
