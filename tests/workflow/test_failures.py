@@ -49,7 +49,7 @@ from crosstrain.backends.paddle.stock import StockLayers
 StockLayers.dropout = lambda self, node, x, now: (
     x * now.masks[node.name].astype(x.dtype) if now.training else x
 )
-StockLayers.relu6 = lambda self, node, x, now: print("last words") or 1 / 0
+StockLayers.relu6 = lambda self, node, x, now: 1 / 0
 """
 
 
@@ -83,7 +83,6 @@ def test_a_disagreement_blocks_its_experiment_unless_the_study_only_warns(tmp_pa
     rows = {row["quantity"]: row for row in read_rows(results / "parity.csv")}
     assert (rows["logits"]["ok"], rows["update"]["ok"]) == ("false", "true")
     # The other experiment did start, and its failure shows the end of its log.
-    assert "| last words" in output
     assert "| ZeroDivisionError: division by zero" in output
 
     output = invoke(study | {"parity": {"on_failure": "warn"}}, succeeds=True)

@@ -15,7 +15,10 @@ from tqdm import tqdm
 from crosstrain.training.progress import PROGRESS_PREFIX
 
 TAIL_LINES = 25
-_FOR_THE_TERMINAL = re.compile(r"warning: |epoch \d|resuming |building |waiting |parity |test acc")
+_FOR_THE_TERMINAL = re.compile(
+    r"warning: |epoch \d|resuming |building |waiting |parity |test acc"
+    r"|download|decoded |checked |read |TFDS |trying again"
+)
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
 
 
@@ -46,7 +49,8 @@ class JobLog(io.TextIOBase):
                 return
             self.tail.append(text)
             if self.path is None or _FOR_THE_TERMINAL.match(text):
-                tqdm.write(f"{self.title}: {text}", self._terminal)
+                # One write with its newline, or the lines of two jobs could run together.
+                tqdm.write(f"{self.title}: {text}\n", self._terminal, end="")
             if self.path:
                 with self.path.open("a", encoding="utf-8", errors="replace") as file:
                     file.write(text + "\n")
