@@ -2,17 +2,22 @@
 
 import json
 import os
+import subprocess
 import time
 from collections import defaultdict
-from contextlib import chdir, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stdout, suppress
 from unittest import mock
 
+import numpy as np
+import psutil
 from lab import Lab
-from support import REPOSITORY
+from support import REPOSITORY, TOOLS
 
+from crosstrain.pipeline.jobs import Job
 from crosstrain.runtime.environments import Environment
 from crosstrain.runtime.joblog import JobLog
 from crosstrain.runtime.workers import Allotment, run_work
+from crosstrain.study.document import read_document
 
 
 class TeamLab(Lab):
@@ -37,9 +42,66 @@ class TeamLab(Lab):
                 queue = self._teams.pop(next(iter(self._teams)))
                 described = [(w.model_dump(mode="json", exclude_none=True), p) for w, p in queue]
                 file.write_text(json.dumps(described))
-                run_work(queue[0][0], Allotment(1, log, time.time()))
+                run_work(queue[0][0], Allotment(4, log, time.time()))
         return log.path.read_text()
 
     def _add(self, work, patch=None):
         distribute = work.setup.experiment.distribute
         self._teams[work.framework.backend, distribute.model_dump_json()].append((work, patch))
+
+
+class JobLab(Lab):
+    """Makes each piece of work a job, for `crosstrain stage` to run as a rule would."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.jobs = []
+
+    def _add(self, work, patch=None):
+        Environment.bundled(work.framework.backend).build()
+        name = self.folder / f"job{len(self.jobs)}"
+        job = Job(duty=work, title="run", stamp=name / "k.key", results=name, study_file=name)
+        name.with_suffix(".json").write_text(job.model_dump_json(exclude_none=True))
+        self.jobs.append(name.with_suffix(".json"))
+
+    def command(self, job=-1):
+        file = self.jobs[job]
+        return [TOOLS / "crosstrain", "stage", file, "--threads=2", f"--log={file}.log"]
+
+    @contextmanager
+    def started(self, job=-1, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with psutil.Popen(self.command(job), cwd=self.folder, **pipes, **options) as process:
+            try:
+                yield process
+            finally:
+                with suppress(psutil.Error):
+                    for each in (*process.children(recursive=True), process):
+                        each.kill()
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return found
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def trace_setup(lab, trace, **changes):
+    study = read_document(trace / "study.yaml")
+    study["datasets"]["sample"]["npz"] = str(trace / "data.npz")
+    return lab.setup(study, weights=str(trace / "initial.safetensors"), **changes)
+
+
+def assert_same_training(outcome, losses, weights):
+    np.testing.assert_allclose(outcome.losses, losses, rtol=1e-5)
+    assert outcome.weights.keys() == weights.keys()
+    for name, value in outcome.weights.items():
+        np.testing.assert_allclose(value, weights[name], rtol=0, atol=5e-5, err_msg=name)

@@ -2,14 +2,11 @@
 
 import json
 
-import numpy as np
 import pytest
 from lab import FRAMEWORKS, PRESETS
 from safetensors.numpy import load_file
 from support import REPOSITORY, read_rows, tiny_study, write_npz
-from team_lab import TeamLab
-
-from crosstrain.study.document import read_document
+from team_lab import TeamLab, assert_same_training, trace_setup
 
 TRACES = sorted(path.parent for path in (REPOSITORY / "tests/reference").glob("*/study.yaml"))
 SIZES = (2, 3)
@@ -37,12 +34,6 @@ AWKWARD = tiny_study(
 TRAIN, TEST = 15, 2
 
 
-def trace_setup(lab, trace, **changes):
-    study = read_document(trace / "study.yaml")
-    study["datasets"]["sample"]["npz"] = str(trace / "data.npz")
-    return lab.setup(study, weights=str(trace / "initial.safetensors"), **changes)
-
-
 @pytest.fixture(
     scope="module",
     params=[pytest.param(f, marks=pytest.mark.xdist_group(f"team-{f}")) for f in FRAMEWORKS],
@@ -63,13 +54,6 @@ def outcomes(request, tmp_path_factory):
         found["relay"] = lab.train(setup, framework, checkpoints=relay, patch=stop)
     found["printed"] = lab.run()
     return found
-
-
-def assert_same_training(outcome, losses, weights):
-    np.testing.assert_allclose(outcome.losses, losses, rtol=1e-5)
-    assert outcome.weights.keys() == weights.keys()
-    for name, value in outcome.weights.items():
-        np.testing.assert_allclose(value, weights[name], rtol=0, atol=5e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("workers", SIZES)

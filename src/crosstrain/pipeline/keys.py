@@ -43,8 +43,11 @@ def stage_modules(stage: str, backend: str | None = None) -> tuple[str, ...]:
         "evaluate": "training.evaluation",
         "report": "report.aggregate",
     }[stage]
-    parts = ("backend", "settings") if backend else ()
-    return (entry, *(f"backends.{backend}.{part}" for part in parts))
+    parts: tuple[str, ...] = ("backend", "settings") if backend else ()
+    others: tuple[str, ...] = ()
+    if (stage, backend) == ("train", "tensorflow"):
+        parts, others = (*parts, "servers"), ("training.asynchronous",)
+    return (entry, *others, *(f"backends.{backend}.{part}" for part in parts))
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,6 @@ class Meeting:
     folder: Path
     size: int
 
-    @property
-    def assignment(self) -> Path:
-        return self.folder / "assignment.json"
-
     def post(self, kind: str, rank: int, text: str = "") -> None:
         write_atomically(self.folder / f"{kind}.{rank}", text, durable=False)
 

@@ -10,6 +10,7 @@ from crosstrain.backends import load_backend
 from crosstrain.backends.loopback import LOOPBACK
 from crosstrain.errors import CrosstrainError
 from crosstrain.runtime.meetings import Meeting
+from crosstrain.runtime.teams import uses_servers
 from crosstrain.training.loop import Stopped
 from crosstrain.training.work import Assignment
 
@@ -50,6 +51,7 @@ def _perform_in_team(assignment: Assignment, meeting: Meeting, rank: int, host: 
 
 
 def _perform(assignment: Assignment, rank: int) -> None:
-    module, function = assignment.work.entry.split(":")
+    entry = "asynchronous:train" if uses_servers(assignment.work) else assignment.work.entry
+    module, function = entry.split(":")
     perform = getattr(importlib.import_module(f"crosstrain.training.{module}"), function)
     perform(assignment.work, assignment, rank)

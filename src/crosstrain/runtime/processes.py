@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import psutil
 
+_LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 
@@ -53,10 +54,19 @@ class Processes:
             process.wait()
 
     def start(
-        self, rank: int, command: Sequence[str], variables: Mapping[str, str], lock: int | None
+        self,
+        rank: int,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        lock: int | None = None,
+        *,
+        is_launcher: bool = False,
     ) -> None:
+        """A launcher would kill its workers at a Ctrl-C, so it is kept from the terminal's."""
         process = subprocess.Popen(
             command,
+            start_new_session=is_launcher,
+            preexec_fn=(lambda: _signal_at_parents_end(signal.SIGTERM)) if is_launcher else None,
             env=variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -89,6 +99,9 @@ class Processes:
             for _ in range(self._events.qsize()):
                 yield self._events.get_nowait()
 
+    def started(self) -> bool:
+        return bool(self._started)
+
     def terminate(self) -> None:
         for process in self._started:
             process.terminate()
@@ -112,8 +125,9 @@ def end_with_parent(parent: int) -> None:
             time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    asked = sys.platform == "linux" and not ctypes.CDLL(None).prctl(
-        _PR_SET_PDEATHSIG, signal.SIGKILL.value
-    )
-    if not asked or os.getppid() != parent:
+    if not _signal_at_parents_end(signal.SIGKILL) or os.getppid() != parent:
         threading.Thread(target=watch, daemon=True).start()
+
+
+def _signal_at_parents_end(number: signal.Signals) -> bool:
+    return sys.platform == "linux" and not _LIBC.prctl(_PR_SET_PDEATHSIG, number.value)

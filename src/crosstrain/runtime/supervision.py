@@ -11,17 +11,28 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.runtime.joblog import TAIL_LINES, JobLog
 from crosstrain.runtime.meetings import Meeting
 from crosstrain.runtime.processes import Exit, Line, on_stop_signals
+from crosstrain.runtime.teams import Member
 from crosstrain.training.progress import PROGRESS_PREFIX
 
 ARRIVAL_S = 300.0
-"""From the first member's arrival to the last one's."""
+"""From the first member's start until the last one has loaded its framework."""
 # A failure makes the others fail too. This is long enough to hear of the one that came first.
 _AFTERMATH_S = 0.5
 _TICK_S = 0.25
 
 
+class Absent(Exception):
+    """A member is given up, though nothing says that it has ended."""
+
+    def __init__(self, rank: int, cause: str) -> None:
+        self.rank, self.cause = rank, cause
+
+
 class Launched(Protocol):
     def events(self, seconds: float) -> Iterable[Line | Exit]: ...
+
+    def started(self) -> bool:
+        """Whether any member has. Until then the team waits in a queue, and is not late."""
 
     def terminate(self) -> None:
         """Ask every member to save a checkpoint and end."""
@@ -42,29 +53,35 @@ class _Member:
 
 
 class Supervisor:
-    def __init__(self, names: Iterable[str], meeting: Meeting, log: JobLog) -> None:
-        self._members = [_Member(name) for name in names]
+    def __init__(self, members: Iterable[Member], meeting: Meeting, log: JobLog) -> None:
+        self._members = [_Member(member.name) for member in members]
         self._meeting, self._log = meeting, log
         self._exits: list[Exit] = []
-        self._first_arrival: float | None = None
+        self._started_at: float | None = None
         self._all_arrived = len(self._members) == 1
 
     def follow(self, launched: Launched) -> None:
         """Signals are passed on, since the workers save a checkpoint before they end."""
-        give_up = float("inf")
-        with on_stop_signals(launched.terminate):
-            while len(self._exits) < len(self._members) and time.monotonic() < give_up:
-                for event in launched.events(_TICK_S):
-                    if isinstance(event, Line):
-                        self._hear(event)
-                    else:
-                        self._exits.append(event)
-                if any(each.status for each in self._exits):
-                    give_up = min(give_up, time.monotonic() + _AFTERMATH_S)
-                elif not self._all_arrived:
-                    self._check_arrivals()
+        try:
+            with on_stop_signals(launched.terminate):
+                self._wait(launched)
+        except Absent as absence:
+            raise self._members[absence.rank].failure(absence.cause) from None
         if failures := [each for each in self._exits if each.status]:
             raise self._explain(min(failures, key=self._innocence))
+
+    def _wait(self, launched: Launched) -> None:
+        give_up = float("inf")
+        while len(self._exits) < len(self._members) and time.monotonic() < give_up:
+            for event in launched.events(_TICK_S):
+                if isinstance(event, Line):
+                    self._hear(event)
+                else:
+                    self._exits.append(event)
+            if any(each.status for each in self._exits):
+                give_up = min(give_up, time.monotonic() + _AFTERMATH_S)
+            elif not self._all_arrived and launched.started():
+                self._check_arrivals()
 
     def _hear(self, line: Line) -> None:
         member = self._members[line.rank]
@@ -79,12 +96,11 @@ class Supervisor:
 
     def _check_arrivals(self) -> None:
         arrived = self._meeting.posted("address")
-        missing = [member for rank, member in enumerate(self._members) if rank not in arrived]
+        missing = [rank for rank in range(len(self._members)) if rank not in arrived]
         self._all_arrived = not missing
-        if arrived and self._first_arrival is None:
-            self._first_arrival = time.monotonic()
-        if missing and self._first_arrival and time.monotonic() - self._first_arrival > ARRIVAL_S:
-            raise missing[0].failure(f"did not arrive within {ARRIVAL_S:.0f} s of the first")
+        self._started_at = self._started_at or time.monotonic()
+        if missing and time.monotonic() - self._started_at > ARRIVAL_S:
+            raise Absent(missing[0], f"did not arrive within {ARRIVAL_S:.0f} s")
 
     def _innocence(self, end: Exit) -> int:
         """Those that merely lose a peer raise an exception or abort, and are never killed."""

@@ -1,16 +1,30 @@
 """Which processes a piece of work takes."""
 
+from dataclasses import dataclass
 from typing import Literal
 
+from crosstrain.backends.roles import Roles
 from crosstrain.runtime.devices import visible_gpus
-from crosstrain.training.work import Work
+from crosstrain.training.work import Training, Work
 
 # Parity checks and exports are one process's work, whatever the experiment's `distribute` says.
 _SHARDED_STAGES = ("train", "evaluate", "predict")
 
 
+@dataclass(frozen=True)
+class Member:
+    name: str
+    worker: int | None = None
+    """Its number among the workers. None for one that takes no steps, and so has no GPU."""
+
+
 def _is_sharded(work: Work) -> bool:
     return getattr(work, "stage", None) in _SHARDED_STAGES
+
+
+def uses_servers(work: Work) -> bool:
+    strategy = work.setup.experiment.distribute.strategy
+    return isinstance(work, Training) and strategy == "parameter_server"
 
 
 def worker_count(work: Work) -> int:
@@ -26,11 +40,21 @@ def launcher_of(work: Work) -> Literal["local", "slurm", "spark"]:
     return work.setup.experiment.distribute.launcher if _is_sharded(work) else "local"
 
 
-def member_names(work: Work) -> tuple[str, ...]:
-    """One for each process, in order of rank."""
-    return tuple(f"worker {index}" for index in range(worker_count(work)))
+def members_of(work: Work) -> tuple[Member, ...]:
+    """In order of rank."""
+    workers = [Member(f"worker {index}", index) for index in range(worker_count(work))]
+    if not uses_servers(work):
+        return tuple(workers)
+    roles = Roles(len(workers), work.setup.experiment.distribute.servers or 1)
+    servers = [Member(f"server {index}") for index in range(roles.server_count)]
+    return (Member("coordinator"), Member("evaluator"), *workers, *servers)
+
+
+def local_workers(work: Work) -> int:
+    """Those on the machine that runs the job. Each takes a GPU, if the work is for GPUs."""
+    return worker_count(work) if launcher_of(work) == "local" else 1
 
 
 def local_processes(work: Work) -> int:
-    """Those that compute on the machine that runs the job."""
-    return worker_count(work) if launcher_of(work) == "local" else 1
+    """The job's threads and memory, in workers' shares. All that take no steps have one share."""
+    return local_workers(work) + (uses_servers(work) and launcher_of(work) == "local")

@@ -92,6 +92,8 @@ class Assignment(Record):
     """The processes of the team."""
     addresses: tuple[str, ...] = ()
     """One for each member, filled in when they have met."""
+    scratch: Path | None = None
+    """A folder that all members see, and that is removed when they have ended."""
 
     def team(self, rank: int) -> Team:
         return Team(rank, self.addresses)

@@ -21,6 +21,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--parent", type=int, help="end when this process does")
     parser.add_argument("--cores", type=int, nargs="*", help="run on these")
     parser.add_argument("--host", help="this machine's name, to its peers; default: loopback only")
+    parser.add_argument("--relay", action="store_true", help="start the worker for Slurm or Spark")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -31,6 +32,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.parent:
         end_with_parent(arguments.parent)
+    if arguments.relay:
+        from crosstrain.runtime.relays import relay
+
+        relay(arguments.assignment, arguments.rank)
+        return
     from crosstrain.runtime.membership import take_part
 
     status = take_part(arguments.assignment, arguments.rank, arguments.host)

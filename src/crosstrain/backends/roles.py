@@ -1,0 +1,30 @@
+"""Who is who in a run on parameter servers."""
+
+from dataclasses import dataclass
+
+from crosstrain.backends.protocol import Batch
+
+COORDINATOR, EVALUATOR = 0, 1
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Ranks go to the coordinator, the evaluator, the workers and the servers, in that order."""
+
+    worker_count: int
+    server_count: int
+
+    @property
+    def workers(self) -> range:
+        return range(EVALUATOR + 1, EVALUATOR + 1 + self.worker_count)
+
+    @property
+    def servers(self) -> range:
+        return range(self.workers.stop, self.workers.stop + self.server_count)
+
+
+@dataclass(frozen=True)
+class Order(Batch):
+    """Stands in for a step's batch on the coordinator. The worker that gets it reads the rows."""
+
+    step: int = 0

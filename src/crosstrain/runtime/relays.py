@@ -1,0 +1,148 @@
+"""What Slurm or Spark starts for each member: it runs the worker, and reports through the meeting.
+
+So a launcher has only to start one command on each machine, and need carry no log and no signal.
+"""
+
+import io
+import socket
+import threading
+import time
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.runtime.assignments import Commission, assign, worker_command, worker_variables
+from crosstrain.runtime.devices import Gpu
+from crosstrain.runtime.meetings import Meeting
+from crosstrain.runtime.processes import Line, Processes, on_stop_signals
+from crosstrain.runtime.teams import members_of
+from crosstrain.training.work import Assignment
+
+SILENCE_S = 60.0
+"""A relay and its supervisor each give the other up after this long without a sign of life."""
+TICK_S = 0.25
+_BEAT_S = 1.0
+
+
+class Pulse:
+    """Counts rather than times, since machines' clocks differ."""
+
+    def __init__(self, meeting: Meeting, kind: str, rank: int) -> None:
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._beat, args=(meeting, kind, rank), daemon=True)
+
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    def _beat(self, meeting: Meeting, kind: str, rank: int) -> None:
+        count = 0
+        while meeting.folder.exists():
+            with suppress(CrosstrainError, OSError):
+                meeting.post(kind, rank, str(count := count + 1))
+            if self._ended.wait(_BEAT_S):
+                return
+
+
+class Listener:
+    """Hears one kind of `Pulse`."""
+
+    def __init__(self, meeting: Meeting, kind: str) -> None:
+        self._meeting, self._kind = meeting, kind
+        self.heard: dict[int, tuple[str, float]] = {}
+
+    def silent(self) -> list[int]:
+        """Those that were heard once, but not lately."""
+        now = time.monotonic()
+        for rank, count in self._meeting.posted(self._kind).items():
+            if rank not in self.heard or self.heard[rank][0] != count:
+                self.heard[rank] = count, now
+        return [rank for rank, (_, when) in self.heard.items() if now - when > SILENCE_S]
+
+
+def log_file(meeting: Meeting, rank: int) -> Path:
+    return meeting.folder / f"log.{rank}"
+
+
+class _Log(io.TextIOBase):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def write(self, text: str) -> int:
+        # Closed each time, since NFS shows other machines only what has been.
+        with self._path.open("a", encoding="utf-8", errors="replace") as file:
+            return file.write(text)
+
+
+class _Dismissed(Exception):
+    pass
+
+
+def relay(file: Path, rank: int) -> None:
+    commission = Commission.model_validate_json(file.read_bytes())
+    meeting = Meeting(file.parent, len(members_of(commission.work)))
+    with (
+        suppress(_Dismissed),
+        Pulse(meeting, "alive", rank),
+        redirect_stdout(_Log(log_file(meeting, rank))),
+    ):
+        try:
+            status = _Relay(commission, meeting, rank).run()
+        except (CrosstrainError, OSError) as error:
+            print(f"error: on {socket.gethostname()}: {error}")
+            status = 1
+        meeting.post("exit", rank, str(status))
+
+
+class _Relay:
+    def __init__(self, commission: Commission, meeting: Meeting, rank: int) -> None:
+        self._commission, self._meeting, self._rank = commission, meeting, rank
+        self._supervisor = Listener(meeting, "supervisor")
+
+    def run(self) -> int:
+        assignment, gpu = self._settle()
+        command, host = worker_command(assignment, self._rank), socket.gethostname()
+        if not self._commission.on_one_machine:
+            command.append(f"--host={host}")
+        print(f"on {host}")
+        with Processes() as worker, on_stop_signals(worker.terminate):
+            worker.start(self._rank, command, worker_variables(assignment, gpu))
+            told_to_stop, due = False, 0.0
+            while True:
+                for event in worker.events(TICK_S):
+                    if not isinstance(event, Line):
+                        return event.status
+                    print(event.text + "\n", end="")
+                if time.monotonic() > due:
+                    due = time.monotonic() + TICK_S
+                    self._check_supervisor()
+                    if not told_to_stop and (told_to_stop := bool(self._meeting.posted("stop"))):
+                        worker.terminate()
+
+    def _settle(self) -> tuple[Assignment, Gpu | None]:
+        """The first worker's machine is the run's, so a coordinator records that one's."""
+        members = members_of(self._commission.work)
+        first = next(rank for rank, member in enumerate(members) if member.worker == 0)
+        own, gpus = None, tuple[Gpu, ...]()
+        if members[self._rank].worker is not None:
+            own, gpus = assign(self._commission, 1, time.time(), self._meeting.folder)
+        if own and self._rank == first:
+            self._meeting.post("first", first, own.model_dump_json(exclude_none=True))
+        while not (posted := self._meeting.posted("first")):
+            self._check_supervisor()
+            time.sleep(TICK_S)
+        theirs = Assignment.model_validate_json(posted[first])
+        if own and own.placement.device != theirs.placement.device:
+            raise CrosstrainError(
+                f"{own.work.setup.place}.execution.device: auto means {own.placement.device} "
+                f"here, but {theirs.placement.device} for worker 0; set it to cpu or gpu"
+            )
+        return own or theirs, gpus[0] if gpus else None
+
+    def _check_supervisor(self) -> None:
+        gone = self._supervisor.silent() or not self._meeting.folder.exists()
+        if gone or self._meeting.posted("end"):
+            raise _Dismissed

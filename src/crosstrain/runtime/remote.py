@@ -1,0 +1,125 @@
+"""The supervisor's side of a team that Slurm or Spark starts."""
+
+import os
+import shlex
+import shutil
+import sys
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from crosstrain.bundle import ENTRY
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import write_atomically
+from crosstrain.runtime import relays
+from crosstrain.runtime.assignments import Commission
+from crosstrain.runtime.joblog import TAIL_LINES, JobLog
+from crosstrain.runtime.meetings import Meeting
+from crosstrain.runtime.processes import Exit, Line, Processes
+from crosstrain.runtime.supervision import Absent, Supervisor, describe_exit
+from crosstrain.runtime.teams import members_of
+
+# In the working directory, which every machine must see in any case.
+MEETINGS = Path(".crosstrain/meetings")
+COMMAND_VARIABLE = "CROSSTRAIN_MEMBER_COMMAND"
+"""Set by a rule whose workers run in a container: how to start crosstrain inside it."""
+_WINDING_UP_S = 20.0
+# A launcher can end before a shared file system shows the last thing that its relays wrote.
+_LAST_WORDS_S = 2.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    command: Callable[[list[str]], list[str]]
+    """Runs the given command once for each member, with `--rank=N` added."""
+    threads: int
+    variables: dict[str, str] = field(default_factory=dict)
+    on_one_machine: bool = False
+
+
+def run_remotely(launch: Launch, commission: Commission, log: JobLog, lock: int | None) -> None:
+    members = members_of(commission.work)
+    meeting = Meeting((MEETINGS / uuid.uuid4().hex[:12]).absolute(), len(members))
+    file = meeting.folder / "commission.json"
+    start = shlex.split(os.environ.get(COMMAND_VARIABLE, "")) or [sys.executable, "-P", str(ENTRY)]
+    try:
+        write_atomically(file, commission.model_dump_json(exclude_none=True))
+        with relays.Pulse(meeting, "supervisor", 0), Processes() as launcher:
+            command = launch.command([*start, "worker", str(file), "--relay"])
+            launcher.start(0, command, os.environ | launch.variables, lock, is_launcher=True)
+            team = _RemoteTeam(launch.name, launcher, meeting, log)
+            try:
+                Supervisor(members, meeting, log).follow(team)
+            finally:
+                team.dismiss()
+    finally:
+        shutil.rmtree(meeting.folder, ignore_errors=True)
+
+
+class _RemoteTeam:
+    def __init__(self, name: str, launcher: Processes, meeting: Meeting, log: JobLog) -> None:
+        self._name, self._launcher, self._meeting, self._log = name, launcher, meeting, log
+        self._pulses = relays.Listener(meeting, "alive")
+        self._read = [0] * meeting.size
+        self._ended: set[int] = set()
+        self._said: deque[str] = deque(maxlen=TAIL_LINES)
+        self._launcher_end: tuple[int, float] | None = None
+
+    def events(self, seconds: float) -> Iterator[Line | Exit]:
+        self._hear_launcher(seconds)
+        # Exits first, so that the lines read next are all that those members wrote.
+        exits = {r: s for r, s in self._meeting.posted("exit").items() if r not in self._ended}
+        for rank in range(self._meeting.size):
+            yield from self._new_lines(rank)
+        self._ended |= exits.keys()
+        yield from (Exit(rank, int(status)) for rank, status in exits.items())
+        if lost := [rank for rank in self._pulses.silent() if rank not in self._ended]:
+            raise Absent(lost[0], f"has given no sign of life for {relays.SILENCE_S:.0f} s")
+        if self._launcher_end and len(self._ended) < self._meeting.size:
+            status, when = self._launcher_end
+            if time.monotonic() - when > _LAST_WORDS_S:
+                said = "".join(f"\n  | {line}" for line in self._said)
+                how = describe_exit(status) if status else "ended"
+                raise CrosstrainError(f"{self._name} {how} before its workers were done:{said}")
+
+    def started(self) -> bool:
+        return bool(self._pulses.heard)
+
+    def terminate(self) -> None:
+        self._meeting.post("stop", 0)
+        if not self.started():
+            self._launcher.terminate()
+
+    def dismiss(self) -> None:
+        """Let the launcher give back what it holds. If it will not, it is killed."""
+        self._meeting.post("end", 0)
+        for _ in range(2):
+            deadline = time.monotonic() + _WINDING_UP_S
+            while self._launcher_end is None and time.monotonic() < deadline:
+                self._hear_launcher(relays.TICK_S)
+            self._launcher.terminate()
+
+    def _hear_launcher(self, seconds: float) -> None:
+        for event in self._launcher.events(seconds):
+            if isinstance(event, Exit):
+                self._launcher_end = event.status, time.monotonic()
+            else:
+                self._log.line(f"[{self._name}] {event.text}")
+                # The frames of a Java stack trace would push its cause out.
+                if not event.text.startswith("\t"):
+                    self._said.append(event.text)
+
+    def _new_lines(self, rank: int) -> Iterator[Line]:
+        try:
+            with relays.log_file(self._meeting, rank).open("rb") as file:
+                file.seek(self._read[rank])
+                whole, newline, _ = file.read().rpartition(b"\n")
+        except FileNotFoundError:
+            return
+        if newline:
+            self._read[rank] += len(whole) + 1
+            yield from (Line(rank, text) for text in whole.decode(errors="replace").split("\n"))

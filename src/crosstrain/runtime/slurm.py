@@ -1,0 +1,36 @@
+"""`launcher: slurm`: one task for each member, as a step of the job that this process is in."""
+
+import os
+import shutil
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.runtime.remote import Launch
+from crosstrain.runtime.teams import members_of
+from crosstrain.study.schema import Setup
+from crosstrain.training.work import Work
+
+# A container is shown neither its task's number nor the GPUs that Slurm gave it on this node.
+_TASK = (
+    'if [ "${CUDA_VISIBLE_DEVICES+set}" ]; then '
+    'export APPTAINERENV_CUDA_VISIBLE_DEVICES="$CUDA_VISIBLE_DEVICES"; fi; '
+    'exec "$@" --rank="$SLURM_PROCID"'
+)
+
+
+def require_allocation(setup: Setup) -> None:
+    if not (os.environ.get("SLURM_JOB_ID") and shutil.which("srun")):
+        raise CrosstrainError(
+            f"{setup.place}.distribute.launcher: slurm, but this is no Slurm job; run the study "
+            "with `--profile slurm`, or inside `salloc` or `sbatch`"
+        )
+
+
+def launch(work: Work, granted: int) -> Launch:
+    require_allocation(work.setup)
+    of_task = int(os.environ.get("SLURM_CPUS_PER_TASK", granted))
+    threads = min(work.setup.experiment.execution.threads or of_task, of_task)
+    tasks = len(members_of(work))
+    nodes = min(tasks, int(os.environ.get("SLURM_JOB_NUM_NODES", 1)))
+    options = [f"--ntasks={tasks}", f"--nodes={nodes}", f"--cpus-per-task={threads}"]
+    options += ["--kill-on-bad-exit", "--label", "--mpi=none", "--export=ALL"]
+    return Launch("srun", lambda each: ["srun", *options, "sh", "-c", _TASK, "sh", *each], threads)
