@@ -11,11 +11,15 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import psutil
+
 from crosstrain.study.layout import RunFiles
 from crosstrain.study.records import RunRecord
 from crosstrain.training.trackers import READY, Tracker, Watch
 
 INTERVAL_S = 1.0
+NICENESS = 10
+"""About a tenth of a busy core, which is enough to keep up."""
 Row = dict[str, str]
 
 
@@ -62,7 +66,7 @@ def follow(watch: Watch) -> None:
     threading.Thread(target=_await_the_end, args=(ended, watch.patience_s), daemon=True).start()
     tracker: Tracker = importlib.import_module(f"{__package__}.{watch.tracker}").Tracker(watch)
     print(READY, flush=True)
-    os.nice(19)
+    _yield_to_the_run()
     files, is_last_pass = RunFiles(watch.run), False
     with closing(GrowingTable(files.steps)) as steps, closing(GrowingTable(files.epochs)) as epochs:
         while not is_last_pass:
@@ -73,6 +77,15 @@ def follow(watch: Watch) -> None:
                 tracker.log(int(row["step"]), _of_epoch(row))
             tracker.flush()
     tracker.finish(_outcome(files))
+
+
+def _yield_to_the_run() -> None:
+    # On Linux each thread has a priority of its own, and W&B's client has started a process.
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(OSError, psutil.Error):
+            threads = process.threads() if sys.platform == "linux" else []
+            for number in (process.pid, *(thread.id for thread in threads)):
+                os.setpriority(os.PRIO_PROCESS, number, NICENESS)
 
 
 def _await_the_end(ended: threading.Event, patience_s: float) -> None:
