@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -62,15 +63,22 @@ def registry(containers, tmp_path_factory):
     """As `containers`, with a real registry on loopback."""
     folder, address = tmp_path_factory.mktemp("registry"), f"127.0.0.1:{free_port()}"
     (folder / "config.yml").write_text(
-        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {KEPT}/registry}}}}\n"
+        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}/data}}}}\n"
         f"http: {{addr: '{address}'}}\n"
     )
     (folder / "registries.conf").write_text(
         f'[[registry]]\nlocation = "{address}"\ninsecure = true\n'
     )
+    # Compressing the layers would take most of the test's time.
+    (folder / "buildah").write_text(
+        '#!/bin/sh\nif [ "$1" = push ]; then shift; set -- push --compression-level=0 "$@"; fi\n'
+        f'exec {shutil.which("buildah")} "$@"\n'
+    )
+    (folder / "buildah").chmod(0o755)
     with running(["docker-registry", "serve", folder / "config.yml"], folder / "log"):
         wait_for(lambda: "listening on" in (folder / "log").read_text(), "the registry")
         yield containers | {
+            "PATH": f"{folder}:{containers['PATH']}",
             "CROSSTRAIN_REGISTRY": f"{address}/lab",
             "CONTAINERS_REGISTRIES_CONF": str(folder / "registries.conf"),
             "APPTAINER_NOHTTPS": "1",

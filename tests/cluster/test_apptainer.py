@@ -61,3 +61,14 @@ def test_an_image_has_no_root_user_source_or_secret(tmp_path, containers):
     command = ["apptainer", "--silent", "exec", "--containall", sif_of("paddle", containers)]
     variables = containers | {"APPTAINER_NO_PRIVS": "1"}
     assert run([*command, "sh", "-c", listing], cwd=tmp_path, env=variables).stdout == ""
+
+
+def test_with_a_registry_an_image_is_pulled_by_its_digest(tmp_path, registry):
+    pushed = crosstrain("images", "--push", "paddle", cwd=tmp_path, env=registry, timeout=3000)
+    reference = pushed.stdout.splitlines()[-1]
+    assert "@sha256:" in reference
+    elsewhere = registry | {"CROSSTRAIN_CACHE": str(tmp_path / "cache")}
+    said = crosstrain("images", "--sif", "paddle", cwd=tmp_path, env=elsewhere, timeout=3000).stdout
+    assert f"pulling {reference}" in said
+    start = ["apptainer", "exec", "--cleanenv", "--no-privs", said.splitlines()[-1]]
+    run([*start, "python", "-c", "import paddle"], cwd=tmp_path, env=registry)

@@ -82,7 +82,7 @@ def test_each_job_is_accepted_with_its_image_and_resources(tmp_path, registry, k
     write_npz(tmp_path / "data.npz")
 
     images, sifs = {}, {}
-    for name in ("workflow", "paddle"):
+    for name in ("paddle", "workflow"):
         how = {"cwd": tmp_path, "env": registry, "timeout": 3000}
         images[name] = crosstrain("images", "--push", name, **how).stdout.splitlines()[-1]
         sifs[images[name]] = crosstrain("images", "--sif", name, **how).stdout.splitlines()[-1]
