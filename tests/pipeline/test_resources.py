@@ -53,6 +53,14 @@ def test_an_experiments_resources_beat_the_sites_and_leave_the_others_alone(tmp_
     assert "gpu" not in jobs["report"] | jobs["train oncpu"]
 
 
+def test_a_study_can_be_previewed_for_kubernetes_without_a_cluster(tmp_path):
+    write(tmp_path, big={"device": "gpu"})
+    jobs, environments = planned(tmp_path, "--profile", REPOSITORY / "profiles" / "kubernetes")
+    assert (jobs["train big"]["gpu"], jobs["train big"]["gpu_manufacturer"]) == ("1", "nvidia")
+    assert "gpu" not in jobs["train base"]
+    assert environments == set()
+
+
 @pytest.mark.parametrize(
     ("execution", "options", "says"),
     [

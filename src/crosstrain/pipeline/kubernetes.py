@@ -6,25 +6,25 @@ installs packages in each pod. It still builds, submits and watches the jobs.
 
 import os
 import shlex
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.pipeline.site import Site
+from crosstrain.pipeline.site import Site, snakemake_arguments
 from crosstrain.runtime.images import PINS, Image, registry
 
 
 def prepare(images: Iterable[Image], paths: Iterable[Path], site: Site) -> None:
-    from snakemake.cli import ExecutorPluginRegistry, parse_args
+    from snakemake.cli import ExecutorPluginRegistry
 
     if site.uses_apptainer:
         raise CrosstrainError("a pod is a container already: leave Apptainer out on Kubernetes")
     plugin = ExecutorPluginRegistry().get_plugin("kubernetes")
-    settings: Any = plugin.get_settings(parse_args(sys.argv[1:])[1])
-    _refuse_unshared(paths, [volume.path for volume in settings.persistent_volumes])
-    _refuse_unpinned(images)
+    if not (arguments := snakemake_arguments()).dryrun:
+        volumes = plugin.get_settings(arguments).persistent_volumes
+        _refuse_unshared(paths, [volume.path for volume in volumes])
+        _refuse_unpinned(images)
     plugin.common_settings.implies_no_shared_fs = False
     plugin.executor = _in_own_images(plugin.executor)
 

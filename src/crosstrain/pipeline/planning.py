@@ -153,8 +153,13 @@ class Plan:
             return []
         if self.site.uses_apptainer:
             return [self._plan_environment(environment or self._workflow)]
-        in_pod = self.site.uses_pods and not isinstance(duty, Downloading)
-        return [self._plan_environment(environment)] if environment and not in_pod else []
+        if environment is None or (self.site.uses_pods and not isinstance(duty, Downloading)):
+            return []
+        wanted = [environment]
+        # A local job builds this for itself, but a compute node may have no network.
+        if isinstance(duty, Training) and duty.tracking and not self.site.is_local:
+            wanted.append(Environment.bundled("tracking"))
+        return [self._plan_environment(each) for each in wanted]
 
     def _plan_environment(self, environment: Environment) -> Task:
         if environment not in self._environments:

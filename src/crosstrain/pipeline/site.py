@@ -1,6 +1,8 @@
 """Where and how Snakemake was told to run the jobs. None of this reaches a key."""
 
+import io
 import sys
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,15 @@ from crosstrain.runtime.devices import visible_gpus
 from crosstrain.study.schema import Setup
 
 _GPU_REQUESTS = ("gpu", "gpu_model")
+
+
+def snakemake_arguments() -> Any:
+    """Snakemake tells a Snakefile its executor only after parsing, so ask its argument parser."""
+    from snakemake.cli import parse_args
+
+    # It would announce its profiles again.
+    with redirect_stderr(io.StringIO()):
+        return parse_args(sys.argv[1:])[1]
 
 
 @dataclass(frozen=True)
@@ -21,10 +32,7 @@ class Site:
 
     @classmethod
     def of(cls, workflow: Any) -> "Site":
-        # Snakemake tells a Snakefile its executor only after parsing, so ask its argument parser.
-        from snakemake.cli import parse_args
-
-        named = parse_args(sys.argv[1:])[1].executor if workflow.is_main_process else None
+        named = snakemake_arguments().executor if workflow.is_main_process else None
         executor = "local" if named in (None, "dryrun", "touch") else str(named)
         methods = {method.name for method in workflow.deployment_settings.deployment_method}
         defaults = workflow.resource_settings.default_resources or {}

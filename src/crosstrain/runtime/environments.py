@@ -23,6 +23,7 @@ __all__ = ["Environment", "lock_lines"]
 # Set by docker/Dockerfile.
 _IMAGE_LOCK = "CROSSTRAIN_IMAGE_LOCK"
 _IMAGE_FOLDER = Path("/opt/environment")
+_JOB_IMPORTS = "import filelock, numpy, psutil, safetensors; from pydantic import model_validator"
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,18 @@ class Environment:
         self._uv("pip", "sync", *into, "--require-hashes", hashed)
         if self.requirements.unhashed:
             self._uv("pip", "install", *into, "--requirement", unhashed)
-        if self.lock != lock_file(self.name) and not self.requirements.unhashed:
-            # A user's pins may not suit the packages that were added to them, or one another.
-            self._uv("pip", "check", "--python", self.python)
+        if self.lock != lock_file(self.name):
+            self._check_imports()
+
+    def _check_imports(self) -> None:
+        """A user's pins may not suit the packages that were added to them."""
+        command = [str(self.python), "-I", "-c", _JOB_IMPORTS]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            cause = done.stderr.strip().rpartition("\n")[2]
+            raise CrosstrainError(
+                f"{self.lock}: crosstrain's own packages do not work beside its pins ({cause}). "
+                f"Resolve it again together with {lock_file('job').with_suffix('.in')}."
+            )
 
     def _uv(self, *arguments: str | Path) -> None:
         from uv import find_uv_bin
