@@ -82,6 +82,13 @@ def test_scoring_on_training_images_draws_a_warning(study, tmp_path, capsys, sou
     assert ("training images" in capsys.readouterr().out) == warns
 
 
+def test_a_tfds_set_that_cannot_be_fetched_is_a_clear_error(study, tmp_path, monkeypatch, capsys):
+    (tmp_path / "cache").touch()
+    monkeypatch.setenv("CROSSTRAIN_CACHE", str(tmp_path / "cache"))
+    assert main(["evaluate", str(study / RUN), "--data", "{tfds: mnist}"]) == 1
+    assert f"error: {tmp_path / 'cache/envs'}" in capsys.readouterr().err
+
+
 def test_a_class_that_the_model_never_saw_is_named(study, tmp_path, capsys):
     write_photos(tmp_path, (2, 2), seed=0, classes=("猫", "dog"))
     assert main(["evaluate", str(study / RUN), "--data", str(tmp_path)]) == 1

@@ -43,10 +43,11 @@ def own_data(model: TrainedModel, scratch: Path) -> Path:
 def other_data(model: TrainedModel, source: str, scratch: Path) -> Path:
     """`source` is a path, or a dataset as a study would write it."""
     dataset, trained_on = parse_dataset(source), model.setup.dataset
-    if "fit" not in dataset.model_fields_set:
-        dataset = dataset.model_copy(update={"fit": trained_on.fit})
     with naming("--data"):
         _fetch(dataset, scratch)
+        if "fit" not in dataset.model_fields_set:
+            # Only now: a study could not give it without a size, which here is the manifest's.
+            dataset = dataset.model_copy(update={"fit": trained_on.fit})
         manifest = prepare(dataset, scratch / "data", like=model.manifest)
     if _may_hold_training_images(model, dataset, manifest):
         print(
