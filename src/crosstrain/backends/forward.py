@@ -22,13 +22,16 @@ class Pass:
     outputs: dict[str, Value] | None = None
     """Collects each layer's output, when parity asks."""
 
+    def record(self, node: Node, output: Value) -> None:
+        if self.outputs is not None and not isinstance(node, nodes.Bias):
+            self.outputs[node.name] = output
+
 
 class Forward(ABC):
     def forward(self, layers: tuple[Node, ...], x: Value, now: Pass) -> Value:
         for node in layers:
             x = getattr(self, node.kind)(node, x, now)
-            if now.outputs is not None and not isinstance(node, nodes.Bias):
-                now.outputs[node.name] = x
+            now.record(node, x)
         return x
 
     def residual(self, node: nodes.Residual, x: Value, now: Pass) -> Value:

@@ -11,7 +11,7 @@ import numpy as np
 
 from crosstrain.backends.support import Device
 from crosstrain.model.graph import Graph
-from crosstrain.model.nodes import BatchNorm, Node, walk
+from crosstrain.model.nodes import Node
 from crosstrain.model.rewrites import pool_first
 from crosstrain.model.weights import Tensors
 from crosstrain.study.experiments import Precision, Preset
@@ -55,10 +55,6 @@ class Blueprint:
     def nodes(self) -> tuple[Node, ...]:
         """The same in every backend, so that parity can compare layer by layer."""
         return pool_first(self.graph.nodes) if self.preset == "tuned" else self.graph.nodes
-
-    @property
-    def uses_batch_statistics(self) -> bool:
-        return any(isinstance(n, BatchNorm) and not n.frozen for n in walk(self.graph.nodes))
 
 
 @dataclass(frozen=True)

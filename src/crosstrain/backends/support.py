@@ -12,6 +12,8 @@ KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TRIM_THRESHOLD_": str(2**32),
     "MALLOC_TOP_PAD_": str(2**24),
+    # A thread's own arena would hand them back all the same.
+    "MALLOC_ARENA_MAX": "1",
 }
 
 

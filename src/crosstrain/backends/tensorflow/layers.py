@@ -26,6 +26,11 @@ class Layers(Forward):
         value = native.reshape(native_shape(self.blueprint.graph.tensors[name].shape))
         return value.transpose(3, 2, 0, 1) if value.ndim == 4 else value.T
 
+    def forward_parts(
+        self, layers: tuple[nodes.Node, ...], parts: list[Value], nows: list[Pass]
+    ) -> list[Value]:
+        return [self.forward(layers, x, now) for x, now in zip(parts, nows, strict=True)]
+
     def dropout(self, node: nodes.Dropout, x: Value, now: Pass) -> Value:
         if not (now.training and node.rate):
             return x

@@ -8,11 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from crosstrain.backends.forward import Pass, Value
-from crosstrain.backends.protocol import Batch, Blueprint, Observation, State, StepResult, Update
+from crosstrain.backends.protocol import Batch, Blueprint, Observation, State, StepResult, Update, odd_runs
 from crosstrain.backends.tensorflow.optimizers import Optimizers
 from crosstrain.backends.tensorflow.peers import Peers
 from crosstrain.backends.tensorflow.stock import StockLayers
 from crosstrain.backends.tensorflow.tuned import TunedLayers
+from crosstrain.backends.windows import DESCRIPTIONS
+from crosstrain.model.nodes import Conv, walk
 from crosstrain.model.weights import Tensors
 
 Feed = tuple[Value, Value, Value, dict[str, Value], Value]
@@ -22,7 +24,7 @@ Feed = tuple[Value, Value, Value, dict[str, Value], Value]
 def parallel_parts(blueprint: Blueprint) -> int:
     """Parts of a batch on a thread each beat kernels that spread themselves over all threads."""
     splits = blueprint.preset == "tuned" and blueprint.device == "cpu" and not blueprint.xla
-    return blueprint.threads if splits and not blueprint.uses_batch_statistics else 1
+    return blueprint.threads if splits else 1
 
 
 class Network:
@@ -37,10 +39,13 @@ class Network:
 
     @property
     def tuning(self) -> tuple[str, ...]:
-        if self.blueprint.preset == "stock":
+        if not isinstance(self.layers, TunedLayers):
             return ()
+        convolutions = (node for node in walk(self.blueprint.nodes) if isinstance(node, Conv))
+        methods = {self.layers.method(node) for node in convolutions}
+        kinds = (text for method, text in DESCRIPTIONS.items() if method in methods)
         split = [f"batch split in {self.parts} parallel parts"] if self.parts > 1 else []
-        return ("TensorFlow operations without Keras layers", *split)
+        return ("TensorFlow operations without Keras layers", *kinds, *split)
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
         coefficients = self.optimizers.coefficients(update).astype(self.blueprint.dtype)
@@ -74,7 +79,7 @@ class Network:
         if len(inputs) < self.parts:
             # Every part needs a row, and the spare ones cost no time on otherwise idle threads.
             return self.predict(np.resize(inputs, (self.parts, *inputs.shape[1:])))[: len(inputs)]
-        return self._predict(np.array_split(inputs, self.parts)).numpy()
+        return self._predict([inputs[run] for run in odd_runs(len(inputs), self.parts)]).numpy()
 
     def read_state(self) -> State:
         def read(variables: dict[str, tf.Variable]) -> Tensors:
@@ -91,21 +96,28 @@ class Network:
             variables[name].assign(self.layers.to_native(State.tensor_of(name), value))
 
     def logits(self, inputs: Value, now: Pass) -> Value:
-        x = tf.cast(inputs, self.blueprint.compute_dtype)
-        return tf.cast(self.layers.forward(self.blueprint.nodes, x, now), self.blueprint.dtype)
+        return self._logits([inputs], [now])[0]
+
+    def _logits(self, parts: list[Value], nows: list[Pass]) -> list[Value]:
+        parts = [tf.cast(x, self.blueprint.compute_dtype) for x in parts]
+        parts = self.layers.forward_parts(self.blueprint.nodes, parts, nows)
+        return [tf.cast(x, self.blueprint.dtype) for x in parts]
 
     def gradients(
         self, feeds: list[Feed], loss_scale: Value, outputs: list[dict[str, Value]] | None = None
     ) -> tuple[Value, list[Value]]:
         """This worker's cross-entropy and count of correct answers, and the former's gradients."""
         trainable = [self.layers.variables[name] for name in self.blueprint.graph.trainable]
+        nows = [
+            Pass(True, masks, counts[0], counts[1], outputs[part] if outputs else None)
+            for part, (*_, masks, counts) in enumerate(feeds)
+        ]
         losses, correct = [], []
         # Watching only these keeps the backward pass out of the frozen layers below them.
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(trainable)
-            for part, (inputs, labels, targets, masks, counts) in enumerate(feeds):
-                now = Pass(True, masks, counts[0], counts[1], outputs[part] if outputs else None)
-                logits = self.logits(inputs, now)
+            answers = self._logits([inputs for inputs, *_ in feeds], nows)
+            for logits, (_, labels, targets, *_) in zip(answers, feeds, strict=True):
                 losses.append(-tf.reduce_sum(targets * tf.nn.log_softmax(logits)))
                 correct.append(tf.reduce_sum(tf.cast(tf.argmax(logits, 1) == labels, logits.dtype)))
             loss = tf.add_n(losses)
@@ -141,7 +153,7 @@ class Network:
         return tf.concat([figures, [tf.cast(~finite, figures.dtype)]], 0)
 
     def feeds(self, batch: Batch) -> list[Feed]:
-        shares = [batch.share(part, self.parts) for part in range(self.parts)]
+        shares = [batch.rows(run) for run in odd_runs(len(batch.labels), self.parts)]
         dtype = self.blueprint.dtype
         return [
             (s.inputs, s.labels, s.targets, s.masks, np.array([s.total, s.present], dtype))
@@ -186,6 +198,6 @@ class Network:
     @cached_property
     def _predict(self) -> Any:
         def predict(parts: list[Value]) -> Value:
-            return tf.concat([self.logits(part, Pass()) for part in parts], 0)
+            return tf.concat(self._logits(parts, [Pass()] * len(parts)), 0)
 
         return self._compile(predict, [self._rows(self.blueprint.graph.takes)] * self.parts)

@@ -1,7 +1,12 @@
 """The `tuned` preset: TensorFlow's operations with no Keras layer around them."""
 
+from dataclasses import replace
+
 import tensorflow as tf
 
+from crosstrain.backends import windows
+from crosstrain.backends.tensorflow.batch_norm import normalise
+from crosstrain.backends.tensorflow.convolutions import by_fourier, by_taps
 from crosstrain.backends.forward import Pass, Value
 from crosstrain.backends.protocol import Blueprint
 from crosstrain.backends.tensorflow.layers import (
@@ -20,6 +25,8 @@ from crosstrain.model import nodes
 class TunedLayers(Layers):
     def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
         super().__init__(blueprint, peers)
+        full_precision = blueprint.compute_dtype == blueprint.dtype
+        self._on_onednn = blueprint.device == "cpu" and full_precision and not blueprint.xla
         self.variables = {
             name: tf.Variable(
                 tf.zeros(native_shape(tensor.shape), blueprint.dtype), trainable=tensor.is_trainable
@@ -30,7 +37,47 @@ class TunedLayers(Layers):
     def _read(self, node: nodes.Node, role: str) -> Value:
         return tf.cast(self.variables[f"{node.name}.{role}"], self.blueprint.compute_dtype)
 
+    def method(self, node: nodes.Conv) -> str:
+        return windows.method(node) if self._on_onednn else "direct"
+
+    def forward_parts(
+        self, layers: tuple[nodes.Node, ...], parts: list[Value], nows: list[Pass]
+    ) -> list[Value]:
+        """A layer at a time, so that the parts can share its work and its statistics."""
+        for node in layers:
+            parts = self._layer(node, parts, nows)
+            for x, now in zip(parts, nows, strict=True):
+                now.record(node, x)
+        return parts
+
+    def _layer(self, node: nodes.Node, parts: list[Value], nows: list[Pass]) -> list[Value]:
+        match node:
+            case nodes.Residual():
+                branches = (self.forward_parts(b, parts, nows) for b in (node.layers, node.shortcut))
+                return [main + beside for main, beside in zip(*branches, strict=True)]
+            case nodes.BatchNorm() if nows[0].training and not node.frozen:
+                return self._batch_norm_in_training(node, parts, nows)
+            case nodes.Conv() if (method := self.method(node)) != "direct":
+                prepare = by_fourier if method == "fourier" else by_taps
+                parts = list(map(prepare(node, self._read(node, "weight")), parts))
+                return [self.bias(node, x, nows[0]) for x in parts] if node.bias else parts
+        layer = getattr(self, node.kind)
+        return [layer(node, x, now) for x, now in zip(parts, nows, strict=True)]
+
+    def _batch_norm_in_training(
+        self, node: nodes.BatchNorm, parts: list[Value], nows: list[Pass]
+    ) -> list[Value]:
+        weight, bias, *stored = (self.variables[f"{node.name}.{role}"] for role in node.tensors)
+        wide = [tf.cast(x, self.blueprint.dtype) for x in parts]
+        wide, *seen = normalise(node, tf.identity(weight), tf.identity(bias), wide, nows, self.peers)
+        for kept, new in zip(stored, seen, strict=True):
+            kept.assign(node.momentum * kept + (1 - node.momentum) * new)
+        return [tf.cast(x, self.blueprint.compute_dtype) for x in wide]
+
     def conv(self, node: nodes.Conv, x: Value, now: Pass) -> Value:
+        if self._on_onednn:
+            # Left to pad for itself, oneDNN is up to twenty times slower on thin or tiny maps.
+            node = replace(node, same=False)
         kernel, strides = self._read(node, "weight"), [1, *[conv_stride(node)] * 2, 1]
         x, padding = conv_input(node, x), padding_mode(node)
         if node.is_depthwise:

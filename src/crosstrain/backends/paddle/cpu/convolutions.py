@@ -10,7 +10,6 @@ from paddle import _C_ops as ops
 from crosstrain.backends import fourier
 from crosstrain.backends.forward import Value
 from crosstrain.backends.paddle.cpu.kernels import (
-    NOWHERE,
     Picker,
     filled,
     product,
@@ -18,27 +17,14 @@ from crosstrain.backends.paddle.cpu.kernels import (
     shaped,
     tensor,
 )
+from crosstrain.backends.windows import DESCRIPTIONS, NOWHERE, method, sources
 from crosstrain.model.nodes import Conv
 
 Gradients = Callable[[Value], tuple[Value, Value]]
 """From the output's gradient to the input's and the kernel's, each None if it is not wanted."""
 
 _THIN = 8
-_FOURIER_SAVING = 1.05
 _PATCH_VALUES = 2**19
-
-
-def sources(node: Conv) -> np.ndarray:
-    """For each place of the output and each tap, the place of the input, or NOWHERE."""
-
-    def along(axis: int, pad: int) -> np.ndarray:
-        places = np.arange(node.gives[axis])[:, None] * node.stride + np.arange(node.size) - pad
-        return np.where((places >= 0) & (places < node.takes[axis]), places, -1)
-
-    across = along(1, node.pads.left)[:, None, :, None]
-    down = along(0, node.pads.top)[None, :, None, :]
-    places = np.where((across < 0) | (down < 0), NOWHERE, across * node.takes[0] + down)
-    return places.reshape(-1, node.size**2)
 
 
 class Convolution(ABC):
@@ -59,12 +45,7 @@ def choose(node: Conv, passes_back: bool) -> type[Convolution]:
         return Native
     if node.size > 1 and node.takes[-1] < _THIN and not passes_back:
         return Thin
-    inside = (sources(node) != NOWHERE).mean()
-    # Moving each tap's result about costs as much as 32 more input channels would.
-    by_taps = inside * (1 + 32 / node.takes[-1])
-    if fourier.saving(node) * min(1, by_taps) > _FOURIER_SAVING:
-        return Fourier
-    return Taps if 0 < by_taps < 1 else Patches
+    return {"fourier": Fourier, "taps": Taps, "direct": Patches}[method(node)]
 
 
 class Patches(Convolution):
@@ -152,7 +133,7 @@ class Thin(Convolution):
 class Taps(Convolution):
     """One product a tap, over just the places where it is not on the padding."""
 
-    description = "taps on padding skipped in small maps"
+    description = DESCRIPTIONS["taps"]
 
     def __init__(self, node: Conv, weight: Value, passes_back: bool) -> None:
         super().__init__(node, weight, passes_back)
@@ -214,7 +195,7 @@ class _Constant:
 
 
 class Fourier(Convolution):
-    description = "convolutions as products in the Fourier domain"
+    description = DESCRIPTIONS["fourier"]
 
     def __init__(self, node: Conv, weight: Value, passes_back: bool) -> None:
         super().__init__(node, weight, passes_back)

@@ -8,11 +8,10 @@ import paddle
 from paddle import _C_ops as ops
 
 from crosstrain.backends.forward import Value
+from crosstrain.backends.windows import NOWHERE
 
 _CPU = paddle.CPUPlace()
 _TINY = {paddle.float32: 2.0**-126, paddle.float64: 2.0**-1022}
-NOWHERE = 2**31 - 1
-"""In an index: a row of zeros."""
 
 
 def tensor(values: np.ndarray, dtype: str | None = None) -> Value:
@@ -59,7 +58,7 @@ def where_positive(test: Value, values: Value) -> Value:
 
 
 class Picker:
-    """Picks rows out of a matrix, and adds their gradients back."""
+    """Picks rows out of a matrix, with zeros for NOWHERE, and adds their gradients back."""
 
     def __init__(self, index: np.ndarray, among: int) -> None:
         self._index = tensor(index.ravel(), "int32")
