@@ -30,7 +30,9 @@ def by_fourier(node: Conv, kernel: Value) -> Convolve:
         y = tf.matmul(tf.reshape(seen, (planes, -1, inputs)), kernel)
         y = _times(matrices.back_across, _times(matrices.back_down, y, columns))
         # A window of zeros must give exactly zero, or rounding would open a ReLU after it.
-        sizes = tf.reshape(tf.abs(tf.stop_gradient(x)), (-1, inputs)) @ tf.ones((inputs, 1), x.dtype)
+        sizes = tf.reshape(tf.abs(tf.stop_gradient(x)), (-1, inputs)) @ tf.ones(
+            (inputs, 1), x.dtype
+        )
         sizes = _times(matrices.reach_down, _times(matrices.reach_across, sizes), node.gives[1])
         alive = tf.reshape(tf.sign(sizes), (-1, 1))
         y = tf.grad_pass_through(lambda y: y * alive)(tf.reshape(y, (-1, filters)))

@@ -8,7 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from crosstrain.backends.forward import Pass, Value
-from crosstrain.backends.protocol import Batch, Blueprint, Observation, State, StepResult, Update, odd_runs
+from crosstrain.backends.protocol import (
+    Batch,
+    Blueprint,
+    Observation,
+    State,
+    StepResult,
+    Update,
+    odd_runs,
+)
 from crosstrain.backends.tensorflow.optimizers import Optimizers
 from crosstrain.backends.tensorflow.peers import Peers
 from crosstrain.backends.tensorflow.stock import StockLayers

@@ -53,7 +53,9 @@ class TunedLayers(Layers):
     def _layer(self, node: nodes.Node, parts: list[Value], nows: list[Pass]) -> list[Value]:
         match node:
             case nodes.Residual():
-                branches = (self.forward_parts(b, parts, nows) for b in (node.layers, node.shortcut))
+                branches = (
+                    self.forward_parts(b, parts, nows) for b in (node.layers, node.shortcut)
+                )
                 return [main + beside for main, beside in zip(*branches, strict=True)]
             case nodes.BatchNorm() if nows[0].training and not node.frozen:
                 return self._batch_norm_in_training(node, parts, nows)
@@ -69,7 +71,9 @@ class TunedLayers(Layers):
     ) -> list[Value]:
         weight, bias, *stored = (self.variables[f"{node.name}.{role}"] for role in node.tensors)
         wide = [tf.cast(x, self.blueprint.dtype) for x in parts]
-        wide, *seen = normalise(node, tf.identity(weight), tf.identity(bias), wide, nows, self.peers)
+        wide, *seen = normalise(
+            node, tf.identity(weight), tf.identity(bias), wide, nows, self.peers
+        )
         for kept, new in zip(stored, seen, strict=True):
             kept.assign(node.momentum * kept + (1 - node.momentum) * new)
         return [tf.cast(x, self.blueprint.compute_dtype) for x in wide]

@@ -1,0 +1,65 @@
+"""The framework's side of test_tuned.py: take each model through both presets, and save it all."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from crosstrain.backends import load_backend
+from crosstrain.backends.protocol import Batch, State, Team, Update
+from crosstrain.model.graph import build_graph
+from crosstrain.model.weights import starting_weights
+from crosstrain.study.records import Manifest, Placement
+from crosstrain.study.schema import Setup
+from crosstrain.training.blueprints import make_blueprint
+
+EXAMPLES, CLASSES = 11, 3
+
+
+def sparse_batch(graph, dtype):
+    """Black but for a corner, like a digit, so that there are exact zeros and ties."""
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(EXAMPLES, *graph.takes)).astype(dtype)
+    inputs[::2, 3:] = inputs[::3, :, 2:] = 0
+    labels = rng.integers(CLASSES, size=EXAMPLES)
+    masks = {n.name: rng.integers(2, size=(EXAMPLES, *n.gives), dtype="u1") for n in graph.dropouts}
+    return Batch(inputs, labels, np.eye(CLASSES, dtype=dtype)[labels] / EXAMPLES, masks, EXAMPLES)
+
+
+def exercise(network, weights, batch):
+    network.write_state(State(weights))
+    losses = [network.train(batch, Update((0.01,), number))().loss for number in (1, 2)]
+    # A last batch may have fewer examples than there are threads.
+    last = replace(batch.rows(slice(1, 3)), total=2)
+    losses.append(network.train(last, Update((0.01,), 3))().loss)
+    state = network.read_state()
+    figures = {"losses": np.array(losses), "logits": network.predict(batch.inputs)}
+    network.write_state(State(weights))
+    return figures | state.weights | state.slots | {"again": network.predict(batch.inputs)}
+
+
+backend, folder, session = sys.argv[1], Path(sys.argv[2]), None
+for name, case in json.loads((folder / "cases.json").read_text()).items():
+    setup = Setup.model_validate(case["setup"])
+    classes = tuple(map(str, range(CLASSES)))
+    graph = build_graph(setup, Manifest(classes=classes, shape=case["shape"], class_counts={}))
+    tuned = make_blueprint(
+        setup, graph, Placement(device="cpu", threads=3, settings={}), trains=True
+    )
+    session = session or load_backend(backend).start(tuned, Team())
+    weights = starting_weights(setup, graph, 0)
+    wide = replace(tuned, precision="float64")
+    ways = {"stock": replace(wide, preset="stock", threads=1), "tuned": wide}
+    if backend != "paddle":
+        del ways["stock"]
+    for way, blueprint in (ways | ({"float32": tuned} if case["float32"] else {})).items():
+        network, batch = session.build(blueprint), sparse_batch(graph, blueprint.dtype)
+        np.savez(folder / f"{backend}-{name}-{way}.npz", **exercise(network, weights, batch))
+        (folder / f"{backend}-{name}-{way}.txt").write_text("\n".join(network.tuning))
+        if way == "float32":
+            network.write_state(
+                State({}, {n: 0 * s for n, s in network.read_state().slots.items()})
+            )
+            np.savez(folder / f"{backend}-{name}-rerun.npz", **exercise(network, weights, batch))
