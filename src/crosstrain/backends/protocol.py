@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from crosstrain.backends.storage import Storage
 from crosstrain.backends.support import Device
 from crosstrain.model.graph import Graph
 from crosstrain.model.nodes import Node
@@ -62,6 +63,7 @@ class Batch:
     """A step's batch, or one share of it. Adding up the shares' losses gives the batch's."""
 
     inputs: np.ndarray
+    """On a GPU it may be an array from the session's storage."""
     labels: np.ndarray
     targets: np.ndarray
     """The loss is -sum(targets × log_softmax(logits)): they hold smoothing, weights and 1/total."""
@@ -201,6 +203,10 @@ class Session(Protocol):
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """The sum of a float64 array over the team."""
+
+    @property
+    def storage(self) -> Storage:
+        """Where examples can be kept beside the network."""
 
     def peak_device_memory(self) -> int | None:
         """In bytes. None on the CPU."""

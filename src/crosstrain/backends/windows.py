@@ -14,7 +14,7 @@ _FOURIER_SAVING = 1.05
 
 
 def sources(node: Conv) -> np.ndarray:
-    """For each place of the output and each tap, the place of the input. All go column by column."""
+    """For each place of the output and each tap, the place of the input, all by columns."""
 
     def along(axis: int, pad: int) -> np.ndarray:
         places = np.arange(node.gives[axis])[:, None] * node.stride + np.arange(node.size) - pad

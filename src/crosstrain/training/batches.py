@@ -17,6 +17,7 @@ from crosstrain.model.graph import Graph
 from crosstrain.model.nodes import Dropout
 from crosstrain.study.experiments import Experiment
 from crosstrain.training.augmentation import augment
+from crosstrain.training.resident import Resident
 
 Key = TypeVar("Key")
 Made = TypeVar("Made")
@@ -32,6 +33,7 @@ class Batches:
     graph: Graph
     seed: int
     team: Team = field(default_factory=Team)
+    resident: Resident | None = None
 
     def at(self, step: int) -> Batch:
         """This worker's share, which is all that it reads."""
@@ -47,11 +49,17 @@ class Batches:
 
     def _rows(self, chosen: np.ndarray, rows: slice, step: int) -> Batch:
         total = len(chosen)
-        images = np.asarray(self.examples.images)[chosen[rows]]
         labels = np.asarray(self.examples.labels)[chosen[rows]]
-        images = augment(images, self.experiment.augment, self.seed, step, total, rows)
         masks = {node.name: self._mask(node, step, total)[rows] for node in self.graph.dropouts}
-        return Batch(self.transform(images), labels, self._targets(labels, total), masks, total)
+        inputs = self._inputs(chosen, rows, step)
+        return Batch(inputs, labels, self._targets(labels, total), masks, total)
+
+    def _inputs(self, chosen: np.ndarray, rows: slice, step: int) -> np.ndarray:
+        options = self.experiment.augment
+        if self.resident:
+            return self.resident.inputs(chosen, rows, options, self.seed, step)
+        images = np.asarray(self.examples.images)[chosen[rows]]
+        return self.transform(augment(images, options, self.seed, step, len(chosen), rows))
 
     def _targets(self, labels: np.ndarray, total: int) -> np.ndarray:
         classes, smoothing = len(self.class_counts), self.experiment.label_smoothing

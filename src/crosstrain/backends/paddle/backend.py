@@ -9,6 +9,7 @@ from crosstrain.backends import protocol
 from crosstrain.backends.paddle.cpu.network import Network as CpuNetwork
 from crosstrain.backends.paddle.network import Network
 from crosstrain.backends.paddle.peers import Peers
+from crosstrain.backends.paddle.storage import Storage
 from crosstrain.backends.protocol import Blueprint, Team
 from crosstrain.errors import CrosstrainError
 
@@ -34,6 +35,10 @@ class Session:
 
     def total(self, values: np.ndarray) -> np.ndarray:
         return self.peers.total(values)
+
+    @property
+    def storage(self) -> Storage:
+        return Storage(self.on_gpu)
 
     def peak_device_memory(self) -> int | None:
         return paddle.device.cuda.max_memory_allocated() if self.on_gpu else None

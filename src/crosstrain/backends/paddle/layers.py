@@ -1,6 +1,7 @@
 """What both presets share: the variables' layout, dropout and batch norm. Images are N×C×H×W."""
 
 import math
+from typing import cast
 
 import numpy as np
 import paddle
@@ -27,7 +28,9 @@ class Layers(Forward):
 
     def load(self, values: np.ndarray) -> Value:
         """A batch of inputs or of masks, as a tensor in these layers' layout."""
-        values = values.transpose(0, 3, 1, 2) if values.ndim == 4 else values
+        values = values.transpose((0, 3, 1, 2)) if values.ndim == 4 else values
+        if paddle.is_tensor(values):
+            return cast("Value", values).contiguous()
         return paddle.to_tensor(np.ascontiguousarray(values))
 
     def unload(self, x: Value) -> np.ndarray:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from crosstrain.backends.protocol import Blueprint, Team
 from crosstrain.backends.tensorflow.network import Network, parallel_parts
 from crosstrain.backends.tensorflow.peers import Peers
+from crosstrain.backends.tensorflow.storage import Storage
 from crosstrain.errors import CrosstrainError
 
 
@@ -32,6 +33,10 @@ class Session:
 
     def total(self, values: np.ndarray) -> np.ndarray:
         return self.peers.total(values)
+
+    @property
+    def storage(self) -> Storage:
+        return Storage()
 
     def peak_device_memory(self) -> int | None:
         return tf.config.experimental.get_memory_info("GPU:0")["peak"] if self.on_gpu else None

@@ -5,10 +5,10 @@ from dataclasses import replace
 import tensorflow as tf
 
 from crosstrain.backends import windows
-from crosstrain.backends.tensorflow.batch_norm import normalise
-from crosstrain.backends.tensorflow.convolutions import by_fourier, by_taps
 from crosstrain.backends.forward import Pass, Value
 from crosstrain.backends.protocol import Blueprint
+from crosstrain.backends.tensorflow.batch_norm import normalise
+from crosstrain.backends.tensorflow.convolutions import by_fourier, by_taps
 from crosstrain.backends.tensorflow.layers import (
     Layers,
     conv_input,
