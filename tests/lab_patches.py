@@ -125,3 +125,7 @@ def busy_neighbours(backend, seconds):
     finally:
         for neighbour in neighbours:
             neighbour.kill()
+
+
+def examples_reside(backend):
+    return mock.patch("crosstrain.training.run.should_reside", lambda *_: True)

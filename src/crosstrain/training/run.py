@@ -24,6 +24,7 @@ from crosstrain.training.history import History
 from crosstrain.training.inputs import Preprocessing
 from crosstrain.training.loop import Diverged, Loop
 from crosstrain.training.profiling import Profiler
+from crosstrain.training.resident import Resident, should_reside
 from crosstrain.training.resuming import given_checkpoint, own_checkpoint
 from crosstrain.training.schedules import Course
 from crosstrain.training.scoring import Scorer
@@ -133,6 +134,7 @@ class Run:
             self.blueprint.graph,
             self.work.seed,
             self.team,
+            self._resident,
         )
         scorer = Scorer(self.network, transform, self.eval_batch_size, self.session, self.team)
         held_out = self._examples(scored_on)
@@ -165,6 +167,15 @@ class Run:
             self.eval_batch_size,
             repr((keys.data, keys.code, keys.lock, machine.cpu, machine.gpu, self.placement)),
         )
+
+    @cached_property
+    def _resident(self) -> Resident | None:
+        examples = self._examples("train")
+        served = self.experiment.distribute.strategy == "parameter_server"
+        if served or not should_reside(examples, self.blueprint):
+            return None
+        preprocessing = None if self._prefix else Preprocessing.of(self.work.setup)
+        return Resident(self.session.storage, examples, preprocessing)
 
     def _examples(self, split: str) -> Examples:
         examples = open_split(self.work.data, split)
@@ -211,6 +222,7 @@ class Run:
         # A run that is remade from its last checkpoint keeps the figures that it was measured with.
         usage = self.earlier_usage if self.finished_timing else usage
         own_versions = {"python": platform.python_version(), "numpy": np.__version__}
+        kept = [self._resident.description] if self._resident else []
         RunRecord(
             setup=self.work.setup,
             framework=self.work.framework.name,
@@ -227,7 +239,7 @@ class Run:
             machine=self.origin.machine,
             placement=self.placement,
             versions={"crosstrain": __version__, **own_versions, **self.session.versions},
-            tuning=(*describe_rewrites(self.blueprint), *self.network.tuning),
+            tuning=(*describe_rewrites(self.blueprint), *self.network.tuning, *kept),
             timing=self.finished_timing or self.stopwatch.read(),
             usage=usage,
             marks=self._marks(usage),
