@@ -1,0 +1,4 @@
+.PHONY: bench
+
+bench: setup
+	$(BIN)/python benchmarks/speed/bench.py $(OPTIONS)

@@ -1,0 +1,157 @@
+"""Who is timed, and the process that each runs in."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jobs import Workload
+
+from crosstrain.backends import load_settings
+from crosstrain.backends.support import KEEP_FREED_MEMORY
+from crosstrain.bundle import PACKAGE
+from crosstrain.files import cache_root
+from crosstrain.runtime.environments import Environment
+from crosstrain.runtime.machine import describe_machine, processor
+from crosstrain.study.records import Keys, Placement
+from crosstrain.study.schema import Framework
+from crosstrain.training.work import Assignment, Training
+
+TORCH = "2.13.0"
+
+
+@dataclass(frozen=True)
+class Contender:
+    framework: str
+    way: str
+    entry: str
+    """The module here that measures it."""
+    expected_gflops: float
+    """Only to choose a number of steps."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.framework} {self.way}"
+
+    def variables(self, threads: int) -> dict[str, str]:
+        if self.framework == "torch":
+            return KEEP_FREED_MEMORY | {
+                "TORCHINDUCTOR_CACHE_DIR": str(_torch_folder() / "compiled")
+            }
+        if self.way == "fit":
+            return {}
+        return load_settings(self.framework).variables(self.way, "cpu", threads, processor())
+
+    def python(self) -> Path:
+        if self.framework == "torch":
+            return _torch_python()
+        environment = Environment.bundled(self.framework)
+        environment.build()
+        return environment.python
+
+
+CONTENDERS = (
+    Contender("tensorflow", "tuned", "worker", 180),
+    Contender("tensorflow", "fit", "plain_keras", 50),
+    Contender("tensorflow", "stock", "worker", 50),
+    Contender("torch", "eager", "fast_torch", 90),
+    Contender("torch", "compiled", "fast_torch", 90),
+    Contender("paddle", "tuned", "worker", 180),
+    Contender("paddle", "fit", "plain_paddle", 15),
+    Contender("paddle", "stock", "worker", 15),
+)
+
+
+def _torch_folder() -> Path:
+    return cache_root() / "envs" / f"bench-torch-{TORCH}"
+
+
+def _torch_python() -> Path:
+    folder = _torch_folder()
+    python = folder / "bin" / "python"
+    if not (folder / "complete").exists():
+        print(f"installing PyTorch {TORCH} in {folder}, once", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        # With pip, which honours a machine's own source for the small CPU build.
+        install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*install, f"torch=={TORCH}", "numpy"], check=True)
+        (folder / "complete").touch()
+    return python
+
+
+class Server:
+    """See server.py."""
+
+    def __init__(self, contender: Contender, threads: int, folder: Path) -> None:
+        self.contender, self.threads, self.folder = contender, threads, folder
+        self.log = folder / f"{contender.name}.log"
+        imports = {
+            "worker": [f"crosstrain.backends.{contender.framework}.backend"],
+            "fast_torch": ["torch._dynamo"],
+        }.get(contender.entry, [])
+        variables = contender.variables(threads) | {"PYTHONPATH": str(PACKAGE.parent)}
+        with self.log.open("w") as log:
+            self._process = subprocess.Popen(
+                [
+                    contender.python(),
+                    Path(__file__).with_name("server.py"),
+                    contender.entry,
+                    *imports,
+                ],
+                env=os.environ | variables,
+                cwd=folder,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                bufsize=1,
+            )
+
+    def wait_until_ready(self) -> None:
+        self._expect("ready")
+
+    def close(self) -> None:
+        self._process.communicate()
+
+    def measure(self, workload: Workload, seconds: float) -> dict[str, float]:
+        step_gflop = workload.graph.training_flops * workload.batch_size / 1e9
+        steps = max(3, round(seconds * self.contender.expected_gflops / step_gflop) + 1)
+        answer = self.folder / "answer.json"
+        request = {"contender": self.contender.name, "threads": self.threads, "answer": str(answer)}
+        own = self.contender.entry == "worker"
+        request |= self._assign(workload, steps) if own else workload.for_peers(steps)
+        print(json.dumps(request), file=self._process.stdin)
+        self._expect("0")
+        return json.loads(answer.read_text())
+
+    def _assign(self, workload: Workload, steps: int) -> dict[str, Any]:
+        backend, run = self.contender.framework, self.folder / "run"
+        shutil.rmtree(run, ignore_errors=True)
+        work = Training(
+            setup=workload.setup(self.contender.way),
+            framework=Framework(name=backend, backend=backend),
+            seed=0,
+            data=workload.prepared(steps),
+            run=run,
+            checkpoints=run / "checkpoints",
+            keys=Keys(**dict.fromkeys(Keys.model_fields, "bench")),
+        )
+        settings = self.contender.variables(self.threads)
+        assignment = Assignment(
+            work=work,
+            machine=describe_machine(None, None),
+            placement=Placement(device="cpu", threads=self.threads, settings=settings),
+            started_at=time.time(),
+        )
+        file = self.folder / "assignment.json"
+        file.write_text(assignment.model_dump_json(exclude_none=True))
+        return {"backend": backend, "assignment": str(file), "run": str(run)}
+
+    def _expect(self, reply: str) -> None:
+        if self._process.stdout.readline().strip() != reply:
+            raise RuntimeError(f"{self.contender.name} failed:\n{self.log.read_text()[-3000:]}")

@@ -1,0 +1,85 @@
+"""The five workloads, on random pixels of the right shape, so that nothing is downloaded."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from crosstrain.data.prepare import prepare
+from crosstrain.data.prepared import read_manifest
+from crosstrain.model import nodes
+from crosstrain.model.graph import Graph, build_graph
+from crosstrain.study.document import read_document
+from crosstrain.study.loading import resolve_study
+from crosstrain.study.records import Manifest
+from crosstrain.study.schema import Setup
+
+STUDIES = Path(__file__).resolve().parents[2] / "config" / "studies"
+CLASSES = 10
+SHAPES = {
+    "pool-cnn": (28, 28, 1),
+    "convnet": (28, 28, 1),
+    "lenet": (28, 28, 1),
+    "simplecnn": (32, 32, 3),
+    "resnet18": (32, 32, 3),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    folder: Path
+
+    def setup(self, preset: str = "tuned", data: str = "data.npz") -> Setup:
+        """The first experiment of the reference study, for one epoch."""
+        file = STUDIES / f"{'transfer' if self.name == 'resnet18' else self.name}.yaml"
+        study = read_document(file)
+        experiment = next(iter(study["experiments"].values()))
+        if self.name == "resnet18":
+            study["models"][experiment["model"]]["layers"][0] = {"resnet18": {}}
+            experiment |= {"input": {"size": 64, "resize": "nearest"}, "batch_size": 64}
+        execution = {"preset": preset, "device": "cpu"}
+        experiment |= {"dataset": "noise", "epochs": 1, "execution": execution}
+        study["datasets"] = {"noise": {"npz": str(self.folder / data)}}
+        return resolve_study(study | {"experiments": {"bench": experiment}}, file).setups[0]
+
+    @property
+    def graph(self) -> Graph:
+        classes = tuple(map(str, range(CLASSES)))
+        manifest = Manifest(classes=classes, shape=SHAPES[self.name], class_counts={})
+        return build_graph(self.setup(), manifest)
+
+    @property
+    def batch_size(self) -> int:
+        return self.setup().experiment.batch_size
+
+    def prepared(self, steps: int) -> Path:
+        """A dataset of just so many batches."""
+        name, rng, arrays = f"{self.name}-{steps}", np.random.default_rng(0), {}
+        if not (self.folder / name).exists():
+            for split, count in (("train", steps * self.batch_size), ("test", CLASSES)):
+                arrays[f"x_{split}"] = rng.integers(0, 256, (count, *SHAPES[self.name]), np.uint8)
+                arrays[f"y_{split}"] = np.arange(count) % CLASSES
+            np.savez(self.folder / f"{name}.npz", **arrays)
+            prepare(self.setup(data=f"{name}.npz").dataset, self.folder / name)
+        assert read_manifest(self.folder / name).count("train") == steps * self.batch_size
+        return self.folder / name
+
+    def for_peers(self, steps: int) -> dict[str, Any]:
+        """In plain JSON, since the peers use nothing of crosstrain."""
+        return {
+            "layers": [_plain(node) for node in self.graph.nodes],
+            "shape": self.graph.takes,
+            "classes": CLASSES,
+            "batch_size": self.batch_size,
+            "lr": self.setup().experiment.optimizer.lr,
+            "steps": steps,
+        }
+
+
+def _plain(node: nodes.Node) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(node).items() if name != "init"}
+    if isinstance(node, nodes.Residual):
+        fields |= {side: [_plain(each) for each in fields[side]] for side in ("layers", "shortcut")}
+    return fields | {"kind": node.kind}
