@@ -24,6 +24,7 @@ lint: setup-dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/snakefmt --check $(SNAKEFILES)
 	$(BIN)/snakemake --lint
+	scripts/actionlint
 
 # Moves every pin to its newest release. `scripts/lock NAME` only fills in what a list newly asks for.
 locks: setup

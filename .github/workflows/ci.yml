@@ -21,5 +21,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      # For actionlint and Apptainer.
+      - uses: mamba-org/setup-micromamba@v2
       # As root, for the Apptainer and Slurm tests.
       - run: sudo --preserve-env=CI env "PATH=$PATH" bash .ci/run
