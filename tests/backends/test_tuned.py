@@ -52,6 +52,12 @@ CASES = {
         "freeze": ["conv2", "batch_norm1"],
         "uses": "Fourier",
     },
+    "windows_wider_than_the_map": {
+        "shape": (2, 3, 40),
+        "layers": [conv(96, 3, 1), conv(96, 5, 3), conv(8, 7, 2), pool(3, 1, 1), *HEAD],
+        "uses": "taps on padding",
+        "both_stock": True,
+    },
     "bands": {
         "shape": (40, 37, 8),
         "layers": [conv(9, 1), conv(4, 5, 2, stride=2), "relu", pool(2, 3), *HEAD],
@@ -69,7 +75,8 @@ def folder(tmp_path_factory):
             layers=case["layers"], optimizer=optimizer, freeze=case.get("freeze", [])
         )
         setup = Lab(folder).setup(study).model_dump(mode="json", exclude_none=True)
-        cases[name] = {"setup": setup, "shape": case["shape"], "float32": "float32" in case}
+        cases[name] = {"setup": setup, "shape": case["shape"]}
+        cases[name] |= {extra: extra in case for extra in ("float32", "both_stock")}
     (folder / "cases.json").write_text(json.dumps(cases))
     for backend in FRAMEWORKS:
         environment = Environment.bundled(backend)
@@ -93,6 +100,11 @@ def assert_close(folder, found, expected, tolerance):
 def test_tuned_trains_and_predicts_as_the_stock_layers_do(folder, case, backend):
     assert CASES[case]["uses"] in (folder / f"{backend}-{case}-tuned.txt").read_text()
     assert_close(folder, f"{backend}-{case}-tuned", f"paddle-{case}-stock", 1e-9)
+
+
+def test_keras_takes_a_window_that_fits_only_with_its_padding(folder):
+    case = "windows_wider_than_the_map"
+    assert_close(folder, f"tensorflow-{case}-stock", f"paddle-{case}-stock", 1e-9)
 
 
 @pytest.mark.parametrize("backend", FRAMEWORKS)

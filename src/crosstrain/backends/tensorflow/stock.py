@@ -1,6 +1,7 @@
 """The `stock` preset: Keras's own layers."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import keras
 
@@ -17,6 +18,8 @@ from crosstrain.backends.tensorflow.layers import (
 from crosstrain.backends.tensorflow.peers import Peers
 from crosstrain.model import nodes
 
+AnyNode = TypeVar("AnyNode", bound=nodes.Node)
+
 
 class StockLayers(Layers):
     def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
@@ -27,8 +30,9 @@ class StockLayers(Layers):
         self._keras = {}
         self.variables = {}
         for node in nodes.walk(blueprint.nodes):
+            node = _as_keras_has_it(node)
             if (layer := _keras_layer(node, policy)) is not None:
-                layer.build((None, *node.takes))
+                layer.build((None, *_padded_shape(node)))
                 self._keras[node.name] = layer
                 for role, variable in zip(node.tensors, layer.weights, strict=True):
                     self.variables[f"{node.name}.{role}"] = variable.value
@@ -39,7 +43,7 @@ class StockLayers(Layers):
     dense = relu = relu6 = global_avg_pool = flatten = _call
 
     def conv(self, node: nodes.Conv, x: Value, now: Pass) -> Value:
-        return self._call(node, conv_input(node, x), now)
+        return self._call(node, conv_input(_as_keras_has_it(node), x), now)
 
     def max_pool(self, node: nodes.MaxPool, x: Value, now: Pass) -> Value:
         return self._call(node, pad_by_number(node, x, x.dtype.min), now)
@@ -51,6 +55,25 @@ class StockLayers(Layers):
         if self.peers.size > 1:
             return self.composed_batch_norm(node, x, now)
         return self._keras[node.name](x, training=now.training and not node.frozen)
+
+
+def _as_keras_has_it(node: AnyNode) -> AnyNode:
+    """A user of Keras would write a padding that keeps the size as "same", which is quicker."""
+    if (
+        isinstance(node, nodes.Conv)
+        and node.stride == 1
+        and set(node.pads) == {(node.size - 1) / 2}
+    ):
+        return replace(node, same=True)
+    return node
+
+
+def _padded_shape(node: nodes.Node) -> nodes.Shape:
+    """Keras refuses a window that is larger than the input it was built for."""
+    if not isinstance(node, nodes.Windowed) or node.same:
+        return node.takes
+    (height, width, channels), pads = node.takes, node.pads
+    return height + pads.top + pads.bottom, width + pads.left + pads.right, channels
 
 
 def _keras_layer(node: nodes.Node, dtype: str) -> Any:
