@@ -23,7 +23,7 @@ class Clock:
     def __init__(self, request: Request) -> None:
         self._request, self._ends = request, []
 
-    def step_ended(self, *_: Any) -> None:
+    def step_ended(self, *_: Any, **__: Any) -> None:
         self._ends.append(time.perf_counter())
 
     def figures(self) -> dict[str, float]:

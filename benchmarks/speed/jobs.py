@@ -1,5 +1,7 @@
 """The five workloads, on random pixels of the right shape, so that nothing is downloaded."""
 
+import io
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,7 +64,8 @@ class Workload:
                 arrays[f"x_{split}"] = rng.integers(0, 256, (count, *SHAPES[self.name]), np.uint8)
                 arrays[f"y_{split}"] = np.arange(count) % CLASSES
             np.savez(self.folder / f"{name}.npz", **arrays)
-            prepare(self.setup(data=f"{name}.npz").dataset, self.folder / name)
+            with redirect_stdout(io.StringIO()):
+                prepare(self.setup(data=f"{name}.npz").dataset, self.folder / name)
         assert read_manifest(self.folder / name).count("train") == steps * self.batch_size
         return self.folder / name
 

@@ -1,5 +1,6 @@
 """What Snakemake asks for each job, read from dry runs. The GPUs are a stand-in nvidia-smi's."""
 
+import os
 import re
 
 import pytest
@@ -51,6 +52,50 @@ def test_an_experiments_resources_beat_the_sites_and_leave_the_others_alone(tmp_
     assert of("train oncpu") == ("main", "500", "45", None)
     assert of("report") == ("main", "4000", "30", None)
     assert "gpu" not in jobs["report"] | jobs["train oncpu"]
+
+
+def test_a_slurm_launcher_asks_for_the_same_on_every_node(tmp_path):
+    def spread(resources, **distribute):
+        execution = {"resources": resources}
+        distribute["launcher"] = "slurm"
+        return {"extends": "base", "execution": execution, "distribute": distribute}
+
+    study = tiny_study(["tensorflow"])
+    study["experiments"] |= {
+        "apart": spread({}, workers=3),
+        "packed": spread({"nodes": 2, "gpu": 1}, workers=8),
+        "servers": spread({"gpu_model": "h100"}, workers=2, strategy="parameter_server", servers=2),
+        "alone": spread({"nodes": 2}, workers=1),
+    }
+    write_study(tmp_path, study)
+    write_npz(tmp_path / "data.npz")
+    site = ["--default-resources", "gpu_model=a100"]
+    jobs, _ = planned(tmp_path, "--profile", REPOSITORY / "profiles" / "slurm", *site)
+
+    def of(name):
+        asked = ("mpi", "nodes", "tasks", "tasks_per_node", "gres", "gpu", "mem_mb")
+        return tuple(map(jobs[name].get, asked))
+
+    assert of("train apart") == of("evaluate apart") == ("srun", "3", "3", None, None, None, "8000")
+    assert of("train packed") == ("srun", "2", None, "4", "gpu:a100:4", None, "32000")
+    assert of("train servers") == ("srun", "2", None, "3", "gpu:h100:1", None, "24000")
+    assert of("train alone") == of("train base") == (None,) * 6 + ("8000",)
+
+
+def test_parameter_servers_take_no_gpu(tmp_path):
+    distribute = {"workers": 2, "strategy": "parameter_server", "servers": 2}
+    write_study(tmp_path, tiny_study(["tensorflow"], distribute=distribute))
+    write_npz(tmp_path / "data.npz")
+    assert planned(tmp_path, gpus=4)[0]["train base"]["gpu"] == "2"
+
+
+def test_a_slurm_launcher_outside_slurm_is_refused_before_any_job(tmp_path):
+    write_study(tmp_path, tiny_study(distribute={"workers": 2, "launcher": "slurm"}))
+    write_npz(tmp_path / "data.npz")
+    env = {name: value for name, value in os.environ.items() if name != "SLURM_JOB_ID"}
+    said = snakemake(tmp_path, succeeds=False, env=env).stdout
+    assert "base.distribute.launcher: slurm, but this is no Slurm job" in said
+    assert not (tmp_path / "results").exists()
 
 
 def test_a_study_can_be_previewed_for_kubernetes_without_a_cluster(tmp_path):

@@ -16,6 +16,8 @@ def runs(tmp_path_factory):
     # An experiment for each, which saves the parity check.
     base = study["experiments"].pop("base")
     study["experiments"] = {name: base | {"frameworks": [name]} for name in FRAMEWORKS}
+    # Tuned Paddle convolves by matrix products, which a trace does not tell from the others.
+    study["experiments"]["paddle"]["execution"] = {"profile": True, "preset": "stock"}
     write_study(folder, study)
     snakemake(folder, "--until", "train")
     return {name: folder / "results/tiny/runs" / name / name / "seed0" for name in FRAMEWORKS}

@@ -58,7 +58,7 @@ def test_the_tutorial_runs_from_a_built_wheel(tree, tmp_path):
         1,
         1,
     ]
-    assert len(re.findall(r"(?m)^photos/cats/\d+\.jpg\s+cats\b", predicted)) == 15
+    assert len(re.findall(r"(?m)^photos/cats/\d+\.jpg\s+1\s+cats\b", predicted)) == 15
 
 
 def test_init_writes_a_study_that_runs_when_installed_from_git(tree, tmp_path):

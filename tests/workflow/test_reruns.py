@@ -20,6 +20,7 @@ def test_each_invocation_does_exactly_what_is_missing(tmp_path):
     ]
     assert "wild/paddle/seed0: warning: diverged at step " in output
     assert output.rstrip().endswith("results/tiny/report.html")
+    assert "Select jobs" not in output
     assert float(rows[0]["accuracy"]) > 0.5
 
     # Moved, touched, commented, and with none of Snakemake's or the pipeline's own notes.

@@ -1,6 +1,7 @@
 """How a task is started at a site: on the host, under Apptainer, or in a pod."""
 
 import os
+import shlex
 import sys
 import uuid
 from collections.abc import Iterator
@@ -22,7 +23,10 @@ from crosstrain.runtime.devices import visible_gpus
 from crosstrain.runtime.environments import Environment
 from crosstrain.runtime.images import Image
 from crosstrain.runtime.machine import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
+from crosstrain.runtime.remote import COMMAND_VARIABLE
+from crosstrain.runtime.teams import launcher_of
 from crosstrain.study.loading import naming
+from crosstrain.training.work import Work
 
 # Snakemake sets these for a job on the host, and the rounding of some kernels follows them.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -49,7 +53,7 @@ def prepare_site(plan: Plan, workflow: Any) -> None:
 
 
 def container_of(task: Task, site: Site) -> str | None:
-    """None only for the jobs that make the others' software."""
+    """None only for the jobs that make the others' software, or start containers themselves."""
     if isinstance(task.job.duty, Building):
         return None
     image = _image(task.environment)
@@ -57,7 +61,7 @@ def container_of(task: Task, site: Site) -> str | None:
         return f"docker://{image.reference}" if site.uses_pods else f"docker://{image.tag}"
     if not site.leads:
         image.make_sif()
-    return str(_link_to(image.sif))
+    return None if _launches_members(task) else str(_link_to(image.sif))
 
 
 def command_of(task: Task, site: Site, threads: int) -> list[str]:
@@ -81,7 +85,16 @@ def command_of(task: Task, site: Site, threads: int) -> list[str]:
             # The CUDA base lets a pod see its node's GPUs, even those given to other pods.
             variables["CUDA_VISIBLE_DEVICES"] = ""
     settings = (f"{name}={value}" for name, value in variables.items())
-    return ["env", *settings, *task.environment.command_in_image, *stage]
+    inside = ["env", *settings, *task.environment.command_in_image]
+    if site.uses_pods or not _launches_members(task):
+        return [*inside, *stage]
+    # srun and spark-submit are the host's, so only the members go into containers.
+    member = shlex.join([*apptainer.entering(_image(task.environment).sif), *inside])
+    return ["env", f"{COMMAND_VARIABLE}={member}", *own, *stage]
+
+
+def _launches_members(task: Task) -> bool:
+    return isinstance(task.job.duty, Work) and launcher_of(task.job.duty) != "local"
 
 
 def _stays_on_host(task: Task, site: Site) -> bool:

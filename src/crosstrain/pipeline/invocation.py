@@ -1,7 +1,9 @@
 """One invocation of Snakemake: plan while the Snakefile is parsed, and sum up at the end."""
 
 import atexit
+import logging
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,17 @@ from crosstrain.pipeline.options import Options
 from crosstrain.pipeline.planning import Plan
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import is_stamped
+from crosstrain.runtime import slurm
 from crosstrain.runtime.devices import choose_device
 from crosstrain.runtime.locks import take_lock
+from crosstrain.runtime.teams import launcher_of
 from crosstrain.runtime.workers import refuse_unsupported
 from crosstrain.study.layout import Results
 from crosstrain.study.loading import load_study, naming
 from crosstrain.training.work import Training, Work
+
+# No --quiet setting hides these, and they come between every two lines of progress.
+_CHATTER = re.compile(r"Select jobs to execute|Execute \d+ jobs|Singularity containers: ignored")
 
 
 def begin(workflow: Any) -> Plan:
@@ -31,6 +38,8 @@ def begin(workflow: Any) -> Plan:
 
 
 def _begin(workflow: Any) -> Plan:
+    if not (workflow.output_settings.verbose or workflow.output_settings.log_handler_settings):
+        logging.getLogger("snakemake.logging").addFilter(_is_news)
     options = Options.of(workflow)
     loaded = load_study(options.study_file, options.overrides)
     workspace.create_workspace()
@@ -50,7 +59,7 @@ def _begin(workflow: Any) -> Plan:
         for task in plan.of_stage("parity", "train"):
             task.redo = True
     plan.refuse_absent_files()
-    _refuse_what_cannot_run(plan, is_local=plan.site.is_local)
+    _refuse_what_cannot_run(plan, starts_jobs=writes)
     if writes:
         plan.results.create_tracked_folders()
         plan.keys.save()
@@ -62,13 +71,19 @@ def _begin(workflow: Any) -> Plan:
     return plan
 
 
-def _refuse_what_cannot_run(plan: Plan, is_local: bool) -> None:
+def _is_news(record: logging.LogRecord) -> bool:
+    return not _CHATTER.match(str(record.msg))
+
+
+def _refuse_what_cannot_run(plan: Plan, starts_jobs: bool) -> None:
     with naming(plan.loaded.file):
         for task in plan.pending():
             if isinstance(work := task.job.duty, Work):
                 experiment = work.setup.experiment
+                if starts_jobs and launcher_of(work) == "slurm" and plan.site.executor != "slurm":
+                    slurm.require_allocation(work.setup)
                 known = experiment.execution.device == "cpu" or (
-                    is_local and experiment.distribute.launcher == "local"
+                    plan.site.is_local and experiment.distribute.launcher == "local"
                 )
                 device = choose_device(work.setup) if known else None
                 refuse_unsupported(work.setup, work.framework, device)

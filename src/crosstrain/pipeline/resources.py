@@ -1,12 +1,20 @@
 """What each task asks of the scheduler."""
 
+from collections.abc import Callable, Iterable
 from functools import cache
+from math import ceil
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.jobs import Preparing
 from crosstrain.pipeline.site import Site, has_gres_gpu
 from crosstrain.pipeline.tasks import Task
-from crosstrain.runtime.teams import launcher_of, local_processes
+from crosstrain.runtime.teams import (
+    launcher_of,
+    local_processes,
+    members_of,
+    uses_servers,
+    worker_count,
+)
 from crosstrain.study.schema import Setup
 from crosstrain.training.work import Work
 
@@ -16,6 +24,8 @@ _MEMORY_MB = {"prepare": 4000, "check": 2000, "report": 4000}
 _WORKER_MEMORY_MB = 8000
 _MINUTES = {"prepare": 120, "check": 15, "train": 240, "report": 30}
 _OTHER_MINUTES = 60
+_OF_GPUS = ("gpu", "gpu_model", "gpu_manufacturer")
+_OF_NODES = ("mpi", "nodes", "tasks", "tasks_per_node", "tasks_per_gpu", "gres")
 
 
 def _processes(work: Work, site: Site) -> int:
@@ -37,11 +47,12 @@ def threads_of(task: Task, site: Site) -> int:
 def memory_of(task: Task, site: Site, attempt: int) -> int:
     """In MB. A retry gets half as much again, once, in case memory was what it lacked."""
     duty = task.job.duty
-    first = (
-        _WORKER_MEMORY_MB * _processes(duty, site)
-        if isinstance(duty, Work)
-        else _MEMORY_MB[task.stage]
-    )
+    if not isinstance(duty, Work):
+        first = _MEMORY_MB[task.stage]
+    elif _spans_nodes(duty, site):
+        first = _WORKER_MEMORY_MB * ceil(len(members_of(duty)) / _nodes(duty))
+    else:
+        first = _WORKER_MEMORY_MB * _processes(duty, site)
     return first if attempt == 1 else first * 3 // 2
 
 
@@ -55,7 +66,9 @@ def gpus_of(task: Task, site: Site) -> int:
     if not isinstance(duty, Work) or not site.asks_for_gpu(duty.setup):
         return 0
     # Spark's executors have GPUs of their own.
-    return 0 if launcher_of(duty) == "spark" else _processes(duty, site)
+    if launcher_of(duty) == "spark":
+        return 0
+    return _processes(duty, site) - (uses_servers(duty) and launcher_of(duty) == "local")
 
 
 def asked_by(setup: Setup) -> dict[str, Value]:
@@ -75,21 +88,68 @@ def _standardised(written: tuple[tuple[str, int | str], ...]) -> dict[str, Value
             raise CrosstrainError(f"{name} is no resource; for threads, set execution.threads")
         if name == "gpu" and not (isinstance(value, int) and value >= 0):
             raise CrosstrainError("gpu is a count; name a model with gpu_model")
+        if name == "nodes" and not (isinstance(value, int) and value >= 1):
+            raise CrosstrainError("nodes is a count of at least 1")
     try:
         return {name: each.value for name, each in Resources.from_mapping(dict(written)).items()}
     except Exception as error:  # Snakemake's errors for a size or a time share no base class.
         raise CrosstrainError(str(error).partition("\n")[0]) from None
 
 
-def settle(task: Task, site: Site, name: str, of_site: Value) -> Value:
+def settled_names(setups: Iterable[Setup]) -> set[str]:
+    """The resources that `settle` decides."""
+    names = set(_OF_GPUS)
+    for setup in setups:
+        names.update(asked_by(setup))
+        if setup.experiment.distribute.launcher == "slurm":
+            names.update(_OF_NODES)
+    return names
+
+
+def settle(task: Task, site: Site, name: str, of_site: Callable[[str], Value]) -> Value:
     """One resource of a job: the experiment's value, or else the site's. None leaves it out."""
     duty = task.job.duty
-    asked = asked_by(duty.setup) if isinstance(duty, Work) else {}
-    if name not in ("gpu", "gpu_model", "gpu_manufacturer"):
-        return asked.get(name, of_site)
-    count = gpus_of(task, site)
-    # Slurm refuses a job that asks for its GPUs in two ways.
-    if not count or (not site.is_local and isinstance(duty, Work) and has_gres_gpu(duty.setup)):
+    if not isinstance(duty, Work):
+        return None if name in _OF_GPUS else of_site(name)
+    asked, gpus = asked_by(duty.setup), gpus_of(task, site)
+    if _spans_nodes(duty, site):
+        model = asked.get("gpu_model") or of_site("gpu_model")
+        if name in (spread := _spread(duty, with_gpus=gpus > 0, model=model)):
+            return spread[name]
+    elif name == "nodes":
         return None
-    defaults: dict[str, Value] = {"gpu": count, "gpu_manufacturer": "nvidia"}
-    return asked.get(name) or defaults.get(name, of_site)
+    if name not in _OF_GPUS:
+        return asked[name] if name in asked else of_site(name)
+    # Slurm refuses a job that asks for its GPUs in two ways.
+    if not gpus or (not site.is_local and has_gres_gpu(duty.setup)):
+        return None
+    defaults: dict[str, Value] = {"gpu": gpus, "gpu_manufacturer": "nvidia"}
+    return asked.get(name) or defaults.get(name) or of_site(name)
+
+
+def _spans_nodes(work: Work, site: Site) -> bool:
+    return launcher_of(work) == "slurm" and not site.is_local
+
+
+def _nodes(work: Work) -> int:
+    asked = asked_by(work.setup).get("nodes")
+    return min(int(asked), len(members_of(work))) if asked else worker_count(work)
+
+
+def _spread(work: Work, with_gpus: bool, model: Value) -> dict[str, Value]:
+    """The same tasks and GPUs on every node, since a total would let Slurm part the two."""
+    nodes = _nodes(work)
+    each = ceil(len(members_of(work)) / nodes)
+    spread: dict[str, Value] = dict.fromkeys(_OF_GPUS) | {
+        # With `mpi`, the plugin runs the job once and leaves srun to it.
+        "mpi": "srun",
+        "nodes": nodes,
+        # The plugin takes one of these two, and neither as 1.
+        "tasks": nodes if each == 1 else None,
+        "tasks_per_node": each if each > 1 else None,
+        "tasks_per_gpu": 0,
+    }
+    if with_gpus and not has_gres_gpu(work.setup):
+        parts = ("gpu", model, ceil(worker_count(work) / nodes))
+        spread["gres"] = ":".join(str(part) for part in parts if part)
+    return spread

@@ -9,7 +9,14 @@ from typing import Any
 from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.deployment import command_of, container_of
 from crosstrain.pipeline.planning import Plan
-from crosstrain.pipeline.resources import Value, asked_by, memory_of, runtime_of, settle, threads_of
+from crosstrain.pipeline.resources import (
+    Value,
+    memory_of,
+    runtime_of,
+    settle,
+    settled_names,
+    threads_of,
+)
 from crosstrain.pipeline.tasks import Task, log_pattern
 
 Wildcards = Any
@@ -79,24 +86,27 @@ def apply_study_resources(workflow: Any, plan: Plan) -> None:
     """
     from snakemake.resources import Resources
 
-    names = {"gpu", "gpu_model", "gpu_manufacturer"}
-    for setup in plan.loaded.setups:
-        names |= asked_by(setup).keys()
+    names = settled_names(plan.loaded.setups)
     for rule in workflow.rules:
         if rule.name in plan.patterns:
-            stage, of_site = Stage(plan, rule.name), rule.resources
-            chosen = {name: _resource(stage, name, of_site.get(name)) for name in names}
+            stage = Stage(plan, rule.name)
+            of_site = {name: rule.resources.get(name) for name in names}
+            chosen = {name: _resource(stage, name, of_site) for name in names}
             rule.resources.update(Resources.from_mapping(chosen))
 
 
-def _resource(stage: Stage, name: str, of_site: Any) -> Callable[..., Value]:
+def _resource(stage: Stage, name: str, of_site: dict[str, Any]) -> Callable[..., Value]:
     def choose(
         wildcards: Wildcards, input: Any, attempt: int, threads: int, async_run: Any
     ) -> Value:
-        given = None
-        if of_site is not None:
-            known = {"input": input, "attempt": attempt, "threads": threads, "rulename": stage.name}
-            given = of_site.evaluate(wildcards, async_run=async_run, **known).value
+        known = {"input": input, "attempt": attempt, "threads": threads, "rulename": stage.name}
+
+        def given(wanted: str) -> Value:
+            if (resource := of_site[wanted]) is None:
+                return None
+            value: Value = resource.evaluate(wildcards, async_run=async_run, **known).value
+            return value
+
         return settle(stage.task(wildcards), stage.plan.site, name, given)
 
     return choose

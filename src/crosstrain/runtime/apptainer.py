@@ -50,6 +50,12 @@ def convert(source: str, sif: Path, scratch: Path, log: Path | None) -> None:
     run_tool([*command, str(sif), source], log, variables)
 
 
+def entering(sif: Path) -> list[str]:
+    """Runs what follows it in the image, as Snakemake runs a job there."""
+    program = shutil.which(find_program())
+    return [str(program), "exec", "--home", str(Path.cwd()), str(sif)]
+
+
 def digest_file(sif: Path) -> Path:
     return sif.with_suffix(".sha256")
 

@@ -29,8 +29,8 @@ def launch(work: Work, granted: int) -> Launch:
     require_allocation(work.setup)
     of_task = int(os.environ.get("SLURM_CPUS_PER_TASK", granted))
     threads = min(work.setup.experiment.execution.threads or of_task, of_task)
-    tasks = len(members_of(work))
-    nodes = min(tasks, int(os.environ.get("SLURM_JOB_NUM_NODES", 1)))
-    options = [f"--ntasks={tasks}", f"--nodes={nodes}", f"--cpus-per-task={threads}"]
+    options = [f"--ntasks={len(members_of(work))}", f"--cpus-per-task={threads}"]
+    # Round the nodes, so that each has its share of the workers, who alone take GPUs.
+    options += ["--distribution=cyclic"]
     options += ["--kill-on-bad-exit", "--label", "--mpi=none", "--export=ALL"]
     return Launch("srun", lambda each: ["srun", *options, "sh", "-c", _TASK, "sh", *each], threads)

@@ -37,7 +37,9 @@ def worker_count(work: Work) -> int:
 
 
 def launcher_of(work: Work) -> Literal["local", "slurm", "spark"]:
-    return work.setup.experiment.distribute.launcher if _is_sharded(work) else "local"
+    launcher = work.setup.experiment.distribute.launcher if _is_sharded(work) else "local"
+    # A Slurm job of one task is an ordinary job, whose worker needs no step of its own.
+    return "local" if launcher == "slurm" and len(members_of(work)) == 1 else launcher
 
 
 def members_of(work: Work) -> tuple[Member, ...]:
@@ -50,11 +52,6 @@ def members_of(work: Work) -> tuple[Member, ...]:
     return (Member("coordinator"), Member("evaluator"), *workers, *servers)
 
 
-def local_workers(work: Work) -> int:
-    """Those on the machine that runs the job. Each takes a GPU, if the work is for GPUs."""
-    return worker_count(work) if launcher_of(work) == "local" else 1
-
-
 def local_processes(work: Work) -> int:
     """The job's threads and memory, in workers' shares. All that take no steps have one share."""
-    return local_workers(work) + (uses_servers(work) and launcher_of(work) == "local")
+    return worker_count(work) + uses_servers(work) if launcher_of(work) == "local" else 1
