@@ -1,11 +1,22 @@
 """Failures that the user can put right, and the wording that they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class CrosstrainError(Exception):
     """Shown without a traceback, so its text names the place, the cause and the way out."""
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Start each line of a failure's message with `place`."""
+    try:
+        yield
+    except CrosstrainError as error:
+        lines = str(error).splitlines()
+        raise CrosstrainError("\n".join(f"{place}: {line}" for line in lines)) from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -50,9 +50,14 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(scratch)
 
 
-def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
+def write_atomically(
+    path: Path, content: bytes | str | Iterator[bytes | memoryview], *, durable: bool = True
+) -> None:
     with replacing(path) as scratch, scratch.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        if isinstance(content, Iterator):
+            file.writelines(content)
+        else:
+            file.write(content.encode() if isinstance(content, str) else content)
         if durable:
             # Without this a power cut could keep the rename and lose the bytes.
             file.flush()

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from data.originals import noise, picture, prepared, refusal
-from support import REPOSITORY, run
+from support import REPOSITORY, run, snakemake_command, tiny_study, write_study
 
 from crosstrain.data import tfds
 from crosstrain.runtime.environments import Environment
@@ -174,6 +174,15 @@ def test_a_test_split_without_labels_is_never_scored(tmp_path, outcome):
 )
 def test_a_fault_is_explained(outcome, case, words):
     assert words in outcome["errors"][case]
+
+
+def test_the_workflows_own_job_reaches_tfds(tmp_path, fetched):
+    dataset = CASES["no name"] | {"manual_dir": str(fetched / "made")}
+    write_study(tmp_path, tiny_study() | {"datasets": {"toy": dataset}})
+    command = [*ISOLATED, *snakemake_command(tmp_path, "--until", "download")]
+    said = run(command, cwd=REPOSITORY, succeeds=False).stdout
+    assert 'did you mean "fashion_mnist"?' in said
+    assert "Traceback" not in said
 
 
 def test_a_warm_cache_needs_neither_tensorflow_nor_the_files(outcome):

@@ -174,7 +174,8 @@ class Network(Protocol):
 
     def predict(self, inputs: np.ndarray) -> np.ndarray: ...
 
-    def read_state(self) -> State: ...
+    def read_state(self) -> State:
+        """In C order, so that a checkpoint needs no second copy."""
 
     def write_state(self, state: State) -> None:
         """Sets the tensors that `state` has, and leaves the rest."""

@@ -9,13 +9,12 @@ from pathlib import Path
 from crosstrain.data import downloads
 from crosstrain.data.prepare import prepare
 from crosstrain.data.remote import download_folder
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.pipeline.jobs import Downloading, Job
 from crosstrain.runtime.environments import Environment
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.document import parse_yaml
-from crosstrain.study.loading import naming
 from crosstrain.study.problems import validate
 from crosstrain.study.records import Manifest
 

@@ -1,36 +1,28 @@
 """Weight files, and the weights that a run starts from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from crosstrain.errors import CrosstrainError, suggest
-from crosstrain.files import write_atomically
 from crosstrain.model.graph import Graph, Tensor
 from crosstrain.model.initializers import initial_value
 from crosstrain.model.names import matching
 from crosstrain.model.pretrained import pretrained_backbones
 from crosstrain.model.shapes import describe_shape
+from crosstrain.model.tensor_files import write_tensors
 from crosstrain.study.schema import Setup
 
 Tensors = dict[str, np.ndarray]
 
 FORMAT_VERSION = 1
-# One entry only: safetensors writes several in a random order, and reruns must give equal bytes.
 _METADATA = {"crosstrain_format_version": str(FORMAT_VERSION)}
 
 
-def serialize(tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> bytes:
-    # safetensors writes an array's buffer as it lies, so a transposed view would be scrambled.
-    contiguous = {name: np.ascontiguousarray(value) for name, value in tensors.items()}
-    return safetensors.numpy.save(contiguous, metadata)
-
-
 def write_weights(path: Path, weights: Tensors) -> None:
-    write_atomically(path, serialize(weights, _METADATA))
+    write_tensors(path, weights, _METADATA)
 
 
 def read_weights(path: Path, wanted: Iterable[Tensor], prefix: str = "") -> Tensors:

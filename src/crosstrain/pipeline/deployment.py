@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from crosstrain.bundle import ENTRY, PACKAGE, lock_file
+from crosstrain.errors import naming
 from crosstrain.files import cache_root
 from crosstrain.model.pretrained import pretrained_backbones
 from crosstrain.pipeline import workspace
@@ -25,7 +26,6 @@ from crosstrain.runtime.images import Image
 from crosstrain.runtime.machine import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
 from crosstrain.runtime.remote import COMMAND_VARIABLE
 from crosstrain.runtime.teams import launcher_of
-from crosstrain.study.loading import naming
 from crosstrain.training.work import Work
 
 # Snakemake sets these for a job on the host, and the rounding of some kernels follows them.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import singledispatch
 from pathlib import Path
 
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, remove_partials
 from crosstrain.pipeline.jobs import Building, Checking, Downloading, Job, Preparing, Reporting
 from crosstrain.pipeline.parity_table import describe_disagreement, write_parity_table
@@ -16,7 +16,6 @@ from crosstrain.runtime.environments import Environment
 from crosstrain.runtime.tracking import tracked
 from crosstrain.runtime.workers import Allotment, run_work
 from crosstrain.study.layout import Results, RunFiles
-from crosstrain.study.loading import naming
 from crosstrain.study.records import ParityRecord, RunRecord
 from crosstrain.training.trackers import EVENTS
 from crosstrain.training.work import Comparing, Evaluating, Probing, Training

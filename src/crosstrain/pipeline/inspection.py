@@ -13,7 +13,7 @@ from rich.console import Console
 from crosstrain.bundle import ENTRY
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.data.sample_sheet import write_sample_sheet
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.model.graph import Graph, build_graph
 from crosstrain.model.nodes import Node, Residual
 from crosstrain.model.shapes import describe_shape
@@ -22,7 +22,7 @@ from crosstrain.pipeline.planning import Plan
 from crosstrain.pipeline.tasks import Task
 from crosstrain.report.terminal import plain
 from crosstrain.study.layout import folder_name
-from crosstrain.study.loading import load_study, naming
+from crosstrain.study.loading import load_study
 from crosstrain.study.records import Manifest
 from crosstrain.study.schema import Setup
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove
 from crosstrain.pipeline import workspace
 from crosstrain.pipeline.deployment import prepare_site
@@ -22,7 +22,7 @@ from crosstrain.runtime.locks import take_lock
 from crosstrain.runtime.teams import launcher_of
 from crosstrain.runtime.workers import refuse_unsupported
 from crosstrain.study.layout import Results
-from crosstrain.study.loading import load_study, naming
+from crosstrain.study.loading import load_study
 from crosstrain.training.work import Training, Work
 
 # No --quiet setting hides these, and they come between every two lines of progress.

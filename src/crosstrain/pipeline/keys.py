@@ -11,6 +11,7 @@ from typing import Any
 
 from crosstrain.bundle import ROOT, lock_file
 from crosstrain.data.digests import Digests, MissingSource
+from crosstrain.errors import naming
 from crosstrain.files import write_atomically
 from crosstrain.model.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.pipeline import workspace
@@ -18,7 +19,6 @@ from crosstrain.pipeline.code import Code
 from crosstrain.runtime.environments import lock_lines
 from crosstrain.study.datasets import SOURCES, Dataset
 from crosstrain.study.layout import Results
-from crosstrain.study.loading import naming
 from crosstrain.study.optimizers import Cosine
 from crosstrain.study.records import Keys
 from crosstrain.study.schema import Framework, Setup

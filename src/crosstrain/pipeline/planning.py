@@ -6,7 +6,7 @@ from pathlib import Path
 
 from crosstrain.bundle import PACKAGE
 from crosstrain.data.remote import download_folder
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import sha256_of
 from crosstrain.model.names import matching, name_layers
 from crosstrain.model.pretrained import HUB_WEIGHTS, pretrained_backbones
@@ -33,7 +33,7 @@ from crosstrain.pipeline.tasks import Task, stamp_patterns
 from crosstrain.runtime.environments import Environment
 from crosstrain.runtime.images import Image
 from crosstrain.study.layout import Results, folder_name
-from crosstrain.study.loading import LoadedStudy, naming
+from crosstrain.study.loading import LoadedStudy
 from crosstrain.study.records import ParityRecord, RunId, StudyIndex
 from crosstrain.study.schema import Framework, Setup
 from crosstrain.training.work import Comparing, Evaluating, Probing, Training, Work

@@ -1,13 +1,12 @@
 """From a study file to its validated experiments: `extends`, sweeps and cross-references."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crosstrain.errors import CrosstrainError, suggest
+from crosstrain.errors import CrosstrainError, naming, suggest
 from crosstrain.study import sweeps
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.document import read_document
@@ -29,16 +28,6 @@ class LoadedStudy:
     def frameworks_of(self, setup: Setup) -> list[Framework]:
         chosen = setup.experiment.frameworks
         return [each for each in self.study.frameworks if chosen is None or each.name in chosen]
-
-
-@contextmanager
-def naming(place: object) -> Iterator[None]:
-    """Start each line of a failure's message with `place`."""
-    try:
-        yield
-    except CrosstrainError as error:
-        lines = str(error).splitlines()
-        raise CrosstrainError("\n".join(f"{place}: {line}" for line in lines)) from None
 
 
 def load_study(file: Path, overrides: dict[str, Any] | None = None) -> LoadedStudy:

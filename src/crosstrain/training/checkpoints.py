@@ -11,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 
 from crosstrain.backends.protocol import State
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import remove_partials, write_atomically
-from crosstrain.model.weights import Tensors, serialize
+from crosstrain.files import remove_partials
+from crosstrain.model.tensor_files import write_tensors
+from crosstrain.model.weights import Tensors
 from crosstrain.study.records import (
     Machine,
     Manifest,
@@ -100,7 +101,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "header": header,
         "crc32": _checksum(header, tensors),
     }
-    write_atomically(path, serialize(tensors, metadata))
+    write_tensors(path, tensors, metadata)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

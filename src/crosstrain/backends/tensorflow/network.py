@@ -92,7 +92,7 @@ class Network:
     def read_state(self) -> State:
         def read(variables: dict[str, tf.Variable]) -> Tensors:
             return {
-                name: self.layers.to_stored(State.tensor_of(name), variable.numpy())
+                name: self.layers.to_stored(State.tensor_of(name), variable.numpy()).copy()
                 for name, variable in variables.items()
             }
 

@@ -10,8 +10,8 @@ from safetensors import safe_open
 
 from crosstrain.backends import load_backend
 from crosstrain.backends.protocol import Batch, Network, Observation, Session, State, Team, Update
-from crosstrain.files import write_atomically
-from crosstrain.model.weights import Tensors, serialize
+from crosstrain.model.tensor_files import write_tensors
+from crosstrain.model.weights import Tensors
 from crosstrain.training.parity.trial import Trial, trials
 from crosstrain.training.work import Assignment, Probing
 
@@ -73,7 +73,7 @@ def write_probes(path: Path, probes_by_precision: dict[str, list[Probe]]) -> Non
             }
             for part, values in parts.items():
                 tensors |= {f"{precision}/{step}/{part}/{n}": v for n, v in values.items()}
-    write_atomically(path, serialize(tensors, {}))
+    write_tensors(path, tensors, {})
 
 
 def read_probes(path: Path, precision: str) -> Iterator[Probe]:

@@ -97,7 +97,7 @@ class Network:
 
     def read_state(self) -> State:
         both = self.layers.variables, self.optimizers.slots
-        return State(*({name: value.numpy().T for name, value in each.items()} for each in both))
+        return State(*({n: value.numpy().T.copy() for n, value in each.items()} for each in both))
 
     def write_state(self, state: State) -> None:
         variables = self.layers.variables | self.optimizers.slots
