@@ -1,5 +1,6 @@
 """A run's steps and epochs so far. Checkpoints carry them, so that a resumed run has them all."""
 
+import time
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,6 +10,9 @@ import numpy as np
 
 from crosstrain.files import explaining_full_disk, write_atomically
 from crosstrain.study.layout import RunFiles
+
+# Opening the file after every step would cost a quick step 1% of its time.
+_FLUSH_S = 0.25
 
 
 class StepRow(NamedTuple):
@@ -42,6 +46,8 @@ class History:
         self._steps = array("d", b"" if steps is None else steps.tobytes())
         self.epochs = list(epochs)
         self._files: RunFiles | None = None
+        self._unwritten: list[StepRow] = []
+        self._due = 0.0
 
     def __len__(self) -> int:
         return len(self._steps) // len(StepRow._fields)
@@ -60,7 +66,14 @@ class History:
     def add_step(self, row: StepRow) -> None:
         self._steps.extend(row)
         if self._files:
-            _append(self._files.steps, row)
+            self._unwritten.append(row)
+            if time.monotonic() > self._due:
+                self.flush()
+
+    def flush(self) -> None:
+        if self._files and self._unwritten:
+            _append(self._files.steps, self._unwritten)
+        self._unwritten, self._due = [], time.monotonic() + _FLUSH_S
 
     def add_epoch(self, epoch: int, scored_on: str, loss: float, accuracy: float) -> EpochRow:
         columns = dict(zip(StepRow._fields, self.steps.T, strict=True))
@@ -81,7 +94,8 @@ class History:
         )
         self.epochs.append(row)
         if self._files:
-            _append(self._files.epochs, row)
+            self.flush()
+            _append(self._files.epochs, [row])
         return row
 
     def without_timings(self) -> "History":
@@ -99,6 +113,6 @@ def _lines(*tables: Iterable[Iterable[object]]) -> Iterator[str]:
             yield ",".join(cells) + "\n"
 
 
-def _append(path: Path, row: Iterable[object]) -> None:
+def _append(path: Path, rows: Iterable[Iterable[object]]) -> None:
     with explaining_full_disk(path), path.open("a") as file:
-        file.writelines(_lines([row]))
+        file.writelines(_lines(rows))

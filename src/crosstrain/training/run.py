@@ -191,6 +191,7 @@ class Run:
         return replace(state, weights=self.prefix_weights | state.weights)
 
     def save(self, position: Position) -> None:
+        self.history.flush()
         usage = self.meter.read()
         if self.team.rank == 0:
             header = Header(
@@ -211,6 +212,7 @@ class Run:
         return tuple(sorted(self.marks | disturbed))
 
     def finish(self, weights: Tensors | None, diverged_at: int | None) -> None:
+        self.history.flush()
         usage = self.meter.read()
         if self.team.rank:
             return
