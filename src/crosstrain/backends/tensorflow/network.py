@@ -49,11 +49,16 @@ class Network:
     def tuning(self) -> tuple[str, ...]:
         if not isinstance(self.layers, TunedLayers):
             return ()
-        convolutions = (node for node in walk(self.blueprint.nodes) if isinstance(node, Conv))
-        methods = {self.layers.method(node) for node in convolutions}
-        kinds = (text for method, text in DESCRIPTIONS.items() if method in methods)
+        kinds = (text for method, text in DESCRIPTIONS.items() if method in self._methods)
         split = [f"batch split in {self.parts} parallel parts"] if self.parts > 1 else []
         return ("TensorFlow operations without Keras layers", *kinds, *split)
+
+    @cached_property
+    def _methods(self) -> set[str]:
+        if not isinstance(self.layers, TunedLayers):
+            return set()
+        convolutions = (node for node in walk(self.blueprint.nodes) if isinstance(node, Conv))
+        return {self.layers.method(node) for node in convolutions}
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
         coefficients = self.optimizers.coefficients(update).astype(self.blueprint.dtype)
@@ -84,9 +89,11 @@ class Network:
         self.optimizers.apply(native, tf.constant(coefficients))
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
-        if len(inputs) < self.parts:
-            # Every part needs a row, and the spare ones cost no time on otherwise idle threads.
-            return self.predict(np.resize(inputs, (self.parts, *inputs.shape[1:])))[: len(inputs)]
+        # Every part needs a row, and the spare ones cost no time on otherwise idle threads.
+        # oneDNN's stacked product is twenty times slower with one row than with two.
+        fewest = self.parts * (2 if "fourier" in self._methods else 1)
+        if len(inputs) < fewest:
+            return self.predict(np.resize(inputs, (fewest, *inputs.shape[1:])))[: len(inputs)]
         return self._predict([inputs[run] for run in odd_runs(len(inputs), self.parts)]).numpy()
 
     def read_state(self) -> State:
