@@ -1,5 +1,6 @@
 """Faults and disturbances that tests plant in one backend's process."""
 
+import itertools
 import math
 import os
 import resource
@@ -66,6 +67,31 @@ def keras_epsilon(backend):
         return rate * math.sqrt(1 - adam.beta2**number) / (1 - adam.beta1**number), adam.epsilon
 
     return mock.patch("crosstrain.backends.paddle.optimizers.corrected_rate_and_epsilon", corrected)
+
+
+def _float32_gradients_too_large(backend, steps):
+    def build_and_wrap(build, session, plan):
+        network, count = build(session, plan), itertools.count()
+        observe = network.observe
+
+        def wrongly(*arguments):
+            seen = observe(*arguments)
+            if next(count) in steps and plan.precision == "float32":
+                seen.gradients["conv1.weight"] = 1.2 * seen.gradients["conv1.weight"]
+            return seen
+
+        network.observe = wrongly
+        return network
+
+    return _building(backend, build_and_wrap)
+
+
+def float32_gradients_wrong_twice(backend):
+    return _float32_gradients_too_large(backend, {0, 2})
+
+
+def float32_gradients_wrong_once(backend):
+    return _float32_gradients_too_large(backend, {1})
 
 
 def _before_each_step(backend, action):

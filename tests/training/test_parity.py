@@ -22,6 +22,7 @@ FAULTS = {
     "half_the_l2_term": ("loss", None),
     "wrong_batch_norm_momentum": ("batch_norm_statistics", "batch_norm1"),
     "keras_epsilon": ("update", "conv1"),
+    "float32_gradients_wrong_twice": ("gradient", "conv1"),
 }
 
 
@@ -31,6 +32,7 @@ def records(tmp_path_factory):
     write_npz(lab.folder / "data.npz")
     study = tiny_study(layers=LAYERS, execution={"preset": "stock"})
     records = {fault: lab.compare(lab.setup(study), patch=[fault]) for fault in FAULTS}
+    records["tipped"] = lab.compare(lab.setup(study), patch=["float32_gradients_wrong_once"])
     records["none"] = lab.compare(lab.setup(study))
     records["explodes"] = lab.compare(lab.setup(study, optimizer={"name": "sgd", "lr": 1e30}))
     records["frozen"] = lab.compare(lab.setup(study, freeze=["*"], epochs=0))
@@ -49,6 +51,13 @@ def test_the_same_model_passes_without_a_fault(records):
     assert record.failure is None
     assert len(record.comparisons) == 12
     assert {c.tolerance for c in record.comparisons if c.quantity.endswith("64")} == {1e-9}
+
+
+def test_one_steps_float32_gradients_are_left_to_float64_with_a_warning(records):
+    record = records["tipped"]()
+    assert record.failure is None
+    (note,) = record.notes
+    assert "step 1's gradients differ by 0.2 at conv1" in note
 
 
 def test_a_run_that_blows_up_is_left_for_training_to_report(records):
