@@ -100,7 +100,7 @@ def test_a_slurm_launcher_outside_slurm_is_refused_before_any_job(tmp_path):
 
 def test_a_study_can_be_previewed_for_kubernetes_without_a_cluster(tmp_path):
     write(tmp_path, big={"device": "gpu"})
-    jobs, environments = planned(tmp_path, "--profile", REPOSITORY / "profiles" / "kubernetes")
+    jobs, environments = planned(tmp_path, "--profile", "profiles/kubernetes")
     assert (jobs["train big"]["gpu"], jobs["train big"]["gpu_manufacturer"]) == ("1", "nvidia")
     assert "gpu" not in jobs["train base"]
     assert environments == set()

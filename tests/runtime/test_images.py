@@ -78,7 +78,7 @@ def test_a_pushed_image_is_used_by_its_digest(monkeypatch):
 def test_data_is_mounted_read_only_at_the_place_that_a_link_leads_to(tmp_path):
     (tmp_path / "data").symlink_to("/usr/share")
     found = mounts([Path("data"), Path("/usr/share/doc"), Path("absent")], [Path("/usr/lib")])
-    assert found == [
+    assert list(map(",".join, found)) == [
         "type=bind,source=/usr/lib,destination=/usr/lib",
         "type=bind,source=/usr/share,destination=/usr/share,ro",
     ]

@@ -1,8 +1,6 @@
 """Where and how Snakemake was told to run the jobs. None of this reaches a key."""
 
-import io
-import sys
-from contextlib import redirect_stderr
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +11,16 @@ _GPU_REQUESTS = ("gpu", "gpu_model")
 
 
 def snakemake_arguments() -> Any:
-    """Snakemake tells a Snakefile its executor only after parsing, so ask its argument parser."""
-    from snakemake.cli import parse_args
+    """Snakemake tells a Snakefile its executor only after parsing, so ask the call that is parsing.
 
-    # It would announce its profiles again.
-    with redirect_stderr(io.StringIO()):
-        return parse_args(sys.argv[1:])[1]
+    The command line cannot be parsed again: after --directory, a profile's path no longer holds.
+    """
+    from snakemake import cli
+
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is cli.args_to_api.__code__:
+            return frame.f_locals["args"]
+    return cli.get_argument_parser().parse_args([])
 
 
 @dataclass(frozen=True)

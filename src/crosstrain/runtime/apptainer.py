@@ -77,15 +77,13 @@ def configure(read: Iterable[Path], written: Iterable[Path], *, with_gpu: bool) 
     certificates = [Path(os.environ[name]) for name in _CERTIFICATES if os.environ.get(name)]
     cache_root().mkdir(parents=True, exist_ok=True)
     written = [*written, cache_root(), Path(tempfile.gettempdir())]
-    earlier = os.environ.get(f"{prefix}_MOUNT", "").splitlines()
+    earlier = csv.reader(os.environ.get(f"{prefix}_MOUNT", "").splitlines())
     settings = {
         f"{prefix}_CLEANENV": "1",
         f"{prefix}_NO_EVAL": "1",
         f"{prefix}_NO_PRIVS": "1" if os.geteuid() == 0 else None,
         f"{prefix}_NV": "1" if with_gpu else None,
-        f"{prefix}_MOUNT": "\n".join(
-            dict.fromkeys([*earlier, *mounts([*read, *certificates], written)])
-        ),
+        f"{prefix}_MOUNT": _as_table([*earlier, *mounts([*read, *certificates], written)]),
     } | {f"{prefix}ENV_{name}": os.environ.get(name) for name in _PASSED}
     for name, value in settings.items():
         # Unset as well, since a cluster job inherits what the submitting host chose.
@@ -95,7 +93,7 @@ def configure(read: Iterable[Path], written: Iterable[Path], *, with_gpu: bool) 
             os.environ[name] = value
 
 
-def mounts(read: Iterable[Path], written: Iterable[Path]) -> list[str]:
+def mounts(read: Iterable[Path], written: Iterable[Path]) -> list[list[str]]:
     """Each path at its own place, under the name it was given and the one its links lead to."""
     # Apptainer mounts these by itself.
     given = [Path.cwd(), Path("/tmp"), Path("/var/tmp")]
@@ -108,9 +106,16 @@ def mounts(read: Iterable[Path], written: Iterable[Path]) -> list[str]:
         if not any(place.is_relative_to(outer) for outer in (*given, *chosen)):
             chosen.append(place)
             fields = ["type=bind", f"source={place.resolve()}", f"destination={place}"]
-            csv.writer(line := io.StringIO()).writerow(fields + ([] if writes else ["ro"]))
-            found.append(line.getvalue().strip())
+            found.append(fields + ([] if writes else ["ro"]))
     return found
+
+
+def _as_table(rows: list[list[str]]) -> str:
+    """Apptainer reads its mounts as CSV, and refuses rows of unequal length."""
+    width = max(map(len, rows), default=0)
+    padded = ((*row, *["type=bind"] * (width - len(row))) for row in rows if row)
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(dict.fromkeys(padded))
+    return text.getvalue().rstrip("\n")
 
 
 def _places(paths: Iterable[Path]) -> set[Path]:
