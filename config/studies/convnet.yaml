@@ -1,3 +1,8 @@
+# yaml-language-server: $schema=../../workflow/schemas/study.schema.json
+# Four 3×3 convolutions on MNIST, after tensorpack's Keras example.
+# Run: snakemake --cores all --configfile config/studies/convnet.yaml
+# Time: about a minute an epoch on one core
+# Test accuracy: 0.990 after 3 of its 100 epochs
 name: convnet
 frameworks: [tensorflow, paddle]
 seeds: [0, 1, 2]

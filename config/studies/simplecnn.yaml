@@ -1,3 +1,8 @@
+# yaml-language-server: $schema=../../workflow/schemas/study.schema.json
+# A small CNN on CIFAR-10 and CIFAR-100, after an Estimator with parameter servers.
+# Run: snakemake --cores all --configfile config/studies/simplecnn.yaml
+# Time: about 25 s for each 10,000 images of an epoch on one core
+# Test accuracy: 0.62 on a fifth of CIFAR-10
 name: simplecnn
 frameworks: [tensorflow, paddle]
 seeds: [0, 1, 2]

@@ -1,3 +1,8 @@
+# yaml-language-server: $schema=../../workflow/schemas/study.schema.json
+# The transfer study on a GPU, also in mixed precision and with XLA.
+# Run: snakemake --cores all --configfile config/studies/transfer-gpu.yaml
+# Time: not measured, since it has not been run on a GPU
+# Test accuracy: not measured
 name: transfer-gpu
 frameworks: [tensorflow, paddle]
 seeds: [0, 1, 2]

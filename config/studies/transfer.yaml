@@ -1,3 +1,8 @@
+# yaml-language-server: $schema=../../workflow/schemas/study.schema.json
+# A pretrained ResNet-50 on CIFAR-10, after Weights & Biases' hardware benchmark.
+# Run: snakemake --cores all --configfile config/studies/transfer.yaml
+# Time: on one core, 10 minutes for each 12,000 images frozen; fine-tuning needs a GPU
+# Test accuracy: on a fifth of CIFAR-10, 0.53 frozen and 0.79 with the bilinear resize
 name: transfer
 frameworks: [tensorflow, paddle]
 seeds: [0, 1, 2]
