@@ -58,7 +58,10 @@ def render_page(analysis: Analysis, verdict: Sequence[Sentence], warnings: Seque
         figures=figures,
         views=_views(analysis, figures),
         parity_notes=dict.fromkeys(
-            note for source in analysis.sources for each in source.parity for note in each.notes
+            f"{each.experiment}, {note}"
+            for source in analysis.sources
+            for each in source.parity
+            for note in each.notes
         ),
         cards=provenance.machines(analysis) + provenance.datasets(analysis),
         tunings=provenance.tunings(analysis),
