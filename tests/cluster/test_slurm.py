@@ -28,7 +28,8 @@ def test_the_default_study_survives_a_cancelled_job(tmp_path, slurm, plain_model
     attempts = [job["JobState"] for job in jobs if job["Comment"].startswith(name)]
     assert attempts == ["CANCELLED", "COMPLETED"]
     assert int(re.search(r"resuming .*?step (\d+)", log.read_text())[1]) > 0
-    assert log.read_text().count("epoch 1/") == 1
+    # Snakemake starts a new log for each attempt.
+    assert "epoch 1/" not in log.read_text()
     assert models_of(tmp_path) == plain_models
     assert {job["NodeList"] for job in jobs} == {"node1", "node2"}
     assert (results / "report.html").exists()
