@@ -4,12 +4,11 @@ docs/distributed.md has the figures. Runs resume, so this can be stopped and sta
 """
 
 import argparse
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
-from workloads import CHECKS, Check, read_rows, write_study
+from workloads import CHECKS, Check, read_rows, run_study, write_study
 
 from crosstrain.bundle import ROOT
 from crosstrain.study.layout import Results
@@ -21,9 +20,7 @@ LARGEST_GAP = 0.03
 def train(check: Check, options: argparse.Namespace, directory: Path) -> Results:
     fixed = {"frameworks": ["tensorflow"], "seeds": [0], "threads": 1, "directory": directory}
     file, results = write_study(check, argparse.Namespace(images=options.images, **fixed))
-    snakemake = Path(sys.executable).with_name("snakemake")
-    where = ["--directory", str(file.parent), "--configfile", str(file)]
-    subprocess.run([snakemake, *where, "--cores", options.cores], cwd=ROOT, check=True)
+    run_study(file, options.cores).check_returncode()
     return results
 
 

@@ -68,6 +68,12 @@ def write_study(check: Check, options: argparse.Namespace) -> tuple[Path, Result
     return path, Results(options.directory / Results.of(name).folder)
 
 
+def run_study(file: Path, cores: str) -> subprocess.CompletedProcess[bytes]:
+    snakemake = Path(sys.executable).with_name("snakemake")
+    where = ["--directory", str(file.parent), "--configfile", str(file)]
+    return subprocess.run([snakemake, *where, "--cores", cores], cwd=ROOT, check=False)
+
+
 def read_rows(path: Path) -> list[dict[str, str]]:
     with path.open(newline="") as file:
         return list(csv.DictReader(file))
@@ -117,9 +123,7 @@ def main() -> int:
         if options.only and not {check.study, check.experiment} & set(options.only):
             continue
         file, results = write_study(check, options)
-        snakemake = Path(sys.executable).with_name("snakemake")
-        where = ["--directory", str(file.parent), "--configfile", str(file)]
-        done = subprocess.run([snakemake, *where, "--cores", options.cores], cwd=ROOT, check=False)
+        done = run_study(file, options.cores)
         verdicts += [(False, f"{file.stem} failed")] if done.returncode else judge(check, results)
     for passed, line in verdicts:
         print("ok    " if passed else "MISSED", line)

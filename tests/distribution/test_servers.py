@@ -10,7 +10,7 @@ from team_lab import JobLab, assert_same_training, trace_setup
 from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.code import Code
 from crosstrain.pipeline.keys import stage_modules
-from crosstrain.runtime.workers import refuse_unsupported
+from crosstrain.runtime.assignments import refuse_unsupported
 from crosstrain.study.schema import Framework
 
 SERVED = {"strategy": "parameter_server"}

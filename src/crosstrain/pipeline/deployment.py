@@ -2,14 +2,13 @@
 
 import os
 import shlex
-import sys
 import uuid
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from crosstrain.bundle import ENTRY, PACKAGE, lock_file
+from crosstrain.bundle import OWN_COMMAND, PACKAGE, lock_file
 from crosstrain.errors import naming
 from crosstrain.files import cache_root
 from crosstrain.model.pretrained import pretrained_backbones
@@ -65,14 +64,12 @@ def container_of(task: Task, site: Site) -> str | None:
 
 
 def command_of(task: Task, site: Site, threads: int) -> list[str]:
-    duty, own = task.job.duty, [sys.executable, "-P", str(ENTRY)]
+    duty = task.job.duty
     if isinstance(duty, Building) and site.uses_apptainer:
         lock = [] if duty.lock == lock_file(duty.name) else [f"--lock={duty.lock}"]
-        return [*own, "images", "--sif", duty.name, *lock]
-    stage = ["stage", str(task.job_file)]
+        return [*OWN_COMMAND, "images", "--sif", duty.name, *lock]
     if _stays_on_host(task, site):
-        # TFDS is imported by the job itself. The frameworks are imported by its workers.
-        return [*(task.environment.command if task.environment.name == "tfds" else own), *stage]
+        return host_command(task)
     variables = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {
         # Snakemake makes the working directory the home, which the frameworks would litter.
         "HOME": str(cache_root() / "home"),
@@ -87,10 +84,16 @@ def command_of(task: Task, site: Site, threads: int) -> list[str]:
     settings = (f"{name}={value}" for name, value in variables.items())
     inside = ["env", *settings, *task.environment.command_in_image]
     if site.uses_pods or not _launches_members(task):
-        return [*inside, *stage]
+        return [*inside, "stage", str(task.job_file)]
     # srun and spark-submit are the host's, so only the members go into containers.
     member = shlex.join([*apptainer.entering(_image(task.environment).sif), *inside])
-    return ["env", f"{COMMAND_VARIABLE}={member}", *own, *stage]
+    return ["env", f"{COMMAND_VARIABLE}={member}", *host_command(task)]
+
+
+def host_command(task: Task) -> list[str]:
+    # TFDS is imported by the job itself. The frameworks are imported by its workers.
+    start = task.environment.command if task.environment.name == "tfds" else OWN_COMMAND
+    return [*start, "stage", str(task.job_file)]
 
 
 def _launches_members(task: Task) -> bool:

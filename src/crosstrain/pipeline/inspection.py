@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +9,6 @@ from pathlib import Path
 from rich.cells import cell_len
 from rich.console import Console
 
-from crosstrain.bundle import ENTRY
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.data.sample_sheet import write_sample_sheet
 from crosstrain.errors import CrosstrainError, naming
@@ -18,6 +16,7 @@ from crosstrain.model.graph import Graph, build_graph
 from crosstrain.model.nodes import Node, Residual
 from crosstrain.model.shapes import describe_shape
 from crosstrain.pipeline import workspace
+from crosstrain.pipeline.deployment import host_command
 from crosstrain.pipeline.planning import Plan
 from crosstrain.pipeline.tasks import Task
 from crosstrain.report.terminal import plain
@@ -73,10 +72,8 @@ def _prepare_data(plan: Plan) -> None:
             return
         for needed in task.waits_for:
             perform(needed)
-        in_tfds = task.environment.name == "tfds"
-        start = task.environment.command if in_tfds else [sys.executable, "-P", str(ENTRY)]
-        stage = ["stage", str(task.job_file), "--threads", str(os.cpu_count() or 1)]
-        if subprocess.run([*start, *stage], check=False).returncode:
+        command = [*host_command(task), "--threads", str(os.cpu_count() or 1)]
+        if subprocess.run(command, check=False).returncode:
             raise CrosstrainError(f"{plan.loaded.file}: nothing to inspect until that is put right")
         done.add(task)
 

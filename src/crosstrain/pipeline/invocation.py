@@ -17,10 +17,10 @@ from crosstrain.pipeline.planning import Plan
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import is_stamped
 from crosstrain.runtime import slurm
+from crosstrain.runtime.assignments import refuse_unsupported
 from crosstrain.runtime.devices import choose_device
 from crosstrain.runtime.locks import take_lock
 from crosstrain.runtime.teams import launcher_of
-from crosstrain.runtime.workers import refuse_unsupported
 from crosstrain.study.layout import Results
 from crosstrain.study.loading import load_study
 from crosstrain.training.work import Training, Work

@@ -50,7 +50,7 @@ def memory_of(task: Task, site: Site, attempt: int) -> int:
     if not isinstance(duty, Work):
         first = _MEMORY_MB[task.stage]
     elif _spans_nodes(duty, site):
-        first = _WORKER_MEMORY_MB * ceil(len(members_of(duty)) / _nodes(duty))
+        first = _WORKER_MEMORY_MB * _tasks_per_node(duty)
     else:
         first = _WORKER_MEMORY_MB * _processes(duty, site)
     return first if attempt == 1 else first * 3 // 2
@@ -136,10 +136,13 @@ def _nodes(work: Work) -> int:
     return min(int(asked), len(members_of(work))) if asked else worker_count(work)
 
 
+def _tasks_per_node(work: Work) -> int:
+    return ceil(len(members_of(work)) / _nodes(work))
+
+
 def _spread(work: Work, with_gpus: bool, model: Value) -> dict[str, Value]:
     """The same tasks and GPUs on every node, since a total would let Slurm part the two."""
-    nodes = _nodes(work)
-    each = ceil(len(members_of(work)) / nodes)
+    nodes, each = _nodes(work), _tasks_per_node(work)
     spread: dict[str, Value] = dict.fromkeys(_OF_GPUS) | {
         # With `mpi`, the plugin runs the job once and leaves srun to it.
         "mpi": "srun",

@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import sys
 import time
 import uuid
 from collections import deque
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from crosstrain.bundle import ENTRY
+from crosstrain.bundle import OWN_COMMAND
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
 from crosstrain.runtime import relays
@@ -45,7 +44,7 @@ def run_remotely(launch: Launch, commission: Commission, log: JobLog, lock: int 
     members = members_of(commission.work)
     meeting = Meeting((MEETINGS / uuid.uuid4().hex[:12]).absolute(), len(members))
     file = meeting.folder / "commission.json"
-    start = shlex.split(os.environ.get(COMMAND_VARIABLE, "")) or [sys.executable, "-P", str(ENTRY)]
+    start = shlex.split(os.environ.get(COMMAND_VARIABLE, "")) or OWN_COMMAND
     try:
         write_atomically(file, commission.model_dump_json(exclude_none=True))
         with relays.Pulse(meeting, "supervisor", 0), Processes() as launcher:

@@ -21,8 +21,6 @@ from crosstrain.runtime.supervision import Supervisor
 from crosstrain.runtime.teams import launcher_of, local_processes, members_of, worker_count
 from crosstrain.training.work import AnyWork
 
-__all__ = ["Allotment", "refuse_unsupported", "run_work"]
-
 
 @dataclass(frozen=True)
 class Allotment:

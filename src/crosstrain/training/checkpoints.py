@@ -94,7 +94,6 @@ class DamagedCheckpoint(CrosstrainError):
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     tensors = {**checkpoint.state.weights, **checkpoint.state.slots, _STEPS: checkpoint.steps}
-    tensors = {name: np.ascontiguousarray(value) for name, value in tensors.items()}
     header = checkpoint.header.model_dump_json()
     metadata = {
         "crosstrain_checkpoint_version": str(FORMAT_VERSION),
@@ -130,7 +129,7 @@ def _checksum(header: str, tensors: Tensors) -> str:
     crc = zlib.crc32(header.encode())
     for name in sorted(tensors):
         crc = zlib.crc32(f"{name}{tensors[name].shape}".encode(), crc)
-        crc = zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data, crc)
+        crc = zlib.crc32(tensors[name].ravel().view(np.uint8).data, crc)
     return f"{crc:08x}"
 
 
