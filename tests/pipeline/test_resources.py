@@ -89,6 +89,14 @@ def test_parameter_servers_take_no_gpu(tmp_path):
     assert planned(tmp_path, gpus=4)[0]["train base"]["gpu"] == "2"
 
 
+def test_parameter_servers_with_auto_workers_get_the_sites_gpu(tmp_path):
+    distribute = {"workers": "auto", "strategy": "parameter_server", "servers": 1}
+    write_study(tmp_path, tiny_study(["tensorflow"], distribute=distribute))
+    write_npz(tmp_path / "data.npz")
+    site = ["--profile", "profiles/slurm", "--default-resources", "gpu=1"]
+    assert planned(tmp_path, *site)[0]["train base"]["gpu"] == "1"
+
+
 def test_a_slurm_launcher_outside_slurm_is_refused_before_any_job(tmp_path):
     write_study(tmp_path, tiny_study(distribute={"workers": 2, "launcher": "slurm"}))
     write_npz(tmp_path / "data.npz")

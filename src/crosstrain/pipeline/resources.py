@@ -12,7 +12,6 @@ from crosstrain.runtime.teams import (
     launcher_of,
     local_processes,
     members_of,
-    uses_servers,
     worker_count,
 )
 from crosstrain.study.schema import Setup
@@ -29,8 +28,12 @@ _OF_NODES = ("mpi", "nodes", "tasks", "tasks_per_node", "tasks_per_gpu", "gres")
 
 
 def _processes(work: Work, site: Site) -> int:
+    return _workers_by_request(work, site) or local_processes(work)
+
+
+def _workers_by_request(work: Work, site: Site) -> int | None:
     if site.is_local or work.setup.experiment.distribute.workers != "auto":
-        return local_processes(work)
+        return None
     # The submitting host and the node must agree, and the first sees none of the node's GPUs.
     return int(asked_by(work.setup).get("gpu") or 1)
 
@@ -68,7 +71,8 @@ def gpus_of(task: Task, site: Site) -> int:
     # Spark's executors have GPUs of their own.
     if launcher_of(duty) == "spark":
         return 0
-    return _processes(duty, site) - (uses_servers(duty) and launcher_of(duty) == "local")
+    here = worker_count(duty) if launcher_of(duty) == "local" else 1
+    return _workers_by_request(duty, site) or here
 
 
 def asked_by(setup: Setup) -> dict[str, Value]:
