@@ -16,7 +16,7 @@ from unittest import mock
 from crosstrain.model import nodes
 from crosstrain.model.graph import Graph
 from crosstrain.training.batches import Batches
-from crosstrain.training.checkpoints import CheckpointFolder
+from crosstrain.training.checkpoint_folder import CheckpointFolder
 
 
 def _building(backend, change):
@@ -129,12 +129,12 @@ def full_disk_at_checkpoint(backend, step):
     """A limit on file size stands in for a full disk: the write fails half way, as it would."""
     save = CheckpointFolder.save
 
-    def limited(self, checkpoint, keep):
+    def limited(self, header, *rest, **options):
         before = resource.getrlimit(resource.RLIMIT_FSIZE)
-        if checkpoint.header.position.step == step:
+        if header.position.step == step:
             resource.setrlimit(resource.RLIMIT_FSIZE, (2000, before[1]))
         try:
-            save(self, checkpoint, keep)
+            save(self, header, *rest, **options)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 

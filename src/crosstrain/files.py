@@ -6,13 +6,21 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from crosstrain.errors import CrosstrainError
 
 PARTIAL_SUFFIX = ".partial"
+
+
+class ChangedMeanwhile(CrosstrainError):
+    def __init__(self, path: object) -> None:
+        super().__init__(
+            f"{path}: changed after the study was planned, so nothing was made from it; run the "
+            "study again"
+        )
 
 
 def cache_root() -> Path:
@@ -80,3 +88,21 @@ def remove_partials(folder: Path) -> None:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def as_keyed(digests: Mapping[Path, str]) -> Iterator[None]:
+    """Fail unless each file has its digest from before the block until after it."""
+
+    def state(path: Path) -> tuple[int, int, int]:
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_ctime_ns
+
+    before = {path: state(path) for path in digests}
+    for path, digest in digests.items():
+        if sha256_of(path) != digest:
+            raise ChangedMeanwhile(path)
+    yield
+    for path in digests:
+        if state(path) != before[path]:
+            raise ChangedMeanwhile(path)

@@ -11,8 +11,7 @@ from support import REPOSITORY, tiny_study, write_npz
 
 from crosstrain.bundle import PACKAGE
 from crosstrain.errors import CrosstrainError
-from crosstrain.pipeline.code import Code
-from crosstrain.pipeline.keys import stage_modules
+from crosstrain.pipeline.code import Code, stage_modules
 from crosstrain.pipeline.planning import Plan
 from crosstrain.study.loading import resolve_study
 from crosstrain.study.sweeps import set_value
@@ -92,14 +91,15 @@ def test_data_counts_by_content_and_not_by_name_or_time():
     assert retrained(before, plan()) == ALL
 
 
-def test_a_lock_file_counts_without_its_comments():
+def test_of_a_lock_file_only_the_frameworks_version_counts():
     lock, own = (
         Path("own.txt"),
         {"frameworks.1": {"name": "paddle", "backend": "paddle", "lock": "own.txt"}},
     )
     lock.write_text("paddlepaddle==3.3.1\n")
     before = plan(own)
-    lock.write_bytes(b"# why\r\npaddlepaddle==3.3.1  # this one\r\n")
+    before.sources.save()
+    lock.write_bytes(b"# why\r\npaddlepaddle==3.3.1  # this one\r\ntqdm==4.0\r\n")
     assert retrained(before, plan(own)) == set()
     lock.write_text("paddlepaddle==3.3.0\n")
     assert retrained(before, plan(own)) == {run for run in ALL if "paddle" in run}
@@ -119,7 +119,7 @@ def test_a_longer_run_shares_checkpoints_unless_its_schedule_spans_the_run():
 
 def test_an_absent_source_keeps_its_recorded_key_until_a_job_must_read_it():
     before = plan()
-    before.keys.save()
+    before.sources.save()
     Path("data.npz").unlink()
     assert plan().tasks.keys() == before.tasks.keys()
     with pytest.raises(CrosstrainError, match=r"datasets.toy: data.npz: no such file"):
@@ -142,7 +142,7 @@ def test_frameworks_take_turns_and_swap_the_lead():
         ("training/evaluation.py", "X = 1", {"evaluate tensorflow", "evaluate paddle"}),
     ],
 )
-def test_a_stage_depends_only_on_the_code_that_it_runs(tmp_path, file, addition, changed):
+def test_a_stages_digest_covers_only_the_code_that_it_runs(tmp_path, file, addition, changed):
     package = shutil.copytree(
         PACKAGE, tmp_path / "package", ignore=shutil.ignore_patterns("*.npz", "*.pyc")
     )
@@ -158,7 +158,7 @@ def test_a_stage_depends_only_on_the_code_that_it_runs(tmp_path, file, addition,
     assert {name for name in stages if code.digest(stages[name]) != before[name]} == changed
 
 
-def test_code_has_the_same_key_in_both_versions_of_python():
+def test_code_has_the_same_digest_in_both_versions_of_python():
     found = [
         *Path.home().glob(".pyenv/versions/3.1[12].*/bin/python"),
         *map(shutil.which, ("python3.11", "python3.12")),

@@ -26,6 +26,9 @@ class Processor:
 class Settings(Protocol):
     """A backend's `settings` module."""
 
+    PACKAGE: str
+    """The framework's name on the package index, whose version is part of a run's key."""
+
     def refusal(self, experiment: Experiment, device: Device | None) -> str | None:
         """`key: why` for something that the framework cannot do; `device` is None if not known."""
 

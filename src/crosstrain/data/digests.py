@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ from crosstrain.data.folders import FolderListing
 from crosstrain.data.idx_files import find_idx_files
 from crosstrain.data.remote import remote_key
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import sha256_of, write_atomically
+from crosstrain.files import ChangedMeanwhile, sha256_of, write_atomically
 from crosstrain.study.datasets import Dataset
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -78,6 +78,20 @@ class Digests:
             self._sources[kind, path] = digest
         return self._sources[kind, path]
 
+    def watch(self, dataset: Dataset, planned: str) -> Callable[[], None]:
+        """Fail unless the source is as planned. The result fails if it was touched since."""
+        if dataset.is_remote:
+            return lambda: None
+        before = _state_of(dataset)
+        if self.of_source(dataset) != planned:
+            raise ChangedMeanwhile(local_path(dataset))
+
+        def confirm() -> None:
+            if _state_of(dataset) != before:
+                raise ChangedMeanwhile(local_path(dataset))
+
+        return confirm
+
     def save(self) -> None:
         if self._memo != self._saved:
             memo = {"format_version": MEMO_FORMAT, "digests": self._memo}
@@ -102,6 +116,15 @@ def _entries(kind: str, path: Path) -> Iterator[Entry]:
         return (("/".join(key), str(file)) for key, file in sorted(find_idx_files(path).items()))
     listing = CsvListing(path) if kind == "csv" else FolderListing(path)
     return ((f"{image.split}/{image.label}", image.path) for image in listing)
+
+
+def _state_of(dataset: Dataset) -> list[str]:
+    path = local_path(dataset)
+    entries = _entries(dataset.source, path) if dataset.csv or path.is_dir() else iter(())
+    states = [_signature([("", str(path))])[0]] if path.is_file() else []
+    while group := list(islice(entries, _GROUP)):
+        states.append(_signature(group)[0])
+    return states
 
 
 def _signature(entries: Iterable[Entry]) -> tuple[str, bool]:

@@ -1,8 +1,10 @@
 """From a dataset as the study describes it to the arrays that `prepared` opens."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import PIL
 
 from crosstrain.data import checks, selection
 from crosstrain.data.naming import SPLITS
@@ -21,8 +23,17 @@ from crosstrain.study.datasets import Dataset
 from crosstrain.study.records import Manifest
 
 
-def prepare(dataset: Dataset, folder: Path, *, like: Manifest | None = None) -> Manifest:
-    """With `like`, write only a test split, with that manifest's classes and shape."""
+def prepare(
+    dataset: Dataset,
+    folder: Path,
+    *,
+    like: Manifest | None = None,
+    confirm: Callable[[], None] = lambda: None,
+) -> Manifest:
+    """With `like`, write only a test split, with that manifest's classes and shape.
+
+    `confirm` is called once all is read, and keeps the folder from appearing if it fails.
+    """
     with drafting(folder) as (draft, scratch):
 
         def tidy(text: str) -> str:
@@ -32,6 +43,7 @@ def prepare(dataset: Dataset, folder: Path, *, like: Manifest | None = None) -> 
             manifest = _fill(draft, scratch, dataset, like)
         except CrosstrainError as error:
             raise type(error)(tidy(str(error))) from None
+        confirm()
         # Progress is read line by line, and a file's name may hold a line break.
         warnings = tuple(" ".join(tidy(each).splitlines()) for each in manifest.warnings)
         skipped = tuple(map(tidy, manifest.skipped))
@@ -70,6 +82,7 @@ def _fill(folder: Path, scratch: Path, dataset: Dataset, like: Manifest | None) 
         shape=shape,
         class_counts={name: tuple(counts[name].tolist()) for name in totals},
         skipped=skipped,
+        versions={"numpy": np.__version__, "pillow": PIL.__version__},
     )
     warnings = list(source.warnings)
     if like is None:

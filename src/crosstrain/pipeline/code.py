@@ -13,6 +13,23 @@ from crosstrain.bundle import PACKAGE
 from crosstrain.files import write_atomically
 
 
+def stage_modules(stage: str, backend: str | None = None) -> tuple[str, ...]:
+    entry = {
+        "prepare": "data.prepare",
+        "check": "training.checks",
+        "probe": "training.parity.comparison",
+        "parity": "training.parity.comparison",
+        "train": "training.run",
+        "evaluate": "training.evaluation",
+        "report": "report.aggregate",
+    }[stage]
+    parts: tuple[str, ...] = ("backend", "settings") if backend else ()
+    others: tuple[str, ...] = ()
+    if (stage, backend) == ("train", "tensorflow"):
+        parts, others = (*parts, "servers"), ("training.asynchronous",)
+    return (entry, *others, *(f"backends.{backend}.{part}" for part in parts))
+
+
 class Code:
     def __init__(self, memo_file: Path | None = None, package: Path = PACKAGE) -> None:
         """The memo maps a file's bytes to its digest and its imports, which saves parsing it."""
@@ -77,7 +94,7 @@ def _imports(tree: ast.AST) -> Iterator[str]:
 
 
 def _essence(node: Any) -> Any:
-    """Like `ast.dump`, but the same in each version of Python, so that collaborators share keys."""
+    """Like `ast.dump`, but the same in each version of Python, so that collaborators agree."""
     if isinstance(node, list):
         return [_essence(item) for item in node if not _is_docstring(item)]
     if isinstance(node, ast.JoinedStr):

@@ -9,7 +9,8 @@ from functools import singledispatch
 from pathlib import Path
 
 from crosstrain.errors import CrosstrainError, naming
-from crosstrain.files import remove, remove_partials
+from crosstrain.files import as_keyed, remove, remove_partials
+from crosstrain.pipeline import workspace
 from crosstrain.pipeline.jobs import Building, Checking, Downloading, Job, Preparing, Reporting
 from crosstrain.pipeline.parity_table import describe_disagreement, write_parity_table
 from crosstrain.runtime.environments import Environment
@@ -57,40 +58,51 @@ def _download(duty: Downloading, job: Job, allotment: Allotment) -> list[Path]:
 
 @_perform.register
 def _prepare(duty: Preparing, job: Job, allotment: Allotment) -> list[Path]:
+    from crosstrain.data.digests import Digests
     from crosstrain.data.prepare import prepare
 
     with naming(f"{job.study_file}: {duty.place}"):
-        prepare(duty.dataset, duty.folder)
+        confirm = Digests(workspace.DATA_DIGESTS).watch(duty.dataset, duty.digest)
+        prepare(duty.dataset, duty.folder, confirm=confirm)
     return list(duty.folder.iterdir())
 
 
 @_perform.register
 def _check(duty: Checking, job: Job, allotment: Allotment) -> list[Path]:
     from crosstrain.data.prepared import read_manifest
+    from crosstrain.pipeline.disk import bytes_needed, describe_need
     from crosstrain.training.checks import check_experiment
 
     problems: dict[str, None] = {}
-    for setup, data in duty.experiments:
+    for each in duty.experiments:
         try:
             with naming(job.study_file):
-                check_experiment(setup, read_manifest(data))
+                check_experiment(each.setup, read_manifest(each.data), with_files=each.has_files)
         except CrosstrainError as error:
             problems[str(error)] = None
     if problems:
         raise CrosstrainError("\n".join(list(problems)[:10]))
+    needed = sum(
+        bytes_needed(each, (folder for stamp, folder in each.runs.items() if not stamp.exists()))
+        for each in duty.experiments
+    )
+    if needed:
+        print(f"checked the disk: {describe_need(needed, job.results)}")
     return []
 
 
 @_perform.register
 def _probe(work: Probing, job: Job, allotment: Allotment) -> list[Path]:
-    run_work(work, allotment)
+    with as_keyed(work.digests):
+        run_work(work, allotment)
     return []
 
 
 @_perform.register
 def _compare(work: Comparing, job: Job, allotment: Allotment) -> list[Path]:
     remove(work.record)
-    run_work(work, allotment)
+    with as_keyed(work.digests):
+        run_work(work, allotment)
     table = Results(job.results).parity_table
     write_parity_table(table, job.parity_records)
     record = ParityRecord.read(work.record)

@@ -6,15 +6,17 @@ import traceback
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
-from crosstrain.errors import CrosstrainError
-from crosstrain.files import write_atomically
+from crosstrain.errors import CrosstrainError, naming
+from crosstrain.files import sha256_of, write_atomically
 from crosstrain.pipeline import workspace
 from crosstrain.pipeline.code import Code
+from crosstrain.pipeline.content import settle
 from crosstrain.pipeline.duties import perform
 from crosstrain.pipeline.jobs import Job
 from crosstrain.pipeline.keys import key_of
-from crosstrain.pipeline.stamps import clear_stamps, is_stamped, write_stamp
+from crosstrain.pipeline.stamps import clear_stamps, find_stamp, write_stamp
 from crosstrain.runtime.cores import claim_cores
+from crosstrain.runtime.devices import choose_device
 from crosstrain.runtime.joblog import JobLog
 from crosstrain.runtime.locks import take_lock
 from crosstrain.runtime.workers import Allotment
@@ -60,14 +62,17 @@ def _run(job: Job, threads: int, log: JobLog) -> None:
     if (lock := take_lock(lock_file)) is None:
         print("waiting for the job that an earlier invocation left running")
         lock, started_at = take_lock(lock_file, wait=True), time.time()
-        if is_stamped(job.stamp):
-            job.stamp.touch()
-            return
+    with naming(job.study_file):
+        job = settle(job, sha256_of, choose_device)
+    if done := find_stamp(job.stamp, job.content):
+        done.path.replace(job.stamp)
+        job.stamp.touch()
+        return
     cores = tuple(claim_cores(threads))
     clear_stamps(job.stamp)
     files = perform(job, Allotment(threads, log, started_at, job.hardware, cores, lock))
     if not isinstance(job.duty, Probing):
-        write_stamp(job.stamp, files)
+        write_stamp(job.stamp, job.content, files)
 
 
 def _describe_failure(job: Job, log: JobLog, cause: str) -> str:

@@ -32,7 +32,7 @@ def inspect_study(file: Path) -> None:
     loaded = load_study(file)
     workspace.create_workspace()
     plan = Plan(loaded, command="")
-    plan.keys.save()
+    plan.sources.save()
     _prepare_data(plan)
     console = Console(highlight=False)
 
@@ -43,7 +43,7 @@ def inspect_study(file: Path) -> None:
 
     users: dict[tuple[str, str], list[Setup]] = defaultdict(list)
     for setup in loaded.setups:
-        users[setup.experiment.dataset, plan.keys.data_key(setup.dataset)].append(setup)
+        users[setup.experiment.dataset, plan.experiments[setup.name].keys.data].append(setup)
     for (name, key), setups in users.items():
         folder = plan.results.data(key)
         manifest = read_manifest(folder)

@@ -5,24 +5,26 @@ import logging
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove
-from crosstrain.pipeline import workspace
+from crosstrain.pipeline import notices, workspace
 from crosstrain.pipeline.deployment import prepare_site
 from crosstrain.pipeline.options import Options
 from crosstrain.pipeline.planning import Plan
 from crosstrain.pipeline.site import Site
-from crosstrain.pipeline.stamps import is_stamped
+from crosstrain.pipeline.stamps import clear_stamps, read_stamp
 from crosstrain.runtime import slurm
 from crosstrain.runtime.assignments import refuse_unsupported
 from crosstrain.runtime.devices import choose_device
 from crosstrain.runtime.locks import take_lock
 from crosstrain.runtime.teams import launcher_of
-from crosstrain.study.layout import Results
+from crosstrain.study.layout import Results, RunFiles
 from crosstrain.study.loading import load_study
+from crosstrain.study.records import RunRecord
 from crosstrain.training.work import Training, Work
 
 # No --quiet setting hides these, and they come between every two lines of progress.
@@ -56,18 +58,19 @@ def _begin(workflow: Any) -> Plan:
     if not leads:
         return plan
     if options.fresh:
-        for task in plan.of_stage("parity", "train"):
-            task.redo = True
+        plan.start_afresh()
     plan.refuse_absent_files()
     _refuse_what_cannot_run(plan, starts_jobs=writes)
+    for line in () if options.fresh else notices.replacements(plan):
+        print(line, file=sys.stderr)
     if writes:
         plan.results.create_tracked_folders()
-        plan.keys.save()
+        plan.sources.save()
         _withdraw_outdated(plan, options.fresh)
         remove(workspace.FAILURES)
         atexit.register(_sum_up, workflow, plan, Path.cwd())
     else:
-        _list_runs(plan)
+        print(*notices.preview(plan), sep="\n", file=sys.stderr)
     return plan
 
 
@@ -92,15 +95,15 @@ def _refuse_what_cannot_run(plan: Plan, starts_jobs: bool) -> None:
 def _withdraw_outdated(plan: Plan, fresh: bool) -> None:
     for task in plan.pending():
         task.job.stamp.unlink(missing_ok=True)
-        if fresh and isinstance(task.job.duty, Training):
-            remove(task.job.duty.checkpoints)
-
-
-def _list_runs(plan: Plan) -> None:
-    runs = plan.of_stage("train")
-    print(f"{sum(run.is_pending for run in runs)} of {len(runs)} runs to train:", file=sys.stderr)
-    for run in runs:
-        print(f"  {'train' if run.is_pending else 'done '}  {run.job.title}", file=sys.stderr)
+        if task.redo:
+            clear_stamps(task.job.stamp)
+        if fresh and isinstance(work := task.job.duty, Training):
+            remove(work.checkpoints)
+            if task.job.upstream:
+                # Its folder is named after the file that it started from, which only it recorded.
+                with suppress(CrosstrainError):
+                    keys = RunRecord.read(RunFiles(work.run).record).keys
+                    remove(work.checkpoints.with_name(keys.trajectory))
 
 
 def _sum_up(workflow: Any, plan: Plan, working_directory: Path) -> None:
@@ -115,7 +118,7 @@ def _sum_up(workflow: Any, plan: Plan, working_directory: Path) -> None:
     if len(failures) > 5:
         print(f"\n{len(failures) - 5} more jobs failed: see {workspace.FAILURES}", file=sys.stderr)
     executed = workflow.executor_plugin is not None and not workflow.dryrun
-    if executed and is_stamped(plan.report.job.stamp):
+    if executed and read_stamp(plan.report.job.stamp):
         from crosstrain.report.terminal import print_summary
 
         print_summary(results)

@@ -7,6 +7,7 @@ from pathlib import Path
 from crosstrain.files import cache_root
 from crosstrain.study.layout import Results, RunFiles
 from crosstrain.study.records import RunRecord
+from crosstrain.training.checkpoint_folder import unused_journals
 
 # By name, since $CROSSTRAIN_CACHE may be a folder that holds other things too.
 CACHE_PARTS = ("envs", "images", "downloads", "pretrained", "features")
@@ -25,12 +26,16 @@ def old_checkpoints(results: Results) -> Iterator[Path]:
     records = [RunRecord.read(file) for f in folders if (file := RunFiles(f).record).exists()]
     for record in records:
         folder = results.checkpoints(record.setup.name, record.framework, record.seed)
+        old = []
         for file in sorted(folder.glob("*/step-*.safetensors")):
             is_current = file.parent.name == record.keys.trajectory
             keeps_all = record.setup.experiment.keep_checkpoints == "all"
             # One from a longer run stays too, since raising `epochs` again would use it.
             if not (is_current and (keeps_all or file.stem >= f"step-{record.steps:08d}")):
-                yield file
+                old.append(file)
+        yield from old
+        for trajectory in sorted(folder.glob("*")):
+            yield from unused_journals(trajectory, leaving=old)
 
 
 def files_in_use(results: Results) -> set[Path]:

@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from crosstrain.bundle import PACKAGE
@@ -10,8 +12,11 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import sha256_of
 from crosstrain.model.names import matching, name_layers
 from crosstrain.model.pretrained import HUB_WEIGHTS, pretrained_backbones
+from crosstrain.pipeline.code import stage_modules
+from crosstrain.pipeline.content import settle
 from crosstrain.pipeline.jobs import (
     Building,
+    Checked,
     Checking,
     Downloading,
     Duty,
@@ -19,23 +24,19 @@ from crosstrain.pipeline.jobs import (
     Preparing,
     Reporting,
 )
-from crosstrain.pipeline.keys import (
-    ExperimentKeys,
-    KeyMaker,
-    framework_key,
-    key_of,
-    source_name,
-    stage_modules,
-)
+from crosstrain.pipeline.keys import ExperimentKeys, Inputs, evaluation_key, experiment_keys, key_of
 from crosstrain.pipeline.site import Site
-from crosstrain.pipeline.stamps import is_stamped
+from crosstrain.pipeline.sources import Sources, source_name
+from crosstrain.pipeline.stamps import Stamp, find_stamp, read_stamp
 from crosstrain.pipeline.tasks import Task, stamp_patterns
+from crosstrain.pipeline.upstream import RunFinder, Upstream, starting_files
 from crosstrain.runtime.environments import Environment
 from crosstrain.runtime.images import Image
-from crosstrain.study.layout import Results, folder_name
+from crosstrain.study.layout import Results, RunFiles, folder_name
 from crosstrain.study.loading import LoadedStudy
-from crosstrain.study.records import ParityRecord, RunId, StudyIndex
+from crosstrain.study.records import Keys, ParityRecord, RunId, RunRecord, Software, StudyIndex
 from crosstrain.study.schema import Framework, Setup
+from crosstrain.training.numerics import NUMERICS, Trained
 from crosstrain.training.work import Comparing, Evaluating, Probing, Training, Work
 
 
@@ -49,34 +50,69 @@ def check_names(setup: Setup) -> None:
         matching(model, experiment.weights.skip, f"{setup.place}.weights.skip")
 
 
+@dataclass
+class PlannedExperiment:
+    setup: Setup
+    upstream: tuple[Upstream, ...]
+    inputs: Inputs
+    keys: ExperimentKeys
+
+
 class Plan:
     def __init__(self, loaded: LoadedStudy, command: str, site: Site | None = None) -> None:
         """`command` is what the report gives for reproducing the study."""
-        self.site = site or Site()
+        self.site, self.command = site or Site(), command
         self.loaded, self.study = loaded, loaded.study
         self.results = Results.of(self.study.name)
-        self.keys = KeyMaker(self.results)
+        self.sources = Sources(self.results)
         self.patterns = stamp_patterns(self.results)
         self.tasks: dict[Path, Task] = {}
+        self.experiments: dict[str, PlannedExperiment] = {}
+        """Each after those whose runs it starts from."""
         self._workflow = Environment.bundled("workflow")
         self._environments: dict[Environment, Task] = {}
+        self._setups = {setup.name: setup for setup in loaded.setups}
+        self._frameworks = {framework.name: framework for framework in self.study.frameworks}
+        self._runs = tuple(
+            RunId(experiment=setup.name, framework=framework.name, seed=seed)
+            for setup in loaded.setups
+            for framework in loaded.frameworks_of(setup)
+            for seed in sorted(self.study.seeds)
+        )
+        self._finder = RunFinder(self.results, self._runs)
+        self._versions: dict[str, str] = {}
+        self._software: dict[str, Software] = {}
+        self._training: dict[RunId, Task] = {}
         with naming(loaded.file):
             for position, framework in enumerate(self.study.frameworks):
                 with naming(f"frameworks[{position}].lock"):
-                    framework_key(framework)
+                    self._versions[framework.name] = self.sources.version(framework)
+                    self._software[framework.name] = self.sources.software(framework)
             for setup in loaded.setups:
                 check_names(setup)
-            keyed = [(setup, self.keys.experiment_keys(setup)) for setup in loaded.setups]
+            for setup in loaded.setups:
+                self._key(setup, ())
         self._parity_pairs = tuple(
             (setup.name, framework.name)
             for setup in loaded.setups
             for framework in loaded.frameworks_of(setup)[1:]
         )
-        self._check = self._plan_check(keyed)
-        for position, (setup, keys) in enumerate(keyed):
-            gates = self._plan_parity(setup, keys)
-            self._plan_runs(setup, keys, gates, position)
-        self.report = self._plan_report(command)
+        self._pinned: dict[RunId, set[int]] = {}
+        for each in (each for planned in self.experiments.values() for each in planned.upstream):
+            if each.step is not None:
+                self._pinned.setdefault(each.run, set()).add(each.step)
+        self.check = self._plan_check()
+        positions = {name: position for position, name in enumerate(self._setups)}
+        for name, planned in self.experiments.items():
+            self._plan_runs(planned, self._plan_parity(planned), positions[name])
+        self.report = self._plan_report()
+
+    def start_afresh(self) -> None:
+        for task in self.of_stage("prepare", "parity", "train"):
+            duty = task.job.duty
+            task.redo = not isinstance(duty, Preparing) or not (
+                duty.dataset.is_remote or source_name(duty.dataset) in self.sources.absent
+            )
 
     def of_stage(self, *stages: str) -> list[Task]:
         return [task for task in self.tasks.values() if task.stage in stages]
@@ -99,10 +135,38 @@ class Plan:
             if isinstance(duty, Preparing):
                 sources[duty.place] = source_name(duty.dataset)
             elif isinstance(duty, Training | Probing | Comparing):
-                sources = {place: source_name(file) for place, file in _files_of(duty.setup)}
+                sources = {place: source_name(file) for place, file in starting_files(duty.setup)}
             for place, name in sources.items():
-                if name in self.keys.absent:
-                    raise CrosstrainError(f"{self.loaded.file}: {place}: {self.keys.absent[name]}")
+                if error := self.sources.absent.get(name):
+                    raise CrosstrainError(f"{self.loaded.file}: {place}: {error}")
+
+    def _key(self, setup: Setup, downstream: tuple[str, ...]) -> PlannedExperiment:
+        if setup.name in self.experiments:
+            return self.experiments[setup.name]
+        upstream, files = self._finder.upstream_of(setup), {}
+        for each in upstream:
+            chain = (*downstream, setup.name)
+            if each.run.experiment in chain:
+                circle = " -> ".join((*chain, each.run.experiment))
+                raise CrosstrainError(
+                    f"{each.place}: experiments start from each other's runs in a cycle: {circle}; "
+                    "to use a file as it is, copy it out of the results"
+                )
+            source = self._key(self._setups[each.run.experiment], chain)
+            files[each.named] = key_of(self._run_keys(source, each.run).result, each.step)
+        for place, file in starting_files(setup):
+            with naming(place):
+                files[file] = files.get(file) or self.sources.digest(file)
+        with naming(f"datasets.{setup.experiment.dataset}.{setup.dataset.source}"):
+            inputs = Inputs(source=self.sources.digest(setup.dataset), files=files)
+        planned = PlannedExperiment(setup, upstream, inputs, experiment_keys(setup, inputs))
+        self.experiments[setup.name] = planned
+        return planned
+
+    def _run_keys(self, planned: PlannedExperiment, run: RunId) -> Keys:
+        name = run.framework
+        backend = self._frameworks[name].backend
+        return planned.keys.of_run(backend, self._versions[name], run.seed, self._software[name])
 
     def _add(
         self,
@@ -112,9 +176,11 @@ class Plan:
         needs: list[Task],
         environment: Environment | None = None,
         is_done: Callable[[], bool] | None = None,
+        content: str | None = None,
     ) -> Task:
         stage = "image" if isinstance(duty, Building) and self.site.uses_apptainer else duty.stage
-        stamp = self._stamp(stage, key, duty if isinstance(duty, Work) else None)
+        run = _run_of(duty) if isinstance(duty, Work) else None
+        stamp = self._stamp(stage, key, run)
         if stamp not in self.tasks:
             needs = [*self._plan_software(duty, environment), *needs]
             modules: tuple[str, ...] = ()
@@ -122,30 +188,46 @@ class Plan:
                 backend = duty.framework.backend if isinstance(duty, Work) else None
                 modules = stage_modules(duty.stage, backend)
             pairs = self._parity_pairs if isinstance(duty, Comparing | Reporting) else ()
+            planned = self.experiments[run.experiment] if run else None
+            upstream = planned.upstream if planned else ()
+            sources = [self._training[each.run] for each in upstream]
             job = Job(
                 duty=duty,
                 title=title,
                 stamp=stamp,
+                content=content or key,
+                upstream=upstream,
+                inputs=planned.inputs if planned and upstream else None,
+                version=self._versions[run.framework] if run else None,
+                software=self._software[run.framework] if run else None,
                 results=self.results.folder,
                 study_file=self.loaded.file,
                 modules=modules,
-                code=self.keys.code.digest(modules) if modules else None,
+                code=self.sources.code.digest(modules) if modules else None,
                 hardware=self.study.hardware,
                 stops_on_disagreement=self.study.parity.on_failure == "stop",
                 parity_records=tuple(self.results.parity(*pair) for pair in pairs),
             )
             self.tasks[stamp] = Task(
-                job, key, environment or self._workflow, needs, is_done=is_done
+                job, key, environment or self._workflow, needs + sources, sources, is_done=is_done
             )
         return self.tasks[stamp]
 
-    def _stamp(self, stage: str, key: str, work: Work | None) -> Path:
+    def _stamp(self, stage: str, key: str, run: RunId | None) -> Path:
         wildcards = {"key": key}
-        if work:
-            wildcards["experiment"] = folder_name(work.setup.name)
-            wildcards["framework"] = folder_name(work.framework.name)
-            wildcards["seed"] = str(work.seed)
+        if run:
+            wildcards["experiment"] = folder_name(run.experiment)
+            wildcards["framework"] = folder_name(run.framework)
+            wildcards["seed"] = str(run.seed)
         return Path(self.patterns[stage].format(**wildcards))
+
+    def _found(self, task: Task) -> Stamp | None:
+        """The stamp of what the task would make from its inputs as they are now."""
+        try:
+            job = settle(task.job, self.sources.digest, self.site.expected_device)
+        except CrosstrainError:
+            return None
+        return find_stamp(job.stamp, job.content)
 
     def _plan_software(self, duty: Duty, environment: Environment | None) -> list[Task]:
         """What must be built before the duty can start. None is the workflow's own environment."""
@@ -175,10 +257,11 @@ class Plan:
 
     def _environment_of(self, setup: Setup, framework: Framework) -> Environment:
         """A job whose node turns out to need the other one builds that for itself."""
-        return Environment.of(framework, "gpu" if self.site.expects_gpu(setup) else "cpu")
+        return Environment.of(framework, self.site.expected_device(setup))
 
-    def _plan_data(self, setup: Setup, key: str) -> Task:
-        dataset, name = setup.dataset, setup.experiment.dataset
+    def _plan_data(self, planned: PlannedExperiment) -> Task:
+        dataset, name = planned.setup.dataset, planned.setup.experiment.dataset
+        key, digest = planned.keys.data, planned.inputs.source
         place, needs = f"datasets.{name}", []
         if dataset.is_remote:
             tfds = Environment.bundled("tfds") if dataset.tfds else None
@@ -192,7 +275,7 @@ class Plan:
                 is_done=folder.exists,
             )
             needs.append(download)
-        duty = Preparing(place=place, dataset=dataset, folder=self.results.data(key))
+        duty = Preparing(place=place, dataset=dataset, digest=digest, folder=self.results.data(key))
         return self._add(duty, key, f"prepare {name}", needs)
 
     def _plan_backbones(self, setup: Setup) -> list[Task]:
@@ -208,47 +291,54 @@ class Plan:
             if backbone.local_file is None
         ]
 
-    def _plan_check(self, keyed: list[tuple[Setup, ExperimentKeys]]) -> Task:
-        """One job for the whole study, so that no experiment trains while another is wrong."""
-        needs: dict[Task, None] = {}
-        checked = {}
-        for setup, keys in keyed:
-            needs[self._plan_data(setup, keys.data)] = None
-            if not any(source_name(file) in self.keys.absent for _, file in _files_of(setup)):
-                needs |= dict.fromkeys(self._plan_backbones(setup))
-                checked[keys.result] = (setup, self.results.data(keys.data))
-        code = self.keys.code.digest(stage_modules("check"))
-        duty = Checking(experiments=tuple(checked.values()))
-        check = self._add(duty, key_of(sorted(checked), code), "check", list(needs))
-        check.reads = list(needs)
-        return check
+    def _lacks_files(self, setup: Setup) -> bool:
+        return any(source_name(file) in self.sources.absent for _, file in starting_files(setup))
 
-    def _plan_parity(self, setup: Setup, keys: ExperimentKeys) -> list[Task]:
+    def _plan_check(self) -> Task:
+        """One job for the whole study, so that no experiment trains while another is wrong."""
+        runs: dict[str, dict[Path, Path]] = {name: {} for name in self.experiments}
+        for run in self._runs:
+            keys = self._run_keys(self.experiments[run.experiment], run)
+            folder = self.results.checkpoints(run.experiment, run.framework, run.seed)
+            runs[run.experiment][self._stamp("train", keys.result, run)] = folder / keys.trajectory
+        needs: dict[Task, None] = {}
+        checked = []
+        for name, planned in self.experiments.items():
+            setup, data = planned.setup, self.results.data(planned.keys.data)
+            needs[self._plan_data(planned)] = None
+            if not self._lacks_files(setup):
+                needs |= dict.fromkeys(self._plan_backbones(setup))
+            has_files = not (planned.upstream or self._lacks_files(setup))
+            checked.append(Checked(setup=setup, data=data, has_files=has_files, runs=runs[name]))
+        key = key_of(sorted(planned.keys.result for planned in self.experiments.values()))
+        # It runs before any job that needs it, since the disk's free space is in no key.
+        duty = Checking(experiments=tuple(checked))
+        return self._add(duty, key, "check", list(needs), is_done=lambda: False)
+
+    def _plan_parity(self, planned: PlannedExperiment) -> list[Task]:
+        setup = planned.setup
         first, *others = self.loaded.frameworks_of(setup)
         if not others:
             return []
         # The lowest seed, so that neither adding nor reordering seeds repeats the check.
-        shared = {
-            "setup": setup,
-            "seed": min(self.study.seeds),
-            "data": self.results.data(keys.data),
-        }
+        seed = min(self.study.seeds)
+        data = self.results.data(planned.keys.data)
+        shared = {"setup": setup, "seed": seed, "data": data, "digests": planned.inputs.files}
 
         def key_for(framework: Framework) -> str:
-            code = self.keys.code.digest(stage_modules("parity", framework.backend))
-            return key_of(
-                keys.parity, shared["seed"], framework.name, framework_key(framework), code
-            )
+            version = self._versions[framework.name]
+            return key_of(planned.keys.parity, seed, framework.name, framework.backend, version)
 
         def add(work: Probing | Comparing, key: str, needs: list[Task]) -> Task:
             environment = self._environment_of(setup, work.framework)
             title = f"parity {setup.name}/{work.framework.name}"
-            return self._add(work, key, title, [self._check, *needs], environment)
+            return self._add(work, key, title, [self.check, *needs], environment)
 
         probing = Probing.model_validate(shared | {"framework": first, "probe": Path()})
-        file = self._stamp("probe", key_for(first), probing)
+        file = self._stamp("probe", key_for(first), _run_of(probing))
         probe = add(probing.model_copy(update={"probe": file}), key_for(first), [])
-        probe.is_done = file.exists
+        # One that an earlier invocation left may be of other weights, or of another device.
+        probe.is_done = lambda: False
         gates = []
         for other in others:
             record = self.results.parity(setup.name, other.name)
@@ -256,33 +346,65 @@ class Plan:
             gate = add(
                 Comparing.model_validate(shared | own), key_of(probe.key, key_for(other)), [probe]
             )
-            # A disagreement that was let through with a warning must stop a stricter study.
-            if gate.job.stops_on_disagreement and is_stamped(gate.job.stamp):
-                gate.redo = ParityRecord.read(record).failure is not None
+            gate.is_done = partial(self._has_parity, gate)
             gates.append(gate)
         return gates
 
-    def _plan_runs(
-        self, setup: Setup, keys: ExperimentKeys, gates: list[Task], position: int
-    ) -> None:
-        frameworks, data = self.loaded.frameworks_of(setup), self.results.data(keys.data)
-        tracking = self.study.tracking
+    def _has_parity(self, gate: Task) -> bool:
+        work = gate.job.duty
+        assert isinstance(work, Comparing)
+        names = (framework.name for framework in self.loaded.frameworks_of(work.setup))
+        runs = itertools.product(names, self.study.seeds)
+        ids = (RunId(experiment=work.setup.name, framework=name, seed=seed) for name, seed in runs)
+        if any(self._training[run].is_pending for run in ids):
+            # What trains must be vouched for on the kind of device that it trains on.
+            found = self._found(gate) is not None
+        else:
+            cannot_run = self._lacks_files(work.setup) and work.record.exists()
+            found = cannot_run or read_stamp(gate.job.stamp) is not None
+        # A disagreement that was let through with a warning must stop a stricter study.
+        if found and gate.job.stops_on_disagreement:
+            return ParityRecord.read(work.record).failure is None
+        return found
+
+    def _has_trained(self, task: Task) -> bool:
+        assert isinstance(task.job.duty, Training)
+        stamp = self._found(task)
+        if stamp and stamp.numerics < NUMERICS:
+            run = RunRecord.read(RunFiles(task.job.duty.run).record)
+            how = (run.backend, run.setup, run.dataset, run.placement, run.steps)
+            task.fault = Trained(run.numerics, *how).fault
+            task.redo = task.fault is not None
+        return stamp is not None and not task.redo
+
+    def _plan_runs(self, planned: PlannedExperiment, gates: list[Task], position: int) -> None:
+        setup, tracking = planned.setup, self.study.tracking
+        frameworks, experiment = self.loaded.frameworks_of(setup), setup.experiment
+        asks_for_checkpoints = (
+            "checkpoint_every" in experiment.model_fields_set
+            or experiment.keep_checkpoints == "all"
+        )
         for (lap, seed), framework in itertools.product(enumerate(self.study.seeds), frameworks):
-            run = (setup.name, framework.name, seed)
-            files, title = self.results.run(*run), "{}/{}/seed{}".format(*run)
-            run_keys = self.keys.run_keys(keys, framework, seed)
-            environment = self._environment_of(setup, framework)
+            names = (setup.name, framework.name, seed)
+            run = RunId(experiment=setup.name, framework=framework.name, seed=seed)
+            files, keys = self.results.run(*names), self._run_keys(planned, run)
+            environment, data = self._environment_of(setup, framework), self.results.data(keys.data)
             training = Training(
                 setup=setup,
                 framework=framework,
                 seed=seed,
                 data=data,
+                digests=planned.inputs.files,
                 run=files.folder,
-                checkpoints=self.results.checkpoints(*run) / run_keys.trajectory,
-                keys=run_keys,
+                checkpoints=self.results.checkpoints(*names) / keys.trajectory,
+                keys=keys,
                 tracking=tracking if tracking.tensorboard or tracking.wandb else None,
+                spares_checkpoints=not asks_for_checkpoints,
+                pinned_steps=tuple(sorted(self._pinned.get(run, ()))),
+                parity=tuple(self.results.parity(setup.name, each.name) for each in frameworks[1:]),
             )
-            train = self._add(training, run_keys.result, title, [self._check, *gates], environment)
+            train = self._add(training, keys.result, str(run), [self.check, *gates], environment)
+            train.is_done, self._training[run] = partial(self._has_trained, train), train
             evaluating = Evaluating(
                 setup=setup,
                 framework=framework,
@@ -291,11 +413,9 @@ class Plan:
                 weights=files.model,
                 output=files.folder,
             )
-            code = self.keys.code.digest(stage_modules("evaluate", framework.backend))
-            evaluate = self._add(
-                evaluating, key_of(train.key, code), title, [self._check, train], environment
-            )
-            evaluate.reads = [train]
+            key = evaluation_key(keys.result, framework.backend)
+            evaluate = self._add(evaluating, key, str(run), [self.check, train], environment)
+            evaluate.reads, evaluate.is_done = [train], partial(self._is_found, evaluate)
             # Frameworks take turns, and a different one leads each seed, so that a machine whose
             # speed drifts favours none of them.
             within = (frameworks.index(framework) - lap) % len(frameworks)
@@ -303,34 +423,30 @@ class Plan:
                 1 + within + len(self.study.frameworks) * (position + lap * len(self.loaded.setups))
             )
 
-    def _plan_report(self, command: str) -> Task:
-        runs = tuple(
-            RunId(experiment=setup.name, framework=framework.name, seed=seed)
-            for setup in self.loaded.setups
-            for framework in self.loaded.frameworks_of(setup)
-            for seed in sorted(self.study.seeds)
-        )
+    def _is_found(self, task: Task) -> bool:
+        return self._found(task) is not None
+
+    def _plan_report(self) -> Task:
         index = StudyIndex(
-            name=self.study.name, runs=runs, parity=self._parity_pairs, command=command
+            name=self.study.name,
+            runs=self._runs,
+            parity=self._parity_pairs,
+            command=self.command,
+            extends=self.loaded.parents,
+            software=self._software,
         )
         needs = self.of_stage("prepare", "parity", "train", "evaluate")
-        code = self.keys.code.digest(stage_modules("report"))
+        key = key_of(sorted(str(task.job.stamp) for task in needs), index.extends)
         templates = (PACKAGE / "report").rglob("*")
         pages = sorted(
             sha256_of(f) for f in templates if f.is_file() and f.suffix not in (".py", ".pyc")
         )
-        key = key_of(sorted(str(task.job.stamp) for task in needs), code, pages)
-        report = self._add(Reporting(index=index), key, "report", needs)
+        code = self.sources.code.digest(stage_modules("report"))
+        content = key_of(key, code, pages, index.model_dump()["software"])
+        report = self._add(Reporting(index=index), key, "report", needs, content=content)
         report.reads = needs
         return report
 
 
-def _files_of(setup: Setup) -> list[tuple[str, Path]]:
-    """The local files that an experiment starts from, each with its place in the study."""
-    experiment = setup.experiment
-    files = [
-        (f"{setup.place}.weights", experiment.weights.file if experiment.weights else None),
-        (f"{setup.place}.resume_from", experiment.resume_from),
-        *((f"models.{experiment.model}", b.local_file) for b in pretrained_backbones(setup.model)),
-    ]
-    return [(place, file) for place, file in files if file]
+def _run_of(work: Work) -> RunId:
+    return RunId(experiment=work.setup.name, framework=work.framework.name, seed=work.seed)

@@ -4,6 +4,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from crosstrain.backends.support import Device
 from crosstrain.runtime.devices import visible_gpus
 from crosstrain.study.schema import Setup
 
@@ -64,11 +65,11 @@ class Site:
             return False
         return self.gives_gpus or any(map(asked.get, _GPU_REQUESTS)) or has_gres_gpu(setup)
 
-    def expects_gpu(self, setup: Setup) -> bool:
+    def expected_device(self, setup: Setup) -> Device:
         """The submitting host goes by what it asks for, and a node by what it has."""
         if self.leads or setup.experiment.execution.device != "auto":
-            return self.asks_for_gpu(setup)
-        return bool(visible_gpus())
+            return "gpu" if self.asks_for_gpu(setup) else "cpu"
+        return "gpu" if visible_gpus() else "cpu"
 
 
 def has_gres_gpu(setup: Setup) -> bool:

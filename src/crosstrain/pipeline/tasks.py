@@ -9,7 +9,7 @@ from pathlib import Path
 from crosstrain.files import write_atomically
 from crosstrain.pipeline import workspace
 from crosstrain.pipeline.jobs import Job
-from crosstrain.pipeline.stamps import is_stamped
+from crosstrain.pipeline.stamps import find_stamp
 from crosstrain.runtime.environments import Environment
 from crosstrain.study.layout import Results
 
@@ -55,6 +55,8 @@ class Task:
     is_done: Callable[[], bool] | None = None
     """For what is kept in the cache, or must also have passed. By default the stamp decides."""
     redo: bool = False
+    fault: str | None = None
+    """The corrected fault for which a finished run is made again."""
 
     @property
     def stage(self) -> str:
@@ -62,8 +64,11 @@ class Task:
 
     @cached_property
     def is_pending(self) -> bool:
-        done = self.is_done() if self.is_done else is_stamped(self.job.stamp)
-        return self.redo or not done or any(task.is_pending for task in self.reads)
+        if self.redo or any(task.is_pending for task in self.reads):
+            return True
+        return not (
+            self.is_done() if self.is_done else find_stamp(self.job.stamp, self.job.content)
+        )
 
     @property
     def waits_for(self) -> list["Task"]:

@@ -1,27 +1,29 @@
 """What a reader must know before trusting the verdict, the gravest first."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.groups import Group, gather, varying
-from crosstrain.report.measures import counted
 from crosstrain.study.records import as_written
+from crosstrain.wording import counted, listed
 
-MAX_NAMED = 3
 _NOT_THE_JOB = ("dataset", "model", "frameworks", "extends", "sweep", "execution", "distribute")
 
 
 def cautions(analysis: Analysis) -> list[str]:
-    checks = (_parity, _sources, _diverged, _conditions, _sweeps, _timings, _data)
+    checks = (
+        _parity,
+        _unchecked,
+        _sources,
+        _diverged,
+        _versions,
+        _conditions,
+        _sweeps,
+        _timings,
+        _data,
+    )
     return list(dict.fromkeys(text for check in checks for text in check(analysis)))
-
-
-def listed(names: Iterable[str]) -> str:
-    unique = list(dict.fromkeys(names))
-    if len(unique) > MAX_NAMED:
-        unique[MAX_NAMED - 1 :] = [f"{len(unique) - MAX_NAMED + 1:,} more"]
-    return " and ".join(filter(None, [", ".join(unique[:-1]), *unique[-1:]]))
 
 
 def _parity(analysis: Analysis) -> Iterator[str]:
@@ -39,6 +41,25 @@ def _parity(analysis: Analysis) -> Iterator[str]:
                 f"not compute the same thing. They first disagree on {first.quantity}{place} "
                 f"(error {first.error:.2g}, tolerance {first.tolerance:.2g})."
             )
+
+
+def _unchecked(analysis: Analysis) -> Iterator[str]:
+    if runs := [run for run in analysis.runs if "unchecked" in run.record.marks]:
+        yield (
+            f"Parity does not cover {listed(str(run.id) for run in runs)}: it was checked on "
+            "another kind of device. Set execution.device, so that both get the same kind."
+        )
+
+
+def _versions(analysis: Analysis) -> Iterator[str]:
+    left_out = sum(len(group.finished) - len(group.cohort) for group in analysis.groups)
+    outdated = sum(run.is_outdated for run in analysis.runs)
+    if count := outdated or left_out:
+        yield (
+            f"Another version of crosstrain, of a lock or of an image made {count:,} of "
+            f"{counted(len(analysis.runs), 'run')}. Their scores stand, and their timings are not "
+            "pooled with newer ones; --fresh makes them again."
+        )
 
 
 def _sources(analysis: Analysis) -> Iterator[str]:

@@ -8,8 +8,8 @@ from typing import Literal
 
 from crosstrain.report import statistics
 from crosstrain.report.groups import Group, gather, varying
-from crosstrain.report.measures import counted
 from crosstrain.report.statistics import ALPHA, Estimate
+from crosstrain.wording import counted
 
 Kind = Literal["frameworks", "experiments", "sources"]
 Pair = tuple[Group, Group]
@@ -185,8 +185,10 @@ def _experiment_pairs(groups: Sequence[Group]) -> Iterator[Pair]:
 
 def _baseline(group: Group, unswept: Sequence[Group]) -> Group:
     same_data = [each for each in unswept if each.record.keys.data == group.record.keys.data]
-    parent = group.record.setup.experiment.extends
-    return next((each for each in same_data if each.experiment == parent), same_data[0])
+    parents = (each for each in same_data if each.experiment == group.extends)
+    baseline = next(parents, same_data[0])
+    # The first experiment may extend a later one, and their pair must not appear twice.
+    return group if baseline.extends == group.experiment else baseline
 
 
 def _source_pairs(groups: Sequence[Group], baseline: str) -> Iterator[Pair]:
@@ -270,8 +272,11 @@ def _log_speeds(first: Group, second: Group) -> _Sample:
         {seed: math.log(rate) for seed, rate in group.by_seed("samples_per_s").items()}
         for group in (first, second)
     ]
-    marks = tuple(sorted({*first.timing_marks, *second.timing_marks}))
-    return _Sample(sides[0], sides[1], _SPEED_RESOLUTION, marks)
+    marks = {*first.timing_marks, *second.timing_marks}
+    timed = (*first.timed, *second.timed)
+    if first.source == second.source and len({run.is_outdated for run in timed}) > 1:
+        marks.add("outdated")
+    return _Sample(sides[0], sides[1], _SPEED_RESOLUTION, tuple(sorted(marks)))
 
 
 def _accuracy(pairs: Sequence[Pair]) -> Finding | None:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from crosstrain.report import statistics
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.cautions import listed
 from crosstrain.report.comparisons import Comparison
 from crosstrain.report.groups import gather
 from crosstrain.report.measures import percent
 from crosstrain.report.statistics import ALPHA, Estimate
+from crosstrain.wording import listed
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import TypeVar
 
 from crosstrain.report import statistics
-from crosstrain.report.measures import MEASURES, counted
+from crosstrain.report.measures import MEASURES
 from crosstrain.report.runs import Run, Source
 from crosstrain.report.statistics import Estimate
 from crosstrain.study.records import RunRecord
+from crosstrain.wording import counted
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -77,6 +78,7 @@ class Group:
     parity_failed: bool
     qualifier: str = ""
     """Tells it from the other seeds of its experiment and framework, run in other conditions."""
+    extends: str | None = None
 
     @property
     def record(self) -> RunRecord:
@@ -117,10 +119,16 @@ class Group:
         return len(self.runs) - len(self.finished)
 
     @cached_property
+    def cohort(self) -> tuple[Run, ...]:
+        """The finished runs of one code, lock and image: the most, or else the current ones."""
+        alike = gather(self.finished, lambda r: (r.record.keys.software, r.record.machine.image))
+        return tuple(max(alike.values(), key=lambda c: (len(c), not c[0].is_outdated), default=()))
+
+    @cached_property
     def timed(self) -> tuple[Run, ...]:
-        """The unmarked runs, or all that finished when too few are unmarked for an interval."""
-        clean = tuple(run for run in self.finished if not run.timing_marks)
-        return clean if len(clean) >= 2 else self.finished
+        """The cohort's unmarked runs, or all of it when too few are unmarked for an interval."""
+        clean = tuple(run for run in self.cohort if not run.timing_marks)
+        return clean if len(clean) >= 2 else self.cohort
 
     @property
     def timing_marks(self) -> tuple[str, ...]:
@@ -137,8 +145,10 @@ class Group:
             notes.append("cached features: not the whole network's speed")
         if self.timing_marks:
             notes.append(f"timings include {' and '.join(self.timing_marks)} runs")
-        left_out = Counter(" and ".join(run.timing_marks) for run in self.finished)
-        if len(self.timed) < len(self.finished):
+        left_out = Counter(" and ".join(run.timing_marks) for run in self.cohort)
+        if others := len(self.finished) - len(self.cohort):
+            notes.append(f"timings leave out {counted(others, 'run')} of another version")
+        if len(self.timed) < len(self.cohort):
             notes += [
                 f"timings leave out {counted(count, f'{marks} run')}"
                 for marks, count in left_out.items()
@@ -184,6 +194,7 @@ def group_runs(sources: Sequence[Source]) -> list[Group]:
                         tuple(alike),
                         parity_failed=(experiment, framework) in failed,
                         qualifier=qualifier,
+                        extends=source.index.extends.get(experiment),
                     )
                 )
     experiments = list(gather(groups, lambda group: group.experiment).values())

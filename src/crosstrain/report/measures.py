@@ -37,10 +37,6 @@ def span(interval: Sequence[float], show: Callable[[float], str]) -> str:
     return f"{low} to {high}" if show is points else f"{low}–{high}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
-
-
 @dataclass(frozen=True)
 class Measure:
     name: str

@@ -16,10 +16,10 @@ from crosstrain.report.analysis import Analysis
 from crosstrain.report.charts import Chart
 from crosstrain.report.curves import curve_charts
 from crosstrain.report.figures import THEME, Figures, plan_figures, vega_script
-from crosstrain.report.measures import counted
 from crosstrain.report.mistakes import pictures
 from crosstrain.report.table_formats import Figure
 from crosstrain.report.verdict import Sentence
+from crosstrain.wording import counted
 
 _TEMPLATES = Path(__file__).parent / "templates"
 

@@ -4,9 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.cautions import listed
 from crosstrain.report.groups import Group, gather
-from crosstrain.report.measures import counted
+from crosstrain.wording import counted, listed
 
 MAX_SKIPPED = 50
 _PER_RUN = {"image": None, "commit": None}
@@ -63,6 +62,7 @@ def _dataset(groups: list[Group]) -> Card:
             f"{g.record.setup.experiment.model} ({g.record.parameters:,} parameters)"
             for g in groups
         ),
+        "Prepared with": ", ".join(f"{name} {v}" for name, v in manifest.versions.items()),
         "Skipped": counted(len(skipped), "broken image") if skipped else None,
     }
     more = [f"… and {len(skipped) - MAX_SKIPPED:,} more"] * (len(skipped) > MAX_SKIPPED)

@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.measures import MEASURES, TIME_PARTS
 from crosstrain.study.layout import Results, RunFiles
-from crosstrain.study.records import Evaluation, ParityRecord, RunId, RunRecord, StudyIndex
+from crosstrain.study.records import (
+    Evaluation,
+    ParityRecord,
+    RunId,
+    RunRecord,
+    Software,
+    StudyIndex,
+)
 
 Array = NDArray[np.float64]
 CURVE_POINTS = (10, 40)
@@ -43,6 +50,8 @@ class Run:
     """One point for each epoch, on the dataset's scoring split."""
     epochs: Array
     epoch_train_loss: Array
+    is_outdated: bool
+    """Other code or another lock made it than would train it now."""
 
     @property
     def diverged(self) -> bool:
@@ -66,19 +75,21 @@ class Source:
 
 def read_source(results: Results, label: str = "") -> Source:
     index = StudyIndex.read(results.index)
-    runs = [
-        _read_run(run, results.run(run.experiment, run.framework, run.seed)) for run in index.runs
-    ]
+    runs = [_read_run(run, results, index.software.get(run.framework)) for run in index.runs]
     parity = [ParityRecord.read(results.parity(*pair)) for pair in index.parity]
     return Source(label, index, tuple(runs), tuple(parity))
 
 
-def _read_run(run: RunId, files: RunFiles) -> Run:
+def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
+    files = results.run(run.experiment, run.framework, run.seed)
     record = RunRecord.read(files.record)
     evaluation = Evaluation.read(files.evaluation) if record.status == "ok" else None
     loss, accuracy, samples, seconds, warmup = _read_columns(
         files.steps, "loss", "accuracy", "samples", "seconds", "warmup"
     )
+    if record.numerics == 1 and record.setup.experiment.execution.xla:
+        # These runs counted the compiling of each further batch size as training.
+        warmup[np.unique(samples, return_index=True)[1]] = 1
     epochs, train_loss, *scores = _read_columns(
         files.epochs, "epoch", "train_loss", "step", "elapsed_s", "val_loss", "val_accuracy"
     )
@@ -95,7 +106,9 @@ def _read_run(run: RunId, files: RunFiles) -> Run:
         if (value := measured.get(name)) is not None and math.isfinite(value)
     }
     training = _windows(record.steps - len(loss), loss, accuracy, samples, seconds)
-    return Run(run, files, record, evaluation, figures, training, held_out, epochs, train_loss)
+    curves = (training, held_out, epochs, train_loss)
+    is_outdated = software not in (None, record.keys.software)
+    return Run(run, files, record, evaluation, figures, *curves, is_outdated)
 
 
 def _read_columns(path: Path, *names: str) -> list[Array]:

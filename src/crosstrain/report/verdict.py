@@ -8,11 +8,12 @@ from crosstrain.report import statistics
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.comparisons import Comparison, Finding
 from crosstrain.report.groups import Group, gather
-from crosstrain.report.measures import amount, counted, percent, points, span, times
+from crosstrain.report.measures import amount, percent, points, span, times
 from crosstrain.report.rankings import Ranking
 from crosstrain.report.scaling import Scaling
 from crosstrain.report.statistics import Estimate
 from crosstrain.study.sweeps import value_label
+from crosstrain.wording import counted
 
 MAX_FINDINGS = 7
 

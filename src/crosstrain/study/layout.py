@@ -18,6 +18,15 @@ def folder_name(name: str) -> str:
     return f"{start}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}.safetensors"
+
+
+def checkpoint_step(path: Path) -> int | None:
+    found = re.fullmatch(r"step-([0-9]+)\.safetensors", path.name)
+    return int(found[1]) if found else None
+
+
 @dataclass(frozen=True)
 class RunFiles:
     folder: Path

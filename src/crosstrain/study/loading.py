@@ -24,6 +24,8 @@ class LoadedStudy:
     file: Path
     study: Study
     setups: tuple[Setup, ...]
+    parents: dict[str, str]
+    """The experiment that each one `extends`."""
 
     def frameworks_of(self, setup: Setup) -> list[Framework]:
         chosen = setup.experiment.frameworks
@@ -72,7 +74,13 @@ def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
             raise CrosstrainError(f"experiments.{name}: a study has at most {MAX_RUNS:,} runs")
         setups += [_setup(name, raw, swept, study, datasets, models) for swept in grid]
     _refuse_clashes(setup.name for setup in setups)
-    return LoadedStudy(file, study, tuple(setups))
+    names = dict(zip(declared, study.experiments, strict=True))
+    parents = {
+        names[name]: names[str(raw["extends"])]
+        for name, raw in declared.items()
+        if raw.get("extends") is not None
+    }
+    return LoadedStudy(file, study, tuple(setups), parents)
 
 
 def _inherit(name: str, declared: dict[str, Any], children: tuple[str, ...]) -> Any:

@@ -61,6 +61,8 @@ class Manifest(Stored):
     skipped: tuple[str, ...] = ()
     """Each broken image that was left out, with its cause."""
     warnings: tuple[str, ...] = ()
+    versions: dict[str, str] = {}
+    """The libraries that decoded and resized it."""
 
     def count(self, split: str) -> int:
         return sum(self.class_counts.get(split, ()))
@@ -96,6 +98,13 @@ class Placement(Record):
     """Environment variables that steer the framework's kernels."""
 
 
+class Software(Record):
+    """Digests of the training code and of the framework's lock. They are in no key."""
+
+    code: str
+    lock: str
+
+
 class Keys(Record):
     result: str
     trajectory: str
@@ -104,6 +113,10 @@ class Keys(Record):
     data: str
     code: str
     lock: str
+
+    @property
+    def software(self) -> Software:
+        return Software(code=self.code, lock=self.lock)
 
 
 class Timing(Record):
@@ -128,7 +141,7 @@ class Usage(Record):
     """The share of the run's cores that others took while it trained."""
 
 
-Mark = Literal["resumed", "disturbed", "profiled", "cached_features", "asynchronous"]
+Mark = Literal["resumed", "disturbed", "profiled", "cached_features", "asynchronous", "unchecked"]
 
 
 class RunRecord(Stored):
@@ -146,6 +159,7 @@ class RunRecord(Stored):
     """Of the convolutions and matrix products in one training step, forward and backward."""
     dataset: Manifest
     keys: Keys
+    numerics: int = 1
     machine: Machine
     placement: Placement
     versions: dict[str, str]
@@ -219,6 +233,9 @@ class RunId(Record):
     framework: str
     seed: int
 
+    def __str__(self) -> str:
+        return f"{self.experiment}/{self.framework}/seed{self.seed}"
+
 
 class StudyIndex(Stored):
     """Which runs belong to the study now. Folders of runs that have left it are not reported."""
@@ -229,3 +246,7 @@ class StudyIndex(Stored):
     """The (experiment, framework) pairs that have a parity record."""
     command: str
     """Reproduces the study."""
+    extends: dict[str, str] = {}
+    """Each experiment's parent, which it is compared with."""
+    software: dict[str, Software] = {}
+    """For each framework, what would train a run now."""

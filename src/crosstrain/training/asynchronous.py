@@ -17,7 +17,7 @@ from crosstrain.study.records import Usage
 from crosstrain.training.batches import Batches
 from crosstrain.training.blueprints import make_blueprint
 from crosstrain.training.desk import Desk, Score
-from crosstrain.training.history import History
+from crosstrain.training.history import Tally
 from crosstrain.training.inputs import Preprocessing
 from crosstrain.training.loop import Loop, _Launched
 from crosstrain.training.run import Run
@@ -121,9 +121,8 @@ class CoordinatedRun(Run):
         return AsynchronousLoop(**parts, desk=self.desk, workers=self.roles.worker_count)
 
     def _order(self, step: int) -> Order:
-        size, nothing = self.experiment.batch_size, np.empty(0)
-        left = self.course.examples - step % self.course.steps_per_epoch * size
-        return Order(nothing, nothing, nothing, {}, min(size, left), step=step)
+        nothing = np.empty(0)
+        return Order(nothing, nothing, nothing, {}, self.course.batch_size(step), step=step)
 
 
 @dataclass(kw_only=True)
@@ -135,7 +134,7 @@ class AsynchronousLoop(Loop):
 
     desk: Desk
     workers: int
-    _being_scored: int | None = None
+    _being_scored: Tally | None = None
 
     def run(self) -> None:
         super().run()
@@ -147,11 +146,11 @@ class AsynchronousLoop(Loop):
 
     def _end_epoch(self) -> None:
         step, epochs = self.position.step, self.history.epochs
-        if step in (self._being_scored, epochs[-1].step if epochs else 0):
+        if self._being_scored == self.history.tally or step == (epochs[-1].step if epochs else 0):
             return
         self._collect()
         self.desk.submit(self.network.read_state().weights)
-        self._being_scored = step
+        self._being_scored = self.history.tally
         self.stopwatch.lap("evaluation")
 
     def _record(self, launched: _Launched) -> None:
@@ -159,26 +158,16 @@ class AsynchronousLoop(Loop):
         if self._being_scored is not None and self.desk.has_score:
             self._collect()
 
-    def _save(self) -> None:
+    def _save(self, is_last: bool) -> None:
         # A resumed run can score the checkpoint's own weights again, but no earlier ones.
-        if self._being_scored != self.position.step:
+        if self._being_scored != self.history.tally:
             self._collect()
-        super()._save()
+        super()._save(is_last)
 
     def _collect(self) -> None:
-        if (step := self._being_scored) is not None:
+        if (tally := self._being_scored) is not None:
             score, self._being_scored = self.desk.collect(), None
-            epoch = -(-step // self.course.steps_per_epoch)
-            then = _Earlier(self.history, step)
-            self._announce(then.add_epoch(epoch, self.scored_on, score.loss, score.accuracy))
-
-
-class _Earlier(History):
-    """A history as it was at an earlier step. Epochs added here go to the real one."""
-
-    def __init__(self, history: History, step: int) -> None:
-        super().__init__(history.steps[:step])
-        self.epochs, self._files = history.epochs, history._files
+            self._add_epoch(tally.row(self.scored_on, score.loss, score.accuracy))
 
 
 class _TeamMeter(UsageMeter):

@@ -1,9 +1,11 @@
 """Checkpoints: one safetensors file with weights, optimizer state, position and history."""
 
+import json
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from pydantic import field_serializer
@@ -11,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 
 from crosstrain.backends.protocol import State
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import remove_partials
 from crosstrain.model.tensor_files import write_tensors
 from crosstrain.model.weights import Tensors
 from crosstrain.study.records import (
@@ -20,15 +21,17 @@ from crosstrain.study.records import (
     Mark,
     Placement,
     Record,
+    Software,
     Timing,
     Usage,
     as_written,
 )
 from crosstrain.study.schema import Framework, Setup
-from crosstrain.training.history import EpochRow, History
+from crosstrain.training.history import EpochRow, History, Tally
 from crosstrain.training.loss_scale import LossScale
+from crosstrain.training.numerics import Trained
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STEPS = "history"
 
 
@@ -41,6 +44,8 @@ class Origin(Record):
     seed: int
     machine: Machine
     placement: Placement
+    numerics: int = 1
+    software: Software = Software(code="unrecorded", lock="unrecorded")
 
     @field_serializer("setup")
     def _as_written(self, setup: Setup) -> dict[str, Any]:
@@ -68,24 +73,35 @@ class Position(Record):
     loss_scale: LossScale = LossScale()
 
 
+class JournalPart(Record):
+    """The start of a file beside a checkpoint, with the rows that the checkpoint leaves out."""
+
+    name: str
+    size: int
+
+
 class Header(Record):
     origin: Origin
     position: Position
-    epochs: tuple[EpochRow, ...]
     timing: Timing
     usage: Usage
     marks: tuple[Mark, ...]
+    epochs: tuple[EpochRow, ...] = ()
+    tally: Tally | None = None
+    journal: JournalPart | None = None
+
+    @property
+    def fault(self) -> str | None:
+        made = self.origin
+        how = (made.framework.backend, made.setup, made.dataset, made.placement)
+        return Trained(made.numerics, *how, self.position.step).fault
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     header: Header
     state: State
-    steps: np.ndarray
-
-    @property
-    def history(self) -> History:
-        return History(self.steps, self.header.epochs)
+    history: History
 
 
 class DamagedCheckpoint(CrosstrainError):
@@ -93,8 +109,10 @@ class DamagedCheckpoint(CrosstrainError):
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    tensors = {**checkpoint.state.weights, **checkpoint.state.slots, _STEPS: checkpoint.steps}
-    header = checkpoint.header.model_dump_json()
+    state, history = checkpoint.state, checkpoint.history
+    tensors = {**state.weights, **state.slots, _STEPS: history.steps()}
+    rows = {"epochs": tuple(history.epochs), "tally": history.tally}
+    header = checkpoint.header.model_copy(update=rows).model_dump_json()
     metadata = {
         "crosstrain_checkpoint_version": str(FORMAT_VERSION),
         "header": header,
@@ -122,7 +140,32 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise DamagedCheckpoint(f"{path}: damaged (its checksum does not match)")
     steps = tensors.pop(_STEPS)
     slots = {name: tensors.pop(name) for name in list(tensors) if State.tensor_of(name) != name}
-    return Checkpoint(Header.model_validate_json(metadata["header"]), State(tensors, slots), steps)
+    header = Header.model_validate_json(metadata["header"])
+    history = _from_journal(path, header) or History(steps, header.epochs, header.tally)
+    return Checkpoint(header, State(tensors, slots), history)
+
+
+def journal_of(path: Path) -> str | None:
+    try:
+        with safe_open(path, "numpy") as file:
+            return str(json.loads(file.metadata()["header"])["journal"]["name"])
+    except (OSError, SafetensorError, LookupError, TypeError, ValueError):
+        return None
+
+
+def _from_journal(path: Path, header: Header) -> History | None:
+    """None where the journal is gone or damaged: the run then lacks only its earlier rows."""
+    if header.journal is None:
+        return None
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        with path.with_name(header.journal.name).open("rb") as file:
+            text = file.read(header.journal.size)
+        parts = [json.loads(line) for line in text.splitlines()]
+        steps = np.array([row for part in parts for row in part["steps"]], np.float64)
+        epochs = [EpochRow(*row) for part in parts for row in part["epochs"]]
+        if len(text) == header.journal.size:
+            return History(steps, epochs, header.tally)
+    return None
 
 
 def _checksum(header: str, tensors: Tensors) -> str:
@@ -131,32 +174,3 @@ def _checksum(header: str, tensors: Tensors) -> str:
         crc = zlib.crc32(f"{name}{tensors[name].shape}".encode(), crc)
         crc = zlib.crc32(tensors[name].ravel().view(np.uint8).data, crc)
     return f"{crc:08x}"
-
-
-@dataclass(frozen=True)
-class CheckpointFolder:
-    folder: Path
-
-    def files(self, last_step: int) -> list[Path]:
-        """Newest first. Those beyond `last_step` belong to a longer run, and are left alone."""
-        found = self.folder.glob("step-*.safetensors")
-        steps = {path: path.stem.removeprefix("step-") for path in found}
-        numbered = {path: int(step) for path, step in steps.items() if step.isdigit()}
-        kept = (path for path, step in numbered.items() if step <= last_step)
-        return sorted(kept, key=numbered.__getitem__, reverse=True)
-
-    def newest(self, last_step: int) -> Checkpoint | None:
-        for path in self.files(last_step):
-            try:
-                return read_checkpoint(path)
-            except DamagedCheckpoint as error:
-                print(f"warning: {error}; falling back to the checkpoint before it, if any")
-        return None
-
-    def save(self, checkpoint: Checkpoint, keep: int | Literal["all"]) -> None:
-        step = checkpoint.header.position.step
-        remove_partials(self.folder)
-        write_checkpoint(self.folder / f"step-{step:08d}.safetensors", checkpoint)
-        if keep != "all":
-            for path in self.files(step)[keep:]:
-                path.unlink(missing_ok=True)

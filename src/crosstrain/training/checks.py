@@ -12,7 +12,7 @@ from crosstrain.training.resuming import given_checkpoint
 from crosstrain.training.schedules import Course
 
 
-def check_experiment(setup: Setup, manifest: Manifest) -> None:
+def check_experiment(setup: Setup, manifest: Manifest, *, with_files: bool = True) -> None:
     _check_input(setup, manifest)
     graph, experiment = build_graph(setup, manifest), setup.experiment
     course = Course(experiment, manifest.count("train"))
@@ -23,10 +23,11 @@ def check_experiment(setup: Setup, manifest: Manifest) -> None:
         )
     if experiment.cache_features:
         _check_feature_cache(setup, graph)
-    given_checkpoint(setup, graph, optimizer_groups(setup, graph), course)
     if experiment.distribute.launcher == "local":
         _check_memory(setup, graph)
-    given_weights(setup, graph)
+    if with_files:
+        given_checkpoint(setup, graph, optimizer_groups(setup, graph), course)
+        given_weights(setup, graph)
 
 
 def _check_input(setup: Setup, manifest: Manifest) -> None:

@@ -1,4 +1,4 @@
-"""A run's steps and epochs so far. Checkpoints carry them, so that a resumed run has them all."""
+"""A run's steps and epochs so far, and the CSV files that show them."""
 
 import time
 from array import array
@@ -41,10 +41,61 @@ class EpochRow(NamedTuple):
     elapsed_s: float
 
 
+class Tally(NamedTuple):
+    """Sums over the latest epoch's steps, so that its row needs none of the earlier rows."""
+
+    epoch: int = 0
+    step: int = 0
+    elapsed_s: float = 0.0
+    samples: float = 0.0
+    loss: float = 0.0
+    accuracy: float = 0.0
+    seconds: float = 0.0
+    timed_samples: float = 0.0
+    timed_seconds: float = 0.0
+
+    def after(self, row: StepRow) -> "Tally":
+        sums = self if row.epoch == self.epoch else Tally()
+        return Tally(
+            int(row.epoch),
+            int(row.step) + 1,
+            self.elapsed_s + row.seconds,
+            sums.samples + row.samples,
+            sums.loss + row.loss * row.samples,
+            sums.accuracy + row.accuracy * row.samples,
+            sums.seconds + row.seconds,
+            sums.timed_samples + (0 if row.warmup else row.samples),
+            sums.timed_seconds + (0 if row.warmup else row.seconds),
+        )
+
+    def row(self, scored_on: str, loss: float, accuracy: float) -> EpochRow:
+        return EpochRow(
+            epoch=self.epoch,
+            step=self.step,
+            train_loss=self.loss / self.samples,
+            train_accuracy=self.accuracy / self.samples,
+            scored_on=scored_on,
+            val_loss=loss,
+            val_accuracy=accuracy,
+            samples_per_s=self.timed_samples / self.timed_seconds if self.timed_seconds else None,
+            seconds=self.seconds,
+            elapsed_s=self.elapsed_s,
+        )
+
+
 class History:
-    def __init__(self, steps: np.ndarray | None = None, epochs: Iterable[EpochRow] = ()) -> None:
+    def __init__(
+        self,
+        steps: np.ndarray | None = None,
+        epochs: Iterable[EpochRow] = (),
+        tally: Tally | None = None,
+    ) -> None:
+        """Given a tally, the rows may start later than the run did."""
         self._steps = array("d", b"" if steps is None else steps.tobytes())
         self.epochs = list(epochs)
+        self.tally = tally or Tally()
+        for row in () if tally else self.steps().tolist():
+            self.tally = self.tally.after(StepRow(*row))
         self._files: RunFiles | None = None
         self._unwritten: list[StepRow] = []
         self._due = 0.0
@@ -52,19 +103,19 @@ class History:
     def __len__(self) -> int:
         return len(self._steps) // len(StepRow._fields)
 
-    @property
-    def steps(self) -> np.ndarray:
-        return np.array(self._steps).reshape(-1, len(StepRow._fields))
+    def steps(self, start: int = 0) -> np.ndarray:
+        width = len(StepRow._fields)
+        return np.array(self._steps[start * width :]).reshape(-1, width)
 
     def write_to(self, files: RunFiles) -> None:
         """Write the CSV files now, and add to them from here on, for those who watch the run."""
         self._files = files
-        steps = (row.tolist() for row in self.steps)
-        write_atomically(files.steps, "".join(_lines([StepRow._fields], steps)))
+        write_atomically(files.steps, "".join(_lines([StepRow._fields], self.steps().tolist())))
         write_atomically(files.epochs, "".join(_lines([EpochRow._fields], self.epochs)))
 
     def add_step(self, row: StepRow) -> None:
         self._steps.extend(row)
+        self.tally = self.tally.after(row)
         if self._files:
             self._unwritten.append(row)
             if time.monotonic() > self._due:
@@ -75,34 +126,21 @@ class History:
             _append(self._files.steps, self._unwritten)
         self._unwritten, self._due = [], time.monotonic() + _FLUSH_S
 
-    def add_epoch(self, epoch: int, scored_on: str, loss: float, accuracy: float) -> EpochRow:
-        columns = dict(zip(StepRow._fields, self.steps.T, strict=True))
-        own = {name: values[columns["epoch"] == epoch] for name, values in columns.items()}
-        timed = own["warmup"] == 0
-        speed = own["samples"][timed].sum() / own["seconds"][timed].sum() if timed.any() else None
-        row = EpochRow(
-            epoch=epoch,
-            step=len(self),
-            train_loss=float(np.average(own["loss"], weights=own["samples"])),
-            train_accuracy=float(np.average(own["accuracy"], weights=own["samples"])),
-            scored_on=scored_on,
-            val_loss=loss,
-            val_accuracy=accuracy,
-            samples_per_s=None if speed is None else float(speed),
-            seconds=float(own["seconds"].sum()),
-            elapsed_s=float(columns["seconds"].sum()),
-        )
+    def add_epoch(self, row: EpochRow) -> None:
         self.epochs.append(row)
         if self._files:
             self.flush()
             _append(self._files.epochs, [row])
-        return row
 
     def without_timings(self) -> "History":
         """Marks every step as warm-up, which keeps it out of the throughput."""
-        steps = self.steps
+        steps = self.steps()
         steps[:, StepRow._fields.index("warmup")] = 1
-        return History(steps, (row._replace(samples_per_s=None) for row in self.epochs))
+        return History(
+            steps,
+            (row._replace(samples_per_s=None) for row in self.epochs),
+            self.tally._replace(timed_samples=0.0, timed_seconds=0.0),
+        )
 
 
 def _lines(*tables: Iterable[Iterable[object]]) -> Iterator[str]:

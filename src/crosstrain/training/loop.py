@@ -34,6 +34,17 @@ class _Launched(NamedTuple):
     lr: float
     samples: int
     input_wait_s: float
+    is_warmup: bool
+
+
+def warmup_steps(course: Course, first: int) -> set[int]:
+    """A process's first few steps, and its first with each size of batch, which may compile."""
+    count = min(WARMUP_STEPS, max(1, (course.total_steps - first) // 4))
+    steps = set(range(first, first + count))
+    next_epoch = (first // course.steps_per_epoch + 1) * course.steps_per_epoch
+    if course.batch_size(next_epoch - 1) != course.batch_size(next_epoch):
+        steps.add(next_epoch if first == next_epoch - 1 else next_epoch - 1)
+    return steps
 
 
 @dataclass
@@ -45,7 +56,10 @@ class Loop:
     score: Callable[[], Answers | None]
     """Returns None if it was asked to stop."""
     scored_on: str
-    save: Callable[[Position], None]
+    save: Callable[[Position, bool], None]
+    """Is told whether this process ends with that checkpoint."""
+    is_checkpoint: Callable[[int], bool]
+    skips_checkpoint: Callable[[int], bool]
     wants_to_stop: Callable[[], bool]
     before_step: Callable[[int], None]
     history: History
@@ -61,8 +75,7 @@ class Loop:
     def run(self) -> None:
         first, last = self.position.step, self.course.total_steps
         per_epoch = self.course.steps_per_epoch
-        save_every = self.course.in_steps(self.course.experiment.checkpoint_every)
-        self._warm_until = first + min(WARMUP_STEPS, max(1, (last - first) // 4))
+        self._warmup = warmup_steps(self.course, first)
         self._progress = Progress(last)
         on_gpu = self.blueprint.device == "gpu"
         lag = self._steps_ahead()
@@ -76,16 +89,16 @@ class Loop:
                 self.before_step(step)
                 self._launch(step, batches.__next__)
                 done = step + 1
-                ends_epoch, saves = done % per_epoch == 0, done % save_every == 0 or done == last
-                waits = ends_epoch or saves or done <= self._warm_until
+                ends_epoch, saves = done % per_epoch == 0, self.is_checkpoint(done)
+                waits = ends_epoch or saves or step in self._warmup or done in self._warmup
                 while len(self._launched) > (0 if waits or self._stopping else lag):
                     self._record(self._launched.popleft())
                 if self._stopping:
                     self._stop()
                 if ends_epoch:
                     self._end_epoch()
-                if saves:
-                    self._save()
+                if saves and not self.skips_checkpoint(done):
+                    self._save(is_last=done == last)
         # After the last checkpoint, so that a longer run does not inherit a row for half an epoch.
         self._end_epoch()
 
@@ -94,7 +107,7 @@ class Loop:
         return int(self.blueprint.device == "gpu" and self.blueprint.precision != "mixed_float16")
 
     def _launch(self, step: int, next_batch: Callable[[], Batch]) -> None:
-        warming = step < self._warm_until
+        warming = step in self._warmup
         self._uncounted_s += self.stopwatch.lap("warmup" if warming else "training")
         batch = next_batch()
         waited = self.stopwatch.lap("warmup" if warming else "input_wait")
@@ -108,11 +121,11 @@ class Loop:
             stop=self.wants_to_stop(),
         )
         result = self.network.train(batch, update)
-        self._launched.append(_Launched(result, rates[0], batch.total, waited))
+        self._launched.append(_Launched(result, rates[0], batch.total, waited, warming))
 
     def _record(self, launched: _Launched) -> None:
         result, step = launched.result(), self.position.step
-        warming = step < self._warm_until
+        warming = launched.is_warmup
         seconds = self._uncounted_s + self.stopwatch.lap("warmup" if warming else "training")
         self._uncounted_s = 0.0
         row = StepRow(
@@ -153,12 +166,10 @@ class Loop:
         if answers is None:
             self._stop()
             return
-        epoch = -(-step // self.course.steps_per_epoch)
-        self._announce(
-            self.history.add_epoch(epoch, self.scored_on, answers.loss, answers.accuracy)
-        )
+        self._add_epoch(self.history.tally.row(self.scored_on, answers.loss, answers.accuracy))
 
-    def _announce(self, row: EpochRow) -> None:
+    def _add_epoch(self, row: EpochRow) -> None:
+        self.history.add_epoch(row)
         speed = f", {row.samples_per_s:,.0f} samples/s" if row.samples_per_s else ""
         print(
             f"{self._epoch_label(row.epoch)}: loss {row.train_loss:.4f}, "
@@ -169,12 +180,12 @@ class Loop:
     def _epoch_label(self, epoch: int) -> str:
         return f"epoch {epoch}/{-(-self.course.total_steps // self.course.steps_per_epoch)}"
 
-    def _save(self) -> None:
-        self.save(self.position)
+    def _save(self, is_last: bool) -> None:
+        self.save(self.position, is_last)
         self.stopwatch.lap("checkpoint")
 
     def _stop(self) -> None:
-        self._save()
+        self._save(is_last=True)
         raise Stopped(
             f"stopped on request, with a checkpoint saved at step {self.position.step}; the same "
             "command goes on from there"

@@ -1,20 +1,12 @@
-"""Choose the checkpoint that a run goes on from."""
+"""Check that the checkpoint that an experiment names can be continued."""
 
 from crosstrain.backends.protocol import Group
 from crosstrain.errors import CrosstrainError
 from crosstrain.model.graph import Graph
 from crosstrain.model.weights import read_weights
 from crosstrain.study.schema import Setup
-from crosstrain.training.checkpoints import Checkpoint, CheckpointFolder, Origin, read_checkpoint
+from crosstrain.training.checkpoints import Checkpoint, read_checkpoint
 from crosstrain.training.schedules import Course
-
-
-def own_checkpoint(folder: CheckpointFolder, origin: Origin, course: Course) -> Checkpoint | None:
-    checkpoint = folder.newest(course.total_steps)
-    if checkpoint and checkpoint.header.position.step == course.total_steps:
-        # With no step left there would be nothing to time under the new conditions.
-        return checkpoint if checkpoint.header.origin.is_timed_like(origin) else None
-    return checkpoint
 
 
 def given_checkpoint(

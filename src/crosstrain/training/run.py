@@ -12,20 +12,23 @@ from crosstrain import __version__
 from crosstrain.backends import load_backend
 from crosstrain.backends.protocol import Session, State
 from crosstrain.data.prepared import Examples, open_split, read_manifest
+from crosstrain.files import as_keyed
 from crosstrain.model.graph import build_graph
 from crosstrain.model.weights import Tensors, starting_weights, write_weights
 from crosstrain.study.layout import RunFiles
-from crosstrain.study.records import Mark, RunRecord, Timing, Usage
+from crosstrain.study.records import Mark, ParityRecord, RunRecord, Timing, Usage
 from crosstrain.training.batches import Batches, Transform
 from crosstrain.training.blueprints import describe_rewrites, make_blueprint
-from crosstrain.training.checkpoints import Checkpoint, CheckpointFolder, Header, Origin, Position
+from crosstrain.training.checkpoint_folder import CheckpointFolder
+from crosstrain.training.checkpoints import Header, Origin, Position
 from crosstrain.training.features import FrozenPrefix
 from crosstrain.training.history import History
 from crosstrain.training.inputs import Preprocessing
 from crosstrain.training.loop import Diverged, Loop
+from crosstrain.training.numerics import NUMERICS
 from crosstrain.training.profiling import Profiler
 from crosstrain.training.resident import Resident, should_reside
-from crosstrain.training.resuming import given_checkpoint, own_checkpoint
+from crosstrain.training.resuming import given_checkpoint
 from crosstrain.training.schedules import Course
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.timing import Stopwatch
@@ -43,8 +46,10 @@ class Run:
     def __init__(self, work: Training, assignment: Assignment, rank: int) -> None:
         self.work, self.placement, self.team = work, assignment.placement, assignment.team(rank)
         self.stopwatch = Stopwatch(assignment.started_at)
-        self.files, self.checkpoints = RunFiles(work.run), CheckpointFolder(work.checkpoints)
         setup, self.experiment = work.setup, work.setup.experiment
+        self.files, self.keys = RunFiles(work.run), work.keys
+        keep = self.experiment.keep_checkpoints
+        self.checkpoints = CheckpointFolder(work.checkpoints, keep, work.pinned_steps)
         self.manifest = read_manifest(work.data)
         self.course = Course(self.experiment, self.manifest.count("train"))
         self.origin = Origin(
@@ -54,6 +59,8 @@ class Run:
             seed=work.seed,
             machine=assignment.machine,
             placement=self.placement,
+            numerics=NUMERICS,
+            software=work.keys.software,
         )
         self.graph = build_graph(setup, self.manifest)
         cached = self.experiment.cache_features
@@ -61,6 +68,8 @@ class Run:
         self.blueprint = make_blueprint(setup, trained, self.placement, trains=True)
         self.eval_batch_size = self.experiment.eval_batch_size or self.experiment.batch_size
         self.marks: set[Mark] = {"cached_features"} if cached else set()
+        if any(ParityRecord.read(file).device != self.placement.device for file in work.parity):
+            self.marks.add("unchecked")
         self.session = self._start_session()
         self.network = self.session.build(self.blueprint)
         self.asked_to_stop = False
@@ -90,33 +99,41 @@ class Run:
                 loop.run()
             weights = self.state().weights
             if not all(np.isfinite(value).all() for value in weights.values()):
-                raise Diverged(max(0, len(self.history) - 1))
+                raise Diverged(max(0, self.history.tally.step - 1))
         except Diverged as divergence:
             self.finish(None, divergence.step)
         else:
             self.finish(weights, None)
 
     def _restore(self) -> None:
-        checkpoint = own_checkpoint(self.checkpoints, self.origin, self.course) or given_checkpoint(
-            self.work.setup, self.graph, self.blueprint.groups, self.course
+        setup, checkpoint = (
+            self.work.setup,
+            self.checkpoints.newest(self.origin, self.course.total_steps),
         )
         self.position, self.history, self.earlier_usage = Position(), History(), Usage()
         self.finished_timing: Timing | None = None
         if checkpoint is None:
-            state = State(starting_weights(self.work.setup, self.graph, self.work.seed))
-        else:
+            with as_keyed(self.work.digests):
+                checkpoint = given_checkpoint(setup, self.graph, self.blueprint.groups, self.course)
+                if checkpoint is None:
+                    state = State(starting_weights(setup, self.graph, self.work.seed))
+        if checkpoint:
             state, header = checkpoint.state, checkpoint.header
             self.position, self.history = header.position, checkpoint.history
             print(f"resuming from step {self.position.step}")
-            timed_alike = header.origin.is_timed_like(self.origin)
+            is_finished = self.position.step == self.course.total_steps
+            timed_alike = header.origin.is_timed_like(self.origin) and (
+                is_finished or header.origin.software == self.origin.software
+            )
             if timed_alike:
                 self.earlier_usage = header.usage
                 self.stopwatch.carry_over(header.timing)
                 self.marks |= set(header.marks)
             else:
                 self.history = self.history.without_timings()
-            if timed_alike and self.position.step == self.course.total_steps:
+            if timed_alike and is_finished:
                 self.finished_timing = header.timing
+                self.keys = self.keys.model_copy(update=dict(header.origin.software))
             else:
                 self.marks.add("resumed")
         inside = self.blueprint.graph.tensors
@@ -138,6 +155,7 @@ class Run:
         )
         scorer = Scorer(self.network, transform, self.eval_batch_size, self.session, self.team)
         held_out = self._examples(scored_on)
+        every = self.course.in_steps(self.experiment.checkpoint_every)
         return Loop(
             network=self.network,
             blueprint=self.blueprint,
@@ -146,6 +164,8 @@ class Run:
             score=lambda: scorer.answer(held_out, lambda: self.asked_to_stop),
             scored_on=scored_on,
             save=self.save,
+            is_checkpoint=lambda step: step % every == 0 or step in self._kept_steps,
+            skips_checkpoint=self._skips_checkpoint,
             wants_to_stop=lambda: self.asked_to_stop,
             before_step=self.before_step,
             history=self.history,
@@ -190,20 +210,30 @@ class Run:
         state = self.network.read_state()
         return replace(state, weights=self.prefix_weights | state.weights)
 
-    def save(self, position: Position) -> None:
+    @cached_property
+    def _kept_steps(self) -> set[int]:
+        return {*self.work.pinned_steps, self.course.total_steps}
+
+    def _skips_checkpoint(self, step: int) -> bool:
+        if not self.work.spares_checkpoints or step in self._kept_steps:
+            return False
+        size = 4 * (self.graph.parameters + 2 * self.graph.trainable_parameters)
+        wanted = self.team.rank == 0 and self.checkpoints.can_afford(size, self.stopwatch.read())
+        # All workers take part in a checkpoint, so the first one's clock decides for them.
+        return not self.session.total(np.array([float(wanted)]))[0]
+
+    def save(self, position: Position, is_last: bool) -> None:
         self.history.flush()
         usage = self.meter.read()
         if self.team.rank == 0:
             header = Header(
                 origin=self.origin,
                 position=position,
-                epochs=tuple(self.history.epochs),
                 timing=self.stopwatch.read(),
                 usage=usage,
                 marks=self._marks(usage),
             )
-            checkpoint = Checkpoint(header, self.state(), self.history.steps)
-            self.checkpoints.save(checkpoint, self.experiment.keep_checkpoints)
+            self.checkpoints.save(header, self.state(), self.history, is_last=is_last)
 
     def _marks(self, usage: Usage) -> tuple[Mark, ...]:
         disturbed: set[Mark] = set()
@@ -232,12 +262,13 @@ class Run:
             seed=self.work.seed,
             status="diverged" if weights is None else "ok",
             diverged_at=diverged_at,
-            steps=len(self.history),
+            steps=self.history.tally.step,
             parameters=self.graph.parameters,
             trainable_parameters=self.graph.trainable_parameters,
             flops_per_sample=self.blueprint.graph.training_flops,
             dataset=self.manifest,
-            keys=self.work.keys,
+            keys=self.keys,
+            numerics=NUMERICS,
             machine=self.origin.machine,
             placement=self.placement,
             versions={"crosstrain": __version__, **own_versions, **self.session.versions},

@@ -21,6 +21,10 @@ class Course:
         whole, limit = self.experiment.epochs * self.steps_per_epoch, self.experiment.max_steps
         return whole if limit is None else min(whole, limit)
 
+    def batch_size(self, step: int) -> int:
+        size = self.experiment.batch_size
+        return min(size, self.examples - step % self.steps_per_epoch * size)
+
     def in_steps(self, duration: int | Epochs) -> int:
         if isinstance(duration, int):
             return duration

@@ -19,6 +19,8 @@ class Work(Record):
     seed: int
     data: Path
     """The prepared dataset."""
+    digests: dict[Path, str] = {}
+    """What the starting files held when the job was keyed."""
 
 
 class Training(Work):
@@ -28,6 +30,12 @@ class Training(Work):
     checkpoints: Path
     keys: Keys
     tracking: Tracking | None = None
+    spares_checkpoints: bool = False
+    """The study asks for no interval, so those that would slow the run are left out."""
+    pinned_steps: tuple[int, ...] = ()
+    """Other experiments start from these checkpoints."""
+    parity: tuple[Path, ...] = ()
+    """The records that vouch for this run."""
 
 
 class Evaluating(Work):

@@ -3,6 +3,7 @@
 from crosstrain.backends.support import KEEP_FREED_MEMORY, Device, Processor
 from crosstrain.study.experiments import Experiment, Preset
 
+PACKAGE = "paddlepaddle"
 _AVX512 = {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
 

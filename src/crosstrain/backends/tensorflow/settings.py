@@ -3,6 +3,8 @@
 from crosstrain.backends.support import KEEP_FREED_MEMORY, Device, Processor
 from crosstrain.study.experiments import Experiment, Preset
 
+PACKAGE = "tensorflow"
+
 
 def refusal(experiment: Experiment, device: Device | None) -> str | None:
     if experiment.precision == "tf32" and device == "cpu":

@@ -1,0 +1,87 @@
+"""Find out what a study's files and frameworks are now, for its keys and its provenance."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from crosstrain.backends import load_settings
+from crosstrain.bundle import ROOT, lock_file
+from crosstrain.data.digests import Digests, MissingSource
+from crosstrain.files import write_atomically
+from crosstrain.pipeline import workspace
+from crosstrain.pipeline.code import Code, stage_modules
+from crosstrain.pipeline.keys import key_of, spelt
+from crosstrain.runtime.environments import lock_lines
+from crosstrain.study.datasets import Dataset
+from crosstrain.study.layout import Results
+from crosstrain.study.records import Software
+from crosstrain.study.schema import Framework
+
+
+class Sources:
+    def __init__(self, results: Results) -> None:
+        self.code = Code(workspace.CODE_DIGESTS)
+        self._digests = Digests(workspace.DATA_DIGESTS)
+        self._record = results.source_digests
+        self._recorded: dict[str, str] = {}
+        with suppress(OSError, ValueError, LookupError):
+            self._recorded = json.loads(self._record.read_bytes())["digests"]
+        self._found: dict[str, str] = {}
+        self.absent: dict[str, MissingSource] = {}
+        """Local files that are not here, whose recorded digests stand in for them."""
+
+    def save(self) -> None:
+        self.code.save()
+        self._digests.save()
+        if not self._found.items() <= self._recorded.items():
+            record = {"format_version": 1, "digests": self._recorded | self._found}
+            write_atomically(self._record, json.dumps(record, indent=1, sort_keys=True) + "\n")
+
+    def digest(self, source: Dataset | Path) -> str:
+        if isinstance(source, Dataset) and (source.is_remote or source.sample):
+            return self._digests.of_source(source)
+        name = source_name(source)
+        if name not in self._found:
+            try:
+                if isinstance(source, Path):
+                    self._found[name] = self._digests.of_file(source)
+                else:
+                    self._found[name] = self._digests.of_source(source)
+            except MissingSource as error:
+                if name not in self._recorded:
+                    raise
+                self.absent[name] = error
+                self._found[name] = self._recorded[name]
+        return self._found[name]
+
+    def version(self, framework: Framework) -> str:
+        """The framework package's version, as keys spell it."""
+        lines = lock_lines(framework.lock or lock_file(framework.backend))
+        pin = re.compile(
+            rf"(?i){load_settings(framework.backend).PACKAGE}(-[cg]pu)?\s*==\s*([\w.+!]+)"
+        )
+        versions = sorted({found[2] for line in lines if (found := pin.match(line))})
+        if not versions:
+            # It comes from an address or a file, which only the lock as a whole identifies.
+            return _lock_digest(framework)
+        if not framework.lock:
+            return spelt(framework.backend, versions[0])
+        # Version 0.1 keyed runs by their lock's digest, so the first one seen spells this version.
+        name = f"{framework.name}=={','.join(versions)}"
+        return self._found.setdefault(name, self._recorded.get(name) or _lock_digest(framework))
+
+    def software(self, framework: Framework) -> Software:
+        code = self.code.digest(stage_modules("train", framework.backend))
+        return Software(code=code, lock=_lock_digest(framework))
+
+
+def source_name(source: Dataset | Path) -> str:
+    return f"file:{source}" if isinstance(source, Path) else f"{source.source}:{source.path}"
+
+
+def _lock_digest(framework: Framework) -> str:
+    """Covers the image's recipe and both devices' locks, since a job's node chooses its device."""
+    bundled = (lock_file(framework.backend), lock_file(f"{framework.backend}-gpu"))
+    files = [framework.lock] if framework.lock else list(filter(Path.exists, bundled))
+    return key_of([key_of(lock_lines(file)) for file in (*files, *ROOT.glob("docker/Dockerfile"))])

@@ -1,0 +1,63 @@
+"""The version of what crosstrain computes, and the wrong results that each version corrected.
+
+Raise it only to correct a wrong result, and say here which runs that fault touched. Those are made
+again, and all others stand. tests/release fails on any other change to the numbers.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from crosstrain.model.graph import build_graph
+from crosstrain.model.nodes import BatchNorm, walk
+from crosstrain.study.records import Manifest, Placement
+from crosstrain.study.schema import Setup
+from crosstrain.training.schedules import Course
+
+NUMERICS = 2
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Describes a finished run or a checkpoint, as far as a fault's reach depends on it."""
+
+    numerics: int
+    backend: str
+    setup: Setup
+    dataset: Manifest
+    placement: Placement
+    steps: int
+
+    @property
+    def fault(self) -> str | None:
+        """The corrected fault that touched these steps, if there is one."""
+        later = (each for each in _CORRECTIONS if each.numerics > self.numerics)
+        return next((each.fault for each in later if each.touches(self)), None)
+
+
+@dataclass(frozen=True)
+class _Correction:
+    numerics: int
+    fault: str
+    touches: Callable[[Trained], bool]
+
+
+def _normalised_a_single_value_in_paddle(run: Trained) -> bool:
+    experiment = run.setup.experiment
+    on_its_kernel = experiment.execution.preset == "stock" or run.placement.device == "gpu"
+    if not (run.backend == "paddle" and on_its_kernel and run.placement.workers == 1):
+        return False
+    course = Course(experiment, run.dataset.count("train"))
+    if not run.steps or course.batch_size(min(run.steps, course.steps_per_epoch) - 1) != 1:
+        return False
+    return any(
+        isinstance(node, BatchNorm) and not node.frozen and math.prod(node.takes[:-1]) == 1
+        for node in walk(build_graph(run.setup, run.dataset).nodes)
+    )
+
+
+_CORRECTIONS = (
+    _Correction(
+        2, "Paddle skipped batch norm for a batch of one", _normalised_a_single_value_in_paddle
+    ),
+)
