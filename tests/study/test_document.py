@@ -28,6 +28,7 @@ FORMS = {
     "markers": f"---\n{TEXT}...\n",
     "comments": TEXT.replace("\n", "  # why\n\n"),
     "json": '{"name": "caf\\u00e9", "seeds": [0, 1], "optimizer": {"lr": 1e-3}}',
+    "merged aliases": TEXT.replace("lr: 1e-3", "<<: [&a {lr: 1e-3}, {lr: 1}, *a]"),
     "merge": TEXT.replace("lr: 1e-3", "<<: {lr: 1e-3}"),
 }
 
@@ -45,6 +46,9 @@ def test_scalars_follow_yaml_1_2(read):
 LAUGHS = "a0: &a0 [0]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]\n" for n in range(12)
 )
+MERGES = "a0: &a0 {x: 0}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}\n" for n in range(8)
+)
 FAULTS = {
     "empty": ("", "expected a mapping"),
     "repeated key": (TEXT + "name: b\n", 'line 5: the key "name" is repeated'),
@@ -60,6 +64,7 @@ FAULTS = {
     "far too deep": ("a: " + "[" * 5000, "at most 64 levels"),
     "a circle": ("a: &a [*a]\n", "at most 64 levels"),
     "expanding aliases": (LAUGHS, "at most 200,000 values"),
+    "expanding merges": (MERGES, "at most 200,000 values"),
 }
 
 

@@ -10,18 +10,27 @@ from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.scanner import Scanner
 
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import CrosstrainError, naming
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
+_TOO_MANY = f"a study has at most {MAX_VALUES:,} values"
 
 
-class _DatesAsText(SafeConstructor):
-    """YAML 1.2 has no dates, and `name: 2026-01-31` is a good name."""
+class _Constructor(SafeConstructor):
+    _entries = 0
+
+    def flatten_mapping(self, node: Any) -> None:
+        super().flatten_mapping(node)
+        # Merges are expanded here, before any value exists. A merged entry is counted twice.
+        self._entries += len(node.value)
+        if self._entries > 2 * MAX_VALUES:
+            raise CrosstrainError(_TOO_MANY)
 
 
-_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+# YAML 1.2 has no dates, and `name: 2026-01-31` is a good name.
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 class _ShallowScanner(Scanner):
@@ -52,10 +61,11 @@ def read_document(path: Path) -> dict[str, Any]:
 
 def parse_yaml(text: str, origin: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor, yaml.Scanner = _DatesAsText, _ShallowScanner
+    yaml.Constructor, yaml.Scanner = _Constructor, _ShallowScanner
     too_deep = CrosstrainError(f"{origin}: a study nests at most {MAX_DEPTH} levels deep")
     try:
-        loaded = yaml.load(text)
+        with naming(origin):
+            loaded = yaml.load(text)
     except RecursionError:
         raise too_deep from None
     except MarkedYAMLError as error:
@@ -72,7 +82,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         if depth > MAX_DEPTH:
             raise too_deep
         if values > MAX_VALUES:
-            raise CrosstrainError(f"{origin}: a study has at most {MAX_VALUES:,} values")
+            raise CrosstrainError(f"{origin}: {_TOO_MANY}")
         if isinstance(value, dict):
             mapping = {str(key): copy(item, depth + 1) for key, item in value.items()}
             if len(mapping) < len(value):
