@@ -8,9 +8,11 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.scanner import Scanner
 
 from crosstrain.errors import CrosstrainError, naming
+from crosstrain.study.values import SpelledFloat, SpelledInt
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 64
@@ -27,6 +29,20 @@ class _Constructor(SafeConstructor):
         self._entries += len(node.value)
         if self._entries > 2 * MAX_VALUES:
             raise CrosstrainError(_TOO_MANY)
+        node.value = [(_as_text(key), value) for key, value in node.value]
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if type(value) in (int, float) and str(value) != node.value:
+            value = SpelledInt(value) if isinstance(value, int) else SpelledFloat(value)
+            value.text = node.value
+        return value
+
+
+def _as_text(key: Any) -> Any:
+    if not isinstance(key, ScalarNode):
+        return key
+    return ScalarNode("tag:yaml.org,2002:str", key.value, key.start_mark)
 
 
 # YAML 1.2 has no dates, and `name: 2026-01-31` is a good name.
@@ -84,10 +100,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         if values > MAX_VALUES:
             raise CrosstrainError(f"{origin}: {_TOO_MANY}")
         if isinstance(value, dict):
-            mapping = {str(key): copy(item, depth + 1) for key, item in value.items()}
-            if len(mapping) < len(value):
-                raise CrosstrainError(f"{origin}: a key is repeated among {list(value)}")
-            return mapping
+            return {str(key): copy(item, depth + 1) for key, item in value.items()}
         return [copy(item, depth + 1) for item in value] if isinstance(value, list) else value
 
     return copy(loaded, 0)

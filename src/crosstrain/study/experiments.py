@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from crosstrain.study.layers import expecting
 from crosstrain.study.optimizers import Epochs, Interval, Optimizer
@@ -18,6 +18,7 @@ from crosstrain.study.values import (
     Share,
     Size,
     as_list,
+    respelled,
 )
 
 Precision = Literal["float32", "tf32", "mixed_float16", "mixed_bfloat16"]
@@ -51,7 +52,7 @@ class Weights(Section):
 
     @classmethod
     def expand_shorthand(cls, raw: Any) -> Any:
-        return {"file": raw} if isinstance(raw, str) else raw
+        return {"file": raw} if isinstance(raw, str | int | float) else raw
 
 
 class Execution(Section):
@@ -64,6 +65,14 @@ class Execution(Section):
     profile: bool = False
     resources: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], int | str] = {}
     """Snakemake resources for this experiment's jobs, such as gpu_model or slurm_partition."""
+
+    @field_validator("resources", mode="before")
+    @classmethod
+    def _keep_names_as_typed(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        names = ("slurm_", "gpu_model", "constraint")
+        return {k: respelled(v, as_text=k.startswith(names)) for k, v in raw.items()}
 
 
 class Spark(Section):

@@ -1,8 +1,9 @@
 """From a study file to its validated experiments: `extends`, sweeps and cross-references."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from crosstrain.study.experiments import Experiment
 from crosstrain.study.layers import Model
 from crosstrain.study.problems import validate
 from crosstrain.study.schema import Framework, Setup, Study
-from crosstrain.study.values import as_list
+from crosstrain.study.values import as_list, respelled
 
 MAX_RUNS = 20_000
 
@@ -70,9 +71,28 @@ def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
         grid = sweeps.combinations(experiment.sweep, f"experiments.{name}.sweep")
         if (len(setups) + len(grid)) * len(study.seeds) * len(study.frameworks) > MAX_RUNS:
             raise CrosstrainError(f"experiments.{name}: a study has at most {MAX_RUNS:,} runs")
-        setups += [_setup(name, raw, swept, study, datasets, models) for swept in grid]
+        build = partial(_setup, name, raw, study=study, datasets=datasets, models=models)
+        built = (_settled(swept, build) for swept in grid)
+        setups += {setup.name: setup for setup in built}.values()
     _refuse_clashes(setup.name for setup in setups)
     return LoadedStudy(file, study, tuple(setups))
+
+
+def _settled(swept: dict[str, Any], build: Callable[[dict[str, Any]], Setup]) -> Setup:
+    """A swept 01 is named as text only where the number gives another experiment, as in a path."""
+    setup = build(swept)
+
+    def is_text(key: str) -> bool:
+        try:
+            other = build(swept | {key: numbers[key]})
+        except CrosstrainError:
+            return True
+        return other.model_copy(update={"name": setup.name}) != setup
+
+    numbers, texts = respelled(swept, as_text=False), respelled(swept, as_text=True)
+    named = numbers | {k: text for k, text in texts.items() if text != numbers[k] and is_text(k)}
+    name = sweeps.swept_name(setup.declared_as, named)
+    return setup.model_copy(update={"name": name, "swept": named})
 
 
 def _inherit(name: str, declared: dict[str, Any], children: tuple[str, ...]) -> Any:
@@ -80,6 +100,8 @@ def _inherit(name: str, declared: dict[str, Any], children: tuple[str, ...]) -> 
     if not isinstance(raw, dict) or raw.get("extends") is None:
         return raw
     parent, place = str(raw["extends"]), f"experiments.{name}.extends"
+    if isinstance(raw["extends"], bool):
+        parent = next((each for each in declared if each.title() == parent), parent)
     if parent not in declared:
         raise CrosstrainError(f'{place}: no experiment "{parent}"; {suggest(parent, declared)}')
     if parent in (*children, name):

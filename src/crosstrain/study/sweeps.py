@@ -10,6 +10,7 @@ from typing import Any
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.study.experiments import Grid
 from crosstrain.study.layers import default_layer_name
+from crosstrain.study.values import respelled
 
 MAX_COMBINATIONS = 10_000
 
@@ -23,7 +24,7 @@ def combinations(grids: list[Grid], place: str) -> list[dict[str, Any]]:
         keys = sorted(grid)
         for values in itertools.product(*(grid[key] for key in keys)):
             swept = dict(zip(keys, values, strict=True))
-            found[swept_name("", swept)] = swept
+            found[swept_name("", respelled(swept, as_text=True))] = swept
     return list(found.values())
 
 
@@ -78,6 +79,7 @@ def _options_by_name(layers: list[Any], unnamed: Counter[str]) -> Iterator[tuple
         kind, options = (layer, None) if isinstance(layer, str) else next(iter(layer.items()))
         options = options or {}
         layers[position] = {kind: options}
-        yield str(options.get("name") or default_layer_name(kind, unnamed)), options
+        name = options.get("name")
+        yield default_layer_name(kind, unnamed) if name is None else str(name), options
         for branch in ("layers", "shortcut"):
             yield from _options_by_name(options.get(branch, []), unnamed)

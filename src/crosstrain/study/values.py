@@ -43,6 +43,32 @@ class Section(BaseModel):
         return raw
 
 
+class _Spelled:
+    """A number such as 01 or 1.10. A text field takes its `str`, which is what was typed."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class SpelledInt(_Spelled, int): ...
+
+
+class SpelledFloat(_Spelled, float): ...
+
+
+def respelled(value: Any, *, as_text: bool) -> Any:
+    """Turn each number that has a spelling of its own into that text, or into a plain number."""
+    if isinstance(value, dict):
+        return {key: respelled(item, as_text=as_text) for key, item in value.items()}
+    if isinstance(value, list):
+        return [respelled(item, as_text=as_text) for item in value]
+    if isinstance(value, SpelledInt | SpelledFloat):
+        return value.text if as_text else value.real
+    return value
+
+
 def _not_a_boolean(raw: Any) -> Any:
     if isinstance(raw, bool):
         raise ValueError(f"expected a number, not {str(raw).lower()}")
@@ -92,7 +118,7 @@ Name = Annotated[str, AfterValidator(_check_name)]
 
 
 def _as_path(raw: Any) -> Any:
-    if isinstance(raw, int) and not isinstance(raw, bool):
+    if isinstance(raw, int | float) and not isinstance(raw, bool):
         raw = str(raw)
     if not isinstance(raw, str | Path) or not str(raw).strip() or "\0" in str(raw):
         raise ValueError("expected a path")

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 from crosstrain.bundle import ROOT
 from crosstrain.cli.commands import Commands, add_command
@@ -37,14 +36,14 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from crosstrain.pipeline.options import encode
+    from crosstrain.pipeline.options import encode, parse_changes
     from crosstrain.study.loading import load_study
 
-    overrides = dict(map(_parse_change, arguments.set))
-    load_study(arguments.study, overrides)
+    changes = dict(map(_split_change, arguments.set))
+    load_study(arguments.study, parse_changes(changes))
     # Not --configfile: Snakemake would parse the study itself, as another version of YAML.
     config = [f"study={encode(str(arguments.study.absolute()))}", *arguments.config]
-    config += [f"set={encode(overrides)}"] if overrides else []
+    config += [f"set={encode(changes)}"] if changes else []
     config += ["fresh=true"] if arguments.fresh else []
     options = [*arguments.passed_on, "--snakefile", str(ROOT / "Snakefile")]
     if not any(option.startswith("--workflow-profile") for option in options):
@@ -54,13 +53,11 @@ def run(arguments: argparse.Namespace) -> None:
     _run_snakemake([*options, "--config", *config])
 
 
-def _parse_change(change: str) -> tuple[str, Any]:
-    from crosstrain.study.document import parse_yaml
-
+def _split_change(change: str) -> tuple[str, str]:
     key, equals, value = change.partition("=")
     if not (key and equals):
         raise CrosstrainError(f"--set {change}: expected KEY=VALUE, such as epochs=1")
-    return key, parse_yaml(value, f"--set {key}")
+    return key, value
 
 
 def _find_profile(name: str) -> str:
