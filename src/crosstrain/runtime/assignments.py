@@ -17,11 +17,6 @@ from crosstrain.study.records import Placement, Record
 from crosstrain.study.schema import Framework, Setup
 from crosstrain.training.work import AnyWork, Assignment
 
-# Variables that change a framework's kernels or threads. Those that a backend sets are overridden,
-# and the rest are recorded.
-_STEERING = ("TF_", "FLAGS_", "MKL_", "OMP_", "KMP_", "ONEDNN_", "DNNL_", "XLA_", "NVIDIA_TF32")
-_SECRET_WORDS = ("TOKEN", "KEY", "SECRET", "PASS", "TF_VAR_")
-
 
 class Commission(Record):
     """What is settled before it is known which machines do the work."""
@@ -63,13 +58,10 @@ def assign(
     work, threads = commission.work, commission.threads
     device = choose_device(work.setup)
     refuse_unsupported(work.setup, work.framework, device)
-    inherited = {
-        name: value
-        for name, value in sorted(os.environ.items())
-        if name.startswith(_STEERING) and not any(word in name for word in _SECRET_WORDS)
-    }
+    settings = load_settings(work.framework.backend)
+    inherited = {name: os.environ[name] for name in sorted(settings.STEERING & os.environ.keys())}
     preset = work.setup.experiment.execution.preset
-    chosen = load_settings(work.framework.backend).variables(preset, device, threads, processor())
+    chosen = settings.variables(preset, device, threads, processor())
     waiting_since = time.time()
     gpus = claim_gpus(workers_here) if device == "gpu" else ()
     # The wait for another job's GPU is no part of this one's start-up.

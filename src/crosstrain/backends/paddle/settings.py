@@ -1,7 +1,18 @@
 """What Paddle can do, and how its process is set up. This does not import it."""
 
-from crosstrain.backends.support import KEEP_FREED_MEMORY, Device, Processor
+from crosstrain.backends.support import KEEP_FREED_MEMORY, SHARED_STEERING, Device, Processor
 from crosstrain.study.experiments import Experiment, Preset
+
+_STEERING = """
+    FLAGS_use_mkldnn FLAGS_use_onednn FLAGS_paddle_num_threads FLAGS_inner_op_parallelism
+    FLAGS_cpu_deterministic FLAGS_cudnn_deterministic FLAGS_cudnn_exhaustive_search
+    FLAGS_cudnn_batchnorm_spatial_persistent FLAGS_conv_workspace_size_limit
+    FLAGS_conv2d_disable_cudnn FLAGS_cublas_allow_tf32 FLAGS_cudnn_allow_tf32
+    FLAGS_gemm_use_half_precision_compute_type FLAGS_use_autotune FLAGS_use_cinn FLAGS_use_fast_math
+    FLAGS_use_stride_kernel FLAGS_check_nan_inf FLAGS_allocator_strategy FLAGS_use_system_allocator
+    FLAGS_fraction_of_gpu_memory_to_use
+"""
+STEERING = SHARED_STEERING.union(_STEERING.split())
 
 _AVX512 = {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
