@@ -12,7 +12,7 @@ import urllib3
 from crosstrain.data.progress import Progress
 from crosstrain.data.remote import DOWNLOADED_FILE, download_folder, locked
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, explaining_full_disk, replacing, sha256_of
+from crosstrain.files import cache_root, explaining_full_disk, hold, replacing, sha256_of
 from crosstrain.study.datasets import Dataset
 
 PAUSES = (0.5, 1.0, 2.0, 4.0)
@@ -29,6 +29,7 @@ class DownloadFailed(Exception):
 def fetch(dataset: Dataset) -> None:
     assert dataset.url and dataset.sha256 and dataset.path
     folder = download_folder(dataset)
+    hold(folder)
     if folder.is_dir():
         return
     with locked(folder), explaining_full_disk(folder):

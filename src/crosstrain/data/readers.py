@@ -16,13 +16,15 @@ from crosstrain.data.remote import DOWNLOADED_FILE, download_folder
 from crosstrain.data.source import Source
 from crosstrain.data.tfds_export import read_export
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import sha256_of
+from crosstrain.files import hold, sha256_of
 from crosstrain.study.datasets import Dataset
 
 _UNPACKED = "unpacked"
 
 
 def read_source(dataset: Dataset, scratch: Path) -> Source:
+    if dataset.is_remote:
+        hold(download_folder(dataset))
     if dataset.is_remote and not download_folder(dataset).is_dir():
         raise CrosstrainError(f"{dataset.tfds or dataset.url}: not downloaded yet; run the study")
     if dataset.tfds is not None:

@@ -22,7 +22,7 @@ from crosstrain.data.remote import download_folder, locked
 from crosstrain.data.tfds_export import DESCRIPTION, ENCODED, Export
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError, suggest
-from crosstrain.files import cache_root
+from crosstrain.files import cache_root, hold
 from crosstrain.study.datasets import Dataset, TfdsSplits
 
 _BATCH_BYTES = 1 << 22
@@ -30,6 +30,7 @@ _BATCH_BYTES = 1 << 22
 
 def fetch(dataset: Dataset) -> None:
     folder = download_folder(dataset)
+    hold(folder)
     if folder.is_dir():
         return
     assert dataset.tfds is not None

@@ -3,13 +3,14 @@
 from filelock import FileLock
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import remove, sha256_of
+from crosstrain.files import hold, remove, sha256_of
 from crosstrain.model.pretrained import HubWeights
 
 FILE = "model.safetensors"
 
 
 def fetch_weights(weights: HubWeights) -> None:
+    hold(weights.path)
     weights.path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(weights.path.with_suffix(".lock")):
         if not weights.path.exists():

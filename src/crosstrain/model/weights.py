@@ -7,6 +7,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from crosstrain.errors import CrosstrainError, suggest
+from crosstrain.files import hold
 from crosstrain.model.graph import Graph, Tensor
 from crosstrain.model.initializers import initial_value
 from crosstrain.model.names import matching
@@ -64,6 +65,7 @@ def given_weights(setup: Setup, graph: Graph) -> Tensors:
                 "To start some layers afresh, list them: `weights: {file: ..., skip: [layer]}`."
             ) from None
     for backbone in pretrained_backbones(setup.model):
+        hold(backbone.file)
         wanted = [
             tensor
             for tensor in graph.tensors.values()

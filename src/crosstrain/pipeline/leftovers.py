@@ -2,18 +2,73 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from crosstrain.files import cache_root
+from crosstrain.data.remote import download_folder
+from crosstrain.files import PARTIAL_SUFFIX, cache_root, hold, hold_file, remove
+from crosstrain.model.pretrained import pretrained_backbones
+from crosstrain.pipeline.jobs import Building, Downloading, Preparing
+from crosstrain.pipeline.planning import Plan
+from crosstrain.runtime.environments import Environment
+from crosstrain.runtime.images import Image
+from crosstrain.runtime.locks import take_lock
 from crosstrain.study.layout import Results, RunFiles
 from crosstrain.study.records import RunRecord
+from crosstrain.training.work import Training, Work
 
 # By name, since $CROSSTRAIN_CACHE may be a folder that holds other things too.
 CACHE_PARTS = ("envs", "images", "downloads", "pretrained", "features")
+# For features, whose names only the job that makes them can work out.
+_EVERY_ENTRY = "every"
 
 
 def cache_parts() -> list[Path]:
     return [cache_root() / part for part in CACHE_PARTS if (cache_root() / part).exists()]
+
+
+def hold_what_jobs_need(plan: Plan) -> None:
+    """A job holds what it uses, but between two jobs only the invocation is there to."""
+    for task in plan.pending():
+        duty, environments = task.job.duty, [task.environment]
+        if isinstance(duty, Building):
+            environments = [Environment(duty.name, duty.lock)]
+        elif isinstance(duty, Downloading | Preparing) and duty.dataset and duty.dataset.is_remote:
+            hold(download_folder(duty.dataset))
+        elif isinstance(duty, Work):
+            for backbone in pretrained_backbones(duty.setup.model):
+                hold(backbone.file)
+            if duty.setup.experiment.cache_features:
+                hold(cache_root() / "features" / _EVERY_ENTRY)
+            if duty.setup.experiment.distribute.spark:
+                hold(Environment.bundled("spark").folder)
+            if isinstance(duty, Training) and duty.tracking:
+                environments.append(Environment.bundled("tracking"))
+        for each in environments:
+            hold(Image(each).sif if plan.site.uses_apptainer else each.folder)
+
+
+def clear_cache_part(part: Path) -> list[Path]:
+    """Delete what no process holds, and return the entries that are left."""
+    groups: dict[Path, list[Path]] = {hold_file(part / _EVERY_ENTRY): []}
+    # Nothing says whose a draft is, or a file that the user fetched by hand, so they come last.
+    unowned = [*part.glob(f".*{PARTIAL_SUFFIX}"), *part.glob("manual")]
+    for entry in sorted(set(part.iterdir()).difference(unowned)):
+        groups.setdefault(hold_file(entry), []).append(entry)
+    for file, entries in groups.items():
+        if (lock := take_lock(file)) is not None:
+            for entry in (*(each for each in entries if each != file), file):
+                remove(entry)
+            os.close(lock)
+        elif file.stem == _EVERY_ENTRY:
+            break
+    if not any(part.glob("*.held")):
+        for entry in unowned:
+            remove(entry)
+    left = sorted(entry for entry in part.iterdir() if entry.suffix not in (".held", ".lock"))
+    with suppress(OSError):
+        part.rmdir()
+    return left
 
 
 def old_checkpoints(results: Results) -> Iterator[Path]:

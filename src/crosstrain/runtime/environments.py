@@ -14,7 +14,7 @@ from filelock import FileLock
 from crosstrain.backends.support import Device
 from crosstrain.bundle import ENTRY, lock_file
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, remove
+from crosstrain.files import cache_root, hold, remove
 from crosstrain.runtime.requirements import Requirements, lock_lines
 from crosstrain.study.schema import Framework
 
@@ -82,6 +82,7 @@ class Environment:
         return (self.folder / "complete").exists() and self.python.exists()
 
     def build(self) -> None:
+        hold(self.folder)
         if self.is_built:
             return
         if _IMAGE_LOCK in os.environ:

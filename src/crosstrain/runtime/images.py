@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from crosstrain.bundle import ROOT, lock_file
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, remove, replacing, sha256_of, write_atomically
+from crosstrain.files import cache_root, hold, remove, replacing, sha256_of, write_atomically
 from crosstrain.runtime import apptainer
 from crosstrain.runtime.builders import Builder, find_builder
 from crosstrain.runtime.environments import Environment
@@ -100,6 +100,7 @@ class Image:
 
     def make_sif(self, log: Path | None = None) -> None:
         """Pull it from the registry, or without one build it here."""
+        hold(self.sif)
         if self.sif.exists():
             return
         self.sif.parent.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from crosstrain.backends.protocol import Blueprint, Session, State
 from crosstrain.data.prepared import Examples
-from crosstrain.files import cache_root, remove_partials, replacing
+from crosstrain.files import cache_root, hold, remove_partials, replacing
 from crosstrain.model.weights import Tensors
 from crosstrain.training.batches import Transform, ahead
 from crosstrain.training.progress import Progress
@@ -38,6 +38,7 @@ class FrozenPrefix:
         for name in self.blueprint.graph.tensors:
             digest.update(self.weights[name].tobytes())
         folder = cache_root() / "features" / f"v{FORMAT_VERSION}-{digest.hexdigest()[:24]}"
+        hold(folder)
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             if not (folder / "features.npy").exists():

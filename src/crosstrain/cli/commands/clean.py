@@ -18,7 +18,7 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--cache",
         action="store_true",
-        help="delete environments, images, downloads and features; they are made again when needed",
+        help="delete environments, images, downloads and features that are not in use",
     )
     parser.add_argument(
         "--checkpoints",
@@ -35,26 +35,36 @@ def run(arguments: argparse.Namespace) -> None:
     from crosstrain.runtime.locks import take_lock
     from crosstrain.study.layout import Results
 
-    deletes = arguments.cache or arguments.checkpoints
+    def show(size: int, what: object, fate: str) -> None:
+        print(f"{decimal(size):>10}  {what}{fate}")
+
     if (
-        deletes
+        arguments.checkpoints
         and workspace.WORKSPACE.exists()
         and take_lock(workspace.LOCKS / "invocation") is None
     ):
         raise CrosstrainError("a study is running in this folder; wait for it, or stop it")
     studies = [Results(folder) for folder in sorted(Path("results").glob("*"))]
     used = set().union(*map(leftovers.files_in_use, studies))
-    groups = [(str(part), [part], arguments.cache) for part in leftovers.cache_parts()]
+    parts = leftovers.cache_parts()
+    for part in parts:
+        size = leftovers.size_of(part)
+        left = leftovers.clear_cache_part(part) if arguments.cache else []
+        sizes = {entry: leftovers.size_of(entry) for entry in left if entry.exists()}
+        freed = max(0, size - sum(sizes.values()))
+        if freed or not sizes:
+            show(freed, part, "  deleted" if arguments.cache else "")
+        for entry, size in sizes.items():
+            show(size, entry, "  left: in use")
+    found = bool(parts)
     for results in studies:
         if old := [f for f in leftovers.old_checkpoints(results) if f.resolve() not in used]:
-            groups.append(
-                (f"{len(old)} old checkpoints in {results.folder}", old, arguments.checkpoints)
-            )
-    for label, paths, chosen in groups:
-        print(f"{decimal(sum(map(leftovers.size_of, paths))):>10}  {label}{'  deleted' * chosen}")
-        for path in paths if chosen else ():
-            remove(path)
-    if not groups:
+            found, label = True, f"{len(old)} old checkpoints in {results.folder}"
+            size = sum(map(leftovers.size_of, old))
+            show(size, label, "  deleted" if arguments.checkpoints else "")
+            for path in old if arguments.checkpoints else ():
+                remove(path)
+    if not found:
         print("The cache is empty, and there are no old checkpoints here.")
-    elif not deletes:
+    elif not (arguments.cache or arguments.checkpoints):
         print("Nothing was deleted: add --cache or --checkpoints.")
