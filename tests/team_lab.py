@@ -5,7 +5,7 @@ import os
 import subprocess
 import time
 from collections import defaultdict
-from contextlib import chdir, contextmanager, redirect_stdout, suppress
+from contextlib import chdir, contextmanager, suppress
 from unittest import mock
 
 import numpy as np
@@ -34,7 +34,7 @@ class TeamLab(Lab):
         command = property(lambda environment: [str(environment.python), "-u", *script])
         with (
             chdir(self.folder),
-            redirect_stdout(log),
+            log.capturing(),
             mock.patch.object(Environment, "command", command),
             mock.patch.dict(os.environ, PYTHONPATH=str(REPOSITORY / "src")),
         ):

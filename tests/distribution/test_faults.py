@@ -56,13 +56,16 @@ def test_a_run_survives_a_dead_worker_a_dead_supervisor_and_a_request_to_stop(tm
     assert [int(row["step"]) for row in read_rows(outcome.files.steps)] == list(range(saved()))
 
 
+PREAMBLE = "import os, sys, time; from crosstrain import events; events.connect()"
+
+
 def supervise(folder, *scripts):
     """Each script is a member. Returns the failure, once the processes are gone."""
     members = [Member(f"worker {rank}", rank) for rank in range(len(scripts))]
     meeting, log = Meeting(folder, len(scripts)), JobLog("run", folder / "log")
     with pytest.raises(CrosstrainError) as failure, Processes() as processes:
         for rank, script in enumerate(scripts):
-            processes.start(rank, [sys.executable, "-uSc", f"import os, sys, time\n{script}"], {})
+            processes.start(rank, [sys.executable, "-uc", f"{PREAMBLE}\n{script}"], {})
         supervision.Supervisor(members, meeting, log).follow(processes)
     assert all(process.poll() is not None for process in processes._started)
     return str(failure.value)
@@ -80,8 +83,23 @@ def test_a_worker_that_never_arrives_is_named_with_its_log(tmp_path, monkeypatch
 def test_the_worker_with_the_cause_is_blamed_and_not_one_that_lost_its_peer(tmp_path):
     flag = repr(str(tmp_path / "flag"))
     lost_peer = f"while not os.path.exists({flag}): time.sleep(0.01)\nsys.exit('connection reset')"
-    cause = f"print('error: the disk is full'); open({flag}, 'w'); sys.exit(1)"
+    cause = f"events.error('the disk is full'); open({flag}, 'w'); sys.exit(1)"
     assert supervise(tmp_path, lost_peer, cause) == "worker 1: the disk is full"
+
+
+def test_a_printed_line_goes_to_the_log_alone_whatever_its_wording(tmp_path, capsys):
+    lines = ["error: a library's own", "warning: another", "epoch 1 of something", "the last"]
+    script = f"print(*{lines}, sep='\\n'); sys.exit(3)"
+    assert supervise(tmp_path, script) == "the worker failed with status 3"
+    assert (tmp_path / "log").read_text().splitlines() == lines
+    assert capsys.readouterr().err == ""
+
+
+def test_events_reach_the_terminal_and_output_after_an_error_is_kept(tmp_path, capsys):
+    script = "events.note('a'); events.warn('b'); events.error('c\\nd'); print('e'); sys.exit(1)"
+    assert supervise(tmp_path, script) == "c\nd"
+    assert sorted((tmp_path / "log").read_text().splitlines()) == ["a", "e", "warning: b"]
+    assert capsys.readouterr().err == "run: a\nrun: warning: b\n"
 
 
 def test_each_worker_has_cores_of_its_own_unless_there_are_too_few():

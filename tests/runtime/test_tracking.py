@@ -195,3 +195,8 @@ def test_a_key_that_a_client_quotes_is_masked(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     stand_in(tmp_path, "import os; exit('bad key ' + os.environ['WANDB_API_KEY'])")
     assert capsys.readouterr().out.endswith("bad key <WANDB_API_KEY>\n")
+
+
+def test_a_clients_own_error_line_hides_nothing(tmp_path, capsys):
+    stand_in(tmp_path, "print('no route', 'error: giving up', sep='\\n'); exit(1)")
+    assert capsys.readouterr().out.endswith("no route error: giving up\n")

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from crosstrain import events
 from crosstrain.backends.protocol import Team
 
 LOOPBACK = "127.0.0.1"
@@ -48,8 +49,8 @@ def confining(team: Team) -> Iterator[None]:
     try:
         _confine(port)
     except OSError as error:
-        print(
-            f"warning: the framework listens on port {port} of every interface, and this system "
+        events.warn(
+            f"the framework listens on port {port} of every interface, and this system "
             f"cannot keep it to loopback ({error.strerror}); train behind a firewall"
         )
 

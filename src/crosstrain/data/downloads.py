@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import requests
 import urllib3
 
-from crosstrain.data.progress import Progress
+from crosstrain import events
 from crosstrain.data.remote import DOWNLOADED_FILE, download_folder, locked
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, explaining_full_disk, hold, replacing, sha256_of
@@ -62,7 +62,7 @@ def _download_or_explain(url: str, sha256: str, part: Path, by_hand: Path) -> No
 
 def download(url: str, sha256: str, part: Path) -> None:
     """Complete `part`, which an earlier run may have begun, so that it has this checksum."""
-    print(f"downloading {_shown(url)}", flush=True)
+    events.note(f"downloading {_shown(url)}")
     failures, furthest, mismatches = 0, _size(part), 0
     while True:
         try:
@@ -82,7 +82,7 @@ def download(url: str, sha256: str, part: Path) -> None:
                 failures, furthest = 0, _size(part)
             if failure.is_final or failures == len(PAUSES):
                 raise
-            print(f"trying again: {failure}", flush=True)
+            events.note(f"trying again: {failure}")
             time.sleep(PAUSES[failures])
             failures += 1
 
@@ -116,7 +116,7 @@ def _receive(url: str, part: Path) -> None:
 
 def _save(response: requests.Response, part: Path, start: int) -> None:
     length = response.headers.get("Content-Length", "")
-    progress = Progress(
+    progress = events.Tally(
         "downloaded", start + int(length) if length.isdecimal() else None, "MB", 10**6
     )
     progress.done = start

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from crosstrain import events
 from crosstrain.data.blobs import Blobs, write_blobs
 from crosstrain.data.decoding import Broken, decode
 from crosstrain.data.fitting import conform
 from crosstrain.data.naming import SPLITS, ListedImage, canonical, in_class_order
 from crosstrain.data.parallel import in_parallel
-from crosstrain.data.progress import Progress
 from crosstrain.data.source import Form, Source, renumber
 from crosstrain.errors import CrosstrainError
 
@@ -46,7 +46,7 @@ class ImageRows:
         return self._name(index)
 
     def find_broken(self, count: int) -> dict[int, str]:
-        progress = Progress("checked", count, "images")
+        progress = events.Tally("checked", count, "images")
         broken: dict[int, str] = {}
         for done, causes in in_parallel(_check, self._tasks([range(count)], _TASK_IMAGES)):
             broken |= causes
@@ -59,7 +59,7 @@ class ImageRows:
         model, size = (0, form.size) if form.size else self._first_size(first)
         per_task = max(1, min(_TASK_IMAGES, _TASK_PIXELS // (size[0] * size[1])))
         work = partial(_decode_all, replace(form, channels=form.channels or 3), size)
-        progress = Progress("decoded", None, "images")
+        progress = events.Tally("decoded", None, "images")
         broken: dict[int, str] = {}
         odd: tuple[int, tuple[int, ...]] | None = None
         for done in in_parallel(work, self._tasks(chain([first], blocks), per_task)):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from crosstrain import events
 from crosstrain.data import checks, selection
 from crosstrain.data.naming import SPLITS
 from crosstrain.data.prepared import MANIFEST, images_file, labels_file
@@ -38,7 +39,7 @@ def prepare(dataset: Dataset, folder: Path, *, like: Manifest | None = None) -> 
         manifest = manifest.model_copy(update={"warnings": warnings, "skipped": skipped})
         manifest.write(draft / MANIFEST)
     for warning in manifest.warnings:
-        print(f"warning: {warning}", flush=True)
+        events.warn(warning)
     return manifest
 
 

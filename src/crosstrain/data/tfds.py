@@ -13,11 +13,11 @@ from unittest import mock
 
 import numpy as np
 
+from crosstrain import events
 from crosstrain.data.blobs import write_blobs
 from crosstrain.data.downloads import DownloadFailed, download
 from crosstrain.data.naming import SPLITS, split_named
 from crosstrain.data.prepared import images_file, labels_file
-from crosstrain.data.progress import Progress
 from crosstrain.data.remote import download_folder, locked
 from crosstrain.data.tfds_export import DESCRIPTION, ENCODED, Export
 from crosstrain.data.writing import drafting, write_arrays
@@ -110,7 +110,7 @@ def _download(tfds: Any, builder: Any, manual_dir: Path | None) -> None:
     # TFDS would go to the network for any file that manual_dir lacks.
     offline = mock.patch.object(tfds.download.DownloadManager, "_download", refuse)
     config = tfds.download.DownloadConfig(manual_dir=place.absolute(), try_download_gcs=False)
-    print(f"TFDS is preparing {builder.info.full_name}, once for this cache", flush=True)
+    events.note(f"TFDS is preparing {builder.info.full_name}, once for this cache")
     try:
         with offline if manual_dir else _resumable_downloads(builder):
             builder.download_and_prepare(download_config=config)
@@ -230,7 +230,7 @@ def _export(info: Any, keys: tuple[str, str], chosen: TfdsSplits, folder: Path) 
         else:
             raise CrosstrainError(f'tfds_splits.{role}: "{spec}" has examples without a label')
 
-    progress = Progress("read", sum(counts.values()), "images")
+    progress = events.Tally("read", sum(counts.values()), "images")
 
     def images(role: str) -> Iterator[np.ndarray]:
         size = 64 if is_encoded else max(1, _BATCH_BYTES // int(np.prod(image.shape)))

@@ -6,6 +6,7 @@ import sys
 from contextlib import chdir
 from pathlib import Path
 
+from crosstrain import events
 from crosstrain.data import downloads
 from crosstrain.data.prepare import prepare
 from crosstrain.data.remote import download_folder
@@ -23,7 +24,7 @@ def own_data(model: TrainedModel, scratch: Path) -> Path:
     if model.prepared_data:
         return model.prepared_data
     dataset = model.setup.dataset
-    print("warning: the run's prepared data is not here, so its source is read as it is now")
+    events.warn("the run's prepared data is not here, so its source is read as it is now")
     try:
         with chdir(model.working_directory):
             _fetch(dataset, scratch)
@@ -49,8 +50,8 @@ def other_data(model: TrainedModel, source: str, scratch: Path) -> Path:
             dataset = dataset.model_copy(update={"fit": trained_on.fit})
         manifest = prepare(dataset, scratch / "data", like=model.manifest)
     if _may_hold_training_images(model, dataset, manifest):
-        print(
-            f"warning: {dataset.path} is among the run's own data, so these scores may include "
+        events.warn(
+            f"{dataset.path} is among the run's own data, so these scores may include "
             "training images; leave out --data to score on held-out ones"
         )
     return scratch / "data"

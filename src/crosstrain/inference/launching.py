@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.events import Event
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.runtime.joblog import JobLog
 from crosstrain.runtime.workers import Allotment, run_work
 from crosstrain.study.experiments import Distribute, Execution, Preset
 from crosstrain.study.schema import BackendName, Framework, Setup
-from crosstrain.training.progress import PROGRESS_PREFIX
 from crosstrain.training.work import Evaluating, Exporting, Predicting
 
 # A batch that suited a rack of GPUs may not fit this machine.
@@ -81,11 +81,11 @@ class Launch:
 class _QuietLog(JobLog):
     """Keeps a framework's chatter for the case that it fails."""
 
-    def line(self, text: str) -> None:
-        if text.startswith(("warning: ", PROGRESS_PREFIX)):
-            super().line(text)
+    def hear(self, event: Event) -> None:
+        if event.kind in ("warning", "progress"):
+            super().hear(event)
         else:
-            self.tail.append(text)
+            self.tail.append(str(event))
 
 
 @contextmanager

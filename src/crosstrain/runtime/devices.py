@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, replace
 from functools import cache
 
+from crosstrain import events
 from crosstrain.backends.support import Device
 from crosstrain.errors import CrosstrainError
 from crosstrain.runtime.cores import claims_folder
@@ -96,7 +97,7 @@ def claim_gpus(count: int) -> tuple[Gpu, ...]:
     held: list[Gpu] = []
     try:
         if not _take_free(held, count):
-            print("waiting for a GPU that another job is using")
+            events.note("waiting for a GPU that another job is using")
             while not _take_free(held, count):
                 time.sleep(_POLL_S)
     finally:

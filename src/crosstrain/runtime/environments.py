@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from crosstrain import events
 from crosstrain.backends.support import Device
 from crosstrain.bundle import ENTRY, lock_file
 from crosstrain.errors import CrosstrainError
@@ -95,7 +96,7 @@ class Environment:
         with FileLock(f"{self.folder}.lock"):
             if self.is_built:
                 return
-            print(f"building the {self.name} environment from {self.lock}, once")
+            events.note(f"building the {self.name} environment from {self.lock}, once")
             # In place, since an environment cannot be moved. The marker is written last.
             remove(self.folder)
             self._uv("venv", "--no-project", "--python", sys.executable, self.folder)

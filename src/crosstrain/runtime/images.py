@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from crosstrain import events
 from crosstrain.bundle import ROOT, lock_file
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, hold, remove, replacing, sha256_of, write_atomically
@@ -123,9 +124,9 @@ class Image:
     def _source(self, scratch: Path, log: Path | None) -> str:
         apptainer.find_program()
         if registry():
-            print(f"pulling {self.reference}, once")
+            events.note(f"pulling {self.reference}, once")
             return f"docker://{self.reference}"
         builder = find_builder()
-        print(f"building {self.tag} with {builder.program}, once")
+        events.note(f"building {self.tag} with {builder.program}, once")
         self.build(builder, log)
         return builder.export(self.tag, scratch, log)

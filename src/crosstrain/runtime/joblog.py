@@ -1,24 +1,19 @@
 """A job's output: all of it to its log, and what matters now to the terminal."""
 
 import io
-import json
-import re
 import sys
 import threading
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from crosstrain.training.progress import PROGRESS_PREFIX
+from crosstrain.events import Event, sent_to
 
 TAIL_LINES = 25
-_FOR_THE_TERMINAL = re.compile(
-    r"warning: |epoch \d|resuming |building |waiting |parity |test acc"
-    r"|download|decoded |checked |read |TFDS |trying again"
-)
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
 
 
@@ -34,6 +29,12 @@ class JobLog(io.TextIOBase):
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
 
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Take this process's own events, and what it prints."""
+        with redirect_stdout(self), sent_to(self.hear):
+            yield
+
     def write(self, text: str) -> int:
         with self._writing:
             *lines, self._unfinished = (self._unfinished + text).split("\n")
@@ -41,14 +42,20 @@ class JobLog(io.TextIOBase):
                 self.line(line)
         return len(text)
 
-    def line(self, text: str) -> None:
+    def hear(self, event: Event) -> None:
+        """The terminal gets the first line of a note or a warning, and the log all of it."""
+        with self._writing, suppress(OSError):
+            if event.kind == "progress":
+                self._show_progress(event.done, event.total, event.text)
+                return
+            for number, text in enumerate(str(event).split("\n")):
+                self.line(text, shown=number == 0 and event.kind != "output")
+
+    def line(self, text: str, *, shown: bool = False) -> None:
         # Neither a full disk nor a closed terminal may hide the job's own outcome.
         with self._writing, suppress(OSError):
-            if text.startswith(PROGRESS_PREFIX):
-                self._show_progress(*json.loads(text.removeprefix(PROGRESS_PREFIX)))
-                return
             self.tail.append(text)
-            if self.path is None or _FOR_THE_TERMINAL.match(text):
+            if self.path is None or shown:
                 # One write with its newline, or the lines of two jobs could run together.
                 tqdm.write(f"{self.title}: {text}\n", self._terminal, end="")
             if self.path:

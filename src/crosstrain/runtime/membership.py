@@ -1,11 +1,11 @@
 """A worker process's life: meet the team, do the work, and leave together."""
 
 import importlib
-import sys
 import traceback
 import warnings
 from pathlib import Path
 
+from crosstrain import events
 from crosstrain.backends import load_backend
 from crosstrain.backends.loopback import LOOPBACK
 from crosstrain.errors import CrosstrainError
@@ -17,6 +17,7 @@ from crosstrain.training.work import Assignment
 
 def take_part(file: Path, rank: int, host: str | None) -> int:
     """Returns the process's exit status."""
+    events.connect()
     warnings.filterwarnings("ignore", "No ccache found")
     try:
         assignment = Assignment.model_validate_json(file.read_bytes())
@@ -25,10 +26,10 @@ def take_part(file: Path, rank: int, host: str | None) -> int:
         else:
             _perform_in_team(assignment, Meeting(file.parent, assignment.members), rank, host)
     except CrosstrainError as error:
-        print(f"error: {error}", file=sys.stderr)
+        events.error(str(error))
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        print(f"error: {place}{error.strerror or error}", file=sys.stderr)
+        events.error(f"{place}{error.strerror or error}")
     except KeyboardInterrupt:
         return 130
     except Exception:

@@ -11,8 +11,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
 
 import psutil
+
+from crosstrain.events import CHANNEL_VARIABLE, Event
 
 _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
@@ -20,9 +24,9 @@ _STOPS = (signal.SIGTERM, signal.SIGINT)
 
 
 @dataclass(frozen=True)
-class Line:
+class Said:
     rank: int
-    text: str
+    event: Event
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,56 @@ class Exit:
     status: int
 
 
+def spawn(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    hear: Callable[[Event], None],
+    ended: Callable[[int], None],
+    lock: int | None = None,
+    **options: Any,
+) -> "subprocess.Popen[str]":
+    """Threads give `hear` the process's events and printed lines, and then `ended` its status."""
+    ours, theirs = os.pipe()
+    try:
+        process = subprocess.Popen(
+            command,
+            env={**variables, CHANNEL_VARIABLE: str(theirs)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            pass_fds=[theirs] if lock is None else [theirs, lock],
+            **options,
+        )
+    finally:
+        os.close(theirs)
+
+    def read(pipe: IO[str], parse: Callable[[str], Event]) -> None:
+        with pipe:
+            for line in pipe:
+                hear(parse(line.rstrip("\n")))
+
+    def wait() -> None:
+        status = process.wait()
+        # A child of the process may keep a pipe open.
+        deadline = time.monotonic() + 2
+        for reader in readers:
+            reader.join(max(0, deadline - time.monotonic()))
+        ended(status)
+
+    pipes = (process.stdout, partial(Event, "output")), (os.fdopen(ours), Event.decode)
+    readers = [threading.Thread(target=read, args=each, daemon=True) for each in pipes]
+    for thread in (*readers, threading.Thread(target=wait, daemon=True)):
+        thread.start()
+    return process
+
+
 class Processes:
     """Those still running when its `with` block ends are killed, with their children."""
 
     def __init__(self) -> None:
         self._started: list[subprocess.Popen[str]] = []
-        self._events: queue.SimpleQueue[Line | Exit] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Said | Exit] = queue.SimpleQueue()
 
     def __enter__(self) -> "Processes":
         return self
@@ -63,36 +111,19 @@ class Processes:
         is_launcher: bool = False,
     ) -> None:
         """A launcher would kill its workers at a Ctrl-C, so it is kept from the terminal's."""
-        process = subprocess.Popen(
+        process = spawn(
             command,
+            variables,
+            lambda event: self._events.put(Said(rank, event)),
+            lambda status: self._events.put(Exit(rank, status)),
+            lock,
+            stdin=subprocess.DEVNULL,
             start_new_session=is_launcher,
             preexec_fn=(lambda: _signal_at_parents_end(signal.SIGTERM)) if is_launcher else None,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            pass_fds=[] if lock is None else [lock],
         )
         self._started.append(process)
-        reader = threading.Thread(target=self._read, args=(rank, process), daemon=True)
-        reader.start()
-        threading.Thread(target=self._wait, args=(rank, process, reader), daemon=True).start()
 
-    def _read(self, rank: int, process: "subprocess.Popen[str]") -> None:
-        assert process.stdout
-        with process.stdout:
-            for line in process.stdout:
-                self._events.put(Line(rank, line.rstrip("\n")))
-
-    def _wait(self, rank: int, process: "subprocess.Popen[str]", reader: threading.Thread) -> None:
-        status = process.wait()
-        # A child of the process may keep the pipe open.
-        reader.join(2)
-        self._events.put(Exit(rank, status))
-
-    def events(self, seconds: float) -> Iterator[Line | Exit]:
+    def events(self, seconds: float) -> Iterator[Said | Exit]:
         """What has happened, after waiting this long at most for something to."""
         with suppress(queue.Empty):
             yield self._events.get(timeout=seconds)

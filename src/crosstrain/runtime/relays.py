@@ -3,18 +3,19 @@
 So a launcher has only to start one command on each machine, and need carry no log and no signal.
 """
 
-import io
 import socket
 import threading
 import time
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from crosstrain import events
 from crosstrain.errors import CrosstrainError
 from crosstrain.runtime.assignments import Commission, assign, worker_command, worker_variables
 from crosstrain.runtime.devices import Gpu
 from crosstrain.runtime.meetings import Meeting
-from crosstrain.runtime.processes import Line, Processes, on_stop_signals
+from crosstrain.runtime.processes import Exit, Processes, on_stop_signals
 from crosstrain.runtime.teams import members_of
 from crosstrain.training.work import Assignment
 
@@ -67,14 +68,10 @@ def log_file(meeting: Meeting, rank: int) -> Path:
     return meeting.folder / f"log.{rank}"
 
 
-class _Log(io.TextIOBase):
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def write(self, text: str) -> int:
-        # Closed each time, since NFS shows other machines only what has been.
-        with self._path.open("a", encoding="utf-8", errors="replace") as file:
-            return file.write(text)
+def _append(file: Path, event: events.Event) -> None:
+    # Closed each time, since NFS shows other machines only what has been.
+    with file.open("ab") as opened:
+        opened.write(event.encode())
 
 
 class _Dismissed(Exception):
@@ -87,12 +84,12 @@ def relay(file: Path, rank: int) -> None:
     with (
         suppress(_Dismissed),
         Pulse(meeting, "alive", rank),
-        redirect_stdout(_Log(log_file(meeting, rank))),
+        events.sent_to(partial(_append, log_file(meeting, rank))),
     ):
         try:
             status = _Relay(commission, meeting, rank).run()
         except (CrosstrainError, OSError) as error:
-            print(f"error: on {socket.gethostname()}: {error}")
+            events.error(f"on {socket.gethostname()}: {error}")
             status = 1
         meeting.post("exit", rank, str(status))
 
@@ -107,15 +104,15 @@ class _Relay:
         command, host = worker_command(assignment, self._rank), socket.gethostname()
         if not self._commission.on_one_machine:
             command.append(f"--host={host}")
-        print(f"on {host}")
+        events.send(events.Event("output", f"on {host}"))
         with Processes() as worker, on_stop_signals(worker.terminate):
             worker.start(self._rank, command, worker_variables(assignment, gpu))
             told_to_stop, due = False, 0.0
             while True:
-                for event in worker.events(TICK_S):
-                    if not isinstance(event, Line):
-                        return event.status
-                    print(event.text + "\n", end="")
+                for news in worker.events(TICK_S):
+                    if isinstance(news, Exit):
+                        return news.status
+                    events.send(news.event)
                 if time.monotonic() > due:
                     due = time.monotonic() + TICK_S
                     self._check_supervisor()

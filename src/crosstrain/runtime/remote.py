@@ -12,12 +12,13 @@ from pathlib import Path
 
 from crosstrain.bundle import OWN_COMMAND
 from crosstrain.errors import CrosstrainError
+from crosstrain.events import Event
 from crosstrain.files import write_atomically
 from crosstrain.runtime import relays
 from crosstrain.runtime.assignments import Commission
 from crosstrain.runtime.joblog import TAIL_LINES, JobLog
 from crosstrain.runtime.meetings import Meeting
-from crosstrain.runtime.processes import Exit, Line, Processes
+from crosstrain.runtime.processes import Exit, Processes, Said
 from crosstrain.runtime.supervision import Absent, Supervisor, describe_exit
 from crosstrain.runtime.teams import members_of
 
@@ -68,7 +69,7 @@ class _RemoteTeam:
         self._said: deque[str] = deque(maxlen=TAIL_LINES)
         self._launcher_end: tuple[int, float] | None = None
 
-    def events(self, seconds: float) -> Iterator[Line | Exit]:
+    def events(self, seconds: float) -> Iterator[Said | Exit]:
         self._hear_launcher(seconds)
         # Exits first, so that the lines read next are all that those members wrote.
         exits = {r: s for r, s in self._meeting.posted("exit").items() if r not in self._ended}
@@ -103,16 +104,16 @@ class _RemoteTeam:
             self._launcher.terminate()
 
     def _hear_launcher(self, seconds: float) -> None:
-        for event in self._launcher.events(seconds):
-            if isinstance(event, Exit):
-                self._launcher_end = event.status, time.monotonic()
+        for news in self._launcher.events(seconds):
+            if isinstance(news, Exit):
+                self._launcher_end = news.status, time.monotonic()
             else:
-                self._log.line(f"[{self._name}] {event.text}")
+                self._log.line(f"[{self._name}] {news.event.text}")
                 # The frames of a Java stack trace would push its cause out.
-                if not event.text.startswith("\t"):
-                    self._said.append(event.text)
+                if not news.event.text.startswith("\t"):
+                    self._said.append(news.event.text)
 
-    def _new_lines(self, rank: int) -> Iterator[Line]:
+    def _new_lines(self, rank: int) -> Iterator[Said]:
         try:
             with relays.log_file(self._meeting, rank).open("rb") as file:
                 file.seek(self._read[rank])
@@ -121,4 +122,4 @@ class _RemoteTeam:
             return
         if newline:
             self._read[rank] += len(whole) + 1
-            yield from (Line(rank, text) for text in whole.decode(errors="replace").split("\n"))
+            yield from (Said(rank, Event.decode(line)) for line in whole.decode().split("\n"))

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.events import Event
 from crosstrain.runtime.joblog import TAIL_LINES, JobLog
 from crosstrain.runtime.meetings import Meeting
-from crosstrain.runtime.processes import Exit, Line, on_stop_signals
+from crosstrain.runtime.processes import Exit, Said, on_stop_signals
 from crosstrain.runtime.teams import Member
-from crosstrain.training.progress import PROGRESS_PREFIX
 
 ARRIVAL_S = 300.0
 """From the first member's start until the last one has loaded its framework."""
@@ -29,7 +29,7 @@ class Absent(Exception):
 
 
 class Launched(Protocol):
-    def events(self, seconds: float) -> Iterable[Line | Exit]: ...
+    def events(self, seconds: float) -> Iterable[Said | Exit]: ...
 
     def started(self) -> bool:
         """Whether any member has. Until then the team waits in a queue, and is not late."""
@@ -42,8 +42,7 @@ class Launched(Protocol):
 class _Member:
     name: str
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=TAIL_LINES))
-    explanation: list[str] = field(default_factory=list)
-    """From its `error: ` line on."""
+    error: str | None = None
 
     def failure(self, cause: str) -> CrosstrainError:
         if not self.tail:
@@ -66,6 +65,7 @@ class Supervisor:
             with on_stop_signals(launched.terminate):
                 self._wait(launched)
         except Absent as absence:
+            self._log_errors()
             raise self._members[absence.rank].failure(absence.cause) from None
         if failures := [each for each in self._exits if each.status]:
             raise self._explain(min(failures, key=self._innocence))
@@ -74,8 +74,8 @@ class Supervisor:
         give_up = float("inf")
         while len(self._exits) < len(self._members) and time.monotonic() < give_up:
             for event in launched.events(_TICK_S):
-                if isinstance(event, Line):
-                    self._hear(event)
+                if isinstance(event, Said):
+                    self._hear(event.rank, event.event)
                 else:
                     self._exits.append(event)
             if any(each.status for each in self._exits):
@@ -83,16 +83,23 @@ class Supervisor:
             elif not self._all_arrived and launched.started():
                 self._check_arrivals()
 
-    def _hear(self, line: Line) -> None:
-        member = self._members[line.rank]
-        if line.text.startswith(PROGRESS_PREFIX):
-            if line.rank == 0:
-                self._log.line(line.text)
-        elif member.explanation or line.text.startswith("error: "):
-            member.explanation.append(line.text.removeprefix("error: "))
-        else:
-            member.tail.append(line.text)
-            self._log.line(f"[{member.name}] {line.text}" if line.rank else line.text)
+    def _hear(self, rank: int, event: Event) -> None:
+        member = self._members[rank]
+        if event.kind == "error":
+            member.error = event.text
+            return
+        if event.kind != "progress":
+            member.tail.append(str(event))
+        if rank == 0:
+            self._log.hear(event)
+        elif event.kind != "progress":
+            self._log.hear(Event("output", f"[{member.name}] {event}"))
+
+    def _log_errors(self, but: str | None = None) -> None:
+        """The one that explains the failure is left out, since the job logs that as its own."""
+        for member in self._members:
+            if member.error and member.error != but:
+                self._log.hear(Event("output", f"[{member.name}] error: {member.error}"))
 
     def _check_arrivals(self) -> None:
         arrived = self._meeting.posted("address")
@@ -104,15 +111,16 @@ class Supervisor:
 
     def _innocence(self, end: Exit) -> int:
         """Those that merely lose a peer raise an exception or abort, and are never killed."""
-        if self._members[end.rank].explanation:
+        if self._members[end.rank].error:
             return 0
         return 1 if end.status < 0 and end.status != -signal.SIGABRT else 2
 
     def _explain(self, end: Exit) -> CrosstrainError:
         member = self._members[end.rank]
-        if member.explanation:
-            text = "\n".join(member.explanation).strip()
-            shared = end.rank == 0 or self._members[0].explanation == member.explanation
+        self._log_errors(but=member.error)
+        if member.error:
+            text = member.error.strip()
+            shared = end.rank == 0 or self._members[0].error == member.error
             return CrosstrainError(text if shared else f"{member.name}: {text}")
         if len(self._members) == 1:
             # The job's log is this worker's, and is shown with the error.

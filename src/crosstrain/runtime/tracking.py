@@ -11,11 +11,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from crosstrain import events
 from crosstrain.runtime.devices import choose_device, visible_gpus
 from crosstrain.runtime.environments import Environment
 from crosstrain.runtime.machine import describe_machine
+from crosstrain.runtime.processes import spawn
 from crosstrain.study.records import as_written
-from crosstrain.training.trackers import READY, Watch
+from crosstrain.training.trackers import Watch
 from crosstrain.training.work import Training
 
 STARTUP_PATIENCE_S = 30.0
@@ -28,22 +30,19 @@ class Sidecar:
         self._watch = watch
         file = scratch / f"{watch.tracker}.json"
         file.write_text(watch.model_dump_json(), encoding="utf-8")
-        self._process = subprocess.Popen(
+        self._said: deque[str] = deque(maxlen=20)
+        self._error = ""
+        self._started, self._ended = threading.Event(), threading.Event()
+        self._given_up = False
+        self._process = spawn(
             [*command, "tracker", str(file)],
-            env={"WANDB_ERROR_REPORTING": "false", **os.environ},
+            {"WANDB_ERROR_REPORTING": "false", **os.environ},
+            self._hear,
+            self._end,
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
             # Ctrl-C is for the run. The tracker still has the last steps to record.
             start_new_session=True,
         )
-        self._said: deque[str] = deque(maxlen=20)
-        self._started = threading.Event()
-        self._given_up = False
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
 
     def wait_for_startup(self) -> None:
         if not self._started.wait(STARTUP_PATIENCE_S):
@@ -64,25 +63,26 @@ class Sidecar:
                 with suppress(ProcessLookupError):
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
-        self._listener.join(1)
+        self._ended.wait(3)
 
-    def _listen(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as output:
-            for line in output:
-                if line.startswith(READY):
-                    self._started.set()
-                elif line.startswith("error: "):
-                    self._said = deque([line.removeprefix("error: ").strip()], maxlen=20)
-                else:
-                    self._said.append(line.strip())
-        if (status := self._process.wait()) and not self._given_up:
-            cause = without_secrets(" ".join(self._said))[:600] or f"exit status {status}"
+    def _hear(self, event: events.Event) -> None:
+        if event.kind == "ready":
+            self._started.set()
+        elif event.kind == "error":
+            self._error = event.text
+        else:
+            self._said.append(event.text)
+
+    def _end(self, status: int) -> None:
+        if status and not self._given_up:
+            said = " ".join(without_secrets(self._error or " ".join(self._said)).split())
+            cause = said[:600] or f"exit status {status}"
             self._warn(f"failed, which does not affect the run: {cause}")
         self._started.set()
+        self._ended.set()
 
     def _warn(self, text: str) -> None:
-        print(f"warning: tracking.{self._watch.tracker}: {text}")
+        events.warn(f"tracking.{self._watch.tracker}: {text}")
 
 
 @contextmanager
@@ -102,7 +102,7 @@ def tracked(work: Training, results: Path, hardware: str | None) -> Iterator[Non
                 stack.callback(sidecars[-1].wait)
         except Exception as error:  # In a container even the installer may be missing.
             cause = without_secrets(" ".join(str(error).split()))
-            print(f"warning: tracking: could not start, which does not affect the run: {cause}")
+            events.warn(f"tracking: could not start, which does not affect the run: {cause}")
         for sidecar in sidecars:
             stack.callback(sidecar.ask_to_finish)
         for sidecar in sidecars:

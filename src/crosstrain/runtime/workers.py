@@ -4,6 +4,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from crosstrain import events
 from crosstrain.runtime import slurm, spark
 from crosstrain.runtime.assignments import (
     Commission,
@@ -75,8 +76,8 @@ def _threads_of_each(work: AnyWork, granted: int, shares: int) -> int:
     threads, wanted = max(1, granted // shares), work.setup.experiment.execution.threads
     if local_processes(work) > granted:
         count = len(members_of(work))
-        print(f"warning: {count} processes share {granted} core(s), so their speed means little")
+        events.warn(f"{count} processes share {granted} core(s), so their speed means little")
     elif wanted and wanted > threads:
         each = " to each worker" if shares > 1 else ""
-        print(f"warning: execution.threads is {wanted}, but only {threads} were granted{each}")
+        events.warn(f"execution.threads is {wanted}, but only {threads} were granted{each}")
     return threads

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+from crosstrain import events
 from crosstrain.backends.protocol import Network
 from crosstrain.data.prepared import Examples, open_split, read_manifest
 from crosstrain.files import remove, write_atomically
@@ -50,7 +51,7 @@ def evaluate(work: Evaluating, assignment: Assignment, rank: int) -> None:
         inference_samples_per_s=len(full) / _median_seconds(network, full),
         latency_ms=1000 * _median_seconds(network, full[:1]),
     ).write(files.evaluation)
-    print(f"test accuracy {answers.accuracy:.4f}, loss {answers.loss:.4f}")
+    events.note(f"test accuracy {answers.accuracy:.4f}, loss {answers.loss:.4f}")
 
 
 def _median_seconds(network: Network, inputs: np.ndarray) -> float:

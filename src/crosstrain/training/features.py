@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from crosstrain import events
 from crosstrain.backends.protocol import Blueprint, Session, State
 from crosstrain.data.prepared import Examples
 from crosstrain.files import cache_root, hold, remove_partials, replacing
 from crosstrain.model.weights import Tensors
 from crosstrain.training.batches import Transform, ahead
-from crosstrain.training.progress import Progress
 
 FORMAT_VERSION = 1
 
@@ -49,7 +49,7 @@ class FrozenPrefix:
     def _compute(self, split: str, examples: Examples, path: Path) -> None:
         network = self.session.build(self.blueprint)
         network.write_state(State({n: self.weights[n] for n in self.blueprint.graph.tensors}))
-        progress, size = Progress(len(examples)), self.batch_size
+        size = self.batch_size
         starts = range(0, len(examples), size)
         batches = ahead(
             lambda at: self.transform(np.asarray(examples.images[at : at + size])), starts
@@ -60,4 +60,4 @@ class FrozenPrefix:
             np.lib.format.write_array_header_1_0(file, header)
             for start, batch in zip(starts, batches, strict=True):
                 file.write(network.predict(batch).tobytes())
-                progress.show(start + len(batch), f"features of the {split} split")
+                events.progress(start + len(batch), len(examples), f"features of the {split} split")

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from crosstrain import events
 from crosstrain.backends.protocol import share_of
 from crosstrain.data.prepared import images_file
 from crosstrain.training.batches import ahead
 from crosstrain.training.inputs import Preprocessing
-from crosstrain.training.progress import Progress
 from crosstrain.training.restoring import restore
 from crosstrain.training.work import Assignment, Predicting
 
@@ -20,9 +20,7 @@ def predict(work: Predicting, assignment: Assignment, rank: int) -> None:
     batches = [slice(at, min(at + size, share.stop)) for at in range(share.start, share.stop, size)]
     preprocess = Preprocessing.of(work.setup)
     inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)
-    progress = Progress(share.stop)
     for rows, batch in zip(batches, inputs, strict=True):
         logits[rows] = network.predict(batch)
-        if rank == 0 and progress.is_due():
-            progress.show(rows.stop, "predicting")
+        events.progress(rows.stop, share.stop, "predicting")
     logits.flush()

@@ -17,12 +17,15 @@ def register(commands: Commands) -> None:
     parser.add_argument("watch", type=Path)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from crosstrain.errors import CrosstrainError
+def run(arguments: argparse.Namespace) -> int:
+    from crosstrain import events
     from crosstrain.training.trackers import Watch
     from crosstrain.training.trackers.following import follow
 
+    events.connect()
     try:
         follow(Watch.model_validate_json(arguments.watch.read_bytes()))
     except Exception as error:  # A tracker's client may raise anything.
-        raise CrosstrainError(f"{type(error).__name__}: {error}") from None
+        events.error(f"{type(error).__name__}: {error}")
+        return 1
+    return 0

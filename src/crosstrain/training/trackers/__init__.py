@@ -11,8 +11,6 @@ from crosstrain.study.schema import Wandb
 
 EVENTS = "tensorboard"
 """The folder in a run's own."""
-READY = "\x1eready"
-"""The line that a tracker prints once it has started up."""
 
 
 class Watch(Record):

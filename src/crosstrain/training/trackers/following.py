@@ -13,9 +13,10 @@ from typing import Any, BinaryIO
 
 import psutil
 
+from crosstrain import events
 from crosstrain.study.layout import RunFiles
 from crosstrain.study.records import RunRecord
-from crosstrain.training.trackers import READY, Tracker, Watch
+from crosstrain.training.trackers import Tracker, Watch
 
 INTERVAL_S = 1.0
 NICENESS = 10
@@ -65,7 +66,7 @@ def follow(watch: Watch) -> None:
     ended = threading.Event()
     threading.Thread(target=_await_the_end, args=(ended, watch.patience_s), daemon=True).start()
     tracker: Tracker = importlib.import_module(f"{__package__}.{watch.tracker}").Tracker(watch)
-    print(READY, flush=True)
+    events.send(events.Event("ready"))
     _yield_to_the_run()
     files, is_last_pass = RunFiles(watch.run), False
     with closing(GrowingTable(files.steps)) as steps, closing(GrowingTable(files.epochs)) as epochs:
