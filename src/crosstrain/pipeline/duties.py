@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import singledispatch
 from pathlib import Path
 
+from crosstrain import events
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, remove_partials
 from crosstrain.pipeline.jobs import Building, Checking, Downloading, Job, Preparing, Reporting
@@ -95,16 +96,16 @@ def _compare(work: Comparing, job: Job, allotment: Allotment) -> list[Path]:
     write_parity_table(table, job.parity_records)
     record = ParityRecord.read(work.record)
     for note in record.notes:
-        print(f"warning: {note}")
+        events.warn(note)
     if record.failure is None:
-        print(f"parity with {record.reference} holds")
+        events.note(f"parity with {record.reference} holds")
     elif job.stops_on_disagreement:
         raise CrosstrainError(
             f"{describe_disagreement(record)}\nThis experiment does not train. {table} has every "
             "figure; `parity: {on_failure: warn}` would train it all the same."
         )
     else:
-        print(f"warning: {describe_disagreement(record)}")
+        events.warn(describe_disagreement(record))
     return [work.record]
 
 

@@ -3,9 +3,10 @@
 import sys
 import time
 import traceback
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 
+from crosstrain import events
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
 from crosstrain.pipeline import workspace
@@ -26,7 +27,7 @@ def run_job(job_file: Path, threads: int, log_file: Path | None) -> int:
     log = JobLog(job.title, log_file)
     note = workspace.FAILURES / f"{job_file.stem}.txt"
     try:
-        with redirect_stdout(log):
+        with log.capturing():
             _run(job, threads, log)
     except (CrosstrainError, OSError) as error:
         cause = str(error)
@@ -58,7 +59,7 @@ def _run(job: Job, threads: int, log: JobLog) -> None:
     # A job can outlive the Snakemake that started it, which passes no SIGTERM on.
     lock_file = workspace.LOCKS / key_of(str(job.stamp.parent))
     if (lock := take_lock(lock_file)) is None:
-        print("waiting for the job that an earlier invocation left running")
+        events.note("waiting for the job that an earlier invocation left running")
         lock, started_at = take_lock(lock_file, wait=True), time.time()
         if is_stamped(job.stamp):
             job.stamp.touch()

@@ -12,6 +12,7 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove
 from crosstrain.pipeline import workspace
 from crosstrain.pipeline.deployment import prepare_site
+from crosstrain.pipeline.leftovers import hold_what_jobs_need
 from crosstrain.pipeline.options import Options
 from crosstrain.pipeline.planning import Plan
 from crosstrain.pipeline.site import Site
@@ -61,6 +62,7 @@ def _begin(workflow: Any) -> Plan:
     plan.refuse_absent_files()
     _refuse_what_cannot_run(plan, starts_jobs=writes)
     if writes:
+        hold_what_jobs_need(plan)
         plan.results.create_tracked_folders()
         plan.keys.save()
         _withdraw_outdated(plan, options.fresh)

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import field_serializer
 from safetensors import SafetensorError, safe_open
 
+from crosstrain import events
 from crosstrain.backends.protocol import State
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import remove_partials
@@ -150,7 +151,7 @@ class CheckpointFolder:
             try:
                 return read_checkpoint(path)
             except DamagedCheckpoint as error:
-                print(f"warning: {error}; falling back to the checkpoint before it, if any")
+                events.warn(f"{error}; falling back to the checkpoint before it, if any")
         return None
 
     def save(self, checkpoint: Checkpoint, keep: int | Literal["all"]) -> None:

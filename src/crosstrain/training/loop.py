@@ -7,12 +7,12 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from crosstrain import events
 from crosstrain.backends.protocol import Batch, Blueprint, Network, StepResult, Update
 from crosstrain.errors import CrosstrainError
 from crosstrain.training.batches import ahead
 from crosstrain.training.checkpoints import Position
 from crosstrain.training.history import EpochRow, History, StepRow
-from crosstrain.training.progress import Progress
 from crosstrain.training.schedules import Course
 from crosstrain.training.scoring import Answers
 from crosstrain.training.timing import Stopwatch
@@ -63,7 +63,6 @@ class Loop:
         per_epoch = self.course.steps_per_epoch
         save_every = self.course.in_steps(self.course.experiment.checkpoint_every)
         self._warm_until = first + min(WARMUP_STEPS, max(1, (last - first) // 4))
-        self._progress = Progress(last)
         on_gpu = self.blueprint.device == "gpu"
         lag = self._steps_ahead()
         input_threads = self.blueprint.threads if on_gpu else 1
@@ -138,10 +137,9 @@ class Loop:
         self._stopping |= result.stop
         if not math.isfinite(row.loss):
             raise Diverged(step)
-        if self._progress.is_due():
-            speed = row.samples / seconds
-            text = f"{self._epoch_label(row.epoch)}, loss {row.loss:.4f}, {speed:,.0f} samples/s"
-            self._progress.show(step + 1, text)
+        speed = row.samples / seconds
+        text = f"{self._epoch_label(row.epoch)}, loss {row.loss:.4f}, {speed:,.0f} samples/s"
+        events.progress(step + 1, self.course.total_steps, text)
 
     def _end_epoch(self) -> None:
         """Score the steps so far, unless a checkpoint came with that score."""
@@ -160,7 +158,7 @@ class Loop:
 
     def _announce(self, row: EpochRow) -> None:
         speed = f", {row.samples_per_s:,.0f} samples/s" if row.samples_per_s else ""
-        print(
+        events.note(
             f"{self._epoch_label(row.epoch)}: loss {row.train_loss:.4f}, "
             f"{self.scored_on} accuracy {row.val_accuracy:.4f}{speed}"
         )

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from crosstrain import __version__
+from crosstrain import __version__, events
 from crosstrain.backends import load_backend
 from crosstrain.backends.protocol import Session, State
 from crosstrain.data.prepared import Examples, open_split, read_manifest
@@ -107,7 +107,7 @@ class Run:
         else:
             state, header = checkpoint.state, checkpoint.header
             self.position, self.history = header.position, checkpoint.history
-            print(f"resuming from step {self.position.step}")
+            events.note(f"resuming from step {self.position.step}")
             timed_alike = header.origin.is_timed_like(self.origin)
             if timed_alike:
                 self.earlier_usage = header.usage
@@ -217,7 +217,7 @@ class Run:
         if self.team.rank:
             return
         if weights is None:
-            print(f"warning: diverged at step {diverged_at}: the loss or a weight is not finite")
+            events.warn(f"diverged at step {diverged_at}: the loss or a weight is not finite")
         else:
             write_weights(self.files.model, weights)
         self.stopwatch.lap("checkpoint")
