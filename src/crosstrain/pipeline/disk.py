@@ -8,9 +8,9 @@ from rich.filesize import decimal
 
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
+from crosstrain.files import size_of
 from crosstrain.model.graph import build_graph
 from crosstrain.pipeline.jobs import Checked
-from crosstrain.pipeline.leftovers import size_of
 from crosstrain.training.blueprints import optimizer_groups
 from crosstrain.training.schedules import Course
 

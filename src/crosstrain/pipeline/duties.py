@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import singledispatch
 from pathlib import Path
 
+from crosstrain import events
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import as_keyed, remove, remove_partials
 from crosstrain.pipeline import workspace
@@ -87,7 +88,7 @@ def _check(duty: Checking, job: Job, allotment: Allotment) -> list[Path]:
         for each in duty.experiments
     )
     if needed:
-        print(f"checked the disk: {describe_need(needed, job.results)}")
+        events.note(describe_need(needed, job.results))
     return []
 
 
@@ -107,16 +108,16 @@ def _compare(work: Comparing, job: Job, allotment: Allotment) -> list[Path]:
     write_parity_table(table, job.parity_records)
     record = ParityRecord.read(work.record)
     for note in record.notes:
-        print(f"warning: {note}")
+        events.warn(note)
     if record.failure is None:
-        print(f"parity with {record.reference} holds")
+        events.note(f"parity with {record.reference} holds")
     elif job.stops_on_disagreement:
         raise CrosstrainError(
             f"{describe_disagreement(record)}\nThis experiment does not train. {table} has every "
             "figure; `parity: {on_failure: warn}` would train it all the same."
         )
     else:
-        print(f"warning: {describe_disagreement(record)}")
+        events.warn(describe_disagreement(record))
     return [work.record]
 
 

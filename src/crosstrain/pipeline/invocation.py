@@ -13,6 +13,7 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove
 from crosstrain.pipeline import notices, workspace
 from crosstrain.pipeline.deployment import prepare_site
+from crosstrain.pipeline.leftovers import hold_what_jobs_need
 from crosstrain.pipeline.options import Options
 from crosstrain.pipeline.planning import Plan
 from crosstrain.pipeline.site import Site
@@ -64,6 +65,7 @@ def _begin(workflow: Any) -> Plan:
     for line in () if options.fresh else notices.replacements(plan):
         print(line, file=sys.stderr)
     if writes:
+        hold_what_jobs_need(plan)
         plan.results.create_tracked_folders()
         plan.sources.save()
         _withdraw_outdated(plan, options.fresh)

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from crosstrain import events
 from crosstrain.backends.support import Device
 from crosstrain.bundle import ENTRY, lock_file
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, remove
+from crosstrain.files import cache_root, hold, remove
 from crosstrain.runtime.requirements import Requirements, lock_lines
 from crosstrain.study.schema import Framework
 
@@ -82,6 +83,7 @@ class Environment:
         return (self.folder / "complete").exists() and self.python.exists()
 
     def build(self) -> None:
+        hold(self.folder)
         if self.is_built:
             return
         if _IMAGE_LOCK in os.environ:
@@ -94,7 +96,7 @@ class Environment:
         with FileLock(f"{self.folder}.lock"):
             if self.is_built:
                 return
-            print(f"building the {self.name} environment from {self.lock}, once")
+            events.note(f"building the {self.name} environment from {self.lock}, once")
             # In place, since an environment cannot be moved. The marker is written last.
             remove(self.folder)
             self._uv("venv", "--no-project", "--python", sys.executable, self.folder)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
+from crosstrain import events
 from crosstrain.backends.protocol import State
 from crosstrain.files import explaining_full_disk, remove_partials
 from crosstrain.study.layout import checkpoint_name, checkpoint_step
@@ -101,7 +102,7 @@ class CheckpointFolder:
             try:
                 checkpoint = read_checkpoint(path)
             except DamagedCheckpoint as error:
-                print(f"warning: {error}; falling back to the checkpoint before it, if any")
+                events.warn(f"{error}; falling back to the checkpoint before it, if any")
             else:
                 if not checkpoint.header.fault:
                     yield checkpoint

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from crosstrain import __version__
+from crosstrain import __version__, events
 from crosstrain.backends import load_backend
 from crosstrain.backends.protocol import Session, State
 from crosstrain.data.prepared import Examples, open_split, read_manifest
@@ -247,7 +247,7 @@ class Run:
         if self.team.rank:
             return
         if weights is None:
-            print(f"warning: diverged at step {diverged_at}: the loss or a weight is not finite")
+            events.warn(f"diverged at step {diverged_at}: the loss or a weight is not finite")
         else:
             write_weights(self.files.model, weights)
         self.stopwatch.lap("checkpoint")
