@@ -30,8 +30,12 @@ def test_evaluate_gives_the_scores_of_the_release(finished, answers, tmp_path, m
     output = printed("evaluate", MODELS[model], "--json", tmp_path / "scores.json", cwd=finished)
     files = (tmp_path / "scores.json", answers / f"evaluate-{model}.json")
     new, old = (dict(surface.leaves(read_json(file))) for file in files)
-    old = {path: value for path, value in old.items() if path[0] not in TIMINGS}
-    assert {path: new.get(path) for path in old} == pytest.approx(old, rel=1e-5)
+    expected = {
+        path: pytest.approx(value, rel=1e-5) if isinstance(value, float) else value
+        for path, value in old.items()
+        if path[0] not in TIMINGS
+    }
+    assert {path: new.get(path) for path in expected} == expected
     assert output.split() == (answers / f"evaluate-{model}.txt").read_text().split()
 
 
