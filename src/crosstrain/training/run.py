@@ -120,7 +120,7 @@ class Run:
         if checkpoint:
             state, header = checkpoint.state, checkpoint.header
             self.position, self.history = header.position, checkpoint.history
-            print(f"resuming from step {self.position.step}")
+            events.note(f"resuming from step {self.position.step}")
             is_finished = self.position.step == self.course.total_steps
             timed_alike = header.origin.is_timed_like(self.origin) and (
                 is_finished or header.origin.software == self.origin.software
