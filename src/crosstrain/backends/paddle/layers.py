@@ -48,7 +48,8 @@ class Layers(Forward):
             return functional.batch_norm(
                 x, mean, variance, weight, bias, epsilon=node.epsilon, use_global_stats=True
             )
-        if self.peers.size > 1:
+        # Given a single value for each channel, Paddle's kernel returns its input as it is.
+        if self.peers.size > 1 or x.shape[0] * math.prod(node.takes[:-1]) == 1:
             seen_mean = self._mean_over_batch(node, x, now)
             centred = x - _per_channel(seen_mean, x)
             seen_variance = self._mean_over_batch(node, centred * centred, now)
