@@ -13,6 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+
+from crosstrain.backends.protocol import State
 from crosstrain.model import nodes
 from crosstrain.model.graph import Graph
 from crosstrain.training.batches import Batches
@@ -48,18 +51,33 @@ def wrong_batch_norm_momentum(backend):
     return _misreading(backend, nodes.BatchNorm, lambda node: {"momentum": 0.99})
 
 
-def flatten_with_channels_last(backend):
-    def flatten(self, node, x, now):
-        return x.transpose([0, 2, 3, 1]).flatten(1)
+def _wrapping(backend, method, wrapper, precisions=("float32", "float64")):
+    """Calls of a network's `method` go to `wrapper`, after the network and the real method."""
 
-    return mock.patch("crosstrain.backends.paddle.stock.StockLayers.flatten", flatten)
+    def build_and_wrap(build, session, plan):
+        network = build(session, plan)
+        real = getattr(network, method)
+        if plan.precision in precisions:
+            setattr(network, method, lambda *given: wrapper(network, real, *given))
+        return network
+
+    return _building(backend, build_and_wrap)
+
+
+def flatten_with_channels_last(backend, channels=4):
+    """To the dense layer after it, that is the same as having its columns in another order."""
+
+    def write_state(network, real, state):
+        weight = state.weights["dense1.weight"]
+        turned = weight.reshape(len(weight), -1, channels).transpose(0, 2, 1).reshape(weight.shape)
+        real(replace(state, weights=state.weights | {"dense1.weight": turned}))
+
+    return _wrapping(backend, "write_state", write_state)
 
 
 def dropout_left_unscaled(backend):
-    def dropout(self, node, x, now):
-        return x * now.masks[node.name].astype(x.dtype)
-
-    return mock.patch("crosstrain.backends.paddle.stock.StockLayers.dropout", dropout)
+    # The masks come with the batch, so the rate sets only the scale.
+    return _misreading(backend, nodes.Dropout, lambda node: {"rate": 1e-30})
 
 
 def keras_epsilon(backend):
@@ -70,20 +88,15 @@ def keras_epsilon(backend):
 
 
 def _float32_gradients_too_large(backend, steps):
-    def build_and_wrap(build, session, plan):
-        network, count = build(session, plan), itertools.count()
-        observe = network.observe
+    count = itertools.count()
 
-        def wrongly(*arguments):
-            seen = observe(*arguments)
-            if next(count) in steps and plan.precision == "float32":
-                seen.gradients["conv1.weight"] = 1.2 * seen.gradients["conv1.weight"]
-            return seen
+    def observe(network, real, *given):
+        seen = real(*given)
+        if next(count) in steps:
+            seen.gradients["conv1.weight"] = 1.2 * seen.gradients["conv1.weight"]
+        return seen
 
-        network.observe = wrongly
-        return network
-
-    return _building(backend, build_and_wrap)
+    return _wrapping(backend, "observe", observe, ["float32"])
 
 
 def float32_gradients_wrong_twice(backend):
@@ -92,6 +105,58 @@ def float32_gradients_wrong_twice(backend):
 
 def float32_gradients_wrong_once(backend):
     return _float32_gradients_too_large(backend, {1})
+
+
+def float32_inputs_scaled(backend, factor):
+    def observe(network, real, batch, *rest):
+        return real(replace(batch, inputs=batch.inputs * np.float32(factor)), *rest)
+
+    return _wrapping(backend, "observe", observe, ["float32"])
+
+
+def float32_logits_reversed(backend):
+    def observe(network, real, *given):
+        seen = real(*given)
+        return replace(seen, outputs=seen.outputs | {"dense2": seen.outputs["dense2"][:, ::-1]})
+
+    return _wrapping(backend, "observe", observe, ["float32"])
+
+
+def gradients_not_finite(backend):
+    def observe(network, real, *given):
+        seen = real(*given)
+        return replace(seen, gradients={n: g * np.nan for n, g in seen.gradients.items()})
+
+    return _wrapping(backend, "observe", observe)
+
+
+def train_at_twice_the_rate(backend, size=None):
+    def train(network, real, batch, update):
+        if size in (None, len(batch.labels)):
+            update = replace(update, rates=tuple(2 * rate for rate in update.rates))
+        return real(batch, update)
+
+    return _wrapping(backend, "train", train)
+
+
+def predict_with_unmoved_statistics(backend, size=None):
+    def predict(network, real, inputs):
+        kept = network.read_state()
+        if size in (None, len(inputs)):
+            fresh = {"running_mean": np.zeros(4), "running_var": np.ones(4)}
+            network.write_state(State({f"batch_norm1.{role}": v for role, v in fresh.items()}))
+        logits = real(inputs)
+        network.write_state(kept)
+        return logits
+
+    return _wrapping(backend, "predict", predict)
+
+
+def loss_averaged_over_a_full_batch(backend, size):
+    def observe(network, real, batch, *rest):
+        return real(replace(batch, targets=batch.targets * (batch.total / size)), *rest)
+
+    return _wrapping(backend, "observe", observe)
 
 
 def _before_each_step(backend, action):

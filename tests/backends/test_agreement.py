@@ -99,8 +99,8 @@ def records(tmp_path_factory):
 def test_backends_agree_on_a_random_model(records, case, preset):
     read, study = records[case, preset]
     record = read()
-    assert record.failure is None, study
+    assert record.outcome == "holds", (record.failure, study)
     assert not record.notes
-    assert {"logits", "gradient_float64", "update_float64"} <= {
+    assert {"logits", "gradient_float64", "update_float64", "train_update", "predict_logits"} <= {
         c.quantity for c in record.comparisons
     }

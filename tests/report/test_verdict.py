@@ -154,6 +154,17 @@ def test_a_failed_parity_check_opens_the_verdict_and_names_the_layer(study):
     assert "gradient at layer conv1" in said(summary)
 
 
+def test_a_parity_record_without_comparisons_is_a_warning_and_no_grounds(study):
+    study.add(speeds=FAST).add("base", "paddle", SLOW).check_parity()
+    study.results.parity("base", "paddle").write_text(
+        '{"experiment": "base", "framework": "paddle", "reference": "tensorflow", '
+        '"comparisons": []}'
+    )
+    summary = study.summary()
+    assert "Parity holds" not in said(summary, "verdict")
+    assert "Parity is inconclusive in base: nothing was compared" in said(summary)
+
+
 def test_diverged_runs_are_counted_and_in_no_mean(study):
     summary = study.add(speeds=[100, 900, 100], diverged=[1]).summary()
     group = summary["experiments"]["base"]["tensorflow"]

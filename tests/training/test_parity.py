@@ -1,8 +1,11 @@
+import numpy as np
 import pytest
-from lab import Lab
+from lab import PRESETS, Lab
 from support import REPOSITORY, shared, tiny_study, write_npz
 
 from crosstrain.study.document import read_document
+from crosstrain.study.records import ParityRecord
+from crosstrain.training.work import Comparing, Probing
 
 pytestmark = pytest.mark.xdist_group("parity")
 
@@ -14,62 +17,139 @@ LAYERS = [
     {"dropout": {"rate": 0.1}},
     {"dense": {"units": "classes", "l2": 1e-5}},
 ]
-# Each fault, and the quantity and layer at which it must first be seen.
+DENSE = [{"dense": {"units": 16}}, "relu", {"dense": {"units": "classes"}}]
+# Batches of 40 and 5 are trained on, and batches of 20 and 4 evaluated.
+SIZES = {"batch_size": 40, "eval_batch_size": 20}
+# Each fault, and the quantity, layer and batch size at which it must first be seen.
 FAULTS = {
-    "padding_on_the_wrong_side": ("layer_output", "conv1"),
-    "flatten_with_channels_last": ("layer_output", "flatten1"),
-    "dropout_left_unscaled": ("layer_output", "dropout1"),
-    "half_the_l2_term": ("loss", None),
-    "wrong_batch_norm_momentum": ("batch_norm_statistics", "batch_norm1"),
-    "keras_epsilon": ("update", "conv1"),
-    "float32_gradients_wrong_twice": ("gradient", "conv1"),
+    ("padding_on_the_wrong_side",): ("layer_output", "conv1", 32),
+    ("flatten_with_channels_last",): ("logits", "dense1", 32),
+    ("dropout_left_unscaled",): ("layer_output", "dropout1", 32),
+    ("half_the_l2_term",): ("loss", None, 32),
+    ("wrong_batch_norm_momentum",): ("batch_norm_statistics", "batch_norm1", 32),
+    ("keras_epsilon",): ("update", "conv1", 32),
+    ("float32_gradients_wrong_twice",): ("gradient", "conv1", 32),
+    ("gradients_not_finite",): ("gradient", "dense1", 32),
+    ("loss_averaged_over_a_full_batch", 32): ("loss", None, 5),
+    ("train_at_twice_the_rate",): ("train_update", "conv1", 40),
+    ("train_at_twice_the_rate", 5): ("train_update", "conv1", 5),
+    ("predict_with_unmoved_statistics",): ("predict_logits", "dense1", 20),
+    ("predict_with_unmoved_statistics", 4): ("predict_logits", "dense1", 4),
 }
+REFERENCE_FAULTS = {
+    ("float32_inputs_scaled", 1.01): ("layer_output", "conv1", 32),
+    ("gradients_not_finite",): ("gradient", "dense1", 32),
+}
+ALWAYS_COMPARED = {
+    *("logits", "gradient", "update", "logits_float64", "gradient_float64", "update_float64"),
+    *("train_loss", "train_update", "predict_logits"),
+}
+
+
+class SplitLab(Lab):
+    """Queues the halves of a check apart, so that one probe, which is slow, serves many."""
+
+    def probe(self, setup, patch=None):
+        file = self._new_folder() / "probe.safetensors"
+        self._add(Probing(**self._shared(setup, "tensorflow", 0), probe=file), patch)
+        return file
+
+    def against(self, probe, setup, patch=None):
+        record, work = self._new_folder() / "parity.json", self._shared(setup, "paddle", 0)
+        self._add(Comparing(**work, probe=probe, reference="tensorflow", record=record), patch)
+        return lambda: ParityRecord.read(record)
 
 
 @pytest.fixture(scope="module")
 def records(tmp_path_factory):
-    lab = Lab(tmp_path_factory.mktemp("faults"))
-    write_npz(lab.folder / "data.npz")
-    study = tiny_study(layers=LAYERS, execution={"preset": "stock"})
-    records = {fault: lab.compare(lab.setup(study), patch=[fault]) for fault in FAULTS}
-    records["tipped"] = lab.compare(lab.setup(study), patch=["float32_gradients_wrong_once"])
-    records["none"] = lab.compare(lab.setup(study))
+    lab, records = SplitLab(tmp_path_factory.mktemp("faults")), {}
+    write_npz(lab.folder / "data.npz", train=85)
+    features = np.random.default_rng(0).standard_normal((120, 6))
+    features[:, 5], labels = 1013.2, (features[:, 0] > 0).astype(int)
+    np.savez(
+        lab.folder / "large.npz",
+        x_train=features,
+        y_train=labels,
+        x_test=features[:30],
+        y_test=labels[:30],
+    )
+    for preset in PRESETS:
+        study = tiny_study(layers=LAYERS, execution={"preset": preset}, **SIZES)
+        setup = lab.setup(study)
+        probe = lab.probe(setup)
+        for fault in (*FAULTS, ("float32_gradients_wrong_once",), None):
+            records[preset, fault] = lab.against(probe, setup, fault)
+        for fault in REFERENCE_FAULTS:
+            records[preset, "reference", fault] = lab.against(lab.probe(setup, fault), setup)
     records["explodes"] = lab.compare(lab.setup(study, optimizer={"name": "sgd", "lr": 1e30}))
     records["frozen"] = lab.compare(lab.setup(study, freeze=["*"], epochs=0))
+    records["share"] = lab.compare(
+        lab.setup(study, distribute={"workers": 2}), patch=["train_at_twice_the_rate", 20]
+    )
+    large = tiny_study(layers=["batch_norm", *DENSE], batch_size=30, execution={"preset": "stock"})
+    setup = lab.setup(large | {"datasets": {"toy": {"npz": "large.npz"}}})
+    probe = lab.probe(setup)
+    records["large"] = lab.against(probe, setup)
+    records["large and faulty"] = lab.against(probe, setup, ["float32_logits_reversed"])
     lab.run()
     return records
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught_at_its_layer(records, fault):
-    failure = records[fault]().failure
-    assert (failure.quantity.removesuffix("_float64"), failure.layer) == FAULTS[fault]
+def first_failure(record):
+    assert record.outcome == "fails"
+    failure = record.failure
+    return failure.quantity.removesuffix("_float64"), failure.layer, failure.examples
 
 
-def test_the_same_model_passes_without_a_fault(records):
-    record = records["none"]()
-    assert record.failure is None
-    assert len(record.comparisons) == 12
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("fault", FAULTS, ids=str)
+def test_a_planted_fault_is_caught_at_its_layer_and_shape(records, fault, preset):
+    assert first_failure(records[preset, fault]()) == FAULTS[fault]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("fault", REFERENCE_FAULTS, ids=str)
+def test_a_fault_in_the_first_framework_is_caught_too(records, fault, preset):
+    assert first_failure(records[preset, "reference", fault]()) == REFERENCE_FAULTS[fault]
+
+
+def test_a_fault_in_the_shape_of_one_workers_share_is_caught(records):
+    assert first_failure(records["share"]()) == ("train_update", "conv1", 20)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_same_model_holds_without_a_fault(records, preset):
+    record = records[preset, None]()
+    assert (record.outcome, record.notes, record.device) == ("holds", (), "cpu")
+    assert len(record.comparisons) == 17
     assert {c.tolerance for c in record.comparisons if c.quantity.endswith("64")} == {1e-9}
 
 
-def test_one_steps_float32_gradients_are_left_to_float64_with_a_warning(records):
-    record = records["tipped"]()
-    assert record.failure is None
+@pytest.mark.parametrize("preset", PRESETS)
+def test_one_steps_float32_gradients_are_left_to_float64_with_a_warning(records, preset):
+    record = records[preset, ("float32_gradients_wrong_once",)]()
+    assert record.outcome == "holds"
     (note,) = record.notes
     assert "step 1's gradients differ by 0.2 at conv1" in note
 
 
-def test_a_run_that_blows_up_is_left_for_training_to_report(records):
+def test_a_model_that_loses_precision_holds_with_a_note_but_hides_no_gross_fault(records):
+    record = records["large"]()
+    assert record.outcome == "holds"
+    assert "loses precision in float32" in record.notes[0]
+    assert first_failure(records["large and faulty"]()) == ("logits", "dense2", 30)
+
+
+def test_a_check_that_blows_up_in_both_frameworks_after_a_step_is_inconclusive(records):
     record = records["explodes"]()
-    assert record.failure is None
-    assert "blew up" in record.notes[0]
+    assert record.outcome == "inconclusive"
+    assert "blew up in both frameworks after 1 of" in record.reason
 
 
 def test_a_model_with_nothing_to_train_is_still_compared(records):
     record = records["frozen"]()
-    assert record.failure is None
-    assert "logits_float64" in {each.quantity for each in record.comparisons}
+    assert record.outcome == "holds"
+    assert {"logits_float64", "predict_logits"} <= {each.quantity for each in record.comparisons}
 
 
 def test_the_reference_workloads_raise_no_false_alarm_on_any_seed(tmp_path):
@@ -83,4 +163,7 @@ def test_the_reference_workloads_raise_no_false_alarm_on_any_seed(tmp_path):
         study["datasets"] = {key: mnist if key == "mnist" else cifar for key in study["datasets"]}
         records |= {(name, seed): lab.compare(lab.setup(study), seed) for seed in study["seeds"]}
     lab.run()
-    assert {run: read().failure for run, read in records.items()} == dict.fromkeys(records)
+    for run, read in records.items():
+        record = read()
+        assert record.outcome == "holds", (run, record.failure)
+        assert {each.quantity for each in record.comparisons} >= ALWAYS_COMPARED, run

@@ -96,8 +96,10 @@ def _compare(work: Comparing, job: Job, allotment: Allotment) -> list[Path]:
     record = ParityRecord.read(work.record)
     for note in record.notes:
         print(f"warning: {note}")
-    if record.failure is None:
+    if record.outcome == "holds":
         print(f"parity with {record.reference} holds")
+    elif record.outcome == "inconclusive":
+        print(f"warning: parity with {record.reference} is inconclusive: {record.reason}")
     elif job.stops_on_disagreement:
         raise CrosstrainError(
             f"{describe_disagreement(record)}\nThis experiment does not train. {table} has every "

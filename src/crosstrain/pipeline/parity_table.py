@@ -35,6 +35,9 @@ def write_parity_table(table: Path, records: Iterable[Path]) -> None:
             figures = (f"{each.error:.3g}", f"{each.tolerance:g}", str(each.ok).lower())
             where = (_as_text(record.reference), _as_text(each.layer or ""), each.step)
             writer.writerow((*names, *figures, *where))
+        if record.outcome == "inconclusive":
+            names = map(_as_text, (record.experiment, record.framework, "inconclusive"))
+            writer.writerow((*names, "", "", "", _as_text(record.reference), "", ""))
     write_atomically(table, text.getvalue())
 
 
@@ -46,8 +49,9 @@ def describe_disagreement(record: ParityRecord) -> str:
     first = record.failure
     assert first
     where = f'first at the layer "{first.layer}"' if first.layer else "in the loss"
+    batch = f", on a batch of {first.examples}" if first.examples else ""
     return (
         f'parity: {record.framework} and {record.reference} disagree on "{record.experiment}", '
-        f"{where}: at step {first.step}, {first.quantity} differs by {first.error:.2g}, and the "
-        f"tolerance is {first.tolerance:g}."
+        f"{where}: at step {first.step}{batch}, {first.quantity} differs by {first.error:.2g}, "
+        f"and the tolerance is {first.tolerance:g}."
     )

@@ -39,6 +39,16 @@ def _parity(analysis: Analysis) -> Iterator[str]:
                 f"not compute the same thing. They first disagree on {first.quantity}{place} "
                 f"(error {first.error:.2g}, tolerance {first.tolerance:.2g})."
             )
+        undecided = [record for record in source.parity if record.outcome == "inconclusive"]
+        of_source = f" of {source.label}" if source.label else ""
+        for (framework, reference, reason), records in gather(
+            undecided, lambda record: (record.framework, record.reference, record.reason)
+        ).items():
+            yield (
+                f"Parity is inconclusive in {listed(record.experiment for record in records)}"
+                f"{of_source}: {reason}, so {framework} and {reference} are not known to compute "
+                "the same thing."
+            )
 
 
 def _sources(analysis: Analysis) -> Iterator[str]:

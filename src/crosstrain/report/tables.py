@@ -209,7 +209,18 @@ def _parity(analysis: Analysis) -> Table:
         }
         for source, record, check in sorted(worst, key=lambda c: c[2].ok)
     ]
-    return Table.of("parity", titles, rows)
+    undecided: list[Row] = [
+        {
+            "source": source.label,
+            "frameworks": f"{record.framework} against {record.reference}",
+            "outcome": "inconclusive",
+            "experiment": record.experiment,
+        }
+        for source in analysis.sources
+        for record in source.parity
+        if record.outcome == "inconclusive"
+    ]
+    return Table.of("parity", titles, undecided + rows)
 
 
 def diverged_table(analysis: Analysis) -> Table:

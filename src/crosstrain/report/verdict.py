@@ -311,7 +311,7 @@ def _grounds(analysis: Analysis) -> list[Sentence]:
     called = any(map(_says_something, analysis.comparisons))
     corrected = "Each clear difference holds after allowing for the number of tests." * called
     records = [record for source in analysis.sources for record in source.parity]
-    if len(analysis.sources) > 1 or not records or any(record.failure for record in records):
+    if len(analysis.sources) > 1 or {record.outcome for record in records} != {"holds"}:
         return [Sentence(corrected, "", "")] * called
     count = len(gather(records, lambda record: record.experiment))
     where = "" if count == 1 else f" in all {count:,} experiments".replace("all 2 ", "both ")

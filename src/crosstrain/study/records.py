@@ -199,6 +199,8 @@ class Comparison(Record):
     layer: str | None = None
     """The first layer that disagrees, or the worst one when all agree."""
     step: int = 0
+    examples: int | None = None
+    """The size of that step's batch. Older records do not say."""
 
 
 class ParityRecord(Stored):
@@ -208,10 +210,27 @@ class ParityRecord(Stored):
     """The framework that it was compared with."""
     comparisons: tuple[Comparison, ...]
     notes: tuple[str, ...] = ()
+    device: Literal["cpu", "gpu"] | None = None
+    """Where it was checked. Older records do not say."""
+    unfinished: str | None = None
+    """Why the check ended before its last step, if it did."""
 
     @property
     def failure(self) -> Comparison | None:
         return next((each for each in self.comparisons if not each.ok), None)
+
+    @property
+    def outcome(self) -> Literal["holds", "fails", "inconclusive"]:
+        if self.failure:
+            return "fails"
+        return "inconclusive" if self.reason else "holds"
+
+    @property
+    def reason(self) -> str | None:
+        """Why the outcome is inconclusive. It is None for the other outcomes."""
+        if self.failure:
+            return None
+        return self.unfinished or (None if self.comparisons else "nothing was compared")
 
 
 class RunId(Record):

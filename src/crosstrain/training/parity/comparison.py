@@ -2,68 +2,50 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
-
-import numpy as np
+from dataclasses import dataclass, field
 
 from crosstrain.backends import load_backend
-from crosstrain.backends.protocol import Observation, Session, State, Team
-from crosstrain.model.nodes import Bias, walk
-from crosstrain.model.weights import Tensors
+from crosstrain.backends.protocol import Network, Session, Team
 from crosstrain.study.records import Comparison, ParityRecord
-from crosstrain.training.parity.probes import Probe, observe, read_probes
+from crosstrain.training.parity.conditioning import explained_errors
+from crosstrain.training.parity.errors import QUANTITIES, errors, tolerance_of
+from crosstrain.training.parity.probes import (
+    Probe,
+    all_finite,
+    blew_up,
+    read_probes,
+    state_before,
+    take_step,
+)
 from crosstrain.training.parity.trial import Trial, trials
 from crosstrain.training.work import Assignment, Comparing
 
 
-class Tolerances(NamedTuple):
-    layer_output: float
-    logits: float
-    loss: float
-    batch_norm_statistics: float
-    gradient: float
-    update: float
-
-
-_TEN_BITS = Tolerances(5e-2, 5e-2, 2e-2, 5e-2, 0.5, 1e-3)
-TOLERANCES = {
-    "float64": Tolerances(1e-9, 1e-9, 1e-9, 1e-9, 1e-9, 1e-9),
-    "float32": Tolerances(2e-3, 2e-3, 5e-4, 2e-3, 0.1, 1e-3),
-    "tf32": _TEN_BITS,
-    "mixed_float16": _TEN_BITS,
-    "mixed_bfloat16": Tolerances(0.2, 0.2, 0.1, 0.2, 0.7, 1e-3),
-}
-
-Errors = Iterator[tuple[str, str | None, float]]
-"""Quantity, layer and relative error, in the order of computation."""
+@dataclass
+class Findings:
+    trial: Trial
+    probes: list[Probe]
+    """The first framework's."""
+    comparisons: list[Comparison] = field(default_factory=list)
+    unfinished: str | None = None
 
 
 def compare(work: Comparing, assignment: Assignment, rank: int) -> None:
-    both = list(trials(work, assignment.placement))
-    session = load_backend(work.framework.backend).start(both[0].blueprint, Team())
-    comparisons, notes = [], []
-    for trial in both:
-        probes = list(read_probes(work.probe, trial.blueprint.precision))
-        found = list(_compare_trial(session, trial, probes))
-        if tipped := _tipped(found):
-            found.remove(tipped)
-            notes.append(
-                f"{trial.blueprint.precision}: step {tipped.step}'s gradients differ by "
-                f"{tipped.error:.2g} at {tipped.layer} and another step's agree, as when rounding "
-                "tips a ReLU; for that step, the float64 gradients decide"
-            )
-        comparisons += _worst(found)
-        if len(probes) < len(trial.steps):
-            notes.append(
-                f"{trial.blueprint.precision}: compared {len(probes)} of {len(trial.steps)} steps, "
-                f"since the numbers then blew up in {work.reference}"
-            )
-    # A fault shows first where it is, and then in all that follows from it.
-    stages = {name: position for position, name in enumerate(Tolerances._fields)}
+    own, exact = (
+        Findings(trial, list(read_probes(work.probe, trial.blueprint.precision)))
+        for trial in trials(work, assignment.placement)
+    )
+    session = load_backend(work.framework.backend).start(own.trial.blueprint, Team())
+    _compare_trial(session, own)
+    exact_network = _compare_trial(session, exact)
+    notes = []
+    if all(each.ok for each in exact.comparisons):
+        notes = [*_excuse_lost_precision(own, exact_network), *_excuse_tipped(own)]
+    comparisons = _worst(own.comparisons + exact.comparisons)
     comparisons.sort(
         key=lambda each: (
             each.ok,
-            0 if each.ok else stages[each.quantity.removesuffix("_float64")],
+            0 if each.ok else list(QUANTITIES).index(each.quantity.removesuffix("_float64")),
             each.ok == each.quantity.endswith("_float64"),
         )
     )
@@ -73,36 +55,46 @@ def compare(work: Comparing, assignment: Assignment, rank: int) -> None:
         reference=work.reference,
         comparisons=tuple(comparisons),
         notes=tuple(notes),
+        device=assignment.placement.device,
+        unfinished=own.unfinished or exact.unfinished,
     ).write(work.record)
 
 
-def _compare_trial(session: Session, trial: Trial, probes: Iterable[Probe]) -> Iterator[Comparison]:
-    """One comparison for each step and quantity."""
-    precision = trial.blueprint.precision
-    network = session.build(trial.blueprint)
-    before = {name: value.astype(trial.blueprint.dtype) for name, value in trial.weights.items()}
-    for step, (theirs, (batch, update)) in enumerate(zip(probes, trial.steps, strict=False)):
-        # The optimizer's state is its own, built from the same gradients.
-        network.write_state(State(before))
-        ours = observe(network, trial, batch, update)
-        network.apply(theirs.seen.gradients, update)
-        after = network.read_state().weights
-        yield from _worst(
+def _compare_trial(session: Session, findings: Findings) -> Network:
+    """Adds a comparison for each step, quantity and tensor, and returns the network it built."""
+    trial, probes, blueprint = findings.trial, findings.probes, findings.trial.blueprint
+    network = session.build(blueprint)
+    if not all_finite(trial.weights):
+        findings.unfinished = "the starting weights are not all finite"
+        return network
+    suffix, compared = "_float64" if blueprint.precision == "float64" else "", 0
+    for number, (step, theirs) in enumerate(zip(trial.steps, probes, strict=False)):
+        earlier = probes[:number]
+        state = state_before(trial, earlier)
+        # Their gradients, if not finite, would make a sound framework seem to blow up too.
+        given = theirs.seen.gradients if all_finite(theirs.seen.gradients) else None
+        ours = take_step(network, blueprint, step, state, given)
+        if blew_up(step, ours, earlier) and blew_up(step, theirs, earlier):
+            break
+        compared += 1
+        findings.comparisons += (
             Comparison(
-                quantity=quantity + ("_float64" if precision == "float64" else ""),
+                quantity=quantity + suffix,
                 error=error,
-                tolerance=getattr(TOLERANCES[precision], quantity),
-                ok=error <= getattr(TOLERANCES[precision], quantity),
+                tolerance=tolerance_of(quantity, blueprint),
+                ok=error <= tolerance_of(quantity, blueprint),
                 layer=layer,
-                step=step,
+                step=number,
+                examples=step.size,
             )
-            for quantity, layer, error in (
-                *_forward_errors(trial, ours, theirs.seen),
-                *_gradient_errors(trial, ours.gradients, theirs.seen.gradients),
-                *_state_errors(trial, before, after, theirs.weights_after),
-            )
+            for (quantity, layer), error in errors(blueprint, step, state.weights, ours, theirs)
         )
-        before = theirs.weights_after
+    if compared < len(trial.steps):
+        findings.unfinished = (
+            f"the numbers blew up in both frameworks after {compared} of {len(trial.steps)} steps "
+            f"in {blueprint.precision}"
+        )
+    return network
 
 
 def _worst(comparisons: Iterable[Comparison]) -> list[Comparison]:
@@ -115,61 +107,49 @@ def _worst(comparisons: Iterable[Comparison]) -> list[Comparison]:
     return list(kept.values())
 
 
-def _tipped(found: list[Comparison]) -> Comparison | None:
-    """The one step, if there is just one, whose gradients disagree in the run's own precision.
+def _excuse_lost_precision(own: Findings, exact: Network) -> Iterator[str]:
+    """Drops the disagreements that the model's conditioning explains, and yields a note on them."""
+    trial, apart = own.trial, [each for each in own.comparisons if not each.ok]
+    explained = {
+        step: explained_errors(
+            exact, trial.blueprint, trial.steps[step], state_before(trial, own.probes[:step])
+        )
+        for step in sorted({each.step for each in apart if math.isfinite(each.error)})
+    }
+    excused = [
+        each
+        for each in apart
+        if math.isfinite(each.error)
+        and each.error <= explained[each.step].get((each.quantity, each.layer), 0)
+    ]
+    if excused:
+        own.comparisons = [each for each in own.comparisons if each.ok or each not in excused]
+        first = excused[0]
+        yield (
+            f"this model loses precision in {trial.blueprint.precision}: on a batch of "
+            f"{first.examples}, {first.quantity} differs by {first.error:.2g}"
+            f"{f' at {first.layer}' if first.layer else ''}, which rounding explains, and float64 "
+            "agrees. The usual causes are a feature that is far larger than its spread, and a "
+            "batch norm over very few values"
+        )
+
+
+def _excuse_tipped(own: Findings) -> Iterator[str]:
+    """Drops a step whose gradients disagree, if those of every other step of its shape agree.
 
     A gradient jumps when rounding tips a ReLU, and a batch norm can magnify that without bound, so
     no tolerance holds on every batch. A faulty kernel is wrong on the other batches too.
     """
-    steps = [each for each in found if each.quantity == "gradient"]
-    apart = [each for each in steps if not each.ok]
-    return apart[0] if len(apart) == 1 < len(steps) and math.isfinite(apart[0].error) else None
-
-
-def _norm(values: np.ndarray) -> float:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return math.sqrt(np.square(values, dtype=np.float64).sum())
-
-
-def _relative(ours: np.ndarray, theirs: np.ndarray, scale: float) -> float:
-    if ours.shape != theirs.shape:
-        return math.inf
-    distance = _norm(ours.astype(np.float64) - theirs)
-    return distance / scale if scale else math.inf if distance else 0.0
-
-
-def _forward_errors(trial: Trial, ours: Observation, theirs: Observation) -> Errors:
-    nodes = trial.blueprint.nodes
-    # An output whose true value is zero is all rounding, so the largest layer sets a floor.
-    largest = max(_norm(values) / math.sqrt(values.size) for values in theirs.outputs.values())
-    for node in walk(nodes):
-        if node.name in theirs.outputs and not isinstance(node, Bias):
-            values = theirs.outputs[node.name]
-            scale = max(_norm(values), 1e-3 * largest * math.sqrt(values.size))
-            quantity = "logits" if node is nodes[-1] else "layer_output"
-            yield quantity, node.name, _relative(ours.outputs[node.name], values, scale)
-    yield "loss", None, abs(ours.loss - theirs.loss) / max(theirs.loss, 0.01)
-
-
-def _gradient_errors(trial: Trial, ours: Tensors, theirs: Tensors) -> Errors:
-    # So is the gradient of a bias before a batch norm.
-    floor = 0.01 * max(math.hypot(*map(_norm, theirs.values())), 0.01)
-    graph = trial.blueprint.graph
-    for name in reversed(graph.trainable):
-        error = _relative(ours[name], theirs[name], max(_norm(theirs[name]), floor))
-        yield "gradient", graph.tensors[name].node.name, error
-
-
-def _state_errors(trial: Trial, before: Tensors, ours: Tensors, theirs: Tensors) -> Errors:
-    blueprint = trial.blueprint
-    rounding = 4 * float(np.finfo(blueprint.dtype).eps) / TOLERANCES[blueprint.precision].update
-    for name, tensor in blueprint.graph.tensors.items():
-        layer = tensor.node.name
-        if tensor.is_parameter:
-            # A tiny update cannot be known more exactly than the weight that it is added to.
-            scale = _norm(theirs[name] - before[name]) + rounding * _norm(before[name])
-            yield "update", layer, _relative(ours[name], theirs[name], scale)
-        else:
-            deviation = _norm(np.sqrt(np.abs(theirs[f"{layer}.running_var"])))
-            scale = _norm(theirs[name]) + (deviation if tensor.role == "running_mean" else 0)
-            yield "batch_norm_statistics", layer, _relative(ours[name], theirs[name], scale)
+    for quantity, name in (("gradient", "gradients"), ("train_update", "updates")):
+        found = [each for each in own.comparisons if each.quantity == quantity]
+        for size in sorted({each.examples or 0 for each in found}):
+            alike = [each for each in found if each.examples == size]
+            apart = [each for each in alike if not each.ok]
+            alone = len({each.step for each in apart}) == 1 < len({each.step for each in alike})
+            if alone and all(math.isfinite(each.error) for each in apart):
+                own.comparisons = [each for each in own.comparisons if each.ok or each not in apart]
+                yield (
+                    f"{own.trial.blueprint.precision}: step {apart[0].step}'s {name} differ by "
+                    f"{apart[0].error:.2g} at {apart[0].layer} and another step's agree, as when "
+                    "rounding tips a ReLU; the float64 gradients agree"
+                )

@@ -1,7 +1,7 @@
-"""Record what the first framework computes at each step of a trial."""
+"""Record what a framework computes at each step of a trial."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +9,10 @@ import numpy as np
 from safetensors import safe_open
 
 from crosstrain.backends import load_backend
-from crosstrain.backends.protocol import Batch, Network, Observation, Session, State, Team, Update
+from crosstrain.backends.protocol import Blueprint, Network, Observation, Session, State, Team
 from crosstrain.model.tensor_files import write_tensors
 from crosstrain.model.weights import Tensors
-from crosstrain.training.parity.trial import Trial, trials
+from crosstrain.training.parity.trial import Step, Trial, trials
 from crosstrain.training.work import Assignment, Probing
 
 VALUES_KEPT_PER_LAYER = 100_000
@@ -25,40 +25,91 @@ class Probe:
     weights_after: Tensors
 
 
-def observe(network: Network, trial: Trial, batch: Batch, update: Update) -> Observation:
-    """With each layer's output cut to its first few examples, and the logits whole."""
-    seen = network.observe(batch, update.loss_scale) if trial.blueprint.graph.trainable else None
-    if seen is None:
-        return Observation(0.0, {trial.blueprint.nodes[-1].name: network.predict(batch.inputs)}, {})
-    outputs = {
-        name: values[: max(1, VALUES_KEPT_PER_LAYER // values[0].size)].copy()
-        for name, values in seen.outputs.items()
+def norm(values: np.ndarray) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return math.sqrt(np.square(values, dtype=np.float64).sum())
+
+
+def gradient_norm(gradients: Tensors) -> float:
+    """It has a floor, since a gradient that has all but vanished is mostly rounding."""
+    return max(math.hypot(*map(norm, gradients.values())), 0.01)
+
+
+def all_finite(*groups: Tensors) -> bool:
+    return all(np.isfinite(values).all() for group in groups for values in group.values())
+
+
+def blew_up(step: Step, probe: Probe, earlier: Sequence[Probe]) -> bool:
+    """Says whether the numbers have grown so large that rounding would decide a comparison."""
+    seen, ceiling = probe.seen, math.inf
+    if earlier and step.method == "observe":
+        ceiling = EXPLODED_LOSS_FACTOR * max(min(each.seen.loss for each in earlier), 1)
+    finite = all_finite(seen.outputs, seen.gradients, probe.weights_after)
+    return not (finite and seen.loss < ceiling)
+
+
+def state_before(trial: Trial, earlier: Sequence[Probe]) -> State:
+    """The state that the next step starts from, after the first framework's `earlier` probes."""
+    weights = {name: value.astype(trial.blueprint.dtype) for name, value in trial.weights.items()}
+    for step, each in zip(trial.steps, earlier, strict=False):
+        if step.method == "observe":
+            weights = each.weights_after
+    if trial.steps[len(earlier)].method != "train":
+        # The optimizer's state is each framework's own, built from the same gradients.
+        return State(weights)
+    # From nothing, Adam moves by each gradient's sign, and rounding decides a tiny one's. With a
+    # second moment of the usual size, the step is in proportion to the gradient.
+    gradients = earlier[0].seen.gradients
+    usual = gradient_norm(gradients) ** 2 / sum(each.size for each in gradients.values())
+    slots = {
+        f"{name}:{slot}": np.full_like(weights[name], usual if slot == "v" else 0)
+        for group in trial.blueprint.groups
+        for name in group.tensors
+        for slot in group.slots
     }
-    last = trial.blueprint.nodes[-1].name
-    return Observation(seen.loss, outputs | {last: seen.outputs[last]}, seen.gradients)
+    return State(weights, slots)
 
 
-def take_probes(session: Session, trial: Trial) -> Iterator[Probe]:
-    """Ends early if the run blows up: rounding would then decide, and training will report it."""
+def take_step(
+    network: Network, blueprint: Blueprint, step: Step, state: State, given: Tensors | None = None
+) -> Probe:
+    """An observed step updates from the `given` gradients, or else from its own."""
+    network.write_state(state)
+    last = blueprint.nodes[-1].name
+    if step.method == "predict" or not blueprint.graph.trainable:
+        seen = Observation(0.0, {last: network.predict(step.batch.inputs)}, {})
+    elif step.method == "train":
+        seen = Observation(network.train(step.batch, step.update)().loss, {}, {})
+    else:
+        whole = network.observe(step.batch, step.update.loss_scale)
+        outputs = {
+            name: values[: max(1, VALUES_KEPT_PER_LAYER // values[0].size)].copy()
+            for name, values in whole.outputs.items()
+        }
+        seen = Observation(whole.loss, outputs | {last: whole.outputs[last]}, whole.gradients)
+        network.apply(given or seen.gradients, step.update)
+    weights = network.read_state().weights
+    if step.method == "predict":
+        # Of the state, a prediction could only move the statistics, by running in the wrong mode.
+        weights = {n: v for n, v in weights.items() if not blueprint.graph.tensors[n].is_parameter}
+    return Probe(seen, weights)
+
+
+def take_probes(session: Session, trial: Trial) -> list[Probe]:
+    """A step that blows up is the last, and is kept: the other framework must blow up too."""
     network = session.build(trial.blueprint)
-    network.write_state(State(trial.weights))
-    ceiling = math.inf
-    for batch, update in trial.steps:
-        seen = observe(network, trial, batch, update)
-        if not seen.loss < ceiling:
-            return
-        ceiling = min(ceiling, EXPLODED_LOSS_FACTOR * max(seen.loss, 1))
-        network.apply(seen.gradients, update)
-        after = network.read_state().weights
-        if not all(np.isfinite(v).all() for v in (*after.values(), *seen.gradients.values())):
-            return
-        yield Probe(seen, after)
+    probes: list[Probe] = []
+    for step in trial.steps:
+        probes.append(take_step(network, trial.blueprint, step, state_before(trial, probes)))
+        if blew_up(step, probes[-1], probes[:-1]):
+            break
+    return probes
 
 
 def probe(work: Probing, assignment: Assignment, rank: int) -> None:
-    both = list(trials(work, assignment.placement))
+    both = trials(work, assignment.placement)
     session = load_backend(work.framework.backend).start(both[0].blueprint, Team())
-    write_probes(work.probe, {t.blueprint.precision: list(take_probes(session, t)) for t in both})
+    write_probes(work.probe, {t.blueprint.precision: take_probes(session, t) for t in both})
 
 
 def write_probes(path: Path, probes_by_precision: dict[str, list[Probe]]) -> None:

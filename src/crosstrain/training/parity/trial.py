@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from crosstrain.backends.protocol import Batch, Blueprint, Update
+import numpy as np
+
+from crosstrain.backends.protocol import Batch, Blueprint, Update, share_of
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.model.graph import build_graph
 from crosstrain.model.weights import Tensors, read_weights, starting_weights
+from crosstrain.study.experiments import Distribute
 from crosstrain.study.records import Placement
 from crosstrain.training.batches import Batches
 from crosstrain.training.blueprints import make_blueprint
@@ -16,19 +20,41 @@ from crosstrain.training.work import Work
 
 STEPS, LARGE_MODEL_STEPS, LARGE_MODEL_PARAMETERS = 3, 2, 10_000_000
 FEWEST_EXAMPLES, MOST_EXAMPLES, FLOPS_PER_STEP = 4, 32, 2e10
+# With two, a ReLU that rounding tips on one batch can be told from a fault in that shape.
+TRAIN_STEPS_PER_SHAPE = 2
 # High enough to lift small float16 gradients, and low enough that they do not overflow.
 FLOAT16_LOSS_SCALE = 128.0
+
+Method = Literal["observe", "train", "predict"]
+
+
+@dataclass(frozen=True)
+class Step:
+    method: Method
+    """Only `observe` moves the weights on. The others all start from where it left them."""
+    batch: Batch
+    update: Update
+
+    @property
+    def size(self) -> int:
+        return len(self.batch.labels)
 
 
 @dataclass(frozen=True)
 class Trial:
     blueprint: Blueprint
     weights: Tensors
-    steps: tuple[tuple[Batch, Update], ...]
+    steps: tuple[Step, ...]
 
 
-def trials(work: Work, placement: Placement) -> Iterator[Trial]:
-    """One in the run's own precision, then one in float64."""
+def in_float64(step: Step) -> Step:
+    inputs, targets = (each.astype(np.float64) for each in (step.batch.inputs, step.batch.targets))
+    batch = replace(step.batch, inputs=inputs, targets=targets)
+    return Step(step.method, batch, replace(step.update, loss_scale=1.0))
+
+
+def trials(work: Work, placement: Placement) -> tuple[Trial, Trial]:
+    """The first is in the run's own precision, and the second in float64."""
     setup, manifest = work.setup, read_manifest(work.data)
     experiment, graph = setup.experiment, build_graph(setup, manifest)
     own = make_blueprint(setup, graph, placement, trains=True)
@@ -36,26 +62,69 @@ def trials(work: Work, placement: Placement) -> Iterator[Trial]:
         weights = read_weights(experiment.resume_from, graph.tensors.values())
     else:
         weights = starting_weights(setup, graph, work.seed)
+    examples, examples_count = open_split(work.data, "train"), manifest.count("train")
+    course, transform = Course(experiment, examples_count), Preprocessing.of(setup)
+    scale = FLOAT16_LOSS_SCALE if own.precision == "mixed_float16" else 1.0
+
+    def update(step: int) -> Update:
+        rates = tuple(course.rate(group.optimizer, step) for group in own.groups)
+        return Update(rates, step + 1, scale)
+
+    def batch(size: int, epoch: int) -> Batch:
+        """The first of an epoch, since that one is never cut short."""
+        resized = experiment.model_copy(update={"batch_size": size, "shuffle": True})
+        counts = manifest.class_counts["train"]
+        batches = Batches(examples, transform, counts, resized, graph, work.seed)
+        return batches.at(epoch * Course(resized, examples_count).steps_per_epoch)
+
+    def prediction(split: str, size: int) -> Step:
+        held_out = open_split(work.data, split)
+        inputs = transform(np.asarray(held_out.images[:size]))
+        labels = np.asarray(held_out.labels[:size])
+        return Step("predict", Batch(inputs, labels, np.empty(0), {}, size), update(0))
+
+    workers = _workers(experiment.distribute)
+    whole = _batch_sizes(examples_count, experiment.batch_size)
+    shares = {share for size in whole for share in _share_sizes(size, workers)}
     affordable = max(FEWEST_EXAMPLES, int(FLOPS_PER_STEP // max(1, graph.training_flops)))
-    size = min(experiment.batch_size, MOST_EXAMPLES, affordable)
-    batches = Batches(
-        open_split(work.data, "train"),
-        Preprocessing.of(setup),
-        manifest.class_counts["train"],
-        experiment.model_copy(update={"batch_size": size}),
-        graph,
-        work.seed,
-    )
-    course = Course(experiment, manifest.count("train"))
+    capped = min(whole[0], MOST_EXAMPLES, affordable)
     count = LARGE_MODEL_STEPS if graph.parameters > LARGE_MODEL_PARAMETERS else STEPS
-    for blueprint in (own, replace(own, precision="float64", xla=False)):
-        scale = FLOAT16_LOSS_SCALE if blueprint.precision == "mixed_float16" else 1.0
-        steps = []
-        for step in range(count):
-            batch, dtype = batches.at(step), blueprint.dtype
-            inputs, targets = batch.inputs.astype(dtype), batch.targets.astype(dtype)
-            rates = tuple(course.rate(group.optimizer, step) for group in blueprint.groups)
-            steps.append(
-                (replace(batch, inputs=inputs, targets=targets), Update(rates, step + 1, scale))
-            )
-        yield Trial(blueprint, weights, tuple(steps))
+    smaller = sorted((size for size in {*whole, *shares} if size < capped), reverse=True)
+    observed = [
+        Step("observe", batch(size, step), update(step))
+        for step, size in enumerate([capped] * count + smaller)
+    ]
+    trained = [
+        Step("train", batch(size, count + repeat), update(0))
+        for size in sorted(shares if graph.trainable else (), reverse=True)
+        for repeat in range(TRAIN_STEPS_PER_SHAPE)
+    ]
+    evaluated = {
+        size: split
+        for split in ("validation", "test")
+        for share in _share_sizes(manifest.count(split), workers)
+        for size in _batch_sizes(share, experiment.eval_batch_size or experiment.batch_size)
+    }
+    predicted = [prediction(split, size) for size, split in evaluated.items()]
+    return (
+        Trial(own, weights, (*observed[:count], *trained, *predicted)),
+        Trial(
+            replace(own, precision="float64", xla=False), weights, tuple(map(in_float64, observed))
+        ),
+    )
+
+
+def _workers(distribute: Distribute) -> int:
+    """Parameter servers hand out whole batches, and a job with one GPU cannot count the others."""
+    if distribute.strategy == "parameter_server" or distribute.workers == "auto":
+        return 1
+    return distribute.workers
+
+
+def _batch_sizes(examples: int, batch_size: int) -> list[int]:
+    return [size for size in (min(examples, batch_size), examples % batch_size) if size]
+
+
+def _share_sizes(examples: int, workers: int) -> Iterator[int]:
+    shares = (share_of(examples, rank, workers) for rank in range(workers))
+    return (share.stop - share.start for share in shares if share.start < share.stop)

@@ -1,0 +1,67 @@
+"""How far float32's rounding alone can move a step's results.
+
+It is measured in float64, so that no fault in a float32 kernel can excuse itself.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from crosstrain.backends.protocol import Blueprint, Network, State
+from crosstrain.model.nodes import BatchNorm, walk
+from crosstrain.model.weights import Tensors
+from crosstrain.training.parity.errors import errors
+from crosstrain.training.parity.probes import take_step
+from crosstrain.training.parity.trial import Step, in_float64
+
+ROUNDING = float(np.finfo(np.float32).eps)
+NUDGES = 4
+# A nudge stands for one rounding, and a kernel's sums make many.
+ROUNDINGS_ALLOWED = 8
+
+
+def explained_errors(
+    exact: Network, blueprint: Blueprint, step: Step, state: State
+) -> dict[tuple[str, str | None], float]:
+    """The largest error that rounding explains, for each quantity and layer.
+
+    `exact` is the float64 twin of the network that `blueprint` describes.
+    """
+    step, random = in_float64(step), np.random.default_rng(0)
+
+    def noise(values: np.ndarray) -> np.ndarray:
+        return ROUNDING * values * random.standard_normal(values.shape)
+
+    plain = take_step(exact, blueprint, step, state)
+    offsets = _batch_norm_offsets(blueprint, state.weights, plain.weights_after)
+    explained: dict[tuple[str, str | None], float] = defaultdict(float)
+    for _ in range(NUDGES):
+        shifts = {n: noise(abs(w) + offsets.get(n, 0)) for n, w in state.weights.items()}
+        weights = {name: value + shifts[name] for name, value in state.weights.items()}
+        batch = replace(step.batch, inputs=step.batch.inputs + noise(step.batch.inputs))
+        nudged = take_step(
+            exact, blueprint, replace(step, batch=batch), replace(state, weights=weights)
+        )
+        after = {name: value - shifts[name] for name, value in nudged.weights_after.items()}
+        nudged = replace(nudged, weights_after=after)
+        for place, error in errors(blueprint, step, state.weights, nudged, plain):
+            # An observed update is compared on the same gradients, so no model is to blame for it.
+            if math.isfinite(error) and place[0] != "update":
+                explained[place] = max(explained[place], ROUNDINGS_ALLOWED * error)
+    return explained
+
+
+def _batch_norm_offsets(blueprint: Blueprint, before: Tensors, after: Tensors) -> Tensors:
+    """A batch norm subtracts the batch's scaled mean, so its bias feels that mean's rounding."""
+    offsets = {}
+    for node in walk(blueprint.nodes):
+        if isinstance(node, BatchNorm) and node.momentum < 1:
+            mean, variance = (
+                (after[name] - node.momentum * before[name].astype(float)) / (1 - node.momentum)
+                for name in (f"{node.name}.running_mean", f"{node.name}.running_var")
+            )
+            scale = before[f"{node.name}.weight"] / np.sqrt(abs(variance) + node.epsilon)
+            offsets[f"{node.name}.bias"] = abs(mean * scale)
+    return offsets

@@ -1,0 +1,125 @@
+"""How far apart two probes of one step are, and how far apart they may be."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from crosstrain.backends.protocol import Blueprint, Observation
+from crosstrain.model.nodes import Bias, walk
+from crosstrain.model.weights import Tensors
+from crosstrain.study.optimizers import Sgd
+from crosstrain.training.parity.probes import Probe, gradient_norm, norm
+from crosstrain.training.parity.trial import Step
+
+
+class Tolerances(NamedTuple):
+    layer_output: float
+    logits: float
+    loss: float
+    batch_norm_statistics: float
+    gradient: float
+    update: float
+
+
+_TEN_BITS = Tolerances(5e-2, 5e-2, 2e-2, 5e-2, 0.5, 1e-3)
+TOLERANCES = {
+    "float64": Tolerances(1e-9, 1e-9, 1e-9, 1e-9, 1e-9, 1e-9),
+    "float32": Tolerances(2e-3, 2e-3, 5e-4, 2e-3, 0.1, 1e-3),
+    "tf32": _TEN_BITS,
+    "mixed_float16": _TEN_BITS,
+    "mixed_bfloat16": Tolerances(0.2, 0.2, 0.1, 0.2, 0.7, 1e-3),
+}
+
+# Each quantity and the tolerance that it takes. A fault shows first where it is, and then in all
+# that follows from it, so they are in the order of computation.
+QUANTITIES = {name: name for name in Tolerances._fields} | {
+    "train_loss": "loss",
+    "train_batch_norm_statistics": "batch_norm_statistics",
+    # Each framework updates from its own gradients here.
+    "train_update": "gradient",
+    "predict_logits": "logits",
+    "predict_batch_norm_statistics": "batch_norm_statistics",
+}
+
+Errors = Iterator[tuple[tuple[str, str | None], float]]
+"""Each is a quantity with its layer, and the relative error there."""
+
+
+def tolerance_of(quantity: str, blueprint: Blueprint) -> float:
+    return getattr(TOLERANCES[blueprint.precision], QUANTITIES[quantity])
+
+
+def errors(blueprint: Blueprint, step: Step, before: Tensors, ours: Probe, theirs: Probe) -> Errors:
+    prefix = "" if step.method == "observe" else f"{step.method}_"
+    found = [*_output_errors(blueprint, ours.seen, theirs.seen)] if theirs.seen.outputs else []
+    if step.method != "predict":
+        loss = abs(ours.seen.loss - theirs.seen.loss) / max(theirs.seen.loss, 0.01)
+        found.append((("loss", None), loss))
+        found += _update_errors(blueprint, step, before, ours.weights_after, theirs.weights_after)
+    if step.method == "observe":
+        found += _gradient_errors(blueprint, ours.seen.gradients, theirs.seen.gradients)
+    found += _statistics_errors(blueprint, ours.weights_after, theirs.weights_after)
+    return (((prefix + quantity, layer), error) for (quantity, layer), error in found)
+
+
+def _relative(ours: np.ndarray, theirs: np.ndarray, scale: float) -> float:
+    if ours.shape != theirs.shape:
+        return math.inf
+    distance = _distance(ours, theirs)
+    return distance / scale if scale else math.inf if distance else 0.0
+
+
+def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
+    with np.errstate(invalid="ignore"):
+        return norm(ours.astype(np.float64) - theirs)
+
+
+def _output_errors(blueprint: Blueprint, ours: Observation, theirs: Observation) -> Errors:
+    nodes = blueprint.nodes
+    # An output whose true value is zero is all rounding, so the largest layer sets a floor.
+    largest = max(norm(values) / math.sqrt(values.size) for values in theirs.outputs.values())
+    for node in walk(nodes):
+        if node.name in theirs.outputs and not isinstance(node, Bias):
+            values = theirs.outputs[node.name]
+            scale = max(norm(values), 1e-3 * largest * math.sqrt(values.size))
+            quantity = "logits" if node is nodes[-1] else "layer_output"
+            yield (quantity, node.name), _relative(ours.outputs[node.name], values, scale)
+
+
+def _gradient_errors(blueprint: Blueprint, ours: Tensors, theirs: Tensors) -> Errors:
+    # So is the gradient of a bias before a batch norm.
+    floor = 0.01 * gradient_norm(theirs)
+    for name in reversed(blueprint.graph.trainable):
+        error = _relative(ours[name], theirs[name], max(norm(theirs[name]), floor))
+        yield ("gradient", blueprint.graph.tensors[name].node.name), error
+
+
+def _update_errors(
+    blueprint: Blueprint, step: Step, before: Tensors, ours: Tensors, theirs: Tensors
+) -> Errors:
+    tensors = blueprint.graph.tensors
+    changes = {n: _distance(theirs[n], before[n]) for n in tensors if tensors[n].is_parameter}
+    floor, tolerance = 0.0, tolerance_of("update", blueprint)
+    if step.method == "train":
+        floor = 0.01 * max(math.hypot(*changes.values()), 0.01 * max(step.update.rates))
+        tolerance = tolerance_of("train_update", blueprint)
+        # An Adam that keeps no second moment always moves by the sign, which rounding can decide.
+        for group in blueprint.groups:
+            if not isinstance(group.optimizer, Sgd) and not group.optimizer.beta2:
+                changes = {n: change for n, change in changes.items() if n not in group.tensors}
+    # A tiny update cannot be known more exactly than the weight that it is added to.
+    rounding = 4 * float(np.finfo(blueprint.dtype).eps) / tolerance
+    for name, change in changes.items():
+        scale = max(change, floor) + rounding * norm(before[name])
+        yield ("update", tensors[name].node.name), _relative(ours[name], theirs[name], scale)
+
+
+def _statistics_errors(blueprint: Blueprint, ours: Tensors, theirs: Tensors) -> Errors:
+    for name, tensor in blueprint.graph.tensors.items():
+        if not tensor.is_parameter:
+            layer = tensor.node.name
+            deviation = norm(np.sqrt(np.abs(theirs[f"{layer}.running_var"])))
+            scale = norm(theirs[name]) + (deviation if tensor.role == "running_mean" else 0)
+            yield ("batch_norm_statistics", layer), _relative(ours[name], theirs[name], scale)
