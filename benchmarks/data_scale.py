@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from crosstrain import workspace
 from crosstrain.data.digests import SETTLED_NS, Digests
-from crosstrain.pipeline import workspace
-from crosstrain.pipeline.planning import Plan
+from crosstrain.pipeline.plan import Plan
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.loading import load_study
 

@@ -20,31 +20,31 @@ from typing import Any
 
 import numpy as np
 
-from crosstrain.backends import load_backend, load_settings
+from crosstrain.backends import load_backend, load_info
+from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, State, Update
 from crosstrain.backends.loopback import LOOPBACK
-from crosstrain.backends.protocol import Batch, Blueprint, State, Team, Update
 from crosstrain.bundle import PACKAGE, ROOT
-from crosstrain.model.graph import build_graph
-from crosstrain.model.weights import starting_weights
-from crosstrain.runtime.environments import Environment
-from crosstrain.runtime.machine import describe_machine, processor
-from crosstrain.runtime.meetings import Meeting
-from crosstrain.runtime.processes import end_with_parent
-from crosstrain.study.records import Manifest, Placement
+from crosstrain.environments.virtual import Environment
+from crosstrain.launch.processes import end_with_parent
+from crosstrain.launch.rendezvous import Rendezvous
+from crosstrain.machine.description import describe_machine, processor
+from crosstrain.models.graph import build_graph
+from crosstrain.models.weights import starting_weights
+from crosstrain.results.records import Manifest, Placement
 from crosstrain.study.schema import Setup
-from crosstrain.training.blueprints import make_blueprint
+from crosstrain.training.specs import network_spec
 
 STUDIES = {"pool-cnn": (28, 28, 1), "convnet": (28, 28, 1), "simplecnn": (32, 32, 3)}
 CLASSES, ROUNDS, REPEATS = 10, 4, 3
 Case = Callable[[], object]
 
 
-def random_batch(blueprint: Blueprint, size: int) -> Batch:
-    rng, graph = np.random.default_rng(0), blueprint.graph
+def random_batch(spec: NetworkSpec, size: int) -> Batch:
+    rng, graph = np.random.default_rng(0), spec.graph
     labels = rng.integers(0, CLASSES, size)
     targets = np.eye(CLASSES, dtype=np.float32)[labels] / size
-    masks = {n.name: rng.integers(0, 2, (size, *n.gives), np.uint8) for n in graph.dropouts}
-    return Batch(rng.random((size, *graph.takes), np.float32), labels, targets, masks, size)
+    masks = {n.name: rng.integers(0, 2, (size, *n.out_shape), np.uint8) for n in graph.dropouts}
+    return Batch(rng.random((size, *graph.in_shape), np.float32), labels, targets, masks, size)
 
 
 def all_reduce(backend: str, peers: Any, count: int) -> Case:
@@ -60,21 +60,21 @@ def all_reduce(backend: str, peers: Any, count: int) -> Case:
     return tf.function(lambda: peers.run(peers.sum, [held.value()])[0][0], autograph=False)
 
 
-def take_part(folder: Path, backend: str, rank: int, workers: int) -> None:
-    module, meeting, session = load_backend(backend), Meeting(folder, workers), None
-    team = Team(rank, meeting.arrive(rank, LOOPBACK))
+def run_worker(folder: Path, backend: str, rank: int, workers: int) -> None:
+    module, rendezvous, session = load_backend(backend), Rendezvous(folder, workers), None
+    process_group = ProcessGroup(rank, rendezvous.arrive(rank, LOOPBACK))
     for name, shape in STUDIES.items():
         setup = Setup.model_validate_json((folder / f"{name}.json").read_bytes())
         classes = tuple(map(str, range(CLASSES)))
         graph = build_graph(setup, Manifest(classes=classes, shape=shape, class_counts={}))
-        blueprint = make_blueprint(setup, graph, Placement(device="cpu", threads=1), trains=True)
-        session = session or module.start(blueprint, team)
+        spec = network_spec(setup, graph, Placement(device="cpu", threads=1), trains=True)
+        session = session or module.start(spec, process_group)
         nobody = copy.copy(session.peers)
         nobody.size = 1
-        together, alone = session.build(blueprint), replace(session, peers=nobody).build(blueprint)
+        together, alone = session.build(spec), replace(session, peers=nobody).build(spec)
         for network in (together, alone):
             network.write_state(State(starting_weights(setup, graph, 0)))
-        whole = random_batch(blueprint, setup.experiment.batch_size)
+        whole = random_batch(spec, setup.experiment.batch_size)
         share = whole.share(rank, workers)
 
         def step(network: Any, batch: Batch) -> Case:
@@ -90,7 +90,7 @@ def take_part(folder: Path, backend: str, rank: int, workers: int) -> None:
         if rank == 0:
             facts = {"batch": whole.total, "mb": 4 * graph.trainable_parameters / 1e6}
             (folder / f"{name}.result").write_text(json.dumps(times | facts))
-    meeting.leave(rank)
+    rendezvous.leave(rank)
     os._exit(0)
 
 
@@ -112,7 +112,7 @@ def run_team(backend: str, cores: list[int]) -> None:
 
     environment = Environment.bundled(backend)
     environment.build()
-    variables = os.environ | load_settings(backend).variables("tuned", "cpu", 1, processor())
+    variables = os.environ | load_info(backend).variables("tuned", "cpu", 1, processor())
     variables |= {"PYTHONPATH": str(PACKAGE.parent), "PYTHONWARNINGS": "ignore"}
     with tempfile.TemporaryDirectory() as scratch:
         for name in STUDIES:
@@ -131,7 +131,12 @@ def run_team(backend: str, cores: list[int]) -> None:
             ms = json.loads(Path(scratch, f"{name}.result").read_text())
             figures = (f"{ms[case]:.1f}" for case in ("one", "share", "reduce", "team"))
             row = [f"`{name}`", ms["batch"], f"{ms['mb']:.2f}", backend, *figures]
-            print("|", " | ".join(map(str, row)), f"| {ms['one'] / ms['team']:.2f} |", flush=True)
+            print(
+                "|",
+                " | ".join(map(str, row)),
+                f"| {ms['one'] / ms['process_group']:.2f} |",
+                flush=True,
+            )
 
 
 def main() -> None:
@@ -144,7 +149,7 @@ def main() -> None:
         parent, core, folder, *member = options.member
         end_with_parent(parent)
         os.sched_setaffinity(0, [core])
-        take_part(Path(folder), *member)
+        run_worker(Path(folder), *member)
     cores = sorted(os.sched_getaffinity(0))[: options.workers]
     if not 2 <= options.workers <= len(cores):
         parser.error("--workers must be at least 2, and at most this machine's cores")

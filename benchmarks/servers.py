@@ -11,7 +11,7 @@ from pathlib import Path
 from workloads import CHECKS, Check, read_rows, run_study, write_study
 
 from crosstrain.bundle import ROOT
-from crosstrain.study.layout import Results
+from crosstrain.results.layout import Results
 
 SERVED = {"distribute": {"strategy": "parameter_server", "servers": 2, "workers": 2}}
 LARGEST_GAP = 0.03

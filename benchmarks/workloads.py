@@ -14,10 +14,10 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from crosstrain.bundle import ROOT
+from crosstrain.results.layout import Results
+from crosstrain.results.records import as_written
 from crosstrain.study.document import read_document
-from crosstrain.study.layout import Results
 from crosstrain.study.loading import load_study
-from crosstrain.study.records import as_written
 
 
 @dataclass(frozen=True)

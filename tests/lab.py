@@ -14,16 +14,20 @@ from pathlib import Path
 from safetensors.numpy import load_file
 from support import REPOSITORY, read_rows, run
 
-from crosstrain.backends import load_settings
+from crosstrain.backends import load_info
 from crosstrain.data.prepare import prepare
+from crosstrain.environments.virtual import Environment
+from crosstrain.machine.description import describe_machine, processor
 from crosstrain.pipeline.keys import key_of
-from crosstrain.runtime.environments import Environment
-from crosstrain.runtime.machine import describe_machine, processor
-from crosstrain.study.layout import RunFiles
+from crosstrain.results.layout import RunFiles
+from crosstrain.results.records import Evaluation, Keys, ParityRecord, Placement, RunRecord
+from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.job import WorkerSpec
+from crosstrain.stages.parity import ParityJob
+from crosstrain.stages.probe import ProbeJob
+from crosstrain.stages.train import TrainJob
 from crosstrain.study.loading import resolve_study
-from crosstrain.study.records import Evaluation, Keys, ParityRecord, Placement, RunRecord
 from crosstrain.study.schema import Framework
-from crosstrain.training.work import Assignment, Comparing, Evaluating, Probing, Training
 
 FRAMEWORKS = ("tensorflow", "paddle")
 PRESETS = ("tuned", "stock")
@@ -70,18 +74,18 @@ class Lab:
         outcome = Outcome(RunFiles(output), checkpoints or output / "checkpoints")
         shared = self._shared(setup, framework, seed)
         keys = Keys(**dict.fromkeys(Keys.model_fields, key_of(framework, str(shared["data"]))))
-        self._add(Training(**shared, run=output, checkpoints=outcome.checkpoints, keys=keys), patch)
+        self._add(TrainJob(**shared, run=output, checkpoints=outcome.checkpoints, keys=keys), patch)
         if evaluate:
-            self._add(Evaluating(**shared, weights=outcome.files.model, output=output))
+            self._add(EvaluateJob(**shared, weights=outcome.files.model, output=output))
         return outcome
 
     def compare(self, setup, seed=0, *, patch=None):
         """Paddle, with `patch` applied, against TensorFlow. Returns a reader of the record."""
         output = self._new_folder()
         probe, record = output / "probe.safetensors", output / "parity.json"
-        self._add(Probing(**self._shared(setup, "tensorflow", seed), probe=probe))
+        self._add(ProbeJob(**self._shared(setup, "tensorflow", seed), probe=probe))
         shared = self._shared(setup, "paddle", seed)
-        self._add(Comparing(**shared, probe=probe, reference="tensorflow", record=record), patch)
+        self._add(ParityJob(**shared, probe=probe, reference="tensorflow", record=record), patch)
         return lambda: ParityRecord.read(record)
 
     def run(self):
@@ -93,7 +97,7 @@ class Lab:
             environment.build()
             file = self.folder / "queue.json"
             file.write_text(json.dumps(queue))
-            variables = os.environ | queue[0]["assignment"]["placement"]["settings"]
+            variables = os.environ | queue[0]["worker_spec"]["placement"]["settings"]
             variables["PYTHONPATH"] = str(REPOSITORY / "src")
             command = [environment.python, REPOSITORY / "tests" / "lab_worker.py", file]
             printed += run(command, cwd=self.folder, env=variables).stdout
@@ -112,16 +116,16 @@ class Lab:
         chosen = Framework(name=framework, backend=framework)
         return {"setup": setup, "framework": chosen, "seed": seed, "data": data}
 
-    def _add(self, work, patch=None):
-        backend, preset = work.framework.backend, work.setup.experiment.execution.preset
-        settings = load_settings(backend).variables(preset, "cpu", self.threads, processor())
-        assignment = Assignment(
-            work=work,
+    def _add(self, job, patch=None):
+        backend, preset = job.framework.backend, job.setup.experiment.execution.preset
+        settings = load_info(backend).variables(preset, "cpu", self.threads, processor())
+        worker_spec = WorkerSpec(
+            job=job,
             machine=describe_machine(None, None),
             placement=Placement(device="cpu", threads=self.threads, settings=settings),
             started_at=time.time(),
         )
-        described = assignment.model_dump(mode="json", exclude_none=True)
-        self._queue[backend, preset, work.setup.experiment.execution.xla].append(
-            {"assignment": described, "patch": patch}
+        described = worker_spec.model_dump(mode="json", exclude_none=True)
+        self._queue[backend, preset, job.setup.experiment.execution.xla].append(
+            {"worker_spec": described, "patch": patch}
         )

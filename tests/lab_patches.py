@@ -15,9 +15,9 @@ from unittest import mock
 
 import numpy as np
 
-from crosstrain.backends.protocol import State
-from crosstrain.model import nodes
-from crosstrain.model.graph import Graph
+from crosstrain.backends.api import State
+from crosstrain.models import nodes
+from crosstrain.models.graph import Graph
 from crosstrain.training.batches import Batches
 from crosstrain.training.checkpoint_folder import CheckpointFolder
 
@@ -219,4 +219,4 @@ def busy_neighbours(backend, seconds):
 
 
 def examples_reside(backend):
-    return mock.patch("crosstrain.training.run.should_reside", lambda *_: True)
+    return mock.patch("crosstrain.stages.train.should_reside", lambda *_: True)

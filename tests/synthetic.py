@@ -10,8 +10,8 @@ from crosstrain.report.cautions import cautions
 from crosstrain.report.runs import read_source
 from crosstrain.report.summary import summary_json
 from crosstrain.report.verdict import verdict
-from crosstrain.study import records
-from crosstrain.study.layout import Results
+from crosstrain.results import records
+from crosstrain.results.layout import Results
 from crosstrain.study.schema import Setup
 
 CLASSES = ("cat", "dog", "owl")

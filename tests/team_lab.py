@@ -13,10 +13,10 @@ import psutil
 from lab import Lab
 from support import REPOSITORY, TOOLS
 
-from crosstrain.pipeline.jobs import Job
-from crosstrain.runtime.environments import Environment
-from crosstrain.runtime.joblog import JobLog
-from crosstrain.runtime.workers import Allotment, run_work
+from crosstrain.environments.virtual import Environment
+from crosstrain.launch.joblog import JobLog
+from crosstrain.launch.local import Allocation, run_workers
+from crosstrain.pipeline.jobs import JobSpec
 from crosstrain.study.document import read_document
 
 
@@ -42,12 +42,12 @@ class TeamLab(Lab):
                 queue = self._teams.pop(next(iter(self._teams)))
                 described = [(w.model_dump(mode="json", exclude_none=True), p) for w, p in queue]
                 file.write_text(json.dumps(described))
-                run_work(queue[0][0], Allotment(4, log, time.time()))
+                run_workers(queue[0][0], Allocation(4, log, time.time()))
         return log.path.read_text()
 
-    def _add(self, work, patch=None):
-        distribute = work.setup.experiment.distribute
-        self._teams[work.framework.backend, distribute.model_dump_json()].append((work, patch))
+    def _add(self, job, patch=None):
+        distribute = job.setup.experiment.distribute
+        self._teams[job.framework.backend, distribute.model_dump_json()].append((job, patch))
 
 
 class JobLab(Lab):
@@ -57,10 +57,10 @@ class JobLab(Lab):
         super().__init__(folder)
         self.jobs = []
 
-    def _add(self, work, patch=None):
-        Environment.bundled(work.framework.backend).build()
+    def _add(self, job, patch=None):
+        Environment.bundled(job.framework.backend).build()
         name = self.folder / f"job{len(self.jobs)}"
-        job = Job(duty=work, title="run", stamp=name / "k.key", results=name, study_file=name)
+        job = JobSpec(job=job, title="run", stamp=name / "k.key", results=name, study_file=name)
         name.with_suffix(".json").write_text(job.model_dump_json(exclude_none=True))
         self.jobs.append(name.with_suffix(".json"))
 

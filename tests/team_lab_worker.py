@@ -16,9 +16,9 @@ from pydantic import TypeAdapter
 
 from crosstrain.backends import load_backend
 from crosstrain.cli import main
-from crosstrain.runtime import membership
+from crosstrain.launch import worker
+from crosstrain.stages.job import AnyWorkerJob
 from crosstrain.training.loop import Stopped
-from crosstrain.training.work import AnyWork
 
 
 def listeners():
@@ -30,31 +30,31 @@ def listeners():
             yield each.laddr.ip, device.rstrip(b"\0").decode()
 
 
-def perform_all(assignment, rank, perform=membership._perform):
-    backend, sessions = load_backend(assignment.work.framework.backend), []
+def perform_all(worker_spec, rank, perform=worker._perform):
+    backend, sessions = load_backend(worker_spec.job.framework.backend), []
 
     def start_once(*arguments, start=backend.start):
         sessions[:] = sessions or [start(*arguments)]
         return sessions[0]
 
     for described, patch in json.loads(Path(sys.argv[1]).read_text()):
-        work = TypeAdapter(AnyWork).validate_python(described)
+        job = TypeAdapter(AnyWorkerJob).validate_python(described)
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(backend, "start", start_once))
             # Only the last member is disturbed, so that the others must learn of it from that one.
-            if patch and rank == assignment.members - 1:
+            if patch and rank == worker_spec.members - 1:
                 stack.enter_context(getattr(lab_patches, patch[0])(backend, *patch[1:]))
             try:
-                own = {"work": work, "started_at": time.time()}
-                perform(assignment.model_copy(update=own), rank)
+                own = {"job": job, "started_at": time.time()}
+                perform(worker_spec.model_copy(update=own), rank)
             except Stopped as stop:
                 print(stop)
         if sessions:
             # The next piece of work may read what the first worker is still writing.
             sessions[0].total(np.zeros(1))
-    name = f"listeners-{assignment.work.framework.backend}-{assignment.members}-{rank}.json"
+    name = f"listeners-{worker_spec.job.framework.backend}-{worker_spec.members}-{rank}.json"
     Path(name).write_text(json.dumps(list(listeners())))
 
 
-with mock.patch.object(membership, "_perform", perform_all):
+with mock.patch.object(worker, "_perform", perform_all):
     main(sys.argv[2:])

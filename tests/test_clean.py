@@ -7,12 +7,12 @@ import time
 import pytest
 from support import TOOLS, crosstrain, tiny_study, write_npz, write_study
 
-from crosstrain.model.pretrained import HUB_WEIGHTS
-from crosstrain.runtime.environments import Environment
+from crosstrain.environments.virtual import Environment
+from crosstrain.models.pretrained import HUB_WEIGHTS
 from crosstrain.study.schema import Framework
 
 BUILD = """
-from crosstrain.runtime.environments import Environment
+from crosstrain.environments.virtual import Environment
 environment = Environment.bundled("paddle")
 environment.python.parent.mkdir(parents=True)
 environment.python.touch()

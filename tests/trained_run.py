@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from support import TOOLS, snakemake, tiny_study, write_study
 
-from crosstrain.runtime.environments import Environment
+from crosstrain.environments.virtual import Environment
 
 CLASSES = ("=1+1", "cat, tabby", "猫")
 RUN = "results/tiny/runs/base/paddle/seed0"

@@ -15,7 +15,7 @@ from jobs import SHAPES, Workload
 from tables import Figures, tables
 
 from crosstrain.bundle import PACKAGE
-from crosstrain.runtime.machine import describe_machine
+from crosstrain.machine.description import describe_machine
 
 LIMIT = """
 import timeit, numpy

@@ -12,15 +12,16 @@ from typing import Any
 
 from jobs import Workload
 
-from crosstrain.backends import load_settings
-from crosstrain.backends.support import KEEP_FREED_MEMORY
+from crosstrain.backends import load_info
+from crosstrain.backends.info import KEEP_FREED_MEMORY
 from crosstrain.bundle import PACKAGE
+from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
-from crosstrain.runtime.environments import Environment
-from crosstrain.runtime.machine import describe_machine, processor
-from crosstrain.study.records import Keys, Placement
+from crosstrain.machine.description import describe_machine, processor
+from crosstrain.results.records import Keys, Placement
+from crosstrain.stages.job import WorkerSpec
+from crosstrain.stages.train import TrainJob
 from crosstrain.study.schema import Framework
-from crosstrain.training.work import Assignment, Training
 
 TORCH = "2.13.0"
 
@@ -45,7 +46,7 @@ class Contender:
             }
         if self.way == "fit":
             return {}
-        return load_settings(self.framework).variables(self.way, "cpu", threads, processor())
+        return load_info(self.framework).variables(self.way, "cpu", threads, processor())
 
     def python(self) -> Path:
         if self.framework == "torch":
@@ -132,7 +133,7 @@ class Server:
     def _assign(self, workload: Workload, steps: int) -> dict[str, Any]:
         backend, run = self.contender.framework, self.folder / "run"
         shutil.rmtree(run, ignore_errors=True)
-        work = Training(
+        job = TrainJob(
             setup=workload.setup(self.contender.way),
             framework=Framework(name=backend, backend=backend),
             seed=0,
@@ -142,14 +143,14 @@ class Server:
             keys=Keys(**dict.fromkeys(Keys.model_fields, "bench")),
         )
         settings = self.contender.variables(self.threads)
-        assignment = Assignment(
-            work=work,
+        worker_spec = WorkerSpec(
+            job=job,
             machine=describe_machine(None, None),
             placement=Placement(device="cpu", threads=self.threads, settings=settings),
             started_at=time.time(),
         )
         file = self.folder / "assignment.json"
-        file.write_text(assignment.model_dump_json(exclude_none=True))
+        file.write_text(worker_spec.model_dump_json(exclude_none=True))
         return {"backend": backend, "assignment": str(file), "run": str(run)}
 
     def _expect(self, reply: str) -> None:

@@ -21,7 +21,7 @@ def build(described: list[Request]) -> Any:
 
 
 def build_layer(layer: Request) -> Any:
-    ends = layer["takes"][-1], layer["gives"][-1]
+    ends = layer["in_shape"][-1], layer["out_shape"][-1]
     if "pads" in layer:
         before, after, *_ = layer["pads"]
         window = layer["size"], layer["stride"], before

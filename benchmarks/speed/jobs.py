@@ -10,11 +10,11 @@ import numpy as np
 
 from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
-from crosstrain.model import nodes
-from crosstrain.model.graph import Graph, build_graph
+from crosstrain.models import nodes
+from crosstrain.models.graph import Graph, build_graph
+from crosstrain.results.records import Manifest
 from crosstrain.study.document import read_document
 from crosstrain.study.loading import resolve_study
-from crosstrain.study.records import Manifest
 from crosstrain.study.schema import Setup
 
 STUDIES = Path(__file__).resolve().parents[2] / "config" / "studies"
@@ -73,7 +73,7 @@ class Workload:
         """In plain JSON, since the peers use nothing of crosstrain."""
         return {
             "layers": [_plain(node) for node in self.graph.nodes],
-            "shape": self.graph.takes,
+            "shape": self.graph.in_shape,
             "classes": CLASSES,
             "batch_size": self.batch_size,
             "lr": self.setup().experiment.optimizer.lr,

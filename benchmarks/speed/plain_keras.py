@@ -21,9 +21,9 @@ def apply(described: list[Request], x: Any) -> Any:
             weighted = {"use_bias": layer["bias"], "kernel_regularizer": penalty}
         match layer["kind"]:
             case "conv":
-                x = layers.Conv2D(layer["gives"][-1], layer["size"], **window, **weighted)(x)
+                x = layers.Conv2D(layer["out_shape"][-1], layer["size"], **window, **weighted)(x)
             case "dense":
-                x = layers.Dense(layer["gives"][0], **weighted)(x)
+                x = layers.Dense(layer["out_shape"][0], **weighted)(x)
             case "max_pool":
                 x = layers.MaxPooling2D(layer["size"], **window)(x)
             case "dropout":

@@ -21,7 +21,7 @@ def build(described: list[Request]) -> Any:
 
 
 def build_layer(layer: Request) -> Any:
-    ends = layer["takes"][-1], layer["gives"][-1]
+    ends = layer["in_shape"][-1], layer["out_shape"][-1]
     if "pads" in layer:
         window = layer["size"], layer["stride"], "SAME" if layer["same"] else layer["pads"][0]
     if "l2" in layer:

@@ -13,19 +13,20 @@ from unittest.mock import patch
 
 from tables import table
 
-from crosstrain.backends import fourier, load_backend, protocol, windows
-from crosstrain.backends.protocol import State, Team, Update
+from crosstrain.backends import api as protocol
+from crosstrain.backends import fourier, load_backend, windows
+from crosstrain.backends.api import ProcessGroup, State, Update
 from crosstrain.data.prepared import open_split, read_manifest
-from crosstrain.model.graph import build_graph
-from crosstrain.model.weights import starting_weights
-from crosstrain.study.records import Placement
+from crosstrain.models.graph import build_graph
+from crosstrain.models.weights import starting_weights
+from crosstrain.results.records import Placement
 from crosstrain.study.schema import Setup
 from crosstrain.training.batches import Batches
-from crosstrain.training.blueprints import make_blueprint
-from crosstrain.training.inputs import Preprocessing
+from crosstrain.training.specs import network_spec
+from crosstrain.training.transforms import Preprocessing
 
 backend, threads, repeats = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-HERE = f"crosstrain.backends.{backend}" + (".cpu" if backend == "paddle" else "")
+HERE = f"crosstrain.backends.{backend}" + (".fast" if backend == "paddle" else "")
 Undo = Callable[[], AbstractContextManager[Any]]
 
 
@@ -50,7 +51,8 @@ def undoings() -> dict[str, Undo]:
             "explicit padding": lambda: patch(f"{HERE}.tuned.replace", lambda node, same: node),
             "parts on threads": lambda: patch(f"{HERE}.network.parallel_parts", lambda _: 1),
         }
-    from crosstrain.backends.paddle.cpu import convolutions, crew, network
+    from crosstrain.backends.paddle.fast import convolutions, network
+    from crosstrain.backends.paddle.fast import threads as pool
 
     def unmerged(*arguments: Any, make: Any = network.Optimizers) -> Any:
         optimizers = make(*arguments)
@@ -61,7 +63,7 @@ def undoings() -> dict[str, Undo]:
         "first convolution as one product": lambda: patch.object(convolutions, "_THIN", 0),
         "gathered patches": lambda: patch.object(convolutions, "Patches", convolutions.Native),
         "merged Adam": lambda: patch.object(network, "Optimizers", unmerged),
-        "parts on threads": lambda: patch.object(network, "Crew", lambda _: crew.Crew(1)),
+        "parts on threads": lambda: patch.object(network, "Crew", lambda _: pool.ThreadPool(1)),
     }
 
 
@@ -71,16 +73,16 @@ class Bench:
     def __init__(self, setup: Setup, data: Path) -> None:
         manifest = read_manifest(data)
         graph, placement = build_graph(setup, manifest), Placement(device="cpu", threads=threads)
-        self.blueprint = make_blueprint(setup, graph, placement, trains=True)
+        self.spec = network_spec(setup, graph, placement, trains=True)
         self.weights = starting_weights(setup, graph, 0)
         examples, counts = open_split(data, "train"), manifest.class_counts["train"]
         batches = Batches(examples, Preprocessing.of(setup), counts, setup.experiment, graph, 0)
         self.batch = batches.at(0)
-        Bench.session = Bench.session or load_backend(backend).start(self.blueprint, Team())
+        Bench.session = Bench.session or load_backend(backend).start(self.spec, ProcessGroup())
 
     def stepper(self, undo: Undo) -> Callable[[], float]:
         with undo():
-            network = self.session.build(replace(self.blueprint))
+            network = self.session.build(replace(self.spec))
         network.write_state(State(self.weights))
 
         def step() -> float:

@@ -9,9 +9,9 @@ from typing import Any
 from clock import Request
 
 from crosstrain.backends import load_backend
-from crosstrain.runtime.membership import take_part
-from crosstrain.study.layout import RunFiles
-from crosstrain.study.records import RunRecord
+from crosstrain.launch.worker import run_worker
+from crosstrain.results.layout import RunFiles
+from crosstrain.results.records import RunRecord
 from crosstrain.training.batches import Batches
 
 
@@ -36,7 +36,7 @@ def measure(request: Request) -> dict[str, float]:
 
     session.build, Batches.at = build_timed, timed(Batches.at, time.thread_time, in_input)
     # All that `crosstrain worker` does, which would then end the process.
-    assert not take_part(Path(request["assignment"]), 0, None)
+    assert not run_worker(Path(request["assignment"]), 0, None)
     files = RunFiles(Path(request["run"]))
     record = RunRecord.read(files.record)
     assert record.status == "ok"

@@ -9,9 +9,9 @@ import pytest
 from lab import FRAMEWORKS, Lab
 from support import REPOSITORY, run, tiny_study
 
-from crosstrain.backends import load_settings
-from crosstrain.runtime.environments import Environment
-from crosstrain.runtime.machine import processor
+from crosstrain.backends import load_info
+from crosstrain.environments.virtual import Environment
+from crosstrain.machine.description import processor
 
 pytestmark = pytest.mark.xdist_group("tuned")
 
@@ -81,7 +81,7 @@ def folder(tmp_path_factory):
     for backend in FRAMEWORKS:
         environment = Environment.bundled(backend)
         environment.build()
-        variables = os.environ | load_settings(backend).variables("tuned", "cpu", 3, processor())
+        variables = os.environ | load_info(backend).variables("tuned", "cpu", 3, processor())
         command = [environment.python, Path(__file__).with_name("tuned_worker.py"), backend, folder]
         run(command, cwd=folder, env=variables | {"PYTHONPATH": str(REPOSITORY / "src")})
     return folder

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy.signal import correlate2d
 
+from crosstrain.backends.api import odd_runs
 from crosstrain.backends.fourier import transforms
-from crosstrain.backends.protocol import odd_runs
-from crosstrain.model.nodes import Conv, Pads
+from crosstrain.models.nodes import Conv, Pads
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -17,7 +17,7 @@ def test_the_fourier_matrices_correlate_as_scipy_does(seed):
     height, width = (draw(max(1, size - sum(pair)), 12) for pair in (pads[:2], pads[2:]))
     image, kernel = rng.normal(size=(height, width)), rng.normal(size=(size, size))
     expected = correlate2d(np.pad(image, (pads[:2], pads[2:])), kernel, "valid")[::stride, ::stride]
-    shapes = {"takes": (height, width, 1), "gives": (*expected.shape, 1)}
+    shapes = {"in_shape": (height, width, 1), "out_shape": (*expected.shape, 1)}
     window = {"size": size, "stride": stride, "pads": pads, "same": False}
     t = transforms(Conv(name="c", **shapes, **window, groups=1, bias=False, l2=0, init=None))
 

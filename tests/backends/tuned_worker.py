@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from crosstrain.backends import load_backend
-from crosstrain.backends.protocol import Batch, State, Team, Update
-from crosstrain.model.graph import build_graph
-from crosstrain.model.weights import starting_weights
-from crosstrain.study.records import Manifest, Placement
+from crosstrain.backends.api import Batch, ProcessGroup, State, Update
+from crosstrain.models.graph import build_graph
+from crosstrain.models.weights import starting_weights
+from crosstrain.results.records import Manifest, Placement
 from crosstrain.study.schema import Setup
-from crosstrain.training.blueprints import make_blueprint
+from crosstrain.training.specs import network_spec
 
 EXAMPLES, CLASSES = 11, 3
 
@@ -21,10 +21,12 @@ EXAMPLES, CLASSES = 11, 3
 def sparse_batch(graph, dtype):
     """Black but for a corner, like a digit, so that there are exact zeros and ties."""
     rng = np.random.default_rng(0)
-    inputs = rng.normal(size=(EXAMPLES, *graph.takes)).astype(dtype)
+    inputs = rng.normal(size=(EXAMPLES, *graph.in_shape)).astype(dtype)
     inputs[::2, 3:] = inputs[::3, :, 2:] = 0
     labels = rng.integers(CLASSES, size=EXAMPLES)
-    masks = {n.name: rng.integers(2, size=(EXAMPLES, *n.gives), dtype="u1") for n in graph.dropouts}
+    masks = {
+        n.name: rng.integers(2, size=(EXAMPLES, *n.out_shape), dtype="u1") for n in graph.dropouts
+    }
     return Batch(inputs, labels, np.eye(CLASSES, dtype=dtype)[labels] / EXAMPLES, masks, EXAMPLES)
 
 
@@ -45,17 +47,15 @@ for name, case in json.loads((folder / "cases.json").read_text()).items():
     setup = Setup.model_validate(case["setup"])
     classes = tuple(map(str, range(CLASSES)))
     graph = build_graph(setup, Manifest(classes=classes, shape=case["shape"], class_counts={}))
-    tuned = make_blueprint(
-        setup, graph, Placement(device="cpu", threads=3, settings={}), trains=True
-    )
-    session = session or load_backend(backend).start(tuned, Team())
+    tuned = network_spec(setup, graph, Placement(device="cpu", threads=3, settings={}), trains=True)
+    session = session or load_backend(backend).start(tuned, ProcessGroup())
     weights = starting_weights(setup, graph, 0)
     wide = replace(tuned, precision="float64")
     ways = {"stock": replace(wide, preset="stock", threads=1), "tuned": wide}
     if backend != "paddle" and not case["both_stock"]:
         del ways["stock"]
-    for way, blueprint in (ways | ({"float32": tuned} if case["float32"] else {})).items():
-        network, batch = session.build(blueprint), sparse_batch(graph, blueprint.dtype)
+    for way, spec in (ways | ({"float32": tuned} if case["float32"] else {})).items():
+        network, batch = session.build(spec), sparse_batch(graph, spec.dtype)
         np.savez(folder / f"{backend}-{name}-{way}.npz", **exercise(network, weights, batch))
         (folder / f"{backend}-{name}-{way}.txt").write_text("\n".join(network.tuning))
         if way == "float32":

@@ -8,7 +8,7 @@ import pytest
 from clusters import KEPT, free_port, models_of, running, slurm_cluster, study_command, wait_for
 from support import REPOSITORY, run
 
-from crosstrain.runtime.environments import Environment
+from crosstrain.environments.virtual import Environment
 
 STAND_IN = "localhost/stand-in"
 

@@ -20,7 +20,7 @@ def test_two_executors_match_the_reference_trace(tmp_path):
     expected = json.loads((TRACE / "expected.json").read_text())
     assert_same_training(outcome, expected["step_losses"], load_file(TRACE / "final.safetensors"))
     assert outcome.record.placement.workers == 2
-    assert not list(tmp_path.glob(".crosstrain/meetings/*"))
+    assert not list(tmp_path.glob(".crosstrain/rendezvous/*"))
 
 
 def test_a_worker_that_dies_on_its_executor_fails_the_job_and_leaves_nothing(tmp_path):
@@ -31,7 +31,7 @@ def test_a_worker_that_dies_on_its_executor_fails_the_job_and_leaves_nothing(tmp
         wait_until(lambda: job.poll() is not None or list(outcome.checkpoints.glob("step-*")), 900)
         assert job.poll() is None, job.communicate()[0]
         started = job.children(recursive=True)
-        workers = [each for each in started if "assignment-" in " ".join(each.cmdline())]
+        workers = [each for each in started if "worker-" in " ".join(each.cmdline())]
         executors = {next(p for p in each.parents() if p.name() == "java") for each in workers}
         assert len(executors) == 2
         next(each for each in workers if "--rank=1" in each.cmdline()).kill()

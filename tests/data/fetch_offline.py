@@ -19,7 +19,7 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.datasets.tf_flowers import tf_flowers_dataset_builder as flowers
 from tensorflow_datasets.image_classification import cifar
 
-from crosstrain.data.tfds import fetch
+from crosstrain.data.sources.tfds import fetch
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
 

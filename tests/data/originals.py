@@ -9,8 +9,8 @@ from PIL import Image
 from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.errors import CrosstrainError
+from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
-from crosstrain.study.records import Manifest
 
 CLASSES = ("cat", "dog")
 

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 from data.originals import original, prepared, refusal, write_folder
 
-from crosstrain.data import archives
+from crosstrain.data.sources import archives
 
 ORIGINAL = original()
 

@@ -8,7 +8,7 @@ import pytest
 from data.originals import noise, picture
 from PIL import Image
 
-from crosstrain.data.decoding import Broken, decode
+from crosstrain.data.sources.decoding import Broken, decode
 
 COLOUR = noise(6, 8, 3)
 GREY = noise(6, 8, 1)

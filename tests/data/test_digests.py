@@ -9,7 +9,7 @@ from support import run
 
 from crosstrain.data import digests
 from crosstrain.data.digests import Digests, MissingSource
-from crosstrain.data.remote import download_folder
+from crosstrain.data.sources.remote import download_folder
 from crosstrain.study.datasets import Dataset
 
 
@@ -129,5 +129,5 @@ def test_remote_data_is_keyed_by_what_it_is_and_not_by_where_it_comes_from(key):
 def test_the_planner_loads_no_heavy_library_for_keys(tmp_path):
     code = "import sys, crosstrain.data.digests; print(*sys.modules)"
     loaded = run([sys.executable, "-c", code], cwd=tmp_path).stdout.split()
-    assert "crosstrain.data.remote" in loaded
+    assert "crosstrain.data.sources.remote" in loaded
     assert not {"numpy", "PIL", "requests", "filelock"} & set(loaded)

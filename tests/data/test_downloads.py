@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from data.originals import original, prepared, refusal, write_arrays, write_folder
 
-from crosstrain.data import downloads
-from crosstrain.data.remote import download_folder
+from crosstrain.data.sources import downloads
+from crosstrain.data.sources.remote import download_folder
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
 

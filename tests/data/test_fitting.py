@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from data.originals import noise
 
-from crosstrain.data.fitting import conform
-from crosstrain.data.source import Form
+from crosstrain.data.sources.fitting import conform
+from crosstrain.data.sources.source import Form
 
 
 def triangle_weights(old, new):

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from crosstrain.data.parallel import in_parallel
+from crosstrain.data.sources.parallel import in_parallel
 from crosstrain.errors import CrosstrainError
 
 pytestmark = pytest.mark.skipif(
@@ -34,7 +34,7 @@ def test_a_worker_that_dies_is_an_error_and_not_a_hang():
 
 def test_workers_end_with_a_killed_parent():
     code = (
-        "import time; from crosstrain.data.parallel import in_parallel\n"
+        "import time; from crosstrain.data.sources.parallel import in_parallel\n"
         "for _ in in_parallel(time.sleep, [0, 60, 60]): print(flush=True)"
     )
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:

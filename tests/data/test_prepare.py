@@ -7,8 +7,8 @@ from support import run
 
 from crosstrain.data.unlabelled import read_unlabelled
 from crosstrain.errors import CrosstrainError
+from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
-from crosstrain.study.records import Manifest
 
 
 def numbered(tmp_path, *counts):

@@ -12,8 +12,8 @@ import pytest
 from data.originals import noise, picture, prepared, refusal
 from support import REPOSITORY, run, snakemake_command, tiny_study, write_study
 
-from crosstrain.data import tfds
-from crosstrain.runtime.environments import Environment
+from crosstrain.data.sources import tfds
+from crosstrain.environments.virtual import Environment
 from crosstrain.study.datasets import Dataset
 
 # One fetch serves every test here.

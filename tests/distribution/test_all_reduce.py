@@ -42,16 +42,16 @@ def outcomes(request, tmp_path_factory):
     framework, lab = request.param, TeamLab(tmp_path_factory.mktemp("teams"))
     write_npz(lab.folder / "data.npz", train=TRAIN, test=TEST)
     found = {"folder": lab.folder, "alone": lab.train(lab.setup(AWKWARD), framework, evaluate=True)}
-    relay = lab.folder / "relay"
+    run_agent = lab.folder / "relay"
     for workers, preset in zip(SIZES, PRESETS, strict=True):
-        team = {"distribute": {"workers": workers}, "execution": {"preset": preset}}
+        process_group = {"distribute": {"workers": workers}, "execution": {"preset": preset}}
         for trace in TRACES:
-            setup = trace_setup(lab, trace, **team)
+            setup = trace_setup(lab, trace, **process_group)
             found[trace, workers] = lab.train(setup, framework, evaluate=True)
-        setup = lab.setup(AWKWARD, **team)
+        setup = lab.setup(AWKWARD, **process_group)
         found["awkward", workers] = lab.train(setup, framework, evaluate=True)
         stop = ("sigterm_at", 5) if workers == SIZES[0] else None
-        found["relay"] = lab.train(setup, framework, checkpoints=relay, patch=stop)
+        found["relay"] = lab.train(setup, framework, checkpoints=run_agent, patch=stop)
     found["printed"] = lab.run()
     return found
 

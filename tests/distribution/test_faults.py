@@ -9,12 +9,12 @@ from support import read_rows, tiny_study, write_npz
 from team_lab import JobLab, has_ended, wait_until
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.runtime import supervision
-from crosstrain.runtime.cores import divide_cores
-from crosstrain.runtime.joblog import JobLog
-from crosstrain.runtime.meetings import Meeting
-from crosstrain.runtime.processes import Processes
-from crosstrain.runtime.teams import Member
+from crosstrain.launch import supervisor
+from crosstrain.launch.joblog import JobLog
+from crosstrain.launch.processes import Processes
+from crosstrain.launch.ranks import Role
+from crosstrain.launch.rendezvous import Rendezvous
+from crosstrain.machine.cores import divide_cores
 
 
 def test_a_run_survives_a_dead_worker_a_dead_supervisor_and_a_request_to_stop(tmp_path):
@@ -61,19 +61,19 @@ PREAMBLE = "import os, sys, time; from crosstrain import events; events.connect(
 
 def supervise(folder, *scripts):
     """Each script is a member. Returns the failure, once the processes are gone."""
-    members = [Member(f"worker {rank}", rank) for rank in range(len(scripts))]
-    meeting, log = Meeting(folder, len(scripts)), JobLog("run", folder / "log")
+    members = [Role(f"worker {rank}", rank) for rank in range(len(scripts))]
+    rendezvous, log = Rendezvous(folder, len(scripts)), JobLog("run", folder / "log")
     with pytest.raises(CrosstrainError) as failure, Processes() as processes:
         for rank, script in enumerate(scripts):
             processes.start(rank, [sys.executable, "-uc", f"{PREAMBLE}\n{script}"], {})
-        supervision.Supervisor(members, meeting, log).follow(processes)
+        supervisor.Supervisor(members, rendezvous, log).follow(processes)
     assert all(process.poll() is not None for process in processes._started)
     return str(failure.value)
 
 
 def test_a_worker_that_never_arrives_is_named_with_its_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervision, "ARRIVAL_S", 3)
-    Meeting(tmp_path, 2).post("address", 0, "127.0.0.1:1")
+    monkeypatch.setattr(supervisor, "ARRIVAL_S", 3)
+    Rendezvous(tmp_path, 2).post("address", 0, "127.0.0.1:1")
     start = time.monotonic()
     message = supervise(tmp_path, "time.sleep(600)", "print('loading'); time.sleep(600)")
     assert message == "worker 1 did not arrive within 3 s. The end of its log:\n  | loading"

@@ -8,9 +8,9 @@ from support import REPOSITORY, crosstrain, read_rows, run, tiny_study, write_np
 from team_lab import JobLab, assert_same_training, trace_setup
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.launch.specs import refuse_unsupported
 from crosstrain.pipeline.code import Code
 from crosstrain.pipeline.keys import stage_modules
-from crosstrain.runtime.assignments import refuse_unsupported
 from crosstrain.study.schema import Framework
 
 SERVED = {"strategy": "parameter_server"}

@@ -10,7 +10,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.inference.datasets import other_data, own_data, parse_dataset
 from crosstrain.inference.evaluating import describe
 from crosstrain.inference.trained import open_model
-from crosstrain.study.records import Evaluation, Scores
+from crosstrain.results.records import Evaluation, Scores
 
 pytestmark = pytest.mark.xdist_group("trained")
 

@@ -59,8 +59,8 @@ def test_an_export_predicts_alike_in_its_framework_alone(study, predicted, tmp_p
     script = ALONE.format(ways=WAYS[framework])
     run([python_of(framework), "-I", "-c", script, images], cwd=tmp_path)
 
-    for answers in np.load(tmp_path / "answers.npy"):
-        np.testing.assert_allclose(answers, list(predicted.values()), atol=1e-5)
+    for predictions in np.load(tmp_path / "answers.npy"):
+        np.testing.assert_allclose(predictions, list(predicted.values()), atol=1e-5)
     description = json.loads((moved / "export.json").read_text())
     assert description["format_version"] == 1
     assert description["classes"] == list(CLASSES)

@@ -7,12 +7,12 @@ from scipy import stats
 from support import REPOSITORY, tiny_study
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.model.graph import build_graph
-from crosstrain.model.nodes import walk
-from crosstrain.model.weights import starting_weights
+from crosstrain.models.graph import build_graph
+from crosstrain.models.nodes import walk
+from crosstrain.models.weights import starting_weights
+from crosstrain.results.records import Manifest
+from crosstrain.stages.check import check_experiment
 from crosstrain.study.loading import load_study, resolve_study
-from crosstrain.study.records import Manifest
-from crosstrain.training.checks import check_experiment
 
 HEAD = ["flatten", {"dense": {"units": "classes"}}]
 

@@ -4,8 +4,8 @@ from lab import FRAMEWORKS, Lab
 from support import shared, tiny_study
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.model.hub import fetch_weights
-from crosstrain.model.pretrained import HUB_WEIGHTS, HubWeights
+from crosstrain.models.hub import fetch_weights
+from crosstrain.models.pretrained import HUB_WEIGHTS, HubWeights
 
 pytestmark = pytest.mark.xdist_group("resnets")
 

@@ -12,7 +12,7 @@ from support import REPOSITORY, tiny_study, write_npz
 from crosstrain.bundle import PACKAGE
 from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.code import Code, stage_modules
-from crosstrain.pipeline.planning import Plan
+from crosstrain.pipeline.plan import Plan
 from crosstrain.study.loading import resolve_study
 from crosstrain.study.sweeps import set_value
 
@@ -37,12 +37,12 @@ def plan(changes=(), study=STUDY):
 
 def retrained(before, after):
     return {
-        task.job.title for task in after.of_stage("train") if task.job.stamp not in before.tasks
+        task.spec.title for task in after.of_stage("train") if task.spec.stamp not in before.jobs
     }
 
 
 def checkpoints(planned):
-    return [task.job.duty.checkpoints for task in planned.of_stage("train")]
+    return [task.spec.job.checkpoints for task in planned.of_stage("train")]
 
 
 def reversed_keys(value):
@@ -69,7 +69,7 @@ def test_an_edit_retrains_exactly_what_depends_on_it(changes, expected):
 
 
 def test_reordering_keys_changes_no_job():
-    assert plan().tasks.keys() == plan(study=reversed_keys(STUDY)).tasks.keys()
+    assert plan().jobs.keys() == plan(study=reversed_keys(STUDY)).jobs.keys()
 
 
 def test_the_order_of_optimizer_groups_counts_since_the_first_match_wins():
@@ -121,14 +121,14 @@ def test_an_absent_source_keeps_its_recorded_key_until_a_job_must_read_it():
     before = plan()
     before.sources.save()
     Path("data.npz").unlink()
-    assert plan().tasks.keys() == before.tasks.keys()
+    assert plan().jobs.keys() == before.jobs.keys()
     with pytest.raises(CrosstrainError, match=r"datasets.toy: data.npz: no such file"):
         plan().refuse_absent_files()
 
 
 def test_frameworks_take_turns_and_swap_the_lead():
     runs = sorted(plan({"seeds": [0, 1]}).of_stage("train"), key=lambda task: task.turn)
-    assert "".join(task.job.duty.framework.name[0] for task in runs) == "tptpptpt"
+    assert "".join(task.spec.job.framework.name[0] for task in runs) == "tptpptpt"
 
 
 @pytest.mark.parametrize(
@@ -137,9 +137,9 @@ def test_frameworks_take_turns_and_swap_the_lead():
         ("training/loop.py", '# A comment.\n"""A docstring."""', set()),
         ("training/loop.py", "X = 1", {"train tensorflow", "train paddle"}),
         ("report/statistics.py", "X = 1", {"report"}),
-        ("data/npz.py", "X = 1", {"prepare"}),
+        ("data/sources/npz.py", "X = 1", {"prepare"}),
         ("backends/paddle/optimizers.py", "X = 1", {"train paddle", "evaluate paddle"}),
-        ("training/evaluation.py", "X = 1", {"evaluate tensorflow", "evaluate paddle"}),
+        ("stages/evaluate.py", "X = 1", {"evaluate tensorflow", "evaluate paddle"}),
     ],
 )
 def test_a_stages_digest_covers_only_the_code_that_it_runs(tmp_path, file, addition, changed):
@@ -165,7 +165,7 @@ def test_code_has_the_same_digest_in_both_versions_of_python():
     ]
     script = (
         "import sys; from crosstrain.pipeline.code import Code;"
-        "modules = ('training.run', 'data.prepare', 'report.aggregate');"
+        "modules = ('stages.train', 'stages.prepare', 'stages.report');"
         "print(sys.version_info[1], Code().digest(modules))"
     )
     variables = os.environ | {"PYTHONPATH": str(REPOSITORY / "src")}

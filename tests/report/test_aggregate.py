@@ -16,7 +16,7 @@ from crosstrain.report.runs import read_source
 from crosstrain.report.sheets import runs_csv
 from crosstrain.report.statistics import Estimate
 from crosstrain.report.table_formats import Figure, Table, as_csv, as_latex, as_markdown
-from crosstrain.study import records
+from crosstrain.results import records
 
 
 def rows_of(study):

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 from support import tiny_study
 
-from crosstrain.runtime.assignments import Commission, assign, worker_variables
+from crosstrain.launch.specs import WorkerRequest, assign, worker_variables
+from crosstrain.stages.probe import ProbeJob
 from crosstrain.study.loading import resolve_study
-from crosstrain.training.work import Probing
 
 PRIVATE = ("TF_WORKSPACE", "TF_CLI_ARGS", "FLAGS_customer", "OMP_LICENSE", "XLA_HOME")
 
@@ -18,8 +18,8 @@ def test_only_variables_that_steer_a_framework_are_recorded(tmp_path, monkeypatc
         monkeypatch.setenv(name, "mine")
     loaded = resolve_study(tiny_study([framework], execution={"device": "cpu"}), Path())
     places = {"data": tmp_path, "probe": tmp_path}
-    work = Probing(setup=loaded.setups[0], framework=loaded.study.frameworks[0], seed=0, **places)
-    assignment, _ = assign(Commission(work=work, threads=1), 1, 0.0, tmp_path)
-    recorded = {name for name, value in assignment.placement.settings.items() if value == "mine"}
+    work = ProbeJob(setup=loaded.setups[0], framework=loaded.study.frameworks[0], seed=0, **places)
+    worker_spec, _ = assign(WorkerRequest(work=work, threads=1), 1, 0.0, tmp_path)
+    recorded = {name for name, value in worker_spec.placement.settings.items() if value == "mine"}
     assert recorded == {own, "MKL_CBWR"}
-    assert worker_variables(assignment, None).keys() >= set(PRIVATE)
+    assert worker_variables(worker_spec, None).keys() >= set(PRIVATE)

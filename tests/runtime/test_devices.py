@@ -5,11 +5,11 @@ import pytest
 from gpus import stand_in_gpus
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.runtime.devices import claim_gpus, survey_gpus, visible_gpus
+from crosstrain.machine.gpus import claim_gpus, survey_gpus, visible_gpus
 
 HOLDER = """
 import sys
-from crosstrain.runtime.devices import claim_gpus
+from crosstrain.machine.gpus import claim_gpus
 print(*(gpu.index for gpu in claim_gpus(int(sys.argv[1]))))
 sys.stdin.read()
 """

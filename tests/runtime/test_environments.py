@@ -4,9 +4,9 @@ import subprocess
 import pytest
 
 from crosstrain.bundle import lock_file
+from crosstrain.environments.requirements import Requirements
+from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
-from crosstrain.runtime.environments import Environment
-from crosstrain.runtime.requirements import Requirements
 
 
 def pins(lines):

@@ -5,9 +5,9 @@ import pytest
 
 from crosstrain.bundle import lock_file
 from crosstrain.cli import main
-from crosstrain.runtime.apptainer import mounts
-from crosstrain.runtime.environments import Environment
-from crosstrain.runtime.images import DOCKERFILE, Image
+from crosstrain.environments.apptainer import mounts
+from crosstrain.environments.images import DOCKERFILE, Image
+from crosstrain.environments.virtual import Environment
 
 DIGEST = "sha256:" + "ab" * 32
 

@@ -21,14 +21,14 @@ from support import (
 )
 from trained_run import python_of
 
+from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
-from crosstrain.runtime import tracking
-from crosstrain.runtime.environments import Environment
-from crosstrain.runtime.tracking import Sidecar, tracked
+from crosstrain.launch import trackers
+from crosstrain.launch.trackers import Sidecar, tracked
+from crosstrain.results.records import Keys
+from crosstrain.stages.train import TrainJob
 from crosstrain.study.loading import resolve_study
-from crosstrain.study.records import Keys
-from crosstrain.training.trackers import Watch
-from crosstrain.training.work import Training
+from crosstrain.tracking import Watch
 
 pytestmark = pytest.mark.xdist_group("tracking")
 
@@ -122,7 +122,7 @@ def test_the_api_key_reaches_no_file_or_log(folder):
 def training(folder, **changes):
     document = tiny_study() | {"tracking": {"tensorboard": True}} | changes
     loaded = resolve_study(document, folder / "study.yaml")
-    return Training(
+    return TrainJob(
         setup=loaded.setups[0],
         framework=loaded.study.frameworks[0],
         seed=0,
@@ -151,7 +151,7 @@ def test_a_tracker_that_fails_only_warns(tmp_path, capsys):
     (tmp_path / "tensorboard").write_text("a file where the folder should be")
     with tracked(training(tmp_path), tmp_path, None):
         pass
-    assert "warning: tracking.tensorboard: failed" in capsys.readouterr().out
+    assert "warning: trackers.tensorboard: failed" in capsys.readouterr().out
 
 
 def test_an_environment_that_cannot_be_built_only_warns(tmp_path, monkeypatch, capsys):
@@ -175,7 +175,7 @@ def stand_in(folder, script):
 
 
 def test_a_tracker_that_hangs_is_ended(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(tracking, "STARTUP_PATIENCE_S", 0.1)
+    monkeypatch.setattr(trackers, "STARTUP_PATIENCE_S", 0.1)
     before = psutil.Process().children()
     stand_in(tmp_path, "import time; time.sleep(600)")
     assert "did not finish within 0.3 s, and was ended" in capsys.readouterr().out

@@ -6,8 +6,8 @@ import pytest
 from support import REPOSITORY, tiny_study
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.results.records import as_written
 from crosstrain.study.loading import load_study, resolve_study
-from crosstrain.study.records import as_written
 from crosstrain.study.schema import Setup
 from crosstrain.study.sweeps import set_value
 

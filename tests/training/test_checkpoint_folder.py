@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 from support import tiny_study
 
-from crosstrain.backends.protocol import State
-from crosstrain.runtime.machine import describe_machine
+from crosstrain.backends.api import State
+from crosstrain.machine.description import describe_machine
+from crosstrain.results.records import Manifest, Placement, Timing, Usage
 from crosstrain.study.loading import resolve_study
-from crosstrain.study.records import Manifest, Placement, Timing, Usage
 from crosstrain.training.checkpoint_folder import CheckpointFolder
 from crosstrain.training.checkpoints import Header, Origin, Position
 from crosstrain.training.history import History
 from crosstrain.training.loop import warmup_steps
-from crosstrain.training.schedules import Course
+from crosstrain.training.schedule import Schedule
 
 STUDY = resolve_study(tiny_study(), "study.yaml")
 
@@ -56,4 +56,4 @@ def test_default_checkpoints_take_a_small_share(tmp_path, megabytes, training_s,
     [(130, 0, {0, 1, 2, 8}), (128, 0, {0, 1, 2}), (130, 10, {10, 11, 17}), (130, 8, {8, 9})],
 )
 def test_the_first_step_of_each_batch_size_is_warmup(examples, first, expected):
-    assert warmup_steps(Course(STUDY.setups[0].experiment, examples), first) == expected
+    assert warmup_steps(Schedule(STUDY.setups[0].experiment, examples), first) == expected

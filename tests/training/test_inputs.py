@@ -6,16 +6,16 @@ import pytest
 from PIL import Image
 from support import tiny_study
 
-from crosstrain.backends.protocol import Team
+from crosstrain.backends.api import ProcessGroup
 from crosstrain.data.prepared import Examples
-from crosstrain.model.graph import build_graph
+from crosstrain.models.graph import build_graph
+from crosstrain.results.records import Manifest
 from crosstrain.study.loading import resolve_study
-from crosstrain.study.records import Manifest
 from crosstrain.training.batches import Batches
-from crosstrain.training.inputs import Preprocessing
 from crosstrain.training.loss_scale import LossScale
-from crosstrain.training.schedules import Course
-from crosstrain.training.scoring import Answers
+from crosstrain.training.schedule import Schedule
+from crosstrain.training.scoring import Predictions
+from crosstrain.training.transforms import Preprocessing
 
 IMAGES = np.random.default_rng(0).integers(1, 256, (50, 6, 9, 3), dtype=np.uint8)
 LAYERS = ["flatten", {"dropout": {"rate": 0.25}}, {"dense": {"units": "classes"}}]
@@ -25,12 +25,14 @@ def setup_of(layers=LAYERS, **experiment):
     return resolve_study(tiny_study(layers=layers, **experiment), Path("study.yaml")).setups[0]
 
 
-def batches(seed=0, team=None, **experiment):
+def batches(seed=0, process_group=None, **experiment):
     """Each image is a class of its own, so that a label says which one it is."""
     setup, counts = setup_of(**experiment), (1,) * 50
     manifest = Manifest(classes=tuple(map(str, range(50))), shape=(6, 9, 3), class_counts={})
     graph, examples = build_graph(setup, manifest), Examples(IMAGES, np.arange(50))
-    return Batches(examples, np.asarray, counts, setup.experiment, graph, seed, team or Team())
+    return Batches(
+        examples, np.asarray, counts, setup.experiment, graph, seed, process_group or ProcessGroup()
+    )
 
 
 def test_each_epoch_sees_every_example_once_in_a_new_order():
@@ -67,7 +69,10 @@ def test_the_workers_shares_make_up_the_one_worker_batch():
     options = {"augment": {"flip": True, "crop": 2}}
     for step in (0, 3):
         whole = batches(**options).at(step)
-        shares = [batches(team=Team(rank, ("",) * 3), **options).at(step) for rank in range(3)]
+        shares = [
+            batches(process_group=ProcessGroup(rank, ("",) * 3), **options).at(step)
+            for rank in range(3)
+        ]
         filled = [share for share in shares if share.present]
         np.testing.assert_array_equal(np.concatenate([s.inputs for s in filled]), whole.inputs)
         masks = np.concatenate([share.masks["dropout1"] for share in filled])
@@ -104,7 +109,7 @@ def test_a_pretrained_backbone_supplies_only_the_statistics_that_the_study_leave
 def test_a_schedule_multiplies_the_rate(schedule, factors):
     optimizer = {"name": "sgd", "lr": 2, "schedule": schedule}
     experiment = setup_of(optimizer=optimizer, max_steps=6).experiment
-    rates = [Course(experiment, 50).rate(experiment.optimizer, s) for s in range(len(factors))]
+    rates = [Schedule(experiment, 50).rate(experiment.optimizer, s) for s in range(len(factors))]
     assert rates == pytest.approx([2 * factor for factor in factors])
 
 
@@ -117,9 +122,11 @@ def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_quiet_spell():
 
 def test_scores_count_each_class_apart():
     labels, predicted = np.array([0, 0, 0, 0, 2]), np.array([0, 0, 0, 2, 1])
-    answers = Answers(labels, np.arange(5.0), predicted, np.ones(5), np.array([1, 1, 1, 1, 0]))
-    scores = answers.scores(classes=3)
+    predictions = Predictions(
+        labels, np.arange(5.0), predicted, np.ones(5), np.array([1, 1, 1, 1, 0])
+    )
+    scores = predictions.scores(classes=3)
     assert (scores.accuracy, scores.balanced_accuracy, scores.top5) == (0.6, 0.375, 0.8)
     assert scores.per_class_accuracy == (0.75, None, 0)
     assert scores.confusion == ((0, 0, 3), (0, 2, 1), (2, 1, 1))
-    assert [mistake.index for mistake in answers.worst_mistakes(5)] == [4, 3]
+    assert [mistake.index for mistake in predictions.worst_mistakes(5)] == [4, 3]

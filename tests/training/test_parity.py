@@ -3,9 +3,10 @@ import pytest
 from lab import PRESETS, Lab
 from support import REPOSITORY, shared, tiny_study, write_npz
 
+from crosstrain.results.records import ParityRecord
+from crosstrain.stages.parity import ParityJob
+from crosstrain.stages.probe import ProbeJob
 from crosstrain.study.document import read_document
-from crosstrain.study.records import ParityRecord
-from crosstrain.training.work import Comparing, Probing
 
 pytestmark = pytest.mark.xdist_group("parity")
 
@@ -51,12 +52,12 @@ class SplitLab(Lab):
 
     def probe(self, setup, patch=None):
         file = self._new_folder() / "probe.safetensors"
-        self._add(Probing(**self._shared(setup, "tensorflow", 0), probe=file), patch)
+        self._add(ProbeJob(**self._shared(setup, "tensorflow", 0), probe=file), patch)
         return file
 
     def against(self, probe, setup, patch=None):
         record, work = self._new_folder() / "parity.json", self._shared(setup, "paddle", 0)
-        self._add(Comparing(**work, probe=probe, reference="tensorflow", record=record), patch)
+        self._add(ParityJob(**work, probe=probe, reference="tensorflow", record=record), patch)
         return lambda: ParityRecord.read(record)
 
 

@@ -8,11 +8,11 @@ from lab import FRAMEWORKS, Lab
 from support import read_rows, tiny_study, write_npz
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.model.graph import build_graph
-from crosstrain.model.weights import starting_weights
+from crosstrain.machine.usage import EnergyMeter
+from crosstrain.models.graph import build_graph
+from crosstrain.models.weights import starting_weights
+from crosstrain.stages.check import check_experiment
 from crosstrain.training.checkpoints import read_checkpoint
-from crosstrain.training.checks import check_experiment
-from crosstrain.training.usage import EnergyMeter
 
 pytestmark = pytest.mark.xdist_group("runs")
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -3,7 +3,7 @@ from contextlib import closing
 from crosstrain.files import write_atomically
 from crosstrain.pipeline.code import Code
 from crosstrain.pipeline.keys import stage_modules
-from crosstrain.training.trackers.following import GrowingTable
+from crosstrain.tracking.following import GrowingTable
 
 
 def test_each_row_is_given_once_whatever_happens_to_the_file(tmp_path):

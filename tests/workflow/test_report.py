@@ -8,7 +8,7 @@ from browsing import assert_same_numbers_as_runs_csv, chromium, opened, table_on
 from support import TOOLS, crosstrain, read_rows, run, snakemake, tiny_study, write_study
 
 from crosstrain.report.terminal import print_summary
-from crosstrain.study.layout import Results
+from crosstrain.results.layout import Results
 
 pytestmark = pytest.mark.xdist_group("report")
 

@@ -23,7 +23,7 @@ from support import (
     write_study,
 )
 
-from crosstrain.pipeline.planning import Plan
+from crosstrain.pipeline.plan import Plan
 from crosstrain.study.loading import load_study
 
 RUNS = "results/tiny/runs"

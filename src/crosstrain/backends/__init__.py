@@ -8,17 +8,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
-    from crosstrain.backends.protocol import Backend
-    from crosstrain.backends.support import Settings
+    from crosstrain.backends.api import Backend
+    from crosstrain.backends.info import Info
 
 
 def load_part(backend: str, part: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{backend}.{part}")
 
 
-def load_settings(backend: str) -> "Settings":
+def load_info(backend: str) -> "Info":
     """What can be known of a framework without importing it."""
-    return cast("Settings", load_part(backend, "settings"))
+    return cast("Info", load_part(backend, "info"))
 
 
 def load_backend(backend: str) -> "Backend":

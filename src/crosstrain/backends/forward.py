@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-from crosstrain.model import nodes
-from crosstrain.model.nodes import Node
+from crosstrain.models import nodes
+from crosstrain.models.nodes import Node
 
 Value = Any
 """A framework's tensor."""

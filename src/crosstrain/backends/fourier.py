@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crosstrain.model.nodes import Conv
+from crosstrain.models.nodes import Conv
 
 _THIRDS = np.exp(2j * np.pi * np.arange(3) / 3)
 
@@ -39,8 +39,8 @@ class Transforms:
 
 @dataclass(frozen=True)
 class _Axis:
-    takes: int
-    gives: int
+    in_shape: int
+    out_shape: int
     size: int
     stride: int
     pad: int
@@ -48,7 +48,9 @@ class _Axis:
     @property
     def period(self) -> int:
         """The shortest in which no window wraps round onto the other edge."""
-        return max(self.takes + self.pad, (self.gives - 1) * self.stride + self.size - self.pad)
+        return max(
+            self.in_shape + self.pad, (self.out_shape - 1) * self.stride + self.size - self.pad
+        )
 
     def waves(self, frequencies: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The complex transforms of the input and the kernel, and the inverse for the output."""
@@ -57,19 +59,21 @@ class _Axis:
             turns = np.outer(np.arange(frequencies), places) % self.period / self.period
             return np.exp(2j * np.pi * turns)
 
-        inverse = wave(np.arange(self.gives) * self.stride).T / self.period
-        return wave(-np.arange(self.takes)), wave(np.arange(self.size) - self.pad), inverse
+        inverse = wave(np.arange(self.out_shape) * self.stride).T / self.period
+        return wave(-np.arange(self.in_shape)), wave(np.arange(self.size) - self.pad), inverse
 
     @property
     def reach(self) -> np.ndarray:
-        taps = np.arange(self.takes) - (np.arange(self.gives) * self.stride - self.pad)[:, None]
+        taps = (
+            np.arange(self.in_shape) - (np.arange(self.out_shape) * self.stride - self.pad)[:, None]
+        )
         return ((taps >= 0) & (taps < self.size)).astype(float)
 
 
 def _axes(node: Conv) -> tuple[_Axis, _Axis]:
     return (
-        _Axis(node.takes[1], node.gives[1], node.size, node.stride, node.pads.left),
-        _Axis(node.takes[0], node.gives[0], node.size, node.stride, node.pads.top),
+        _Axis(node.in_shape[1], node.out_shape[1], node.size, node.stride, node.pads.left),
+        _Axis(node.in_shape[0], node.out_shape[0], node.size, node.stride, node.pads.top),
     )
 
 
@@ -83,11 +87,11 @@ def transforms(node: Conv) -> Transforms:
     down = np.kron(down, _THIRDS[:, None])
     back_down = np.kron(back_down, _THIRDS * 4 / 3)
     return Transforms(
-        across=np.stack([across.real, across.imag], 1).reshape(-1, width.takes),
+        across=np.stack([across.real, across.imag], 1).reshape(-1, width.in_shape),
         down=np.hstack([down.real, -down.imag]),
         kernel=np.kron(kernel_across, np.kron(kernel_down, _THIRDS[:, None])).real,
         back_down=np.vstack([back_down.real, back_down.imag]),
-        back_across=np.stack([back_across.real, -back_across.imag], 2).reshape(width.gives, -1),
+        back_across=np.stack([back_across.real, -back_across.imag], 2).reshape(width.out_shape, -1),
         reach_across=width.reach,
         reach_down=height.reach,
     )
@@ -96,7 +100,7 @@ def transforms(node: Conv) -> Transforms:
 def saving(node: Conv, examples: int = 32) -> float:
     """How many times cheaper than the direct sum it should be, from the layer's shape alone."""
     width, height = _axes(node)
-    inputs, filters, taps = node.takes[-1], node.gives[-1], node.size**2
+    inputs, filters, taps = node.in_shape[-1], node.out_shape[-1], node.size**2
     columns = width.period // 2 + 1
     planes = columns * 3 * height.period
     if node.groups > 1 or planes * inputs * filters > _MOST_KERNEL_VALUES:
@@ -110,6 +114,7 @@ def saving(node: Conv, examples: int = 32) -> float:
     kernel = planes * inputs * filters * (taps + 2 * _MEMORY_COST) / examples
     # Training takes three products, and each transform twice.
     cost = (
-        planes * inputs * filters + (transform(node.takes) + transform(node.gives) + kernel) / 1.5
+        planes * inputs * filters
+        + (transform(node.in_shape) + transform(node.out_shape) + kernel) / 1.5
     )
-    return math.prod(node.gives) * inputs * taps / cost
+    return math.prod(node.out_shape) * inputs * taps / cost

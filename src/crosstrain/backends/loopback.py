@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from crosstrain import events
-from crosstrain.backends.protocol import Team
+from crosstrain.backends.api import ProcessGroup
 
 LOOPBACK = "127.0.0.1"
 _DEVICE = "lo"
@@ -24,15 +24,18 @@ _POLL_S = 0.001
 
 
 @contextmanager
-def confining(team: Team) -> Iterator[None]:
+def confining(process_group: ProcessGroup) -> Iterator[None]:
     """Around the call that makes a framework listen, which may then wait for its peers."""
-    if not all(address.startswith(f"{LOOPBACK}:") for address in team.addresses):
+    if not all(address.startswith(f"{LOOPBACK}:") for address in process_group.addresses):
         yield
         return
     if sys.platform == "linux":
         # These two libraries can be told.
         os.environ.update(GLOO_SOCKET_IFNAME=_DEVICE, NCCL_SOCKET_IFNAME=_DEVICE)
-    port, ended = int(team.addresses[team.rank].rpartition(":")[2]), threading.Event()
+    port, ended = (
+        int(process_group.addresses[process_group.rank].rpartition(":")[2]),
+        threading.Event(),
+    )
 
     def watch() -> None:
         with suppress(OSError):

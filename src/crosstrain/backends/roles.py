@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from crosstrain.backends.protocol import Batch
+from crosstrain.backends.api import Batch
 
 COORDINATOR, EVALUATOR = 0, 1
 
 
 @dataclass(frozen=True)
-class Roles:
+class ServerRanks:
     """Ranks go to the coordinator, the evaluator, the workers and the servers, in that order."""
 
     worker_count: int

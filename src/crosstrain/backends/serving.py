@@ -8,7 +8,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputSpec:
     """From a stored example to the network's input: (x / divisor - mean) / std, then resizing."""
 
     shape: tuple[int, ...]
@@ -21,7 +21,7 @@ class Intake:
 
 
 class Exporter(Protocol):
-    def save(self, network: Any, intake: Intake, folder: Path) -> None:
+    def save(self, network: Any, input_spec: InputSpec, folder: Path) -> None:
         """Of one input, `inputs`, and two outputs, `logits` and `probabilities`."""
 
     def load_and_run(self, folder: Path, examples: np.ndarray) -> np.ndarray:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from crosstrain.data.naming import SPLITS, some_of
 from crosstrain.data.prepared import open_split
-from crosstrain.data.source import BLOCK, Source, members
-from crosstrain.study.records import Manifest
+from crosstrain.data.sources.naming import SPLITS, some_of
+from crosstrain.data.sources.source import BLOCK, Source, members
+from crosstrain.results.records import Manifest
 
 
 def class_warnings(manifest: Manifest) -> Iterator[str]:

@@ -9,10 +9,10 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from crosstrain.data.csv_listing import CsvListing
-from crosstrain.data.folders import FolderListing
-from crosstrain.data.idx_files import find_idx_files
-from crosstrain.data.remote import remote_key
+from crosstrain.data.sources.csv_listing import CsvListing
+from crosstrain.data.sources.folders import FolderListing
+from crosstrain.data.sources.idx_files import find_idx_files
+from crosstrain.data.sources.remote import remote_key
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import ChangedMeanwhile, sha256_of, write_atomically
 from crosstrain.study.datasets import Dataset

@@ -8,10 +8,10 @@ import PIL
 
 from crosstrain import events
 from crosstrain.data import checks, selection
-from crosstrain.data.naming import SPLITS
 from crosstrain.data.prepared import MANIFEST, images_file, labels_file
-from crosstrain.data.readers import as_the_user_knows_it, read_source
-from crosstrain.data.source import (
+from crosstrain.data.sources.naming import SPLITS
+from crosstrain.data.sources.readers import as_the_user_knows_it, read_source
+from crosstrain.data.sources.source import (
     Form,
     Source,
     class_counts,
@@ -20,8 +20,8 @@ from crosstrain.data.source import (
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import replacing
+from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
-from crosstrain.study.records import Manifest
 
 
 def prepare(

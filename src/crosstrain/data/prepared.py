@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.study.records import Manifest
+from crosstrain.results.records import Manifest
 
 MANIFEST = "manifest.json"
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from crosstrain.data.naming import SPLITS, in_class_order, some_of
-from crosstrain.data.source import (
+from crosstrain.data.sources.naming import SPLITS, in_class_order, some_of
+from crosstrain.data.sources.source import (
     TEST,
     TRAIN,
     UNUSED,

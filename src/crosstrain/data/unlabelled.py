@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from crosstrain.data.arrays import ArrayRows, ExampleArray, Named
-from crosstrain.data.folders import FolderListing
-from crosstrain.data.images import ImageRows
-from crosstrain.data.naming import canonical, some_of
-from crosstrain.data.npz import array_names, map_arrays, map_npy
 from crosstrain.data.prepare import form_of
-from crosstrain.data.source import Rows
+from crosstrain.data.sources.arrays import ArrayRows, ExampleArray, Named
+from crosstrain.data.sources.folders import FolderListing
+from crosstrain.data.sources.images import ImageRows
+from crosstrain.data.sources.naming import canonical, some_of
+from crosstrain.data.sources.npz import array_names, map_arrays, map_npy
+from crosstrain.data.sources.source import Rows
 from crosstrain.errors import CrosstrainError
+from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
-from crosstrain.study.records import Manifest
 
 
 def read_unlabelled(

@@ -7,17 +7,18 @@ from contextlib import chdir
 from pathlib import Path
 
 from crosstrain import events
-from crosstrain.data import downloads
 from crosstrain.data.prepare import prepare
-from crosstrain.data.remote import download_folder
+from crosstrain.data.sources import downloads
+from crosstrain.data.sources.remote import download_folder
+from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.inference.trained import TrainedModel
-from crosstrain.pipeline.jobs import Downloading, Job
-from crosstrain.runtime.environments import Environment
+from crosstrain.pipeline.jobs import JobSpec
+from crosstrain.results.records import Manifest
+from crosstrain.stages.download import DownloadJob
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.document import parse_yaml
 from crosstrain.study.problems import validate
-from crosstrain.study.records import Manifest
 
 
 def own_data(model: TrainedModel, scratch: Path) -> Path:
@@ -86,8 +87,8 @@ def _fetch_with_tfds(dataset: Dataset, scratch: Path) -> None:
     """The workflow's own download job, since TFDS has an environment to itself."""
     if dataset.manual_dir:
         dataset = dataset.model_copy(update={"manual_dir": dataset.manual_dir.absolute()})
-    job = Job(
-        duty=Downloading(place=str(dataset.tfds), dataset=dataset),
+    job = JobSpec(
+        job=DownloadJob(place=f"TFDS: {dataset.tfds}", dataset=dataset),
         title="download",
         stamp=scratch / "download-tfds.key",
         results=scratch,

@@ -9,9 +9,9 @@ from crosstrain.inference.columns import in_columns
 from crosstrain.inference.datasets import other_data, own_data
 from crosstrain.inference.launching import Launch, scratch_folder
 from crosstrain.inference.trained import TrainedModel
-from crosstrain.study.layout import RunFiles
-from crosstrain.study.records import Evaluation, Scores
-from crosstrain.training.work import Evaluating
+from crosstrain.results.layout import RunFiles
+from crosstrain.results.records import Evaluation, Scores
+from crosstrain.stages.evaluate import EvaluateJob
 
 # With more classes than this a matrix cannot be read, so its largest cells are listed instead.
 WIDEST_MATRIX = 30
@@ -20,7 +20,7 @@ WIDEST_MATRIX = 30
 def evaluate(model: TrainedModel, source: str | None, launch: Launch) -> Evaluation:
     with scratch_folder() as scratch:
         data = own_data(model, scratch) if source is None else other_data(model, source, scratch)
-        launch.perform(Evaluating, model, data, scratch)
+        launch.perform(EvaluateJob, model, data, scratch)
         return Evaluation.read(RunFiles(scratch).evaluation)
 
 

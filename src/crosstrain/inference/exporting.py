@@ -9,9 +9,9 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk, remove
 from crosstrain.inference.launching import Launch, scratch_folder
 from crosstrain.inference.trained import TrainedModel
-from crosstrain.study.records import Record, Stored
+from crosstrain.results.records import Record, Stored
+from crosstrain.stages.export import ExportJob
 from crosstrain.study.schema import BackendName
-from crosstrain.training.work import Exporting
 
 DESCRIPTION = "export.json"
 
@@ -40,7 +40,7 @@ def export(model: TrainedModel, framework: BackendName, folder: Path) -> None:
     with scratch_folder() as scratch, explaining_full_disk(folder):
         model.manifest.write(scratch / MANIFEST)
         draft = scratch / "export"
-        Launch(framework, "cpu", preset="stock").perform(Exporting, model, scratch, draft)
+        Launch(framework, "cpu", preset="stock").perform(ExportJob, model, scratch, draft)
         description = Export(
             framework=framework,
             classes=model.manifest.classes,

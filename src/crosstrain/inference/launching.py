@@ -13,11 +13,13 @@ from typing import Literal
 from crosstrain.errors import CrosstrainError
 from crosstrain.events import Event
 from crosstrain.inference.trained import TrainedModel
-from crosstrain.runtime.joblog import JobLog
-from crosstrain.runtime.workers import Allotment, run_work
+from crosstrain.launch.joblog import JobLog
+from crosstrain.launch.local import Allocation, run_workers
+from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.export import ExportJob
+from crosstrain.stages.predict import PredictJob
 from crosstrain.study.experiments import Distribute, Execution, Preset
 from crosstrain.study.schema import BackendName, Framework, Setup
-from crosstrain.training.work import Evaluating, Exporting, Predicting
 
 # A batch that suited a rack of GPUs may not fit this machine.
 LARGEST_DEFAULT_BATCH = 256
@@ -41,13 +43,13 @@ class Launch:
 
     def perform(
         self,
-        kind: type[Evaluating | Predicting | Exporting],
+        kind: type[EvaluateJob | PredictJob | ExportJob],
         model: TrainedModel,
         data: Path,
         output: Path,
     ) -> None:
         backend = self.framework or model.backend
-        work = kind(
+        job = kind(
             setup=self._adapt(model.setup),
             framework=Framework(name=backend, backend=backend),
             seed=model.seed,
@@ -57,7 +59,7 @@ class Launch:
         )
         log = _QuietLog(backend, None)
         try:
-            run_work(work, Allotment(_cores(), log, time.time()))
+            run_workers(job, Allocation(_cores(), log, time.time()))
         except CrosstrainError as error:
             said = "".join(f"\n  | {line}" for line in log.tail)
             raise CrosstrainError(f"{error}{said}") from None

@@ -14,8 +14,8 @@ from crosstrain.inference.columns import in_columns
 from crosstrain.inference.launching import Launch, scratch_folder
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.report.sheets import to_csv
+from crosstrain.stages.predict import PredictJob
 from crosstrain.training.scoring import log_probabilities
-from crosstrain.training.work import Predicting
 
 COLUMNS = ("input", "rank", "class", "probability")
 
@@ -37,7 +37,7 @@ def predict(model: TrainedModel, paths: list[Path], top: int, launch: Launch) ->
             raise CrosstrainError(f"{paths[0]}: holds no examples")
         output = scratch / "logits.npy"
         np.lib.format.open_memmap(output, "w+", np.float32, (len(names), len(classes)))
-        launch.perform(Predicting, model, scratch, output)
+        launch.perform(PredictJob, model, scratch, output)
         predictions = []
         for name, logits in zip(names, np.asarray(np.load(output, mmap_mode="r")), strict=True):
             if not np.isfinite(logits).all():

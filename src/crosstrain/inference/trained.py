@@ -7,10 +7,10 @@ from safetensors import SafetensorError, safe_open
 
 from crosstrain.data.prepared import MANIFEST
 from crosstrain.errors import CrosstrainError
-from crosstrain.model.graph import build_graph
-from crosstrain.model.weights import read_weights
-from crosstrain.study.layout import Results, RunFiles
-from crosstrain.study.records import Manifest, RunRecord
+from crosstrain.models.graph import build_graph
+from crosstrain.models.weights import read_weights
+from crosstrain.results.layout import Results, RunFiles
+from crosstrain.results.records import Manifest, RunRecord
 from crosstrain.study.schema import BackendName, Setup
 from crosstrain.training.checkpoints import read_checkpoint
 

@@ -14,20 +14,11 @@ from crosstrain.files import write_atomically
 
 
 def stage_modules(stage: str, backend: str | None = None) -> tuple[str, ...]:
-    entry = {
-        "prepare": "data.prepare",
-        "check": "training.checks",
-        "probe": "training.parity.comparison",
-        "parity": "training.parity.comparison",
-        "train": "training.run",
-        "evaluate": "training.evaluation",
-        "report": "report.aggregate",
-    }[stage]
-    parts: tuple[str, ...] = ("backend", "settings") if backend else ()
-    others: tuple[str, ...] = ()
-    if (stage, backend) == ("train", "tensorflow"):
-        parts, others = (*parts, "servers"), ("training.asynchronous",)
-    return (entry, *others, *(f"backends.{backend}.{part}" for part in parts))
+    servers = ("stages.train_on_servers",) if stage == "train" else ()
+    if backend is None:
+        return (f"stages.{stage}",)
+    files = sorted(path.stem for path in (PACKAGE / "backends" / backend).glob("*.py"))
+    return (f"stages.{stage}", *servers, *(f"backends.{backend}.{name}" for name in files))
 
 
 class Code:

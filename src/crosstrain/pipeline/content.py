@@ -3,46 +3,51 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from crosstrain.backends.support import Device
-from crosstrain.pipeline.jobs import Job
+from crosstrain.backends.info import Device
+from crosstrain.pipeline.jobs import JobSpec
 from crosstrain.pipeline.keys import evaluation_key, experiment_keys, key_of
-from crosstrain.study.layout import Results
+from crosstrain.results.layout import Results
+from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.job import WorkerJob
+from crosstrain.stages.parity import ParityJob
+from crosstrain.stages.train import TrainJob
 from crosstrain.study.schema import Setup
-from crosstrain.training.work import Comparing, Evaluating, Training, Work
 
 
-def settle(job: Job, of_file: Callable[[Path], str], device: Callable[[Setup], Device]) -> Job:
+def settle(
+    spec: JobSpec, of_file: Callable[[Path], str], device: Callable[[Setup], Device]
+) -> JobSpec:
     """Fill in the files that other runs have now written, and the kind of device for parity."""
-    if job.upstream:
-        job = _with_upstream(job, of_file)
-    if isinstance(job.duty, Comparing):
-        content = key_of(job.content, sorted(job.duty.digests.values()), device(job.duty.setup))
-        job = job.model_copy(update={"content": content})
-    return job
+    if spec.upstream:
+        spec = _with_upstream(spec, of_file)
+    if isinstance(spec.job, ParityJob):
+        content = key_of(spec.content, sorted(spec.job.digests.values()), device(spec.job.setup))
+        spec = spec.model_copy(update={"content": content})
+    return spec
 
 
-def _with_upstream(job: Job, of_file: Callable[[Path], str]) -> Job:
-    work, results = job.duty, Results(job.results)
-    assert isinstance(work, Work) and job.inputs and job.version and job.software
-    real = {each.named: each.digest(results, of_file) for each in job.upstream}
-    inputs = job.inputs.model_copy(update={"files": job.inputs.files | real})
-    backend, experiment = work.framework.backend, work.setup.experiment
-    keys = experiment_keys(work.setup, inputs).of_run(backend, job.version, work.seed, job.software)
+def _with_upstream(spec: JobSpec, of_file: Callable[[Path], str]) -> JobSpec:
+    job, results = spec.job, Results(spec.results)
+    assert isinstance(job, WorkerJob) and spec.inputs and spec.version and spec.software
+    real = {each.named: each.digest(results, of_file) for each in spec.upstream}
+    inputs = spec.inputs.model_copy(update={"files": spec.inputs.files | real})
+    backend, experiment = job.framework.backend, job.setup.experiment
+    keys = experiment_keys(job.setup, inputs).of_run(backend, spec.version, job.seed, spec.software)
 
-    moved = {each.named: each.locate(results) for each in job.upstream}
+    moved = {each.named: each.locate(results) for each in spec.upstream}
     if experiment.resume_from in moved:
         experiment = experiment.model_copy(update={"resume_from": moved[experiment.resume_from]})
     if experiment.weights and experiment.weights.file in moved:
         weights = experiment.weights.model_copy(update={"file": moved[experiment.weights.file]})
         experiment = experiment.model_copy(update={"weights": weights})
     changes: dict[str, object] = {
-        "setup": work.setup.model_copy(update={"experiment": experiment}),
+        "setup": job.setup.model_copy(update={"experiment": experiment}),
         "digests": {moved.get(file, file): digest for file, digest in inputs.files.items()},
     }
-    content = job.content
-    if isinstance(work, Training):
-        changes |= {"keys": keys, "checkpoints": work.checkpoints.with_name(keys.trajectory)}
+    content = spec.content
+    if isinstance(job, TrainJob):
+        changes |= {"keys": keys, "checkpoints": job.checkpoints.with_name(keys.trajectory)}
         content = keys.result
-    elif isinstance(work, Evaluating):
+    elif isinstance(job, EvaluateJob):
         content = evaluation_key(keys.result, backend)
-    return job.model_copy(update={"duty": work.model_copy(update=changes), "content": content})
+    return spec.model_copy(update={"job": job.model_copy(update=changes), "content": content})

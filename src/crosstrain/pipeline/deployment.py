@@ -8,24 +8,25 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from crosstrain import workspace
 from crosstrain.bundle import OWN_COMMAND, PACKAGE, lock_file
+from crosstrain.environments import apptainer
+from crosstrain.environments.images import Image
+from crosstrain.environments.virtual import Environment
 from crosstrain.errors import naming
 from crosstrain.files import cache_root
-from crosstrain.model.pretrained import pretrained_backbones
-from crosstrain.pipeline import workspace
-from crosstrain.pipeline.jobs import Building, Downloading
-from crosstrain.pipeline.planning import Plan
+from crosstrain.launch.ranks import launcher_of
+from crosstrain.launch.remote import COMMAND_VARIABLE
+from crosstrain.machine.description import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
+from crosstrain.machine.gpus import visible_gpus
+from crosstrain.models.pretrained import pretrained_backbones
+from crosstrain.pipeline.plan import Plan
+from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.pipeline.resources import asked_by, gpus_of
 from crosstrain.pipeline.site import Site
-from crosstrain.pipeline.tasks import Task
-from crosstrain.runtime import apptainer
-from crosstrain.runtime.devices import visible_gpus
-from crosstrain.runtime.environments import Environment
-from crosstrain.runtime.images import Image
-from crosstrain.runtime.machine import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
-from crosstrain.runtime.remote import COMMAND_VARIABLE
-from crosstrain.runtime.teams import launcher_of
-from crosstrain.training.work import Work
+from crosstrain.stages.download import DownloadJob
+from crosstrain.stages.environment import EnvironmentJob
+from crosstrain.stages.job import WorkerJob
 
 # Snakemake sets these for a job on the host, and the rounding of some kernels follows them.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -43,33 +44,33 @@ def prepare_site(plan: Plan, workflow: Any) -> None:
     if site.uses_pods:
         from crosstrain.pipeline import kubernetes
 
-        pods = (task for task in plan.pending() if not _stays_on_host(task, site))
+        pods = (planned for planned in plan.pending() if not _stays_on_host(planned, site))
         kubernetes.prepare(
-            {_image(task.environment) for task in pods}, [*_read(plan), *_written(plan)], site
+            {_image(planned.environment) for planned in pods}, [*_read(plan), *_written(plan)], site
         )
     elif site.uses_apptainer:
         apptainer.configure(_read(plan), _written(plan), with_gpu=bool(visible_gpus()))
 
 
-def container_of(task: Task, site: Site) -> str | None:
+def container_of(planned: PlannedJob, site: Site) -> str | None:
     """None only for the jobs that make the others' software, or start containers themselves."""
-    if isinstance(task.job.duty, Building):
+    if isinstance(planned.spec.job, EnvironmentJob):
         return None
-    image = _image(task.environment)
+    image = _image(planned.environment)
     if not site.uses_apptainer:
         return f"docker://{image.reference}" if site.uses_pods else f"docker://{image.tag}"
     if not site.leads:
         image.make_sif()
-    return None if _launches_members(task) else str(_link_to(image.sif))
+    return None if _launches_workers(planned) else str(_link_to(image.sif))
 
 
-def command_of(task: Task, site: Site, threads: int) -> list[str]:
-    duty = task.job.duty
-    if isinstance(duty, Building) and site.uses_apptainer:
-        lock = [] if duty.lock == lock_file(duty.name) else [f"--lock={duty.lock}"]
-        return [*OWN_COMMAND, "images", "--sif", duty.name, *lock]
-    if _stays_on_host(task, site):
-        return host_command(task)
+def command_of(planned: PlannedJob, site: Site, threads: int) -> list[str]:
+    job = planned.spec.job
+    if isinstance(job, EnvironmentJob) and site.uses_apptainer:
+        lock = [] if job.lock == lock_file(job.name) else [f"--lock={job.lock}"]
+        return [*OWN_COMMAND, "images", "--sif", job.name, *lock]
+    if _stays_on_host(planned, site):
+        return host_command(planned)
     variables = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {
         # Snakemake makes the working directory the home, which the frameworks would litter.
         "HOME": str(cache_root() / "home"),
@@ -77,33 +78,33 @@ def command_of(task: Task, site: Site, threads: int) -> list[str]:
         COMMIT_VARIABLE: working_commit() or "",
     }
     if site.uses_pods:
-        variables[IMAGE_VARIABLE] = _image(task.environment).pushed_digest or ""
-        if not gpus_of(task, site):
+        variables[IMAGE_VARIABLE] = _image(planned.environment).pushed_digest or ""
+        if not gpus_of(planned, site):
             # The CUDA base lets a pod see its node's GPUs, even those given to other pods.
             variables["CUDA_VISIBLE_DEVICES"] = ""
     settings = (f"{name}={value}" for name, value in variables.items())
-    inside = ["env", *settings, *task.environment.command_in_image]
-    if site.uses_pods or not _launches_members(task):
-        return [*inside, "stage", str(task.job_file)]
+    inside = ["env", *settings, *planned.environment.command_in_image]
+    if site.uses_pods or not _launches_workers(planned):
+        return [*inside, "stage", str(planned.job_file)]
     # srun and spark-submit are the host's, so only the members go into containers.
-    member = shlex.join([*apptainer.entering(_image(task.environment).sif), *inside])
-    return ["env", f"{COMMAND_VARIABLE}={member}", *host_command(task)]
+    member = shlex.join([*apptainer.entering(_image(planned.environment).sif), *inside])
+    return ["env", f"{COMMAND_VARIABLE}={member}", *host_command(planned)]
 
 
-def host_command(task: Task) -> list[str]:
+def host_command(planned: PlannedJob) -> list[str]:
     # TFDS is imported by the job itself. The frameworks are imported by its workers.
-    start = task.environment.command if task.environment.name == "tfds" else OWN_COMMAND
-    return [*start, "stage", str(task.job_file)]
+    start = planned.environment.command if planned.environment.name == "tfds" else OWN_COMMAND
+    return [*start, "stage", str(planned.job_file)]
 
 
-def _launches_members(task: Task) -> bool:
-    return isinstance(task.job.duty, Work) and launcher_of(task.job.duty) != "local"
+def _launches_workers(planned: PlannedJob) -> bool:
+    return isinstance(planned.spec.job, WorkerJob) and launcher_of(planned.spec.job) != "local"
 
 
-def _stays_on_host(task: Task, site: Site) -> bool:
+def _stays_on_host(planned: PlannedJob, site: Site) -> bool:
     if site.uses_pods:
-        return isinstance(task.job.duty, Building | Downloading)
-    return isinstance(task.job.duty, Building) or not site.uses_apptainer
+        return isinstance(planned.spec.job, EnvironmentJob | DownloadJob)
+    return isinstance(planned.spec.job, EnvironmentJob) or not site.uses_apptainer
 
 
 @cache

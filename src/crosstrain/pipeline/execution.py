@@ -6,31 +6,31 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from crosstrain import events
+from crosstrain import events, workspace
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import sha256_of, write_atomically
-from crosstrain.pipeline import workspace
+from crosstrain.launch.joblog import JobLog
+from crosstrain.launch.local import Allocation
+from crosstrain.locks import take_lock
+from crosstrain.machine.cores import claim_cores
+from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline.code import Code
 from crosstrain.pipeline.content import settle
-from crosstrain.pipeline.duties import perform
-from crosstrain.pipeline.jobs import Job
+from crosstrain.pipeline.jobs import JobSpec
 from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.stamps import clear_stamps, find_stamp, write_stamp
-from crosstrain.runtime.cores import claim_cores
-from crosstrain.runtime.devices import choose_device
-from crosstrain.runtime.joblog import JobLog
-from crosstrain.runtime.locks import take_lock
-from crosstrain.runtime.workers import Allotment
-from crosstrain.training.work import Probing
+from crosstrain.pipeline.worker_jobs import perform
+from crosstrain.stages.job import WorkerJob, load_stage
+from crosstrain.stages.probe import ProbeJob
 
 
 def run_job(job_file: Path, threads: int, log_file: Path | None) -> int:
-    job = Job.model_validate_json(job_file.read_bytes())
-    log = JobLog(job.title, log_file)
+    spec = JobSpec.model_validate_json(job_file.read_bytes())
+    log = JobLog(spec.title, log_file)
     note = workspace.FAILURES / f"{job_file.stem}.txt"
     try:
         with log.capturing():
-            _run(job, threads, log)
+            _run(spec, threads, log)
     except (CrosstrainError, OSError) as error:
         cause = str(error)
     except Exception as error:
@@ -41,7 +41,7 @@ def run_job(job_file: Path, threads: int, log_file: Path | None) -> int:
         return 0
     finally:
         log.end_progress()
-    message = _describe_failure(job, log, cause)
+    message = _describe_failure(spec, log, cause)
     print(message, file=sys.stderr)
     if log_file:
         log.write(f"error: {cause}\n")
@@ -51,33 +51,39 @@ def run_job(job_file: Path, threads: int, log_file: Path | None) -> int:
     return 1
 
 
-def _run(job: Job, threads: int, log: JobLog) -> None:
+def _run(spec: JobSpec, threads: int, log: JobLog) -> None:
     # All that this process has done so far is import, so its CPU time is its age.
     started_at = time.time() - time.process_time()
-    if job.code and Code(workspace.CODE_DIGESTS).digest(job.modules) != job.code:
+    if spec.code and Code(workspace.CODE_DIGESTS).digest(spec.modules) != spec.code:
         raise CrosstrainError(
             "crosstrain's source is not the one that this job was planned with; run the study again"
         )
     # A job can outlive the Snakemake that started it, which passes no SIGTERM on.
-    lock_file = workspace.LOCKS / key_of(str(job.stamp.parent))
+    lock_file = workspace.LOCKS / key_of(str(spec.stamp.parent))
     if (lock := take_lock(lock_file)) is None:
         events.note("waiting for the job that an earlier invocation left running")
         lock, started_at = take_lock(lock_file, wait=True), time.time()
-    with naming(job.study_file):
-        job = settle(job, sha256_of, choose_device)
-    if done := find_stamp(job.stamp, job.content):
-        done.path.replace(job.stamp)
-        job.stamp.touch()
+    with naming(spec.study_file):
+        spec = settle(spec, sha256_of, choose_device)
+    if done := find_stamp(spec.stamp, spec.content):
+        done.path.replace(spec.stamp)
+        spec.stamp.touch()
         return
     cores = tuple(claim_cores(threads))
-    clear_stamps(job.stamp)
-    files = perform(job, Allotment(threads, log, started_at, job.hardware, cores, lock))
-    if not isinstance(job.duty, Probing):
-        write_stamp(job.stamp, job.content, files)
+    clear_stamps(spec.stamp)
+    if isinstance(job := spec.job, WorkerJob):
+        allocation = Allocation(threads, log, started_at, spec.hardware, cores, lock)
+        files = perform(job, spec, allocation)
+    else:
+        files = load_stage(job.stage).run(job)
+    if not isinstance(spec.job, ProbeJob):
+        write_stamp(spec.stamp, spec.content, files)
 
 
-def _describe_failure(job: Job, log: JobLog, cause: str) -> str:
-    title = job.title if job.title.startswith(job.duty.stage) else f"{job.duty.stage} {job.title}"
+def _describe_failure(spec: JobSpec, log: JobLog, cause: str) -> str:
+    title = (
+        spec.title if spec.title.startswith(spec.job.stage) else f"{spec.job.stage} {spec.title}"
+    )
     lines = [f"{title} failed."]
     if log.path and log.tail:
         lines += [f"The end of {log.path}:", *(f"  | {line}" for line in log.tail)]

@@ -9,20 +9,20 @@ from pathlib import Path
 from rich.cells import cell_len
 from rich.console import Console
 
+from crosstrain import workspace
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.data.sample_sheet import write_sample_sheet
 from crosstrain.errors import CrosstrainError, naming
-from crosstrain.model.graph import Graph, build_graph
-from crosstrain.model.nodes import Node, Residual
-from crosstrain.model.shapes import describe_shape
-from crosstrain.pipeline import workspace
+from crosstrain.models.graph import Graph, build_graph
+from crosstrain.models.nodes import Node, Residual
+from crosstrain.models.shapes import describe_shape
 from crosstrain.pipeline.deployment import host_command
-from crosstrain.pipeline.planning import Plan
-from crosstrain.pipeline.tasks import Task
+from crosstrain.pipeline.plan import Plan
+from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.report.terminal import plain
-from crosstrain.study.layout import folder_name
+from crosstrain.results.layout import folder_name
+from crosstrain.results.records import Manifest
 from crosstrain.study.loading import load_study
-from crosstrain.study.records import Manifest
 from crosstrain.study.schema import Setup
 
 _NAMES_SHOWN = 5
@@ -65,20 +65,20 @@ def inspect_study(file: Path) -> None:
 
 def _prepare_data(plan: Plan) -> None:
     """Run the workflow's own jobs, so that a later run finds them done."""
-    done: set[Task] = set()
+    done: set[PlannedJob] = set()
 
-    def perform(task: Task) -> None:
-        if not task.is_pending or task in done:
+    def perform(planned: PlannedJob) -> None:
+        if not planned.is_pending or planned in done:
             return
-        for needed in task.waits_for:
+        for needed in planned.waits_for:
             perform(needed)
-        command = [*host_command(task), "--threads", str(os.cpu_count() or 1)]
+        command = [*host_command(planned), "--threads", str(os.cpu_count() or 1)]
         if subprocess.run(command, check=False).returncode:
             raise CrosstrainError(f"{plan.loaded.file}: nothing to inspect until that is put right")
-        done.add(task)
+        done.add(planned)
 
-    for task in plan.of_stage("prepare"):
-        perform(task)
+    for planned in plan.of_stage("prepare"):
+        perform(planned)
 
 
 def _describe_dataset(name: str, manifest: Manifest, setups: Sequence[Setup]) -> Iterator[str]:
@@ -102,7 +102,7 @@ def _describe_model(name: str, graph: Graph, setups: Sequence[Setup]) -> Iterato
     yield f"Model {name} ({_used_by(setups)})"
     rows = [
         ["layer", "kind", "output shape", "parameters", "FLOPs"],
-        ["input", "", describe_shape(graph.takes), "", ""],
+        ["input", "", describe_shape(graph.in_shape), "", ""],
         *_layer_rows(graph.nodes, ""),
         ["total", "", "", f"{graph.parameters:,}", f"{graph.forward_flops:,}"],
     ]
@@ -119,7 +119,7 @@ def _layer_rows(nodes: Sequence[Node], indent: str) -> Iterator[list[str]]:
         own = (0, 0) if is_block else (Graph((node,)).parameters, node.flops)
         kind = node.kind + (", frozen" if node.frozen and node.tensors else "")
         counts = [f"{count:,}" if count else "" for count in own]
-        yield [indent + node.name, kind, describe_shape(node.gives), *counts]
+        yield [indent + node.name, kind, describe_shape(node.out_shape), *counts]
         if isinstance(node, Residual):
             yield from _layer_rows(node.layers, indent + "  ")
             yield from _layer_rows(node.shortcut, indent + "+ ")

@@ -9,24 +9,26 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from crosstrain import workspace
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove
-from crosstrain.pipeline import notices, workspace
+from crosstrain.launch import slurm
+from crosstrain.launch.ranks import launcher_of
+from crosstrain.launch.specs import refuse_unsupported
+from crosstrain.locks import take_lock
+from crosstrain.machine.gpus import choose_device
+from crosstrain.pipeline import notices
 from crosstrain.pipeline.deployment import prepare_site
 from crosstrain.pipeline.leftovers import hold_what_jobs_need
 from crosstrain.pipeline.options import Options
-from crosstrain.pipeline.planning import Plan
+from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import clear_stamps, read_stamp
-from crosstrain.runtime import slurm
-from crosstrain.runtime.assignments import refuse_unsupported
-from crosstrain.runtime.devices import choose_device
-from crosstrain.runtime.locks import take_lock
-from crosstrain.runtime.teams import launcher_of
-from crosstrain.study.layout import Results, RunFiles
+from crosstrain.results.layout import Results, RunFiles
+from crosstrain.results.records import RunRecord
+from crosstrain.stages.job import WorkerJob
+from crosstrain.stages.train import TrainJob
 from crosstrain.study.loading import load_study
-from crosstrain.study.records import RunRecord
-from crosstrain.training.work import Training, Work
 
 # No --quiet setting hides these, and they come between every two lines of progress.
 _CHATTER = re.compile(r"Select jobs to execute|Execute \d+ jobs|Singularity containers: ignored")
@@ -82,30 +84,30 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _refuse_what_cannot_run(plan: Plan, starts_jobs: bool) -> None:
     with naming(plan.loaded.file):
-        for task in plan.pending():
-            if isinstance(work := task.job.duty, Work):
-                experiment = work.setup.experiment
-                if starts_jobs and launcher_of(work) == "slurm" and plan.site.executor != "slurm":
-                    slurm.require_allocation(work.setup)
+        for planned in plan.pending():
+            if isinstance(job := planned.spec.job, WorkerJob):
+                experiment = job.setup.experiment
+                if starts_jobs and launcher_of(job) == "slurm" and plan.site.executor != "slurm":
+                    slurm.require_allocation(job.setup)
                 known = experiment.execution.device == "cpu" or (
                     plan.site.is_local and experiment.distribute.launcher == "local"
                 )
-                device = choose_device(work.setup) if known else None
-                refuse_unsupported(work.setup, work.framework, device)
+                device = choose_device(job.setup) if known else None
+                refuse_unsupported(job.setup, job.framework, device)
 
 
 def _withdraw_outdated(plan: Plan, fresh: bool) -> None:
-    for task in plan.pending():
-        task.job.stamp.unlink(missing_ok=True)
-        if task.redo:
-            clear_stamps(task.job.stamp)
-        if fresh and isinstance(work := task.job.duty, Training):
-            remove(work.checkpoints)
-            if task.job.upstream:
+    for planned in plan.pending():
+        planned.spec.stamp.unlink(missing_ok=True)
+        if planned.redo:
+            clear_stamps(planned.spec.stamp)
+        if fresh and isinstance(job := planned.spec.job, TrainJob):
+            remove(job.checkpoints)
+            if planned.spec.upstream:
                 # Its folder is named after the file that it started from, which only it recorded.
                 with suppress(CrosstrainError):
-                    keys = RunRecord.read(RunFiles(work.run).record).keys
-                    remove(work.checkpoints.with_name(keys.trajectory))
+                    keys = RunRecord.read(RunFiles(job.run).record).keys
+                    remove(job.checkpoints.with_name(keys.trajectory))
 
 
 def _sum_up(workflow: Any, plan: Plan, working_directory: Path) -> None:
@@ -120,7 +122,7 @@ def _sum_up(workflow: Any, plan: Plan, working_directory: Path) -> None:
     if len(failures) > 5:
         print(f"\n{len(failures) - 5} more jobs failed: see {workspace.FAILURES}", file=sys.stderr)
     executed = workflow.executor_plugin is not None and not workflow.dryrun
-    if executed and read_stamp(plan.report.job.stamp):
+    if executed and read_stamp(plan.report.spec.stamp):
         from crosstrain.report.terminal import print_summary
 
         print_summary(results)

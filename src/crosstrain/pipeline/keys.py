@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crosstrain.model.pretrained import HUB_WEIGHTS, pretrained_backbones
+from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
+from crosstrain.results.records import Keys, Record, Software
 from crosstrain.study.datasets import SOURCES, Dataset
 from crosstrain.study.optimizers import Cosine
-from crosstrain.study.records import Keys, Record, Software
 from crosstrain.study.schema import Setup
 
 PARITY_VERSION = 2

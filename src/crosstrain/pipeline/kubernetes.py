@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from crosstrain.environments.images import PINS, Image, registry
 from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.site import Site, snakemake_arguments
-from crosstrain.runtime.images import PINS, Image, registry
 
 
 def prepare(images: Iterable[Image], paths: Iterable[Path], site: Site) -> None:

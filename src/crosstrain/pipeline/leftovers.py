@@ -5,18 +5,21 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from crosstrain.data.remote import download_folder
+from crosstrain.data.sources.remote import download_folder
+from crosstrain.environments.images import Image
+from crosstrain.environments.virtual import Environment
 from crosstrain.files import PARTIAL_SUFFIX, cache_root, hold, hold_file, remove
-from crosstrain.model.pretrained import pretrained_backbones
-from crosstrain.pipeline.jobs import Building, Downloading, Preparing
-from crosstrain.pipeline.planning import Plan
-from crosstrain.runtime.environments import Environment
-from crosstrain.runtime.images import Image
-from crosstrain.runtime.locks import take_lock
-from crosstrain.study.layout import Results, RunFiles
-from crosstrain.study.records import RunRecord
+from crosstrain.locks import take_lock
+from crosstrain.models.pretrained import pretrained_backbones
+from crosstrain.pipeline.plan import Plan
+from crosstrain.results.layout import Results, RunFiles
+from crosstrain.results.records import RunRecord
+from crosstrain.stages.download import DownloadJob
+from crosstrain.stages.environment import EnvironmentJob
+from crosstrain.stages.job import WorkerJob
+from crosstrain.stages.prepare import PrepareJob
+from crosstrain.stages.train import TrainJob
 from crosstrain.training.checkpoint_folder import unused_journals
-from crosstrain.training.work import Training, Work
 
 # By name, since $CROSSTRAIN_CACHE may be a folder that holds other things too.
 CACHE_PARTS = ("envs", "images", "downloads", "pretrained", "features")
@@ -30,20 +33,20 @@ def cache_parts() -> list[Path]:
 
 def hold_what_jobs_need(plan: Plan) -> None:
     """A job holds what it uses, but between two jobs only the invocation is there to."""
-    for task in plan.pending():
-        duty, environments = task.job.duty, [task.environment]
-        if isinstance(duty, Building):
-            environments = [Environment(duty.name, duty.lock)]
-        elif isinstance(duty, Downloading | Preparing) and duty.dataset and duty.dataset.is_remote:
-            hold(download_folder(duty.dataset))
-        elif isinstance(duty, Work):
-            for backbone in pretrained_backbones(duty.setup.model):
+    for planned in plan.pending():
+        job, environments = planned.spec.job, [planned.environment]
+        if isinstance(job, EnvironmentJob):
+            environments = [Environment(job.name, job.lock)]
+        elif isinstance(job, DownloadJob | PrepareJob) and job.dataset and job.dataset.is_remote:
+            hold(download_folder(job.dataset))
+        elif isinstance(job, WorkerJob):
+            for backbone in pretrained_backbones(job.setup.model):
                 hold(backbone.file)
-            if duty.setup.experiment.cache_features:
+            if job.setup.experiment.cache_features:
                 hold(cache_root() / "features" / _EVERY_ENTRY)
-            if duty.setup.experiment.distribute.spark:
+            if job.setup.experiment.distribute.spark:
                 hold(Environment.bundled("spark").folder)
-            if isinstance(duty, Training) and duty.tracking:
+            if isinstance(job, TrainJob) and job.tracking:
                 environments.append(Environment.bundled("tracking"))
         for each in environments:
             hold(Image(each).sif if plan.site.uses_apptainer else each.folder)

@@ -5,23 +5,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.pipeline.disk import bytes_needed, describe_need
-from crosstrain.pipeline.jobs import Checking
-from crosstrain.pipeline.planning import Plan
-from crosstrain.study.layout import RunFiles
-from crosstrain.study.records import RunRecord, StudyIndex
-from crosstrain.training.work import Training
+from crosstrain.pipeline.plan import Plan
+from crosstrain.results.layout import RunFiles
+from crosstrain.results.records import RunRecord, StudyIndex
+from crosstrain.stages.check import CheckJob, bytes_needed, describe_need
+from crosstrain.stages.train import TrainJob
 from crosstrain.wording import counted, listed
 
 
 def preview(plan: Plan) -> Iterator[str]:
-    runs, check = plan.of_stage("train"), plan.check.job.duty
+    runs, check = plan.of_stage("train"), plan.check.spec.job
     yield f"{sum(run.is_pending for run in runs)} of {len(runs)} runs to train:"
-    yield from (f"  {'train' if run.is_pending else 'done '}  {run.job.title}" for run in runs)
-    assert isinstance(check, Checking)
+    yield from (f"  {'train' if run.is_pending else 'done '}  {run.spec.title}" for run in runs)
+    assert isinstance(check, CheckJob)
     if any(run.is_pending for run in runs) and all(e.data.exists() for e in check.experiments):
         needed = sum(
-            bytes_needed(each, (c for s, c in each.runs.items() if plan.tasks[s].is_pending))
+            bytes_needed(each, (c for s, c in each.runs.items() if plan.jobs[s].is_pending))
             for each in check.experiments
         )
         yield f"disk: {describe_need(needed, plan.results.folder)}"
@@ -30,16 +29,16 @@ def preview(plan: Plan) -> Iterator[str]:
 def replacements(plan: Plan) -> Iterator[str]:
     corrected: dict[str, list[str]] = {}
     changed = []
-    for task in plan.of_stage("train"):
-        work = task.job.duty
-        assert isinstance(work, Training)
-        if task.fault:
-            corrected.setdefault(task.fault, []).append(task.job.title)
-        elif task.is_pending:
+    for planned in plan.of_stage("train"):
+        job = planned.spec.job
+        assert isinstance(job, TrainJob)
+        if planned.fault:
+            corrected.setdefault(planned.fault, []).append(planned.spec.title)
+        elif planned.is_pending:
             with suppress(CrosstrainError):
-                result = RunRecord.read(RunFiles(work.run).record).keys.result
-                if result != work.keys.result and not (task.job.upstream and task.redo):
-                    changed.append(task.job.title)
+                result = RunRecord.read(RunFiles(job.run).record).keys.result
+                if result != job.keys.result and not (planned.spec.upstream and planned.redo):
+                    changed.append(planned.spec.title)
     for fault, titles in corrected.items():
         yield f"remaking {listed(titles)}, since a fault is now corrected: {fault}"
     earlier = _earlier_command(plan)

@@ -5,17 +5,17 @@ from functools import cache
 from math import ceil
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.pipeline.jobs import Preparing
-from crosstrain.pipeline.site import Site, has_gres_gpu
-from crosstrain.pipeline.tasks import Task
-from crosstrain.runtime.teams import (
+from crosstrain.launch.ranks import (
     launcher_of,
     local_processes,
-    members_of,
+    roles_of,
     worker_count,
 )
+from crosstrain.pipeline.planned import PlannedJob
+from crosstrain.pipeline.site import Site, has_gres_gpu
+from crosstrain.stages.job import WorkerJob
+from crosstrain.stages.prepare import PrepareJob
 from crosstrain.study.schema import Setup
-from crosstrain.training.work import Work
 
 Value = int | str | None
 DEFAULT_THREADS = 4
@@ -27,52 +27,52 @@ _OF_GPUS = ("gpu", "gpu_model", "gpu_manufacturer")
 _OF_NODES = ("mpi", "nodes", "tasks", "tasks_per_node", "tasks_per_gpu", "gres")
 
 
-def _processes(work: Work, site: Site) -> int:
-    return _workers_by_request(work, site) or local_processes(work)
+def _processes(job: WorkerJob, site: Site) -> int:
+    return _workers_by_request(job, site) or local_processes(job)
 
 
-def _workers_by_request(work: Work, site: Site) -> int | None:
-    if site.is_local or work.setup.experiment.distribute.workers != "auto":
+def _workers_by_request(job: WorkerJob, site: Site) -> int | None:
+    if site.is_local or job.setup.experiment.distribute.workers != "auto":
         return None
     # The submitting host and the node must agree, and the first sees none of the node's GPUs.
-    return int(asked_by(work.setup).get("gpu") or 1)
+    return int(asked_by(job.setup).get("gpu") or 1)
 
 
-def threads_of(task: Task, site: Site) -> int:
+def threads_of(planned: PlannedJob, site: Site) -> int:
     """Snakemake lowers this to `--cores`."""
-    duty = task.job.duty
-    if isinstance(duty, Work):
-        each = duty.setup.experiment.execution.threads or DEFAULT_THREADS
-        return each * _processes(duty, site)
-    return DEFAULT_THREADS if isinstance(duty, Preparing) else 1
+    job = planned.spec.job
+    if isinstance(job, WorkerJob):
+        each = job.setup.experiment.execution.threads or DEFAULT_THREADS
+        return each * _processes(job, site)
+    return DEFAULT_THREADS if isinstance(job, PrepareJob) else 1
 
 
-def memory_of(task: Task, site: Site, attempt: int) -> int:
+def memory_of(planned: PlannedJob, site: Site, attempt: int) -> int:
     """In MB. A retry gets half as much again, once, in case memory was what it lacked."""
-    duty = task.job.duty
-    if not isinstance(duty, Work):
-        first = _MEMORY_MB[task.stage]
-    elif _spans_nodes(duty, site):
-        first = _WORKER_MEMORY_MB * _tasks_per_node(duty)
+    job = planned.spec.job
+    if not isinstance(job, WorkerJob):
+        first = _MEMORY_MB[planned.stage]
+    elif _spans_nodes(job, site):
+        first = _WORKER_MEMORY_MB * _tasks_per_node(job)
     else:
-        first = _WORKER_MEMORY_MB * _processes(duty, site)
+        first = _WORKER_MEMORY_MB * _processes(job, site)
     return first if attempt == 1 else first * 3 // 2
 
 
-def runtime_of(task: Task) -> int:
+def runtime_of(planned: PlannedJob) -> int:
     """In minutes. Training that needs longer goes on from its checkpoint in a retry."""
-    return _MINUTES.get(task.stage, _OTHER_MINUTES)
+    return _MINUTES.get(planned.stage, _OTHER_MINUTES)
 
 
-def gpus_of(task: Task, site: Site) -> int:
-    duty = task.job.duty
-    if not isinstance(duty, Work) or not site.asks_for_gpu(duty.setup):
+def gpus_of(planned: PlannedJob, site: Site) -> int:
+    job = planned.spec.job
+    if not isinstance(job, WorkerJob) or not site.asks_for_gpu(job.setup):
         return 0
     # Spark's executors have GPUs of their own.
-    if launcher_of(duty) == "spark":
+    if launcher_of(job) == "spark":
         return 0
-    here = worker_count(duty) if launcher_of(duty) == "local" else 1
-    return _workers_by_request(duty, site) or here
+    here = worker_count(job) if launcher_of(job) == "local" else 1
+    return _workers_by_request(job, site) or here
 
 
 def asked_by(setup: Setup) -> dict[str, Value]:
@@ -110,43 +110,43 @@ def settled_names(setups: Iterable[Setup]) -> set[str]:
     return names
 
 
-def settle(task: Task, site: Site, name: str, of_site: Callable[[str], Value]) -> Value:
+def settle(planned: PlannedJob, site: Site, name: str, of_site: Callable[[str], Value]) -> Value:
     """One resource of a job: the experiment's value, or else the site's. None leaves it out."""
-    duty = task.job.duty
-    if not isinstance(duty, Work):
+    job = planned.spec.job
+    if not isinstance(job, WorkerJob):
         return None if name in _OF_GPUS else of_site(name)
-    asked, gpus = asked_by(duty.setup), gpus_of(task, site)
-    if _spans_nodes(duty, site):
+    asked, gpus = asked_by(job.setup), gpus_of(planned, site)
+    if _spans_nodes(job, site):
         model = asked.get("gpu_model") or of_site("gpu_model")
-        if name in (spread := _spread(duty, with_gpus=gpus > 0, model=model)):
+        if name in (spread := _spread(job, with_gpus=gpus > 0, model=model)):
             return spread[name]
     elif name == "nodes":
         return None
     if name not in _OF_GPUS:
         return asked[name] if name in asked else of_site(name)
     # Slurm refuses a job that asks for its GPUs in two ways.
-    if not gpus or (not site.is_local and has_gres_gpu(duty.setup)):
+    if not gpus or (not site.is_local and has_gres_gpu(job.setup)):
         return None
     defaults: dict[str, Value] = {"gpu": gpus, "gpu_manufacturer": "nvidia"}
     return asked.get(name) or defaults.get(name) or of_site(name)
 
 
-def _spans_nodes(work: Work, site: Site) -> bool:
-    return launcher_of(work) == "slurm" and not site.is_local
+def _spans_nodes(job: WorkerJob, site: Site) -> bool:
+    return launcher_of(job) == "slurm" and not site.is_local
 
 
-def _nodes(work: Work) -> int:
-    asked = asked_by(work.setup).get("nodes")
-    return min(int(asked), len(members_of(work))) if asked else worker_count(work)
+def _nodes(job: WorkerJob) -> int:
+    asked = asked_by(job.setup).get("nodes")
+    return min(int(asked), len(roles_of(job))) if asked else worker_count(job)
 
 
-def _tasks_per_node(work: Work) -> int:
-    return ceil(len(members_of(work)) / _nodes(work))
+def _tasks_per_node(job: WorkerJob) -> int:
+    return ceil(len(roles_of(job)) / _nodes(job))
 
 
-def _spread(work: Work, with_gpus: bool, model: Value) -> dict[str, Value]:
+def _spread(job: WorkerJob, with_gpus: bool, model: Value) -> dict[str, Value]:
     """The same tasks and GPUs on every node, since a total would let Slurm part the two."""
-    nodes, each = _nodes(work), _tasks_per_node(work)
+    nodes, each = _nodes(job), _tasks_per_node(job)
     spread: dict[str, Value] = dict.fromkeys(_OF_GPUS) | {
         # With `mpi`, the plugin runs the job once and leaves srun to it.
         "mpi": "srun",
@@ -156,7 +156,7 @@ def _spread(work: Work, with_gpus: bool, model: Value) -> dict[str, Value]:
         "tasks_per_node": each if each > 1 else None,
         "tasks_per_gpu": 0,
     }
-    if with_gpus and not has_gres_gpu(work.setup):
-        parts = ("gpu", model, ceil(worker_count(work) / nodes))
+    if with_gpus and not has_gres_gpu(job.setup):
+        parts = ("gpu", model, ceil(worker_count(job) / nodes))
         spread["gres"] = ":".join(str(part) for part in parts if part)
     return spread

@@ -8,7 +8,8 @@ from typing import Any
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.deployment import command_of, container_of
-from crosstrain.pipeline.planning import Plan
+from crosstrain.pipeline.plan import Plan
+from crosstrain.pipeline.planned import PlannedJob, log_pattern
 from crosstrain.pipeline.resources import (
     Value,
     memory_of,
@@ -17,17 +18,16 @@ from crosstrain.pipeline.resources import (
     settled_names,
     threads_of,
 )
-from crosstrain.pipeline.tasks import Task, log_pattern
 
 Wildcards = Any
 _PREVIEW_KEY = "again{}"
 
 
-def declared_stamp(task: Task) -> str:
+def declared_stamp(planned: PlannedJob) -> str:
     """A dry run deletes nothing, so it asks for an outdated stamp under a name that is absent."""
-    stamp = str(task.job.stamp)
-    if task.is_pending and task.job.stamp.exists():
-        return stamp.replace(task.key, _PREVIEW_KEY.format(task.key))
+    stamp = str(planned.spec.stamp)
+    if planned.is_pending and planned.spec.stamp.exists():
+        return stamp.replace(planned.key, _PREVIEW_KEY.format(planned.key))
     return stamp
 
 
@@ -44,38 +44,38 @@ class Stage:
     def log(self) -> str:
         return log_pattern(self.plan.results, self.name)
 
-    def task(self, wildcards: Wildcards) -> Task:
+    def planned(self, wildcards: Wildcards) -> PlannedJob:
         key = wildcards.key.removeprefix(_PREVIEW_KEY.format(""))
         stamp = Path(self.stamp.format(**dict(wildcards.items()) | {"key": key}))
-        if stamp not in self.plan.tasks:
+        if stamp not in self.plan.jobs:
             raise CrosstrainError(
                 f"{stamp}: the study has no such job now; if it was edited meanwhile, run it again"
             )
-        return self.plan.tasks[stamp]
+        return self.plan.jobs[stamp]
 
     def inputs(self, wildcards: Wildcards) -> list[str]:
         # A cluster job was started once its inputs were there, and its node may see others.
-        awaited = self.task(wildcards).waits_for if self.plan.site.leads else []
-        return [declared_stamp(task) for task in awaited]
+        awaited = self.planned(wildcards).waits_for if self.plan.site.leads else []
+        return [declared_stamp(planned) for planned in awaited]
 
     def command(self, wildcards: Wildcards, threads: int) -> str:
-        return shlex.join(command_of(self.task(wildcards), self.plan.site, threads))
+        return shlex.join(command_of(self.planned(wildcards), self.plan.site, threads))
 
     def threads(self, wildcards: Wildcards) -> int:
-        return threads_of(self.task(wildcards), self.plan.site)
+        return threads_of(self.planned(wildcards), self.plan.site)
 
     def memory(self, wildcards: Wildcards, attempt: int) -> int:
-        return memory_of(self.task(wildcards), self.plan.site, attempt)
+        return memory_of(self.planned(wildcards), self.plan.site, attempt)
 
     def runtime(self, wildcards: Wildcards) -> int:
-        return runtime_of(self.task(wildcards))
+        return runtime_of(self.planned(wildcards))
 
     def priority(self, wildcards: Wildcards) -> int:
         """Below the 0 of the rules that have none, so all checks pass before anything is timed."""
-        return -self.task(wildcards).turn
+        return -self.planned(wildcards).turn
 
     def image(self, wildcards: Wildcards) -> str | None:
-        return container_of(self.task(wildcards), self.plan.site)
+        return container_of(self.planned(wildcards), self.plan.site)
 
 
 def apply_study_resources(workflow: Any, plan: Plan) -> None:
@@ -107,6 +107,6 @@ def _resource(stage: Stage, name: str, of_site: dict[str, Any]) -> Callable[...,
             value: Value = resource.evaluate(wildcards, async_run=async_run, **known).value
             return value
 
-        return settle(stage.task(wildcards), stage.plan.site, name, given)
+        return settle(stage.planned(wildcards), stage.plan.site, name, given)
 
     return choose

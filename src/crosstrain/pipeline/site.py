@@ -4,8 +4,8 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from crosstrain.backends.support import Device
-from crosstrain.runtime.devices import visible_gpus
+from crosstrain.backends.info import Device
+from crosstrain.machine.gpus import visible_gpus
 from crosstrain.study.schema import Setup
 
 _GPU_REQUESTS = ("gpu", "gpu_model")

@@ -5,17 +5,17 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from crosstrain.backends import load_settings
+from crosstrain import workspace
+from crosstrain.backends import load_info
 from crosstrain.bundle import ROOT, lock_file
 from crosstrain.data.digests import Digests, MissingSource
+from crosstrain.environments.requirements import lock_lines
 from crosstrain.files import write_atomically
-from crosstrain.pipeline import workspace
 from crosstrain.pipeline.code import Code, stage_modules
 from crosstrain.pipeline.keys import key_of, spelt
-from crosstrain.runtime.environments import lock_lines
+from crosstrain.results.layout import Results
+from crosstrain.results.records import Software
 from crosstrain.study.datasets import Dataset
-from crosstrain.study.layout import Results
-from crosstrain.study.records import Software
 from crosstrain.study.schema import Framework
 
 
@@ -58,9 +58,7 @@ class Sources:
     def version(self, framework: Framework) -> str:
         """The framework package's version, as keys spell it."""
         lines = lock_lines(framework.lock or lock_file(framework.backend))
-        pin = re.compile(
-            rf"(?i){load_settings(framework.backend).PACKAGE}(-[cg]pu)?\s*==\s*([\w.+!]+)"
-        )
+        pin = re.compile(rf"(?i){load_info(framework.backend).PACKAGE}(-[cg]pu)?\s*==\s*([\w.+!]+)")
         versions = sorted({found[2] for line in lines if (found := pin.match(line))})
         if not versions:
             # It comes from an address or a file, which only the lock as a whole identifies.

@@ -15,7 +15,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from crosstrain.files import write_atomically
-from crosstrain.study.layout import RunFiles
+from crosstrain.results.layout import RunFiles
 from crosstrain.training.numerics import NUMERICS
 
 FORMAT_VERSION = 2

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.model.pretrained import pretrained_backbones
-from crosstrain.study.layout import Results, RunFiles, checkpoint_name, checkpoint_step
-from crosstrain.study.records import Record, RunId, RunRecord
+from crosstrain.models.pretrained import pretrained_backbones
+from crosstrain.results.layout import Results, RunFiles, checkpoint_name, checkpoint_step
+from crosstrain.results.records import Record, RunId, RunRecord
 from crosstrain.study.schema import Setup
 
 

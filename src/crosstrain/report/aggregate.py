@@ -14,7 +14,7 @@ from crosstrain.report.summary import summary_json
 from crosstrain.report.table_formats import as_csv, as_latex, as_markdown
 from crosstrain.report.tables import paper_tables
 from crosstrain.report.verdict import verdict
-from crosstrain.study.layout import Results
+from crosstrain.results.layout import Results
 
 _TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
 # A user's own files in these folders, such as a PDF made from a figure, are left alone.

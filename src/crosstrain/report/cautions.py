@@ -5,7 +5,7 @@ from typing import Any
 
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.groups import Group, gather, varying
-from crosstrain.study.records import as_written
+from crosstrain.results.records import as_written
 from crosstrain.wording import counted, listed
 
 _NOT_THE_JOB = ("dataset", "model", "frameworks", "extends", "sweep", "execution", "distribute")

@@ -14,7 +14,7 @@ from crosstrain.report.page import render_page
 from crosstrain.report.runs import read_source
 from crosstrain.report.terminal import plain, print_verdict
 from crosstrain.report.verdict import verdict
-from crosstrain.study.layout import Results
+from crosstrain.results.layout import Results
 
 
 def compare(paths: Sequence[Path], output: Path, limit_percent: float | None) -> int:

@@ -10,7 +10,7 @@ from crosstrain.report import statistics
 from crosstrain.report.measures import MEASURES
 from crosstrain.report.runs import Run, Source
 from crosstrain.report.statistics import Estimate
-from crosstrain.study.records import RunRecord
+from crosstrain.results.records import RunRecord
 from crosstrain.wording import counted
 
 Item = TypeVar("Item")

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.measures import MEASURES, TIME_PARTS
-from crosstrain.study.layout import Results, RunFiles
-from crosstrain.study.records import (
+from crosstrain.results.layout import Results, RunFiles
+from crosstrain.results.records import (
     Evaluation,
     ParityRecord,
     RunId,

@@ -12,7 +12,7 @@ from crosstrain.report.rankings import Ranking
 from crosstrain.report.scaling import Scaling
 from crosstrain.report.statistics import Estimate
 from crosstrain.report.verdict import Sentence
-from crosstrain.study.records import FORMAT_VERSION
+from crosstrain.results.records import FORMAT_VERSION
 
 
 def summary_json(analysis: Analysis, verdict: Sequence[Sentence], warnings: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.measures import MEASURES, span
-from crosstrain.study.layout import Results
+from crosstrain.results.layout import Results
 
 MAX_ROWS = 24
 MAX_SENTENCES = 8

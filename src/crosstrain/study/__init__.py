@@ -1,1 +1,1 @@
-"""The study file, typed and validated, and the layout and formats of its results."""
+"""The study file, typed and validated."""

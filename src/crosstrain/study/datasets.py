@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from crosstrain.study.values import Count, FilePath, Natural, Section, ShareBelowOne, Size
+from crosstrain.sections import Count, FilePath, Natural, Section, ShareBelowOne, Size
 
 SOURCES = ("tfds", "idx", "npz", "folder", "csv", "sample")
 MAX_SIDE = 8192

@@ -12,7 +12,7 @@ from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.scanner import Scanner
 
 from crosstrain.errors import CrosstrainError, naming
-from crosstrain.study.values import SpelledFloat, SpelledInt
+from crosstrain.sections import SpelledFloat, SpelledInt
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 64

@@ -4,9 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from crosstrain.study.layers import expecting
-from crosstrain.study.optimizers import Epochs, Interval, Optimizer
-from crosstrain.study.values import (
+from crosstrain.sections import (
     Count,
     FilePath,
     Globs,
@@ -20,6 +18,8 @@ from crosstrain.study.values import (
     as_list,
     respelled,
 )
+from crosstrain.study.layers import expecting
+from crosstrain.study.optimizers import Epochs, Interval, Optimizer
 
 Precision = Literal["float32", "tf32", "mixed_float16", "mixed_bfloat16"]
 Preset = Literal["tuned", "stock"]

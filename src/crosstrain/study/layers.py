@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from crosstrain.errors import suggest
-from crosstrain.study.values import (
+from crosstrain.sections import (
     Count,
     FilePath,
     Natural,

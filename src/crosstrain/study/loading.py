@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from crosstrain.errors import CrosstrainError, naming, suggest
+from crosstrain.sections import as_list, respelled
 from crosstrain.study import sweeps
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.document import read_document
@@ -15,7 +16,6 @@ from crosstrain.study.experiments import Experiment
 from crosstrain.study.layers import Model
 from crosstrain.study.problems import validate
 from crosstrain.study.schema import Framework, Setup, Study
-from crosstrain.study.values import as_list, respelled
 
 MAX_RUNS = 20_000
 

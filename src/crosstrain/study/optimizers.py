@@ -10,7 +10,7 @@ from pydantic import (
     field_validator,
 )
 
-from crosstrain.study.values import Natural, NonNegative, Positive, Section, ShareBelowOne
+from crosstrain.sections import Natural, NonNegative, Positive, Section, ShareBelowOne
 
 
 class Epochs(Section):
@@ -61,12 +61,12 @@ class Cosine(WarmedUp):
     """Defaults to the whole run."""
 
 
-Schedule = Annotated[Exponential | Step | Cosine, Field(discriminator="name")]
+RateSchedule = Annotated[Exponential | Step | Cosine, Field(discriminator="name")]
 
 
 class Scheduled(Section):
     lr: NonNegative
-    schedule: Schedule | None = None
+    schedule: RateSchedule | None = None
     groups: dict[str, "Optimizer"] = {}
     """Layer globs, each with an optimizer that inherits nothing. The first match wins."""
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from crosstrain.errors import suggest
+from crosstrain.sections import FilePath, Name, Natural, Section, as_list
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.experiments import Experiment
 from crosstrain.study.layers import Model
-from crosstrain.study.values import FilePath, Name, Natural, Section, as_list
 
 BackendName = Literal["tensorflow", "paddle"]
 BACKENDS: tuple[BackendName, ...] = ("tensorflow", "paddle")

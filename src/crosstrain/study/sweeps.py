@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from crosstrain.errors import CrosstrainError, suggest
+from crosstrain.sections import respelled
 from crosstrain.study.experiments import Grid
 from crosstrain.study.layers import default_layer_name
-from crosstrain.study.values import respelled
 
 MAX_COMBINATIONS = 10_000
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from crosstrain.model.draws import generator
+from crosstrain.models.draws import generator
 from crosstrain.study.experiments import Augment
 
 

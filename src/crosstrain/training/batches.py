@@ -10,14 +10,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from crosstrain.backends.protocol import Batch, Team, share_of
+from crosstrain.backends.api import Batch, ProcessGroup, share_of
 from crosstrain.data.prepared import Examples
-from crosstrain.model.draws import generator
-from crosstrain.model.graph import Graph
-from crosstrain.model.nodes import Dropout
+from crosstrain.models.draws import generator
+from crosstrain.models.graph import Graph
+from crosstrain.models.nodes import Dropout
 from crosstrain.study.experiments import Experiment
 from crosstrain.training.augmentation import augment
-from crosstrain.training.resident import Resident
+from crosstrain.training.device_dataset import DeviceDataset
 
 Key = TypeVar("Key")
 Made = TypeVar("Made")
@@ -32,8 +32,8 @@ class Batches:
     experiment: Experiment
     graph: Graph
     seed: int
-    team: Team = field(default_factory=Team)
-    resident: Resident | None = None
+    process_group: ProcessGroup = field(default_factory=ProcessGroup)
+    device_dataset: DeviceDataset | None = None
 
     def at(self, step: int) -> Batch:
         """This worker's share, which is all that it reads."""
@@ -42,7 +42,7 @@ class Batches:
         order = _order(count, self.seed, epoch if self.experiment.shuffle else None)
         chosen = order[position * size : (position + 1) * size]
         total = len(chosen)
-        rows = share_of(total, self.team.rank, self.team.size)
+        rows = share_of(total, self.process_group.rank, self.process_group.size)
         if rows.start == rows.stop:
             return self._rows(chosen, slice(0, 1), step).share(1, 2)
         return self._rows(chosen, rows, step)
@@ -56,8 +56,8 @@ class Batches:
 
     def _inputs(self, chosen: np.ndarray, rows: slice, step: int) -> np.ndarray:
         options = self.experiment.augment
-        if self.resident:
-            return self.resident.inputs(chosen, rows, options, self.seed, step)
+        if self.device_dataset:
+            return self.device_dataset.inputs(chosen, rows, options, self.seed, step)
         images = np.asarray(self.examples.images)[chosen[rows]]
         return self.transform(augment(images, options, self.seed, step, len(chosen), rows))
 
@@ -72,11 +72,11 @@ class Batches:
 
     def _mask(self, node: Dropout, step: int, total: int) -> np.ndarray:
         # Raw bits, 16 to a value: several times quicker than floats, and within 1e-5 of the rate.
-        count = total * math.prod(node.gives)
+        count = total * math.prod(node.out_shape)
         source = generator(self.seed, f"dropout/{node.name}", step).bit_generator
         draws = source.random_raw(-(-count // 4)).view(np.uint16)[:count]
         kept = draws >= min(round(node.rate * 2**16), 2**16 - 1)
-        return kept.view(np.uint8).reshape(total, *node.gives)
+        return kept.view(np.uint8).reshape(total, *node.out_shape)
 
 
 @lru_cache(maxsize=2)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain import events
-from crosstrain.backends.protocol import State
+from crosstrain.backends.api import State
 from crosstrain.files import explaining_full_disk, remove_partials
-from crosstrain.study.layout import checkpoint_name, checkpoint_step
-from crosstrain.study.records import Timing
+from crosstrain.results.layout import checkpoint_name, checkpoint_step
+from crosstrain.results.records import Timing
 from crosstrain.training.checkpoints import (
     Checkpoint,
     DamagedCheckpoint,

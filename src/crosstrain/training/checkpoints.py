@@ -11,11 +11,11 @@ import numpy as np
 from pydantic import field_serializer
 from safetensors import SafetensorError, safe_open
 
-from crosstrain.backends.protocol import State
+from crosstrain.backends.api import State
 from crosstrain.errors import CrosstrainError
-from crosstrain.model.tensor_files import write_tensors
-from crosstrain.model.weights import Tensors
-from crosstrain.study.records import (
+from crosstrain.models.tensor_files import write_tensors
+from crosstrain.models.weights import Tensors
+from crosstrain.results.records import (
     Machine,
     Manifest,
     Mark,

@@ -8,10 +8,10 @@ import numpy as np
 from filelock import FileLock
 
 from crosstrain import events
-from crosstrain.backends.protocol import Blueprint, Session, State
+from crosstrain.backends.api import NetworkSpec, Session, State
 from crosstrain.data.prepared import Examples
 from crosstrain.files import cache_root, hold, remove_partials, replacing
-from crosstrain.model.weights import Tensors
+from crosstrain.models.weights import Tensors
 from crosstrain.training.batches import Transform, ahead
 
 FORMAT_VERSION = 1
@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class FrozenPrefix:
     session: Session
-    blueprint: Blueprint
+    spec: NetworkSpec
     weights: Tensors
     transform: Transform
     batch_size: int
@@ -29,13 +29,13 @@ class FrozenPrefix:
 
     @property
     def l2_loss(self) -> float:
-        penalties = self.blueprint.graph.penalties.items()
+        penalties = self.spec.graph.penalties.items()
         return sum(l2 * float(np.square(self.weights[n], dtype=float).sum()) for n, l2 in penalties)
 
     def features_of(self, split: str, examples: Examples) -> Examples:
-        identity = (split, self.blueprint, self.transform, self.batch_size, self.conditions)
+        identity = (split, self.spec, self.transform, self.batch_size, self.conditions)
         digest = hashlib.sha256(repr(identity).encode())
-        for name in self.blueprint.graph.tensors:
+        for name in self.spec.graph.tensors:
             digest.update(self.weights[name].tobytes())
         folder = cache_root() / "features" / f"v{FORMAT_VERSION}-{digest.hexdigest()[:24]}"
         hold(folder)
@@ -47,14 +47,14 @@ class FrozenPrefix:
         return replace(examples, images=np.load(folder / "features.npy", mmap_mode="r"))
 
     def _compute(self, split: str, examples: Examples, path: Path) -> None:
-        network = self.session.build(self.blueprint)
-        network.write_state(State({n: self.weights[n] for n in self.blueprint.graph.tensors}))
+        network = self.session.build(self.spec)
+        network.write_state(State({n: self.weights[n] for n in self.spec.graph.tensors}))
         size = self.batch_size
         starts = range(0, len(examples), size)
         batches = ahead(
             lambda at: self.transform(np.asarray(examples.images[at : at + size])), starts
         )
-        shape = (len(examples), *self.blueprint.graph.gives)
+        shape = (len(examples), *self.spec.graph.out_shape)
         with replacing(path) as draft, draft.open("wb") as file:
             header = {"descr": "<f4", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)

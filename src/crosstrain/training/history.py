@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstrain.files import explaining_full_disk, write_atomically
-from crosstrain.study.layout import RunFiles
+from crosstrain.results.layout import RunFiles
 
 # Opening the file after every step would cost a quick step 1% of its time.
 _FLUSH_S = 0.25

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from crosstrain import events
-from crosstrain.backends.protocol import Batch, Blueprint, Network, StepResult, Update
+from crosstrain.backends.api import Batch, Network, NetworkSpec, StepResult, Update
 from crosstrain.errors import CrosstrainError
 from crosstrain.training.batches import ahead
 from crosstrain.training.checkpoints import Position
 from crosstrain.training.history import EpochRow, History, StepRow
-from crosstrain.training.schedules import Course
-from crosstrain.training.scoring import Answers
-from crosstrain.training.timing import Stopwatch
+from crosstrain.training.schedule import Schedule
+from crosstrain.training.scoring import Predictions
+from crosstrain.training.stopwatch import Stopwatch
 
 WARMUP_STEPS = 3
 
@@ -37,12 +37,12 @@ class _Launched(NamedTuple):
     is_warmup: bool
 
 
-def warmup_steps(course: Course, first: int) -> set[int]:
+def warmup_steps(schedule: Schedule, first: int) -> set[int]:
     """A process's first few steps, and its first with each size of batch, which may compile."""
-    count = min(WARMUP_STEPS, max(1, (course.total_steps - first) // 4))
+    count = min(WARMUP_STEPS, max(1, (schedule.total_steps - first) // 4))
     steps = set(range(first, first + count))
-    next_epoch = (first // course.steps_per_epoch + 1) * course.steps_per_epoch
-    if course.batch_size(next_epoch - 1) != course.batch_size(next_epoch):
+    next_epoch = (first // schedule.steps_per_epoch + 1) * schedule.steps_per_epoch
+    if schedule.batch_size(next_epoch - 1) != schedule.batch_size(next_epoch):
         steps.add(next_epoch if first == next_epoch - 1 else next_epoch - 1)
     return steps
 
@@ -50,10 +50,10 @@ def warmup_steps(course: Course, first: int) -> set[int]:
 @dataclass
 class Loop:
     network: Network
-    blueprint: Blueprint
-    course: Course
+    spec: NetworkSpec
+    schedule: Schedule
     batch_at: Callable[[int], Batch]
-    score: Callable[[], Answers | None]
+    score: Callable[[], Predictions | None]
     """Returns None if it was asked to stop."""
     scored_on: str
     save: Callable[[Position, bool], None]
@@ -73,12 +73,12 @@ class Loop:
     _stopping: bool = False
 
     def run(self) -> None:
-        first, last = self.position.step, self.course.total_steps
-        per_epoch = self.course.steps_per_epoch
-        self._warmup = warmup_steps(self.course, first)
-        on_gpu = self.blueprint.device == "gpu"
+        first, last = self.position.step, self.schedule.total_steps
+        per_epoch = self.schedule.steps_per_epoch
+        self._warmup = warmup_steps(self.schedule, first)
+        on_gpu = self.spec.device == "gpu"
         lag = self._steps_ahead()
-        input_threads = self.blueprint.threads if on_gpu else 1
+        input_threads = self.spec.threads if on_gpu else 1
         self.stopwatch.lap("startup")
 
         if first % per_epoch == 0:
@@ -103,7 +103,7 @@ class Loop:
 
     def _steps_ahead(self) -> int:
         """A GPU is kept one step ahead, unless the next loss scale depends on this step."""
-        return int(self.blueprint.device == "gpu" and self.blueprint.precision != "mixed_float16")
+        return int(self.spec.device == "gpu" and self.spec.precision != "mixed_float16")
 
     def _launch(self, step: int, next_batch: Callable[[], Batch]) -> None:
         warming = step in self._warmup
@@ -111,8 +111,8 @@ class Loop:
         batch = next_batch()
         waited = self.stopwatch.lap("warmup" if warming else "input_wait")
         self._uncounted_s += waited
-        rates = tuple(self.course.rate(group.optimizer, step) for group in self.blueprint.groups)
-        scaled = self.blueprint.precision == "mixed_float16"
+        rates = tuple(self.schedule.rate(group.optimizer, step) for group in self.spec.groups)
+        scaled = self.spec.precision == "mixed_float16"
         update = Update(
             rates,
             number=self.position.updates + len(self._launched) + 1,
@@ -129,7 +129,7 @@ class Loop:
         self._uncounted_s = 0.0
         row = StepRow(
             step=step,
-            epoch=step // self.course.steps_per_epoch + 1,
+            epoch=step // self.schedule.steps_per_epoch + 1,
             loss=result.loss + self.constant_l2_loss,
             l2_loss=result.l2_loss + self.constant_l2_loss,
             accuracy=result.correct / launched.samples,
@@ -144,7 +144,7 @@ class Loop:
             step=step + 1,
             updates=self.position.updates + (not result.overflowed),
             loss_scale=self.position.loss_scale.after(result.overflowed)
-            if self.blueprint.precision == "mixed_float16"
+            if self.spec.precision == "mixed_float16"
             else self.position.loss_scale,
         )
         self._stopping |= result.stop
@@ -152,19 +152,21 @@ class Loop:
             raise Diverged(step)
         speed = row.samples / seconds
         text = f"{self._epoch_label(row.epoch)}, loss {row.loss:.4f}, {speed:,.0f} samples/s"
-        events.progress(step + 1, self.course.total_steps, text)
+        events.progress(step + 1, self.schedule.total_steps, text)
 
     def _end_epoch(self) -> None:
         """Score the steps so far, unless a checkpoint came with that score."""
         step, epochs = self.position.step, self.history.epochs
         if step == (epochs[-1].step if epochs else 0):
             return
-        answers = self.score()
+        predictions = self.score()
         self.stopwatch.lap("evaluation")
-        if answers is None:
+        if predictions is None:
             self._stop()
             return
-        self._add_epoch(self.history.tally.row(self.scored_on, answers.loss, answers.accuracy))
+        self._add_epoch(
+            self.history.tally.row(self.scored_on, predictions.loss, predictions.accuracy)
+        )
 
     def _add_epoch(self, row: EpochRow) -> None:
         self.history.add_epoch(row)
@@ -176,7 +178,7 @@ class Loop:
         self.stopwatch.lap("evaluation")
 
     def _epoch_label(self, epoch: int) -> str:
-        return f"epoch {epoch}/{-(-self.course.total_steps // self.course.steps_per_epoch)}"
+        return f"epoch {epoch}/{-(-self.schedule.total_steps // self.schedule.steps_per_epoch)}"
 
     def _save(self, is_last: bool) -> None:
         self.save(self.position, is_last)

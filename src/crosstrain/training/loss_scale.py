@@ -1,6 +1,6 @@
 """Dynamic loss scaling, which keeps small float16 gradients from vanishing."""
 
-from crosstrain.study.records import Record
+from crosstrain.results.records import Record
 
 GROWTH_INTERVAL = 2000
 

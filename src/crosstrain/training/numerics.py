@@ -8,11 +8,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from crosstrain.model.graph import build_graph
-from crosstrain.model.nodes import BatchNorm, walk
-from crosstrain.study.records import Manifest, Placement
+from crosstrain.models.graph import build_graph
+from crosstrain.models.nodes import BatchNorm, walk
+from crosstrain.results.records import Manifest, Placement
 from crosstrain.study.schema import Setup
-from crosstrain.training.schedules import Course
+from crosstrain.training.schedule import Schedule
 
 NUMERICS = 2
 
@@ -47,11 +47,11 @@ def _normalised_a_single_value_in_paddle(run: Trained) -> bool:
     on_its_kernel = experiment.execution.preset == "stock" or run.placement.device == "gpu"
     if not (run.backend == "paddle" and on_its_kernel and run.placement.workers == 1):
         return False
-    course = Course(experiment, run.dataset.count("train"))
-    if not run.steps or course.batch_size(min(run.steps, course.steps_per_epoch) - 1) != 1:
+    schedule = Schedule(experiment, run.dataset.count("train"))
+    if not run.steps or schedule.batch_size(min(run.steps, schedule.steps_per_epoch) - 1) != 1:
         return False
     return any(
-        isinstance(node, BatchNorm) and not node.frozen and math.prod(node.takes[:-1]) == 1
+        isinstance(node, BatchNorm) and not node.frozen and math.prod(node.in_shape[:-1]) == 1
         for node in walk(build_graph(run.setup, run.dataset).nodes)
     )
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crosstrain.backends.protocol import Network, Session, Team, share_of
+from crosstrain.backends.api import Network, ProcessGroup, Session, share_of
 from crosstrain.data.prepared import Examples
-from crosstrain.study.records import Mistake, Scores
+from crosstrain.results.records import Mistake, Scores
 from crosstrain.training.batches import Transform, ahead
 
 
@@ -18,7 +18,7 @@ def log_probabilities(logits: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Answers:
+class Predictions:
     """One entry for each example."""
 
     labels: np.ndarray
@@ -71,13 +71,13 @@ class Scorer:
     transform: Transform
     batch_size: int
     session: Session
-    team: Team
+    process_group: ProcessGroup
 
     def answer(
         self, examples: Examples, stop: Callable[[], bool] = lambda: False
-    ) -> Answers | None:
+    ) -> Predictions | None:
         """Each worker predicts its share. None if any of them was told to stop first."""
-        share = share_of(len(examples), self.team.rank, self.team.size)
+        share = share_of(len(examples), self.process_group.rank, self.process_group.size)
         starts = range(share.start, share.stop, self.batch_size)
         batches = [slice(start, min(start + self.batch_size, share.stop)) for start in starts]
         labels = np.asarray(examples.labels)
@@ -93,7 +93,7 @@ class Scorer:
         if table[0, -1]:
             return None
         losses, predicted, confidence, in_top5 = table[:, :-1]
-        return Answers(labels, losses, predicted.astype(np.int64), confidence, in_top5)
+        return Predictions(labels, losses, predicted.astype(np.int64), confidence, in_top5)
 
 
 def _judge(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

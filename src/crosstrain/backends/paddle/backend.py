@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
-from crosstrain.backends import protocol
-from crosstrain.backends.paddle.cpu.network import Network as CpuNetwork
+from crosstrain.backends import api
+from crosstrain.backends.api import NetworkSpec, ProcessGroup
+from crosstrain.backends.paddle.fast.network import Network as CpuNetwork
 from crosstrain.backends.paddle.network import Network
 from crosstrain.backends.paddle.peers import Peers
 from crosstrain.backends.paddle.storage import Storage
-from crosstrain.backends.protocol import Blueprint, Team
 from crosstrain.errors import CrosstrainError
 
 
@@ -24,14 +24,14 @@ class Session:
         cuda = {name: getattr(paddle.version, name)() for name in ("cuda", "cudnn") if self.on_gpu}
         return {"paddle": paddle.__version__, **cuda}
 
-    def build(self, blueprint: Blueprint) -> protocol.Network:
-        if blueprint.preset == "tuned" and not self.on_gpu:
-            return CpuNetwork(blueprint, self.peers)
+    def build(self, spec: NetworkSpec) -> api.Network:
+        if spec.preset == "tuned" and not self.on_gpu:
+            return CpuNetwork(spec, self.peers)
         if self.on_gpu:
             # It is on by default, which would make float32 on a recent GPU something else.
-            paddle.base.core.set_cublas_switch(blueprint.precision == "tf32")
-            paddle.base.core.set_cudnn_switch(blueprint.precision == "tf32")
-        return Network(blueprint, self.peers)
+            paddle.base.core.set_cublas_switch(spec.precision == "tf32")
+            paddle.base.core.set_cudnn_switch(spec.precision == "tf32")
+        return Network(spec, self.peers)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         return self.peers.total(values)
@@ -44,15 +44,15 @@ class Session:
         return paddle.device.cuda.max_memory_allocated() if self.on_gpu else None
 
 
-def start(blueprint: Blueprint, team: Team) -> Session:
-    _choose_device(blueprint)
+def start(spec: NetworkSpec, process_group: ProcessGroup) -> Session:
+    _choose_device(spec)
     # Paddle's handler turns SIGTERM into a crash report, and the loop needs it to save first.
     paddle.disable_signal_handler()
-    return Session(Peers(team, blueprint.device), blueprint.device == "gpu")
+    return Session(Peers(process_group, spec.device), spec.device == "gpu")
 
 
-def _choose_device(blueprint: Blueprint) -> None:
-    if blueprint.device == "cpu":
+def _choose_device(spec: NetworkSpec) -> None:
+    if spec.device == "cpu":
         paddle.set_device("cpu")
         return
     if not (paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()):
@@ -62,7 +62,5 @@ def _choose_device(blueprint: Blueprint) -> None:
         )
     paddle.set_device("gpu:0")
     capability = paddle.device.cuda.get_device_capability()
-    if blueprint.precision in ("tf32", "mixed_bfloat16") and capability < (8, 0):
-        raise CrosstrainError(
-            f"precision: {blueprint.precision} needs an Ampere GPU or a newer one"
-        )
+    if spec.precision in ("tf32", "mixed_bfloat16") and capability < (8, 0):
+        raise CrosstrainError(f"precision: {spec.precision} needs an Ampere GPU or a newer one")

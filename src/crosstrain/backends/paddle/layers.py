@@ -7,21 +7,21 @@ import numpy as np
 import paddle
 from paddle.nn import functional
 
+from crosstrain.backends.api import NetworkSpec
 from crosstrain.backends.forward import Forward, Pass, Value
 from crosstrain.backends.paddle.peers import DifferentiableSum, Peers
-from crosstrain.backends.protocol import Blueprint
-from crosstrain.model import nodes
+from crosstrain.models import nodes
 
 
 class Layers(Forward):
     variables: dict[str, Value]
 
-    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
-        self.blueprint = blueprint
+    def __init__(self, spec: NetworkSpec, peers: Peers) -> None:
+        self.spec = spec
         self.peers = peers
 
     def to_native(self, name: str, stored: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(stored.T if stored.ndim == 2 else stored, self.blueprint.dtype)
+        return np.ascontiguousarray(stored.T if stored.ndim == 2 else stored, self.spec.dtype)
 
     def to_stored(self, name: str, native: np.ndarray) -> np.ndarray:
         return native.T if native.ndim == 2 else native
@@ -34,7 +34,7 @@ class Layers(Forward):
         return paddle.to_tensor(np.ascontiguousarray(values))
 
     def unload(self, x: Value) -> np.ndarray:
-        values = x.astype(self.blueprint.dtype).numpy()
+        values = x.astype(self.spec.dtype).numpy()
         return values.transpose(0, 2, 3, 1) if values.ndim == 4 else values
 
     def dropout(self, node: nodes.Dropout, x: Value, now: Pass) -> Value:
@@ -49,7 +49,7 @@ class Layers(Forward):
                 x, mean, variance, weight, bias, epsilon=node.epsilon, use_global_stats=True
             )
         # Given a single value for each channel, Paddle's kernel returns its input as it is.
-        if self.peers.size > 1 or x.shape[0] * math.prod(node.takes[:-1]) == 1:
+        if self.peers.size > 1 or x.shape[0] * math.prod(node.in_shape[:-1]) == 1:
             seen_mean = self._mean_over_batch(node, x, now)
             centred = x - _per_channel(seen_mean, x)
             seen_variance = self._mean_over_batch(node, centred * centred, now)
@@ -61,7 +61,7 @@ class Layers(Forward):
             y = functional.batch_norm(
                 x, seen_mean, seen_variance, weight, bias, True, momentum=0.0, epsilon=node.epsilon
             )
-            if self.blueprint.device == "gpu":
+            if self.spec.device == "gpu":
                 # cuDNN hands over the unbiased variance.
                 wide = x.detach().astype(mean.dtype)
                 seen_variance = paddle.var(wide, [0, *range(2, x.ndim)], unbiased=False)
@@ -71,9 +71,9 @@ class Layers(Forward):
         return y
 
     def _mean_over_batch(self, node: nodes.BatchNorm, x: Value, now: Pass) -> Value:
-        sums = (x.sum([2, 3]) if x.ndim == 4 else x).sum(0).astype(self.blueprint.dtype)
+        sums = (x.sum([2, 3]) if x.ndim == 4 else x).sum(0).astype(self.spec.dtype)
         sums = DifferentiableSum.apply(sums * float(now.present), self.peers)
-        return sums * (1 / (now.total * math.prod(node.takes[:-1])))
+        return sums * (1 / (now.total * math.prod(node.in_shape[:-1])))
 
 
 def _per_channel(values: Value, x: Value) -> Value:

@@ -6,23 +6,21 @@ from contextlib import nullcontext
 import numpy as np
 import paddle
 
+from crosstrain.backends.api import Batch, NetworkSpec, Observation, State, StepResult, Update
 from crosstrain.backends.forward import Pass, Value
 from crosstrain.backends.paddle.optimizers import Optimizers
 from crosstrain.backends.paddle.peers import Peers
 from crosstrain.backends.paddle.stock import StockLayers
 from crosstrain.backends.paddle.tuned import TunedLayers
-from crosstrain.backends.protocol import Batch, Blueprint, Observation, State, StepResult, Update
-from crosstrain.model.weights import Tensors
+from crosstrain.models.weights import Tensors
 
 
 class Network:
-    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
-        self.blueprint = blueprint
+    def __init__(self, spec: NetworkSpec, peers: Peers) -> None:
+        self.spec = spec
         self.peers = peers
-        self.layers = (TunedLayers if blueprint.preset == "tuned" else StockLayers)(
-            blueprint, peers
-        )
-        self.optimizers = Optimizers(blueprint.groups, self.layers.variables)
+        self.layers = (TunedLayers if spec.preset == "tuned" else StockLayers)(spec, peers)
+        self.optimizers = Optimizers(spec.groups, self.layers.variables)
 
     @property
     def tuning(self) -> tuple[str, ...]:
@@ -30,7 +28,7 @@ class Network:
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
         figures, gradients = self.reduce(*self.gradients(batch, update.loss_scale), update)
-        overflowed = self.blueprint.precision == "mixed_float16" and not all(
+        overflowed = self.spec.precision == "mixed_float16" and not all(
             paddle.stack(
                 [paddle.isfinite(gradient).all() for gradient in gradients.values()]
             ).numpy()
@@ -77,16 +75,16 @@ class Network:
             variables[name].set_value(self.layers.to_native(State.tensor_of(name), value))
 
     def logits(self, inputs: Value, now: Pass) -> Value:
-        dtype, compute_dtype = self.blueprint.dtype, self.blueprint.compute_dtype
+        dtype, compute_dtype = self.spec.dtype, self.spec.compute_dtype
         with nullcontext() if dtype == compute_dtype else paddle.amp.auto_cast(dtype=compute_dtype):
-            x = self.layers.forward(self.blueprint.nodes, inputs, now)
+            x = self.layers.forward(self.spec.nodes, inputs, now)
         return x.astype(dtype)
 
     def gradients(
         self, batch: Batch, loss_scale: float, outputs: dict[str, Value] | None = None
     ) -> tuple[Value, list[Value]]:
         """This worker's cross-entropy and count of correct answers, and the former's gradients."""
-        trainable = [self.layers.variables[name] for name in self.blueprint.graph.trainable]
+        trainable = [self.layers.variables[name] for name in self.spec.graph.trainable]
         masks = {name: self.layers.load(mask) for name, mask in batch.masks.items()}
         now = Pass(True, masks, batch.total, batch.present, outputs)
         logits = self.logits(self.layers.load(batch.inputs), now)
@@ -107,9 +105,9 @@ class Network:
         figures, *gradients = self.peers.sum([paddle.concat([figures, stop]), *gradients])
         if update.loss_scale != 1:
             gradients = [gradient * (1 / update.loss_scale) for gradient in gradients]
-        named = dict(zip(self.blueprint.graph.trainable, gradients, strict=True))
+        named = dict(zip(self.spec.graph.trainable, gradients, strict=True))
         l2_loss = paddle.zeros([1], figures.dtype)
-        for name, l2 in self.blueprint.graph.penalties.items():
+        for name, l2 in self.spec.graph.penalties.items():
             weight = self.layers.variables[name]
             flat = weight.reshape([1, -1])
             l2_loss += paddle.matmul(flat, flat, transpose_y=True).reshape([1]) * l2

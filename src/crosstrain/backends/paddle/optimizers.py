@@ -7,8 +7,8 @@ see, and it keeps its state under names from a global counter.
 import paddle
 from paddle import _C_ops as ops
 
+from crosstrain.backends.api import Group, Update, corrected_rate_and_epsilon
 from crosstrain.backends.forward import Value
-from crosstrain.backends.protocol import Group, Update, corrected_rate_and_epsilon
 from crosstrain.study.optimizers import Adam, AdamW, Sgd
 
 

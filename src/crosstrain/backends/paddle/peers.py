@@ -6,29 +6,29 @@ from typing import Any
 import numpy as np
 import paddle
 
+from crosstrain.backends.api import ProcessGroup
 from crosstrain.backends.forward import Value
+from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
-from crosstrain.backends.protocol import Team
-from crosstrain.backends.support import Device
 
 
 class Peers:
-    def __init__(self, team: Team, device: Device) -> None:
-        self.size = team.size
+    def __init__(self, process_group: ProcessGroup, device: Device) -> None:
+        self.size = process_group.size
         if self.size > 1:
             os.environ.update(
                 PADDLE_DISTRI_BACKEND="gloo" if device == "cpu" else "nccl",
-                PADDLE_MASTER=team.addresses[0],
-                PADDLE_TRAINER_ID=str(team.rank),
-                PADDLE_TRAINERS_NUM=str(team.size),
-                PADDLE_CURRENT_ENDPOINT=team.addresses[team.rank],
-                PADDLE_TRAINER_ENDPOINTS=",".join(team.addresses),
+                PADDLE_MASTER=process_group.addresses[0],
+                PADDLE_TRAINER_ID=str(process_group.rank),
+                PADDLE_TRAINERS_NUM=str(process_group.size),
+                PADDLE_CURRENT_ENDPOINT=process_group.addresses[process_group.rank],
+                PADDLE_TRAINER_ENDPOINTS=",".join(process_group.addresses),
                 FLAGS_selected_gpus="0",
             )
             # Paddle prefers these to its own, and a cluster may have set them for PyTorch.
             for name in ("MASTER_ADDR", "MASTER_PORT"):
                 os.environ.pop(name, None)
-            with confining(team):
+            with confining(process_group):
                 paddle.distributed.init_parallel_env()
 
     def sum(self, values: list[Value]) -> list[Value]:

@@ -5,24 +5,22 @@ from typing import Any
 import paddle
 from paddle import nn
 
+from crosstrain.backends.api import NetworkSpec
 from crosstrain.backends.forward import Pass, Value
 from crosstrain.backends.paddle.layers import Layers
 from crosstrain.backends.paddle.peers import Peers
-from crosstrain.backends.protocol import Blueprint
-from crosstrain.model import nodes
+from crosstrain.models import nodes
 
 _ATTRIBUTES = {"running_mean": "_mean", "running_var": "_variance"}
 
 
 class StockLayers(Layers):
-    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
-        super().__init__(blueprint, peers)
-        paddle.set_default_dtype(blueprint.dtype)
-        self._paddle = {
-            node.name: _paddle_layer(node) for node in nodes.walk(blueprint.graph.nodes)
-        }
+    def __init__(self, spec: NetworkSpec, peers: Peers) -> None:
+        super().__init__(spec, peers)
+        paddle.set_default_dtype(spec.dtype)
+        self._paddle = {node.name: _paddle_layer(node) for node in nodes.walk(spec.graph.nodes)}
         self.variables = {}
-        for name, tensor in blueprint.graph.tensors.items():
+        for name, tensor in spec.graph.tensors.items():
             layer = self._paddle[tensor.node.name]
             self.variables[name] = getattr(layer, _ATTRIBUTES.get(tensor.role, tensor.role))
             self.variables[name].stop_gradient = not tensor.is_trainable
@@ -33,7 +31,7 @@ class StockLayers(Layers):
     conv = dense = max_pool = relu = relu6 = flatten = _call
 
     def avg_pool(self, node: nodes.AvgPool, x: Value, now: Pass) -> Value:
-        if self.blueprint.dtype != "float64":
+        if self.spec.dtype != "float64":
             return self._call(node, x, now)
         # The pooling kernel's gradient divides in float32, so parity sums by convolution.
         ones = paddle.ones([x.shape[1], 1, node.size, node.size], x.dtype)
@@ -44,14 +42,14 @@ class StockLayers(Layers):
         return sums / counts
 
     def global_avg_pool(self, node: nodes.GlobalAvgPool, x: Value, now: Pass) -> Value:
-        return x.mean([2, 3]) if self.blueprint.dtype == "float64" else self._call(node, x, now)
+        return x.mean([2, 3]) if self.spec.dtype == "float64" else self._call(node, x, now)
 
 
 def _paddle_layer(node: nodes.Node) -> Any:
     if isinstance(node, nodes.Windowed):
         window = (node.size, node.stride, list(node.pads))
     if isinstance(node, nodes.Weighted):
-        ends, bias = (node.takes[-1], node.gives[-1]), None if node.bias else False
+        ends, bias = (node.in_shape[-1], node.out_shape[-1]), None if node.bias else False
     match node:
         case nodes.Conv():
             return nn.Conv2D(*ends, *window, groups=node.groups, bias_attr=bias)
@@ -62,7 +60,7 @@ def _paddle_layer(node: nodes.Node) -> Any:
         case nodes.AvgPool():
             return nn.AvgPool2D(*window, exclusive=True)
         case nodes.BatchNorm():
-            return nn.BatchNorm2D(node.takes[-1])
+            return nn.BatchNorm2D(node.in_shape[-1])
         case nodes.Relu():
             return nn.ReLU()
         case nodes.Relu6():

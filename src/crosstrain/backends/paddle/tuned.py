@@ -4,7 +4,7 @@ from paddle.nn import functional
 
 from crosstrain.backends.forward import Pass, Value
 from crosstrain.backends.paddle.stock import StockLayers
-from crosstrain.model import nodes
+from crosstrain.models import nodes
 
 
 class TunedLayers(StockLayers):

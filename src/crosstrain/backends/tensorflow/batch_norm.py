@@ -8,14 +8,14 @@ import tensorflow as tf
 
 from crosstrain.backends.forward import Pass, Value
 from crosstrain.backends.tensorflow.peers import Peers
-from crosstrain.model.nodes import BatchNorm
+from crosstrain.models.nodes import BatchNorm
 
 
 def normalise(
     node: BatchNorm, weight: Value, bias: Value, parts: list[Value], nows: list[Pass], peers: Peers
 ) -> tuple[list[Value], Value, Value]:
     """Returns the parts, and the batch's mean and variance."""
-    count = nows[0].total * math.prod(node.takes[:-1])
+    count = nows[0].total * math.prod(node.in_shape[:-1])
 
     def total(values: list[Value]) -> Value:
         return tf.add_n([_sums(x) * now.present for x, now in zip(values, nows, strict=True)])

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from crosstrain.backends import fourier, windows
 from crosstrain.backends.forward import Value
-from crosstrain.model.nodes import Conv
+from crosstrain.models.nodes import Conv
 
 Convolve = Callable[[Value], Value]
 
@@ -19,7 +19,7 @@ _TURN = (2, 1, 0, 3)
 
 
 def by_fourier(node: Conv, kernel: Value) -> Convolve:
-    matrices, inputs, filters = fourier.transforms(node), node.takes[-1], node.gives[-1]
+    matrices, inputs, filters = fourier.transforms(node), node.in_shape[-1], node.out_shape[-1]
     columns, planes = len(matrices.across) // 2, len(matrices.kernel)
     by_rows = matrices.kernel.reshape(planes, node.size, node.size).swapaxes(1, 2)
     kernel = tf.reshape(_times(by_rows.reshape(planes, -1), kernel), (planes, inputs, filters))
@@ -33,7 +33,7 @@ def by_fourier(node: Conv, kernel: Value) -> Convolve:
         sizes = tf.reshape(tf.abs(tf.stop_gradient(x)), (-1, inputs)) @ tf.ones(
             (inputs, 1), x.dtype
         )
-        sizes = _times(matrices.reach_down, _times(matrices.reach_across, sizes), node.gives[1])
+        sizes = _times(matrices.reach_down, _times(matrices.reach_across, sizes), node.out_shape[1])
         alive = tf.reshape(tf.sign(sizes), (-1, 1))
         y = tf.grad_pass_through(lambda y: y * alive)(tf.reshape(y, (-1, filters)))
         return _as_images(node, y)
@@ -43,7 +43,7 @@ def by_fourier(node: Conv, kernel: Value) -> Convolve:
 
 def by_taps(node: Conv, kernel: Value) -> Convolve:
     """One product a tap, over just the places where it is not on the padding."""
-    inputs, filters, taps = node.takes[-1], node.gives[-1], node.size**2
+    inputs, filters, taps = node.in_shape[-1], node.out_shape[-1], node.size**2
     order = np.arange(taps).reshape(node.size, node.size).T.ravel()
     places = windows.sources(node).T[order]
     used, targets = np.nonzero(places != windows.NOWHERE)
@@ -51,7 +51,7 @@ def by_taps(node: Conv, kernel: Value) -> Convolve:
     kernels = tf.split(tf.reshape(kernel, (-1, filters)), taps)
 
     def convolve(x: Value) -> Value:
-        x = tf.reshape(tf.transpose(x, _TURN), (node.takes[0] * node.takes[1], -1))
+        x = tf.reshape(tf.transpose(x, _TURN), (node.in_shape[0] * node.in_shape[1], -1))
         pieces = tf.split(_pick(x, places[used, targets]), counts)
         results = [
             tf.reshape(tf.reshape(piece, (-1, inputs)) @ weights, (count, -1))
@@ -69,7 +69,7 @@ def _times(matrix: np.ndarray, x: Value, *stack: int) -> Value:
 
 
 def _as_images(node: Conv, y: Value) -> Value:
-    height, width, filters = node.gives
+    height, width, filters = node.out_shape
     return tf.transpose(tf.reshape(y, (width, height, -1, filters)), _TURN)
 
 

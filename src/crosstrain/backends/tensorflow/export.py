@@ -6,20 +6,20 @@ import numpy as np
 import tensorflow as tf
 
 from crosstrain.backends.forward import Pass, Value
-from crosstrain.backends.serving import Intake
+from crosstrain.backends.serving import InputSpec
 from crosstrain.backends.tensorflow.network import Network
 
 
-def save(network: Network, intake: Intake, folder: Path) -> None:
+def save(network: Network, input_spec: InputSpec, folder: Path) -> None:
     def serve(inputs: Value) -> dict[str, Value]:
-        x = (tf.cast(inputs, tf.float32) / intake.divisor - intake.mean) / intake.std
-        if intake.resizing:
-            rows, columns = map(tf.constant, intake.resizing)
+        x = (tf.cast(inputs, tf.float32) / input_spec.divisor - input_spec.mean) / input_spec.std
+        if input_spec.resizing:
+            rows, columns = map(tf.constant, input_spec.resizing)
             x = tf.einsum("yh,nhxc->nyxc", rows, tf.einsum("xw,nhwc->nhxc", columns, x))
         logits = network.logits(x, Pass())
         return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
 
-    inputs = tf.TensorSpec((None, *intake.shape), intake.dtype, "inputs")
+    inputs = tf.TensorSpec((None, *input_spec.shape), input_spec.dtype, "inputs")
     module = tf.Module()
     module.weights = list(network.layers.variables.values())
     module.__call__ = tf.function(serve, [inputs], autograph=False)

@@ -5,25 +5,25 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from crosstrain.backends.api import NetworkSpec
 from crosstrain.backends.forward import Forward, Pass, Value
-from crosstrain.backends.protocol import Blueprint
 from crosstrain.backends.tensorflow.peers import Peers
-from crosstrain.model import nodes
+from crosstrain.models import nodes
 
 
 class Layers(Forward):
     variables: dict[str, tf.Variable]
 
-    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
-        self.blueprint = blueprint
+    def __init__(self, spec: NetworkSpec, peers: Peers) -> None:
+        self.spec = spec
         self.peers = peers
 
     def to_native(self, name: str, stored: np.ndarray) -> np.ndarray:
         value = stored.transpose(2, 3, 1, 0) if stored.ndim == 4 else stored.T
-        return value.reshape(self.variables[name].shape).astype(self.blueprint.dtype)
+        return value.reshape(self.variables[name].shape).astype(self.spec.dtype)
 
     def to_stored(self, name: str, native: np.ndarray) -> np.ndarray:
-        value = native.reshape(native_shape(self.blueprint.graph.tensors[name].shape))
+        value = native.reshape(native_shape(self.spec.graph.tensors[name].shape))
         return value.transpose(3, 2, 0, 1) if value.ndim == 4 else value.T
 
     def forward_parts(
@@ -39,7 +39,7 @@ class Layers(Forward):
     def composed_batch_norm(self, node: nodes.BatchNorm, x: Value, now: Pass) -> Value:
         """From plain operations, so that the statistics can span the team's whole batch."""
         weight, bias, mean, variance = (self.variables[f"{node.name}.{r}"] for r in node.tensors)
-        wide = tf.cast(x, self.blueprint.dtype)
+        wide = tf.cast(x, self.spec.dtype)
         if now.training and not node.frozen:
             batch_mean = self._mean_over_batch(node, wide, now)
             centred = wide - batch_mean
@@ -54,9 +54,9 @@ class Layers(Forward):
 
     def _mean_over_batch(self, node: nodes.BatchNorm, x: Value, now: Pass) -> Value:
         # One axis at a time: over three at once the rounding error reaches 1e-4.
-        for _ in node.takes:
+        for _ in node.in_shape:
             x = tf.reduce_sum(x, 0)
-        return self.peers.sum([x * now.present])[0] / (now.total * math.prod(node.takes[:-1]))
+        return self.peers.sum([x * now.present])[0] / (now.total * math.prod(node.in_shape[:-1]))
 
 
 def native_shape(stored: nodes.Shape) -> nodes.Shape:
@@ -81,7 +81,7 @@ def skips_pixels(node: nodes.Conv) -> bool:
     oneDNN's filter gradient for a strided 1×1 convolution corrupts the heap when the channels do
     not fill its vectors.
     """
-    return node.size == 1 and node.stride > 1 and node.takes[-1] // node.groups % 16 != 0
+    return node.size == 1 and node.stride > 1 and node.in_shape[-1] // node.groups % 16 != 0
 
 
 def conv_input(node: nodes.Conv, x: Value) -> Value:
@@ -98,7 +98,7 @@ def uncount_padding(node: nodes.AvgPool, means: Value) -> Value:
     if node.same or not any(node.pads):
         return means
     inside = []
-    for length, count in zip(node.takes[:2], node.gives[:2], strict=True):
+    for length, count in zip(node.in_shape[:2], node.out_shape[:2], strict=True):
         starts = np.arange(count) * node.stride - node.pads.top
         inside.append(np.minimum(starts + node.size, length) - np.maximum(starts, 0))
     return means * tf.constant(node.size**2 / np.outer(*inside)[..., None], means.dtype)

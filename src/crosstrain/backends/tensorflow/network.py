@@ -7,43 +7,41 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from crosstrain.backends.forward import Pass, Value
-from crosstrain.backends.protocol import (
+from crosstrain.backends.api import (
     Batch,
-    Blueprint,
+    NetworkSpec,
     Observation,
     State,
     StepResult,
     Update,
     odd_runs,
 )
+from crosstrain.backends.forward import Pass, Value
 from crosstrain.backends.tensorflow.optimizers import Optimizers
 from crosstrain.backends.tensorflow.peers import Peers
 from crosstrain.backends.tensorflow.stock import StockLayers
 from crosstrain.backends.tensorflow.tuned import TunedLayers
 from crosstrain.backends.windows import DESCRIPTIONS
-from crosstrain.model.nodes import Conv, walk
-from crosstrain.model.weights import Tensors
+from crosstrain.models.nodes import Conv, walk
+from crosstrain.models.weights import Tensors
 
 Feed = tuple[Value, Value, Value, dict[str, Value], Value]
 """A share's inputs, labels, targets and masks, and then its total and presence as one pair."""
 
 
-def parallel_parts(blueprint: Blueprint) -> int:
+def parallel_parts(spec: NetworkSpec) -> int:
     """Parts of a batch on a thread each beat kernels that spread themselves over all threads."""
-    splits = blueprint.preset == "tuned" and blueprint.device == "cpu" and not blueprint.xla
-    return blueprint.threads if splits else 1
+    splits = spec.preset == "tuned" and spec.device == "cpu" and not spec.xla
+    return spec.threads if splits else 1
 
 
 class Network:
-    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
-        self.blueprint = blueprint
+    def __init__(self, spec: NetworkSpec, peers: Peers) -> None:
+        self.spec = spec
         self.peers = peers
-        self.parts = parallel_parts(blueprint)
-        self.layers = (TunedLayers if blueprint.preset == "tuned" else StockLayers)(
-            blueprint, peers
-        )
-        self.optimizers = Optimizers(blueprint.groups, self.layers.variables)
+        self.parts = parallel_parts(spec)
+        self.layers = (TunedLayers if spec.preset == "tuned" else StockLayers)(spec, peers)
+        self.optimizers = Optimizers(spec.groups, self.layers.variables)
 
     @property
     def tuning(self) -> tuple[str, ...]:
@@ -57,12 +55,12 @@ class Network:
     def _methods(self) -> set[str]:
         if not isinstance(self.layers, TunedLayers):
             return set()
-        convolutions = (node for node in walk(self.blueprint.nodes) if isinstance(node, Conv))
+        convolutions = (node for node in walk(self.spec.nodes) if isinstance(node, Conv))
         return {self.layers.method(node) for node in convolutions}
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
-        coefficients = self.optimizers.coefficients(update).astype(self.blueprint.dtype)
-        controls = np.array([update.loss_scale, update.stop], self.blueprint.dtype)
+        coefficients = self.optimizers.coefficients(update).astype(self.spec.dtype)
+        controls = np.array([update.loss_scale, update.stop], self.spec.dtype)
         figures = self._train(self.feeds(batch), coefficients, controls)
 
         def result() -> StepResult:
@@ -72,7 +70,7 @@ class Network:
         return result
 
     def observe(self, batch: Batch, loss_scale: float = 1.0) -> Observation:
-        controls = np.array([loss_scale, 0], self.blueprint.dtype)
+        controls = np.array([loss_scale, 0], self.spec.dtype)
         figures, gradients, outputs = self._observe(self.feeds(batch), controls)
         filled = [part for i, part in enumerate(outputs) if batch.share(i, self.parts).present]
         return Observation(
@@ -85,7 +83,7 @@ class Network:
         native = {
             name: tf.constant(self.layers.to_native(name, g)) for name, g in gradients.items()
         }
-        coefficients = self.optimizers.coefficients(update).astype(self.blueprint.dtype)
+        coefficients = self.optimizers.coefficients(update).astype(self.spec.dtype)
         self.optimizers.apply(native, tf.constant(coefficients))
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
@@ -114,15 +112,15 @@ class Network:
         return self._logits([inputs], [now])[0]
 
     def _logits(self, parts: list[Value], nows: list[Pass]) -> list[Value]:
-        parts = [tf.cast(x, self.blueprint.compute_dtype) for x in parts]
-        parts = self.layers.forward_parts(self.blueprint.nodes, parts, nows)
-        return [tf.cast(x, self.blueprint.dtype) for x in parts]
+        parts = [tf.cast(x, self.spec.compute_dtype) for x in parts]
+        parts = self.layers.forward_parts(self.spec.nodes, parts, nows)
+        return [tf.cast(x, self.spec.dtype) for x in parts]
 
     def gradients(
         self, feeds: list[Feed], loss_scale: Value, outputs: list[dict[str, Value]] | None = None
     ) -> tuple[Value, list[Value]]:
         """This worker's cross-entropy and count of correct answers, and the former's gradients."""
-        trainable = [self.layers.variables[name] for name in self.blueprint.graph.trainable]
+        trainable = [self.layers.variables[name] for name in self.spec.graph.trainable]
         nows = [
             Pass(True, masks, counts[0], counts[1], outputs[part] if outputs else None)
             for part, (*_, masks, counts) in enumerate(feeds)
@@ -131,8 +129,8 @@ class Network:
         # Watching only these keeps the backward pass out of the frozen layers below them.
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(trainable)
-            answers = self._logits([inputs for inputs, *_ in feeds], nows)
-            for logits, (_, labels, targets, *_) in zip(answers, feeds, strict=True):
+            predictions = self._logits([inputs for inputs, *_ in feeds], nows)
+            for logits, (_, labels, targets, *_) in zip(predictions, feeds, strict=True):
                 losses.append(-tf.reduce_sum(targets * tf.nn.log_softmax(logits)))
                 correct.append(tf.reduce_sum(tf.cast(tf.argmax(logits, 1) == labels, logits.dtype)))
             loss = tf.add_n(losses)
@@ -144,11 +142,11 @@ class Network:
     ) -> tuple[Value, dict[str, Value]]:
         """Sum over the team, undo the loss scale, and add the L2 terms, which no share has."""
         figures, *gradients = self.peers.sum([tf.concat([figures, controls[1:]], 0), *gradients])
-        if self.blueprint.precision == "mixed_float16":
+        if self.spec.precision == "mixed_float16":
             gradients = [gradient / controls[0] for gradient in gradients]
-        named = dict(zip(self.blueprint.graph.trainable, gradients, strict=True))
-        l2_loss = tf.zeros((), self.blueprint.dtype)
-        for name, l2 in self.blueprint.graph.penalties.items():
+        named = dict(zip(self.spec.graph.trainable, gradients, strict=True))
+        l2_loss = tf.zeros((), self.spec.dtype)
+        for name, l2 in self.spec.graph.penalties.items():
             weight = self.layers.variables[name]
             l2_loss += 2 * l2 * tf.nn.l2_loss(weight)
             if name in named:
@@ -158,7 +156,7 @@ class Network:
     def step(self, feeds: list[Feed], coefficients: Value, controls: Value) -> Value:
         figures, gradients = self.reduce(*self.gradients(feeds, controls[0]), controls)
         finite = tf.constant(True)
-        if self.blueprint.precision == "mixed_float16":
+        if self.spec.precision == "mixed_float16":
             finite = tf.reduce_all(
                 [tf.reduce_all(tf.math.is_finite(g)) for g in gradients.values()]
             )
@@ -169,7 +167,7 @@ class Network:
 
     def feeds(self, batch: Batch) -> list[Feed]:
         shares = [batch.rows(run) for run in odd_runs(len(batch.labels), self.parts)]
-        dtype = self.blueprint.dtype
+        dtype = self.spec.dtype
         return [
             (s.inputs, s.labels, s.targets, s.masks, np.array([s.total, s.present], dtype))
             for s in shares
@@ -177,21 +175,21 @@ class Network:
 
     def _rows(self, shape: tuple[int, ...], dtype: str | None = None) -> tf.TensorSpec:
         # An open batch size, so that the last, smaller batch is not traced again.
-        return tf.TensorSpec((None, *shape), dtype or self.blueprint.dtype)
+        return tf.TensorSpec((None, *shape), dtype or self.spec.dtype)
 
     @cached_property
     def feeds_spec(self) -> list[Feed]:
-        graph = self.blueprint.graph
-        masks = {node.name: self._rows(node.gives, "uint8") for node in graph.dropouts}
-        inputs, targets = self._rows(graph.takes), self._rows(graph.gives)
+        graph = self.spec.graph
+        masks = {node.name: self._rows(node.out_shape, "uint8") for node in graph.dropouts}
+        inputs, targets = self._rows(graph.in_shape), self._rows(graph.out_shape)
         return [(inputs, self._rows((), "int64"), targets, masks, self._pair)] * self.parts
 
     @property
     def _pair(self) -> tf.TensorSpec:
-        return tf.TensorSpec((2,), self.blueprint.dtype)
+        return tf.TensorSpec((2,), self.spec.dtype)
 
     def _compile(self, function: Callable[..., Any], *signature: Any) -> Any:
-        xla = self.blueprint.xla or None
+        xla = self.spec.xla or None
         return tf.function(function, signature, autograph=False, jit_compile=xla)
 
     @cached_property
@@ -215,4 +213,4 @@ class Network:
         def predict(parts: list[Value]) -> Value:
             return tf.concat(self._logits(parts, [Pass()] * len(parts)), 0)
 
-        return self._compile(predict, [self._rows(self.blueprint.graph.takes)] * self.parts)
+        return self._compile(predict, [self._rows(self.spec.graph.in_shape)] * self.parts)

@@ -7,8 +7,8 @@ learning rate inside the velocity.
 import numpy as np
 import tensorflow as tf
 
+from crosstrain.backends.api import Group, Update, corrected_rate_and_epsilon
 from crosstrain.backends.forward import Value
-from crosstrain.backends.protocol import Group, Update, corrected_rate_and_epsilon
 from crosstrain.study.optimizers import AdamW, Sgd
 
 

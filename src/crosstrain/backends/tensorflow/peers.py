@@ -6,24 +6,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from crosstrain.backends.api import ProcessGroup
 from crosstrain.backends.forward import Value
 from crosstrain.backends.loopback import confining
-from crosstrain.backends.protocol import Team
 
 
 class Peers:
     """Each process has one device and variables of its own, which equal updates keep equal."""
 
-    def __init__(self, team: Team) -> None:
-        self.size = team.size
+    def __init__(self, process_group: ProcessGroup) -> None:
+        self.size = process_group.size
         if self.size > 1:
             resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-                tf.train.ClusterSpec({"worker": list(team.addresses)}),
+                tf.train.ClusterSpec({"worker": list(process_group.addresses)}),
                 task_type="worker",
-                task_id=team.rank,
+                task_id=process_group.rank,
                 rpc_layer="grpc",
             )
-            with confining(team):
+            with confining(process_group):
                 self._strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:

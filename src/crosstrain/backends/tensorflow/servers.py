@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, State, StepResult, Update
 from crosstrain.backends.forward import Value
 from crosstrain.backends.loopback import confining
-from crosstrain.backends.protocol import Batch, Blueprint, State, StepResult, Team, Update
-from crosstrain.backends.roles import COORDINATOR, Order, Roles
+from crosstrain.backends.roles import COORDINATOR, Order, ServerRanks
 from crosstrain.backends.tensorflow import backend
 from crosstrain.backends.tensorflow.network import Network
 from crosstrain.backends.tensorflow.peers import Peers
@@ -26,25 +26,25 @@ _READER_TOKEN = "pyfunc_0"
 _WAITING_THREADS = 4
 
 
-def _cluster(team: Team, roles: Roles) -> Any:
+def _cluster(process_group: ProcessGroup, roles: ServerRanks) -> Any:
     jobs = {"chief": [COORDINATOR], "worker": roles.workers, "ps": roles.servers}
     return tf.train.ClusterSpec(
-        {job: [team.addresses[rank] for rank in ranks] for job, ranks in jobs.items()}
+        {job: [process_group.addresses[rank] for rank in ranks] for job, ranks in jobs.items()}
     )
 
 
-def _configure(blueprint: Blueprint, *, computes: bool) -> None:
+def _configure(spec: NetworkSpec, *, computes: bool) -> None:
     # With this preset kernels use all the threads. Parts of a batch would each fetch the weights.
-    device = blueprint.device if computes else "cpu"
-    backend.configure(replace(blueprint, preset="stock", device=device))
-    tf.config.threading.set_inter_op_parallelism_threads(blueprint.threads + _WAITING_THREADS)
-    tf.config.experimental.enable_tensor_float_32_execution(blueprint.precision == "tf32")
+    device = spec.device if computes else "cpu"
+    backend.configure(replace(spec, preset="stock", device=device))
+    tf.config.threading.set_inter_op_parallelism_threads(spec.threads + _WAITING_THREADS)
+    tf.config.experimental.enable_tensor_float_32_execution(spec.precision == "tf32")
 
 
-def _batch_specs(blueprint: Blueprint) -> list[Any]:
-    graph = blueprint.graph
-    rows = [(graph.takes, "float32"), ((), "int64"), (graph.gives, "float32")]
-    rows += [(node.gives, "uint8") for node in graph.dropouts]
+def _batch_specs(spec: NetworkSpec) -> list[Any]:
+    graph = spec.graph
+    rows = [(graph.in_shape, "float32"), ((), "int64"), (graph.out_shape, "float32")]
+    rows += [(node.out_shape, "uint8") for node in graph.dropouts]
     return [tf.TensorSpec((None, *shape), dtype) for shape, dtype in rows]
 
 
@@ -57,41 +57,44 @@ class Serving:
 
 
 def serve(
-    blueprint: Blueprint, team: Team, roles: Roles, batch_at: Callable[[int], Batch]
+    spec: NetworkSpec,
+    process_group: ProcessGroup,
+    roles: ServerRanks,
+    batch_at: Callable[[int], Batch],
 ) -> Serving:
-    computes = team.rank in roles.workers
-    _configure(blueprint, computes=computes)
+    computes = process_group.rank in roles.workers
+    _configure(spec, computes=computes)
 
     def read(step: np.ndarray) -> list[np.ndarray]:
         batch = batch_at(int(step))
-        masks = [batch.masks[node.name] for node in blueprint.graph.dropouts]
+        masks = [batch.masks[node.name] for node in spec.graph.dropouts]
         return [batch.inputs, batch.labels.astype(np.int64), batch.targets, *masks]
 
     with tf.Graph().as_default() as reader:
-        types = [spec.dtype for spec in _batch_specs(blueprint)]
+        types = [spec.dtype for spec in _batch_specs(spec)]
         call = tf.numpy_function(read, [tf.constant(0, tf.int64)], types)[0].op
     assert call.get_attr("token").decode() == _READER_TOKEN
 
-    on_gpu = computes and blueprint.device == "gpu"
+    on_gpu = computes and spec.device == "gpu"
     config = tf.compat.v1.ConfigProto(
-        intra_op_parallelism_threads=blueprint.threads,
-        inter_op_parallelism_threads=blueprint.threads + _WAITING_THREADS,
+        intra_op_parallelism_threads=spec.threads,
+        inter_op_parallelism_threads=spec.threads + _WAITING_THREADS,
         device_count={"GPU": int(on_gpu)},
         gpu_options={"allow_growth": True},
     )
     job, ranks = ("worker", roles.workers) if computes else ("ps", roles.servers)
-    with confining(team):
+    with confining(process_group):
         server = tf.distribute.Server(
-            _cluster(team, roles), job, ranks.index(team.rank), "grpc", config
+            _cluster(process_group, roles), job, ranks.index(process_group.rank), "grpc", config
         )
-    return Serving(backend.Session(Peers(Team()), on_gpu), (reader, server))
+    return Serving(backend.Session(Peers(ProcessGroup()), on_gpu), (reader, server))
 
 
 class ServedNetwork(Network):
-    def __init__(self, blueprint: Blueprint, strategy: Any, servers: int) -> None:
+    def __init__(self, spec: NetworkSpec, strategy: Any, servers: int) -> None:
         with strategy.scope():
             with tf.variable_creator_scope(_Balancer(servers)):
-                super().__init__(replace(blueprint, threads=1), Peers(Team()))
+                super().__init__(replace(spec, threads=1), Peers(ProcessGroup()))
             # An optimizer's kernel needs a tensor and its slots on one device.
             for name, slot in self.optimizers.slots.items():
                 weight = self.layers.variables[State.tensor_of(name)]
@@ -116,10 +119,10 @@ class ServedNetwork(Network):
         return result
 
     def _read_and_step(self, step: Value, coefficients: Value, controls: Value) -> Value:
-        specs = _batch_specs(self.blueprint)
+        specs = _batch_specs(self.spec)
         read = tf.raw_ops.PyFunc(input=[step], token=_READER_TOKEN, Tout=[s.dtype for s in specs])
         inputs, labels, targets, *masks = map(tf.ensure_shape, read, (s.shape for s in specs))
-        names = (node.name for node in self.blueprint.graph.dropouts)
+        names = (node.name for node in self.spec.graph.dropouts)
         counts = tf.stack([tf.cast(tf.shape(labels)[0], tf.float32), 1.0])
         feed = (inputs, labels, targets, dict(zip(names, masks, strict=True)), counts)
         return self._strategy.run(self.step, ([feed], coefficients, controls))
@@ -147,15 +150,15 @@ class Coordination(backend.Session):
     strategy: Any
     servers: int
 
-    def build(self, blueprint: Blueprint) -> Network:
-        return ServedNetwork(blueprint, self.strategy, self.servers)
+    def build(self, spec: NetworkSpec) -> Network:
+        return ServedNetwork(spec, self.strategy, self.servers)
 
 
-def coordinate(blueprint: Blueprint, team: Team, roles: Roles) -> Coordination:
-    _configure(blueprint, computes=False)
+def coordinate(spec: NetworkSpec, process_group: ProcessGroup, roles: ServerRanks) -> Coordination:
+    _configure(spec, computes=False)
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-        _cluster(team, roles), task_type="chief", task_id=0, rpc_layer="grpc"
+        _cluster(process_group, roles), task_type="chief", task_id=0, rpc_layer="grpc"
     )
-    with confining(team):
+    with confining(process_group):
         strategy = tf.distribute.ParameterServerStrategy(resolver)
-    return Coordination(Peers(Team()), False, strategy, roles.server_count)
+    return Coordination(Peers(ProcessGroup()), False, strategy, roles.server_count)

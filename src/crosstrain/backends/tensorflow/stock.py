@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import keras
 
+from crosstrain.backends.api import NetworkSpec
 from crosstrain.backends.forward import Pass, Value
-from crosstrain.backends.protocol import Blueprint
 from crosstrain.backends.tensorflow.layers import (
     Layers,
     conv_input,
@@ -16,20 +16,20 @@ from crosstrain.backends.tensorflow.layers import (
     uncount_padding,
 )
 from crosstrain.backends.tensorflow.peers import Peers
-from crosstrain.model import nodes
+from crosstrain.models import nodes
 
 AnyNode = TypeVar("AnyNode", bound=nodes.Node)
 
 
 class StockLayers(Layers):
-    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
-        super().__init__(blueprint, peers)
-        policy = "float32" if blueprint.precision == "tf32" else blueprint.precision
+    def __init__(self, spec: NetworkSpec, peers: Peers) -> None:
+        super().__init__(spec, peers)
+        policy = "float32" if spec.precision == "tf32" else spec.precision
         # Some of Keras's operations compute in this type whatever their layer's is.
-        keras.config.set_floatx(blueprint.dtype)
+        keras.config.set_floatx(spec.dtype)
         self._keras = {}
         self.variables = {}
-        for node in nodes.walk(blueprint.nodes):
+        for node in nodes.walk(spec.nodes):
             node = _as_keras_has_it(node)
             if (layer := _keras_layer(node, policy)) is not None:
                 layer.build((None, *_padded_shape(node)))
@@ -71,8 +71,8 @@ def _as_keras_has_it(node: AnyNode) -> AnyNode:
 def _padded_shape(node: nodes.Node) -> nodes.Shape:
     """Keras refuses a window that is larger than the input it was built for."""
     if not isinstance(node, nodes.Windowed) or node.same:
-        return node.takes
-    (height, width, channels), pads = node.takes, node.pads
+        return node.in_shape
+    (height, width, channels), pads = node.in_shape, node.pads
     return height + pads.top + pads.bottom, width + pads.left + pads.right, channels
 
 
@@ -83,17 +83,17 @@ def _keras_layer(node: nodes.Node, dtype: str) -> Any:
         window = {"strides": stride, "padding": padding_mode(node).lower(), "dtype": dtype}
     match node:
         case nodes.Conv() if node.is_depthwise:
-            multiplier = node.gives[-1] // node.groups
+            multiplier = node.out_shape[-1] // node.groups
             return layers.DepthwiseConv2D(
                 node.size, depth_multiplier=multiplier, use_bias=node.bias, **window
             )
         case nodes.Conv():
-            filters = node.gives[-1]
+            filters = node.out_shape[-1]
             return layers.Conv2D(
                 filters, node.size, groups=node.groups, use_bias=node.bias, **window
             )
         case nodes.Dense():
-            return layers.Dense(node.gives[0], use_bias=node.bias, dtype=dtype)
+            return layers.Dense(node.out_shape[0], use_bias=node.bias, dtype=dtype)
         case nodes.MaxPool():
             return layers.MaxPooling2D(node.size, **window)
         case nodes.AvgPool():
@@ -108,6 +108,6 @@ def _keras_layer(node: nodes.Node, dtype: str) -> Any:
             return layers.GlobalAveragePooling2D(dtype=dtype)
         case nodes.Flatten():
             # Keras would flatten with the channels last.
-            turn = [layers.Permute((3, 1, 2), dtype=dtype)] if len(node.takes) == 3 else []
+            turn = [layers.Permute((3, 1, 2), dtype=dtype)] if len(node.in_shape) == 3 else []
             return keras.Sequential([*turn, layers.Flatten(dtype=dtype)])
     return None

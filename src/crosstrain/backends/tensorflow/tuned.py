@@ -5,8 +5,8 @@ from dataclasses import replace
 import tensorflow as tf
 
 from crosstrain.backends import windows
+from crosstrain.backends.api import NetworkSpec
 from crosstrain.backends.forward import Pass, Value
-from crosstrain.backends.protocol import Blueprint
 from crosstrain.backends.tensorflow.batch_norm import normalise
 from crosstrain.backends.tensorflow.convolutions import by_fourier, by_taps
 from crosstrain.backends.tensorflow.layers import (
@@ -19,23 +19,23 @@ from crosstrain.backends.tensorflow.layers import (
     uncount_padding,
 )
 from crosstrain.backends.tensorflow.peers import Peers
-from crosstrain.model import nodes
+from crosstrain.models import nodes
 
 
 class TunedLayers(Layers):
-    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
-        super().__init__(blueprint, peers)
-        full_precision = blueprint.compute_dtype == blueprint.dtype
-        self._on_onednn = blueprint.device == "cpu" and full_precision and not blueprint.xla
+    def __init__(self, spec: NetworkSpec, peers: Peers) -> None:
+        super().__init__(spec, peers)
+        full_precision = spec.compute_dtype == spec.dtype
+        self._on_onednn = spec.device == "cpu" and full_precision and not spec.xla
         self.variables = {
             name: tf.Variable(
-                tf.zeros(native_shape(tensor.shape), blueprint.dtype), trainable=tensor.is_trainable
+                tf.zeros(native_shape(tensor.shape), spec.dtype), trainable=tensor.is_trainable
             )
-            for name, tensor in blueprint.graph.tensors.items()
+            for name, tensor in spec.graph.tensors.items()
         }
 
     def _read(self, node: nodes.Node, role: str) -> Value:
-        return tf.cast(self.variables[f"{node.name}.{role}"], self.blueprint.compute_dtype)
+        return tf.cast(self.variables[f"{node.name}.{role}"], self.spec.compute_dtype)
 
     def method(self, node: nodes.Conv) -> str:
         return windows.method(node) if self._on_onednn else "direct"
@@ -70,13 +70,13 @@ class TunedLayers(Layers):
         self, node: nodes.BatchNorm, parts: list[Value], nows: list[Pass]
     ) -> list[Value]:
         weight, bias, *stored = (self.variables[f"{node.name}.{role}"] for role in node.tensors)
-        wide = [tf.cast(x, self.blueprint.dtype) for x in parts]
+        wide = [tf.cast(x, self.spec.dtype) for x in parts]
         wide, *seen = normalise(
             node, tf.identity(weight), tf.identity(bias), wide, nows, self.peers
         )
         for kept, new in zip(stored, seen, strict=True):
             kept.assign(node.momentum * kept + (1 - node.momentum) * new)
-        return [tf.cast(x, self.blueprint.compute_dtype) for x in wide]
+        return [tf.cast(x, self.spec.compute_dtype) for x in wide]
 
     def conv(self, node: nodes.Conv, x: Value, now: Pass) -> Value:
         if self._on_onednn:
@@ -125,6 +125,6 @@ class TunedLayers(Layers):
         return tf.reduce_mean(x, (1, 2))
 
     def flatten(self, node: nodes.Flatten, x: Value, now: Pass) -> Value:
-        if len(node.takes) == 1:
+        if len(node.in_shape) == 1:
             return x
-        return tf.reshape(tf.transpose(x, (0, 3, 1, 2)), (-1, *node.gives))
+        return tf.reshape(tf.transpose(x, (0, 3, 1, 2)), (-1, *node.out_shape))

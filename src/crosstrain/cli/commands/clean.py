@@ -30,10 +30,11 @@ def register(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rich.filesize import decimal
 
+    from crosstrain import workspace
     from crosstrain.files import remove, size_of
-    from crosstrain.pipeline import leftovers, workspace
-    from crosstrain.runtime.locks import take_lock
-    from crosstrain.study.layout import Results
+    from crosstrain.locks import take_lock
+    from crosstrain.pipeline import leftovers
+    from crosstrain.results.layout import Results
 
     def show(size: int, what: object, fate: str) -> None:
         print(f"{decimal(size):>10}  {what}{fate}")

@@ -16,7 +16,7 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from crosstrain.runtime.checkup import examine
+    from crosstrain.cli.checkup import examine
 
     blocked = False
     for finding in examine():

@@ -8,7 +8,7 @@ from crosstrain.cli.commands import Commands, add_command
 from crosstrain.errors import CrosstrainError, suggest
 
 if TYPE_CHECKING:
-    from crosstrain.runtime.environments import Environment
+    from crosstrain.environments.virtual import Environment
 
 BUNDLED = ("workflow", "tfds", "tensorflow", "paddle", "tensorflow-gpu", "paddle-gpu")
 
@@ -37,8 +37,8 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from crosstrain.runtime.builders import find_builder
-    from crosstrain.runtime.images import Image, registry
+    from crosstrain.environments.builders import find_builder
+    from crosstrain.environments.images import Image, registry
 
     images = [Image(each) for each in _environments(arguments.names, arguments.lock)]
     if arguments.push and not registry():
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _environments(names: list[str], lock: Path | None) -> "list[Environment]":
-    from crosstrain.runtime.environments import Environment
+    from crosstrain.environments.virtual import Environment
     from crosstrain.study.schema import BACKENDS
 
     for name in names:

@@ -19,8 +19,8 @@ def register(commands: Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from crosstrain import events
-    from crosstrain.training.trackers import Watch
-    from crosstrain.training.trackers.following import follow
+    from crosstrain.tracking import Watch
+    from crosstrain.tracking.following import follow
 
     events.connect()
     try:

@@ -14,32 +14,32 @@ def register(commands: Commands) -> None:
         "worker",
         run,
         summary="one framework process of a job (internal: `stage` starts it)",
-        example="crosstrain worker assignment.json --rank 0",
+        example="crosstrain worker worker.json --rank 0",
     )
-    parser.add_argument("assignment", type=Path)
+    parser.add_argument("worker_spec", type=Path)
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--parent", type=int, help="end when this process does")
     parser.add_argument("--cores", type=int, nargs="*", help="run on these")
     parser.add_argument("--host", help="this machine's name, to its peers; default: loopback only")
-    parser.add_argument("--relay", action="store_true", help="start the worker for Slurm or Spark")
+    parser.add_argument("--agent", action="store_true", help="start the worker for Slurm or Spark")
 
 
 def run(arguments: argparse.Namespace) -> None:
     # Before any import starts a thread, which would keep the cores that it was born with.
     if arguments.cores:
         os.sched_setaffinity(0, arguments.cores)
-    from crosstrain.runtime.processes import end_with_parent
+    from crosstrain.launch.processes import end_with_parent
 
     if arguments.parent:
         end_with_parent(arguments.parent)
-    if arguments.relay:
-        from crosstrain.runtime.relays import relay
+    if arguments.agent:
+        from crosstrain.launch.agent import run_agent
 
-        relay(arguments.assignment, arguments.rank)
+        run_agent(arguments.worker_spec, arguments.rank)
         return
-    from crosstrain.runtime.membership import take_part
+    from crosstrain.launch.worker import run_worker
 
-    status = take_part(arguments.assignment, arguments.rank, arguments.host)
+    status = run_worker(arguments.worker_spec, arguments.rank, arguments.host)
     # A framework takes most of a second to unload, and may wait for a peer that is gone.
     sys.stdout.flush()
     os._exit(status)

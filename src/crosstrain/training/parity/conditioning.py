@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from crosstrain.backends.protocol import Blueprint, Network, State
-from crosstrain.model.nodes import BatchNorm, walk
-from crosstrain.model.weights import Tensors
+from crosstrain.backends.api import Network, NetworkSpec, State
+from crosstrain.models.nodes import BatchNorm, walk
+from crosstrain.models.weights import Tensors
 from crosstrain.training.parity.errors import errors
 from crosstrain.training.parity.probes import take_step
 from crosstrain.training.parity.trial import Step, in_float64
@@ -23,40 +23,38 @@ ROUNDINGS_ALLOWED = 8
 
 
 def explained_errors(
-    exact: Network, blueprint: Blueprint, step: Step, state: State
+    exact: Network, spec: NetworkSpec, step: Step, state: State
 ) -> dict[tuple[str, str | None], float]:
     """The largest error that rounding explains, for each quantity and layer.
 
-    `exact` is the float64 twin of the network that `blueprint` describes.
+    `exact` is the float64 twin of the network that `spec` describes.
     """
     step, random = in_float64(step), np.random.default_rng(0)
 
     def noise(values: np.ndarray) -> np.ndarray:
         return ROUNDING * values * random.standard_normal(values.shape)
 
-    plain = take_step(exact, blueprint, step, state)
-    offsets = _batch_norm_offsets(blueprint, state.weights, plain.weights_after)
+    plain = take_step(exact, spec, step, state)
+    offsets = _batch_norm_offsets(spec, state.weights, plain.weights_after)
     explained: dict[tuple[str, str | None], float] = defaultdict(float)
     for _ in range(NUDGES):
         shifts = {n: noise(abs(w) + offsets.get(n, 0)) for n, w in state.weights.items()}
         weights = {name: value + shifts[name] for name, value in state.weights.items()}
         batch = replace(step.batch, inputs=step.batch.inputs + noise(step.batch.inputs))
-        nudged = take_step(
-            exact, blueprint, replace(step, batch=batch), replace(state, weights=weights)
-        )
+        nudged = take_step(exact, spec, replace(step, batch=batch), replace(state, weights=weights))
         after = {name: value - shifts[name] for name, value in nudged.weights_after.items()}
         nudged = replace(nudged, weights_after=after)
-        for place, error in errors(blueprint, step, state.weights, nudged, plain):
+        for place, error in errors(spec, step, state.weights, nudged, plain):
             # An observed update is compared on the same gradients, so no model is to blame for it.
             if math.isfinite(error) and place[0] != "update":
                 explained[place] = max(explained[place], ROUNDINGS_ALLOWED * error)
     return explained
 
 
-def _batch_norm_offsets(blueprint: Blueprint, before: Tensors, after: Tensors) -> Tensors:
+def _batch_norm_offsets(spec: NetworkSpec, before: Tensors, after: Tensors) -> Tensors:
     """A batch norm subtracts the batch's scaled mean, so its bias feels that mean's rounding."""
     offsets = {}
-    for node in walk(blueprint.nodes):
+    for node in walk(spec.nodes):
         if isinstance(node, BatchNorm) and node.momentum < 1:
             mean, variance = (
                 (after[name] - node.momentum * before[name].astype(float)) / (1 - node.momentum)

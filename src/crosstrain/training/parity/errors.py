@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crosstrain.backends.protocol import Blueprint, Observation
-from crosstrain.model.nodes import Bias, walk
-from crosstrain.model.weights import Tensors
+from crosstrain.backends.api import NetworkSpec, Observation
+from crosstrain.models.nodes import Bias, walk
+from crosstrain.models.weights import Tensors
 from crosstrain.study.optimizers import Sgd
 from crosstrain.training.parity.probes import Probe, gradient_norm, norm
 from crosstrain.training.parity.trial import Step
@@ -47,20 +47,20 @@ Errors = Iterator[tuple[tuple[str, str | None], float]]
 """Each is a quantity with its layer, and the relative error there."""
 
 
-def tolerance_of(quantity: str, blueprint: Blueprint) -> float:
-    return getattr(TOLERANCES[blueprint.precision], QUANTITIES[quantity])
+def tolerance_of(quantity: str, spec: NetworkSpec) -> float:
+    return getattr(TOLERANCES[spec.precision], QUANTITIES[quantity])
 
 
-def errors(blueprint: Blueprint, step: Step, before: Tensors, ours: Probe, theirs: Probe) -> Errors:
+def errors(spec: NetworkSpec, step: Step, before: Tensors, ours: Probe, theirs: Probe) -> Errors:
     prefix = "" if step.method == "observe" else f"{step.method}_"
-    found = [*_output_errors(blueprint, ours.seen, theirs.seen)] if theirs.seen.outputs else []
+    found = [*_output_errors(spec, ours.seen, theirs.seen)] if theirs.seen.outputs else []
     if step.method != "predict":
         loss = abs(ours.seen.loss - theirs.seen.loss) / max(theirs.seen.loss, 0.01)
         found.append((("loss", None), loss))
-        found += _update_errors(blueprint, step, before, ours.weights_after, theirs.weights_after)
+        found += _update_errors(spec, step, before, ours.weights_after, theirs.weights_after)
     if step.method == "observe":
-        found += _gradient_errors(blueprint, ours.seen.gradients, theirs.seen.gradients)
-    found += _statistics_errors(blueprint, ours.weights_after, theirs.weights_after)
+        found += _gradient_errors(spec, ours.seen.gradients, theirs.seen.gradients)
+    found += _statistics_errors(spec, ours.weights_after, theirs.weights_after)
     return (((prefix + quantity, layer), error) for (quantity, layer), error in found)
 
 
@@ -76,8 +76,8 @@ def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
         return norm(ours.astype(np.float64) - theirs)
 
 
-def _output_errors(blueprint: Blueprint, ours: Observation, theirs: Observation) -> Errors:
-    nodes = blueprint.nodes
+def _output_errors(spec: NetworkSpec, ours: Observation, theirs: Observation) -> Errors:
+    nodes = spec.nodes
     # An output whose true value is zero is all rounding, so the largest layer sets a floor.
     largest = max(norm(values) / math.sqrt(values.size) for values in theirs.outputs.values())
     for node in walk(nodes):
@@ -88,36 +88,36 @@ def _output_errors(blueprint: Blueprint, ours: Observation, theirs: Observation)
             yield (quantity, node.name), _relative(ours.outputs[node.name], values, scale)
 
 
-def _gradient_errors(blueprint: Blueprint, ours: Tensors, theirs: Tensors) -> Errors:
+def _gradient_errors(spec: NetworkSpec, ours: Tensors, theirs: Tensors) -> Errors:
     # So is the gradient of a bias before a batch norm.
     floor = 0.01 * gradient_norm(theirs)
-    for name in reversed(blueprint.graph.trainable):
+    for name in reversed(spec.graph.trainable):
         error = _relative(ours[name], theirs[name], max(norm(theirs[name]), floor))
-        yield ("gradient", blueprint.graph.tensors[name].node.name), error
+        yield ("gradient", spec.graph.tensors[name].node.name), error
 
 
 def _update_errors(
-    blueprint: Blueprint, step: Step, before: Tensors, ours: Tensors, theirs: Tensors
+    spec: NetworkSpec, step: Step, before: Tensors, ours: Tensors, theirs: Tensors
 ) -> Errors:
-    tensors = blueprint.graph.tensors
+    tensors = spec.graph.tensors
     changes = {n: _distance(theirs[n], before[n]) for n in tensors if tensors[n].is_parameter}
-    floor, tolerance = 0.0, tolerance_of("update", blueprint)
+    floor, tolerance = 0.0, tolerance_of("update", spec)
     if step.method == "train":
         floor = 0.01 * max(math.hypot(*changes.values()), 0.01 * max(step.update.rates))
-        tolerance = tolerance_of("train_update", blueprint)
+        tolerance = tolerance_of("train_update", spec)
         # An Adam that keeps no second moment always moves by the sign, which rounding can decide.
-        for group in blueprint.groups:
+        for group in spec.groups:
             if not isinstance(group.optimizer, Sgd) and not group.optimizer.beta2:
                 changes = {n: change for n, change in changes.items() if n not in group.tensors}
     # A tiny update cannot be known more exactly than the weight that it is added to.
-    rounding = 4 * float(np.finfo(blueprint.dtype).eps) / tolerance
+    rounding = 4 * float(np.finfo(spec.dtype).eps) / tolerance
     for name, change in changes.items():
         scale = max(change, floor) + rounding * norm(before[name])
         yield ("update", tensors[name].node.name), _relative(ours[name], theirs[name], scale)
 
 
-def _statistics_errors(blueprint: Blueprint, ours: Tensors, theirs: Tensors) -> Errors:
-    for name, tensor in blueprint.graph.tensors.items():
+def _statistics_errors(spec: NetworkSpec, ours: Tensors, theirs: Tensors) -> Errors:
+    for name, tensor in spec.graph.tensors.items():
         if not tensor.is_parameter:
             layer = tensor.node.name
             deviation = norm(np.sqrt(np.abs(theirs[f"{layer}.running_var"])))

@@ -8,12 +8,10 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from crosstrain.backends import load_backend
-from crosstrain.backends.protocol import Blueprint, Network, Observation, Session, State, Team
-from crosstrain.model.tensor_files import write_tensors
-from crosstrain.model.weights import Tensors
-from crosstrain.training.parity.trial import Step, Trial, trials
-from crosstrain.training.work import Assignment, Probing
+from crosstrain.backends.api import Network, NetworkSpec, Observation, Session, State
+from crosstrain.models.tensor_files import write_tensors
+from crosstrain.models.weights import Tensors
+from crosstrain.training.parity.trial import Step, Trial
 
 VALUES_KEPT_PER_LAYER = 100_000
 EXPLODED_LOSS_FACTOR = 100
@@ -50,7 +48,7 @@ def blew_up(step: Step, probe: Probe, earlier: Sequence[Probe]) -> bool:
 
 def state_before(trial: Trial, earlier: Sequence[Probe]) -> State:
     """The state that the next step starts from, after the first framework's `earlier` probes."""
-    weights = {name: value.astype(trial.blueprint.dtype) for name, value in trial.weights.items()}
+    weights = {name: value.astype(trial.spec.dtype) for name, value in trial.weights.items()}
     for step, each in zip(trial.steps, earlier, strict=False):
         if step.method == "observe":
             weights = each.weights_after
@@ -63,7 +61,7 @@ def state_before(trial: Trial, earlier: Sequence[Probe]) -> State:
     usual = gradient_norm(gradients) ** 2 / sum(each.size for each in gradients.values())
     slots = {
         f"{name}:{slot}": np.full_like(weights[name], usual if slot == "v" else 0)
-        for group in trial.blueprint.groups
+        for group in trial.spec.groups
         for name in group.tensors
         for slot in group.slots
     }
@@ -71,12 +69,12 @@ def state_before(trial: Trial, earlier: Sequence[Probe]) -> State:
 
 
 def take_step(
-    network: Network, blueprint: Blueprint, step: Step, state: State, given: Tensors | None = None
+    network: Network, spec: NetworkSpec, step: Step, state: State, given: Tensors | None = None
 ) -> Probe:
     """An observed step updates from the `given` gradients, or else from its own."""
     network.write_state(state)
-    last = blueprint.nodes[-1].name
-    if step.method == "predict" or not blueprint.graph.trainable:
+    last = spec.nodes[-1].name
+    if step.method == "predict" or not spec.graph.trainable:
         seen = Observation(0.0, {last: network.predict(step.batch.inputs)}, {})
     elif step.method == "train":
         seen = Observation(network.train(step.batch, step.update)().loss, {}, {})
@@ -91,25 +89,19 @@ def take_step(
     weights = network.read_state().weights
     if step.method == "predict":
         # Of the state, a prediction could only move the statistics, by running in the wrong mode.
-        weights = {n: v for n, v in weights.items() if not blueprint.graph.tensors[n].is_parameter}
+        weights = {n: v for n, v in weights.items() if not spec.graph.tensors[n].is_parameter}
     return Probe(seen, weights)
 
 
 def take_probes(session: Session, trial: Trial) -> list[Probe]:
     """A step that blows up is the last, and is kept: the other framework must blow up too."""
-    network = session.build(trial.blueprint)
+    network = session.build(trial.spec)
     probes: list[Probe] = []
     for step in trial.steps:
-        probes.append(take_step(network, trial.blueprint, step, state_before(trial, probes)))
+        probes.append(take_step(network, trial.spec, step, state_before(trial, probes)))
         if blew_up(step, probes[-1], probes[:-1]):
             break
     return probes
-
-
-def probe(work: Probing, assignment: Assignment, rank: int) -> None:
-    both = trials(work, assignment.placement)
-    session = load_backend(work.framework.backend).start(both[0].blueprint, Team())
-    write_probes(work.probe, {t.blueprint.precision: take_probes(session, t) for t in both})
 
 
 def write_probes(path: Path, probes_by_precision: dict[str, list[Probe]]) -> None:

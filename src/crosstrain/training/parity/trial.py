@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from crosstrain.backends.protocol import Batch, Blueprint, Update, share_of
+from crosstrain.backends.api import Batch, NetworkSpec, Update, share_of
 from crosstrain.data.prepared import open_split, read_manifest
-from crosstrain.model.graph import build_graph
-from crosstrain.model.weights import Tensors, read_weights, starting_weights
+from crosstrain.models.graph import build_graph
+from crosstrain.models.weights import Tensors, read_weights, starting_weights
+from crosstrain.results.records import Placement
 from crosstrain.study.experiments import Distribute
-from crosstrain.study.records import Placement
+from crosstrain.study.schema import Setup
 from crosstrain.training.batches import Batches
-from crosstrain.training.blueprints import make_blueprint
-from crosstrain.training.inputs import Preprocessing
-from crosstrain.training.schedules import Course
-from crosstrain.training.work import Work
+from crosstrain.training.schedule import Schedule
+from crosstrain.training.specs import network_spec
+from crosstrain.training.transforms import Preprocessing
 
 STEPS, LARGE_MODEL_STEPS, LARGE_MODEL_PARAMETERS = 3, 2, 10_000_000
 FEWEST_EXAMPLES, MOST_EXAMPLES, FLOPS_PER_STEP = 4, 32, 2e10
@@ -42,7 +43,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Trial:
-    blueprint: Blueprint
+    spec: NetworkSpec
     weights: Tensors
     steps: tuple[Step, ...]
 
@@ -53,32 +54,32 @@ def in_float64(step: Step) -> Step:
     return Step(step.method, batch, replace(step.update, loss_scale=1.0))
 
 
-def trials(work: Work, placement: Placement) -> tuple[Trial, Trial]:
+def trials(setup: Setup, data: Path, seed: int, placement: Placement) -> tuple[Trial, Trial]:
     """The first is in the run's own precision, and the second in float64."""
-    setup, manifest = work.setup, read_manifest(work.data)
+    manifest = read_manifest(data)
     experiment, graph = setup.experiment, build_graph(setup, manifest)
-    own = make_blueprint(setup, graph, placement, trains=True)
+    own = network_spec(setup, graph, placement, trains=True)
     if experiment.resume_from:
         weights = read_weights(experiment.resume_from, graph.tensors.values())
     else:
-        weights = starting_weights(setup, graph, work.seed)
-    examples, examples_count = open_split(work.data, "train"), manifest.count("train")
-    course, transform = Course(experiment, examples_count), Preprocessing.of(setup)
+        weights = starting_weights(setup, graph, seed)
+    examples, examples_count = open_split(data, "train"), manifest.count("train")
+    schedule, transform = Schedule(experiment, examples_count), Preprocessing.of(setup)
     scale = FLOAT16_LOSS_SCALE if own.precision == "mixed_float16" else 1.0
 
     def update(step: int) -> Update:
-        rates = tuple(course.rate(group.optimizer, step) for group in own.groups)
+        rates = tuple(schedule.rate(group.optimizer, step) for group in own.groups)
         return Update(rates, step + 1, scale)
 
     def batch(size: int, epoch: int) -> Batch:
         """The first of an epoch, since that one is never cut short."""
         resized = experiment.model_copy(update={"batch_size": size, "shuffle": True})
         counts = manifest.class_counts["train"]
-        batches = Batches(examples, transform, counts, resized, graph, work.seed)
-        return batches.at(epoch * Course(resized, examples_count).steps_per_epoch)
+        batches = Batches(examples, transform, counts, resized, graph, seed)
+        return batches.at(epoch * Schedule(resized, examples_count).steps_per_epoch)
 
     def prediction(split: str, size: int) -> Step:
-        held_out = open_split(work.data, split)
+        held_out = open_split(data, split)
         inputs = transform(np.asarray(held_out.images[:size]))
         labels = np.asarray(held_out.labels[:size])
         return Step("predict", Batch(inputs, labels, np.empty(0), {}, size), update(0))

@@ -1,0 +1,51 @@
+"""What a backend says about itself before its framework is imported."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from crosstrain.study.experiments import Experiment, Preset
+
+Device = Literal["cpu", "gpu"]
+
+# Whole names, since run.json is shared, and a prefix would also match other programs' secrets.
+_STEERING = """
+    OMP_NUM_THREADS OMP_DYNAMIC OMP_PLACES OMP_PROC_BIND OMP_SCHEDULE OMP_THREAD_LIMIT
+    OMP_WAIT_POLICY KMP_AFFINITY KMP_BLOCKTIME KMP_HW_SUBSET MKL_NUM_THREADS MKL_DOMAIN_NUM_THREADS
+    MKL_DYNAMIC MKL_CBWR MKL_DEBUG_CPU_TYPE MKL_ENABLE_INSTRUCTIONS MKL_THREADING_LAYER
+    ONEDNN_MAX_CPU_ISA ONEDNN_CPU_ISA_HINTS ONEDNN_DEFAULT_FPMATH_MODE
+    ONEDNN_PRIMITIVE_CACHE_CAPACITY DNNL_MAX_CPU_ISA DNNL_CPU_ISA_HINTS DNNL_DEFAULT_FPMATH_MODE
+    DNNL_PRIMITIVE_CACHE_CAPACITY NVIDIA_TF32_OVERRIDE
+"""
+SHARED_STEERING = frozenset(_STEERING.split())
+
+# glibc hands large blocks back to the kernel, so each step would fault all its pages in again.
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "MALLOC_TOP_PAD_": str(2**24),
+    # A thread's own arena would hand them back all the same.
+    "MALLOC_ARENA_MAX": "1",
+}
+
+
+@dataclass(frozen=True)
+class Processor:
+    vendor: str
+    flags: frozenset[str]
+
+
+class Info(Protocol):
+    """A backend's `settings` module."""
+
+    PACKAGE: str
+    """The framework's name on the package index, whose version is part of a run's key."""
+    STEERING: frozenset[str]
+    """The variables known to change its kernels or threads. A run records those that are set."""
+
+    def refusal(self, experiment: Experiment, device: Device | None) -> str | None:
+        """`key: why` for something that the framework cannot do; `device` is None if not known."""
+
+    def variables(
+        self, preset: Preset, device: Device, threads: int, processor: Processor
+    ) -> dict[str, str]:
+        """Environment variables for a worker. They are read when the framework loads."""

@@ -1,0 +1,43 @@
+"""What Paddle can do, and how its process is set up. This does not import it."""
+
+from crosstrain.backends.info import KEEP_FREED_MEMORY, SHARED_STEERING, Device, Processor
+from crosstrain.study.experiments import Experiment, Preset
+
+PACKAGE = "paddlepaddle"
+_STEERING = """
+    FLAGS_use_mkldnn FLAGS_use_onednn FLAGS_paddle_num_threads FLAGS_inner_op_parallelism
+    FLAGS_cpu_deterministic FLAGS_cudnn_deterministic FLAGS_cudnn_exhaustive_search
+    FLAGS_cudnn_batchnorm_spatial_persistent FLAGS_conv_workspace_size_limit
+    FLAGS_conv2d_disable_cudnn FLAGS_cublas_allow_tf32 FLAGS_cudnn_allow_tf32
+    FLAGS_gemm_use_half_precision_compute_type FLAGS_use_autotune FLAGS_use_cinn FLAGS_use_fast_math
+    FLAGS_use_stride_kernel FLAGS_check_nan_inf FLAGS_allocator_strategy FLAGS_use_system_allocator
+    FLAGS_fraction_of_gpu_memory_to_use
+"""
+STEERING = SHARED_STEERING.union(_STEERING.split())
+
+_AVX512 = {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+
+def refusal(experiment: Experiment, device: Device | None) -> str | None:
+    if experiment.distribute.strategy == "parameter_server":
+        return "distribute.strategy: Paddle's wheel has no parameter server"
+    if experiment.execution.xla:
+        return "execution.xla: XLA is TensorFlow's compiler, and Paddle cannot use it"
+    if experiment.precision != "float32" and device == "cpu":
+        return f"precision: Paddle runs {experiment.precision} only on a GPU, and this is the CPU"
+    return None
+
+
+def variables(preset: Preset, device: Device, threads: int, processor: Processor) -> dict[str, str]:
+    if device == "gpu":
+        return {"FLAGS_cudnn_deterministic": "1"}
+    if preset == "stock":
+        # Paddle's own default. Setting it keeps a user's shell from changing the bits.
+        return {"OMP_NUM_THREADS": "1"}
+    chosen = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", **KEEP_FREED_MEMORY}
+    # glibc would cache the scraps from aligning each tensor, and they fragment the heap.
+    chosen["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    if processor.vendor == "AuthenticAMD" and {"avx2", "fma"} <= processor.flags:
+        # The MKL inside Paddle takes a slow path on AMD unless it is told the instruction set.
+        chosen["MKL_DEBUG_CPU_TYPE"] = "7" if processor.flags >= _AVX512 else "5"
+    return chosen

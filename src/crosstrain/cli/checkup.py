@@ -1,0 +1,116 @@
+"""What this machine can run, and the remedy for what it cannot. Contacts no cluster."""
+
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from crosstrain.environments import apptainer
+from crosstrain.environments.builders import available_builder
+from crosstrain.environments.images import Image, registry
+from crosstrain.environments.virtual import Environment
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import cache_root
+from crosstrain.machine.description import describe_machine
+from crosstrain.machine.gpus import survey_gpus
+from crosstrain.study.schema import BACKENDS
+
+# The first driver of CUDA 12, which both GPU locks use.
+_OLDEST_DRIVER = 525
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    state: str
+    remedy: str | None = None
+    blocks: bool = False
+    """Whether it stops even a plain run."""
+
+
+def examine() -> Iterator[Finding]:
+    machine = describe_machine(None, None)
+    yield Finding("python", f"{platform.python_version()} on {platform.machine()}")
+    yield Finding("cpu", f"{machine.cpu}, {machine.cores} cores, {machine.memory_mb:,} MB")
+    yield from _gpus()
+    yield _cache()
+    yield from _environments()
+    yield from _containers()
+    yield _slurm()
+    yield _kubernetes()
+
+
+def _gpus() -> Iterator[Finding]:
+    survey = survey_gpus()
+    if not survey.gpus:
+        remedy = "studies run on the CPU; for a GPU, nvidia-smi must list it in this shell"
+        yield Finding("gpu", f"none: {survey.why_none}", remedy)
+    for gpu in survey.gpus:
+        major = gpu.driver.partition(".")[0]
+        is_old = major.isdigit() and int(major) < _OLDEST_DRIVER
+        remedy = f"CUDA 12 needs driver {_OLDEST_DRIVER} or later: upgrade it, or set `device: cpu`"
+        yield Finding(
+            f"gpu {gpu.index}", f"{gpu.name}, driver {gpu.driver}", remedy if is_old else None
+        )
+
+
+def _cache() -> Finding:
+    root = cache_root()
+    nearest = next(place for place in (root, *root.parents) if os.path.lexists(place))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        remedy = "set CROSSTRAIN_CACHE to a folder that you can write to"
+        return Finding("cache", f"{root} cannot be written", remedy, blocks=True)
+    free = shutil.disk_usage(nearest).free / 1e9
+    remedy = "environments take several GB: free some space, or set CROSSTRAIN_CACHE"
+    return Finding("cache", f"{root}, {free:,.0f} GB free", remedy if free < 5 else None)
+
+
+def _environments() -> Iterator[Finding]:
+    suffix = "-gpu" if survey_gpus().gpus else ""
+    for name in (*(backend + suffix for backend in BACKENDS), "tfds"):
+        environment = Environment.bundled(name)
+        state = "built" if environment.is_built else "built on first use, from the package index"
+        yield Finding(name, f"environment {state}")
+
+
+def _containers() -> Iterator[Finding]:
+    if builder := available_builder():
+        yield Finding("builder", builder.program)
+    else:
+        remedy = "install Docker (and start it), Podman or Buildah, or set CROSSTRAIN_REGISTRY"
+        yield Finding("builder", "none works", remedy)
+    if program := apptainer.available_program():
+        yield Finding("apptainer", str(shutil.which(program)))
+    else:
+        yield Finding("apptainer", "not on PATH", "install Apptainer, or load its module")
+    try:
+        names = ("workflow", "tfds", *BACKENDS, *(f"{backend}-gpu" for backend in BACKENDS))
+        ready = [name for name in names if Image(Environment.bundled(name)).sif.exists()]
+        source = f"pulled from {registry()}" if registry() else "built here"
+        yield Finding("images", f"{', '.join(ready) or 'none'} in the cache; others are {source}")
+    except CrosstrainError as error:
+        yield Finding("images", "a setting is wrong", str(error), blocks=True)
+
+
+def _slurm() -> Finding:
+    if not shutil.which("sbatch"):
+        return Finding("slurm", "sbatch is not on PATH", "run from a cluster's login node")
+    if not find_spec("snakemake_executor_plugin_slurm"):
+        remedy = "pip install snakemake-executor-plugin-slurm"
+        return Finding("slurm", "the executor plugin is missing", remedy)
+    return Finding("slurm", str(shutil.which("sbatch")))
+
+
+def _kubernetes() -> Finding:
+    if not find_spec("snakemake_executor_plugin_kubernetes"):
+        remedy = "install crosstrain with its `kubernetes` extra"
+        return Finding("kubernetes", "the executor plugin is missing", remedy)
+    named = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    if any(Path(file).expanduser().is_file() for file in named.split(os.pathsep)):
+        return Finding("kubernetes", f"configured in {named}")
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return Finding("kubernetes", "running in a pod")
+    return Finding("kubernetes", f"no {named}", "set KUBECONFIG to your cluster's file")

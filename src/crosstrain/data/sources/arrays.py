@@ -1,0 +1,221 @@
+"""Make sense of arrays of images, feature vectors and labels, without loading them whole."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from crosstrain.data.sources.fitting import conform
+from crosstrain.data.sources.naming import SPLITS, canonical, in_class_order
+from crosstrain.data.sources.source import BLOCK, Form, Source, renumber
+from crosstrain.errors import CrosstrainError
+
+BATCH_VALUES = 1 << 18
+# Resampling in floating point overshoots a little.
+_SLACK = 1e-3
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class ExampleArray:
+    """N×H×W×C values that `scale` takes to 0–255, or N×D features."""
+
+    name: str
+    values: np.ndarray
+    scale: float = 1.0
+
+    @classmethod
+    def of(cls, array: Named) -> "ExampleArray":
+        name, values = array.name, array.values
+        if values.dtype.kind not in "buif":
+            raise CrosstrainError(f"{name}: expected numbers, not values of type {values.dtype}")
+        if values.ndim not in (2, 3, 4) or not values.size:
+            raise CrosstrainError(
+                f"{name}: expected images (N×H×W or N×H×W×C) or feature vectors (N×D); its shape "
+                f"is {values.shape}"
+            )
+        if values.ndim == 2:
+            if max(map(abs, _range_of(array))) > float(np.finfo(np.float32).max):
+                raise CrosstrainError(f"{name}: holds values too large for float32; rescale them")
+            return cls(name, values)
+        return cls(name, _channels_last(values), _scale_of(array))
+
+    def take(self, indices: np.ndarray, form: Form) -> np.ndarray:
+        batch: np.ndarray = self.values[indices]
+        if batch.ndim == 2:
+            if form.size or form.channels:
+                raise CrosstrainError(
+                    f"{self.name}: holds feature vectors, which have no size or channels; images "
+                    "are N×H×W or N×H×W×C"
+                )
+            return batch.astype(np.float32)
+        if batch.dtype != np.uint8:
+            batch = np.rint(batch.astype(np.float32) * self.scale).clip(0, 255).astype(np.uint8)
+        if form.size in (None, batch.shape[1:3]) and form.channels in (None, batch.shape[3]):
+            return batch
+        return np.stack([conform(image, form) for image in batch])
+
+    def batches(self, indices: np.ndarray, form: Form) -> Iterator[np.ndarray]:
+        values = max(self.values[0].size, 3 * math.prod(form.size or (1,)))
+        step = max(1, BATCH_VALUES // values)
+        for start in range(0, len(indices), step):
+            yield self.take(indices[start : start + step], form)
+
+
+class ArrayRows:
+    """Several arrays, numbered as if they were one."""
+
+    def __init__(self, arrays: Sequence[ExampleArray]) -> None:
+        self._arrays = arrays
+        self._starts = np.cumsum([0, *(len(array.values) for array in arrays)])
+
+    def name(self, index: int) -> str:
+        which = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return f"{self._arrays[which].name}[{index - self._starts[which]}]"
+
+    def find_broken(self, count: int) -> dict[int, str]:
+        return {}
+
+    def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
+        first = self._arrays[0]
+        wanted = first.take(np.zeros(1, int), form).shape[1:]
+        for array in self._arrays[1:]:
+            if array.take(np.zeros(1, int), form).shape[1:] != wanted:
+                raise CrosstrainError(
+                    f"{array.name}: examples of shape {array.values.shape[1:]}, but {first.name} "
+                    f"has {first.values.shape[1:]}; make them alike, or set size or channels"
+                )
+        for indices in blocks:
+            for array, start in zip(self._arrays, self._starts, strict=False):
+                inside = indices[(indices >= start) & (indices < start + len(array.values))]
+                yield from array.batches(inside - start, form)
+
+    def is_grey(self) -> bool:
+        return False
+
+
+def source_of(pairs: Mapping[str, tuple[Named, Named]]) -> Source:
+    """`pairs` holds the examples and the labels of each split."""
+    arrays = [ExampleArray.of(examples) for examples, _ in pairs.values()]
+    counts = [len(array.values) for array in arrays]
+    labels = np.empty(sum(counts), np.int32)
+    numbers: dict[str, int] = {}
+    start = 0
+    for examples, given in pairs.values():
+        if given.values.shape[:1] != examples.values.shape[:1]:
+            raise CrosstrainError(
+                f"{examples.name} has {len(examples.values):,} examples, but {given.name} has "
+                f"shape {given.values.shape}; give one label for each example"
+            )
+        for offset in range(0, len(given.values), step := _rows_per_batch(given.values)):
+            block = _one_label_a_row(given, offset, step)
+            found, inverse = np.unique(block, return_inverse=True)
+            names = [_class_name(label, given.name) for label in found]
+            table = np.array([numbers.setdefault(name, len(numbers)) for name in names])
+            labels[start : start + len(block)] = table[inverse]
+            start += len(block)
+    classes = in_class_order(numbers)
+    position = {name: index for index, name in enumerate(classes)}
+    renumber(labels, [position[name] for name in numbers])
+    splits = np.repeat(np.array([SPLITS.index(split) for split in pairs], np.uint8), counts)
+    warnings = (*_doubts(arrays), *_unused_columns(next(iter(pairs.values()))[1], classes))
+    return Source(classes, labels, splits, ArrayRows(arrays), warnings)
+
+
+def _doubts(arrays: Sequence[ExampleArray]) -> Iterator[str]:
+    first = arrays[0]
+    if first.values.ndim == 4 and first.values.shape[3] > 4:
+        yield f"{first.name} is read as N×H×W×C, with {first.values.shape[3]} channels"
+    if len({array.scale for array in arrays}) > 1:
+        ranges = ", ".join(f"{array.name} as 0–{255 / array.scale:.0f}" for array in arrays)
+        yield f"the splits use different ranges of pixel values; read {ranges}"
+
+
+def _unused_columns(labels: Named, classes: Sequence[str]) -> Iterator[str]:
+    if labels.values.ndim == 2 and labels.values.shape[1] > 1:
+        for column in sorted(set(map(str, range(labels.values.shape[1]))) - set(classes), key=int):
+            yield f'the class "{column}" is empty (no row has a 1 in that column) and is left out'
+
+
+def _rows_per_batch(values: np.ndarray) -> int:
+    return min(BLOCK, max(1, BATCH_VALUES // max(1, values[0].size)))
+
+
+def _channels_last(values: np.ndarray) -> np.ndarray:
+    if values.ndim == 3:
+        return values[..., None]
+    _, first, middle, last = values.shape
+    if first in (1, 3) and last not in (1, 3):
+        return np.moveaxis(values, 1, 3)
+    is_first = first in (2, 4) and last > 4 and first != middle
+    return np.moveaxis(values, 1, 3) if is_first else values
+
+
+def _range_of(array: Named) -> tuple[float, float]:
+    low, high = math.inf, -math.inf
+    for start in range(0, len(array.values), step := _rows_per_batch(array.values)):
+        batch = array.values[start : start + step]
+        finite = np.isfinite(batch).reshape(len(batch), -1).all(axis=1)
+        if not finite.all():
+            raise CrosstrainError(
+                f"{array.name}[{start + int(finite.argmin())}] holds NaN or infinity; remove or "
+                "fill in such examples"
+            )
+        low, high = min(low, float(batch.min())), max(high, float(batch.max()))
+    return low, high
+
+
+def _scale_of(array: Named) -> float:
+    dtype = array.values.dtype
+    if dtype == np.uint8:
+        return 1.0
+    low, high = _range_of(array)
+    if low >= -_SLACK:
+        if dtype.kind in "bf" and high <= 1 + _SLACK:
+            return 255.0
+        # Fractions that end at 2.6 are far likelier standardised than nearly black.
+        is_dim = dtype.kind == "f" and high < 16 and not high.is_integer()
+        if high <= 255 * (1 + _SLACK) and not is_dim:
+            return 1.0
+        if (dtype.kind, dtype.itemsize) == ("u", 2):
+            return 255 / 65535
+    raise CrosstrainError(
+        f"{array.name}: pixel values run from {low:g} to {high:g}; expected 0–1 or 0–255. Save "
+        "the images unnormalised, and normalise them with the experiment's input"
+    )
+
+
+def _one_label_a_row(labels: Named, start: int, count: int) -> np.ndarray:
+    block = labels.values[start : start + count]
+    if block.ndim == 1 or block.shape[1:] == (1,):
+        return block.reshape(-1)
+    if block.ndim != 2 or block.dtype.kind not in "buif":
+        raise CrosstrainError(
+            f"{labels.name}: expected a label or a one-hot row for each example; its shape is "
+            f"{labels.values.shape}"
+        )
+    valid = ((block == 1).sum(axis=1) == 1) & ((block == 0) | (block == 1)).all(axis=1)
+    if not valid.all():
+        raise CrosstrainError(
+            f"{labels.name}[{start + int(valid.argmin())}] is not a one-hot row; each example has "
+            "exactly one class"
+        )
+    return np.asarray(block.argmax(axis=1))
+
+
+def _class_name(label: np.generic, array: str) -> str:
+    value = label.item()
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    if isinstance(value, str) and value.strip():
+        return canonical(value.strip())
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        return str(int(value))
+    shown = "NaN" if value != value else repr(value)
+    raise CrosstrainError(f"{array}: the label {shown} is neither an integer nor a name")

@@ -1,0 +1,43 @@
+"""Bring one uint8 H×W×C image to a size and a number of channels."""
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from crosstrain.data.sources.source import Form
+from crosstrain.errors import CrosstrainError
+
+
+def conform(pixels: np.ndarray, form: Form) -> np.ndarray:
+    if form.size is not None and pixels.shape[:2] != form.size:
+        pixels = _resized(pixels, form.size, form.fit)
+    found = pixels.shape[2]
+    if form.channels in (None, found):
+        return pixels
+    if (found, form.channels) == (1, 3):
+        return np.repeat(pixels, 3, axis=2)
+    if (found, form.channels) == (3, 1):
+        return np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
+    raise CrosstrainError(f"images with {found} channels cannot be converted to {form.channels}")
+
+
+def _resized(pixels: np.ndarray, size: tuple[int, int], fit: str) -> np.ndarray:
+    if pixels.shape[2] == 3:
+        return np.asarray(_fitted(Image.fromarray(pixels), size, fit))
+    # One plane at a time, or Pillow would take a second or a fourth channel for opacity.
+    planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0))
+    return np.stack([np.asarray(_fitted(plane, size, fit)) for plane in planes], axis=2)
+
+
+def _fitted(image: Image.Image, size: tuple[int, int], fit: str) -> Image.Image:
+    height, width = size
+    if fit == "stretch":
+        return image.resize((width, height), Image.Resampling.BILINEAR)
+    if fit == "crop":
+        return ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    # ImageOps.pad fails on an image so thin that a side rounds to nothing.
+    scale = min(width / image.width, height / image.height)
+    inner = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    canvas = Image.new(image.mode, (width, height))
+    corner = (round((width - inner[0]) / 2), round((height - inner[1]) / 2))
+    canvas.paste(image.resize(inner, Image.Resampling.BILINEAR), corner)
+    return canvas

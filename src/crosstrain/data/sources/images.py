@@ -1,0 +1,149 @@
+"""Examples that are image files: decoded in parallel, with every broken one reported."""
+
+import os
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from crosstrain import events
+from crosstrain.data.sources.blobs import Blobs, write_blobs
+from crosstrain.data.sources.decoding import Broken, decode
+from crosstrain.data.sources.fitting import conform
+from crosstrain.data.sources.naming import SPLITS, ListedImage, canonical, in_class_order
+from crosstrain.data.sources.parallel import in_parallel
+from crosstrain.data.sources.source import Form, Source, renumber
+from crosstrain.errors import CrosstrainError
+
+_TASK_IMAGES = 64
+_TASK_PIXELS = 1 << 19
+
+_Task = list[tuple[int, str | bytes]]
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    count: int
+    images: np.ndarray | None
+    """None unless all are readable and of the size that is wanted."""
+    broken: dict[int, str]
+    other_sizes: dict[int, tuple[int, ...]]
+    any_stored_grey: bool
+    any_colour: bool
+
+
+class ImageRows:
+    def __init__(self, image: Callable[[int], str | bytes], name: Callable[[int], str]) -> None:
+        """`image` gives an example's path, or the bytes of its file."""
+        self._image, self._name = image, name
+        self._any_stored_grey = self._any_colour = False
+
+    def name(self, index: int) -> str:
+        return self._name(index)
+
+    def find_broken(self, count: int) -> dict[int, str]:
+        progress = events.Tally("checked", count, "images")
+        broken: dict[int, str] = {}
+        for done, causes in in_parallel(_check, self._tasks([range(count)], _TASK_IMAGES)):
+            broken |= causes
+            progress.advance(done)
+        return broken
+
+    def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
+        blocks = iter(blocks)
+        first = next(blocks)
+        model, size = (0, form.size) if form.size else self._first_size(first)
+        per_task = max(1, min(_TASK_IMAGES, _TASK_PIXELS // (size[0] * size[1])))
+        work = partial(_decode_all, replace(form, channels=form.channels or 3), size)
+        progress = events.Tally("decoded", None, "images")
+        broken: dict[int, str] = {}
+        odd: tuple[int, tuple[int, ...]] | None = None
+        for done in in_parallel(work, self._tasks(chain([first], blocks), per_task)):
+            progress.advance(done.count)
+            broken |= done.broken
+            odd = odd or next(iter(done.other_sizes.items()), None)
+            self._any_stored_grey |= done.any_stored_grey
+            self._any_colour |= done.any_colour
+            if done.images is not None and not broken and not odd:
+                yield done.images
+        problems = [f"{self.name(index)}: {cause}" for index, cause in broken.items()]
+        if broken:
+            problems.append(
+                f"{len(broken):,} broken image{'s' * (len(broken) > 1)}, listed above; replace or "
+                "remove them, or set skip_broken: true"
+            )
+        if odd:
+            problems.append(
+                f"the images differ in size: {self.name(model)} is {size[0]}×{size[1]} (height × "
+                f"width) and {self.name(odd[0])} is {odd[1][0]}×{odd[1][1]}; set the dataset's "
+                "size, such as size: 64"
+            )
+        if problems:
+            raise CrosstrainError("\n".join(problems))
+
+    def is_grey(self) -> bool:
+        # WebP and palettes store grey as colour, so a few such files do not make a set coloured.
+        return self._any_stored_grey and not self._any_colour
+
+    def _first_size(self, indices: np.ndarray) -> tuple[int, tuple[int, int]]:
+        for index in map(int, indices):
+            if not isinstance(pixels := decode(self._image(index)), Broken):
+                return index, (pixels.shape[0], pixels.shape[1])
+        return int(indices[0]), (1, 1)
+
+    def _tasks(self, blocks: Iterable[np.ndarray | range], size: int) -> Iterator[_Task]:
+        for block in blocks:
+            for start in range(0, len(block), size):
+                indices = map(int, block[start : start + size])
+                yield [(index, self._image(index)) for index in indices]
+
+
+def _check(task: _Task) -> tuple[int, dict[int, str]]:
+    results = ((index, decode(image, quickly=True)) for index, image in task)
+    return len(task), {index: each.cause for index, each in results if isinstance(each, Broken)}
+
+
+def _decode_all(form: Form, size: tuple[int, int], task: _Task) -> _Decoded:
+    images, broken, other_sizes, any_stored_grey = [], {}, {}, False
+    for index, image in task:
+        pixels = decode(image)
+        if isinstance(pixels, Broken):
+            broken[index] = pixels.cause
+        elif form.size is None and pixels.shape[:2] != size:
+            other_sizes[index] = pixels.shape[:2]
+        else:
+            any_stored_grey |= pixels.shape[2] == 1
+            images.append(conform(pixels, form))
+    batch = np.stack(images) if len(images) == len(task) else None
+    any_colour = batch is not None and bool((batch != batch[..., :1]).any())
+    return _Decoded(len(task), batch, broken, other_sizes, any_stored_grey, any_colour)
+
+
+def source_of_files(listed: Iterable[ListedImage], scratch: Path) -> Source:
+    numbers: dict[str, int] = {}
+    labels, splits = array("i"), array("B")
+
+    def paths() -> Iterator[bytes]:
+        for image in listed:
+            labels.append(numbers.setdefault(image.label, len(numbers)))
+            splits.append(SPLITS.index(image.split))
+            yield os.fsencode(image.path)
+
+    write_blobs(scratch / "paths", paths())
+    stored = Blobs(scratch / "paths")
+    classes = in_class_order(numbers)
+    position = {name: index for index, name in enumerate(classes)}
+    numbered = np.frombuffer(labels, np.int32)
+    renumber(numbered, [position[name] for name in numbers])
+
+    def path(index: int) -> str:
+        return os.fsdecode(stored[index])
+
+    def name(index: int) -> str:
+        return canonical(path(index))
+
+    return Source(classes, numbered, np.frombuffer(splits, np.uint8), ImageRows(path, name))

@@ -1,0 +1,86 @@
+"""The `npz` source. Arrays are unpacked to disk and mapped, and never unpickled."""
+
+import shutil
+import uuid
+import zipfile
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from crosstrain.data.sources.archives import check_room
+from crosstrain.data.sources.arrays import Named, source_of
+from crosstrain.data.sources.naming import SPLITS, some_of, split_named
+from crosstrain.data.sources.source import Source
+from crosstrain.errors import CrosstrainError
+
+
+def read_npz(path: Path, scratch: Path) -> Source:
+    names = array_names(path)
+    found: dict[tuple[str, str], str] = {}
+    for name in names:
+        kind, _, rest = name.lower().partition("_")
+        split = split_named(rest) if rest else "train"
+        if kind in ("x", "y") and split and found.setdefault((split, kind), name) != name:
+            raise CrosstrainError(f"{path}: has both {found[split, kind]} and {name}; keep one")
+    splits = [split for split in SPLITS if (split, "x") in found or (split, "y") in found]
+    wanted = [(split, kind) for split in splits or ["train"] for kind in "xy"]
+    if missing := [f"{kind}_{split}" for split, kind in wanted if (split, kind) not in found]:
+        raise CrosstrainError(
+            f"{path}: lacks {' and '.join(missing)}; it holds {some_of(names, 10) or 'nothing'}. "
+            "Expected x_train, y_train, x_test and y_test"
+        )
+    arrays = map_arrays(path, found.values(), scratch)
+    pairs = {split: (arrays[found[split, "x"]], arrays[found[split, "y"]]) for split in splits}
+    return source_of(
+        {split: (x, y) for split, (x, y) in pairs.items() if not _is_empty(x, y)} or pairs
+    )
+
+
+def _is_empty(*arrays: Named) -> bool:
+    return all(array.values.shape[:1] == (0,) for array in arrays)
+
+
+def array_names(path: Path) -> list[str]:
+    with _open(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+def map_arrays(path: Path, names: Collection[str], scratch: Path) -> dict[str, Named]:
+    arrays = {}
+    with _open(path) as archive:
+        check_room(path, sum(archive.getinfo(f"{name}.npy").file_size for name in names), scratch)
+        for name in names:
+            copy = scratch / f"{uuid.uuid4().hex}.npy"
+            try:
+                with archive.open(f"{name}.npy") as packed, copy.open("wb") as unpacked:
+                    shutil.copyfileobj(packed, unpacked)
+            except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+                raise CrosstrainError(f"{path}: {name} is damaged ({error})") from None
+            arrays[name] = map_npy(copy, f"{path}: {name}")
+    return arrays
+
+
+def map_npy(path: Path, name: str) -> Named:
+    try:
+        return Named(name, np.asarray(np.lib.format.open_memmap(path, mode="r")))
+    except (ValueError, OverflowError, SyntaxError, TokenError) as error:
+        if "Python objects" not in str(error):
+            raise CrosstrainError(f"{name}: not a whole NumPy array ({error})") from None
+    raise CrosstrainError(
+        f"{name}: holds pickled Python objects, which are never loaded; save it as numbers, or as "
+        "text with .astype(str)"
+    )
+
+
+def _open(path: Path) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, NotImplementedError):
+        raise CrosstrainError(
+            f"{path}: not an .npz file, or only part of one; write it with numpy.savez"
+        ) from None
+    except OSError as error:
+        raise CrosstrainError(f"{path}: {error.strerror}") from None

@@ -1,0 +1,70 @@
+"""What every reader gives: labelled examples in the source's own order, not yet decoded."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from crosstrain.data.sources.naming import SPLITS
+
+TRAIN, VALIDATION, TEST = (SPLITS.index(name) for name in ("train", "validation", "test"))
+UNUSED = len(SPLITS)
+BLOCK = 1 << 15
+"""Per-example bookkeeping is done this many at a time, so that the heap stays flat."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """What examples are converted to. None leaves that to the data."""
+
+    size: tuple[int, int] | None = None
+    fit: str = "stretch"
+    channels: int | None = None
+
+
+class Rows(Protocol):
+    def name(self, index: int) -> str:
+        """How a message refers to one example."""
+
+    def find_broken(self, count: int) -> dict[int, str]:
+        """The cause for each example that cannot be read."""
+
+    def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
+        """The examples at these ascending indices, in batches of one shape."""
+
+    def is_grey(self) -> bool:
+        """Whether all that was read has three equal channels that stand for one."""
+
+
+@dataclass(frozen=True)
+class Source:
+    classes: tuple[str, ...]
+    labels: np.ndarray
+    """int32, an index into `classes` for each example."""
+    splits: np.ndarray
+    """uint8: TRAIN, VALIDATION, TEST or UNUSED for each example."""
+    rows: Rows
+    warnings: tuple[str, ...] = ()
+
+
+def members(splits: np.ndarray, split: int) -> Iterator[np.ndarray]:
+    """The indices of one split's examples, ascending, a block at a time."""
+    for start in range(0, len(splits), BLOCK):
+        found = np.flatnonzero(splits[start : start + BLOCK] == split)
+        if len(found):
+            yield found + start
+
+
+def class_counts(source: Source, split: int) -> np.ndarray:
+    counts = np.zeros(len(source.classes), np.int64)
+    for indices in members(source.splits, split):
+        counts += np.bincount(source.labels[indices], minlength=len(counts))
+    return counts
+
+
+def renumber(labels: np.ndarray, numbers: list[int]) -> None:
+    """Replace each label with `numbers[label]`, in place."""
+    table = np.array(numbers, np.int32)
+    for start in range(0, len(labels), BLOCK):
+        labels[start : start + BLOCK] = table[labels[start : start + BLOCK]]

@@ -1,0 +1,138 @@
+"""Python environments, each built once from a lock file and kept in the cache."""
+
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock
+
+from crosstrain import events
+from crosstrain.backends.info import Device
+from crosstrain.bundle import ENTRY, lock_file
+from crosstrain.environments.requirements import Requirements
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import cache_root, hold, remove
+from crosstrain.study.schema import Framework
+
+# Set by docker/Dockerfile.
+_IMAGE_LOCK = "CROSSTRAIN_IMAGE_LOCK"
+_IMAGE_FOLDER = Path("/opt/environment")
+_JOB_IMPORTS = "import filelock, numpy, psutil, safetensors; from pydantic import model_validator"
+
+
+@dataclass(frozen=True)
+class Environment:
+    name: str
+    lock: Path
+
+    @classmethod
+    def bundled(cls, name: str) -> "Environment":
+        return cls(name, lock_file(name))
+
+    @classmethod
+    def of(cls, framework: Framework, device: Device = "cpu") -> "Environment":
+        if framework.lock:
+            return cls(framework.backend, framework.lock)
+        return cls.bundled(framework.backend + ("-gpu" if device == "gpu" else ""))
+
+    @cached_property
+    def requirements(self) -> Requirements:
+        return Requirements.read(self.lock)
+
+    @cached_property
+    def digest(self) -> str:
+        lines = (*self.requirements.hashed, *self.requirements.unhashed)
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+
+    @property
+    def is_this_image(self) -> bool:
+        return os.environ.get(_IMAGE_LOCK) == self.digest
+
+    @property
+    def folder(self) -> Path:
+        if self.is_this_image:
+            return _IMAGE_FOLDER
+        python = f"py{sys.version_info.major}{sys.version_info.minor}-{platform.machine()}"
+        return cache_root() / "envs" / f"{self.name}-{self.digest}-{python}"
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    @property
+    def command(self) -> list[str]:
+        """Starts crosstrain's command line, isolated from the caller's packages."""
+        return _isolated(self.python)
+
+    @property
+    def command_in_image(self) -> list[str]:
+        return _isolated(_IMAGE_FOLDER / "bin" / "python")
+
+    @property
+    def is_built(self) -> bool:
+        if _IMAGE_LOCK in os.environ:
+            return self.is_this_image
+        # The interpreter is a link, which breaks when its Python is uninstalled.
+        return (self.folder / "complete").exists() and self.python.exists()
+
+    def build(self) -> None:
+        hold(self.folder)
+        if self.is_built:
+            return
+        if _IMAGE_LOCK in os.environ:
+            raise CrosstrainError(
+                f"{self.lock}: this container's image was built from another lock, and does not "
+                f"hold the {self.name} environment; run the study outside any container of "
+                "crosstrain's, and it chooses each job's image"
+            )
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{self.folder}.lock"):
+            if self.is_built:
+                return
+            events.note(f"building the {self.name} environment from {self.lock}, once")
+            # In place, since an environment cannot be moved. The marker is written last.
+            remove(self.folder)
+            self._uv("venv", "--no-project", "--python", sys.executable, self.folder)
+            self._install()
+            (self.folder / "complete").touch()
+
+    def _install(self) -> None:
+        hashed, unhashed = self.folder / "hashed.txt", self.folder / "unhashed.txt"
+        self.requirements.write(hashed, unhashed)
+        into = ("--compile-bytecode", "--python", self.python)
+        self._uv("pip", "sync", *into, "--require-hashes", hashed)
+        if self.requirements.unhashed:
+            self._uv("pip", "install", *into, "--requirement", unhashed)
+        if self.lock != lock_file(self.name):
+            self._check_imports()
+
+    def _check_imports(self) -> None:
+        """A user's pins may not suit the packages that were added to them."""
+        command = [str(self.python), "-I", "-c", _JOB_IMPORTS]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            cause = done.stderr.strip().rpartition("\n")[2]
+            raise CrosstrainError(
+                f"{self.lock}: crosstrain's own packages do not work beside its pins ({cause}). "
+                f"Resolve it again together with {lock_file('job').with_suffix('.in')}."
+            )
+
+    def _uv(self, *arguments: str | Path) -> None:
+        from uv import find_uv_bin
+
+        command = [find_uv_bin(), "--no-progress", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise CrosstrainError(
+                f"{self.lock}: cannot build the {self.name} environment:\n{done.stderr.strip()}\n"
+                "It needs the package index, and a lock that pins every package with its hashes, "
+                "as `uv pip compile --generate-hashes` writes it."
+            )
+
+
+def _isolated(python: Path) -> list[str]:
+    return [str(python), "-I", "-u", str(ENTRY)]

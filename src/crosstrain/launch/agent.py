@@ -1,0 +1,147 @@
+"""What Slurm or Spark starts for each member: it runs the worker, and reports through the meeting.
+
+So a launcher has only to start one command on each machine, and need carry no log and no signal.
+"""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from crosstrain import events
+from crosstrain.errors import CrosstrainError
+from crosstrain.launch.processes import Exit, Processes, on_stop_signals
+from crosstrain.launch.ranks import roles_of
+from crosstrain.launch.rendezvous import Rendezvous
+from crosstrain.launch.specs import WorkerRequest, assign, worker_command, worker_variables
+from crosstrain.machine.gpus import Gpu
+from crosstrain.stages.job import WorkerSpec
+
+SILENCE_S = 60.0
+"""A relay and its supervisor each give the other up after this long without a sign of life."""
+TICK_S = 0.25
+_BEAT_S = 1.0
+
+
+class Heartbeat:
+    """Counts rather than times, since machines' clocks differ."""
+
+    def __init__(self, rendezvous: Rendezvous, kind: str, rank: int) -> None:
+        self._ended = threading.Event()
+        self._thread = threading.Thread(
+            target=self._beat, args=(rendezvous, kind, rank), daemon=True
+        )
+
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    def _beat(self, rendezvous: Rendezvous, kind: str, rank: int) -> None:
+        count = 0
+        while rendezvous.folder.exists():
+            with suppress(CrosstrainError, OSError):
+                rendezvous.post(kind, rank, str(count := count + 1))
+            if self._ended.wait(_BEAT_S):
+                return
+
+
+class Listener:
+    """Hears one kind of `Heartbeat`."""
+
+    def __init__(self, rendezvous: Rendezvous, kind: str) -> None:
+        self._rendezvous, self._kind = rendezvous, kind
+        self.heard: dict[int, tuple[str, float]] = {}
+
+    def silent(self) -> list[int]:
+        """Those that were heard once, but not lately."""
+        now = time.monotonic()
+        for rank, count in self._rendezvous.posted(self._kind).items():
+            if rank not in self.heard or self.heard[rank][0] != count:
+                self.heard[rank] = count, now
+        return [rank for rank, (_, when) in self.heard.items() if now - when > SILENCE_S]
+
+
+def log_file(rendezvous: Rendezvous, rank: int) -> Path:
+    return rendezvous.folder / f"log.{rank}"
+
+
+def _append(file: Path, event: events.Event) -> None:
+    # Closed each time, since NFS shows other machines only what has been.
+    with file.open("ab") as opened:
+        opened.write(event.encode())
+
+
+class _Dismissed(Exception):
+    pass
+
+
+def run_agent(file: Path, rank: int) -> None:
+    request = WorkerRequest.model_validate_json(file.read_bytes())
+    rendezvous = Rendezvous(file.parent, len(roles_of(request.job)))
+    with (
+        suppress(_Dismissed),
+        Heartbeat(rendezvous, "alive", rank),
+        events.sent_to(partial(_append, log_file(rendezvous, rank))),
+    ):
+        try:
+            status = _Agent(request, rendezvous, rank).run()
+        except (CrosstrainError, OSError) as error:
+            events.error(f"on {socket.gethostname()}: {error}")
+            status = 1
+        rendezvous.post("exit", rank, str(status))
+
+
+class _Agent:
+    def __init__(self, request: WorkerRequest, rendezvous: Rendezvous, rank: int) -> None:
+        self._request, self._rendezvous, self._rank = request, rendezvous, rank
+        self._supervisor = Listener(rendezvous, "supervisor")
+
+    def run(self) -> int:
+        worker_spec, gpu = self._settle()
+        command, host = worker_command(worker_spec, self._rank), socket.gethostname()
+        if not self._request.on_one_machine:
+            command.append(f"--host={host}")
+        events.send(events.Event("output", f"on {host}"))
+        with Processes() as worker, on_stop_signals(worker.terminate):
+            worker.start(self._rank, command, worker_variables(worker_spec, gpu))
+            told_to_stop, due = False, 0.0
+            while True:
+                for news in worker.events(TICK_S):
+                    if isinstance(news, Exit):
+                        return news.status
+                    events.send(news.event)
+                if time.monotonic() > due:
+                    due = time.monotonic() + TICK_S
+                    self._check_supervisor()
+                    if not told_to_stop and (told_to_stop := bool(self._rendezvous.posted("stop"))):
+                        worker.terminate()
+
+    def _settle(self) -> tuple[WorkerSpec, Gpu | None]:
+        """The first worker's machine is the run's, so a coordinator records that one's."""
+        members = roles_of(self._request.job)
+        first = next(rank for rank, member in enumerate(members) if member.worker == 0)
+        own, gpus = None, tuple[Gpu, ...]()
+        if members[self._rank].worker is not None:
+            own, gpus = assign(self._request, 1, time.time(), self._rendezvous.folder)
+        if own and self._rank == first:
+            self._rendezvous.post("first", first, own.model_dump_json(exclude_none=True))
+        while not (posted := self._rendezvous.posted("first")):
+            self._check_supervisor()
+            time.sleep(TICK_S)
+        theirs = WorkerSpec.model_validate_json(posted[first])
+        if own and own.placement.device != theirs.placement.device:
+            raise CrosstrainError(
+                f"{own.job.setup.place}.execution.device: auto means {own.placement.device} "
+                f"here, but {theirs.placement.device} for worker 0; set it to cpu or gpu"
+            )
+        return own or theirs, gpus[0] if gpus else None
+
+    def _check_supervisor(self) -> None:
+        gone = self._supervisor.silent() or not self._rendezvous.folder.exists()
+        if gone or self._rendezvous.posted("end"):
+            raise _Dismissed

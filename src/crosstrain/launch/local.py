@@ -1,0 +1,83 @@
+"""Run a piece of work in its framework's environment, and see it to its end."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from crosstrain import events
+from crosstrain.launch import slurm, spark
+from crosstrain.launch.joblog import JobLog
+from crosstrain.launch.processes import Processes
+from crosstrain.launch.ranks import launcher_of, local_processes, roles_of, worker_count
+from crosstrain.launch.remote import run_remotely
+from crosstrain.launch.rendezvous import Rendezvous
+from crosstrain.launch.specs import (
+    WorkerRequest,
+    assign,
+    refuse_unsupported,
+    worker_command,
+    worker_variables,
+)
+from crosstrain.launch.supervisor import Supervisor
+from crosstrain.machine.cores import divide_cores
+from crosstrain.stages.job import AnyWorkerJob
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What the job that starts the workers was given."""
+
+    threads: int
+    log: JobLog
+    started_at: float
+    hardware: str | None = None
+    cores: tuple[int, ...] = ()
+    """Empty when the job is not pinned."""
+    lock: int | None = None
+    """Workers inherit it, so that it is held for as long as any of them lives."""
+
+
+def run_workers(job: AnyWorkerJob, allocation: Allocation) -> None:
+    launcher = launcher_of(job)
+    if launcher == "local":
+        _run_locally(job, allocation)
+        return
+    refuse_unsupported(job.setup, job.framework, None)
+    launch = slurm.launch(job, allocation.threads) if launcher == "slurm" else spark.launch(job)
+    request = WorkerRequest(
+        job=job,
+        threads=launch.threads,
+        hardware=allocation.hardware,
+        on_one_machine=launch.on_one_machine,
+    )
+    run_remotely(launch, request, allocation.log, allocation.lock)
+
+
+def _run_locally(job: AnyWorkerJob, allocation: Allocation) -> None:
+    members, workers = roles_of(job), worker_count(job)
+    # A coordinator, its evaluator and its servers get a share of the cores, if one is to spare.
+    shares = max(workers, min(local_processes(job), allocation.threads))
+    cores = divide_cores(allocation.cores, shares)
+    spare = cores[-1] if shares > workers else allocation.cores
+    threads = _threads_of_each(job, allocation.threads, shares)
+    request = WorkerRequest(job=job, threads=threads, hardware=allocation.hardware)
+    with tempfile.TemporaryDirectory(prefix="crosstrain-") as scratch, Processes() as processes:
+        rendezvous = Rendezvous(Path(scratch), len(members))
+        worker_spec, gpus = assign(request, workers, allocation.started_at, rendezvous.folder)
+        for rank, member in enumerate(members):
+            own = spare if member.worker is None else cores[member.worker]
+            gpu = gpus[member.worker] if gpus and member.worker is not None else None
+            command = worker_command(worker_spec, rank, own)
+            processes.start(rank, command, worker_variables(worker_spec, gpu), allocation.lock)
+        Supervisor(members, rendezvous, allocation.log).follow(processes)
+
+
+def _threads_of_each(job: AnyWorkerJob, granted: int, shares: int) -> int:
+    threads, wanted = max(1, granted // shares), job.setup.experiment.execution.threads
+    if local_processes(job) > granted:
+        count = len(roles_of(job))
+        events.warn(f"{count} processes share {granted} core(s), so their speed means little")
+    elif wanted and wanted > threads:
+        each = " to each worker" if shares > 1 else ""
+        events.warn(f"execution.threads is {wanted}, but only {threads} were granted{each}")
+    return threads

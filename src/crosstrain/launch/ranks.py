@@ -1,0 +1,58 @@
+"""Which processes a piece of work takes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from crosstrain.backends.roles import ServerRanks
+from crosstrain.machine.gpus import visible_gpus
+from crosstrain.stages.job import WorkerJob
+from crosstrain.stages.train import TrainJob
+
+# Parity checks and exports are one process's work, whatever the experiment's `distribute` says.
+_SHARDED_STAGES = ("train", "evaluate", "predict")
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    worker: int | None = None
+    """Its number among the workers. None for one that takes no steps, and so has no GPU."""
+
+
+def _is_sharded(job: WorkerJob) -> bool:
+    return getattr(job, "stage", None) in _SHARDED_STAGES
+
+
+def uses_servers(job: WorkerJob) -> bool:
+    strategy = job.setup.experiment.distribute.strategy
+    return isinstance(job, TrainJob) and strategy == "parameter_server"
+
+
+def worker_count(job: WorkerJob) -> int:
+    if not _is_sharded(job):
+        return 1
+    experiment = job.setup.experiment
+    if experiment.distribute.workers != "auto":
+        return experiment.distribute.workers
+    return 1 if experiment.execution.device == "cpu" else max(1, len(visible_gpus()))
+
+
+def launcher_of(job: WorkerJob) -> Literal["local", "slurm", "spark"]:
+    launcher = job.setup.experiment.distribute.launcher if _is_sharded(job) else "local"
+    # A Slurm job of one task is an ordinary job, whose worker needs no step of its own.
+    return "local" if launcher == "slurm" and len(roles_of(job)) == 1 else launcher
+
+
+def roles_of(job: WorkerJob) -> tuple[Role, ...]:
+    """In order of rank."""
+    workers = [Role(f"worker {index}", index) for index in range(worker_count(job))]
+    if not uses_servers(job):
+        return tuple(workers)
+    roles = ServerRanks(len(workers), job.setup.experiment.distribute.servers or 1)
+    servers = [Role(f"server {index}") for index in range(roles.server_count)]
+    return (Role("coordinator"), Role("evaluator"), *workers, *servers)
+
+
+def local_processes(job: WorkerJob) -> int:
+    """The job's threads and memory, in workers' shares. All that take no steps have one share."""
+    return worker_count(job) + uses_servers(job) if launcher_of(job) == "local" else 1

@@ -1,0 +1,36 @@
+"""`launcher: slurm`: one task for each member, as a step of the job that this process is in."""
+
+import os
+import shutil
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.launch.ranks import roles_of
+from crosstrain.launch.remote import Launch
+from crosstrain.stages.job import WorkerJob
+from crosstrain.study.schema import Setup
+
+# A container is shown neither its task's number nor the GPUs that Slurm gave it on this node.
+_TASK = (
+    'if [ "${CUDA_VISIBLE_DEVICES+set}" ]; then '
+    'export APPTAINERENV_CUDA_VISIBLE_DEVICES="$CUDA_VISIBLE_DEVICES"; fi; '
+    'exec "$@" --rank="$SLURM_PROCID"'
+)
+
+
+def require_allocation(setup: Setup) -> None:
+    if not (os.environ.get("SLURM_JOB_ID") and shutil.which("srun")):
+        raise CrosstrainError(
+            f"{setup.place}.distribute.launcher: slurm, but this is no Slurm job; run the study "
+            "with `--profile slurm`, or inside `salloc` or `sbatch`"
+        )
+
+
+def launch(job: WorkerJob, granted: int) -> Launch:
+    require_allocation(job.setup)
+    of_task = int(os.environ.get("SLURM_CPUS_PER_TASK", granted))
+    threads = min(job.setup.experiment.execution.threads or of_task, of_task)
+    options = [f"--ntasks={len(roles_of(job))}", f"--cpus-per-task={threads}"]
+    # Round the nodes, so that each has its share of the workers, who alone take GPUs.
+    options += ["--distribution=cyclic"]
+    options += ["--kill-on-bad-exit", "--label", "--mpi=none", "--export=ALL"]
+    return Launch("srun", lambda each: ["srun", *options, "sh", "-c", _TASK, "sh", *each], threads)

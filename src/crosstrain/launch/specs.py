@@ -1,0 +1,96 @@
+"""Settle how a piece of work runs on this machine, and start its worker processes."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from crosstrain.backends import load_info
+from crosstrain.backends.info import Device
+from crosstrain.environments.virtual import Environment
+from crosstrain.errors import CrosstrainError
+from crosstrain.launch.ranks import roles_of, worker_count
+from crosstrain.machine.description import describe_machine, processor
+from crosstrain.machine.gpus import Gpu, choose_device, claim_gpus
+from crosstrain.results.records import Placement, Record
+from crosstrain.stages.job import AnyWorkerJob, WorkerSpec
+from crosstrain.study.experiments import Experiment
+from crosstrain.study.schema import Framework, Setup
+
+
+class WorkerRequest(Record):
+    """What is settled before it is known which machines do the work."""
+
+    job: AnyWorkerJob
+    threads: int
+    """For each worker."""
+    hardware: str | None = None
+    on_one_machine: bool = True
+
+
+def refuse_unsupported(setup: Setup, framework: Framework, device: Device | None) -> None:
+    if why := load_info(framework.backend).refusal(setup.experiment, device):
+        raise CrosstrainError(
+            f"{setup.place}.{why}. Change it, or leave {framework.name} out of this experiment's "
+            "`frameworks`."
+        )
+    if why := _refusal_on_servers(setup.experiment):
+        raise CrosstrainError(f"{setup.place}.{why}; leave one of the two out")
+
+
+def _refusal_on_servers(experiment: Experiment) -> str | None:
+    execution, distribute = experiment.execution, experiment.distribute
+    if distribute.strategy != "parameter_server":
+        return None
+    if execution.xla:
+        return "execution.xla: XLA cannot compile a step whose weights are on parameter servers"
+    if execution.profile:
+        return "execution.profile: with parameter servers it would trace only the coordinator"
+    if experiment.cache_features:
+        return "cache_features: workers under parameter servers cannot share cached features"
+    return None
+
+
+def assign(
+    request: WorkerRequest, workers_here: int, started_at: float, scratch: Path
+) -> tuple[WorkerSpec, tuple[Gpu, ...]]:
+    """Also returns a GPU for each worker here, if the work is for GPUs."""
+    job, threads = request.job, request.threads
+    device = choose_device(job.setup)
+    refuse_unsupported(job.setup, job.framework, device)
+    settings = load_info(job.framework.backend)
+    inherited = {name: os.environ[name] for name in sorted(settings.STEERING & os.environ.keys())}
+    preset = job.setup.experiment.execution.preset
+    chosen = settings.variables(preset, device, threads, processor())
+    waiting_since = time.time()
+    gpus = claim_gpus(workers_here) if device == "gpu" else ()
+    # The wait for another job's GPU is no part of this one's start-up.
+    started_at += time.time() - waiting_since
+    worker_spec = WorkerSpec(
+        job=job,
+        machine=describe_machine(request.hardware, gpus[0] if gpus else None),
+        placement=Placement(
+            device=device, threads=threads, workers=worker_count(job), settings=inherited | chosen
+        ),
+        started_at=started_at,
+        members=len(roles_of(job)),
+        scratch=scratch,
+    )
+    return worker_spec, gpus
+
+
+def worker_command(worker_spec: WorkerSpec, rank: int, cores: Sequence[int] = ()) -> list[str]:
+    assert worker_spec.scratch
+    environment = Environment.of(worker_spec.job.framework, worker_spec.placement.device)
+    environment.build()
+    file = worker_spec.scratch / f"worker-{rank}.json"
+    file.write_text(worker_spec.model_dump_json(exclude_none=True), encoding="utf-8")
+    options = [f"--rank={rank}", f"--parent={os.getpid()}", "--cores", *map(str, cores)]
+    return [*environment.command, "worker", str(file), *options]
+
+
+def worker_variables(worker_spec: WorkerSpec, gpu: Gpu | None) -> dict[str, str]:
+    variables = os.environ | worker_spec.placement.settings
+    if worker_spec.placement.device == "gpu":
+        variables["CUDA_VISIBLE_DEVICES"] = gpu.uuid if gpu else ""
+    return variables

@@ -1,0 +1,135 @@
+"""Watch a team to its end, and say who failed. The launchers differ only in where news is from."""
+
+import signal
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.events import Event
+from crosstrain.launch.joblog import TAIL_LINES, JobLog
+from crosstrain.launch.processes import Exit, Said, on_stop_signals
+from crosstrain.launch.ranks import Role
+from crosstrain.launch.rendezvous import Rendezvous
+
+ARRIVAL_S = 300.0
+"""From the first member's start until the last one has loaded its framework."""
+# A failure makes the others fail too. This is long enough to hear of the one that came first.
+_AFTERMATH_S = 0.5
+_TICK_S = 0.25
+
+
+class Absent(Exception):
+    """A member is given up, though nothing says that it has ended."""
+
+    def __init__(self, rank: int, cause: str) -> None:
+        self.rank, self.cause = rank, cause
+
+
+class Launched(Protocol):
+    def events(self, seconds: float) -> Iterable[Said | Exit]: ...
+
+    def started(self) -> bool:
+        """Whether any member has. Until then the team waits in a queue, and is not late."""
+
+    def terminate(self) -> None:
+        """Ask every member to save a checkpoint and end."""
+
+
+@dataclass
+class _Process:
+    name: str
+    tail: deque[str] = field(default_factory=lambda: deque(maxlen=TAIL_LINES))
+    error: str | None = None
+
+    def failure(self, cause: str) -> CrosstrainError:
+        if not self.tail:
+            return CrosstrainError(f"{self.name} {cause}, and printed nothing")
+        lines = "".join(f"\n  | {line}" for line in self.tail)
+        return CrosstrainError(f"{self.name} {cause}. The end of its log:{lines}")
+
+
+class Supervisor:
+    def __init__(self, members: Iterable[Role], rendezvous: Rendezvous, log: JobLog) -> None:
+        self._members = [_Process(member.name) for member in members]
+        self._rendezvous, self._log = rendezvous, log
+        self._exits: list[Exit] = []
+        self._started_at: float | None = None
+        self._all_arrived = len(self._members) == 1
+
+    def follow(self, launched: Launched) -> None:
+        """Signals are passed on, since the workers save a checkpoint before they end."""
+        try:
+            with on_stop_signals(launched.terminate):
+                self._wait(launched)
+        except Absent as absence:
+            self._log_errors()
+            raise self._members[absence.rank].failure(absence.cause) from None
+        if failures := [each for each in self._exits if each.status]:
+            raise self._explain(min(failures, key=self._innocence))
+
+    def _wait(self, launched: Launched) -> None:
+        give_up = float("inf")
+        while len(self._exits) < len(self._members) and time.monotonic() < give_up:
+            for event in launched.events(_TICK_S):
+                if isinstance(event, Said):
+                    self._hear(event.rank, event.event)
+                else:
+                    self._exits.append(event)
+            if any(each.status for each in self._exits):
+                give_up = min(give_up, time.monotonic() + _AFTERMATH_S)
+            elif not self._all_arrived and launched.started():
+                self._check_arrivals()
+
+    def _hear(self, rank: int, event: Event) -> None:
+        member = self._members[rank]
+        if event.kind == "error":
+            member.error = event.text
+            return
+        if event.kind != "progress":
+            member.tail.append(str(event))
+        if rank == 0:
+            self._log.hear(event)
+        elif event.kind != "progress":
+            self._log.hear(Event("output", f"[{member.name}] {event}"))
+
+    def _log_errors(self, but: str | None = None) -> None:
+        """The one that explains the failure is left out, since the job logs that as its own."""
+        for member in self._members:
+            if member.error and member.error != but:
+                self._log.hear(Event("output", f"[{member.name}] error: {member.error}"))
+
+    def _check_arrivals(self) -> None:
+        arrived = self._rendezvous.posted("address")
+        missing = [rank for rank in range(len(self._members)) if rank not in arrived]
+        self._all_arrived = not missing
+        self._started_at = self._started_at or time.monotonic()
+        if missing and time.monotonic() - self._started_at > ARRIVAL_S:
+            raise Absent(missing[0], f"did not arrive within {ARRIVAL_S:.0f} s")
+
+    def _innocence(self, end: Exit) -> int:
+        """Those that merely lose a peer raise an exception or abort, and are never killed."""
+        if self._members[end.rank].error:
+            return 0
+        return 1 if end.status < 0 and end.status != -signal.SIGABRT else 2
+
+    def _explain(self, end: Exit) -> CrosstrainError:
+        member = self._members[end.rank]
+        self._log_errors(but=member.error)
+        if member.error:
+            text = member.error.strip()
+            shared = end.rank == 0 or self._members[0].error == member.error
+            return CrosstrainError(text if shared else f"{member.name}: {text}")
+        if len(self._members) == 1:
+            # The job's log is this worker's, and is shown with the error.
+            return CrosstrainError(f"the worker {describe_exit(end.status)}")
+        return member.failure(describe_exit(end.status))
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"failed with status {status}"
+    hint = "; the machine may have run out of memory" if status == -signal.SIGKILL else ""
+    return f"was ended by {signal.Signals(-status).name}{hint}"

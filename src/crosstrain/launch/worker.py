@@ -1,0 +1,57 @@
+"""A worker process's life: meet the team, do the work, and leave together."""
+
+import traceback
+import warnings
+from pathlib import Path
+
+from crosstrain import events
+from crosstrain.backends import load_backend
+from crosstrain.backends.loopback import LOOPBACK
+from crosstrain.errors import CrosstrainError
+from crosstrain.launch.ranks import uses_servers
+from crosstrain.launch.rendezvous import Rendezvous
+from crosstrain.stages.job import WorkerSpec, load_stage
+from crosstrain.training.loop import Stopped
+
+
+def run_worker(file: Path, rank: int, host: str | None) -> int:
+    """Returns the process's exit status."""
+    events.connect()
+    warnings.filterwarnings("ignore", "No ccache found")
+    try:
+        worker_spec = WorkerSpec.model_validate_json(file.read_bytes())
+        if worker_spec.members == 1:
+            _perform(worker_spec, rank)
+        else:
+            _perform_in_group(worker_spec, Rendezvous(file.parent, worker_spec.members), rank, host)
+    except CrosstrainError as error:
+        events.error(str(error))
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        events.error(f"{place}{error.strerror or error}")
+    except KeyboardInterrupt:
+        return 130
+    except Exception:
+        traceback.print_exc()
+    else:
+        return 0
+    return 1
+
+
+def _perform_in_group(
+    worker_spec: WorkerSpec, rendezvous: Rendezvous, rank: int, host: str | None
+) -> None:
+    # The slow import comes first, so that all connect at once and no port lies free for long.
+    load_backend(worker_spec.job.framework.backend)
+    addresses = rendezvous.arrive(rank, host or LOOPBACK)
+    try:
+        _perform(worker_spec.model_copy(update={"addresses": addresses}), rank)
+    except Stopped:
+        rendezvous.leave(rank)
+        raise
+    rendezvous.leave(rank)
+
+
+def _perform(worker_spec: WorkerSpec, rank: int) -> None:
+    job = worker_spec.job
+    load_stage("train_on_servers" if uses_servers(job) else job.stage).run(job, worker_spec, rank)

@@ -1,0 +1,82 @@
+"""Describe the machine that a job runs on."""
+
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from crosstrain.backends.info import Processor
+from crosstrain.machine.gpus import Gpu
+from crosstrain.results.records import Machine
+
+# Set by the rule that starts a job in a container, which has no git and cannot see its own digest.
+IMAGE_VARIABLE = "CROSSTRAIN_IMAGE_DIGEST"
+COMMIT_VARIABLE = "CROSSTRAIN_COMMIT"
+# The instruction sets by which the frameworks choose their kernels, and so their rounding.
+_KERNEL_FLAGS = ("avx", "fma", "amx", "f16c", "asimd", "sve", "bf16")
+
+
+@cache
+def _cpu_info() -> dict[str, str]:
+    with suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        pairs = (line.partition(":") for line in first.splitlines())
+        return {key.strip(): value.strip() for key, _, value in pairs}
+    return {"model name": _output("sysctl", "-n", "machdep.cpu.brand_string") or ""}
+
+
+def processor() -> Processor:
+    info = _cpu_info()
+    flags = info.get("flags") or info.get("Features", "")
+    return Processor(info.get("vendor_id", ""), frozenset(flags.split()))
+
+
+def describe_machine(label: str | None, gpu: Gpu | None) -> Machine:
+    info = _cpu_info()
+    name = " ".join((info.get("model name") or platform.machine()).split())
+    # Virtual machines give one name to several generations of processor.
+    generation = (
+        f" (family {info['cpu family']}, model {info['model']})"
+        if "model" in info and "cpu family" in info
+        else ""
+    )
+    return Machine(
+        hardware=label or (gpu.name if gpu else name),
+        cpu=name + generation,
+        cpu_flags=tuple(sorted(f for f in processor().flags if f.startswith(_KERNEL_FLAGS))),
+        cores=os.cpu_count() or 1,
+        memory_mb=psutil.virtual_memory().total // 2**20,
+        system=platform.platform(),
+        gpu=gpu.name if gpu else None,
+        gpu_driver=gpu.driver if gpu else None,
+        image=os.environ.get(IMAGE_VARIABLE) or running_digest(),
+        commit=os.environ.get(COMMIT_VARIABLE) or working_commit(),
+    )
+
+
+@cache
+def working_commit() -> str | None:
+    return _output("git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
+
+
+def _output(*command: str) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20)
+        return done.stdout.strip()
+    return None
+
+
+def digest_file(sif: Path) -> Path:
+    return sif.with_suffix(".sha256")
+
+
+def running_digest() -> str | None:
+    """Of the file that this process runs in, if crosstrain made it."""
+    if sif := os.environ.get("SINGULARITY_CONTAINER"):
+        with suppress(OSError):
+            return digest_file(Path(sif).resolve()).read_text().strip()
+    return None

@@ -1,0 +1,114 @@
+"""Choose the device for a job, on the machine that runs it."""
+
+import os
+import shutil
+import subprocess
+import time
+from dataclasses import dataclass, replace
+from functools import cache
+
+from crosstrain import events
+from crosstrain.backends.info import Device
+from crosstrain.errors import CrosstrainError
+from crosstrain.locks import take_lock
+from crosstrain.machine.cores import claims_folder
+from crosstrain.study.schema import Setup
+
+_QUERY = ("--query-gpu=index,uuid,name,driver_version", "--format=csv,noheader")
+_POLL_S = 0.2
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: str
+    uuid: str
+    name: str
+    driver: str
+
+
+@dataclass(frozen=True)
+class Survey:
+    gpus: tuple[Gpu, ...] = ()
+    why_none: str = ""
+
+
+@cache
+def survey_gpus() -> Survey:
+    if not (tool := shutil.which("nvidia-smi")):
+        return Survey(why_none="nvidia-smi is not on PATH, so no NVIDIA driver is in reach")
+    try:
+        done = subprocess.run([tool, *_QUERY], capture_output=True, text=True, timeout=120)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Survey(why_none=f"nvidia-smi failed: {error}")
+    if done.returncode:
+        said = (done.stdout + done.stderr).strip().partition("\n")[0]
+        return Survey(why_none=f"nvidia-smi failed: {said or f'status {done.returncode}'}")
+    rows = (line.split(", ") for line in done.stdout.splitlines())
+    gpus = tuple(Gpu(*row) for row in rows if len(row) == 4)
+    if not gpus:
+        return Survey(why_none="nvidia-smi lists no GPU")
+    if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return Survey(gpus)
+    if chosen := _allowed(gpus, allowed):
+        return Survey(chosen)
+    return Survey(why_none=f'CUDA_VISIBLE_DEVICES="{allowed}" hides every GPU')
+
+
+def _allowed(gpus: tuple[Gpu, ...], names: str) -> tuple[Gpu, ...]:
+    """As CUDA reads the list: indices or starts of UUIDs, up to the first that names nothing."""
+    chosen: dict[Gpu, None] = {}
+    for name in map(str.strip, names.split(",")):
+        found = [g for g in gpus if name == g.index or (len(name) > 4 and g.uuid.startswith(name))]
+        if name.startswith("MIG-"):
+            # The query lists whole cards only, and a slice is a device of its own.
+            found = [replace(gpus[0], uuid=name, name=f"{gpus[0].name} (MIG slice)")]
+        if len(found) != 1:
+            break
+        chosen[found[0]] = None
+    return tuple(chosen)
+
+
+def visible_gpus() -> tuple[Gpu, ...]:
+    return survey_gpus().gpus
+
+
+def choose_device(setup: Setup) -> Device:
+    wanted = setup.experiment.execution.device
+    if wanted == "cpu":
+        return "cpu"
+    if wanted == "gpu" and not visible_gpus():
+        raise CrosstrainError(
+            f"{setup.place}.execution.device: gpu, but this machine has none to use: "
+            f"{survey_gpus().why_none}. Run it where there is one, or set `device: auto`."
+        )
+    return "gpu" if visible_gpus() else "cpu"
+
+
+@cache
+def claim_gpus(count: int) -> tuple[Gpu, ...]:
+    """Hold GPUs until this process ends, waiting for as long as other jobs have too many."""
+    if count > len(visible_gpus()):
+        raise CrosstrainError(
+            f"the job needs {count} GPUs, one for each worker, but this machine offers "
+            f"{len(visible_gpus())}; lower distribute.workers, or set it to auto"
+        )
+    # The turn is kept while waiting, or two jobs could each take half of what both need.
+    turn = take_lock(claims_folder() / "gpu-turn", wait=True)
+    held: list[Gpu] = []
+    try:
+        if not _take_free(held, count):
+            events.note("waiting for a GPU that another job is using")
+            while not _take_free(held, count):
+                time.sleep(_POLL_S)
+    finally:
+        if turn is not None:
+            os.close(turn)
+    return tuple(gpu for gpu in visible_gpus() if gpu in held)
+
+
+def _take_free(held: list[Gpu], count: int) -> bool:
+    for gpu in visible_gpus():
+        lock = claims_folder() / gpu.uuid.replace("/", "-")
+        if len(held) < count and gpu not in held and take_lock(lock) is not None:
+            held.append(gpu)
+    return len(held) == count

@@ -1,0 +1,117 @@
+"""What a run takes from the machine, and what others take from the run."""
+
+import os
+import resource
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from crosstrain.backends.api import ProcessGroup, Session
+from crosstrain.results.records import Placement, Usage
+
+POWERCAP = Path("/sys/class/powercap")
+DISTURBED_SHARE = 0.1
+# The kernel counts processor time in ticks of 10 ms, so a shorter run cannot be judged.
+SHORTEST_JUDGED_S = 0.5
+
+
+class EnergyMeter:
+    """Joules used by the processor packages and the run's GPU, where their counters can be read."""
+
+    def __init__(self, on_gpu: bool, powercap: Path = POWERCAP) -> None:
+        self._last: dict[Path, int] = {}
+        self._joules = 0.0
+        for zone in powercap.glob("intel-rapl:*"):
+            with suppress(OSError, ValueError):
+                if (zone / "name").read_text().startswith("package"):
+                    self._last[zone] = int((zone / "energy_uj").read_text())
+        self._on_gpu = on_gpu
+        self._gpu_start = _gpu_joules() if on_gpu else None
+
+    def sample(self) -> None:
+        """Needed every minute or so, since the counters wrap around."""
+        for zone, last in self._last.items():
+            self._last[zone] = now = int((zone / "energy_uj").read_text())
+            wrap = int((zone / "max_energy_range_uj").read_text()) if now < last else 0
+            self._joules += (now - last + wrap) / 1e6
+
+    def read(self) -> float | None:
+        self.sample()
+        if not self._on_gpu:
+            return self._joules or None
+        now = _gpu_joules()
+        if now is None or self._gpu_start is None:
+            return None
+        return self._joules + now - self._gpu_start or None
+
+
+def _gpu_joules() -> float | None:
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    device = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    try:
+        pynvml.nvmlInit()
+        if device.isdigit():
+            handle = pynvml.nvmlDeviceGetHandleByIndex(int(device))
+        else:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(device)
+        return float(pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)) / 1000
+    except pynvml.NVMLError:
+        return None
+
+
+class UsageMeter:
+    def __init__(
+        self, session: Session, process_group: ProcessGroup, placement: Placement, earlier: Usage
+    ) -> None:
+        self._session, self._process_group, self._earlier = session, process_group, earlier
+        self._threads = placement.threads
+        self._energy = EnergyMeter(placement.device == "gpu")
+        self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        self._start = self._sampled = time.perf_counter()
+        self._others_at_start = self._others_seconds()
+
+    def tick(self) -> None:
+        if (now := time.perf_counter()) - self._sampled > 10:
+            self._sampled = now
+            self._energy.sample()
+
+    def read(self) -> Usage:
+        """Every worker must call this at the same point."""
+        rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        own = [
+            rss / (2**20 if sys.platform == "darwin" else 2**10),
+            (self._session.peak_device_memory() or 0) / 2**20,
+            # Workers on one host would each count its processors, so only a lone one reports.
+            (self._energy.read() or 0) if self._process_group.size == 1 else 0,
+            self._foreign_share() / self._process_group.size,
+        ]
+        memory, device, energy, foreign = self._session.total(np.array(own)).tolist()
+        earlier = self._earlier
+        return Usage(
+            peak_memory_mb=max(memory, earlier.peak_memory_mb or 0),
+            peak_device_memory_mb=max(device, earlier.peak_device_memory_mb or 0) or None,
+            energy_j=energy + (earlier.energy_j or 0) or None,
+            foreign_cpu_share=None if np.isnan(foreign) else foreign,
+        )
+
+    def _foreign_share(self) -> float:
+        seconds = time.perf_counter() - self._start
+        if not self._cores or seconds < SHORTEST_JUDGED_S:
+            return float("nan")
+        spare = max(0, len(self._cores) - self._threads) * seconds
+        taken = self._others_seconds() - self._others_at_start - spare
+        return min(1.0, max(0.0, taken / (self._threads * seconds)))
+
+    def _others_seconds(self) -> float:
+        if not self._cores:
+            return 0.0
+        cores = (t for core, t in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)
+        busy: float = sum(t.user + t.nice + t.system + t.steal for t in cores)
+        return busy - time.process_time()

@@ -1,0 +1,468 @@
+"""From a study to its tasks."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from crosstrain.bundle import PACKAGE
+from crosstrain.data.sources.remote import download_folder
+from crosstrain.environments.images import Image
+from crosstrain.environments.virtual import Environment
+from crosstrain.errors import CrosstrainError, naming
+from crosstrain.files import sha256_of
+from crosstrain.models.names import matching, name_layers
+from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
+from crosstrain.pipeline.code import stage_modules
+from crosstrain.pipeline.content import settle
+from crosstrain.pipeline.jobs import JobSpec
+from crosstrain.pipeline.keys import ExperimentKeys, Inputs, evaluation_key, experiment_keys, key_of
+from crosstrain.pipeline.planned import PlannedJob, stamp_patterns
+from crosstrain.pipeline.site import Site
+from crosstrain.pipeline.sources import Sources, source_name
+from crosstrain.pipeline.stamps import Stamp, find_stamp, read_stamp
+from crosstrain.pipeline.upstream import RunFinder, Upstream, starting_files
+from crosstrain.results.layout import Results, RunFiles, folder_name
+from crosstrain.results.records import Keys, ParityRecord, RunId, RunRecord, Software, StudyIndex
+from crosstrain.stages.check import Checked, CheckJob
+from crosstrain.stages.download import DownloadJob
+from crosstrain.stages.environment import EnvironmentJob
+from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.job import Job, WorkerJob
+from crosstrain.stages.parity import ParityJob
+from crosstrain.stages.prepare import PrepareJob
+from crosstrain.stages.probe import ProbeJob
+from crosstrain.stages.report import ReportJob
+from crosstrain.stages.train import TrainJob
+from crosstrain.study.loading import LoadedStudy
+from crosstrain.study.schema import Framework, Setup
+from crosstrain.training.numerics import NUMERICS, Trained
+
+
+def check_names(setup: Setup) -> None:
+    experiment, model = setup.experiment, setup.model
+    with naming(f"models.{experiment.model}"):
+        name_layers(model)
+    matching(model, experiment.freeze, f"{setup.place}.freeze")
+    matching(model, experiment.optimizer.groups, f"{setup.place}.optimizer.groups")
+    if experiment.weights:
+        matching(model, experiment.weights.skip, f"{setup.place}.weights.skip")
+
+
+@dataclass
+class KeyedExperiment:
+    setup: Setup
+    upstream: tuple[Upstream, ...]
+    inputs: Inputs
+    keys: ExperimentKeys
+
+
+class Plan:
+    def __init__(self, loaded: LoadedStudy, command: str, site: Site | None = None) -> None:
+        """`command` is what the report gives for reproducing the study."""
+        self.site, self.command = site or Site(), command
+        self.loaded, self.study = loaded, loaded.study
+        self.results = Results.of(self.study.name)
+        self.sources = Sources(self.results)
+        self.patterns = stamp_patterns(self.results)
+        self.jobs: dict[Path, PlannedJob] = {}
+        self.experiments: dict[str, KeyedExperiment] = {}
+        """Each after those whose runs it starts from."""
+        self._workflow = Environment.bundled("workflow")
+        self._environments: dict[Environment, PlannedJob] = {}
+        self._setups = {setup.name: setup for setup in loaded.setups}
+        self._frameworks = {framework.name: framework for framework in self.study.frameworks}
+        self._runs = tuple(
+            RunId(experiment=setup.name, framework=framework.name, seed=seed)
+            for setup in loaded.setups
+            for framework in loaded.frameworks_of(setup)
+            for seed in sorted(self.study.seeds)
+        )
+        self._finder = RunFinder(self.results, self._runs)
+        self._versions: dict[str, str] = {}
+        self._software: dict[str, Software] = {}
+        self._training: dict[RunId, PlannedJob] = {}
+        with naming(loaded.file):
+            for position, framework in enumerate(self.study.frameworks):
+                with naming(f"frameworks[{position}].lock"):
+                    self._versions[framework.name] = self.sources.version(framework)
+                    self._software[framework.name] = self.sources.software(framework)
+            for setup in loaded.setups:
+                check_names(setup)
+            for setup in loaded.setups:
+                self._key(setup, ())
+        self._parity_pairs = tuple(
+            (setup.name, framework.name)
+            for setup in loaded.setups
+            for framework in loaded.frameworks_of(setup)[1:]
+        )
+        self._pinned: dict[RunId, set[int]] = {}
+        for each in (each for keyed in self.experiments.values() for each in keyed.upstream):
+            if each.step is not None:
+                self._pinned.setdefault(each.run, set()).add(each.step)
+        self.check = self._plan_check()
+        positions = {name: position for position, name in enumerate(self._setups)}
+        for name, keyed in self.experiments.items():
+            self._plan_runs(keyed, self._plan_parity(keyed), positions[name])
+        self.report = self._plan_report()
+
+    def start_afresh(self) -> None:
+        for planned in self.of_stage("prepare", "parity", "train"):
+            job = planned.spec.job
+            planned.redo = not isinstance(job, PrepareJob) or not (
+                job.dataset.is_remote or source_name(job.dataset) in self.sources.absent
+            )
+
+    def of_stage(self, *stages: str) -> list[PlannedJob]:
+        return [planned for planned in self.jobs.values() if planned.stage in stages]
+
+    def pending(self) -> list[PlannedJob]:
+        """What must run for the report."""
+        found: dict[PlannedJob, None] = {}
+        waiting = [self.report] if self.report.is_pending else []
+        while waiting:
+            if (planned := waiting.pop()) not in found:
+                found[planned] = None
+                waiting += planned.waits_for
+        return [planned for planned in self.jobs.values() if planned in found]
+
+    def refuse_absent_files(self) -> None:
+        """A recorded digest can stand in for a file only while no job has to read that file."""
+        for planned in self.pending():
+            job = planned.spec.job
+            sources: dict[str, str] = {}
+            if isinstance(job, PrepareJob):
+                sources[job.place] = source_name(job.dataset)
+            elif isinstance(job, TrainJob | ProbeJob | ParityJob):
+                sources = {
+                    f"{self.loaded.file}: {place}": source_name(file)
+                    for place, file in starting_files(job.setup)
+                }
+            for place, name in sources.items():
+                if error := self.sources.absent.get(name):
+                    raise CrosstrainError(f"{place}: {error}")
+
+    def _key(self, setup: Setup, downstream: tuple[str, ...]) -> KeyedExperiment:
+        if setup.name in self.experiments:
+            return self.experiments[setup.name]
+        upstream, files = self._finder.upstream_of(setup), {}
+        for each in upstream:
+            chain = (*downstream, setup.name)
+            if each.run.experiment in chain:
+                circle = " -> ".join((*chain, each.run.experiment))
+                raise CrosstrainError(
+                    f"{each.place}: experiments start from each other's runs in a cycle: {circle}; "
+                    "to use a file as it is, copy it out of the results"
+                )
+            source = self._key(self._setups[each.run.experiment], chain)
+            files[each.named] = key_of(self._run_keys(source, each.run).result, each.step)
+        for place, file in starting_files(setup):
+            with naming(place):
+                files[file] = files.get(file) or self.sources.digest(file)
+        with naming(f"datasets.{setup.experiment.dataset}.{setup.dataset.source}"):
+            inputs = Inputs(source=self.sources.digest(setup.dataset), files=files)
+        keyed = KeyedExperiment(setup, upstream, inputs, experiment_keys(setup, inputs))
+        self.experiments[setup.name] = keyed
+        return keyed
+
+    def _run_keys(self, keyed: KeyedExperiment, run: RunId) -> Keys:
+        name = run.framework
+        backend = self._frameworks[name].backend
+        return keyed.keys.of_run(backend, self._versions[name], run.seed, self._software[name])
+
+    def _add(
+        self,
+        job: Job,
+        key: str,
+        title: str,
+        needs: list[PlannedJob],
+        environment: Environment | None = None,
+        is_done: Callable[[], bool] | None = None,
+        content: str | None = None,
+    ) -> PlannedJob:
+        stage = (
+            "image" if isinstance(job, EnvironmentJob) and self.site.uses_apptainer else job.stage
+        )
+        run = _run_of(job) if isinstance(job, WorkerJob) else None
+        stamp = self._stamp(stage, key, run)
+        if stamp not in self.jobs:
+            needs = [*self._plan_software(job, environment), *needs]
+            modules: tuple[str, ...] = ()
+            if not isinstance(job, EnvironmentJob | DownloadJob):
+                backend = job.framework.backend if isinstance(job, WorkerJob) else None
+                modules = stage_modules(job.stage, backend)
+            pairs = self._parity_pairs if isinstance(job, ParityJob) else ()
+            keyed = self.experiments[run.experiment] if run else None
+            upstream = keyed.upstream if keyed else ()
+            sources = [self._training[each.run] for each in upstream]
+            spec = JobSpec(
+                job=job,
+                title=title,
+                stamp=stamp,
+                content=content or key,
+                upstream=upstream,
+                inputs=keyed.inputs if keyed and upstream else None,
+                version=self._versions[run.framework] if run else None,
+                software=self._software[run.framework] if run else None,
+                results=self.results.folder,
+                study_file=self.loaded.file,
+                modules=modules,
+                code=self.sources.code.digest(modules) if modules else None,
+                hardware=self.study.hardware,
+                stops_on_disagreement=self.study.parity.on_failure == "stop",
+                parity_records=tuple(self.results.parity(*pair) for pair in pairs),
+            )
+            self.jobs[stamp] = PlannedJob(
+                spec, key, environment or self._workflow, needs + sources, sources, is_done=is_done
+            )
+        return self.jobs[stamp]
+
+    def _stamp(self, stage: str, key: str, run: RunId | None) -> Path:
+        wildcards = {"key": key}
+        if run:
+            wildcards["experiment"] = folder_name(run.experiment)
+            wildcards["framework"] = folder_name(run.framework)
+            wildcards["seed"] = str(run.seed)
+        return Path(self.patterns[stage].format(**wildcards))
+
+    def _found(self, planned: PlannedJob) -> Stamp | None:
+        """The stamp of what the task would make from its inputs as they are now."""
+        try:
+            spec = settle(planned.spec, self.sources.digest, self.site.expected_device)
+        except CrosstrainError:
+            return None
+        return find_stamp(spec.stamp, spec.content)
+
+    def _plan_software(self, job: Job, environment: Environment | None) -> list[PlannedJob]:
+        """What must be built before the duty can start. None is the workflow's own environment."""
+        if isinstance(job, EnvironmentJob):
+            return []
+        if self.site.uses_apptainer:
+            return [self._plan_environment(environment or self._workflow)]
+        if environment is None or (self.site.uses_pods and not isinstance(job, DownloadJob)):
+            return []
+        wanted = [environment]
+        # A local job builds this for itself, but a compute node may have no network.
+        if isinstance(job, TrainJob) and job.tracking and not self.site.is_local:
+            wanted.append(Environment.bundled("tracking"))
+        return [self._plan_environment(each) for each in wanted]
+
+    def _plan_environment(self, environment: Environment) -> PlannedJob:
+        if environment not in self._environments:
+            sif = Image(environment).sif if self.site.uses_apptainer else None
+            self._environments[environment] = self._add(
+                EnvironmentJob(name=environment.name, lock=environment.lock),
+                key_of((sif or environment.folder).name),
+                f"environment {environment.name}",
+                needs=[],
+                is_done=sif.exists if sif else lambda: environment.is_built,
+            )
+        return self._environments[environment]
+
+    def _environment_of(self, setup: Setup, framework: Framework) -> Environment:
+        """A job whose node turns out to need the other one builds that for itself."""
+        return Environment.of(framework, self.site.expected_device(setup))
+
+    def _plan_data(self, keyed: KeyedExperiment) -> PlannedJob:
+        dataset, name = keyed.setup.dataset, keyed.setup.experiment.dataset
+        key, digest = keyed.keys.data, keyed.inputs.source
+        place, needs = f"{self.loaded.file}: datasets.{name}", []
+        if dataset.is_remote:
+            tfds = Environment.bundled("tfds") if dataset.tfds else None
+            folder = download_folder(dataset)
+            download = self._add(
+                DownloadJob(place=place, dataset=dataset),
+                key_of(folder.name),
+                f"download {name}",
+                [],
+                tfds,
+                is_done=folder.exists,
+            )
+            needs.append(download)
+        job = PrepareJob(place=place, dataset=dataset, digest=digest, folder=self.results.data(key))
+        return self._add(job, key, f"prepare {name}", needs)
+
+    def _plan_backbones(self, setup: Setup) -> list[PlannedJob]:
+        return [
+            self._add(
+                DownloadJob(
+                    place=f"{self.loaded.file}: models.{setup.experiment.model}",
+                    backbone=backbone.kind,
+                ),
+                key_of(HUB_WEIGHTS[backbone.kind].sha256),
+                f"download {backbone.kind}",
+                needs=[],
+                is_done=backbone.file.exists,
+            )
+            for backbone in pretrained_backbones(setup.model)
+            if backbone.local_file is None
+        ]
+
+    def _lacks_files(self, setup: Setup) -> bool:
+        return any(source_name(file) in self.sources.absent for _, file in starting_files(setup))
+
+    def _plan_check(self) -> PlannedJob:
+        """One job for the whole study, so that no experiment trains while another is wrong."""
+        runs: dict[str, dict[Path, Path]] = {name: {} for name in self.experiments}
+        for run in self._runs:
+            keys = self._run_keys(self.experiments[run.experiment], run)
+            folder = self.results.checkpoints(run.experiment, run.framework, run.seed)
+            runs[run.experiment][self._stamp("train", keys.result, run)] = folder / keys.trajectory
+        needs: dict[PlannedJob, None] = {}
+        checked = []
+        for name, keyed in self.experiments.items():
+            setup, data = keyed.setup, self.results.data(keyed.keys.data)
+            needs[self._plan_data(keyed)] = None
+            if not self._lacks_files(setup):
+                needs |= dict.fromkeys(self._plan_backbones(setup))
+            has_files = not (keyed.upstream or self._lacks_files(setup))
+            checked.append(Checked(setup=setup, data=data, has_files=has_files, runs=runs[name]))
+        key = key_of(sorted(keyed.keys.result for keyed in self.experiments.values()))
+        # It runs before any job that needs it, since the disk's free space is in no key.
+        job = CheckJob(
+            study_file=self.loaded.file, results=self.results.folder, experiments=tuple(checked)
+        )
+        return self._add(job, key, "check", list(needs), is_done=lambda: False)
+
+    def _plan_parity(self, keyed: KeyedExperiment) -> list[PlannedJob]:
+        setup = keyed.setup
+        first, *others = self.loaded.frameworks_of(setup)
+        if not others:
+            return []
+        # The lowest seed, so that neither adding nor reordering seeds repeats the check.
+        seed = min(self.study.seeds)
+        data = self.results.data(keyed.keys.data)
+        shared = {"setup": setup, "seed": seed, "data": data, "digests": keyed.inputs.files}
+
+        def key_for(framework: Framework) -> str:
+            version = self._versions[framework.name]
+            return key_of(keyed.keys.parity, seed, framework.name, framework.backend, version)
+
+        def add(job: ProbeJob | ParityJob, key: str, needs: list[PlannedJob]) -> PlannedJob:
+            environment = self._environment_of(setup, job.framework)
+            title = f"parity {setup.name}/{job.framework.name}"
+            return self._add(job, key, title, [self.check, *needs], environment)
+
+        probing = ProbeJob.model_validate(shared | {"framework": first, "probe": Path()})
+        file = self._stamp("probe", key_for(first), _run_of(probing))
+        probe = add(probing.model_copy(update={"probe": file}), key_for(first), [])
+        # One that an earlier invocation left may be of other weights, or of another device.
+        probe.is_done = lambda: False
+        gates = []
+        for other in others:
+            record = self.results.parity(setup.name, other.name)
+            own = {"framework": other, "probe": file, "reference": first.name, "record": record}
+            gate = add(
+                ParityJob.model_validate(shared | own), key_of(probe.key, key_for(other)), [probe]
+            )
+            gate.is_done = partial(self._has_parity, gate)
+            gates.append(gate)
+        return gates
+
+    def _has_parity(self, gate: PlannedJob) -> bool:
+        job = gate.spec.job
+        assert isinstance(job, ParityJob)
+        names = (framework.name for framework in self.loaded.frameworks_of(job.setup))
+        runs = itertools.product(names, self.study.seeds)
+        ids = (RunId(experiment=job.setup.name, framework=name, seed=seed) for name, seed in runs)
+        if any(self._training[run].is_pending for run in ids):
+            # What trains must be vouched for on the kind of device that it trains on.
+            found = self._found(gate) is not None
+        else:
+            cannot_run = self._lacks_files(job.setup) and job.record.exists()
+            found = cannot_run or read_stamp(gate.spec.stamp) is not None
+        # A disagreement that was let through with a warning must stop a stricter study.
+        if found and gate.spec.stops_on_disagreement:
+            return ParityRecord.read(job.record).failure is None
+        return found
+
+    def _has_trained(self, planned: PlannedJob) -> bool:
+        assert isinstance(planned.spec.job, TrainJob)
+        stamp = self._found(planned)
+        if stamp and stamp.numerics < NUMERICS:
+            run = RunRecord.read(RunFiles(planned.spec.job.run).record)
+            how = (run.backend, run.setup, run.dataset, run.placement, run.steps)
+            planned.fault = Trained(run.numerics, *how).fault
+            planned.redo = planned.fault is not None
+        return stamp is not None and not planned.redo
+
+    def _plan_runs(self, keyed: KeyedExperiment, gates: list[PlannedJob], position: int) -> None:
+        setup, tracking = keyed.setup, self.study.tracking
+        frameworks, experiment = self.loaded.frameworks_of(setup), setup.experiment
+        asks_for_checkpoints = (
+            "checkpoint_every" in experiment.model_fields_set
+            or experiment.keep_checkpoints == "all"
+        )
+        for (lap, seed), framework in itertools.product(enumerate(self.study.seeds), frameworks):
+            names = (setup.name, framework.name, seed)
+            run = RunId(experiment=setup.name, framework=framework.name, seed=seed)
+            files, keys = self.results.run(*names), self._run_keys(keyed, run)
+            environment, data = self._environment_of(setup, framework), self.results.data(keys.data)
+            training = TrainJob(
+                setup=setup,
+                framework=framework,
+                seed=seed,
+                data=data,
+                digests=keyed.inputs.files,
+                run=files.folder,
+                checkpoints=self.results.checkpoints(*names) / keys.trajectory,
+                keys=keys,
+                tracking=tracking if tracking.tensorboard or tracking.wandb else None,
+                spares_checkpoints=not asks_for_checkpoints,
+                pinned_steps=tuple(sorted(self._pinned.get(run, ()))),
+                parity=tuple(self.results.parity(setup.name, each.name) for each in frameworks[1:]),
+            )
+            train = self._add(training, keys.result, str(run), [self.check, *gates], environment)
+            train.is_done, self._training[run] = partial(self._has_trained, train), train
+            evaluating = EvaluateJob(
+                setup=setup,
+                framework=framework,
+                seed=seed,
+                data=data,
+                weights=files.model,
+                output=files.folder,
+            )
+            key = evaluation_key(keys.result, framework.backend)
+            evaluate = self._add(evaluating, key, str(run), [self.check, train], environment)
+            evaluate.reads, evaluate.is_done = [train], partial(self._is_found, evaluate)
+            # Frameworks take turns, and a different one leads each seed, so that a machine whose
+            # speed drifts favours none of them.
+            within = (frameworks.index(framework) - lap) % len(frameworks)
+            train.turn = evaluate.turn = (
+                1 + within + len(self.study.frameworks) * (position + lap * len(self.loaded.setups))
+            )
+
+    def _is_found(self, planned: PlannedJob) -> bool:
+        return self._found(planned) is not None
+
+    def _plan_report(self) -> PlannedJob:
+        index = StudyIndex(
+            name=self.study.name,
+            runs=self._runs,
+            parity=self._parity_pairs,
+            command=self.command,
+            extends=self.loaded.parents,
+            software=self._software,
+        )
+        needs = self.of_stage("prepare", "parity", "train", "evaluate")
+        key = key_of(sorted(str(planned.spec.stamp) for planned in needs), index.extends)
+        templates = (PACKAGE / "report").rglob("*")
+        pages = sorted(
+            sha256_of(f) for f in templates if f.is_file() and f.suffix not in (".py", ".pyc")
+        )
+        code = self.sources.code.digest(stage_modules("report"))
+        content = key_of(key, code, pages, index.model_dump()["software"])
+        report = self._add(
+            ReportJob(results=self.results.folder, index=index),
+            key,
+            "report",
+            needs,
+            content=content,
+        )
+        report.reads = needs
+        return report
+
+
+def _run_of(job: WorkerJob) -> RunId:
+    return RunId(experiment=job.setup.name, framework=job.framework.name, seed=job.seed)

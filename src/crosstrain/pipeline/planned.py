@@ -1,0 +1,85 @@
+"""A task is a job's place in the DAG: its stamp, what it needs, and whether it is done."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from crosstrain import workspace
+from crosstrain.environments.virtual import Environment
+from crosstrain.files import write_atomically
+from crosstrain.pipeline.jobs import JobSpec
+from crosstrain.pipeline.stamps import find_stamp
+from crosstrain.results.layout import Results
+
+_RUN = "{experiment}/{framework}/seed{seed}"
+
+
+def stamp_patterns(results: Results) -> dict[str, str]:
+    """For each stage, with Snakemake's wildcards."""
+    own = {
+        stage: f"{workspace.STAMPS}/{{key}}/{stage}-{{key}}.key"
+        for stage in ("environment", "image", "download", "check")
+    }
+    return own | {
+        "prepare": f"{results.folder}/data/{{key}}/prepare-{{key}}.key",
+        # The probe is large and of no use once it is compared, so it is its own, temporary, stamp.
+        "probe": f"{workspace.WORKSPACE}/probes/{{experiment}}/{{framework}}/{{key}}.safetensors",
+        "parity": f"{results.folder}/parity/{{experiment}}/{{framework}}/parity-{{key}}.key",
+        "train": f"{results.folder}/runs/{_RUN}/train-{{key}}.key",
+        "evaluate": f"{results.folder}/runs/{_RUN}/evaluate-{{key}}.key",
+        # Among the runs, so that DVC moves it with the results that it vouches for.
+        "report": f"{results.folder}/runs/report-{{key}}.key",
+    }
+
+
+def log_pattern(results: Results, stage: str) -> str:
+    place = {"probe": "{experiment}/{framework}/", "train": f"{_RUN}/"}
+    place |= {"parity": place["probe"], "evaluate": place["train"]}
+    return f"{results.folder}/logs/{place.get(stage, '')}{stage}-{{key}}.log"
+
+
+@dataclass(eq=False)
+class PlannedJob:
+    spec: JobSpec
+    key: str
+    environment: Environment
+    """Holds what the job imports, or what its workers do."""
+    needs: list["PlannedJob"] = field(default_factory=list)
+    """Must be done before this one starts."""
+    reads: list["PlannedJob"] = field(default_factory=list)
+    """Those of `needs` whose rerun outdates this one even under the same key."""
+    turn: int = 0
+    """Lower ones go first."""
+    is_done: Callable[[], bool] | None = None
+    """For what is kept in the cache, or must also have passed. By default the stamp decides."""
+    redo: bool = False
+    fault: str | None = None
+    """The corrected fault for which a finished run is made again."""
+
+    @property
+    def stage(self) -> str:
+        return self.spec.job.stage
+
+    @cached_property
+    def is_pending(self) -> bool:
+        if self.redo or any(planned.is_pending for planned in self.reads):
+            return True
+        return not (
+            self.is_done() if self.is_done else find_stamp(self.spec.stamp, self.spec.content)
+        )
+
+    @property
+    def waits_for(self) -> list["PlannedJob"]:
+        """Nothing once it is done, so that no new file time or missing input can rerun it."""
+        return [planned for planned in self.needs if planned.is_pending] if self.is_pending else []
+
+    @cached_property
+    def job_file(self) -> Path:
+        text = self.spec.model_dump_json(exclude_none=True, indent=1)
+        digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+        path = workspace.JOBS / f"{self.stage}-{digest}.json"
+        if self.is_pending and not path.exists():
+            write_atomically(path, text, durable=False)
+        return path

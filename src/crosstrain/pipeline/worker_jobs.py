@@ -1,0 +1,92 @@
+"""What a job does round its workers. Each returns the files that its stamp vouches for."""
+
+import time
+from dataclasses import replace
+from functools import singledispatch
+from pathlib import Path
+
+from crosstrain import events
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import as_keyed, remove, remove_partials
+from crosstrain.launch.local import Allocation, run_workers
+from crosstrain.launch.trackers import tracked
+from crosstrain.pipeline.jobs import JobSpec
+from crosstrain.report.parity_table import describe_disagreement, write_parity_table
+from crosstrain.results.layout import Results, RunFiles
+from crosstrain.results.records import ParityRecord, RunRecord
+from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.job import WorkerJob
+from crosstrain.stages.parity import ParityJob
+from crosstrain.stages.probe import ProbeJob
+from crosstrain.stages.train import TrainJob
+from crosstrain.tracking import EVENTS
+
+
+@singledispatch
+def perform(job: WorkerJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
+    raise TypeError(job)
+
+
+@perform.register
+def _probe(job: ProbeJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
+    with as_keyed(job.digests):
+        run_workers(job, allocation)
+    return []
+
+
+@perform.register
+def _compare(job: ParityJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
+    remove(job.record)
+    with as_keyed(job.digests):
+        run_workers(job, allocation)
+    table = Results(spec.results).parity_table
+    write_parity_table(table, spec.parity_records)
+    record = ParityRecord.read(job.record)
+    for note in record.notes:
+        events.warn(note)
+    if record.outcome == "holds":
+        events.note(f"parity with {record.reference} holds")
+    elif record.outcome == "inconclusive":
+        events.warn(f"parity with {record.reference} is inconclusive: {record.reason}")
+    elif spec.stops_on_disagreement:
+        raise CrosstrainError(
+            f"{describe_disagreement(record)}\nThis experiment does not train. {table} has every "
+            "figure; `parity: {on_failure: warn}` would train it all the same."
+        )
+    else:
+        events.warn(describe_disagreement(record))
+    return [job.record]
+
+
+@perform.register
+def _train(job: TrainJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
+    files = RunFiles(job.run)
+    # Nothing of another configuration may stay beside this one's results.
+    for old in (
+        *job.run.glob("*.key"),
+        files.record,
+        files.model,
+        files.evaluation,
+        files.mistakes,
+        # A resumed run writes these again from its checkpoint. Trackers must not read old ones.
+        files.steps,
+        files.epochs,
+        job.run / EVENTS,
+    ):
+        remove(old)
+    if not job.setup.experiment.execution.profile:
+        remove(files.profile)
+    remove_partials(job.run)
+    before = time.time()
+    with tracked(job, spec.results, allocation.hardware):
+        started_at = allocation.started_at + time.time() - before
+        run_workers(job, replace(allocation, started_at=started_at))
+    return [f for f in (files.record, files.steps, files.epochs, files.model) if f.exists()]
+
+
+@perform.register
+def _evaluate(job: EvaluateJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
+    files = RunFiles(job.output)
+    if RunRecord.read(files.record).status == "ok":
+        run_workers(job, allocation)
+    return [file for file in (files.evaluation, files.mistakes) if file.exists()]

@@ -1,0 +1,271 @@
+"""The JSON files among a study's results. docs/results.md describes each field."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import write_atomically
+from crosstrain.sections import Section
+from crosstrain.study.schema import BackendName, Setup
+
+FORMAT_VERSION = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
+
+
+class Stored(Record):
+    """A record that is a file of its own."""
+
+    format_version: int = FORMAT_VERSION
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=1) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = path.read_bytes()
+            version = Stored.model_validate_json(content).format_version
+            if version > FORMAT_VERSION:
+                raise CrosstrainError(
+                    f"{path}: format version {version} comes from a newer crosstrain; upgrade it"
+                )
+            return cls.model_validate_json(content)
+        except OSError as error:
+            raise CrosstrainError(f"{path}: {error.strerror}") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = " ".join([*map(str, first["loc"]), first["msg"]])
+            raise CrosstrainError(
+                f"{path}: damaged ({cause}); delete it and run the study to make it again"
+            ) from None
+
+
+def as_written(section: Section) -> dict[str, Any]:
+    """A section of a study with every default filled in, in a form that validates again."""
+    return section.model_dump(mode="json", exclude_none=True)
+
+
+class Manifest(Stored):
+    """Describes a prepared dataset."""
+
+    classes: tuple[str, ...]
+    shape: tuple[int, ...]
+    """(height, width, channels) for uint8 images, or (features,) for float32 vectors."""
+    class_counts: dict[str, tuple[int, ...]]
+    """For train, test and, where there is one, validation."""
+    skipped: tuple[str, ...] = ()
+    """Each broken image that was left out, with its cause."""
+    warnings: tuple[str, ...] = ()
+    versions: dict[str, str] = {}
+    """The libraries that decoded and resized it."""
+
+    def count(self, split: str) -> int:
+        return sum(self.class_counts.get(split, ()))
+
+    @property
+    def scoring_split(self) -> Literal["validation", "test"]:
+        return "validation" if self.count("validation") else "test"
+
+
+class Machine(Record):
+    """Provenance: recorded with each run and never hashed."""
+
+    hardware: str
+    """The study's label, or the GPU's name, or the processor's."""
+    cpu: str
+    cpu_flags: tuple[str, ...] = ()
+    cores: int
+    memory_mb: int
+    system: str
+    gpu: str | None = None
+    gpu_driver: str | None = None
+    image: str | None = None
+    """The container image's digest."""
+    commit: str | None = None
+
+
+class Placement(Record):
+    device: Literal["cpu", "gpu"]
+    threads: int
+    """For each worker."""
+    workers: int = 1
+    settings: dict[str, str] = {}
+    """Environment variables that steer the framework's kernels."""
+
+
+class Software(Record):
+    """Digests of the training code and of the framework's lock. They are in no key."""
+
+    code: str
+    lock: str
+
+
+class Keys(Record):
+    result: str
+    trajectory: str
+    job: str
+    """What is learned: the same for every framework, preset, version and machine."""
+    data: str
+    code: str
+    lock: str
+
+    @property
+    def software(self) -> Software:
+        return Software(code=self.code, lock=self.lock)
+
+
+class Timing(Record):
+    """Seconds. The parts other than `wall_s` add up to it."""
+
+    wall_s: float = 0.0
+    startup_s: float = 0.0
+    warmup_s: float = 0.0
+    training_s: float = 0.0
+    input_wait_s: float = 0.0
+    evaluation_s: float = 0.0
+    checkpoint_s: float = 0.0
+
+
+class Usage(Record):
+    """Over all of a run's processes. None where the machine does not expose a figure."""
+
+    peak_memory_mb: float | None = None
+    peak_device_memory_mb: float | None = None
+    energy_j: float | None = None
+    foreign_cpu_share: float | None = None
+    """The share of the run's cores that others took while it trained."""
+
+
+Mark = Literal["resumed", "disturbed", "profiled", "cached_features", "asynchronous", "unchecked"]
+
+
+class RunRecord(Stored):
+    setup: Setup
+    framework: str
+    backend: BackendName
+    seed: int
+    status: Literal["ok", "diverged"]
+    diverged_at: int | None = None
+    """The step whose loss was not finite."""
+    steps: int
+    parameters: int
+    trainable_parameters: int
+    flops_per_sample: int
+    """Of the convolutions and matrix products in one training step, forward and backward."""
+    dataset: Manifest
+    keys: Keys
+    numerics: int = 1
+    machine: Machine
+    placement: Placement
+    versions: dict[str, str]
+    tuning: tuple[str, ...] = ()
+    """What the `tuned` preset did."""
+    timing: Timing
+    usage: Usage
+    marks: tuple[Mark, ...] = ()
+
+    @field_serializer("setup")
+    def _as_written(self, setup: Setup) -> dict[str, Any]:
+        return as_written(setup)
+
+
+class Scores(Record):
+    samples: int
+    loss: float
+    accuracy: float
+    top5: float
+    balanced_accuracy: float
+    per_class_accuracy: tuple[float | None, ...]
+    """None for a class that the split lacks."""
+    confusion: tuple[tuple[int, int, int], ...]
+    """(true class, predicted class, count), for the cells that are not zero."""
+
+
+class Mistake(Record):
+    index: int
+    label: int
+    predicted: int
+    confidence: float
+
+
+class Evaluation(Stored):
+    classes: tuple[str, ...]
+    test: Scores
+    validation: Scores | None = None
+    mistakes: tuple[Mistake, ...] = ()
+    """The test images with the highest loss among those predicted wrongly."""
+    latency_ms: float | None = None
+    """The median time to predict one image."""
+    inference_samples_per_s: float | None = None
+
+
+class Comparison(Record):
+    quantity: str
+    """Such as `logits`, `gradient` or `update`; `<name>_float64` for the pass in float64."""
+    error: float
+    tolerance: float
+    ok: bool
+    layer: str | None = None
+    """The first layer that disagrees, or the worst one when all agree."""
+    step: int = 0
+    examples: int | None = None
+    """The size of that step's batch. Older records do not say."""
+
+
+class ParityRecord(Stored):
+    experiment: str
+    framework: str
+    reference: str
+    """The framework that it was compared with."""
+    comparisons: tuple[Comparison, ...]
+    notes: tuple[str, ...] = ()
+    device: Literal["cpu", "gpu"] | None = None
+    """Where it was checked. Older records do not say."""
+    unfinished: str | None = None
+    """Why the check ended before its last step, if it did."""
+
+    @property
+    def failure(self) -> Comparison | None:
+        return next((each for each in self.comparisons if not each.ok), None)
+
+    @property
+    def outcome(self) -> Literal["holds", "fails", "inconclusive"]:
+        if self.failure:
+            return "fails"
+        return "inconclusive" if self.reason else "holds"
+
+    @property
+    def reason(self) -> str | None:
+        """Why the outcome is inconclusive. It is None for the other outcomes."""
+        if self.failure:
+            return None
+        return self.unfinished or (None if self.comparisons else "nothing was compared")
+
+
+class RunId(Record):
+    experiment: str
+    framework: str
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.experiment}/{self.framework}/seed{self.seed}"
+
+
+class StudyIndex(Stored):
+    """Which runs belong to the study now. Folders of runs that have left it are not reported."""
+
+    name: str
+    runs: tuple[RunId, ...]
+    parity: tuple[tuple[str, str], ...] = ()
+    """The (experiment, framework) pairs that have a parity record."""
+    command: str
+    """Reproduces the study."""
+    extends: dict[str, str] = {}
+    """Each experiment's parent, which it is compared with."""
+    software: dict[str, Software] = {}
+    """For each framework, what would train a run now."""

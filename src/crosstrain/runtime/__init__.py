@@ -1,1 +1,0 @@
-"""Where jobs run: environments, images, devices, cores and launchers."""

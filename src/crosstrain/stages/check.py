@@ -1,0 +1,154 @@
+"""Find what is wrong with an experiment once its data is known, before anything trains."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+import psutil
+from rich.filesize import decimal
+
+from crosstrain import events
+from crosstrain.data.prepared import read_manifest
+from crosstrain.errors import CrosstrainError, naming
+from crosstrain.files import size_of
+from crosstrain.models.graph import Graph, build_graph
+from crosstrain.models.weights import given_weights
+from crosstrain.results.records import Manifest, Record
+from crosstrain.stages.job import Job
+from crosstrain.study.schema import Setup
+from crosstrain.training.resuming import given_checkpoint
+from crosstrain.training.schedule import Schedule
+from crosstrain.training.specs import optimizer_groups
+
+# A row of steps.csv and its copy in the last checkpoint, and a file's header or a run's record.
+_STEP_BYTES, _HEADER_BYTES = 170, 4000
+
+
+class Checked(Record):
+    setup: Setup
+    data: Path
+    has_files: bool
+    """False while its starting files are absent, or are yet to be written by another run."""
+    runs: dict[Path, Path]
+    """Each run's checkpoint folder, by its stamp."""
+
+
+class CheckJob(Job):
+    stage: Literal["check"] = "check"
+    study_file: Path
+    results: Path
+    experiments: tuple[Checked, ...]
+
+
+def run(job: CheckJob) -> list[Path]:
+    problems: dict[str, None] = {}
+    for each in job.experiments:
+        try:
+            with naming(job.study_file):
+                check_experiment(each.setup, read_manifest(each.data), with_files=each.has_files)
+        except CrosstrainError as error:
+            problems[str(error)] = None
+    if problems:
+        raise CrosstrainError("\n".join(list(problems)[:10]))
+    needed = sum(
+        bytes_needed(each, (folder for stamp, folder in each.runs.items() if not stamp.exists()))
+        for each in job.experiments
+    )
+    if needed:
+        events.note(describe_need(needed, job.results))
+    return []
+
+
+def check_experiment(setup: Setup, manifest: Manifest, *, with_files: bool = True) -> None:
+    _check_input(setup, manifest)
+    graph, experiment = build_graph(setup, manifest), setup.experiment
+    schedule = Schedule(experiment, manifest.count("train"))
+    if schedule.total_steps and not graph.trainable:
+        raise CrosstrainError(
+            f"{setup.place}: no tensor is left to train; to score weights as they are, set "
+            "`epochs: 0`"
+        )
+    if experiment.cache_features:
+        _check_feature_cache(setup, graph)
+    if experiment.distribute.launcher == "local":
+        _check_memory(setup, graph)
+    if with_files:
+        given_checkpoint(setup, graph, optimizer_groups(setup, graph), schedule)
+        given_weights(setup, graph)
+
+
+def _check_input(setup: Setup, manifest: Manifest) -> None:
+    options, augment, channels = (
+        setup.experiment.input,
+        setup.experiment.augment,
+        manifest.shape[-1],
+    )
+    is_image = len(manifest.shape) == 3
+    for key, values in (("mean", options.mean), ("std", options.std)):
+        if values is not None and len(values) not in (1, channels):
+            raise CrosstrainError(
+                f"{setup.place}.input.{key}: {len(values)} values, but the data has {channels} "
+                + ("channel(s)" if is_image else "features")
+            )
+    if not is_image and (options.size or augment.flip or augment.crop):
+        key = "input.size" if options.size else "augment"
+        raise CrosstrainError(f"{setup.place}.{key}: needs images, and the data is feature vectors")
+    if is_image and augment.crop > max(manifest.shape[:2]):
+        raise CrosstrainError(f"{setup.place}.augment.crop: is larger than the images")
+
+
+def _check_feature_cache(setup: Setup, graph: Graph) -> None:
+    augment, place = setup.experiment.augment, f"{setup.place}.cache_features"
+    if augment.flip or augment.crop:
+        raise CrosstrainError(f"{place}: `augment` makes the features differ from step to step")
+    if not graph.split_frozen_prefix()[0].tensors:
+        raise CrosstrainError(
+            f"{place}: the model must start with frozen layers, ahead of any dropout; see `freeze`"
+        )
+
+
+def _check_memory(setup: Setup, graph: Graph) -> None:
+    slots = sum(
+        len(group.slots) * graph.tensors[name].size
+        for group in optimizer_groups(setup, graph)
+        for name in group.tensors
+    )
+    # Weights, gradients and optimizer state, each four bytes. A real run needs more than this.
+    needed = 4 * (graph.parameters + graph.trainable_parameters + slots)
+    if needed > (memory := psutil.virtual_memory().total):
+        raise CrosstrainError(
+            f"models.{setup.experiment.model}: its {graph.parameters:,} parameters need at least "
+            f"{needed / 2**30:,.0f} GiB of memory to train, and this machine has "
+            f"{memory / 2**30:,.0f} GiB"
+        )
+
+
+def bytes_needed(experiment: Checked, checkpoint_folders: Iterable[Path]) -> int:
+    """For the runs with these checkpoint folders, less what those hold already."""
+    setup, manifest = experiment.setup, read_manifest(experiment.data)
+    graph, schedule = (
+        build_graph(setup, manifest),
+        Schedule(setup.experiment, manifest.count("train")),
+    )
+    weights = 4 * sum(tensor.size for tensor in graph.tensors.values()) + _HEADER_BYTES
+    slots = 4 * sum(
+        len(group.slots) * graph.tensors[name].size
+        for group in optimizer_groups(setup, graph)
+        for name in group.tensors
+    )
+    written = -(-schedule.total_steps // schedule.in_steps(setup.experiment.checkpoint_every))
+    keep = setup.experiment.keep_checkpoints
+    checkpoints = (written if keep == "all" else min(written, keep)) * (weights + slots)
+    results = weights + _HEADER_BYTES + _STEP_BYTES * schedule.total_steps
+    held = (size_of(folder) if folder.exists() else 0 for folder in checkpoint_folders)
+    return sum(results + max(0, checkpoints - each) for each in held)
+
+
+def describe_need(needed: int, folder: Path) -> str:
+    """Fails if the disk that holds `folder` lacks the room."""
+    free = shutil.disk_usage(folder).free
+    text = f"the runs will add up to {decimal(needed)} to {folder}, which has {decimal(free)} free"
+    if needed > free:
+        raise CrosstrainError(f"{text}; lower keep_checkpoints, or free some space")
+    return text

@@ -1,0 +1,34 @@
+"""Fetch a dataset or pretrained weights into the cache."""
+
+from pathlib import Path
+from typing import Literal
+
+from crosstrain.errors import naming
+from crosstrain.stages.job import Job
+from crosstrain.study.datasets import Dataset
+
+
+class DownloadJob(Job):
+    stage: Literal["download"] = "download"
+    place: str
+    dataset: Dataset | None = None
+    backbone: str | None = None
+
+
+def run(job: DownloadJob) -> list[Path]:
+    # Imports are local, since each environment has only its own stage's dependencies.
+    with naming(job.place):
+        if job.dataset is None:
+            from crosstrain.models.hub import fetch_weights
+            from crosstrain.models.pretrained import HUB_WEIGHTS
+
+            fetch_weights(HUB_WEIGHTS[str(job.backbone)])
+        elif job.dataset.tfds:
+            from crosstrain.data.sources import tfds
+
+            tfds.fetch(job.dataset)
+        else:
+            from crosstrain.data.sources import downloads
+
+            downloads.fetch(job.dataset)
+    return []

@@ -1,0 +1,166 @@
+"""Take another framework through a trial from the first one's states, and compare the two."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from crosstrain.backends import load_backend
+from crosstrain.backends.api import Network, ProcessGroup, Session
+from crosstrain.results.records import Comparison, ParityRecord
+from crosstrain.stages.job import WorkerJob, WorkerSpec
+from crosstrain.training.parity.conditioning import explained_errors
+from crosstrain.training.parity.errors import QUANTITIES, errors, tolerance_of
+from crosstrain.training.parity.probes import (
+    Probe,
+    all_finite,
+    blew_up,
+    read_probes,
+    state_before,
+    take_step,
+)
+from crosstrain.training.parity.trial import Trial, trials
+
+
+class ParityJob(WorkerJob):
+    """Another framework's half of a parity check."""
+
+    stage: Literal["parity"] = "parity"
+    probe: Path
+    reference: str
+    record: Path
+
+
+@dataclass
+class Findings:
+    trial: Trial
+    probes: list[Probe]
+    """The first framework's."""
+    comparisons: list[Comparison] = field(default_factory=list)
+    unfinished: str | None = None
+
+
+def run(job: ParityJob, worker_spec: WorkerSpec, rank: int) -> None:
+    own, exact = (
+        Findings(trial, list(read_probes(job.probe, trial.spec.precision)))
+        for trial in trials(job.setup, job.data, job.seed, worker_spec.placement)
+    )
+    session = load_backend(job.framework.backend).start(own.trial.spec, ProcessGroup())
+    _compare_trial(session, own)
+    exact_network = _compare_trial(session, exact)
+    notes = []
+    if all(each.ok for each in exact.comparisons):
+        notes = [*_excuse_lost_precision(own, exact_network), *_excuse_tipped(own)]
+    comparisons = _worst(own.comparisons + exact.comparisons)
+    comparisons.sort(
+        key=lambda each: (
+            each.ok,
+            0 if each.ok else list(QUANTITIES).index(each.quantity.removesuffix("_float64")),
+            each.ok == each.quantity.endswith("_float64"),
+        )
+    )
+    ParityRecord(
+        experiment=job.setup.name,
+        framework=job.framework.name,
+        reference=job.reference,
+        comparisons=tuple(comparisons),
+        notes=tuple(notes),
+        device=worker_spec.placement.device,
+        unfinished=own.unfinished or exact.unfinished,
+    ).write(job.record)
+
+
+def _compare_trial(session: Session, findings: Findings) -> Network:
+    """Adds a comparison for each step, quantity and tensor, and returns the network it built."""
+    trial, probes, spec = findings.trial, findings.probes, findings.trial.spec
+    network = session.build(spec)
+    if not all_finite(trial.weights):
+        findings.unfinished = "the starting weights are not all finite"
+        return network
+    suffix, compared = "_float64" if spec.precision == "float64" else "", 0
+    for number, (step, theirs) in enumerate(zip(trial.steps, probes, strict=False)):
+        earlier = probes[:number]
+        state = state_before(trial, earlier)
+        # Their gradients, if not finite, would make a sound framework seem to blow up too.
+        given = theirs.seen.gradients if all_finite(theirs.seen.gradients) else None
+        ours = take_step(network, spec, step, state, given)
+        if blew_up(step, ours, earlier) and blew_up(step, theirs, earlier):
+            break
+        compared += 1
+        findings.comparisons += (
+            Comparison(
+                quantity=quantity + suffix,
+                error=error,
+                tolerance=tolerance_of(quantity, spec),
+                ok=error <= tolerance_of(quantity, spec),
+                layer=layer,
+                step=number,
+                examples=step.size,
+            )
+            for (quantity, layer), error in errors(spec, step, state.weights, ours, theirs)
+        )
+    if compared < len(trial.steps):
+        findings.unfinished = (
+            f"the numbers blew up in both frameworks after {compared} of {len(trial.steps)} steps "
+            f"in {spec.precision}"
+        )
+    return network
+
+
+def _worst(comparisons: Iterable[Comparison]) -> list[Comparison]:
+    """For each quantity its first failure, or else its largest error."""
+    kept: dict[str, Comparison] = {}
+    for each in comparisons:
+        earlier = kept.get(each.quantity)
+        if earlier is None or (earlier.ok and not each.error <= earlier.error):
+            kept[each.quantity] = each
+    return list(kept.values())
+
+
+def _excuse_lost_precision(own: Findings, exact: Network) -> Iterator[str]:
+    """Drops the disagreements that the model's conditioning explains, and yields a note on them."""
+    trial, apart = own.trial, [each for each in own.comparisons if not each.ok]
+    explained = {
+        step: explained_errors(
+            exact, trial.spec, trial.steps[step], state_before(trial, own.probes[:step])
+        )
+        for step in sorted({each.step for each in apart if math.isfinite(each.error)})
+    }
+    excused = [
+        each
+        for each in apart
+        if math.isfinite(each.error)
+        and each.error <= explained[each.step].get((each.quantity, each.layer), 0)
+    ]
+    if excused:
+        own.comparisons = [each for each in own.comparisons if each.ok or each not in excused]
+        first = excused[0]
+        yield (
+            f"this model loses precision in {trial.spec.precision}: on a batch of "
+            f"{first.examples}, {first.quantity} differs by {first.error:.2g}"
+            f"{f' at {first.layer}' if first.layer else ''}, which rounding explains, and float64 "
+            "agrees. The usual causes are a feature that is far larger than its spread, and a "
+            "batch norm over very few values"
+        )
+
+
+def _excuse_tipped(own: Findings) -> Iterator[str]:
+    """Drops a step whose gradients disagree, if those of every other step of its shape agree.
+
+    A gradient jumps when rounding tips a ReLU, and a batch norm can magnify that without bound, so
+    no tolerance holds on every batch. A faulty kernel is wrong on the other batches too.
+    """
+    for quantity, name in (("gradient", "gradients"), ("train_update", "updates")):
+        found = [each for each in own.comparisons if each.quantity == quantity]
+        for size in sorted({each.examples or 0 for each in found}):
+            alike = [each for each in found if each.examples == size]
+            apart = [each for each in alike if not each.ok]
+            alone = len({each.step for each in apart}) == 1 < len({each.step for each in alike})
+            if alone and all(math.isfinite(each.error) for each in apart):
+                own.comparisons = [each for each in own.comparisons if each.ok or each not in apart]
+                yield (
+                    f"{own.trial.spec.precision}: step {apart[0].step}'s {name} differ by "
+                    f"{apart[0].error:.2g} at {apart[0].layer} and another step's agree, as when "
+                    "rounding tips a ReLU; the float64 gradients agree"
+                )

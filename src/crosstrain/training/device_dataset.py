@@ -1,0 +1,55 @@
+"""Training examples that stay on a GPU, so that a step sends only their numbers there."""
+
+import numpy as np
+
+from crosstrain.backends.api import NetworkSpec
+from crosstrain.backends.storage import Array, Storage
+from crosstrain.data.prepared import Examples
+from crosstrain.study.experiments import Augment
+from crosstrain.training.augmentation import lines_read
+from crosstrain.training.transforms import Preprocessing
+
+# A quarter of a small GPU, which leaves the model its room.
+MOST_BYTES = 2**31
+
+
+def should_reside(examples: Examples, spec: NetworkSpec) -> bool:
+    wanted = spec.device == "gpu" and spec.preset == "tuned"
+    return wanted and np.asarray(examples.images).nbytes < MOST_BYTES
+
+
+class DeviceDataset:
+    description = "training examples kept on the device"
+
+    def __init__(
+        self, storage: Storage, examples: Examples, preprocessing: Preprocessing | None
+    ) -> None:
+        self._storage, self._preprocessing = storage, preprocessing
+        images = np.asarray(examples.images)
+        self._images, self._are_pixels = storage.put(images), images.dtype == np.uint8
+
+    def inputs(
+        self, chosen: np.ndarray, rows: slice, options: Augment, seed: int, step: int
+    ) -> Array:
+        """For `rows` of a batch of the `chosen` examples: the values that the host would make."""
+        storage = self._storage
+        index = storage.put(chosen[rows].astype(np.int64))
+        values = storage.floats(storage.take(self._images, index, 0))
+        if options.flip or options.crop:
+            down, across = lines_read(tuple(values.shape)[1:3], options, seed, step, len(chosen))
+            values = self._move(values, down[rows], across[rows])
+        if self._preprocessing:
+            values = self._preprocessing.on(storage, values, self._are_pixels)
+        return values
+
+    def _move(self, images: Array, down: np.ndarray, across: np.ndarray) -> Array:
+        storage, shape = self._storage, tuple(images.shape)
+        count, height, width, channels = shape
+        starts = (np.arange(count)[:, None] * height + down.clip(0, height - 1)) * width
+        index = storage.put(starts[:, :, None]) + storage.put(across.clip(0, width - 1)[:, None])
+        pixels = storage.reshape(images, (-1, channels))
+        images = storage.reshape(storage.take(pixels, storage.reshape(index, (-1,)), 0), shape)
+        for lines, length in ((down[:, :, None, None], height), (across[:, None, :, None], width)):
+            if not (inside := (lines >= 0) & (lines < length)).all():
+                images = images * storage.put(inside.astype(np.float32))
+        return images

@@ -1,0 +1,73 @@
+"""From stored pixels to a network's input: scale, normalise and resize."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from crosstrain.backends.storage import HOST, Array, Storage
+from crosstrain.models.pretrained import IMAGENET_MEAN, IMAGENET_STD, pretrained_backbones
+from crosstrain.study.experiments import Input
+from crosstrain.study.schema import Setup
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    options: Input
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def of(cls, setup: Setup) -> "Preprocessing":
+        options = setup.experiment.input
+        pretrained = bool(pretrained_backbones(setup.model))
+        mean, std = (IMAGENET_MEAN, IMAGENET_STD) if pretrained else ((0.0,), (1.0,))
+        return cls(options, options.mean or mean, options.std or std)
+
+    def __call__(self, examples: np.ndarray) -> np.ndarray:
+        return self.on(HOST, examples.astype(np.float32), examples.dtype == np.uint8)
+
+    def on(self, storage: Storage, values: Array, are_pixels: bool) -> Array:
+        """`values` are float32, and may be written over."""
+        # NumPy is slow when the last axis is short, so each row of pixels is taken as one vector.
+        shape = tuple(values.shape)
+        length = math.prod(shape[-2:] if len(shape) == 4 else shape[-1:])
+        values = storage.reshape(values, (-1, length))
+        if are_pixels:
+            values /= storage.put(np.array(255, np.float32))
+        if any(self.mean):
+            values -= storage.put(_repeated(self.mean, length))
+        if any(std != 1 for std in self.std):
+            values /= storage.put(_repeated(self.std, length))
+        values = storage.reshape(values, shape)
+        if self.options.size:
+            resize = _bilinear if self.options.resize == "bilinear" else _nearest
+            # The width goes first, while there are few rows to gather from.
+            for axis in (2, 1):
+                values = resize(storage, values, self.options.size[axis - 1], axis)
+        return values
+
+
+@lru_cache(maxsize=8)
+def _repeated(values: tuple[float, ...], length: int) -> np.ndarray:
+    return np.resize(np.array(values, np.float32), length)
+
+
+def _nearest(storage: Storage, images: Array, length: int, axis: int) -> Array:
+    index = (2 * np.arange(length) + 1) * images.shape[axis] // (2 * length)
+    return storage.take(images, storage.put(index), axis)
+
+
+def _bilinear(storage: Storage, images: Array, length: int, axis: int) -> Array:
+    last = images.shape[axis] - 1
+    centres = np.clip((np.arange(length) + 0.5) * (last + 1) / length - 0.5, 0, last)
+    before = centres.astype(np.int64)
+    low, high = (
+        storage.take(images, storage.put(index), axis)
+        for index in (before, np.minimum(before + 1, last))
+    )
+    high -= low
+    high *= storage.put((centres - before).astype(np.float32).reshape(-1, *[1] * (3 - axis)))
+    high += low
+    return high
