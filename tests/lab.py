@@ -16,6 +16,7 @@ from support import REPOSITORY, read_rows, run
 
 from crosstrain.backends import load_info
 from crosstrain.data.prepare import prepare
+from crosstrain.data.prepared import read_manifest
 from crosstrain.environments.virtual import Environment
 from crosstrain.machine.description import describe_machine, processor
 from crosstrain.pipeline.keys import key_of
@@ -28,6 +29,7 @@ from crosstrain.stages.probe import ProbeJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.loading import resolve_study
 from crosstrain.study.schema import Framework
+from crosstrain.training.specs import graph_of
 
 FRAMEWORKS = ("tensorflow", "paddle")
 PRESETS = ("tuned", "stock")
@@ -114,7 +116,9 @@ class Lab:
             with chdir(self.folder):
                 prepare(setup.dataset, data)
         chosen = Framework(name=framework, backend=framework)
-        return {"setup": setup, "framework": chosen, "seed": seed, "data": data}
+        graph = self._new_folder() / "graph.json"
+        graph_of(setup, read_manifest(data)).write(graph)
+        return {"setup": setup, "framework": chosen, "seed": seed, "data": data, "graph": graph}
 
     def _add(self, job, patch=None):
         backend, preset = job.framework.backend, job.setup.experiment.execution.preset

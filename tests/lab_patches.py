@@ -1,7 +1,6 @@
 """Faults and disturbances that tests plant in one backend's process."""
 
 import itertools
-import math
 import os
 import resource
 import signal
@@ -16,46 +15,59 @@ from unittest import mock
 import numpy as np
 
 from crosstrain.backends.api import State
-from crosstrain.models import nodes
-from crosstrain.models.graph import Graph
+from crosstrain.backends.network import GraphNetwork
 from crosstrain.training.batches import Batches
 from crosstrain.training.checkpoint_folder import CheckpointFolder
 
 
 def _building(backend, change):
-    build = backend.Session.build
-    return mock.patch.object(backend.Session, "build", lambda self, plan: change(build, self, plan))
+    """Every network that the backend is asked for is made by `change`."""
+    fast_path = backend.Backend.fast_path
+
+    def build(self, spec):
+        return fast_path(self, spec) or GraphNetwork(self, spec)
+
+    return mock.patch.object(backend.Backend, "fast_path", lambda *given: change(build, *given))
 
 
-def _misreading(backend, kind, change):
-    def build_wrongly(build, session, plan):
-        wrong = (replace(n, **change(n)) if isinstance(n, kind) else n for n in plan.graph.nodes)
-        return build(session, replace(plan, graph=Graph(tuple(wrong))))
+def _with_graph(backend, change):
+    return _building(backend, lambda build, own, s: build(own, replace(s, graph=change(s.graph))))
 
-    return _building(backend, build_wrongly)
+
+def _misreading(backend, op, change):
+    def misread(node):
+        return replace(node, attributes=node.attributes | change(node)) if node.op == op else node
+
+    return _with_graph(
+        backend, lambda graph: replace(graph, nodes=tuple(map(misread, graph.nodes)))
+    )
 
 
 def padding_on_the_wrong_side(backend):
     def swap(node):
-        top, bottom, left, right = node.pads
-        return {"pads": nodes.Pads(bottom, top, right, left), "same": False}
+        top, bottom, left, right = node.attributes["pads"]
+        return {"pads": (bottom, top, right, left)}
 
-    return _misreading(backend, nodes.Conv, swap)
+    return _misreading(backend, "conv2d", swap)
 
 
 def half_the_l2_term(backend):
-    return _misreading(backend, nodes.Weighted, lambda node: {"l2": node.l2 / 2})
+    def halve(graph):
+        halved = {name: replace(each, l2=each.l2 / 2) for name, each in graph.parameters.items()}
+        return replace(graph, parameters=halved)
+
+    return _with_graph(backend, halve)
 
 
 def wrong_batch_norm_momentum(backend):
-    return _misreading(backend, nodes.BatchNorm, lambda node: {"momentum": 0.99})
+    return _misreading(backend, "batch_norm_training", lambda node: {"momentum": 0.99})
 
 
 def _wrapping(backend, method, wrapper, precisions=("float32", "float64")):
     """Calls of a network's `method` go to `wrapper`, after the network and the real method."""
 
-    def build_and_wrap(build, session, plan):
-        network = build(session, plan)
+    def build_and_wrap(build, own, plan):
+        network = build(own, plan)
         real = getattr(network, method)
         if plan.precision in precisions:
             setattr(network, method, lambda *given: wrapper(network, real, *given))
@@ -77,14 +89,17 @@ def flatten_with_channels_last(backend, channels=4):
 
 def dropout_left_unscaled(backend):
     # The masks come with the batch, so the rate sets only the scale.
-    return _misreading(backend, nodes.Dropout, lambda node: {"rate": 1e-30})
+    return _misreading(backend, "dropout", lambda node: {"rate": 1e-30})
 
 
 def keras_epsilon(backend):
-    def corrected(adam, rate, number):
-        return rate * math.sqrt(1 - adam.beta2**number) / (1 - adam.beta1**number), adam.epsilon
+    adam = backend.Backend.adam
 
-    return mock.patch("crosstrain.backends.paddle.optimizers.corrected_rate_and_epsilon", corrected)
+    def uncorrected(self, spec, state, gradients, optimizer, now):
+        now = now._replace(corrected_epsilon=optimizer.epsilon)
+        adam(self, spec, state, gradients, optimizer, now)
+
+    return mock.patch.object(backend.Backend, "adam", uncorrected)
 
 
 def _float32_gradients_too_large(backend, steps):
@@ -132,7 +147,7 @@ def gradients_not_finite(backend):
 
 def train_at_twice_the_rate(backend, size=None):
     def train(network, real, batch, update):
-        if size in (None, len(batch.labels)):
+        if size in (None, len(batch)):
             update = replace(update, rates=tuple(2 * rate for rate in update.rates))
         return real(batch, update)
 
@@ -154,14 +169,15 @@ def predict_with_unmoved_statistics(backend, size=None):
 
 def loss_averaged_over_a_full_batch(backend, size):
     def observe(network, real, batch, *rest):
-        return real(replace(batch, targets=batch.targets * (batch.total / size)), *rest)
+        weights = batch.others["weights"] * (batch.total / size)
+        return real(replace(batch, others=batch.others | {"weights": weights}), *rest)
 
     return _wrapping(backend, "observe", observe)
 
 
 def _before_each_step(backend, action):
-    def build_and_wrap(build, session, plan):
-        network = build(session, plan)
+    def build_and_wrap(build, own, plan):
+        network = build(own, plan)
         train = network.train
         network.train = lambda batch, update: (action(update), train(batch, update))[1]
         return network

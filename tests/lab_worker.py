@@ -5,27 +5,20 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from unittest import mock
 
 import lab_patches
 
-from crosstrain.backends import load_backend
+from crosstrain.backends import load_part
 from crosstrain.errors import CrosstrainError
 from crosstrain.stages.job import WorkerSpec, load_stage
 
-sessions = []
 for item in json.loads(Path(sys.argv[1]).read_text()):
     worker_spec = WorkerSpec.model_validate(item["worker_spec"] | {"started_at": time.time()})
     job = worker_spec.job
-    backend = load_backend(job.framework.backend)
-
-    def start_once(*arguments, start=backend.start):
-        sessions[:] = sessions or [start(*arguments)]
-        return sessions[0]
+    backend = load_part(job.framework.backend, "backend")
 
     perform = load_stage(job.stage).run
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(backend, "start", start_once))
         if item["patch"]:
             name, *arguments = item["patch"]
             stack.enter_context(getattr(lab_patches, name)(backend, *arguments))

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from pydantic import TypeAdapter
 
-from crosstrain.backends import load_backend
+from crosstrain.backends import _started, load_part
 from crosstrain.cli import main
 from crosstrain.launch import worker
 from crosstrain.stages.job import AnyWorkerJob
@@ -31,16 +31,11 @@ def listeners():
 
 
 def perform_all(worker_spec, rank, perform=worker._perform):
-    backend, sessions = load_backend(worker_spec.job.framework.backend), []
-
-    def start_once(*arguments, start=backend.start):
-        sessions[:] = sessions or [start(*arguments)]
-        return sessions[0]
-
+    name = worker_spec.job.framework.backend
+    backend = load_part(name, "backend")
     for described, patch in json.loads(Path(sys.argv[1]).read_text()):
         job = TypeAdapter(AnyWorkerJob).validate_python(described)
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(backend, "start", start_once))
             # Only the last member is disturbed, so that the others must learn of it from that one.
             if patch and rank == worker_spec.members - 1:
                 stack.enter_context(getattr(lab_patches, patch[0])(backend, *patch[1:]))
@@ -49,9 +44,9 @@ def perform_all(worker_spec, rank, perform=worker._perform):
                 perform(worker_spec.model_copy(update=own), rank)
             except Stopped as stop:
                 print(stop)
-        if sessions:
+        if _started:
             # The next piece of work may read what the first worker is still writing.
-            sessions[0].total(np.zeros(1))
+            _started[name].total(np.zeros(1))
     name = f"listeners-{worker_spec.job.framework.backend}-{worker_spec.members}-{rank}.json"
     Path(name).write_text(json.dumps(list(listeners())))
 

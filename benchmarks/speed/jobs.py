@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from crosstrain.models.graph import build_graph
 
 from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
+from crosstrain.graph.graph import Graph
 from crosstrain.models import nodes
-from crosstrain.models.graph import Graph, build_graph
 from crosstrain.results.records import Manifest
 from crosstrain.study.document import read_document
 from crosstrain.study.loading import resolve_study

@@ -6,7 +6,17 @@ import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from crosstrain.errors import suggest
@@ -82,6 +92,18 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_boolean)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_boolean)]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_boolean)]
+
+
+def expecting(description: str) -> WrapValidator:
+    """Give a union one message, where pydantic would give one for each of its members."""
+
+    def validate(raw: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(raw)
+        except ValidationError:
+            raise ValueError(f"expected {description}, not {raw!r}") from None
+
+    return WrapValidator(validate)
 
 
 def as_list(raw: Any) -> Any:

@@ -7,27 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from crosstrain.backends import load_backend
+from crosstrain.backends import start_backend
 from crosstrain.backends.api import Batch, ProcessGroup, State, Update
-from crosstrain.models.graph import build_graph
-from crosstrain.models.weights import starting_weights
+from crosstrain.backends.network import build_network
 from crosstrain.results.records import Manifest, Placement
 from crosstrain.study.schema import Setup
-from crosstrain.training.specs import network_spec
+from crosstrain.training.specs import graph_of, network_spec, starting_weights
 
 EXAMPLES, CLASSES = 11, 3
 
 
-def sparse_batch(graph, dtype):
+def sparse_batch(spec):
     """Black but for a corner, like a digit, so that there are exact zeros and ties."""
-    rng = np.random.default_rng(0)
+    rng, graph, dtype = np.random.default_rng(0), spec.graph, spec.dtype
     inputs = rng.normal(size=(EXAMPLES, *graph.in_shape)).astype(dtype)
     inputs[::2, 3:] = inputs[::3, :, 2:] = 0
     labels = rng.integers(CLASSES, size=EXAMPLES)
-    masks = {
-        n.name: rng.integers(2, size=(EXAMPLES, *n.out_shape), dtype="u1") for n in graph.dropouts
-    }
-    return Batch(inputs, labels, np.eye(CLASSES, dtype=dtype)[labels] / EXAMPLES, masks, EXAMPLES)
+    return Batch(inputs, spec.objective.targets(labels, EXAMPLES), EXAMPLES)
 
 
 def exercise(network, weights, batch):
@@ -42,20 +38,21 @@ def exercise(network, weights, batch):
     return figures | state.weights | state.slots | {"again": network.predict(batch.inputs)}
 
 
-backend, folder, session = sys.argv[1], Path(sys.argv[2]), None
+backend, folder = sys.argv[1], Path(sys.argv[2])
 for name, case in json.loads((folder / "cases.json").read_text()).items():
     setup = Setup.model_validate(case["setup"])
     classes = tuple(map(str, range(CLASSES)))
-    graph = build_graph(setup, Manifest(classes=classes, shape=case["shape"], class_counts={}))
-    tuned = network_spec(setup, graph, Placement(device="cpu", threads=3, settings={}), trains=True)
-    session = session or load_backend(backend).start(tuned, ProcessGroup())
+    manifest = Manifest(classes=classes, shape=case["shape"], class_counts={})
+    graph = graph_of(setup, manifest)
+    tuned = network_spec(setup, manifest, graph, Placement(device="cpu", threads=3))
+    started = start_backend(backend, tuned, ProcessGroup())
     weights = starting_weights(setup, graph, 0)
     wide = replace(tuned, precision="float64")
     ways = {"stock": replace(wide, preset="stock", threads=1), "tuned": wide}
     if backend != "paddle" and not case["both_stock"]:
         del ways["stock"]
     for way, spec in (ways | ({"float32": tuned} if case["float32"] else {})).items():
-        network, batch = session.build(spec), sparse_batch(graph, spec.dtype)
+        network, batch = build_network(started, spec), sparse_batch(spec)
         np.savez(folder / f"{backend}-{name}-{way}.npz", **exercise(network, weights, batch))
         (folder / f"{backend}-{name}-{way}.txt").write_text("\n".join(network.tuning))
         if way == "float32":

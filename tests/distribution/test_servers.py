@@ -9,8 +9,7 @@ from team_lab import JobLab, assert_same_training, trace_setup
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.specs import refuse_unsupported
-from crosstrain.pipeline.code import Code
-from crosstrain.pipeline.keys import stage_modules
+from crosstrain.pipeline.code import Code, stage_modules
 from crosstrain.study.schema import Framework
 
 SERVED = {"strategy": "parameter_server"}
@@ -75,6 +74,8 @@ def test_what_servers_cannot_do_is_refused_by_its_key(tmp_path, changes, key):
         refuse_unsupported(setup, Framework(name="tensorflow", backend="tensorflow"), None)
 
 
-def test_the_servers_code_is_in_the_train_key():
+def test_the_servers_code_is_in_a_runs_digest():
     hashed = Code().closure(stage_modules("train", "tensorflow"))
-    assert {"training.asynchronous", "training.desk", "backends.tensorflow.servers"} <= set(hashed)
+    assert {"stages.train_on_servers", "training.servers", "backends.tensorflow.servers"} <= set(
+        hashed
+    )

@@ -7,12 +7,10 @@ from scipy import stats
 from support import REPOSITORY, tiny_study
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.graph import build_graph
-from crosstrain.models.nodes import walk
-from crosstrain.models.weights import starting_weights
 from crosstrain.results.records import Manifest
 from crosstrain.stages.check import check_experiment
 from crosstrain.study.loading import load_study, resolve_study
+from crosstrain.training.specs import graph_of, starting_weights
 
 HEAD = ["flatten", {"dense": {"units": "classes"}}]
 
@@ -27,7 +25,7 @@ def setup_of(layers=None, **experiment):
 
 
 def weights_of(setup, seed=0, **data):
-    return starting_weights(setup, build_graph(setup, manifest(**data)), seed)
+    return starting_weights(setup, graph_of(setup, manifest(**data)), seed)
 
 
 @pytest.mark.parametrize(
@@ -43,22 +41,22 @@ def weights_of(setup, seed=0, **data):
 )
 def test_workloads_have_the_parameters_of_their_originals(study, shape, parameters):
     setup = load_study(REPOSITORY / f"config/studies/{study}.yaml").setups[0]
-    assert build_graph(setup, manifest(shape)).parameters == parameters
+    assert graph_of(setup, manifest(shape)).parameter_count == parameters
 
 
 def test_unnamed_layers_are_counted_by_kind_depth_first():
     conv = {"conv": {"filters": 1, "kernel": 1}}
     named = {"conv": {"filters": 1, "kernel": 1, "name": "own"}}
     block = {"residual": {"shortcut": [conv], "layers": [named, conv, "relu"]}}
-    graph = build_graph(setup_of([conv, block, conv, *HEAD]), manifest())
+    graph = graph_of(setup_of([conv, block, conv, *HEAD]), manifest())
     names = "conv1 own conv2 relu1 conv3 residual1 conv4 flatten1 dense1"
-    assert [node.name for node in walk(graph.nodes)] == names.split()
+    assert list(graph.layer_outputs) == names.split()
 
 
 def test_flops_leave_out_the_gradients_that_nothing_needs():
     conv, dense = 2 * 6 * 6 * 4 * 9, 2 * 36 * 10
-    assert build_graph(setup_of(), manifest()).training_flops == 2 * conv + 3 * dense
-    assert build_graph(setup_of(freeze=["conv1"]), manifest()).training_flops == conv + 2 * dense
+    assert graph_of(setup_of(), manifest()).training_flops == 2 * conv + 3 * dense
+    assert graph_of(setup_of(freeze=["conv1"]), manifest()).training_flops == conv + 2 * dense
 
 
 @pytest.mark.parametrize(
@@ -85,7 +83,8 @@ def test_flops_leave_out_the_gradients_that_nothing_needs():
 )
 def test_a_model_that_does_not_fit_is_refused_with_the_place(layers, experiment, message):
     with pytest.raises(CrosstrainError) as caught:
-        check_experiment(setup_of(layers, **experiment), manifest())
+        setup = setup_of(layers, **experiment)
+        check_experiment(setup, manifest(), graph_of(setup, manifest()))
     assert message in str(caught.value)
 
 

@@ -6,15 +6,16 @@ import pytest
 from PIL import Image
 from support import tiny_study
 
-from crosstrain.backends.api import ProcessGroup
+from crosstrain.backends.api import NetworkSpec, ProcessGroup
 from crosstrain.data.prepared import Examples
-from crosstrain.models.graph import build_graph
+from crosstrain.objectives import objective_of
+from crosstrain.objectives.classification import Classification
 from crosstrain.results.records import Manifest
 from crosstrain.study.loading import resolve_study
 from crosstrain.training.batches import Batches
 from crosstrain.training.loss_scale import LossScale
 from crosstrain.training.schedule import Schedule
-from crosstrain.training.scoring import Predictions
+from crosstrain.training.specs import graph_of
 from crosstrain.training.transforms import Preprocessing
 
 IMAGES = np.random.default_rng(0).integers(1, 256, (50, 6, 9, 3), dtype=np.uint8)
@@ -27,27 +28,30 @@ def setup_of(layers=LAYERS, **experiment):
 
 def batches(seed=0, process_group=None, **experiment):
     """Each image is a class of its own, so that a label says which one it is."""
-    setup, counts = setup_of(**experiment), (1,) * 50
+    setup = setup_of(**experiment)
     manifest = Manifest(classes=tuple(map(str, range(50))), shape=(6, 9, 3), class_counts={})
-    graph, examples = build_graph(setup, manifest), Examples(IMAGES, np.arange(50))
+    spec = NetworkSpec(graph_of(setup, manifest), objective_of(setup.experiment, manifest))
+    examples = Examples(IMAGES, np.arange(50))
     return Batches(
-        examples, np.asarray, counts, setup.experiment, graph, seed, process_group or ProcessGroup()
+        examples, np.asarray, setup.experiment, spec, seed, process_group or ProcessGroup()
     )
 
 
 def test_each_epoch_sees_every_example_once_in_a_new_order():
-    epochs = [np.concatenate([batches().at(4 * e + s).labels for s in range(4)]) for e in (0, 1)]
+    epochs = [
+        np.concatenate([batches().at(4 * e + s).others["labels"] for s in range(4)]) for e in (0, 1)
+    ]
     assert [sorted(epoch) for epoch in epochs] == [list(range(50))] * 2
     assert list(epochs[0]) != list(epochs[1])
-    assert list(batches(seed=1).at(0).labels) != list(epochs[0][:16])
-    assert list(batches(shuffle=False).at(7).labels) == [48, 49]
+    assert list(batches(seed=1).at(0).others["labels"]) != list(epochs[0][:16])
+    assert list(batches(shuffle=False).at(7).others["labels"]) == [48, 49]
 
 
 def test_augmented_images_are_the_flips_and_crops_of_their_originals():
     seen = set()
     for step in range(40):
         batch = batches(augment={"flip": True, "crop": 1}).at(step)
-        for image, label in zip(batch.inputs, batch.labels, strict=True):
+        for image, label in zip(batch.inputs, batch.others["labels"], strict=True):
             padded = np.pad(IMAGES[label], ((1, 1), (1, 1), (0, 0)))
             (match,) = (
                 (way, top, left)
@@ -60,7 +64,7 @@ def test_augmented_images_are_the_flips_and_crops_of_their_originals():
 
 
 def test_dropout_drops_its_rate_and_draws_anew_each_step():
-    first, second = (batches().at(step).masks["dropout1"] for step in (0, 1))
+    first, second = (batches().at(step).others["dropout/dropout1"] for step in (0, 1))
     assert first.mean() == pytest.approx(0.75, abs=0.03)
     assert (first != second).mean() == pytest.approx(2 * 0.75 * 0.25, abs=0.04)
 
@@ -75,9 +79,9 @@ def test_the_workers_shares_make_up_the_one_worker_batch():
         ]
         filled = [share for share in shares if share.present]
         np.testing.assert_array_equal(np.concatenate([s.inputs for s in filled]), whole.inputs)
-        masks = np.concatenate([share.masks["dropout1"] for share in filled])
-        np.testing.assert_array_equal(masks, whole.masks["dropout1"])
-        assert sum(share.targets.sum() for share in shares) == pytest.approx(1)
+        masks = np.concatenate([share.others["dropout/dropout1"] for share in filled])
+        np.testing.assert_array_equal(masks, whole.others["dropout/dropout1"])
+        assert sum(share.others["weights"].sum() for share in filled) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("method", ["bilinear", "nearest"])
@@ -122,11 +126,13 @@ def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_quiet_spell():
 
 def test_scores_count_each_class_apart():
     labels, predicted = np.array([0, 0, 0, 0, 2]), np.array([0, 0, 0, 2, 1])
-    predictions = Predictions(
-        labels, np.arange(5.0), predicted, np.ones(5), np.array([1, 1, 1, 1, 0])
-    )
-    scores = predictions.scores(classes=3)
+    # The last example's class comes sixth, and its mistake is the surest.
+    logits = np.eye(6)[predicted] * np.arange(1.0, 6)[:, None]
+    logits[4, 2] = -1
+    objective = Classification(outputs=6)
+    judged = objective.judge(logits, labels)
+    scores = objective.scores(judged, labels)
     assert (scores.accuracy, scores.balanced_accuracy, scores.top5) == (0.6, 0.375, 0.8)
-    assert scores.per_class_accuracy == (0.75, None, 0)
+    assert scores.per_class_accuracy == (0.75, None, 0, None, None, None)
     assert scores.confusion == ((0, 0, 3), (0, 2, 1), (2, 1, 1))
-    assert [mistake.index for mistake in predictions.worst_mistakes(5)] == [4, 3]
+    assert [mistake.index for mistake in objective.mistakes(judged, labels, 5)] == [4, 3]

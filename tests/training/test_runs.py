@@ -9,10 +9,9 @@ from support import read_rows, tiny_study, write_npz
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.machine.usage import EnergyMeter
-from crosstrain.models.graph import build_graph
-from crosstrain.models.weights import starting_weights
 from crosstrain.stages.check import check_experiment
 from crosstrain.training.checkpoints import read_checkpoint
+from crosstrain.training.specs import graph_of, starting_weights
 
 pytestmark = pytest.mark.xdist_group("runs")
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -140,7 +139,8 @@ def test_a_checkpoint_of_another_optimizer_is_refused_before_training(runs):
     straight = runs["paddle"].straight
     changes = {"resume_from": str(step_file(straight, 4)), "optimizer": {"name": "sgd", "lr": 1}}
     with pytest.raises(CrosstrainError, match=r"resume_from: .* its optimizer state is not"):
-        check_experiment(runs["lab"].setup(STUDY, **changes), straight.record.dataset)
+        setup, manifest = runs["lab"].setup(STUDY, **changes), straight.record.dataset
+        check_experiment(setup, manifest, graph_of(setup, manifest))
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(runs):
@@ -182,7 +182,7 @@ def test_a_loss_that_is_not_finite_ends_the_run_and_names_the_step(runs, framewo
 def test_frozen_layers_keep_their_weights_and_statistics(runs, framework):
     frozen = runs[framework].frozen
     setup = frozen.record.setup
-    start = starting_weights(setup, build_graph(setup, frozen.record.dataset), seed=0)
+    start = starting_weights(setup, graph_of(setup, frozen.record.dataset), seed=0)
     moved = {name for name, value in frozen.weights.items() if (value != start[name]).any()}
     assert moved == {"dense1.weight", "dense1.bias"}
     assert frozen.record.trainable_parameters == 72 * 3 + 3
@@ -233,7 +233,8 @@ def test_a_delay_in_the_step_shows_as_training_time(runs):
     outcome = runs["paddle"].slow_steps
     rows = read_rows(outcome.files.steps)
     assert min(float(row["seconds"]) - float(row["input_wait_s"]) for row in rows) >= 0.1
-    assert outcome.record.timing.training_s >= 9 * 0.1
+    # The first three steps and the first with the smaller batch are warm-up.
+    assert outcome.record.timing.training_s >= 8 * 0.1
     assert max(float(row["samples_per_s"]) for row in read_rows(outcome.files.epochs)) <= 20 / 0.1
 
 

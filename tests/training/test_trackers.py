@@ -1,8 +1,7 @@
 from contextlib import closing
 
 from crosstrain.files import write_atomically
-from crosstrain.pipeline.code import Code
-from crosstrain.pipeline.keys import stage_modules
+from crosstrain.pipeline.code import Code, stage_modules
 from crosstrain.tracking.following import GrowingTable
 
 
@@ -24,7 +23,7 @@ def test_each_row_is_given_once_whatever_happens_to_the_file(tmp_path):
         assert losses() == []
 
 
-def test_no_tracker_code_is_in_a_runs_key():
+def test_no_tracker_code_is_in_a_runs_digest():
     modules = Code().closure(stage_modules("train", "paddle"))
     assert "training.loop" in modules
     assert [name for name in modules if "track" in name] == []

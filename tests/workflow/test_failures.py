@@ -44,12 +44,8 @@ def test_a_wrong_study_stops_before_any_training(tmp_path, changes, message):
 
 
 UNSCALED_DROPOUT_AND_A_CRASH = """
-from crosstrain.backends.paddle.stock import StockLayers
-
-StockLayers.dropout = lambda self, node, x, now: (
-    x * now.masks[node.name].astype(x.dtype) if now.training else x
-)
-StockLayers.relu6 = lambda self, node, x, now: 1 / 0
+Operations.dropout = lambda self, x, mask, rate: x * mask.astype(x.dtype)
+Operations.relu6 = lambda self, x: 1 / 0
 """
 
 

@@ -164,7 +164,9 @@ def test_an_upgrade_changes_no_key_and_never_pools_its_timings(folder, tmp_path)
     edit("*.py", "stopped on request", "stopped as asked")
     edit("*.py", "every image is broken", "no image can be read")
     edit("*.py", "    shuffle: bool = True\n", "    shuffle: bool = True\n    novel: int = 3\n")
-    edit("*.py", "    relu6: ", "    novel: Options | None = None\n    relu6: ")
+    (package / "models/layers/novel.py").write_text(
+        "from crosstrain.models.layer import Layer\nclass Novel(Layer):\n    kind = 'novel'\n"
+    )
     shutil.copytree(package / "backends/paddle", package / "backends/novel")
     with (tree / "envs/paddle-gpu.txt").open("a") as lock:
         lock.write("novel==1.0\n")

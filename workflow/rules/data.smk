@@ -1,6 +1,5 @@
 download_stage = Stage(plan, "download")
 prepare_stage = Stage(plan, "prepare")
-check_stage = Stage(plan, "check")
 
 
 rule download:
@@ -37,25 +36,5 @@ rule prepare:
         runtime=prepare_stage.runtime,
     params:
         command=prepare_stage.command,
-    shell:
-        "{params.command} --threads {threads} --log {log:q}"
-
-
-rule check:
-    """Fit every model, weight file and checkpoint to its data before anything trains."""
-    input:
-        check_stage.inputs,
-    output:
-        check_stage.stamp,
-    log:
-        check_stage.log,
-    container:
-        check_stage.image
-    threads: check_stage.threads
-    resources:
-        mem_mb=check_stage.memory,
-        runtime=check_stage.runtime,
-    params:
-        command=check_stage.command,
     shell:
         "{params.command} --threads {threads} --log {log:q}"

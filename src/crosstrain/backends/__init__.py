@@ -1,6 +1,6 @@
-"""The frameworks, each a folder with the same files, and loaded only when asked for.
+"""The frameworks. Each is a folder with the same files, found by its name and loaded on demand.
 
-TensorFlow and Paddle are never imported into one process.
+Two frameworks are never imported into one process.
 """
 
 import importlib
@@ -8,8 +8,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
-    from crosstrain.backends.api import Backend
+    from crosstrain.backends.api import NetworkSpec, ProcessGroup
+    from crosstrain.backends.base import Backend
     from crosstrain.backends.info import Info
+
+_started: dict[str, "Backend"] = {}
 
 
 def load_part(backend: str, part: str) -> ModuleType:
@@ -21,5 +24,8 @@ def load_info(backend: str) -> "Info":
     return cast("Info", load_part(backend, "info"))
 
 
-def load_backend(backend: str) -> "Backend":
-    return cast("Backend", load_part(backend, "backend"))
+def start_backend(backend: str, spec: "NetworkSpec", process_group: "ProcessGroup") -> "Backend":
+    """The first call fixes this process's threads, device and peers, to suit its `spec`."""
+    if backend not in _started:
+        _started[backend] = load_part(backend, "backend").Backend(spec, process_group)
+    return _started[backend]

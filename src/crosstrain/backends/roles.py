@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from crosstrain.backends.api import Batch
-
 COORDINATOR, EVALUATOR = 0, 1
 
 
@@ -21,10 +19,3 @@ class ServerRanks:
     @property
     def servers(self) -> range:
         return range(self.workers.stop, self.workers.stop + self.server_count)
-
-
-@dataclass(frozen=True)
-class Order(Batch):
-    """Stands in for a step's batch on the coordinator. The worker that gets it reads the rows."""
-
-    step: int = 0

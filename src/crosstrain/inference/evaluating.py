@@ -20,7 +20,7 @@ WIDEST_MATRIX = 30
 def evaluate(model: TrainedModel, source: str | None, launch: Launch) -> Evaluation:
     with scratch_folder() as scratch:
         data = own_data(model, scratch) if source is None else other_data(model, source, scratch)
-        launch.perform(EvaluateJob, model, data, scratch)
+        launch.perform(EvaluateJob, model, data, scratch, scratch)
         return Evaluation.read(RunFiles(scratch).evaluation)
 
 

@@ -36,11 +36,11 @@ class Export(Stored):
 
 def export(model: TrainedModel, framework: BackendName, folder: Path) -> None:
     earlier = _earlier_export(folder)
-    is_image = len(model.manifest.shape) == 3
+    is_image = model.manifest.has_images
     with scratch_folder() as scratch, explaining_full_disk(folder):
         model.manifest.write(scratch / MANIFEST)
         draft = scratch / "export"
-        Launch(framework, "cpu", preset="stock").perform(ExportJob, model, scratch, draft)
+        Launch(framework, "cpu", preset="stock").perform(ExportJob, model, scratch, draft, scratch)
         description = Export(
             framework=framework,
             classes=model.manifest.classes,

@@ -20,6 +20,7 @@ from crosstrain.stages.export import ExportJob
 from crosstrain.stages.predict import PredictJob
 from crosstrain.study.experiments import Distribute, Execution, Preset
 from crosstrain.study.schema import BackendName, Framework, Setup
+from crosstrain.training.specs import graph_of
 
 # A batch that suited a rack of GPUs may not fit this machine.
 LARGEST_DEFAULT_BATCH = 256
@@ -47,6 +48,7 @@ class Launch:
         model: TrainedModel,
         data: Path,
         output: Path,
+        scratch: Path,
     ) -> None:
         backend = self.framework or model.backend
         job = kind(
@@ -54,9 +56,11 @@ class Launch:
             framework=Framework(name=backend, backend=backend),
             seed=model.seed,
             data=data,
+            graph=scratch / "graph.json",
             weights=model.weights,
             output=output,
         )
+        graph_of(model.setup, model.manifest).write(job.graph)
         log = _QuietLog(backend, None)
         try:
             run_workers(job, Allocation(_cores(), log, time.time()))
@@ -68,7 +72,7 @@ class Launch:
 
     def _adapt(self, setup: Setup) -> Setup:
         trained = setup.experiment
-        usual = min(trained.eval_batch_size or trained.batch_size, LARGEST_DEFAULT_BATCH)
+        usual = min(trained.scoring_batch_size, LARGEST_DEFAULT_BATCH)
         preset = self.preset or trained.execution.preset
         changes = {
             "precision": "float32",

@@ -13,9 +13,9 @@ from crosstrain.files import explaining_full_disk
 from crosstrain.inference.columns import in_columns
 from crosstrain.inference.launching import Launch, scratch_folder
 from crosstrain.inference.trained import TrainedModel
+from crosstrain.objectives.classification import log_probabilities
 from crosstrain.report.sheets import to_csv
 from crosstrain.stages.predict import PredictJob
-from crosstrain.training.scoring import log_probabilities
 
 COLUMNS = ("input", "rank", "class", "probability")
 
@@ -37,7 +37,7 @@ def predict(model: TrainedModel, paths: list[Path], top: int, launch: Launch) ->
             raise CrosstrainError(f"{paths[0]}: holds no examples")
         output = scratch / "logits.npy"
         np.lib.format.open_memmap(output, "w+", np.float32, (len(names), len(classes)))
-        launch.perform(PredictJob, model, scratch, output)
+        launch.perform(PredictJob, model, scratch, output, scratch)
         predictions = []
         for name, logits in zip(names, np.asarray(np.load(output, mmap_mode="r")), strict=True):
             if not np.isfinite(logits).all():

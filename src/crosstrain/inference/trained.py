@@ -7,12 +7,12 @@ from safetensors import SafetensorError, safe_open
 
 from crosstrain.data.prepared import MANIFEST
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.graph import build_graph
 from crosstrain.models.weights import read_weights
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import Manifest, RunRecord
 from crosstrain.study.schema import BackendName, Setup
 from crosstrain.training.checkpoints import read_checkpoint
+from crosstrain.training.specs import graph_of
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def open_model(path: Path) -> TrainedModel:
     else:
         model = _of_run(path.parent, path)
     # Here a damaged file is found before a framework has been installed or started for nothing.
-    read_weights(model.weights, build_graph(model.setup, model.manifest).tensors.values())
+    read_weights(model.weights, graph_of(model.setup, model.manifest).parameters.values())
     return model
 
 

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from crosstrain import events
-from crosstrain.backends import load_backend
+from crosstrain.backends import load_part
 from crosstrain.backends.loopback import LOOPBACK
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.ranks import uses_servers
@@ -42,7 +42,7 @@ def _perform_in_group(
     worker_spec: WorkerSpec, rendezvous: Rendezvous, rank: int, host: str | None
 ) -> None:
     # The slow import comes first, so that all connect at once and no port lies free for long.
-    load_backend(worker_spec.job.framework.backend)
+    load_part(worker_spec.job.framework.backend, "backend")
     addresses = rendezvous.arrive(rank, host or LOOPBACK)
     try:
         _perform(worker_spec.model_copy(update={"addresses": addresses}), rank)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from crosstrain.backends.api import ProcessGroup, Session
+from crosstrain.backends.base import Backend
 from crosstrain.results.records import Placement, Usage
 
 POWERCAP = Path("/sys/class/powercap")
@@ -67,10 +67,12 @@ def _gpu_joules() -> float | None:
 
 
 class UsageMeter:
-    def __init__(
-        self, session: Session, process_group: ProcessGroup, placement: Placement, earlier: Usage
-    ) -> None:
-        self._session, self._process_group, self._earlier = session, process_group, earlier
+    def __init__(self, backend: Backend, placement: Placement, earlier: Usage) -> None:
+        self._backend, self._workers, self._earlier = (
+            backend,
+            backend.process_group.world_size,
+            earlier,
+        )
         self._threads = placement.threads
         self._energy = EnergyMeter(placement.device == "gpu")
         self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
@@ -87,12 +89,12 @@ class UsageMeter:
         rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         own = [
             rss / (2**20 if sys.platform == "darwin" else 2**10),
-            (self._session.peak_device_memory() or 0) / 2**20,
+            (self._backend.peak_device_memory() or 0) / 2**20,
             # Workers on one host would each count its processors, so only a lone one reports.
-            (self._energy.read() or 0) if self._process_group.size == 1 else 0,
-            self._foreign_share() / self._process_group.size,
+            (self._energy.read() or 0) if self._workers == 1 else 0,
+            self._foreign_share() / self._workers,
         ]
-        memory, device, energy, foreign = self._session.total(np.array(own)).tolist()
+        memory, device, energy, foreign = self._backend.total(np.array(own)).tolist()
         earlier = self._earlier
         return Usage(
             peak_memory_mb=max(memory, earlier.peak_memory_mb or 0),

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crosstrain.files import cache_root
-from crosstrain.models.names import name_layers, walk
-from crosstrain.study.layers import Model, ResNetOptions
+from crosstrain.models.layer import walk
+from crosstrain.models.model import Model, ResNet, name_layers
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -51,11 +51,11 @@ class Backbone:
 def pretrained_backbones(model: Model) -> list[Backbone]:
     return [
         Backbone(
-            layer.name,
-            layer.kind,
-            frozenset(inner.name for inner in walk(layer.layers)),
+            each.name,
+            each.layer.kind,
+            frozenset(inner.name for inner in walk([each])),
             source if isinstance(source, Path) else None,
         )
-        for layer in walk(name_layers(model))
-        if isinstance(layer.options, ResNetOptions) and (source := layer.options.pretrained)
+        for each in walk(name_layers(model))
+        if isinstance(each.layer, ResNet) and (source := each.layer.pretrained)
     ]

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from crosstrain.study.layers import Layer
-
 BLOCKS_PER_STAGE = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3)}
 
 
-def resnet_layers(kind: str, name: str) -> tuple[Layer, ...]:
+def resnet_layers(kind: str, name: str) -> list[dict[str, Any]]:
     layers = [
         *_conv_and_norm(f"{name}.conv1", f"{name}.bn1", 64, kernel=7, stride=2),
         {"relu": {"name": f"{name}.act1"}},
@@ -24,7 +22,7 @@ def resnet_layers(kind: str, name: str) -> tuple[Layer, ...]:
                 convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
             layers += _block(f"{name}.layer{stage + 1}.{block}", convs, channels, stride)
             channels = convs[-1][0]
-    return tuple(map(Layer.model_validate, layers))
+    return layers
 
 
 def _block(

@@ -1,4 +1,4 @@
-"""Weight files, and the weights that a run starts from."""
+"""Fresh weights, which are the same for every framework, and weight files."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,14 +7,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from crosstrain.errors import CrosstrainError, suggest
-from crosstrain.files import hold
-from crosstrain.models.graph import Graph, Tensor
-from crosstrain.models.initializers import initial_value
-from crosstrain.models.names import matching
-from crosstrain.models.pretrained import pretrained_backbones
-from crosstrain.models.shapes import describe_shape
+from crosstrain.graph.graph import Parameter
+from crosstrain.graph.operations import describe_shape
+from crosstrain.models.draws import generator
 from crosstrain.models.tensor_files import write_tensors
-from crosstrain.study.schema import Setup
 
 Tensors = dict[str, np.ndarray]
 
@@ -26,7 +22,7 @@ def write_weights(path: Path, weights: Tensors) -> None:
     write_tensors(path, weights, _METADATA)
 
 
-def read_weights(path: Path, wanted: Iterable[Tensor], prefix: str = "") -> Tensors:
+def read_weights(path: Path, wanted: Iterable[Parameter], prefix: str = "") -> Tensors:
     """Read `wanted`, in float32. The file may leave `prefix` out of their names, as timm's do."""
     try:
         with safe_open(path, "numpy") as file:
@@ -51,33 +47,14 @@ def read_weights(path: Path, wanted: Iterable[Tensor], prefix: str = "") -> Tens
     return weights
 
 
-def given_weights(setup: Setup, graph: Graph) -> Tensors:
-    """Those from the experiment's `weights`, and then from pretrained backbones."""
-    weights: Tensors = {}
-    if source := setup.experiment.weights:
-        skipped = matching(setup.model, source.skip, f"{setup.place}.weights.skip")
-        wanted = [each for each in graph.tensors.values() if each.node.name not in skipped]
-        try:
-            weights = read_weights(source.file, wanted)
-        except CrosstrainError as error:
-            raise CrosstrainError(
-                f"{setup.place}.weights: {error}\n"
-                "To start some layers afresh, list them: `weights: {file: ..., skip: [layer]}`."
-            ) from None
-    for backbone in pretrained_backbones(setup.model):
-        hold(backbone.file)
-        wanted = [
-            tensor
-            for tensor in graph.tensors.values()
-            if tensor.node.name in backbone.layers and tensor.name not in weights
-        ]
-        weights |= read_weights(backbone.file, wanted, prefix=f"{backbone.name}.")
-    return weights
-
-
-def starting_weights(setup: Setup, graph: Graph, seed: int) -> Tensors:
-    given = given_weights(setup, graph)
-    return {
-        name: given[name] if name in given else initial_value(tensor, seed)
-        for name, tensor in graph.tensors.items()
-    }
+def initial_value(parameter: Parameter, seed: int) -> np.ndarray:
+    init, shape = parameter.init, parameter.shape
+    if init.distribution == "constant":
+        return np.full(shape, init.scale, np.float32)
+    rng = generator(seed, f"init/{parameter.name}")
+    if init.distribution == "uniform":
+        return rng.uniform(-init.scale, init.scale, shape).astype(np.float32)
+    values = rng.standard_normal(parameter.size)
+    while init.distribution == "truncated_normal" and len(cut := np.flatnonzero(abs(values) > 2)):
+        values[cut] = rng.standard_normal(len(cut))
+    return (init.scale * values).reshape(shape).astype(np.float32)

@@ -12,10 +12,11 @@ from rich.console import Console
 from crosstrain import workspace
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.data.sample_sheet import write_sample_sheet
-from crosstrain.errors import CrosstrainError, naming
-from crosstrain.models.graph import Graph, build_graph
-from crosstrain.models.nodes import Node, Residual
-from crosstrain.models.shapes import describe_shape
+from crosstrain.errors import CrosstrainError
+from crosstrain.graph.graph import Graph
+from crosstrain.graph.operations import describe_shape
+from crosstrain.models.layer import NamedLayer
+from crosstrain.models.model import ResNet, name_layers
 from crosstrain.pipeline.deployment import host_command
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob
@@ -48,19 +49,18 @@ def inspect_study(file: Path) -> None:
         folder = plan.results.data(key)
         manifest = read_manifest(folder)
         show(_describe_dataset(name, manifest, setups))
-        if len(manifest.shape) == 3:
+        if manifest.has_images:
             # A sweep over a dataset's options makes several of one name.
             is_swept = sum(other == name for other, _ in users) > 1
             stem = folder_name(f"{name}-{key}" if is_swept else name)
             picture = plan.results.folder / "samples" / f"{stem}.png"
             write_sample_sheet(open_split(folder, "train"), manifest.classes, picture)
             show([f"Samples: {picture}"])
-        models: dict[tuple[str, Graph], list[Setup]] = defaultdict(list)
-        with naming(file):
-            for setup in setups:
-                models[setup.experiment.model, build_graph(setup, manifest)].append(setup)
+        models: dict[tuple[str, str], list[Setup]] = defaultdict(list)
+        for setup in setups:
+            models[setup.experiment.model, plan.experiments[setup.name].keys.model].append(setup)
         for (model, graph), alike in models.items():
-            show(_describe_model(model, graph, alike))
+            show(_describe_model(model, Graph.read(plan.results.graph(graph)), alike))
 
 
 def _prepare_data(plan: Plan) -> None:
@@ -77,12 +77,12 @@ def _prepare_data(plan: Plan) -> None:
             raise CrosstrainError(f"{plan.loaded.file}: nothing to inspect until that is put right")
         done.add(planned)
 
-    for planned in plan.of_stage("prepare"):
+    for planned in plan.of_stage("prepare", "model"):
         perform(planned)
 
 
 def _describe_dataset(name: str, manifest: Manifest, setups: Sequence[Setup]) -> Iterator[str]:
-    kind = "images" if len(manifest.shape) == 3 else "feature vectors"
+    kind = "images" if manifest.has_images else "feature vectors"
     yield (
         f"Dataset {name}: {len(manifest.classes):,} classes, {kind} of "
         f"{describe_shape(manifest.shape)} ({_used_by(setups)})"
@@ -103,26 +103,37 @@ def _describe_model(name: str, graph: Graph, setups: Sequence[Setup]) -> Iterato
     rows = [
         ["layer", "kind", "output shape", "parameters", "FLOPs"],
         ["input", "", describe_shape(graph.in_shape), "", ""],
-        *_layer_rows(graph.nodes, ""),
-        ["total", "", "", f"{graph.parameters:,}", f"{graph.forward_flops:,}"],
+        *_layer_rows(graph, name_layers(setups[0].model), ""),
+        [
+            "total",
+            "",
+            "",
+            f"{graph.parameter_count:,}",
+            f"{sum(map(graph.flops_of, graph.nodes)):,}",
+        ],
     ]
     yield from _table(rows, text_columns=3)
     yield (
-        f"{graph.trainable_parameters:,} parameters are trainable. Training on one example takes "
+        f"{graph.trainable_count:,} parameters are trainable. Training on one example takes "
         f"about {graph.training_flops:,} FLOPs."
     )
 
 
-def _layer_rows(nodes: Sequence[Node], indent: str) -> Iterator[list[str]]:
-    for node in nodes:
-        is_block = isinstance(node, Residual)
-        own = (0, 0) if is_block else (Graph((node,)).parameters, node.flops)
-        kind = node.kind + (", frozen" if node.frozen and node.tensors else "")
-        counts = [f"{count:,}" if count else "" for count in own]
-        yield [indent + node.name, kind, describe_shape(node.out_shape), *counts]
-        if isinstance(node, Residual):
-            yield from _layer_rows(node.layers, indent + "  ")
-            yield from _layer_rows(node.shortcut, indent + "+ ")
+def _layer_rows(graph: Graph, layers: Iterable[NamedLayer], indent: str) -> Iterator[list[str]]:
+    for each in layers:
+        if isinstance(each.layer, ResNet):
+            yield from _layer_rows(graph, each.branches["layers"], indent)
+            continue
+        own = [
+            p for p in graph.parameters.values() if p.layer == each.name and p.kind != "statistic"
+        ]
+        flops = sum(graph.flops_of(node) for node in graph.nodes if node.layer == each.name)
+        counts = [f"{count:,}" if count else "" for count in (sum(p.size for p in own), flops)]
+        kind = each.layer.kind + (", frozen" if own and not own[0].trainable else "")
+        shape = describe_shape(graph.types[graph.layer_outputs[each.name]].shape)
+        yield [indent + each.name, kind, shape, *counts]
+        for option, branch in each.branches.items():
+            yield from _layer_rows(graph, branch, indent + ("+ " if option == "shortcut" else "  "))
 
 
 def _used_by(setups: Sequence[Setup]) -> str:

@@ -59,6 +59,7 @@ class ExperimentKeys:
     trajectory: str
     job: str
     parity: str
+    model: str
 
     def of_run(self, backend: str, version: str, seed: int, software: Software) -> Keys:
         """`version` is the framework's. The software is only recorded."""
@@ -91,6 +92,7 @@ def experiment_keys(setup: Setup, inputs: Inputs) -> ExperimentKeys:
         result=key_of(data, whole),
         trajectory=key_of(data, _without_empty(trajectory)),
         job=key_of(examples, _without(whole, _BOOKKEEPING + _MANNER)),
+        model=key_of(data, whole["model"], whole.get("freeze"), setup.experiment.input.size),
         parity=key_of(data, _without_empty(path), PARITY_VERSION),
     )
 

@@ -18,7 +18,9 @@ def preview(plan: Plan) -> Iterator[str]:
     yield f"{sum(run.is_pending for run in runs)} of {len(runs)} runs to train:"
     yield from (f"  {'train' if run.is_pending else 'done '}  {run.spec.title}" for run in runs)
     assert isinstance(check, CheckJob)
-    if any(run.is_pending for run in runs) and all(e.data.exists() for e in check.experiments):
+    if any(run.is_pending for run in runs) and all(
+        e.graph.exists() and e.data.exists() for e in check.experiments
+    ):
         needed = sum(
             bytes_needed(each, (c for s, c in each.runs.items() if plan.jobs[s].is_pending))
             for each in check.experiments

@@ -12,7 +12,7 @@ from crosstrain.environments.images import Image
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import sha256_of
-from crosstrain.models.names import matching, name_layers
+from crosstrain.models.model import matching, name_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.content import settle
@@ -30,6 +30,7 @@ from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.job import Job, WorkerJob
+from crosstrain.stages.model import ModelJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.prepare import PrepareJob
 from crosstrain.stages.probe import ProbeJob
@@ -283,6 +284,16 @@ class Plan:
         job = PrepareJob(place=place, dataset=dataset, digest=digest, folder=self.results.data(key))
         return self._add(job, key, f"prepare {name}", needs)
 
+    def _plan_model(self, keyed: KeyedExperiment) -> PlannedJob:
+        key, data, setup = keyed.keys.model, self._plan_data(keyed), keyed.setup
+        files = {"data": self.results.data(keyed.keys.data), "graph": self.results.graph(key)}
+        job = ModelJob(study_file=self.loaded.file, setup=setup, **files)
+        # A graph is cheap, so new code makes it again. No run's key depends on it.
+        content = key_of(key, self.sources.code.digest(stage_modules("model")))
+        model = self._add(job, key, f"model {setup.experiment.model}", [data], content=content)
+        model.reads = [data]
+        return model
+
     def _plan_backbones(self, setup: Setup) -> list[PlannedJob]:
         return [
             self._add(
@@ -313,11 +324,19 @@ class Plan:
         checked = []
         for name, keyed in self.experiments.items():
             setup, data = keyed.setup, self.results.data(keyed.keys.data)
-            needs[self._plan_data(keyed)] = None
+            needs |= dict.fromkeys((self._plan_data(keyed), self._plan_model(keyed)))
             if not self._lacks_files(setup):
                 needs |= dict.fromkeys(self._plan_backbones(setup))
             has_files = not (keyed.upstream or self._lacks_files(setup))
-            checked.append(Checked(setup=setup, data=data, has_files=has_files, runs=runs[name]))
+            checked.append(
+                Checked(
+                    setup=setup,
+                    data=data,
+                    graph=self.results.graph(keyed.keys.model),
+                    has_files=has_files,
+                    runs=runs[name],
+                )
+            )
         key = key_of(sorted(keyed.keys.result for keyed in self.experiments.values()))
         # It runs before any job that needs it, since the disk's free space is in no key.
         job = CheckJob(
@@ -333,7 +352,13 @@ class Plan:
         # The lowest seed, so that neither adding nor reordering seeds repeats the check.
         seed = min(self.study.seeds)
         data = self.results.data(keyed.keys.data)
-        shared = {"setup": setup, "seed": seed, "data": data, "digests": keyed.inputs.files}
+        shared = {
+            "setup": setup,
+            "seed": seed,
+            "data": data,
+            "digests": keyed.inputs.files,
+            "graph": self.results.graph(keyed.keys.model),
+        }
 
         def key_for(framework: Framework) -> str:
             version = self._versions[framework.name]
@@ -404,6 +429,7 @@ class Plan:
                 framework=framework,
                 seed=seed,
                 data=data,
+                graph=self.results.graph(keyed.keys.model),
                 digests=keyed.inputs.files,
                 run=files.folder,
                 checkpoints=self.results.checkpoints(*names) / keys.trajectory,
@@ -420,6 +446,7 @@ class Plan:
                 framework=framework,
                 seed=seed,
                 data=data,
+                graph=self.results.graph(keyed.keys.model),
                 weights=files.model,
                 output=files.folder,
             )

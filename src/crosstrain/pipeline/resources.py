@@ -19,9 +19,9 @@ from crosstrain.study.schema import Setup
 
 Value = int | str | None
 DEFAULT_THREADS = 4
-_MEMORY_MB = {"prepare": 4000, "check": 2000, "report": 4000}
+_MEMORY_MB = {"prepare": 4000, "model": 2000, "check": 2000, "report": 4000}
 _WORKER_MEMORY_MB = 8000
-_MINUTES = {"prepare": 120, "check": 15, "train": 240, "report": 30}
+_MINUTES = {"prepare": 120, "model": 15, "check": 15, "train": 240, "report": 30}
 _OTHER_MINUTES = 60
 _OF_GPUS = ("gpu", "gpu_model", "gpu_manufacturer")
 _OF_NODES = ("mpi", "nodes", "tasks", "tasks_per_node", "tasks_per_gpu", "gres")

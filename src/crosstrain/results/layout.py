@@ -105,6 +105,10 @@ class Results:
     def data(self, key: str) -> Path:
         return self.folder / "data" / key
 
+    def graph(self, key: str) -> Path:
+        """Among the data, which DVC tracks."""
+        return self.folder / "data" / "models" / key / "graph.json"
+
     def run(self, experiment: str, framework: str, seed: int) -> RunFiles:
         return RunFiles(self.folder / "runs" / _run_path(experiment, framework, seed))
 

@@ -64,6 +64,10 @@ class Manifest(Stored):
     versions: dict[str, str] = {}
     """The libraries that decoded and resized it."""
 
+    @property
+    def has_images(self) -> bool:
+        return len(self.shape) == 3
+
     def count(self, split: str) -> int:
         return sum(self.class_counts.get(split, ()))
 

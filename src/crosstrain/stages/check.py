@@ -12,14 +12,14 @@ from crosstrain import events
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import size_of
-from crosstrain.models.graph import Graph, build_graph
-from crosstrain.models.weights import given_weights
+from crosstrain.graph.graph import Graph
+from crosstrain.graph.rewrites.modes import split_frozen_prefix
 from crosstrain.results.records import Manifest, Record
 from crosstrain.stages.job import Job
 from crosstrain.study.schema import Setup
 from crosstrain.training.resuming import given_checkpoint
 from crosstrain.training.schedule import Schedule
-from crosstrain.training.specs import optimizer_groups
+from crosstrain.training.specs import given_weights, optimizer_groups
 
 # A row of steps.csv and its copy in the last checkpoint, and a file's header or a run's record.
 _STEP_BYTES, _HEADER_BYTES = 170, 4000
@@ -28,6 +28,7 @@ _STEP_BYTES, _HEADER_BYTES = 170, 4000
 class Checked(Record):
     setup: Setup
     data: Path
+    graph: Path
     has_files: bool
     """False while its starting files are absent, or are yet to be written by another run."""
     runs: dict[Path, Path]
@@ -46,7 +47,12 @@ def run(job: CheckJob) -> list[Path]:
     for each in job.experiments:
         try:
             with naming(job.study_file):
-                check_experiment(each.setup, read_manifest(each.data), with_files=each.has_files)
+                check_experiment(
+                    each.setup,
+                    read_manifest(each.data),
+                    Graph.read(each.graph),
+                    with_files=each.has_files,
+                )
         except CrosstrainError as error:
             problems[str(error)] = None
     if problems:
@@ -60,9 +66,11 @@ def run(job: CheckJob) -> list[Path]:
     return []
 
 
-def check_experiment(setup: Setup, manifest: Manifest, *, with_files: bool = True) -> None:
+def check_experiment(
+    setup: Setup, manifest: Manifest, graph: Graph, *, with_files: bool = True
+) -> None:
     _check_input(setup, manifest)
-    graph, experiment = build_graph(setup, manifest), setup.experiment
+    experiment = setup.experiment
     schedule = Schedule(experiment, manifest.count("train"))
     if schedule.total_steps and not graph.trainable:
         raise CrosstrainError(
@@ -84,7 +92,7 @@ def _check_input(setup: Setup, manifest: Manifest) -> None:
         setup.experiment.augment,
         manifest.shape[-1],
     )
-    is_image = len(manifest.shape) == 3
+    is_image = manifest.has_images
     for key, values in (("mean", options.mean), ("std", options.std)):
         if values is not None and len(values) not in (1, channels):
             raise CrosstrainError(
@@ -102,24 +110,24 @@ def _check_feature_cache(setup: Setup, graph: Graph) -> None:
     augment, place = setup.experiment.augment, f"{setup.place}.cache_features"
     if augment.flip or augment.crop:
         raise CrosstrainError(f"{place}: `augment` makes the features differ from step to step")
-    if not graph.split_frozen_prefix()[0].tensors:
+    if not split_frozen_prefix(graph)[0].parameters:
         raise CrosstrainError(
             f"{place}: the model must start with frozen layers, ahead of any dropout; see `freeze`"
         )
 
 
+def _slot_count(setup: Setup, graph: Graph) -> int:
+    groups = optimizer_groups(setup, graph)
+    return sum(len(g.slots) * graph.parameters[name].size for g in groups for name in g.tensors)
+
+
 def _check_memory(setup: Setup, graph: Graph) -> None:
-    slots = sum(
-        len(group.slots) * graph.tensors[name].size
-        for group in optimizer_groups(setup, graph)
-        for name in group.tensors
-    )
     # Weights, gradients and optimizer state, each four bytes. A real run needs more than this.
-    needed = 4 * (graph.parameters + graph.trainable_parameters + slots)
+    needed = 4 * (graph.parameter_count + graph.trainable_count + _slot_count(setup, graph))
     if needed > (memory := psutil.virtual_memory().total):
         raise CrosstrainError(
-            f"models.{setup.experiment.model}: its {graph.parameters:,} parameters need at least "
-            f"{needed / 2**30:,.0f} GiB of memory to train, and this machine has "
+            f"models.{setup.experiment.model}: its {graph.parameter_count:,} parameters need at "
+            f"least {needed / 2**30:,.0f} GiB of memory to train, and this machine has "
             f"{memory / 2**30:,.0f} GiB"
         )
 
@@ -128,15 +136,11 @@ def bytes_needed(experiment: Checked, checkpoint_folders: Iterable[Path]) -> int
     """For the runs with these checkpoint folders, less what those hold already."""
     setup, manifest = experiment.setup, read_manifest(experiment.data)
     graph, schedule = (
-        build_graph(setup, manifest),
+        Graph.read(experiment.graph),
         Schedule(setup.experiment, manifest.count("train")),
     )
-    weights = 4 * sum(tensor.size for tensor in graph.tensors.values()) + _HEADER_BYTES
-    slots = 4 * sum(
-        len(group.slots) * graph.tensors[name].size
-        for group in optimizer_groups(setup, graph)
-        for name in group.tensors
-    )
+    weights = 4 * sum(tensor.size for tensor in graph.parameters.values()) + _HEADER_BYTES
+    slots = 4 * _slot_count(setup, graph)
     written = -(-schedule.total_steps // schedule.in_steps(setup.experiment.checkpoint_every))
     keep = setup.experiment.keep_checkpoints
     checkpoints = (written if keep == "all" else min(written, keep)) * (weights + slots)

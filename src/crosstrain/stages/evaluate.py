@@ -3,7 +3,6 @@
 import io
 import statistics
 import time
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -14,8 +13,7 @@ from crosstrain.data.prepared import Examples, open_split, read_manifest
 from crosstrain.files import remove, write_atomically
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import Evaluation, Mistake
-from crosstrain.stages.job import WorkerJob, WorkerSpec
-from crosstrain.stages.restoring import restore
+from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.transforms import Preprocessing
 
@@ -24,47 +22,39 @@ PICTURE_SIDE = 96
 TIMING_SECONDS = 0.1
 
 
-class EvaluateJob(WorkerJob):
+class EvaluateJob(InferenceJob):
+    """Its `output` is the folder for the scores."""
+
     stage: Literal["evaluate"] = "evaluate"
-    weights: Path
-    output: Path
-    """The folder for the scores."""
 
 
 def run(job: EvaluateJob, worker_spec: WorkerSpec, rank: int) -> None:
-    setup, process_group, manifest = (
-        job.setup,
-        worker_spec.process_group(rank),
-        read_manifest(job.data),
-    )
-    session, network = restore(job, job.weights, worker_spec, rank)
-
-    size = setup.experiment.eval_batch_size or setup.experiment.batch_size
-    scorer = Scorer(network, Preprocessing.of(setup), size, session, process_group)
-    test = open_split(job.data, "test")
-    predictions = scorer.answer(test)
-    assert predictions
-    held_out = None
-    if manifest.count("validation"):
-        held_out = scorer.answer(open_split(job.data, "validation"))
+    spec, backend, network = job.restore(worker_spec, rank)
+    manifest, objective = read_manifest(job.data), spec.objective
+    size = job.setup.experiment.scoring_batch_size
+    scorer = Scorer(backend, network, objective, Preprocessing.of(job.setup), size)
+    splits = {s: open_split(job.data, s) for s in ("test", "validation") if manifest.count(s)}
+    judged = {split: np.asarray(scorer.judge(examples)) for split, examples in splits.items()}
     if rank:
         return
 
-    files, classes = RunFiles(job.output), len(manifest.classes)
-    mistakes = predictions.worst_mistakes(MISTAKES_KEPT)
+    files, test = RunFiles(job.output), splits["test"]
+    scores = {s: objective.scores(judged[s], np.asarray(splits[s].labels)) for s in splits}
+    mistakes = objective.mistakes(judged["test"], np.asarray(test.labels), MISTAKES_KEPT)
     remove(files.mistakes)
-    if len(manifest.shape) == 3:
+    if manifest.has_images:
         write_atomically(files.mistakes, _pictures(test, mistakes))
     full = scorer.transform(np.asarray(test.images[:size]))
     Evaluation(
         classes=manifest.classes,
-        test=predictions.scores(classes),
-        validation=held_out.scores(classes) if held_out else None,
+        test=scores["test"],
+        validation=scores.get("validation"),
         mistakes=mistakes,
         inference_samples_per_s=len(full) / _median_seconds(network, full),
         latency_ms=1000 * _median_seconds(network, full[:1]),
     ).write(files.evaluation)
-    events.note(f"test accuracy {predictions.accuracy:.4f}, loss {predictions.loss:.4f}")
+    loss, lead = judged["test"].mean(0)[:2]
+    events.note(f"test {objective.metrics[0].title} {lead:.4f}, loss {loss:.4f}")
 
 
 def _median_seconds(network: Network, inputs: np.ndarray) -> float:

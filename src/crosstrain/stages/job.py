@@ -1,15 +1,23 @@
 """What all jobs share, and where a worker process finds itself."""
 
 import importlib
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, SerializeAsAny
 
-from crosstrain.backends.api import ProcessGroup
+from crosstrain.backends import start_backend
+from crosstrain.backends.api import Network, NetworkSpec, ProcessGroup, State
+from crosstrain.backends.base import Backend
+from crosstrain.backends.network import build_network
+from crosstrain.data.prepared import read_manifest
+from crosstrain.graph.graph import Graph
+from crosstrain.models.weights import read_weights
 from crosstrain.results.records import Machine, Placement, Record
 from crosstrain.study.schema import Framework, Setup
+from crosstrain.training.specs import network_spec
 
 
 class Job(Record):
@@ -36,8 +44,24 @@ class WorkerJob(Job):
     seed: int
     data: Path
     """The prepared dataset."""
+    graph: Path
     digests: dict[Path, str] = {}
     """What the starting files held when the job was keyed."""
+
+
+class InferenceJob(WorkerJob):
+    weights: Path
+    output: Path
+
+    def restore(self, worker_spec: "WorkerSpec", rank: int) -> tuple[NetworkSpec, Backend, Network]:
+        """A network with the saved weights, ready to predict."""
+        graph, manifest = Graph.read(self.graph), read_manifest(self.data)
+        weights = read_weights(self.weights, graph.parameters.values())
+        spec = replace(network_spec(self.setup, manifest, graph, worker_spec.placement), groups=())
+        backend = start_backend(self.framework.backend, spec, worker_spec.process_group(rank))
+        network = build_network(backend, spec)
+        network.write_state(State(weights))
+        return spec, backend, network
 
 
 AnyJob = Annotated[SerializeAsAny[Job], BeforeValidator(_as_its_type)]

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from crosstrain.backends import load_backend
-from crosstrain.backends.api import Network, ProcessGroup, Session
+from crosstrain.backends import start_backend
+from crosstrain.backends.api import Network, ProcessGroup
+from crosstrain.backends.base import Backend
+from crosstrain.backends.network import build_network
+from crosstrain.graph.graph import Graph
 from crosstrain.results.records import Comparison, ParityRecord
 from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.training.parity.conditioning import explained_errors
@@ -44,11 +47,13 @@ class Findings:
 def run(job: ParityJob, worker_spec: WorkerSpec, rank: int) -> None:
     own, exact = (
         Findings(trial, list(read_probes(job.probe, trial.spec.precision)))
-        for trial in trials(job.setup, job.data, job.seed, worker_spec.placement)
+        for trial in trials(
+            job.setup, job.data, Graph.read(job.graph), job.seed, worker_spec.placement
+        )
     )
-    session = load_backend(job.framework.backend).start(own.trial.spec, ProcessGroup())
-    _compare_trial(session, own)
-    exact_network = _compare_trial(session, exact)
+    backend = start_backend(job.framework.backend, own.trial.spec, ProcessGroup())
+    _compare_trial(backend, own)
+    exact_network = _compare_trial(backend, exact)
     notes = []
     if all(each.ok for each in exact.comparisons):
         notes = [*_excuse_lost_precision(own, exact_network), *_excuse_tipped(own)]
@@ -71,10 +76,10 @@ def run(job: ParityJob, worker_spec: WorkerSpec, rank: int) -> None:
     ).write(job.record)
 
 
-def _compare_trial(session: Session, findings: Findings) -> Network:
+def _compare_trial(backend: Backend, findings: Findings) -> Network:
     """Adds a comparison for each step, quantity and tensor, and returns the network it built."""
     trial, probes, spec = findings.trial, findings.probes, findings.trial.spec
-    network = session.build(spec)
+    network = build_network(backend, spec)
     if not all_finite(trial.weights):
         findings.unfinished = "the starting weights are not all finite"
         return network

@@ -1,6 +1,5 @@
 """The worker behind `crosstrain predict`."""
 
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -8,27 +7,26 @@ import numpy as np
 from crosstrain import events
 from crosstrain.backends.api import share_of
 from crosstrain.data.prepared import images_file
-from crosstrain.stages.job import WorkerJob, WorkerSpec
-from crosstrain.stages.restoring import restore
+from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.batches import ahead
 from crosstrain.training.transforms import Preprocessing
 
 
-class PredictJob(WorkerJob):
-    """Its `data` holds only a manifest and test images."""
+class PredictJob(InferenceJob):
+    """Its `data` holds only a manifest and test images.
+
+    Its `output` is an `.npy` file, made beforehand, in which each worker fills its own rows.
+    """
 
     stage: Literal["predict"] = "predict"
-    weights: Path
-    output: Path
-    """An `.npy` file of logits, made beforehand, in which each worker fills its own rows."""
 
 
 def run(job: PredictJob, worker_spec: WorkerSpec, rank: int) -> None:
-    _, network = restore(job, job.weights, worker_spec, rank)
+    *_, network = job.restore(worker_spec, rank)
     images = np.load(images_file(job.data, "test"), mmap_mode="r")
     logits = np.load(job.output, mmap_mode="r+")
-    size = job.setup.experiment.eval_batch_size or job.setup.experiment.batch_size
-    share = share_of(len(images), rank, worker_spec.process_group(rank).size)
+    size = job.setup.experiment.scoring_batch_size
+    share = share_of(len(images), rank, worker_spec.process_group(rank).world_size)
     batches = [slice(at, min(at + size, share.stop)) for at in range(share.start, share.stop, size)]
     preprocess = Preprocessing.of(job.setup)
     inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)

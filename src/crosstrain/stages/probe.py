@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
-from crosstrain.backends import load_backend
+from crosstrain.backends import start_backend
 from crosstrain.backends.api import ProcessGroup
+from crosstrain.graph.graph import Graph
 from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.training.parity.probes import take_probes, write_probes
 from crosstrain.training.parity.trial import trials
@@ -18,6 +19,6 @@ class ProbeJob(WorkerJob):
 
 
 def run(job: ProbeJob, worker_spec: WorkerSpec, rank: int) -> None:
-    both = trials(job.setup, job.data, job.seed, worker_spec.placement)
-    session = load_backend(job.framework.backend).start(both[0].spec, ProcessGroup())
-    write_probes(job.probe, {t.spec.precision: take_probes(session, t) for t in both})
+    both = trials(job.setup, job.data, Graph.read(job.graph), job.seed, worker_spec.placement)
+    backend = start_backend(job.framework.backend, both[0].spec, ProcessGroup())
+    write_probes(job.probe, {t.spec.precision: take_probes(backend, t) for t in both})

@@ -16,9 +16,9 @@ from crosstrain.sections import (
     Share,
     Size,
     as_list,
+    expecting,
     respelled,
 )
-from crosstrain.study.layers import expecting
 from crosstrain.study.optimizers import Epochs, Interval, Optimizer
 
 Precision = Literal["float32", "tf32", "mixed_float16", "mixed_bfloat16"]
@@ -142,6 +142,10 @@ class Experiment(Section):
         list[Grid], BeforeValidator(as_list, json_schema_input_type=Grid | list[Grid])
     ] = []
     """One experiment for each combination. A list of grids is their union."""
+
+    @property
+    def scoring_batch_size(self) -> int:
+        return self.eval_batch_size or self.batch_size
 
     @classmethod
     def expand_shorthand(cls, raw: Any) -> Any:

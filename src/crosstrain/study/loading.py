@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from crosstrain.errors import CrosstrainError, naming, suggest
+from crosstrain.models.model import Model
 from crosstrain.sections import as_list, respelled
 from crosstrain.study import sweeps
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.document import read_document
 from crosstrain.study.experiments import Experiment
-from crosstrain.study.layers import Model
 from crosstrain.study.problems import validate
 from crosstrain.study.schema import Framework, Setup, Study
 
@@ -79,7 +79,7 @@ def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
     _refuse_clashes(setup.name for setup in setups)
     names = dict(zip(declared, study.experiments, strict=True))
     parents = {
-        names[name]: names[str(raw["extends"])]
+        names[name]: names[_parent(raw["extends"], declared)]
         for name, raw in declared.items()
         if raw.get("extends") is not None
     }
@@ -103,13 +103,19 @@ def _settled(swept: dict[str, Any], build: Callable[[dict[str, Any]], Setup]) ->
     return setup.model_copy(update={"name": name, "swept": named})
 
 
+def _parent(extends: Any, declared: dict[str, Any]) -> str:
+    """YAML reads an experiment called `true` as a boolean."""
+    spelt = (
+        each for each in declared if isinstance(extends, bool) and each.title() == str(extends)
+    )
+    return next(spelt, str(extends))
+
+
 def _inherit(name: str, declared: dict[str, Any], children: tuple[str, ...]) -> Any:
     raw = declared[name]
     if not isinstance(raw, dict) or raw.get("extends") is None:
         return raw
-    parent, place = str(raw["extends"]), f"experiments.{name}.extends"
-    if isinstance(raw["extends"], bool):
-        parent = next((each for each in declared if each.title() == parent), parent)
+    parent, place = _parent(raw["extends"], declared), f"experiments.{name}.extends"
     if parent not in declared:
         raise CrosstrainError(f'{place}: no experiment "{parent}"; {suggest(parent, declared)}')
     if parent in (*children, name):

@@ -89,6 +89,10 @@ class WithMoments(Scheduled):
     beta2: ShareBelowOne = 0.999
     epsilon: Positive = 1e-8
 
+    @property
+    def decay(self) -> float:
+        return getattr(self, "weight_decay", 0.0)
+
 
 class Adam(WithMoments):
     name: Literal["adam"]

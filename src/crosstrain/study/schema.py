@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from crosstrain.errors import suggest
+from crosstrain.models.model import Model
 from crosstrain.sections import FilePath, Name, Natural, Section, as_list
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.experiments import Experiment
-from crosstrain.study.layers import Model
 
 BackendName = Literal["tensorflow", "paddle"]
 BACKENDS: tuple[BackendName, ...] = ("tensorflow", "paddle")

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from crosstrain.errors import CrosstrainError, suggest
+from crosstrain.models.model import KINDS
 from crosstrain.sections import respelled
 from crosstrain.study.experiments import Grid
-from crosstrain.study.layers import default_layer_name
 
 MAX_COMBINATIONS = 10_000
 
@@ -80,6 +80,6 @@ def _options_by_name(layers: list[Any], unnamed: Counter[str]) -> Iterator[tuple
         options = options or {}
         layers[position] = {kind: options}
         name = options.get("name")
-        yield default_layer_name(kind, unnamed) if name is None else str(name), options
+        yield KINDS[kind].default_name(unnamed) if name is None else str(name), options
         for branch in ("layers", "shortcut"):
             yield from _options_by_name(options.get(branch, []), unnamed)

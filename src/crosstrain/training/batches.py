@@ -10,11 +10,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from crosstrain.backends.api import Batch, ProcessGroup, share_of
+from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, share_of
 from crosstrain.data.prepared import Examples
+from crosstrain.graph.graph import Node
 from crosstrain.models.draws import generator
-from crosstrain.models.graph import Graph
-from crosstrain.models.nodes import Dropout
 from crosstrain.study.experiments import Experiment
 from crosstrain.training.augmentation import augment
 from crosstrain.training.device_dataset import DeviceDataset
@@ -28,9 +27,8 @@ Transform = Callable[[np.ndarray], np.ndarray]
 class Batches:
     examples: Examples
     transform: Transform
-    class_counts: tuple[int, ...]
     experiment: Experiment
-    graph: Graph
+    spec: NetworkSpec
     seed: int
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
     device_dataset: DeviceDataset | None = None
@@ -42,17 +40,20 @@ class Batches:
         order = _order(count, self.seed, epoch if self.experiment.shuffle else None)
         chosen = order[position * size : (position + 1) * size]
         total = len(chosen)
-        rows = share_of(total, self.process_group.rank, self.process_group.size)
+        rows = share_of(total, self.process_group.rank, self.process_group.world_size)
         if rows.start == rows.stop:
-            return self._rows(chosen, slice(0, 1), step).share(1, 2)
+            return self._rows(chosen, slice(0, 1), step).rows(slice(0, 0))
         return self._rows(chosen, rows, step)
 
     def _rows(self, chosen: np.ndarray, rows: slice, step: int) -> Batch:
         total = len(chosen)
         labels = np.asarray(self.examples.labels)[chosen[rows]]
-        masks = {node.name: self._mask(node, step, total)[rows] for node in self.graph.dropouts}
-        inputs = self._inputs(chosen, rows, step)
-        return Batch(inputs, labels, self._targets(labels, total), masks, total)
+        masks = {
+            node.inputs[1]: self._mask(node, step, total)[rows]
+            for node in self.spec.graph.of_op("dropout")
+        }
+        targets = self.spec.objective.targets(labels, total)
+        return Batch(self._inputs(chosen, rows, step), targets | masks, total)
 
     def _inputs(self, chosen: np.ndarray, rows: slice, step: int) -> np.ndarray:
         options = self.experiment.augment
@@ -61,22 +62,14 @@ class Batches:
         images = np.asarray(self.examples.images)[chosen[rows]]
         return self.transform(augment(images, options, self.seed, step, len(chosen), rows))
 
-    def _targets(self, labels: np.ndarray, total: int) -> np.ndarray:
-        classes, smoothing = len(self.class_counts), self.experiment.label_smoothing
-        targets = np.full((len(labels), classes), smoothing / classes)
-        targets[np.arange(len(labels)), labels] += 1 - smoothing
-        if self.experiment.class_weights:
-            counts = np.asarray(self.class_counts)
-            targets *= (counts.sum() / (classes * counts[labels]))[:, None]
-        return (targets / total).astype(np.float32)
-
-    def _mask(self, node: Dropout, step: int, total: int) -> np.ndarray:
+    def _mask(self, node: Node, step: int, total: int) -> np.ndarray:
         # Raw bits, 16 to a value: several times quicker than floats, and within 1e-5 of the rate.
-        count = total * math.prod(node.out_shape)
-        source = generator(self.seed, f"dropout/{node.name}", step).bit_generator
+        shape = self.spec.graph.types[node.inputs[1]].shape[1:]
+        count = total * math.prod(shape)
+        source = generator(self.seed, f"dropout/{node.layer}", step).bit_generator
         draws = source.random_raw(-(-count // 4)).view(np.uint16)[:count]
-        kept = draws >= min(round(node.rate * 2**16), 2**16 - 1)
-        return kept.view(np.uint8).reshape(total, *node.out_shape)
+        kept = draws >= min(round(node.attributes["rate"] * 2**16), 2**16 - 1)
+        return kept.view(np.uint8).reshape(total, *shape)
 
 
 @lru_cache(maxsize=2)

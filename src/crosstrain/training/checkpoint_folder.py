@@ -80,7 +80,10 @@ class CheckpointFolder:
 
     def _extend_journal(self, history: History) -> JournalPart:
         steps, epochs = self._journalled
-        rows = {"steps": history.steps(steps).tolist(), "epochs": history.epochs[epochs:]}
+        rows = {
+            "steps": history.steps(steps).tolist(),
+            "epochs": [row.cells for row in history.epochs[epochs:]],
+        }
         path = self.folder / self._journal
         with explaining_full_disk(path):
             self.folder.mkdir(parents=True, exist_ok=True)

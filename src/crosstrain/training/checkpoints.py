@@ -86,7 +86,8 @@ class Header(Record):
     timing: Timing
     usage: Usage
     marks: tuple[Mark, ...]
-    epochs: tuple[EpochRow, ...] = ()
+    epochs: tuple[tuple[Any, ...], ...] = ()
+    """Each row's cells."""
     tally: Tally | None = None
     journal: JournalPart | None = None
 
@@ -111,7 +112,7 @@ class DamagedCheckpoint(CrosstrainError):
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     state, history = checkpoint.state, checkpoint.history
     tensors = {**state.weights, **state.slots, _STEPS: history.steps()}
-    rows = {"epochs": tuple(history.epochs), "tally": history.tally}
+    rows = {"epochs": tuple(row.cells for row in history.epochs), "tally": history.tally}
     header = checkpoint.header.model_copy(update=rows).model_dump_json()
     metadata = {
         "crosstrain_checkpoint_version": str(FORMAT_VERSION),
@@ -141,7 +142,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     steps = tensors.pop(_STEPS)
     slots = {name: tensors.pop(name) for name in list(tensors) if State.tensor_of(name) != name}
     header = Header.model_validate_json(metadata["header"])
-    history = _from_journal(path, header) or History(steps, header.epochs, header.tally)
+    history = _from_journal(path, header) or History(
+        steps, map(EpochRow.of, header.epochs), header.tally
+    )
     return Checkpoint(header, State(tensors, slots), history)
 
 
@@ -162,7 +165,7 @@ def _from_journal(path: Path, header: Header) -> History | None:
             text = file.read(header.journal.size)
         parts = [json.loads(line) for line in text.splitlines()]
         steps = np.array([row for part in parts for row in part["steps"]], np.float64)
-        epochs = [EpochRow(*row) for part in parts for row in part["epochs"]]
+        epochs = [EpochRow.of(row) for part in parts for row in part["epochs"]]
         if len(text) == header.journal.size:
             return History(steps, epochs, header.tally)
     return None

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from crosstrain.backends.api import NetworkSpec
-from crosstrain.backends.storage import Array, Storage
+from crosstrain.backends.api import NetworkSpec, Value
+from crosstrain.backends.base import Backend
 from crosstrain.data.prepared import Examples
 from crosstrain.study.experiments import Augment
 from crosstrain.training.augmentation import lines_read
-from crosstrain.training.transforms import Preprocessing
+from crosstrain.training.transforms import Preprocessing, Storage
 
 # A quarter of a small GPU, which leaves the model its room.
 MOST_BYTES = 2**31
@@ -22,19 +22,22 @@ class DeviceDataset:
     description = "training examples kept on the device"
 
     def __init__(
-        self, storage: Storage, examples: Examples, preprocessing: Preprocessing | None
+        self, backend: Backend, examples: Examples, preprocessing: Preprocessing | None
     ) -> None:
-        self._storage, self._preprocessing = storage, preprocessing
-        images = np.asarray(examples.images)
-        self._images, self._are_pixels = storage.put(images), images.dtype == np.uint8
+        self._storage, self._preprocessing = (
+            Storage(backend.put, backend.ops.take, backend.ops.reshape),
+            preprocessing,
+        )
+        self._cast, images = backend.ops.cast, np.asarray(examples.images)
+        self._images, self._are_pixels = backend.put(images), images.dtype == np.uint8
 
     def inputs(
         self, chosen: np.ndarray, rows: slice, options: Augment, seed: int, step: int
-    ) -> Array:
+    ) -> Value:
         """For `rows` of a batch of the `chosen` examples: the values that the host would make."""
         storage = self._storage
         index = storage.put(chosen[rows].astype(np.int64))
-        values = storage.floats(storage.take(self._images, index, 0))
+        values = self._cast(storage.take(self._images, index, 0), "float")
         if options.flip or options.crop:
             down, across = lines_read(tuple(values.shape)[1:3], options, seed, step, len(chosen))
             values = self._move(values, down[rows], across[rows])
@@ -42,7 +45,7 @@ class DeviceDataset:
             values = self._preprocessing.on(storage, values, self._are_pixels)
         return values
 
-    def _move(self, images: Array, down: np.ndarray, across: np.ndarray) -> Array:
+    def _move(self, images: Value, down: np.ndarray, across: np.ndarray) -> Value:
         storage, shape = self._storage, tuple(images.shape)
         count, height, width, channels = shape
         starts = (np.arange(count)[:, None] * height + down.clip(0, height - 1)) * width

@@ -8,7 +8,9 @@ import numpy as np
 from filelock import FileLock
 
 from crosstrain import events
-from crosstrain.backends.api import NetworkSpec, Session, State
+from crosstrain.backends.api import NetworkSpec, State
+from crosstrain.backends.base import Backend
+from crosstrain.backends.network import build_network
 from crosstrain.data.prepared import Examples
 from crosstrain.files import cache_root, hold, remove_partials, replacing
 from crosstrain.models.weights import Tensors
@@ -19,7 +21,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class FrozenPrefix:
-    session: Session
+    backend: Backend
     spec: NetworkSpec
     weights: Tensors
     transform: Transform
@@ -33,9 +35,19 @@ class FrozenPrefix:
         return sum(l2 * float(np.square(self.weights[n], dtype=float).sum()) for n, l2 in penalties)
 
     def features_of(self, split: str, examples: Examples) -> Examples:
-        identity = (split, self.spec, self.transform, self.batch_size, self.conditions)
+        spec = self.spec
+        identity = (
+            split,
+            spec.graph.to_json(),
+            spec.preset,
+            spec.precision,
+            spec.xla,
+            self.transform,
+            self.batch_size,
+            self.conditions,
+        )
         digest = hashlib.sha256(repr(identity).encode())
-        for name in self.spec.graph.tensors:
+        for name in self.spec.graph.parameters:
             digest.update(self.weights[name].tobytes())
         folder = cache_root() / "features" / f"v{FORMAT_VERSION}-{digest.hexdigest()[:24]}"
         hold(folder)
@@ -47,8 +59,8 @@ class FrozenPrefix:
         return replace(examples, images=np.load(folder / "features.npy", mmap_mode="r"))
 
     def _compute(self, split: str, examples: Examples, path: Path) -> None:
-        network = self.session.build(self.spec)
-        network.write_state(State({n: self.weights[n] for n in self.spec.graph.tensors}))
+        network = build_network(self.backend, self.spec)
+        network.write_state(State({n: self.weights[n] for n in self.spec.graph.parameters}))
         size = self.batch_size
         starts = range(0, len(examples), size)
         batches = ahead(

@@ -2,9 +2,10 @@
 
 import time
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,25 +21,43 @@ class StepRow(NamedTuple):
     epoch: int
     loss: float
     l2_loss: float
-    accuracy: float
+    metrics: tuple[float, ...]
     lr: float
     samples: int
     seconds: float
     input_wait_s: float
     warmup: int
 
+    @property
+    def cells(self) -> tuple[float, ...]:
+        return (*self[:4], *self.metrics, *self[5:])
+
+    @classmethod
+    def of(cls, cells: Sequence[Any]) -> "StepRow":
+        return cls._make((*cells[:4], tuple(cells[4:-5]), *cells[-5:]))
+
 
 class EpochRow(NamedTuple):
     epoch: int
     step: int
-    train_loss: float
-    train_accuracy: float
+    train: tuple[float, ...]
+    """The loss and each metric, as in `val`."""
     scored_on: str
-    val_loss: float
-    val_accuracy: float
+    val: tuple[float, ...]
     samples_per_s: float | None
     seconds: float
     elapsed_s: float
+
+    @property
+    def cells(self) -> tuple[Any, ...]:
+        return (*self[:2], *self.train, self.scored_on, *self.val, *self[5:])
+
+    @classmethod
+    def of(cls, cells: Sequence[Any]) -> "EpochRow":
+        middle = len(cells) // 2 - 1
+        # JSON spells a number that is not finite as text.
+        train, val = (tuple(map(float, x)) for x in (cells[2:middle], cells[middle + 1 : -3]))
+        return cls._make((*cells[:2], train, cells[middle], val, *cells[-3:]))
 
 
 class Tally(NamedTuple):
@@ -48,39 +67,31 @@ class Tally(NamedTuple):
     step: int = 0
     elapsed_s: float = 0.0
     samples: float = 0.0
-    loss: float = 0.0
-    accuracy: float = 0.0
     seconds: float = 0.0
     timed_samples: float = 0.0
     timed_seconds: float = 0.0
+    sums: tuple[float, ...] = ()
+    """Those of the loss and of each metric."""
 
     def after(self, row: StepRow) -> "Tally":
-        sums = self if row.epoch == self.epoch else Tally()
+        own = self if row.epoch == self.epoch else Tally()
+        pairs = zip_longest(own.sums, (row.loss, *row.metrics), fillvalue=0.0)
         return Tally(
             int(row.epoch),
             int(row.step) + 1,
             self.elapsed_s + row.seconds,
-            sums.samples + row.samples,
-            sums.loss + row.loss * row.samples,
-            sums.accuracy + row.accuracy * row.samples,
-            sums.seconds + row.seconds,
-            sums.timed_samples + (0 if row.warmup else row.samples),
-            sums.timed_seconds + (0 if row.warmup else row.seconds),
+            own.samples + row.samples,
+            own.seconds + row.seconds,
+            own.timed_samples + (0 if row.warmup else row.samples),
+            own.timed_seconds + (0 if row.warmup else row.seconds),
+            tuple(total + mean * row.samples for total, mean in pairs),
         )
 
-    def row(self, scored_on: str, loss: float, accuracy: float) -> EpochRow:
-        return EpochRow(
-            epoch=self.epoch,
-            step=self.step,
-            train_loss=self.loss / self.samples,
-            train_accuracy=self.accuracy / self.samples,
-            scored_on=scored_on,
-            val_loss=loss,
-            val_accuracy=accuracy,
-            samples_per_s=self.timed_samples / self.timed_seconds if self.timed_seconds else None,
-            seconds=self.seconds,
-            elapsed_s=self.elapsed_s,
-        )
+    def row(self, scored_on: str, val: tuple[float, ...]) -> EpochRow:
+        train = tuple(total / self.samples for total in self.sums)
+        speed = self.timed_samples / self.timed_seconds if self.timed_seconds else None
+        times = (speed, self.seconds, self.elapsed_s)
+        return EpochRow(self.epoch, self.step, train, scored_on, val, *times)
 
 
 class History:
@@ -92,32 +103,36 @@ class History:
     ) -> None:
         """Given a tally, the rows may start later than the run did."""
         self._steps = array("d", b"" if steps is None else steps.tobytes())
+        self._width = 1 if steps is None else steps.shape[1]
         self.epochs = list(epochs)
         self.tally = tally or Tally()
         for row in () if tally else self.steps().tolist():
-            self.tally = self.tally.after(StepRow(*row))
+            self.tally = self.tally.after(StepRow.of(row))
         self._files: RunFiles | None = None
-        self._unwritten: list[StepRow] = []
+        self._unwritten: list[tuple[float, ...]] = []
         self._due = 0.0
 
     def __len__(self) -> int:
-        return len(self._steps) // len(StepRow._fields)
+        return len(self._steps) // self._width
 
     def steps(self, start: int = 0) -> np.ndarray:
-        width = len(StepRow._fields)
-        return np.array(self._steps[start * width :]).reshape(-1, width)
+        return np.array(self._steps[start * self._width :]).reshape(-1, self._width)
 
-    def write_to(self, files: RunFiles) -> None:
+    def write_to(self, files: RunFiles, metrics: Sequence[str]) -> None:
         """Write the CSV files now, and add to them from here on, for those who watch the run."""
         self._files = files
-        write_atomically(files.steps, "".join(_lines([StepRow._fields], self.steps().tolist())))
-        write_atomically(files.epochs, "".join(_lines([EpochRow._fields], self.epochs)))
+        steps = [*StepRow._fields[:4], *metrics, *StepRow._fields[5:]]
+        train, val = ([f"{x}_{name}" for name in ("loss", *metrics)] for x in ("train", "val"))
+        epochs = [*EpochRow._fields[:2], *train, "scored_on", *val, *EpochRow._fields[5:]]
+        write_atomically(files.steps, "".join(_lines([steps], self.steps().tolist())))
+        write_atomically(files.epochs, "".join(_lines([epochs], (e.cells for e in self.epochs))))
 
     def add_step(self, row: StepRow) -> None:
-        self._steps.extend(row)
+        self._steps.extend(cells := row.cells)
+        self._width = len(cells)
         self.tally = self.tally.after(row)
         if self._files:
-            self._unwritten.append(row)
+            self._unwritten.append(cells)
             if time.monotonic() > self._due:
                 self.flush()
 
@@ -130,12 +145,12 @@ class History:
         self.epochs.append(row)
         if self._files:
             self.flush()
-            _append(self._files.epochs, [row])
+            _append(self._files.epochs, [row.cells])
 
     def without_timings(self) -> "History":
         """Marks every step as warm-up, which keeps it out of the throughput."""
         steps = self.steps()
-        steps[:, StepRow._fields.index("warmup")] = 1
+        steps[:, -1] = 1
         return History(
             steps,
             (row._replace(samples_per_s=None) for row in self.epochs),

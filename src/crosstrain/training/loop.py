@@ -4,17 +4,15 @@ import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from crosstrain import events
 from crosstrain.backends.api import Batch, Network, NetworkSpec, StepResult, Update
 from crosstrain.errors import CrosstrainError
 from crosstrain.training.batches import ahead
 from crosstrain.training.checkpoints import Position
-from crosstrain.training.history import EpochRow, History, StepRow
+from crosstrain.training.history import History, StepRow, Tally
 from crosstrain.training.schedule import Schedule
-from crosstrain.training.scoring import Predictions
 from crosstrain.training.stopwatch import Stopwatch
 
 WARMUP_STEPS = 3
@@ -26,15 +24,64 @@ class Diverged(Exception):
 
 
 class Stopped(CrosstrainError):
-    """The run was asked to stop, and has saved a checkpoint."""
+    def __init__(self, step: int) -> None:
+        super().__init__(
+            f"stopped on request, with a checkpoint saved at step {step}; the same command goes "
+            "on from there"
+        )
 
 
-class _Launched(NamedTuple):
-    result: Callable[[], StepResult]
-    lr: float
-    samples: int
-    input_wait_s: float
-    is_warmup: bool
+class Control(Protocol):
+    """What a loop asks of the run round it."""
+
+    asked_to_stop: bool
+
+    def before_step(self, step: int) -> None: ...
+
+    def is_checkpoint(self, done: int) -> bool: ...
+
+    def save(self, *, stops: bool = False) -> None:
+        """Write a checkpoint, unless it can be spared. With `stops`, raise `Stopped` after it."""
+
+
+def train(
+    control: Control,
+    ledger: "Ledger",
+    network: Network,
+    batch_at: Callable[[int], Batch],
+    score: Callable[[], tuple[float, ...] | None],
+) -> None:
+    """`score` gives the held-out loss and metrics, or None if it was asked to stop."""
+
+    def end_epoch() -> None:
+        if not ledger.is_scored:
+            means = score()
+            ledger.stopwatch.lap("evaluation")
+            if means is None:
+                control.save(stops=True)
+            else:
+                ledger.add_epoch(ledger.history.tally, means)
+
+    spec, steps = ledger.spec, ledger.steps_left
+    # A GPU is kept one step ahead, unless the next loss scale depends on this step.
+    lag = int(spec.device == "gpu" and spec.precision != "mixed_float16")
+    if ledger.ends_epoch(steps.start):
+        end_epoch()
+    with closing(ahead(batch_at, steps, spec.threads if spec.device == "gpu" else 1)) as batches:
+        for step in steps:
+            control.before_step(step)
+            batch = ledger.wait_for(step, batches.__next__)
+            ledger.launch(step, network.train(batch, ledger.update(step, control.asked_to_stop)))
+            done, saves = step + 1, control.is_checkpoint(step + 1)
+            ledger.settle(0 if saves or ledger.must_settle(done) else lag)
+            if ledger.stopping:
+                control.save(stops=True)
+            if ledger.ends_epoch(done):
+                end_epoch()
+            if saves:
+                control.save()
+    # After the last checkpoint, so that a longer run does not inherit a row for half an epoch.
+    end_epoch()
 
 
 def warmup_steps(schedule: Schedule, first: int) -> set[int]:
@@ -47,146 +94,109 @@ def warmup_steps(schedule: Schedule, first: int) -> set[int]:
     return steps
 
 
-@dataclass
-class Loop:
-    network: Network
-    spec: NetworkSpec
-    schedule: Schedule
-    batch_at: Callable[[int], Batch]
-    score: Callable[[], Predictions | None]
-    """Returns None if it was asked to stop."""
-    scored_on: str
-    save: Callable[[Position, bool], None]
-    """Is told whether this process ends with that checkpoint."""
-    is_checkpoint: Callable[[int], bool]
-    skips_checkpoint: Callable[[int], bool]
-    wants_to_stop: Callable[[], bool]
-    before_step: Callable[[int], None]
-    history: History
-    position: Position
-    stopwatch: Stopwatch
-    constant_l2_loss: float = 0.0
-    """Of layers that `cache_features` took out of the network."""
+class _Launched(NamedTuple):
+    result: Callable[[], StepResult]
+    lr: float
+    input_wait_s: float
 
-    _launched: deque[_Launched] = field(default_factory=deque)
-    _uncounted_s: float = 0.0
-    _stopping: bool = False
 
-    def run(self) -> None:
-        first, last = self.position.step, self.schedule.total_steps
-        per_epoch = self.schedule.steps_per_epoch
-        self._warmup = warmup_steps(self.schedule, first)
-        on_gpu = self.spec.device == "gpu"
-        lag = self._steps_ahead()
-        input_threads = self.spec.threads if on_gpu else 1
-        self.stopwatch.lap("startup")
+class Ledger:
+    """Keeps a run's position, history and clock as its steps are launched and end."""
 
-        if first % per_epoch == 0:
-            self._end_epoch()
-        with closing(ahead(self.batch_at, range(first, last), input_threads)) as batches:
-            for step in range(first, last):
-                self.before_step(step)
-                self._launch(step, batches.__next__)
-                done = step + 1
-                ends_epoch, saves = done % per_epoch == 0, self.is_checkpoint(done)
-                waits = ends_epoch or saves or step in self._warmup or done in self._warmup
-                while len(self._launched) > (0 if waits or self._stopping else lag):
-                    self._record(self._launched.popleft())
-                if self._stopping:
-                    self._stop()
-                if ends_epoch:
-                    self._end_epoch()
-                if saves and not self.skips_checkpoint(done):
-                    self._save(is_last=done == last)
-        # After the last checkpoint, so that a longer run does not inherit a row for half an epoch.
-        self._end_epoch()
+    def __init__(
+        self,
+        spec: NetworkSpec,
+        schedule: Schedule,
+        scored_on: str,
+        history: History,
+        position: Position,
+        stopwatch: Stopwatch,
+        constant_l2_loss: float = 0.0,
+    ) -> None:
+        """`constant_l2_loss` is that of layers that `cache_features` took out of the network."""
+        self.spec, self.schedule, self._scored_on = spec, schedule, scored_on
+        self.history, self.position, self.stopwatch = history, position, stopwatch
+        self.steps_left = range(position.step, schedule.total_steps)
+        self.stopping = False
+        self._warmup, self._constant_l2_loss = (
+            warmup_steps(schedule, position.step),
+            constant_l2_loss,
+        )
+        self._launched: deque[_Launched] = deque()
+        self._uncounted_s = self._waited_s = 0.0
 
-    def _steps_ahead(self) -> int:
-        """A GPU is kept one step ahead, unless the next loss scale depends on this step."""
-        return int(self.spec.device == "gpu" and self.spec.precision != "mixed_float16")
+    @property
+    def is_scored(self) -> bool:
+        """Whether the steps so far have their held-out score, as from a checkpoint."""
+        epochs = self.history.epochs
+        return self.position.step == (epochs[-1].step if epochs else 0)
 
-    def _launch(self, step: int, next_batch: Callable[[], Batch]) -> None:
+    def ends_epoch(self, done: int) -> bool:
+        return done % self.schedule.steps_per_epoch == 0
+
+    def must_settle(self, done: int) -> bool:
+        """A step that may compile shares its time with no other."""
+        return self.ends_epoch(done) or not self._warmup.isdisjoint((done - 1, done))
+
+    def wait_for(self, step: int, next_batch: Callable[[], Batch]) -> Batch:
         warming = step in self._warmup
         self._uncounted_s += self.stopwatch.lap("warmup" if warming else "training")
         batch = next_batch()
-        waited = self.stopwatch.lap("warmup" if warming else "input_wait")
-        self._uncounted_s += waited
+        self._waited_s = self.stopwatch.lap("warmup" if warming else "input_wait")
+        self._uncounted_s += self._waited_s
+        return batch
+
+    def update(self, step: int, stop: bool) -> Update:
         rates = tuple(self.schedule.rate(group.optimizer, step) for group in self.spec.groups)
-        scaled = self.spec.precision == "mixed_float16"
-        update = Update(
-            rates,
-            number=self.position.updates + len(self._launched) + 1,
-            loss_scale=self.position.loss_scale.value if scaled else 1.0,
-            stop=self.wants_to_stop(),
-        )
-        result = self.network.train(batch, update)
-        self._launched.append(_Launched(result, rates[0], batch.total, waited, warming))
+        scale = self.position.loss_scale.value if self.spec.precision == "mixed_float16" else 1.0
+        return Update(rates, self.position.updates + len(self._launched) + 1, scale, stop)
+
+    def launch(self, step: int, result: Callable[[], StepResult]) -> None:
+        rate = self.schedule.rate(self.spec.groups[0].optimizer, step)
+        self._launched.append(_Launched(result, rate, self._waited_s))
+
+    def settle(self, in_flight: int) -> None:
+        """Record steps until so many are left, or all of them once one has asked to stop."""
+        while len(self._launched) > (0 if self.stopping else in_flight):
+            self._record(self._launched.popleft())
 
     def _record(self, launched: _Launched) -> None:
-        result, step = launched.result(), self.position.step
-        warming = launched.is_warmup
+        result, step, scale = launched.result(), self.position.step, self.position.loss_scale
+        warming, samples = step in self._warmup, self.schedule.batch_size(step)
         seconds = self._uncounted_s + self.stopwatch.lap("warmup" if warming else "training")
         self._uncounted_s = 0.0
         row = StepRow(
             step=step,
             epoch=step // self.schedule.steps_per_epoch + 1,
-            loss=result.loss + self.constant_l2_loss,
-            l2_loss=result.l2_loss + self.constant_l2_loss,
-            accuracy=result.correct / launched.samples,
+            loss=result.loss + self._constant_l2_loss,
+            l2_loss=result.l2_loss + self._constant_l2_loss,
+            metrics=tuple(total / samples for total in result.metrics),
             lr=launched.lr,
-            samples=launched.samples,
+            samples=samples,
             seconds=seconds,
             input_wait_s=launched.input_wait_s,
             warmup=warming,
         )
         self.history.add_step(row)
-        self.position = Position(
-            step=step + 1,
-            updates=self.position.updates + (not result.overflowed),
-            loss_scale=self.position.loss_scale.after(result.overflowed)
-            if self.spec.precision == "mixed_float16"
-            else self.position.loss_scale,
-        )
-        self._stopping |= result.stop
+        if self.spec.precision == "mixed_float16":
+            scale = scale.after(result.overflowed)
+        updates = self.position.updates + (not result.overflowed)
+        self.position = Position(step=step + 1, updates=updates, loss_scale=scale)
+        self.stopping |= result.stop
         if not math.isfinite(row.loss):
             raise Diverged(step)
-        speed = row.samples / seconds
-        text = f"{self._epoch_label(row.epoch)}, loss {row.loss:.4f}, {speed:,.0f} samples/s"
+        text = f"{self._label(row.epoch)}, loss {row.loss:.4f}, {samples / seconds:,.0f} samples/s"
         events.progress(step + 1, self.schedule.total_steps, text)
 
-    def _end_epoch(self) -> None:
-        """Score the steps so far, unless a checkpoint came with that score."""
-        step, epochs = self.position.step, self.history.epochs
-        if step == (epochs[-1].step if epochs else 0):
-            return
-        predictions = self.score()
-        self.stopwatch.lap("evaluation")
-        if predictions is None:
-            self._stop()
-            return
-        self._add_epoch(
-            self.history.tally.row(self.scored_on, predictions.loss, predictions.accuracy)
-        )
-
-    def _add_epoch(self, row: EpochRow) -> None:
+    def add_epoch(self, tally: Tally, means: tuple[float, ...]) -> None:
+        row = tally.row(self._scored_on, means)
         self.history.add_epoch(row)
         speed = f", {row.samples_per_s:,.0f} samples/s" if row.samples_per_s else ""
         events.note(
-            f"{self._epoch_label(row.epoch)}: loss {row.train_loss:.4f}, "
-            f"{self.scored_on} accuracy {row.val_accuracy:.4f}{speed}"
+            f"{self._label(row.epoch)}: loss {row.train[0]:.4f}, "
+            f"{self._scored_on} {self.spec.objective.metrics[0].title} {means[1]:.4f}{speed}"
         )
         self.stopwatch.lap("evaluation")
 
-    def _epoch_label(self, epoch: int) -> str:
+    def _label(self, epoch: int) -> str:
         return f"epoch {epoch}/{-(-self.schedule.total_steps // self.schedule.steps_per_epoch)}"
-
-    def _save(self, is_last: bool) -> None:
-        self.save(self.position, is_last)
-        self.stopwatch.lap("checkpoint")
-
-    def _stop(self) -> None:
-        self._save(is_last=True)
-        raise Stopped(
-            f"stopped on request, with a checkpoint saved at step {self.position.step}; the same "
-            "command goes on from there"
-        )

@@ -8,11 +8,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from crosstrain.models.graph import build_graph
-from crosstrain.models.nodes import BatchNorm, walk
 from crosstrain.results.records import Manifest, Placement
 from crosstrain.study.schema import Setup
 from crosstrain.training.schedule import Schedule
+from crosstrain.training.specs import graph_of
 
 NUMERICS = 2
 
@@ -50,10 +49,9 @@ def _normalised_a_single_value_in_paddle(run: Trained) -> bool:
     schedule = Schedule(experiment, run.dataset.count("train"))
     if not run.steps or schedule.batch_size(min(run.steps, schedule.steps_per_epoch) - 1) != 1:
         return False
-    return any(
-        isinstance(node, BatchNorm) and not node.frozen and math.prod(node.in_shape[:-1]) == 1
-        for node in walk(build_graph(run.setup, run.dataset).nodes)
-    )
+    graph = graph_of(run.setup, run.dataset)
+    shapes = (graph.types[node.inputs[0]].shape for node in graph.of_op("batch_norm_training"))
+    return any(math.prod(shape[1:-1]) == 1 for shape in shapes)
 
 
 _CORRECTIONS = (

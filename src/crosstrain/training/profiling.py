@@ -5,14 +5,14 @@ import pstats
 from contextlib import ExitStack
 from pathlib import Path
 
-from crosstrain.backends import load_part
+from crosstrain.backends.base import Backend
 from crosstrain.files import remove
 
 SKIPPED_STEPS, TRACED_STEPS = 3, 5
 
 
 class Profiler:
-    def __init__(self, backend: str, folder: Path, steps: range) -> None:
+    def __init__(self, backend: Backend, folder: Path, steps: range) -> None:
         self._backend, self._folder = backend, folder
         # Past the warm-up, where the run is long enough.
         self._traced = steps[: SKIPPED_STEPS + TRACED_STEPS][-TRACED_STEPS:]
@@ -26,7 +26,7 @@ class Profiler:
 
     def before_step(self, step: int) -> None:
         if step == self._traced.start:
-            trace = load_part(self._backend, "tracing").trace(self._folder, step)
+            trace = self._backend.trace(self._folder, step)
             self._begin_step = self._trace.enter_context(trace)
         elif step in self._traced:
             self._begin_step(step)

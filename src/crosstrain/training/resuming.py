@@ -2,7 +2,7 @@
 
 from crosstrain.backends.api import Group
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.graph import Graph
+from crosstrain.graph.graph import Graph
 from crosstrain.models.weights import read_weights
 from crosstrain.study.schema import Setup
 from crosstrain.training.checkpoints import Checkpoint, read_checkpoint
@@ -18,13 +18,13 @@ def given_checkpoint(
         return None
     try:
         checkpoint = read_checkpoint(path)
-        read_weights(path, graph.tensors.values())
+        read_weights(path, graph.parameters.values())
     except CrosstrainError as error:
         raise CrosstrainError(f"{place}: {error}") from None
     header = checkpoint.header
     slots = {f"{name}:{slot}" for group in groups for name in group.tensors for slot in group.slots}
     before = Schedule(header.origin.setup.experiment, header.origin.dataset.count("train"))
-    if set(checkpoint.state.weights) != set(graph.tensors):
+    if set(checkpoint.state.weights) != set(graph.parameters):
         cause = "it holds layers that this model lacks"
     elif differing := sorted(slots ^ set(checkpoint.state.slots)):
         cause = f'its optimizer state is not this experiment\'s: they differ in "{differing[0]}"'

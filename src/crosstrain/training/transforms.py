@@ -1,15 +1,28 @@
 """From stored pixels to a network's input: scale, normalise and resize."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from crosstrain.backends.storage import HOST, Array, Storage
+from crosstrain.backends.api import Value
 from crosstrain.models.pretrained import IMAGENET_MEAN, IMAGENET_STD, pretrained_backbones
 from crosstrain.study.experiments import Input
 from crosstrain.study.schema import Setup
+
+
+class Storage(NamedTuple):
+    """The few operations that make a batch, on the host or on a device."""
+
+    put: Callable[[np.ndarray], Value]
+    take: Callable[[Value, Value, int], Value]
+    reshape: Callable[[Value, tuple[int, ...]], Value]
+
+
+HOST = Storage(np.asarray, np.take, np.reshape)
 
 
 @dataclass(frozen=True)
@@ -28,7 +41,7 @@ class Preprocessing:
     def __call__(self, examples: np.ndarray) -> np.ndarray:
         return self.on(HOST, examples.astype(np.float32), examples.dtype == np.uint8)
 
-    def on(self, storage: Storage, values: Array, are_pixels: bool) -> Array:
+    def on(self, storage: Storage, values: Value, are_pixels: bool) -> Value:
         """`values` are float32, and may be written over."""
         # NumPy is slow when the last axis is short, so each row of pixels is taken as one vector.
         shape = tuple(values.shape)
@@ -54,12 +67,12 @@ def _repeated(values: tuple[float, ...], length: int) -> np.ndarray:
     return np.resize(np.array(values, np.float32), length)
 
 
-def _nearest(storage: Storage, images: Array, length: int, axis: int) -> Array:
+def _nearest(storage: Storage, images: Value, length: int, axis: int) -> Value:
     index = (2 * np.arange(length) + 1) * images.shape[axis] // (2 * length)
     return storage.take(images, storage.put(index), axis)
 
 
-def _bilinear(storage: Storage, images: Array, length: int, axis: int) -> Array:
+def _bilinear(storage: Storage, images: Value, length: int, axis: int) -> Value:
     last = images.shape[axis] - 1
     centres = np.clip((np.arange(length) + 0.5) * (last + 1) / length - 0.5, 0, last)
     before = centres.astype(np.int64)

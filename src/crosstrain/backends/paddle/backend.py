@@ -1,66 +1,184 @@
-"""Set Paddle up in this process."""
+"""Paddle in this process. A step runs eagerly, and variables change in place."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
+from paddle import _C_ops
 
-from crosstrain.backends import api
-from crosstrain.backends.api import NetworkSpec, ProcessGroup
-from crosstrain.backends.paddle.fast.network import Network as CpuNetwork
-from crosstrain.backends.paddle.network import Network
-from crosstrain.backends.paddle.peers import Peers
-from crosstrain.backends.paddle.storage import Storage
+from crosstrain.backends import base
+from crosstrain.backends.api import NetworkSpec, ProcessGroup, Value
+from crosstrain.backends.base import Coefficients, Preferences
+from crosstrain.backends.loopback import confining
+from crosstrain.backends.paddle.fast.network import FastNetwork, is_supported
+from crosstrain.backends.paddle.ops import Operations
+from crosstrain.backends.program import Values
 from crosstrain.errors import CrosstrainError
+from crosstrain.graph.rewrites.layouts import Layouts
+from crosstrain.study.optimizers import Adam, AdamW
+
+_LAYOUTS = Layouts("NCHW", "OIHW", "IO")
 
 
-@dataclass(frozen=True)
-class Session:
-    peers: Peers
-    on_gpu: bool
+class Backend(base.Backend):
+    def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
+        super().__init__(spec, process_group)
+        # Named, since the input threads do not inherit the main thread's device.
+        self._place = _choose_device(spec)
+        # Paddle's handler turns SIGTERM into a crash report, and the loop needs it to save first.
+        paddle.disable_signal_handler()
+        if process_group.world_size > 1:
+            os.environ.update(
+                PADDLE_DISTRI_BACKEND="nccl" if self.on_gpu else "gloo",
+                PADDLE_MASTER=process_group.addresses[0],
+                PADDLE_TRAINER_ID=str(process_group.rank),
+                PADDLE_TRAINERS_NUM=str(process_group.world_size),
+                PADDLE_CURRENT_ENDPOINT=process_group.addresses[process_group.rank],
+                PADDLE_TRAINER_ENDPOINTS=",".join(process_group.addresses),
+                FLAGS_selected_gpus="0",
+            )
+            # Paddle prefers these to its own, and a cluster may have set them for PyTorch.
+            for name in ("MASTER_ADDR", "MASTER_PORT"):
+                os.environ.pop(name, None)
+            with confining(process_group):
+                paddle.distributed.init_parallel_env()
 
     @property
     def versions(self) -> dict[str, str]:
         cuda = {name: getattr(paddle.version, name)() for name in ("cuda", "cudnn") if self.on_gpu}
         return {"paddle": paddle.__version__, **cuda}
 
-    def build(self, spec: NetworkSpec) -> api.Network:
-        if spec.preset == "tuned" and not self.on_gpu:
-            return CpuNetwork(spec, self.peers)
-        if self.on_gpu:
+    def operations(self, spec: NetworkSpec) -> Operations:
+        if spec.device == "gpu" and paddle.is_compiled_with_cuda():
             # It is on by default, which would make float32 on a recent GPU something else.
             paddle.base.core.set_cublas_switch(spec.precision == "tf32")
             paddle.base.core.set_cudnn_switch(spec.precision == "tf32")
-        return Network(spec, self.peers)
+        return Operations(spec)
 
-    def total(self, values: np.ndarray) -> np.ndarray:
-        return self.peers.total(values)
+    def preferences(self, spec: NetworkSpec) -> Preferences:
+        return Preferences(_LAYOUTS, ("fourier",) if _is_tuned_on_cpu(spec) else ())
 
-    @property
-    def storage(self) -> Storage:
-        return Storage(self.on_gpu)
+    def fast_path(self, spec: NetworkSpec) -> FastNetwork | None:
+        return FastNetwork(self, spec) if _is_tuned_on_cpu(spec) and is_supported(spec) else None
+
+    def put(self, values: np.ndarray | Value) -> Value:
+        if isinstance(values, np.ndarray):
+            return paddle.Tensor(value=np.ascontiguousarray(values), place=self._place)
+        return values
+
+    def fetch(self, value: Value) -> np.ndarray:
+        return value.numpy()
+
+    def assign(self, state: Values, name: str, value: Value) -> None:
+        _C_ops.assign_out_(value, state[name])
+
+    def differentiate(
+        self, function: Callable[[Values], tuple[Value, Any]], variables: Values
+    ) -> tuple[Values, Any]:
+        leaves = {name: variable.detach() for name, variable in variables.items()}
+        for leaf in leaves.values():
+            leaf.stop_gradient = False
+        loss, others = function(leaves)
+        return dict(zip(leaves, paddle.grad([loss], list(leaves.values())), strict=True)), others
+
+    def compile(
+        self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
+    ) -> Callable[..., Any]:
+        def tuned(*arguments: Any) -> Any:
+            # Paddle copies a transposed view 27 times slower than it transposes. The fast path,
+            # which may share this process, needs views, and one thread in each kernel.
+            paddle.set_flags({"FLAGS_use_stride_kernel": False})
+            paddle.base.core.set_num_threads(spec.threads)
+            try:
+                return function(state, *arguments)
+            finally:
+                paddle.set_flags({"FLAGS_use_stride_kernel": True})
+                paddle.base.core.set_num_threads(1)
+
+        return (
+            tuned if _is_tuned_on_cpu(spec) else super().compile(function, state, spec, signature)
+        )
+
+    def all_reduce(self, value: Value) -> Value:
+        return _summed(value) if value.stop_gradient else _AllReduce.apply(value)
+
+    # `paddle.optimizer` is not used: it rounds its coefficients to float32, which float64 parity
+    # would see, and it keeps its state under names from a global counter.
+
+    def sgd(
+        self, spec: NetworkSpec, state: Values, gradients: Values, momentum: float, rate: Value
+    ) -> None:
+        lr = self._scalar(rate, spec)
+        for name, step in gradients.items():
+            if momentum:
+                step = state[f"{name}:velocity"].scale_(momentum).add_(step)
+            _C_ops.sgd_(state[name], lr, step, None, False)
+
+    def adam(
+        self,
+        spec: NetworkSpec,
+        state: Values,
+        gradients: Values,
+        adam: Adam | AdamW,
+        now: Coefficients,
+    ) -> None:
+        lr, *powers = (self._scalar(x, spec) for x in (now.corrected_rate, 0, 0))
+        decay = self._scalar(now.rate * adam.decay, spec)
+        # Not lazy, the row threshold for that, one precision, fixed powers, and no AMSGrad.
+        options = (adam.beta1, adam.beta2, now.corrected_epsilon, False, 1000, False, True, False)
+        for name, gradient in gradients.items():
+            weight, m, v = (state[name + slot] for slot in ("", ":m", ":v"))
+            if adam.decay:
+                _C_ops.sgd_(weight, decay, weight, None, False)
+            _C_ops.adam_(weight, gradient, lr, m, v, None, *powers, None, None, *options)
+
+    def _scalar(self, value: float, spec: NetworkSpec) -> Value:
+        return _C_ops.full([1], value, getattr(paddle, spec.dtype), self._place)
 
     def peak_device_memory(self) -> int | None:
         return paddle.device.cuda.max_memory_allocated() if self.on_gpu else None
 
+    @contextmanager
+    def trace(self, folder: Path, first_step: int) -> Iterator[Callable[[int], None]]:
+        export = paddle.profiler.export_chrome_tracing(str(folder), "steps")
+        with paddle.profiler.Profiler(on_trace_ready=export) as profiler:
+            yield lambda _: profiler.step()
 
-def start(spec: NetworkSpec, process_group: ProcessGroup) -> Session:
-    _choose_device(spec)
-    # Paddle's handler turns SIGTERM into a crash report, and the loop needs it to save first.
-    paddle.disable_signal_handler()
-    return Session(Peers(process_group, spec.device), spec.device == "gpu")
+
+def _summed(value: Value) -> Value:
+    total = value.detach().clone()
+    paddle.distributed.all_reduce(total)
+    return total
 
 
-def _choose_device(spec: NetworkSpec) -> None:
+class _AllReduce(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context: Any, value: Value) -> Value:
+        return _summed(value)
+
+    @staticmethod
+    def backward(context: Any, gradient: Value) -> Value:
+        return _summed(gradient)
+
+
+def _is_tuned_on_cpu(spec: NetworkSpec) -> bool:
+    return spec.preset == "tuned" and spec.device == "cpu"
+
+
+def _choose_device(spec: NetworkSpec) -> Any:
     if spec.device == "cpu":
-        paddle.set_device("cpu")
-        return
+        return paddle.set_device("cpu")
     if not (paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()):
         raise CrosstrainError(
             "execution.device: this Paddle sees no GPU; run `crosstrain doctor`, or set "
             "`device: cpu`"
         )
-    paddle.set_device("gpu:0")
+    place = paddle.set_device("gpu:0")
     capability = paddle.device.cuda.get_device_capability()
     if spec.precision in ("tf32", "mixed_bfloat16") and capability < (8, 0):
         raise CrosstrainError(f"precision: {spec.precision} needs an Ampere GPU or a newer one")
+    return place

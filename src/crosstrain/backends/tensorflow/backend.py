@@ -1,22 +1,52 @@
-"""Set TensorFlow up in this process."""
+"""TensorFlow in this process. A step is one `tf.function`, and variables change in place."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from crosstrain.backends.api import NetworkSpec, ProcessGroup
-from crosstrain.backends.tensorflow.network import Network, parallel_parts
-from crosstrain.backends.tensorflow.peers import Peers
-from crosstrain.backends.tensorflow.storage import Storage
+from crosstrain.backends import base, operations
+from crosstrain.backends.api import NetworkSpec, ProcessGroup, Value
+from crosstrain.backends.base import Coefficients, Preferences
+from crosstrain.backends.loopback import confining
+from crosstrain.backends.program import Values
+from crosstrain.backends.tensorflow.ops import Operations
 from crosstrain.errors import CrosstrainError
+from crosstrain.graph.operations import Type
+from crosstrain.graph.rewrites.convolutions import Method
+from crosstrain.graph.rewrites.layouts import Layouts
+from crosstrain.study.optimizers import Adam, AdamW
+
+_LAYOUTS = Layouts("NHWC", "HWIO", "IO")
 
 
-@dataclass(frozen=True)
-class Session:
-    peers: Peers
-    on_gpu: bool
+class Backend(base.Backend):
+    def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
+        super().__init__(spec, process_group)
+        _choose_device(spec)
+        self.configure_threads(spec)
+        # XLA refuses a max-pool's gradient under determinism, on any device.
+        if not spec.xla:
+            tf.config.experimental.enable_op_determinism()
+        if process_group.world_size > 1:
+            # Each process has one device and variables of its own, which equal updates keep equal.
+            resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+                tf.train.ClusterSpec({"worker": list(process_group.addresses)}),
+                task_type="worker",
+                task_id=process_group.rank,
+                rpc_layer="grpc",
+            )
+            with confining(process_group):
+                self._strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+
+    def configure_threads(self, spec: NetworkSpec) -> None:
+        is_split = self.preferences(spec).shards > 1
+        tf.config.threading.set_intra_op_parallelism_threads(1 if is_split else spec.threads)
+        tf.config.threading.set_inter_op_parallelism_threads(spec.threads)
 
     @property
     def versions(self) -> dict[str, str]:
@@ -24,39 +54,133 @@ class Session:
         cuda = {
             name: str(build.get(f"{name}_version")) for name in ("cuda", "cudnn") if self.on_gpu
         }
-        return {"tensorflow": tf.__version__, "keras": keras.__version__, **cuda}
+        return {"tensorflow": tf.__version__, "keras": version("keras"), **cuda}
 
-    def build(self, spec: NetworkSpec) -> Network:
+    def operations(self, spec: NetworkSpec) -> Operations:
         # It is on by default, which would make float32 on a recent GPU something else.
         tf.config.experimental.enable_tensor_float_32_execution(spec.precision == "tf32")
-        return Network(spec, self.peers)
+        return Operations(spec)
+
+    def preferences(self, spec: NetworkSpec) -> Preferences:
+        if spec.preset == "stock" or spec.device == "gpu" or spec.xla:
+            return Preferences(_LAYOUTS)
+        # Parts of a batch on a thread each beat kernels that spread themselves over all threads.
+        products: tuple[Method, ...] = () if spec.is_mixed else ("fourier", "taps")
+        return Preferences(_LAYOUTS, products, spec.threads, composes_batch_norm=True)
+
+    def put(self, values: np.ndarray | Value) -> Value:
+        # A constant is made on the host. `identity` copies it to the GPU, if there is one.
+        return tf.identity(values) if isinstance(values, np.ndarray) else values
+
+    def scalars(self, vector: np.ndarray | Value) -> list[Value]:
+        return tf.unstack(vector)
+
+    def variable(self, name: str, values: np.ndarray) -> Value:
+        return tf.Variable(values)
+
+    def assign(self, state: Values, name: str, value: Value) -> None:
+        state[name].assign(value)
+
+    def differentiate(
+        self, function: Callable[[Values], tuple[Value, Any]], variables: Values
+    ) -> tuple[Values, Any]:
+        # Watching only these keeps the backward pass out of the frozen layers below them.
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(list(variables.values()))
+            loss, others = function(variables)
+        return tape.gradient(loss, variables), others
+
+    def compile(
+        self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
+    ) -> Callable[..., Any]:
+        def traced(*arguments: Any) -> Any:
+            return self._run(lambda *given: function(state, *given), *arguments)
+
+        specs = tensor_specs(signature, Operations(spec))
+        return tf.function(traced, specs, autograph=False, jit_compile=spec.xla or None)
+
+    def when(self, condition: Value, change: Callable[[Values], None], state: Values) -> None:
+        tf.cond(condition, lambda: change(state), lambda: None)
+
+    def all_reduce(self, value: Value) -> Value:
+        return tf.distribute.get_replica_context().all_reduce("SUM", value)
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        return self.peers.total(values)
+        return self._run(super().total, values) if self.process_group.world_size > 1 else values
 
-    @property
-    def storage(self) -> Storage:
-        return Storage()
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that may use `all_reduce`."""
+        if self.process_group.world_size == 1:
+            return function(*arguments)
+        return self._strategy.run(function, arguments)
+
+    # Keras's optimizers are not used: its Adam adds epsilon before the bias correction, and its
+    # momentum keeps the learning rate inside the velocity.
+
+    def sgd(
+        self, spec: NetworkSpec, state: Values, gradients: Values, momentum: float, rate: Value
+    ) -> None:
+        for name, gradient in gradients.items():
+            weight = state[name].handle
+            if momentum:
+                tf.raw_ops.ResourceApplyMomentum(
+                    var=weight,
+                    accum=state[f"{name}:velocity"].handle,
+                    lr=rate,
+                    grad=gradient,
+                    momentum=tf.constant(momentum, rate.dtype),
+                )
+            else:
+                tf.raw_ops.ResourceApplyGradientDescent(var=weight, alpha=rate, delta=gradient)
+
+    def adam(
+        self,
+        spec: NetworkSpec,
+        state: Values,
+        gradients: Values,
+        adam: Adam | AdamW,
+        now: Coefficients,
+    ) -> None:
+        zero, beta1, beta2 = (tf.constant(x, spec.dtype) for x in (0, adam.beta1, adam.beta2))
+        for name, gradient in gradients.items():
+            if adam.decay:
+                state[name].assign_sub(now.rate * adam.decay * state[name])
+            tf.raw_ops.ResourceApplyAdam(
+                var=state[name].handle,
+                m=state[f"{name}:m"].handle,
+                v=state[f"{name}:v"].handle,
+                beta1_power=zero,
+                beta2_power=zero,
+                lr=now.corrected_rate,
+                beta1=beta1,
+                beta2=beta2,
+                epsilon=now.corrected_epsilon,
+                grad=gradient,
+            )
 
     def peak_device_memory(self) -> int | None:
         return tf.config.experimental.get_memory_info("GPU:0")["peak"] if self.on_gpu else None
 
+    @contextmanager
+    def trace(self, folder: Path, first_step: int) -> Iterator[Callable[[int], None]]:
+        with tf.profiler.experimental.Profile(str(folder)), ExitStack() as marker:
 
-def start(spec: NetworkSpec, process_group: ProcessGroup) -> Session:
-    configure(spec)
-    return Session(Peers(process_group), spec.device == "gpu")
+            def begin(step: int) -> None:
+                marker.close()
+                # The viewer's step times and overview come from these marks.
+                marker.enter_context(tf.profiler.experimental.Trace("train", step_num=step, _r=1))
+
+            begin(first_step)
+            yield begin
 
 
-def configure(spec: NetworkSpec) -> None:
-    _choose_device(spec)
-    one_thread_a_part = parallel_parts(spec) > 1
-    tf.config.threading.set_intra_op_parallelism_threads(1 if one_thread_a_part else spec.threads)
-    tf.config.threading.set_inter_op_parallelism_threads(spec.threads)
-    # XLA refuses a max-pool's gradient under determinism, on any device.
-    if not spec.xla:
-        tf.config.experimental.enable_op_determinism()
-    # Determinism refuses unseeded random ops, even those whose values are then overwritten.
-    tf.random.set_seed(0)
+def tensor_specs(types: Any, ops: operations.Operations) -> Any:
+    """The batch's size is left open, so that the last, smaller batch is not traced again."""
+    if isinstance(types, Type):
+        return tf.TensorSpec([None if n < 0 else n for n in types.shape], ops.dtype(types.dtype))
+    if isinstance(types, dict):
+        return {name: tensor_specs(each, ops) for name, each in types.items()}
+    return [tensor_specs(each, ops) for each in types]
 
 
 def _choose_device(spec: NetworkSpec) -> None:

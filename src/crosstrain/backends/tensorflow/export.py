@@ -5,26 +5,23 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from crosstrain.backends.forward import Pass, Value
-from crosstrain.backends.serving import InputSpec
-from crosstrain.backends.tensorflow.network import Network
+from crosstrain.backends.api import Value
+from crosstrain.backends.network import GraphNetwork
+from crosstrain.graph.graph import INPUTS
 
 
-def save(network: Network, input_spec: InputSpec, folder: Path) -> None:
+def save(network: GraphNetwork, outputs: list[str], folder: Path) -> None:
+    program, source = network.evaluation(*outputs), network.graph.inputs[INPUTS]
+
     def serve(inputs: Value) -> dict[str, Value]:
-        x = (tf.cast(inputs, tf.float32) / input_spec.divisor - input_spec.mean) / input_spec.std
-        if input_spec.resizing:
-            rows, columns = map(tf.constant, input_spec.resizing)
-            x = tf.einsum("yh,nhxc->nyxc", rows, tf.einsum("xw,nhwc->nhxc", columns, x))
-        logits = network.logits(x, Pass())
-        return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
+        return program(network.state, [{INPUTS: inputs}])[0][0]
 
-    inputs = tf.TensorSpec((None, *input_spec.shape), input_spec.dtype, "inputs")
+    inputs = tf.TensorSpec((None, *source.shape[1:]), network.ops.dtype(source.dtype), INPUTS)
     module = tf.Module()
-    module.weights = list(network.layers.variables.values())
+    module.weights = list(network.state.values())
     module.__call__ = tf.function(serve, [inputs], autograph=False)
     tf.saved_model.save(module, str(folder), signatures=module.__call__)
 
 
-def load_and_run(folder: Path, examples: np.ndarray) -> np.ndarray:
-    return tf.saved_model.load(str(folder))(examples)["logits"].numpy()
+def load_and_run(folder: Path, outputs: list[str], examples: np.ndarray) -> np.ndarray:
+    return tf.saved_model.load(str(folder))(examples)[outputs[0]].numpy()

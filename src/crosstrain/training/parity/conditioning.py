@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 
 from crosstrain.backends.api import Network, NetworkSpec, State
-from crosstrain.models.nodes import BatchNorm, walk
 from crosstrain.models.weights import Tensors
 from crosstrain.training.parity.errors import errors
 from crosstrain.training.parity.probes import take_step
@@ -54,12 +53,13 @@ def explained_errors(
 def _batch_norm_offsets(spec: NetworkSpec, before: Tensors, after: Tensors) -> Tensors:
     """A batch norm subtracts the batch's scaled mean, so its bias feels that mean's rounding."""
     offsets = {}
-    for node in walk(spec.nodes):
-        if isinstance(node, BatchNorm) and node.momentum < 1:
+    for node in spec.graph.of_op("batch_norm", "batch_norm_training"):
+        (_, weight, bias, *statistics), momentum = node.inputs, node.attributes.get("momentum", 0)
+        if momentum < 1:
             mean, variance = (
-                (after[name] - node.momentum * before[name].astype(float)) / (1 - node.momentum)
-                for name in (f"{node.name}.running_mean", f"{node.name}.running_var")
+                (after[name] - momentum * before[name].astype(float)) / (1 - momentum)
+                for name in statistics
             )
-            scale = before[f"{node.name}.weight"] / np.sqrt(abs(variance) + node.epsilon)
-            offsets[f"{node.name}.bias"] = abs(mean * scale)
+            scale = before[weight] / np.sqrt(abs(variance) + node.attributes["epsilon"])
+            offsets[bias] = abs(mean * scale)
     return offsets

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstrain.backends.api import NetworkSpec, Observation
-from crosstrain.models.nodes import Bias, walk
 from crosstrain.models.weights import Tensors
 from crosstrain.study.optimizers import Sgd
 from crosstrain.training.parity.probes import Probe, gradient_norm, norm
@@ -77,15 +76,14 @@ def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def _output_errors(spec: NetworkSpec, ours: Observation, theirs: Observation) -> Errors:
-    nodes = spec.nodes
+    last = spec.graph.nodes[-1].layer
     # An output whose true value is zero is all rounding, so the largest layer sets a floor.
     largest = max(norm(values) / math.sqrt(values.size) for values in theirs.outputs.values())
-    for node in walk(nodes):
-        if node.name in theirs.outputs and not isinstance(node, Bias):
-            values = theirs.outputs[node.name]
-            scale = max(norm(values), 1e-3 * largest * math.sqrt(values.size))
-            quantity = "logits" if node is nodes[-1] else "layer_output"
-            yield (quantity, node.name), _relative(ours.outputs[node.name], values, scale)
+    for layer in filter(theirs.outputs.__contains__, spec.ordered.layer_outputs):
+        values = theirs.outputs[layer]
+        scale = max(norm(values), 1e-3 * largest * math.sqrt(values.size))
+        quantity = "logits" if layer == last else "layer_output"
+        yield (quantity, layer), _relative(ours.outputs[layer], values, scale)
 
 
 def _gradient_errors(spec: NetworkSpec, ours: Tensors, theirs: Tensors) -> Errors:
@@ -93,14 +91,18 @@ def _gradient_errors(spec: NetworkSpec, ours: Tensors, theirs: Tensors) -> Error
     floor = 0.01 * gradient_norm(theirs)
     for name in reversed(spec.graph.trainable):
         error = _relative(ours[name], theirs[name], max(norm(theirs[name]), floor))
-        yield ("gradient", spec.graph.tensors[name].node.name), error
+        yield ("gradient", spec.graph.parameters[name].layer), error
 
 
 def _update_errors(
     spec: NetworkSpec, step: Step, before: Tensors, ours: Tensors, theirs: Tensors
 ) -> Errors:
-    tensors = spec.graph.tensors
-    changes = {n: _distance(theirs[n], before[n]) for n in tensors if tensors[n].is_parameter}
+    parameters = spec.graph.parameters
+    changes = {
+        n: _distance(theirs[n], before[n])
+        for n, each in parameters.items()
+        if each.kind != "statistic"
+    }
     floor, tolerance = 0.0, tolerance_of("update", spec)
     if step.method == "train":
         floor = 0.01 * max(math.hypot(*changes.values()), 0.01 * max(step.update.rates))
@@ -113,13 +115,12 @@ def _update_errors(
     rounding = 4 * float(np.finfo(spec.dtype).eps) / tolerance
     for name, change in changes.items():
         scale = max(change, floor) + rounding * norm(before[name])
-        yield ("update", tensors[name].node.name), _relative(ours[name], theirs[name], scale)
+        yield ("update", parameters[name].layer), _relative(ours[name], theirs[name], scale)
 
 
 def _statistics_errors(spec: NetworkSpec, ours: Tensors, theirs: Tensors) -> Errors:
-    for name, tensor in spec.graph.tensors.items():
-        if not tensor.is_parameter:
-            layer = tensor.node.name
-            deviation = norm(np.sqrt(np.abs(theirs[f"{layer}.running_var"])))
-            scale = norm(theirs[name]) + (deviation if tensor.role == "running_mean" else 0)
-            yield ("batch_norm_statistics", layer), _relative(ours[name], theirs[name], scale)
+    for node in spec.graph.of_op("batch_norm", "batch_norm_training"):
+        mean, variance = node.inputs[3:]
+        for name, deviation in ((mean, norm(np.sqrt(np.abs(theirs[variance])))), (variance, 0)):
+            error = _relative(ours[name], theirs[name], norm(theirs[name]) + deviation)
+            yield ("batch_norm_statistics", node.layer), error

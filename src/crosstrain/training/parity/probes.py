@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from crosstrain.backends.api import Network, NetworkSpec, Observation, Session, State
+from crosstrain.backends.api import Network, NetworkSpec, Observation, State
+from crosstrain.backends.base import Backend
+from crosstrain.backends.network import build_network
 from crosstrain.models.tensor_files import write_tensors
 from crosstrain.models.weights import Tensors
 from crosstrain.training.parity.trial import Step, Trial
@@ -60,10 +62,8 @@ def state_before(trial: Trial, earlier: Sequence[Probe]) -> State:
     gradients = earlier[0].seen.gradients
     usual = gradient_norm(gradients) ** 2 / sum(each.size for each in gradients.values())
     slots = {
-        f"{name}:{slot}": np.full_like(weights[name], usual if slot == "v" else 0)
-        for group in trial.spec.groups
-        for name in group.tensors
-        for slot in group.slots
+        name: np.full_like(weights[State.tensor_of(name)], usual if name.endswith(":v") else 0)
+        for name in trial.spec.slots
     }
     return State(weights, slots)
 
@@ -73,7 +73,7 @@ def take_step(
 ) -> Probe:
     """An observed step updates from the `given` gradients, or else from its own."""
     network.write_state(state)
-    last = spec.nodes[-1].name
+    last = spec.graph.nodes[-1].layer
     if step.method == "predict" or not spec.graph.trainable:
         seen = Observation(0.0, {last: network.predict(step.batch.inputs)}, {})
     elif step.method == "train":
@@ -89,13 +89,13 @@ def take_step(
     weights = network.read_state().weights
     if step.method == "predict":
         # Of the state, a prediction could only move the statistics, by running in the wrong mode.
-        weights = {n: v for n, v in weights.items() if not spec.graph.tensors[n].is_parameter}
+        weights = {n: v for n, v in weights.items() if spec.graph.parameters[n].kind == "statistic"}
     return Probe(seen, weights)
 
 
-def take_probes(session: Session, trial: Trial) -> list[Probe]:
+def take_probes(backend: Backend, trial: Trial) -> list[Probe]:
     """A step that blows up is the last, and is kept: the other framework must blow up too."""
-    network = session.build(trial.spec)
+    network = build_network(backend, trial.spec)
     probes: list[Probe] = []
     for step in trial.steps:
         probes.append(take_step(network, trial.spec, step, state_before(trial, probes)))

@@ -9,14 +9,14 @@ import numpy as np
 
 from crosstrain.backends.api import Batch, NetworkSpec, Update, share_of
 from crosstrain.data.prepared import open_split, read_manifest
-from crosstrain.models.graph import build_graph
-from crosstrain.models.weights import Tensors, read_weights, starting_weights
+from crosstrain.graph.graph import Graph
+from crosstrain.models.weights import Tensors, read_weights
 from crosstrain.results.records import Placement
 from crosstrain.study.experiments import Distribute
 from crosstrain.study.schema import Setup
 from crosstrain.training.batches import Batches
 from crosstrain.training.schedule import Schedule
-from crosstrain.training.specs import network_spec
+from crosstrain.training.specs import network_spec, starting_weights
 from crosstrain.training.transforms import Preprocessing
 
 STEPS, LARGE_MODEL_STEPS, LARGE_MODEL_PARAMETERS = 3, 2, 10_000_000
@@ -38,7 +38,7 @@ class Step:
 
     @property
     def size(self) -> int:
-        return len(self.batch.labels)
+        return len(self.batch)
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,19 @@ class Trial:
 
 
 def in_float64(step: Step) -> Step:
-    inputs, targets = (each.astype(np.float64) for each in (step.batch.inputs, step.batch.targets))
-    batch = replace(step.batch, inputs=inputs, targets=targets)
+    batch = replace(step.batch, inputs=step.batch.inputs.astype(np.float64))
     return Step(step.method, batch, replace(step.update, loss_scale=1.0))
 
 
-def trials(setup: Setup, data: Path, seed: int, placement: Placement) -> tuple[Trial, Trial]:
+def trials(
+    setup: Setup, data: Path, graph: Graph, seed: int, placement: Placement
+) -> tuple[Trial, Trial]:
     """The first is in the run's own precision, and the second in float64."""
     manifest = read_manifest(data)
-    experiment, graph = setup.experiment, build_graph(setup, manifest)
-    own = network_spec(setup, graph, placement, trains=True)
+    experiment = setup.experiment
+    own = network_spec(setup, manifest, graph, placement)
     if experiment.resume_from:
-        weights = read_weights(experiment.resume_from, graph.tensors.values())
+        weights = read_weights(experiment.resume_from, graph.parameters.values())
     else:
         weights = starting_weights(setup, graph, seed)
     examples, examples_count = open_split(data, "train"), manifest.count("train")
@@ -74,22 +75,20 @@ def trials(setup: Setup, data: Path, seed: int, placement: Placement) -> tuple[T
     def batch(size: int, epoch: int) -> Batch:
         """The first of an epoch, since that one is never cut short."""
         resized = experiment.model_copy(update={"batch_size": size, "shuffle": True})
-        counts = manifest.class_counts["train"]
-        batches = Batches(examples, transform, counts, resized, graph, seed)
+        batches = Batches(examples, transform, resized, own, seed)
         return batches.at(epoch * Schedule(resized, examples_count).steps_per_epoch)
 
     def prediction(split: str, size: int) -> Step:
         held_out = open_split(data, split)
         inputs = transform(np.asarray(held_out.images[:size]))
-        labels = np.asarray(held_out.labels[:size])
-        return Step("predict", Batch(inputs, labels, np.empty(0), {}, size), update(0))
+        return Step("predict", Batch(inputs, {}, size), update(0))
 
     workers = _workers(experiment.distribute)
     whole = _batch_sizes(examples_count, experiment.batch_size)
     shares = {share for size in whole for share in _share_sizes(size, workers)}
     affordable = max(FEWEST_EXAMPLES, int(FLOPS_PER_STEP // max(1, graph.training_flops)))
     capped = min(whole[0], MOST_EXAMPLES, affordable)
-    count = LARGE_MODEL_STEPS if graph.parameters > LARGE_MODEL_PARAMETERS else STEPS
+    count = LARGE_MODEL_STEPS if graph.parameter_count > LARGE_MODEL_PARAMETERS else STEPS
     smaller = sorted((size for size in {*whole, *shares} if size < capped), reverse=True)
     observed = [
         Step("observe", batch(size, step), update(step))
@@ -104,7 +103,7 @@ def trials(setup: Setup, data: Path, seed: int, placement: Placement) -> tuple[T
         size: split
         for split in ("validation", "test")
         for share in _share_sizes(manifest.count(split), workers)
-        for size in _batch_sizes(share, experiment.eval_batch_size or experiment.batch_size)
+        for size in _batch_sizes(share, experiment.scoring_batch_size)
     }
     predicted = [prediction(split, size) for size, split in evaluated.items()]
     return (

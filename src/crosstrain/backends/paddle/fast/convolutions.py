@@ -1,4 +1,4 @@
-"""Five ways to convolve. A layer's shape decides among them. Kernels are W×H×in×out."""
+"""Four ways to convolve. A layer's shape decides among them. Kernels are W×H×in×out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,8 +7,7 @@ from functools import lru_cache
 import numpy as np
 from paddle import _C_ops as ops
 
-from crosstrain.backends import fourier
-from crosstrain.backends.forward import Value
+from crosstrain.backends.api import Value
 from crosstrain.backends.paddle.fast.kernels import (
     Picker,
     filled,
@@ -17,8 +16,9 @@ from crosstrain.backends.paddle.fast.kernels import (
     shaped,
     tensor,
 )
-from crosstrain.backends.windows import DESCRIPTIONS, NOWHERE, method, sources
-from crosstrain.models.nodes import Conv
+from crosstrain.graph.rewrites import fourier
+from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, method_for
+from crosstrain.graph.rewrites.windows import NOWHERE, Window
 
 Gradients = Callable[[Value], tuple[Value, Value]]
 """From the output's gradient to the input's and the kernel's, each None if it is not wanted."""
@@ -30,31 +30,32 @@ _PATCH_VALUES = 2**19
 class Convolution(ABC):
     description: str
 
-    def __init__(self, node: Conv, weight: Value, passes_back: bool) -> None:
-        self.node, self.weight, self.passes_back = node, weight, passes_back
-        self.inputs, self.filters = node.in_shape[-1], node.out_shape[-1]
-        self.places = node.in_shape[0] * node.in_shape[1]
+    def __init__(self, window: Window, weight: Value, passes_back: bool, learns: bool) -> None:
+        self.window, self.weight, self.passes_back = window, weight, passes_back
+        self.learns = learns
+        self.inputs, self.filters = window.in_shape[-1], window.out_shape[-1]
+        self.places = window.in_shape[0] * window.in_shape[1]
         self.matrix = shaped(weight, -1, self.filters)
 
     @abstractmethod
     def __call__(self, x: Value, examples: int) -> tuple[Value, Gradients]: ...
 
 
-def choose(node: Conv, passes_back: bool) -> type[Convolution]:
-    if node.groups > 1:
+def choose(window: Window, passes_back: bool) -> type[Convolution]:
+    if window.groups > 1:
         return Native
-    if node.size > 1 and node.in_shape[-1] < _THIN and not passes_back:
+    if window.size > 1 and window.in_shape[-1] < _THIN and not passes_back:
         return Thin
-    return {"fourier": Fourier, "taps": Taps, "direct": Patches}[method(node)]
+    return Fourier if method_for(window) == "fourier" else Patches
 
 
 class Patches(Convolution):
     description = "convolutions as products of gathered patches"
 
-    def __init__(self, node: Conv, weight: Value, passes_back: bool) -> None:
-        super().__init__(node, weight, passes_back)
-        self._pointwise = node.size == 1 and node.stride == 1 and not any(node.pads)
-        self._sources = sources(node)
+    def __init__(self, window: Window, weight: Value, passes_back: bool, learns: bool) -> None:
+        super().__init__(window, weight, passes_back, learns)
+        self._pointwise = window.size == 1 and window.stride == 1 and not any(window.pads)
+        self._sources = window.sources()
         self._bands = lru_cache(maxsize=8)(self._plan)
 
     def _plan(self, examples: int) -> list[tuple[int, int, Picker]]:
@@ -74,7 +75,7 @@ class Patches(Convolution):
 
     def __call__(self, x: Value, examples: int) -> tuple[Value, Gradients]:
         if self._pointwise:
-            return multiply(x, self.matrix, self.passes_back, not self.node.frozen)
+            return multiply(x, self.matrix, self.passes_back, self.learns)
         bands, width = self._bands(examples), self.matrix.shape[0]
 
         def patches(start: int, length: int, picker: Picker) -> Value:
@@ -88,7 +89,7 @@ class Patches(Convolution):
             dw, done = None, 0
             for (start, length, picker), height in zip(bands, heights, strict=True):
                 piece, done = rows(dy, done, height), done + height
-                if not self.node.frozen:
+                if self.learns:
                     more = product(patches(start, length, picker), piece, turn_a=True)
                     dw = more if dw is None else ops.add_(dw, more)
                 if self.passes_back:
@@ -113,11 +114,16 @@ class Thin(Convolution):
     description = "the first convolution as one product"
 
     def __init__(
-        self, node: Conv, weight: Value, passes_back: bool, order: np.ndarray | None = None
+        self,
+        window: Window,
+        weight: Value,
+        passes_back: bool,
+        learns: bool,
+        order: np.ndarray | None = None,
     ) -> None:
         """`order` lists the places of the output to compute."""
-        super().__init__(node, weight, passes_back)
-        places = sources(node) if order is None else sources(node)[order]
+        super().__init__(window, weight, passes_back, learns)
+        places = window.sources() if order is None else window.sources()[order]
         places = places.T[:, None]
         index = places + np.arange(self.inputs)[:, None] * self.places
         self._picker = Picker(
@@ -128,56 +134,6 @@ class Thin(Convolution):
         planes = ops.transpose(x, [1, 0]).contiguous() if self.inputs > 1 else x
         patches = shaped(self._picker.pick(planes), self.matrix.shape[0], -1)
         return product(patches, self.matrix, turn_a=True), lambda dy: (None, product(patches, dy))
-
-
-class Taps(Convolution):
-    """One product a tap, over just the places where it is not on the padding."""
-
-    description = DESCRIPTIONS["taps"]
-
-    def __init__(self, node: Conv, weight: Value, passes_back: bool) -> None:
-        super().__init__(node, weight, passes_back)
-        places = sources(node).T
-        taps, targets = np.nonzero(places != NOWHERE)
-        self._from = Picker(places[taps, targets], self.places)
-        self._to = Picker(targets, places.shape[1])
-        counts = np.bincount(taps, minlength=len(places)).tolist()
-        self._taps = [
-            (sum(counts[:tap]), count, rows(self.matrix, tap * self.inputs, self.inputs))
-            for tap, count in enumerate(counts)
-        ]
-
-    def _split(self, picked: Value, examples: int, channels: int) -> list[Value]:
-        picked = shaped(picked, -1, channels)
-        return [
-            rows(picked, start * examples, count * examples) if count else None
-            for start, count, _ in self._taps
-        ]
-
-    def _products(self, pieces: list[Value], turn: bool) -> Value:
-        pairs = zip(pieces, self._taps, strict=True)
-        return ops.concat([product(p, w, turn_b=turn) for p, (_, count, w) in pairs if count], 0)
-
-    def __call__(self, x: Value, examples: int) -> tuple[Value, Gradients]:
-        def inputs() -> list[Value]:
-            return self._split(self._from.pick(x), examples, self.inputs)
-
-        def gradients(dy: Value) -> tuple[Value, Value]:
-            pieces, dx, dw = self._split(self._to.pick(dy), examples, self.filters), None, None
-            if self.passes_back:
-                dx = shaped(self._from.add_back(self._products(pieces, True)), -1, self.inputs)
-            if not self.node.frozen:
-                by_tap = [
-                    product(seen, piece, turn_a=True)
-                    if count
-                    else ops.full_like(w, 0, w.dtype, w.place)
-                    for seen, piece, (_, count, w) in zip(inputs(), pieces, self._taps, strict=True)
-                ]
-                dw = ops.concat(by_tap, 0)
-            return dx, dw
-
-        y = self._to.add_back(self._products(inputs(), False))
-        return shaped(y, -1, self.filters), gradients
 
 
 class _Constant:
@@ -197,9 +153,12 @@ class _Constant:
 class Fourier(Convolution):
     description = DESCRIPTIONS["fourier"]
 
-    def __init__(self, node: Conv, weight: Value, passes_back: bool) -> None:
-        super().__init__(node, weight, passes_back)
-        matrices, dtype = fourier.transforms(node), weight.dtype.name.lower().replace("fp", "float")
+    def __init__(self, window: Window, weight: Value, passes_back: bool, learns: bool) -> None:
+        super().__init__(window, weight, passes_back, learns)
+        matrices, dtype = (
+            fourier.transforms(window),
+            weight.dtype.name.lower().replace("fp", "float"),
+        )
         self._columns = len(matrices.across) // 2
         self._across, self._down = (
             _Constant(matrices.across, dtype),
@@ -225,7 +184,7 @@ class Fourier(Convolution):
         def gradients(dy: Value) -> tuple[Value, Value]:
             dy = self._back_down.back(self._back_across.back(dy), columns)
             dy, dx, dw = shaped(dy, -1, examples, self.filters), None, None
-            if not self.node.frozen:
+            if self.learns:
                 dw = self._kernel.back(product(seen, dy, turn_a=True))
             if self.passes_back:
                 dx = self._down.back(product(dy, self._planes, turn_b=True), columns)
@@ -237,7 +196,7 @@ class Fourier(Convolution):
     def _keep_zeros(self, x: Value, y: Value) -> Value:
         """A window of zeros must give exactly zero, or rounding would open a ReLU after it."""
         sizes = product(ops.abs(x), filled(self.inputs, 1, x.dtype))
-        windows = self._reach_down.times(self._reach_across.times(sizes), self.node.out_shape[1])
+        windows = self._reach_down.times(self._reach_across.times(sizes), self.window.out_shape[1])
         if windows.numpy().all():
             return y
         return ops.multiply_(y, shaped(ops.sign(windows), -1, 1))
@@ -247,8 +206,15 @@ class Native(Convolution):
     description = "grouped convolutions on Paddle's own kernel"
 
     def __call__(self, x: Value, examples: int) -> tuple[Value, Gradients]:
-        node = self.node
-        options = ([node.stride] * 2, list(node.pads), "EXPLICIT", [1, 1], node.groups, "NCHW")
+        window = self.window
+        options = (
+            [window.stride] * 2,
+            list(window.pads),
+            "EXPLICIT",
+            [1, 1],
+            window.groups,
+            "NCHW",
+        )
 
         def to_paddle(matrix: Value, shape: tuple[int, ...]) -> Value:
             turned = ops.transpose(shaped(matrix, shape[1], shape[0], -1, shape[2]), [2, 3, 1, 0])
@@ -257,11 +223,11 @@ class Native(Convolution):
         def from_paddle(maps: Value) -> Value:
             return shaped(ops.transpose(maps, [3, 2, 0, 1]).contiguous(), -1, maps.shape[1])
 
-        maps = to_paddle(x, node.in_shape)
+        maps = to_paddle(x, window.in_shape)
         kernel = ops.transpose(self.weight, [3, 2, 1, 0]).contiguous()
 
         def gradients(dy: Value) -> tuple[Value, Value]:
-            dx, dw = ops.conv2d_grad(maps, kernel, to_paddle(dy, node.out_shape), *options)
+            dx, dw = ops.conv2d_grad(maps, kernel, to_paddle(dy, window.out_shape), *options)
             return from_paddle(dx), ops.transpose(dw, [3, 2, 1, 0]).contiguous()
 
         return from_paddle(ops.conv2d(maps, kernel, *options)), gradients

@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 from paddle import _C_ops as ops
 
-from crosstrain.backends.forward import Value
-from crosstrain.backends.windows import NOWHERE
+from crosstrain.backends.api import Value
+from crosstrain.graph.rewrites.windows import NOWHERE
 
 _CPU = paddle.CPUPlace()
 _TINY = {paddle.float32: 2.0**-126, paddle.float64: 2.0**-1022}

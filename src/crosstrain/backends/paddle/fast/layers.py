@@ -1,14 +1,15 @@
-"""A model as one function, which returns its output and the function for the way back."""
+"""A graph as one function, which returns its output and the function for the way back."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from paddle import _C_ops as ops
 
-from crosstrain.backends.api import NetworkSpec
-from crosstrain.backends.forward import Value
+from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.paddle.fast import convolutions, pools
 from crosstrain.backends.paddle.fast.kernels import (
     affine,
@@ -18,112 +19,145 @@ from crosstrain.backends.paddle.fast.kernels import (
     where_positive,
 )
 from crosstrain.backends.paddle.fast.shard import Backward, Layer, Shard, load, unload
-from crosstrain.models import nodes
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Node
+from crosstrain.graph.operations import Shape
+from crosstrain.graph.rewrites.windows import Window
 
-_NEW_OUTPUT = nodes.Weighted | nodes.BatchNorm | nodes.Bias | nodes.Residual
-"""Nothing else holds what these give, so the next layer may write over it."""
+_NEW_OUTPUT = ("conv2d", "linear", "bias_add", "batch_norm", "batch_norm_training", "add")
+"""No gradient needs what these give, so its only reader may write over it."""
+_WINDOWED = ("conv2d", "max_pool", "avg_pool")
+_OTHERS = ("relu", "relu6", "dropout", "identity", "flatten", "global_avg_pool")
+
+
+def supports(graph: Graph) -> bool:
+    def is_known(node: Node) -> bool:
+        if node.op in _WINDOWED and not Window.of(graph, node):
+            return False
+        shapes = {graph.types[value].shape for value in node.inputs}
+        if node.op == "add" and (len(shapes) > 1 or graph.parameters.keys() & node.inputs):
+            return False
+        is_last = node.attributes.get("axis") in (None, len(graph.types[node.inputs[0]].shape) - 1)
+        return is_last and node.attributes.get("layout", "NHWC") == "NHWC"
+
+    known = all(node.op in (*_NEW_OUTPUT, *_WINDOWED, *_OTHERS) for node in graph.nodes)
+    return known and all(map(is_known, graph.nodes))
+
+
+class _Step(NamedTuple):
+    layer: Callable[..., tuple[Value, Backward]]
+    inputs: tuple[str, ...]
+    output: str
+    spent: list[str]
 
 
 class Layers:
-    """A `passes_back` argument says whether anything below that layer learns."""
+    """Each variable is the transpose of its tensor in files."""
 
     def __init__(self, spec: NetworkSpec) -> None:
-        self.dtype = spec.dtype
+        self.dtype, self._graph = spec.dtype, spec.ordered
+        graph = self._graph
         self.variables = {
-            name: tensor(np.zeros(stored.shape[::-1], self.dtype))
-            for name, stored in spec.graph.tensors.items()
+            name: tensor(np.zeros(each.shape[::-1], self.dtype))
+            for name, each in graph.parameters.items()
         }
-        self._trainable = frozenset(spec.graph.trainable)
         self.convolutions: list[convolutions.Convolution] = []
-        self.run = self._chain(spec.nodes, passes_back=False)
-
-    def _learns(self, *layers: nodes.Node) -> bool:
-        return any(
-            f"{node.name}.{role}" in self._trainable
-            for node in nodes.walk(layers)
-            for role in ("weight", "bias")
-        )
-
-    def _chain(self, layers: tuple[nodes.Node, ...], passes_back: bool) -> Layer:
-        steps: list[tuple[nodes.Node, Layer, bool]] = []
-        for position, node in enumerate(layers):
-            before = layers[position - 1] if position else None
-            learns = passes_back or self._learns(node)
-            if isinstance(node, nodes.MaxPool) and self._is_thin(before):
-                steps.pop()
-                layer = self._convolve_and_pool(node)
-            elif isinstance(node, nodes.Relu):
-                layer = partial(_relu, reuse=isinstance(before, _NEW_OUTPUT))
+        self._learning = graph.reached_from(graph.trainable)
+        self._observed = {value: layer for layer, value in graph.layer_outputs.items()}
+        uses = Counter(value for node in graph.nodes for value in node.inputs)
+        last_reader = {value: node for node in graph.nodes for value in node.inputs}
+        self._steps: list[_Step] = []
+        for before, node in zip((None, *graph.nodes), graph.nodes, strict=False):
+            inputs = node.inputs if node.op == "add" else node.inputs[:1]
+            spent = [value for value in set(inputs) if last_reader[value] is node]
+            follows = before and before.outputs[0] == inputs[0] and uses[inputs[0]] == 1
+            if before and follows and node.op == "max_pool" and self._is_thin(before):
+                _, inputs, _, spent = self._steps.pop()
+                layer = self._convolve_and_pool(before, node)
+            elif node.op == "relu":
+                layer = partial(_relu, reuse=bool(before and follows and before.op in _NEW_OUTPUT))
             else:
-                layer = self._layer(node, passes_back)
-            steps.append((node, layer, learns))
-            passes_back = learns
+                layer = self._layer(node)
+            self._steps.append(_Step(layer, inputs, node.outputs[0], spent))
 
-        def chain(x: Value, shard: Shard) -> tuple[Value, Backward]:
-            tape: list[Backward] = []
-            for node, layer, learns in steps:
-                x, back = layer(x, shard)
-                if learns and shard.shared_sum:
-                    tape.append(back)
-                del back
-                if shard.outputs is not None and not isinstance(node, nodes.Bias):
-                    shard.outputs[node.name] = unload(x, node.out_shape)
+    def run(self, x: Value, shard: Shard) -> tuple[Value, Callable[[Value], None]]:
+        values, tape = {INPUTS: x}, list[tuple[_Step, Backward]]()
+        for step in self._steps:
+            values[step.output], back = step.layer(*map(values.get, step.inputs), shard)
+            if shard.shared_sum and step.output in self._learning:
+                tape.append((step, back))
+            del back
+            for name in step.spent:
+                del values[name]
+            self._observe(step.output, values[step.output], shard)
+        last = self._graph.outputs[OUTPUTS]
 
-            def backward(dy: Value) -> Value:
-                # Each step frees what it kept from the forward pass.
-                while tape:
-                    dy = tape.pop()(dy)
-                return dy
+        def backward(dy: Value) -> None:
+            gradients = {last: dy}
+            # Each step frees what it kept from the forward pass.
+            while tape:
+                step, back = tape.pop()
+                dx = back(gradients.pop(step.output))
+                for name in filter(self._learning.__contains__, step.inputs):
+                    gradients[name] = ops.add(gradients[name], dx) if name in gradients else dx
 
-            return x, backward
+        return values[last], backward
 
-        return chain
+    def _observe(self, name: str, value: Value, shard: Shard) -> None:
+        if shard.outputs is not None and name in self._observed:
+            shard.outputs[self._observed[name]] = unload(value, self._shape(name))
 
-    def _layer(self, node: nodes.Node, passes_back: bool) -> Layer:
-        match node:
-            case nodes.Conv():
-                kind = convolutions.choose(node, passes_back)
-                self.convolutions.append(kind(node, self._own(node, "weight"), passes_back))
+    def _shape(self, value: str) -> Shape:
+        return self._graph.types[value].shape[1:]
+
+    def _window(self, node: Node) -> Window:
+        window = Window.of(self._graph, node)
+        assert window
+        return window
+
+    def _layer(self, node: Node) -> Callable[..., tuple[Value, Backward]]:
+        x, *others = node.inputs
+        passes_back, learns = x in self._learning, not self._learning.isdisjoint(others)
+        match node.op:
+            case "conv2d":
+                window, weight = self._window(node), self.variables[others[0]]
+                kind = convolutions.choose(window, passes_back)
+                self.convolutions.append(kind(window, weight, passes_back, learns))
                 return self._weighted(node, self.convolutions[-1])
-            case nodes.Dense():
-                wanted = (self._own(node, "weight"), passes_back, not node.frozen)
+            case "linear":
+                wanted = (self.variables[others[0]], passes_back, learns)
                 return self._weighted(node, lambda x, _: convolutions.multiply(x, *wanted))
-            case nodes.Bias():
-                return partial(self._bias, node)
-            case nodes.MaxPool():
-                return pools.MaxPool(node)
-            case nodes.AvgPool() | nodes.GlobalAvgPool():
-                return pools.average(node, self.dtype)
-            case nodes.BatchNorm():
+            case "bias_add":
+                return partial(self._bias, others[0])
+            case "max_pool":
+                return pools.MaxPool(self._window(node))
+            case "avg_pool" | "global_avg_pool":
+                window_if_any = self._window(node) if node.op == "avg_pool" else None
+                return pools.average(self._shape(x), window_if_any, self.dtype)
+            case "batch_norm" | "batch_norm_training":
                 return partial(self._batch_norm, node)
-            case nodes.Dropout():
-                return partial(self._dropout, node)
-            case nodes.Residual():
-                main, beside = (self._chain(b, passes_back) for b in (node.layers, node.shortcut))
-                return partial(_residual, main, beside, passes_back)
-            case nodes.Flatten():
-                return partial(_flatten, node)
-        assert isinstance(node, nodes.Relu6)
+            case "dropout":
+                return partial(self._dropout, others[0], node.attributes["rate"])
+            case "flatten":
+                return partial(_flatten, self._shape(x))
+            case "add":
+                return lambda a, b, _: (ops.add(a, b), _unchanged)
+            case "identity":
+                return lambda x, _: (x, _unchanged)
         return _relu6
 
-    def _own(self, node: nodes.Node, role: str) -> Value:
-        return self.variables[f"{node.name}.{role}"]
+    def _is_thin(self, node: Node) -> bool:
+        return node.op == "conv2d" and isinstance(self.convolutions[-1], convolutions.Thin)
 
-    def _is_thin(self, node: nodes.Node | None) -> bool:
-        last = self.convolutions[-1] if self.convolutions else None
-        return isinstance(last, convolutions.Thin) and last.node is node
-
-    def _convolve_and_pool(self, node: nodes.MaxPool) -> Layer:
+    def _convolve_and_pool(self, conv: Node, node: Node) -> Layer:
         """The convolution gives its places in the order that the pool wants, at no cost."""
-        plain, pool = self.convolutions[-1], pools.MaxPool(node, arranged=True)
-        conv = plain.node
-        arranged = self._weighted(conv, convolutions.Thin(conv, plain.weight, False, pool.order))
+        plain, pool = self.convolutions[-1], pools.MaxPool(self._window(node), arranged=True)
+        thin = convolutions.Thin(plain.window, plain.weight, False, plain.learns, pool.order)
+        arranged = self._weighted(conv, thin)
 
         def layer(x: Value, shard: Shard) -> tuple[Value, Backward]:
             if shard.outputs is not None:
                 # The pool's order may leave places out.
-                whole = self._weighted(conv, plain)(x, shard)[0]
-                shard.outputs[conv.name] = unload(whole, conv.out_shape)
+                self._observe(conv.outputs[0], self._weighted(conv, plain)(x, shard)[0], shard)
             x, through_conv = arranged(x, shard)
             y, through_pool = pool(x, shard)
             return y, lambda dy: through_conv(through_pool(dy))
@@ -131,69 +165,62 @@ class Layers:
         return layer
 
     def _weighted(
-        self,
-        node: nodes.Weighted,
-        linear: Callable[[Value, int], tuple[Value, convolutions.Gradients]],
+        self, node: Node, linear: Callable[[Value, int], tuple[Value, convolutions.Gradients]]
     ) -> Layer:
+        _, weight, *bias = node.inputs
+
         def layer(x: Value, shard: Shard) -> tuple[Value, Backward]:
             y, gradients = linear(x, shard.examples)
 
             def backward(dy: Value) -> Value:
                 dx, dw = gradients(dy)
-                if not node.frozen:
-                    shard.gradients[f"{node.name}.weight"] = dw
-                    if node.bias:
-                        shard.gradients[f"{node.name}.bias"] = column_sums(dy, shard.examples)
+                if weight in self._learning:
+                    shard.gradients[weight] = dw
+                    shard.gradients.update({name: column_sums(dy, shard.examples) for name in bias})
                 return dx
 
-            return affine(
-                y, shift=self._own(node, "bias"), reuse=True
-            ) if node.bias else y, backward
+            return affine(y, shift=self.variables[bias[0]], reuse=True) if bias else y, backward
 
         return layer
 
-    def _bias(self, node: nodes.Bias, x: Value, shard: Shard) -> tuple[Value, Backward]:
+    def _bias(self, bias: str, x: Value, shard: Shard) -> tuple[Value, Backward]:
         def backward(dy: Value) -> Value:
-            if self._learns(node):
-                shard.gradients[f"{node.name}.bias"] = column_sums(dy, shard.examples)
+            if bias in self._learning:
+                shard.gradients[bias] = column_sums(dy, shard.examples)
             return dy
 
-        return affine(x, shift=self._own(node, "bias")), backward
+        return affine(x, shift=self.variables[bias]), backward
 
-    def _dropout(self, node: nodes.Dropout, x: Value, shard: Shard) -> tuple[Value, Backward]:
-        if not (shard.shared_sum and node.rate):
-            return x, lambda dy: dy
-        factors = ops.scale_(
-            load(shard.masks[node.name], self.dtype), 1 / (1 - node.rate), 0.0, True
-        )
+    def _dropout(self, mask: str, rate: float, x: Value, shard: Shard) -> tuple[Value, Backward]:
+        if not shard.shared_sum:
+            return x, _unchanged
+        factors = ops.scale_(load(shard.masks[mask], self.dtype), 1 / (1 - rate), 0.0, True)
         return ops.multiply(x, factors), lambda dy: ops.multiply(dy, factors)
 
-    def _batch_norm(self, node: nodes.BatchNorm, x: Value, shard: Shard) -> tuple[Value, Backward]:
-        weight, bias, stored_mean, stored_variance = (self._own(node, r) for r in node.tensors)
-        shared_sum = shard.shared_sum
-        if node.frozen or not shared_sum:
-            scale = weight * ops.rsqrt(stored_variance + node.epsilon)
+    def _batch_norm(self, node: Node, x: Value, shard: Shard) -> tuple[Value, Backward]:
+        weight, bias, stored_mean, stored_variance = (self.variables[n] for n in node.inputs[1:])
+        shared_sum, epsilon = shard.shared_sum, node.attributes["epsilon"]
+        if node.op == "batch_norm" or not shared_sum:
+            scale = weight * ops.rsqrt(stored_variance + epsilon)
             return affine(x, scale, bias - stored_mean * scale), lambda dy: affine(dy, scale)
-        share = shard.present / (shard.total * math.prod(node.in_shape[:-1]))
+        share = shard.present / (shard.total * math.prod(self._shape(node.inputs[0])[:-1]))
 
         def means(*sums: Value) -> list[Value]:
-            return shared_sum.sum(
-                shard.number, [ops.scale(each, share, 0.0, True) for each in sums]
-            )
+            return shared_sum.sum(shard.number, [ops.scale(x, share, 0.0, True) for x in sums])
 
         (mean,) = means(column_sums(x, shard.examples))
         centred = affine(x, shift=-mean)
         (variance,) = means(column_sums(ops.square(centred), shard.examples))
-        inverse = ops.rsqrt(variance + node.epsilon)
-        scale = weight * inverse
+        inverse = ops.rsqrt(variance + epsilon)
+        scale, momentum = weight * inverse, node.attributes["momentum"]
         if shard.number == 0:
             for stored, seen in ((stored_mean, mean), (stored_variance, variance)):
-                ops.add_(ops.scale_(stored, node.momentum, 0.0, True), seen * (1 - node.momentum))
+                ops.add_(ops.scale_(stored, momentum, 0.0, True), seen * (1 - momentum))
 
         def backward(dy: Value) -> Value:
             d_bias = column_sums(dy, shard.examples)
             d_weight = column_sums(ops.multiply(dy, centred), shard.examples) * inverse
-            shard.gradients.update({f"{node.name}.weight": d_weight, f"{node.name}.bias": d_bias})
+            shard.gradients.update(zip(node.inputs[1:3], (d_weight, d_bias), strict=True))
             level, slope = means(d_bias, d_weight)
             # The row that stands in for an empty share must pass nothing back.
             pull = scale * -float(shard.present)
@@ -201,6 +228,10 @@ class Layers:
             return ops.add_(dx, affine(dy, scale))
 
         return affine(centred, scale, bias), backward
+
+
+def _unchanged(dy: Value) -> Value:
+    return dy
 
 
 def _relu(x: Value, shard: Shard, reuse: bool) -> tuple[Value, Backward]:
@@ -213,22 +244,8 @@ def _relu6(x: Value, shard: Shard) -> tuple[Value, Backward]:
     return y, lambda dy: ops.relu6_grad(y, dy)
 
 
-def _residual(
-    main: Layer, shortcut: Layer, passes_back: bool, x: Value, shard: Shard
-) -> tuple[Value, Backward]:
-    (y, through_main), (beside, through_shortcut) = main(x, shard), shortcut(x, shard)
-
-    def backward(dy: Value) -> Value:
-        both = through_main(dy), through_shortcut(dy)
-        return ops.add(*both) if passes_back else None
-
-    return ops.add(y, beside), backward
-
-
-def _flatten(node: nodes.Flatten, x: Value, shard: Shard) -> tuple[Value, Backward]:
-    if len(node.in_shape) == 1:
-        return x, lambda dy: dy
-    height, width, channels = node.in_shape
+def _flatten(shape: Shape, x: Value, shard: Shard) -> tuple[Value, Backward]:
+    height, width, channels = shape
 
     def backward(dy: Value) -> Value:
         maps = ops.transpose(shaped(dy, -1, channels, height, width), [3, 2, 0, 1])

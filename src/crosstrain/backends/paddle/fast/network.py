@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 from paddle import _C_ops as ops
@@ -14,19 +15,18 @@ from crosstrain.backends.api import (
     State,
     StepResult,
     Update,
-    odd_runs,
+    Value,
     share_of,
 )
-from crosstrain.backends.forward import Value
+from crosstrain.backends.base import Backend, coefficients_of
 from crosstrain.backends.paddle.fast.convolutions import Fourier
 from crosstrain.backends.paddle.fast.kernels import product, rows, shaped, tensor
-from crosstrain.backends.paddle.fast.layers import Layers
+from crosstrain.backends.paddle.fast.layers import Layers, supports
 from crosstrain.backends.paddle.fast.shard import Shard, load, unload
 from crosstrain.backends.paddle.fast.threads import SharedSum, ThreadPool
-from crosstrain.backends.paddle.optimizers import Optimizers
-from crosstrain.backends.paddle.peers import Peers
-from crosstrain.models import nodes
+from crosstrain.graph.rewrites import pool_first
 from crosstrain.models.weights import Tensors
+from crosstrain.objectives.classification import Classification
 
 _WORTH_SPLITTING = 2**16
 _CACHED_VALUES = 2**20
@@ -36,21 +36,22 @@ Portion = dict[str, slice]
 """The values of each flattened tensor that one thread sums and updates."""
 
 
-class Network:
-    def __init__(self, spec: NetworkSpec, peers: Peers) -> None:
-        self.spec, self.peers = spec, peers
+def is_supported(spec: NetworkSpec) -> bool:
+    return isinstance(spec.objective, Classification) and supports(spec.ordered)
+
+
+class FastNetwork:
+    def __init__(self, backend: Backend, spec: NetworkSpec) -> None:
+        self.backend, self.spec = backend, spec
         self.pool = ThreadPool(spec.threads)
         self.layers = Layers(spec)
-        self.optimizers = Optimizers(spec.groups, self.layers.variables)
+        variables = self.layers.variables
+        self._slots = {
+            name: tensor(np.zeros(variables[State.tensor_of(name)].shape, spec.dtype))
+            for name in spec.slots
+        }
         self._portions = self._share_out(spec.graph.trainable)
-        self._updaters = [
-            Optimizers(
-                spec.groups,
-                _cut(self.layers.variables, portion),
-                _cut(self.optimizers.slots, portion),
-            )
-            for portion in self._portions
-        ]
+        self._views = [_cut(variables | self._slots, portion) for portion in self._portions]
         self._fourier = [c for c in self.layers.convolutions if isinstance(c, Fourier)]
         self._stale = self._fourier
 
@@ -58,7 +59,8 @@ class Network:
     def tuning(self) -> tuple[str, ...]:
         split = [f"batch split among {self.pool.size} threads"] if self.pool.size > 1 else []
         kinds = dict.fromkeys(each.description for each in self.layers.convolutions)
-        return ("gradients written out on Paddle's quick kernels", *kinds, *split)
+        moved = [pool_first.DESCRIPTION] if self.spec.ordered is not self.spec.graph else []
+        return (*moved, "a fast path of Paddle's own, with gradients written out", *kinds, *split)
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
         result, gradients = self._reduce(self._gradients(batch, observed=False), update.stop)
@@ -81,7 +83,8 @@ class Network:
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         self._refresh()
-        widest = max(math.prod(node.out_shape) for node in nodes.walk(self.spec.nodes))
+        graph = self.spec.ordered
+        widest = max(math.prod(graph.types[node.outputs[0]].shape[1:]) for node in graph.nodes)
         at_once = max(_FEWEST_PREDICTED, _CACHED_VALUES // widest) | 1
         out_shape = self.spec.graph.out_shape
 
@@ -96,11 +99,11 @@ class Network:
         return np.concatenate([piece for pieces in predictions for piece in pieces])
 
     def read_state(self) -> State:
-        both = self.layers.variables, self.optimizers.slots
+        both = self.layers.variables, self._slots
         return State(*({n: value.numpy().T.copy() for n, value in each.items()} for each in both))
 
     def write_state(self, state: State) -> None:
-        variables = self.layers.variables | self.optimizers.slots
+        variables = self.layers.variables | self._slots
         for name, value in (state.weights | state.slots).items():
             # In place, since the layers and the updaters hold views.
             ops.assign_out_(tensor(value.T, self.spec.dtype), variables[name])
@@ -112,7 +115,7 @@ class Network:
     def _share_out(self, names: tuple[str, ...]) -> list[Portion]:
         portions: list[Portion] = [{} for _ in range(self.pool.size)]
         for name in names:
-            size = self.spec.graph.tensors[name].size
+            size = self.spec.graph.parameters[name].size
             count = min(self.pool.size, -(-size // _WORTH_SPLITTING))
             for index in range(count):
                 portions[index][name] = share_of(size, index, count)
@@ -129,25 +132,30 @@ class Network:
         self.pool.each(refresh, turns)
 
     def _gradients(self, batch: Batch, observed: bool) -> list[tuple[Shard, Value]]:
-        """Each part, with its gradients filled in, and its loss and count of correct answers."""
+        """Each shard, with its gradients filled in, and its loss and count of correct answers."""
         self._refresh()
-        runs, dtype = self._runs(len(batch.labels)), self.spec.dtype
-        shared_sum = SharedSum(len(runs), self.peers)
+        objective = self.spec.objective
+        assert isinstance(objective, Classification)
+        runs, dtype = self._runs(len(batch)), self.spec.dtype
+        shared_sum = SharedSum(len(runs), self.backend.all_reduce_many)
 
         def learn(number: int) -> tuple[Shard, Value]:
             own = batch.rows(runs[number])
             outputs: Tensors | None = {} if observed else None
             shard = Shard(
-                len(own.labels), shared_sum, number, own.total, own.present, own.masks, {}, outputs
+                len(own), shared_sum, number, own.total, own.present, own.others, {}, outputs
             )
+            targets = objective.dense_targets(own.others) * own.present
             try:
                 logits, backward = self.layers.run(load(own.inputs, dtype), shard)
-                loss, gradient = _cross_entropy(logits, tensor(own.targets, dtype))
+                loss, gradient = _cross_entropy(logits, tensor(targets, dtype))
                 backward(gradient)
             except BaseException:
                 shared_sum.leave()
                 raise
-            correct = np.count_nonzero(logits.numpy().argmax(1) == own.labels)
+            correct = (
+                np.count_nonzero(logits.numpy().argmax(1) == own.others["labels"]) * own.present
+            )
             return shard, tensor(np.array([loss, correct, 0]), dtype)
 
         return self.pool.each(learn, range(len(runs)))
@@ -155,7 +163,7 @@ class Network:
     def _reduce(
         self, passes: list[tuple[Shard, Value]], stop: bool
     ) -> tuple[StepResult, dict[str, Value]]:
-        """Sum over the parts and the team, and add the L2 terms, which no share has."""
+        """Sum over the shards and the workers, and add the L2 terms, which no share has."""
         gradients, *others = (shard.gradients for shard, _ in passes)
 
         def add_parts(portion: Portion) -> None:
@@ -168,7 +176,7 @@ class Network:
             self.pool.each(add_parts, self._portions)
         wish = tensor(np.array([0, 0, stop]), self.spec.dtype)
         figures = reduce(ops.add, (figures for _, figures in passes), wish)
-        figures, *sums = self.peers.sum([figures, *gradients.values()])
+        figures, *sums = self.backend.all_reduce_many([figures, *gradients.values()])
         gradients = dict(zip(gradients, sums, strict=True))
         l2_loss = 0.0
         for name, l2 in self.spec.graph.penalties.items():
@@ -179,12 +187,29 @@ class Network:
                 rate = tensor(np.array([-2 * l2]), self.spec.dtype)
                 ops.sgd_(shaped(gradients[name], -1), rate, weight, None, False)
         loss, correct, stops = figures.numpy().tolist()
-        return StepResult(loss + l2_loss, l2_loss, round(correct), stops > 0), gradients
+        return StepResult(loss + l2_loss, l2_loss, (correct,), stops > 0), gradients
 
     def _apply(self, gradients: dict[str, Value], update: Update) -> None:
-        items = list(zip(self._updaters, self._portions, strict=True))
-        self.pool.each(lambda item: item[0].apply(_cut(gradients, item[1]), update), items)
-        self._stale = [c for c in self._fourier if c in self._stale or not c.node.frozen]
+        numbers = coefficients_of(self.spec.groups, update)
+
+        def update_portion(place: int) -> None:
+            own = _cut(gradients, self._portions[place])
+            self.backend.update(self.spec, self._views[place], own, numbers)
+
+        self.pool.each(update_portion, range(len(self._portions)))
+        self._stale = [each for each in self._fourier if each in self._stale or each.learns]
+
+
+def odd_runs(length: int, count: int) -> list[slice]:
+    """Nearly even runs of rows, whose lengths are not multiples of 8 where that can be helped.
+
+    Rows that lie a large power of two apart share cache sets, which halves a product's speed.
+    """
+    ends = [share_of(length, index, count).start for index in range(count + 1)]
+    if length // count >= 16 and length % (8 * count) == 0:
+        for index in range(1, count, 2):
+            ends[index] -= 1
+    return [slice(*pair) for pair in pairwise(ends)]
 
 
 def _cut(tensors: dict[str, Value], portion: Portion) -> dict[str, Value]:

@@ -3,7 +3,7 @@
 import numpy as np
 from paddle import _C_ops as ops
 
-from crosstrain.backends.forward import Value
+from crosstrain.backends.api import Value
 from crosstrain.backends.paddle.fast.kernels import (
     Picker,
     product,
@@ -13,21 +13,24 @@ from crosstrain.backends.paddle.fast.kernels import (
     where_positive,
 )
 from crosstrain.backends.paddle.fast.shard import Backward, Layer, Shard
-from crosstrain.models import nodes
+from crosstrain.graph.operations import Shape
+from crosstrain.graph.rewrites.windows import Window
 
 
 class _Contest:
     """The maximum along one axis, whose lines are laid out so that each tap's are side by side."""
 
-    def __init__(self, node: nodes.MaxPool, axis: int) -> None:
-        self.count, pad = node.out_shape[axis], node.pads[2 * axis]
-        stride, phases = node.stride, range(min(node.stride, node.size))
-        runs = [np.arange(self.count + (node.size - 1 - p) // stride) * stride + p for p in phases]
+    def __init__(self, window: Window, axis: int) -> None:
+        self.count, pad = window.out_shape[axis], window.pads[2 * axis]
+        stride, phases = window.stride, range(min(window.stride, window.size))
+        runs = [
+            np.arange(self.count + (window.size - 1 - p) // stride) * stride + p for p in phases
+        ]
         # Padding repeats the edge, which changes neither a maximum nor where its gradient goes.
-        self.lines = np.clip(np.concatenate(runs) - pad, 0, node.in_shape[axis] - 1)
+        self.lines = np.clip(np.concatenate(runs) - pad, 0, window.in_shape[axis] - 1)
         self._spare = [len(run) - self.count for run in runs]
         starts = np.cumsum([0, *map(len, runs)]).tolist()
-        self._starts = [starts[tap % stride] + tap // stride for tap in range(node.size)]
+        self._starts = [starts[tap % stride] + tap // stride for tap in range(window.size)]
 
     def __call__(self, x: Value) -> tuple[Value, Backward]:
         x = shaped(x, len(self.lines), -1)
@@ -57,27 +60,28 @@ class _Contest:
 
 
 class MaxPool:
-    def __init__(self, node: nodes.MaxPool, *, arranged: bool = False) -> None:
+    def __init__(self, window: Window, *, arranged: bool = False) -> None:
         """`arranged`: the input's places already come in `order`."""
-        self._across, self._down = _Contest(node, 1), _Contest(node, 0)
-        self._channels, (height, width) = node.out_shape[-1], node.out_shape[:2]
+        self._across, self._down = _Contest(window, 1), _Contest(window, 0)
+        self._channels, (height, width) = window.out_shape[-1], window.out_shape[:2]
         columns, lines = self._across.lines, self._down.lines
         between: list[Picker | None] = [None, None]
-        if node.size <= node.stride:
+        if window.size <= window.stride:
             # Windows do not overlap, so one order suits both contests.
-            places = columns.reshape(-1, 1, width, 1) * node.in_shape[0] + lines.reshape(
+            places = columns.reshape(-1, 1, width, 1) * window.in_shape[0] + lines.reshape(
                 -1, 1, height
             )
         else:
-            places = columns[:, None] * node.in_shape[0] + np.arange(node.in_shape[0])
+            places = columns[:, None] * window.in_shape[0] + np.arange(window.in_shape[0])
             between = [
                 Picker(
-                    lines[:, None] + np.arange(width) * node.in_shape[0], width * node.in_shape[0]
+                    lines[:, None] + np.arange(width) * window.in_shape[0],
+                    width * window.in_shape[0],
                 ),
                 Picker(np.arange(height * width).reshape(height, width).T, height * width),
             ]
         self.order = places.ravel()
-        first = None if arranged else Picker(self.order, node.in_shape[0] * node.in_shape[1])
+        first = None if arranged else Picker(self.order, window.in_shape[0] * window.in_shape[1])
         stages = (first, self._across, between[0], self._down, between[1])
         self._stages = [stage for stage in stages if stage]
 
@@ -95,16 +99,18 @@ class MaxPool:
         return shaped(x, -1, self._channels), backward
 
 
-def average(node: nodes.AvgPool | nodes.GlobalAvgPool, dtype: str) -> Layer:
+def average(shape: Shape, window: Window | None, dtype: str) -> Layer:
+    """With no window, it is over the whole map."""
+
     def weights(axis: int) -> Value:
-        inside = np.ones((1, node.in_shape[axis]), bool)
-        if isinstance(node, nodes.AvgPool):
-            starts = np.arange(node.out_shape[axis]) * node.stride - node.pads[2 * axis]
-            taps = np.arange(node.in_shape[axis]) - starts[:, None]
-            inside = (taps >= 0) & (taps < node.size)
+        inside = np.ones((1, shape[axis]), bool)
+        if window:
+            starts = np.arange(window.out_shape[axis]) * window.stride - window.pads[2 * axis]
+            taps = np.arange(shape[axis]) - starts[:, None]
+            inside = (taps >= 0) & (taps < window.size)
         return tensor(inside / inside.sum(1, keepdims=True), dtype)
 
-    down, across, channels = weights(0), weights(1), node.out_shape[-1]
+    down, across, channels = weights(0), weights(1), shape[-1]
     (height, _), (width, _) = down.shape, across.shape
 
     def backward(dy: Value) -> Value:
@@ -112,7 +118,7 @@ def average(node: nodes.AvgPool | nodes.GlobalAvgPool, dtype: str) -> Layer:
         return shaped(product(across, shaped(dy, width, -1), turn_a=True), -1, channels)
 
     def layer(x: Value, shard: Shard) -> tuple[Value, Backward]:
-        x = product(across, shaped(x, node.in_shape[1], -1))
-        return shaped(product(down, shaped(x, width, node.in_shape[0], -1)), -1, channels), backward
+        x = product(across, shaped(x, shape[1], -1))
+        return shaped(product(down, shaped(x, width, shape[0], -1)), -1, channels), backward
 
     return layer

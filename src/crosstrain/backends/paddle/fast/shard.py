@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from crosstrain.backends.forward import Value
+from crosstrain.backends.api import Value
 from crosstrain.backends.paddle.fast.kernels import tensor
 from crosstrain.backends.paddle.fast.threads import SharedSum
-from crosstrain.models.nodes import Shape
+from crosstrain.graph.operations import Shape
 
 Backward = Callable[[Value], Value]
 """From the output's gradient to the input's, or to None if nothing below learns."""

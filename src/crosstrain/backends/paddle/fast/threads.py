@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from paddle import _C_ops as ops
 
-from crosstrain.backends.forward import Value
-from crosstrain.backends.paddle.peers import Peers
+from crosstrain.backends.api import Value
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
@@ -21,12 +20,12 @@ class ThreadPool:
         self._others = ThreadPoolExecutor(max(1, size - 1), "part")
 
     def each(self, work: Callable[[Item], Done], items: Sequence[Item]) -> list[Done]:
-        """All at once, so at most one job a thread. This thread takes the first."""
+        """All at once, so at most one item a thread. This thread takes the first."""
         others = [self._others.submit(work, item) for item in items[1:]]
         try:
             first = [work(item) for item in items[:1]]
         except threading.BrokenBarrierError:
-            # Another part left the meeting, and its error is the one to tell.
+            # Another shard left a shared sum, and its error is the one to tell.
             for other in others:
                 if not isinstance(other.exception(), threading.BrokenBarrierError):
                     other.result()
@@ -37,13 +36,13 @@ class ThreadPool:
 
 
 class SharedSum:
-    """Sums over all parts of a batch, on all workers, in an order that never varies."""
+    """Sums over all shards of a batch, on all workers, in an order that never varies."""
 
-    def __init__(self, parts: int, peers: Peers) -> None:
-        self._brought: list[list[Value]] = [[] for _ in range(parts)]
+    def __init__(self, shards: int, all_reduce: Callable[[list[Value]], list[Value]]) -> None:
+        self._brought: list[list[Value]] = [[] for _ in range(shards)]
         self._sums: list[Value] = []
-        self._peers = peers
-        self._barrier = threading.Barrier(parts, self._add)
+        self._all_reduce = all_reduce
+        self._barrier = threading.Barrier(shards, self._add)
 
     def sum(self, shard: int, values: list[Value]) -> list[Value]:
         self._brought[shard] = values
@@ -56,4 +55,4 @@ class SharedSum:
 
     def _add(self) -> None:
         alike = zip(*self._brought, strict=True)
-        self._sums = self._peers.sum([reduce(ops.add, values) for values in alike])
+        self._sums = self._all_reduce([reduce(ops.add, values) for values in alike])

@@ -1,0 +1,182 @@
+"""What a backend's `backend.py` supplies: variables, gradients, compiling and collectives."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crosstrain.backends.api import Group, NetworkSpec, ProcessGroup, Update, Value
+from crosstrain.backends.operations import Operations
+from crosstrain.backends.program import Values
+from crosstrain.graph.rewrites.convolutions import Method
+from crosstrain.graph.rewrites.layouts import Layouts
+from crosstrain.study.optimizers import Adam, AdamW, Sgd
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """How a framework is best given a graph."""
+
+    layouts: Layouts = field(default_factory=Layouts)
+    convolutions: tuple[Method, ...] = ()
+    shards: int = 1
+    """How many parts of a batch it runs side by side."""
+    composes_batch_norm: bool = False
+    """Whether it takes even a whole batch through `normalize_shares`."""
+    notes: tuple[str, ...] = ()
+    """What else `tuned` does there."""
+
+
+class Coefficients(NamedTuple):
+    """What changes from step to step in one group's update."""
+
+    rate: Value
+    number: Value
+    corrected_rate: Value
+    corrected_epsilon: Value
+    """With these two, `rate × m / (√v + epsilon)` on the raw moments is the paper's Adam."""
+
+
+def coefficients_of(groups: Sequence[Group], update: Update) -> list[float]:
+    """Each group's `Coefficients`, one after another."""
+    numbers: list[float] = []
+    for group, rate in zip(groups, update.rates, strict=True):
+        numbers += rate, update.number
+        if isinstance(adam := group.optimizer, Sgd):
+            numbers += 0, 0
+        else:
+            root = math.sqrt(1 - adam.beta2**update.number)
+            numbers += rate * root / (1 - adam.beta1**update.number), adam.epsilon * root
+    return numbers
+
+
+class Backend(ABC):
+    """A framework that is set up in this process, and connected to its process group.
+
+    A *state* maps each tensor and slot to a variable. Whatever changes one rebinds it in the state,
+    so a framework may update in place or make new arrays.
+    """
+
+    def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
+        self.process_group, self.on_gpu = process_group, spec.device == "gpu"
+        self.ops = self.operations(spec)
+
+    @property
+    @abstractmethod
+    def versions(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def operations(self, spec: NetworkSpec) -> Operations: ...
+
+    @abstractmethod
+    def preferences(self, spec: NetworkSpec) -> Preferences: ...
+
+    def fast_path(self, spec: NetworkSpec) -> Any:
+        """A network of the backend's own, if it has one that wholly supports the graph."""
+        return None
+
+    @abstractmethod
+    def put(self, values: np.ndarray | Value) -> Value:
+        """The values as a tensor on the device. Any thread may call this."""
+
+    def fetch(self, value: Value) -> np.ndarray:
+        return np.asarray(value)
+
+    def scalars(self, vector: np.ndarray | Value) -> list[Value]:
+        return vector.tolist()
+
+    def variable(self, name: str, values: np.ndarray) -> Value:
+        return self.put(values)
+
+    @abstractmethod
+    def assign(self, state: Values, name: str, value: Value) -> None: ...
+
+    @abstractmethod
+    def differentiate(
+        self, function: Callable[[Values], tuple[Value, Any]], variables: Values
+    ) -> tuple[Values, Any]:
+        """The gradients of the function's first result, and its second."""
+
+    def compile(
+        self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
+    ) -> Callable[..., Any]:
+        """Bind `function` to its first argument. `signature` has the `Type`s of the others."""
+        return partial(function, state)
+
+    def when(self, condition: Value, change: Callable[[Values], None], state: Values) -> None:
+        if condition:
+            change(state)
+
+    @abstractmethod
+    def all_reduce(self, value: Value) -> Value:
+        """The sum over the process group. It has a gradient."""
+
+    def all_reduce_many(self, values: list[Value]) -> list[Value]:
+        if self.process_group.world_size == 1:
+            return values
+        # One message for all of them, since each has a cost of its own.
+        ops, lengths = self.ops, [math.prod(value.shape) for value in values]
+        joined = self.all_reduce(ops.concat(*(ops.reshape(x, (-1,)) for x in values), axis=0))
+        pieces = zip(ops.split(joined, 0, lengths), values, strict=True)
+        return [ops.reshape(piece, tuple(value.shape)) for piece, value in pieces]
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """The sum of a float64 array over the process group."""
+        alone = self.process_group.world_size == 1
+        return values if alone else self.fetch(self.all_reduce(self.put(values)))
+
+    def update(
+        self, spec: NetworkSpec, state: Values, gradients: Values, numbers: Sequence[Value]
+    ) -> None:
+        """Take one step of each group's optimizer, for the tensors that have a gradient."""
+        width = len(Coefficients._fields)
+        for place, group in enumerate(spec.groups):
+            now = Coefficients(*numbers[place * width : (place + 1) * width])
+            own = {name: gradients[name] for name in group.tensors if name in gradients}
+            if isinstance(optimizer := group.optimizer, Sgd):
+                if decay := optimizer.weight_decay:
+                    own = {name: gradient + state[name] * decay for name, gradient in own.items()}
+                self.sgd(spec, state, own, optimizer.momentum, now.rate)
+            else:
+                self.adam(spec, state, own, optimizer, now)
+
+    def sgd(
+        self, spec: NetworkSpec, state: Values, gradients: Values, momentum: float, rate: Value
+    ) -> None:
+        for name, step in gradients.items():
+            if momentum:
+                step = state[f"{name}:velocity"] * momentum + step
+                self.assign(state, f"{name}:velocity", step)
+            self.assign(state, name, state[name] - step * rate)
+
+    def adam(
+        self,
+        spec: NetworkSpec,
+        state: Values,
+        gradients: Values,
+        adam: Adam | AdamW,
+        now: Coefficients,
+    ) -> None:
+        for name, gradient in gradients.items():
+            m = state[f"{name}:m"] * adam.beta1 + gradient * (1 - adam.beta1)
+            v = state[f"{name}:v"] * adam.beta2 + gradient * gradient * (1 - adam.beta2)
+            weight = state[name]
+            if adam.decay:
+                weight = weight - weight * (now.rate * adam.decay)
+            weight = weight - m * now.corrected_rate / (self.ops.sqrt(v) + now.corrected_epsilon)
+            for each, value in ((f"{name}:m", m), (f"{name}:v", v), (name, weight)):
+                self.assign(state, each, value)
+
+    @abstractmethod
+    def peak_device_memory(self) -> int | None:
+        """In bytes. None on the CPU."""
+
+    @abstractmethod
+    def trace(self, folder: Path, first_step: int) -> AbstractContextManager[Callable[[int], None]]:
+        """Run the framework's profiler. Yields a function to call as each further step begins."""

@@ -1,0 +1,266 @@
+"""The one training step, for every framework: gradients, reduce, apply."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from crosstrain.backends.api import (
+    Batch,
+    Network,
+    NetworkSpec,
+    Observation,
+    State,
+    StepResult,
+    Update,
+    Value,
+    share_of,
+)
+from crosstrain.backends.base import Backend, coefficients_of
+from crosstrain.backends.operations import Shares
+from crosstrain.backends.program import Program, Values
+from crosstrain.graph.builder import Builder
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
+from crosstrain.graph.operations import DType, Type
+from crosstrain.graph.rewrites import convolutions, pool_first
+from crosstrain.graph.rewrites.layouts import in_layouts
+from crosstrain.graph.rewrites.modes import for_evaluation, in_mixed_precision
+from crosstrain.models.weights import Tensors
+
+_LAYER, _FIGURE = "layer/", "figure/"
+
+
+def build_network(backend: Backend, spec: NetworkSpec) -> Network:
+    return backend.fast_path(spec) or GraphNetwork(backend, spec)
+
+
+def with_loss(graph: Graph, spec: NetworkSpec) -> Graph:
+    """Its further outputs are the loss and each metric's sum."""
+    builder = Builder()
+    names = builder.copy(graph)
+    outputs = {label: names[value] for label, value in graph.outputs.items()}
+    builder.layer = "loss"
+    loss, metrics = spec.objective.build_loss(builder, outputs[OUTPUTS])
+    return builder.finish(outputs | {f"{_FIGURE}{n}": v for n, v in enumerate([loss, *metrics])})
+
+
+class GraphNetwork:
+    """A step's *controls* are its loss scale, the wish to stop, the batch's size, each shard's
+    presence and the optimizers' coefficients. They travel as one vector, so nothing compiles again.
+    """
+
+    def __init__(self, backend: Backend, spec: NetworkSpec) -> None:
+        self.backend, self.spec = backend, spec
+        self.ops, self._wants = backend.operations(spec), backend.preferences(spec)
+        graph = spec.ordered
+        layers = {_LAYER + name: value for name, value in graph.layer_outputs.items()}
+        graph = replace(graph, outputs=graph.outputs | layers)
+        graph, self._products = convolutions.as_products(graph, self._wants.convolutions)
+        graph = in_layouts(graph, self._wants.layouts)
+        if spec.is_mixed:
+            graph = in_mixed_precision(graph, cast(DType, spec.precision.removeprefix("mixed_")))
+        self.graph = graph
+        shapes = {name: each.shape for name, each in graph.parameters.items()}
+        self.state: Values = {
+            name: backend.variable(name, np.zeros(shapes[State.tensor_of(name)], spec.dtype))
+            for name in (*shapes, *spec.slots)
+        }
+        self._zero = self.ops.constant(np.zeros(1), (1,), "float")
+
+    @property
+    def tuning(self) -> tuple[str, ...]:
+        notes = [pool_first.DESCRIPTION] if self.spec.ordered is not self.spec.graph else []
+        notes += map(convolutions.DESCRIPTIONS.__getitem__, self._products)
+        if self._wants.shards > 1:
+            notes.append(f"batch split in {self._wants.shards} parallel parts")
+        return (*notes, *self._wants.notes)
+
+    def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
+        figures = self._train(*self._feed(batch, update))
+        return lambda: step_result(self.backend.fetch(figures))
+
+    def observe(self, batch: Batch, loss_scale: float = 1.0) -> Observation:
+        still = Update((0.0,) * len(self.spec.groups), 1, loss_scale)
+        figures, gradients, outputs = self._observe(*self._feed(batch, still))
+        filled = [o for o, shard in zip(outputs, self._shards(batch), strict=True) if shard.present]
+        return Observation(
+            step_result(np.append(self.backend.fetch(figures), 0)).loss,
+            {
+                label.removeprefix(_LAYER): np.concatenate(
+                    [self.backend.fetch(shard[label]) for shard in filled]
+                )
+                for label in filled[0]
+            },
+            {name: self._stored(name, value) for name, value in gradients.items()},
+        )
+
+    def apply(self, gradients: Tensors, update: Update) -> None:
+        numbers = np.array(coefficients_of(self.spec.groups, update), self.spec.dtype)
+        held = {name: self._held(name, value) for name, value in gradients.items()}
+        self.backend.update(self.spec, self.state, held, self.backend.scalars(numbers))
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        # Every shard needs a row, and the spare ones cost no time on otherwise idle threads.
+        # oneDNN's stacked product is twenty times slower with one row than with two.
+        count = self._wants.shards
+        if len(inputs) < (fewest := count * (2 if "fourier" in self._products else 1)):
+            return self.predict(np.resize(inputs, (fewest, *inputs.shape[1:])))[: len(inputs)]
+        inputs = inputs.astype(self.ops.dtype(self.graph.inputs[INPUTS].dtype), copy=False)
+        shards = [{INPUTS: inputs[share_of(len(inputs), n, count)]} for n in range(count)]
+        return self.backend.fetch(self._predict(shards))
+
+    def read_state(self) -> State:
+        tensors = {name: self._stored(name, variable) for name, variable in self.state.items()}
+        return State({name: tensors.pop(name) for name in self.graph.parameters}, tensors)
+
+    def write_state(self, state: State) -> None:
+        for name, value in (state.weights | state.slots).items():
+            self.backend.assign(self.state, name, self._held(name, value))
+
+    def step(self, state: Values, shards: list[Values], controls: Value) -> Value:
+        """Returns the loss, each metric, the wish to stop, the L2 term and any overflow."""
+        backend, ops, numbers = self.backend, self.ops, self.backend.scalars(controls)
+        figures, gradients, _ = self._gradients(self._training, state, shards, numbers)
+        figures, gradients = self._reduce(state, figures, gradients, numbers)
+
+        def update(state: Values) -> None:
+            backend.update(self.spec, state, gradients, numbers[3 + len(shards) :])
+
+        if self.spec.precision != "mixed_float16":
+            update(state)
+            return ops.concat(figures, self._zero, axis=0)
+        # Zero times anything that is not finite is not zero.
+        finite = sum(ops.sum_of_squares(gradient * 0) for gradient in gradients.values()) == 0
+        backend.when(finite, update, state)
+        return ops.concat(figures, self._zero + 1 - ops.cast(finite, "float"), axis=0)
+
+    def _gradients(
+        self, program: Program, state: Values, shards: list[Values], numbers: Sequence[Value]
+    ) -> tuple[Value, Values, list[Values]]:
+        """This worker's loss and metrics, the loss's gradients, and the program's other outputs."""
+        backend, ops = self.backend, self.ops
+        loss_scale, _, total, *presence = numbers[: 3 + len(shards)]
+        is_split = len(shards) * backend.process_group.world_size > 1
+        shares = Shares(presence, total, backend.all_reduce_many)
+        shards = [{name: backend.put(value) for name, value in each.items()} for each in shards]
+        labels = [label for label in program.graph.outputs if label.startswith(_FIGURE)]
+
+        def forward(trainable: Values) -> tuple[Value, Any]:
+            together = is_split or self._wants.composes_batch_norm
+            outputs, moved = program(state | trainable, shards, shares if together else None)
+            sums = []
+            for label in labels:
+                parts = [each.pop(label) for each in outputs]
+                if is_split:
+                    parts = [x * present for x, present in zip(parts, presence, strict=True)]
+                sums.append(sum(parts[1:], parts[0]))
+            loss = sums[0] * loss_scale if self.spec.precision == "mixed_float16" else sums[0]
+            return loss, (sums, moved, outputs)
+
+        trainable = {name: state[name] for name in self.graph.trainable}
+        gradients, (sums, moved, outputs) = backend.differentiate(forward, trainable)
+        for name, value in moved.items():
+            backend.assign(state, name, value)
+        figures = ops.concat(*(ops.reshape(ops.stop_gradient(x), (1,)) for x in sums), axis=0)
+        return figures, gradients, outputs
+
+    def _reduce(
+        self, state: Values, figures: Value, gradients: Values, numbers: Sequence[Value]
+    ) -> tuple[Value, Values]:
+        """Sum over the workers, undo the loss scale, and add the L2 terms, which no share has."""
+        ops, (loss_scale, stop) = self.ops, numbers[:2]
+        figures = ops.concat(figures, self._zero + stop, axis=0)
+        figures, *sums = self.backend.all_reduce_many([figures, *gradients.values()])
+        if self.spec.precision == "mixed_float16":
+            sums = [gradient / loss_scale for gradient in sums]
+        gradients, l2_loss = dict(zip(gradients, sums, strict=True)), self._zero
+        for name, l2 in self.graph.penalties.items():
+            l2_loss = l2_loss + ops.sum_of_squares(state[name]) * l2
+            if name in gradients:
+                gradients[name] = gradients[name] + state[name] * (2 * l2)
+        return ops.concat(figures, l2_loss, axis=0), gradients
+
+    def controls(self, update: Update, total: int, presence: Sequence[bool]) -> np.ndarray:
+        own = [update.loss_scale, update.stop, total, *presence]
+        with np.errstate(over="ignore"):
+            return np.array(own + coefficients_of(self.spec.groups, update), self.spec.dtype)
+
+    def _shards(self, batch: Batch) -> list[Batch]:
+        count = self._wants.shards
+        shares = (share_of(len(batch), number, count) for number in range(count))
+        return [batch] if count == 1 else [batch.rows(rows) for rows in shares]
+
+    def _feed(self, batch: Batch, update: Update) -> tuple[list[Values], np.ndarray]:
+        shards, types = self._shards(batch), self._training.graph.inputs
+        arrays = [
+            {
+                name: value.astype(self.ops.dtype(types[name].dtype), copy=False)
+                if isinstance(value, np.ndarray)
+                else value
+                for name, value in shard.arrays.items()
+            }
+            for shard in shards
+        ]
+        return arrays, self.controls(update, batch.total, [shard.present for shard in shards])
+
+    def _held(self, name: str, stored: np.ndarray) -> Value:
+        order = self.graph.parameters[State.tensor_of(name)].order or range(stored.ndim)
+        return self.backend.put(np.array(stored.transpose(order), self.spec.dtype, order="C"))
+
+    def _stored(self, name: str, held: Value) -> np.ndarray:
+        order, values = self.graph.parameters[State.tensor_of(name)].order, self.backend.fetch(held)
+        return (values.transpose(np.argsort(order)) if order else values).copy()
+
+    def _program(self, *prefixes: str) -> Program:
+        graph = with_loss(self.graph, self.spec)
+        chosen = {label: v for label, v in graph.outputs.items() if label.startswith(prefixes)}
+        return Program(graph.computing(chosen), self.ops)
+
+    def _compile(self, function: Callable[..., Any], program: Program, *others: Type) -> Any:
+        shard = {name: program.graph.types[name] for name in program.graph.inputs}
+        signature = [[shard] * self._wants.shards, *others]
+        return self.backend.compile(function, self.state, self.spec, signature)
+
+    @property
+    def _controls_type(self) -> Type:
+        return Type((3 + self._wants.shards + 4 * len(self.spec.groups),))
+
+    @cached_property
+    def _training(self) -> Program:
+        return self._program(_FIGURE)
+
+    @cached_property
+    def _train(self) -> Any:
+        return self._compile(self.step, self._training, self._controls_type)
+
+    @cached_property
+    def _observe(self) -> Any:
+        program = self._program(_FIGURE, _LAYER)
+
+        def observe(state: Values, shards: list[Values], controls: Value) -> Any:
+            numbers = self.backend.scalars(controls)
+            figures, gradients, outputs = self._gradients(program, state, shards, numbers)
+            return *self._reduce(state, figures, gradients, numbers), outputs
+
+        return self._compile(observe, program, self._controls_type)
+
+    @cached_property
+    def _predict(self) -> Any:
+        program = self.evaluation(OUTPUTS)
+
+        def predict(state: Values, shards: list[Values]) -> Value:
+            outputs, _ = program(state, [{INPUTS: self.backend.put(s[INPUTS])} for s in shards])
+            return self.ops.concat(*(each[OUTPUTS] for each in outputs), axis=0)
+
+        return self._compile(predict, program)
+
+    def evaluation(self, *labels: str) -> Program:
+        graph = for_evaluation(self.graph)
+        return Program(graph.computing({label: graph.outputs[label] for label in labels}), self.ops)
+
+
+def step_result(figures: np.ndarray) -> StepResult:
+    loss, *metrics, stop, l2_loss, overflowed = figures.tolist()
+    return StepResult(loss + l2_loss, l2_loss, tuple(metrics), stop > 0, overflowed > 0)

@@ -1,0 +1,240 @@
+"""What each operation computes. A backend's `ops.py` subclasses this.
+
+It supplies the primitives. Each composite has its default form here, in primitives, and a backend
+overrides those for which its framework has a kernel.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from crosstrain.backends.api import NetworkSpec, Value
+from crosstrain.graph.operations import DType, order_of
+
+Primitive = Callable[..., Value]
+
+
+class Shares(NamedTuple):
+    """The parts of a batch that a process holds, and how to add to them those of other workers."""
+
+    presence: Sequence[Value]
+    """For each part 1, or 0 if its row only stands in for an empty share."""
+    total: Value
+    all_reduce: Callable[[list[Value]], list[Value]]
+
+
+class Operations:
+    # The arguments of these are in graph/operations.py.
+    constant: Primitive
+    cast: Primitive
+    stop_gradient: Primitive
+    abs: Primitive
+    sign: Primitive
+    exp: Primitive
+    log: Primitive
+    sqrt: Primitive
+    rsqrt: Primitive
+    erf: Primitive
+    sin: Primitive
+    cos: Primitive
+    tanh: Primitive
+    maximum: Primitive
+    where: Primitive
+    sum: Primitive
+    max: Primitive
+    argmax: Primitive
+    one_hot: Primitive
+    reshape: Primitive
+    transpose: Primitive
+    concat: Primitive
+    split: Primitive
+    pad: Primitive
+    take: Primitive
+    segment_sum: Primitive
+    matmul: Primitive
+    conv2d: Primitive
+    max_pool: Primitive
+    """Padding never wins, and a tie's gradient goes to the first element in row order."""
+    avg_pool: Primitive
+    """Padding does not count."""
+    cast_like: Primitive
+    """It gives its first argument the type of its second, and is for default forms alone."""
+
+    def __init__(self, spec: NetworkSpec) -> None:
+        self.spec = spec
+
+    def dtype(self, name: DType) -> str:
+        return {"float": self.spec.dtype, "int": "int64"}.get(name, name)
+
+    # Primitives that every framework spells as Python does.
+
+    def identity(self, x: Value) -> Value:
+        return x
+
+    def negative(self, x: Value) -> Value:
+        return -x
+
+    def add(self, a: Value, b: Value) -> Value:
+        return a + b
+
+    def subtract(self, a: Value, b: Value) -> Value:
+        return a - b
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        return a * b
+
+    def divide(self, a: Value, b: Value) -> Value:
+        return a / b
+
+    def power(self, x: Value, exponent: float) -> Value:
+        return x**exponent
+
+    def equal(self, a: Value, b: Value) -> Value:
+        return a == b
+
+    def less(self, a: Value, b: Value) -> Value:
+        return a < b
+
+    def less_equal(self, a: Value, b: Value) -> Value:
+        return a <= b
+
+    def slice(self, x: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
+        return x[(*[slice(None)] * axis, slice(start, stop, step))]
+
+    # Composites.
+
+    def relu(self, x: Value) -> Value:
+        # A maximum would not do: its gradient at 0 differs between frameworks.
+        return x * self.cast_like(x > 0, x)
+
+    def relu6(self, x: Value) -> Value:
+        return self.relu(x) * self.cast_like(x < 6, x) + self.cast_like(x >= 6, x) * 6
+
+    def leaky_relu(self, x: Value, slope: float) -> Value:
+        return self.where(x > 0, x, x * slope)
+
+    def sigmoid(self, x: Value) -> Value:
+        return self.tanh(x * 0.5) * 0.5 + 0.5
+
+    def silu(self, x: Value) -> Value:
+        return x * self.sigmoid(x)
+
+    def gelu(self, x: Value, approximate: bool) -> Value:
+        if approximate:
+            return x * 0.5 * (self.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+        return x * 0.5 * (self.erf(x * math.sqrt(0.5)) + 1)
+
+    def hard_swish(self, x: Value) -> Value:
+        return x * self.relu6(x + 3) * (1 / 6)
+
+    def dropout(self, x: Value, mask: Value, rate: float) -> Value:
+        return x * (self.cast_like(mask, x) * (1 / (1 - rate)))
+
+    def straight_through(self, x: Value, factor: Value) -> Value:
+        """It multiplies by 0 or 1, and passes the gradient back as if it had not."""
+        return x - self.stop_gradient(x * (1 - factor))
+
+    def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return self.sum(x, axes, keep) * (1 / math.prod(x.shape[axis] for axis in axes))
+
+    def sum_of_squares(self, x: Value) -> Value:
+        return self.sum(x * x, tuple(range(len(x.shape))))
+
+    def log_softmax(self, x: Value) -> Value:
+        last = (len(x.shape) - 1,)
+        shifted = x - self.max(self.stop_gradient(x), last, True)
+        return shifted - self.log(self.sum(self.exp(shifted), last, True))
+
+    def softmax(self, x: Value) -> Value:
+        return self.exp(self.log_softmax(x))
+
+    def cross_entropy(self, logits: Value, labels: Value, smoothing: float) -> Value:
+        classes = logits.shape[-1]
+        targets = self.one_hot(labels, classes)
+        if smoothing:
+            targets = targets * (1 - smoothing) + smoothing / classes
+        return -self.sum(targets * self.log_softmax(logits), (len(labels.shape),))
+
+    def attention(
+        self, query: Value, key: Value, value: Value, *bias: Value, scale: float
+    ) -> Value:
+        scores = self.matmul(query, key, transpose_b=True) * scale
+        return self.matmul(self.softmax(scores + bias[0] if bias else scores), value)
+
+    def bias_add(self, x: Value, bias: Value, axis: int) -> Value:
+        return x + self._along(bias, x, axis)
+
+    def linear(self, x: Value, weight: Value, *bias: Value, weight_layout: str) -> Value:
+        y = self.matmul(x, weight, transpose_b=weight_layout == "OI")
+        return self.bias_add(y, bias[0], len(x.shape) - 1) if bias else y
+
+    def flatten(self, x: Value, layout: str) -> Value:
+        """In the order of channel, row and column."""
+        x = x if layout == "NCHW" else self.transpose(x, order_of(layout, "NCHW"))
+        return self.reshape(x, (-1, math.prod(x.shape[1:])))
+
+    def global_avg_pool(self, x: Value, layout: str) -> Value:
+        return self.mean(x, order_of(layout, "HW"))
+
+    def layer_norm(self, x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
+        wide, last = self.cast_like(x, weight), (len(x.shape) - 1,)
+        centred = wide - self.mean(wide, last, True)
+        y = centred * self.rsqrt(self.mean(centred * centred, last, True) + epsilon)
+        return self.cast_like(y * weight + bias, x)
+
+    def batch_norm(
+        self, x: Value, weight: Value, bias: Value, *statistics: Value, axis: int, epsilon: float
+    ) -> Value:
+        mean, variance = statistics
+        centred = self.cast_like(x, weight) - self._along(mean, x, axis)
+        scale = self._along(weight * self.rsqrt(variance + epsilon), x, axis)
+        return self.cast_like(self.bias_add(centred * scale, bias, axis), x)
+
+    def batch_norm_training(
+        self, x: Value, weight: Value, bias: Value, *stored: Value, momentum: float, **options: Any
+    ) -> tuple[Value, ...]:
+        y, *seen = self.normalize_batch(x, weight, bias, **options)
+        return y, *self.moved(stored, seen, momentum)
+
+    # The parts of a batch norm in training.
+
+    def moved(self, stored: Sequence[Value], seen: Sequence[Value], momentum: float) -> list[Value]:
+        pairs = zip(stored, map(self.stop_gradient, seen), strict=True)
+        return [old * momentum + new * (1 - momentum) for old, new in pairs]
+
+    def normalize_batch(
+        self, x: Value, weight: Value, bias: Value, axis: int, epsilon: float
+    ) -> tuple[Value, Value, Value]:
+        """Also returns the batch's mean and its biased variance."""
+        alone = Shares([1.0], math.prod(x.shape) // x.shape[axis], lambda values: values)
+        (y,), mean, variance = self.normalize_shares([x], weight, bias, alone, axis, epsilon)
+        return y, mean, variance
+
+    def normalize_shares(
+        self, xs: list[Value], weight: Value, bias: Value, shares: Shares, axis: int, epsilon: float
+    ) -> tuple[list[Value], Value, Value]:
+        """The same for a batch in parts, where `shares.total` counts a channel's values in all."""
+
+        def mean_of(parts: list[Value]) -> Value:
+            return shares.all_reduce([self.channel_sums(parts, shares, axis)])[0] / shares.total
+
+        wide = [self.cast_like(x, weight) for x in xs]
+        mean = mean_of(wide)
+        centred = [x - self._along(mean, x, axis) for x in wide]
+        variance = mean_of([x * x for x in centred])
+        scale = self._along(weight * self.rsqrt(variance + epsilon), xs[0], axis)
+        ys = [self.cast_like(self.bias_add(x * scale, bias, axis), xs[0]) for x in centred]
+        return ys, mean, variance
+
+    def channel_sums(self, parts: list[Value], shares: Shares, axis: int) -> Value:
+        sums = []
+        for x, present in zip(parts, shares.presence, strict=True):
+            # One axis at a time: over three at once, TensorFlow's rounding error reaches 1e-4.
+            for other in (*[0] * axis, *[1] * (len(x.shape) - axis - 1)):
+                x = self.sum(x, (other,))
+            sums.append(x * present)
+        return sum(sums[1:], sums[0])
+
+    def _along(self, vector: Value, x: Value, axis: int) -> Value:
+        after = len(x.shape) - axis - 1
+        return self.reshape(vector, (-1, *[1] * after)) if after else vector

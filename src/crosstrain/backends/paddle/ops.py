@@ -1,0 +1,159 @@
+"""Paddle's operations, called as its layers call them. Images are N×C×H×W."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+from paddle.nn import functional
+
+from crosstrain.backends import operations
+from crosstrain.backends.api import Value
+from crosstrain.graph.operations import DType, Pads, Pair, Shape
+
+
+class Operations(operations.Operations):
+    """`log_softmax` keeps its default form, since Paddle's clips at -64 and would cap a loss."""
+
+    abs = staticmethod(paddle.abs)
+    sign = staticmethod(paddle.sign)
+    exp = staticmethod(paddle.exp)
+    log = staticmethod(paddle.log)
+    sqrt = staticmethod(paddle.sqrt)
+    rsqrt = staticmethod(paddle.rsqrt)
+    erf = staticmethod(paddle.erf)
+    sin = staticmethod(paddle.sin)
+    cos = staticmethod(paddle.cos)
+    tanh = staticmethod(paddle.tanh)
+    maximum = staticmethod(paddle.maximum)
+    where = staticmethod(paddle.where)
+    relu = staticmethod(functional.relu)
+    relu6 = staticmethod(functional.relu6)
+    sigmoid = staticmethod(functional.sigmoid)
+    silu = staticmethod(functional.silu)
+    gelu = staticmethod(functional.gelu)
+    hard_swish = staticmethod(functional.hardswish)
+    softmax = staticmethod(functional.softmax)
+
+    def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
+        return paddle.to_tensor(np.asarray(value, self.dtype(dtype)))
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x.astype(self.dtype(dtype))
+
+    def cast_like(self, x: Value, other: Value) -> Value:
+        return x if x.dtype == other.dtype else x.astype(other.dtype)
+
+    def stop_gradient(self, x: Value) -> Value:
+        return x.detach()
+
+    def sum(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return x.sum(axes, keepdim=keep)
+
+    def max(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return x.amax(axes, keepdim=keep)
+
+    def argmax(self, x: Value, axis: int) -> Value:
+        return x.argmax(axis)
+
+    def one_hot(self, x: Value, depth: int) -> Value:
+        return functional.one_hot(x, depth).astype(self.spec.dtype)
+
+    def reshape(self, x: Value, shape: Shape) -> Value:
+        return x.reshape([max(length, -1) for length in shape])
+
+    def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
+        return x.transpose(order)
+
+    def concat(self, *xs: Value, axis: int) -> Value:
+        return paddle.concat(xs, axis)
+
+    def split(self, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
+        return paddle.split(x, list(lengths), axis)
+
+    def pad(self, x: Value, widths: tuple[Pair, ...], value: float = 0.0) -> Value:
+        return _C_ops.pad(x, [width for both in widths for width in both], value)
+
+    def take(self, x: Value, index: Value, axis: int) -> Value:
+        taken = paddle.gather(x, index.reshape([-1]), axis)
+        return taken.reshape([*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]])
+
+    def segment_sum(self, x: Value, index: Value, count: int) -> Value:
+        return paddle.index_add(paddle.zeros([count, *x.shape[1:]], x.dtype), index, 0, x)
+
+    def matmul(
+        self, a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False
+    ) -> Value:
+        return paddle.matmul(a, b, transpose_a, transpose_b)
+
+    def conv2d(
+        self,
+        x: Value,
+        kernel: Value,
+        bias: Value = None,
+        *,
+        strides: Pair,
+        pads: Pads,
+        dilations: Pair,
+        groups: int,
+        **_: str,
+    ) -> Value:
+        return functional.conv2d(x, kernel, bias, strides, list(pads), dilations, groups)
+
+    def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
+        return functional.max_pool2d(x, size, strides, list(pads))
+
+    def avg_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
+        if self.spec.dtype != "float64":
+            return functional.avg_pool2d(x, size, strides, list(pads), exclusive=True)
+        # The pooling kernel's gradient divides in float32, so parity sums by convolution.
+        ones = paddle.ones([x.shape[1], 1, *size], x.dtype)
+        sums, counts = (
+            functional.conv2d(each, ones, None, strides, list(pads), groups=x.shape[1])
+            for each in (x, paddle.ones_like(x[:1]))
+        )
+        return sums / counts
+
+    def global_avg_pool(self, x: Value, layout: str) -> Value:
+        if self.spec.dtype == "float64":
+            return super().global_avg_pool(x, layout)
+        return functional.adaptive_avg_pool2d(x, 1).flatten(1)
+
+    def leaky_relu(self, x: Value, slope: float) -> Value:
+        return functional.leaky_relu(x, slope)
+
+    def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return x.mean(axes, keepdim=keep)
+
+    def sum_of_squares(self, x: Value) -> Value:
+        flat = x.reshape([-1])
+        return paddle.matmul(flat, flat)
+
+    def linear(self, x: Value, weight: Value, *bias: Value, weight_layout: str) -> Value:
+        return functional.linear(x, weight, *bias)
+
+    def layer_norm(self, x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
+        return functional.layer_norm(x, x.shape[-1], weight, bias, epsilon)
+
+    def batch_norm(
+        self, x: Value, weight: Value, bias: Value, *statistics: Value, axis: int, epsilon: float
+    ) -> Value:
+        if axis != 1:
+            return super().batch_norm(x, weight, bias, *statistics, axis=axis, epsilon=epsilon)
+        options = {"epsilon": epsilon, "use_global_stats": True}
+        return functional.batch_norm(x, *statistics, weight, bias, **options)
+
+    def normalize_batch(
+        self, x: Value, weight: Value, bias: Value, axis: int, epsilon: float
+    ) -> tuple[Value, Value, Value]:
+        # Given a single value for each channel, Paddle's kernel returns its input as it is.
+        if axis != 1 or math.prod(x.shape) == x.shape[1]:
+            return super().normalize_batch(x, weight, bias, axis, epsilon)
+        # What it stores is unbiased on a GPU, but what it saves for its gradient never is.
+        unused = paddle.zeros_like(weight), paddle.zeros_like(weight)
+        y, _, _, mean, inverse, _ = _C_ops.batch_norm(
+            x, *unused, weight, bias, False, 0.0, epsilon, "NCHW", False, False
+        )
+        return y, mean, (1 / (inverse * inverse) - epsilon).clip(0)

@@ -1,0 +1,78 @@
+"""Run a graph on a framework's operations."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from crosstrain.backends.api import Value
+from crosstrain.backends.operations import Operations, Shares
+from crosstrain.graph.graph import Graph, Node
+
+Values = dict[str, Value]
+
+
+class Program:
+    """A pure function of the parameters and the inputs.
+
+    It takes a batch in shards, a node at a time, so that they share all that depends on the
+    parameters alone, and a batch norm can see them all.
+    """
+
+    def __init__(self, graph: Graph, ops: Operations) -> None:
+        self.graph, self._ops = graph, ops
+        self._constants = {
+            node.outputs[0]: ops.constant(**node.attributes) for node in graph.of_op("constant")
+        }
+        varying, kept = graph.reached_from(graph.inputs), {*graph.outputs.values()}
+        kept.update(graph.updates.values())
+        last_reader = {value: node for node in graph.nodes for value in node.inputs}
+        self._steps = [
+            (
+                node,
+                partial(getattr(ops, node.op), **node.attributes),
+                node.outputs[0] in varying,
+                # An eager framework frees a value only once nothing holds it.
+                [v for v in dict.fromkeys(node.inputs) if last_reader[v] is node and v not in kept],
+            )
+            for node in graph.nodes
+            if node.op != "constant"
+        ]
+
+    def __call__(
+        self,
+        parameters: Mapping[str, Value],
+        shards: Sequence[Values],
+        shares: Shares | None = None,
+    ) -> tuple[list[Values], Values]:
+        """Returns each shard's outputs, and the moved statistics."""
+        known = [{**parameters, **self._constants, **shard} for shard in shards]
+        for node, operation, varies, spent in self._steps:
+            if shares is not None and node.op == "batch_norm_training":
+                results = self._normalize_together(node, known, shares)
+            elif varies:
+                results = [operation(*[values[name] for name in node.inputs]) for values in known]
+            else:
+                results = [operation(*[known[0][name] for name in node.inputs])] * len(known)
+            for values, result in zip(known, results, strict=True):
+                several = result if isinstance(result, list | tuple) else (result,)
+                values.update(zip(node.outputs, several, strict=True))
+                for name in spent:
+                    del values[name]
+        outputs = [{k: values[v] for k, v in self.graph.outputs.items()} for values in known]
+        return outputs, {name: known[0][value] for name, value in self.graph.updates.items()}
+
+    def _normalize_together(self, node: Node, known: list[Values], shares: Shares) -> list[Value]:
+        (x, *others), options = node.inputs, node.attributes
+        weight, bias, *stored = (known[0][name] for name in others)
+        shape, axis = self.graph.types[x].shape, options["axis"]
+        count = shares.total * abs(math.prod(shape) // shape[axis])
+        ys, *seen = self._ops.normalize_shares(
+            [values[x] for values in known],
+            weight,
+            bias,
+            Shares(shares.presence, count, shares.all_reduce),
+            axis,
+            options["epsilon"],
+        )
+        moved = self._ops.moved(stored, seen, options["momentum"])
+        return [(y, *moved) for y in ys]

@@ -1,0 +1,217 @@
+"""TensorFlow's operations, called as Keras's layers call them. Images are N×H×W×C."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from crosstrain.backends import operations
+from crosstrain.backends.api import Value
+from crosstrain.backends.operations import Shares
+from crosstrain.graph.operations import DType, Pads, Pair, Shape, same_pads
+
+
+class Operations(operations.Operations):
+    stop_gradient = staticmethod(tf.stop_gradient)
+    abs = staticmethod(tf.abs)
+    sign = staticmethod(tf.sign)
+    exp = staticmethod(tf.exp)
+    log = staticmethod(tf.math.log)
+    sqrt = staticmethod(tf.sqrt)
+    rsqrt = staticmethod(tf.math.rsqrt)
+    erf = staticmethod(tf.math.erf)
+    sin = staticmethod(tf.sin)
+    cos = staticmethod(tf.cos)
+    tanh = staticmethod(tf.tanh)
+    maximum = staticmethod(tf.maximum)
+    where = staticmethod(tf.where)
+    matmul = staticmethod(tf.matmul)
+    relu = staticmethod(tf.nn.relu)
+    relu6 = staticmethod(tf.nn.relu6)
+    sigmoid = staticmethod(tf.sigmoid)
+    softmax = staticmethod(tf.nn.softmax)
+    log_softmax = staticmethod(tf.nn.log_softmax)
+
+    def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
+        return tf.constant(np.asarray(value, self.dtype(dtype)))
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return tf.cast(x, self.dtype(dtype))
+
+    def cast_like(self, x: Value, other: Value) -> Value:
+        return tf.cast(x, other.dtype)
+
+    def sum(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return tf.reduce_sum(x, axes, keep)
+
+    def max(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return tf.reduce_max(x, axes, keep)
+
+    def argmax(self, x: Value, axis: int) -> Value:
+        return tf.argmax(x, axis)
+
+    def one_hot(self, x: Value, depth: int) -> Value:
+        return tf.one_hot(x, depth, dtype=self.spec.dtype)
+
+    def reshape(self, x: Value, shape: Shape) -> Value:
+        return tf.reshape(x, tf.constant([max(length, -1) for length in shape], tf.int64))
+
+    def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
+        return tf.transpose(x, order)
+
+    def concat(self, *xs: Value, axis: int) -> Value:
+        return tf.concat(xs, axis)
+
+    def split(self, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
+        return tf.split(x, len(lengths) if len(set(lengths)) == 1 else list(lengths), axis)
+
+    def pad(self, x: Value, widths: tuple[Pair, ...], value: float = 0.0) -> Value:
+        return tf.pad(x, widths, constant_values=tf.constant(value, x.dtype) if value else 0)
+
+    def take(self, x: Value, index: Value, axis: int) -> Value:
+        if axis or not x.dtype.is_floating or x.shape[0] is None:
+            return tf.gather(x, index, axis=axis)
+        # Along this axis TensorFlow's own gradient is sparse, and that of a segment sum is masked.
+        return _with_gradient(
+            lambda x: tf.gather(x, index), lambda dy: self.segment_sum(dy, index, x.shape[0]), x
+        )
+
+    def segment_sum(self, x: Value, index: Value, count: int) -> Value:
+        return _with_gradient(
+            lambda x: tf.math.unsorted_segment_sum(x, index, count),
+            lambda dy: tf.gather(dy, index),
+            x,
+        )
+
+    def conv2d(
+        self,
+        x: Value,
+        kernel: Value,
+        *bias: Value,
+        strides: Pair,
+        pads: Pads,
+        dilations: Pair,
+        groups: int,
+        **_: str,
+    ) -> Value:
+        height, width, depth, filters = kernel.shape
+        span = (height - 1) * dilations[0] + 1, (width - 1) * dilations[1] + 1
+        x, padding = self._padded(x, span, strides, pads)
+        skipped = (1, 1)
+        if max(strides) > 1 and span == (1, 1) and depth % 16:
+            # oneDNN's filter gradient corrupts the heap when these channels do not fill a vector.
+            x, strides = x[:, :: strides[0], :: strides[1]], (1, 1)
+        elif max(strides) > 1 and max(dilations) > 1:
+            # TensorFlow takes one or the other.
+            x, padding = self.pad(x, _edges(pads)) if padding == "SAME" else x, "VALID"
+            skipped, strides = strides, (1, 1)
+        if groups > 1 and depth == 1:
+            kernel = tf.reshape(kernel, (height, width, groups, filters // groups))
+            y = tf.nn.depthwise_conv2d(x, kernel, (1, *strides, 1), padding, dilations=dilations)
+        else:
+            # The CPU has no gradient kernel for a grouped convolution.
+            pairs = zip(tf.split(x, groups, 3), tf.split(kernel, groups, 3), strict=True)
+            window = {"strides": strides, "padding": padding, "dilations": dilations}
+            parts = pairs if groups > 1 else [(x, kernel)]
+            ys = [tf.nn.convolution(*pair, **window) for pair in parts]
+            y = tf.concat(ys, 3) if groups > 1 else ys[0]
+        y = y[:, :: skipped[0], :: skipped[1]] if max(skipped) > 1 else y
+        return tf.nn.bias_add(y, bias[0]) if bias else y
+
+    def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
+        x, padding = self._padded(x, size, strides, pads, x.dtype.min)
+        return tf.nn.max_pool2d(x, size, strides, padding)
+
+    def avg_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
+        padded, padding = self._padded(x, size, strides, pads)
+        means = tf.nn.avg_pool2d(padded, size, strides, padding)
+        if padded is x:
+            return means
+        inside = []
+        for side in (0, 1):
+            starts = np.arange(means.shape[1 + side]) * strides[side] - pads[2 * side]
+            inside.append(np.minimum(starts + size[side], x.shape[1 + side]) - starts.clip(0))
+        return means * tf.constant(np.prod(size) / np.outer(*inside)[..., None], means.dtype)
+
+    def _padded(
+        self, x: Value, size: Pair, strides: Pair, pads: Pads, value: float = 0.0
+    ) -> tuple[Value, str]:
+        """Add the padding that TensorFlow's two modes cannot express."""
+        if any(pads) and tuple(pads) == same_pads(x.shape[1:3], size, strides):
+            return x, "SAME"
+        return self.pad(x, _edges(pads), value) if any(pads) else x, "VALID"
+
+    def leaky_relu(self, x: Value, slope: float) -> Value:
+        return tf.nn.leaky_relu(x, slope)
+
+    def silu(self, x: Value) -> Value:
+        return tf.nn.silu(x)
+
+    def straight_through(self, x: Value, factor: Value) -> Value:
+        return _with_gradient(lambda x: x * factor, lambda dy: dy, x)
+
+    def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return tf.reduce_mean(x, axes, keep)
+
+    def sum_of_squares(self, x: Value) -> Value:
+        return 2 * tf.nn.l2_loss(x)
+
+    def bias_add(self, x: Value, bias: Value, axis: int) -> Value:
+        is_last = axis == len(x.shape) - 1
+        return tf.nn.bias_add(x, bias) if is_last else super().bias_add(x, bias, axis)
+
+    def normalize_batch(
+        self, x: Value, weight: Value, bias: Value, axis: int, epsilon: float
+    ) -> tuple[Value, Value, Value]:
+        wide = tf.cast(x, weight.dtype)
+        mean, variance = tf.nn.moments(wide, [a for a in range(len(x.shape)) if a != axis])
+        along = (self._along(each, x, axis) for each in (mean, variance, bias, weight))
+        return tf.cast(tf.nn.batch_normalization(wide, *along, epsilon), x.dtype), mean, variance
+
+    def normalize_shares(
+        self, xs: list[Value], weight: Value, bias: Value, shares: Shares, axis: int, epsilon: float
+    ) -> tuple[list[Value], Value, Value]:
+        """Its gradient is written out, which takes half the passes over the data."""
+
+        def total(values: Sequence[Value]) -> Value:
+            return self.channel_sums(list(values), shares, axis)
+
+        def affine(x: Value, scale: Value, shift: Value) -> Value:
+            return self.bias_add(x * self._along(scale, x, axis), shift, axis)
+
+        @tf.custom_gradient
+        def forward(weight: Value, bias: Value, *xs: Value) -> tuple[Any, Callable[..., Any]]:
+            mean = shares.all_reduce([total(xs)])[0] / shares.total
+            centred = [self.bias_add(x, -mean, axis) for x in xs]
+            variance = shares.all_reduce([total([tf.square(x) for x in centred])])[0] / shares.total
+            inverse = tf.math.rsqrt(variance + epsilon)
+            scale = weight * inverse
+
+            def backward(_mean: Value, _variance: Value, *dys: Value) -> list[Value]:
+                d_bias = total(dys)
+                d_weight = total([dy * x for dy, x in zip(dys, centred, strict=True)]) * inverse
+                level, slope = shares.all_reduce([d_bias, d_weight])
+                dxs = []
+                for dy, x, present in zip(dys, centred, shares.presence, strict=True):
+                    # The row that stands in for an empty share must pass nothing back.
+                    pull = scale * (-present / shares.total)
+                    through_statistics = affine(x, pull * slope * inverse, pull * level)
+                    dxs.append(dy * self._along(scale, x, axis) + through_statistics)
+                return [d_weight, d_bias, *dxs]
+
+            return [mean, variance, *(affine(x, scale, bias) for x in centred)], backward
+
+        wide = [tf.cast(x, weight.dtype) for x in xs]
+        mean, variance, *ys = forward(tf.identity(weight), tf.identity(bias), *wide)
+        return [tf.cast(y, xs[0].dtype) for y in ys], mean, variance
+
+
+def _edges(pads: Pads) -> tuple[Pair, ...]:
+    return (0, 0), pads[:2], pads[2:], (0, 0)
+
+
+def _with_gradient(
+    forward: Callable[..., Value], backward: Callable[..., Value], x: Value
+) -> Value:
+    return tf.custom_gradient(lambda x: (forward(x), backward))(tf.identity(x))

@@ -1,0 +1,183 @@
+"""The graph, its parts, and its stored form."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import write_atomically
+from crosstrain.graph.operations import RESULTS, DType, Shape, Type, flops
+
+FORMAT_VERSION = 1
+INPUTS, OUTPUTS = "inputs", "outputs"
+"""The names of a model's own input and output."""
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    shape: Shape
+    dtype: DType
+    kind: Literal["image", "features", "tokens", "mask", "target"]
+
+
+@dataclass(frozen=True)
+class Init:
+    distribution: Literal["constant", "uniform", "normal", "truncated_normal"]
+    scale: float
+    """The constant, the uniform's limit, or the normal's deviation before any cut."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: Shape
+    kind: Literal["weight", "bias", "scale", "embedding", "statistic"]
+    init: Init
+    layer: str
+    trainable: bool
+    l2: float = 0.0
+    order: tuple[int, ...] | None = None
+    """The transposition from its layout in files, where a rewrite has chosen another."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    layer: str
+
+    def results(self, types: dict[str, Type]) -> dict[str, Type]:
+        found = RESULTS[self.op](*(types[name] for name in self.inputs), **self.attributes)
+        return dict(zip(self.outputs, found if isinstance(found, list) else [found], strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """One training pass. Values are named, and the nodes are in the order of computation."""
+
+    inputs: dict[str, Input]
+    parameters: dict[str, Parameter]
+    nodes: tuple[Node, ...]
+    outputs: dict[str, str]
+    updates: dict[str, str] = field(default_factory=dict)
+    """For each statistic that the pass moves, its new value."""
+
+    @cached_property
+    def types(self) -> dict[str, Type]:
+        types = {name: Type(each.shape, each.dtype) for name, each in self.inputs.items()}
+        types |= {name: Type(each.shape) for name, each in self.parameters.items()}
+        for node in self.nodes:
+            types |= node.results(types)
+        return types
+
+    @property
+    def in_shape(self) -> Shape:
+        """One example's, as is `out_shape`."""
+        return self.inputs[INPUTS].shape[1:]
+
+    @property
+    def out_shape(self) -> Shape:
+        return self.types[self.outputs[OUTPUTS]].shape[1:]
+
+    @cached_property
+    def trainable(self) -> tuple[str, ...]:
+        return tuple(name for name, each in self.parameters.items() if each.trainable)
+
+    @cached_property
+    def penalties(self) -> dict[str, float]:
+        return {name: each.l2 for name, each in self.parameters.items() if each.l2}
+
+    @cached_property
+    def layer_outputs(self) -> dict[str, str]:
+        """Each layer's value where its nodes first end, since a rewrite may put some off."""
+        found: dict[str, str] = {}
+        for layer, nodes in groupby(self.nodes, lambda node: node.layer):
+            found.setdefault(layer, list(nodes)[-1].outputs[0])
+        return found
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(each.size for each in self.parameters.values() if each.kind != "statistic")
+
+    @property
+    def trainable_count(self) -> int:
+        return sum(self.parameters[name].size for name in self.trainable)
+
+    def of_op(self, *ops: str) -> Iterator[Node]:
+        return (node for node in self.nodes if node.op in ops)
+
+    def flops_of(self, node: Node) -> int:
+        inputs = [self.types[name] for name in node.inputs]
+        return flops(node.op, inputs, self.types[node.outputs[0]], node.attributes)
+
+    @property
+    def training_flops(self) -> int:
+        """A product costs its forward pass again for each factor that needs a gradient."""
+        learning = self.reached_from(self.trainable)
+        return sum(
+            self.flops_of(node) * (1 + len(learning.intersection(node.inputs[:2])))
+            for node in self.nodes
+        )
+
+    def reached_from(self, names: Iterable[str]) -> set[str]:
+        """These values, and all that are computed from them."""
+        reached = set(names)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+        return reached
+
+    def computing(self, outputs: dict[str, str]) -> "Graph":
+        """The same with other outputs, and without what they and the updates do not need."""
+        needed, nodes = {*outputs.values(), *self.updates.values()}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                nodes.append(node)
+        return replace(
+            self,
+            inputs={name: each for name, each in self.inputs.items() if name in needed},
+            parameters={name: each for name, each in self.parameters.items() if name in needed},
+            nodes=tuple(reversed(nodes)),
+            outputs=outputs,
+        )
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, ensure_ascii=False)
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.to_json() + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Graph":
+        stored = _with_tuples(json.loads(path.read_bytes()))
+        if stored["format_version"] > FORMAT_VERSION:
+            raise CrosstrainError(f"{path}: this graph comes from a newer crosstrain; upgrade it")
+        return cls(
+            {name: Input(**each) for name, each in stored["inputs"].items()},
+            {
+                name: Parameter(**each | {"init": Init(**each["init"])})
+                for name, each in stored["parameters"].items()
+            },
+            tuple(Node(**each) for each in stored["nodes"]),
+            stored["outputs"],
+            stored["updates"],
+        )
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -1,0 +1,176 @@
+"""Every operation that a graph may hold, with the types of its results and its FLOPs.
+
+backends/operations.py says what each one computes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+Shape = tuple[int, ...]
+"""A length of -k is k times the batch's size, which is known only when the graph runs."""
+BATCH = -1
+DType = Literal["float", "float16", "bfloat16", "int", "uint8", "bool"]
+"""`float` is the type of the weights: float32, or float64 when parity asks."""
+Pair = tuple[int, int]
+Pads = tuple[int, int, int, int]
+"""Top, bottom, left and right."""
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: DType = "float"
+
+
+def describe_shape(shape: Shape) -> str:
+    """Leaves out a leading batch."""
+    return "×".join(map(str, shape[1:] if shape[:1] == (BATCH,) else shape))
+
+
+def order_of(old: str, new: str) -> tuple[int, ...]:
+    """The transposition from one layout, such as NHWC, to another."""
+    return tuple(map(old.index, new))
+
+
+def same_pads(area: Sequence[int], size: Pair, strides: Pair) -> Pads:
+    """They give ceil(length / stride) outputs, with an odd pixel at the bottom and right."""
+    down, across = (
+        max((-(-length // stride) - 1) * stride + window - length, 0)
+        for length, window, stride in zip(area, size, strides, strict=True)
+    )
+    return down // 2, down - down // 2, across // 2, across - across // 2
+
+
+def _broadcast(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    lengths = [set(column) - {1} or {1} for column in columns]
+    if any(len(each) > 1 for each in lengths):
+        raise ValueError(f"the shapes {shapes} do not broadcast")
+    return tuple(each.pop() for each in lengths)
+
+
+def _like_first(x: Type, *_: Type, **__: Any) -> Type:
+    return x
+
+
+def _arithmetic(*inputs: Type, **_: Any) -> Type:
+    return Type(_broadcast(*(each.shape for each in inputs)), inputs[-1].dtype)
+
+
+def _comparison(a: Type, b: Type) -> Type:
+    return Type(_broadcast(a.shape, b.shape), "bool")
+
+
+def _with_length(x: Type, axis: int, length: int) -> Type:
+    return Type((*x.shape[:axis], length, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _reduction(x: Type, axes: tuple[int, ...], keep: bool = False) -> Type:
+    lengths = (
+        1 if axis in axes else n for axis, n in enumerate(x.shape) if keep or axis not in axes
+    )
+    return Type(tuple(lengths), x.dtype)
+
+
+def _reshape(x: Type, shape: Shape) -> Type:
+    if math.prod(shape) != math.prod(x.shape):
+        raise ValueError(f"the shape {x.shape} cannot become {shape}")
+    return Type(shape, x.dtype)
+
+
+def _matmul(a: Type, b: Type, transpose_a: bool = False, transpose_b: bool = False) -> Type:
+    rows, columns = a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1]
+    return Type((*_broadcast(a.shape[:-2], b.shape[:-2]), rows, columns), a.dtype)
+
+
+def _slice(x: Type, axis: int, start: int, stop: int, step: int = 1) -> Type:
+    return _with_length(x, axis, len(range(start, stop, step)))
+
+
+def _pad(x: Type, widths: tuple[Pair, ...], value: float = 0.0) -> Type:
+    return Type(tuple(n + sum(both) for n, both in zip(x.shape, widths, strict=True)), x.dtype)
+
+
+def _pool(x: Type, size: Pair, strides: Pair, pads: Pads, layout: str) -> Type:
+    for side, letter in enumerate("HW"):
+        axis = layout.index(letter)
+        padded = x.shape[axis] + sum(pads[2 * side : 2 * side + 2])
+        x = _with_length(x, axis, (padded - size[side]) // strides[side] + 1)
+    return x
+
+
+def _conv2d(
+    x: Type, kernel: Type, *_: Type, kernel_layout: str, dilations: Pair, groups: int, **window: Any
+) -> Type:
+    filters, height, width = (kernel.shape[axis] for axis in order_of(kernel_layout, "OHW"))
+    span = ((height - 1) * dilations[0] + 1, (width - 1) * dilations[1] + 1)
+    return _with_length(_pool(x, span, **window), window["layout"].index("C"), filters)
+
+
+def _linear(x: Type, weight: Type, *_: Type, weight_layout: str) -> Type:
+    return Type((*x.shape[:-1], weight.shape[weight_layout.index("O")]), x.dtype)
+
+
+def _keep(x: Type, layout: str, letters: str) -> Type:
+    return Type(tuple(x.shape[axis] for axis in order_of(layout, letters)), x.dtype)
+
+
+_FUNCTIONS = """
+    identity stop_gradient negative abs sign exp log sqrt rsqrt erf sin cos tanh power
+    relu relu6 leaky_relu sigmoid silu gelu hard_swish
+"""
+_ELEMENTWISE: dict[str, Any] = {
+    **dict.fromkeys((*_FUNCTIONS.split(), "dropout"), _like_first),
+    **dict.fromkeys(("add", "subtract", "multiply", "divide", "maximum", "where"), _arithmetic),
+    **dict.fromkeys(("equal", "less", "less_equal"), _comparison),
+    "cast": lambda x, dtype: Type(x.shape, dtype),
+}
+ELEMENTWISE = frozenset(_ELEMENTWISE)
+
+RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
+    **_ELEMENTWISE,
+    **dict.fromkeys(("sum", "mean", "max"), _reduction),
+    **dict.fromkeys(("max_pool", "avg_pool"), _pool),
+    **dict.fromkeys(("bias_add", "batch_norm", "layer_norm", "straight_through"), _like_first),
+    **dict.fromkeys(("softmax", "log_softmax"), _like_first),
+    "constant": lambda value, shape, dtype: Type(shape, dtype),
+    "argmax": lambda x, axis: Type(_reduction(x, (axis,)).shape, "int"),
+    "one_hot": lambda x, depth: Type((*x.shape, depth)),
+    "reshape": _reshape,
+    "transpose": lambda x, order: Type(tuple(x.shape[axis] for axis in order), x.dtype),
+    "concat": lambda *xs, axis: _with_length(xs[0], axis, sum(x.shape[axis] for x in xs)),
+    "split": lambda x, axis, lengths: [_with_length(x, axis, length) for length in lengths],
+    "slice": _slice,
+    "pad": _pad,
+    "take": lambda x, index, axis: Type(
+        (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]), x.dtype
+    ),
+    "segment_sum": lambda x, index, count: _with_length(x, 0, count),
+    "matmul": _matmul,
+    "conv2d": _conv2d,
+    "linear": _linear,
+    "flatten": lambda x, layout: Type((x.shape[0], math.prod(x.shape[1:])), x.dtype),
+    "global_avg_pool": lambda x, layout: _keep(x, layout, "NC"),
+    "batch_norm_training": lambda x, weight, bias, mean, variance, **_: [x, mean, variance],
+    "attention": lambda query, key, value, *_, scale: Type(
+        (*query.shape[:-1], value.shape[-1]), query.dtype
+    ),
+    "cross_entropy": lambda logits, labels, smoothing: Type(labels.shape, logits.dtype),
+    "sum_of_squares": lambda x: Type((), x.dtype),
+}
+
+
+def flops(op: str, inputs: Sequence[Type], result: Type, attributes: dict[str, Any]) -> int:
+    """For one example, forward. Only convolutions and matrix products count."""
+    if op in ("conv2d", "linear"):
+        layout = attributes["kernel_layout" if op == "conv2d" else "weight_layout"]
+        depth = math.prod(inputs[1].shape) // inputs[1].shape[layout.index("O")]
+    elif op == "matmul":
+        depth = inputs[0].shape[-2 if attributes.get("transpose_a") else -1]
+    elif op == "attention":
+        keys, width = inputs[1].shape[-2:]
+        depth = keys + keys * width // result.shape[-1]
+    else:
+        return 0
+    return 2 * abs(depth * math.prod(result.shape))

@@ -1,0 +1,1 @@
+"""Passes that turn a graph into another, for a mode, a precision, a framework or speed."""

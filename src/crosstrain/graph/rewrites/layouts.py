@@ -1,0 +1,80 @@
+"""Give each operation the layouts that a framework is quickest in, with few transpositions.
+
+A transposition is put off for as long as the operations that follow do not care, so that most meet
+their inverse and vanish. What is left of a parameter's is done once, when it is loaded.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+
+from crosstrain.graph.builder import Builder, rewritten
+from crosstrain.graph.graph import Graph, Node
+from crosstrain.graph.operations import ELEMENTWISE, order_of
+
+Order = tuple[int, ...]
+_BY_CHANNEL = ("bias_add", "batch_norm", "batch_norm_training")
+_POSITIONS = {"layout": 0, "kernel_layout": 1, "weight_layout": 1}
+"""The input that each attribute describes."""
+
+
+@dataclass(frozen=True)
+class Layouts:
+    layout: str = "NHWC"
+    kernel_layout: str = "OIHW"
+    weight_layout: str = "OI"
+
+
+def in_layouts(graph: Graph, wanted: Layouts) -> Graph:
+    # A transposition that nothing ends up reading is dropped with the other dead nodes.
+    pending: dict[str, tuple[str, Order]] = {}
+
+    @cache
+    def transposed(builder: Builder, x: str, order: Order) -> str:
+        if x in pending:
+            x, earlier = pending[x]
+            return transposed(builder, x, tuple(earlier[axis] for axis in order))
+        if list(order) == sorted(order):
+            return x
+        pending[y := builder.transpose(x, order=order)] = x, order
+        return y
+
+    def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[str, ...]:
+        inputs, attributes = [names[value] for value in node.inputs], dict(node.attributes)
+        if node.op == "transpose":
+            return (transposed(builder, inputs[0], attributes["order"]),)
+        back: Order | None = None
+        for key in _POSITIONS.keys() & attributes.keys():
+            old, new, at = attributes[key], getattr(wanted, key), _POSITIONS[key]
+            inputs[at], attributes[key] = transposed(builder, inputs[at], order_of(old, new)), new
+            if key == "layout" and len(graph.types[node.outputs[0]].shape) == len(old):
+                back = order_of(new, old)
+        maps = inputs[:1] if node.op in _BY_CHANNEL else inputs if node.op in ELEMENTWISE else []
+        if maps and maps[0] in pending and len({len(builder.shape(x)) for x in maps}) == 1:
+            back = pending[maps[0]][1]
+            inverse = tuple(map(back.index, range(len(back))))
+            inputs[: len(maps)] = (transposed(builder, x, inverse) for x in maps)
+            if "axis" in attributes:
+                attributes["axis"] = back[attributes["axis"]]
+        made = builder.node(node.op, *inputs, **attributes)
+        first, *others = (made,) if isinstance(made, str) else made
+        return (transposed(builder, first, back) if back else first), *others
+
+    return _with_parameters_transposed(rewritten(graph, rule))
+
+
+def _with_parameters_transposed(graph: Graph) -> Graph:
+    readers = defaultdict(list)
+    for node in graph.nodes:
+        for value in node.inputs:
+            readers[value].append(node)
+    parameters, folded = dict(graph.parameters), {}
+    for name, parameter in graph.parameters.items():
+        if [node.op for node in readers[name]] == ["transpose"]:
+            (node,) = readers[name]
+            shape, folded[node.outputs[0]] = graph.types[node.outputs[0]].shape, name
+            parameters[name] = replace(parameter, shape=shape, order=node.attributes["order"])
+    return rewritten(
+        replace(graph, parameters=parameters), lambda _, node, __: folded.get(node.outputs[0])
+    )

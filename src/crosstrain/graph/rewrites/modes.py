@@ -1,0 +1,62 @@
+"""A graph for evaluation, in mixed precision, or cut in two where its frozen start ends."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+from crosstrain.graph.builder import Builder, rewritten
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input, Node
+from crosstrain.graph.operations import DType
+
+_NORMS = ("batch_norm", "batch_norm_training", "layer_norm")
+
+
+def for_evaluation(graph: Graph) -> Graph:
+    """Without dropout, and with batch norms on their stored statistics."""
+
+    def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[str, ...] | None:
+        inputs = [names[value] for value in node.inputs]
+        if node.op == "dropout":
+            return (inputs[0],)
+        if node.op == "batch_norm_training":
+            options = {key: node.attributes[key] for key in ("axis", "epsilon")}
+            return builder.batch_norm(*inputs, **options), *inputs[3:]
+        return None
+
+    return rewritten(replace(graph, updates={}), rule)
+
+
+def in_mixed_precision(graph: Graph, dtype: DType) -> Graph:
+    """It computes in 16 bits. Its inputs, outputs and norms' parameters stay as they are."""
+
+    @cache
+    def narrow(builder: Builder, value: str) -> str:
+        return builder.cast(value, dtype=dtype) if builder.types[value].dtype == "float" else value
+
+    def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | tuple[str, ...]:
+        inputs = [names[value] for value in node.inputs]
+        count = 1 if node.op in _NORMS else len(inputs)
+        inputs[:count] = (narrow(builder, value) for value in inputs[:count])
+        return builder.node(node.op, *inputs, **node.attributes)
+
+    return rewritten(graph, rule, lambda builder, value: builder.cast(value, dtype="float"))
+
+
+def split_frozen_prefix(graph: Graph) -> tuple[Graph, Graph]:
+    """The leading layers that neither learn nor draw at random, and the rest."""
+    last_use = {value: place for place, node in enumerate(graph.nodes) for value in node.inputs}
+    ends = set(graph.layer_outputs.values())
+    live, length, features = {INPUTS}, 0, INPUTS
+    for place, node in enumerate(graph.nodes[:-1]):
+        if node.op == "dropout" or not set(node.inputs).isdisjoint(graph.trainable):
+            break
+        live = {value for value in (*live, *node.outputs) if last_use.get(value, 0) > place}
+        if len(live) == 1 and live <= ends:
+            length, (features,) = place + 1, live
+    prefix = replace(graph, nodes=graph.nodes[:length], updates={}).computing({OUTPUTS: features})
+    builder = Builder()
+    given = builder.declare(Input(INPUTS, *graph.types[features], "features"))
+    masks = {name: each for name, each in graph.inputs.items() if name != INPUTS}
+    rest = replace(graph, inputs=masks, nodes=graph.nodes[length:])
+    names = builder.copy(rest, given={features: given})
+    return prefix, builder.finish({OUTPUTS: names[graph.outputs[OUTPUTS]]})

@@ -1,0 +1,43 @@
+"""Move each max-pool ahead of the ReLU and the bias before it.
+
+Both keep the order of a window's values, so the same element wins, and they then run on a fraction
+of the data.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from crosstrain.graph.builder import Builder, rewritten
+from crosstrain.graph.graph import Graph, Node
+
+DESCRIPTION = "max-pools moved ahead of bias and ReLU"
+
+
+def pool_first(graph: Graph) -> Graph:
+    """Returns the graph itself if there is nothing to move."""
+    uses = Counter(value for node in graph.nodes for value in node.inputs)
+    makers = {node.outputs[0]: node for node in graph.nodes if uses[node.outputs[0]] == 1}
+    moved = []
+
+    def rule(builder: Builder, pool: Node, names: Mapping[str, str]) -> str | None:
+        if pool.op != "max_pool" or max(pool.attributes["strides"]) == 1:
+            return None
+        source, delayed = pool.inputs[0], list[tuple[str, str, list[str], dict[str, int]]]()
+        while (before := makers.get(source)) and before.op in ("relu", "relu6"):
+            delayed.append((before.layer, before.op, [], {}))
+            source = before.inputs[0]
+        x = names[source]
+        if before and before.op == "conv2d" and len(before.inputs) == 3:
+            *factors, bias = (names[value] for value in before.inputs)
+            builder.layer, axis = before.layer, before.attributes["layout"].index("C")
+            x = builder.conv2d(*factors, **before.attributes)
+            delayed.append((before.layer, "bias_add", [bias], {"axis": axis}))
+        builder.layer = pool.layer
+        x = builder.max_pool(x, **pool.attributes)
+        for builder.layer, op, others, attributes in reversed(delayed):
+            x = builder.node(op, x, *others, **attributes)
+        moved.extend(delayed)
+        return x
+
+    result = rewritten(graph, rule)
+    return result if moved else graph

@@ -1,0 +1,49 @@
+"""The geometry of a convolution or a pool, for the rewrites that work it out tap by tap."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from crosstrain.graph.graph import Graph, Node
+from crosstrain.graph.operations import Pads, Shape, order_of
+
+NOWHERE = 2**31 - 1
+"""In an index: the padding."""
+
+
+@dataclass(frozen=True)
+class Window:
+    in_shape: Shape
+    """Height, width and channels, as is `out_shape`."""
+    out_shape: Shape
+    size: int
+    stride: int
+    pads: Pads
+    groups: int = 1
+
+    @classmethod
+    def of(cls, graph: Graph, node: Node) -> "Window | None":
+        """None unless the window is square and has no holes."""
+        options, (x, *others) = node.attributes, (graph.types[v].shape for v in node.inputs)
+        size = options.get("size") or [others[0][options["kernel_layout"].index(a)] for a in "HW"]
+        dilations, strides = options.get("dilations", (1,)), options["strides"]
+        if len(set(size)) > 1 or len(set(strides)) > 1 or max(dilations) > 1:
+            return None
+        in_shape, out_shape = (
+            tuple(shape[axis] for axis in order_of(options["layout"], "HWC"))
+            for shape in (x, graph.types[node.outputs[0]].shape)
+        )
+        groups = options.get("groups", 1)
+        return cls(in_shape, out_shape, size[0], strides[0], options["pads"], groups)
+
+    def sources(self) -> np.ndarray:
+        """For each place of the output and each tap, the place of the input, all by columns."""
+
+        def along(axis: int) -> np.ndarray:
+            starts = np.arange(self.out_shape[axis]) * self.stride - self.pads[2 * axis]
+            places = starts[:, None] + np.arange(self.size)
+            return np.where((places >= 0) & (places < self.in_shape[axis]), places, -1)
+
+        across, down = along(1)[:, None, :, None], along(0)[None, :, None, :]
+        places = np.where((across < 0) | (down < 0), NOWHERE, across * self.in_shape[0] + down)
+        return places.reshape(-1, self.size**2)

@@ -1,0 +1,160 @@
+"""A model as a study describes it: its layers, their names, and its graph."""
+
+import importlib
+import pkgutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BeforeValidator, Field, create_model
+
+from crosstrain.errors import CrosstrainError, suggest
+from crosstrain.graph.graph import OUTPUTS, Graph, Input
+from crosstrain.graph.operations import describe_shape
+from crosstrain.models import layers as layer_modules
+from crosstrain.models.layer import Layer, LayerBuilder, NamedLayer, walk
+from crosstrain.models.resnets import resnet_layers
+from crosstrain.sections import FilePath, Section, expecting
+
+
+class Residual(Layer):
+    kind = "residual"
+    layers: "Layers"
+    shortcut: "Layers" = ()
+
+    def branches(self, name: str) -> dict[str, Iterable[Layer]]:
+        return {key: [each.layer for each in getattr(self, key)] for key in ("layers", "shortcut")}
+
+    def build(self, builder: LayerBuilder, x: str) -> str:
+        both = builder.branch("layers", x), builder.branch("shortcut", x)
+        main, beside = (describe_shape(builder.shape(each)) for each in both)
+        if main != beside:
+            builder.refuse(
+                f"its layers give {main} and its shortcut {beside}, which cannot be added"
+            )
+        return builder.add(*both)
+
+
+class ResNet(Layer):
+    pretrained: Annotated[
+        bool | FilePath,
+        Field(union_mode="left_to_right"),
+        expecting("true, false or a safetensors file"),
+    ] = False
+    """`true` fetches timm's ImageNet weights; a path names a local copy of them."""
+
+    @classmethod
+    def default_name(cls, unnamed: Counter[str]) -> str:
+        return "backbone"
+
+    def branches(self, name: str) -> dict[str, Iterable[Layer]]:
+        return {"layers": [Entry.model_validate(e).layer for e in resnet_layers(self.kind, name)]}
+
+    def build(self, builder: LayerBuilder, x: str) -> str:
+        if self.pretrained and builder.shape(x)[3:] != (3,):
+            builder.refuse("pretrained weights need images with 3 channels")
+        return builder.branch("layers", x)
+
+
+class ResNet18(ResNet):
+    kind = "resnet18"
+
+
+class ResNet50(ResNet):
+    kind = "resnet50"
+
+
+def _kinds(base: type[Layer]) -> Iterator[tuple[str, type[Layer]]]:
+    for each in base.__subclasses__():
+        if "kind" in vars(each):
+            yield each.kind, each
+        yield from _kinds(each)
+
+
+for _module in pkgutil.iter_modules(layer_modules.__path__):
+    importlib.import_module(f"{layer_modules.__name__}.{_module.name}")
+KINDS = dict(sorted(_kinds(Layer)))
+
+
+class _Entry(Section):
+    @classmethod
+    def expand_shorthand(cls, raw: Any) -> Any:
+        if isinstance(raw, str):
+            raw = {raw: None}
+        if not isinstance(raw, dict):
+            return raw
+        if len(raw) != 1:
+            raise ValueError(
+                "a layer is one kind with its options under it, as in `- conv: {filters: 8, "
+                f"kernel: 3}}`, but this one has the keys {list(raw)}; check the indentation"
+            )
+        ((kind, options),) = raw.items()
+        if kind not in KINDS:
+            raise ValueError(f'unknown layer "{kind}"; {suggest(str(kind), KINDS)}')
+        return {kind: {} if options is None else options}
+
+    @property
+    def layer(self) -> Layer:
+        return next(layer for _, layer in self if layer is not None)
+
+
+if TYPE_CHECKING:
+    Entry = _Entry
+else:
+    Entry = create_model(
+        "Entry",
+        __base__=_Entry,
+        __doc__="One layer: a mapping with a single key, its kind.",
+        **{kind: (layer | None, None) for kind, layer in KINDS.items()},
+    )
+Layers = tuple[
+    Annotated[Entry, BeforeValidator(lambda raw: raw, json_schema_input_type=str | Entry)], ...
+]
+
+
+class Model(Section):
+    layers: Annotated[Layers, Field(min_length=1)]
+
+
+@cache
+def name_layers(model: Model) -> tuple[NamedLayer, ...]:
+    layers, seen = _name((each.layer for each in model.layers), "layers", Counter()), set()
+    for layer in walk(layers):
+        if layer.name in seen:
+            raise CrosstrainError(f'{layer.place}: two layers are named "{layer.name}"; rename one')
+        seen.add(layer.name)
+    return layers
+
+
+def _name(layers: Iterable[Layer], parent: str, unnamed: Counter[str]) -> tuple[NamedLayer, ...]:
+    named = []
+    for position, layer in enumerate(layers):
+        name, place = layer.name or layer.default_name(unnamed), f"{parent}[{position}]"
+        branches = {
+            option: _name(inner, f"{place}.{layer.kind}.{option}", unnamed)
+            for option, inner in layer.branches(name).items()
+        }
+        named.append(NamedLayer(name, layer, place, branches))
+    return tuple(named)
+
+
+def matching(model: Model, globs: Iterable[str], place: str) -> frozenset[str]:
+    """The layers that match a glob, and those inside a residual block or a ResNet that does."""
+    layers = list(walk(name_layers(model)))
+    names: set[str] = set()
+    for glob in globs:
+        matches = [each for each in layers if each.name == glob or fnmatchcase(each.name, glob)]
+        if not matches:
+            hint = suggest(glob, [layer.name for layer in layers])
+            raise CrosstrainError(f'{place}: "{glob}" matches no layer; {hint}')
+        names.update(layer.name for layer in walk(matches))
+    return frozenset(names)
+
+
+def build_graph(
+    model: Model, source: Input, outputs: int, frozen: frozenset[str], place: str
+) -> Graph:
+    builder = LayerBuilder(outputs, frozen, place)
+    return builder.finish({OUTPUTS: builder.chain(name_layers(model), builder.declare(source))})

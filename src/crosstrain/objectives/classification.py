@@ -1,0 +1,94 @@
+"""One class for each example, learnt by the cross-entropy of logits."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from crosstrain.graph.builder import Builder
+from crosstrain.graph.graph import Input
+from crosstrain.graph.operations import BATCH
+from crosstrain.objectives.objective import Metric
+from crosstrain.results.records import Manifest, Mistake, Scores
+from crosstrain.study.experiments import Experiment
+
+
+def log_probabilities(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Classification:
+    outputs: int
+    smoothing: float = 0.0
+    class_counts: tuple[int, ...] | None = None
+    """The training split's, where the classes are to weigh the same."""
+    metrics: tuple[Metric, ...] = (Metric("accuracy", "accuracy", higher_is_better=True),)
+    judged_columns: int = 5
+
+    @classmethod
+    def of(cls, experiment: Experiment, manifest: Manifest) -> Self:
+        counts = manifest.class_counts.get("train") if experiment.class_weights else None
+        return cls(len(manifest.classes), experiment.label_smoothing, counts)
+
+    def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
+        weights = np.full(len(labels), 1 / total)
+        if self.class_counts:
+            counts = np.asarray(self.class_counts)
+            weights *= counts.sum() / (self.outputs * counts[labels])
+        return {"labels": labels, "weights": weights}
+
+    def dense_targets(self, targets: dict[str, np.ndarray]) -> np.ndarray:
+        """The loss is -sum(these × log_softmax(logits)), for a path with no `cross_entropy`."""
+        rows = np.full((len(targets["labels"]), self.outputs), self.smoothing / self.outputs)
+        rows[np.arange(len(rows)), targets["labels"]] += 1 - self.smoothing
+        return rows * targets["weights"][:, None]
+
+    def build_loss(self, builder: Builder, outputs: str) -> tuple[str, list[str]]:
+        labels = builder.declare(Input("labels", (BATCH,), "int", "target"))
+        weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
+        losses = builder.cross_entropy(outputs, labels, smoothing=self.smoothing)
+        right = builder.cast(builder.equal(builder.argmax(outputs, axis=1), labels), dtype="float")
+        loss = builder.sum(builder.multiply(losses, weights), axes=(0,))
+        return loss, [builder.sum(right, axes=(0,))]
+
+    def build_served(self, builder: Builder, outputs: str) -> dict[str, str]:
+        return {"logits": outputs, "probabilities": builder.softmax(outputs)}
+
+    def judge(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        logs = log_probabilities(outputs)
+        # A stable sort gives a tie to the lower class, so that equal logits are no free success.
+        ranking = np.argsort(-outputs, axis=1, kind="stable")[:, :5]
+        losses, hits = -logs[np.arange(len(labels)), labels], ranking == labels[:, None]
+        return np.stack([losses, hits[:, 0], hits.any(1), ranking[:, 0], np.exp(logs.max(1))], 1)
+
+    def scores(self, judged: np.ndarray, labels: np.ndarray) -> Scores:
+        losses, right, in_top5, predicted, _ = judged.T
+        totals = np.bincount(labels, minlength=self.outputs).tolist()
+        hits = np.bincount(labels, right, minlength=self.outputs).tolist()
+        per_class = [hit / n if n else None for hit, n in zip(hits, totals, strict=True)]
+        cells, counts = np.unique(labels * self.outputs + predicted.astype(int), return_counts=True)
+        return Scores(
+            samples=len(labels),
+            loss=float(losses.mean()),
+            accuracy=float(right.mean()),
+            top5=float(in_top5.mean()),
+            balanced_accuracy=float(np.mean([each for each in per_class if each is not None])),
+            per_class_accuracy=tuple(per_class),
+            confusion=np.stack([*divmod(cells, self.outputs), counts], 1).tolist(),
+        )
+
+    def mistakes(self, judged: np.ndarray, labels: np.ndarray, count: int) -> tuple[Mistake, ...]:
+        losses, right, _, predicted, confidence = judged.T
+        wrong = np.flatnonzero(right == 0)
+        return tuple(
+            Mistake(
+                index=int(index),
+                label=int(labels[index]),
+                predicted=int(predicted[index]),
+                confidence=float(confidence[index]),
+            )
+            for index in wrong[np.argsort(-losses[wrong], kind="stable")[:count]]
+        )

@@ -1,0 +1,48 @@
+"""All that the rest of crosstrain knows of an objective."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from crosstrain.graph.builder import Builder
+from crosstrain.results.records import Mistake, Scores
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A sum over examples, divided by their count."""
+
+    name: str
+    title: str
+    higher_is_better: bool
+
+
+class Objective(Protocol):
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        """Those that each step and each epoch record. The first leads the report."""
+
+    @property
+    def outputs(self) -> int:
+        """How many values the model must give for each example."""
+
+    @property
+    def judged_columns(self) -> int: ...
+
+    def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
+        """The inputs of the loss, for some of a batch of `total` examples."""
+
+    def build_loss(self, builder: Builder, outputs: str) -> tuple[str, list[str]]:
+        """These examples' part of the batch's loss, and each metric's sum over them."""
+
+    def build_served(self, builder: Builder, outputs: str) -> dict[str, str]:
+        """What an exported model returns, starting with the outputs themselves."""
+
+    def judge(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """A row for each example, in float64: its loss, each metric, and what `scores` needs."""
+
+    def scores(self, judged: np.ndarray, labels: np.ndarray) -> Scores: ...
+
+    def mistakes(self, judged: np.ndarray, labels: np.ndarray, count: int) -> tuple[Mistake, ...]:
+        """The examples that most deserve a look."""

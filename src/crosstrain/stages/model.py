@@ -1,0 +1,25 @@
+"""Turn a model's layers into the graph that all later stages read."""
+
+from pathlib import Path
+from typing import Literal
+
+from crosstrain.data.prepared import read_manifest
+from crosstrain.errors import naming
+from crosstrain.stages.job import Job
+from crosstrain.study.schema import Setup
+from crosstrain.training.specs import graph_of
+
+
+class ModelJob(Job):
+    stage: Literal["model"] = "model"
+    study_file: Path
+    setup: Setup
+    """It is that of the first experiment with this graph."""
+    data: Path
+    graph: Path
+
+
+def run(job: ModelJob) -> list[Path]:
+    with naming(job.study_file):
+        graph_of(job.setup, read_manifest(job.data)).write(job.graph)
+    return [job.graph]

@@ -1,0 +1,122 @@
+"""The loop of a run on parameter servers, and how it reaches the other processes."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.numpy import load_file
+
+from crosstrain.backends.api import Network, StepResult, Update
+from crosstrain.files import write_atomically
+from crosstrain.models.weights import Tensors, write_weights
+from crosstrain.results.records import Usage
+from crosstrain.training.history import Tally
+from crosstrain.training.loop import Control, Ledger
+
+POLL_S = 0.05
+
+
+def train_asynchronously(
+    control: Control,
+    ledger: Ledger,
+    network: Network,
+    order: Callable[[int, int, Update], Callable[[], StepResult]],
+    queue: "EvaluatorQueue",
+    workers: int,
+) -> None:
+    """Steps overlap, and so does each epoch's scoring with the next epoch.
+
+    All steps in flight end before a checkpoint or a score, so those are of a definite step.
+    """
+    being_scored: list[Tally] = []
+
+    def collect() -> None:
+        if being_scored:
+            ledger.add_epoch(being_scored.pop(), queue.collect())
+
+    def end_epoch() -> None:
+        if not (ledger.is_scored or ledger.history.tally in being_scored):
+            collect()
+            queue.submit(network.read_state().weights)
+            being_scored.append(ledger.history.tally)
+            ledger.stopwatch.lap("evaluation")
+
+    def save(stops: bool) -> None:
+        # A resumed run can score the checkpoint's own weights again, but no earlier ones.
+        if ledger.history.tally not in being_scored:
+            collect()
+        control.save(stops=stops)
+
+    if ledger.ends_epoch(ledger.steps_left.start):
+        end_epoch()
+    for step in ledger.steps_left:
+        control.before_step(step)
+        update = ledger.update(step, control.asked_to_stop)
+        ledger.launch(step, order(step, ledger.schedule.batch_size(step), update))
+        done, saves = step + 1, control.is_checkpoint(step + 1)
+        # One step at each worker, and one more waiting for it.
+        ledger.settle(0 if saves or ledger.must_settle(done) else 2 * workers - 1)
+        if being_scored and queue.has_score:
+            collect()
+        if ledger.stopping:
+            save(stops=True)
+        if ledger.ends_epoch(done):
+            end_epoch()
+        if saves:
+            save(stops=False)
+    end_epoch()
+    collect()
+
+
+@dataclass(frozen=True)
+class EvaluatorQueue:
+    """The files that carry weights, scores and usage between the coordinator and the others."""
+
+    folder: Path
+
+    def _has(self, name: str) -> bool:
+        # Listing the folder, unlike asking for a name, makes NFS look at the server again.
+        return name in os.listdir(self.folder)  # noqa: PTH208
+
+    def _wait_for(self, name: str) -> None:
+        while not self._has(name):
+            time.sleep(POLL_S)
+
+    def submit(self, weights: Tensors) -> None:
+        """One set at a time: the last one's score must have been collected."""
+        write_weights(self.folder / "unscored", weights)
+
+    def submitted(self) -> Tensors | None:
+        return load_file(self.folder / "unscored") if self._has("unscored") else None
+
+    def answer(self, means: tuple[float, ...]) -> None:
+        (self.folder / "unscored").unlink()
+        write_atomically(self.folder / "score", json.dumps(means), durable=False)
+
+    @property
+    def has_score(self) -> bool:
+        return self._has("score")
+
+    def collect(self) -> tuple[float, ...]:
+        self._wait_for("score")
+        score = tuple(json.loads((self.folder / "score").read_bytes()))
+        (self.folder / "score").unlink()
+        return score
+
+    def report_usage(self, rank: int, usage: Usage) -> None:
+        write_atomically(self.folder / f"usage.{rank}", usage.model_dump_json(), durable=False)
+
+    def usage_of(self, rank: int) -> Usage:
+        self._wait_for(f"usage.{rank}")
+        return Usage.model_validate_json((self.folder / f"usage.{rank}").read_bytes())
+
+    def close(self) -> None:
+        (self.folder / "closed").touch()
+
+    def while_open(self) -> Iterator[None]:
+        while not self._has("closed"):
+            yield
+            time.sleep(POLL_S)
