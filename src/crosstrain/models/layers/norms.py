@@ -22,3 +22,13 @@ class BatchNorm(Layer):
         y, *moved = builder.batch_norm_training(*inputs, **options, momentum=self.momentum)
         builder.updates.update(zip((mean, variance), moved, strict=True))
         return y
+
+
+class LayerNorm(Layer):
+    kind = "layer_norm"
+    epsilon: Positive = 1e-5
+
+    def build(self, builder: LayerBuilder, x: str) -> str:
+        weight = builder.parameter("weight", builder.shape(x)[-1:], "scale", 1.0)
+        bias = builder.parameter("bias", builder.shape(x)[-1:], "bias", 0.0)
+        return builder.layer_norm(x, weight, bias, epsilon=as_float32(self.epsilon))

@@ -84,11 +84,14 @@ class Conv(Weighted):
     kernel: Count
     stride: Count = 1
     padding: Padding = "valid"
+    dilation: Count = 1
+    """The distance between the kernel's taps."""
     groups: Annotated[Count | Literal["depthwise"], expecting("a number or depthwise")] = 1
 
     def build(self, builder: LayerBuilder, x: str) -> str:
         channels = builder.image_shape(x)[2]
-        pads = window_pads(builder, x, self.kernel, self.stride, self.padding)
+        span = (self.kernel - 1) * self.dilation + 1
+        pads = window_pads(builder, x, span, self.stride, self.padding)
         groups = channels if self.groups == "depthwise" else self.groups
         if channels % groups or self.filters % groups:
             counts = f"{channels} channels and its {self.filters} filters"
@@ -99,7 +102,7 @@ class Conv(Weighted):
             *self.parameters(builder, shape),
             strides=(self.stride, self.stride),
             pads=pads,
-            dilations=(1, 1),
+            dilations=(self.dilation, self.dilation),
             groups=groups,
             layout=LAYOUT,
             kernel_layout="OIHW",
