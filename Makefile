@@ -2,7 +2,7 @@ CORES ?= all
 BIN := .venv/bin
 SNAKEFILES := Snakefile workflow
 
-.PHONY: setup setup-dev run test lint locks schema
+.PHONY: setup setup-dev run test test-slow lint locks schema
 
 setup:
 	@scripts/setup
@@ -16,6 +16,10 @@ run: setup
 test: setup-dev
 	@scripts/browser
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-slow: setup-dev
+	@scripts/browser
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not gpu"
 
 lint: setup-dev
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ import sys
 import time
 
 import pytest
-from support import TOOLS, crosstrain, tiny_study, write_npz, write_study
+from harness.support import TOOLS, crosstrain, tiny_study, write_npz, write_study
 
 from crosstrain.environments.virtual import Environment
 from crosstrain.models.pretrained import HUB_WEIGHTS

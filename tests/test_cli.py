@@ -2,7 +2,7 @@ import pkgutil
 import sys
 
 import pytest
-from support import crosstrain, run
+from harness.support import crosstrain, run
 
 from crosstrain.cli import commands, main
 

@@ -4,8 +4,8 @@ import os
 import random
 
 import pytest
-from lab import PRESETS, Lab
-from support import tiny_study, write_npz
+from harness.lab import PRESETS, Lab
+from harness.support import tiny_study, write_npz
 
 CASES = range(int(os.environ.get("CROSSTRAIN_TEST_CASES", "10")))
 

@@ -2,9 +2,9 @@ import json
 
 import numpy as np
 import pytest
-from lab import FRAMEWORKS, PRESETS, Lab
+from harness.lab import FRAMEWORKS, PRESETS, Lab
+from harness.support import REPOSITORY
 from safetensors.numpy import load_file
-from support import REPOSITORY
 
 from crosstrain.study.document import read_document
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from lab import FRAMEWORKS, Lab
-from support import REPOSITORY, run, tiny_study
+from harness.lab import FRAMEWORKS, Lab
+from harness.support import REPOSITORY, run, tiny_study
 
 from crosstrain.backends import load_info
 from crosstrain.environments.virtual import Environment

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from lab import FRAMEWORKS, Lab
-from support import tiny_study, write_npz
+from harness.lab import FRAMEWORKS, Lab
+from harness.support import tiny_study, write_npz
 
 pytestmark = pytest.mark.xdist_group("resident")
 

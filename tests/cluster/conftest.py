@@ -5,8 +5,16 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from clusters import KEPT, free_port, models_of, running, slurm_cluster, study_command, wait_for
-from support import REPOSITORY, run
+from harness.clusters import (
+    KEPT,
+    free_port,
+    models_of,
+    running,
+    slurm_cluster,
+    study_command,
+    wait_for,
+)
+from harness.support import REPOSITORY, run
 
 from crosstrain.environments.virtual import Environment
 

@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from clusters import PROFILES, models_of, study_command
-from support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
+from harness.clusters import PROFILES, models_of, study_command
+from harness.support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
 
 from crosstrain.files import cache_root, sha256_of
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 import requests
-from clusters import KEPT, PROFILES, free_port, running, study_command, wait_for
+from harness.clusters import KEPT, PROFILES, free_port, running, study_command, wait_for
+from harness.support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
 from kubernetes import client, config
-from support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
 
 from crosstrain.files import cache_root
 

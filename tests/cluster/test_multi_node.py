@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 import pytest
+from harness.support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
 from safetensors.numpy import load_file
-from support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
 
 pytestmark = pytest.mark.cluster
 

@@ -2,8 +2,8 @@ import json
 import re
 
 import pytest
-from clusters import models_of, running, wait_for
-from support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
+from harness.clusters import models_of, running, wait_for
+from harness.support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
 
 pytestmark = pytest.mark.cluster
 

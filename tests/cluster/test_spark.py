@@ -3,9 +3,9 @@
 import json
 
 import pytest
+from harness.group_lab import JobLab, assert_same_training, has_ended, trace_setup, wait_until
+from harness.support import REPOSITORY, run, tiny_study, write_npz
 from safetensors.numpy import load_file
-from support import REPOSITORY, run, tiny_study, write_npz
-from team_lab import JobLab, assert_same_training, has_ended, trace_setup, wait_until
 
 pytestmark = pytest.mark.cluster
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import TOOLS, read_rows, run, snakemake, tiny_study, write_npz, write_study
+from harness.support import TOOLS, read_rows, run, snakemake, tiny_study, write_npz, write_study
 
 pytestmark = pytest.mark.cluster
 

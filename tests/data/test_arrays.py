@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from data.originals import original, prepared, refusal, write_arrays
-from support import shared
+from harness.support import shared
 
 NUMBERS = ("0", "1")
 COLOUR, GREY = original(), original((6, 8, 1))

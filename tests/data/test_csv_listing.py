@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 from data.originals import original, prepared, refusal, write_folder
-from support import run
+from harness.support import run
 
 from crosstrain.data.digests import Digests
 from crosstrain.data.prepared import read_manifest

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from data.originals import noise, original, save, write_folder
-from support import run
+from harness.support import run
 
 from crosstrain.data import digests
 from crosstrain.data.digests import Digests, MissingSource

@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 from data.originals import noise, original, prepared, refusal, save, write_arrays, write_folder
-from support import run
+from harness.support import run
 
 from crosstrain.data.unlabelled import read_unlabelled
 from crosstrain.errors import CrosstrainError

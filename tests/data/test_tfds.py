@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from data.originals import noise, picture, prepared, refusal
-from support import REPOSITORY, run, snakemake_command, tiny_study, write_study
+from harness.support import REPOSITORY, run, snakemake_command, tiny_study, write_study
 
 from crosstrain.data.sources import tfds
 from crosstrain.environments.virtual import Environment

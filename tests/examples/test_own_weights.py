@@ -5,11 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
+from harness.support import REPOSITORY, run, snakemake, write_npz, write_study
+from harness.trained_run import python_of
 from ruamel.yaml import YAML
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
-from support import REPOSITORY, run, snakemake, write_npz, write_study
-from trained_run import python_of
 
 pytestmark = pytest.mark.xdist_group("own-weights")
 

@@ -1,5 +1,5 @@
 import pytest
-from trained_run import CLASSES, RUN, command, probabilities_in, train
+from harness.trained_run import CLASSES, RUN, command, probabilities_in, train
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from trained_run import CLASSES, RUN, command, write_photos
+from harness.trained_run import CLASSES, RUN, command, write_photos
 
 from crosstrain.cli import main
 from crosstrain.errors import CrosstrainError

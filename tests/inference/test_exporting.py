@@ -3,8 +3,8 @@ import shutil
 
 import numpy as np
 import pytest
-from support import run
-from trained_run import CLASSES, RUN, command, python_of
+from harness.support import run
+from harness.trained_run import CLASSES, RUN, command, python_of
 
 from crosstrain.cli import main
 

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from trained_run import CLASSES, RUN, command, probabilities_in
+from harness.trained_run import CLASSES, RUN, command, probabilities_in
 
 from crosstrain.cli import main
 

@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from trained_run import RUN
+from harness.trained_run import RUN
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.inference.trained import open_model

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, tiny_study, write_npz
+from harness.support import REPOSITORY, tiny_study, write_npz
 
 from crosstrain.bundle import PACKAGE
 from crosstrain.errors import CrosstrainError

@@ -4,8 +4,8 @@ import os
 import re
 
 import pytest
-from gpus import stand_in_gpus
-from support import REPOSITORY, snakemake, tiny_study, write_npz, write_study
+from harness.gpus import stand_in_gpus
+from harness.support import REPOSITORY, snakemake, tiny_study, write_npz, write_study
 
 
 def write(folder, **experiments):

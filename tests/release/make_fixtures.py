@@ -16,8 +16,8 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from harness.support import REPOSITORY, read_rows, run, write_npz, write_study
 from release import surface
-from support import REPOSITORY, read_rows, run, write_npz, write_study
 
 COMMIT = "9d53f48"
 HERE = Path(__file__).parent

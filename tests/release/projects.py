@@ -6,9 +6,9 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+from harness.support import crosstrain, read_rows, write_study
 from ruamel.yaml import YAML
 from safetensors.numpy import load_file
-from support import crosstrain, read_rows, write_study
 
 HERE = Path(__file__).parent
 RESULTS = "results/old"

@@ -3,7 +3,7 @@
 import json
 import re
 
-from support import run
+from harness.support import run
 
 # What lies below these depends on the machine, or on how busy it was.
 OPEN_ENDED = {"settings", "versions", "tuning", "speed_ratio"}

@@ -6,6 +6,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from harness.support import read_rows, trained
 from release.projects import (
     RESULTS,
     RUNS,
@@ -18,7 +19,6 @@ from release.projects import (
     run_study,
     unpack,
 )
-from support import read_rows, trained
 
 UNTOUCHED = ("stock", "tuned", "transferred", "resumed")
 TOUCHED = "touched/paddle/seed0"

@@ -5,9 +5,9 @@ import io
 import subprocess
 
 import pytest
+from harness.support import TOOLS, crosstrain, read_rows
 from release import surface
 from release.projects import RESULTS, RUNS, read_json, unpack
-from support import TOOLS, crosstrain, read_rows
 
 MODELS = {"run": f"{RUNS}/tuned/paddle/seed0", "checkpoint": "checkpoint.safetensors"}
 TIMINGS = ("latency_ms", "inference_samples_per_s")

@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from harness.support import TOOLS, run, trained, write_study
 from release.projects import (
     RESULTS,
     RUNS,
@@ -18,7 +19,6 @@ from release.projects import (
     unpack,
 )
 from ruamel.yaml import YAML
-from support import TOOLS, run, trained, write_study
 
 DAMAGED = {"model.safetensors": 0, "run.json": 1, "steps.csv": 2}
 

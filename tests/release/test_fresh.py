@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+from harness.support import crosstrain, trained
 from release import surface
 from release.projects import (
     HERE,
@@ -14,7 +15,6 @@ from release.projects import (
     run_study,
     unpack,
 )
-from support import crosstrain, trained
 
 NAMES = [
     f"{preset}/{framework}/seed0"

@@ -1,8 +1,8 @@
 """All that the release offered is still there. More may be added."""
 
+from harness.support import REPOSITORY, TOOLS
 from release import surface
 from release.projects import HERE, read_json, unpack
-from support import REPOSITORY, TOOLS
 
 RELEASE = read_json(HERE / "surface.json")
 

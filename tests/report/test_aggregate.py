@@ -5,9 +5,9 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from harness.support import REPOSITORY, read_rows, run
+from harness.synthetic import Study, everything, two_presets
 from markdown_it import MarkdownIt
-from support import REPOSITORY, read_rows, run
-from synthetic import Study, everything, two_presets
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.aggregate import write_report

@@ -5,7 +5,7 @@ import random
 import re
 
 import pytest
-from synthetic import Study
+from harness.synthetic import Study
 
 from crosstrain.report.analysis import analyse
 from crosstrain.report.cautions import cautions

@@ -1,5 +1,5 @@
 import pytest
-from synthetic import Study
+from harness.synthetic import Study
 
 from crosstrain.cli import main
 

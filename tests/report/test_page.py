@@ -3,8 +3,14 @@ import math
 from xml.etree import ElementTree
 
 import pytest
-from browsing import assert_same_numbers_as_runs_csv, chromium, opened, table_on, wait_for_figures
-from synthetic import Study, everything, two_presets
+from harness.browsing import (
+    assert_same_numbers_as_runs_csv,
+    chromium,
+    opened,
+    table_on,
+    wait_for_figures,
+)
+from harness.synthetic import Study, everything, two_presets
 
 from crosstrain.report.aggregate import write_report
 from crosstrain.report.compare import compare

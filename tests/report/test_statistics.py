@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from harness.synthetic import TEST_IMAGES, Study
 from scipy import stats
-from synthetic import TEST_IMAGES, Study
 
 from crosstrain.report import statistics
 from crosstrain.report.analysis import analyse

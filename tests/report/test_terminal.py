@@ -3,8 +3,8 @@ import os
 import sys
 
 import pytest
-from support import run
-from synthetic import Study, everything, two_presets
+from harness.support import run
+from harness.synthetic import Study, everything, two_presets
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.terminal import print_summary

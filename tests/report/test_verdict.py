@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from harness.synthetic import Study, two_presets
 from scipy import stats
-from synthetic import Study, two_presets
 
 FAST, SLOW = [2000, 2060, 1970], [1000, 1020, 995]
 

@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, tiny_study
+from harness.support import REPOSITORY, tiny_study
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.results.records import as_written

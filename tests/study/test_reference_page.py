@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from support import REPOSITORY, tiny_study
+from harness.support import REPOSITORY, tiny_study
 
 from crosstrain.study.document import parse_yaml, read_document
 from crosstrain.study.editor_schema import editor_schema

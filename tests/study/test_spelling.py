@@ -1,5 +1,5 @@
 import pytest
-from support import crosstrain, write_npz
+from harness.support import crosstrain, write_npz
 
 from crosstrain.study.loading import load_study
 
@@ -36,7 +36,7 @@ def test_text_arrives_as_typed_and_numbers_stay_numbers(tmp_path, text):
     assert {
         *(loaded.study.name, loaded.study.hardware, parent.name, str(child.dataset.npz)),
         *(experiment.dataset, experiment.model, *experiment.freeze, str(experiment.weights.file)),
-        child.model.layers[1].options.name,
+        child.model.layers[1].layer.name,
         experiment.distribute.spark.conf["a"],
         experiment.execution.resources["slurm_account"],
     } == {text}

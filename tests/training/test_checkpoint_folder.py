@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import tiny_study
+from harness.support import tiny_study
 
 from crosstrain.backends.api import State
 from crosstrain.machine.description import describe_machine

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from harness.support import tiny_study
 from PIL import Image
-from support import tiny_study
 
 from crosstrain.backends.api import NetworkSpec, ProcessGroup
 from crosstrain.data.prepared import Examples

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from lab import PRESETS, Lab
-from support import REPOSITORY, shared, tiny_study, write_npz
+from harness.lab import PRESETS, Lab
+from harness.support import REPOSITORY, shared, tiny_study, write_npz
 
 from crosstrain.results.records import ParityRecord
 from crosstrain.stages.parity import ParityJob

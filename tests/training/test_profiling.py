@@ -2,7 +2,7 @@ import json
 import pstats
 
 import pytest
-from support import snakemake, tiny_study, write_npz, write_study
+from harness.support import snakemake, tiny_study, write_npz, write_study
 
 pytestmark = pytest.mark.xdist_group("profiling")
 FRAMEWORKS = ("tensorflow", "paddle")

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from lab import FRAMEWORKS, Lab
-from support import read_rows, tiny_study, write_npz
+from harness.lab import FRAMEWORKS, Lab
+from harness.support import read_rows, tiny_study, write_npz
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.machine.usage import EnergyMeter
@@ -235,7 +235,9 @@ def test_a_delay_in_the_step_shows_as_training_time(runs):
     assert min(float(row["seconds"]) - float(row["input_wait_s"]) for row in rows) >= 0.1
     # The first three steps and the first with the smaller batch are warm-up.
     assert outcome.record.timing.training_s >= 8 * 0.1
-    assert max(float(row["samples_per_s"]) for row in read_rows(outcome.files.epochs)) <= 20 / 0.1
+    speeds = [row["samples_per_s"] for row in read_rows(outcome.files.epochs)]
+    assert speeds[0] == ""
+    assert max(map(float, speeds[1:])) <= 20 / 0.1
 
 
 def test_a_delay_in_the_input_shows_as_waiting(runs):

@@ -8,8 +8,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 from data.originals import original, write_folder
+from harness.support import crosstrain, read_rows, snakemake, tiny_study, write_npz, write_study
 from PIL import Image
-from support import crosstrain, read_rows, snakemake, tiny_study, write_npz, write_study
 
 from crosstrain.data import sample_sheet
 

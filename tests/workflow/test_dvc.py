@@ -3,7 +3,7 @@
 import json
 import os
 
-from support import TOOLS, copy_repository, run, tiny_study, trained, write_npz, write_study
+from harness.support import TOOLS, copy_repository, run, tiny_study, trained, write_npz, write_study
 
 LR = "experiments.other.optimizer.lr"
 

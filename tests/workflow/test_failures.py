@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support import (
+from harness.support import (
     TOOLS,
     copy_repository,
     read_rows,

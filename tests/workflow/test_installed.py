@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 import pytest
+from harness.support import REPOSITORY, TOOLS, copy_repository, read_rows, run, trained
 from PIL import Image
-from support import REPOSITORY, TOOLS, copy_repository, read_rows, run, trained
 
 pytestmark = pytest.mark.xdist_group("installed")
 

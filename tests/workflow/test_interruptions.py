@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import psutil
-from support import (
+from harness.support import (
     REPOSITORY,
     read_rows,
     snakemake,

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 import pytest
+from harness.support import crosstrain, read_rows, write_study
 from safetensors.numpy import save_file
-from support import crosstrain, read_rows, write_study
 
 pytestmark = pytest.mark.xdist_group("parity-outcomes")
 

@@ -4,8 +4,8 @@ import json
 import os
 
 import pytest
-from browsing import assert_same_numbers_as_runs_csv, chromium, opened, table_on
-from support import TOOLS, crosstrain, read_rows, run, snakemake, tiny_study, write_study
+from harness.browsing import assert_same_numbers_as_runs_csv, chromium, opened, table_on
+from harness.support import TOOLS, crosstrain, read_rows, run, snakemake, tiny_study, write_study
 
 from crosstrain.report.terminal import print_summary
 from crosstrain.results.layout import Results

@@ -3,7 +3,15 @@
 import os
 import shutil
 
-from support import crosstrain, read_rows, snakemake, tiny_study, trained, write_npz, write_study
+from harness.support import (
+    crosstrain,
+    read_rows,
+    snakemake,
+    tiny_study,
+    trained,
+    write_npz,
+    write_study,
+)
 
 
 def test_each_invocation_does_exactly_what_is_missing(tmp_path):

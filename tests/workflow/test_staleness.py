@@ -9,9 +9,8 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
-from gpus import stand_in_gpus
-from safetensors.numpy import load_file
-from support import (
+from harness.gpus import stand_in_gpus
+from harness.support import (
     TOOLS,
     copy_repository,
     crosstrain,
@@ -22,6 +21,7 @@ from support import (
     write_npz,
     write_study,
 )
+from safetensors.numpy import load_file
 
 from crosstrain.pipeline.plan import Plan
 from crosstrain.study.loading import load_study

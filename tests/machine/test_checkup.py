@@ -1,5 +1,5 @@
-from gpus import stand_in_gpus
-from support import crosstrain
+from harness.gpus import stand_in_gpus
+from harness.support import crosstrain
 
 
 def doctor(folder, gpus, succeeds=True, **variables):

@@ -3,9 +3,17 @@
 import json
 
 import pytest
+from harness.group_lab import JobLab, assert_same_training, trace_setup
+from harness.support import (
+    REPOSITORY,
+    crosstrain,
+    read_rows,
+    run,
+    tiny_study,
+    write_npz,
+    write_study,
+)
 from safetensors.numpy import load_file
-from support import REPOSITORY, crosstrain, read_rows, run, tiny_study, write_npz, write_study
-from team_lab import JobLab, assert_same_training, trace_setup
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.specs import refuse_unsupported

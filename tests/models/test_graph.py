@@ -2,9 +2,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from harness.support import REPOSITORY, tiny_study
 from safetensors.numpy import save_file
 from scipy import stats
-from support import REPOSITORY, tiny_study
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.results.records import Manifest

@@ -6,9 +6,9 @@ import subprocess
 
 import numpy as np
 from PIL import Image
-from support import TOOLS, snakemake, tiny_study, write_study
 
 from crosstrain.environments.virtual import Environment
+from harness.support import TOOLS, snakemake, tiny_study, write_study
 
 CLASSES = ("=1+1", "cat, tabby", "猫")
 RUN = "results/tiny/runs/base/paddle/seed0"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from lab import FRAMEWORKS, Lab
-from support import shared, tiny_study
+from harness.lab import FRAMEWORKS, Lab
+from harness.support import shared, tiny_study
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.models.hub import fetch_weights

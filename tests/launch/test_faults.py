@@ -5,8 +5,8 @@ import sys
 import time
 
 import pytest
-from support import read_rows, tiny_study, write_npz
-from team_lab import JobLab, has_ended, wait_until
+from harness.group_lab import JobLab, has_ended, wait_until
+from harness.support import read_rows, tiny_study, write_npz
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch import supervisor

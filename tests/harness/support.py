@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
-REPOSITORY = Path(__file__).resolve().parents[1]
+REPOSITORY = Path(__file__).resolve().parents[2]
+IMPORT_PATH = f"{REPOSITORY / 'src'}:{REPOSITORY / 'tests'}"
+"""For a script that runs in a framework's environment."""
 TOOLS = Path(sys.executable).parent
 SHARED = REPOSITORY.parent / "shared"
 

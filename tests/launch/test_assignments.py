@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from support import tiny_study
+from harness.support import tiny_study
 
 from crosstrain.launch.specs import WorkerRequest, assign, worker_variables
 from crosstrain.stages.probe import ProbeJob

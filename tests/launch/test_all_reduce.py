@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from lab import FRAMEWORKS, PRESETS
+from harness.group_lab import GroupLab, assert_same_training, trace_setup
+from harness.lab import FRAMEWORKS, PRESETS
+from harness.support import REPOSITORY, read_rows, tiny_study, write_npz
 from safetensors.numpy import load_file
-from support import REPOSITORY, read_rows, tiny_study, write_npz
-from team_lab import TeamLab, assert_same_training, trace_setup
 
 TRACES = sorted(path.parent for path in (REPOSITORY / "tests/reference").glob("*/study.yaml"))
 SIZES = (2, 3)
@@ -39,7 +39,7 @@ TRAIN, TEST = 15, 2
     params=[pytest.param(f, marks=pytest.mark.xdist_group(f"team-{f}")) for f in FRAMEWORKS],
 )
 def outcomes(request, tmp_path_factory):
-    framework, lab = request.param, TeamLab(tmp_path_factory.mktemp("teams"))
+    framework, lab = request.param, GroupLab(tmp_path_factory.mktemp("teams"))
     write_npz(lab.folder / "data.npz", train=TRAIN, test=TEST)
     found = {"folder": lab.folder, "alone": lab.train(lab.setup(AWKWARD), framework, evaluate=True)}
     run_agent = lab.folder / "relay"

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from gpus import stand_in_gpus
+from harness.gpus import stand_in_gpus
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.machine.gpus import claim_gpus, survey_gpus, visible_gpus

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import REPOSITORY, TOOLS, run
 
 from crosstrain.files import sha256_of
+from harness.support import REPOSITORY, TOOLS, run
 
 # What tests/cluster/setup installs, and the image layers, which outlast a checkout.
 KEPT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crosstrain-tests"

@@ -10,17 +10,17 @@ from unittest import mock
 
 import numpy as np
 import psutil
-from lab import Lab
-from support import REPOSITORY, TOOLS
 
 from crosstrain.environments.virtual import Environment
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.pipeline.jobs import JobSpec
 from crosstrain.study.document import read_document
+from harness.lab import Lab
+from harness.support import IMPORT_PATH, REPOSITORY, TOOLS
 
 
-class TeamLab(Lab):
+class GroupLab(Lab):
     """Teams run in the order in which each was first given work."""
 
     def __init__(self, folder):
@@ -30,13 +30,13 @@ class TeamLab(Lab):
     def run(self):
         log = JobLog("team", self.folder / "team.log")
         file = self.folder / "queue.json"
-        script = [str(REPOSITORY / "tests" / "team_lab_worker.py"), str(file)]
+        script = [str(REPOSITORY / "tests/harness/group_worker.py"), str(file)]
         command = property(lambda environment: [str(environment.python), "-u", *script])
         with (
             chdir(self.folder),
             log.capturing(),
             mock.patch.object(Environment, "command", command),
-            mock.patch.dict(os.environ, PYTHONPATH=str(REPOSITORY / "src")),
+            mock.patch.dict(os.environ, PYTHONPATH=IMPORT_PATH),
         ):
             while self._teams:
                 queue = self._teams.pop(next(iter(self._teams)))

@@ -1,4 +1,4 @@
-"""The framework's side of team_lab.py: `crosstrain worker`, doing a queue of work for its one."""
+"""The framework's side of group_lab.py: `crosstrain worker`, doing a queue of work for its one."""
 
 import json
 import os
@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
-import lab_patches
 import numpy as np
 import psutil
 from pydantic import TypeAdapter
@@ -19,6 +18,7 @@ from crosstrain.cli import main
 from crosstrain.launch import worker
 from crosstrain.stages.job import AnyWorkerJob
 from crosstrain.training.loop import Stopped
+from harness import patches
 
 
 def listeners():
@@ -38,7 +38,7 @@ def perform_all(worker_spec, rank, perform=worker._perform):
         with ExitStack() as stack:
             # Only the last member is disturbed, so that the others must learn of it from that one.
             if patch and rank == worker_spec.members - 1:
-                stack.enter_context(getattr(lab_patches, patch[0])(backend, *patch[1:]))
+                stack.enter_context(getattr(patches, patch[0])(backend, *patch[1:]))
             try:
                 own = {"job": job, "started_at": time.time()}
                 perform(worker_spec.model_copy(update=own), rank)

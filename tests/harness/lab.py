@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.numpy import load_file
-from support import REPOSITORY, read_rows, run
 
 from crosstrain.backends import load_info
 from crosstrain.data.prepare import prepare
@@ -30,6 +29,7 @@ from crosstrain.stages.train import TrainJob
 from crosstrain.study.loading import resolve_study
 from crosstrain.study.schema import Framework
 from crosstrain.training.specs import graph_of
+from harness.support import IMPORT_PATH, REPOSITORY, read_rows, run
 
 FRAMEWORKS = ("tensorflow", "paddle")
 PRESETS = ("tuned", "stock")
@@ -100,10 +100,11 @@ class Lab:
             file = self.folder / "queue.json"
             file.write_text(json.dumps(queue))
             variables = os.environ | queue[0]["worker_spec"]["placement"]["settings"]
-            variables["PYTHONPATH"] = str(REPOSITORY / "src")
-            command = [environment.python, REPOSITORY / "tests" / "lab_worker.py", file]
+            variables["PYTHONPATH"] = IMPORT_PATH
+            command = [environment.python, REPOSITORY / "tests/harness/lab_worker.py", file]
             printed += run(command, cwd=self.folder, env=variables).stdout
         self._queue.clear()
+        assert "Traceback" not in printed, printed[-6000:]
         return printed
 
     def _new_folder(self):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import (
+from harness.support import (
     REPOSITORY,
     read_rows,
     run,
@@ -19,7 +19,7 @@ from support import (
     write_npz,
     write_study,
 )
-from trained_run import python_of
+from harness.trained_run import python_of
 
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 from scipy import stats
-from support import REPOSITORY, read_rows
+
+from harness.support import REPOSITORY, read_rows
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""What the tests share: studies, stand-ins, and ways to run many jobs in few processes."""
