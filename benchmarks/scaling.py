@@ -14,25 +14,23 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from crosstrain.backends import load_backend, load_info
-from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, State, Update
+from crosstrain.backends import load_info, load_part, start_backend
+from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, State, Update, share_of
 from crosstrain.backends.loopback import LOOPBACK
+from crosstrain.backends.network import build_network
 from crosstrain.bundle import PACKAGE, ROOT
 from crosstrain.environments.virtual import Environment
 from crosstrain.launch.processes import end_with_parent
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.machine.description import describe_machine, processor
-from crosstrain.models.graph import build_graph
-from crosstrain.models.weights import starting_weights
 from crosstrain.results.records import Manifest, Placement
 from crosstrain.study.schema import Setup
-from crosstrain.training.specs import network_spec
+from crosstrain.training.specs import graph_of, network_spec, starting_weights
 
 STUDIES = {"pool-cnn": (28, 28, 1), "convnet": (28, 28, 1), "simplecnn": (32, 32, 3)}
 CLASSES, ROUNDS, REPEATS = 10, 4, 3
@@ -41,41 +39,35 @@ Case = Callable[[], object]
 
 def random_batch(spec: NetworkSpec, size: int) -> Batch:
     rng, graph = np.random.default_rng(0), spec.graph
-    labels = rng.integers(0, CLASSES, size)
-    targets = np.eye(CLASSES, dtype=np.float32)[labels] / size
-    masks = {n.name: rng.integers(0, 2, (size, *n.out_shape), np.uint8) for n in graph.dropouts}
-    return Batch(rng.random((size, *graph.in_shape), np.float32), labels, targets, masks, size)
+    others = spec.objective.targets(rng.integers(0, CLASSES, size), size)
+    for name in (node.inputs[1] for node in graph.of_op("dropout")):
+        others[name] = rng.integers(0, 2, (size, *graph.types[name].shape[1:]), np.uint8)
+    return Batch(rng.random((size, *graph.in_shape), np.float32), others, size)
 
 
-def all_reduce(backend: str, peers: Any, count: int) -> Case:
-    """As a step does it: inside a graph in TensorFlow, and eagerly in Paddle."""
-    if backend == "paddle":
-        import paddle
-
-        values = paddle.zeros([count])
-        return lambda: peers.sum([values])
-    import tensorflow as tf
-
-    held = tf.Variable(tf.zeros(count))
-    return tf.function(lambda: peers.run(peers.sum, [held.value()])[0][0], autograph=False)
+def all_reduce(backend: Any, spec: NetworkSpec) -> Case:
+    """It is compiled as a step is."""
+    state = {"values": backend.variable("values", np.zeros(spec.graph.trainable_count, "float32"))}
+    return backend.compile(lambda own: backend.all_reduce(own["values"] + 0)[0], state, spec, [])
 
 
 def run_worker(folder: Path, backend: str, rank: int, workers: int) -> None:
-    module, rendezvous, session = load_backend(backend), Rendezvous(folder, workers), None
+    load_part(backend, "backend")
+    rendezvous = Rendezvous(folder, workers)
     process_group = ProcessGroup(rank, rendezvous.arrive(rank, LOOPBACK))
     for name, shape in STUDIES.items():
         setup = Setup.model_validate_json((folder / f"{name}.json").read_bytes())
-        classes = tuple(map(str, range(CLASSES)))
-        graph = build_graph(setup, Manifest(classes=classes, shape=shape, class_counts={}))
-        spec = network_spec(setup, graph, Placement(device="cpu", threads=1), trains=True)
-        session = session or module.start(spec, process_group)
-        nobody = copy.copy(session.peers)
-        nobody.size = 1
-        together, alone = session.build(spec), replace(session, peers=nobody).build(spec)
+        manifest = Manifest(classes=tuple(map(str, range(CLASSES))), shape=shape, class_counts={})
+        graph = graph_of(setup, manifest)
+        spec = network_spec(setup, manifest, graph, Placement(device="cpu", threads=1))
+        session = start_backend(backend, spec, process_group)
+        lone = copy.copy(session)
+        lone.process_group = ProcessGroup()
+        together, alone = build_network(session, spec), build_network(lone, spec)
         for network in (together, alone):
             network.write_state(State(starting_weights(setup, graph, 0)))
         whole = random_batch(spec, setup.experiment.batch_size)
-        share = whole.share(rank, workers)
+        share = whole.rows(share_of(len(whole), rank, workers))
 
         def step(network: Any, batch: Batch) -> Case:
             return lambda: network.train(batch, Update((1e-4,), 1))()
@@ -84,11 +76,11 @@ def run_worker(folder: Path, backend: str, rank: int, workers: int) -> None:
             "one": (lambda: None) if rank else step(alone, whole),
             "share": step(alone, share),
             "team": step(together, share),
-            "reduce": all_reduce(backend, session.peers, graph.trainable_parameters),
+            "reduce": all_reduce(session, spec),
         }
         times = measure(cases, session)
         if rank == 0:
-            facts = {"batch": whole.total, "mb": 4 * graph.trainable_parameters / 1e6}
+            facts = {"batch": whole.total, "mb": 4 * graph.trainable_count / 1e6}
             (folder / f"{name}.result").write_text(json.dumps(times | facts))
     rendezvous.leave(rank)
     os._exit(0)

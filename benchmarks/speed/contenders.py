@@ -14,7 +14,7 @@ from jobs import Workload
 
 from crosstrain.backends import load_info
 from crosstrain.backends.info import KEEP_FREED_MEMORY
-from crosstrain.bundle import PACKAGE
+from crosstrain.bundle import ROOT
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
 from crosstrain.machine.description import describe_machine, processor
@@ -24,6 +24,7 @@ from crosstrain.stages.train import TrainJob
 from crosstrain.study.schema import Framework
 
 TORCH = "2.13.0"
+RELEASE = "9d53f48"
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,12 @@ class Contender:
     """The module here that measures it."""
     expected_gflops: float
     """Only to choose a number of steps."""
+    is_release: bool = False
+    """It runs the first release's source, as git has it."""
 
     @property
     def name(self) -> str:
-        return f"{self.framework} {self.way}"
+        return f"{self.framework} {self.way}{' release' if self.is_release else ''}"
 
     def variables(self, threads: int) -> dict[str, str]:
         if self.framework == "torch":
@@ -58,13 +61,17 @@ class Contender:
 
 CONTENDERS = (
     Contender("tensorflow", "tuned", "worker", 180),
+    Contender("tensorflow", "tuned", "worker", 180, is_release=True),
     Contender("tensorflow", "fit", "plain_keras", 50),
     Contender("tensorflow", "stock", "worker", 50),
+    Contender("tensorflow", "stock", "worker", 50, is_release=True),
     Contender("torch", "eager", "fast_torch", 90),
     Contender("torch", "compiled", "fast_torch", 90),
     Contender("paddle", "tuned", "worker", 180),
+    Contender("paddle", "tuned", "worker", 180, is_release=True),
     Contender("paddle", "fit", "plain_paddle", 15),
     Contender("paddle", "stock", "worker", 15),
+    Contender("paddle", "stock", "worker", 15, is_release=True),
 )
 
 
@@ -85,6 +92,15 @@ def _torch_python() -> Path:
     return python
 
 
+def _release(folder: Path) -> Path:
+    tree = folder / "release"
+    if not tree.exists():
+        tree.mkdir()
+        archive = ["git", "-C", ROOT, "archive", RELEASE, "src", "benchmarks/speed"]
+        subprocess.run(["tar", "-xC", tree], input=subprocess.check_output(archive), check=True)
+    return tree
+
+
 class Server:
     """See server.py."""
 
@@ -95,12 +111,13 @@ class Server:
             "worker": [f"crosstrain.backends.{contender.framework}.backend"],
             "fast_torch": ["torch._dynamo"],
         }.get(contender.entry, [])
-        variables = contender.variables(threads) | {"PYTHONPATH": str(PACKAGE.parent)}
+        tree = _release(folder) if contender.is_release else ROOT
+        variables = contender.variables(threads) | {"PYTHONPATH": str(tree / "src")}
         with self.log.open("w") as log:
             self._process = subprocess.Popen(
                 [
                     contender.python(),
-                    Path(__file__).with_name("server.py"),
+                    tree / "benchmarks/speed/server.py",
                     contender.entry,
                     *imports,
                 ],
@@ -138,10 +155,12 @@ class Server:
             framework=Framework(name=backend, backend=backend),
             seed=0,
             data=workload.prepared(steps),
+            graph=self.folder / "graph.json",
             run=run,
             checkpoints=run / "checkpoints",
             keys=Keys(**dict.fromkeys(Keys.model_fields, "bench")),
         )
+        workload.graph.write(job.graph)
         settings = self.contender.variables(self.threads)
         worker_spec = WorkerSpec(
             job=job,
@@ -150,7 +169,10 @@ class Server:
             started_at=time.time(),
         )
         file = self.folder / "assignment.json"
-        file.write_text(worker_spec.model_dump_json(exclude_none=True))
+        described = worker_spec.model_dump(mode="json", exclude_defaults=True)
+        described["job"]["stage"] = "train"
+        # The release reads the job under another name.
+        file.write_text(json.dumps(described | {"work": described["job"]}))
         return {"backend": backend, "assignment": str(file), "run": str(run)}
 
     def _expect(self, reply: str) -> None:

@@ -1,22 +1,24 @@
 """The five workloads, on random pixels of the right shape, so that nothing is downloaded."""
 
 import io
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from crosstrain.models.graph import build_graph
 
 from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
 from crosstrain.graph.graph import Graph
-from crosstrain.models import nodes
+from crosstrain.models.layer import NamedLayer
+from crosstrain.models.model import ResNet, name_layers
 from crosstrain.results.records import Manifest
 from crosstrain.study.document import read_document
 from crosstrain.study.loading import resolve_study
 from crosstrain.study.schema import Setup
+from crosstrain.training.specs import graph_of
 
 STUDIES = Path(__file__).resolve().parents[2] / "config" / "studies"
 CLASSES = 10
@@ -51,7 +53,7 @@ class Workload:
     def graph(self) -> Graph:
         classes = tuple(map(str, range(CLASSES)))
         manifest = Manifest(classes=classes, shape=SHAPES[self.name], class_counts={})
-        return build_graph(self.setup(), manifest)
+        return graph_of(self.setup(), manifest)
 
     @property
     def batch_size(self) -> int:
@@ -73,7 +75,7 @@ class Workload:
     def for_peers(self, steps: int) -> dict[str, Any]:
         """In plain JSON, since the peers use nothing of crosstrain."""
         return {
-            "layers": [_plain(node) for node in self.graph.nodes],
+            "layers": list(_plain(name_layers(self.setup().model), self.graph)),
             "shape": self.graph.in_shape,
             "classes": CLASSES,
             "batch_size": self.batch_size,
@@ -82,8 +84,21 @@ class Workload:
         }
 
 
-def _plain(node: nodes.Node) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(node).items() if name != "init"}
-    if isinstance(node, nodes.Residual):
-        fields |= {side: [_plain(each) for each in fields[side]] for side in ("layers", "shortcut")}
-    return fields | {"kind": node.kind}
+def _plain(layers: Iterable[NamedLayer], graph: Graph) -> Iterator[dict[str, Any]]:
+    for each in layers:
+        branches = {side: list(_plain(inner, graph)) for side, inner in each.branches.items()}
+        if isinstance(each.layer, ResNet):
+            yield from branches["layers"]
+            continue
+        node, options = next(n for n in graph.nodes if n.layer == each.name), dict(each.layer)
+        ends = (graph.types[value].shape[1:] for value in (node.inputs[0], node.outputs[0]))
+        fields = {name: options[name] for name in ("bias", "l2", "rate") if name in options}
+        if "pads" in node.attributes:
+            fields |= {
+                "size": options.get("size") or options["kernel"],
+                "stride": node.attributes["strides"][0],
+                "pads": node.attributes["pads"],
+                "same": options["padding"] == "same",
+            }
+        shapes = dict(zip(("in_shape", "out_shape"), ends, strict=True))
+        yield fields | branches | shapes | {"kind": each.layer.kind}

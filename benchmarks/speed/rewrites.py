@@ -13,76 +13,73 @@ from unittest.mock import patch
 
 from tables import table
 
-from crosstrain.backends import api as protocol
-from crosstrain.backends import fourier, load_backend, windows
+from crosstrain.backends import api, load_part, start_backend
 from crosstrain.backends.api import ProcessGroup, State, Update
+from crosstrain.backends.network import build_network
 from crosstrain.data.prepared import open_split, read_manifest
-from crosstrain.models.graph import build_graph
-from crosstrain.models.weights import starting_weights
+from crosstrain.graph.rewrites import convolutions, fourier
 from crosstrain.results.records import Placement
 from crosstrain.study.schema import Setup
 from crosstrain.training.batches import Batches
-from crosstrain.training.specs import network_spec
+from crosstrain.training.specs import graph_of, network_spec, starting_weights
 from crosstrain.training.transforms import Preprocessing
 
 backend, threads, repeats = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-HERE = f"crosstrain.backends.{backend}" + (".fast" if backend == "paddle" else "")
 Undo = Callable[[], AbstractContextManager[Any]]
 
 
-def without_taps(node: Any, method: Any = windows.method) -> str:
-    return method(node).replace("taps", "direct")
+def without_taps(window: Any, method_for: Any = convolutions.method_for) -> str | None:
+    return "fourier" if method_for(window) == "fourier" else None
 
 
 def even_runs(length: int, count: int) -> list[slice]:
-    return [protocol.share_of(length, index, count) for index in range(count)]
+    return [api.share_of(length, index, count) for index in range(count)]
 
 
 def undoings() -> dict[str, Undo]:
-    chooser = f"{HERE}.convolutions" if backend == "paddle" else windows.__name__
+    own = load_part(backend, "backend")
     found: dict[str, Undo] = {
         "Fourier domain": lambda: patch.object(fourier, "saving", lambda _: 0),
-        "taps on padding skipped": lambda: patch(f"{chooser}.method", without_taps),
-        "pool first": lambda: patch.object(protocol, "pool_first", tuple),
-        "odd parts": lambda: patch(f"{HERE}.network.odd_runs", even_runs),
+        "pool first": lambda: patch.object(api, "pool_first", lambda graph: graph),
     }
     if backend == "tensorflow":
-        return found | {
-            "explicit padding": lambda: patch(f"{HERE}.tuned.replace", lambda node, same: node),
-            "parts on threads": lambda: patch(f"{HERE}.network.parallel_parts", lambda _: 1),
-        }
-    from crosstrain.backends.paddle.fast import convolutions, network
-    from crosstrain.backends.paddle.fast import threads as pool
 
-    def unmerged(*arguments: Any, make: Any = network.Optimizers) -> Any:
-        optimizers = make(*arguments)
-        optimizers._merged = False
-        return optimizers
+        def whole(*given: Any, preferences: Any = own.Backend.preferences) -> Any:
+            return replace(preferences(*given), shards=1)
+
+        return found | {
+            "taps on padding skipped": lambda: patch.object(
+                convolutions, "method_for", without_taps
+            ),
+            "parts on threads": lambda: patch.object(own.Backend, "preferences", whole),
+        }
+    if backend != "paddle":
+        return found
+    from crosstrain.backends.paddle.fast import convolutions as fast
+    from crosstrain.backends.paddle.fast import network
+    from crosstrain.backends.paddle.fast.threads import ThreadPool
 
     return found | {
-        "first convolution as one product": lambda: patch.object(convolutions, "_THIN", 0),
-        "gathered patches": lambda: patch.object(convolutions, "Patches", convolutions.Native),
-        "merged Adam": lambda: patch.object(network, "Optimizers", unmerged),
-        "parts on threads": lambda: patch.object(network, "Crew", lambda _: pool.ThreadPool(1)),
+        "odd parts": lambda: patch.object(network, "odd_runs", even_runs),
+        "first convolution as one product": lambda: patch.object(fast, "_THIN", 0),
+        "gathered patches": lambda: patch.object(fast, "Patches", fast.Native),
+        "parts on threads": lambda: patch.object(network, "ThreadPool", lambda _: ThreadPool(1)),
+        "the whole fast path": lambda: patch.object(own, "is_supported", lambda _: False),
     }
 
 
 class Bench:
-    session: Any = None
-
     def __init__(self, setup: Setup, data: Path) -> None:
-        manifest = read_manifest(data)
-        graph, placement = build_graph(setup, manifest), Placement(device="cpu", threads=threads)
-        self.spec = network_spec(setup, graph, placement, trains=True)
-        self.weights = starting_weights(setup, graph, 0)
-        examples, counts = open_split(data, "train"), manifest.class_counts["train"]
-        batches = Batches(examples, Preprocessing.of(setup), counts, setup.experiment, graph, 0)
-        self.batch = batches.at(0)
-        Bench.session = Bench.session or load_backend(backend).start(self.spec, ProcessGroup())
+        manifest, placement = read_manifest(data), Placement(device="cpu", threads=threads)
+        self.spec = network_spec(setup, manifest, graph_of(setup, manifest), placement)
+        self.weights = starting_weights(setup, self.spec.graph, 0)
+        examples, transform = open_split(data, "train"), Preprocessing.of(setup)
+        self.batch = Batches(examples, transform, setup.experiment, self.spec, 0).at(0)
+        self.backend = start_backend(backend, self.spec, ProcessGroup())
 
     def stepper(self, undo: Undo) -> Callable[[], float]:
         with undo():
-            network = self.session.build(replace(self.spec))
+            network = build_network(self.backend, replace(self.spec))
         network.write_state(State(self.weights))
 
         def step() -> float:
@@ -96,7 +93,6 @@ class Bench:
 
 
 workloads = json.loads(Path("workloads.json").read_text())
-load_backend(backend)
 gains: dict[str, list[str]] = {name: [] for name in undoings()}
 for described, folder in workloads.values():
     bench = Bench(Setup.model_validate(described), Path(folder))

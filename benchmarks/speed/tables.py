@@ -15,6 +15,11 @@ RATIOS = (
     ("paddle tuned", "torch compiled", ""),
     ("tensorflow stock", "tensorflow fit", "≥ 0.9"),
     ("paddle stock", "paddle fit", "≥ 0.9"),
+    *(
+        (f"{framework} {preset}", f"{framework} {preset} release", "≥ 0.95")
+        for framework in ("tensorflow", "paddle")
+        for preset in ("tuned", "stock")
+    ),
 )
 
 

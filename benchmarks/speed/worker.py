@@ -8,10 +8,10 @@ from typing import Any
 
 from clock import Request
 
-from crosstrain.backends import load_backend
 from crosstrain.launch.worker import run_worker
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import RunRecord
+from crosstrain.stages import train
 from crosstrain.training.batches import Batches
 
 
@@ -26,15 +26,14 @@ def timed(function: Callable[..., Any], clock: Callable[[], float], into: list[f
 
 
 def measure(request: Request) -> dict[str, float]:
-    session, in_framework, in_input = load_backend(request["backend"]).Session, [], []
-    build = session.build
+    build, in_framework, in_input = train.build_network, [], []
 
     def build_timed(*arguments: Any) -> Any:
         network = build(*arguments)
         network.train = timed(network.train, time.perf_counter, in_framework)
         return network
 
-    session.build, Batches.at = build_timed, timed(Batches.at, time.thread_time, in_input)
+    train.build_network, Batches.at = build_timed, timed(Batches.at, time.thread_time, in_input)
     # All that `crosstrain worker` does, which would then end the process.
     assert not run_worker(Path(request["assignment"]), 0, None)
     files = RunFiles(Path(request["run"]))

@@ -104,3 +104,36 @@ def test_backends_agree_on_a_random_model(records, case, preset):
     assert {"logits", "gradient_float64", "update_float64", "train_update", "predict_logits"} <= {
         c.quantity for c in record.comparisons
     }
+
+
+SMOOTH_LAYERS = [
+    {"conv": {"filters": 16, "kernel": 3, "dilation": 2, "padding": "same"}},
+    "layer_norm",
+    "gelu",
+    {"conv": {"filters": 32, "kernel": 5, "padding": "same"}},
+    {"leaky_relu": {"slope": 0.1}},
+    {"max_pool": {"size": 2}},
+    {"residual": {"layers": [{"conv": {"filters": 32, "kernel": 5, "padding": 2}}, "hard_swish"]}},
+    "batch_norm",
+    {"dropout": {"rate": 0.2}},
+    {"conv": {"filters": 32, "kernel": 2, "dilation": 3, "stride": 2, "groups": "depthwise"}},
+    "silu",
+    "flatten",
+    {"dense": {"units": 9}},
+    {"gelu": {"approximate": True}},
+    "layer_norm",
+    "tanh",
+    "sigmoid",
+    {"dense": {"units": "classes"}},
+]
+
+
+def test_backends_agree_on_a_model_that_no_fast_path_takes(tmp_path):
+    lab = Lab(tmp_path)
+    write_npz(tmp_path / "data.npz", shape=(14, 13, 3))
+    setups = [lab.setup(tiny_study(layers=SMOOTH_LAYERS), execution={"preset": p}) for p in PRESETS]
+    records, trained = [lab.compare(setup) for setup in setups], lab.train(setups[0], "paddle")
+    lab.run()
+    assert [(read().outcome, read().notes) for read in records] == [("holds", ())] * 2
+    assert "convolutions as products in the Fourier domain" in trained.record.tuning
+    assert not any("fast path" in note for note in trained.record.tuning)

@@ -15,7 +15,11 @@ from crosstrain.graph.operations import DType, Pads, Pair, Shape
 
 
 class Operations(operations.Operations):
-    """`log_softmax` keeps its default form, since Paddle's clips at -64 and would cap a loss."""
+    """Two composites keep their default forms on purpose.
+
+    Paddle's `log_softmax` clips at -64, which would cap a loss, and its `leaky_relu` has a gradient
+    of 1 at 0.
+    """
 
     abs = staticmethod(paddle.abs)
     sign = staticmethod(paddle.sign)
@@ -121,9 +125,6 @@ class Operations(operations.Operations):
             return super().global_avg_pool(x, layout)
         return functional.adaptive_avg_pool2d(x, 1).flatten(1)
 
-    def leaky_relu(self, x: Value, slope: float) -> Value:
-        return functional.leaky_relu(x, slope)
-
     def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
         return x.mean(axes, keepdim=keep)
 
@@ -135,6 +136,8 @@ class Operations(operations.Operations):
         return functional.linear(x, weight, *bias)
 
     def layer_norm(self, x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
+        if epsilon > 1e-3:  # The kernel refuses it.
+            return super().layer_norm(x, weight, bias, epsilon)
         return functional.layer_norm(x, x.shape[-1], weight, bias, epsilon)
 
     def batch_norm(
