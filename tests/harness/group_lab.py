@@ -14,7 +14,7 @@ import psutil
 from crosstrain.environments.virtual import Environment
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.local import Allocation, run_workers
-from crosstrain.pipeline.jobs import JobSpec
+from crosstrain.pipeline.planned import JobSpec
 from crosstrain.study.document import read_document
 from harness.lab import Lab
 from harness.support import IMPORT_PATH, REPOSITORY, TOOLS

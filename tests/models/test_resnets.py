@@ -4,8 +4,7 @@ from harness.lab import FRAMEWORKS, Lab
 from harness.support import shared, tiny_study
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.hub import fetch_weights
-from crosstrain.models.pretrained import HUB_WEIGHTS, HubWeights
+from crosstrain.models.pretrained import HUB_WEIGHTS, HubWeights, fetch_weights
 
 pytestmark = pytest.mark.xdist_group("resnets")
 

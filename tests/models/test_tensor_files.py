@@ -1,7 +1,7 @@
 import numpy as np
 from safetensors.numpy import save
 
-from crosstrain.models.tensor_files import write_tensors
+from crosstrain.models.weights import write_tensors
 
 
 def test_the_bytes_are_those_that_the_safetensors_library_writes(tmp_path):

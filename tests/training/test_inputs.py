@@ -13,7 +13,7 @@ from crosstrain.objectives.classification import Classification
 from crosstrain.results.records import Manifest
 from crosstrain.study.loading import resolve_study
 from crosstrain.training.batches import Batches
-from crosstrain.training.loss_scale import LossScale
+from crosstrain.training.checkpoints import LossScale
 from crosstrain.training.schedule import Schedule
 from crosstrain.training.specs import graph_of
 from crosstrain.training.transforms import Preprocessing

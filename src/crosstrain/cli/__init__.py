@@ -1,19 +1,33 @@
 """The command line: arguments in, exit status out.
 
-Each module in `commands/` has `register(commands)`, which adds its parser, and imports what it
-needs only when it runs. So `--help` is quick, and jobs can use this in their lean environments.
+A command imports what it needs only when it runs. So `--help` is quick, and jobs can use this in
+their lean environments.
 """
 
 import argparse
-import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 
 from crosstrain import __version__
-from crosstrain.cli import commands
+from crosstrain.cli.commands import internal, machine, models, run, studies
 from crosstrain.errors import CrosstrainError
+
+_COMMANDS = (
+    machine.add_clean,
+    studies.add_compare,
+    machine.add_doctor,
+    models.add_evaluate,
+    models.add_export,
+    machine.add_images,
+    studies.add_init,
+    studies.add_inspect,
+    models.add_predict,
+    run.register,
+    internal.add_stage,
+    internal.add_tracker,
+    internal.add_worker,
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -25,8 +39,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"crosstrain {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
+    for add in _COMMANDS:
+        add(subparsers)
     return parser
 
 

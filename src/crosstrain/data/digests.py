@@ -11,7 +11,7 @@ from pathlib import Path
 
 from crosstrain.data.sources.csv_listing import CsvListing
 from crosstrain.data.sources.folders import FolderListing
-from crosstrain.data.sources.idx_files import find_idx_files
+from crosstrain.data.sources.naming import find_idx_files
 from crosstrain.data.sources.remote import remote_key
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import ChangedMeanwhile, sha256_of, write_atomically

@@ -13,7 +13,7 @@ from crosstrain.data.sources.remote import download_folder
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.inference.trained import TrainedModel
-from crosstrain.pipeline.jobs import JobSpec
+from crosstrain.pipeline.planned import JobSpec
 from crosstrain.results.records import Manifest
 from crosstrain.stages.download import DownloadJob
 from crosstrain.study.datasets import Dataset

@@ -1,14 +1,17 @@
-"""Which pretrained weights a model asks for, and where they are kept."""
+"""Which pretrained weights a model asks for, and fetching them from the Hugging Face hub."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from crosstrain.files import cache_root
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import cache_root, hold, remove, sha256_of
+from crosstrain.locks import locked
 from crosstrain.models.layer import walk
 from crosstrain.models.model import Model, ResNet, name_layers
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+FILE = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -59,3 +62,35 @@ def pretrained_backbones(model: Model) -> list[Backbone]:
         for each in walk(name_layers(model))
         if isinstance(each.layer, ResNet) and (source := each.layer.pretrained)
     ]
+
+
+def fetch_weights(weights: HubWeights) -> None:
+    hold(weights.path)
+    with locked(weights.path.with_suffix(".lock")):
+        if not weights.path.exists():
+            _download(weights)
+
+
+def _download(weights: HubWeights) -> None:
+    from huggingface_hub import hf_hub_download
+
+    # A fixed name, so that an interrupted download goes on where it stopped.
+    scratch = weights.path.with_suffix(".download")
+    try:
+        hf_hub_download(weights.repository, FILE, revision=weights.revision, local_dir=scratch)
+    except Exception as error:  # The client's errors share no base but this one.
+        address = f"https://huggingface.co/{weights.repository}/resolve/{weights.revision}/{FILE}"
+        raise CrosstrainError(
+            f"cannot fetch {weights.repository} ({type(error).__name__}: {error}).\n"
+            f"Without a network, download {address} elsewhere, then save it as {weights.path} or "
+            "name it in the study: `pretrained: FILE`."
+        ) from None
+    try:
+        if (found := sha256_of(scratch / FILE)) != weights.sha256:
+            raise CrosstrainError(
+                f"{weights.repository}: the download's sha256 is {found}, not {weights.sha256}; "
+                "it was thrown away"
+            )
+        (scratch / FILE).replace(weights.path)
+    finally:
+        remove(scratch)

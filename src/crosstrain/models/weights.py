@@ -1,16 +1,17 @@
 """Fresh weights, which are the same for every framework, and weight files."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from crosstrain.errors import CrosstrainError, suggest
+from crosstrain.files import write_atomically
 from crosstrain.graph.graph import Parameter
 from crosstrain.graph.operations import describe_shape
 from crosstrain.models.draws import generator
-from crosstrain.models.tensor_files import write_tensors
 
 Tensors = dict[str, np.ndarray]
 
@@ -58,3 +59,31 @@ def initial_value(parameter: Parameter, seed: int) -> np.ndarray:
     while init.distribution == "truncated_normal" and len(cut := np.flatnonzero(abs(values) > 2)):
         values[cut] = rng.standard_normal(len(cut))
     return (init.scale * values).reshape(shape).astype(np.float32)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """Write safetensors, one tensor at a time.
+
+    The library's `save` holds the whole file in memory twice, which would set a run's peak. Its
+    `save_file` reports a full disk as an error of its own, with no errno.
+    """
+    write_atomically(path, _pieces(tensors, metadata))
+
+
+def _pieces(
+    tensors: Mapping[str, np.ndarray], metadata: dict[str, str]
+) -> Iterator[bytes | memoryview]:
+    # The widest type first, so that every tensor is aligned.
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
+    header: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    for name in names:
+        value = tensors[name]
+        dtype, end = f"{value.dtype.kind.upper()}{8 * value.itemsize}", start + value.nbytes
+        header[name] = {"dtype": dtype, "shape": value.shape, "data_offsets": (start, end)}
+        start = end
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        yield tensors[name].ravel().view(np.uint8).data

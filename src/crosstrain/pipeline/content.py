@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from crosstrain.backends.info import Device
-from crosstrain.pipeline.jobs import JobSpec
 from crosstrain.pipeline.keys import evaluation_key, experiment_keys, key_of
+from crosstrain.pipeline.planned import JobSpec
 from crosstrain.results.layout import Results
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.job import WorkerJob

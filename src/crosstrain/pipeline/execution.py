@@ -16,8 +16,8 @@ from crosstrain.machine.cores import claim_cores
 from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline.code import Code
 from crosstrain.pipeline.content import settle
-from crosstrain.pipeline.jobs import JobSpec
 from crosstrain.pipeline.keys import key_of
+from crosstrain.pipeline.planned import JobSpec
 from crosstrain.pipeline.stamps import clear_stamps, find_stamp, write_stamp
 from crosstrain.pipeline.worker_jobs import perform
 from crosstrain.stages.job import WorkerJob, load_stage

@@ -16,9 +16,8 @@ from crosstrain.models.model import matching, name_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.content import settle
-from crosstrain.pipeline.jobs import JobSpec
 from crosstrain.pipeline.keys import ExperimentKeys, Inputs, evaluation_key, experiment_keys, key_of
-from crosstrain.pipeline.planned import PlannedJob, stamp_patterns
+from crosstrain.pipeline.planned import JobSpec, PlannedJob, stamp_patterns
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.sources import Sources, source_name
 from crosstrain.pipeline.stamps import Stamp, find_stamp, read_stamp

@@ -10,7 +10,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.files import as_keyed, remove, remove_partials
 from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.launch.trackers import tracked
-from crosstrain.pipeline.jobs import JobSpec
+from crosstrain.pipeline.planned import JobSpec
 from crosstrain.report.parity_table import describe_disagreement, write_parity_table
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import ParityRecord, RunRecord

@@ -17,7 +17,7 @@ from crosstrain.graph.rewrites.modes import split_frozen_prefix
 from crosstrain.results.records import Manifest, Record
 from crosstrain.stages.job import Job
 from crosstrain.study.schema import Setup
-from crosstrain.training.resuming import given_checkpoint
+from crosstrain.training.checkpoint_folder import given_checkpoint
 from crosstrain.training.schedule import Schedule
 from crosstrain.training.specs import given_weights, optimizer_groups
 

@@ -19,8 +19,7 @@ def run(job: DownloadJob) -> list[Path]:
     # Imports are local, since each environment has only its own stage's dependencies.
     with naming(job.place):
         if job.dataset is None:
-            from crosstrain.models.hub import fetch_weights
-            from crosstrain.models.pretrained import HUB_WEIGHTS
+            from crosstrain.models.pretrained import HUB_WEIGHTS, fetch_weights
 
             fetch_weights(HUB_WEIGHTS[str(job.backbone)])
         elif job.dataset.tfds:

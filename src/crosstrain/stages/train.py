@@ -26,18 +26,16 @@ from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.study.schema import Tracking
 from crosstrain.training import loop
 from crosstrain.training.batches import Batches, Transform
-from crosstrain.training.checkpoint_folder import CheckpointFolder
+from crosstrain.training.checkpoint_folder import CheckpointFolder, given_checkpoint
 from crosstrain.training.checkpoints import Header, Origin, Position
 from crosstrain.training.device_dataset import DeviceDataset, should_reside
 from crosstrain.training.features import FrozenPrefix
 from crosstrain.training.history import History
 from crosstrain.training.numerics import NUMERICS
-from crosstrain.training.profiling import Profiler
-from crosstrain.training.resuming import given_checkpoint
+from crosstrain.training.profiling import Profiler, Stopwatch
 from crosstrain.training.schedule import Schedule
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.specs import network_spec, starting_weights
-from crosstrain.training.stopwatch import Stopwatch
 from crosstrain.training.transforms import Preprocessing
 
 

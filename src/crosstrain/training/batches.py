@@ -15,8 +15,8 @@ from crosstrain.data.prepared import Examples
 from crosstrain.graph.graph import Node
 from crosstrain.models.draws import generator
 from crosstrain.study.experiments import Experiment
-from crosstrain.training.augmentation import augment
 from crosstrain.training.device_dataset import DeviceDataset
+from crosstrain.training.transforms import augment
 
 Key = TypeVar("Key")
 Made = TypeVar("Made")

@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain import events
-from crosstrain.backends.api import State
+from crosstrain.backends.api import Group, State
+from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk, remove_partials
+from crosstrain.graph.graph import Graph
+from crosstrain.models.weights import read_weights
 from crosstrain.results.layout import checkpoint_name, checkpoint_step
 from crosstrain.results.records import Timing
+from crosstrain.study.schema import Setup
 from crosstrain.training.checkpoints import (
     Checkpoint,
     DamagedCheckpoint,
@@ -23,6 +27,7 @@ from crosstrain.training.checkpoints import (
     write_checkpoint,
 )
 from crosstrain.training.history import History
+from crosstrain.training.schedule import Schedule
 
 MOST_SHARE_OF_TIME = 0.05
 _ROW_BYTES, _SMALL_HISTORY_BYTES = 80, 4096
@@ -117,3 +122,33 @@ def unused_journals(folder: Path, leaving: Collection[Path] = ()) -> list[Path]:
     staying = (path for path in folder.glob("step-*") if journals and path not in leaving)
     used = set(map(journal_of, staying))
     return [path for path in journals if path.name not in used]
+
+
+def given_checkpoint(
+    setup: Setup, graph: Graph, groups: tuple[Group, ...], schedule: Schedule
+) -> Checkpoint | None:
+    """The experiment's `resume_from`, once it is known to fit."""
+    path, place = setup.experiment.resume_from, f"{setup.place}.resume_from"
+    if path is None:
+        return None
+    try:
+        checkpoint = read_checkpoint(path)
+        read_weights(path, graph.parameters.values())
+    except CrosstrainError as error:
+        raise CrosstrainError(f"{place}: {error}") from None
+    header = checkpoint.header
+    slots = {f"{name}:{slot}" for group in groups for name in group.tensors for slot in group.slots}
+    before = Schedule(header.origin.setup.experiment, header.origin.dataset.count("train"))
+    if set(checkpoint.state.weights) != set(graph.parameters):
+        cause = "it holds layers that this model lacks"
+    elif differing := sorted(slots ^ set(checkpoint.state.slots)):
+        cause = f'its optimizer state is not this experiment\'s: they differ in "{differing[0]}"'
+    elif before.steps_per_epoch != schedule.steps_per_epoch:
+        cause = f"its epochs had {before.steps_per_epoch} steps, not {schedule.steps_per_epoch}"
+    elif header.position.step > schedule.total_steps:
+        cause = (
+            f"it is at step {header.position.step}, past this run's {schedule.total_steps} steps"
+        )
+    else:
+        return checkpoint
+    raise CrosstrainError(f"{place}: {path}: {cause}; to take its weights alone, use `weights`")

@@ -13,8 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from crosstrain.backends.api import State
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.tensor_files import write_tensors
-from crosstrain.models.weights import Tensors
+from crosstrain.models.weights import Tensors, write_tensors
 from crosstrain.results.records import (
     Machine,
     Manifest,
@@ -28,11 +27,25 @@ from crosstrain.results.records import (
 )
 from crosstrain.study.schema import Framework, Setup
 from crosstrain.training.history import EpochRow, History, Tally
-from crosstrain.training.loss_scale import LossScale
 from crosstrain.training.numerics import Trained
 
+GROWTH_INTERVAL = 2000
 FORMAT_VERSION = 2
 _STEPS = "history"
+
+
+class LossScale(Record):
+    """Dynamic loss scaling keeps small float16 gradients from vanishing."""
+
+    value: float = 2.0**15
+    steps_since_change: int = 0
+
+    def after(self, overflowed: bool) -> "LossScale":
+        if overflowed:
+            return LossScale(value=self.value / 2)
+        if self.steps_since_change + 1 == GROWTH_INTERVAL:
+            return LossScale(value=self.value * 2)
+        return LossScale(value=self.value, steps_since_change=self.steps_since_change + 1)
 
 
 class Origin(Record):

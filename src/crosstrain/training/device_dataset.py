@@ -6,8 +6,7 @@ from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.base import Backend
 from crosstrain.data.prepared import Examples
 from crosstrain.study.experiments import Augment
-from crosstrain.training.augmentation import lines_read
-from crosstrain.training.transforms import Preprocessing, Storage
+from crosstrain.training.transforms import Preprocessing, Storage, lines_read
 
 # A quarter of a small GPU, which leaves the model its room.
 MOST_BYTES = 2**31

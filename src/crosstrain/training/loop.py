@@ -12,8 +12,8 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.training.batches import ahead
 from crosstrain.training.checkpoints import Position
 from crosstrain.training.history import History, StepRow, Tally
+from crosstrain.training.profiling import Stopwatch
 from crosstrain.training.schedule import Schedule
-from crosstrain.training.stopwatch import Stopwatch
 
 WARMUP_STEPS = 3
 

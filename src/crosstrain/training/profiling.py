@@ -1,17 +1,44 @@
-"""`execution.profile`: the framework's own trace of a few steps, and cProfile for the loop."""
+"""Where a run's time goes: its wall time in parts that add up, and traces on request."""
 
 import cProfile
 import pstats
+import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Literal
 
 from crosstrain.backends.base import Backend
 from crosstrain.files import remove
+from crosstrain.results.records import Timing
 
+Phase = Literal["startup", "warmup", "training", "input_wait", "evaluation", "checkpoint"]
 SKIPPED_STEPS, TRACED_STEPS = 3, 5
 
 
+class Stopwatch:
+    """Every moment since `started_at` goes to exactly one part: that of the next `lap`."""
+
+    def __init__(self, started_at: float) -> None:
+        self._start = self._last = time.perf_counter() - max(0.0, time.time() - started_at)
+        self._parts = Timing().model_dump()
+
+    def carry_over(self, earlier: Timing) -> None:
+        for name, seconds in earlier:
+            self._parts[name] += seconds
+
+    def lap(self, part: Phase) -> float:
+        now = time.perf_counter()
+        seconds, self._last = now - self._last, now
+        self._parts[f"{part}_s"] += seconds
+        return seconds
+
+    def read(self) -> Timing:
+        return Timing(**self._parts | {"wall_s": self._parts["wall_s"] + self._last - self._start})
+
+
 class Profiler:
+    """Serves `execution.profile`: the framework traces a few steps, and cProfile the loop."""
+
     def __init__(self, backend: Backend, folder: Path, steps: range) -> None:
         self._backend, self._folder = backend, folder
         # Past the warm-up, where the run is long enough.

@@ -1,4 +1,4 @@
-"""One module for each command."""
+"""The commands, grouped by subject. Each has a function that adds its parser."""
 
 import argparse
 from collections.abc import Callable

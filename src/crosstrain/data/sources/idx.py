@@ -10,7 +10,7 @@ import numpy as np
 
 from crosstrain.data.sources.archives import check_room
 from crosstrain.data.sources.arrays import Named, source_of
-from crosstrain.data.sources.idx_files import find_idx_files
+from crosstrain.data.sources.naming import find_idx_files
 from crosstrain.data.sources.source import Source
 from crosstrain.errors import CrosstrainError
 

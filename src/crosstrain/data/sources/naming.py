@@ -3,7 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
+
+from crosstrain.errors import CrosstrainError
 
 SPLITS = ("train", "validation", "test")
 _SPLIT_NAMES = {
@@ -17,6 +20,9 @@ _IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".jp2"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".heic", ".heif", ".jxl"),
+)
+_IDX_NAME = re.compile(
+    r"(?:.*[-_])?(train|t10k|test)[-_](images|labels)[-._]idx\d[-._]ubyte(?:\.gz)?"
 )
 
 
@@ -57,3 +63,34 @@ def in_class_order(names: Iterable[str]) -> tuple[str, ...]:
 def some_of(names: Sequence[object], shown: int = 5) -> str:
     listed = ", ".join(f'"{name}"' for name in names[:shown])
     return listed + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+
+
+def find_idx_files(folder: Path) -> dict[tuple[str, str], Path]:
+    """The file for each split and kind, such as `("test", "labels")`."""
+    if not folder.is_dir():
+        raise CrosstrainError(f"{folder}: expected a folder with the four MNIST-style files")
+    found: dict[tuple[str, str], Path] = {}
+    # Some archivers unpack each file into a folder of the same name.
+    for path in sorted([*folder.iterdir(), *folder.glob("*ubyte/*")]):
+        match = _IDX_NAME.fullmatch(path.name.lower())
+        if not match or is_junk(path.name) or not path.is_file():
+            continue
+        split = "train" if match[1] == "train" else "test"
+        other = found.setdefault((split, match[2]), path)
+        if _stem(other) != _stem(path):
+            raise CrosstrainError(
+                f"{folder}: has both {other.name} and {path.name}; keep one dataset in a folder"
+            )
+    missing = [
+        f"{prefix}-{kind}-idx{rank}-ubyte"
+        for split, prefix in (("train", "train"), ("test", "t10k"))
+        for kind, rank in (("images", 3), ("labels", 1))
+        if (split, kind) not in found and (not found or any(split in key for key in found))
+    ]
+    if missing:
+        raise CrosstrainError(f"{folder}: lacks {', '.join(missing)} (gzipped or not)")
+    return found
+
+
+def _stem(path: Path) -> str:
+    return re.sub(r"[-._]", "", path.name.lower().removesuffix(".gz"))

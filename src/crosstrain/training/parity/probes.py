@@ -11,8 +11,7 @@ from safetensors import safe_open
 from crosstrain.backends.api import Network, NetworkSpec, Observation, State
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
-from crosstrain.models.tensor_files import write_tensors
-from crosstrain.models.weights import Tensors
+from crosstrain.models.weights import Tensors, write_tensors
 from crosstrain.training.parity.trial import Step, Trial
 
 VALUES_KEPT_PER_LAYER = 100_000

@@ -1,0 +1,89 @@
+"""The commands that crosstrain starts for itself: `stage`, `worker` and `tracker`."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from crosstrain.cli.commands import Commands, add_command
+
+
+def add_stage(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "stage",
+        _stage,
+        summary="run one planned job by hand, as its rule does (for debugging)",
+        example="crosstrain stage .crosstrain/jobs/train-0123456789abcdef.json --threads 2",
+    )
+    parser.add_argument("job", type=Path, help="`snakemake --printshellcmds` shows each job's file")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--log", type=Path, help="default: the terminal")
+
+
+def _stage(arguments: argparse.Namespace) -> int:
+    from crosstrain.pipeline.execution import run_job
+
+    return run_job(arguments.job, arguments.threads, arguments.log)
+
+
+def add_worker(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "worker",
+        _worker,
+        summary="one framework process of a job (internal: `stage` starts it)",
+        example="crosstrain worker worker.json --rank 0",
+    )
+    parser.add_argument("worker_spec", type=Path)
+    parser.add_argument("--rank", type=int, default=0)
+    parser.add_argument("--parent", type=int, help="end when this process does")
+    parser.add_argument("--cores", type=int, nargs="*", help="run on these")
+    parser.add_argument("--host", help="this machine's name, to its peers; default: loopback only")
+    parser.add_argument("--agent", action="store_true", help="start the worker for Slurm or Spark")
+
+
+def _worker(arguments: argparse.Namespace) -> None:
+    # Before any import starts a thread, which would keep the cores that it was born with.
+    if arguments.cores:
+        os.sched_setaffinity(0, arguments.cores)
+    from crosstrain.launch.processes import end_with_parent
+
+    if arguments.parent:
+        end_with_parent(arguments.parent)
+    if arguments.agent:
+        from crosstrain.launch.agent import run_agent
+
+        run_agent(arguments.worker_spec, arguments.rank)
+        return
+    from crosstrain.launch.worker import run_worker
+
+    status = run_worker(arguments.worker_spec, arguments.rank, arguments.host)
+    # A framework takes most of a second to unload, and may wait for a peer that is gone.
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def add_tracker(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "tracker",
+        _tracker,
+        summary="one tracker's process beside a run (internal: `stage` starts it)",
+        example="crosstrain tracker watch.json",
+    )
+    parser.add_argument("watch", type=Path)
+
+
+def _tracker(arguments: argparse.Namespace) -> int:
+    from crosstrain import events
+    from crosstrain.tracking import Watch
+    from crosstrain.tracking.following import follow
+
+    events.connect()
+    try:
+        follow(Watch.model_validate_json(arguments.watch.read_bytes()))
+    except Exception as error:  # A tracker's client may raise anything.
+        events.error(f"{type(error).__name__}: {error}")
+        return 1
+    return 0

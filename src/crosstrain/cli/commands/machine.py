@@ -1,0 +1,157 @@
+"""The commands that look after this machine: `doctor`, `images` and `clean`."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from crosstrain.cli.commands import Commands, add_command
+from crosstrain.errors import CrosstrainError, suggest
+
+if TYPE_CHECKING:
+    from crosstrain.environments.virtual import Environment
+
+BUNDLED = ("workflow", "tfds", "tensorflow", "paddle", "tensorflow-gpu", "paddle-gpu")
+
+
+def add_doctor(commands: Commands) -> None:
+    add_command(
+        commands,
+        "doctor",
+        _doctor,
+        summary="show what this machine can run, and how to get what it lacks",
+        example="crosstrain doctor",
+    )
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from crosstrain.cli.checkup import examine
+
+    blocked = False
+    for finding in examine():
+        mark = "ERROR" if finding.blocks else "no" if finding.remedy else "ok"
+        print(f"{mark:6}{finding.subject:16}{finding.state}")
+        if finding.remedy:
+            print(f"{'':22}fix: {finding.remedy}")
+        blocked |= finding.blocks
+    print("\nNo study can run until each ERROR is put right." if blocked else "\nStudies can run.")
+    return int(blocked)
+
+
+def add_images(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "images",
+        _images,
+        summary="build the container images with Docker, Podman or Buildah",
+        example="crosstrain images workflow paddle\n"
+        "CROSSTRAIN_REGISTRY=registry.example.org/team crosstrain images --push",
+    )
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(BUNDLED)}"
+    )
+    parser.add_argument("--lock", type=Path, help="a study's own lock, for the one backend named")
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument(
+        "--push", action="store_true", help="to $CROSSTRAIN_REGISTRY; writes images.json"
+    )
+    action.add_argument(
+        "--sif", action="store_true", help="into the cache, for Apptainer; pulls from a registry"
+    )
+    parser.add_argument("--log", type=Path, help="for the builder's output; default: the terminal")
+
+
+def _images(arguments: argparse.Namespace) -> None:
+    from crosstrain.environments.builders import find_builder
+    from crosstrain.environments.images import Image, registry
+
+    images = [Image(each) for each in _environments(arguments.names, arguments.lock)]
+    if arguments.push and not registry():
+        raise CrosstrainError("--push: set CROSSTRAIN_REGISTRY, as in registry.example.org/team")
+    for image in images:
+        if arguments.sif:
+            image.make_sif(arguments.log)
+            print(image.sif)
+            continue
+        builder = find_builder()
+        image.build(builder, arguments.log)
+        if arguments.push:
+            image.push(builder, arguments.log)
+        print(image.reference if arguments.push else image.tag)
+
+
+def _environments(names: list[str], lock: Path | None) -> "list[Environment]":
+    from crosstrain.environments.virtual import Environment
+    from crosstrain.study.schema import BACKENDS
+
+    for name in names:
+        if name not in BUNDLED:
+            raise CrosstrainError(f'unknown environment "{name}"; {suggest(name, BUNDLED)}')
+    if lock is None:
+        return [Environment.bundled(name) for name in names or BUNDLED]
+    if len(names) != 1 or names[0] not in BACKENDS:
+        raise CrosstrainError(f"--lock goes with one backend: {' or '.join(BACKENDS)}")
+    return [Environment(names[0], lock)]
+
+
+def add_clean(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "clean",
+        _clean,
+        summary="show what the cache and old checkpoints hold; delete only what is asked for",
+        example="crosstrain clean\ncrosstrain clean --checkpoints",
+    )
+    parser.add_argument(
+        "--cache",
+        action="store_true",
+        help="delete environments, images, downloads and features that are not in use",
+    )
+    parser.add_argument(
+        "--checkpoints",
+        action="store_true",
+        help="under ./results, delete every checkpoint of a finished run but its last",
+    )
+
+
+def _clean(arguments: argparse.Namespace) -> None:
+    from rich.filesize import decimal
+
+    from crosstrain import workspace
+    from crosstrain.files import remove, size_of
+    from crosstrain.locks import take_lock
+    from crosstrain.pipeline import leftovers
+    from crosstrain.results.layout import Results
+
+    def show(size: int, what: object, fate: str) -> None:
+        print(f"{decimal(size):>10}  {what}{fate}")
+
+    if (
+        arguments.checkpoints
+        and workspace.WORKSPACE.exists()
+        and take_lock(workspace.LOCKS / "invocation") is None
+    ):
+        raise CrosstrainError("a study is running in this folder; wait for it, or stop it")
+    studies = [Results(folder) for folder in sorted(Path("results").glob("*"))]
+    used = set().union(*map(leftovers.files_in_use, studies))
+    parts = leftovers.cache_parts()
+    for part in parts:
+        size = size_of(part)
+        left = leftovers.clear_cache_part(part) if arguments.cache else []
+        sizes = {entry: size_of(entry) for entry in left if entry.exists()}
+        freed = max(0, size - sum(sizes.values()))
+        if freed or not sizes:
+            show(freed, part, "  deleted" if arguments.cache else "")
+        for entry, size in sizes.items():
+            show(size, entry, "  left: in use")
+    found = bool(parts)
+    for results in studies:
+        if old := [f for f in leftovers.old_checkpoints(results) if f.resolve() not in used]:
+            found, label = True, f"{len(old)} old checkpoints in {results.folder}"
+            size = sum(map(size_of, old))
+            show(size, label, "  deleted" if arguments.checkpoints else "")
+            for path in old if arguments.checkpoints else ():
+                remove(path)
+    if not found:
+        print("The cache is empty, and there are no old checkpoints here.")
+    elif not (arguments.cache or arguments.checkpoints):
+        print("Nothing was deleted: add --cache or --checkpoints.")

@@ -1,0 +1,153 @@
+"""The commands that use a trained model: `evaluate`, `predict` and `export`."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from crosstrain.cli.commands import Commands, add_command
+
+if TYPE_CHECKING:
+    from crosstrain.inference.launching import Launch
+
+
+def add_evaluate(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "evaluate",
+        _evaluate,
+        summary="score a run or a checkpoint on labelled data, without training",
+        example="crosstrain evaluate results/mnist/runs/baseline/paddle/seed0 --data new-photos",
+    )
+    _add_model(parser)
+    parser.add_argument(
+        "--data",
+        metavar="SOURCE",
+        help="a folder, archive, .npz or .csv, or a dataset as in a study, such as "
+        "'{tfds: mnist}' (default: the run's own test split)",
+    )
+    parser.add_argument(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="also write the scores here; - prints them in place of the tables",
+    )
+    _add_launch(parser)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    from crosstrain.inference.evaluating import check_destination, describe, evaluate
+    from crosstrain.inference.trained import open_model
+
+    model, to_stdout = open_model(arguments.model), arguments.json == Path("-")
+    if arguments.json and not to_stdout:
+        check_destination(model, arguments.json)
+    evaluation = evaluate(model, arguments.data, _launch_of(arguments))
+    if to_stdout:
+        print(evaluation.model_dump_json(indent=1))
+        return
+    if arguments.json:
+        evaluation.write(arguments.json)
+    print(*describe(evaluation), sep="\n")
+
+
+def add_predict(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "predict",
+        _predict,
+        summary="name the classes of new images with a trained model",
+        example="crosstrain predict results/pets/runs/baseline/paddle/seed0 photos --top 3 --csv",
+    )
+    _add_model(parser)
+    parser.add_argument(
+        "images",
+        type=Path,
+        nargs="+",
+        metavar="IMAGES",
+        help="image files, folders of them, or .npy or .npz arrays",
+    )
+    parser.add_argument(
+        "--top", type=_count, default=1, metavar="K", help="classes for each image (default: 1)"
+    )
+    parser.add_argument("--csv", action="store_true", help="print CSV in place of a table")
+    _add_launch(parser)
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    from crosstrain.inference.predicting import as_csv, as_table, predict
+    from crosstrain.inference.trained import open_model
+
+    model = open_model(arguments.model)
+    predictions = predict(model, arguments.images, arguments.top, _launch_of(arguments))
+    if arguments.csv:
+        print(as_csv(predictions), end="")
+    else:
+        print(*as_table(predictions), sep="\n")
+
+
+def add_export(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "export",
+        _export,
+        summary="write a trained model as a TensorFlow SavedModel or a Paddle inference model",
+        example="crosstrain export results/mnist/runs/baseline/paddle/seed0 --framework tensorflow",
+    )
+    _add_model(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="DIR", help="default: exported-<framework>"
+    )
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from crosstrain.inference.exporting import export
+    from crosstrain.inference.trained import open_model
+
+    model = open_model(arguments.model)
+    framework = arguments.framework or model.backend
+    folder = arguments.output or Path(f"exported-{framework}")
+    export(model, framework, folder)
+    print(folder)
+
+
+def _count(text: str) -> int:
+    if text.isdecimal() and 0 < int(text) < 10**9:
+        return int(text)
+    raise argparse.ArgumentTypeError(f'expected a whole number from 1 up, not "{text}"')
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        type=Path,
+        metavar="RUN",
+        help="a run's folder, its model.safetensors, or a checkpoint file",
+    )
+    parser.add_argument(
+        "--framework", choices=("tensorflow", "paddle"), help="default: the one that trained it"
+    )
+
+
+def _add_launch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        choices=("auto", "cpu", "gpu"),
+        default="auto",
+        help="default: a GPU if there is one",
+    )
+    parser.add_argument(
+        "--workers",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="processes that share the images (default: 1)",
+    )
+    parser.add_argument(
+        "--batch-size", type=_count, metavar="N", help="default: the run's, up to 256"
+    )
+
+
+def _launch_of(arguments: argparse.Namespace) -> "Launch":
+    from crosstrain.inference.launching import Launch
+
+    return Launch(arguments.framework, arguments.device, arguments.workers, arguments.batch_size)

@@ -1,0 +1,113 @@
+"""The commands for before and after a study runs: `init`, `inspect` and `compare`."""
+
+import argparse
+import re
+import shlex
+from pathlib import Path
+
+from crosstrain.bundle import ROOT
+from crosstrain.cli.commands import Commands, add_command
+from crosstrain.errors import CrosstrainError
+
+STUDY, SCHEMA = "study.yaml", "study.schema.json"
+
+
+def add_init(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "init",
+        _init,
+        summary="write a study that runs as it stands, with its editor schema and a dvc.yaml",
+        example="crosstrain init my-study --from lenet",
+    )
+    parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR")
+    workloads = sorted(path.stem for path in (ROOT / "config" / "studies").glob("*.yaml"))
+    parser.add_argument("--from", dest="workload", choices=workloads, help="a reference workload")
+
+
+def _init(arguments: argparse.Namespace) -> None:
+    folder, workload = arguments.folder, arguments.workload
+    template = ROOT / "config" / (f"studies/{workload}.yaml" if workload else "config.yaml")
+    study = re.sub(r"(?m)^# yaml-language-server:.*\n", "", _read(template))
+    study = re.sub(r"(?m)^# Run: .*", f"# Run: crosstrain run {STUDY}", study)
+    pipeline = _read(ROOT / "dvc.yaml").replace("config/config.yaml", STUDY)
+    files = {
+        STUDY: f"# yaml-language-server: $schema={SCHEMA}\n{study}",
+        SCHEMA: _read(ROOT / "workflow" / "schemas" / SCHEMA),
+        "dvc.yaml": pipeline.replace("scripts/study", f"crosstrain run {STUDY}"),
+    }
+    if taken := [str(folder / name) for name in (STUDY, "dvc.yaml") if (folder / name).exists()]:
+        raise CrosstrainError(f"{' and '.join(taken)}: already there; choose another folder")
+    if not (folder / ".gitignore").exists():
+        files[".gitignore"] = "/results/\n/dvc_plots/\n.snakemake/\n"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    print(f"Wrote {', '.join(files)}. Next:\n  {enter}crosstrain run {STUDY}")
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+def add_inspect(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "inspect",
+        _inspect,
+        summary="show a study's classes, samples and layers, without training",
+        example="crosstrain inspect study.yaml",
+    )
+    parser.add_argument("study", type=Path, metavar="STUDY", help="the study file")
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    from crosstrain.pipeline.inspection import inspect_study
+
+    inspect_study(arguments.study)
+
+
+def add_compare(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "compare",
+        help="set results from several machines, commits or versions side by side",
+        description="Compare each results folder with the first, and write one page about them.",
+        epilog="example:\n  crosstrain compare main/results/mnist results/mnist "
+        "--fail-on-regression 5",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("baseline", type=Path, metavar="A", help="the baseline's results folder")
+    parser.add_argument("others", type=Path, nargs="+", metavar="B", help="one to compare with it")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("comparison.html"),
+        metavar="FILE",
+        help="the page to write (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--fail-on-regression",
+        type=_percentage,
+        metavar="PERCENT",
+        help="exit with 1 when speed or accuracy fell by more than this and by more than the "
+        "noise, and with 2 when that cannot be judged",
+    )
+    parser.set_defaults(run=_compare)
+
+
+def _percentage(text: str) -> float:
+    try:
+        if 0 <= (value := float(text.removesuffix("%"))) < 100:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f'expected a number from 0 to below 100, not "{text}"')
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from crosstrain.report.compare import compare
+
+    folders = [arguments.baseline, *arguments.others]
+    return compare(folders, arguments.output, arguments.fail_on_regression)
