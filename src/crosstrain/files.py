@@ -1,16 +1,13 @@
 """Files that appear whole or not at all, their digests, and the cache folder."""
 
 import errno
-import fcntl
 import hashlib
 import os
-import re
 import shutil
 import sys
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager
 from pathlib import Path
 
 from crosstrain.errors import CrosstrainError
@@ -31,28 +28,6 @@ def cache_root() -> Path:
         return Path(chosen).expanduser().absolute()
     default = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
     return Path(os.environ.get("XDG_CACHE_HOME") or default) / "crosstrain"
-
-
-def hold_file(entry: Path) -> Path:
-    """An entry shares it with the files beside it, such as its lock and its unfinished download."""
-    suffixes = r"(\.(download|held|lock|part|safetensors|scratch|sha256|sif))+$"
-    return entry.with_name(re.sub(suffixes, "", entry.name) + ".held")
-
-
-@cache
-def hold(entry: Path) -> None:
-    """Keep `clean --cache` from an entry of the cache, made or not, until this process ends."""
-    file = hold_file(entry)
-    # A cache that is read-only, or has no locks, is used all the same.
-    with suppress(OSError):
-        while entry.parent.parent == cache_root():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(file, os.O_RDONLY | os.O_CREAT, 0o666)
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-            # `clean` may have deleted the file while this waited for it.
-            if file.exists() and os.path.samestat(file.stat(), os.fstat(descriptor)):
-                return
-            os.close(descriptor)
 
 
 @contextmanager

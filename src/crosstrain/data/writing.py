@@ -1,4 +1,4 @@
-"""Write a folder of `.npy` files a batch at a time, so that it appears whole or not at all."""
+"""Write `.npy` files a batch at a time, and folders of them that appear whole or not at all."""
 
 import math
 import os
@@ -28,27 +28,46 @@ def drafting(folder: Path) -> Iterator[tuple[Path, Path]]:
         remove(draft / scratch)
 
 
+def write_array(path: Path, batches: Iterable[np.ndarray]) -> tuple[int, ...]:
+    """Write the batches as one array, and return its shape. No batches make an empty file."""
+    rows, shape = 0, ()
+    with path.open("wb") as file:
+        for batch in batches:
+            if not shape:
+                shape = batch.shape
+                header = {"descr": batch.dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(np.ascontiguousarray(batch).data)
+            rows += len(batch)
+        if shape:
+            # NumPy pads a header so that its first axis can grow without moving the data.
+            shape = (rows, *shape[1:])
+            file.seek(0)
+            np.lib.format.write_array_header_1_0(file, header | {"shape": shape})
+        file.flush()
+        os.fsync(file.fileno())
+    return shape
+
+
 def write_arrays(batches: Iterable[np.ndarray], files: dict[Path, int]) -> tuple[int, ...]:
     """Fill each file with its number of rows, in turn. No batch may span two files."""
     batches, shape = iter(batches), ()
     for path, rows in files.items():
-        with path.open("wb") as file:
-            written = 0
-            for batch in batches:
-                if not written:
-                    shape = batch.shape[1:]
-                    _check_disk(path.parent, rows, shape, batch.itemsize)
-                    header = {"descr": batch.dtype.str, "fortran_order": False}
-                    np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, *shape)})
-                file.write(np.ascontiguousarray(batch).data)
-                if (written := written + len(batch)) == rows:
-                    break
-            file.flush()
-            os.fsync(file.fileno())
+        shape = write_array(path, _take(batches, rows, path.parent))
     # Lets the reader finish, and raise what it has gathered.
     surplus = next(batches, None)
     assert surplus is None
-    return shape
+    return shape[1:]
+
+
+def _take(batches: Iterator[np.ndarray], rows: int, folder: Path) -> Iterator[np.ndarray]:
+    taken = 0
+    for batch in batches:
+        if not taken:
+            _check_disk(folder, rows, batch.shape[1:], batch.itemsize)
+        yield batch
+        if (taken := taken + len(batch)) == rows:
+            return
 
 
 def _check_disk(folder: Path, rows: int, shape: tuple[int, ...], itemsize: int) -> None:

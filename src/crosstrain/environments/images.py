@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock
-
 from crosstrain import events
 from crosstrain.bundle import ROOT, lock_file
 from crosstrain.environments import apptainer
@@ -19,7 +17,8 @@ from crosstrain.environments.builders import Builder, find_builder
 from crosstrain.environments.requirements import lock_lines
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, hold, remove, replacing, sha256_of, write_atomically
+from crosstrain.files import cache_root, remove, replacing, sha256_of, write_atomically
+from crosstrain.locks import hold, locked
 from crosstrain.machine.description import digest_file
 from crosstrain.results.records import Stored
 
@@ -105,8 +104,7 @@ class Image:
         hold(self.sif)
         if self.sif.exists():
             return
-        self.sif.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{self.sif}.lock"):
+        with locked(self.sif):
             if self.sif.exists():
                 return
             # In the cache, since an image is gigabytes and /tmp is often small.

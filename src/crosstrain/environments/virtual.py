@@ -16,7 +16,8 @@ from crosstrain.backends.info import Device
 from crosstrain.bundle import ENTRY, lock_file
 from crosstrain.environments.requirements import Requirements
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, hold, remove
+from crosstrain.files import cache_root, remove
+from crosstrain.locks import hold
 from crosstrain.study.schema import Framework
 
 # Set by docker/Dockerfile.

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.inference.columns import in_columns
 from crosstrain.inference.datasets import other_data, own_data
 from crosstrain.inference.launching import Launch, scratch_folder
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import Evaluation, Scores
 from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.tables import in_columns
 
 # With more classes than this a matrix cannot be read, so its largest cells are listed instead.
 WIDEST_MATRIX = 30

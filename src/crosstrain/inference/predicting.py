@@ -8,14 +8,14 @@ import numpy as np
 
 from crosstrain.data.prepared import MANIFEST, images_file
 from crosstrain.data.unlabelled import read_unlabelled
+from crosstrain.data.writing import write_array
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk
-from crosstrain.inference.columns import in_columns
 from crosstrain.inference.launching import Launch, scratch_folder
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.objectives.classification import log_probabilities
-from crosstrain.report.sheets import to_csv
 from crosstrain.stages.predict import PredictJob
+from crosstrain.tables import in_columns, to_csv
 
 COLUMNS = ("input", "rank", "class", "probability")
 
@@ -51,23 +51,13 @@ def predict(model: TrainedModel, paths: list[Path], top: int, launch: Launch) ->
 
 def _write_examples(examples: Iterable[tuple[str, np.ndarray]], path: Path) -> list[str]:
     names: list[str] = []
-    with path.open("wb") as file:
 
-        def write_header(example: np.ndarray) -> None:
-            header = np.lib.format.header_data_from_array_1_0(np.ascontiguousarray(example))
-            # NumPy pads a header so that its first axis can grow without moving the data.
-            np.lib.format.write_array_header_1_0(
-                file, header | {"shape": (len(names), *example.shape)}
-            )
-
+    def batches() -> Iterator[np.ndarray]:
         for name, example in examples:
-            if not names:
-                write_header(example)
             names.append(name)
-            file.write(example.tobytes())
-        if names:
-            file.seek(0)
-            write_header(example)
+            yield example[None]
+
+    write_array(path, batches())
     return names
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, hold, remove, sha256_of
-from crosstrain.locks import locked
+from crosstrain.files import cache_root, remove, sha256_of
+from crosstrain.locks import hold, locked
 from crosstrain.models.layer import walk
 from crosstrain.models.model import Model, ResNet, name_layers
 
@@ -66,7 +66,7 @@ def pretrained_backbones(model: Model) -> list[Backbone]:
 
 def fetch_weights(weights: HubWeights) -> None:
     hold(weights.path)
-    with locked(weights.path.with_suffix(".lock")):
+    with locked(weights.path.with_suffix("")):
         if not weights.path.exists():
             _download(weights)
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rich.cells import cell_len
 from rich.console import Console
 
 from crosstrain import workspace
@@ -25,6 +24,7 @@ from crosstrain.results.layout import folder_name
 from crosstrain.results.records import Manifest
 from crosstrain.study.loading import load_study
 from crosstrain.study.schema import Setup
+from crosstrain.tables import padded
 
 _NAMES_SHOWN = 5
 
@@ -93,26 +93,21 @@ def _describe_dataset(name: str, manifest: Manifest, setups: Sequence[Setup]) ->
         for number, label in enumerate(manifest.classes)
     ]
     total = ["", "total", *(f"{manifest.count(split):,}" for split in splits)]
-    yield from _table([["#", "class", *splits], *rows, total], text_columns=2)
+    yield from _table([["#", "class", *splits], *rows, total], "<<" + ">" * len(splits))
     yield from (f"skipped: {each}" for each in manifest.skipped)
     yield from (f"warning: {each}" for each in manifest.warnings)
 
 
 def _describe_model(name: str, graph: Graph, setups: Sequence[Setup]) -> Iterator[str]:
     yield f"Model {name} ({_used_by(setups)})"
+    flops = sum(map(graph.flops_of, graph.nodes))
     rows = [
         ["layer", "kind", "output shape", "parameters", "FLOPs"],
         ["input", "", describe_shape(graph.in_shape), "", ""],
         *_layer_rows(graph, name_layers(setups[0].model), ""),
-        [
-            "total",
-            "",
-            "",
-            f"{graph.parameter_count:,}",
-            f"{sum(map(graph.flops_of, graph.nodes)):,}",
-        ],
+        ["total", "", "", f"{graph.parameter_count:,}", f"{flops:,}"],
     ]
-    yield from _table(rows, text_columns=3)
+    yield from _table(rows, "<<<>>")
     yield (
         f"{graph.trainable_count:,} parameters are trainable. Training on one example takes "
         f"about {graph.training_flops:,} FLOPs."
@@ -142,13 +137,5 @@ def _used_by(setups: Sequence[Setup]) -> str:
     return f"for {names}" + (f" and {more:,} more" if more > 0 else "")
 
 
-def _table(rows: list[list[str]], text_columns: int) -> Iterator[str]:
-    """Never wrapped or cut, so that it can be searched when piped."""
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        pads = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [
-            cell + pad if position < text_columns else pad + cell
-            for position, (cell, pad) in enumerate(zip(row, pads, strict=True))
-        ]
-        yield ("  " + "  ".join(cells)).rstrip()
+def _table(rows: list[list[str]], alignment: str) -> Iterator[str]:
+    return ("  ".join(["", *cells]).rstrip() for cells in padded(rows, alignment))

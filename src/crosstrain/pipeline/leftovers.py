@@ -8,8 +8,8 @@ from pathlib import Path
 from crosstrain.data.sources.remote import download_folder
 from crosstrain.environments.images import Image
 from crosstrain.environments.virtual import Environment
-from crosstrain.files import PARTIAL_SUFFIX, cache_root, hold, hold_file, remove
-from crosstrain.locks import take_lock
+from crosstrain.files import PARTIAL_SUFFIX, cache_root, remove
+from crosstrain.locks import hold, hold_file, take_lock
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.plan import Plan
 from crosstrain.results.layout import Results, RunFiles

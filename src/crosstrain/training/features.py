@@ -1,18 +1,19 @@
 """`cache_features`: compute a model's frozen prefix once, and train the rest on its output."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from crosstrain import events
 from crosstrain.backends.api import NetworkSpec, State
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
 from crosstrain.data.prepared import Examples
-from crosstrain.files import cache_root, hold, remove_partials, replacing
+from crosstrain.data.writing import write_array
+from crosstrain.files import cache_root, remove_partials, replacing
+from crosstrain.locks import hold, locked
 from crosstrain.models.weights import Tensors
 from crosstrain.training.batches import Transform, ahead
 
@@ -51,14 +52,14 @@ class FrozenPrefix:
             digest.update(self.weights[name].tobytes())
         folder = cache_root() / "features" / f"v{FORMAT_VERSION}-{digest.hexdigest()[:24]}"
         hold(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"):
-            if not (folder / "features.npy").exists():
+        with locked(file := folder / "features.npy"):
+            if not file.exists():
                 remove_partials(folder)
-                self._compute(split, examples, folder / "features.npy")
-        return replace(examples, images=np.load(folder / "features.npy", mmap_mode="r"))
+                with replacing(file) as draft:
+                    write_array(draft, self._compute(split, examples))
+        return replace(examples, images=np.load(file, mmap_mode="r"))
 
-    def _compute(self, split: str, examples: Examples, path: Path) -> None:
+    def _compute(self, split: str, examples: Examples) -> Iterator[np.ndarray]:
         network = build_network(self.backend, self.spec)
         network.write_state(State({n: self.weights[n] for n in self.spec.graph.parameters}))
         size = self.batch_size
@@ -66,10 +67,6 @@ class FrozenPrefix:
         batches = ahead(
             lambda at: self.transform(np.asarray(examples.images[at : at + size])), starts
         )
-        shape = (len(examples), *self.spec.graph.out_shape)
-        with replacing(path) as draft, draft.open("wb") as file:
-            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            for start, batch in zip(starts, batches, strict=True):
-                file.write(network.predict(batch).tobytes())
-                events.progress(start + len(batch), len(examples), f"features of the {split} split")
+        for start, batch in zip(starts, batches, strict=True):
+            yield network.predict(batch)
+            events.progress(start + len(batch), len(examples), f"features of the {split} split")

@@ -2,9 +2,9 @@
 
 from crosstrain.backends.api import Group, NetworkSpec
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import hold
 from crosstrain.graph.graph import INPUTS, Graph, Input
 from crosstrain.graph.operations import BATCH, describe_shape
+from crosstrain.locks import hold
 from crosstrain.models.model import build_graph, matching
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.models.weights import Tensors, initial_value, read_weights

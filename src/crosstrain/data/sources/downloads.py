@@ -10,9 +10,10 @@ import requests
 import urllib3
 
 from crosstrain import events
-from crosstrain.data.sources.remote import DOWNLOADED_FILE, download_folder, locked
+from crosstrain.data.sources.remote import DOWNLOADED_FILE, download_folder
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, explaining_full_disk, hold, replacing, sha256_of
+from crosstrain.files import cache_root, explaining_full_disk, replacing, sha256_of
+from crosstrain.locks import hold, locked
 from crosstrain.study.datasets import Dataset
 
 PAUSES = (0.5, 1.0, 2.0, 4.0)

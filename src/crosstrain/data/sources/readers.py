@@ -16,7 +16,8 @@ from crosstrain.data.sources.remote import DOWNLOADED_FILE, download_folder
 from crosstrain.data.sources.source import Source
 from crosstrain.data.sources.tfds_export import read_export
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import hold, sha256_of
+from crosstrain.files import sha256_of
+from crosstrain.locks import hold
 from crosstrain.study.datasets import Dataset
 
 _UNPACKED = "unpacked"

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from crosstrain.bundle import lock_file
@@ -21,16 +19,6 @@ def download_folder(dataset: Dataset) -> Path:
         return cache_root() / "downloads" / f"url-v{CACHE_FORMAT}-{dataset.sha256}"
     name = re.sub(r"[^\w.]+", "-", dataset.tfds, flags=re.ASCII)[:80]
     return cache_root() / "downloads" / f"tfds-v{CACHE_FORMAT}-{name}-{remote_key(dataset)[:16]}"
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Let one process at a time fill a folder of the cache. A kill releases the lock."""
-    from filelock import FileLock  # Slow to import, and the planner never needs it.
-
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f"{folder.name}.lock")):
-        yield
 
 
 def remote_key(dataset: Dataset) -> str:

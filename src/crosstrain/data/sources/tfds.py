@@ -18,11 +18,12 @@ from crosstrain.data.prepared import images_file, labels_file
 from crosstrain.data.sources.blobs import write_blobs
 from crosstrain.data.sources.downloads import DownloadFailed, download
 from crosstrain.data.sources.naming import SPLITS, split_named
-from crosstrain.data.sources.remote import download_folder, locked
+from crosstrain.data.sources.remote import download_folder
 from crosstrain.data.sources.tfds_export import DESCRIPTION, ENCODED, Export
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError, suggest
-from crosstrain.files import cache_root, hold
+from crosstrain.files import cache_root
+from crosstrain.locks import hold, locked
 from crosstrain.study.datasets import Dataset, TfdsSplits
 
 _BATCH_BYTES = 1 << 22
