@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 CHANNEL_VARIABLE = "CROSSTRAIN_EVENTS_FD"
 _BAR_INTERVAL_S = 0.25
-_TALLY_INTERVAL_S = 5
+_NOTE_INTERVAL_S = 5
 
 
 class Event(NamedTuple):
@@ -95,7 +95,7 @@ def progress(done: int, total: int, text: str) -> None:
         send(Event("progress", text, done, total))
 
 
-class Tally:
+class Progress:
     """Notes progress a few seconds apart, which reads as well in a log as in a terminal."""
 
     def __init__(self, action: str, total: int | None, unit: str, per_unit: int = 1) -> None:
@@ -105,7 +105,7 @@ class Tally:
 
     def advance(self, amount: int) -> None:
         self.done += amount
-        if time.monotonic() - self._shown_at >= _TALLY_INTERVAL_S:
+        if time.monotonic() - self._shown_at >= _NOTE_INTERVAL_S:
             self._shown_at = time.monotonic()
             self.show()
 
@@ -114,3 +114,6 @@ class Tally:
         amounts = (self.done, self._total) if self._total else (self.done,)
         counted = " of ".join(f"{amount / self._per_unit:,.{digits}f}" for amount in amounts)
         note(f"{self._action} {counted} {self._unit}")
+
+
+Tally = Progress

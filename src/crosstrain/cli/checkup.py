@@ -23,7 +23,7 @@ _OLDEST_DRIVER = 525
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     subject: str
     state: str
     remedy: str | None = None
@@ -31,10 +31,10 @@ class Finding:
     """Whether it stops even a plain run."""
 
 
-def examine() -> Iterator[Finding]:
+def examine() -> Iterator[Diagnosis]:
     machine = describe_machine(None, None)
-    yield Finding("python", f"{platform.python_version()} on {platform.machine()}")
-    yield Finding("cpu", f"{machine.cpu}, {machine.cores} cores, {machine.memory_mb:,} MB")
+    yield Diagnosis("python", f"{platform.python_version()} on {platform.machine()}")
+    yield Diagnosis("cpu", f"{machine.cpu}, {machine.cores} cores, {machine.memory_mb:,} MB")
     yield from _gpus()
     yield _cache()
     yield from _environments()
@@ -43,74 +43,74 @@ def examine() -> Iterator[Finding]:
     yield _kubernetes()
 
 
-def _gpus() -> Iterator[Finding]:
+def _gpus() -> Iterator[Diagnosis]:
     survey = survey_gpus()
     if not survey.gpus:
         remedy = "studies run on the CPU; for a GPU, nvidia-smi must list it in this shell"
-        yield Finding("gpu", f"none: {survey.why_none}", remedy)
+        yield Diagnosis("gpu", f"none: {survey.why_none}", remedy)
     for gpu in survey.gpus:
         major = gpu.driver.partition(".")[0]
         is_old = major.isdigit() and int(major) < _OLDEST_DRIVER
         remedy = f"CUDA 12 needs driver {_OLDEST_DRIVER} or later: upgrade it, or set `device: cpu`"
-        yield Finding(
+        yield Diagnosis(
             f"gpu {gpu.index}", f"{gpu.name}, driver {gpu.driver}", remedy if is_old else None
         )
 
 
-def _cache() -> Finding:
+def _cache() -> Diagnosis:
     root = cache_root()
     nearest = next(place for place in (root, *root.parents) if os.path.lexists(place))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         remedy = "set CROSSTRAIN_CACHE to a folder that you can write to"
-        return Finding("cache", f"{root} cannot be written", remedy, blocks=True)
+        return Diagnosis("cache", f"{root} cannot be written", remedy, blocks=True)
     free = shutil.disk_usage(nearest).free / 1e9
     remedy = "environments take several GB: free some space, or set CROSSTRAIN_CACHE"
-    return Finding("cache", f"{root}, {free:,.0f} GB free", remedy if free < 5 else None)
+    return Diagnosis("cache", f"{root}, {free:,.0f} GB free", remedy if free < 5 else None)
 
 
-def _environments() -> Iterator[Finding]:
+def _environments() -> Iterator[Diagnosis]:
     suffix = "-gpu" if survey_gpus().gpus else ""
     for name in (*(backend + suffix for backend in BACKENDS), "tfds"):
         environment = Environment.bundled(name)
         state = "built" if environment.is_built else "built on first use, from the package index"
-        yield Finding(name, f"environment {state}")
+        yield Diagnosis(name, f"environment {state}")
 
 
-def _containers() -> Iterator[Finding]:
+def _containers() -> Iterator[Diagnosis]:
     if builder := available_builder():
-        yield Finding("builder", builder.program)
+        yield Diagnosis("builder", builder.program)
     else:
         remedy = "install Docker (and start it), Podman or Buildah, or set CROSSTRAIN_REGISTRY"
-        yield Finding("builder", "none works", remedy)
+        yield Diagnosis("builder", "none works", remedy)
     if program := apptainer.available_program():
-        yield Finding("apptainer", str(shutil.which(program)))
+        yield Diagnosis("apptainer", str(shutil.which(program)))
     else:
-        yield Finding("apptainer", "not on PATH", "install Apptainer, or load its module")
+        yield Diagnosis("apptainer", "not on PATH", "install Apptainer, or load its module")
     try:
         names = ("workflow", "tfds", *BACKENDS, *(f"{backend}-gpu" for backend in BACKENDS))
         ready = [name for name in names if Image(Environment.bundled(name)).sif.exists()]
         source = f"pulled from {registry()}" if registry() else "built here"
-        yield Finding("images", f"{', '.join(ready) or 'none'} in the cache; others are {source}")
+        yield Diagnosis("images", f"{', '.join(ready) or 'none'} in the cache; others are {source}")
     except CrosstrainError as error:
-        yield Finding("images", "a setting is wrong", str(error), blocks=True)
+        yield Diagnosis("images", "a setting is wrong", str(error), blocks=True)
 
 
-def _slurm() -> Finding:
+def _slurm() -> Diagnosis:
     if not shutil.which("sbatch"):
-        return Finding("slurm", "sbatch is not on PATH", "run from a cluster's login node")
+        return Diagnosis("slurm", "sbatch is not on PATH", "run from a cluster's login node")
     if not find_spec("snakemake_executor_plugin_slurm"):
         remedy = "pip install snakemake-executor-plugin-slurm"
-        return Finding("slurm", "the executor plugin is missing", remedy)
-    return Finding("slurm", str(shutil.which("sbatch")))
+        return Diagnosis("slurm", "the executor plugin is missing", remedy)
+    return Diagnosis("slurm", str(shutil.which("sbatch")))
 
 
-def _kubernetes() -> Finding:
+def _kubernetes() -> Diagnosis:
     if not find_spec("snakemake_executor_plugin_kubernetes"):
         remedy = "install crosstrain with its `kubernetes` extra"
-        return Finding("kubernetes", "the executor plugin is missing", remedy)
+        return Diagnosis("kubernetes", "the executor plugin is missing", remedy)
     named = os.environ.get("KUBECONFIG") or "~/.kube/config"
     if any(Path(file).expanduser().is_file() for file in named.split(os.pathsep)):
-        return Finding("kubernetes", f"configured in {named}")
+        return Diagnosis("kubernetes", f"configured in {named}")
     if "KUBERNETES_SERVICE_HOST" in os.environ:
-        return Finding("kubernetes", "running in a pod")
-    return Finding("kubernetes", f"no {named}", "set KUBECONFIG to your cluster's file")
+        return Diagnosis("kubernetes", "running in a pod")
+    return Diagnosis("kubernetes", f"no {named}", "set KUBECONFIG to your cluster's file")

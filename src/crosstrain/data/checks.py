@@ -10,7 +10,7 @@ import numpy as np
 
 from crosstrain.data.prepared import open_split
 from crosstrain.data.sources.naming import SPLITS, some_of
-from crosstrain.data.sources.source import BLOCK, Source, members
+from crosstrain.data.sources.source import BLOCK, Source, indices_of
 from crosstrain.results.records import Manifest
 
 
@@ -75,5 +75,5 @@ def _hashes(examples: np.ndarray, file: Path) -> np.ndarray:
 
 
 def _name(source: Source, split: str, position: int) -> str:
-    indices = (index for block in members(source.splits, SPLITS.index(split)) for index in block)
+    indices = (index for block in indices_of(source.splits, SPLITS.index(split)) for index in block)
     return source.rows.name(int(next(islice(indices, position, None))))

@@ -25,7 +25,7 @@ _GROUP = 1000
 SETTLED_NS = 2_500_000_000
 
 Entry = tuple[str, str]
-"""What a file stands for in the dataset, and its path."""
+"""It pairs what a file stands for in the dataset, and its path."""
 
 
 class MissingSource(CrosstrainError):
@@ -45,7 +45,7 @@ def _missing(path: Path) -> MissingSource:
 
 
 class Digests:
-    """Remembers digests by size and time, so that unchanged data is not read again."""
+    """It remembers digests by size and time, so that unchanged data is not read again."""
 
     def __init__(self, memo_file: Path) -> None:
         self._file = memo_file
@@ -54,7 +54,7 @@ class Digests:
         self._sources: dict[tuple[str, Path], str] = {}
 
     def of_file(self, path: Path) -> str:
-        """The file's SHA-256."""
+        """Return the file's SHA-256."""
         try:
             signature, is_settled = _signature([("", str(path))])
             place = f"file:{path.absolute()}"
@@ -67,7 +67,7 @@ class Digests:
         return digest
 
     def of_source(self, dataset: Dataset) -> str:
-        """Covers what is read, and not how it is then split, limited or resized."""
+        """It covers what is read, and not how it is then split, limited or resized."""
         if dataset.is_remote:
             return remote_key(dataset)
         kind, path = dataset.source, local_path(dataset)
@@ -128,7 +128,7 @@ def _state_of(dataset: Dataset) -> list[str]:
 
 
 def _signature(entries: Iterable[Entry]) -> tuple[str, bool]:
-    """A digest of sizes and times, and whether it can vouch for the content later."""
+    """Digest sizes and times, and say whether that can vouch for the content later."""
     facts: list[object] = []
     now, is_settled = time.time_ns(), True
     for meaning, path in entries:
@@ -147,7 +147,7 @@ def _digest(entries: Iterable[Entry]) -> str:
 
 
 def _content(path: str) -> str | None:
-    """None for an unreadable file, which preparing reports together with the other broken ones."""
+    """Return None for an unreadable file, which preparing reports with the other broken ones."""
     digest = hashlib.sha256()
     try:
         if not os.path.isfile(path):  # noqa: PTH113

@@ -15,7 +15,7 @@ from crosstrain.data.sources.source import (
     Form,
     Source,
     class_counts,
-    members,
+    indices_of,
 )
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError
@@ -103,11 +103,11 @@ def _write_splits(
     source: Source, totals: dict[str, int], form: Form, folder: Path
 ) -> tuple[int, ...]:
     # One pass over all splits, so that every broken image is reported at once.
-    blocks = (block for name in totals for block in members(source.splits, SPLITS.index(name)))
+    blocks = (block for name in totals for block in indices_of(source.splits, SPLITS.index(name)))
     batches = source.rows.read(blocks, form)
     shape = write_arrays(batches, {images_file(folder, name): n for name, n in totals.items()})
     for name, total in totals.items():
-        indices = members(source.splits, SPLITS.index(name))
+        indices = indices_of(source.splits, SPLITS.index(name))
         labels = (source.labels[block].astype(np.int64) for block in indices)
         write_arrays(labels, {labels_file(folder, name): total})
     if form.channels is None and source.rows.is_grey():

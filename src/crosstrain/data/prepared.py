@@ -14,9 +14,9 @@ MANIFEST = "manifest.json"
 @dataclass(frozen=True)
 class Examples:
     images: np.ndarray
-    """uint8 N×H×W×C, or float32 N×D for feature vectors."""
+    """They are uint8 N×H×W×C, or float32 N×D for feature vectors."""
     labels: np.ndarray
-    """int64, indices into the manifest's classes."""
+    """They are int64 indices into the manifest's classes."""
 
     def __len__(self) -> int:
         return len(self.labels)

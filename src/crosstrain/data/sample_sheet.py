@@ -11,7 +11,7 @@ from crosstrain.files import replacing
 MAX_CLASSES = 100
 COLUMNS = 10
 CAPTION = 170
-"""The width of the column of names, in pixels."""
+"""The column of names is this many pixels wide."""
 CELL = 72
 GAP = 4
 
@@ -27,10 +27,10 @@ def write_sample_sheet(examples: Examples, classes: tuple[str, ...], file: Path)
         while draw.textlength(caption, font) > CAPTION - 2 * GAP:
             caption = caption[:-2] + "…"
         draw.text((GAP, top + CELL // 2 - 8), caption, "black", font)
-        members = np.flatnonzero(examples.labels == number)
+        indices = np.flatnonzero(examples.labels == number)
         # Spread over the class, since neighbouring files are often one burst of photos.
-        picks = np.linspace(0, len(members) - 1, min(COLUMNS, len(members))).astype(int)
-        for column, index in enumerate(members[picks]):
+        picks = np.linspace(0, len(indices) - 1, min(COLUMNS, len(indices))).astype(int)
+        for column, index in enumerate(indices[picks]):
             sheet.paste(_thumbnail(examples.images[index]), (CAPTION + column * step, top))
     with replacing(file) as scratch:
         sheet.save(scratch, "PNG")

@@ -12,7 +12,7 @@ from crosstrain.data.sources.source import (
     VALIDATION,
     Source,
     class_counts,
-    members,
+    indices_of,
     renumber,
 )
 from crosstrain.errors import CrosstrainError
@@ -113,7 +113,7 @@ def _move(
     for start, count, quota in zip(starts, counts, quotas, strict=True):
         chosen[start : start + quota] = True
         rng.shuffle(chosen[start : start + count])
-    for indices in members(source.splits, origin):
+    for indices in indices_of(source.splits, origin):
         by_class = indices[np.argsort(source.labels[indices], kind="stable")]
         labels = source.labels[by_class]
         rank = np.arange(len(labels)) - np.searchsorted(labels, labels)

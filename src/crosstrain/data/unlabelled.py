@@ -21,7 +21,7 @@ from crosstrain.study.datasets import Dataset
 def read_unlabelled(
     paths: list[Path], dataset: Dataset, manifest: Manifest
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """A name and an example of `manifest.shape` for each image, or each row of an array."""
+    """Yield a name and an example of `manifest.shape` for each image or row of an array."""
     for path in paths:
         if not path.exists():
             raise CrosstrainError(f"{path}: no such file or folder")

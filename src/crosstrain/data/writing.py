@@ -51,7 +51,7 @@ def write_array(path: Path, batches: Iterable[np.ndarray]) -> tuple[int, ...]:
 
 def write_arrays(batches: Iterable[np.ndarray], files: dict[Path, int]) -> tuple[int, ...]:
     """Fill each file with its number of rows, in turn. No batch may span two files."""
-    batches, shape = iter(batches), ()
+    batches, shape = iter(batches), tuple[int, ...]()
     for path, rows in files.items():
         shape = write_array(path, _take(batches, rows, path.parent))
     # Lets the reader finish, and raise what it has gathered.

@@ -50,13 +50,13 @@ def convert(source: str, sif: Path, scratch: Path, log: Path | None) -> None:
 
 
 def entering(sif: Path) -> list[str]:
-    """Runs what follows it in the image, as Snakemake runs a job there."""
+    """The result runs what follows it in the image, as Snakemake runs a job there."""
     program = shutil.which(find_program())
     return [str(program), "exec", "--home", str(Path.cwd()), str(sif)]
 
 
 def configure(read: Iterable[Path], written: Iterable[Path], *, with_gpu: bool) -> None:
-    """For every container that this process starts, through Apptainer's own variables.
+    """Set Apptainer's own variables for every container that this process starts.
 
     They leave --apptainer-args to the user, and keep a token off any command line.
     """
@@ -81,7 +81,7 @@ def configure(read: Iterable[Path], written: Iterable[Path], *, with_gpu: bool) 
 
 
 def mounts(read: Iterable[Path], written: Iterable[Path]) -> list[list[str]]:
-    """Each path at its own place, under the name it was given and the one its links lead to."""
+    """Mount each path in place, under the name it was given and the one its links lead to."""
     # Apptainer mounts these by itself.
     given = [Path.cwd(), Path("/tmp"), Path("/var/tmp")]
     writable, readable = _places(written), _places(read)

@@ -20,7 +20,7 @@ _CERTIFICATES = "/run/secrets/certificates"
 
 
 @dataclass(frozen=True)
-class Builder:
+class ImageBuilder:
     program: str
 
     def build(
@@ -52,7 +52,7 @@ class Builder:
         return f"{'docker-archive' if self.program == 'docker' else 'oci'}:{out}"
 
     def push(self, tag: str, log: Path | None) -> str:
-        """Returns the digest that the registry gave it."""
+        """Return the digest that the registry gave it."""
         if self.program != "docker":
             with tempfile.NamedTemporaryFile() as file:
                 run_tool([self.program, "push", "--digestfile", file.name, tag], log)
@@ -65,15 +65,15 @@ class Builder:
         return next(d for r, _, d in (n.partition("@") for n in named) if repository.endswith(r))
 
 
-def available_builder() -> Builder | None:
+def available_builder() -> ImageBuilder | None:
     for program in filter(shutil.which, _PROGRAMS):
         # Docker's client is often there without an engine, or without the right to use it.
         if not subprocess.run([program, "info"], capture_output=True, check=False).returncode:
-            return Builder(program)
+            return ImageBuilder(program)
     return None
 
 
-def find_builder() -> Builder:
+def find_builder() -> ImageBuilder:
     if builder := available_builder():
         return builder
     raise CrosstrainError(
@@ -97,7 +97,7 @@ def run_tool(command: Sequence[str], log: Path | None, env: dict[str, str] | Non
 
 
 def _secrets(private: Path) -> list[str]:
-    """How this machine reaches a package index, as mounts that leave nothing in a layer."""
+    """Pass on the settings of the package index, as mounts that leave nothing in a layer."""
     options, settings = [], {}
     index = next(filter(None, map(os.environ.get, _INDEX_VARIABLES)), "")
     if urlsplit(index).scheme in ("http", "https"):

@@ -13,7 +13,7 @@ from pathlib import Path
 from crosstrain import events
 from crosstrain.bundle import ROOT, lock_file
 from crosstrain.environments import apptainer
-from crosstrain.environments.builders import Builder, find_builder
+from crosstrain.environments.builders import ImageBuilder, find_builder
 from crosstrain.environments.requirements import lock_lines
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
@@ -27,10 +27,10 @@ PINS = Path("images.json")
 
 
 class Pins(Stored):
-    """What `crosstrain images --push` leaves in the working directory."""
+    """`crosstrain images --push` leaves this file in the working directory."""
 
     digests: dict[str, str] = {}
-    """The registry's digest for each tag."""
+    """It holds the registry's digest for each tag."""
 
     @classmethod
     def current(cls) -> "Pins":
@@ -48,7 +48,7 @@ def registry() -> str | None:
 
 
 def base_image() -> str | None:
-    """In place of the Dockerfile's own."""
+    """Return the image that replaces the Dockerfile's own."""
     chosen = os.environ.get("CROSSTRAIN_BASE_IMAGE")
     if chosen and not re.fullmatch(r"\S+@sha256:[0-9a-f]{64}", chosen):
         raise CrosstrainError(
@@ -77,7 +77,7 @@ class Image:
 
     @property
     def reference(self) -> str:
-        """By digest where that is known, since even a tag that names content can be overwritten."""
+        """Name it by digest if possible, since even a tag that names content can be overwritten."""
         digest = self.pushed_digest
         return f"{self.tag.rpartition(':')[0]}@{digest}" if digest else self.tag
 
@@ -86,7 +86,7 @@ class Image:
         name = f"{self.environment.name}-{self.key}-{platform.machine()}.sif"
         return cache_root() / "images" / name
 
-    def build(self, builder: Builder, log: Path | None = None) -> None:
+    def build(self, builder: ImageBuilder, log: Path | None = None) -> None:
         digest, base = self.environment.digest, base_image()
         arguments = {"LOCK_DIGEST": digest} | ({"BASE_IMAGE": base} if base else {})
         with tempfile.TemporaryDirectory(prefix="crosstrain-") as folder:
@@ -95,7 +95,7 @@ class Image:
             self.environment.requirements.write(context / f"{digest}.txt", context / "unhashed.txt")
             builder.build(DOCKERFILE, context, self.tag, arguments, log)
 
-    def push(self, builder: Builder, log: Path | None = None) -> None:
+    def push(self, builder: ImageBuilder, log: Path | None = None) -> None:
         digest = builder.push(self.tag, log)
         Pins(digests=Pins.current().digests | {self.tag: digest}).write(PINS)
 

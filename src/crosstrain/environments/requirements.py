@@ -11,7 +11,7 @@ _OTHER_INDEX = "--extra-index-url"
 
 
 def lock_lines(lock: Path) -> list[str]:
-    """What a lock file says, without its comments, blank lines and kind of line ending."""
+    """Read a lock file, without its comments, blank lines and kind of line ending."""
     try:
         text = lock.read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
@@ -24,7 +24,7 @@ def lock_lines(lock: Path) -> list[str]:
 class Requirements:
     hashed: tuple[str, ...]
     unhashed: tuple[str, ...] = ()
-    """An index other than PyPI, and what is pinned on it by version alone."""
+    """It holds an index other than PyPI, and what is pinned on it by version alone."""
 
     @classmethod
     def read(cls, lock: Path) -> "Requirements":
@@ -42,7 +42,7 @@ class Requirements:
 
 
 def _missing_from(lines: list[str]) -> list[str]:
-    """What crosstrain's job code imports and a user's lock does not pin."""
+    """List what crosstrain's job code imports and a user's lock does not pin."""
     present = set(map(_package, lines))
     missing, is_missing = [], False
     for line in lock_lines(lock_file("job")):

@@ -84,7 +84,7 @@ def _fetch(dataset: Dataset, scratch: Path) -> None:
 
 
 def _fetch_with_tfds(dataset: Dataset, scratch: Path) -> None:
-    """The workflow's own download job, since TFDS has an environment to itself."""
+    """Run the workflow's own download job, since TFDS has an environment to itself."""
     if dataset.manual_dir:
         dataset = dataset.model_copy(update={"manual_dir": dataset.manual_dir.absolute()})
     job = JobSpec(

@@ -22,16 +22,16 @@ class InputForm(Record):
     shape: tuple[int | None, ...]
     """None stands for the batch's size."""
     fit: str | None
-    """How the training's images were brought to that shape. None for feature vectors."""
+    """It says how the training's images were brought to that shape, and is None for vectors."""
 
 
-class Export(Stored):
+class ExportRecord(Stored):
     framework: BackendName
     classes: tuple[str, ...]
     input: InputForm
     outputs: tuple[str, ...] = ("logits", "probabilities")
     files: tuple[str, ...]
-    """What the framework wrote beside this file."""
+    """The framework wrote these beside this file."""
 
 
 def export(model: TrainedModel, framework: BackendName, folder: Path) -> None:
@@ -41,7 +41,7 @@ def export(model: TrainedModel, framework: BackendName, folder: Path) -> None:
         model.manifest.write(scratch / MANIFEST)
         draft = scratch / "export"
         Launch(framework, "cpu", preset="stock").perform(ExportJob, model, scratch, draft, scratch)
-        description = Export(
+        description = ExportRecord(
             framework=framework,
             classes=model.manifest.classes,
             input=InputForm(
@@ -60,7 +60,7 @@ def export(model: TrainedModel, framework: BackendName, folder: Path) -> None:
 
 
 def _earlier_export(folder: Path) -> list[Path]:
-    """Its files, once it is known that the folder holds nothing else."""
+    """List its files, once it is known that the folder holds nothing else."""
     if not folder.exists():
         return []
     if not folder.is_dir():
@@ -68,7 +68,7 @@ def _earlier_export(folder: Path) -> list[Path]:
     present, known = sorted(folder.iterdir()), set()
     if (folder / DESCRIPTION).exists():
         try:
-            known = {DESCRIPTION, *Export.read(folder / DESCRIPTION).files}
+            known = {DESCRIPTION, *ExportRecord.read(folder / DESCRIPTION).files}
         except CrosstrainError:
             known = set()
     if foreign := [path.name for path in present if path.name not in known]:

@@ -30,12 +30,12 @@ MOST_WORKERS_A_CORE = 4
 @dataclass(frozen=True)
 class Launch:
     framework: BackendName | None = None
-    """Defaults to the one that trained the model."""
+    """It defaults to the one that trained the model."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     workers: int = 1
     batch_size: int | None = None
     preset: Preset | None = None
-    """Defaults to the run's."""
+    """It defaults to the run's."""
 
     def __post_init__(self) -> None:
         # Each loads a framework, so a slip of the finger could fill the memory.
@@ -85,7 +85,7 @@ class Launch:
 
 
 class _QuietLog(JobLog):
-    """Keeps a framework's chatter for the case that it fails."""
+    """It keeps a framework's chatter for the case that it fails."""
 
     def hear(self, event: Event) -> None:
         if event.kind in ("warning", "progress"):

@@ -23,12 +23,12 @@ class TrainedModel:
     backend: BackendName
     seed: int
     results: Results | None
-    """The study's, unless the model was moved out of them."""
+    """They are the study's, unless the model was moved out of them."""
     data_key: str | None
 
     @property
     def prepared_data(self) -> Path | None:
-        """What the run itself read, if that is still there."""
+        """Find what the run itself read, if that is still there."""
         if self.results and self.data_key:
             folder = self.results.data(self.data_key)
             return folder if (folder / MANIFEST).exists() else None
@@ -36,7 +36,7 @@ class TrainedModel:
 
     @property
     def working_directory(self) -> Path:
-        """The one that the study's paths are relative to, as far as that can be told."""
+        """Find the folder that the study's paths are relative to, as far as that can be told."""
         if self.results and self.results.folder.parent.name == "results":
             return self.results.folder.parents[1]
         return Path.cwd()

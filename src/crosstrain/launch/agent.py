@@ -1,4 +1,4 @@
-"""What Slurm or Spark starts for each member: it runs the worker, and reports through the meeting.
+"""Slurm or Spark starts an agent for each rank. It runs the worker, and reports by the rendezvous.
 
 So a launcher has only to start one command on each machine, and need carry no log and no signal.
 """
@@ -20,13 +20,13 @@ from crosstrain.machine.gpus import Gpu
 from crosstrain.stages.job import WorkerSpec
 
 SILENCE_S = 60.0
-"""A relay and its supervisor each give the other up after this long without a sign of life."""
+"""An agent and its supervisor each give the other up after this long without a sign of life."""
 TICK_S = 0.25
 _BEAT_S = 1.0
 
 
 class Heartbeat:
-    """Counts rather than times, since machines' clocks differ."""
+    """It posts counts rather than times, since machines' clocks differ."""
 
     def __init__(self, rendezvous: Rendezvous, kind: str, rank: int) -> None:
         self._ended = threading.Event()
@@ -51,14 +51,14 @@ class Heartbeat:
 
 
 class Listener:
-    """Hears one kind of `Heartbeat`."""
+    """It hears one kind of `Heartbeat`."""
 
     def __init__(self, rendezvous: Rendezvous, kind: str) -> None:
         self._rendezvous, self._kind = rendezvous, kind
         self.heard: dict[int, tuple[str, float]] = {}
 
     def silent(self) -> list[int]:
-        """Those that were heard once, but not lately."""
+        """Return the ranks that were heard once, but not lately."""
         now = time.monotonic()
         for rank, count in self._rendezvous.posted(self._kind).items():
             if rank not in self.heard or self.heard[rank][0] != count:
@@ -102,13 +102,13 @@ class _Agent:
         self._supervisor = Listener(rendezvous, "supervisor")
 
     def run(self) -> int:
-        worker_spec, gpu = self._settle()
-        command, host = worker_command(worker_spec, self._rank), socket.gethostname()
+        spec, gpu = self._settle()
+        command, host = worker_command(spec, self._rank), socket.gethostname()
         if not self._request.on_one_machine:
             command.append(f"--host={host}")
         events.send(events.Event("output", f"on {host}"))
         with Processes() as worker, on_stop_signals(worker.terminate):
-            worker.start(self._rank, command, worker_variables(worker_spec, gpu))
+            worker.start(self._rank, command, worker_variables(spec, gpu))
             told_to_stop, due = False, 0.0
             while True:
                 for news in worker.events(TICK_S):
@@ -123,10 +123,10 @@ class _Agent:
 
     def _settle(self) -> tuple[WorkerSpec, Gpu | None]:
         """The first worker's machine is the run's, so a coordinator records that one's."""
-        members = roles_of(self._request.job)
-        first = next(rank for rank, member in enumerate(members) if member.worker == 0)
+        roles = roles_of(self._request.job)
+        first = next(rank for rank, role in enumerate(roles) if role.worker == 0)
         own, gpus = None, tuple[Gpu, ...]()
-        if members[self._rank].worker is not None:
+        if roles[self._rank].worker is not None:
             own, gpus = assign(self._request, 1, time.time(), self._rendezvous.folder)
         if own and self._rank == first:
             self._rendezvous.post("first", first, own.model_dump_json(exclude_none=True))

@@ -1,4 +1,4 @@
-"""Run a piece of work in its framework's environment, and see it to its end."""
+"""Run a job in its framework's environment, and see it to its end."""
 
 import tempfile
 from dataclasses import dataclass
@@ -25,14 +25,14 @@ from crosstrain.stages.job import AnyWorkerJob
 
 @dataclass(frozen=True)
 class Allocation:
-    """What the job that starts the workers was given."""
+    """The job that starts the workers was given these resources."""
 
     threads: int
     log: JobLog
     started_at: float
     hardware: str | None = None
     cores: tuple[int, ...] = ()
-    """Empty when the job is not pinned."""
+    """It is empty when the job is not pinned."""
     lock: int | None = None
     """Workers inherit it, so that it is held for as long as any of them lives."""
 
@@ -43,18 +43,18 @@ def run_workers(job: AnyWorkerJob, allocation: Allocation) -> None:
         _run_locally(job, allocation)
         return
     refuse_unsupported(job.setup, job.framework, None)
-    launch = slurm.launch(job, allocation.threads) if launcher == "slurm" else spark.launch(job)
+    remote = slurm.launcher(job, allocation.threads) if launcher == "slurm" else spark.launcher(job)
     request = WorkerRequest(
         job=job,
-        threads=launch.threads,
+        threads=remote.threads,
         hardware=allocation.hardware,
-        on_one_machine=launch.on_one_machine,
+        on_one_machine=remote.on_one_machine,
     )
-    run_remotely(launch, request, allocation.log, allocation.lock)
+    run_remotely(remote, request, allocation.log, allocation.lock)
 
 
 def _run_locally(job: AnyWorkerJob, allocation: Allocation) -> None:
-    members, workers = roles_of(job), worker_count(job)
+    roles, workers = roles_of(job), worker_count(job)
     # A coordinator, its evaluator and its servers get a share of the cores, if one is to spare.
     shares = max(workers, min(local_processes(job), allocation.threads))
     cores = divide_cores(allocation.cores, shares)
@@ -62,14 +62,14 @@ def _run_locally(job: AnyWorkerJob, allocation: Allocation) -> None:
     threads = _threads_of_each(job, allocation.threads, shares)
     request = WorkerRequest(job=job, threads=threads, hardware=allocation.hardware)
     with tempfile.TemporaryDirectory(prefix="crosstrain-") as scratch, Processes() as processes:
-        rendezvous = Rendezvous(Path(scratch), len(members))
-        worker_spec, gpus = assign(request, workers, allocation.started_at, rendezvous.folder)
-        for rank, member in enumerate(members):
-            own = spare if member.worker is None else cores[member.worker]
-            gpu = gpus[member.worker] if gpus and member.worker is not None else None
-            command = worker_command(worker_spec, rank, own)
-            processes.start(rank, command, worker_variables(worker_spec, gpu), allocation.lock)
-        Supervisor(members, rendezvous, allocation.log).follow(processes)
+        rendezvous = Rendezvous(Path(scratch), len(roles))
+        spec, gpus = assign(request, workers, allocation.started_at, rendezvous.folder)
+        for rank, role in enumerate(roles):
+            own = spare if role.worker is None else cores[role.worker]
+            gpu = gpus[role.worker] if gpus and role.worker is not None else None
+            command = worker_command(spec, rank, own)
+            processes.start(rank, command, worker_variables(spec, gpu), allocation.lock)
+        Supervisor(roles, rendezvous, allocation.log).follow(processes)
 
 
 def _threads_of_each(job: AnyWorkerJob, granted: int, shares: int) -> int:

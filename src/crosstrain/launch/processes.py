@@ -124,7 +124,7 @@ class Processes:
         self._started.append(process)
 
     def events(self, seconds: float) -> Iterator[Said | Exit]:
-        """What has happened, after waiting this long at most for something to."""
+        """Return what has happened, after waiting this long at most for news."""
         with suppress(queue.Empty):
             yield self._events.get(timeout=seconds)
             for _ in range(self._events.qsize()):

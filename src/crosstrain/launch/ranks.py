@@ -1,4 +1,4 @@
-"""Which processes a piece of work takes."""
+"""Which processes a job takes."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,7 +16,7 @@ _SHARDED_STAGES = ("train", "evaluate", "predict")
 class Role:
     name: str
     worker: int | None = None
-    """Its number among the workers. None for one that takes no steps, and so has no GPU."""
+    """It numbers the workers, and is None for a rank that takes no steps, and so has no GPU."""
 
 
 def _is_sharded(job: WorkerJob) -> bool:
@@ -44,7 +44,7 @@ def launcher_of(job: WorkerJob) -> Literal["local", "slurm", "spark"]:
 
 
 def roles_of(job: WorkerJob) -> tuple[Role, ...]:
-    """In order of rank."""
+    """List the job's processes in order of rank."""
     workers = [Role(f"worker {index}", index) for index in range(worker_count(job))]
     if not uses_servers(job):
         return tuple(workers)
@@ -54,5 +54,7 @@ def roles_of(job: WorkerJob) -> tuple[Role, ...]:
 
 
 def local_processes(job: WorkerJob) -> int:
-    """The job's threads and memory, in workers' shares. All that take no steps have one share."""
-    return worker_count(job) + uses_servers(job) if launcher_of(job) == "local" else 1
+    """Count the shares of the job's threads and memory. Ranks that take no steps share one."""
+    if launcher_of(job) != "local":
+        return 1
+    return worker_count(job) + (1 if uses_servers(job) else 0)

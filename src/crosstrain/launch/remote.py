@@ -1,4 +1,4 @@
-"""The supervisor's side of a team that Slurm or Spark starts."""
+"""The supervisor's side of a process group that Slurm or Spark starts."""
 
 import os
 import shlex
@@ -24,62 +24,62 @@ from crosstrain.launch.supervisor import Absent, Supervisor, describe_exit
 
 # In the working directory, which every machine must see in any case.
 RENDEZVOUS_FOLDER = Path(".crosstrain/rendezvous")
-COMMAND_VARIABLE = "CROSSTRAIN_MEMBER_COMMAND"
-"""Set by a rule whose workers run in a container: how to start crosstrain inside it."""
+COMMAND_VARIABLE = "CROSSTRAIN_AGENT_COMMAND"
+"""A rule whose workers run in a container sets it to the command that starts crosstrain there."""
 _WINDING_UP_S = 20.0
-# A launcher can end before a shared file system shows the last thing that its relays wrote.
+# A launcher can end before a shared file system shows the last thing that its agents wrote.
 _LAST_WORDS_S = 2.0
 
 
 @dataclass(frozen=True)
-class Launch:
+class Launcher:
     name: str
     command: Callable[[list[str]], list[str]]
-    """Runs the given command once for each member, with `--rank=N` added."""
+    """It runs the given command once for each rank, with `--rank=N` added."""
     threads: int
     variables: dict[str, str] = field(default_factory=dict)
     on_one_machine: bool = False
 
 
-def run_remotely(launch: Launch, request: WorkerRequest, log: JobLog, lock: int | None) -> None:
-    members = roles_of(request.job)
-    rendezvous = Rendezvous((RENDEZVOUS_FOLDER / uuid.uuid4().hex[:12]).absolute(), len(members))
+def run_remotely(launcher: Launcher, request: WorkerRequest, log: JobLog, lock: int | None) -> None:
+    roles = roles_of(request.job)
+    rendezvous = Rendezvous((RENDEZVOUS_FOLDER / uuid.uuid4().hex[:12]).absolute(), len(roles))
     file = rendezvous.folder / "request.json"
     start = shlex.split(os.environ.get(COMMAND_VARIABLE, "")) or OWN_COMMAND
     try:
         write_atomically(file, request.model_dump_json(exclude_none=True))
-        with agent.Heartbeat(rendezvous, "supervisor", 0), Processes() as launcher:
-            command = launch.command([*start, "worker", str(file), "--agent"])
-            launcher.start(0, command, os.environ | launch.variables, lock, is_launcher=True)
-            process_group = _RemoteGroup(launch.name, launcher, rendezvous, log)
+        with agent.Heartbeat(rendezvous, "supervisor", 0), Processes() as process:
+            command = launcher.command([*start, "worker", str(file), "--agent"])
+            process.start(0, command, os.environ | launcher.variables, lock, is_launcher=True)
+            group = _RemoteGroup(launcher.name, process, rendezvous, log)
             try:
-                Supervisor(members, rendezvous, log).follow(process_group)
+                Supervisor(roles, rendezvous, log).follow(group)
             finally:
-                process_group.dismiss()
+                group.dismiss()
     finally:
         shutil.rmtree(rendezvous.folder, ignore_errors=True)
 
 
 class _RemoteGroup:
-    def __init__(self, name: str, launcher: Processes, rendezvous: Rendezvous, log: JobLog) -> None:
-        self._name, self._launcher, self._rendezvous, self._log = name, launcher, rendezvous, log
+    def __init__(self, name: str, process: Processes, rendezvous: Rendezvous, log: JobLog) -> None:
+        self._name, self._process, self._rendezvous, self._log = name, process, rendezvous, log
         self._heartbeats = agent.Listener(rendezvous, "alive")
-        self._read = [0] * rendezvous.size
+        self._read = [0] * rendezvous.world_size
         self._ended: set[int] = set()
         self._said: deque[str] = deque(maxlen=TAIL_LINES)
         self._launcher_end: tuple[int, float] | None = None
 
     def events(self, seconds: float) -> Iterator[Said | Exit]:
         self._hear_launcher(seconds)
-        # Exits first, so that the lines read next are all that those members wrote.
+        # Exits first, so that the lines read next are all that those ranks wrote.
         exits = {r: s for r, s in self._rendezvous.posted("exit").items() if r not in self._ended}
-        for rank in range(self._rendezvous.size):
+        for rank in range(self._rendezvous.world_size):
             yield from self._new_lines(rank)
         self._ended |= exits.keys()
         yield from (Exit(rank, int(status)) for rank, status in exits.items())
         if lost := [rank for rank in self._heartbeats.silent() if rank not in self._ended]:
             raise Absent(lost[0], f"has given no sign of life for {agent.SILENCE_S:.0f} s")
-        if self._launcher_end and len(self._ended) < self._rendezvous.size:
+        if self._launcher_end and len(self._ended) < self._rendezvous.world_size:
             status, when = self._launcher_end
             if time.monotonic() - when > _LAST_WORDS_S:
                 said = "".join(f"\n  | {line}" for line in self._said)
@@ -92,7 +92,7 @@ class _RemoteGroup:
     def terminate(self) -> None:
         self._rendezvous.post("stop", 0)
         if not self.started():
-            self._launcher.terminate()
+            self._process.terminate()
 
     def dismiss(self) -> None:
         """Let the launcher give back what it holds. If it will not, it is killed."""
@@ -101,10 +101,10 @@ class _RemoteGroup:
             deadline = time.monotonic() + _WINDING_UP_S
             while self._launcher_end is None and time.monotonic() < deadline:
                 self._hear_launcher(agent.TICK_S)
-            self._launcher.terminate()
+            self._process.terminate()
 
     def _hear_launcher(self, seconds: float) -> None:
-        for news in self._launcher.events(seconds):
+        for news in self._process.events(seconds):
             if isinstance(news, Exit):
                 self._launcher_end = news.status, time.monotonic()
             else:

@@ -1,4 +1,4 @@
-"""A folder in which a team's processes find each other. Across machines it is a shared one."""
+"""A group's processes find each other in a folder, which machines must share."""
 
 import socket
 import time
@@ -15,7 +15,7 @@ POLL_S = 0.02
 @dataclass(frozen=True)
 class Rendezvous:
     folder: Path
-    size: int
+    world_size: int
 
     def post(self, kind: str, rank: int, text: str = "") -> None:
         write_atomically(self.folder / f"{kind}.{rank}", text, durable=False)
@@ -29,14 +29,14 @@ class Rendezvous:
         return found
 
     def exchange(self, kind: str, rank: int, text: str = "") -> tuple[str, ...]:
-        """Every member's text. The supervisor, which sees who is missing, limits the wait."""
+        """Return every rank's text. The supervisor, which sees who is missing, limits the wait."""
         self.post(kind, rank, text)
-        while len(found := self.posted(kind)) < self.size:
+        while len(found := self.posted(kind)) < self.world_size:
             time.sleep(POLL_S)
-        return tuple(found[each] for each in range(self.size))
+        return tuple(found[each] for each in range(self.world_size))
 
     def arrive(self, rank: int, host: str) -> tuple[str, ...]:
-        """Every member's address. The port is held until the moment the framework takes it."""
+        """Return every rank's address. The port is held until the moment the framework takes it."""
         with socket.socket() as reserved:
             reserved.bind((LOOPBACK if host == LOOPBACK else "", 0))
             return self.exchange("address", rank, f"{host}:{reserved.getsockname()[1]}")

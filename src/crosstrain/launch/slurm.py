@@ -1,11 +1,11 @@
-"""`launcher: slurm`: one task for each member, as a step of the job that this process is in."""
+"""`launcher: slurm`: one task for each rank, as a step of the job that this process is in."""
 
 import os
 import shutil
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.ranks import roles_of
-from crosstrain.launch.remote import Launch
+from crosstrain.launch.remote import Launcher
 from crosstrain.stages.job import WorkerJob
 from crosstrain.study.schema import Setup
 
@@ -25,7 +25,7 @@ def require_allocation(setup: Setup) -> None:
         )
 
 
-def launch(job: WorkerJob, granted: int) -> Launch:
+def launcher(job: WorkerJob, granted: int) -> Launcher:
     require_allocation(job.setup)
     of_task = int(os.environ.get("SLURM_CPUS_PER_TASK", granted))
     threads = min(job.setup.experiment.execution.threads or of_task, of_task)
@@ -33,4 +33,6 @@ def launch(job: WorkerJob, granted: int) -> Launch:
     # Round the nodes, so that each has its share of the workers, who alone take GPUs.
     options += ["--distribution=cyclic"]
     options += ["--kill-on-bad-exit", "--label", "--mpi=none", "--export=ALL"]
-    return Launch("srun", lambda each: ["srun", *options, "sh", "-c", _TASK, "sh", *each], threads)
+    return Launcher(
+        "srun", lambda each: ["srun", *options, "sh", "-c", _TASK, "sh", *each], threads
+    )

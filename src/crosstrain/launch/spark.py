@@ -1,4 +1,4 @@
-"""`launcher: spark`: one barrier task for each member."""
+"""`launcher: spark`: one barrier task for each rank."""
 
 import json
 import os
@@ -11,14 +11,14 @@ from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root
 from crosstrain.launch.ranks import roles_of
-from crosstrain.launch.remote import Launch
+from crosstrain.launch.remote import Launcher
 from crosstrain.stages.job import WorkerJob
 
 _DRIVER = Path(__file__).with_name("spark_driver.py")
 _PASSED_ON = ("CROSSTRAIN_", "APPTAINER", "SINGULARITY")
 
 
-def launch(job: WorkerJob) -> Launch:
+def launcher(job: WorkerJob) -> Launcher:
     experiment, count = job.setup.experiment, len(roles_of(job))
     spark, place = experiment.distribute.spark, f"{job.setup.place}.distribute.spark"
     assert spark
@@ -37,7 +37,7 @@ def launch(job: WorkerJob) -> Launch:
         "spark.cores.max": str(count * int(given.get("spark.executor.cores", cpus))),
         # Barrier mode does not work with it.
         "spark.dynamicAllocation.enabled": "false",
-        # Retries are Snakemake's, which resume from a checkpoint with a fresh team.
+        # Retries are Snakemake's, which resume from a checkpoint with a new process group.
         "spark.stage.maxConsecutiveAttempts": "1",
         "spark.yarn.maxAppAttempts": "1",
         # Five minutes for the executors to arrive.
@@ -55,16 +55,16 @@ def launch(job: WorkerJob) -> Launch:
     passed["CROSSTRAIN_CACHE"] = str(cache_root())
 
     def command(each: list[str]) -> list[str]:
-        task = {"command": each, "count": count, "cwd": str(Path.cwd()), "variables": passed}
+        request = {"command": each, "count": count, "cwd": str(Path.cwd()), "variables": passed}
         # In hexadecimal, since YARN takes `}}` in an argument for a variable's end.
-        return [submit, *options, str(_DRIVER), json.dumps(task).encode().hex()]
+        return [submit, *options, str(_DRIVER), json.dumps(request).encode().hex()]
 
     threads = min(experiment.execution.threads or int(cpus), int(cpus))
-    return Launch("spark-submit", command, threads, variables, on_one_machine)
+    return Launcher("spark-submit", command, threads, variables, on_one_machine)
 
 
 def _find_spark(place: str) -> tuple[str, str, dict[str, str]]:
-    """A cluster's own Spark if there is one, since a master accepts only its own version."""
+    """Prefer a cluster's own Spark, since a master accepts only its own version."""
     if home := os.environ.get("SPARK_HOME"):
         submit = Path(home) / "bin" / "spark-submit"
         if not submit.exists():

@@ -7,26 +7,26 @@ import sys
 from typing import Any
 
 
-def main(task: Any) -> None:
+def main(request: Any) -> None:
     from pyspark import BarrierTaskContext, SparkContext
 
     def run_worker(_: object) -> Any:
         context = BarrierTaskContext.get()
-        variables = {**os.environ, **task["variables"]}
+        variables = {**os.environ, **request["variables"]}
         variables.pop("PYTHONPATH", None)
         if gpus := context.resources().get("gpu"):
             chosen = ",".join(gpus.addresses)
             variables.update(CUDA_VISIBLE_DEVICES=chosen, APPTAINERENV_CUDA_VISIBLE_DEVICES=chosen)
-        command = [*task["command"], f"--rank={context.partitionId()}"]
-        done = subprocess.run(command, cwd=task["cwd"], env=variables, capture_output=True)
+        command = [*request["command"], f"--rank={context.partitionId()}"]
+        done = subprocess.run(command, cwd=request["cwd"], env=variables, capture_output=True)
         if done.returncode:
             said = done.stderr.decode(errors="replace")[-2000:]
             raise RuntimeError(f"crosstrain ended with status {done.returncode}: {said}")
         return []
 
     with SparkContext() as spark:
-        members = spark.parallelize(range(task["count"]), task["count"])
-        members.barrier().mapPartitions(run_worker).collect()
+        ranks = spark.parallelize(range(request["count"]), request["count"])
+        ranks.barrier().mapPartitions(run_worker).collect()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Watch a team to its end, and say who failed. The launchers differ only in where news is from."""
+"""Watch a process group to its end, and say who failed, whichever launcher started it."""
 
 import signal
 import time
@@ -15,14 +15,14 @@ from crosstrain.launch.ranks import Role
 from crosstrain.launch.rendezvous import Rendezvous
 
 ARRIVAL_S = 300.0
-"""From the first member's start until the last one has loaded its framework."""
+"""The last rank must have loaded its framework this long after the first one starts."""
 # A failure makes the others fail too. This is long enough to hear of the one that came first.
 _AFTERMATH_S = 0.5
 _TICK_S = 0.25
 
 
 class Absent(Exception):
-    """A member is given up, though nothing says that it has ended."""
+    """A rank is given up, though nothing says that it has ended."""
 
     def __init__(self, rank: int, cause: str) -> None:
         self.rank, self.cause = rank, cause
@@ -32,10 +32,10 @@ class Launched(Protocol):
     def events(self, seconds: float) -> Iterable[Said | Exit]: ...
 
     def started(self) -> bool:
-        """Whether any member has. Until then the team waits in a queue, and is not late."""
+        """Say whether any rank has started. Until then the group is queued, and is not late."""
 
     def terminate(self) -> None:
-        """Ask every member to save a checkpoint and end."""
+        """Ask every rank to save a checkpoint and end."""
 
 
 @dataclass
@@ -52,12 +52,12 @@ class _Process:
 
 
 class Supervisor:
-    def __init__(self, members: Iterable[Role], rendezvous: Rendezvous, log: JobLog) -> None:
-        self._members = [_Process(member.name) for member in members]
+    def __init__(self, roles: Iterable[Role], rendezvous: Rendezvous, log: JobLog) -> None:
+        self._processes = [_Process(role.name) for role in roles]
         self._rendezvous, self._log = rendezvous, log
         self._exits: list[Exit] = []
         self._started_at: float | None = None
-        self._all_arrived = len(self._members) == 1
+        self._all_arrived = len(self._processes) == 1
 
     def follow(self, launched: Launched) -> None:
         """Signals are passed on, since the workers save a checkpoint before they end."""
@@ -66,13 +66,13 @@ class Supervisor:
                 self._wait(launched)
         except Absent as absence:
             self._log_errors()
-            raise self._members[absence.rank].failure(absence.cause) from None
+            raise self._processes[absence.rank].failure(absence.cause) from None
         if failures := [each for each in self._exits if each.status]:
             raise self._explain(min(failures, key=self._innocence))
 
     def _wait(self, launched: Launched) -> None:
         give_up = float("inf")
-        while len(self._exits) < len(self._members) and time.monotonic() < give_up:
+        while len(self._exits) < len(self._processes) and time.monotonic() < give_up:
             for event in launched.events(_TICK_S):
                 if isinstance(event, Said):
                     self._hear(event.rank, event.event)
@@ -84,26 +84,26 @@ class Supervisor:
                 self._check_arrivals()
 
     def _hear(self, rank: int, event: Event) -> None:
-        member = self._members[rank]
+        process = self._processes[rank]
         if event.kind == "error":
-            member.error = event.text
+            process.error = event.text
             return
         if event.kind != "progress":
-            member.tail.append(str(event))
+            process.tail.append(str(event))
         if rank == 0:
             self._log.hear(event)
         elif event.kind != "progress":
-            self._log.hear(Event("output", f"[{member.name}] {event}"))
+            self._log.hear(Event("output", f"[{process.name}] {event}"))
 
     def _log_errors(self, but: str | None = None) -> None:
         """The one that explains the failure is left out, since the job logs that as its own."""
-        for member in self._members:
-            if member.error and member.error != but:
-                self._log.hear(Event("output", f"[{member.name}] error: {member.error}"))
+        for process in self._processes:
+            if process.error and process.error != but:
+                self._log.hear(Event("output", f"[{process.name}] error: {process.error}"))
 
     def _check_arrivals(self) -> None:
         arrived = self._rendezvous.posted("address")
-        missing = [rank for rank in range(len(self._members)) if rank not in arrived]
+        missing = [rank for rank in range(len(self._processes)) if rank not in arrived]
         self._all_arrived = not missing
         self._started_at = self._started_at or time.monotonic()
         if missing and time.monotonic() - self._started_at > ARRIVAL_S:
@@ -111,21 +111,21 @@ class Supervisor:
 
     def _innocence(self, end: Exit) -> int:
         """Those that merely lose a peer raise an exception or abort, and are never killed."""
-        if self._members[end.rank].error:
+        if self._processes[end.rank].error:
             return 0
         return 1 if end.status < 0 and end.status != -signal.SIGABRT else 2
 
     def _explain(self, end: Exit) -> CrosstrainError:
-        member = self._members[end.rank]
-        self._log_errors(but=member.error)
-        if member.error:
-            text = member.error.strip()
-            shared = end.rank == 0 or self._members[0].error == member.error
-            return CrosstrainError(text if shared else f"{member.name}: {text}")
-        if len(self._members) == 1:
+        process = self._processes[end.rank]
+        self._log_errors(but=process.error)
+        if process.error:
+            text = process.error.strip()
+            shared = end.rank == 0 or self._processes[0].error == process.error
+            return CrosstrainError(text if shared else f"{process.name}: {text}")
+        if len(self._processes) == 1:
             # The job's log is this worker's, and is shown with the error.
             return CrosstrainError(f"the worker {describe_exit(end.status)}")
-        return member.failure(describe_exit(end.status))
+        return process.failure(describe_exit(end.status))
 
 
 def describe_exit(status: int) -> str:

@@ -1,4 +1,4 @@
-"""A worker process's life: meet the team, do the work, and leave together."""
+"""A worker process's life: join the process group, run the job, and leave together."""
 
 import traceback
 import warnings
@@ -15,15 +15,15 @@ from crosstrain.training.loop import Stopped
 
 
 def run_worker(file: Path, rank: int, host: str | None) -> int:
-    """Returns the process's exit status."""
+    """Return the process's exit status."""
     events.connect()
     warnings.filterwarnings("ignore", "No ccache found")
     try:
-        worker_spec = WorkerSpec.model_validate_json(file.read_bytes())
-        if worker_spec.members == 1:
-            _perform(worker_spec, rank)
+        spec = WorkerSpec.model_validate_json(file.read_bytes())
+        if spec.members == 1:
+            _perform(spec, rank)
         else:
-            _perform_in_group(worker_spec, Rendezvous(file.parent, worker_spec.members), rank, host)
+            _perform_in_group(spec, Rendezvous(file.parent, spec.members), rank, host)
     except CrosstrainError as error:
         events.error(str(error))
     except OSError as error:
@@ -39,19 +39,19 @@ def run_worker(file: Path, rank: int, host: str | None) -> int:
 
 
 def _perform_in_group(
-    worker_spec: WorkerSpec, rendezvous: Rendezvous, rank: int, host: str | None
+    spec: WorkerSpec, rendezvous: Rendezvous, rank: int, host: str | None
 ) -> None:
     # The slow import comes first, so that all connect at once and no port lies free for long.
-    load_part(worker_spec.job.framework.backend, "backend")
+    load_part(spec.job.framework.backend, "backend")
     addresses = rendezvous.arrive(rank, host or LOOPBACK)
     try:
-        _perform(worker_spec.model_copy(update={"addresses": addresses}), rank)
+        _perform(spec.model_copy(update={"addresses": addresses}), rank)
     except Stopped:
         rendezvous.leave(rank)
         raise
     rendezvous.leave(rank)
 
 
-def _perform(worker_spec: WorkerSpec, rank: int) -> None:
-    job = worker_spec.job
-    load_stage("train_on_servers" if uses_servers(job) else job.stage).run(job, worker_spec, rank)
+def _perform(spec: WorkerSpec, rank: int) -> None:
+    job = spec.job
+    load_stage("train_on_servers" if uses_servers(job) else job.stage).run(job, spec, rank)

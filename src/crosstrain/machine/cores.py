@@ -38,13 +38,13 @@ def claim_cores(count: int) -> list[int]:
 
 
 def divide_cores(cores: tuple[int, ...], workers: int) -> list[tuple[int, ...]]:
-    """An equal run of a job's cores for each worker, or all of them for all if they are too few."""
+    """Give each worker an equal run of the job's cores, or all of them if they are too few."""
     each = len(cores) // workers
     return [cores[rank * each : (rank + 1) * each] or cores for rank in range(workers)]
 
 
 def _physical_core(core: int) -> tuple[int, int]:
-    """Sorts a core's hardware threads together, so that two jobs do not share one."""
+    """Sort a core's hardware threads together, so that two jobs do not share one."""
     with suppress(OSError, ValueError):
         siblings = Path(_TOPOLOGY.format(core)).read_text()
         return int(siblings.replace("-", ",").split(",")[0]), core

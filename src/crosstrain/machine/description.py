@@ -75,7 +75,7 @@ def digest_file(sif: Path) -> Path:
 
 
 def running_digest() -> str | None:
-    """Of the file that this process runs in, if crosstrain made it."""
+    """Return the digest of the image that this process runs in, if crosstrain made it."""
     if sif := os.environ.get("SINGULARITY_CONTAINER"):
         with suppress(OSError):
             return digest_file(Path(sif).resolve()).read_text().strip()

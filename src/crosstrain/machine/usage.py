@@ -20,7 +20,7 @@ SHORTEST_JUDGED_S = 0.5
 
 
 class EnergyMeter:
-    """Joules used by the processor packages and the run's GPU, where their counters can be read."""
+    """It counts the joules of the processor packages and the run's GPU, where it can read them."""
 
     def __init__(self, on_gpu: bool, powercap: Path = POWERCAP) -> None:
         self._last: dict[Path, int] = {}
@@ -33,7 +33,7 @@ class EnergyMeter:
         self._gpu_start = _gpu_joules() if on_gpu else None
 
     def sample(self) -> None:
-        """Needed every minute or so, since the counters wrap around."""
+        """Call this every minute or so, since the counters wrap around."""
         for zone, last in self._last.items():
             self._last[zone] = now = int((zone / "energy_uj").read_text())
             wrap = int((zone / "max_energy_range_uj").read_text()) if now < last else 0
@@ -68,11 +68,9 @@ def _gpu_joules() -> float | None:
 
 class UsageMeter:
     def __init__(self, backend: Backend, placement: Placement, earlier: Usage) -> None:
-        self._backend, self._workers, self._earlier = (
-            backend,
-            backend.process_group.world_size,
-            earlier,
-        )
+        self._backend = backend
+        self._workers = backend.process_group.world_size
+        self._earlier = earlier
         self._threads = placement.threads
         self._energy = EnergyMeter(placement.device == "gpu")
         self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()

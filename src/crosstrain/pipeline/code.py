@@ -33,7 +33,7 @@ class Code:
                 self._remembered = json.loads(memo_file.read_bytes())
 
     def digest(self, modules: tuple[str, ...]) -> str:
-        """Of these modules, named without `crosstrain.`, and of all that they import from it."""
+        """Digest these modules, named without `crosstrain.`, and all that they import from it."""
         if modules not in self._digests:
             text = json.dumps(sorted(self.closure(modules).items()))
             self._digests[modules] = hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -54,7 +54,7 @@ class Code:
             write_atomically(self._memo_file, json.dumps(self._used))
 
     def _file(self, module: str) -> Path | None:
-        """None for the top package, which holds only the version, and for names in a module."""
+        """Return None for the top package, which holds just the version, or a name in a module."""
         # Where file names ignore case, an imported class could pass for a module.
         if not module or module != module.lower():
             return None
@@ -85,7 +85,7 @@ def _imports(tree: ast.AST) -> Iterator[str]:
 
 
 def _essence(node: Any) -> Any:
-    """Like `ast.dump`, but the same in each version of Python, so that collaborators agree."""
+    """Dump a tree in the same way in each version of Python, so that collaborators agree."""
     if isinstance(node, list):
         return [_essence(item) for item in node if not _is_docstring(item)]
     if isinstance(node, ast.JoinedStr):

@@ -14,7 +14,7 @@ from crosstrain.study.optimizers import Cosine
 from crosstrain.study.schema import Setup
 
 PARITY_VERSION = 2
-"""Raised when the check covers more, so that every experiment is checked again."""
+"""Raise it when the check covers more, so that every experiment is checked again."""
 
 # Version 0.1 had digests of its code and locks where keys now have versions. They stay as the
 # spelling of those first versions, so that its results and checkpoints keep their keys.
@@ -44,12 +44,12 @@ def spelt(backend: str, version: str) -> str:
 
 
 class Inputs(Record):
-    """Stands for the content of all that an experiment reads."""
+    """It stands for the content of all that an experiment reads."""
 
     source: str
-    """The digest of the dataset's source."""
+    """It is the digest of the dataset's source."""
     files: dict[Path, str] = {}
-    """Each starting file's digest or, in a plan, the key of the run that will write it."""
+    """It holds each file's digest or, in a plan, the key of the run that will write it."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _examples_key(dataset: Dataset, digest: str) -> str:
 
 
 def _described(setup: Setup, files: dict[Path, str]) -> dict[str, Any]:
-    """The experiment and its model, with each file's content in place of its path.
+    """Describe the experiment and its model, with each file's content in place of its path.
 
     Defaults are left out, so that a new option changes no key.
     """

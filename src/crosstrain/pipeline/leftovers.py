@@ -76,7 +76,7 @@ def clear_cache_part(part: Path) -> list[Path]:
 
 
 def old_checkpoints(results: Results) -> Iterator[Path]:
-    """Those of each finished run's earlier settings, and all but the last of its present ones.
+    """List each finished run's checkpoints, but for the last one of its present settings.
 
     An unfinished run keeps all of its own, and so does one with `keep_checkpoints: all`.
     """
@@ -97,7 +97,7 @@ def old_checkpoints(results: Results) -> Iterator[Path]:
 
 
 def files_in_use(results: Results) -> set[Path]:
-    """What the study's experiments start from, which may be another run's checkpoint."""
+    """List what the study's experiments start from, which may be another run's checkpoint."""
     used = set()
     for file in results.folder.glob("runs/*/*/seed*/run.json"):
         experiment = RunRecord.read(file).setup.experiment

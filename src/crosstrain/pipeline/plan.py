@@ -1,4 +1,4 @@
-"""From a study to its tasks."""
+"""From a study to its planned jobs."""
 
 import itertools
 from collections.abc import Callable
@@ -68,7 +68,7 @@ class Plan:
         self.patterns = stamp_patterns(self.results)
         self.jobs: dict[Path, PlannedJob] = {}
         self.experiments: dict[str, KeyedExperiment] = {}
-        """Each after those whose runs it starts from."""
+        """Each comes after those whose runs it starts from."""
         self._workflow = Environment.bundled("workflow")
         self._environments: dict[Environment, PlannedJob] = {}
         self._setups = {setup.name: setup for setup in loaded.setups}
@@ -118,7 +118,7 @@ class Plan:
         return [planned for planned in self.jobs.values() if planned.stage in stages]
 
     def pending(self) -> list[PlannedJob]:
-        """What must run for the report."""
+        """List what must run for the report."""
         found: dict[PlannedJob, None] = {}
         waiting = [self.report] if self.report.is_pending else []
         while waiting:
@@ -227,7 +227,7 @@ class Plan:
         return Path(self.patterns[stage].format(**wildcards))
 
     def _found(self, planned: PlannedJob) -> Stamp | None:
-        """The stamp of what the task would make from its inputs as they are now."""
+        """Find the stamp of what the job would make from its inputs as they are now."""
         try:
             spec = settle(planned.spec, self.sources.digest, self.site.expected_device)
         except CrosstrainError:
@@ -235,7 +235,7 @@ class Plan:
         return find_stamp(spec.stamp, spec.content)
 
     def _plan_software(self, job: Job, environment: Environment | None) -> list[PlannedJob]:
-        """What must be built before the duty can start. None is the workflow's own environment."""
+        """Plan what must be built before the job starts. None is the workflow's environment."""
         if isinstance(job, EnvironmentJob):
             return []
         if self.site.uses_apptainer:
@@ -313,7 +313,7 @@ class Plan:
         return any(source_name(file) in self.sources.absent for _, file in starting_files(setup))
 
     def _plan_check(self) -> PlannedJob:
-        """One job for the whole study, so that no experiment trains while another is wrong."""
+        """Plan one job for the study, so that no experiment trains while another is wrong."""
         runs: dict[str, dict[Path, Path]] = {name: {} for name in self.experiments}
         for run in self._runs:
             keys = self._run_keys(self.experiments[run.experiment], run)

@@ -1,4 +1,4 @@
-"""A task is a job's place in the DAG: its stamp, what it needs, and whether it is done."""
+"""A planned job has a place in the DAG: its stamp, what it needs, and whether it is done."""
 
 import hashlib
 from collections.abc import Callable
@@ -26,26 +26,26 @@ class JobSpec(Record):
     title: str
     stamp: Path
     content: str = ""
-    """The content key, as far as the plan knows it."""
+    """It is the content key, as far as the plan knows it."""
     upstream: tuple[Upstream, ...] = ()
     inputs: Inputs | None = None
     version: str | None = None
     software: Software | None = None
-    """With the two above, what a run's keys are made from again once its upstream is done."""
+    """The run's keys are made again from this and the two above once its upstream is done."""
     results: Path
     study_file: Path
-    """Only for messages."""
+    """Only messages use it."""
     modules: tuple[str, ...] = ()
     code: str | None = None
-    """The digest that `modules` had when the job was planned."""
+    """It is the digest that `modules` had when the job was planned."""
     hardware: str | None = None
     stops_on_disagreement: bool = True
     parity_records: tuple[Path, ...] = ()
-    """All of the study's, from which parity.csv is made."""
+    """parity.csv is made from these, which are all of the study's."""
 
 
 def stamp_patterns(results: Results) -> dict[str, str]:
-    """For each stage, with Snakemake's wildcards."""
+    """Return each stage's stamp, with Snakemake's wildcards."""
     own = {
         stage: f"{workspace.STAMPS}/{{key}}/{stage}-{{key}}.key"
         for stage in ("environment", "image", "download", "check")
@@ -74,18 +74,18 @@ class PlannedJob:
     spec: JobSpec
     key: str
     environment: Environment
-    """Holds what the job imports, or what its workers do."""
+    """It holds what the job imports, or what its workers do."""
     needs: list["PlannedJob"] = field(default_factory=list)
-    """Must be done before this one starts."""
+    """These must be done before this one starts."""
     reads: list["PlannedJob"] = field(default_factory=list)
-    """Those of `needs` whose rerun outdates this one even under the same key."""
+    """A rerun of one of these `needs` outdates this job even under the same key."""
     turn: int = 0
     """Lower ones go first."""
     is_done: Callable[[], bool] | None = None
-    """For what is kept in the cache, or must also have passed. By default the stamp decides."""
+    """It overrides the stamp, for what is kept in the cache or must also have passed."""
     redo: bool = False
     fault: str | None = None
-    """The corrected fault for which a finished run is made again."""
+    """It names the corrected fault for which a finished run is made again."""
 
     @property
     def stage(self) -> str:
@@ -101,7 +101,7 @@ class PlannedJob:
 
     @property
     def waits_for(self) -> list["PlannedJob"]:
-        """Nothing once it is done, so that no new file time or missing input can rerun it."""
+        """A finished job needs nothing, so that no new file time or missing input can rerun it."""
         return [planned for planned in self.needs if planned.is_pending] if self.is_pending else []
 
     @cached_property

@@ -50,7 +50,7 @@ def read_stamp(path: Path) -> Stamp | None:
 
 
 def find_stamp(path: Path, content: str) -> Stamp | None:
-    """This job's stamp for that content, under whichever plan key it was made."""
+    """Find this job's stamp for that content, under whichever plan key it was made."""
     stamps = map(read_stamp, [path] if path.exists() else _under_any_key(path))
     return next((stamp for stamp in stamps if stamp and stamp.content == content), None)
 

@@ -12,14 +12,14 @@ from crosstrain.study.schema import Setup
 
 class Upstream(Record):
     place: str
-    """Where the study names it."""
+    """The study names the file at this place."""
     named: Path
     run: RunId
     step: int | None = None
-    """The checkpoint's, or None for the run's final weights."""
+    """It is the checkpoint's step, or None for the run's final weights."""
 
     def locate(self, results: Results) -> Path:
-        """The file, once its run is done. A checkpoint's folder follows the run's settings."""
+        """Find the file once its run is done. A checkpoint's folder follows the run's settings."""
         run = (self.run.experiment, self.run.framework, self.run.seed)
         files = results.run(*run)
         record = RunRecord.read(files.record)
@@ -41,7 +41,7 @@ class Upstream(Record):
 
 
 def starting_files(setup: Setup) -> list[tuple[str, Path]]:
-    """The local files that an experiment starts from, each with its place in the study."""
+    """List the local files that an experiment starts from, each with its place in the study."""
     experiment = setup.experiment
     files = [
         (f"{setup.place}.weights", experiment.weights.file if experiment.weights else None),
@@ -52,7 +52,7 @@ def starting_files(setup: Setup) -> list[tuple[str, Path]]:
 
 
 class RunFinder:
-    """Tells which of a study's runs a path lies in."""
+    """It tells which of a study's runs a path lies in."""
 
     def __init__(self, results: Results, runs: tuple[RunId, ...]) -> None:
         self._results, self._runs = results, runs

@@ -30,9 +30,9 @@ class Checked(Record):
     data: Path
     graph: Path
     has_files: bool
-    """False while its starting files are absent, or are yet to be written by another run."""
+    """It is false while its starting files are absent, or are yet to be written by another run."""
     runs: dict[Path, Path]
-    """Each run's checkpoint folder, by its stamp."""
+    """It holds each run's checkpoint folder, by its stamp."""
 
 
 class CheckJob(Job):
@@ -87,11 +87,9 @@ def check_experiment(
 
 
 def _check_input(setup: Setup, manifest: Manifest) -> None:
-    options, augment, channels = (
-        setup.experiment.input,
-        setup.experiment.augment,
-        manifest.shape[-1],
-    )
+    options = setup.experiment.input
+    augment = setup.experiment.augment
+    channels = manifest.shape[-1]
     is_image = manifest.has_images
     for key, values in (("mean", options.mean), ("std", options.std)):
         if values is not None and len(values) not in (1, channels):
@@ -133,12 +131,10 @@ def _check_memory(setup: Setup, graph: Graph) -> None:
 
 
 def bytes_needed(experiment: Checked, checkpoint_folders: Iterable[Path]) -> int:
-    """For the runs with these checkpoint folders, less what those hold already."""
+    """Size the runs with these checkpoint folders, less what those hold already."""
     setup, manifest = experiment.setup, read_manifest(experiment.data)
-    graph, schedule = (
-        Graph.read(experiment.graph),
-        Schedule(setup.experiment, manifest.count("train")),
-    )
+    graph = Graph.read(experiment.graph)
+    schedule = Schedule(setup.experiment, manifest.count("train"))
     weights = 4 * sum(tensor.size for tensor in graph.parameters.values()) + _HEADER_BYTES
     slots = 4 * _slot_count(setup, graph)
     written = -(-schedule.total_steps // schedule.in_steps(setup.experiment.checkpoint_every))
@@ -150,7 +146,7 @@ def bytes_needed(experiment: Checked, checkpoint_folders: Iterable[Path]) -> int
 
 
 def describe_need(needed: int, folder: Path) -> str:
-    """Fails if the disk that holds `folder` lacks the room."""
+    """Fail if the disk that holds `folder` lacks the room."""
     free = shutil.disk_usage(folder).free
     text = f"the runs will add up to {decimal(needed)} to {folder}, which has {decimal(free)} free"
     if needed > free:

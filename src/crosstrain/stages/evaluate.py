@@ -28,8 +28,8 @@ class EvaluateJob(InferenceJob):
     stage: Literal["evaluate"] = "evaluate"
 
 
-def run(job: EvaluateJob, worker_spec: WorkerSpec, rank: int) -> None:
-    spec, backend, network = job.restore(worker_spec, rank)
+def run(job: EvaluateJob, worker: WorkerSpec, rank: int) -> None:
+    spec, backend, network = job.restore(worker, rank)
     manifest, objective = read_manifest(job.data), spec.objective
     size = job.setup.experiment.scoring_batch_size
     scorer = Scorer(backend, network, objective, Preprocessing.of(job.setup), size)
@@ -58,7 +58,7 @@ def run(job: EvaluateJob, worker_spec: WorkerSpec, rank: int) -> None:
 
 
 def _median_seconds(network: Network, inputs: np.ndarray) -> float:
-    """Of at least three calls. The median passes over the first, which may meet a new shape."""
+    """Time three calls or more. The median passes over the first, which may meet a new shape."""
     times: list[float] = []
     while len(times) < 3 or sum(times[1:]) < TIMING_SECONDS:
         start = time.perf_counter()

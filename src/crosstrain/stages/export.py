@@ -17,7 +17,7 @@ from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.transforms import Preprocessing
 
 TOLERANCE = 1e-3
-"""Of the largest logit. Rounding stays far below it, and a wrong layer or layout far above."""
+"""It is relative to the largest logit. Rounding stays far below, and a wrong layer far above."""
 
 
 class ExportJob(InferenceJob):
@@ -26,8 +26,8 @@ class ExportJob(InferenceJob):
     stage: Literal["export"] = "export"
 
 
-def run(job: ExportJob, worker_spec: WorkerSpec, rank: int) -> None:
-    spec, backend, network = job.restore(worker_spec, rank)
+def run(job: ExportJob, worker: WorkerSpec, rank: int) -> None:
+    spec, backend, network = job.restore(worker, rank)
     manifest, preprocessing = read_manifest(job.data), Preprocessing.of(job.setup)
     examples = np.random.default_rng(0).integers(0, 256, (3, *manifest.shape))
     examples = examples.astype(np.uint8 if manifest.has_images else np.float32)

@@ -37,28 +37,28 @@ def _as_its_type(raw: Any) -> Any:
 
 
 class WorkerJob(Job):
-    """It runs in a framework's environment, as `run(job, worker_spec, rank)` in each worker."""
+    """It runs in a framework's environment, as `run(job, worker, rank)` in each worker."""
 
     setup: Setup
     framework: Framework
     seed: int
     data: Path
-    """The prepared dataset."""
+    """This folder holds the prepared dataset."""
     graph: Path
     digests: dict[Path, str] = {}
-    """What the starting files held when the job was keyed."""
+    """The starting files had these digests when the job was keyed."""
 
 
 class InferenceJob(WorkerJob):
     weights: Path
     output: Path
 
-    def restore(self, worker_spec: "WorkerSpec", rank: int) -> tuple[NetworkSpec, Backend, Network]:
-        """A network with the saved weights, ready to predict."""
+    def restore(self, worker: "WorkerSpec", rank: int) -> tuple[NetworkSpec, Backend, Network]:
+        """Build a network with the saved weights, ready to predict."""
         graph, manifest = Graph.read(self.graph), read_manifest(self.data)
         weights = read_weights(self.weights, graph.parameters.values())
-        spec = replace(network_spec(self.setup, manifest, graph, worker_spec.placement), groups=())
-        backend = start_backend(self.framework.backend, spec, worker_spec.process_group(rank))
+        spec = replace(network_spec(self.setup, manifest, graph, worker.placement), groups=())
+        backend = start_backend(self.framework.backend, spec, worker.process_group(rank))
         network = build_network(backend, spec)
         network.write_state(State(weights))
         return spec, backend, network
@@ -73,13 +73,13 @@ class WorkerSpec(Record):
     machine: Machine
     placement: Placement
     started_at: float
-    """When the job began, in seconds since the epoch, so that start-up can be timed."""
+    """The job began then, in seconds since the epoch, so that start-up can be timed."""
     members: int = 1
-    """The processes of the team."""
+    """The process group has this many ranks."""
     addresses: tuple[str, ...] = ()
-    """One for each member, filled in when they have met."""
+    """Each rank has one, which is filled in at the rendezvous."""
     scratch: Path | None = None
-    """A folder that all members see, and that is removed when they have ended."""
+    """All ranks see this folder, which is removed when they have ended."""
 
     def process_group(self, rank: int) -> ProcessGroup:
         return ProcessGroup(rank, self.addresses)

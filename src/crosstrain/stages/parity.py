@@ -27,7 +27,7 @@ from crosstrain.training.parity.trial import Trial, trials
 
 
 class ParityJob(WorkerJob):
-    """Another framework's half of a parity check."""
+    """It is another framework's half of a parity check."""
 
     stage: Literal["parity"] = "parity"
     probe: Path
@@ -39,18 +39,14 @@ class ParityJob(WorkerJob):
 class Findings:
     trial: Trial
     probes: list[Probe]
-    """The first framework's."""
+    """These are the first framework's."""
     comparisons: list[Comparison] = field(default_factory=list)
     unfinished: str | None = None
 
 
-def run(job: ParityJob, worker_spec: WorkerSpec, rank: int) -> None:
-    own, exact = (
-        Findings(trial, list(read_probes(job.probe, trial.spec.precision)))
-        for trial in trials(
-            job.setup, job.data, Graph.read(job.graph), job.seed, worker_spec.placement
-        )
-    )
+def run(job: ParityJob, worker: WorkerSpec, rank: int) -> None:
+    both = trials(job.setup, job.data, Graph.read(job.graph), job.seed, worker.placement)
+    own, exact = (Findings(t, list(read_probes(job.probe, t.spec.precision))) for t in both)
     backend = start_backend(job.framework.backend, own.trial.spec, ProcessGroup())
     _compare_trial(backend, own)
     exact_network = _compare_trial(backend, exact)
@@ -71,13 +67,13 @@ def run(job: ParityJob, worker_spec: WorkerSpec, rank: int) -> None:
         reference=job.reference,
         comparisons=tuple(comparisons),
         notes=tuple(notes),
-        device=worker_spec.placement.device,
+        device=worker.placement.device,
         unfinished=own.unfinished or exact.unfinished,
     ).write(job.record)
 
 
 def _compare_trial(backend: Backend, findings: Findings) -> Network:
-    """Adds a comparison for each step, quantity and tensor, and returns the network it built."""
+    """Add a comparison for each step, quantity and tensor, and returns the network it built."""
     trial, probes, spec = findings.trial, findings.probes, findings.trial.spec
     network = build_network(backend, spec)
     if not all_finite(trial.weights):
@@ -114,7 +110,7 @@ def _compare_trial(backend: Backend, findings: Findings) -> Network:
 
 
 def _worst(comparisons: Iterable[Comparison]) -> list[Comparison]:
-    """For each quantity its first failure, or else its largest error."""
+    """Keep each quantity's first failure, or else its largest error."""
     kept: dict[str, Comparison] = {}
     for each in comparisons:
         earlier = kept.get(each.quantity)
@@ -124,7 +120,7 @@ def _worst(comparisons: Iterable[Comparison]) -> list[Comparison]:
 
 
 def _excuse_lost_precision(own: Findings, exact: Network) -> Iterator[str]:
-    """Drops the disagreements that the model's conditioning explains, and yields a note on them."""
+    """Drop the disagreements that the model's conditioning explains, and yields a note on them."""
     trial, apart = own.trial, [each for each in own.comparisons if not each.ok]
     explained = {
         step: explained_errors(
@@ -151,7 +147,7 @@ def _excuse_lost_precision(own: Findings, exact: Network) -> Iterator[str]:
 
 
 def _excuse_tipped(own: Findings) -> Iterator[str]:
-    """Drops a step whose gradients disagree, if those of every other step of its shape agree.
+    """Drop a step whose gradients disagree, if those of every other step of its shape agree.
 
     A gradient jumps when rounding tips a ReLU, and a batch norm can magnify that without bound, so
     no tolerance holds on every batch. A faulty kernel is wrong on the other batches too.

@@ -21,12 +21,12 @@ class PredictJob(InferenceJob):
     stage: Literal["predict"] = "predict"
 
 
-def run(job: PredictJob, worker_spec: WorkerSpec, rank: int) -> None:
-    *_, network = job.restore(worker_spec, rank)
+def run(job: PredictJob, worker: WorkerSpec, rank: int) -> None:
+    *_, network = job.restore(worker, rank)
     images = np.load(images_file(job.data, "test"), mmap_mode="r")
     logits = np.load(job.output, mmap_mode="r+")
     size = job.setup.experiment.scoring_batch_size
-    share = share_of(len(images), rank, worker_spec.process_group(rank).world_size)
+    share = share_of(len(images), rank, worker.process_group(rank).world_size)
     batches = [slice(at, min(at + size, share.stop)) for at in range(share.start, share.stop, size)]
     preprocess = Preprocessing.of(job.setup)
     inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)

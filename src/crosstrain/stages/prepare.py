@@ -14,7 +14,7 @@ class PrepareJob(Job):
     place: str
     dataset: Dataset
     digest: str
-    """The source's, when the study was planned."""
+    """The source had this digest when the study was planned."""
     folder: Path
 
 

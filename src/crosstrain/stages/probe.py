@@ -12,13 +12,13 @@ from crosstrain.training.parity.trial import trials
 
 
 class ProbeJob(WorkerJob):
-    """The first framework's half of a parity check."""
+    """It is the first framework's half of a parity check."""
 
     stage: Literal["probe"] = "probe"
     probe: Path
 
 
-def run(job: ProbeJob, worker_spec: WorkerSpec, rank: int) -> None:
-    both = trials(job.setup, job.data, Graph.read(job.graph), job.seed, worker_spec.placement)
+def run(job: ProbeJob, worker: WorkerSpec, rank: int) -> None:
+    both = trials(job.setup, job.data, Graph.read(job.graph), job.seed, worker.placement)
     backend = start_backend(job.framework.backend, both[0].spec, ProcessGroup())
     write_probes(job.probe, {t.spec.precision: take_probes(backend, t) for t in both})

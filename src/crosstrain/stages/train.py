@@ -50,24 +50,24 @@ class TrainJob(WorkerJob):
     pinned_steps: tuple[int, ...] = ()
     """Other experiments start from these checkpoints."""
     parity: tuple[Path, ...] = ()
-    """The records that vouch for this run."""
+    """These records vouch for this run."""
 
 
-def run(job: TrainJob, worker_spec: WorkerSpec, rank: int) -> None:
+def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     setup, manifest, graph = job.setup, read_manifest(job.data), Graph.read(job.graph)
-    experiment, group = setup.experiment, worker_spec.process_group(rank)
+    experiment, group = setup.experiment, worker.process_group(rank)
     frozen, trained = split_frozen_prefix(graph) if experiment.cache_features else (None, graph)
-    spec = network_spec(setup, manifest, trained, worker_spec.placement)
+    spec = network_spec(setup, manifest, trained, worker.placement)
     backend = start_backend(job.framework.backend, spec, group)
     network = build_network(backend, spec)
-    own = Run(job, worker_spec, rank, graph, spec, network, backend.total)
+    own = Trainer(job, worker, rank, graph, spec, network, backend.total)
 
     examples, held_out = (open_split(job.data, each) for each in ("train", manifest.scoring_split))
     preprocessing, l2_loss = Preprocessing.of(setup), 0.0
     transform: Transform = preprocessing
     if frozen:
-        keys, machine = job.keys, worker_spec.machine
-        conditions = (keys.data, keys.software, machine.cpu, machine.gpu, worker_spec.placement)
+        keys, machine = job.keys, worker.machine
+        conditions = (keys.data, keys.software, machine.cpu, machine.gpu, worker.placement)
         prefix = FrozenPrefix(
             backend,
             replace(spec, graph=frozen, groups=()),
@@ -93,7 +93,7 @@ def run(job: TrainJob, worker_spec: WorkerSpec, rank: int) -> None:
     def score() -> tuple[float, ...] | None:
         return scorer.means(held_out, lambda: own.asked_to_stop)
 
-    meter = UsageMeter(backend, worker_spec.placement, own.earlier_usage)
+    meter = UsageMeter(backend, worker.placement, own.earlier_usage)
     own.train(
         lambda ledger: loop.train(own, ledger, network, batches.at, score),
         meter,
@@ -102,13 +102,13 @@ def run(job: TrainJob, worker_spec: WorkerSpec, rank: int) -> None:
     )
 
 
-class Run:
-    """One worker's part in a run. All of them do the same, but only the first writes files."""
+class Trainer:
+    """It is one worker's part in a run. All do the same, but only the first writes files."""
 
     def __init__(
         self,
         job: TrainJob,
-        worker_spec: WorkerSpec,
+        worker: WorkerSpec,
         rank: int,
         graph: Graph,
         spec: NetworkSpec,
@@ -118,14 +118,14 @@ class Run:
         """It starts from the run's checkpoint, if there is one. `total` sums over the workers."""
         self.job, self.graph, self.spec, self.network = job, graph, spec, network
         self._writes, self._total, self._keys = rank == 0, total, job.keys
-        self._stopwatch, experiment = Stopwatch(worker_spec.started_at), job.setup.experiment
+        self._stopwatch, experiment = Stopwatch(worker.started_at), job.setup.experiment
         self._origin = Origin(
             setup=job.setup,
             dataset=read_manifest(job.data),
             framework=job.framework,
             seed=job.seed,
-            machine=worker_spec.machine,
-            placement=worker_spec.placement,
+            machine=worker.machine,
+            placement=worker.placement,
             numerics=NUMERICS,
             software=job.keys.software,
         )

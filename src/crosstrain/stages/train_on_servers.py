@@ -16,7 +16,7 @@ from crosstrain.graph.graph import Graph
 from crosstrain.machine.usage import UsageMeter
 from crosstrain.results.records import Placement, Usage
 from crosstrain.stages.job import WorkerSpec
-from crosstrain.stages.train import Run, TrainJob
+from crosstrain.stages.train import Trainer, TrainJob
 from crosstrain.training.batches import Batches
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.servers import EvaluatorQueue, train_asynchronously
@@ -26,19 +26,17 @@ from crosstrain.training.transforms import Preprocessing
 _USAGE_INTERVAL_S = 1.0
 
 
-def run(job: TrainJob, worker_spec: WorkerSpec, rank: int) -> None:
-    assert worker_spec.scratch
-    setup, placement, group = job.setup, worker_spec.placement, worker_spec.process_group(rank)
+def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
+    assert worker.scratch
+    setup, placement, group = job.setup, worker.placement, worker.process_group(rank)
     ranks = ServerRanks(placement.workers, setup.experiment.distribute.servers or 1)
     spec = network_spec(setup, read_manifest(job.data), Graph.read(job.graph), placement)
-    queue, servers = (
-        EvaluatorQueue(worker_spec.scratch),
-        load_part(job.framework.backend, "servers"),
-    )
+    queue = EvaluatorQueue(worker.scratch)
+    servers = load_part(job.framework.backend, "servers")
     if rank == COORDINATOR:
         try:
             backend = servers.Coordinator(spec, group, ranks)
-            own = Run(job, worker_spec, rank, spec.graph, spec, backend.network, backend.total)
+            own = Trainer(job, worker, rank, spec.graph, spec, backend.network, backend.total)
             own.marks.add("asynchronous")
             own.train(
                 lambda ledger: train_asynchronously(

@@ -34,7 +34,7 @@ class Batches:
     device_dataset: DeviceDataset | None = None
 
     def at(self, step: int) -> Batch:
-        """This worker's share, which is all that it reads."""
+        """Return this worker's share, which is all that it reads."""
         size, count = self.experiment.batch_size, len(self.examples)
         epoch, position = divmod(step, -(-count // size))
         order = _order(count, self.seed, epoch if self.experiment.shuffle else None)
@@ -83,7 +83,7 @@ def _order(count: int, seed: int, epoch: int | None) -> np.ndarray:
 def ahead(
     make: Callable[[Key], Made], keys: Iterable[Key], threads: int = 1
 ) -> Generator[Made, None, None]:
-    """`map`, with the next few results made in the background while this one is used."""
+    """Work as `map` does, but make the next few results in the background."""
     waiting: deque[Future[Made]] = deque()
     with ThreadPoolExecutor(threads, "input") as pool:
         for key in keys:

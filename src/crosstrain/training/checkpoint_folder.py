@@ -46,7 +46,7 @@ class CheckpointFolder:
         self._written = 0
 
     def newest(self, origin: Origin, last_step: int) -> Checkpoint | None:
-        """The checkpoint to go on from. A run that finished in other conditions starts again."""
+        """Find the checkpoint to go on from. A run finished in other conditions starts again."""
         finished = None
         for checkpoint in self._sound(last_step):
             earlier = checkpoint.header.origin
@@ -58,7 +58,7 @@ class CheckpointFolder:
         return None
 
     def can_afford(self, size: int, timing: Timing) -> bool:
-        """Whether one more checkpoint of `size` bytes leaves them a small share of the run."""
+        """Say whether one more checkpoint of `size` bytes leaves them a small share of the run."""
         cost = _SYNC_S + size / _BYTES_PER_S
         work = timing.warmup_s + timing.training_s + timing.input_wait_s + timing.evaluation_s
         is_negligible = (self._written + 1) * cost <= _NEGLIGIBLE_S
@@ -100,7 +100,7 @@ class CheckpointFolder:
         return JournalPart(name=self._journal, size=path.stat().st_size)
 
     def _files(self, last_step: int) -> list[Path]:
-        """Newest first. Those beyond `last_step` belong to a longer run, and are left alone."""
+        """The newest is first. Those beyond `last_step` are a longer run's, and are left alone."""
         steps = {path: checkpoint_step(path) for path in self.folder.glob("step-*")}
         kept = {path: n for path, n in steps.items() if n is not None and n <= last_step}
         return sorted(kept, key=kept.__getitem__, reverse=True)
@@ -117,7 +117,7 @@ class CheckpointFolder:
 
 
 def unused_journals(folder: Path, leaving: Collection[Path] = ()) -> list[Path]:
-    """The journals that no checkpoint reads, once those in `leaving` are gone."""
+    """List the journals that no checkpoint reads, once those in `leaving` are gone."""
     journals = list(folder.glob("history-*.jsonl"))
     staying = (path for path in folder.glob("step-*") if journals and path not in leaving)
     used = set(map(journal_of, staying))
@@ -127,7 +127,7 @@ def unused_journals(folder: Path, leaving: Collection[Path] = ()) -> list[Path]:
 def given_checkpoint(
     setup: Setup, graph: Graph, groups: tuple[Group, ...], schedule: Schedule
 ) -> Checkpoint | None:
-    """The experiment's `resume_from`, once it is known to fit."""
+    """Read the experiment's `resume_from`, once it is known to fit."""
     path, place = setup.experiment.resume_from, f"{setup.place}.resume_from"
     if path is None:
         return None

@@ -49,7 +49,7 @@ class LossScale(Record):
 
 
 class Origin(Record):
-    """What a checkpoint was trained on, and by what."""
+    """It says what a checkpoint was trained on, and by what."""
 
     setup: Setup
     dataset: Manifest
@@ -80,14 +80,14 @@ class Origin(Record):
 
 class Position(Record):
     step: int = 0
-    """Steps done."""
+    """It counts the steps done."""
     updates: int = 0
-    """Fewer than the steps if float16 gradients overflowed."""
+    """They are fewer than the steps if float16 gradients overflowed."""
     loss_scale: LossScale = LossScale()
 
 
 class JournalPart(Record):
-    """The start of a file beside a checkpoint, with the rows that the checkpoint leaves out."""
+    """It starts a file beside a checkpoint, with the rows that the checkpoint leaves out."""
 
     name: str
     size: int
@@ -100,7 +100,7 @@ class Header(Record):
     usage: Usage
     marks: tuple[Mark, ...]
     epochs: tuple[tuple[Any, ...], ...] = ()
-    """Each row's cells."""
+    """It holds each row's cells."""
     tally: Tally | None = None
     journal: JournalPart | None = None
 
@@ -170,7 +170,7 @@ def journal_of(path: Path) -> str | None:
 
 
 def _from_journal(path: Path, header: Header) -> History | None:
-    """None where the journal is gone or damaged: the run then lacks only its earlier rows."""
+    """Return None for a lost or damaged journal: the run then lacks only its earlier rows."""
     if header.journal is None:
         return None
     with suppress(OSError, ValueError, LookupError, TypeError):

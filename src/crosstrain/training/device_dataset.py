@@ -23,17 +23,15 @@ class DeviceDataset:
     def __init__(
         self, backend: Backend, examples: Examples, preprocessing: Preprocessing | None
     ) -> None:
-        self._storage, self._preprocessing = (
-            Storage(backend.put, backend.ops.take, backend.ops.reshape),
-            preprocessing,
-        )
+        self._storage = Storage(backend.put, backend.ops.take, backend.ops.reshape)
+        self._preprocessing = preprocessing
         self._cast, images = backend.ops.cast, np.asarray(examples.images)
         self._images, self._are_pixels = backend.put(images), images.dtype == np.uint8
 
     def inputs(
         self, chosen: np.ndarray, rows: slice, options: Augment, seed: int, step: int
     ) -> Value:
-        """For `rows` of a batch of the `chosen` examples: the values that the host would make."""
+        """Make `rows` of a batch of the `chosen` examples, with the values the host would give."""
         storage = self._storage
         index = storage.put(chosen[rows].astype(np.int64))
         values = self._cast(storage.take(self._images, index, 0), "float")

@@ -28,7 +28,7 @@ class FrozenPrefix:
     transform: Transform
     batch_size: int
     conditions: str
-    """All else that decides the features' bits. Seeds and learning rates do not, so they share."""
+    """It holds all else that decides the features' bits, which seeds and learning rates do not."""
 
     @property
     def l2_loss(self) -> float:

@@ -41,7 +41,7 @@ class EpochRow(NamedTuple):
     epoch: int
     step: int
     train: tuple[float, ...]
-    """The loss and each metric, as in `val`."""
+    """It holds the loss and each metric, as in `val`."""
     scored_on: str
     val: tuple[float, ...]
     samples_per_s: float | None
@@ -61,7 +61,7 @@ class EpochRow(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Sums over the latest epoch's steps, so that its row needs none of the earlier rows."""
+    """It sums over the latest epoch's steps, so that its row needs none of the earlier rows."""
 
     epoch: int = 0
     step: int = 0
@@ -71,7 +71,7 @@ class Tally(NamedTuple):
     timed_samples: float = 0.0
     timed_seconds: float = 0.0
     sums: tuple[float, ...] = ()
-    """Those of the loss and of each metric."""
+    """It sums the loss and each metric."""
 
     def after(self, row: StepRow) -> "Tally":
         own = self if row.epoch == self.epoch else Tally()
@@ -148,7 +148,7 @@ class History:
             _append(self._files.epochs, [row.cells])
 
     def without_timings(self) -> "History":
-        """Marks every step as warm-up, which keeps it out of the throughput."""
+        """Mark every step as warm-up, which keeps it out of the throughput."""
         steps = self.steps()
         steps[:, -1] = 1
         return History(

@@ -32,7 +32,7 @@ class Stopped(CrosstrainError):
 
 
 class Control(Protocol):
-    """What a loop asks of the run round it."""
+    """A loop asks this of the run round it."""
 
     asked_to_stop: bool
 
@@ -85,7 +85,7 @@ def train(
 
 
 def warmup_steps(schedule: Schedule, first: int) -> set[int]:
-    """A process's first few steps, and its first with each size of batch, which may compile."""
+    """List a process's first steps, and its first with each size of batch, which may compile."""
     count = min(WARMUP_STEPS, max(1, (schedule.total_steps - first) // 4))
     steps = set(range(first, first + count))
     next_epoch = (first // schedule.steps_per_epoch + 1) * schedule.steps_per_epoch
@@ -101,7 +101,7 @@ class _Launched(NamedTuple):
 
 
 class Ledger:
-    """Keeps a run's position, history and clock as its steps are launched and end."""
+    """It keeps a run's position, history and clock as its steps are launched and end."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class Ledger:
 
     @property
     def is_scored(self) -> bool:
-        """Whether the steps so far have their held-out score, as from a checkpoint."""
+        """Say whether the steps so far have their held-out score, as from a checkpoint."""
         epochs = self.history.epochs
         return self.position.step == (epochs[-1].step if epochs else 0)
 

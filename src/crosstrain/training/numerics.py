@@ -18,7 +18,7 @@ NUMERICS = 2
 
 @dataclass(frozen=True)
 class Trained:
-    """Describes a finished run or a checkpoint, as far as a fault's reach depends on it."""
+    """It describes a finished run or a checkpoint, as far as a fault's reach depends on it."""
 
     numerics: int
     backend: str
@@ -29,7 +29,7 @@ class Trained:
 
     @property
     def fault(self) -> str | None:
-        """The corrected fault that touched these steps, if there is one."""
+        """Name the corrected fault that touched these steps, if there is one."""
         later = (each for each in _CORRECTIONS if each.numerics > self.numerics)
         return next((each.fault for each in later if each.touches(self)), None)
 

@@ -37,7 +37,7 @@ class Stopwatch:
 
 
 class Profiler:
-    """Serves `execution.profile`: the framework traces a few steps, and cProfile the loop."""
+    """For `execution.profile`, the framework traces a few steps, and cProfile the loop."""
 
     def __init__(self, backend: Backend, folder: Path, steps: range) -> None:
         self._backend, self._folder = backend, folder

@@ -23,7 +23,7 @@ class Scorer:
     def judge(
         self, examples: Examples, stop: Callable[[], bool] = lambda: False
     ) -> np.ndarray | None:
-        """The objective's row for each example, or None if any worker was told to stop first."""
+        """Return the objective's row for each example, or None if any worker was told to stop."""
         group, labels = self.backend.process_group, np.asarray(examples.labels)
         share = share_of(len(examples), group.rank, group.world_size)
         starts = range(share.start, share.stop, self.batch_size)
@@ -42,6 +42,6 @@ class Scorer:
     def means(
         self, examples: Examples, stop: Callable[[], bool] = lambda: False
     ) -> tuple[float, ...] | None:
-        """The loss and each metric."""
+        """Return the loss and each metric."""
         judged, count = self.judge(examples, stop), 1 + len(self.objective.metrics)
         return None if judged is None else tuple(float(each.mean()) for each in judged.T[:count])

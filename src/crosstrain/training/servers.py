@@ -73,7 +73,7 @@ def train_asynchronously(
 
 @dataclass(frozen=True)
 class EvaluatorQueue:
-    """The files that carry weights, scores and usage between the coordinator and the others."""
+    """Its files carry weights, scores and usage between the coordinator and the others."""
 
     folder: Path
 
@@ -86,7 +86,7 @@ class EvaluatorQueue:
             time.sleep(POLL_S)
 
     def submit(self, weights: Tensors) -> None:
-        """One set at a time: the last one's score must have been collected."""
+        """Submit one set at a time: the last one's score must have been collected."""
         write_weights(self.folder / "unscored", weights)
 
     def submitted(self) -> Tensors | None:

@@ -31,7 +31,7 @@ def graph_of(setup: Setup, manifest: Manifest) -> Graph:
 
 
 def optimizer_groups(setup: Setup, graph: Graph) -> tuple[Group, ...]:
-    """The experiment's own optimizer first, with the tensors that no group takes."""
+    """The experiment's own optimizer is first, with the tensors that no group takes."""
     optimizer, left = setup.experiment.optimizer, list(graph.trainable)
     groups = []
     for glob, other in optimizer.groups.items():
@@ -58,7 +58,7 @@ def network_spec(
 
 
 def given_weights(setup: Setup, graph: Graph) -> Tensors:
-    """Those from the experiment's `weights`, and then from pretrained backbones."""
+    """Read weights from the experiment's `weights`, and then from pretrained backbones."""
     weights: Tensors = {}
     if source := setup.experiment.weights:
         skipped = matching(setup.model, source.skip, f"{setup.place}.weights.skip")

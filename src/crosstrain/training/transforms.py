@@ -16,7 +16,7 @@ from crosstrain.study.schema import Setup
 
 
 class Storage(NamedTuple):
-    """The few operations that make a batch, on the host or on a device."""
+    """These few operations make a batch, on the host or on a device."""
 
     put: Callable[[np.ndarray], Value]
     take: Callable[[Value, Value, int], Value]
@@ -113,7 +113,7 @@ def augment(
 def lines_read(
     area: tuple[int, ...], options: Augment, seed: int, step: int, total: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The same as the stored rows and columns that each example shows. Those outside are black."""
+    """Give `augment` as the stored rows and columns that examples show. Outside them is black."""
     shifts = _corners(options.crop, seed, step, total) - options.crop
     down, across = (np.arange(length) + shifts[:, axis, None] for axis, length in enumerate(area))
     if options.flip:

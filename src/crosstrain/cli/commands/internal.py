@@ -35,7 +35,7 @@ def add_worker(commands: Commands) -> None:
         summary="one framework process of a job (internal: `stage` starts it)",
         example="crosstrain worker worker.json --rank 0",
     )
-    parser.add_argument("worker_spec", type=Path)
+    parser.add_argument("spec", type=Path)
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--parent", type=int, help="end when this process does")
     parser.add_argument("--cores", type=int, nargs="*", help="run on these")
@@ -54,11 +54,11 @@ def _worker(arguments: argparse.Namespace) -> None:
     if arguments.agent:
         from crosstrain.launch.agent import run_agent
 
-        run_agent(arguments.worker_spec, arguments.rank)
+        run_agent(arguments.spec, arguments.rank)
         return
     from crosstrain.launch.worker import run_worker
 
-    status = run_worker(arguments.worker_spec, arguments.rank, arguments.host)
+    status = run_worker(arguments.spec, arguments.rank, arguments.host)
     # A framework takes most of a second to unload, and may wait for a peer that is gone.
     sys.stdout.flush()
     os._exit(status)

@@ -27,12 +27,12 @@ def _doctor(arguments: argparse.Namespace) -> int:
     from crosstrain.cli.checkup import examine
 
     blocked = False
-    for finding in examine():
-        mark = "ERROR" if finding.blocks else "no" if finding.remedy else "ok"
-        print(f"{mark:6}{finding.subject:16}{finding.state}")
-        if finding.remedy:
-            print(f"{'':22}fix: {finding.remedy}")
-        blocked |= finding.blocks
+    for diagnosis in examine():
+        mark = "ERROR" if diagnosis.blocks else "no" if diagnosis.remedy else "ok"
+        print(f"{mark:6}{diagnosis.subject:16}{diagnosis.state}")
+        if diagnosis.remedy:
+            print(f"{'':22}fix: {diagnosis.remedy}")
+        blocked |= diagnosis.blocks
     print("\nNo study can run until each ERROR is put right." if blocked else "\nStudies can run.")
     return int(blocked)
 

@@ -24,7 +24,7 @@ class Named:
 
 @dataclass(frozen=True)
 class ExampleArray:
-    """N×H×W×C values that `scale` takes to 0–255, or N×D features."""
+    """It holds N×H×W×C values that `scale` takes to 0–255, or N×D features."""
 
     name: str
     values: np.ndarray
@@ -69,7 +69,7 @@ class ExampleArray:
 
 
 class ArrayRows:
-    """Several arrays, numbered as if they were one."""
+    """It numbers several arrays as if they were one."""
 
     def __init__(self, arrays: Sequence[ExampleArray]) -> None:
         self._arrays = arrays

@@ -162,7 +162,8 @@ class CsvListing:
         for start in range(1, len(parts)):
             if parts[start] and (found := self._respelled("/".join(parts[start:]))):
                 note = f"{self._file} has full Windows paths, which were looked for beside it"
-                self.warnings += [note] * (note not in self.warnings)
+                if note not in self.warnings:
+                    self.warnings.append(note)
                 return found
         return None
 

@@ -32,7 +32,7 @@ class Broken:
 
 
 def decode(image: str | bytes, *, quickly: bool = False) -> np.ndarray | Broken:
-    """uint8 H×W×1 or H×W×3, from a path or a file's bytes. `quickly` may shrink the image."""
+    """Return uint8 H×W×1 or H×W×3, from a path or a file's bytes. `quickly` may shrink it."""
     try:
         if isinstance(image, bytes):
             return _decode(io.BytesIO(image), quickly)

@@ -17,7 +17,7 @@ from crosstrain.locks import hold, locked
 from crosstrain.study.datasets import Dataset
 
 PAUSES = (0.5, 1.0, 2.0, 4.0)
-"""Seconds before each retry. An attempt that gets further than any before starts them afresh."""
+"""These seconds precede each retry. An attempt that gets further than any before resets them."""
 _TIMEOUTS = (15, 60)
 
 
@@ -117,7 +117,7 @@ def _receive(url: str, part: Path) -> None:
 
 def _save(response: requests.Response, part: Path, start: int) -> None:
     length = response.headers.get("Content-Length", "")
-    progress = events.Tally(
+    progress = events.Progress(
         "downloaded", start + int(length) if length.isdecimal() else None, "MB", 10**6
     )
     progress.done = start
@@ -143,5 +143,5 @@ def _file_name(url: str) -> str:
 
 
 def _shown(url: str) -> str:
-    """Without a password, since logs are shared."""
+    """Leave out the password, since logs are shared."""
     return re.sub(r"//[^/@]*@", "//", url, count=1)

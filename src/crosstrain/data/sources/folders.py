@@ -27,7 +27,7 @@ _MAX_DEPTH = 100
 class _Contents:
     path: str
     names: list[str]
-    """In order of name, without junk."""
+    """They are in order of name, without junk."""
     folders: set[str]
 
     @classmethod
@@ -82,7 +82,7 @@ class FolderListing:
             f"files that are not images by name were left out: {self._strays:,}, such as "
             f"{canonical(self._first_stray)}"
         )
-        return [*self._notes, *[strays] * bool(self._strays)]
+        return [*self._notes, strays] if self._strays else [*self._notes]
 
     def __iter__(self) -> Iterator[ListedImage]:
         seen: set[str] = set()

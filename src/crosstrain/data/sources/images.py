@@ -19,17 +19,17 @@ from crosstrain.data.sources.parallel import in_parallel
 from crosstrain.data.sources.source import Form, Source, renumber
 from crosstrain.errors import CrosstrainError
 
-_TASK_IMAGES = 64
-_TASK_PIXELS = 1 << 19
+_CHUNK_IMAGES = 64
+_CHUNK_PIXELS = 1 << 19
 
-_Task = list[tuple[int, str | bytes]]
+_Chunk = list[tuple[int, str | bytes]]
 
 
 @dataclass(frozen=True)
 class _Decoded:
     count: int
     images: np.ndarray | None
-    """None unless all are readable and of the size that is wanted."""
+    """It is None unless all are readable and of the size that is wanted."""
     broken: dict[int, str]
     other_sizes: dict[int, tuple[int, ...]]
     any_stored_grey: bool
@@ -46,9 +46,9 @@ class ImageRows:
         return self._name(index)
 
     def find_broken(self, count: int) -> dict[int, str]:
-        progress = events.Tally("checked", count, "images")
+        progress = events.Progress("checked", count, "images")
         broken: dict[int, str] = {}
-        for done, causes in in_parallel(_check, self._tasks([range(count)], _TASK_IMAGES)):
+        for done, causes in in_parallel(_check, self._chunks([range(count)], _CHUNK_IMAGES)):
             broken |= causes
             progress.advance(done)
         return broken
@@ -57,12 +57,12 @@ class ImageRows:
         blocks = iter(blocks)
         first = next(blocks)
         model, size = (0, form.size) if form.size else self._first_size(first)
-        per_task = max(1, min(_TASK_IMAGES, _TASK_PIXELS // (size[0] * size[1])))
+        per_chunk = max(1, min(_CHUNK_IMAGES, _CHUNK_PIXELS // (size[0] * size[1])))
         work = partial(_decode_all, replace(form, channels=form.channels or 3), size)
-        progress = events.Tally("decoded", None, "images")
+        progress = events.Progress("decoded", None, "images")
         broken: dict[int, str] = {}
         odd: tuple[int, tuple[int, ...]] | None = None
-        for done in in_parallel(work, self._tasks(chain([first], blocks), per_task)):
+        for done in in_parallel(work, self._chunks(chain([first], blocks), per_chunk)):
             progress.advance(done.count)
             broken |= done.broken
             odd = odd or next(iter(done.other_sizes.items()), None)
@@ -95,21 +95,21 @@ class ImageRows:
                 return index, (pixels.shape[0], pixels.shape[1])
         return int(indices[0]), (1, 1)
 
-    def _tasks(self, blocks: Iterable[np.ndarray | range], size: int) -> Iterator[_Task]:
+    def _chunks(self, blocks: Iterable[np.ndarray | range], size: int) -> Iterator[_Chunk]:
         for block in blocks:
             for start in range(0, len(block), size):
                 indices = map(int, block[start : start + size])
                 yield [(index, self._image(index)) for index in indices]
 
 
-def _check(task: _Task) -> tuple[int, dict[int, str]]:
-    results = ((index, decode(image, quickly=True)) for index, image in task)
-    return len(task), {index: each.cause for index, each in results if isinstance(each, Broken)}
+def _check(chunk: _Chunk) -> tuple[int, dict[int, str]]:
+    results = ((index, decode(image, quickly=True)) for index, image in chunk)
+    return len(chunk), {index: each.cause for index, each in results if isinstance(each, Broken)}
 
 
-def _decode_all(form: Form, size: tuple[int, int], task: _Task) -> _Decoded:
+def _decode_all(form: Form, size: tuple[int, int], chunk: _Chunk) -> _Decoded:
     images, broken, other_sizes, any_stored_grey = [], {}, {}, False
-    for index, image in task:
+    for index, image in chunk:
         pixels = decode(image)
         if isinstance(pixels, Broken):
             broken[index] = pixels.cause
@@ -118,9 +118,9 @@ def _decode_all(form: Form, size: tuple[int, int], task: _Task) -> _Decoded:
         else:
             any_stored_grey |= pixels.shape[2] == 1
             images.append(conform(pixels, form))
-    batch = np.stack(images) if len(images) == len(task) else None
+    batch = np.stack(images) if len(images) == len(chunk) else None
     any_colour = batch is not None and bool((batch != batch[..., :1]).any())
-    return _Decoded(len(task), batch, broken, other_sizes, any_stored_grey, any_colour)
+    return _Decoded(len(chunk), batch, broken, other_sizes, any_stored_grey, any_colour)
 
 
 def source_of_files(listed: Iterable[ListedImage], scratch: Path) -> Source:

@@ -33,7 +33,7 @@ class ListedImage(NamedTuple):
 
 
 def canonical(name: str) -> str:
-    """One spelling for composed and decomposed accents, with bytes that are no text escaped."""
+    """Give composed and decomposed accents one spelling, and escape bytes that are no text."""
     if name.isascii():
         return name
     text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
@@ -53,7 +53,7 @@ def split_named(name: str) -> str | None:
 
 
 def in_class_order(names: Iterable[str]) -> tuple[str, ...]:
-    """Integers by value; as text when any name is not an integer."""
+    """Sort integers by value, or all as text when any name is not an integer."""
     ordered = sorted(set(names))
     if all(re.fullmatch(r"-?[0-9]{1,100}", name) for name in ordered):
         ordered.sort(key=int)
@@ -66,7 +66,7 @@ def some_of(names: Sequence[object], shown: int = 5) -> str:
 
 
 def find_idx_files(folder: Path) -> dict[tuple[str, str], Path]:
-    """The file for each split and kind, such as `("test", "labels")`."""
+    """Find the file for each split and kind, such as `("test", "labels")`."""
     if not folder.is_dir():
         raise CrosstrainError(f"{folder}: expected a folder with the four MNIST-style files")
     found: dict[tuple[str, str], Path] = {}

@@ -14,25 +14,23 @@ from typing import TypeVar
 
 from crosstrain.errors import CrosstrainError
 
-PlannedJob = TypeVar("PlannedJob")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def in_parallel(
-    function: Callable[[PlannedJob], Result], tasks: Iterable[PlannedJob]
-) -> Iterator[Result]:
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     # Processes, since decoding a small image is mostly Python, which threads cannot share out.
-    tasks = iter(tasks)
-    first = list(islice(tasks, _cores()))
+    items = iter(items)
+    first = list(islice(items, _cores()))
     if len(first) < 2:
-        yield from map(function, chain(first, tasks))
+        yield from map(function, chain(first, items))
         return
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(len(first), context, _follow_parent)
     pending: deque[Future[Result]] = deque()
     try:
-        for task in chain(first, tasks):
-            pending.append(pool.submit(function, task))
+        for item in chain(first, items):
+            pending.append(pool.submit(function, item))
             if len(pending) > 2 * len(first):
                 yield pending.popleft().result()
         while pending:

@@ -91,7 +91,7 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _unwrapped(folder: Path) -> list[Path]:
-    """The folder, and each below it that is all that the last one holds."""
+    """List the folder, and each below it that is all that the last one holds."""
     inside = _visible(folder)
     is_wrapper = len(inside) == 1 and inside[0].is_dir() and not inside[0].is_symlink()
     return [folder, *(_unwrapped(inside[0]) if is_wrapper else [])]

@@ -16,7 +16,7 @@ BLOCK = 1 << 15
 
 @dataclass(frozen=True)
 class Form:
-    """What examples are converted to. None leaves that to the data."""
+    """Examples are converted to this. None leaves that to the data."""
 
     size: tuple[int, int] | None = None
     fit: str = "stretch"
@@ -25,31 +25,31 @@ class Form:
 
 class Rows(Protocol):
     def name(self, index: int) -> str:
-        """How a message refers to one example."""
+        """Say how a message refers to one example."""
 
     def find_broken(self, count: int) -> dict[int, str]:
-        """The cause for each example that cannot be read."""
+        """Return the cause for each example that cannot be read."""
 
     def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
-        """The examples at these ascending indices, in batches of one shape."""
+        """Yield the examples at these ascending indices, in batches of one shape."""
 
     def is_grey(self) -> bool:
-        """Whether all that was read has three equal channels that stand for one."""
+        """Say whether all that was read has three equal channels that stand for one."""
 
 
 @dataclass(frozen=True)
 class Source:
     classes: tuple[str, ...]
     labels: np.ndarray
-    """int32, an index into `classes` for each example."""
+    """It has an int32 index into `classes` for each example."""
     splits: np.ndarray
-    """uint8: TRAIN, VALIDATION, TEST or UNUSED for each example."""
+    """It has a uint8 TRAIN, VALIDATION, TEST or UNUSED for each example."""
     rows: Rows
     warnings: tuple[str, ...] = ()
 
 
-def members(splits: np.ndarray, split: int) -> Iterator[np.ndarray]:
-    """The indices of one split's examples, ascending, a block at a time."""
+def indices_of(splits: np.ndarray, split: int) -> Iterator[np.ndarray]:
+    """Yield the indices of one split's examples, ascending, a block at a time."""
     for start in range(0, len(splits), BLOCK):
         found = np.flatnonzero(splits[start : start + BLOCK] == split)
         if len(found):
@@ -58,7 +58,7 @@ def members(splits: np.ndarray, split: int) -> Iterator[np.ndarray]:
 
 def class_counts(source: Source, split: int) -> np.ndarray:
     counts = np.zeros(len(source.classes), np.int64)
-    for indices in members(source.splits, split):
+    for indices in indices_of(source.splits, split):
         counts += np.bincount(source.labels[indices], minlength=len(counts))
     return counts
 

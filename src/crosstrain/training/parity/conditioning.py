@@ -13,7 +13,7 @@ from crosstrain.backends.api import Network, NetworkSpec, State
 from crosstrain.models.weights import Tensors
 from crosstrain.training.parity.errors import errors
 from crosstrain.training.parity.probes import take_step
-from crosstrain.training.parity.trial import Step, in_float64
+from crosstrain.training.parity.trial import TrialStep, in_float64
 
 ROUNDING = float(np.finfo(np.float32).eps)
 NUDGES = 4
@@ -22,9 +22,9 @@ ROUNDINGS_ALLOWED = 8
 
 
 def explained_errors(
-    exact: Network, spec: NetworkSpec, step: Step, state: State
+    exact: Network, spec: NetworkSpec, step: TrialStep, state: State
 ) -> dict[tuple[str, str | None], float]:
-    """The largest error that rounding explains, for each quantity and layer.
+    """Return the largest error that rounding explains, for each quantity and layer.
 
     `exact` is the float64 twin of the network that `spec` describes.
     """

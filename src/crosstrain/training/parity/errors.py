@@ -10,7 +10,7 @@ from crosstrain.backends.api import NetworkSpec, Observation
 from crosstrain.models.weights import Tensors
 from crosstrain.study.optimizers import Sgd
 from crosstrain.training.parity.probes import Probe, gradient_norm, norm
-from crosstrain.training.parity.trial import Step
+from crosstrain.training.parity.trial import TrialStep
 
 
 class Tolerances(NamedTuple):
@@ -50,7 +50,9 @@ def tolerance_of(quantity: str, spec: NetworkSpec) -> float:
     return getattr(TOLERANCES[spec.precision], QUANTITIES[quantity])
 
 
-def errors(spec: NetworkSpec, step: Step, before: Tensors, ours: Probe, theirs: Probe) -> Errors:
+def errors(
+    spec: NetworkSpec, step: TrialStep, before: Tensors, ours: Probe, theirs: Probe
+) -> Errors:
     prefix = "" if step.method == "observe" else f"{step.method}_"
     found = [*_output_errors(spec, ours.seen, theirs.seen)] if theirs.seen.outputs else []
     if step.method != "predict":
@@ -95,7 +97,7 @@ def _gradient_errors(spec: NetworkSpec, ours: Tensors, theirs: Tensors) -> Error
 
 
 def _update_errors(
-    spec: NetworkSpec, step: Step, before: Tensors, ours: Tensors, theirs: Tensors
+    spec: NetworkSpec, step: TrialStep, before: Tensors, ours: Tensors, theirs: Tensors
 ) -> Errors:
     parameters = spec.graph.parameters
     changes = {

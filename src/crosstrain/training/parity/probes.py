@@ -12,7 +12,7 @@ from crosstrain.backends.api import Network, NetworkSpec, Observation, State
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
 from crosstrain.models.weights import Tensors, write_tensors
-from crosstrain.training.parity.trial import Step, Trial
+from crosstrain.training.parity.trial import Trial, TrialStep
 
 VALUES_KEPT_PER_LAYER = 100_000
 EXPLODED_LOSS_FACTOR = 100
@@ -38,8 +38,8 @@ def all_finite(*groups: Tensors) -> bool:
     return all(np.isfinite(values).all() for group in groups for values in group.values())
 
 
-def blew_up(step: Step, probe: Probe, earlier: Sequence[Probe]) -> bool:
-    """Says whether the numbers have grown so large that rounding would decide a comparison."""
+def blew_up(step: TrialStep, probe: Probe, earlier: Sequence[Probe]) -> bool:
+    """Say whether the numbers have grown so large that rounding would decide a comparison."""
     seen, ceiling = probe.seen, math.inf
     if earlier and step.method == "observe":
         ceiling = EXPLODED_LOSS_FACTOR * max(min(each.seen.loss for each in earlier), 1)
@@ -48,7 +48,7 @@ def blew_up(step: Step, probe: Probe, earlier: Sequence[Probe]) -> bool:
 
 
 def state_before(trial: Trial, earlier: Sequence[Probe]) -> State:
-    """The state that the next step starts from, after the first framework's `earlier` probes."""
+    """Return the next step's starting state, after the first framework's `earlier` probes."""
     weights = {name: value.astype(trial.spec.dtype) for name, value in trial.weights.items()}
     for step, each in zip(trial.steps, earlier, strict=False):
         if step.method == "observe":
@@ -68,7 +68,7 @@ def state_before(trial: Trial, earlier: Sequence[Probe]) -> State:
 
 
 def take_step(
-    network: Network, spec: NetworkSpec, step: Step, state: State, given: Tensors | None = None
+    network: Network, spec: NetworkSpec, step: TrialStep, state: State, given: Tensors | None = None
 ) -> Probe:
     """An observed step updates from the `given` gradients, or else from its own."""
     network.write_state(state)

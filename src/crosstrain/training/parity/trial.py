@@ -30,7 +30,7 @@ Method = Literal["observe", "train", "predict"]
 
 
 @dataclass(frozen=True)
-class Step:
+class TrialStep:
     method: Method
     """Only `observe` moves the weights on. The others all start from where it left them."""
     batch: Batch
@@ -45,12 +45,12 @@ class Step:
 class Trial:
     spec: NetworkSpec
     weights: Tensors
-    steps: tuple[Step, ...]
+    steps: tuple[TrialStep, ...]
 
 
-def in_float64(step: Step) -> Step:
+def in_float64(step: TrialStep) -> TrialStep:
     batch = replace(step.batch, inputs=step.batch.inputs.astype(np.float64))
-    return Step(step.method, batch, replace(step.update, loss_scale=1.0))
+    return TrialStep(step.method, batch, replace(step.update, loss_scale=1.0))
 
 
 def trials(
@@ -73,15 +73,15 @@ def trials(
         return Update(rates, step + 1, scale)
 
     def batch(size: int, epoch: int) -> Batch:
-        """The first of an epoch, since that one is never cut short."""
+        """Take an epoch's first batch, since that one is never cut short."""
         resized = experiment.model_copy(update={"batch_size": size, "shuffle": True})
         batches = Batches(examples, transform, resized, own, seed)
         return batches.at(epoch * Schedule(resized, examples_count).steps_per_epoch)
 
-    def prediction(split: str, size: int) -> Step:
+    def prediction(split: str, size: int) -> TrialStep:
         held_out = open_split(data, split)
         inputs = transform(np.asarray(held_out.images[:size]))
-        return Step("predict", Batch(inputs, {}, size), update(0))
+        return TrialStep("predict", Batch(inputs, {}, size), update(0))
 
     workers = _workers(experiment.distribute)
     whole = _batch_sizes(examples_count, experiment.batch_size)
@@ -91,11 +91,11 @@ def trials(
     count = LARGE_MODEL_STEPS if graph.parameter_count > LARGE_MODEL_PARAMETERS else STEPS
     smaller = sorted((size for size in {*whole, *shares} if size < capped), reverse=True)
     observed = [
-        Step("observe", batch(size, step), update(step))
+        TrialStep("observe", batch(size, step), update(step))
         for step, size in enumerate([capped] * count + smaller)
     ]
     trained = [
-        Step("train", batch(size, count + repeat), update(0))
+        TrialStep("train", batch(size, count + repeat), update(0))
         for size in sorted(shares if graph.trainable else (), reverse=True)
         for repeat in range(TRAIN_STEPS_PER_SHAPE)
     ]
