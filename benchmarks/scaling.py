@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from crosstrain.models.graph import build_graph
 
 from crosstrain.backends import load_backend, load_info
 from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, State, Update
@@ -29,6 +28,7 @@ from crosstrain.environments.virtual import Environment
 from crosstrain.launch.processes import end_with_parent
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.machine.description import describe_machine, processor
+from crosstrain.models.graph import build_graph
 from crosstrain.models.weights import starting_weights
 from crosstrain.results.records import Manifest, Placement
 from crosstrain.study.schema import Setup

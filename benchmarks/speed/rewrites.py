@@ -11,13 +11,13 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-from crosstrain.models.graph import build_graph
 from tables import table
 
 from crosstrain.backends import api as protocol
 from crosstrain.backends import fourier, load_backend, windows
 from crosstrain.backends.api import ProcessGroup, State, Update
 from crosstrain.data.prepared import open_split, read_manifest
+from crosstrain.models.graph import build_graph
 from crosstrain.models.weights import starting_weights
 from crosstrain.results.records import Placement
 from crosstrain.study.schema import Setup
