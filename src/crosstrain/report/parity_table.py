@@ -1,14 +1,13 @@
 """parity.csv. A parity job writes it too, since a disagreement stops the report."""
 
-import csv
-import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from crosstrain import workspace
 from crosstrain.files import write_atomically
 from crosstrain.locks import take_lock
 from crosstrain.results.records import ParityRecord
+from crosstrain.tables import Value, to_csv
 
 COLUMNS = (
     "experiment",
@@ -26,23 +25,15 @@ COLUMNS = (
 def write_parity_table(table: Path, records: Iterable[Path]) -> None:
     # Held to the end of this job, so that a job beside it cannot write an older view afterwards.
     take_lock(workspace.LOCKS / "parity-table", wait=True)
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(COLUMNS)
+    rows: list[Sequence[Value]] = [COLUMNS]
     for record in (ParityRecord.read(path) for path in records if path.exists()):
+        names = (record.experiment, record.framework)
         for each in record.comparisons:
-            names = map(_as_text, (record.experiment, record.framework, each.quantity))
             figures = (f"{each.error:.3g}", f"{each.tolerance:g}", str(each.ok).lower())
-            where = (_as_text(record.reference), _as_text(each.layer or ""), each.step)
-            writer.writerow((*names, *figures, *where))
+            rows.append((*names, each.quantity, *figures, record.reference, each.layer, each.step))
         if record.outcome == "inconclusive":
-            names = map(_as_text, (record.experiment, record.framework, "inconclusive"))
-            writer.writerow((*names, "", "", "", _as_text(record.reference), "", ""))
-    write_atomically(table, text.getvalue())
-
-
-def _as_text(name: str) -> str:
-    return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name
+            rows.append((*names, "inconclusive", "", "", "", record.reference, "", ""))
+    write_atomically(table, to_csv(rows))
 
 
 def describe_disagreement(record: ParityRecord) -> str:

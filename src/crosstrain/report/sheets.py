@@ -1,16 +1,11 @@
-"""runs.csv and curves.csv, and CSV in which a name stays text."""
+"""runs.csv and curves.csv."""
 
-import csv
-import io
-import math
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from crosstrain.report.measures import MEASURES
 from crosstrain.report.runs import Run
 from crosstrain.study.sweeps import value_label
-
-Value = str | int | float | None
+from crosstrain.tables import Value, to_csv
 
 _CONTRACT_COLUMNS = (
     *("experiment", "framework", "seed", "status", "hardware", "preset"),
@@ -21,24 +16,6 @@ _CURVE_COLUMNS = (
     *("run", "experiment", "framework", "seed", "epoch", "step"),
     *("train_loss", "val_loss", "val_accuracy"),
 )
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
-
-
-def to_csv(rows: Iterable[Sequence[Value]]) -> str:
-    text = io.StringIO()
-    # With "\n" alone as the terminator, Python 3.11 would leave a carriage return unquoted.
-    csv.writer(text, lineterminator="\r\n").writerows(map(_cell, row) for row in rows)
-    return text.getvalue().replace("\r\n", "\n")
-
-
-def _cell(value: Value) -> Value:
-    if isinstance(value, float):
-        return f"{value:.9g}" if math.isfinite(value) else None
-    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-        # A spreadsheet would run it as a formula.
-        return f"'{value}"
-    return value
 
 
 def runs_csv(runs: Sequence[Run]) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from crosstrain.report.measures import span
-from crosstrain.report.sheets import Value, to_csv
 from crosstrain.report.statistics import Estimate
+from crosstrain.tables import Value, to_csv
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.measures import MEASURES, span
 from crosstrain.results.layout import Results
+from crosstrain.tables import padded
 
 MAX_ROWS = 24
 MAX_SENTENCES = 8
@@ -83,7 +85,7 @@ def _table(console: Console, summary: Mapping[str, Any]) -> list[Text]:
     footer += [f"[{number}] {note}" for note, number in notes.items()]
     if len(shown) < len(rows):
         footer.append(f"... and {len(rows) - len(shown):,} more rows in the report.")
-    lines = _align(console, [[plain(console, cell) for cell in row] for row in cells])
+    lines = _align(console, [[plain(console, cell).plain for cell in row] for row in cells])
     return [*lines, *(plain(console, line, "dim") for line in footer)] if rows else []
 
 
@@ -95,21 +97,20 @@ def _ranks(summary: Mapping[str, Any]) -> dict[str, int]:
     return ranks
 
 
-def _align(console: Console, cells: Sequence[Sequence[Text]]) -> list[Text]:
+def _align(console: Console, cells: Sequence[Sequence[str]]) -> list[Text]:
     """Names too long to stand beside their figures go above them, whole, so `grep` finds them."""
-    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+    rows = list(padded(cells, "<<".ljust(len(cells[0]), ">")))
+    widths = [cell_len(cell) for cell in rows[0]]
     headings = sum(widths) + 2 * (len(widths) - 1) > console.width
     if headings and sum(widths[1:]) + 2 * (len(widths) - 1) > console.width and len(widths) > 5:
         return _align(console, [row[:-1] for row in cells])
     lines: list[Text] = []
     last = None
-    for name, *rest in cells:
-        if headings and lines and name.plain != last:
-            lines.append(name.copy())
-        last = name.plain
-        for column, (cell, width) in enumerate(zip((name, *rest), widths, strict=True)):
-            cell.align("left" if column < 2 else "right", width)
-        lines.append(Text("  ").join([Text() if headings else name, *rest]))
+    for (name, *_), (first, *rest) in zip(cells, rows, strict=True):
+        if headings and lines and name != last:
+            lines.append(Text(name))
+        last = name
+        lines.append(Text("  ".join(["" if headings else first, *rest])))
     lines[0].stylize("bold")
     return lines
 
