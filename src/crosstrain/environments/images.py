@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock
-
 from crosstrain import events
 from crosstrain.bundle import ROOT, lock_file
 from crosstrain.environments import apptainer
-from crosstrain.environments.builders import Builder, find_builder
+from crosstrain.environments.builders import ImageBuilder, find_builder
 from crosstrain.environments.requirements import lock_lines
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, hold, remove, replacing, sha256_of, write_atomically
+from crosstrain.files import cache_root, remove, replacing, sha256_of, write_atomically
+from crosstrain.locks import hold, locked
 from crosstrain.machine.description import digest_file
 from crosstrain.results.records import Stored
 
@@ -28,10 +27,10 @@ PINS = Path("images.json")
 
 
 class Pins(Stored):
-    """What `crosstrain images --push` leaves in the working directory."""
+    """`crosstrain images --push` leaves this file in the working directory."""
 
     digests: dict[str, str] = {}
-    """The registry's digest for each tag."""
+    """It holds the registry's digest for each tag."""
 
     @classmethod
     def current(cls) -> "Pins":
@@ -49,7 +48,7 @@ def registry() -> str | None:
 
 
 def base_image() -> str | None:
-    """In place of the Dockerfile's own."""
+    """Return the image that replaces the Dockerfile's own."""
     chosen = os.environ.get("CROSSTRAIN_BASE_IMAGE")
     if chosen and not re.fullmatch(r"\S+@sha256:[0-9a-f]{64}", chosen):
         raise CrosstrainError(
@@ -78,7 +77,7 @@ class Image:
 
     @property
     def reference(self) -> str:
-        """By digest where that is known, since even a tag that names content can be overwritten."""
+        """Name it by digest if possible, since even a tag that names content can be overwritten."""
         digest = self.pushed_digest
         return f"{self.tag.rpartition(':')[0]}@{digest}" if digest else self.tag
 
@@ -87,7 +86,7 @@ class Image:
         name = f"{self.environment.name}-{self.key}-{platform.machine()}.sif"
         return cache_root() / "images" / name
 
-    def build(self, builder: Builder, log: Path | None = None) -> None:
+    def build(self, builder: ImageBuilder, log: Path | None = None) -> None:
         digest, base = self.environment.digest, base_image()
         arguments = {"LOCK_DIGEST": digest} | ({"BASE_IMAGE": base} if base else {})
         with tempfile.TemporaryDirectory(prefix="crosstrain-") as folder:
@@ -96,7 +95,7 @@ class Image:
             self.environment.requirements.write(context / f"{digest}.txt", context / "unhashed.txt")
             builder.build(DOCKERFILE, context, self.tag, arguments, log)
 
-    def push(self, builder: Builder, log: Path | None = None) -> None:
+    def push(self, builder: ImageBuilder, log: Path | None = None) -> None:
         digest = builder.push(self.tag, log)
         Pins(digests=Pins.current().digests | {self.tag: digest}).write(PINS)
 
@@ -105,8 +104,7 @@ class Image:
         hold(self.sif)
         if self.sif.exists():
             return
-        self.sif.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{self.sif}.lock"):
+        with locked(self.sif):
             if self.sif.exists():
                 return
             # In the cache, since an image is gigabytes and /tmp is often small.

@@ -13,7 +13,7 @@ from crosstrain.data.sources.remote import download_folder
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.inference.trained import TrainedModel
-from crosstrain.pipeline.jobs import JobSpec
+from crosstrain.pipeline.planned import JobSpec
 from crosstrain.results.records import Manifest
 from crosstrain.stages.download import DownloadJob
 from crosstrain.study.datasets import Dataset
@@ -84,7 +84,7 @@ def _fetch(dataset: Dataset, scratch: Path) -> None:
 
 
 def _fetch_with_tfds(dataset: Dataset, scratch: Path) -> None:
-    """The workflow's own download job, since TFDS has an environment to itself."""
+    """Run the workflow's own download job, since TFDS has an environment to itself."""
     if dataset.manual_dir:
         dataset = dataset.model_copy(update={"manual_dir": dataset.manual_dir.absolute()})
     job = JobSpec(

@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain import events
-from crosstrain.backends.api import State
+from crosstrain.backends.api import Group, State
+from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk, remove_partials
+from crosstrain.graph.graph import Graph
+from crosstrain.models.weights import read_weights
 from crosstrain.results.layout import checkpoint_name, checkpoint_step
 from crosstrain.results.records import Timing
+from crosstrain.study.schema import Setup
 from crosstrain.training.checkpoints import (
     Checkpoint,
     DamagedCheckpoint,
@@ -23,6 +27,7 @@ from crosstrain.training.checkpoints import (
     write_checkpoint,
 )
 from crosstrain.training.history import History
+from crosstrain.training.schedule import Schedule
 
 MOST_SHARE_OF_TIME = 0.05
 _ROW_BYTES, _SMALL_HISTORY_BYTES = 80, 4096
@@ -41,7 +46,7 @@ class CheckpointFolder:
         self._written = 0
 
     def newest(self, origin: Origin, last_step: int) -> Checkpoint | None:
-        """The checkpoint to go on from. A run that finished in other conditions starts again."""
+        """Find the checkpoint to go on from. A run finished in other conditions starts again."""
         finished = None
         for checkpoint in self._sound(last_step):
             earlier = checkpoint.header.origin
@@ -53,7 +58,7 @@ class CheckpointFolder:
         return None
 
     def can_afford(self, size: int, timing: Timing) -> bool:
-        """Whether one more checkpoint of `size` bytes leaves them a small share of the run."""
+        """Say whether one more checkpoint of `size` bytes leaves them a small share of the run."""
         cost = _SYNC_S + size / _BYTES_PER_S
         work = timing.warmup_s + timing.training_s + timing.input_wait_s + timing.evaluation_s
         is_negligible = (self._written + 1) * cost <= _NEGLIGIBLE_S
@@ -95,7 +100,7 @@ class CheckpointFolder:
         return JournalPart(name=self._journal, size=path.stat().st_size)
 
     def _files(self, last_step: int) -> list[Path]:
-        """Newest first. Those beyond `last_step` belong to a longer run, and are left alone."""
+        """The newest is first. Those beyond `last_step` are a longer run's, and are left alone."""
         steps = {path: checkpoint_step(path) for path in self.folder.glob("step-*")}
         kept = {path: n for path, n in steps.items() if n is not None and n <= last_step}
         return sorted(kept, key=kept.__getitem__, reverse=True)
@@ -112,8 +117,38 @@ class CheckpointFolder:
 
 
 def unused_journals(folder: Path, leaving: Collection[Path] = ()) -> list[Path]:
-    """The journals that no checkpoint reads, once those in `leaving` are gone."""
+    """List the journals that no checkpoint reads, once those in `leaving` are gone."""
     journals = list(folder.glob("history-*.jsonl"))
     staying = (path for path in folder.glob("step-*") if journals and path not in leaving)
     used = set(map(journal_of, staying))
     return [path for path in journals if path.name not in used]
+
+
+def given_checkpoint(
+    setup: Setup, graph: Graph, groups: tuple[Group, ...], schedule: Schedule
+) -> Checkpoint | None:
+    """Read the experiment's `resume_from`, once it is known to fit."""
+    path, place = setup.experiment.resume_from, f"{setup.place}.resume_from"
+    if path is None:
+        return None
+    try:
+        checkpoint = read_checkpoint(path)
+        read_weights(path, graph.parameters.values())
+    except CrosstrainError as error:
+        raise CrosstrainError(f"{place}: {error}") from None
+    header = checkpoint.header
+    slots = {f"{name}:{slot}" for group in groups for name in group.tensors for slot in group.slots}
+    before = Schedule(header.origin.setup.experiment, header.origin.dataset.count("train"))
+    if set(checkpoint.state.weights) != set(graph.parameters):
+        cause = "it holds layers that this model lacks"
+    elif differing := sorted(slots ^ set(checkpoint.state.slots)):
+        cause = f'its optimizer state is not this experiment\'s: they differ in "{differing[0]}"'
+    elif before.steps_per_epoch != schedule.steps_per_epoch:
+        cause = f"its epochs had {before.steps_per_epoch} steps, not {schedule.steps_per_epoch}"
+    elif header.position.step > schedule.total_steps:
+        cause = (
+            f"it is at step {header.position.step}, past this run's {schedule.total_steps} steps"
+        )
+    else:
+        return checkpoint
+    raise CrosstrainError(f"{place}: {path}: {cause}; to take its weights alone, use `weights`")

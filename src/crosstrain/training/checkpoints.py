@@ -13,8 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from crosstrain.backends.api import State
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.tensor_files import write_tensors
-from crosstrain.models.weights import Tensors
+from crosstrain.models.weights import Tensors, write_tensors
 from crosstrain.results.records import (
     Machine,
     Manifest,
@@ -28,15 +27,29 @@ from crosstrain.results.records import (
 )
 from crosstrain.study.schema import Framework, Setup
 from crosstrain.training.history import EpochRow, History, Tally
-from crosstrain.training.loss_scale import LossScale
 from crosstrain.training.numerics import Trained
 
+GROWTH_INTERVAL = 2000
 FORMAT_VERSION = 2
 _STEPS = "history"
 
 
+class LossScale(Record):
+    """Dynamic loss scaling keeps small float16 gradients from vanishing."""
+
+    value: float = 2.0**15
+    steps_since_change: int = 0
+
+    def after(self, overflowed: bool) -> "LossScale":
+        if overflowed:
+            return LossScale(value=self.value / 2)
+        if self.steps_since_change + 1 == GROWTH_INTERVAL:
+            return LossScale(value=self.value * 2)
+        return LossScale(value=self.value, steps_since_change=self.steps_since_change + 1)
+
+
 class Origin(Record):
-    """What a checkpoint was trained on, and by what."""
+    """It says what a checkpoint was trained on, and by what."""
 
     setup: Setup
     dataset: Manifest
@@ -67,14 +80,14 @@ class Origin(Record):
 
 class Position(Record):
     step: int = 0
-    """Steps done."""
+    """It counts the steps done."""
     updates: int = 0
-    """Fewer than the steps if float16 gradients overflowed."""
+    """They are fewer than the steps if float16 gradients overflowed."""
     loss_scale: LossScale = LossScale()
 
 
 class JournalPart(Record):
-    """The start of a file beside a checkpoint, with the rows that the checkpoint leaves out."""
+    """It starts a file beside a checkpoint, with the rows that the checkpoint leaves out."""
 
     name: str
     size: int
@@ -87,7 +100,7 @@ class Header(Record):
     usage: Usage
     marks: tuple[Mark, ...]
     epochs: tuple[tuple[Any, ...], ...] = ()
-    """Each row's cells."""
+    """It holds each row's cells."""
     tally: Tally | None = None
     journal: JournalPart | None = None
 
@@ -157,7 +170,7 @@ def journal_of(path: Path) -> str | None:
 
 
 def _from_journal(path: Path, header: Header) -> History | None:
-    """None where the journal is gone or damaged: the run then lacks only its earlier rows."""
+    """Return None for a lost or damaged journal: the run then lacks only its earlier rows."""
     if header.journal is None:
         return None
     with suppress(OSError, ValueError, LookupError, TypeError):

@@ -16,7 +16,8 @@ from crosstrain.data.sources.remote import DOWNLOADED_FILE, download_folder
 from crosstrain.data.sources.source import Source
 from crosstrain.data.sources.tfds_export import read_export
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import hold, sha256_of
+from crosstrain.files import sha256_of
+from crosstrain.locks import hold
 from crosstrain.study.datasets import Dataset
 
 _UNPACKED = "unpacked"
@@ -90,7 +91,7 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _unwrapped(folder: Path) -> list[Path]:
-    """The folder, and each below it that is all that the last one holds."""
+    """List the folder, and each below it that is all that the last one holds."""
     inside = _visible(folder)
     is_wrapper = len(inside) == 1 and inside[0].is_dir() and not inside[0].is_symlink()
     return [folder, *(_unwrapped(inside[0]) if is_wrapper else [])]
