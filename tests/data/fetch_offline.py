@@ -72,6 +72,9 @@ threading.Thread(target=server.serve_forever, daemon=True).start()
 
 flowers._URL = f"http://127.0.0.1:{server.server_port}/flower_photos.tgz"
 register(flowers.Builder, flowers._URL, "flower_photos.tgz")
+# Another variant's file, which the server lacks: asking for it would fail the fetch.
+other = tfds.download.checksums.compute_url_info(Path("made", "cifar-10-binary.tar.gz"))
+flowers.Builder.url_infos[f"http://127.0.0.1:{server.server_port}/absent.tgz"] = other
 for builder, file in ((cifar.Cifar10, "cifar-10"), (cifar.Cifar100, "cifar-100")):
     file += "-binary.tar.gz"
     register(builder, f"https://www.cs.toronto.edu/~kriz/{file}", file)

@@ -168,6 +168,7 @@ def test_a_test_split_without_labels_is_never_scored(tmp_path, outcome):
         ("no version", "9.0.0: Dataset cifar10 cannot be loaded at version 9.0.0, only: 3.0.2"),
         ("no label", 'did you mean "coarse_label"?'),
         ("no server", "manual/tf_flowers, or in a manual_dir:\n  flower_photos.tgz from"),
+        ("no server", "flower_photos.tgz: the server answered 404"),
         ("no name", 'did you mean "fashion_mnist"?'),
         ("text", "not an image classification set"),
     ],

@@ -4,12 +4,12 @@ import hashlib
 import importlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -103,18 +103,14 @@ def _download(tfds: Any, builder: Any, manual_dir: Path | None) -> None:
     if manual_dir is not None and not manual_dir.is_dir():
         raise CrosstrainError(f"manual_dir: {manual_dir}: no such folder")
     place = manual_dir or cache_root() / "downloads" / "manual" / builder.name
-
-    def refuse(_manager: Any, resource: Any) -> None:
-        known = (builder.url_infos or {}).get(resource.url)
-        raise FileNotFoundError(f"{manual_dir} lacks {known.filename if known else resource.url}")
-
-    # TFDS would go to the network for any file that manual_dir lacks.
-    offline = mock.patch.object(tfds.download.DownloadManager, "_download", refuse)
-    config = tfds.download.DownloadConfig(manual_dir=place.absolute(), try_download_gcs=False)
+    # TFDS would go to the network for any file that manual_dir lacks, and it takes no download
+    # manager as an argument.
+    manager = _download_manager(tfds, builder, place, is_offline=manual_dir is not None)
+    builder._make_download_manager = lambda **_: manager
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
     events.note(f"TFDS is preparing {builder.info.full_name}, once for this cache")
     try:
-        with offline if manual_dir else _resumable_downloads(builder):
-            builder.download_and_prepare(download_config=config)
+        builder.download_and_prepare(download_config=config)
     except Exception as error:  # Each set runs code of its own, which may raise anything.
         cause = _first_line(error)
         if wrong := re.match(r"Artifact .*, downloaded to (.*), has wrong checksum", cause):
@@ -125,26 +121,55 @@ def _download(tfds: Any, builder: Any, manual_dir: Path | None) -> None:
         raise CrosstrainError("\n".join(lines)) from None
 
 
-def _resumable_downloads(builder: Any) -> AbstractContextManager[Any]:
-    """TFDS's own downloader never resumes, has no timeout, and retries for minutes when offline."""
-    theirs = importlib.import_module("tensorflow_datasets.core.download.downloader")
-    usual = theirs._Downloader._sync_download
+def _download_manager(tfds: Any, builder: Any, place: Path, is_offline: bool) -> Any:
+    """Make a manager that first downloads the files that a set asks for into its manual_dir.
 
-    def ours(downloader: Any, url: str, folder: Path, verify: bool = True) -> Any:
-        known = (builder.url_infos or {}).get(url)
-        # Google Drive asks for a confirmation first, which TFDS knows how to give.
-        if not known or not url.startswith("http") or theirs._DRIVE_URL.match(url):
-            return usual(downloader, url, folder, verify)
-        name = hashlib.sha256(url.encode()).hexdigest()
-        part = cache_root() / "tfds" / f"{builder.name}-{name}.part"
-        try:
-            download(url, known.checksum, part)
-        except DownloadFailed as failure:
-            raise DownloadFailed(f"{url}: {failure}") from None
-        part.rename(folder / known.filename)
-        return theirs.DownloadResult(path=folder / known.filename, url_info=known)
+    TFDS's own downloader never resumes, has no timeout, and retries for minutes when offline. Its
+    checksums list the files of all variants, so only the set's code knows which are needed.
+    """
+    # Extractions are named after their archives, so each set needs a folder of its own.
+    own, recorded = cache_root() / "tfds" / "downloads" / builder.name, builder.url_infos or {}
+    folder = place if place.is_dir() or builder.MANUAL_DOWNLOAD_INSTRUCTIONS else own
 
-    return mock.patch.object(theirs._Downloader, "_sync_download", ours)
+    def provide(url: str) -> None:
+        known: Any = recorded.get(url)
+        name = known.filename if known else ""
+        if name and (folder / name).exists():
+            return
+        if is_offline:
+            raise FileNotFoundError(f"{place} lacks {name or url}")
+        # Left to TFDS are files that share a name, and Google Drive, which asks for a confirmation.
+        namesakes = {each.checksum for each in recorded.values() if each.filename == name}
+        if name and len(namesakes) == 1 and re.match(r"https?://(?!drive\.google\.com/)", url):
+            part = own / f"{hashlib.sha256(url.encode()).hexdigest()}.part"
+            try:
+                download(url, known.checksum, part)
+            except DownloadFailed as failure:
+                raise DownloadFailed(f"{url}: {failure}") from None
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.move(part, folder / name)
+
+    def provided(asked: Any) -> Any:
+        resources = importlib.import_module("tree").flatten(asked)
+        with ThreadPoolExecutor(builder.MAX_SIMULTANEOUS_DOWNLOADS or 8) as pool:
+            list(pool.map(provide, {getattr(each, "url", each) for each in resources}))
+        return asked
+
+    class Manager(tfds.download.DownloadManager):  # type: ignore[misc]
+        def download(self, url_or_urls: Any) -> Any:
+            return super().download(provided(url_or_urls))
+
+        def download_and_extract(self, url_or_urls: Any) -> Any:
+            return super().download_and_extract(provided(url_or_urls))
+
+    return Manager(
+        download_dir=own,
+        manual_dir=folder.absolute(),
+        manual_dir_instructions=builder.MANUAL_DOWNLOAD_INSTRUCTIONS,
+        url_infos=recorded,
+        dataset_name=builder.name,
+        max_simultaneous_downloads=builder.MAX_SIMULTANEOUS_DOWNLOADS,
+    )
 
 
 def _what_to_put_where(builder: Any, place: Path) -> Iterator[str]:
