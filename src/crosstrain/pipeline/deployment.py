@@ -3,7 +3,7 @@
 import os
 import shlex
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ from typing import Any
 from crosstrain import workspace
 from crosstrain.bundle import OWN_COMMAND, PACKAGE, lock_file
 from crosstrain.environments import apptainer
-from crosstrain.environments.images import Image
+from crosstrain.environments.images import PINS, Image, registry
 from crosstrain.environments.virtual import Environment
-from crosstrain.errors import naming
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import cache_root
 from crosstrain.launch.ranks import launcher_of
 from crosstrain.launch.remote import COMMAND_VARIABLE
@@ -24,6 +24,7 @@ from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.pipeline.resources import asked_by, gpus_of
 from crosstrain.pipeline.site import Site
+from crosstrain.pipeline.snakemake import use_pod_executor
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.job import WorkerJob
@@ -42,14 +43,40 @@ def prepare_site(plan: Plan, workflow: Any) -> None:
     if site.is_local and "gpu" not in workflow.global_resources and visible_gpus():
         workflow.register_resource("gpu", len(visible_gpus()))
     if site.uses_pods:
-        from crosstrain.pipeline import kubernetes
-
-        pods = (planned for planned in plan.pending() if not _stays_on_host(planned, site))
-        kubernetes.prepare(
-            {_image(planned.environment) for planned in pods}, [*_read(plan), *_written(plan)], site
-        )
+        if site.uses_apptainer:
+            raise CrosstrainError("a pod is a container already: leave Apptainer out on Kubernetes")
+        volumes = use_pod_executor()
+        if not workflow.output_settings.dryrun:
+            _refuse_unshared([*_read(plan), *_written(plan)], volumes)
+            pods = (planned for planned in plan.pending() if not _stays_on_host(planned, site))
+            _refuse_unpinned({_image(planned.environment) for planned in pods})
     elif site.uses_apptainer:
         apptainer.configure(_read(plan), _written(plan), with_gpu=bool(visible_gpus()))
+
+
+def _refuse_unshared(paths: Iterable[Path], volumes: list[Path]) -> None:
+    for path in filter(Path.exists, paths):
+        for place in (Path(os.path.normpath(path.absolute())), path.resolve()):
+            if not any(place.is_relative_to(volume) for volume in volumes):
+                raise CrosstrainError(
+                    f"{place}: the pods cannot see this, since it is on no shared volume "
+                    f"({', '.join(map(str, volumes)) or 'none is named'}). The working directory, "
+                    "$CROSSTRAIN_CACHE, the data and crosstrain itself must be on one of "
+                    "--kubernetes-persistent-volumes CLAIM:PATH, mounted here at the same path."
+                )
+
+
+def _refuse_unpinned(images: Iterable[Image]) -> None:
+    if not registry():
+        raise CrosstrainError(
+            "Kubernetes pulls its images from a registry: set CROSSTRAIN_REGISTRY, and run "
+            "`crosstrain images --push`"
+        )
+    if missing := sorted(image.tag for image in images if not image.pushed_digest):
+        raise CrosstrainError(
+            f"{PINS} has no digest for {', '.join(missing)}. Run `crosstrain images --push` "
+            "(with --lock for a lock of your own), and keep the file that it writes here."
+        )
 
 
 def container_of(planned: PlannedJob, site: Site) -> str | None:

@@ -1,17 +1,22 @@
 """One invocation of Snakemake: plan while the Snakefile is parsed, and sum up at the end."""
 
 import atexit
+import json
 import logging
 import os
 import re
+import shlex
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from crosstrain import workspace
+from crosstrain.bundle import ROOT
 from crosstrain.errors import CrosstrainError, naming
-from crosstrain.files import remove
+from crosstrain.files import remove, write_atomically
 from crosstrain.launch import slurm
 from crosstrain.launch.ranks import launcher_of
 from crosstrain.launch.specs import refuse_unsupported
@@ -20,7 +25,6 @@ from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline import notices
 from crosstrain.pipeline.deployment import prepare_site
 from crosstrain.pipeline.leftovers import hold_what_jobs_need
-from crosstrain.pipeline.options import Options
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import clear_stamps, read_stamp
@@ -28,10 +32,79 @@ from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import RunRecord
 from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.train import TrainJob
+from crosstrain.study.document import parse_yaml
 from crosstrain.study.loading import load_study
 
+DEFAULT_STUDY = ROOT / "config" / "config.yaml"
 # No --quiet setting hides these, and they come between every two lines of progress.
 _CHATTER = re.compile(r"Select jobs to execute|Execute \d+ jobs|Singularity containers: ignored")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Says which study Snakemake was asked to run, and how."""
+
+    study_file: Path
+    changes: dict[str, str]
+    """Each value is YAML, as it was typed."""
+    fresh: bool
+
+    @classmethod
+    def of(cls, workflow: Any) -> "Options":
+        # Snakemake's own `config` is not used: it reads 1e-3 as text, and merges files.
+        given = dict(workflow.config_settings.config)
+        files = list(workflow.overwrite_configfiles)
+        if len(files) > 1:
+            raise CrosstrainError("a study is one file, but --configfile names several")
+        file = Path(files[0]).absolute() if files else DEFAULT_STUDY
+        changes: dict[str, str] = {}
+        if "study" in given:
+            file, changes = _read_options(Path(str(given.pop("study"))))
+        fresh = str(given.pop("fresh", "false")).lower()
+        if fresh not in ("true", "false", "1", "0"):
+            raise CrosstrainError(f"--config fresh={fresh}: expected true or false")
+        forced = workflow.dag_settings is not None and workflow.dag_settings.forceall
+        near = file.is_relative_to(Path.cwd())
+        return cls(
+            Path(os.path.relpath(file)) if near else file,
+            {key: json.dumps(value, ensure_ascii=False) for key, value in given.items()} | changes,
+            forced or fresh in ("true", "1"),
+        )
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return parse_changes(self.changes)
+
+    @property
+    def command(self) -> str:
+        """Reproduces the study, from the working directory."""
+        if self.study_file.absolute() == DEFAULT_STUDY and not self.changes:
+            return "make run"
+        changes = (("--set", f"{key}={value}") for key, value in self.changes.items())
+        study = self.study_file.name if self.study_file.is_absolute() else str(self.study_file)
+        return shlex.join(
+            ["crosstrain", "run", study, *(part for pair in changes for part in pair)]
+        )
+
+
+def parse_changes(changes: dict[str, str]) -> dict[str, Any]:
+    return {key: parse_yaml(value, f"--set {key}") for key, value in changes.items()}
+
+
+def save_options(study: Path, changes: dict[str, str], working_directory: Path) -> Path:
+    """Write what `crosstrain run` was given, and return its path from the working directory."""
+    text = json.dumps([str(study.absolute()), changes])
+    # This path needs no quoting in a cluster job's shell, and other options never take it.
+    file = workspace.WORKSPACE / "options" / f"{sha256(text.encode()).hexdigest()[:16]}.json"
+    write_atomically(working_directory / file, text)
+    return file
+
+
+def _read_options(file: Path) -> tuple[Path, dict[str, str]]:
+    if file.parent != workspace.WORKSPACE / "options":
+        raise CrosstrainError("--config study is for `crosstrain run`; use --configfile")
+    study, changes = json.loads(file.read_bytes())
+    return Path(study), changes
 
 
 def begin(workflow: Any) -> Plan:

@@ -13,6 +13,7 @@ from crosstrain.launch.ranks import (
 )
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.pipeline.site import Site, has_gres_gpu
+from crosstrain.pipeline.snakemake import as_resources
 from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.prepare import PrepareJob
 from crosstrain.study.schema import Setup
@@ -85,8 +86,6 @@ def asked_by(setup: Setup) -> dict[str, Value]:
 
 @cache
 def _standardised(written: tuple[tuple[str, int | str], ...]) -> dict[str, Value]:
-    from snakemake.resources import Resources
-
     for name, value in written:
         if name.startswith("_") or name == "threads":
             raise CrosstrainError(f"{name} is no resource; for threads, set execution.threads")
@@ -95,7 +94,7 @@ def _standardised(written: tuple[tuple[str, int | str], ...]) -> dict[str, Value
         if name == "nodes" and not (isinstance(value, int) and value >= 1):
             raise CrosstrainError("nodes is a count of at least 1")
     try:
-        return {name: each.value for name, each in Resources.from_mapping(dict(written)).items()}
+        return {name: each.value for name, each in as_resources(dict(written)).items()}
     except Exception as error:  # Snakemake's errors for a size or a time share no base class.
         raise CrosstrainError(str(error).partition("\n")[0]) from None
 

@@ -18,6 +18,7 @@ from crosstrain.pipeline.resources import (
     settled_names,
     threads_of,
 )
+from crosstrain.pipeline.snakemake import as_resources
 
 Wildcards = Any
 _PREVIEW_KEY = "again{}"
@@ -84,15 +85,13 @@ def apply_study_resources(workflow: Any, plan: Plan) -> None:
     A `resources:` block cannot do this: a site's set-resources would beat it, and where one
     experiment sets a resource, it would take the site's default away from the others.
     """
-    from snakemake.resources import Resources
-
     names = settled_names(plan.loaded.setups)
     for rule in workflow.rules:
         if rule.name in plan.patterns:
             stage = Stage(plan, rule.name)
             of_site = {name: rule.resources.get(name) for name in names}
             chosen = {name: _resource(stage, name, of_site) for name in names}
-            rule.resources.update(Resources.from_mapping(chosen))
+            rule.resources.update(as_resources(chosen))
 
 
 def _resource(stage: Stage, name: str, of_site: dict[str, Any]) -> Callable[..., Value]:

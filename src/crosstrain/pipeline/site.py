@@ -1,27 +1,14 @@
 """Where and how Snakemake was told to run the jobs. None of this reaches a key."""
 
-import traceback
 from dataclasses import dataclass
 from typing import Any
 
 from crosstrain.backends.info import Device
 from crosstrain.machine.gpus import visible_gpus
+from crosstrain.pipeline.snakemake import POD_EXECUTORS, running_arguments
 from crosstrain.study.schema import Setup
 
 _GPU_REQUESTS = ("gpu", "gpu_model")
-
-
-def snakemake_arguments() -> Any:
-    """Snakemake tells a Snakefile its executor only after parsing, so ask the call that is parsing.
-
-    The command line cannot be parsed again: after --directory, a profile's path no longer holds.
-    """
-    from snakemake import cli
-
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is cli.args_to_api.__code__:
-            return frame.f_locals["args"]
-    return cli.get_argument_parser().parse_args([])
 
 
 @dataclass(frozen=True)
@@ -35,7 +22,7 @@ class Site:
 
     @classmethod
     def of(cls, workflow: Any) -> "Site":
-        named = snakemake_arguments().executor if workflow.is_main_process else None
+        named = running_arguments().executor if workflow.is_main_process else None
         executor = "local" if named in (None, "dryrun", "touch") else str(named)
         methods = {method.name for method in workflow.deployment_settings.deployment_method}
         defaults = workflow.resource_settings.default_resources or {}
@@ -52,7 +39,7 @@ class Site:
 
     @property
     def uses_pods(self) -> bool:
-        return self.executor == "kubernetes"
+        return self.executor in POD_EXECUTORS
 
     def asks_for_gpu(self, setup: Setup) -> bool:
         execution = setup.experiment.execution

@@ -1,12 +1,12 @@
 """`crosstrain run`: Snakemake on the bundled workflow, from any folder."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from crosstrain.bundle import ROOT
 from crosstrain.cli.commands import Commands, add_command
 from crosstrain.errors import CrosstrainError, suggest
+from crosstrain.pipeline.snakemake import finds_profile, parse_arguments, run_snakemake
 
 
 def register(commands: Commands) -> None:
@@ -36,21 +36,23 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from crosstrain.pipeline.options import encode, parse_changes
+    from crosstrain.pipeline.invocation import parse_changes, save_options
     from crosstrain.study.loading import load_study
 
     changes = dict(map(_split_change, arguments.set))
     load_study(arguments.study, parse_changes(changes))
-    # Not --configfile: Snakemake would parse the study itself, as another version of YAML.
-    config = [f"study={encode(str(arguments.study.absolute()))}", *arguments.config]
-    config += [f"set={encode(changes)}"] if changes else []
-    config += ["fresh=true"] if arguments.fresh else []
     options = [*arguments.passed_on, "--snakefile", str(ROOT / "Snakefile")]
     if not any(option.startswith("--workflow-profile") for option in options):
         options += ["--workflow-profile", str(ROOT / "profiles" / "default")]
     options += ["--profile", _find_profile(arguments.profile)] if arguments.profile else []
     options += ["--cores", arguments.cores] if arguments.cores else []
-    _run_snakemake([*options, "--config", *config])
+    parsed = parse_arguments(options)
+    if parsed.executor in (None, "local") and parsed.cores is None and parsed.jobs is None:
+        options = ["--cores", "all", *options]
+    # Not --configfile: Snakemake would parse the study itself, as another version of YAML.
+    saved = save_options(arguments.study, changes, Path(parsed.directory or "."))
+    fresh = ["fresh=true"] if arguments.fresh else []
+    run_snakemake([*options, "--config", f"study={saved}", *arguments.config, *fresh])
 
 
 def _split_change(change: str) -> tuple[str, str]:
@@ -61,22 +63,9 @@ def _split_change(change: str) -> tuple[str, str]:
 
 
 def _find_profile(name: str) -> str:
-    from snakemake.cli import get_profile_dir
-
     bundled = {path.name: str(path) for path in (ROOT / "profiles").iterdir() if path.is_dir()}
-    if get_profile_dir(name):
+    if finds_profile(name):
         return name
     if name.removeprefix("profiles/") not in bundled:
         raise CrosstrainError(f'--profile: no profile "{name}"; {suggest(name, bundled)}')
     return bundled[name.removeprefix("profiles/")]
-
-
-def _run_snakemake(options: list[str]) -> None:
-    from snakemake.cli import main, parse_args
-
-    parsed = parse_args(options)[1]
-    if parsed.executor in (None, "local") and parsed.cores is None and parsed.jobs is None:
-        options = ["--cores", "all", *options]
-    # The workflow reads its executor from here.
-    sys.argv = ["snakemake", *options]
-    main(options)

@@ -1,0 +1,68 @@
+"""The only importer of Snakemake, whose minor version pyproject.toml pins for this module's sake.
+
+Each function imports what it needs, since Snakemake is slow to load and jobs do not have it.
+"""
+
+import traceback
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from crosstrain.errors import CrosstrainError
+
+POD_EXECUTORS = ("kubernetes", "crosstrain-kubernetes")
+
+
+def parse_arguments(options: list[str]) -> Any:
+    from snakemake.cli import parse_args
+
+    return parse_args(options)[1]
+
+
+def run_snakemake(options: list[str]) -> None:
+    from snakemake.cli import main
+
+    main(options)
+
+
+def finds_profile(name: str) -> bool:
+    from snakemake.cli import get_profile_dir
+
+    return bool(get_profile_dir(name))
+
+
+def as_resources(values: Mapping[str, Any]) -> Any:
+    from snakemake.resources import Resources
+
+    return Resources.from_mapping(values)
+
+
+def running_arguments() -> Any:
+    """Return the arguments, profiles included, of the Snakemake that is parsing the Snakefile."""
+    from snakemake import __version__, cli
+
+    # Snakemake tells neither a Snakefile nor a plugin the executor until the rules are fixed. Nor
+    # can the command line be parsed again: after --directory, a profile's path no longer holds.
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals is vars(cli) and hasattr(frame.f_locals.get("args"), "executor"):
+            return frame.f_locals["args"]
+    raise CrosstrainError(
+        f"cannot tell which executor Snakemake {__version__} will use. Start the workflow with "
+        "`crosstrain run` or the `snakemake` command that was installed with crosstrain."
+    )
+
+
+def use_pod_executor() -> list[Path]:
+    """Have crosstrain's plugin run the pods, and return the paths of the volumes they mount."""
+    from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
+
+    plugins, arguments = ExecutorPluginRegistry(), running_arguments()
+    if not plugins.is_installed("kubernetes"):
+        raise CrosstrainError("to run on Kubernetes, install crosstrain's `kubernetes` extra")
+    # Profiles say `executor: kubernetes`, and only a plugin of that name is given the
+    # `kubernetes-*` keys. Snakemake finds one plugin a name, so ours is registered over it.
+    ours = import_module("snakemake_executor_plugin_crosstrain_kubernetes")
+    plugins.register_plugin("snakemake_executor_plugin_kubernetes", ours)
+    settings = plugins.get_plugin(arguments.executor).get_settings(arguments)
+    return [volume.path for volume in settings.persistent_volumes]
