@@ -3,7 +3,7 @@ import re
 
 import pytest
 from harness.clusters import models_of, running, wait_for
-from harness.support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
+from harness.support import REPOSITORY, TOOLS, crosstrain, run, tiny_study, write_npz, write_study
 
 pytestmark = pytest.mark.cluster
 
@@ -58,3 +58,14 @@ def test_each_experiment_gets_its_own_resources_in_containers(tmp_path, slurm, c
     assert granted("rule_report") == ("main", "4000M", "00:30:00", None)
     record = json.loads((folder / "results/tiny/runs/big/paddle/seed0/run.json").read_text())
     assert record["machine"]["image"].startswith("sha256:")
+
+
+def test_the_options_of_crosstrain_run_reach_the_nodes(tmp_path, slurm):
+    folder = tmp_path / "my work"
+    write_study(folder, tiny_study())
+    write_npz(folder / "data.npz")
+    command = [TOOLS / "crosstrain", "run", folder / "study.yaml", "--directory", folder]
+    command += ["--set", "name=1.10", "--profile", "slurm", "--slurm-status-command=squeue"]
+    command += ["--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"]
+    run(slurm.on_head(*command, "--retries=0"), cwd=tmp_path)
+    assert (folder / "results/1.10/report.html").exists()
