@@ -6,10 +6,10 @@ import math
 import numpy as np
 
 from crosstrain.report.analysis import analyse
-from crosstrain.report.cautions import cautions
+from crosstrain.report.render.cautions import cautions
+from crosstrain.report.render.summary import summary_json
+from crosstrain.report.render.verdict import verdict
 from crosstrain.report.runs import read_source
-from crosstrain.report.summary import summary_json
-from crosstrain.report.verdict import verdict
 from crosstrain.results import records
 from crosstrain.results.layout import Results
 from crosstrain.study.schema import Setup

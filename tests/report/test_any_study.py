@@ -8,12 +8,12 @@ import pytest
 from harness.synthetic import Study
 
 from crosstrain.report.analysis import analyse
-from crosstrain.report.cautions import cautions
-from crosstrain.report.gate import judge
-from crosstrain.report.page import render_page
+from crosstrain.report.analysis.gate import judge
+from crosstrain.report.render.cautions import cautions
+from crosstrain.report.render.page import render_page
+from crosstrain.report.render.summary import summary_json
+from crosstrain.report.render.verdict import verdict
 from crosstrain.report.runs import read_source
-from crosstrain.report.summary import summary_json
-from crosstrain.report.verdict import verdict
 
 MARKS = ("disturbed", "resumed", "profiled")
 

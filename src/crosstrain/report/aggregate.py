@@ -5,15 +5,15 @@ from pathlib import Path
 
 from crosstrain.files import remove, remove_partials, write_atomically
 from crosstrain.report.analysis import analyse
-from crosstrain.report.cautions import cautions
-from crosstrain.report.figures import as_svg, plan_figures
-from crosstrain.report.page import render_page
+from crosstrain.report.render.cautions import cautions
+from crosstrain.report.render.figures import as_svg, plan_figures
+from crosstrain.report.render.page import render_page
+from crosstrain.report.render.summary import summary_json
+from crosstrain.report.render.table_formats import as_csv, as_latex, as_markdown
+from crosstrain.report.render.tables import paper_tables
+from crosstrain.report.render.verdict import verdict
 from crosstrain.report.runs import read_source
 from crosstrain.report.sheets import curves_csv, runs_csv
-from crosstrain.report.summary import summary_json
-from crosstrain.report.table_formats import as_csv, as_latex, as_markdown
-from crosstrain.report.tables import paper_tables
-from crosstrain.report.verdict import verdict
 from crosstrain.results.layout import Results
 
 _TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}

@@ -8,12 +8,12 @@ from rich.console import Console
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
 from crosstrain.report.analysis import analyse
-from crosstrain.report.cautions import cautions
-from crosstrain.report.gate import Gate, judge
-from crosstrain.report.page import render_page
+from crosstrain.report.analysis.gate import Gate, judge
+from crosstrain.report.render.cautions import cautions
+from crosstrain.report.render.page import render_page
+from crosstrain.report.render.verdict import verdict
 from crosstrain.report.runs import read_source
 from crosstrain.report.terminal import plain, print_verdict
-from crosstrain.report.verdict import verdict
 from crosstrain.results.layout import Results
 
 

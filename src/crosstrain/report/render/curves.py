@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from crosstrain.report import statistics
-from crosstrain.report.charts import (
+from crosstrain.report.analysis import statistics
+from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.render.charts import (
     DASHES,
     PALETTE,
     Chart,
@@ -18,7 +19,6 @@ from crosstrain.report.charts import (
     only,
     tooltip,
 )
-from crosstrain.report.groups import Group, gather
 from crosstrain.report.runs import Curve
 
 MAX_EPOCH_DOTS = 40

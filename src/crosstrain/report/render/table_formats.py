@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.measures import span
-from crosstrain.report.statistics import Estimate
 from crosstrain.tables import Value, to_csv
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from crosstrain.report.comparisons import Comparison, compare_sources, compare_within
-from crosstrain.report.groups import Group, gather, group_runs
-from crosstrain.report.rankings import Ranking, rank_sweeps
+from crosstrain.report.analysis.comparisons import Comparison, compare_sources, compare_within
+from crosstrain.report.analysis.groups import Group, gather, group_runs
+from crosstrain.report.analysis.rankings import Ranking, rank_sweeps
+from crosstrain.report.analysis.scaling import Scaling, measure_scaling
 from crosstrain.report.runs import Run, Source
-from crosstrain.report.scaling import Scaling, measure_scaling
 
 MAX_FEATURED_GROUPS = 8
 MAX_FEATURED_EXPERIMENTS = 4

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.report.charts import Chart, Spec, layered, number
-from crosstrain.report.groups import Group
+from crosstrain.report.analysis.groups import Group
+from crosstrain.report.render.charts import Chart, Spec, layered, number
 
 MAX_CLASSES = 20
 MAX_CLASSES_WITH_TEXT = 12

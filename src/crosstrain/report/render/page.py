@@ -11,14 +11,14 @@ import jinja2
 from markupsafe import Markup, escape
 
 from crosstrain import __version__
-from crosstrain.report import provenance, tables
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.charts import Chart
-from crosstrain.report.curves import curve_charts
-from crosstrain.report.figures import THEME, Figures, plan_figures, vega_script
-from crosstrain.report.mistakes import pictures
-from crosstrain.report.table_formats import Figure
-from crosstrain.report.verdict import Sentence
+from crosstrain.report.render import provenance, tables
+from crosstrain.report.render.charts import Chart
+from crosstrain.report.render.curves import curve_charts
+from crosstrain.report.render.figures import THEME, Figures, plan_figures, vega_script
+from crosstrain.report.render.mistakes import pictures
+from crosstrain.report.render.table_formats import Figure
+from crosstrain.report.render.verdict import Sentence
 from crosstrain.wording import counted
 
 _TEMPLATES = Path(__file__).parent / "templates"

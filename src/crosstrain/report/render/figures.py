@@ -12,13 +12,13 @@ import vl_convert
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, write_atomically
-from crosstrain.report import charts
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.charts import Chart
-from crosstrain.report.curves import curve_charts
-from crosstrain.report.groups import Group, gather
-from crosstrain.report.mistakes import confusion_chart
-from crosstrain.report.rankings import Ranking
+from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.rankings import Ranking
+from crosstrain.report.render import charts
+from crosstrain.report.render.charts import Chart
+from crosstrain.report.render.curves import curve_charts
+from crosstrain.report.render.mistakes import confusion_chart
 
 SVG_WIDTH = 420
 _NOT_XML = re.compile(r"[\x00-\x09\x0b-\x1f\ud800-\udfff\ufffe\uffff]")

@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TypeVar
 
-from crosstrain.report import statistics
+from crosstrain.report.analysis import statistics
+from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.measures import MEASURES
 from crosstrain.report.runs import Run, Source
-from crosstrain.report.statistics import Estimate
 from crosstrain.results.records import RunRecord
 from crosstrain.wording import counted
 

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.comparisons import Comparison, Finding
-from crosstrain.report.groups import Group
-from crosstrain.report.rankings import Ranking
-from crosstrain.report.scaling import Scaling
-from crosstrain.report.statistics import Estimate
-from crosstrain.report.verdict import Sentence
+from crosstrain.report.analysis.comparisons import Comparison, Finding
+from crosstrain.report.analysis.groups import Group
+from crosstrain.report.analysis.rankings import Ranking
+from crosstrain.report.analysis.scaling import Scaling
+from crosstrain.report.analysis.statistics import Estimate
+from crosstrain.report.render.verdict import Sentence
 from crosstrain.results.records import FORMAT_VERSION
 
 

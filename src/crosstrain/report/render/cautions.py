@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.groups import Group, gather, varying
+from crosstrain.report.analysis.groups import Group, gather, varying
 from crosstrain.results.records import as_written
 from crosstrain.wording import counted, listed
 

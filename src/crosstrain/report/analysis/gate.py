@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from crosstrain.report import statistics
-from crosstrain.report.analysis import Analysis
-from crosstrain.report.comparisons import Comparison
-from crosstrain.report.groups import gather
+from crosstrain.report.analysis import Analysis, statistics
+from crosstrain.report.analysis.comparisons import Comparison
+from crosstrain.report.analysis.groups import gather
+from crosstrain.report.analysis.statistics import ALPHA, Estimate
 from crosstrain.report.measures import percent
-from crosstrain.report.statistics import ALPHA, Estimate
 from crosstrain.wording import listed
 
 

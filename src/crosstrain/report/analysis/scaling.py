@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from crosstrain.report.comparisons import WORKERS, Finding, speed_ratio
-from crosstrain.report.groups import Group, gather
-from crosstrain.report.statistics import Estimate, mapped
+from crosstrain.report.analysis.comparisons import WORKERS, Finding, speed_ratio
+from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.statistics import Estimate, mapped
 from crosstrain.study.sweeps import swept_name
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from crosstrain.report import statistics
-from crosstrain.report.groups import Group, gather, varying
-from crosstrain.report.statistics import ALPHA, Estimate
+from crosstrain.report.analysis import statistics
+from crosstrain.report.analysis.groups import Group, gather, varying
+from crosstrain.report.analysis.statistics import ALPHA, Estimate
 from crosstrain.wording import counted
 
 Kind = Literal["frameworks", "experiments", "sources"]

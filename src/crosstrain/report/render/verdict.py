@@ -4,14 +4,13 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from crosstrain.report import statistics
-from crosstrain.report.analysis import Analysis
-from crosstrain.report.comparisons import Comparison, Finding
-from crosstrain.report.groups import Group, gather
+from crosstrain.report.analysis import Analysis, statistics
+from crosstrain.report.analysis.comparisons import Comparison, Finding
+from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.rankings import Ranking
+from crosstrain.report.analysis.scaling import Scaling
+from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.measures import amount, percent, points, span, times
-from crosstrain.report.rankings import Ranking
-from crosstrain.report.scaling import Scaling
-from crosstrain.report.statistics import Estimate
 from crosstrain.study.sweeps import value_label
 from crosstrain.wording import counted
 

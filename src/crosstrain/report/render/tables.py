@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.comparisons import Comparison, Finding
-from crosstrain.report.groups import Group, gather
+from crosstrain.report.analysis.comparisons import Comparison, Finding
+from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.rankings import Place, Ranking
+from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.measures import MEASURES, TIME_PARTS, percent, points, scientific, times
-from crosstrain.report.rankings import Place, Ranking
-from crosstrain.report.statistics import Estimate
-from crosstrain.report.table_formats import Cell, Figure, Table
+from crosstrain.report.render.table_formats import Cell, Figure, Table
 from crosstrain.study.sweeps import value_label
 
 Row = dict[str, Cell]

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.wording import counted, listed
 
 MAX_SKIPPED = 50

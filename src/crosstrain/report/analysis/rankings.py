@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from crosstrain.report.comparisons import accuracy_difference, learned_settings
-from crosstrain.report.groups import Group, gather
-from crosstrain.report.statistics import ALPHA
+from crosstrain.report.analysis.comparisons import accuracy_difference, learned_settings
+from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.statistics import ALPHA
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from crosstrain.report.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.rankings import Ranking
+from crosstrain.report.analysis.scaling import Scaling
+from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.measures import MEASURES, TIME_PARTS
-from crosstrain.report.rankings import Ranking
-from crosstrain.report.scaling import Scaling
-from crosstrain.report.statistics import Estimate
 from crosstrain.study.sweeps import value_label
 
 Spec = dict[str, Any]

@@ -1,0 +1,1 @@
+"""The analysis as sentences, tables, figures, JSON and one HTML page."""
