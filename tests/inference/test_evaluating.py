@@ -10,7 +10,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.inference.datasets import other_data, own_data, parse_dataset
 from crosstrain.inference.evaluating import describe
 from crosstrain.inference.trained import open_model
-from crosstrain.results.records import Evaluation, Scores
+from crosstrain.objectives.classification import ClassEvaluation, Classification, ClassScores
 
 pytestmark = pytest.mark.xdist_group("trained")
 
@@ -122,7 +122,7 @@ def test_data_is_a_path_or_a_dataset_as_in_a_study(tmp_path, monkeypatch, text, 
 
 
 def described(classes, confusion):
-    scores = Scores(
+    scores = ClassScores(
         samples=10,
         loss=0.5,
         accuracy=0.7,
@@ -131,7 +131,12 @@ def described(classes, confusion):
         per_class_accuracy=(1, 0.25, *[None] * (len(classes) - 2)),
         confusion=confusion,
     )
-    return [line.split() for line in describe(Evaluation(classes=classes, test=scores))]
+    return [
+        line.split()
+        for line in describe(
+            ClassEvaluation(classes=classes, test=scores), Classification(len(classes))
+        )
+    ]
 
 
 def test_the_matrix_has_a_row_for_each_true_class():

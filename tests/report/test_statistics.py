@@ -6,7 +6,7 @@ from harness.synthetic import TEST_IMAGES, Study
 from scipy import stats
 
 from crosstrain.report.analysis import analyse, statistics
-from crosstrain.report.analysis.gate import judge
+from crosstrain.report.compare import judge
 from crosstrain.report.runs import read_source
 
 
@@ -70,8 +70,8 @@ def study_of(folder, experiments, seeds, frameworks=("tensorflow", "paddle")):
     study = Study(folder)
     for number in range(experiments):
         for framework in frameworks:
-            swept = {"optimizer.lr": number}
-            study.add(f"grid,{number}", framework, [1] * seeds, swept=swept, validation=0.0)
+            swept = {"optimizer.lr": number + 1}
+            study.add("grid", framework, [1] * seeds, swept=swept, validation=0.0)
     return read_source(study.save())
 
 
@@ -88,7 +88,7 @@ def test_intervals_cover_the_truth_19_times_in_20(tmp_path, seeds):
                 (means["samples_per_s"], 1500),
                 (means["accuracy"], 0.9),
                 (comparison.speed.estimate, 1.5),
-                (comparison.accuracy.estimate, 0),
+                (comparison.score.estimate, 0),
             ]
         ):
             covered[position] += estimate.interval[0] <= truth <= estimate.interval[1]
@@ -101,9 +101,9 @@ def test_identical_set_ups_are_rarely_called_different_however_many_are_compared
     for _ in range(trials):
         analysis = analyse([redrawn(source, rng)])
         overall, *rest = analysis.comparisons
-        headline += overall.speed.clear or overall.accuracy.clear
-        details += any(each.speed.clear or each.accuracy.clear for each in rest)
-        uncorrected += any(each.speed.clear_alone or each.accuracy.clear_alone for each in rest)
+        headline += overall.speed.clear or overall.score.clear
+        details += any(each.speed.clear or each.score.clear for each in rest)
+        uncorrected += any(each.speed.clear_alone or each.score.clear_alone for each in rest)
         winner += all(place.behind for place in analysis.rankings[0].places[1:])
     assert all(at_most_one_in_twenty(count, trials) for count in (headline, details, winner))
     assert uncorrected > trials / 3

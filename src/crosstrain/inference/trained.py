@@ -8,6 +8,8 @@ from safetensors import SafetensorError, safe_open
 from crosstrain.data.prepared import MANIFEST
 from crosstrain.errors import CrosstrainError
 from crosstrain.models.weights import read_weights
+from crosstrain.objectives import objective_of
+from crosstrain.objectives.objective import Objective
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import Manifest, RunRecord
 from crosstrain.study.schema import BackendName, Setup
@@ -25,6 +27,10 @@ class TrainedModel:
     results: Results | None
     """They are the study's, unless the model was moved out of them."""
     data_key: str | None
+
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.setup.experiment, self.manifest)
 
     @property
     def prepared_data(self) -> Path | None:

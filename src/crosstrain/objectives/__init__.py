@@ -1,10 +1,15 @@
 """What a model is trained for. An objective owns its targets, its loss and its metrics."""
 
-from crosstrain.objectives.classification import Classification
-from crosstrain.objectives.objective import Objective
-from crosstrain.results.records import Manifest
-from crosstrain.study.experiments import Experiment
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from crosstrain.objectives.objective import Objective
+    from crosstrain.results.records import Manifest
+    from crosstrain.study.experiments import Experiment
 
 
-def objective_of(experiment: Experiment, manifest: Manifest) -> Objective:
+def objective_of(experiment: "Experiment", manifest: "Manifest") -> "Objective":
+    # Imported late, so that `metrics` can be read without loading NumPy.
+    from crosstrain.objectives.classification import Classification
+
     return Classification.of(experiment, manifest)

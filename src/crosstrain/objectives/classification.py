@@ -1,5 +1,7 @@
 """One class for each example, learnt by the cross-entropy of logits."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,9 +10,47 @@ import numpy as np
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import Input
 from crosstrain.graph.operations import BATCH
-from crosstrain.objectives.objective import Metric
-from crosstrain.results.records import Manifest, Mistake, Scores
+from crosstrain.objectives.metrics import SHARES, Metric
+from crosstrain.results.records import Evaluation, Manifest, Mistake, Scores
 from crosstrain.study.experiments import Experiment
+
+# With more classes than this a matrix cannot be read, so its largest cells are listed instead.
+WIDEST_MATRIX = 30
+
+
+class ClassScores(Scores):
+    accuracy: float
+    top5: float
+    balanced_accuracy: float
+    per_class_accuracy: tuple[float | None, ...]
+    """None for a class that the split lacks."""
+    confusion: tuple[tuple[int, int, int], ...]
+    """(true class, predicted class, count), for the cells that are not zero."""
+
+
+class ClassEvaluation(Evaluation):
+    test: ClassScores
+    validation: ClassScores | None = None
+
+    def breakdowns(self) -> Iterator[tuple[str, list[tuple[str, ...]], str]]:
+        classes, labels = self.classes, range(len(self.classes))
+        cells = Counter({(label, guess): count for label, guess, count in self.test.confusion})
+        totals: Counter[int] = Counter()
+        for (label, _), count in cells.items():
+            totals[label] += count
+        rows: list[tuple[str, ...]] = [
+            (classes[label], str(totals[label]), "-" if share is None else f"{share:.4f}")
+            for label, share in zip(labels, self.test.per_class_accuracy, strict=True)
+        ]
+        yield "", [("class", "samples", "accuracy"), *rows], "<>>"
+        if len(classes) > WIDEST_MATRIX:
+            rows = [(classes[a], classes[b], str(n)) for (a, b), n in cells.most_common() if a != b]
+            caption = "the most frequent confusions (--json has the whole matrix)"
+            yield caption, [("class", "predicted", "samples"), *rows[:WIDEST_MATRIX]], "<<>"
+        else:
+            rows = [(classes[a], *(str(cells[a, b]) for b in labels)) for a in labels]
+            caption = "confusion matrix (a row is the true class, a column the predicted one)"
+            yield caption, [("", *classes), *rows], "<" + ">" * len(classes)
 
 
 def log_probabilities(logits: np.ndarray) -> np.ndarray:
@@ -25,13 +65,18 @@ class Classification:
     smoothing: float = 0.0
     class_counts: tuple[int, ...] | None = None
     """The training split's, where the classes are to weigh the same."""
-    metrics: tuple[Metric, ...] = (Metric("accuracy", "accuracy", higher_is_better=True),)
+    target: float | None = None
+    metrics: tuple[Metric, ...] = SHARES[:1]
+    reported: tuple[Metric, ...] = SHARES
+    evaluation_type: type[Evaluation] = ClassEvaluation
     judged_columns: int = 5
 
     @classmethod
     def of(cls, experiment: Experiment, manifest: Manifest) -> Self:
         counts = manifest.class_counts.get("train") if experiment.class_weights else None
-        return cls(len(manifest.classes), experiment.label_smoothing, counts)
+        return cls(
+            len(manifest.classes), experiment.label_smoothing, counts, experiment.target_accuracy
+        )
 
     def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
         weights = np.full(len(labels), 1 / total)
@@ -64,13 +109,13 @@ class Classification:
         losses, hits = -logs[np.arange(len(labels)), labels], ranking == labels[:, None]
         return np.stack([losses, hits[:, 0], hits.any(1), ranking[:, 0], np.exp(logs.max(1))], 1)
 
-    def scores(self, judged: np.ndarray, labels: np.ndarray) -> Scores:
+    def scores(self, judged: np.ndarray, labels: np.ndarray) -> ClassScores:
         losses, right, in_top5, predicted, _ = judged.T
         totals = np.bincount(labels, minlength=self.outputs).tolist()
         hits = np.bincount(labels, right, minlength=self.outputs).tolist()
         per_class = [hit / n if n else None for hit, n in zip(hits, totals, strict=True)]
         cells, counts = np.unique(labels * self.outputs + predicted.astype(int), return_counts=True)
-        return Scores(
+        return ClassScores(
             samples=len(labels),
             loss=float(losses.mean()),
             accuracy=float(right.mean()),

@@ -1,27 +1,30 @@
 """All that the rest of crosstrain knows of an objective."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from crosstrain.graph.builder import Builder
-from crosstrain.results.records import Mistake, Scores
-
-
-@dataclass(frozen=True)
-class Metric:
-    """A sum over examples, divided by their count."""
-
-    name: str
-    title: str
-    higher_is_better: bool
+from crosstrain.objectives.metrics import Metric
+from crosstrain.results.records import Evaluation, Mistake, Scores
 
 
 class Objective(Protocol):
     @property
     def metrics(self) -> tuple[Metric, ...]:
         """Those that each step and each epoch record. The first leads the report."""
+
+    @property
+    def reported(self) -> tuple[Metric, ...]:
+        """`scores` gives these: `metrics`, then any that only a whole split can give."""
+
+    @property
+    def target(self) -> float | None:
+        """The report times how long the first metric takes to reach this."""
+
+    @property
+    def evaluation_type(self) -> type[Evaluation]:
+        """evaluation.json is read as this type, which checks the objective's own fields."""
 
     @property
     def outputs(self) -> int:

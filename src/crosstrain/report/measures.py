@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+
+from crosstrain.objectives.metrics import Metric
 
 
 def percent(fraction: float) -> str:
@@ -24,6 +27,10 @@ def points(difference: float) -> str:
     return "0.00" if float(text) == 0 else text.replace("-", "−")
 
 
+def signed(difference: float) -> str:
+    return ("+" if difference > 0 else "") + amount(difference).replace("-", "−")
+
+
 def times(ratio: float) -> str:
     return f"{ratio:.2f}" if 0.1 <= ratio < 10 else amount(ratio)
 
@@ -34,7 +41,29 @@ def scientific(value: float) -> str:
 
 def span(interval: Sequence[float], show: Callable[[float], str]) -> str:
     low, high = map(show, interval)
-    return f"{low} to {high}" if show is points else f"{low}–{high}"
+    return f"{low} to {high}" if show in (points, signed) else f"{low}–{high}"
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How a metric's values and differences are written, in text and as Vega's formats."""
+
+    show: Callable[[float], str] = amount
+    unit: str = ""
+    show_gap: Callable[[float], str] = signed
+    gap_unit: str = ""
+    tooltip: str = ".4~g"
+    axis: str = "~g"
+
+
+def notation(metric: Metric) -> Notation:
+    return (
+        Notation(percent, "%", points, " points", ".2%", ".2~%") if metric.is_share else Notation()
+    )
+
+
+def capitalised(text: str) -> str:
+    return text[0].upper() + text[1:]
 
 
 @dataclass(frozen=True)
@@ -45,10 +74,7 @@ class Measure:
     show: Callable[[float], str] = amount
     timed: bool = False
     """A resume, a profiler or a busy machine would distort it."""
-
-    @property
-    def highest(self) -> float:
-        return 1.0 if self.show is percent else math.inf
+    bounds: tuple[float, float] = (0, math.inf)
 
 
 TIME_PARTS = {
@@ -63,12 +89,6 @@ TIME_PARTS = {
 MEASURES = {
     measure.name: measure
     for measure in (
-        Measure("accuracy", "Test accuracy (%)", percent),
-        Measure("top5", "Top-5 (%)", percent),
-        Measure("balanced_accuracy", "Balanced accuracy (%)", percent),
-        Measure("test_loss", "Test loss"),
-        Measure("val_accuracy", "Validation accuracy (%)", percent),
-        Measure("val_loss", "Validation loss"),
         Measure("samples_per_s", "Samples/s", timed=True),
         Measure("train_s", "Training (s)", timed=True),
         Measure("peak_memory_mb", "Peak memory (MB)"),
@@ -87,3 +107,22 @@ MEASURES = {
         ),
     )
 }
+
+
+@cache
+def measures_of(metrics: tuple[Metric, ...]) -> dict[str, Measure]:
+    """Put an objective's scores, of which the first leads, before the figures of every run."""
+
+    def score(name: str, title: str, metric: Metric) -> Measure:
+        title = f"{title} (%)" if metric.is_share else title
+        return Measure(name, title, notation(metric).show, bounds=metric.bounds)
+
+    lead, *others = metrics
+    scores = (
+        score(lead.name, f"Test {lead.title}", lead),
+        *(score(each.name, capitalised(each.title), each) for each in others),
+        Measure("test_loss", "Test loss"),
+        score(f"val_{lead.name}", f"Validation {lead.title}", lead),
+        Measure("val_loss", "Validation loss"),
+    )
+    return {each.name: each for each in scores} | MEASURES

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.report.measures import MEASURES, TIME_PARTS
+from crosstrain.objectives import objective_of
+from crosstrain.objectives.objective import Objective
+from crosstrain.report.measures import TIME_PARTS, measures_of
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import (
     Evaluation,
@@ -33,7 +35,8 @@ class Curve:
     step: Array
     seconds: Array
     loss: Array
-    accuracy: Array
+    score: Array
+    """This is the objective's first metric."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,14 @@ class Run:
     id: RunId
     files: RunFiles
     record: RunRecord
+    objective: Objective
     evaluation: Evaluation | None
     figures: dict[str, float]
-    """By the names in MEASURES. One that was not measured, or is not finite, is absent."""
+    """The keys are those of `measures_of`. One that is unmeasured or not finite is absent."""
     training: Curve
-    """Means over windows of steps."""
+    """Each point is a mean over a window of steps."""
     held_out: Curve
-    """One point for each epoch, on the dataset's scoring split."""
+    """There is one point for each epoch, on the dataset's scoring split."""
     epochs: Array
     epoch_train_loss: Array
     is_outdated: bool
@@ -67,7 +71,7 @@ class Source:
     """One results folder."""
 
     label: str
-    """Tells it from the others in a comparison. Empty in a study's own report."""
+    """The label tells it from the others in a comparison, and is empty in a study's own report."""
     index: StudyIndex
     runs: tuple[Run, ...]
     parity: tuple[ParityRecord, ...]
@@ -83,32 +87,35 @@ def read_source(results: Results, label: str = "") -> Source:
 def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
     files = results.run(run.experiment, run.framework, run.seed)
     record = RunRecord.read(files.record)
-    evaluation = Evaluation.read(files.evaluation) if record.status == "ok" else None
-    loss, accuracy, samples, seconds, warmup = _read_columns(
-        files.steps, "loss", "accuracy", "samples", "seconds", "warmup"
+    objective = objective_of(record.setup.experiment, record.dataset)
+    lead = objective.metrics[0].name
+    evaluation = objective.evaluation_type.read(files.evaluation) if record.status == "ok" else None
+    loss, score, samples, seconds, warmup = _read_columns(
+        files.steps, "loss", lead, "samples", "seconds", "warmup"
     )
     if record.numerics == 1 and record.setup.experiment.execution.xla:
         # These runs counted the compiling of each further batch size as training.
         warmup[np.unique(samples, return_index=True)[1]] = 1
     epochs, train_loss, *scores = _read_columns(
-        files.epochs, "epoch", "train_loss", "step", "elapsed_s", "val_loss", "val_accuracy"
+        files.epochs, "epoch", "train_loss", "step", "elapsed_s", "val_loss", f"val_{lead}"
     )
     held_out = Curve(*scores)
-    measured = _recorded(record) | _scores(evaluation)
+    measured = _recorded(record)
     if len(seconds):
         measured["train_s"] = seconds.sum()
     if evaluation:
+        measured |= _scores(evaluation, objective)
         measured |= _speeds(record, samples[warmup == 0], seconds[warmup == 0])
-        measured["time_to_target_s"] = _time_to(record.setup.experiment.target_accuracy, held_out)
+        measured["time_to_target_s"] = _time_to(objective, held_out)
     figures = {
         name: float(value)
-        for name in MEASURES
+        for name in measures_of(objective.reported)
         if (value := measured.get(name)) is not None and math.isfinite(value)
     }
-    training = _windows(record.steps - len(loss), loss, accuracy, samples, seconds)
+    training = _windows(record.steps - len(loss), loss, score, samples, seconds)
     curves = (training, held_out, epochs, train_loss)
     is_outdated = software not in (None, record.keys.software)
-    return Run(run, files, record, evaluation, figures, *curves, is_outdated)
+    return Run(run, files, record, objective, evaluation, figures, *curves, is_outdated)
 
 
 def _read_columns(path: Path, *names: str) -> list[Array]:
@@ -143,16 +150,12 @@ def _recorded(record: RunRecord) -> dict[str, float | None]:
     }
 
 
-def _scores(evaluation: Evaluation | None) -> dict[str, float | None]:
-    if evaluation is None:
-        return {}
-    test, validation = evaluation.test, evaluation.validation
+def _scores(evaluation: Evaluation, objective: Objective) -> dict[str, float | None]:
+    test, validation, lead = evaluation.test, evaluation.validation, objective.metrics[0].name
     return {
-        "accuracy": test.accuracy,
-        "top5": test.top5,
-        "balanced_accuracy": test.balanced_accuracy,
+        **{each.name: test.value(each.name) for each in objective.reported},
         "test_loss": test.loss,
-        "val_accuracy": validation.accuracy if validation else None,
+        f"val_{lead}": validation.value(lead) if validation else None,
         "val_loss": validation.loss if validation else None,
         "latency_ms": evaluation.latency_ms,
         "inference_samples_per_s": evaluation.inference_samples_per_s,
@@ -174,20 +177,19 @@ def _speeds(record: RunRecord, samples: Array, seconds: Array) -> dict[str, floa
     }
 
 
-def _time_to(target: float | None, held_out: Curve) -> float | None:
-    if target is None:
+def _time_to(objective: Objective, held_out: Curve) -> float | None:
+    if objective.target is None:
         return None
-    reached = held_out.seconds[held_out.accuracy >= target]
+    sign = objective.metrics[0].sign
+    reached = held_out.seconds[sign * held_out.score >= sign * objective.target]
     return reached[0] if len(reached) else None
 
 
-def _windows(
-    first_step: int, loss: Array, accuracy: Array, samples: Array, seconds: Array
-) -> Curve:
+def _windows(first_step: int, loss: Array, score: Array, samples: Array, seconds: Array) -> Curve:
     """Each point stands at its window's middle, so that smoothing does not make a curve lag."""
     count = len(loss)
     if not count:
-        return Curve(loss, seconds, loss, accuracy)
+        return Curve(loss, seconds, loss, score)
     points = min(count, int(np.clip(count // STEPS_A_POINT, *CURVE_POINTS)))
     starts = np.linspace(0, count, points, endpoint=False).astype(int)
 
@@ -197,4 +199,4 @@ def _windows(
         return np.asarray(means, dtype=np.float64)
 
     steps = np.arange(count, dtype=np.float64) + max(first_step, 0) + 1
-    return Curve(smooth(steps), smooth(seconds.cumsum()), smooth(loss), smooth(accuracy))
+    return Curve(smooth(steps), smooth(seconds.cumsum()), smooth(loss), smooth(score))

@@ -2,25 +2,23 @@
 
 from collections.abc import Sequence
 
-from crosstrain.report.measures import MEASURES
+from crosstrain.objectives.metrics import SHARES
+from crosstrain.report.measures import MEASURES, measures_of
 from crosstrain.report.runs import Run
 from crosstrain.study.sweeps import value_label
 from crosstrain.tables import Value, to_csv
 
 _CONTRACT_COLUMNS = (
     *("experiment", "framework", "seed", "status", "hardware", "preset"),
-    *("accuracy", "top5", "balanced_accuracy", "test_loss", "val_accuracy", "val_loss"),
+    *(name for name in measures_of(SHARES) if name not in MEASURES),
     *("samples_per_s", "train_s", "peak_memory_mb", "parameters", "trainable_parameters"),
 )
-_CURVE_COLUMNS = (
-    *("run", "experiment", "framework", "seed", "epoch", "step"),
-    *("train_loss", "val_loss", "val_accuracy"),
-)
+_CURVE_COLUMNS = ("run", "experiment", "framework", "seed", "epoch", "step", "train_loss")
 
 
 def runs_csv(runs: Sequence[Run]) -> str:
     rows = [_run_row(run) for run in runs]
-    fixed = [*_CONTRACT_COLUMNS, *(rows[0] if rows else ())]
+    fixed = [*_CONTRACT_COLUMNS, *(column for row in rows for column in row)]
     swept = sorted({key for run in runs for key in run.record.setup.swept})
     columns = list(dict.fromkeys([*fixed, *swept]))
     filled = (_swept(run) | row for run, row in zip(runs, rows, strict=True))
@@ -50,18 +48,18 @@ def _run_row(run: Run) -> dict[str, Value]:
         "steps": record.steps,
         "diverged_at": record.diverged_at,
         "skipped_images": len(record.dataset.skipped),
-        **{name: run.figures.get(name) for name in MEASURES},
+        **{name: run.figures.get(name) for name in measures_of(run.objective.reported)},
     }
 
 
 def curves_csv(runs: Sequence[Run]) -> str:
-    rows: list[Sequence[Value]] = [_CURVE_COLUMNS]
+    leads = dict.fromkeys([SHARES[0].name, *(run.objective.metrics[0].name for run in runs)])
+    rows: list[Sequence[Value]] = [[*_CURVE_COLUMNS, *(f"val_{x}" for x in ("loss", *leads))]]
     for run in runs:
-        names = (run.id.experiment, run.id.framework, run.id.seed)
-        label = "{}/{}/seed{}".format(*names)
-        scored = run.held_out
-        for epoch, step, *scores in zip(
-            run.epochs, scored.step, run.epoch_train_loss, scored.loss, scored.accuracy, strict=True
+        names = (str(run.id), run.id.experiment, run.id.framework, run.id.seed)
+        scored, lead = run.held_out, run.objective.metrics[0].name
+        for epoch, step, *losses, score in zip(
+            run.epochs, scored.step, run.epoch_train_loss, scored.loss, scored.score, strict=True
         ):
-            rows.append([label, *names, int(epoch), int(step), *scores])
+            rows.append([*names, int(epoch), int(step), *losses, *(leads | {lead: score}).values()])
     return to_csv(rows)

@@ -10,18 +10,13 @@ from rich.console import Console
 from rich.text import Text
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.report.measures import MEASURES, span
+from crosstrain.objectives.metrics import SHARES, Metric
+from crosstrain.report.measures import MEASURES, Measure, measures_of, notation, span
 from crosstrain.results.layout import Results
 from crosstrain.tables import padded
 
 MAX_ROWS = 24
 MAX_SENTENCES = 8
-_COLUMNS = {
-    "accuracy": "accuracy %",
-    "val_accuracy": "val %",
-    "samples_per_s": "samples/s",
-    "peak_memory_mb": "peak MB",
-}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -74,14 +69,16 @@ def _table(console: Console, summary: Mapping[str, Any]) -> list[Text]:
     if len(rows) > MAX_ROWS:
         kept = sorted(experiments, key=_ranks(summary).__getitem__)
         shown = [(name, *each) for name in kept for each in experiments[name].items()][:MAX_ROWS]
-    columns = [name for name in _COLUMNS if any(name in group for _, _, group in shown)]
+    columns = _columns([group for *_, group in shown])
     notes: dict[str, int] = {}
-    cells = [["experiment", "framework", "runs", *map(_COLUMNS.__getitem__, columns)]]
+    cells = [["experiment", "framework", "runs", *columns.values()]]
     for experiment, framework, group in shown:
         marks = "".join(f"[{notes.setdefault(note, len(notes) + 1)}]" for note in group["notes"])
-        figures = [_figure(name, group.get(name)) for name in columns]
+        figures = [_figure(each, group.get(each.name)) for each in columns]
         cells.append([experiment, f"{framework} {marks}".rstrip(), str(group["runs"]), *figures])
-    footer = ["Means over seeds, with 95% intervals."] * any(g["runs"] > 1 for *_, g in shown)
+    footer = []
+    if any(group["runs"] > 1 for *_, group in shown):
+        footer.append("Means over seeds, with 95% intervals.")
     footer += [f"[{number}] {note}" for note, number in notes.items()]
     if len(shown) < len(rows):
         footer.append(f"... and {len(rows) - len(shown):,} more rows in the report.")
@@ -89,8 +86,22 @@ def _table(console: Console, summary: Mapping[str, Any]) -> list[Text]:
     return [*lines, *(plain(console, line, "dim") for line in footer)] if rows else []
 
 
+def _columns(groups: Sequence[Mapping[str, Any]]) -> dict[Measure, str]:
+    """summary.json gives a group's leading metric before its other estimates."""
+    columns = {}
+    for group in groups:
+        name = next((key for key in group if isinstance(group[key], dict)), None)
+        if name and name not in MEASURES:
+            lead = next((each for each in SHARES if each.name == name), Metric(name, name, True))
+            measures, unit = measures_of((lead,)), notation(lead).unit
+            columns[measures[name]] = f"{name} {unit}".rstrip()
+            columns[measures[f"val_{name}"]] = f"val {unit or name}"
+    columns |= {MEASURES["samples_per_s"]: "samples/s", MEASURES["peak_memory_mb"]: "peak MB"}
+    return {each: title for each, title in columns.items() if any(each.name in g for g in groups)}
+
+
 def _ranks(summary: Mapping[str, Any]) -> dict[str, int]:
-    """So that a table that is cut short keeps each sweep's best settings."""
+    """A table that is cut short keeps each sweep's best settings by these ranks."""
     ranks = dict.fromkeys(summary["experiments"], 0)
     for sweep in reversed(summary["sweeps"]):
         ranks |= {name: rank for rank, name in enumerate(sweep["ranking"])}
@@ -115,10 +126,10 @@ def _align(console: Console, cells: Sequence[Sequence[str]]) -> list[Text]:
     return lines
 
 
-def _figure(name: str, estimate: Mapping[str, Any] | None) -> str:
+def _figure(measure: Measure, estimate: Mapping[str, Any] | None) -> str:
     if estimate is None:
         return "-"
-    show = MEASURES[name].show
-    if estimate["interval"] is None or name in ("val_accuracy", "peak_memory_mb"):
+    show = measure.show
+    if estimate["interval"] is None or measure.name.startswith(("val_", "peak_")):
         return show(estimate["mean"])
     return f"{show(estimate['mean'])} ({span(estimate['interval'], show)})"

@@ -1,9 +1,10 @@
 """The JSON files among a study's results. docs/results.md describes each field."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
+from pydantic import BaseModel, ConfigDict, SerializeAsAny, ValidationError, field_serializer
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
@@ -179,15 +180,16 @@ class RunRecord(Stored):
 
 
 class Scores(Record):
+    """Each of the objective's metrics is a further field, under its name."""
+
+    model_config = ConfigDict(extra="allow")
+
     samples: int
     loss: float
-    accuracy: float
-    top5: float
-    balanced_accuracy: float
-    per_class_accuracy: tuple[float | None, ...]
-    """None for a class that the split lacks."""
-    confusion: tuple[tuple[int, int, int], ...]
-    """(true class, predicted class, count), for the cells that are not zero."""
+
+    def value(self, metric: str) -> float:
+        # JSON spells a number that is not finite as text.
+        return float(getattr(self, metric))
 
 
 class Mistake(Record):
@@ -199,13 +201,17 @@ class Mistake(Record):
 
 class Evaluation(Stored):
     classes: tuple[str, ...]
-    test: Scores
-    validation: Scores | None = None
+    test: SerializeAsAny[Scores]
+    validation: SerializeAsAny[Scores] | None = None
     mistakes: tuple[Mistake, ...] = ()
     """The test images with the highest loss among those predicted wrongly."""
     latency_ms: float | None = None
     """The median time to predict one image."""
     inference_samples_per_s: float | None = None
+
+    def breakdowns(self) -> Iterable[tuple[str, list[tuple[str, ...]], str]]:
+        """Give the caption, rows and alignment of each table that details the test scores."""
+        return ()
 
 
 class Comparison(Record):

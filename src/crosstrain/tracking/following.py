@@ -100,20 +100,22 @@ def _await_the_end(ended: threading.Event, patience_s: float) -> None:
 
 
 def _of_step(row: Row) -> dict[str, float]:
-    scalars = {f"train/{name}": float(row[name]) for name in ("loss", "l2_loss", "accuracy", "lr")}
+    # The objective's metrics lie between these two columns.
+    columns = list(row)
+    names = columns[columns.index("loss") : columns.index("lr") + 1]
+    scalars = {f"train/{name}": float(row[name]) for name in names}
     if not float(row["warmup"]) and (seconds := float(row["seconds"])):
         scalars["train/samples_per_s"] = float(row["samples"]) / seconds
     return scalars
 
 
 def _of_epoch(row: Row) -> dict[str, float]:
+    scores = [column.removeprefix("val_") for column in row if column.startswith("val_")]
     columns = {
         "epoch/number": "epoch",
-        "epoch/train_loss": "train_loss",
-        "epoch/train_accuracy": "train_accuracy",
+        **{f"epoch/train_{name}": f"train_{name}" for name in scores},
         "epoch/samples_per_s": "samples_per_s",
-        f"{row['scored_on']}/loss": "val_loss",
-        f"{row['scored_on']}/accuracy": "val_accuracy",
+        **{f"{row['scored_on']}/{name}": f"val_{name}" for name in scores},
     }
     return {name: float(row[column]) for name, column in columns.items() if row[column]}
 

@@ -47,7 +47,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         return
     if arguments.json:
         evaluation.write(arguments.json)
-    print(*describe(evaluation), sep="\n")
+    print(*describe(evaluation, model.objective), sep="\n")
 
 
 def add_predict(commands: Commands) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.comparisons import Comparison, compare_sources, compare_within
 from crosstrain.report.analysis.groups import Group, gather, group_runs
-from crosstrain.report.analysis.rankings import Ranking, rank_sweeps
-from crosstrain.report.analysis.scaling import Scaling, measure_scaling
+from crosstrain.report.analysis.sweeps import Ranking, Scaling, measure_scaling, rank_sweeps
 from crosstrain.report.runs import Run, Source
 
 MAX_FEATURED_GROUPS = 8
@@ -27,12 +27,16 @@ class Analysis:
         return [run for group in self.groups for run in group.runs]
 
     @cached_property
+    def leads(self) -> dict[Metric, list[Group]]:
+        return gather(self.groups, lambda group: group.metric)
+
+    @cached_property
     def experiments(self) -> dict[str, list[Group]]:
         return gather(self.groups, lambda group: group.experiment)
 
     @cached_property
     def featured(self) -> list[Group]:
-        """As many as one figure can hold: whole experiments, each sweep's best ones first."""
+        """Choose as many whole experiments as one figure can hold, each sweep's best first."""
         rank: dict[str, int] = {}
         ranked = [[place.group for place in ranking.places] for ranking in self.rankings]
         declared = gather(self.groups, lambda g: (g.record.setup.declared_as, g.contender))

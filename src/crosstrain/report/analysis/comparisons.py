@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis import statistics
 from crosstrain.report.analysis.groups import Group, gather, varying
 from crosstrain.report.analysis.statistics import ALPHA, Estimate
@@ -14,7 +15,7 @@ from crosstrain.wording import counted
 Kind = Literal["frameworks", "experiments", "sources"]
 Pair = tuple[Group, Group]
 WORKERS = "distribute.workers"
-# Of a logarithm of speed: anything finer is rounding.
+# A smaller difference between the logarithms of two speeds is rounding.
 _SPEED_RESOLUTION = 1e-6
 
 
@@ -22,12 +23,12 @@ _SPEED_RESOLUTION = 1e-6
 class Finding:
     estimate: Estimate
     marks: tuple[str, ...] = ()
-    """Of the runs that it had to include. A marked finding is shown and never judged."""
+    """A finding that had to include marked runs is shown and never judged."""
     by_experiment: tuple[float, ...] = ()
-    """What an average over several experiments is made of."""
+    """An average over several experiments is made of these values."""
     adjusted_p: float | None = None
     family: int = 0
-    """How many tests `adjusted_p` allows for."""
+    """`adjusted_p` allows for this many tests."""
 
     @property
     def p(self) -> float | None:
@@ -49,9 +50,9 @@ class Comparison:
     kind: Kind
     pairs: tuple[Pair, ...]
     speed: Finding | None
-    """A ratio of samples a second."""
-    accuracy: Finding | None
-    """A difference in test accuracy."""
+    """This is a ratio of samples a second."""
+    score: Finding | None
+    """This is the difference in the leading metric, on the test split."""
     overall: bool = False
     """It covers every experiment that ran in these conditions."""
 
@@ -64,13 +65,17 @@ class Comparison:
         return self.pairs[0][1]
 
     @property
+    def metric(self) -> Metric:
+        return self.first.metric
+
+    @property
     def names(self) -> tuple[str, str]:
         name = {"frameworks": "framework", "experiments": "experiment", "sources": "source"}
         return getattr(self.first, name[self.kind]), getattr(self.second, name[self.kind])
 
     @property
     def scope(self) -> str:
-        """What the two sides have in common."""
+        """Say what the two sides have in common."""
         first, count = self.first, len(self.pairs)
         if self.kind == "experiments":
             return first.variant
@@ -83,18 +88,22 @@ class Comparison:
 
     @property
     def faster(self) -> str | None:
-        return self._winner(self.speed, even=1)
+        return self._winner(self.speed, even=1, sign=1)
 
     @property
-    def more_accurate(self) -> str | None:
-        return self._winner(self.accuracy, even=0)
+    def better(self) -> str | None:
+        return self._winner(self.score, even=0, sign=self.metric.sign)
 
-    def _winner(self, finding: Finding | None, even: float) -> str | None:
-        return self.names[finding.estimate.value < even] if finding and finding.clear else None
+    def _winner(self, finding: Finding | None, even: float, sign: int) -> str | None:
+        if not (finding and finding.clear):
+            return None
+        return self.names[sign * (finding.estimate.value - even) < 0]
 
     @property
     def notes(self) -> list[str]:
-        notes = ["parity failed"] * self.parity_failed + ["the jobs differ"] * self.jobs_differ
+        notes = ["parity failed"] if self.parity_failed else []
+        if self.jobs_differ:
+            notes.append("the jobs differ")
         notes += [f"crosses {condition}" for condition in self.crosses]
         if self.speed and self.speed.marks:
             notes.append(f"speed includes {' and '.join(self.speed.marks)} runs")
@@ -105,14 +114,14 @@ class Comparison:
             notes.append("cached features: not the whole network's speed")
         if diverged := sum(group.diverged for pair in self.pairs for group in pair):
             notes.append(f"leaves out {counted(diverged, 'diverged run')}")
-        for what, finding in (("speed", self.speed), ("accuracy", self.accuracy)):
+        for what, finding in (("speed", self.speed), (self.metric.title, self.score)):
             if finding and len(finding.by_experiment) < len(self.pairs):
                 notes.append(f"{what} covers the {len(finding.by_experiment):,} with every seed")
         return notes
 
     @property
     def crosses(self) -> list[str]:
-        """Such as `preset (stock against tuned)`."""
+        """Name each condition that differs, as in `preset (stock against tuned)`."""
         first, second = self.first.conditions, self.second.conditions
         return [
             f"{name} ({getattr(first, name)} against {getattr(second, name)})"
@@ -138,16 +147,6 @@ def compare_within(groups: Sequence[Group]) -> list[Comparison]:
 def compare_sources(groups: Sequence[Group], baseline: str) -> list[Comparison]:
     overall, details = _overall_and_details("sources", list(_source_pairs(groups, baseline)))
     return _corrected(overall) + _corrected(details)
-
-
-def speed_ratio(first: Group, second: Group) -> Finding | None:
-    return _speed([(first, second)])
-
-
-def accuracy_difference(first: Group, second: Group, measure: str) -> Estimate | None:
-    split = "validation" if measure == "val_accuracy" else "test"
-    one_image = 1 / max(first.record.dataset.count(split), 1)
-    return statistics.difference(first.by_seed(measure), second.by_seed(measure), one_image)
 
 
 def learned_settings(group: Group) -> dict[str, object]:
@@ -229,7 +228,7 @@ def _overall_and_details(
     kind: Kind, pairs: Sequence[Pair]
 ) -> tuple[list[Comparison], list[Comparison]]:
     def alike(pair: Pair) -> tuple[object, ...]:
-        sides = [(g.source, g.framework, g.conditions, g.cached_features) for g in pair]
+        sides = [(g.source, g.framework, g.conditions, g.cached_features, g.metric) for g in pair]
         return (*sides, _parity_failed(pair), kind == "sources" and _jobs_differ(pair))
 
     sets = gather(pairs, alike).values()
@@ -239,7 +238,7 @@ def _overall_and_details(
 
 
 def _compare(kind: Kind, pairs: Sequence[Pair]) -> Comparison:
-    return Comparison(kind, tuple(pairs), _speed(pairs), _accuracy(pairs))
+    return Comparison(kind, tuple(pairs), speed_ratio(pairs), score_difference(pairs))
 
 
 @dataclass(frozen=True)
@@ -254,7 +253,7 @@ class _Sample:
         return frozenset(self.first.keys() & self.second.keys())
 
 
-def _speed(pairs: Sequence[Pair]) -> Finding | None:
+def speed_ratio(pairs: Sequence[Pair]) -> Finding | None:
     samples = [
         _log_speeds(*pair) for pair in pairs if pair[0].cached_features == pair[1].cached_features
     ]
@@ -279,29 +278,30 @@ def _log_speeds(first: Group, second: Group) -> _Sample:
     return _Sample(sides[0], sides[1], _SPEED_RESOLUTION, tuple(sorted(marks)))
 
 
-def _accuracy(pairs: Sequence[Pair]) -> Finding | None:
-    finding = _average(
-        [
-            _Sample(
-                first.by_seed("accuracy"),
-                second.by_seed("accuracy"),
-                1 / max(first.record.dataset.count("test"), 1),
-            )
-            for first, second in pairs
-        ]
-    )
-    return finding and replace(finding, estimate=finding.estimate.within(-1, 1))
+def score_difference(pairs: Sequence[Pair], split: str = "test") -> Finding | None:
+    metric = pairs[0][0].metric
+    measure = metric.name if split == "test" else f"val_{metric.name}"
+    samples = [
+        _Sample(
+            a.by_seed(measure), b.by_seed(measure), metric.resolution(a.record.dataset.count(split))
+        )
+        for a, b in pairs
+        if b.metric == metric
+    ]
+    finding, width = _average(samples), metric.bounds[1] - metric.bounds[0]
+    return finding and replace(finding, estimate=finding.estimate.within(-width, width))
 
 
 def _average(samples: Sequence[_Sample]) -> Finding | None:
-    """Over experiments within each seed first: experiments that share a seed share their luck."""
+    """Average within each seed first, since experiments that share a seed share their luck."""
     samples = [each for each in samples if each.first and each.second]
     samples = [each for each in samples if not each.marks] or samples
     if not samples:
         return None
-    seeds = max(gather(samples, lambda each: each.seeds).items(), key=_most_seeds)[0]
+    by_seeds = gather(samples, lambda each: each.seeds)
+    seeds = max(by_seeds, key=lambda each: (len(each), len(by_seeds[each])))
     if len(samples) > 1 and seeds:
-        samples = [each for each in samples if each.seeds == seeds]
+        samples = by_seeds[seeds]
     count = len(samples)
     first, second = (
         {
@@ -323,12 +323,8 @@ def _average(samples: Sequence[_Sample]) -> Finding | None:
     )
 
 
-def _most_seeds(candidate: tuple[frozenset[int], list[_Sample]]) -> tuple[int, int]:
-    return len(candidate[0]), len(candidate[1])
-
-
 def _corrected(family: Sequence[Comparison]) -> list[Comparison]:
-    findings = [finding for each in family for finding in (each.speed, each.accuracy)]
+    findings = [finding for each in family for finding in (each.speed, each.score)]
     p_values = [finding.p for finding in findings if finding and finding.p is not None]
     adjusted = iter(statistics.holm(p_values))
 
@@ -337,6 +333,4 @@ def _corrected(family: Sequence[Comparison]) -> list[Comparison]:
             return finding
         return replace(finding, adjusted_p=next(adjusted), family=len(p_values))
 
-    return [
-        replace(each, speed=correct(each.speed), accuracy=correct(each.accuracy)) for each in family
-    ]
+    return [replace(each, speed=correct(each.speed), score=correct(each.score)) for each in family]

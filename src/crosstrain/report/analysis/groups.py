@@ -6,9 +6,10 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TypeVar
 
+from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis import statistics
 from crosstrain.report.analysis.statistics import Estimate
-from crosstrain.report.measures import MEASURES
+from crosstrain.report.measures import Measure, measures_of
 from crosstrain.report.runs import Run, Source
 from crosstrain.results.records import RunRecord
 from crosstrain.wording import counted
@@ -18,7 +19,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def gather(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    """In order of first appearance."""
+    """Group the items by key, in order of first appearance."""
     gathered = defaultdict(list)
     for item in items:
         gathered[key(item)].append(item)
@@ -29,7 +30,7 @@ def gather(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[
 class Conditions:
     hardware: str
     processor: str
-    """As detected: two machines may have been given one label."""
+    """This is detected, since two machines may have been given one label."""
     device: str
     preset: str
     precision: str
@@ -77,13 +78,22 @@ class Group:
     runs: tuple[Run, ...]
     parity_failed: bool
     qualifier: str = ""
-    """Tells it from the other seeds of its experiment and framework, run in other conditions."""
+    """This tells it from its experiment's and framework's seeds that ran in other conditions."""
     extends: str | None = None
 
     @property
     def record(self) -> RunRecord:
-        """For what every seed has in common."""
+        """The first run's record stands for what every seed has in common."""
         return self.runs[0].record
+
+    @property
+    def metric(self) -> Metric:
+        """Winners and rankings are decided by this metric."""
+        return self.runs[0].objective.metrics[0]
+
+    @property
+    def measures(self) -> dict[str, Measure]:
+        return measures_of(self.runs[0].objective.reported)
 
     @property
     def variant(self) -> str:
@@ -95,16 +105,14 @@ class Group:
 
     @property
     def contender(self) -> str:
-        """What a colour stands for throughout a report."""
+        """Each contender keeps one colour throughout a report."""
         return " · ".join(filter(None, (self.source, self.variant)))
 
     @property
     def speed_marks(self) -> tuple[str, ...]:
-        return ("cached features",) * self.cached_features + self.timing_marks
-
-    @property
-    def speed_is_marked(self) -> bool:
-        return bool(self.speed_marks)
+        return (
+            ("cached features", *self.timing_marks) if self.cached_features else self.timing_marks
+        )
 
     @property
     def cached_features(self) -> bool:
@@ -132,13 +140,13 @@ class Group:
 
     @property
     def timing_marks(self) -> tuple[str, ...]:
-        """Those of the runs that its timings had to include."""
+        """These are the marks of the runs that its timings had to include."""
         return tuple(sorted({mark for run in self.timed for mark in run.timing_marks}))
 
     @property
     def notes(self) -> list[str]:
-        """What a reader must know before trusting its row of a table."""
-        notes = ["parity failed"] * self.parity_failed
+        """A reader must know these before trusting its row of a table."""
+        notes = ["parity failed"] if self.parity_failed else []
         if self.diverged:
             notes.append(f"{self.diverged} of {len(self.runs)} diverged")
         if self.cached_features:
@@ -156,21 +164,22 @@ class Group:
             ]
         if "asynchronous" in self.record.marks:
             notes.append("asynchronous: not repeatable bit for bit")
-        target = self.record.setup.experiment.target_accuracy
+        target = self.runs[0].objective.target
         missed = sum("time_to_target_s" not in run.figures for run in self.finished)
         if target is not None and missed:
-            notes.append(f"{missed} of {len(self.finished)} never reached {target * 100:g}%")
+            goal = f"{target * 100:g}%" if self.metric.is_share else f"{target:g}"
+            notes.append(f"{missed} of {len(self.finished)} never reached {goal}")
         return notes
 
     def by_seed(self, measure: str) -> dict[int, float]:
-        runs = self.timed if MEASURES[measure].timed else self.finished
+        runs = self.timed if self.measures[measure].timed else self.finished
         return {run.id.seed: run.figures[measure] for run in runs if measure in run.figures}
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
         return {
-            name: statistics.mean(values).within(0.0, measure.highest)
-            for name, measure in MEASURES.items()
+            name: statistics.mean(values).within(*measure.bounds)
+            for name, measure in self.measures.items()
             if (values := list(self.by_seed(name).values()))
         }
 

@@ -28,6 +28,7 @@ def cautions(analysis: Analysis) -> list[str]:
 
 def _parity(analysis: Analysis) -> Iterator[str]:
     for source in analysis.sources:
+        of_source = f" of {source.label}" if source.label else ""
         failed = [record for record in source.parity if record.failure]
         for (framework, reference), records in gather(
             failed, lambda record: (record.framework, record.reference)
@@ -37,12 +38,11 @@ def _parity(analysis: Analysis) -> Iterator[str]:
             place = f" at layer {first.layer}" if first.layer else ""
             yield (
                 f"Parity failed in {listed(record.experiment for record in records)}"
-                f"{f' of {source.label}' * bool(source.label)}: {framework} and {reference} did "
+                f"{of_source}: {framework} and {reference} did "
                 f"not compute the same thing. They first disagree on {first.quantity}{place} "
                 f"(error {first.error:.2g}, tolerance {first.tolerance:.2g})."
             )
         undecided = [record for record in source.parity if record.outcome == "inconclusive"]
-        of_source = f" of {source.label}" if source.label else ""
         for (framework, reference, reason), records in gather(
             undecided, lambda record: (record.framework, record.reference, record.reason)
         ).items():
@@ -96,8 +96,9 @@ def _changes(new: Group, old: Group) -> str:
         for key in before | after
         if before.get(key) != after.get(key)
     ]
-    changes += ["the model"] * (old.record.setup.model != new.record.setup.model)
-    changes += ["the dataset"] * (old.record.setup.dataset != new.record.setup.dataset)
+    for part in ("model", "dataset"):
+        if getattr(old.record.setup, part) != getattr(new.record.setup, part):
+            changes.append(f"the {part}")
     return listed(changes) or "the contents of their data or weights"
 
 
@@ -138,7 +139,7 @@ def _conditions(analysis: Analysis) -> Iterator[str]:
 
 
 def _sweeps(analysis: Analysis) -> Iterator[str]:
-    by_test = [ranking.sweep for ranking in analysis.rankings if ranking.measure == "accuracy"]
+    by_test = [ranking.sweep for ranking in analysis.rankings if ranking.split == "test"]
     if by_test:
         yield (
             f"There is no validation split, so {listed(by_test)} is ranked by the test split. Do "
@@ -151,11 +152,12 @@ def _timings(analysis: Analysis) -> Iterator[str]:
     groups = analysis.groups
     if kept := [group for group in groups if group.timing_marks]:
         marks = listed(mark for group in kept for mark in group.timing_marks)
+        advice = ""
+        if any("disturbed" in group.timing_marks for group in kept):
+            advice = " A run is disturbed when other programs take its cores: use an idle machine."
         yield (
             f"Too few clean runs of {listed(group.label for group in kept)}: the timings include "
-            f"{marks} runs, so they are shown marked and decide nothing."
-            + " A run is disturbed when other programs take its cores: use an idle machine."
-            * any("disturbed" in group.timing_marks for group in kept)
+            f"{marks} runs, so they are shown marked and decide nothing.{advice}"
         )
     left_out = [run for g in groups if not g.timing_marks for run in g.finished if run.timing_marks]
     if left_out:

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.rankings import Ranking
-from crosstrain.report.analysis.scaling import Scaling
 from crosstrain.report.analysis.statistics import Estimate
-from crosstrain.report.measures import MEASURES, TIME_PARTS
+from crosstrain.report.analysis.sweeps import Ranking, Scaling
+from crosstrain.report.measures import TIME_PARTS, capitalised, notation
 from crosstrain.study.sweeps import value_label
 
 Spec = dict[str, Any]
@@ -69,7 +69,7 @@ def number(field: str, title: str | None = None, **more: Any) -> Spec:
 
 
 def by_series(series: Sequence[Series], field: str = "series", style: str = "colour") -> Spec:
-    """Needs the parameter `labels`."""
+    """The chart must have the parameter `labels`."""
     scale = {"domain": list(range(len(series))), "range": [getattr(s, style) for s in series]}
     legend: Spec = {"labelExpr": "labels[datum.value]", "title": None}
     if len({each.dash for each in series}) > 1:
@@ -78,7 +78,7 @@ def by_series(series: Sequence[Series], field: str = "series", style: str = "col
 
 
 def tooltip(title: str, form: str, *before: Spec) -> list[Spec]:
-    """Needs the fields `name`, `value`, `low` and `high`."""
+    """The chart must have the fields `name`, `value`, `low` and `high`."""
     return [
         {"field": "name", "title": "title"},
         *before,
@@ -116,7 +116,7 @@ class _Rows:
         of_group: dict[Group, int] = {}
         headings: dict[int, str] = {}
         for experiment, alike in gather(groups, lambda group: group.experiment).items():
-            cached = " (cached features)" * alike[0].cached_features
+            cached = " (cached features)" if alike[0].cached_features else ""
             headings[len(of_group) + len(headings)] = experiment + cached
             for group in alike:
                 of_group[group] = len(of_group) + len(headings)
@@ -124,12 +124,12 @@ class _Rows:
 
     def frame(self, timed: bool, layers: Sequence[Spec], **names: Sequence[str]) -> Spec:
         count = len(self.of_group) + len(self.headings)
-        groups = {row: group for group, row in self.of_group.items()}
         ticks, titles = [""] * count, [self.headings.get(row, "") for row in range(count)]
-        for row, group in groups.items():
-            marked = timed and group.speed_is_marked
-            ticks[row] = group.contender + " †" * marked
-            titles[row] = group.label + f" † {'; '.join(group.notes)}" * marked
+        for group, row in self.of_group.items():
+            ticks[row], titles[row] = group.contender, group.label
+            if timed and group.speed_marks:
+                ticks[row] += " †"
+                titles[row] += f" † {'; '.join(group.notes)}"
         axis = {"labelExpr": "ticks[datum.value]", "ticks": False, "domain": False, "title": None}
         y = {"field": "row", "type": "ordinal", "scale": {"domain": list(range(count))}}
         heading = {
@@ -155,17 +155,21 @@ class _Rows:
 
 
 def measure_chart(
-    name: str, measure: str, groups: Sequence[Group], colours: Mapping[str, str]
+    metric: Metric | None, groups: Sequence[Group], colours: Mapping[str, str]
 ) -> Chart | None:
-    """Bars from zero for a speed, and dots for an accuracy, whose differences are small."""
+    """Draw a metric as dots, since its differences are small, or else the speed as bars."""
+    name, measure, title = "throughput", "samples_per_s", "Samples a second"
+    form, ticks = ",.5~r", ",~r"
+    if metric:
+        name, measure, title = metric.name, metric.name, f"Test {metric.title}"
+        form, ticks = notation(metric).tooltip, notation(metric).axis
     groups = [group for group in groups if measure in group.estimates]
     if not groups:
         return None
-    rows, timed = _Rows.of(groups), MEASURES[measure].timed
+    rows, timed = _Rows.of(groups), metric is None
     series = [Series(*each) for each in colours.items()]
     position = {label: index for index, label in enumerate(colours)}
-    title, form = ("Samples a second", ",.5~r") if timed else ("Test accuracy", ".2%")
-    axis = {"orient": "top", "tickCount": 5, "format": ",~r" if timed else ".2~%"}
+    axis = {"orient": "top", "tickCount": 5, "format": ticks}
     x = number("value", axis=axis, scale={"zero": timed, **({} if timed else {"padding": 12})})
     mark = {"type": "bar", "height": 13} if timed else {"type": "circle", "size": 90}
     colour, hover = by_series(series) | {"legend": None}, tooltip(title, form)
@@ -189,7 +193,7 @@ def measure_chart(
         layers.append(whiskers)
     data = [
         (
-            *(row, position[group.contender], 0.4 if timed and group.speed_is_marked else 1),
+            *(row, position[group.contender], 0.4 if timed and group.speed_marks else 1),
             *ends(group.estimates[measure]),
         )
         for group, row in rows.of_group.items()
@@ -197,12 +201,12 @@ def measure_chart(
     columns = ("row", "series", "opacity", "value", "low", "high")
     transform = described("titles[datum.row]", form)
     spec = layered(columns, data, transform=transform, **rows.frame(timed, layers))
-    return Chart(name, title, spec, subtitle=_footnote(groups) * timed)
+    return Chart(name, title, spec, subtitle=_footnote(groups) if timed else "")
 
 
 def _footnote(groups: Sequence[Group]) -> str:
     marks = dict.fromkeys(mark for group in groups for mark in group.speed_marks)
-    return f"† {' or '.join(marks)}" * bool(marks)
+    return f"† {' or '.join(marks)}" if marks else ""
 
 
 def time_chart(groups: Sequence[Group]) -> Chart | None:
@@ -241,7 +245,7 @@ def sweep_chart(
     name: str, key: str, rankings: Sequence[Ranking], colours: Mapping[str, str]
 ) -> Chart:
     """Every setting's score against one swept key."""
-    measure = rankings[0].measure
+    measure, metric = rankings[0].measure, rankings[0].best.metric
     groups = [
         place.group
         for ranking in rankings
@@ -257,14 +261,14 @@ def sweep_chart(
         (row, labels.index(g.contender), ticks.index(value_label(v)), *ends(g.estimates[measure]))
         for row, (g, v) in enumerate(zip(groups, swept, strict=True))
     ]
-    score = "Validation accuracy" if measure == "val_accuracy" else "Test accuracy"
+    score, written = capitalised(f"{rankings[0].split} {metric.title}"), notation(metric)
     axis = {"labelExpr": "ticks[datum.value]", "labelAngle": 0, "labelOverlap": True}
-    y = number("value", scale={"zero": False, "padding": 8}, axis={"format": ".2~%"})
+    y = number("value", scale={"zero": False, "padding": 8}, axis={"format": written.axis})
     spec = layered(
         ("row", "series", "tick", "value", "low", "high"),
         data,
         names={"ticks": ticks, "labels": labels, "titles": [group.label for group in groups]},
-        transform=described("titles[datum.row]", ".2%"),
+        transform=described("titles[datum.row]", written.tooltip),
         height=220,
         mark={"type": "circle", "size": 55, "opacity": 0.8},
         encoding={
@@ -272,7 +276,7 @@ def sweep_chart(
             "xOffset": {"field": "series", "type": "nominal"},
             "y": y,
             "color": by_series(series),
-            "tooltip": tooltip(score, ".2%"),
+            "tooltip": tooltip(score, written.tooltip),
         },
     )
     spec["encoding"]["x"]["scale"] = {"paddingInner": 0.6, "paddingOuter": 0.3}

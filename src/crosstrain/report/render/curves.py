@@ -1,11 +1,13 @@
-"""Learning curves: accuracy and loss, against steps and against seconds."""
+"""Draw the learning curves: the leading metric and the loss, against steps and against seconds."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from crosstrain.objectives.metrics import LOSS, Metric
 from crosstrain.report.analysis import statistics
 from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.measures import capitalised, notation
 from crosstrain.report.render.charts import (
     DASHES,
     PALETTE,
@@ -28,8 +30,8 @@ Point = tuple[float, float, float | None, float | None]
 def curve_charts(groups: Sequence[Group], colours: Mapping[str, str]) -> list[Chart]:
     groups = [group for group in groups if len(group.runs[0].training.step)]
     charts = (
-        _chart(groups, colours, score, axis)
-        for score in ("accuracy", "loss")
+        _chart(alike, colours, metric, axis)
+        for metric, alike in (gather(groups, lambda group: group.metric) | {LOSS: groups}).items()
         for axis in ("step", "seconds")
     )
     return [chart for chart in charts if chart]
@@ -42,7 +44,7 @@ def _series(groups: Sequence[Group], colours: Mapping[str, str]) -> tuple[Series
     for group in groups:
         position = experiments.index(group.experiment)
         marks = group.speed_marks if group.finished else ("diverged",)
-        label = group.label + f" ({', '.join(marks)})" * bool(marks)
+        label = f"{group.label} ({', '.join(marks)})" if marks else group.label
         if len(colours) == 1:
             series.append(Series(label, PALETTE[position % len(PALETTE)]))
         else:
@@ -50,43 +52,41 @@ def _series(groups: Sequence[Group], colours: Mapping[str, str]) -> tuple[Series
     return tuple(series)
 
 
-def _points(curves: Sequence[Curve], score: str, axis: str) -> Iterator[Point]:
+def _points(curves: Sequence[Curve], metric: Metric, axis: str) -> Iterator[Point]:
     # Seeds take the same steps, unless one diverged or was asynchronous.
     length = min(len(curve.step) for curve in curves)
+    score = "loss" if metric == LOSS else "score"
     xs, ys = (np.array([getattr(c, name)[:length] for c in curves]) for name in (axis, score))
     with np.errstate(all="ignore"):
         x, y = xs.mean(axis=0), ys.mean(axis=0)
         half = statistics.half_widths(ys) if len(curves) > 1 else np.full(length, np.nan)
-        low, high = (
-            np.maximum(y - half, 0),
-            np.minimum(y + half, 1 if score == "accuracy" else np.inf),
-        )
+        low, high = np.maximum(y - half, metric.bounds[0]), np.minimum(y + half, metric.bounds[1])
     keep = np.isfinite(x + y)
     yield from zip(*(each[keep].tolist() for each in (x, y, low, high)), strict=True)
 
 
 def _chart(
-    groups: Sequence[Group], colours: Mapping[str, str], score: str, axis: str
+    groups: Sequence[Group], colours: Mapping[str, str], metric: Metric, axis: str
 ) -> Chart | None:
     rows = []
     for position, group in enumerate(groups):
         # Where every seed diverged, one of them shows how.
         runs = (group.timed if axis == "seconds" else group.finished) or group.runs[:1]
-        training = _points([run.training for run in runs], score, axis)
-        epochs = list(_points([run.held_out for run in runs], score, axis))
+        training = _points([run.training for run in runs], metric, axis)
+        epochs = list(_points([run.held_out for run in runs], metric, axis))
         every = -(-len(epochs) // MAX_EPOCH_DOTS) or 1
         rows += [(position, 0, *point) for point in training]
         rows += [(position, 1, *point) for point in epochs[::-every][::-1]]
     if not rows:
         return None
     series = _series(groups, colours)
-    form = ".2%" if score == "accuracy" else ".4~g"
+    form = notation(metric).tooltip
     across = "Steps" if axis == "step" else "Seconds of training, warm-up included"
     finished = [row for row in rows if groups[row[0]].finished] or rows
-    y = number("value", scale=_scale([row[3] for row in finished], score))
-    y["axis"] = {"format": ".1~%" if score == "accuracy" else "~g", "tickCount": 6}
+    y = number("value", scale=_scale([row[3] for row in finished], metric))
+    y["axis"] = {"format": ".1~%" if metric.is_share else "~g", "tickCount": 6}
     hover = tooltip(
-        score.capitalize(),
+        capitalised(metric.title),
         form,
         {"field": "split", "title": "Scored on"},
         number("x", across.partition(" ")[0], format=",.0f" if axis == "step" else ",.2f"),
@@ -133,13 +133,15 @@ def _chart(
         resolve={"legend": {"fill": "independent"}},
     )
     unit = "steps" if axis == "step" else "seconds"
-    return Chart(f"{score}-by-{unit}", f"{score.capitalize()} by {unit}", spec, series)
+    return Chart(f"{metric.name}-by-{unit}", f"{capitalised(metric.title)} by {unit}", spec, series)
 
 
-def _scale(values: Sequence[float], score: str) -> Spec:
-    """Set by the means, so that the wide band of two or three seeds cannot flatten them."""
+def _scale(values: Sequence[float], metric: Metric) -> Spec:
+    """The means set the scale, so that the wide band of a few seeds cannot flatten them."""
     low, high = min(values), max(values)
     margin = 0.06 * (high - low) or 0.05 * high or 0.05
-    if score == "loss":
+    if metric.bounds == LOSS.bounds:
         return {"domain": [0, high + margin], "nice": False}
-    return {"domain": [max(low - margin, 0), min(high + margin, 1.01)], "nice": False}
+    lowest, highest = metric.bounds
+    top = highest + 0.01 * (highest - lowest)
+    return {"domain": [max(low - margin, lowest), min(high + margin, top)], "nice": False}

@@ -12,9 +12,10 @@ import vl_convert
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, write_atomically
+from crosstrain.objectives.classification import ClassEvaluation
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.rankings import Ranking
+from crosstrain.report.analysis.sweeps import Ranking
 from crosstrain.report.render import charts
 from crosstrain.report.render.charts import Chart
 from crosstrain.report.render.curves import curve_charts
@@ -56,8 +57,8 @@ class Sweep:
 @dataclass(frozen=True)
 class Figures:
     colours: dict[str, str]
-    throughput: Chart | None
-    accuracy: Chart | None
+    means: list[Chart]
+    """The speed comes first, then each leading metric."""
     curves: list[Chart]
     time: Chart | None
     scaling: Chart | None
@@ -65,7 +66,7 @@ class Figures:
     confusions: list[tuple[Group, Chart]]
 
     def __iter__(self) -> Iterator[Chart]:
-        yield from filter(None, (self.throughput, self.accuracy, self.time, self.scaling))
+        yield from filter(None, (*self.means, self.time, self.scaling))
         yield from self.curves
         yield from (chart for sweep in self.sweeps for chart in sweep.charts)
         yield from (chart for _, chart in self.confusions)
@@ -74,16 +75,20 @@ class Figures:
 def plan_figures(analysis: Analysis) -> Figures:
     groups, colours = analysis.groups, charts.palette(analysis.groups)
     sweeps = gather(analysis.rankings, lambda ranking: ranking.sweep).values()
-    finished = [group for group in analysis.featured if group.finished]
+    means = (charts.measure_chart(metric, groups, colours) for metric in (None, *analysis.leads))
+    classifiers = [
+        g
+        for g in analysis.featured
+        if any(isinstance(run.evaluation, ClassEvaluation) for run in g.runs)
+    ]
     return Figures(
         colours,
-        charts.measure_chart("throughput", "samples_per_s", groups, colours),
-        charts.measure_chart("accuracy", "accuracy", groups, colours),
+        list(filter(None, means)),
         curve_charts(analysis.featured, colours),
         charts.time_chart(groups),
         charts.scaling_chart(analysis.scalings),
         [_sweep(f"sweep-{n}", rankings, colours) for n, rankings in enumerate(sweeps, 1)],
-        [(g, confusion_chart(f"confusion-{n}", g)) for n, g in enumerate(finished, 1)],
+        [(g, confusion_chart(f"confusion-{n}", g)) for n, g in enumerate(classifiers, 1)],
     )
 
 

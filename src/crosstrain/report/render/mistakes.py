@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.objectives.classification import ClassEvaluation
 from crosstrain.report.analysis.groups import Group
 from crosstrain.report.render.charts import Chart, Spec, layered, number
 
@@ -28,8 +29,10 @@ class Picture:
 
 
 def confusion_chart(name: str, group: Group) -> Chart:
-    """Over the group's seeds. Of many classes, those of the commonest confusions."""
-    evaluations = [run.evaluation for run in group.finished if run.evaluation]
+    """Sum over the group's seeds. Of many classes, show those that are most often confused."""
+    evaluations = [
+        run.evaluation for run in group.runs if isinstance(run.evaluation, ClassEvaluation)
+    ]
     classes = evaluations[0].classes
     counts: Counter[tuple[int, int]] = Counter()
     totals: Counter[int] = Counter()
@@ -85,12 +88,16 @@ def confusion_chart(name: str, group: Group) -> Chart:
         },
         layer=layers,
     )
-    some = f", {len(shown)} most confused of {len(classes):,} classes" * (len(shown) < len(classes))
+    some = (
+        f", {len(shown)} most confused of {len(classes):,} classes"
+        if len(shown) < len(classes)
+        else ""
+    )
     return Chart(name, f"Confusion matrix (% of each class{some})", spec, subtitle=group.label)
 
 
 def pictures(group: Group) -> list[Picture]:
-    """Of the group's first seed. Feature vectors have none."""
+    """Return the worst mistakes of the group's first seed. Feature vectors have none."""
     run = group.finished[0]
     if not (run.evaluation and run.files.mistakes.exists()):
         return []

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +13,19 @@ from markupsafe import Markup, escape
 
 from crosstrain import __version__
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.render import provenance, tables
+from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.render import tables
 from crosstrain.report.render.charts import Chart
 from crosstrain.report.render.curves import curve_charts
 from crosstrain.report.render.figures import THEME, Figures, plan_figures, vega_script
 from crosstrain.report.render.mistakes import pictures
-from crosstrain.report.render.table_formats import Figure
+from crosstrain.report.render.tables import Figure
 from crosstrain.report.render.verdict import Sentence
-from crosstrain.wording import counted
+from crosstrain.wording import counted, listed
 
 _TEMPLATES = Path(__file__).parent / "templates"
+MAX_SKIPPED = 50
+_PER_RUN = {"image": None, "commit": None}
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ def render_page(analysis: Analysis, verdict: Sequence[Sentence], warnings: Seque
     environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     scripts = [vega_script(), (_TEMPLATES / "report.js").read_text(encoding="utf-8")]
+    by_data = gather(analysis.groups, lambda group: group.record.keys.data)
     figures = plan_figures(analysis)
     labels = [source.label or source.index.name for source in analysis.sources]
     return environment.get_template("report.html").render(
@@ -63,8 +68,8 @@ def render_page(analysis: Analysis, verdict: Sequence[Sentence], warnings: Seque
             for each in source.parity
             for note in each.notes
         ),
-        cards=provenance.machines(analysis) + provenance.datasets(analysis),
-        tunings=provenance.tunings(analysis),
+        cards=[*_machines(analysis), *map(_dataset, by_data.values())],
+        tunings=_tunings(analysis),
         sweep_table=tables.sweep_table,
         pictures=pictures,
         theme=THEME,
@@ -104,3 +109,71 @@ def _views(analysis: Analysis, figures: Figures) -> list[_View]:
             for name, groups in analysis.experiments.items()
         ]
     return [view for view in views if view.charts]
+
+
+@dataclass(frozen=True)
+class Card:
+    title: str
+    facts: dict[str, str | None]
+    items: tuple[str, ...] = ()
+
+
+def _machines(analysis: Analysis) -> list[Card]:
+    records = [(group.source, run.record) for group in analysis.groups for run in group.runs]
+    cards = []
+    for alike in gather(
+        records, lambda each: (each[0], each[1].machine.model_copy(update=_PER_RUN))
+    ).values():
+        source, machine = alike[0][0], alike[0][1].machine
+        used = [record for _, record in alike]
+        versions = sorted({f"{name} {v}" for r in used for name, v in r.versions.items()})
+        facts = {
+            "Processor": machine.cpu,
+            "Size": f"{counted(machine.cores, 'core')}, {machine.memory_mb / 1024:.1f} GB",
+            "GPU": machine.gpu,
+            "Driver": machine.gpu_driver,
+            "System": machine.system,
+            "Ran on": listed(
+                f"{r.placement.device} with {counted(r.placement.threads, 'thread')}" for r in used
+            ),
+            "Precision": listed(record.setup.experiment.precision for record in used),
+            "Libraries": ", ".join(versions),
+            "Image": listed(r.machine.image for r in used if r.machine.image),
+            "Commit": listed(r.machine.commit for r in used if r.machine.commit),
+            "Runs": f"{len(used):,}",
+        }
+        cards.append(Card(" · ".join(filter(None, (source, machine.hardware))), facts))
+    return cards
+
+
+def _dataset(groups: list[Group]) -> Card:
+    manifest, skipped = groups[0].record.dataset, groups[0].record.dataset.skipped
+    splits = ("train", "validation", "test")
+    facts = {
+        "Samples": ", ".join(f"{manifest.count(s):,} {s}" for s in splits if manifest.count(s)),
+        "Shape": " × ".join(map(str, manifest.shape)),
+        "Classes": f"{len(manifest.classes):,}",
+        "Models": listed(
+            f"{g.record.setup.experiment.model} ({g.record.parameters:,} parameters)"
+            for g in groups
+        ),
+        "Prepared with": ", ".join(f"{name} {v}" for name, v in manifest.versions.items()),
+        "Skipped": counted(len(skipped), "broken image") if skipped else None,
+    }
+    more = [f"… and {len(skipped) - MAX_SKIPPED:,} more"] if len(skipped) > MAX_SKIPPED else []
+    title = f"Dataset {groups[0].record.setup.experiment.dataset}"
+    return Card(title, facts, (*skipped[:MAX_SKIPPED], *more))
+
+
+def _tunings(analysis: Analysis) -> list[Card]:
+    tuned = [group for group in analysis.groups if group.record.tuning]
+    alike = gather(tuned, lambda group: (group.contender, group.record.tuning))
+    variants = Counter(name for name, _ in alike)
+    return [
+        Card(
+            f"{name}, in {listed(g.experiment for g in groups)}" if variants[name] > 1 else name,
+            {},
+            done,
+        )
+        for (name, done), groups in alike.items()
+    ]

@@ -8,9 +8,8 @@ from typing import Any
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.comparisons import Comparison, Finding
 from crosstrain.report.analysis.groups import Group
-from crosstrain.report.analysis.rankings import Ranking
-from crosstrain.report.analysis.scaling import Scaling
 from crosstrain.report.analysis.statistics import Estimate
+from crosstrain.report.analysis.sweeps import Ranking, Scaling
 from crosstrain.report.render.verdict import Sentence
 from crosstrain.results.records import FORMAT_VERSION
 
@@ -52,7 +51,7 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
         "experiments": list(dict.fromkeys(g.experiment for pair in comparison.pairs for g in pair)),
         "frameworks": list(dict.fromkeys(group.variant for group in comparison.pairs[0])),
         "speed_ratio": comparison.speed and _finding(comparison.speed),
-        "accuracy_difference": comparison.accuracy and _finding(comparison.accuracy),
+        f"{comparison.metric.name}_difference": comparison.score and _finding(comparison.score),
         "notes": comparison.notes,
     }
 

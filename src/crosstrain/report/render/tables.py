@@ -1,31 +1,167 @@
-"""What each of the report's tables holds."""
+"""Build the report's tables, and write them as CSV, Markdown and LaTeX."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.comparisons import Comparison, Finding
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.rankings import Place, Ranking
 from crosstrain.report.analysis.statistics import Estimate
-from crosstrain.report.measures import MEASURES, TIME_PARTS, percent, points, scientific, times
-from crosstrain.report.render.table_formats import Cell, Figure, Table
+from crosstrain.report.analysis.sweeps import Place, Ranking
+from crosstrain.report.measures import (
+    MEASURES,
+    TIME_PARTS,
+    capitalised,
+    notation,
+    percent,
+    scientific,
+    span,
+    times,
+)
+from crosstrain.tables import Value, to_csv
 from crosstrain.study.sweeps import value_label
 
-Row = dict[str, Cell]
 _NAMES = {"source": "Results", "experiment": "Experiment", "framework": "Framework"}
 _NOTES = {"notes": "Notes"}
-_SCORES = ("accuracy", "val_accuracy", "top5", "balanced_accuracy", "test_loss", "val_loss")
-_MAIN = ("accuracy", "samples_per_s", "val_accuracy", "train_s", "time_to_target_s")
 _SPEED = ("step_median_ms", "step_p95_ms", "gflop_per_s", "latency_ms", "inference_samples_per_s")
 _USAGE = ("peak_memory_mb", "peak_device_memory_mb", "energy_j")
 
 
+@dataclass(frozen=True)
+class Figure:
+    estimate: Estimate
+    show: Callable[[float], str]
+    marked: bool = False
+    """Its row's notes say why it cannot be taken at face value."""
+
+    @property
+    def text(self) -> str:
+        return self.show(self.estimate.value) + ("†" if self.marked else "")
+
+    @property
+    def interval(self) -> str:
+        return span(self.estimate.interval, self.show) if self.estimate.interval else ""
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.interval})" if self.interval else self.text
+
+
+Cell = Figure | str | int | None
+Row = dict[str, Cell]
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    title: str
+    numeric: bool
+    intervals: bool
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: tuple[Column, ...]
+    rows: tuple[tuple[Cell, ...], ...]
+
+    @classmethod
+    def of(
+        cls, name: str, titles: Mapping[str, str], rows: Iterable[Mapping[str, Cell]]
+    ) -> "Table":
+        """Leave out each column that has nothing in it."""
+        rows = list(rows)
+        columns = []
+        for key, title in titles.items():
+            if cells := [cell for row in rows if (cell := row.get(key)) not in (None, "")]:
+                numeric = not any(isinstance(cell, str) for cell in cells)
+                intervals = any(isinstance(cell, Figure) and cell.interval for cell in cells)
+                columns.append(Column(key, title, numeric, intervals))
+        body = tuple(tuple(row.get(column.key) for column in columns) for row in rows)
+        return cls(name, tuple(columns), body)
+
+
+def as_csv(table: Table) -> str:
+    """Plain numbers in the units of runs.csv, with each end of an interval in its own column."""
+    header = [
+        column.key + end
+        for column in table.columns
+        for end in (("", "_low", "_high") if column.intervals else ("",))
+    ]
+    body = (
+        [value for each in zip(table.columns, row, strict=True) for value in _values(*each)]
+        for row in table.rows
+    )
+    return to_csv([header, *body])
+
+
+def _values(column: Column, cell: Cell) -> list[Value]:
+    value = cell.estimate.value if isinstance(cell, Figure) else cell
+    interval = cell.estimate.interval if isinstance(cell, Figure) else None
+    return [value, *(interval or (None, None))] if column.intervals else [value]
+
+
+def as_markdown(table: Table) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |\n"
+
+    rule = line("---:" if column.numeric else "---" for column in table.columns)
+    header, *body = (line(map(_markdown, row)) for row in _texts(table))
+    return "".join([header, rule, *body])
+
+
+def _markdown(text: str) -> str:
+    # An underscore inside a word is no emphasis, and escaping it makes the source hard to read.
+    return re.sub(r"[\\`*\[\]<>|&~$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text)
+
+
+def as_latex(table: Table) -> str:
+    """A `tabular` that needs the booktabs package."""
+    alignment = "".join("r" if column.numeric else "l" for column in table.columns)
+    header, *body = (" & ".join(map(_latex, row)) + r" \\" for row in _texts(table))
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *body]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    # At the start of a row, these would be read as part of the \\ or the rule before it.
+    | {character: f"{{{character}}}" for character in "[]*"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "×": r"$\times$",
+        "−": "$-$",
+        "–": "--",
+        "·": r"$\cdot$",
+        "†": r"\dag{}",
+    }
+)
+
+
+def _latex(text: str) -> str:
+    return re.sub("-(?=-)", "-\0", text).translate(_LATEX).replace("\0", "{}")
+
+
+def _texts(table: Table) -> list[list[str]]:
+    rows = [[column.title for column in table.columns], *table.rows]
+    return [
+        [re.sub(r"[\x00-\x1f\x7f]", " ", "" if cell is None else str(cell)) for cell in row]
+        for row in rows
+    ]
+
+
 def paper_tables(analysis: Analysis) -> list[Table]:
-    """Those that also go to tables/. One with no rows is left out."""
+    """Return the tables that also go to tables/. One with no rows is left out."""
     groups = analysis.groups
+    scores = [name for group in groups for name in group.measures if name not in MEASURES]
     tables = [
-        _means("results", groups, (*_MAIN, "peak_memory_mb"), preset=True),
-        _means("scores", groups, _SCORES),
+        _means("results", groups, (*_main(groups), "peak_memory_mb"), preset=True),
+        _means("scores", groups, (*_leads(groups), *_leads(groups, "val_"), *scores)),
         _means("speed", groups, (*_SPEED, *_USAGE)),
         _means("time", groups, ("wall_s", *(f"wall_{part}" for part in TIME_PARTS))),
         _comparisons(analysis.comparisons),
@@ -36,8 +172,23 @@ def paper_tables(analysis: Analysis) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def _titles(measures: Iterable[str]) -> dict[str, str]:
-    return {name: MEASURES[name].title for name in measures}
+def _leads(groups: Sequence[Group], prefix: str = "") -> list[str]:
+    return [prefix + group.metric.name for group in groups]
+
+
+def _main(groups: Sequence[Group]) -> list[str]:
+    return [
+        *_leads(groups),
+        "samples_per_s",
+        *_leads(groups, "val_"),
+        "train_s",
+        "time_to_target_s",
+    ]
+
+
+def _titles(groups: Sequence[Group], names: Iterable[str]) -> dict[str, str]:
+    titles = {name: each.title for group in groups for name, each in group.measures.items()}
+    return {name: titles[name] for name in names if name in titles}
 
 
 def _names(group: Group) -> Row:
@@ -46,7 +197,11 @@ def _names(group: Group) -> Row:
 
 def _figures(group: Group) -> Row:
     return {
-        name: Figure(estimate, MEASURES[name].show, MEASURES[name].timed and group.speed_is_marked)
+        name: Figure(
+            estimate,
+            group.measures[name].show,
+            group.measures[name].timed and bool(group.speed_marks),
+        )
         for name, estimate in group.estimates.items()
     }
 
@@ -68,7 +223,9 @@ def _means(
         }
         for group in groups
     )
-    return Table.of(name, _NAMES | _titles(measures) | (about if preset else {}) | _NOTES, rows)
+    return Table.of(
+        name, _NAMES | _titles(groups, measures) | (about if preset else {}) | _NOTES, rows
+    )
 
 
 def _comparisons(comparisons: Sequence[Comparison]) -> Table:
@@ -78,23 +235,25 @@ def _comparisons(comparisons: Sequence[Comparison]) -> Table:
         "second": "Against",
         "speed_ratio": "Speed ratio (×)",
         "speed": "Speed",
-        "accuracy_difference": "Accuracy difference (points)",
-        "accuracy": "Accuracy",
     }
+    for metric in dict.fromkeys(each.metric for each in comparisons):
+        title, unit = capitalised(metric.title), " (points)" if metric.is_share else ""
+        titles |= {f"{metric.name}_difference": f"{title} difference{unit}", metric.name: title}
     return Table.of("comparisons", titles | _NOTES, map(_comparison, comparisons))
 
 
 def _comparison(comparison: Comparison) -> Row:
     first, second = comparison.names
-    speed, accuracy = comparison.speed, comparison.accuracy
+    speed, score, metric = comparison.speed, comparison.score, comparison.metric
+    gap = Figure(score.estimate, notation(metric).show_gap) if score else None
     return {
         "scope": comparison.scope,
         "first": first,
         "second": second,
         "speed_ratio": Figure(speed.estimate, times, bool(speed.marks)) if speed else None,
         "speed": _judgement(speed, comparison.faster, "faster"),
-        "accuracy_difference": Figure(accuracy.estimate, points) if accuracy else None,
-        "accuracy": _judgement(accuracy, comparison.more_accurate, "higher"),
+        f"{metric.name}_difference": gap,
+        metric.name: _judgement(score, comparison.better, "higher" if metric.sign > 0 else "lower"),
         "notes": "; ".join(comparison.notes),
     }
 
@@ -106,7 +265,7 @@ def _judgement(finding: Finding | None, winner: str | None, how: str) -> str | N
         return "not judged" if finding.marks else "one seed"
     if winner:
         return f"{winner} {how}"
-    return "no clear difference" + f" among {finding.family} tests" * finding.clear_alone
+    return "no clear difference" + (f" among {finding.family} tests" if finding.clear_alone else "")
 
 
 def sweep_table(rankings: Sequence[Ranking], named: bool = True) -> Table:
@@ -129,7 +288,8 @@ def sweep_table(rankings: Sequence[Ranking], named: bool = True) -> Table:
         for place in ranking.places
         for key in place.group.record.setup.swept
     }
-    scores = _titles(("val_accuracy", "accuracy", "samples_per_s"))
+    best = [ranking.best for ranking in rankings]
+    scores = _titles(best, (*_leads(best, "val_"), *_leads(best), "samples_per_s"))
     titles = {"rank": "Rank"} | swept | scores | {"standing": "Against the best"} | _NOTES
     return Table.of("sweeps", (_NAMES if named else {}) | titles, rows)
 
@@ -146,7 +306,7 @@ def _scaling(analysis: Analysis) -> Table:
         "workers": "Workers",
         "speed_up": "Speed-up (×)",
         "efficiency": "Efficiency (%)",
-        **_titles(["samples_per_s"]),
+        "samples_per_s": MEASURES["samples_per_s"].title,
         "scaling": "Scaling",
         "batch_size": "Global batch",
         "threads": "Threads each",
@@ -234,14 +394,14 @@ def diverged_table(analysis: Analysis) -> Table:
 
 
 def runs_table(analysis: Analysis) -> Table:
-    measures = (*_MAIN, "test_loss", "peak_memory_mb")
+    measures = (*_main(analysis.groups), "test_loss", "peak_memory_mb")
     rows = (
         _names(group)
         | {
             name: Figure(
                 Estimate(run.figures[name], 1),
-                MEASURES[name].show,
-                MEASURES[name].timed and bool(run.timing_marks or group.cached_features),
+                group.measures[name].show,
+                group.measures[name].timed and bool(run.timing_marks or group.cached_features),
             )
             for name in measures
             if name in run.figures
@@ -250,5 +410,9 @@ def runs_table(analysis: Analysis) -> Table:
         for group in analysis.groups
         for run in group.runs
     )
-    titles = {"seed": "Seed", "status": "Status"} | _titles(measures) | {"marks": "Marks"}
+    titles = (
+        {"seed": "Seed", "status": "Status"}
+        | _titles(analysis.groups, measures)
+        | {"marks": "Marks"}
+    )
     return Table.of("runs", _NAMES | titles, rows)

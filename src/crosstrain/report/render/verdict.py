@@ -1,16 +1,16 @@
 """The conclusions in words: who won, by how much, and whether to believe it."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis import Analysis, statistics
 from crosstrain.report.analysis.comparisons import Comparison, Finding
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.rankings import Ranking
-from crosstrain.report.analysis.scaling import Scaling
 from crosstrain.report.analysis.statistics import Estimate
-from crosstrain.report.measures import amount, percent, points, span, times
+from crosstrain.report.analysis.sweeps import Ranking, Scaling
+from crosstrain.report.measures import amount, capitalised, notation, span, times
 from crosstrain.study.sweeps import value_label
 from crosstrain.wording import counted
 
@@ -40,7 +40,7 @@ def verdict(analysis: Analysis) -> list[Sentence]:
         else:
             sentences.append(_scaled(subject, lead))
     if not sentences:
-        finished = [group for group in analysis.groups if group.finished]
+        finished = [group for group in analysis.groups if group.metric.name in group.estimates]
         several = len(analysis.groups) > 1
         sentences = [_alone(group, several) for group in finished] or [_nothing(analysis)]
     if len(sentences) > MAX_FINDINGS:
@@ -52,14 +52,16 @@ def verdict(analysis: Analysis) -> list[Sentence]:
 
 
 def _subjects(analysis: Analysis) -> Iterator[Comparison | Ranking | Scaling]:
-    measured = [each for each in analysis.comparisons if each.speed or each.accuracy]
+    measured = [each for each in analysis.comparisons if each.speed or each.score]
     overall = sorted((each for each in measured if each.overall), key=_prominence)
     if len(analysis.sources) > 1:
         yield from overall
         return
     by_preset = gather(overall, lambda each: (each.names, each.first.conditions.preset))
     yield from (alike[0] for alike in by_preset.values())
-    yield from (ranking for ranking in analysis.rankings if ranking.best.finished)
+    yield from (
+        ranking for ranking in analysis.rankings if ranking.measure in ranking.best.estimates
+    )
     yield from analysis.scalings
     rest = [each for alike in by_preset.values() for each in alike[1:]]
     rest += [each for each in measured if each.kind == "experiments"]
@@ -67,7 +69,7 @@ def _subjects(analysis: Analysis) -> Iterator[Comparison | Ranking | Scaling]:
 
 
 def _says_something(comparison: Comparison) -> bool:
-    return any(each and each.clear for each in (comparison.speed, comparison.accuracy))
+    return any(each and each.clear for each in (comparison.speed, comparison.score))
 
 
 def _prominence(comparison: Comparison) -> tuple[float, ...]:
@@ -89,22 +91,22 @@ def _prominence(comparison: Comparison) -> tuple[float, ...]:
 
 def _compared(comparison: Comparison, lead: bool, among_others: bool) -> Sentence:
     first, second = comparison.names
-    speed, accuracy = comparison.speed, comparison.accuracy
+    speed, score = comparison.speed, comparison.score
     if speed and speed.estimate.value < 1:
         first, second = second, first
-        speed, accuracy = _inverse(speed), accuracy and _negated(accuracy)
+        speed, score = _inverse(speed), score and _negated(score)
     before = _scope(comparison, lead, among_others)
     if comparison.parity_failed:
         before = f"Parity failed, so this is not like for like: {_lowered(before)}"
     if comparison.jobs_differ:
         before = f"The jobs differ, so this is not like for like: {_lowered(before)}"
     if speed is None:
-        assert accuracy
-        return Sentence(before, *_accuracy_alone(accuracy, first, second))
+        assert score
+        return Sentence(before, *_score_alone(score, comparison.metric, first, second))
     point, after = _speed(speed, first, second, lead)
-    if accuracy:
+    if score:
         joint = ", with" if speed.clear else ", and" if speed.p is not None else "; there is"
-        after += _accuracy(accuracy, first, second, joint, lead)
+        after += _score(score, comparison.metric, (first, second), joint, lead)
     return Sentence(before, point, f"{after}.")
 
 
@@ -129,7 +131,7 @@ def _scope(comparison: Comparison, lead: bool, among_others: bool) -> str:
         frameworks = dict.fromkeys(group.framework for group in (first, second))
         words.append(f"in {' against '.join(frameworks)}")
     if lead or comparison.kind != "experiments":
-        words.append(f"with the {condition('preset')} preset{'s' * ('preset' in crossed)}")
+        words.append(f"with the {condition('preset')} preset{'s' if 'preset' in crossed else ''}")
     if comparison.kind == "sources" and not lead:
         # The lead and a warning have said it, and it is the same for every sentence.
         crossed = [name for name in crossed if name not in ("hardware", "threads")]
@@ -146,8 +148,7 @@ def _scope(comparison: Comparison, lead: bool, among_others: bool) -> str:
         extras.append("cached features, not the whole network")
     if extras:
         words.append(f"({'; '.join(extras)})")
-    text = " ".join(words)
-    return f"{text[0].upper()}{text[1:]}, "
+    return capitalised(" ".join(words)) + ", "
 
 
 def _speed(finding: Finding, faster: str, slower: str, lead: bool) -> tuple[str, str]:
@@ -173,36 +174,36 @@ def _speed(finding: Finding, faster: str, slower: str, lead: bool) -> tuple[str,
     return f"there is no clear difference in speed between {faster} and {slower}", after
 
 
-def _accuracy(finding: Finding, first: str, second: str, joint: str, lead: bool) -> str:
-    estimate = finding.estimate
-    if finding.clear:
-        if estimate.value < 0:
-            first, estimate = second, _negated(finding).estimate
-        assert estimate.interval
-        gap = f"{percent(estimate.value)} points ({span(estimate.interval, percent)})"
-        return f"; {first} is more accurate by {gap}"
+def _score(finding: Finding, metric: Metric, names: tuple[str, str], joint: str, lead: bool) -> str:
+    estimate, written = finding.estimate, notation(metric)
+    gap = written.show(abs(estimate.value)) + written.gap_unit
     if estimate.interval is None:
-        if not estimate.value:
-            return "; their accuracy was the same"
-        return f"; their accuracy was {percent(abs(estimate.value))} points apart"
-    figures = f" ({first} {span(estimate.interval, points)} points{_allowing(finding)})"
-    return f"{joint} no clear difference in accuracy" + figures * (lead or finding.clear_alone)
+        return f"; their {metric.title} was " + (f"{gap} apart" if estimate.value else "the same")
+    if finding.clear:
+        ends = span(sorted(map(abs, estimate.interval)), written.show)
+        winner = names[metric.sign * estimate.value < 0]
+        return f"; {winner} is {metric.comparative} by {gap} ({ends})"
+    ends = span(estimate.interval, written.show_gap) + written.gap_unit
+    figures = f" ({names[0]} {ends}{_allowing(finding)})" if lead or finding.clear_alone else ""
+    return f"{joint} no clear difference in {metric.title}{figures}"
 
 
-def _accuracy_alone(finding: Finding, first: str, second: str) -> tuple[str, str]:
-    if finding.estimate.value < 0:
+def _score_alone(finding: Finding, metric: Metric, first: str, second: str) -> tuple[str, str]:
+    if metric.sign * finding.estimate.value < 0:
         first, second, finding = second, first, _negated(finding)
-    estimate = finding.estimate
-    gap = f"{percent(estimate.value)} points"
+    estimate, written = finding.estimate, notation(metric)
+    gap = written.show(abs(estimate.value)) + written.gap_unit
+    side, more = ("above", "more") if metric.higher_is_better else ("below", "less")
     if estimate.interval is None:
         doubt = ", but one seed cannot tell that from noise" if estimate.value else ""
-        score = f"{gap} above" if estimate.value else "the same as"
+        score = f"{gap} {side}" if estimate.value else "the same as"
         return f"{first} scored {score} {second}{doubt}", "."
-    evidence = _evidence(estimate, span(estimate.interval, points), lead=True)
+    gain = statistics.mapped(estimate, lambda change: metric.sign * change)
+    evidence = _evidence(estimate, span(gain.interval or (), written.show_gap), lead=True)
     if finding.clear:
-        return f"{first} is more accurate than {second} by {gap}", f" ({evidence})."
-    after = f" ({first} scored {gap} more; {evidence}{_allowing(finding)})."
-    return f"there is no clear difference in accuracy between {first} and {second}", after
+        return f"{first} is {metric.comparative} than {second} by {gap}", f" ({evidence})."
+    after = f" ({first} scored {gap} {more}; {evidence}{_allowing(finding)})."
+    return f"there is no clear difference in {metric.title} between {first} and {second}", after
 
 
 def _evidence(estimate: Estimate, ends: str, lead: bool) -> str:
@@ -231,11 +232,10 @@ def _lowered(text: str) -> str:
 
 def _where(group: Group, lead: bool) -> str:
     conditions = f" with the {group.conditions.preset} preset on {group.conditions.hardware}"
-    return f"In {group.framework}{conditions * lead}, "
+    return f"In {group.framework}{conditions if lead else ''}, "
 
 
-def _with_interval(estimate: Estimate, unit: str) -> str:
-    show = {"%": percent, "×": times}.get(unit, amount)
+def _with_interval(estimate: Estimate, show: Callable[[float], str], unit: str) -> str:
     interval = f" ({span(estimate.interval, show)})" if estimate.interval else ""
     return f"{show(estimate.value)}{unit}{interval}"
 
@@ -244,8 +244,8 @@ def _ranked(ranking: Ranking, lead: bool) -> Sentence:
     best, others = ranking.best, ranking.places[1:]
     swept = best.record.setup.swept
     setting = ", ".join(f"{key}={value_label(value)}" for key, value in swept.items())
-    split = "validation" if ranking.measure == "val_accuracy" else "test"
-    score = _with_interval(best.estimates[ranking.measure], "%")
+    written = notation(best.metric)
+    score = _with_interval(best.estimates[ranking.measure], written.show, written.unit)
     tied = sum(not place.behind for place in others)
     rest = "the rest" if len(others) > 1 else "the other"
     if not any(place.group.finished for place in others):
@@ -259,15 +259,18 @@ def _ranked(ranking: Ranking, lead: bool) -> Sentence:
     return Sentence(
         _where(best, lead),
         f"{setting} leads {ranking.sweep}",
-        f" ({len(ranking.places):,} settings) at {score} {split} accuracy, {trust}.",
+        f" ({len(ranking.places):,} settings) at {score} "
+        f"{ranking.split} {best.metric.title}, {trust}.",
     )
 
 
 def _scaled(scaling: Scaling, lead: bool) -> Sentence:
     last = scaling.points[-1]
     doubts = [f"{mark} runs" for mark in last.finding.marks]
-    doubts += ["one seed"] * (last.speed_up.interval is None)
-    doubts += ["cached features"] * last.group.cached_features
+    if last.speed_up.interval is None:
+        doubts.append("one seed")
+    if last.group.cached_features:
+        doubts.append("cached features")
     interval = f" ({span(last.speed_up.interval, times)}×)" if last.speed_up.interval else ""
     return Sentence(
         f"For {scaling.sweep} {_lowered(_where(last.group, lead))}",
@@ -280,17 +283,19 @@ def _scaled(scaling: Scaling, lead: bool) -> Sentence:
 
 def _alone(group: Group, several: bool) -> Sentence:
     conditions, estimates = group.conditions, group.estimates
-    accuracy = estimates["accuracy"]
-    after = f" ({span(accuracy.interval, percent)}, a 95% interval)" if accuracy.interval else ""
+    score, written = estimates[group.metric.name], notation(group.metric)
+    after = f" ({span(score.interval, written.show)}, a 95% interval)" if score.interval else ""
     if speed := estimates.get("samples_per_s"):
-        after += f" at {_with_interval(speed, ' samples a second')}"
-        after += " on cached features, not the whole network" * group.cached_features
-        after += f" in {' and '.join(group.timing_marks)} runs" * bool(group.timing_marks)
-    seeds = f"over {accuracy.n} seeds" if accuracy.interval else "from a single seed"
+        after += f" at {_with_interval(speed, amount, ' samples a second')}"
+        if group.cached_features:
+            after += " on cached features, not the whole network"
+        if group.timing_marks:
+            after += f" in {' and '.join(group.timing_marks)} runs"
+    seeds = f"over {score.n} seeds" if score.interval else "from a single seed"
     return Sentence(
         f"With the {conditions.preset} preset on {conditions.hardware}, ",
-        f"{group.label if several else group.framework} reaches {percent(accuracy.value)}% "
-        "test accuracy",
+        f"{group.label if several else group.framework} reaches "
+        f"{written.show(score.value)}{written.unit} test {group.metric.title}",
         f"{after}, {seeds}.",
     )
 
@@ -309,10 +314,12 @@ def _nothing(analysis: Analysis) -> Sentence:
 def _grounds(analysis: Analysis) -> list[Sentence]:
     """Why to believe it. A failure of parity is a warning, and opens each sentence it touches."""
     called = any(map(_says_something, analysis.comparisons))
-    corrected = "Each clear difference holds after allowing for the number of tests." * called
+    corrected = (
+        "Each clear difference holds after allowing for the number of tests." if called else ""
+    )
     records = [record for source in analysis.sources for record in source.parity]
     if len(analysis.sources) > 1 or {record.outcome for record in records} != {"holds"}:
-        return [Sentence(corrected, "", "")] * called
+        return [Sentence(corrected, "", "")] if called else []
     count = len(gather(records, lambda record: record.experiment))
     where = "" if count == 1 else f" in all {count:,} experiments".replace("all 2 ", "both ")
     if count < len(analysis.experiments):
