@@ -12,7 +12,7 @@ from crosstrain.report.render.verdict import verdict
 from crosstrain.report.runs import read_source
 from crosstrain.results import records
 from crosstrain.results.layout import Results
-from crosstrain.study.schema import Setup
+from crosstrain.study.loading import resolve_study
 
 CLASSES = ("cat", "dog", "owl")
 TEST_IMAGES = 3000
@@ -26,6 +26,8 @@ class Study:
     def __init__(self, folder, name="demo"):
         self.results = Results(folder)
         self.name = name
+        self.experiments = {}
+        self.parents = {}
         self.runs = []
         self.parity = []
 
@@ -35,12 +37,44 @@ class Study:
             accuracies = [accuracies] * len(speeds)
         seeds = how.pop("seeds", range(len(speeds)))
         marks, diverged = how.pop("marks", {}), how.pop("diverged", ())
+        keys = ("options", "swept", "preset", "epochs")
+        setup = self._declare(experiment, **{key: how.pop(key) for key in keys if key in how})
+        # No study file can hold the most hostile names, but a folder of results can.
+        setup = setup.model_copy(update=how.pop("forged", {}))
+        experiment = setup.name
         for seed, speed, accuracy in zip(seeds, speeds, accuracies, strict=True):
             self.runs.append(records.RunId(experiment=experiment, framework=framework, seed=seed))
             files = self.results.run(experiment, framework, seed)
             run = {"marks": marks.get(seed, ()), "diverged": seed in diverged}
-            _write_run(files, self.runs[-1], speed, accuracy, **run, **how)
+            _write_run(files, self.runs[-1], setup, speed, accuracy, **run, **how)
         return self
+
+    def _declare(self, name, options=None, swept=None, preset="tuned", epochs=3):
+        experiment = {
+            "dataset": "pets",
+            "model": "net",
+            "optimizer": {"name": "adam", "lr": 0.01},
+            "execution": {"preset": preset},
+            "batch_size": BATCH,
+            "epochs": epochs,
+            **(options or {}),
+        }
+        if swept:
+            name = name.partition(",")[0]
+            experiment["sweep"] = {key: [value] for key, value in swept.items()}
+        self.experiments[name] = experiment
+        layers = [{"conv": {"filters": 2, "kernel": 3}}, "flatten", {"dense": {"units": "classes"}}]
+        document = {
+            "name": "demo",
+            "frameworks": ["tensorflow", "paddle"],
+            "seeds": [0],
+            "datasets": {"pets": {"npz": "pets.npz"}},
+            "models": {"net": {"layers": layers}},
+            "experiments": self.experiments,
+        }
+        loaded = resolve_study(document, self.results.folder / "study.yaml")
+        self.parents = loaded.parents
+        return next(setup for setup in loaded.setups if setup.declared_as == name)
 
     def check_parity(self, experiment="base", framework="paddle", error=1e-7):
         comparisons = [
@@ -63,7 +97,11 @@ class Study:
 
     def save(self):
         records.StudyIndex(
-            name=self.name, runs=self.runs, parity=self.parity, command="crosstrain run study.yaml"
+            name=self.name,
+            runs=self.runs,
+            parity=self.parity,
+            extends=self.parents,
+            command="crosstrain run study.yaml",
         ).write(self.results.index)
         return self.results
 
@@ -122,19 +160,18 @@ def everything(folder, rates=(0.001, 0.01, 0.1), batches=(32, 64)):
 def _write_run(
     files,
     run,
+    setup,
     speed,
     accuracy,
     *,
     marks,
     diverged,
-    options=None,
-    swept=None,
-    preset="tuned",
+    metric="accuracy",
+    numerics=1,
     hardware="Test CPU",
     cpu=None,
     threads=2,
     workers=1,
-    epochs=3,
     steps_per_epoch=20,
     validation=None,
     test_loss=0.5,
@@ -145,33 +182,20 @@ def _write_run(
     **dataset,
 ):
     """`validation` is that split's accuracy less the test split's, or None for no such split."""
-    options = {"batch_size": BATCH, "epochs": epochs} | (options or {})
-    batch = options["batch_size"]
+    batch, epochs = setup.experiment.batch_size, setup.experiment.epochs
     steps = 7 if diverged else epochs * steps_per_epoch
     seconds = [WARMUP_S, *[batch / speed] * (steps - 1)][:steps]
     scored = accuracy + (validation or 0)
     _write_curves(files, run.seed, seconds, batch, steps_per_epoch, scored, validation, diverged)
+    for path in (files.steps, files.epochs):
+        path.write_text(path.read_text().replace("accuracy", metric))
     counts = {"train": (400,) * len(classes), "test": (TEST_IMAGES // len(classes),) * len(classes)}
     if validation is not None:
         counts["validation"] = counts["test"]
-    setup = {
-        "name": run.experiment,
-        "declared_as": run.experiment.split(",")[0] if swept else run.experiment,
-        "swept": swept or {},
-        "experiment": {
-            "dataset": "pets",
-            "model": "net",
-            "optimizer": {"name": "adam", "lr": 0.01},
-            "execution": {"preset": preset},
-            **options,
-        },
-        "dataset": {"npz": "pets.npz"},
-        "model": {"layers": ["flatten", {"dense": {"units": "classes"}}]},
-    }
     parts = {"startup_s": 3.0, "warmup_s": sum(seconds[:1]), "training_s": sum(seconds[1:])}
     parts |= {"input_wait_s": 0.0, "evaluation_s": 0.5, "checkpoint_s": 0.1}
     records.RunRecord(
-        setup=Setup.model_validate(setup),
+        setup=setup,
         framework=run.framework,
         backend="paddle" if run.framework == "paddle" else "tensorflow",
         seed=run.seed,
@@ -190,10 +214,11 @@ def _write_run(
         ),
         placement=records.Placement(device="cpu", threads=threads, workers=workers),
         versions={run.framework: "1.0", "python": "3.11"},
-        tuning=("pools before the bias",) if preset == "tuned" else (),
+        tuning=("pools before the bias",) if setup.experiment.execution.preset == "tuned" else (),
         timing=records.Timing(wall_s=sum(parts.values()), **parts),
         usage=records.Usage(peak_memory_mb=500 + run.seed),
         marks=marks,
+        numerics=numerics,
     ).write(files.record)
     if diverged:
         return
@@ -203,8 +228,8 @@ def _write_run(
     ]
     records.Evaluation(
         classes=classes,
-        test=_scores(accuracy, test_loss, len(classes)),
-        validation=None if validation is None else _scores(scored, 0.4, len(classes)),
+        test=_scores(accuracy, test_loss, len(classes), metric),
+        validation=None if validation is None else _scores(scored, 0.4, len(classes), metric),
         mistakes=mistakes,
         latency_ms=0.8,
         inference_samples_per_s=3 * speed,
@@ -237,7 +262,9 @@ def _write_curves(files, seed, seconds, batch, steps_per_epoch, accuracy, valida
     files.epochs.write_text("\n".join(epochs) + "\n")
 
 
-def _scores(accuracy, loss, classes):
+def _scores(accuracy, loss, classes, metric):
+    if metric != "accuracy":
+        return records.Scores(samples=TEST_IMAGES, loss=loss, **{metric: accuracy})
     each = TEST_IMAGES // classes
     right = round(each * accuracy)
     cells = [(label, label, right) for label in range(classes)]

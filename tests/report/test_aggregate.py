@@ -13,7 +13,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.report.aggregate import write_report
 from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.measures import TIME_PARTS
-from crosstrain.report.render.table_formats import Figure, Table, as_csv, as_latex, as_markdown
+from crosstrain.report.render.tables import Figure, Table, as_csv, as_latex, as_markdown
 from crosstrain.report.runs import read_source
 from crosstrain.report.sheets import runs_csv
 from crosstrain.results import records
@@ -65,7 +65,7 @@ def test_time_to_target_is_that_of_the_first_epoch_to_reach_it(tmp_path):
 
 def test_each_swept_key_is_a_column(tmp_path):
     study = Study(tmp_path).add("plain")
-    swept = {"batch_size": 64, "input.mean": -0.5, "model.conv1.kernel": [3, 5]}
+    swept = {"batch_size": 64, "input.mean": -0.5, "input.std": [3, 5]}
     plain, grid = rows_of(study.add("grid,x", swept=swept))
     assert [grid[key] for key in swept] == ["64", "-0.5", "[3,5]"]
     assert [plain[key] for key in swept] == ["", "", ""]
@@ -73,7 +73,7 @@ def test_each_swept_key_is_a_column(tmp_path):
 
 @pytest.mark.parametrize("name", ["=1+1", "+cmd|x", "-2+3", "@SUM(A1)", " =A1", "\t1", "\r=1"])
 def test_a_spreadsheet_runs_no_name_as_a_formula(tmp_path, name):
-    (row,) = rows_of(Study(tmp_path).add(hardware=name, swept={"model": name}))
+    (row,) = rows_of(Study(tmp_path).add(hardware=name, forged={"swept": {"model": name}}))
     assert row["hardware"] == row["model"] == f"'{name}"
 
 
@@ -164,3 +164,14 @@ def test_the_manual_describes_every_column_and_key(tmp_path):
     names = {f"wall_{name}" if name in TIME_PARTS else name for name in names}
     names |= {*rows_of(Study(tmp_path).add())[0]}
     assert {name for name in names if f"`{name}`" not in manual} == set()
+
+
+@pytest.mark.parametrize(
+    ("numerics", "xla", "speed"), [(1, True, 14 / 0.5), (1, False, 18 / 9), (2, True, 18 / 9)]
+)
+def test_numerics_1_with_xla_leaves_out_the_first_step_of_each_size(tmp_path, numerics, xla, speed):
+    study = Study(tmp_path).add(numerics=numerics, options={"execution": {"xla": xla}})
+    steps = ["10,9,1", "10,0.3,0", "4,8.5,0", "4,0.2,0"]
+    lines = ["loss,accuracy,samples,seconds,warmup", *(f"1,0.5,{step}" for step in steps)]
+    study.results.run("base", "tensorflow", 0).steps.write_text("\n".join(lines))
+    assert float(rows_of(study)[0]["samples_per_s"]) == pytest.approx(speed)

@@ -8,7 +8,7 @@ import pytest
 from harness.synthetic import Study
 
 from crosstrain.report.analysis import analyse
-from crosstrain.report.analysis.gate import judge
+from crosstrain.report.compare import judge
 from crosstrain.report.render.cautions import cautions
 from crosstrain.report.render.page import render_page
 from crosstrain.report.render.summary import summary_json
@@ -22,7 +22,7 @@ def random_source(folder, draw, label):
     study = Study(folder)
     key = draw.choice([None, None, "optimizer.lr", "distribute.workers", "execution.threads"])
     for number in range(1, draw.randint(2, 4)):
-        cached = ["cached_features"] * (draw.random() < 0.2)
+        cached = ["cached_features"] if draw.random() < 0.2 else []
         how = {
             "swept": {key: number} if key else None,
             "workers": number if key == "distribute.workers" else 1,
@@ -41,10 +41,10 @@ def random_source(folder, draw, label):
                     seeds=[seed],
                     hardware=draw.choice(["a"] * 7 + ["b"]),
                     marks={seed: [mark for mark in MARKS if draw.random() < 0.1] + cached},
-                    diverged=[seed] * (draw.random() < 0.15),
+                    diverged=[seed] if draw.random() < 0.15 else [],
                     **how,
                 )
-        study.check_parity(f"e,{number}", error=draw.choice([0, 1e-7, float("nan")]))
+        study.check_parity(study.runs[-1].experiment, error=draw.choice([0, 1e-7, float("nan")]))
     return read_source(study.save(), label)
 
 

@@ -88,11 +88,11 @@ def test_names_stay_text_in_the_page_its_tooltips_and_the_figures(browser, tmp_p
     for value in (name, "__proto__"):
         for framework in (name, "constructor"):
             how = {
-                "swept": {name: value},
+                "forged": {"name": f"{name},{value}", "declared_as": name, "swept": {name: value}},
                 "classes": (odd, "toString", name, "\x00猫 🐈 قطة" * 9, "\n"),
                 "hardware": odd,
             }
-            study.add(f"{name},{value}", framework, [900, 1000], skipped=[odd], **how)
+            study.add("base", framework, [900, 1000], skipped=[odd], **how)
     results = reported(study)
     with opened(browser, results.report, width=360) as page:
         assert page.inner_text("h1") == name

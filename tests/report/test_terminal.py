@@ -55,7 +55,9 @@ def test_a_long_sweep_fits_80_columns_and_keeps_its_best_settings_whole(tmp_path
 
 
 def test_markup_and_escape_codes_in_names_stay_text(tmp_path, printed):
-    text = "\n".join(printed(Study(tmp_path).add("[bold]a[/x] :smile:", hardware="\x1b[2Jbox")))
+    text = "\n".join(
+        printed(Study(tmp_path).add(forged={"name": "[bold]a[/x] :smile:"}, hardware="\x1b[2Jbox"))
+    )
     assert "[bold]a[/x] :smile:" in text
     assert "\x1b" not in text
 

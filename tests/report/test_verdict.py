@@ -226,3 +226,9 @@ def test_scaling_gives_speed_up_and_efficiency_over_the_fewest_workers(study, ki
         [1, 0.9, 0.75]
     )
     assert f"75% efficiency in {kind} scaling" in summary["verdict"][0]
+
+
+def test_an_experiment_is_compared_with_the_one_that_it_extends(study):
+    summary = study.add("a").add("b").add("c", options={"extends": "b"}).summary()
+    pairs = [(each["first"], each["second"]) for each in summary["comparisons"]]
+    assert pairs == [("b", "a"), ("c", "b")]
