@@ -114,6 +114,3 @@ class Progress:
         amounts = (self.done, self._total) if self._total else (self.done,)
         counted = " of ".join(f"{amount / self._per_unit:,.{digits}f}" for amount in amounts)
         note(f"{self._action} {counted} {self._unit}")
-
-
-Tally = Progress

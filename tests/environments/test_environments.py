@@ -33,7 +33,7 @@ def test_a_lock_without_the_jobs_packages_gets_them_and_keeps_its_own_pins(tmp_p
     lock.write_text(entry("paddle", "idna"))
     environment = Environment("paddle", lock)
     environment.build()
-    imports = "import idna, filelock, numpy, psutil, pydantic, safetensors, tqdm"
+    imports = "import idna, numpy, psutil, pydantic, safetensors, tqdm"
     subprocess.run([environment.python, "-I", "-c", imports], check=True)
 
 

@@ -37,7 +37,7 @@ def perform_all(worker_spec, rank, perform=worker._perform):
         job = TypeAdapter(AnyWorkerJob).validate_python(described)
         with ExitStack() as stack:
             # Only the last member is disturbed, so that the others must learn of it from that one.
-            if patch and rank == worker_spec.members - 1:
+            if patch and rank == worker_spec.world_size - 1:
                 stack.enter_context(getattr(patches, patch[0])(backend, *patch[1:]))
             try:
                 own = {"job": job, "started_at": time.time()}
@@ -47,7 +47,7 @@ def perform_all(worker_spec, rank, perform=worker._perform):
         if _started:
             # The next piece of work may read what the first worker is still writing.
             _started[name].total(np.zeros(1))
-    name = f"listeners-{worker_spec.job.framework.backend}-{worker_spec.members}-{rank}.json"
+    name = f"listeners-{worker_spec.job.framework.backend}-{worker_spec.world_size}-{rank}.json"
     Path(name).write_text(json.dumps(list(listeners())))
 
 

@@ -127,6 +127,7 @@ def training(folder, **changes):
         framework=loaded.study.frameworks[0],
         seed=0,
         data=folder,
+        graph=folder,
         run=folder,
         checkpoints=folder,
         keys=Keys(**dict.fromkeys(Keys.model_fields, "key")),

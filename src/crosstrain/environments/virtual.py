@@ -9,21 +9,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock
-
 from crosstrain import events
 from crosstrain.backends.info import Device
 from crosstrain.bundle import ENTRY, lock_file
 from crosstrain.environments.requirements import Requirements
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, remove
-from crosstrain.locks import hold
+from crosstrain.locks import hold, locked
 from crosstrain.study.schema import Framework
 
 # Set by docker/Dockerfile.
 _IMAGE_LOCK = "CROSSTRAIN_IMAGE_LOCK"
 _IMAGE_FOLDER = Path("/opt/environment")
-_JOB_IMPORTS = "import filelock, numpy, psutil, safetensors; from pydantic import model_validator"
+_JOB_IMPORTS = "import numpy, psutil, safetensors; from pydantic import model_validator"
 
 
 @dataclass(frozen=True)
@@ -91,8 +89,7 @@ class Environment:
                 f"hold the {self.name} environment; run the study outside any container of "
                 "crosstrain's, and it chooses each job's image"
             )
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{self.folder}.lock"):
+        with locked(self.folder):
             if self.is_built:
                 return
             events.note(f"building the {self.name} environment from {self.lock}, once")

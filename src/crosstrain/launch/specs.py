@@ -73,7 +73,7 @@ def assign(
             device=device, threads=threads, workers=worker_count(job), settings=inherited | chosen
         ),
         started_at=started_at,
-        members=len(roles_of(job)),
+        world_size=len(roles_of(job)),
         scratch=scratch,
     )
     return worker_spec, gpus

@@ -20,10 +20,10 @@ def run_worker(file: Path, rank: int, host: str | None) -> int:
     warnings.filterwarnings("ignore", "No ccache found")
     try:
         spec = WorkerSpec.model_validate_json(file.read_bytes())
-        if spec.members == 1:
+        if spec.world_size == 1:
             _perform(spec, rank)
         else:
-            _perform_in_group(spec, Rendezvous(file.parent, spec.members), rank, host)
+            _perform_in_group(spec, Rendezvous(file.parent, spec.world_size), rank, host)
     except CrosstrainError as error:
         events.error(str(error))
     except OSError as error:

@@ -74,7 +74,7 @@ class WorkerSpec(Record):
     placement: Placement
     started_at: float
     """The job began then, in seconds since the epoch, so that start-up can be timed."""
-    members: int = 1
+    world_size: int = 1
     """The process group has this many ranks."""
     addresses: tuple[str, ...] = ()
     """Each rank has one, which is filled in at the rendezvous."""

@@ -256,7 +256,7 @@ def _export(info: Any, keys: tuple[str, str], chosen: TfdsSplits, folder: Path) 
         else:
             raise CrosstrainError(f'tfds_splits.{role}: "{spec}" has examples without a label')
 
-    progress = events.Tally("read", sum(counts.values()), "images")
+    progress = events.Progress("read", sum(counts.values()), "images")
 
     def images(role: str) -> Iterator[np.ndarray]:
         size = 64 if is_encoded else max(1, _BATCH_BYTES // int(np.prod(image.shape)))

@@ -19,8 +19,8 @@ from crosstrain.report.measures import (
     span,
     times,
 )
-from crosstrain.tables import Value, to_csv
 from crosstrain.study.sweeps import value_label
+from crosstrain.tables import Value, to_csv
 
 _NAMES = {"source": "Results", "experiment": "Experiment", "framework": "Framework"}
 _NOTES = {"notes": "Notes"}
