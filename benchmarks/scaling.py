@@ -21,6 +21,7 @@ import numpy as np
 
 from crosstrain.backends import load_info, load_part, start_backend
 from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, State, Update, share_of
+from crosstrain.backends.info import KernelOptions
 from crosstrain.backends.loopback import LOOPBACK
 from crosstrain.backends.network import build_network
 from crosstrain.bundle import PACKAGE, ROOT
@@ -104,7 +105,7 @@ def run_team(backend: str, cores: list[int]) -> None:
 
     environment = Environment.bundled(backend)
     environment.build()
-    variables = os.environ | load_info(backend).variables("tuned", "cpu", 1, processor())
+    variables = os.environ | load_info(backend).variables(KernelOptions("cpu", 1), processor())
     variables |= {"PYTHONPATH": str(PACKAGE.parent), "PYTHONWARNINGS": "ignore"}
     with tempfile.TemporaryDirectory() as scratch:
         for name in STUDIES:

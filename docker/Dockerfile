@@ -32,6 +32,11 @@ RUN --mount=type=bind,target=/run/locks \
         /opt/uv/bin/uv pip install --requirement /run/locks/unhashed.txt; fi \
     && rm -f /tmp/uv-*.lock
 
+# `torch.compile` builds its kernels with the image's own compiler.
+RUN if [ -x /opt/environment/bin/torchrun ]; then apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends g++ python3-dev \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/*.bin; fi
+
 # A job compares this with the lock that it was planned with.
 ENV CROSSTRAIN_IMAGE_LOCK=${LOCK_DIGEST} PATH=/opt/environment/bin:${PATH}
 USER 1000:1000

@@ -79,7 +79,7 @@ def time_rewrites(options: argparse.Namespace, workloads: list[Workload], folder
     }
     (folder / "workloads.json").write_text(json.dumps(described))
     for contender in options.contenders:
-        if contender.way == "tuned":
+        if contender.way == "tuned" and not contender.is_release:
             script = Path(__file__).with_name("rewrites.py")
             arguments = [contender.framework, str(options.threads), str(options.repeats)]
             variables = contender.variables(options.threads) | {"PYTHONPATH": str(PACKAGE.parent)}

@@ -13,7 +13,7 @@ from typing import Any
 from jobs import Workload
 
 from crosstrain.backends import load_info
-from crosstrain.backends.info import KEEP_FREED_MEMORY
+from crosstrain.backends.info import KEEP_FREED_MEMORY, KernelOptions
 from crosstrain.bundle import ROOT
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
@@ -49,7 +49,9 @@ class Contender:
             }
         if self.way == "fit":
             return {}
-        return load_info(self.framework).variables(self.way, "cpu", threads, processor())
+        return load_info(self.framework).variables(
+            KernelOptions("cpu", threads, self.way), processor()
+        )
 
     def python(self) -> Path:
         if self.framework == "torch":

@@ -1,5 +1,8 @@
-"""PyTorch at its best on a CPU: channels last, fused Adam, data in memory, compiled or not."""
+"""PyTorch at its best: channels last, fused Adam, data in memory, compiled or not."""
 
+import json
+import sys
+import time
 from typing import Any
 
 import torch
@@ -52,3 +55,35 @@ def measure(request: Request) -> dict[str, float]:
         optimizer.step()
         clock.step_ended()
     return clock.figures()
+
+
+def measure_with_data_on_device(request: Request) -> dict[str, float]:
+    """The model is compiled with its loss, and replayed as CUDA graphs. No step is waited for."""
+    on_gpu, size = request["device"] == "gpu", request["batch_size"]
+    device, wait = ("cuda", torch.cuda.synchronize) if on_gpu else ("cpu", lambda: None)
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    count = request["steps"] * size
+    images = torch.rand((count, *request["shape"]), device=device)
+    labels = torch.arange(count, device=device) % request["classes"]
+    model = build(request["layers"]).to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(model.parameters(), request["lr"], fused=True)
+
+    @torch.compile(mode="reduce-overhead")
+    def loss_of(inputs: Any, targets: Any) -> Any:
+        with torch.autocast(device, torch.bfloat16, request["precision"] == "mixed_bfloat16"):
+            return nn.functional.cross_entropy(model(inputs.permute(0, 3, 1, 2)), targets)
+
+    batches, warm = torch.randperm(count, device=device).split(size), min(10, request["steps"] // 2)
+    for step, rows in enumerate(batches):
+        if step == warm:
+            wait()
+            start = time.perf_counter()
+        optimizer.zero_grad()
+        loss_of(images[rows], labels[rows]).backward()
+        optimizer.step()
+    wait()
+    return {"samples_per_s": (len(batches) - warm) * size / (time.perf_counter() - start)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure_with_data_on_device(json.load(sys.stdin))))

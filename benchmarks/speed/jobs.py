@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ SHAPES = {
 class Workload:
     name: str
     folder: Path
+    changes: dict[str, Any] = field(default_factory=dict)
+    """They replace the experiment's own keys."""
 
     def setup(self, preset: str = "tuned", data: str = "data.npz") -> Setup:
         """The first experiment of the reference study, for one epoch."""
@@ -45,7 +47,7 @@ class Workload:
             study["models"][experiment["model"]]["layers"][0] = {"resnet18": {}}
             experiment |= {"input": {"size": 64, "resize": "nearest"}, "batch_size": 64}
         execution = {"preset": preset, "device": "cpu"}
-        experiment |= {"dataset": "noise", "epochs": 1, "execution": execution}
+        experiment |= {"dataset": "noise", "epochs": 1, "execution": execution} | self.changes
         study["datasets"] = {"noise": {"npz": str(self.folder / data)}}
         return resolve_study(study | {"experiments": {"bench": experiment}}, file).setups[0]
 

@@ -8,7 +8,19 @@ ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
 ENTRY = PACKAGE / "__main__.py"
 OWN_COMMAND = (sys.executable, "-P", str(ENTRY))
 """Starts this crosstrain again, in this Python."""
+BACKENDS = tuple(sorted(file.parent.name for file in PACKAGE.glob("backends/*/info.py")))
+"""Each is named as its folder is, which is also how Python imports the framework."""
 
 
 def lock_file(environment: str) -> Path:
     return ROOT / "envs" / f"{environment}.txt"
+
+
+def environment_name(backend: str, device: str) -> str:
+    """A backend with no GPU lock has one lock for both devices."""
+    return f"{backend}-gpu" if device == "gpu" and lock_file(f"{backend}-gpu").exists() else backend
+
+
+def image_names() -> list[str]:
+    own = (environment_name(backend, device) for device in ("cpu", "gpu") for backend in BACKENDS)
+    return ["workflow", "tfds", *dict.fromkeys(own)]

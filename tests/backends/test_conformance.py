@@ -18,7 +18,7 @@ WAYS = {
 }
 
 
-@pytest.fixture(scope="module", params=targets())
+@pytest.fixture(scope="module", params=targets("conformance"))
 def folder(request, tmp_path_factory):
     target, folder = request.param, tmp_path_factory.mktemp("conformance")
     script = Path(__file__).with_name("conformance_worker.py")

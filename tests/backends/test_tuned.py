@@ -1,17 +1,13 @@
 """`tuned` against Paddle's own layers, on shapes large enough to bring in each rewrite."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
 import pytest
+from harness.backends import Target, run_script
 from harness.lab import FRAMEWORKS, Lab
-from harness.support import REPOSITORY, run, tiny_study
-
-from crosstrain.backends import load_info
-from crosstrain.environments.virtual import Environment
-from crosstrain.machine.description import processor
+from harness.support import tiny_study
 
 pytestmark = pytest.mark.xdist_group("tuned")
 
@@ -79,11 +75,8 @@ def folder(tmp_path_factory):
         cases[name] |= {extra: extra in case for extra in ("float32", "both_stock")}
     (folder / "cases.json").write_text(json.dumps(cases))
     for backend in FRAMEWORKS:
-        environment = Environment.bundled(backend)
-        environment.build()
-        variables = os.environ | load_info(backend).variables("tuned", "cpu", 3, processor())
-        command = [environment.python, Path(__file__).with_name("tuned_worker.py"), backend, folder]
-        run(command, cwd=folder, env=variables | {"PYTHONPATH": str(REPOSITORY / "src")})
+        script = Path(__file__).with_name("tuned_worker.py")
+        run_script(Target(backend), script, backend, folder, cwd=folder, threads=3)
     return folder
 
 

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from harness.group_lab import JobLab, assert_same_training, has_ended, trace_setup, wait_until
+from harness.group_lab import JobLab, has_ended, wait_until
+from harness.lab import assert_same_training, trace_setup
 from harness.support import REPOSITORY, run, tiny_study, write_npz
 from safetensors.numpy import load_file
 

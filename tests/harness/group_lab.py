@@ -8,16 +8,16 @@ from collections import defaultdict
 from contextlib import chdir, contextmanager, suppress
 from unittest import mock
 
-import numpy as np
 import psutil
 
+from crosstrain.bundle import OWN_COMMAND
+from crosstrain.environments.interpreter import environment_of
 from crosstrain.environments.virtual import Environment
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.pipeline.planned import JobSpec
-from crosstrain.study.document import read_document
 from harness.lab import Lab
-from harness.support import IMPORT_PATH, REPOSITORY, TOOLS
+from harness.support import IMPORT_PATH, REPOSITORY
 
 
 class GroupLab(Lab):
@@ -53,12 +53,12 @@ class GroupLab(Lab):
 class JobLab(Lab):
     """Makes each piece of work a job, for `crosstrain stage` to run as a rule would."""
 
-    def __init__(self, folder):
-        super().__init__(folder)
+    def __init__(self, folder, **options):
+        super().__init__(folder, **options)
         self.jobs = []
 
     def _add(self, job, patch=None):
-        Environment.bundled(job.framework.backend).build()
+        environment_of(job.framework, self.device).build()
         name = self.folder / f"job{len(self.jobs)}"
         job = JobSpec(job=job, title="run", stamp=name / "k.key", results=name, study_file=name)
         name.with_suffix(".json").write_text(job.model_dump_json(exclude_none=True))
@@ -66,7 +66,7 @@ class JobLab(Lab):
 
     def command(self, job=-1):
         file = self.jobs[job]
-        return [TOOLS / "crosstrain", "stage", file, "--threads=2", f"--log={file}.log"]
+        return [*OWN_COMMAND, "stage", file, "--threads=2", f"--log={file}.log"]
 
     @contextmanager
     def started(self, job=-1, **options):
@@ -92,16 +92,3 @@ def has_ended(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
     return True
-
-
-def trace_setup(lab, trace, **changes):
-    study = read_document(trace / "study.yaml")
-    study["datasets"]["sample"]["npz"] = str(trace / "data.npz")
-    return lab.setup(study, weights=str(trace / "initial.safetensors"), **changes)
-
-
-def assert_same_training(outcome, losses, weights):
-    np.testing.assert_allclose(outcome.losses, losses, rtol=1e-5)
-    assert outcome.weights.keys() == weights.keys()
-    for name, value in outcome.weights.items():
-        np.testing.assert_allclose(value, weights[name], rtol=0, atol=5e-5, err_msg=name)

@@ -4,20 +4,20 @@ A framework takes seconds to import, so tests of its arithmetic skip Snakemake a
 """
 
 import json
-import os
 import time
 from collections import defaultdict
 from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file
 
-from crosstrain.backends import load_info
+from crosstrain.backends.info import KernelOptions
 from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
-from crosstrain.environments.virtual import Environment
-from crosstrain.machine.description import describe_machine, processor
+from crosstrain.launch.specs import kernel_settings
+from crosstrain.machine.description import describe_machine
 from crosstrain.pipeline.keys import key_of
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import Evaluation, Keys, ParityRecord, Placement, RunRecord
@@ -26,10 +26,11 @@ from crosstrain.stages.job import WorkerSpec
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
 from crosstrain.stages.train import TrainJob
+from crosstrain.study.document import read_document
 from crosstrain.study.loading import resolve_study
-from crosstrain.study.schema import Framework
 from crosstrain.training.specs import graph_of
-from harness.support import IMPORT_PATH, REPOSITORY, read_rows, run
+from harness.backends import Target, framework_of, run_script
+from harness.support import REPOSITORY, read_rows
 
 FRAMEWORKS = ("tensorflow", "paddle")
 PRESETS = ("tuned", "stock")
@@ -60,8 +61,8 @@ class Outcome:
 class Lab:
     """Queue work with `train` and `compare`, then call `run`. Paths start from `folder`."""
 
-    def __init__(self, folder, threads=2):
-        self.folder, self.threads = folder, threads
+    def __init__(self, folder, threads=2, device="cpu", reference="tensorflow"):
+        self.folder, self.threads, self.device, self.reference = folder, threads, device, reference
         self._queue = defaultdict(list)
         self._count = 0
 
@@ -82,27 +83,29 @@ class Lab:
         return outcome
 
     def compare(self, setup, seed=0, *, patch=None):
-        """Paddle, with `patch` applied, against TensorFlow. Returns a reader of the record."""
-        output = self._new_folder()
-        probe, record = output / "probe.safetensors", output / "parity.json"
-        self._add(ProbeJob(**self._shared(setup, "tensorflow", seed), probe=probe))
-        shared = self._shared(setup, "paddle", seed)
-        self._add(ParityJob(**shared, probe=probe, reference="tensorflow", record=record), patch)
+        """Check Paddle, with `patch` applied, against the reference."""
+        return self.against(self.probe(setup, seed=seed), setup, patch, seed=seed)
+
+    def probe(self, setup, patch=None, *, seed=0):
+        """It is slow, so one probe may serve many checks."""
+        file = self._new_folder() / "probe.safetensors"
+        self._add(ProbeJob(**self._shared(setup, self.reference, seed), probe=file), patch)
+        return file
+
+    def against(self, probe, setup, patch=None, *, seed=0, framework="paddle"):
+        """Return a reader of the record."""
+        record, shared = self._new_folder() / "parity.json", self._shared(setup, framework, seed)
+        self._add(ParityJob(**shared, probe=probe, reference=self.reference, record=record), patch)
         return lambda: ParityRecord.read(record)
 
     def run(self):
-        """Returns what the processes printed."""
-        printed = ""
-        # TensorFlow goes first, since its probes are the reference.
-        for (backend, *_), queue in sorted(self._queue.items(), reverse=True):
-            environment = Environment.bundled(backend)
-            environment.build()
-            file = self.folder / "queue.json"
-            file.write_text(json.dumps(queue))
-            variables = os.environ | queue[0]["worker_spec"]["placement"]["settings"]
-            variables["PYTHONPATH"] = IMPORT_PATH
-            command = [environment.python, REPOSITORY / "tests/harness/lab_worker.py", file]
-            printed += run(command, cwd=self.folder, env=variables).stdout
+        """Return what the processes printed."""
+        printed, file = "", self.folder / "queue.json"
+        for key in sorted(self._queue, key=lambda key: key[0] != self.reference):
+            (backend, settings, _), script = key, REPOSITORY / "tests/harness/lab_worker.py"
+            file.write_text(json.dumps(self._queue[key]))
+            how = {"cwd": self.folder, "settings": dict(settings)}
+            printed += run_script(Target(backend, self.device), script, file, **how)
         self._queue.clear()
         assert "Traceback" not in printed, printed[-6000:]
         return printed
@@ -116,21 +119,38 @@ class Lab:
         if not data.exists():
             with chdir(self.folder):
                 prepare(setup.dataset, data)
-        chosen = Framework(name=framework, backend=framework)
+        chosen = framework_of(framework)
         graph = self._new_folder() / "graph.json"
         graph_of(setup, read_manifest(data)).write(graph)
         return {"setup": setup, "framework": chosen, "seed": seed, "data": data, "graph": graph}
 
     def _add(self, job, patch=None):
-        backend, preset = job.framework.backend, job.setup.experiment.execution.preset
-        settings = load_info(backend).variables(preset, "cpu", self.threads, processor())
+        backend, experiment = job.framework.backend, job.setup.experiment
+        settings = kernel_settings(backend, KernelOptions.of(experiment, self.device, self.threads))
         worker_spec = WorkerSpec(
             job=job,
             machine=describe_machine(None, None),
-            placement=Placement(device="cpu", threads=self.threads, settings=settings),
+            placement=Placement(device=self.device, threads=self.threads, settings=settings),
             started_at=time.time(),
         )
         described = worker_spec.model_dump(mode="json", exclude_none=True)
-        self._queue[backend, preset, job.setup.experiment.execution.xla].append(
-            {"worker_spec": described, "patch": patch}
-        )
+        # A process's first job fixes these.
+        fixed = experiment.execution.model_dump_json(include={"preset", "deterministic"})
+        key = (backend, tuple(settings.items()), (fixed, experiment.execution.is_compiled))
+        self._queue[key].append({"worker_spec": described, "patch": patch})
+
+
+TRACES = sorted(path.parent for path in (REPOSITORY / "tests/reference").glob("*/study.yaml"))
+
+
+def trace_setup(lab, trace, **changes):
+    study = read_document(trace / "study.yaml")
+    study["datasets"]["sample"]["npz"] = str(trace / "data.npz")
+    return lab.setup(study, weights=str(trace / "initial.safetensors"), **changes)
+
+
+def assert_same_training(outcome, losses, weights):
+    np.testing.assert_allclose(outcome.losses, losses, rtol=1e-5)
+    assert outcome.weights.keys() == weights.keys()
+    for name, value in outcome.weights.items():
+        np.testing.assert_allclose(value, weights[name], rtol=0, atol=5e-5, err_msg=name)

@@ -63,13 +63,13 @@ def wrong_batch_norm_momentum(backend):
     return _misreading(backend, "batch_norm_training", lambda node: {"momentum": 0.99})
 
 
-def _wrapping(backend, method, wrapper, precisions=("float32", "float64")):
+def _wrapping(backend, method, wrapper, precisions=None):
     """Calls of a network's `method` go to `wrapper`, after the network and the real method."""
 
     def build_and_wrap(build, own, plan):
         network = build(own, plan)
         real = getattr(network, method)
-        if plan.precision in precisions:
+        if precisions is None or plan.precision in precisions:
             setattr(network, method, lambda *given: wrapper(network, real, *given))
         return network
 
@@ -224,14 +224,31 @@ def full_disk_at_checkpoint(backend, step):
 
 @contextmanager
 def busy_neighbours(backend, seconds):
-    spin = "import time\nend = time.time() + 60\nwhile time.time() < end: pass"
-    neighbours = [subprocess.Popen([sys.executable, "-c", spin]) for _ in os.sched_getaffinity(0)]
+    spin = "import os, time\nprint(os.getpid(), flush=True)\nwhile time.process_time() < 60: pass"
+    # A process whose parent has ended is no longer this one's descendant.
+    script = f"import os\nif os.fork(): os._exit(0)\n{spin}"
+    started = [
+        subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE)
+        for _ in os.sched_getaffinity(0)
+    ]
+    spinning = [int(each.stdout.readline()) for each in started]
     try:
         with slow_steps(backend, seconds):
             yield
     finally:
-        for neighbour in neighbours:
-            neighbour.kill()
+        for number in spinning:
+            os.kill(number, signal.SIGKILL)
+
+
+def step_runs_elsewhere(backend):
+    device_of, other = backend.Backend.device_of, {"cpu": "gpu", "gpu": "cpu"}
+    return mock.patch.object(backend.Backend, "device_of", lambda *given: other[device_of(*given)])
+
+
+def batch_norm_fused(backend):
+    return mock.patch.object(
+        backend.Operations, "_fuses_batch_norm", lambda _, x: len(x.shape) == 4
+    )
 
 
 def examples_reside(backend):

@@ -1,6 +1,7 @@
 """What the tests share: where things are, and how to run a study as a user would."""
 
 import csv
+import os
 import re
 import shutil
 import subprocess
@@ -12,7 +13,9 @@ import pytest
 from ruamel.yaml import YAML
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-IMPORT_PATH = f"{REPOSITORY / 'src'}:{REPOSITORY / 'tests'}"
+IMPORT_PATH = os.pathsep.join(
+    filter(None, (str(REPOSITORY / "src"), str(REPOSITORY / "tests"), os.getenv("PYTHONPATH")))
+)
 """For a script that runs in a framework's environment."""
 TOOLS = Path(sys.executable).parent
 SHARED = REPOSITORY.parent / "shared"

@@ -1,14 +1,14 @@
-"""Two and three workers learn what one does. One team of each size does every case."""
+"""Two and three workers learn what one does. One process group of each size does every case."""
 
 import json
 
 import pytest
-from harness.group_lab import GroupLab, assert_same_training, trace_setup
-from harness.lab import FRAMEWORKS, PRESETS
-from harness.support import REPOSITORY, read_rows, tiny_study, write_npz
+from harness.backends import targets
+from harness.group_lab import GroupLab
+from harness.lab import PRESETS, TRACES, assert_same_training, trace_setup
+from harness.support import read_rows, tiny_study, write_npz
 from safetensors.numpy import load_file
 
-TRACES = sorted(path.parent for path in (REPOSITORY / "tests/reference").glob("*/study.yaml"))
 SIZES = (2, 3)
 LAYERS = [
     {"conv": {"filters": 4, "kernel": 3, "bias": False}},
@@ -22,7 +22,7 @@ LAYERS = [
     {"dropout": {"rate": 0.25}},
     {"dense": {"units": "classes"}},
 ]
-# Batches of 7, 7 and 1: no team divides them evenly, and the last leaves workers with nothing.
+# Batches of 7, 7 and 1: no group divides them evenly, and the last leaves workers with nothing.
 # With two test images, one of three workers has none to score.
 AWKWARD = tiny_study(
     layers=LAYERS,
@@ -34,32 +34,31 @@ AWKWARD = tiny_study(
 TRAIN, TEST = 15, 2
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(f, marks=pytest.mark.xdist_group(f"team-{f}")) for f in FRAMEWORKS],
-)
+@pytest.fixture(scope="module", params=targets("all-reduce", devices=["cpu"]))
 def outcomes(request, tmp_path_factory):
-    framework, lab = request.param, GroupLab(tmp_path_factory.mktemp("teams"))
+    framework, lab = request.param.backend, GroupLab(tmp_path_factory.mktemp("all-reduce"))
     write_npz(lab.folder / "data.npz", train=TRAIN, test=TEST)
     found = {"folder": lab.folder, "alone": lab.train(lab.setup(AWKWARD), framework, evaluate=True)}
-    run_agent = lab.folder / "relay"
+    relay = lab.folder / "relay"
     for workers, preset in zip(SIZES, PRESETS, strict=True):
         process_group = {"distribute": {"workers": workers}, "execution": {"preset": preset}}
         for trace in TRACES:
-            setup = trace_setup(lab, trace, **process_group)
-            found[trace, workers] = lab.train(setup, framework, evaluate=True)
+            for each in PRESETS if workers == 2 else [preset]:
+                setup = trace_setup(lab, trace, **process_group | {"execution": {"preset": each}})
+                found[trace, workers, each] = lab.train(setup, framework, evaluate=True)
         setup = lab.setup(AWKWARD, **process_group)
         found["awkward", workers] = lab.train(setup, framework, evaluate=True)
         stop = ("sigterm_at", 5) if workers == SIZES[0] else None
-        found["relay"] = lab.train(setup, framework, checkpoints=run_agent, patch=stop)
+        found["relay"] = lab.train(setup, framework, checkpoints=relay, patch=stop)
     found["printed"] = lab.run()
     return found
 
 
-@pytest.mark.parametrize("workers", SIZES)
+@pytest.mark.parametrize(("workers", "preset"), [(2, "tuned"), (2, "stock"), (3, "stock")])
 @pytest.mark.parametrize("trace", TRACES, ids=lambda path: path.name)
-def test_a_team_matches_the_independent_implementation(outcomes, trace, workers):
-    outcome, expected = outcomes[trace, workers], json.loads((trace / "expected.json").read_text())
+def test_workers_match_the_independent_implementation(outcomes, trace, workers, preset):
+    outcome = outcomes[trace, workers, preset]
+    expected = json.loads((trace / "expected.json").read_text())
     assert_same_training(outcome, expected["step_losses"], load_file(trace / "final.safetensors"))
     assert outcome.evaluation.test.loss == pytest.approx(expected["test_loss"], rel=1e-5)
     assert outcome.evaluation.test.accuracy == pytest.approx(expected["accuracy"])
@@ -89,7 +88,7 @@ def test_one_worker_stops_all_and_another_number_of_workers_goes_on(outcomes):
     assert_same_training(outcomes["relay"], outcomes["alone"].losses, outcomes["alone"].weights)
 
 
-def test_a_local_team_listens_on_loopback_only(outcomes):
+def test_local_workers_listen_on_loopback_only(outcomes):
     files = outcomes["folder"].glob("listeners-*.json")
     listeners = [each for file in files for each in json.loads(file.read_text())]
     assert len(listeners) >= len(SIZES)

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from harness.group_lab import JobLab, assert_same_training, trace_setup
+from harness.group_lab import JobLab
+from harness.lab import assert_same_training, trace_setup
 from harness.support import (
     REPOSITORY,
     crosstrain,

@@ -3,9 +3,6 @@ import pytest
 from harness.lab import PRESETS, Lab
 from harness.support import REPOSITORY, shared, tiny_study, write_npz
 
-from crosstrain.results.records import ParityRecord
-from crosstrain.stages.parity import ParityJob
-from crosstrain.stages.probe import ProbeJob
 from crosstrain.study.document import read_document
 
 pytestmark = pytest.mark.xdist_group("parity")
@@ -47,23 +44,9 @@ ALWAYS_COMPARED = {
 }
 
 
-class SplitLab(Lab):
-    """Queues the halves of a check apart, so that one probe, which is slow, serves many."""
-
-    def probe(self, setup, patch=None):
-        file = self._new_folder() / "probe.safetensors"
-        self._add(ProbeJob(**self._shared(setup, "tensorflow", 0), probe=file), patch)
-        return file
-
-    def against(self, probe, setup, patch=None):
-        record, work = self._new_folder() / "parity.json", self._shared(setup, "paddle", 0)
-        self._add(ParityJob(**work, probe=probe, reference="tensorflow", record=record), patch)
-        return lambda: ParityRecord.read(record)
-
-
 @pytest.fixture(scope="module")
 def records(tmp_path_factory):
-    lab, records = SplitLab(tmp_path_factory.mktemp("faults")), {}
+    lab, records = Lab(tmp_path_factory.mktemp("faults")), {}
     write_npz(lab.folder / "data.npz", train=85)
     features = np.random.default_rng(0).standard_normal((120, 6))
     features[:, 5], labels = 1013.2, (features[:, 0] > 0).astype(int)

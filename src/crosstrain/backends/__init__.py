@@ -4,7 +4,6 @@ Two frameworks are never imported into one process.
 """
 
 import importlib
-import pkgutil
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
@@ -13,7 +12,6 @@ if TYPE_CHECKING:
     from crosstrain.backends.base import Backend
     from crosstrain.backends.info import Info
 
-BACKENDS = tuple(sorted(each.name for each in pkgutil.iter_modules(__path__) if each.ispkg))
 _started: dict[str, "Backend"] = {}
 
 

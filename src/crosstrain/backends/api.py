@@ -41,7 +41,8 @@ class NetworkSpec:
     precision: Precision | Literal["float64"] = "float32"
     device: Device = "cpu"
     threads: int = 1
-    xla: bool = False
+    compiled: bool = False
+    deterministic: bool = True
 
     @property
     def dtype(self) -> str:

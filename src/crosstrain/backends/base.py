@@ -1,19 +1,23 @@
 """What a backend's `backend.py` supplies: variables, gradients, compiling and collectives."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from crosstrain.backends.api import Group, NetworkSpec, ProcessGroup, Update, Value
+from crosstrain.backends.info import Device
 from crosstrain.backends.operations import Operations
-from crosstrain.backends.program import Values
+from crosstrain.backends.program import Program, Values
+from crosstrain.errors import CrosstrainError
 from crosstrain.graph.rewrites.convolutions import Method
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.study.optimizers import Adam, AdamW, Sgd
@@ -29,6 +33,8 @@ class Preferences:
     """How many parts of a batch it runs side by side."""
     composes_batch_norm: bool = False
     """Whether it takes even a whole batch through `normalize_shares`."""
+    needs_even_shares: bool = False
+    """Whether every worker must be given arrays of the same shapes."""
     notes: tuple[str, ...] = ()
     """What else `tuned` does there."""
 
@@ -56,6 +62,25 @@ def coefficients_of(groups: Sequence[Group], update: Update) -> list[float]:
     return numbers
 
 
+def check_gpu(framework: str, spec: NetworkSpec, capability: tuple[int, ...] | None) -> None:
+    """`capability` is that of the GPU that the framework sees, or None if it sees none."""
+    if capability is None:
+        raise CrosstrainError(
+            f"execution.device: this {framework} sees no GPU; run `crosstrain doctor`, or set "
+            "`device: cpu`"
+        )
+    if spec.precision in ("tf32", "mixed_bfloat16") and capability < (8, 0):
+        raise CrosstrainError(f"precision: {spec.precision} needs an Ampere GPU or a newer one")
+
+
+def cuda_versions() -> dict[str, str]:
+    """Read the versions of the CUDA libraries that are installed beside the framework."""
+    names = {"cuda-runtime": "cuda", "cudnn": "cudnn", "cublas": "cublas", "nccl": "nccl"}
+    pattern = re.compile(rf"nvidia-({'|'.join(names)})(-cu\d+)?")
+    found = ((pattern.fullmatch(f"{d.name}".replace("_", "-")), d) for d in distributions())
+    return {names[match[1]]: each.version for match, each in found if match}
+
+
 class Backend(ABC):
     """A framework that is set up in this process, and connected to its process group.
 
@@ -68,8 +93,12 @@ class Backend(ABC):
         self.ops = self.operations(spec)
 
     @property
+    def versions(self) -> dict[str, str]:
+        return self.own_versions | (cuda_versions() if self.on_gpu else {})
+
+    @property
     @abstractmethod
-    def versions(self) -> dict[str, str]: ...
+    def own_versions(self) -> dict[str, str]: ...
 
     @abstractmethod
     def operations(self, spec: NetworkSpec) -> Operations: ...
@@ -87,6 +116,12 @@ class Backend(ABC):
 
     def fetch(self, value: Value) -> np.ndarray:
         return np.asarray(value)
+
+    def fetch_later(self, value: Value) -> Callable[[], np.ndarray]:
+        return partial(self.fetch, value)
+
+    @abstractmethod
+    def device_of(self, value: Value) -> Device: ...
 
     def scalars(self, vector: np.ndarray | Value) -> list[Value]:
         return vector.tolist()
@@ -108,6 +143,16 @@ class Backend(ABC):
     ) -> Callable[..., Any]:
         """Bind `function` to its first argument. `signature` has the `Type`s of the others."""
         return partial(function, state)
+
+    def compile_step(
+        self, step: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
+    ) -> Callable[..., Any]:
+        """Do the same for the training step, which alone may reduce over the process group."""
+        return self.compile(step, state, spec, signature)
+
+    def compile_forward(self, program: Program, spec: NetworkSpec) -> Callable[..., Any]:
+        """A compiler that takes no gradients is given the forward pass and the loss here."""
+        return program
 
     def when(self, condition: Value, change: Callable[[Values], None], state: Values) -> None:
         if condition:
@@ -139,6 +184,8 @@ class Backend(ABC):
         for place, group in enumerate(spec.groups):
             now = Coefficients(*numbers[place * width : (place + 1) * width])
             own = {name: gradients[name] for name in group.tensors if name in gradients}
+            if not own:
+                continue
             if isinstance(optimizer := group.optimizer, Sgd):
                 if decay := optimizer.weight_decay:
                     own = {name: gradient + state[name] * decay for name, gradient in own.items()}
@@ -172,6 +219,11 @@ class Backend(ABC):
             weight = weight - m * now.corrected_rate / (self.ops.sqrt(v) + now.corrected_epsilon)
             for each, value in ((f"{name}:m", m), (f"{name}:v", v), (name, weight)):
                 self.assign(state, each, value)
+
+    def keep_rows(self, values: np.ndarray) -> Callable[[Value], Value]:
+        """Put the values on the device, and return a function that gathers rows as floats."""
+        kept = self.put(values)
+        return lambda index: self.ops.cast(self.ops.take(kept, index, 0), "float")
 
     @abstractmethod
     def peak_device_memory(self) -> int | None:

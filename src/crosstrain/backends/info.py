@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from crosstrain.study.experiments import Experiment, Preset
+from crosstrain.study.experiments import Experiment, Precision, Preset
 
 Device = Literal["cpu", "gpu"]
 
@@ -34,18 +34,42 @@ class Processor:
     flags: frozenset[str]
 
 
+@dataclass(frozen=True)
+class KernelOptions:
+    device: Device
+    threads: int
+    preset: Preset = "tuned"
+    precision: Precision = "float32"
+    deterministic: bool = True
+
+    @classmethod
+    def of(cls, experiment: Experiment, device: Device, threads: int) -> "KernelOptions":
+        execution = experiment.execution
+        return cls(device, threads, execution.preset, experiment.precision, execution.deterministic)
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """The cards that a bundled lock has kernels for, by compute capability."""
+
+    oldest: tuple[int, int]
+    driver: int
+    """It is the first major version that runs the lock's CUDA."""
+    newest: tuple[int, int] | None = None
+    """Without one, newer cards compile the kernels for themselves."""
+
+
 class Info(Protocol):
-    """A backend's `settings` module."""
+    """It is a backend's `info` module."""
 
     PACKAGE: str
     """The framework's name on the package index, whose version is part of a run's key."""
+    GPUS: Gpus
     STEERING: frozenset[str]
     """The variables known to change its kernels or threads. A run records those that are set."""
 
     def refusal(self, experiment: Experiment, device: Device | None) -> str | None:
         """`key: why` for something that the framework cannot do; `device` is None if not known."""
 
-    def variables(
-        self, preset: Preset, device: Device, threads: int, processor: Processor
-    ) -> dict[str, str]:
+    def variables(self, options: KernelOptions, processor: Processor) -> dict[str, str]:
         """Environment variables for a worker. They are read when the framework loads."""

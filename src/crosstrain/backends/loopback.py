@@ -1,8 +1,8 @@
-"""Keep a team that lives on one machine from being reached from any other.
+"""Keep a process group that lives on one machine from being reached from any other.
 
-TensorFlow's gRPC server and Paddle's store listen on every interface, whatever address they are
-given, and neither checks who connects. So their sockets are tied to the loopback device as soon as
-they appear, which Linux allows any user since 5.7.
+The frameworks' servers listen on every interface, whatever address they are given, and none checks
+who connects. So their sockets are tied to the loopback device as soon as they appear,
+which Linux allows any user since 5.7.
 """
 
 import ipaddress

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from crosstrain.backends.api import (
 from crosstrain.backends.base import Backend, coefficients_of
 from crosstrain.backends.operations import Shares
 from crosstrain.backends.program import Program, Values
+from crosstrain.errors import CrosstrainError
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
 from crosstrain.graph.operations import DType, Type
@@ -46,6 +47,11 @@ def with_loss(graph: Graph, spec: NetworkSpec) -> Graph:
     return builder.finish(outputs | {f"{_FIGURE}{n}": v for n, v in enumerate([loss, *metrics])})
 
 
+class _Forward(NamedTuple):
+    graph: Graph
+    run: Callable[..., tuple[list[Values], Values]]
+
+
 class GraphNetwork:
     """A step's *controls* are its loss scale, the wish to stop, the batch's size, each shard's
     presence and the optimizers' coefficients. They travel as one vector, so nothing compiles again.
@@ -68,6 +74,7 @@ class GraphNetwork:
             for name in (*shapes, *spec.slots)
         }
         self._zero = self.ops.constant(np.zeros(1), (1,), "float")
+        self._has_stepped = False
 
     @property
     def tuning(self) -> tuple[str, ...]:
@@ -79,7 +86,11 @@ class GraphNetwork:
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
         figures = self._train(*self._feed(batch, update))
-        return lambda: step_result(self.backend.fetch(figures))
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._check_device(figures, *self.state.values())
+        fetch = self.backend.fetch_later(figures)
+        return lambda: step_result(fetch())
 
     def observe(self, batch: Batch, loss_scale: float = 1.0) -> Observation:
         still = Update((0.0,) * len(self.spec.groups), 1, loss_scale)
@@ -109,7 +120,8 @@ class GraphNetwork:
             return self.predict(np.resize(inputs, (fewest, *inputs.shape[1:])))[: len(inputs)]
         inputs = inputs.astype(self.ops.dtype(self.graph.inputs[INPUTS].dtype), copy=False)
         shards = [{INPUTS: inputs[share_of(len(inputs), n, count)]} for n in range(count)]
-        return self.backend.fetch(self._predict(shards))
+        self._check_device(outputs := self._predict(shards))
+        return self.backend.fetch(outputs)
 
     def read_state(self) -> State:
         tensors = {name: self._stored(name, variable) for name, variable in self.state.items()}
@@ -137,7 +149,7 @@ class GraphNetwork:
         return ops.concat(figures, self._zero + 1 - ops.cast(finite, "float"), axis=0)
 
     def _gradients(
-        self, program: Program, state: Values, shards: list[Values], numbers: Sequence[Value]
+        self, program: _Forward, state: Values, shards: list[Values], numbers: Sequence[Value]
     ) -> tuple[Value, Values, list[Values]]:
         """This worker's loss and metrics, the loss's gradients, and the program's other outputs."""
         backend, ops = self.backend, self.ops
@@ -149,7 +161,7 @@ class GraphNetwork:
 
         def forward(trainable: Values) -> tuple[Value, Any]:
             together = is_split or self._wants.composes_batch_norm
-            outputs, moved = program(state | trainable, shards, shares if together else None)
+            outputs, moved = program.run(state | trainable, shards, shares if together else None)
             sums = []
             for label in labels:
                 parts = [each.pop(label) for each in outputs]
@@ -187,8 +199,20 @@ class GraphNetwork:
         with np.errstate(over="ignore"):
             return np.array(own + coefficients_of(self.spec.groups, update), self.spec.dtype)
 
+    def _check_device(self, *values: Value) -> None:
+        """A framework that lacks a device, or a kernel for it, may go on elsewhere in silence."""
+        for device in set(map(self.backend.device_of, values)) - {self.spec.device}:
+            raise CrosstrainError(
+                f"execution.device: the network was set up for the {self.spec.device.upper()}, and "
+                f"ran on the {device.upper()}, so nothing is recorded; run `crosstrain doctor`"
+            )
+
     def _shards(self, batch: Batch) -> list[Batch]:
-        count = self._wants.shards
+        count, workers = self._wants.shards, self.backend.process_group.world_size
+        if self._wants.needs_even_shares and batch.total > workers and batch.total % workers:
+            # Each worker has so many rows, and one more or none.
+            common = batch.total // workers
+            return [batch.rows(slice(0, common)), batch.rows(slice(common, len(batch)))]
         shares = (share_of(len(batch), number, count) for number in range(count))
         return [batch] if count == 1 else [batch.rows(rows) for rows in shares]
 
@@ -213,38 +237,39 @@ class GraphNetwork:
         order, values = self.graph.parameters[State.tensor_of(name)].order, self.backend.fetch(held)
         return (values.transpose(np.argsort(order)) if order else values).copy()
 
-    def _program(self, *prefixes: str) -> Program:
+    def _forward(self, *prefixes: str) -> _Forward:
         graph = with_loss(self.graph, self.spec)
         chosen = {label: v for label, v in graph.outputs.items() if label.startswith(prefixes)}
-        return Program(graph.computing(chosen), self.ops)
+        program = Program(graph.computing(chosen), self.ops)
+        return _Forward(program.graph, self.backend.compile_forward(program, self.spec))
 
-    def _compile(self, function: Callable[..., Any], program: Program, *others: Type) -> Any:
-        shard = {name: program.graph.types[name] for name in program.graph.inputs}
-        signature = [[shard] * self._wants.shards, *others]
-        return self.backend.compile(function, self.state, self.spec, signature)
+    def _signature(self, graph: Graph, *others: Type) -> list[Any]:
+        return [[{name: graph.types[name] for name in graph.inputs}] * self._wants.shards, *others]
 
     @property
     def _controls_type(self) -> Type:
         return Type((3 + self._wants.shards + 4 * len(self.spec.groups),))
 
     @cached_property
-    def _training(self) -> Program:
-        return self._program(_FIGURE)
+    def _training(self) -> _Forward:
+        return self._forward(_FIGURE)
 
     @cached_property
     def _train(self) -> Any:
-        return self._compile(self.step, self._training, self._controls_type)
+        signature = self._signature(self._training.graph, self._controls_type)
+        return self.backend.compile_step(self.step, self.state, self.spec, signature)
 
     @cached_property
     def _observe(self) -> Any:
-        program = self._program(_FIGURE, _LAYER)
+        program = self._forward(_FIGURE, _LAYER)
 
         def observe(state: Values, shards: list[Values], controls: Value) -> Any:
             numbers = self.backend.scalars(controls)
             figures, gradients, outputs = self._gradients(program, state, shards, numbers)
             return *self._reduce(state, figures, gradients, numbers), outputs
 
-        return self._compile(observe, program, self._controls_type)
+        signature = self._signature(program.graph, self._controls_type)
+        return self.backend.compile(observe, self.state, self.spec, signature)
 
     @cached_property
     def _predict(self) -> Any:
@@ -254,7 +279,7 @@ class GraphNetwork:
             outputs, _ = program(state, [{INPUTS: self.backend.put(s[INPUTS])} for s in shards])
             return self.ops.concat(*(each[OUTPUTS] for each in outputs), axis=0)
 
-        return self._compile(predict, program)
+        return self.backend.compile(predict, self.state, self.spec, self._signature(program.graph))
 
     def evaluation(self, *labels: str) -> Program:
         graph = for_evaluation(self.graph)

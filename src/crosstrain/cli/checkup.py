@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from crosstrain.bundle import BACKENDS, environment_name, image_names
 from crosstrain.environments import apptainer
 from crosstrain.environments.builders import available_builder
 from crosstrain.environments.images import Image, registry
@@ -15,11 +16,7 @@ from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root
 from crosstrain.machine.description import describe_machine
-from crosstrain.machine.gpus import survey_gpus
-from crosstrain.study.schema import BACKENDS
-
-# The first driver of CUDA 12, which both GPU locks use.
-_OLDEST_DRIVER = 525
+from crosstrain.machine.gpus import survey_gpus, why_unsuited
 
 
 @dataclass(frozen=True)
@@ -49,12 +46,10 @@ def _gpus() -> Iterator[Diagnosis]:
         remedy = "studies run on the CPU; for a GPU, nvidia-smi must list it in this shell"
         yield Diagnosis("gpu", f"none: {survey.why_none}", remedy)
     for gpu in survey.gpus:
-        major = gpu.driver.partition(".")[0]
-        is_old = major.isdigit() and int(major) < _OLDEST_DRIVER
-        remedy = f"CUDA 12 needs driver {_OLDEST_DRIVER} or later: upgrade it, or set `device: cpu`"
-        yield Diagnosis(
-            f"gpu {gpu.index}", f"{gpu.name}, driver {gpu.driver}", remedy if is_old else None
-        )
+        reasons = "; ".join(filter(None, (why_unsuited(gpu, backend) for backend in BACKENDS)))
+        remedy = f"{reasons}: there, set `device: cpu`, or give a `lock` or `python` of your own"
+        state = f"{gpu.name}, driver {gpu.driver}"
+        yield Diagnosis(f"gpu {gpu.index}", state, remedy if reasons else None)
 
 
 def _cache() -> Diagnosis:
@@ -69,8 +64,8 @@ def _cache() -> Diagnosis:
 
 
 def _environments() -> Iterator[Diagnosis]:
-    suffix = "-gpu" if survey_gpus().gpus else ""
-    for name in (*(backend + suffix for backend in BACKENDS), "tfds"):
+    device = "gpu" if survey_gpus().gpus else "cpu"
+    for name in (*(environment_name(backend, device) for backend in BACKENDS), "tfds"):
         environment = Environment.bundled(name)
         state = "built" if environment.is_built else "built on first use, from the package index"
         yield Diagnosis(name, f"environment {state}")
@@ -87,8 +82,7 @@ def _containers() -> Iterator[Diagnosis]:
     else:
         yield Diagnosis("apptainer", "not on PATH", "install Apptainer, or load its module")
     try:
-        names = ("workflow", "tfds", *BACKENDS, *(f"{backend}-gpu" for backend in BACKENDS))
-        ready = [name for name in names if Image(Environment.bundled(name)).sif.exists()]
+        ready = [name for name in image_names() if Image(Environment.bundled(name)).sif.exists()]
         source = f"pulled from {registry()}" if registry() else "built here"
         yield Diagnosis("images", f"{', '.join(ready) or 'none'} in the cache; others are {source}")
     except CrosstrainError as error:

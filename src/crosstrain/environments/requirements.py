@@ -1,6 +1,7 @@
 """What a lock file asks to have installed."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,7 +34,7 @@ class Requirements:
         is_tail = last > 0 and _has_hash(lines[:last]) and not _has_hash(lines[last:])
         hashed, unhashed = (lines[:last], lines[last:]) if is_tail else (lines, [])
         if lock.parent != lock_file("job").parent:
-            hashed += _missing_from(lines)
+            hashed += job_lines(set(map(_package, lines)))
         return cls(tuple(hashed), tuple(unhashed))
 
     def write(self, hashed: Path, unhashed: Path) -> None:
@@ -41,9 +42,8 @@ class Requirements:
             file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
-def _missing_from(lines: list[str]) -> list[str]:
-    """List what crosstrain's job code imports and a user's lock does not pin."""
-    present = set(map(_package, lines))
+def job_lines(present: Container[str | None]) -> list[str]:
+    """Pin what crosstrain's job code imports, but for the packages that are `present`."""
     missing, is_missing = [], False
     for line in lock_lines(lock_file("job")):
         if package := _package(line):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from crosstrain import events
 from crosstrain.backends.info import Device
-from crosstrain.bundle import ENTRY, lock_file
+from crosstrain.bundle import ENTRY, environment_name, lock_file
 from crosstrain.environments.requirements import Requirements
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, remove
@@ -21,7 +21,8 @@ from crosstrain.study.schema import Framework
 # Set by docker/Dockerfile.
 _IMAGE_LOCK = "CROSSTRAIN_IMAGE_LOCK"
 _IMAGE_FOLDER = Path("/opt/environment")
-_JOB_IMPORTS = "import numpy, psutil, safetensors; from pydantic import model_validator"
+_CUDA_FOLDERS = ("CUDA_DIR", "CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
+JOB_IMPORTS = "import numpy, psutil, safetensors, tqdm; from pydantic import model_validator"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Environment:
     def of(cls, framework: Framework, device: Device = "cpu") -> "Environment":
         if framework.lock:
             return cls(framework.backend, framework.lock)
-        return cls.bundled(framework.backend + ("-gpu" if device == "gpu" else ""))
+        return cls.bundled(environment_name(framework.backend, device))
 
     @cached_property
     def requirements(self) -> Requirements:
@@ -79,6 +80,17 @@ class Environment:
         # The interpreter is a link, which breaks when its Python is uninstalled.
         return (self.folder / "complete").exists() and self.python.exists()
 
+    def cuda_variables(self) -> dict[str, str]:
+        """Put the lock's CUDA libraries and compiler before any that the host has."""
+        chosen = {}
+        for name, pattern in (("LD_LIBRARY_PATH", "*/lib"), ("PATH", "*/bin")):
+            if found := sorted(self.folder.glob(f"lib/*/site-packages/nvidia/{pattern}")):
+                chosen[name] = os.pathsep.join(map(str, filter(None, (*found, os.getenv(name)))))
+        # XLA looks in these for its assembler and its device library.
+        for toolkit in self.folder.glob("lib/*/site-packages/nvidia/*/nvvm"):
+            chosen |= dict.fromkeys(_CUDA_FOLDERS, str(toolkit.parent))
+        return chosen
+
     def build(self) -> None:
         hold(self.folder)
         if self.is_built:
@@ -111,7 +123,7 @@ class Environment:
 
     def _check_imports(self) -> None:
         """A user's pins may not suit the packages that were added to them."""
-        command = [str(self.python), "-I", "-c", _JOB_IMPORTS]
+        command = [str(self.python), "-I", "-c", JOB_IMPORTS]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             cause = done.stderr.strip().rpartition("\n")[2]
             raise CrosstrainError(

@@ -34,13 +34,16 @@ class ExportRecord(Stored):
     """The framework wrote these beside this file."""
 
 
-def export(model: TrainedModel, framework: BackendName, folder: Path) -> None:
+def export(
+    model: TrainedModel, framework: BackendName, folder: Path, python: Path | None = None
+) -> None:
     earlier = _earlier_export(folder)
     is_image = model.manifest.has_images
     with scratch_folder() as scratch, explaining_full_disk(folder):
         model.manifest.write(scratch / MANIFEST)
         draft = scratch / "export"
-        Launch(framework, "cpu", preset="stock").perform(ExportJob, model, scratch, draft, scratch)
+        launch = Launch(framework, "cpu", preset="stock", python=python)
+        launch.perform(ExportJob, model, scratch, draft, scratch)
         description = ExportRecord(
             framework=framework,
             classes=model.manifest.classes,

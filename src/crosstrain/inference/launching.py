@@ -36,6 +36,7 @@ class Launch:
     batch_size: int | None = None
     preset: Preset | None = None
     """It defaults to the run's."""
+    python: Path | None = None
 
     def __post_init__(self) -> None:
         # Each loads a framework, so a slip of the finger could fill the memory.
@@ -53,7 +54,7 @@ class Launch:
         backend = self.framework or model.backend
         job = kind(
             setup=self._adapt(model.setup),
-            framework=Framework(name=backend, backend=backend),
+            framework=Framework(name=backend, backend=backend, python=self.python),
             seed=model.seed,
             data=data,
             graph=scratch / "graph.json",

@@ -73,7 +73,7 @@ def _run_locally(job: AnyWorkerJob, allocation: Allocation) -> None:
 
 
 def _threads_of_each(job: AnyWorkerJob, granted: int, shares: int) -> int:
-    threads, wanted = max(1, granted // shares), job.setup.experiment.execution.threads
+    threads, wanted = max(1, granted // shares), job.setup.experiment.execution.thread_limit
     if local_processes(job) > granted:
         count = len(roles_of(job))
         events.warn(f"{count} processes share {granted} core(s), so their speed means little")

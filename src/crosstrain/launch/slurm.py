@@ -28,7 +28,7 @@ def require_allocation(setup: Setup) -> None:
 def launcher(job: WorkerJob, granted: int) -> Launcher:
     require_allocation(job.setup)
     of_task = int(os.environ.get("SLURM_CPUS_PER_TASK", granted))
-    threads = min(job.setup.experiment.execution.threads or of_task, of_task)
+    threads = min(job.setup.experiment.execution.thread_limit or of_task, of_task)
     options = [f"--ntasks={len(roles_of(job))}", f"--cpus-per-task={threads}"]
     # Round the nodes, so that each has its share of the workers, who alone take GPUs.
     options += ["--distribution=cyclic"]

@@ -23,7 +23,7 @@ def launcher(job: WorkerJob) -> Launcher:
     spark, place = experiment.distribute.spark, f"{job.setup.place}.distribute.spark"
     assert spark
     given = {name: str(v).lower() if isinstance(v, bool) else v for name, v in spark.conf.items()}
-    cpus = given.get("spark.task.cpus", str(experiment.execution.threads or 1))
+    cpus = given.get("spark.task.cpus", str(experiment.execution.thread_limit or 1))
     if not cpus.isdecimal() or not int(cpus):
         raise CrosstrainError(f'{place}.conf: spark.task.cpus is "{cpus}", and must be a count')
     submit, python, variables = _find_spark(place)
@@ -59,7 +59,7 @@ def launcher(job: WorkerJob) -> Launcher:
         # In hexadecimal, since YARN takes `}}` in an argument for a variable's end.
         return [submit, *options, str(_DRIVER), json.dumps(request).encode().hex()]
 
-    threads = min(experiment.execution.threads or int(cpus), int(cpus))
+    threads = min(experiment.execution.thread_limit or int(cpus), int(cpus))
     return Launcher("spark-submit", command, threads, variables, on_one_machine)
 
 

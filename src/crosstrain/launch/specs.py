@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from crosstrain.backends import load_info
-from crosstrain.backends.info import Device
-from crosstrain.environments.virtual import Environment
+from crosstrain.backends.info import Device, KernelOptions
+from crosstrain.environments.interpreter import environment_of
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.ranks import roles_of, worker_count
 from crosstrain.machine.description import describe_machine, processor
-from crosstrain.machine.gpus import Gpu, choose_device, claim_gpus
+from crosstrain.machine.gpus import Gpu, choose_device, claim_gpus, refuse_unsuited_gpus
 from crosstrain.results.records import Placement, Record
 from crosstrain.stages.job import AnyWorkerJob, WorkerSpec
 from crosstrain.study.experiments import Experiment
@@ -42,13 +42,24 @@ def _refusal_on_servers(experiment: Experiment) -> str | None:
     execution, distribute = experiment.execution, experiment.distribute
     if distribute.strategy != "parameter_server":
         return None
-    if execution.xla:
-        return "execution.xla: XLA cannot compile a step whose weights are on parameter servers"
+    if execution.is_compiled:
+        key = "xla" if execution.xla else "compile"
+        return f"execution.{key}: XLA cannot compile a step whose weights are on parameter servers"
     if execution.profile:
         return "execution.profile: with parameter servers it would trace only the coordinator"
     if experiment.cache_features:
         return "cache_features: workers under parameter servers cannot share cached features"
     return None
+
+
+def kernel_settings(backend: str, options: KernelOptions) -> dict[str, str]:
+    """Return the variables that steer a worker's kernels, the user's own among them."""
+    info = load_info(backend)
+    settings = {name: os.environ[name] for name in sorted(info.STEERING & os.environ.keys())}
+    if options.device == "gpu" and options.precision != "tf32":
+        # NVIDIA's libraries obey this whatever a framework asks of them.
+        settings["NVIDIA_TF32_OVERRIDE"] = "0"
+    return settings | info.variables(options, processor())
 
 
 def assign(
@@ -58,10 +69,10 @@ def assign(
     job, threads = request.job, request.threads
     device = choose_device(job.setup)
     refuse_unsupported(job.setup, job.framework, device)
-    settings = load_info(job.framework.backend)
-    inherited = {name: os.environ[name] for name in sorted(settings.STEERING & os.environ.keys())}
-    preset = job.setup.experiment.execution.preset
-    chosen = settings.variables(preset, device, threads, processor())
+    if device == "gpu":
+        refuse_unsuited_gpus(job.setup, job.framework)
+    options = KernelOptions.of(job.setup.experiment, device, threads)
+    settings = kernel_settings(job.framework.backend, options)
     waiting_since = time.time()
     gpus = claim_gpus(workers_here) if device == "gpu" else ()
     # The wait for another job's GPU is no part of this one's start-up.
@@ -70,7 +81,7 @@ def assign(
         job=job,
         machine=describe_machine(request.hardware, gpus[0] if gpus else None),
         placement=Placement(
-            device=device, threads=threads, workers=worker_count(job), settings=inherited | chosen
+            device=device, threads=threads, workers=worker_count(job), settings=settings
         ),
         started_at=started_at,
         world_size=len(roles_of(job)),
@@ -81,7 +92,7 @@ def assign(
 
 def worker_command(worker_spec: WorkerSpec, rank: int, cores: Sequence[int] = ()) -> list[str]:
     assert worker_spec.scratch
-    environment = Environment.of(worker_spec.job.framework, worker_spec.placement.device)
+    environment = environment_of(worker_spec.job.framework, worker_spec.placement.device)
     environment.build()
     file = worker_spec.scratch / f"worker-{rank}.json"
     file.write_text(worker_spec.model_dump_json(exclude_none=True), encoding="utf-8")
@@ -92,5 +103,6 @@ def worker_command(worker_spec: WorkerSpec, rank: int, cores: Sequence[int] = ()
 def worker_variables(worker_spec: WorkerSpec, gpu: Gpu | None) -> dict[str, str]:
     variables = os.environ | worker_spec.placement.settings
     if worker_spec.placement.device == "gpu":
+        variables |= environment_of(worker_spec.job.framework, "gpu").cuda_variables()
         variables["CUDA_VISIBLE_DEVICES"] = gpu.uuid if gpu else ""
     return variables

@@ -1,6 +1,7 @@
 """Choose the device for a job, on the machine that runs it."""
 
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -8,13 +9,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from crosstrain import events
+from crosstrain.backends import load_info
 from crosstrain.backends.info import Device
 from crosstrain.errors import CrosstrainError
 from crosstrain.locks import take_lock
 from crosstrain.machine.cores import claims_folder
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import Framework, Setup
 
-_QUERY = ("--query-gpu=index,uuid,name,driver_version", "--format=csv,noheader")
+_QUERY = ("--query-gpu=index,uuid,name,driver_version,compute_cap", "--format=csv,noheader")
 _POLL_S = 0.2
 
 
@@ -24,6 +26,7 @@ class Gpu:
     uuid: str
     name: str
     driver: str
+    capability: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def survey_gpus() -> Survey:
         said = (done.stdout + done.stderr).strip().partition("\n")[0]
         return Survey(why_none=f"nvidia-smi failed: {said or f'status {done.returncode}'}")
     rows = (line.split(", ") for line in done.stdout.splitlines())
-    gpus = tuple(Gpu(*row) for row in rows if len(row) == 4)
+    gpus = tuple(Gpu(*row) for row in rows if len(row) in (4, 5))
     if not gpus:
         return Survey(why_none="nvidia-smi lists no GPU")
     if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
@@ -82,6 +85,33 @@ def choose_device(setup: Setup) -> Device:
             f"{survey_gpus().why_none}. Run it where there is one, or set `device: auto`."
         )
     return "gpu" if visible_gpus() else "cpu"
+
+
+def why_unsuited(gpu: Gpu, backend: str) -> str | None:
+    """Say why a backend's bundled lock cannot use the card."""
+    wanted, lock = load_info(backend).GPUS, f"the {backend} lock"
+    capability, driver = (
+        tuple(map(int, re.findall(r"\d+", x))) for x in (gpu.capability, gpu.driver)
+    )
+    card = f"{gpu.name} has compute capability {gpu.capability}"
+    if capability and capability < wanted.oldest:
+        return "{}, and {} needs {}.{} or later".format(card, lock, *wanted.oldest)
+    if wanted.newest and capability > wanted.newest:
+        return "{}, and {} has no kernels past {}.{}".format(card, lock, *wanted.newest)
+    if driver and driver[0] < wanted.driver:
+        return f"the NVIDIA driver is {gpu.driver}, and {lock} needs {wanted.driver} or later"
+    return None
+
+
+def refuse_unsuited_gpus(setup: Setup, framework: Framework) -> None:
+    """Falling back on the CPU would compare one framework's CPU with another's GPU."""
+    if framework.lock or framework.python:
+        return
+    for why in filter(None, (why_unsuited(gpu, framework.backend) for gpu in visible_gpus())):
+        raise CrosstrainError(
+            f"{setup.place}.execution.device: {why}. Set `device: cpu`, hide the card with "
+            f"CUDA_VISIBLE_DEVICES, or give {framework.name} a `lock` or `python` that suits it."
+        )
 
 
 @cache

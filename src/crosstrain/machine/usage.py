@@ -114,4 +114,14 @@ class UsageMeter:
             return 0.0
         cores = (t for core, t in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)
         busy: float = sum(t.user + t.nice + t.system + t.steal for t in cores)
-        return busy - time.process_time()
+        return busy - _own_seconds()
+
+
+def _own_seconds() -> float:
+    """Child processes count, since a framework's compiler runs in those."""
+    own = psutil.Process()
+    seconds = time.process_time() + sum(own.cpu_times()[2:4])
+    for child in own.children(recursive=True):
+        with suppress(psutil.Error):
+            seconds += sum(child.cpu_times()[:4])
+    return seconds

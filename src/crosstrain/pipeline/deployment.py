@@ -1,4 +1,4 @@
-"""How a task is started at a site: on the host, under Apptainer, or in a pod."""
+"""How a job is started at a site: on the host, under Apptainer, or in a pod."""
 
 import os
 import shlex
@@ -18,10 +18,10 @@ from crosstrain.files import cache_root
 from crosstrain.launch.ranks import launcher_of
 from crosstrain.launch.remote import COMMAND_VARIABLE
 from crosstrain.machine.description import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
-from crosstrain.machine.gpus import visible_gpus
+from crosstrain.machine.gpus import refuse_unsuited_gpus, visible_gpus
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.plan import Plan
-from crosstrain.pipeline.planned import PlannedJob
+from crosstrain.pipeline.planned import PlannedJob, uses_interpreter
 from crosstrain.pipeline.resources import asked_by, gpus_of
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.snakemake import use_pod_executor
@@ -39,6 +39,15 @@ def prepare_site(plan: Plan, workflow: Any) -> None:
     with naming(plan.loaded.file):
         for setup in plan.loaded.setups:
             asked_by(setup)
+        for job in (planned.spec.job for planned in plan.pending()):
+            if site.uses_pods and uses_interpreter(job):
+                raise CrosstrainError(
+                    "frameworks: a pod runs crosstrain's own image, which has no interpreter of "
+                    "yours; on Kubernetes, give a `lock` in place of `python`"
+                )
+            # Here it comes before the download of the GPU's environment.
+            if site.is_local and isinstance(job, WorkerJob) and site.asks_for_gpu(job.setup):
+                refuse_unsuited_gpus(job.setup, job.framework)
     _image(Environment.bundled("workflow")).tag  # noqa: B018 (refuses a bad setting at once)
     if site.is_local and "gpu" not in workflow.global_resources and visible_gpus():
         workflow.register_resource("gpu", len(visible_gpus()))
@@ -80,8 +89,8 @@ def _refuse_unpinned(images: Iterable[Image]) -> None:
 
 
 def container_of(planned: PlannedJob, site: Site) -> str | None:
-    """None only for the jobs that make the others' software, or start containers themselves."""
-    if isinstance(planned.spec.job, EnvironmentJob):
+    """None only for the jobs that make the others' software, or start workers elsewhere."""
+    if isinstance(planned.spec.job, EnvironmentJob) or uses_interpreter(planned.spec.job):
         return None
     image = _image(planned.environment)
     if not site.uses_apptainer:
@@ -113,9 +122,9 @@ def command_of(planned: PlannedJob, site: Site, threads: int) -> list[str]:
     inside = ["env", *settings, *planned.environment.command_in_image]
     if site.uses_pods or not _launches_workers(planned):
         return [*inside, "stage", str(planned.job_file)]
-    # srun and spark-submit are the host's, so only the members go into containers.
-    member = shlex.join([*apptainer.entering(_image(planned.environment).sif), *inside])
-    return ["env", f"{COMMAND_VARIABLE}={member}", *host_command(planned)]
+    # srun and spark-submit are the host's, so only the agents go into containers.
+    agent = shlex.join([*apptainer.entering(_image(planned.environment).sif), *inside])
+    return ["env", f"{COMMAND_VARIABLE}={agent}", *host_command(planned)]
 
 
 def host_command(planned: PlannedJob) -> list[str]:
@@ -131,7 +140,8 @@ def _launches_workers(planned: PlannedJob) -> bool:
 def _stays_on_host(planned: PlannedJob, site: Site) -> bool:
     if site.uses_pods:
         return isinstance(planned.spec.job, EnvironmentJob | DownloadJob)
-    return isinstance(planned.spec.job, EnvironmentJob) or not site.uses_apptainer
+    job = planned.spec.job
+    return isinstance(job, EnvironmentJob) or uses_interpreter(job) or not site.uses_apptainer
 
 
 @cache

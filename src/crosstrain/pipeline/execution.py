@@ -19,8 +19,9 @@ from crosstrain.pipeline.content import settle
 from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.pipeline.stamps import clear_stamps, find_stamp, write_stamp
-from crosstrain.pipeline.worker_jobs import perform
+from crosstrain.pipeline.worker_jobs import judge_parity, perform
 from crosstrain.stages.job import WorkerJob, load_stage
+from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
 
 
@@ -66,6 +67,8 @@ def _run(spec: JobSpec, threads: int, log: JobLog) -> None:
     with naming(spec.study_file):
         spec = settle(spec, sha256_of, choose_device)
     if done := find_stamp(spec.stamp, spec.content):
+        if isinstance(spec.job, ParityJob):
+            judge_parity(spec.job, spec)
         done.path.replace(spec.stamp)
         spec.stamp.touch()
         return

@@ -17,9 +17,9 @@ from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.content import settle
 from crosstrain.pipeline.keys import ExperimentKeys, Inputs, evaluation_key, experiment_keys, key_of
-from crosstrain.pipeline.planned import JobSpec, PlannedJob, stamp_patterns
+from crosstrain.pipeline.planned import JobSpec, PlannedJob, stamp_patterns, uses_interpreter
 from crosstrain.pipeline.site import Site
-from crosstrain.pipeline.sources import Sources, source_name
+from crosstrain.pipeline.sources import Sources, interpreter_name, source_name
 from crosstrain.pipeline.stamps import Stamp, find_stamp, read_stamp
 from crosstrain.pipeline.upstream import RunFinder, Upstream, starting_files
 from crosstrain.results.layout import Results, RunFiles, folder_name
@@ -85,7 +85,7 @@ class Plan:
         self._training: dict[RunId, PlannedJob] = {}
         with naming(loaded.file):
             for position, framework in enumerate(self.study.frameworks):
-                with naming(f"frameworks[{position}].lock"):
+                with naming(f"frameworks[{position}].{'python' if framework.python else 'lock'}"):
                     self._versions[framework.name] = self.sources.version(framework)
                     self._software[framework.name] = self.sources.software(framework)
             for setup in loaded.setups:
@@ -139,6 +139,11 @@ class Plan:
                     f"{self.loaded.file}: {place}": source_name(file)
                     for place, file in starting_files(job.setup)
                 }
+            if isinstance(job, WorkerJob):
+                place = (
+                    f"{self.loaded.file}: frameworks[{self.study.frameworks.index(job.framework)}]"
+                )
+                sources[f"{place}.python"] = interpreter_name(job.framework)
             for place, name in sources.items():
                 if error := self.sources.absent.get(name):
                     raise CrosstrainError(f"{place}: {error}")
@@ -236,7 +241,7 @@ class Plan:
 
     def _plan_software(self, job: Job, environment: Environment | None) -> list[PlannedJob]:
         """Plan what must be built before the job starts. None is the workflow's environment."""
-        if isinstance(job, EnvironmentJob):
+        if isinstance(job, EnvironmentJob) or uses_interpreter(job):
             return []
         if self.site.uses_apptainer:
             return [self._plan_environment(environment or self._workflow)]
@@ -260,8 +265,10 @@ class Plan:
             )
         return self._environments[environment]
 
-    def _environment_of(self, setup: Setup, framework: Framework) -> Environment:
+    def _environment_of(self, setup: Setup, framework: Framework) -> Environment | None:
         """A job whose node turns out to need the other one builds that for itself."""
+        if framework.python:
+            return None
         return Environment.of(framework, self.site.expected_device(setup))
 
     def _plan_data(self, keyed: KeyedExperiment) -> PlannedJob:
@@ -373,14 +380,17 @@ class Plan:
         probe = add(probing.model_copy(update={"probe": file}), key_for(first), [])
         # One that an earlier invocation left may be of other weights, or of another device.
         probe.is_done = lambda: False
-        gates = []
-        for other in others:
-            record = self.results.parity(setup.name, other.name)
+        gates: list[PlannedJob] = []
+        records = [self.results.parity(setup.name, other.name) for other in others]
+        for other, record in zip(others, records, strict=True):
             own = {"framework": other, "probe": file, "reference": first.name, "record": record}
-            gate = add(
-                ParityJob.model_validate(shared | own), key_of(probe.key, key_for(other)), [probe]
+            # The last waits for the rest, since it takes all to tell which one stands apart.
+            earlier = list(gates) if other == others[-1] else []
+            job = ParityJob.model_validate(
+                shared | own | {"judges": records if other == others[-1] else ()}
             )
-            gate.is_done = partial(self._has_parity, gate)
+            gate = add(job, key_of(probe.key, key_for(other)), [probe, *earlier])
+            gate.reads, gate.is_done = earlier, partial(self._has_parity, gate)
             gates.append(gate)
         return gates
 

@@ -14,7 +14,7 @@ from crosstrain.pipeline.stamps import find_stamp
 from crosstrain.pipeline.upstream import Upstream
 from crosstrain.results.layout import Results
 from crosstrain.results.records import Record, Software
-from crosstrain.stages.job import AnyJob
+from crosstrain.stages.job import AnyJob, Job, WorkerJob
 
 _RUN = "{experiment}/{framework}/seed{seed}"
 
@@ -42,6 +42,11 @@ class JobSpec(Record):
     stops_on_disagreement: bool = True
     parity_records: tuple[Path, ...] = ()
     """parity.csv is made from these, which are all of the study's."""
+
+
+def uses_interpreter(job: Job) -> bool:
+    """Such a job runs on the host, where the user's interpreter is."""
+    return isinstance(job, WorkerJob) and job.framework.python is not None
 
 
 def stamp_patterns(results: Results) -> dict[str, str]:

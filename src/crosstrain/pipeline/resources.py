@@ -1,4 +1,4 @@
-"""What each task asks of the scheduler."""
+"""What each job asks of the scheduler."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -20,6 +20,7 @@ from crosstrain.study.schema import Setup
 
 Value = int | str | None
 DEFAULT_THREADS = 4
+_MORE_THAN_ANY_MACHINE = 2**16
 _MEMORY_MB = {"prepare": 4000, "model": 2000, "check": 2000, "report": 4000}
 _WORKER_MEMORY_MB = 8000
 _MINUTES = {"prepare": 120, "model": 15, "check": 15, "train": 240, "report": 30}
@@ -43,8 +44,12 @@ def threads_of(planned: PlannedJob, site: Site) -> int:
     """Snakemake lowers this to `--cores`."""
     job = planned.spec.job
     if isinstance(job, WorkerJob):
-        each = job.setup.experiment.execution.threads or DEFAULT_THREADS
-        return each * _processes(job, site)
+        execution, cores = job.setup.experiment.execution, asked_by(job.setup).get("cpus_per_task")
+        if execution.threads == "all" and site.is_local:
+            return _MORE_THAN_ANY_MACHINE
+        if execution.threads == "all" and isinstance(cores, int) and cores > 0:
+            return cores
+        return (execution.thread_limit or DEFAULT_THREADS) * _processes(job, site)
     return DEFAULT_THREADS if isinstance(job, PrepareJob) else 1
 
 

@@ -9,7 +9,9 @@ from crosstrain import workspace
 from crosstrain.backends import load_info
 from crosstrain.bundle import ROOT, lock_file
 from crosstrain.data.digests import Digests, MissingSource
+from crosstrain.environments.interpreter import Interpreter, MissingInterpreter
 from crosstrain.environments.requirements import lock_lines
+from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
 from crosstrain.pipeline.code import Code, stage_modules
 from crosstrain.pipeline.keys import key_of, spelt
@@ -28,7 +30,7 @@ class Sources:
         with suppress(OSError, ValueError, LookupError):
             self._recorded = json.loads(self._record.read_bytes())["digests"]
         self._found: dict[str, str] = {}
-        self.absent: dict[str, MissingSource] = {}
+        self.absent: dict[str, CrosstrainError] = {}
         """Local files that are not here, whose recorded digests stand in for them."""
 
     def save(self) -> None:
@@ -57,6 +59,8 @@ class Sources:
 
     def version(self, framework: Framework) -> str:
         """The framework package's version, as keys spell it."""
+        if framework.python:
+            return self._installed(framework)[0]
         lines = lock_lines(framework.lock or lock_file(framework.backend))
         pin = re.compile(rf"(?i){load_info(framework.backend).PACKAGE}(-[cg]pu)?\s*==\s*([\w.+!]+)")
         versions = sorted({found[2] for line in lines if (found := pin.match(line))})
@@ -71,7 +75,27 @@ class Sources:
 
     def software(self, framework: Framework) -> Software:
         code = self.code.digest(stage_modules("train", framework.backend))
-        return Software(code=code, lock=_lock_digest(framework))
+        lock = self._installed(framework)[1] if framework.python else _lock_digest(framework)
+        return Software(code=code, lock=lock)
+
+    def _installed(self, framework: Framework) -> list[str]:
+        """Return the framework's version in the user's interpreter, and the digest of all there."""
+        assert framework.python
+        name, interpreter = (
+            interpreter_name(framework),
+            Interpreter(framework.backend, framework.python),
+        )
+        try:
+            self._found[name] = f"{interpreter.version} {interpreter.digest}"
+        except MissingInterpreter as error:
+            if name not in self._recorded:
+                raise
+            self.absent[name], self._found[name] = error, self._recorded[name]
+        return self._found[name].split()
+
+
+def interpreter_name(framework: Framework) -> str:
+    return f"python:{framework.backend}:{framework.python}"
 
 
 def source_name(source: Dataset | Path) -> str:

@@ -39,8 +39,7 @@ def _compare(job: ParityJob, spec: JobSpec, allocation: Allocation) -> list[Path
     remove(job.record)
     with as_keyed(job.digests):
         run_workers(job, allocation)
-    table = Results(spec.results).parity_table
-    write_parity_table(table, spec.parity_records)
+    write_parity_table(Results(spec.results).parity_table, spec.parity_records)
     record = ParityRecord.read(job.record)
     for note in record.notes:
         events.warn(note)
@@ -48,14 +47,21 @@ def _compare(job: ParityJob, spec: JobSpec, allocation: Allocation) -> list[Path
         events.note(f"parity with {record.reference} holds")
     elif record.outcome == "inconclusive":
         events.warn(f"parity with {record.reference} is inconclusive: {record.reason}")
-    elif spec.stops_on_disagreement:
-        raise CrosstrainError(
-            f"{describe_disagreement(record)}\nThis experiment does not train. {table} has every "
-            "figure; `parity: {on_failure: warn}` would train it all the same."
-        )
-    else:
-        events.warn(describe_disagreement(record))
+    judge_parity(job, spec)
     return [job.record]
+
+
+def judge_parity(job: ParityJob, spec: JobSpec) -> None:
+    records = [ParityRecord.read(file) for file in job.judges]
+    if not any(record.failure for record in records):
+        return
+    if spec.stops_on_disagreement:
+        raise CrosstrainError(
+            f"{describe_disagreement(records)}\nThis experiment does not train. "
+            f"{Results(spec.results).parity_table} has every figure; "
+            "`parity: {on_failure: warn}` would train it all the same."
+        )
+    events.warn(describe_disagreement(records))
 
 
 @perform.register

@@ -1,5 +1,6 @@
 """parity.csv. A parity job writes it too, since a disagreement stops the report."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from crosstrain.files import write_atomically
 from crosstrain.locks import take_lock
 from crosstrain.results.records import ParityRecord
 from crosstrain.tables import Value, to_csv
+from crosstrain.wording import listed
 
 COLUMNS = (
     "experiment",
@@ -36,7 +38,39 @@ def write_parity_table(table: Path, records: Iterable[Path]) -> None:
     write_atomically(table, to_csv(rows))
 
 
-def describe_disagreement(record: ParityRecord) -> str:
+def describe_disagreement(records: Sequence[ParityRecord]) -> str:
+    """`records` are one experiment's, each of a framework against the first."""
+    lines = [_describe_pair(record) for record in records if record.failure]
+    if apart := standing_apart(records):
+        lines.insert(0, f"parity: {apart}.")
+    return "\n".join(lines)
+
+
+def standing_apart(records: Sequence[ParityRecord]) -> str | None:
+    """Name the odd one out. That takes three frameworks, and is not always clear even then."""
+    failed = [(record, record.failure) for record in records if record.failure]
+    holding = [record.framework for record in records if record.outcome == "holds"]
+    if not failed or len(failed) + len(holding) < 2:
+        return None
+    reference, names = records[0].reference, [record.framework for record, _ in failed]
+    if holding and len(failed) == 1:
+        return f"{names[0]} stands apart, since {listed([reference, *holding])} agree"
+    first = failed[0][1]
+    alike = all(
+        (each.quantity, each.layer, each.step) == (first.quantity, first.layer, first.step)
+        and math.isclose(each.error, first.error, rel_tol=0.01)
+        for _, each in failed
+    )
+    if alike and not holding:
+        return (
+            f"{reference} stands apart, since {listed(names)} all differ from it at the same place "
+            "and by the same amount"
+        )
+    agreeing = f", which agrees with {listed(holding)}" if holding else ""
+    return f"no single framework stands apart: {listed(names)} differ from {reference}{agreeing}"
+
+
+def _describe_pair(record: ParityRecord) -> str:
     first = record.failure
     assert first
     where = f'first at the layer "{first.layer}"' if first.layer else "in the loss"

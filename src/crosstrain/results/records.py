@@ -146,7 +146,15 @@ class Usage(Record):
     """The share of the run's cores that others took while it trained."""
 
 
-Mark = Literal["resumed", "disturbed", "profiled", "cached_features", "asynchronous", "unchecked"]
+Mark = Literal[
+    "resumed",
+    "disturbed",
+    "profiled",
+    "cached_features",
+    "asynchronous",
+    "unchecked",
+    "nondeterministic",
+]
 
 
 class RunRecord(Stored):

@@ -33,6 +33,8 @@ class ParityJob(WorkerJob):
     probe: Path
     reference: str
     record: Path
+    judges: tuple[Path, ...] = ()
+    """An experiment's last such job is given all of its records, for the verdict."""
 
 
 @dataclass

@@ -137,6 +137,8 @@ class Trainer:
         self._every = self.schedule.in_steps(experiment.checkpoint_every)
         self._kept_steps = {*job.pinned_steps, self.schedule.total_steps}
         self.marks: set[Mark] = {"cached_features"} if experiment.cache_features else set()
+        if not spec.deterministic:
+            self.marks.add("nondeterministic")
         if any(ParityRecord.read(file).device != spec.device for file in job.parity):
             self.marks.add("unchecked")
         self.tuning = list(network.tuning)

@@ -57,14 +57,26 @@ class Weights(Section):
 
 class Execution(Section):
     preset: Preset = "tuned"
-    threads: Count | None = None
-    """For each worker."""
+    threads: Annotated[Count | Literal["all"], expecting("a number or all")] | None = None
+    """For each worker. `all` is every core that the job is given."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     xla: bool = False
     """Compile the step with XLA. TensorFlow only."""
+    compile: bool = False
+    """Use the framework's compiler: XLA or `torch.compile`. JAX is always compiled."""
+    deterministic: bool = True
+    """False allows the fastest kernels, and the run is not repeatable bit for bit."""
     profile: bool = False
     resources: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], int | str] = {}
     """Snakemake resources for this experiment's jobs, such as gpu_model or slurm_partition."""
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.xla or self.compile
+
+    @property
+    def thread_limit(self) -> int | None:
+        return None if self.threads == "all" else self.threads
 
     @field_validator("resources", mode="before")
     @classmethod

@@ -1,17 +1,20 @@
 """The whole study file, and an experiment with its dataset and model filled in."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from crosstrain.bundle import BACKENDS
 from crosstrain.errors import suggest
 from crosstrain.models.model import Model
 from crosstrain.sections import FilePath, Name, Natural, Section, as_list
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.experiments import Experiment
 
-BackendName = Literal["tensorflow", "paddle"]
-BACKENDS: tuple[BackendName, ...] = ("tensorflow", "paddle")
+if TYPE_CHECKING:
+    BackendName = str
+else:
+    BackendName = Literal[BACKENDS]
 
 
 class Framework(Section):
@@ -20,6 +23,14 @@ class Framework(Section):
     backend: BackendName
     lock: FilePath | None = None
     """A requirements file with hashes, in place of the bundled one."""
+    python: FilePath | None = None
+    """An interpreter that has the framework already, in place of a lock. Nothing in it changes."""
+
+    @model_validator(mode="after")
+    def _has_one_environment(self) -> Self:
+        if self.lock and self.python:
+            raise ValueError("give lock or python, not both")
+        return self
 
     @classmethod
     def expand_shorthand(cls, raw: Any) -> Any:

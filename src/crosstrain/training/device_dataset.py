@@ -25,16 +25,15 @@ class DeviceDataset:
     ) -> None:
         self._storage = Storage(backend.put, backend.ops.take, backend.ops.reshape)
         self._preprocessing = preprocessing
-        self._cast, images = backend.ops.cast, np.asarray(examples.images)
-        self._images, self._are_pixels = backend.put(images), images.dtype == np.uint8
+        images = np.asarray(examples.images)
+        self._gather, self._are_pixels = backend.keep_rows(images), images.dtype == np.uint8
 
     def inputs(
         self, chosen: np.ndarray, rows: slice, options: Augment, seed: int, step: int
     ) -> Value:
         """Make `rows` of a batch of the `chosen` examples, with the values the host would give."""
         storage = self._storage
-        index = storage.put(chosen[rows].astype(np.int64))
-        values = self._cast(storage.take(self._images, index, 0), "float")
+        values = self._gather(storage.put(chosen[rows].astype(np.int64)))
         if options.flip or options.crop:
             down, across = lines_read(tuple(values.shape)[1:3], options, seed, step, len(chosen))
             values = self._move(values, down[rows], across[rows])

@@ -53,7 +53,8 @@ def network_spec(
         setup.experiment.precision,
         placement.device,
         placement.threads,
-        execution.xla,
+        execution.is_compiled,
+        execution.deterministic,
     )
 
 

@@ -13,11 +13,11 @@ from paddle import _C_ops
 from crosstrain.backends import base
 from crosstrain.backends.api import NetworkSpec, ProcessGroup, Value
 from crosstrain.backends.base import Coefficients, Preferences
+from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.paddle.fast.network import FastNetwork, is_supported
 from crosstrain.backends.paddle.ops import Operations
 from crosstrain.backends.program import Values
-from crosstrain.errors import CrosstrainError
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.study.optimizers import Adam, AdamW
 
@@ -48,9 +48,8 @@ class Backend(base.Backend):
                 paddle.distributed.init_parallel_env()
 
     @property
-    def versions(self) -> dict[str, str]:
-        cuda = {name: getattr(paddle.version, name)() for name in ("cuda", "cudnn") if self.on_gpu}
-        return {"paddle": paddle.__version__, **cuda}
+    def own_versions(self) -> dict[str, str]:
+        return {"paddle": paddle.__version__}
 
     def operations(self, spec: NetworkSpec) -> Operations:
         if spec.device == "gpu" and paddle.is_compiled_with_cuda():
@@ -72,6 +71,9 @@ class Backend(base.Backend):
 
     def fetch(self, value: Value) -> np.ndarray:
         return value.numpy()
+
+    def device_of(self, value: Value) -> Device:
+        return "gpu" if value.place.is_gpu_place() else "cpu"
 
     def assign(self, state: Values, name: str, value: Value) -> None:
         _C_ops.assign_out_(value, state[name])
@@ -172,13 +174,6 @@ def _is_tuned_on_cpu(spec: NetworkSpec) -> bool:
 def _choose_device(spec: NetworkSpec) -> Any:
     if spec.device == "cpu":
         return paddle.set_device("cpu")
-    if not (paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()):
-        raise CrosstrainError(
-            "execution.device: this Paddle sees no GPU; run `crosstrain doctor`, or set "
-            "`device: cpu`"
-        )
-    place = paddle.set_device("gpu:0")
-    capability = paddle.device.cuda.get_device_capability()
-    if spec.precision in ("tf32", "mixed_bfloat16") and capability < (8, 0):
-        raise CrosstrainError(f"precision: {spec.precision} needs an Ampere GPU or a newer one")
-    return place
+    found = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()
+    base.check_gpu("Paddle", spec, paddle.device.cuda.get_device_capability(0) if found else None)
+    return paddle.set_device("gpu:0")

@@ -1,9 +1,17 @@
 """What Paddle can do, and how its process is set up. This does not import it."""
 
-from crosstrain.backends.info import KEEP_FREED_MEMORY, SHARED_STEERING, Device, Processor
-from crosstrain.study.experiments import Experiment, Preset
+from crosstrain.backends.info import (
+    KEEP_FREED_MEMORY,
+    SHARED_STEERING,
+    Device,
+    Gpus,
+    KernelOptions,
+    Processor,
+)
+from crosstrain.study.experiments import Experiment
 
 PACKAGE = "paddlepaddle"
+GPUS = Gpus(oldest=(6, 0), driver=525, newest=(9, 0))
 _STEERING = """
     FLAGS_use_mkldnn FLAGS_use_onednn FLAGS_paddle_num_threads FLAGS_inner_op_parallelism
     FLAGS_cpu_deterministic FLAGS_cudnn_deterministic FLAGS_cudnn_exhaustive_search
@@ -23,15 +31,24 @@ def refusal(experiment: Experiment, device: Device | None) -> str | None:
         return "distribute.strategy: Paddle's wheel has no parameter server"
     if experiment.execution.xla:
         return "execution.xla: XLA is TensorFlow's compiler, and Paddle cannot use it"
+    if experiment.execution.compile:
+        return "execution.compile: Paddle's step has no compiled form"
     if experiment.precision != "float32" and device == "cpu":
         return f"precision: Paddle runs {experiment.precision} only on a GPU, and this is the CPU"
     return None
 
 
-def variables(preset: Preset, device: Device, threads: int, processor: Processor) -> dict[str, str]:
-    if device == "gpu":
-        return {"FLAGS_cudnn_deterministic": "1"}
-    if preset == "stock":
+def variables(options: KernelOptions, processor: Processor) -> dict[str, str]:
+    is_tuned = options.preset == "tuned"
+    if options.device == "gpu":
+        tf32 = str(int(options.precision == "tf32"))
+        return {
+            "FLAGS_cudnn_deterministic": str(int(options.deterministic)),
+            "FLAGS_cudnn_exhaustive_search": str(int(is_tuned and not options.deterministic)),
+            "FLAGS_cublas_allow_tf32": tf32,
+            "FLAGS_cudnn_allow_tf32": tf32,
+        }
+    if not is_tuned:
         # Paddle's own default. Setting it keeps a user's shell from changing the bits.
         return {"OMP_NUM_THREADS": "1"}
     chosen = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", **KEEP_FREED_MEMORY}

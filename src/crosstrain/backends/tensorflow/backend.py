@@ -12,10 +12,10 @@ import tensorflow as tf
 from crosstrain.backends import base, operations
 from crosstrain.backends.api import NetworkSpec, ProcessGroup, Value
 from crosstrain.backends.base import Coefficients, Preferences
+from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Values
 from crosstrain.backends.tensorflow.ops import Operations
-from crosstrain.errors import CrosstrainError
 from crosstrain.graph.operations import Type
 from crosstrain.graph.rewrites.convolutions import Method
 from crosstrain.graph.rewrites.layouts import Layouts
@@ -30,16 +30,11 @@ class Backend(base.Backend):
         _choose_device(spec)
         self.configure_threads(spec)
         # XLA refuses a max-pool's gradient under determinism, on any device.
-        if not spec.xla:
+        if spec.deterministic and not spec.compiled:
             tf.config.experimental.enable_op_determinism()
         if process_group.world_size > 1:
             # Each process has one device and variables of its own, which equal updates keep equal.
-            resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-                tf.train.ClusterSpec({"worker": list(process_group.addresses)}),
-                task_type="worker",
-                task_id=process_group.rank,
-                rpc_layer="grpc",
-            )
+            resolver = cluster_resolver(spec, process_group)
             with confining(process_group):
                 self._strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
 
@@ -49,12 +44,8 @@ class Backend(base.Backend):
         tf.config.threading.set_inter_op_parallelism_threads(spec.threads)
 
     @property
-    def versions(self) -> dict[str, str]:
-        build = tf.sysconfig.get_build_info()
-        cuda = {
-            name: str(build.get(f"{name}_version")) for name in ("cuda", "cudnn") if self.on_gpu
-        }
-        return {"tensorflow": tf.__version__, "keras": version("keras"), **cuda}
+    def own_versions(self) -> dict[str, str]:
+        return {"tensorflow": tf.__version__, "keras": version("keras")}
 
     def operations(self, spec: NetworkSpec) -> Operations:
         # It is on by default, which would make float32 on a recent GPU something else.
@@ -62,7 +53,7 @@ class Backend(base.Backend):
         return Operations(spec)
 
     def preferences(self, spec: NetworkSpec) -> Preferences:
-        if spec.preset == "stock" or spec.device == "gpu" or spec.xla:
+        if spec.preset == "stock" or spec.device == "gpu" or spec.compiled:
             return Preferences(_LAYOUTS)
         # Parts of a batch on a thread each beat kernels that spread themselves over all threads.
         products: tuple[Method, ...] = () if spec.is_mixed else ("fourier", "taps")
@@ -71,6 +62,10 @@ class Backend(base.Backend):
     def put(self, values: np.ndarray | Value) -> Value:
         # A constant is made on the host. `identity` copies it to the GPU, if there is one.
         return tf.identity(values) if isinstance(values, np.ndarray) else values
+
+    def device_of(self, value: Value) -> Device:
+        place = value.device if isinstance(value, tf.Variable) else value.backing_device
+        return "gpu" if tf.DeviceSpec.from_string(place).device_type == "GPU" else "cpu"
 
     def scalars(self, vector: np.ndarray | Value) -> list[Value]:
         return tf.unstack(vector)
@@ -97,7 +92,7 @@ class Backend(base.Backend):
             return self._run(lambda *given: function(state, *given), *arguments)
 
         specs = tensor_specs(signature, Operations(spec))
-        return tf.function(traced, specs, autograph=False, jit_compile=spec.xla or None)
+        return tf.function(traced, specs, autograph=False, jit_compile=spec.compiled or None)
 
     def when(self, condition: Value, change: Callable[[Values], None], state: Values) -> None:
         tf.cond(condition, lambda: change(state), lambda: None)
@@ -158,6 +153,20 @@ class Backend(base.Backend):
                 grad=gradient,
             )
 
+    def keep_rows(self, values: np.ndarray) -> Callable[[Value], Value]:
+        if values.dtype != np.uint8:
+            return super().keep_rows(values)
+        # A GPU has no kernel that gathers bytes, so they are gathered eight at a time.
+        shape, length = values.shape[1:], values[0].size
+        padded = np.pad(values.reshape(-1, length), ((0, 0), (0, -length % 8)))
+        words = self.put(padded.view(np.int64))
+
+        def gather(index: Value) -> Value:
+            pixels = self.ops.cast(tf.bitcast(tf.gather(words, index), tf.uint8), "float")
+            return tf.reshape(tf.reshape(pixels, (len(index), -1))[:, :length], (-1, *shape))
+
+        return gather
+
     def peak_device_memory(self) -> int | None:
         return tf.config.experimental.get_memory_info("GPU:0")["peak"] if self.on_gpu else None
 
@@ -174,6 +183,17 @@ class Backend(base.Backend):
             yield begin
 
 
+def cluster_resolver(spec: NetworkSpec, process_group: ProcessGroup) -> Any:
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": list(process_group.addresses)}),
+        task_type="worker",
+        task_id=process_group.rank,
+        # Unless it is told of a GPU, a strategy takes the CPU.
+        num_accelerators={"GPU": int(spec.device == "gpu")},
+        rpc_layer="grpc",
+    )
+
+
 def tensor_specs(types: Any, ops: operations.Operations) -> Any:
     """The batch's size is left open, so that the last, smaller batch is not traced again."""
     if isinstance(types, Type):
@@ -188,13 +208,7 @@ def _choose_device(spec: NetworkSpec) -> None:
         tf.config.set_visible_devices([], "GPU")
         return
     gpus = tf.config.list_physical_devices("GPU")
-    if not gpus:
-        raise CrosstrainError(
-            "execution.device: this TensorFlow sees no GPU; run `crosstrain doctor`, or set "
-            "`device: cpu`"
-        )
+    details = tf.config.experimental.get_device_details(gpus[0]) if gpus else None
+    base.check_gpu("TensorFlow", spec, details and details.get("compute_capability", (0,)))
     tf.config.set_visible_devices(gpus[:1], "GPU")
     tf.config.experimental.set_memory_growth(gpus[0], True)
-    capability = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0,))
-    if spec.precision in ("tf32", "mixed_bfloat16") and capability < (8, 0):
-        raise CrosstrainError(f"precision: {spec.precision} needs an Ampere GPU or a newer one")

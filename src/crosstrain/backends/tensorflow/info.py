@@ -1,9 +1,17 @@
 """What TensorFlow can do, and how its process is set up. This does not import it."""
 
-from crosstrain.backends.info import KEEP_FREED_MEMORY, SHARED_STEERING, Device, Processor
-from crosstrain.study.experiments import Experiment, Preset
+from crosstrain.backends.info import (
+    KEEP_FREED_MEMORY,
+    SHARED_STEERING,
+    Device,
+    Gpus,
+    KernelOptions,
+    Processor,
+)
+from crosstrain.study.experiments import Experiment
 
 PACKAGE = "tensorflow"
+GPUS = Gpus(oldest=(6, 0), driver=525)
 _STEERING = """
     TF_ENABLE_ONEDNN_OPTS TF_ENABLE_ZENDNN_OPTS TF_SET_ONEDNN_FPMATH_MODE
     TF_ONEDNN_ASSUME_FROZEN_WEIGHTS TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD
@@ -22,9 +30,9 @@ def refusal(experiment: Experiment, device: Device | None) -> str | None:
     return None
 
 
-def variables(preset: Preset, device: Device, threads: int, processor: Processor) -> dict[str, str]:
+def variables(options: KernelOptions, processor: Processor) -> dict[str, str]:
     chosen = {"KERAS_BACKEND": "tensorflow", "TF_CPP_MIN_LOG_LEVEL": "2"}
-    if preset == "tuned" and device == "cpu":
+    if options.preset == "tuned" and options.device == "cpu":
         chosen |= KEEP_FREED_MEMORY
         if "avx2" in processor.flags:
             # TensorFlow turns oneDNN on by itself only for recent Intel processors.

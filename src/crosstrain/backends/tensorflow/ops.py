@@ -164,10 +164,22 @@ class Operations(operations.Operations):
     def normalize_batch(
         self, x: Value, weight: Value, bias: Value, axis: int, epsilon: float
     ) -> tuple[Value, Value, Value]:
+        if self._fuses_batch_norm(x):
+            y, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
+                x=x, scale=weight, offset=bias, mean=[], variance=[], epsilon=epsilon
+            )
+            count = tf.cast(tf.size(x, tf.int64) // x.shape[3], mean.dtype)
+            return y, mean, unbiased * ((count - 1) / count)
         wide = tf.cast(x, weight.dtype)
         mean, variance = tf.nn.moments(wide, [a for a in range(len(x.shape)) if a != axis])
         along = (self._along(each, x, axis) for each in (mean, variance, bias, weight))
         return tf.cast(tf.nn.batch_normalization(wide, *along, epsilon), x.dtype), mean, variance
+
+    def _fuses_batch_norm(self, x: Value) -> bool:
+        """cuDNN's kernel has no float64, and its variance of a single value is not a number."""
+        is_tuned_on_gpu = self.spec.preset == "tuned" and self.spec.device == "gpu"
+        has_area = len(x.shape) == 4 and x.shape[1] * x.shape[2] > 1
+        return is_tuned_on_gpu and has_area and x.dtype != tf.float64
 
     def normalize_shares(
         self, xs: list[Value], weight: Value, bias: Value, shares: Shares, axis: int, epsilon: float

@@ -93,7 +93,11 @@ class Coordinator(_Member):
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup, ranks: ServerRanks) -> None:
         super().__init__(spec, process_group, ranks)
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-            self.cluster, task_type="chief", task_id=0, rpc_layer="grpc"
+            self.cluster,
+            task_type="chief",
+            task_id=0,
+            num_accelerators={"GPU": int(spec.device == "gpu")},
+            rpc_layer="grpc",
         )
         with confining(process_group):
             self._strategy = tf.distribute.ParameterServerStrategy(resolver)

@@ -4,13 +4,12 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from crosstrain.bundle import BACKENDS, image_names
 from crosstrain.cli.commands import Commands, add_command
 from crosstrain.errors import CrosstrainError, suggest
 
 if TYPE_CHECKING:
     from crosstrain.environments.virtual import Environment
-
-BUNDLED = ("workflow", "tfds", "tensorflow", "paddle", "tensorflow-gpu", "paddle-gpu")
 
 
 def add_doctor(commands: Commands) -> None:
@@ -47,7 +46,7 @@ def add_images(commands: Commands) -> None:
         "CROSSTRAIN_REGISTRY=registry.example.org/team crosstrain images --push",
     )
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(BUNDLED)}"
+        "names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(image_names())}"
     )
     parser.add_argument("--lock", type=Path, help="a study's own lock, for the one backend named")
     action = parser.add_mutually_exclusive_group()
@@ -81,15 +80,14 @@ def _images(arguments: argparse.Namespace) -> None:
 
 def _environments(names: list[str], lock: Path | None) -> "list[Environment]":
     from crosstrain.environments.virtual import Environment
-    from crosstrain.study.schema import BACKENDS
 
     for name in names:
-        if name not in BUNDLED:
-            raise CrosstrainError(f'unknown environment "{name}"; {suggest(name, BUNDLED)}')
+        if name not in image_names():
+            raise CrosstrainError(f'unknown environment "{name}"; {suggest(name, image_names())}')
     if lock is None:
-        return [Environment.bundled(name) for name in names or BUNDLED]
+        return [Environment.bundled(name) for name in names or image_names()]
     if len(names) != 1 or names[0] not in BACKENDS:
-        raise CrosstrainError(f"--lock goes with one backend: {' or '.join(BACKENDS)}")
+        raise CrosstrainError(f"--lock goes with one backend: {', '.join(BACKENDS)}")
     return [Environment(names[0], lock)]
 
 

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from crosstrain.bundle import BACKENDS
 from crosstrain.cli.commands import Commands, add_command
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ def add_export(commands: Commands) -> None:
         commands,
         "export",
         _export,
-        summary="write a trained model as a TensorFlow SavedModel or a Paddle inference model",
+        summary="write a trained model in a framework's own format, such as a SavedModel",
         example="crosstrain export results/mnist/runs/baseline/paddle/seed0 --framework tensorflow",
     )
     _add_model(parser)
@@ -106,7 +107,7 @@ def _export(arguments: argparse.Namespace) -> None:
     model = open_model(arguments.model)
     framework = arguments.framework or model.backend
     folder = arguments.output or Path(f"exported-{framework}")
-    export(model, framework, folder)
+    export(model, framework, folder, arguments.python)
     print(folder)
 
 
@@ -123,8 +124,12 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         help="a run's folder, its model.safetensors, or a checkpoint file",
     )
+    parser.add_argument("--framework", choices=BACKENDS, help="default: the one that trained it")
     parser.add_argument(
-        "--framework", choices=("tensorflow", "paddle"), help="default: the one that trained it"
+        "--python",
+        type=Path,
+        metavar="PATH",
+        help="an interpreter that has the framework, in place of crosstrain's own lock",
     )
 
 
@@ -150,4 +155,10 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
 def _launch_of(arguments: argparse.Namespace) -> "Launch":
     from crosstrain.inference.launching import Launch
 
-    return Launch(arguments.framework, arguments.device, arguments.workers, arguments.batch_size)
+    return Launch(
+        arguments.framework,
+        arguments.device,
+        arguments.workers,
+        arguments.batch_size,
+        python=arguments.python,
+    )

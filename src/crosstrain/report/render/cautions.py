@@ -5,6 +5,7 @@ from typing import Any
 
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.groups import Group, gather, varying
+from crosstrain.report.parity_table import standing_apart
 from crosstrain.results.records import as_written
 from crosstrain.wording import counted, listed
 
@@ -29,6 +30,10 @@ def cautions(analysis: Analysis) -> list[str]:
 def _parity(analysis: Analysis) -> Iterator[str]:
     for source in analysis.sources:
         of_source = f" of {source.label}" if source.label else ""
+        experiments = gather(source.parity, lambda record: record.experiment)
+        odd = {name: standing_apart(records) for name, records in experiments.items()}
+        for apart, names in gather(filter(odd.get, odd), odd.get).items():
+            yield f"Parity in {listed(names)}{of_source}: {apart}."
         failed = [record for record in source.parity if record.failure]
         for (framework, reference), records in gather(
             failed, lambda record: (record.framework, record.reference)
@@ -170,6 +175,8 @@ def _timings(analysis: Analysis) -> Iterator[str]:
         )
     if loose := [g.experiment for g in groups if "asynchronous" in g.record.marks]:
         yield f"{listed(loose)} trained asynchronously, which is not repeatable bit for bit."
+    if free := [g.experiment for g in groups if "nondeterministic" in g.record.marks]:
+        yield f"{listed(free)} ran with deterministic: false, which is not repeatable bit for bit."
 
 
 def _data(analysis: Analysis) -> Iterator[str]:

@@ -109,7 +109,9 @@ def trials(
     return (
         Trial(own, weights, (*observed[:count], *trained, *predicted)),
         Trial(
-            replace(own, precision="float64", xla=False), weights, tuple(map(in_float64, observed))
+            replace(own, precision="float64", compiled=False),
+            weights,
+            tuple(map(in_float64, observed)),
         ),
     )
 

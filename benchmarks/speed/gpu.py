@@ -1,0 +1,113 @@
+"""Time `tuned` on a GPU beside hand-written compiled PyTorch. docs/gpus.md gives the method."""
+
+import argparse
+import csv
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import redirect_stdout
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from jobs import Workload
+from tables import table
+
+from crosstrain.backends import load_info
+from crosstrain.bundle import BACKENDS
+from crosstrain.environments.interpreter import environment_of
+from crosstrain.launch.joblog import JobLog
+from crosstrain.launch.local import Allocation, run_workers
+from crosstrain.results.layout import RunFiles
+from crosstrain.results.records import Keys, RunRecord
+from crosstrain.stages.train import TrainJob
+from crosstrain.study.schema import Framework
+
+PEER = "hand-written PyTorch, compiled"
+# Each has its precision, its batch size and its number of steps.
+WORKLOADS = {"convnet": ("float32", 128, 1500), "resnet18": ("mixed_bfloat16", 512, 250)}
+REHEARSAL = {"convnet": ("float32", 8, 8)}
+WAYS = {
+    "": {},
+    ", deterministic: false": {"deterministic": False},
+    ", deterministic: false, compile": {"deterministic": False, "compile": True},
+}
+
+
+def own_speed(workload: Workload, framework: Framework, steps: int) -> tuple[float, RunRecord]:
+    """It is the speed that a user's run would record, through the same launcher."""
+    folder = Path(tempfile.mkdtemp(dir=workload.folder))
+    job = TrainJob(
+        setup=workload.setup(),
+        framework=framework,
+        seed=0,
+        data=workload.prepared(steps),
+        graph=folder / "graph.json",
+        run=folder,
+        checkpoints=folder / "checkpoints",
+        keys=Keys(**dict.fromkeys(Keys.model_fields, "bench")),
+    )
+    workload.graph.write(job.graph)
+    with redirect_stdout(sys.stderr):
+        run_workers(job, Allocation(4, JobLog(framework.name, None), time.time()))
+    files = RunFiles(folder)
+    with files.steps.open() as file:
+        rows = [row for row in csv.DictReader(file) if row["warmup"] == "0"]
+    samples, seconds = (sum(float(row[name]) for row in rows) for name in ("samples", "seconds"))
+    return samples / seconds, RunRecord.read(files.record)
+
+
+def peer_speed(request: dict[str, Any], framework: Framework) -> float:
+    environment = environment_of(framework, request["device"])
+    environment.build()
+    command = [environment.python, Path(__file__).with_name("fast_torch.py")]
+    printed = subprocess.check_output(command, input=json.dumps(request), text=True)
+    return json.loads(printed)["samples_per_s"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "gpu"), default="gpu", help="cpu rehearses")
+    parser.add_argument("--python", type=Path, help="this interpreter, for its own frameworks")
+    options = parser.parse_args()
+    frameworks = {
+        name: Framework(name=name, backend=name, python=options.python)
+        for name in BACKENDS
+        if not options.python or find_spec(name)
+    }
+    workloads = WORKLOADS if options.device == "gpu" else REHEARSAL
+    rows: dict[str, list[str]] = {}
+    with tempfile.TemporaryDirectory(prefix="crosstrain-bench-") as scratch:
+        for name, (precision, size, steps) in workloads.items():
+            plain = Workload(name, Path(scratch), {"precision": precision, "batch_size": size})
+            speeds = {}
+            if "torch" in frameworks:
+                request = plain.for_peers(steps) | {
+                    "device": options.device,
+                    "precision": precision,
+                }
+                speeds[PEER] = peer_speed(request, frameworks["torch"])
+            for backend, framework in frameworks.items():
+                for label, execution in WAYS.items():
+                    changes = {"execution": execution | {"device": options.device}}
+                    workload = replace(plain, changes=plain.changes | changes)
+                    refused = load_info(backend).refusal(
+                        workload.setup().experiment, options.device
+                    )
+                    if not refused and not (backend == "jax" and "compile" in execution):
+                        speeds[backend + label], record = own_speed(workload, framework, steps)
+                        print(record.versions, record.tuning, file=sys.stderr)
+            for label, speed in speeds.items():
+                ratio = f" ({speed / speeds[PEER]:.2f}×)" if PEER in speeds else ""
+                rows.setdefault(label, []).append(f"{speed:,.0f}{ratio}")
+    columns = [
+        f"{name}, {precision}, batch {size}" for name, (precision, size, _) in workloads.items()
+    ]
+    print(table(f"samples a second on {record.machine.hardware}", columns, rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""JAX's operations, called as Flax's layers call them. Images are N×H×W×C."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from crosstrain.backends import operations
+from crosstrain.backends.api import Value
+from crosstrain.graph.operations import DType, Pads, Pair, Shape
+
+
+class Operations(operations.Operations):
+    """`leaky_relu` keeps its default form, since JAX's has a gradient of 1 at 0."""
+
+    stop_gradient = staticmethod(lax.stop_gradient)
+    abs = staticmethod(jnp.abs)
+    sign = staticmethod(jnp.sign)
+    exp = staticmethod(jnp.exp)
+    log = staticmethod(jnp.log)
+    sqrt = staticmethod(jnp.sqrt)
+    rsqrt = staticmethod(lax.rsqrt)
+    erf = staticmethod(lax.erf)
+    sin = staticmethod(jnp.sin)
+    cos = staticmethod(jnp.cos)
+    tanh = staticmethod(jnp.tanh)
+    maximum = staticmethod(jnp.maximum)
+    where = staticmethod(jnp.where)
+    relu = staticmethod(jax.nn.relu)
+    relu6 = staticmethod(jax.nn.relu6)
+    sigmoid = staticmethod(jax.nn.sigmoid)
+    silu = staticmethod(jax.nn.silu)
+    gelu = staticmethod(jax.nn.gelu)
+    hard_swish = staticmethod(jax.nn.hard_swish)
+    softmax = staticmethod(jax.nn.softmax)
+    log_softmax = staticmethod(jax.nn.log_softmax)
+
+    @property
+    def _precision(self) -> Any:
+        # On a recent GPU its default is TF32.
+        is_full = self.spec.precision in ("float32", "float64")
+        return lax.Precision.HIGHEST if is_full else lax.Precision.DEFAULT
+
+    def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
+        return jnp.asarray(np.asarray(value, self.dtype(dtype)))
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x.astype(self.dtype(dtype))
+
+    def cast_like(self, x: Value, other: Value) -> Value:
+        return x.astype(other.dtype)
+
+    def sum(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return x.sum(axes, keepdims=keep)
+
+    def max(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return x.max(axes, keepdims=keep)
+
+    def argmax(self, x: Value, axis: int) -> Value:
+        return x.argmax(axis)
+
+    def one_hot(self, x: Value, depth: int) -> Value:
+        return jax.nn.one_hot(x, depth, dtype=self.spec.dtype)
+
+    def reshape(self, x: Value, shape: Shape) -> Value:
+        return x.reshape([max(length, -1) for length in shape])
+
+    def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
+        return x.transpose(order)
+
+    def concat(self, *xs: Value, axis: int) -> Value:
+        return jnp.concatenate(xs, axis)
+
+    def split(self, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
+        return list(lax.split(x, lengths, axis))
+
+    def pad(self, x: Value, widths: tuple[Pair, ...], value: float = 0.0) -> Value:
+        return jnp.pad(x, widths, constant_values=value)
+
+    def take(self, x: Value, index: Value, axis: int) -> Value:
+        return jnp.take(x, index, axis, mode="clip")
+
+    def segment_sum(self, x: Value, index: Value, count: int) -> Value:
+        return jax.ops.segment_sum(x, index, count)
+
+    def matmul(
+        self, a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False
+    ) -> Value:
+        a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+        return jnp.matmul(a, b, precision=self._precision)
+
+    def conv2d(
+        self,
+        x: Value,
+        kernel: Value,
+        *bias: Value,
+        strides: Pair,
+        pads: Pads,
+        dilations: Pair,
+        groups: int,
+        layout: str,
+        kernel_layout: str,
+    ) -> Value:
+        y = lax.conv_general_dilated(
+            x,
+            kernel,
+            strides,
+            (pads[:2], pads[2:]),
+            rhs_dilation=dilations,
+            dimension_numbers=(layout, kernel_layout, layout),
+            feature_group_count=groups,
+            precision=self._precision,
+        )
+        return y + bias[0] if bias else y
+
+    def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
+        if not (self.spec.device == "gpu" and self.spec.deterministic):
+            return _pooled(x, -np.inf, lax.max, size, strides, pads)
+        # The kernel's gradient is a scatter, which is slow on a GPU when it must repeat its bits.
+        x = self.pad(x, _edges(pads), -np.inf)
+        ends = [x.shape[1 + side] - size[side] + 1 for side in (0, 1)]
+        best, *rivals = (
+            x[:, down : down + ends[0] : strides[0], across : across + ends[1] : strides[1]]
+            for down, across in itertools.product(*map(range, size))
+        )
+        for rival in rivals:
+            best = jnp.where((rival > best) | jnp.isnan(rival), rival, best)
+        return best
+
+    def avg_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
+        inside = jnp.ones((1, *x.shape[1:3], 1), x.dtype)
+        sums, counts = (_pooled(each, 0.0, lax.add, size, strides, pads) for each in (x, inside))
+        return sums / counts
+
+    def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return x.mean(axes, keepdims=keep)
+
+
+def _edges(pads: Pads) -> tuple[Pair, ...]:
+    return (0, 0), pads[:2], pads[2:], (0, 0)
+
+
+def _pooled(x: Value, start: float, join: Any, size: Pair, strides: Pair, pads: Pads) -> Value:
+    window, steps = (1, *size, 1), (1, *strides, 1)
+    return lax.reduce_window(x, np.array(start, x.dtype), join, window, steps, _edges(pads))

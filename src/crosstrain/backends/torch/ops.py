@@ -1,0 +1,181 @@
+"""PyTorch's operations, called as its modules call them. N×H×W×C is its channels-last format."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from crosstrain.backends import operations
+from crosstrain.backends.api import Value
+from crosstrain.graph.operations import DType, Pads, Pair, Shape, order_of
+
+
+class Operations(operations.Operations):
+    abs = staticmethod(torch.abs)
+    sign = staticmethod(torch.sign)
+    exp = staticmethod(torch.exp)
+    log = staticmethod(torch.log)
+    sqrt = staticmethod(torch.sqrt)
+    rsqrt = staticmethod(torch.rsqrt)
+    erf = staticmethod(torch.erf)
+    sin = staticmethod(torch.sin)
+    cos = staticmethod(torch.cos)
+    tanh = staticmethod(torch.tanh)
+    maximum = staticmethod(torch.maximum)
+    where = staticmethod(torch.where)
+    relu = staticmethod(functional.relu)
+    relu6 = staticmethod(functional.relu6)
+    sigmoid = staticmethod(torch.sigmoid)
+    silu = staticmethod(functional.silu)
+
+    def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
+        device = "cuda" if self.spec.device == "gpu" else "cpu"
+        return torch.from_numpy(np.array(value, self.dtype(dtype))).to(device)
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x.to(getattr(torch, self.dtype(dtype)))
+
+    def cast_like(self, x: Value, other: Value) -> Value:
+        return x.to(other.dtype)
+
+    def stop_gradient(self, x: Value) -> Value:
+        return x.detach()
+
+    def sum(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return x.sum(axes, keep)
+
+    def max(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return x.amax(axes, keep)
+
+    def argmax(self, x: Value, axis: int) -> Value:
+        return x.argmax(axis)
+
+    def one_hot(self, x: Value, depth: int) -> Value:
+        return self.cast(functional.one_hot(x, depth), "float")
+
+    def reshape(self, x: Value, shape: Shape) -> Value:
+        return x.reshape([max(length, -1) for length in shape])
+
+    def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
+        return x.permute(order).contiguous()
+
+    def concat(self, *xs: Value, axis: int) -> Value:
+        return torch.cat(xs, axis)
+
+    def split(self, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
+        return list(x.split(list(lengths), axis))
+
+    def pad(self, x: Value, widths: tuple[Pair, ...], value: float = 0.0) -> Value:
+        return functional.pad(x, [width for both in widths[::-1] for width in both], value=value)
+
+    def take(self, x: Value, index: Value, axis: int) -> Value:
+        return x.index_select(axis, index.reshape(-1)).unflatten(axis, index.shape)
+
+    def segment_sum(self, x: Value, index: Value, count: int) -> Value:
+        return x.new_zeros((count, *x.shape[1:])).index_add(0, index, x)
+
+    def matmul(
+        self, a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False
+    ) -> Value:
+        a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+        # Left to itself, it would copy a stack of matrices into one to multiply them by another.
+        return (a.expand(*b.shape[:-2], -1, -1) if a.ndim < b.ndim else a) @ b
+
+    def conv2d(
+        self,
+        x: Value,
+        kernel: Value,
+        bias: Value = None,
+        *,
+        strides: Pair,
+        pads: Pads,
+        dilations: Pair,
+        groups: int,
+        layout: str,
+        kernel_layout: str,
+    ) -> Value:
+        x, padding = _padded(_view(x, layout, "NCHW"), pads, pads[::2], 0.0)
+        kernel = _view(kernel, kernel_layout, "OIHW")
+        y = functional.conv2d(x, kernel, bias, strides, padding, dilations, groups)
+        return _view(y, "NCHW", layout)
+
+    def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
+        x, padding = _padded(_view(x, layout, "NCHW"), pads, _halves(size), -math.inf)
+        return _view(functional.max_pool2d(x, size, strides, padding), "NCHW", layout)
+
+    def avg_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
+        x = _view(x, layout, "NCHW")
+        padded, padding = _padded(x, pads, _halves(size), 0.0)
+        y = functional.avg_pool2d(padded, size, strides, padding, count_include_pad=False)
+        if padded is not x:
+            inside, _ = _padded(x.new_ones((1, 1, *x.shape[2:])), pads, _halves(size), 0.0)
+            y = y / functional.avg_pool2d(inside, size, strides)
+        return _view(y, "NCHW", layout)
+
+    def leaky_relu(self, x: Value, slope: float) -> Value:
+        return functional.leaky_relu(x, slope)
+
+    def gelu(self, x: Value, approximate: bool) -> Value:
+        return functional.gelu(x, approximate="tanh" if approximate else "none")
+
+    def hard_swish(self, x: Value) -> Value:
+        return functional.hardswish(x)
+
+    def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return x.mean(axes, keep)
+
+    def log_softmax(self, x: Value) -> Value:
+        return x.log_softmax(-1)
+
+    def softmax(self, x: Value) -> Value:
+        return x.softmax(-1)
+
+    def cross_entropy(self, logits: Value, labels: Value, smoothing: float) -> Value:
+        flat = logits.flatten(0, -2), labels.flatten()
+        losses = functional.cross_entropy(*flat, reduction="none", label_smoothing=smoothing)
+        return losses.view_as(labels)
+
+    def linear(self, x: Value, weight: Value, *bias: Value, weight_layout: str) -> Value:
+        return functional.linear(x, _view(weight, weight_layout, "OI"), *bias)
+
+    def layer_norm(self, x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
+        y = functional.layer_norm(x.to(weight.dtype), weight.shape, weight, bias, epsilon)
+        return y.to(x.dtype)
+
+    def batch_norm(
+        self, x: Value, weight: Value, bias: Value, *statistics: Value, axis: int, epsilon: float
+    ) -> Value:
+        y = functional.batch_norm(x.movedim(axis, 1), *statistics, weight, bias, eps=epsilon)
+        return y.movedim(1, axis)
+
+    def normalize_batch(
+        self, x: Value, weight: Value, bias: Value, axis: int, epsilon: float
+    ) -> tuple[Value, Value, Value]:
+        # The kernel refuses a single value for each channel.
+        if (count := x.numel() // x.shape[axis]) == 1:
+            return super().normalize_batch(x, weight, bias, axis, epsilon)
+        # With a momentum of 1 it hands over the batch's mean and its unbiased variance.
+        mean, variance = (weight.new_zeros(weight.shape) for _ in range(2))
+        y = functional.batch_norm(
+            x.movedim(axis, 1), mean, variance, weight, bias, True, 1.0, epsilon
+        )
+        return y.movedim(1, axis), mean, variance * ((count - 1) / count)
+
+
+def _view(x: Value, old: str, new: str) -> Value:
+    return x if old == new else x.permute(order_of(old, new))
+
+
+def _halves(size: Pair) -> Pair:
+    return size[0] // 2, size[1] // 2
+
+
+def _padded(x: Value, pads: Pads, most: Sequence[int], value: float) -> tuple[Value, Pair]:
+    """A kernel pads both sides alike, by `most` at most. Any other padding is added here."""
+    top, bottom, left, right = pads
+    if top == bottom <= most[0] and left == right <= most[1]:
+        return x, (top, left)
+    return functional.pad(x, (left, right, top, bottom), value=value), (0, 0)
