@@ -16,6 +16,7 @@ from harness.clusters import (
 )
 from harness.support import REPOSITORY, run
 
+from crosstrain.bundle import BACKENDS
 from crosstrain.environments.virtual import Environment
 
 STAND_IN = "localhost/stand-in"
@@ -24,7 +25,7 @@ STAND_IN = "localhost/stand-in"
 @pytest.fixture
 def slurm(tmp_path_factory):
     """Two real nodes, with no jobs so far. They have no network, so this builds what they run."""
-    for backend in ("tensorflow", "paddle"):
+    for backend in BACKENDS:
         Environment.bundled(backend).build()
     with slurm_cluster(tmp_path_factory.mktemp("slurm")) as cluster:
         yield cluster

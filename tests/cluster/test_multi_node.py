@@ -7,6 +7,8 @@ import pytest
 from harness.support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
 from safetensors.numpy import load_file
 
+from crosstrain.bundle import BACKENDS
+
 pytestmark = pytest.mark.cluster
 
 ON_TWO_NODES = {"workers": 2, "launcher": "slurm"}
@@ -33,7 +35,7 @@ def assert_used_both_nodes(slurm, results, experiment, framework):
 
 
 def test_two_nodes_learn_what_one_worker_does(tmp_path, slurm):
-    frameworks = ["tensorflow", "paddle"]
+    frameworks = BACKENDS
     study = tiny_study(frameworks, execution={"threads": 1})
     study["experiments"]["spread"] = {"extends": "base", "distribute": ON_TWO_NODES}
     results = run_on(slurm, tmp_path, study)

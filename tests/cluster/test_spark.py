@@ -8,15 +8,18 @@ from harness.lab import assert_same_training, trace_setup
 from harness.support import REPOSITORY, run, tiny_study, write_npz
 from safetensors.numpy import load_file
 
+from crosstrain.bundle import BACKENDS
+
 pytestmark = pytest.mark.cluster
 
 TRACE = REPOSITORY / "tests" / "reference" / "depthwise-cosine-smoothing"
 ON_SPARK = {"workers": 2, "launcher": "spark", "spark": {"master": "local-cluster[2,1,1024]"}}
 
 
-def test_two_executors_match_the_reference_trace(tmp_path):
+@pytest.mark.parametrize("framework", BACKENDS)
+def test_two_executors_match_the_reference_trace(tmp_path, framework):
     lab = JobLab(tmp_path)
-    outcome = lab.train(trace_setup(lab, TRACE, distribute=ON_SPARK), "tensorflow")
+    outcome = lab.train(trace_setup(lab, TRACE, distribute=ON_SPARK), framework)
     run(lab.command(), cwd=tmp_path)
     expected = json.loads((TRACE / "expected.json").read_text())
     assert_same_training(outcome, expected["step_losses"], load_file(TRACE / "final.safetensors"))

@@ -3,9 +3,10 @@
 import os
 
 
-def stand_in_gpus(folder, count, *, complaint=None):
+def stand_in_gpus(folder, count, *, complaint=None, capability="8.6", driver="580.35"):
     """The variables under which a process sees `count` GPUs, with claims of their own."""
-    rows = "".join(f"{i}, GPU-{str(i) * 8}-abcd, NVIDIA Stand-in, 560.35\n" for i in range(count))
+    card = f"NVIDIA Stand-in, {driver}, {capability}"
+    rows = "".join(f"{i}, GPU-{str(i) * 8}-abcd, {card}\n" for i in range(count))
     tool = folder / "gpu-bin" / "nvidia-smi"
     tool.parent.mkdir(parents=True, exist_ok=True)
     body = f"echo '{complaint}'; exit 9" if complaint else f"printf '{rows}'"

@@ -3,9 +3,11 @@ import shutil
 
 import numpy as np
 import pytest
-from harness.support import run
+from harness.backends import QUICK
+from harness.support import REPOSITORY, run
 from harness.trained_run import CLASSES, RUN, command, python_of
 
+from crosstrain.bundle import BACKENDS
 from crosstrain.cli import main
 
 pytestmark = pytest.mark.xdist_group("trained")
@@ -41,10 +43,22 @@ ways = [
     lambda x: predictor.run([paddle.to_tensor(x)])[1].numpy(),
 ]
 """,
+    "torch": """
+import torch
+model = torch.export.load("moved/model.pt2").module()
+ways = [lambda x: model(torch.from_numpy(x))["probabilities"].numpy()]
+""",
+    "jax": """
+import jax
+model = jax.export.deserialize(bytearray(open("moved/model.jax", "rb").read()))
+ways = [lambda x: model.call(x)["probabilities"]]
+""",
 }
 
 
-@pytest.mark.parametrize("framework", WAYS)
+@pytest.mark.parametrize(
+    "framework", [pytest.param(b, marks=[] if b in QUICK else pytest.mark.slow) for b in BACKENDS]
+)
 def test_an_export_predicts_alike_in_its_framework_alone(study, predicted, tmp_path, framework):
     folder = tmp_path / f"exported-{framework}"
     folder.mkdir()
@@ -71,6 +85,9 @@ def test_an_export_predicts_alike_in_its_framework_alone(study, predicted, tmp_p
         "fit": "crop",
     }
     assert not (moved / "stale").exists()
+    if framework not in QUICK:
+        # Their formats would keep a traceback for each operation.
+        assert not any(bytes(REPOSITORY) in file.read_bytes() for file in moved.iterdir())
 
 
 @pytest.mark.parametrize("name", ["thesis.tex", "export.json"])

@@ -3,7 +3,10 @@ from pathlib import Path
 import pytest
 from harness.support import tiny_study
 
-from crosstrain.launch.specs import WorkerRequest, assign, worker_variables
+from crosstrain.backends.info import KernelOptions
+from crosstrain.bundle import BACKENDS
+from crosstrain.environments.virtual import Environment
+from crosstrain.launch.specs import WorkerRequest, assign, kernel_settings, worker_variables
 from crosstrain.stages.probe import ProbeJob
 from crosstrain.study.loading import resolve_study
 
@@ -23,3 +26,27 @@ def test_only_variables_that_steer_a_framework_are_recorded(tmp_path, monkeypatc
     recorded = {name for name, value in worker_spec.placement.settings.items() if value == "mine"}
     assert recorded == {own, "MKL_CBWR"}
     assert worker_variables(worker_spec, None).keys() >= set(PRIVATE)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_tf32_is_off_on_a_gpu_unless_it_is_the_precision(backend):
+    plain, tf32 = (
+        kernel_settings(backend, KernelOptions("gpu", 1, precision=p)) for p in ("float32", "tf32")
+    )
+    assert (plain["NVIDIA_TF32_OVERRIDE"], tf32.get("NVIDIA_TF32_OVERRIDE")) == ("0", None)
+    if backend == "paddle":
+        for flag in ("FLAGS_cublas_allow_tf32", "FLAGS_cudnn_allow_tf32"):
+            assert (plain[flag], tf32[flag]) == ("0", "1")
+
+
+def test_the_locks_cuda_comes_before_the_hosts(tmp_path, monkeypatch):
+    monkeypatch.setenv("CROSSTRAIN_CACHE", str(tmp_path))
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/host/cuda/lib64")
+    environment = Environment.bundled("tensorflow-gpu")
+    nvidia = environment.folder / "lib/python3.11/site-packages/nvidia"
+    for folder in ("cudnn/lib", "cuda_nvcc/bin", "cuda_nvcc/nvvm"):
+        (nvidia / folder).mkdir(parents=True)
+    chosen = environment.cuda_variables()
+    assert chosen["LD_LIBRARY_PATH"] == f"{nvidia}/cudnn/lib:/host/cuda/lib64"
+    assert chosen["PATH"].startswith(f"{nvidia}/cuda_nvcc/bin:")
+    assert chosen["CUDA_HOME"] == chosen["CUDA_DIR"] == f"{nvidia}/cuda_nvcc"

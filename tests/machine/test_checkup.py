@@ -11,7 +11,7 @@ def doctor(folder, gpus, succeeds=True, **variables):
 
 def test_it_names_the_gpus_and_the_fix_for_each_missing_tool(tmp_path):
     said = doctor(tmp_path, 2)
-    assert said.count("NVIDIA Stand-in, driver 560.35") == 2
+    assert said.count("NVIDIA Stand-in, driver 580.35") == 2
     assert "paddle-gpu      environment built on first use" in said
     for fix in ("install Docker", "install Apptainer", "run from a cluster's login node"):
         assert f"fix: {fix}" in said
@@ -23,3 +23,10 @@ def test_a_cache_that_cannot_be_written_fails_it(tmp_path):
     said = doctor(tmp_path, 0, succeeds=False, CROSSTRAIN_CACHE=str(tmp_path / "file" / "cache"))
     assert "fix: set CROSSTRAIN_CACHE" in said
     assert "nvidia-smi lists no GPU" in said
+
+
+def test_it_says_which_locks_cannot_use_a_card(tmp_path):
+    env = stand_in_gpus(tmp_path, 1, capability="7.0") | {"CROSSTRAIN_CACHE": str(tmp_path)}
+    said = " ".join(crosstrain("doctor", cwd=tmp_path, env=env).stdout.split())
+    assert "has compute capability 7.0, and the torch lock needs 7.5 or later" in said
+    assert "the paddle lock" not in said

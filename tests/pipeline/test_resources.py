@@ -7,6 +7,8 @@ import pytest
 from harness.gpus import stand_in_gpus
 from harness.support import REPOSITORY, snakemake, tiny_study, write_npz, write_study
 
+SLURM = REPOSITORY / "profiles" / "slurm"
+
 
 def write(folder, **experiments):
     study = tiny_study()
@@ -128,3 +130,36 @@ def test_what_cannot_run_is_refused_before_any_job(tmp_path, execution, options,
     assert says in said
     assert "Traceback" not in said
     assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("card", "cause"),
+    [
+        (
+            {"capability": "12.0"},
+            "compute capability 12.0, and the paddle lock has no kernels past",
+        ),
+        ({"capability": "3.7"}, "compute capability 3.7, and the paddle lock needs 6.0 or later"),
+        ({"driver": "470.82"}, "driver is 470.82, and the paddle lock needs 525 or later"),
+    ],
+)
+def test_a_card_that_the_lock_cannot_use_is_refused_before_any_download(tmp_path, card, cause):
+    write(tmp_path)
+    env = stand_in_gpus(tmp_path, 1, **card) | {"CROSSTRAIN_CACHE": str(tmp_path / "cache")}
+    assert cause in snakemake(tmp_path, env=env, succeeds=False).stdout
+    assert not list(tmp_path.glob("cache/envs/*/"))
+
+
+@pytest.mark.parametrize(
+    ("site", "resources", "threads"),
+    [
+        (["--cores", "7"], {}, 7),
+        (["--profile", SLURM], {}, 4),
+        (["--profile", SLURM], {"cpus_per_task": 9}, 9),
+    ],
+)
+def test_all_threads_are_every_core_that_the_job_is_given(tmp_path, site, resources, threads):
+    write_study(tmp_path, tiny_study(execution={"threads": "all", "resources": resources}))
+    write_npz(tmp_path / "data.npz")
+    said = snakemake(tmp_path, "--dry-run", "--cores", "64", *site).stdout
+    assert re.search(rf"rule train:\n(    .*\n)*?    threads: {threads}\n", said)

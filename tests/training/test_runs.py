@@ -61,6 +61,7 @@ def runs(tmp_path_factory):
     tf.float16 = train("tensorflow", precision="mixed_float16")
     tf.bfloat16 = train("tensorflow", precision="mixed_bfloat16")
     tf.xla = train("tensorflow", execution={"xla": True})
+    tf.fused = train("tensorflow", patch=["batch_norm_fused"], execution={"preset": "stock"})
     tf.overflows = train("tensorflow", precision="mixed_float16", input={"std": 0.01}, **FROZEN)
     paddle.cut_short = train("paddle", max_steps=6)
     paddle.to_damage = train("paddle", epochs=2)
@@ -193,6 +194,10 @@ def test_cached_features_give_the_same_result_and_are_marked(runs, framework):
     own = runs[framework]
     assert_close(own.cached, own.frozen)
     assert "cached_features" in own.cached.record.marks
+
+
+def test_the_batch_norm_kernel_that_tensorflow_uses_on_a_gpu_computes_the_same(runs):
+    assert_close(runs["tensorflow"].fused, runs["tensorflow"].straight)
 
 
 def test_xla_computes_the_same(runs):

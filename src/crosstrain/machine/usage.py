@@ -114,10 +114,10 @@ class UsageMeter:
             return 0.0
         cores = (t for core, t in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)
         busy: float = sum(t.user + t.nice + t.system + t.steal for t in cores)
-        return busy - _own_seconds()
+        return busy - own_seconds()
 
 
-def _own_seconds() -> float:
+def own_seconds() -> float:
     """Child processes count, since a framework's compiler runs in those."""
     own = psutil.Process()
     seconds = time.process_time() + sum(own.cpu_times()[2:4])

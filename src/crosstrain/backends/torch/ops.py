@@ -97,8 +97,12 @@ class Operations(operations.Operations):
         layout: str,
         kernel_layout: str,
     ) -> Value:
-        x, padding = _padded(_view(x, layout, "NCHW"), pads, pads[::2], 0.0)
-        kernel = _view(kernel, kernel_layout, "OIHW")
+        x, kernel = _view(x, layout, "NCHW"), _view(kernel, kernel_layout, "OIHW")
+        if layout == "NHWC" and max(strides) > 1 and kernel.shape[2:] == (1, 1) and x.shape[1] % 16:
+            # oneDNN's filter gradient is wrong when these channels do not fill a vector.
+            x = _padded(x, pads, (0, 0), 0.0)[0][:, :, :: strides[0], :: strides[1]]
+            strides, pads = (1, 1), (0, 0, 0, 0)
+        x, padding = _padded(x, pads, pads[::2], 0.0)
         y = functional.conv2d(x, kernel, bias, strides, padding, dilations, groups)
         return _view(y, "NCHW", layout)
 

@@ -1,0 +1,37 @@
+"""A backend is its folder: nothing else lists it, and nothing else imports its framework."""
+
+import ast
+
+import pytest
+
+from crosstrain.bundle import BACKENDS, PACKAGE, lock_file
+
+# TFDS gives its data as TensorFlow's, in a process of its own.
+EXCEPTIONS = {"tensorflow": {"data/sources/tfds_export.py"}}
+MODULES = {str(f.relative_to(PACKAGE)): ast.parse(f.read_bytes()) for f in PACKAGE.rglob("*.py")}
+
+
+def imported(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module.partition(".")[0]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_only_its_folder_imports_a_framework_and_its_info_does_not(backend):
+    importers = {name for name, tree in MODULES.items() if backend in imported(tree)}
+    own = {name for name in importers if name.startswith(f"backends/{backend}/")}
+    assert importers - own == EXCEPTIONS.get(backend, set())
+    assert {f"backends/{backend}/{name}.py" for name in ("ops", "backend", "export")} <= own
+    assert f"backends/{backend}/info.py" not in own
+    assert lock_file(backend).exists()
+
+
+def test_no_module_holds_a_list_of_frameworks():
+    for name, tree in MODULES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Tuple | ast.List | ast.Set):
+                named = {each.value for each in node.elts if isinstance(each, ast.Constant)}
+                assert len(named.intersection(BACKENDS)) < 2, f"{name}:{node.lineno}"
