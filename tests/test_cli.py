@@ -1,12 +1,11 @@
-import pkgutil
 import sys
 
 import pytest
 from harness.support import crosstrain, run
 
-from crosstrain.cli import commands, main
+from crosstrain.cli import build_parser, main
 
-COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+COMMANDS = next(action.choices for action in build_parser()._actions if action.choices)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -9,6 +9,7 @@ from crosstrain.models.pretrained import HUB_WEIGHTS, HubWeights, fetch_weights
 pytestmark = pytest.mark.xdist_group("resnets")
 
 
+@pytest.mark.slow
 def test_both_backends_reproduce_timms_features(tmp_path):
     reference = np.load(shared("reference/resnet-features.npz"))
     images, labels = reference["images"], np.arange(4)

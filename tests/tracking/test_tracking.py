@@ -152,7 +152,7 @@ def test_a_tracker_that_fails_only_warns(tmp_path, capsys):
     (tmp_path / "tensorboard").write_text("a file where the folder should be")
     with tracked(training(tmp_path), tmp_path, None):
         pass
-    assert "warning: trackers.tensorboard: failed" in capsys.readouterr().out
+    assert "warning: tracking.tensorboard: failed" in capsys.readouterr().out
 
 
 def test_an_environment_that_cannot_be_built_only_warns(tmp_path, monkeypatch, capsys):

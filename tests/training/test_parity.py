@@ -136,6 +136,7 @@ def test_a_model_with_nothing_to_train_is_still_compared(records):
     assert {"logits_float64", "predict_logits"} <= {each.quantity for each in record.comparisons}
 
 
+@pytest.mark.slow
 def test_the_reference_workloads_raise_no_false_alarm_on_any_seed(tmp_path):
     # `make workloads` covers the transfer study, whose ResNet-50 is too slow for this suite.
     limit = {"train": 200, "test": 10}

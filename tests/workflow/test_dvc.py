@@ -3,11 +3,13 @@
 import json
 import os
 
+import pytest
 from harness.support import TOOLS, copy_repository, run, tiny_study, trained, write_npz, write_study
 
 LR = "experiments.other.optimizer.lr"
 
 
+@pytest.mark.slow
 def test_a_collaborator_pulls_results_and_retrains_only_what_they_change(tmp_path):
     variables = os.environ | {
         "PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}",

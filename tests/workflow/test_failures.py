@@ -49,6 +49,7 @@ Operations.relu6 = lambda self, x: 1 / 0
 """
 
 
+@pytest.mark.slow
 def test_a_disagreement_blocks_its_experiment_unless_the_study_only_warns(tmp_path):
     tree, folder = copy_repository(tmp_path / "tree"), tmp_path / "study"
     with (tree / "src/crosstrain/backends/paddle/backend.py").open("a") as file:

@@ -34,6 +34,7 @@ def install(requirement, folder):
     return lambda line, cwd, **how: run(shlex.split(line), cwd=cwd, env=variables, **how).stdout
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_from_a_built_wheel(tree, tmp_path):
     run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=tree)
     shell = install(next(tmp_path.glob("*.whl")), tmp_path)
@@ -61,6 +62,7 @@ def test_the_tutorial_runs_from_a_built_wheel(tree, tmp_path):
     assert len(re.findall(r"(?m)^photos/cats/\d+\.jpg\s+1\s+cats\b", predicted)) == 15
 
 
+@pytest.mark.slow
 def test_init_writes_a_study_that_runs_when_installed_from_git(tree, tmp_path):
     shell = install(f"crosstrain @ git+{tree.as_uri()}", tmp_path)
     assert "cd new && crosstrain run study.yaml" in shell("crosstrain init new", tmp_path)

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import pytest
 from harness.support import (
     crosstrain,
     read_rows,
@@ -14,6 +15,7 @@ from harness.support import (
 )
 
 
+@pytest.mark.slow
 def test_each_invocation_does_exactly_what_is_missing(tmp_path):
     folder = tmp_path / "first place"
     study = tiny_study(execution={"threads": 1})

@@ -34,6 +34,7 @@ def invoke(folder, *options, **how):
     return crosstrain("run", "study.yaml", *options, cwd=folder, **how).stdout
 
 
+@pytest.mark.slow
 def test_a_run_that_starts_from_another_is_remade_after_it(tmp_path):
     write_npz(tmp_path / "data.npz")
     study = tiny_study(keep_checkpoints=1, **ONE_THREAD)
@@ -120,6 +121,7 @@ def test_a_file_that_changes_after_planning_is_not_stored_under_the_old_key(fold
 
 
 @on_the_finished_study
+@pytest.mark.slow
 def test_replacing_results_is_announced_with_a_way_back_that_works(folder):
     steps = folder / RUNS / "base/paddle/seed0/steps.csv"
     before = steps.read_bytes()
@@ -153,6 +155,7 @@ def test_the_prepared_data_records_the_pillow_that_decoded_it(folder):
 
 
 @on_the_finished_study
+@pytest.mark.slow
 def test_an_upgrade_changes_no_key_and_never_pools_its_timings(folder, tmp_path):
     tree = copy_repository(tmp_path / "tree")
     package = tree / "src/crosstrain"
@@ -189,6 +192,7 @@ def test_an_upgrade_changes_no_key_and_never_pools_its_timings(folder, tmp_path)
     assert group["paddle"]["samples_per_s"]["seeds"] == [1]
 
 
+@pytest.mark.slow
 def test_parity_on_a_cpu_does_not_vouch_for_a_run_on_a_gpu(tmp_path):
     write_npz(tmp_path / "data.npz")
     write_study(tmp_path, tiny_study(("paddle", "tensorflow"), **ONE_THREAD))
@@ -197,6 +201,7 @@ def test_parity_on_a_cpu_does_not_vouch_for_a_run_on_a_gpu(tmp_path):
     assert "\nparity " in invoke(tmp_path, "--dry-run", env=stand_in_gpus(tmp_path, 1))
 
 
+@pytest.mark.slow
 def test_ten_times_the_epochs_writes_ten_times_the_bytes(tmp_path):
     write_npz(tmp_path / "data.npz", train=16)
     layers = ["global_avg_pool", {"dense": {"units": "classes"}}]

@@ -12,7 +12,7 @@ class Tracker:
     def __init__(self, watch: Watch) -> None:
         assert watch.wandb
         # The console, the packages and the load that it would record are this process's.
-        settings = wandb.Info(
+        settings = wandb.Settings(
             console="off",
             silent=True,
             symlink=False,
