@@ -109,8 +109,8 @@ def test_examples_kept_on_the_device_train_as_those_sent_to_it(runs, names):
     kept, sent = (outcome(runs, name) for name in names)
     assert kept.record.tuning == ("training examples kept on the device",)
     assert_same_training(kept, sent.losses, sent.weights)
-    # A GPU may divide with another rounding than the host.
-    assert runs.device == "gpu" or kept.losses == sent.losses
+    # XLA divides by multiplying with a reciprocal, and a GPU may round a quotient otherwise too.
+    assert runs.device == "gpu" or kept.record.backend == "jax" or kept.losses == sent.losses
 
 
 @pytest.mark.parametrize(("name", "rounding"), [("float16", 2**-11), ("bfloat16", 2**-8)])

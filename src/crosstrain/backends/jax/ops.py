@@ -115,7 +115,7 @@ class Operations(operations.Operations):
             feature_group_count=groups,
             precision=self._precision,
         )
-        return y + bias[0] if bias else y
+        return self.bias_add(y, bias[0], layout.index("C")) if bias else y
 
     def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
         if not (self.spec.device == "gpu" and self.spec.deterministic):
@@ -135,6 +135,11 @@ class Operations(operations.Operations):
         inside = jnp.ones((1, *x.shape[1:3], 1), x.dtype)
         sums, counts = (_pooled(each, 0.0, lax.add, size, strides, pads) for each in (x, inside))
         return sums / counts
+
+    def bias_add(self, x: Value, bias: Value, axis: int) -> Value:
+        # XLA would add up a 16-bit bias's gradient in 16 bits, which loses most of it.
+        y = super().bias_add(self.cast(x, "float"), self.cast(bias, "float"), axis)
+        return self.cast_like(y, x)
 
     def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
         return x.mean(axes, keepdims=keep)

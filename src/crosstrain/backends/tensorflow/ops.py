@@ -117,7 +117,7 @@ class Operations(operations.Operations):
             ys = [tf.nn.convolution(*pair, **window) for pair in parts]
             y = tf.concat(ys, 3) if groups > 1 else ys[0]
         y = y[:, :: skipped[0], :: skipped[1]] if max(skipped) > 1 else y
-        return tf.nn.bias_add(y, bias[0]) if bias else y
+        return self.bias_add(y, bias[0], 3) if bias else y
 
     def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
         x, padding = self._padded(x, size, strides, pads, x.dtype.min)
@@ -158,6 +158,10 @@ class Operations(operations.Operations):
         return 2 * tf.nn.l2_loss(x)
 
     def bias_add(self, x: Value, bias: Value, axis: int) -> Value:
+        if x.dtype == tf.bfloat16 and self.spec.device == "cpu":
+            # That kernel's gradient adds up in 16 bits, which loses most of it.
+            y = self.bias_add(self.cast(x, "float"), self.cast(bias, "float"), axis)
+            return self.cast_like(y, x)
         is_last = axis == len(x.shape) - 1
         return tf.nn.bias_add(x, bias) if is_last else super().bias_add(x, bias, axis)
 
