@@ -6,8 +6,6 @@ import pytest
 
 from crosstrain.bundle import BACKENDS, PACKAGE, lock_file
 
-# TFDS gives its data as TensorFlow's, in a process of its own.
-EXCEPTIONS = {"tensorflow": {"data/sources/tfds_export.py"}}
 MODULES = {str(f.relative_to(PACKAGE)): ast.parse(f.read_bytes()) for f in PACKAGE.rglob("*.py")}
 
 
@@ -23,7 +21,7 @@ def imported(tree):
 def test_only_its_folder_imports_a_framework_and_its_info_does_not(backend):
     importers = {name for name, tree in MODULES.items() if backend in imported(tree)}
     own = {name for name in importers if name.startswith(f"backends/{backend}/")}
-    assert importers - own == EXCEPTIONS.get(backend, set())
+    assert importers == own
     assert {f"backends/{backend}/{name}.py" for name in ("ops", "backend", "export")} <= own
     assert f"backends/{backend}/info.py" not in own
     assert lock_file(backend).exists()

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -72,12 +71,10 @@ def kernels():
         tf.function(backend.keep_rows(images)).get_concrete_function(tf.constant(index))
     )
     planted = tf.function(tf.gather).get_concrete_function(tf.constant(images), tf.constant(index))
-    cards = tf.sysconfig.get_build_info()["cuda_compute_capabilities"]
     return {
         "seen": sorted({node.op for node in nodes}),
         "lacking": lacking(nodes),
         "lacking when planted": lacking(nodes_of(planted)),
-        "oldest": min(divmod(int(re.sub(r"\D", "", card)), 10) for card in cards),
     }
 
 

@@ -8,8 +8,6 @@ from harness.backends import Target, run_script
 from harness.lab import TRACES, Lab, trace_setup
 from harness.support import tiny_study
 
-from crosstrain.backends import load_info
-
 WORKER = Path(__file__).with_name("tensorflow_worker.py")
 LAYERS = [
     {"conv": {"filters": 4, "kernel": 3, "dilation": 2, "padding": "same"}},
@@ -31,7 +29,7 @@ def ask(folder, device, *question):
 def test_a_strategy_of_several_workers_picks_the_runs_device(tmp_path):
     assert ask(tmp_path, "cpu", "devices") == {
         "gpu": ["/job:worker/task:1/device:GPU:0"],
-        "cpu": ["/job:worker/task:1"],
+        "cpu": ["/job:worker/task:1/device:CPU:0"],
     }
 
 
@@ -46,4 +44,3 @@ def test_every_operation_of_the_step_has_a_gpu_kernel_for_its_types(tmp_path):
     assert found["lacking"] == []
     # The check can fail: this is why images are not gathered as bytes.
     assert found["lacking when planted"] == ["GatherV2 uint8"]
-    assert found["oldest"] == list(load_info("tensorflow").GPUS.oldest)

@@ -161,5 +161,5 @@ def test_a_card_that_the_lock_cannot_use_is_refused_before_any_download(tmp_path
 def test_all_threads_are_every_core_that_the_job_is_given(tmp_path, site, resources, threads):
     write_study(tmp_path, tiny_study(execution={"threads": "all", "resources": resources}))
     write_npz(tmp_path / "data.npz")
-    said = snakemake(tmp_path, "--dry-run", "--cores", "64", *site).stdout
+    said = snakemake(tmp_path, "--dry-run", "--quiet", "host", "--cores", "64", *site).stdout
     assert re.search(rf"rule train:\n(    .*\n)*?    threads: {threads}\n", said)
