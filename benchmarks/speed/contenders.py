@@ -36,7 +36,7 @@ class Contender:
     expected_gflops: float
     """Only to choose a number of steps."""
     is_release: bool = False
-    """It runs the first release's source, as git has it."""
+    """It runs the first release's source and locks, as git has them."""
 
     @property
     def name(self) -> str:
@@ -53,10 +53,10 @@ class Contender:
             KernelOptions("cpu", threads, self.way), processor()
         )
 
-    def python(self) -> Path:
+    def python(self, tree: Path = ROOT) -> Path:
         if self.framework == "torch":
             return _torch_python()
-        environment = Environment.bundled(self.framework)
+        environment = Environment(self.framework, tree / "envs" / f"{self.framework}.txt")
         environment.build()
         return environment.python
 
@@ -98,7 +98,7 @@ def _release(folder: Path) -> Path:
     tree = folder / "release"
     if not tree.exists():
         tree.mkdir()
-        archive = ["git", "-C", ROOT, "archive", RELEASE, "src", "benchmarks/speed"]
+        archive = ["git", "-C", ROOT, "archive", RELEASE, "src", "envs", "benchmarks/speed"]
         subprocess.run(["tar", "-xC", tree], input=subprocess.check_output(archive), check=True)
     return tree
 
@@ -118,7 +118,7 @@ class Server:
         with self.log.open("w") as log:
             self._process = subprocess.Popen(
                 [
-                    contender.python(),
+                    contender.python(tree),
                     tree / "benchmarks/speed/server.py",
                     contender.entry,
                     *imports,

@@ -390,7 +390,7 @@ class Plan:
                 shared | own | {"judges": records if other == others[-1] else ()}
             )
             gate = add(job, key_of(probe.key, key_for(other)), [probe, *earlier])
-            gate.reads, gate.is_done = earlier, partial(self._has_parity, gate)
+            gate.reads, gate.is_done = gate.reads + earlier, partial(self._has_parity, gate)
             gates.append(gate)
         return gates
 
