@@ -14,6 +14,7 @@ from unittest.mock import patch
 from tables import table
 
 from crosstrain.backends import api, load_part, start_backend
+from crosstrain.backends import network as shared
 from crosstrain.backends.api import ProcessGroup, State, Update
 from crosstrain.backends.network import build_network
 from crosstrain.data.prepared import open_split, read_manifest
@@ -51,6 +52,7 @@ def undoings() -> dict[str, Undo]:
             "taps on padding skipped": lambda: patch.object(
                 convolutions, "method_for", without_taps
             ),
+            "odd parts": lambda: patch.object(shared, "odd_runs", even_runs),
             "parts on threads": lambda: patch.object(own.Backend, "preferences", whole),
         }
     if backend != "paddle":
@@ -60,6 +62,7 @@ def undoings() -> dict[str, Undo]:
     from crosstrain.backends.paddle.fast.threads import ThreadPool
 
     return found | {
+        "taps on padding skipped": lambda: patch.object(fast, "method_for", without_taps),
         "odd parts": lambda: patch.object(network, "odd_runs", even_runs),
         "first convolution as one product": lambda: patch.object(fast, "_THIN", 0),
         "gathered patches": lambda: patch.object(fast, "Patches", fast.Native),

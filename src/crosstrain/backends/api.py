@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -93,6 +94,18 @@ class Batch:
 def share_of(length: int, index: int, count: int) -> slice:
     """The `index`th of `count` even runs of rows. The first is never the empty one."""
     return slice(-(-length * index // count), -(-length * (index + 1) // count))
+
+
+def odd_runs(length: int, count: int) -> list[slice]:
+    """Nearly even runs of rows, whose lengths are not multiples of 8 where that can be helped.
+
+    Rows that lie a large power of two apart share cache sets, which halves a product's speed.
+    """
+    ends = [share_of(length, index, count).start for index in range(count + 1)]
+    if length // count >= 16 and length % (8 * count) == 0:
+        for index in range(1, count, 2):
+            ends[index] -= 1
+    return [slice(*pair) for pair in pairwise(ends)]
 
 
 @dataclass(frozen=True)

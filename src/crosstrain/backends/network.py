@@ -16,6 +16,7 @@ from crosstrain.backends.api import (
     StepResult,
     Update,
     Value,
+    odd_runs,
     share_of,
 )
 from crosstrain.backends.base import Backend, coefficients_of
@@ -213,8 +214,7 @@ class GraphNetwork:
             # Each worker has so many rows, and one more or none.
             common = batch.total // workers
             return [batch.rows(slice(0, common)), batch.rows(slice(common, len(batch)))]
-        shares = (share_of(len(batch), number, count) for number in range(count))
-        return [batch] if count == 1 else [batch.rows(rows) for rows in shares]
+        return [batch] if count == 1 else [batch.rows(rows) for rows in odd_runs(len(batch), count)]
 
     def _feed(self, batch: Batch, update: Update) -> tuple[list[Values], np.ndarray]:
         shards, types = self._shards(batch), self._training.graph.inputs

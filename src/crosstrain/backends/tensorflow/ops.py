@@ -97,6 +97,9 @@ class Operations(operations.Operations):
     ) -> Value:
         height, width, depth, filters = kernel.shape
         span = (height - 1) * dilations[0] + 1, (width - 1) * dilations[1] + 1
+        if self.spec.preset == "tuned" and self.spec.device == "cpu" and any(pads):
+            # Left to pad a tiny map for itself, oneDNN has been 17 times slower.
+            x, pads = self.pad(x, _edges(pads)), (0, 0, 0, 0)
         x, padding = self._padded(x, span, strides, pads)
         skipped = (1, 1)
         if max(strides) > 1 and span == (1, 1) and depth % 16:

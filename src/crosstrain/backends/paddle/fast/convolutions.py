@@ -1,4 +1,4 @@
-"""Four ways to convolve. A layer's shape decides among them. Kernels are W×H×in×out."""
+"""Five ways to convolve. A layer's shape decides among them. Kernels are W×H×in×out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -46,7 +46,8 @@ def choose(window: Window, passes_back: bool) -> type[Convolution]:
         return Native
     if window.size > 1 and window.in_shape[-1] < _THIN and not passes_back:
         return Thin
-    return Fourier if method_for(window) == "fourier" else Patches
+    method = method_for(window)
+    return Patches if method is None else Fourier if method == "fourier" else Taps
 
 
 class Patches(Convolution):
@@ -134,6 +135,56 @@ class Thin(Convolution):
         planes = ops.transpose(x, [1, 0]).contiguous() if self.inputs > 1 else x
         patches = shaped(self._picker.pick(planes), self.matrix.shape[0], -1)
         return product(patches, self.matrix, turn_a=True), lambda dy: (None, product(patches, dy))
+
+
+class Taps(Convolution):
+    """One product a tap, over just the places where it is not on the padding."""
+
+    description = DESCRIPTIONS["taps"]
+
+    def __init__(self, window: Window, weight: Value, passes_back: bool, learns: bool) -> None:
+        super().__init__(window, weight, passes_back, learns)
+        places = window.sources().T
+        taps, targets = np.nonzero(places != NOWHERE)
+        self._from = Picker(places[taps, targets], self.places)
+        self._to = Picker(targets, places.shape[1])
+        counts = np.bincount(taps, minlength=len(places)).tolist()
+        self._taps = [
+            (sum(counts[:tap]), count, rows(self.matrix, tap * self.inputs, self.inputs))
+            for tap, count in enumerate(counts)
+        ]
+
+    def _split(self, picked: Value, examples: int, channels: int) -> list[Value]:
+        picked = shaped(picked, -1, channels)
+        return [
+            rows(picked, start * examples, count * examples) if count else None
+            for start, count, _ in self._taps
+        ]
+
+    def _products(self, pieces: list[Value], turn: bool) -> Value:
+        pairs = zip(pieces, self._taps, strict=True)
+        return ops.concat([product(p, w, turn_b=turn) for p, (_, count, w) in pairs if count], 0)
+
+    def __call__(self, x: Value, examples: int) -> tuple[Value, Gradients]:
+        def inputs() -> list[Value]:
+            return self._split(self._from.pick(x), examples, self.inputs)
+
+        def gradients(dy: Value) -> tuple[Value, Value]:
+            pieces, dx, dw = self._split(self._to.pick(dy), examples, self.filters), None, None
+            if self.passes_back:
+                dx = shaped(self._from.add_back(self._products(pieces, True)), -1, self.inputs)
+            if self.learns:
+                by_tap = [
+                    product(seen, piece, turn_a=True)
+                    if count
+                    else ops.full_like(w, 0, w.dtype, w.place)
+                    for seen, piece, (_, count, w) in zip(inputs(), pieces, self._taps, strict=True)
+                ]
+                dw = ops.concat(by_tap, 0)
+            return dx, dw
+
+        y = self._to.add_back(self._products(inputs(), False))
+        return shaped(y, -1, self.filters), gradients
 
 
 class _Constant:

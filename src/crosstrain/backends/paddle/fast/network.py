@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import reduce
-from itertools import pairwise
 
 import numpy as np
 from paddle import _C_ops as ops
@@ -16,6 +15,7 @@ from crosstrain.backends.api import (
     StepResult,
     Update,
     Value,
+    odd_runs,
     share_of,
 )
 from crosstrain.backends.base import Backend, coefficients_of
@@ -198,18 +198,6 @@ class FastNetwork:
 
         self.pool.each(update_portion, range(len(self._portions)))
         self._stale = [each for each in self._fourier if each in self._stale or each.learns]
-
-
-def odd_runs(length: int, count: int) -> list[slice]:
-    """Nearly even runs of rows, whose lengths are not multiples of 8 where that can be helped.
-
-    Rows that lie a large power of two apart share cache sets, which halves a product's speed.
-    """
-    ends = [share_of(length, index, count).start for index in range(count + 1)]
-    if length // count >= 16 and length % (8 * count) == 0:
-        for index in range(1, count, 2):
-            ends[index] -= 1
-    return [slice(*pair) for pair in pairwise(ends)]
 
 
 def _cut(tensors: dict[str, Value], portion: Portion) -> dict[str, Value]:
