@@ -16,6 +16,7 @@ from ruamel.yaml import YAML
 from crosstrain.bundle import ROOT
 from crosstrain.results.layout import Results
 from crosstrain.results.records import as_written
+from crosstrain.sections import respelled
 from crosstrain.study.document import read_document
 from crosstrain.study.loading import load_study
 
@@ -64,7 +65,7 @@ def write_study(check: Check, options: argparse.Namespace) -> tuple[Path, Result
     }
     options.directory.mkdir(parents=True, exist_ok=True)
     path = options.directory.resolve() / f"{name}.yaml"
-    YAML().dump(study, path)
+    YAML().dump(respelled(study, as_text=False), path)
     return path, Results(options.directory / Results.of(name).folder)
 
 
