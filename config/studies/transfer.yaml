@@ -13,6 +13,9 @@ datasets:
 models:
   resnet50:
     layers:
+      # Any backbone can stand here by name. docs/importing.md has more, and Keras's preprocessing:
+      #   - timm: {model: convnext_tiny, pretrained: true, args: {global_pool: ""}}
+      #   - keras: {call: "keras.applications:MobileNetV2", args: {include_top: false}}
       - resnet50: {pretrained: true}
       - global_avg_pool
       - dropout: {rate: 0.4}

@@ -21,6 +21,12 @@ def environment_name(backend: str, device: str) -> str:
     return f"{backend}-gpu" if device == "gpu" and lock_file(f"{backend}-gpu").exists() else backend
 
 
+def import_lock(backend: str) -> Path | None:
+    """A backend may have a lock that adds the libraries in which its models are written."""
+    return lock if (lock := lock_file(f"{backend}-import")).exists() else None
+
+
 def image_names() -> list[str]:
     own = (environment_name(backend, device) for device in ("cpu", "gpu") for backend in BACKENDS)
-    return ["workflow", "tfds", *dict.fromkeys(own)]
+    importing = (lock.stem for lock in map(import_lock, BACKENDS) if lock)
+    return ["workflow", "tfds", *dict.fromkeys(own), *importing]

@@ -11,12 +11,12 @@ class CrosstrainError(Exception):
 
 @contextmanager
 def naming(place: object) -> Iterator[None]:
-    """Start each line of a failure's message with `place`."""
+    """Start each line of a failure's message with `place`, but for indented ones."""
     try:
         yield
     except CrosstrainError as error:
-        lines = str(error).splitlines()
-        raise CrosstrainError("\n".join(f"{place}: {line}" for line in lines)) from None
+        lines = (e if e.startswith(" ") else f"{place}: {e}" for e in str(error).splitlines())
+        raise CrosstrainError("\n".join(lines)) from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

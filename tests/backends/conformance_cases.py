@@ -157,6 +157,8 @@ CASES = [
     ),
     Case("gelu", [normal(9, 4)], lambda x: x / 2 * (1 + erf(x / 2**0.5)), {"approximate": False}),
     Case("gelu", [normal(9, 4)], tanh_gelu, {"approximate": True}),
+    Case("arange", [], lambda: np.arange(5), {"length": 5}),
+    Case("remainder", [RNG.integers(2**61, size=6), np.array(2**31 - 1)], np.remainder),
     Case("power", [positive(3, 4)], lambda x: x**1.5, {"exponent": 1.5}),
     Case("stop_gradient", [KINKS], lambda x: x, gradient=0 * KINKS),
     Case("straight_through", [normal(3, 4), MASK * 1.0], np.multiply, gradient=np.ones((3, 4))),

@@ -47,7 +47,9 @@ def gradient_of(case, place):
 
 
 def test_every_operation_has_a_case():
-    assert {case.op for case in CASES} == set(RESULTS)
+    assert {case.op for case in CASES} == set(RESULTS) - {
+        "by_mode"
+    }  # No backend is given that one.
 
 
 @pytest.mark.parametrize("number", range(len(CASES)), ids=[case.op for case in CASES])

@@ -18,10 +18,12 @@ from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
 from crosstrain.launch.specs import kernel_settings
 from crosstrain.machine.description import describe_machine
+from crosstrain.pipeline.imports import on_one_cpu, source_framework
 from crosstrain.pipeline.keys import key_of
-from crosstrain.results.layout import RunFiles
+from crosstrain.results.layout import ModelFiles, RunFiles
 from crosstrain.results.records import Evaluation, Keys, ParityRecord, Placement, RunRecord
 from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.job import WorkerSpec
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
@@ -64,7 +66,7 @@ class Lab:
     def __init__(self, folder, threads=2, device="cpu", reference="tensorflow"):
         self.folder, self.threads, self.device, self.reference = folder, threads, device, reference
         self._queue = defaultdict(list)
-        self._count = 0
+        self._count, self._imports = 0, {}
 
     def setup(self, study, **changes):
         """The study's last experiment, with `changes` to its keys."""
@@ -81,6 +83,14 @@ class Lab:
         if evaluate:
             self._add(EvaluateJob(**shared, weights=outcome.files.model, output=output))
         return outcome
+
+    def import_model(self, setup, seeds=(0,), patch=None):
+        """Work on this model that is queued after the next `run` takes this graph."""
+        files, own = ModelFiles(self._new_folder()), source_framework(setup)
+        self._imports[setup.model, setup.experiment.freeze] = files.folder / "graph.json"
+        shared = self._shared(on_one_cpu(setup), own.backend, seeds[0])
+        self._add(ImportingJob(**shared, seeds=seeds, study_file="study.yaml"), patch)
+        return files
 
     def compare(self, setup, seed=0, *, patch=None):
         """Check Paddle, with `patch` applied, against the reference."""
@@ -120,8 +130,9 @@ class Lab:
             with chdir(self.folder):
                 prepare(setup.dataset, data)
         chosen = framework_of(framework)
-        graph = self._new_folder() / "graph.json"
-        graph_of(setup, read_manifest(data)).write(graph)
+        if not (graph := self._imports.get((setup.model, setup.experiment.freeze))):
+            graph = self._new_folder() / "graph.json"
+            graph_of(setup, read_manifest(data)).write(graph)
         return {"setup": setup, "framework": chosen, "seed": seed, "data": data, "graph": graph}
 
     def _add(self, job, patch=None):

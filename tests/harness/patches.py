@@ -16,6 +16,7 @@ import numpy as np
 
 from crosstrain.backends.api import State
 from crosstrain.backends.network import GraphNetwork
+from crosstrain.importing.tracer import Tracer
 from crosstrain.training.batches import Batches
 from crosstrain.training.checkpoint_folder import CheckpointFolder
 
@@ -253,3 +254,30 @@ def batch_norm_fused(backend):
 
 def examples_reside(backend):
     return mock.patch("crosstrain.stages.train.should_reside", lambda *_: True)
+
+
+def _tracing(change):
+    apply = Tracer.apply
+    return mock.patch.object(
+        Tracer, "apply", lambda *given, **named: change(apply, *given, **named)
+    )
+
+
+def import_misreads(backend, wrong, key, value):
+    def misread(apply, tracer, op, *inputs, **attributes):
+        return apply(tracer, op, *inputs, **attributes | ({key: value} if op == wrong else {}))
+
+    return _tracing(misread)
+
+
+def import_doubles(backend, module):
+    """It doubles a product's value and leaves its gradient, so that a weight of zero hides it."""
+
+    def double(apply, tracer, op, *inputs, **attributes):
+        y = apply(tracer, op, *inputs, **attributes)
+        if tracer.builder.layer.endswith(f".{module}") and op in ("conv2d", "multiply"):
+            plain = apply(tracer, op, *inputs[:2], **attributes)
+            return apply(tracer, "add", y, apply(tracer, "stop_gradient", plain))
+        return y
+
+    return _tracing(double)

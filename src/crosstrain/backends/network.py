@@ -41,7 +41,7 @@ def build_network(backend: Backend, spec: NetworkSpec) -> Network:
 def with_loss(graph: Graph, spec: NetworkSpec) -> Graph:
     """Its further outputs are the loss and each metric's sum."""
     builder = Builder()
-    names = builder.copy(graph)
+    names = builder.copy(graph := graph.in_mode(training=True))
     outputs = {label: names[value] for label, value in graph.outputs.items()}
     builder.layer = "loss"
     loss, metrics = spec.objective.build_loss(builder, outputs[OUTPUTS])

@@ -6,7 +6,9 @@ overrides those for which its framework has a kernel.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.graph.operations import DType, order_of
@@ -86,6 +88,9 @@ class Operations:
     def divide(self, a: Value, b: Value) -> Value:
         return a / b
 
+    def remainder(self, a: Value, b: Value) -> Value:
+        return a % b
+
     def power(self, x: Value, exponent: float) -> Value:
         return x**exponent
 
@@ -102,6 +107,9 @@ class Operations:
         return x[(*[slice(None)] * axis, slice(start, stop, step))]
 
     # Composites.
+
+    def arange(self, length: int) -> Value:
+        return self.constant(np.arange(length), (length,), "int")
 
     def relu(self, x: Value) -> Value:
         # A maximum would not do: its gradient at 0 differs between frameworks.
@@ -191,15 +199,34 @@ class Operations:
         return self.cast_like(self.bias_add(centred * scale, bias, axis), x)
 
     def batch_norm_training(
-        self, x: Value, weight: Value, bias: Value, *stored: Value, momentum: float, **options: Any
+        self,
+        x: Value,
+        weight: Value,
+        bias: Value,
+        *stored: Value,
+        axis: int,
+        epsilon: float,
+        momentum: float,
+        unbiased: bool = False,
     ) -> tuple[Value, ...]:
-        y, *seen = self.normalize_batch(x, weight, bias, **options)
-        return y, *self.moved(stored, seen, momentum)
+        y, *seen = self.normalize_batch(x, weight, bias, axis, epsilon)
+        count = self.size(x) / x.shape[axis] if unbiased else None
+        return y, *self.moved(stored, seen, momentum, count)
 
     # The parts of a batch norm in training.
 
-    def moved(self, stored: Sequence[Value], seen: Sequence[Value], momentum: float) -> list[Value]:
-        pairs = zip(stored, map(self.stop_gradient, seen), strict=True)
+    def size(self, x: Value) -> Value:
+        return math.prod(x.shape)
+
+    def moved(
+        self, stored: Sequence[Value], seen: Sequence[Value], momentum: float, count: Value = None
+    ) -> list[Value]:
+        """Given the `count` of a channel's values, it stores the unbiased variance."""
+        mean, variance = map(self.stop_gradient, seen)
+        if count is not None:
+            # A single value's variance stays 0.
+            variance = variance * (count / (count - 1 + 1e-30))
+        pairs = zip(stored, (mean, variance), strict=True)
         return [old * momentum + new * (1 - momentum) for old, new in pairs]
 
     def normalize_batch(

@@ -21,7 +21,9 @@ class Program:
     def __init__(self, graph: Graph, ops: Operations) -> None:
         self.graph, self._ops = graph, ops
         self._constants = {
-            node.outputs[0]: ops.constant(**node.attributes) for node in graph.of_op("constant")
+            node.outputs[0]: getattr(ops, node.op)(**node.attributes)
+            for node in graph.nodes
+            if not node.inputs
         }
         varying, kept = graph.reached_from(graph.inputs), {*graph.outputs.values()}
         kept.update(graph.updates.values())
@@ -35,7 +37,7 @@ class Program:
                 [v for v in dict.fromkeys(node.inputs) if last_reader[v] is node and v not in kept],
             )
             for node in graph.nodes
-            if node.op != "constant"
+            if node.inputs
         ]
 
     def __call__(
@@ -74,5 +76,7 @@ class Program:
             axis,
             options["epsilon"],
         )
-        moved = self._ops.moved(stored, seen, options["momentum"])
+        moved = self._ops.moved(
+            stored, seen, options["momentum"], count if options.get("unbiased") else None
+        )
         return [(y, *moved) for y in ys]

@@ -27,6 +27,7 @@ _COMMANDS = (
     internal.add_stage,
     internal.add_tracker,
     internal.add_worker,
+    internal.add_onnx,
 )
 
 

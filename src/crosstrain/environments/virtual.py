@@ -11,7 +11,7 @@ from pathlib import Path
 
 from crosstrain import events
 from crosstrain.backends.info import Device
-from crosstrain.bundle import ENTRY, environment_name, lock_file
+from crosstrain.bundle import ENTRY, environment_name, import_lock, lock_file
 from crosstrain.environments.requirements import Requirements
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, remove
@@ -36,6 +36,8 @@ class Environment:
 
     @classmethod
     def of(cls, framework: Framework, device: Device = "cpu") -> "Environment":
+        if framework.lock and framework.lock == import_lock(framework.backend):
+            return cls.bundled(framework.lock.stem)
         if framework.lock:
             return cls(framework.backend, framework.lock)
         return cls.bundled(environment_name(framework.backend, device))

@@ -9,13 +9,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import write_atomically
-from crosstrain.graph.operations import RESULTS, DType, Shape, Type, flops
+from crosstrain.graph.operations import BATCH, RESULTS, DType, Shape, Type, flops
 
 FORMAT_VERSION = 1
 INPUTS, OUTPUTS = "inputs", "outputs"
 """The names of a model's own input and output."""
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,14 @@ class Input:
     name: str
     shape: Shape
     dtype: DType
-    kind: Literal["image", "features", "tokens", "mask", "target"]
+    kind: Literal["image", "features", "tokens", "mask", "draws", "target"]
+    normalisation: Normalisation | None = None
+    """It holds the mean and the deviation that a pretrained import expects."""
 
 
 @dataclass(frozen=True)
 class Init:
-    distribution: Literal["constant", "uniform", "normal", "truncated_normal"]
+    distribution: Literal["constant", "uniform", "normal", "truncated_normal", "imported"]
     scale: float
     """The constant, the uniform's limit, or the normal's deviation before any cut."""
 
@@ -73,6 +76,8 @@ class Graph:
     outputs: dict[str, str]
     updates: dict[str, str] = field(default_factory=dict)
     """For each statistic that the pass moves, its new value."""
+    imports: dict[str, Shape] = field(default_factory=dict)
+    """It holds the shape of one example that each imported layer's model takes."""
 
     @cached_property
     def types(self) -> dict[str, Type]:
@@ -86,6 +91,10 @@ class Graph:
     def in_shape(self) -> Shape:
         """One example's, as is `out_shape`."""
         return self.inputs[INPUTS].shape[1:]
+
+    @property
+    def normalisation(self) -> Normalisation | None:
+        return self.inputs[INPUTS].normalisation
 
     @property
     def out_shape(self) -> Shape:
@@ -103,9 +112,25 @@ class Graph:
     def layer_outputs(self) -> dict[str, str]:
         """Each layer's value where its nodes first end, since a rewrite may put some off."""
         found: dict[str, str] = {}
-        for layer, nodes in groupby(self.nodes, lambda node: node.layer):
-            found.setdefault(layer, list(nodes)[-1].outputs[0])
+        for layer, nodes in groupby(self.in_mode(training=True).nodes, lambda node: node.layer):
+            shape, dtype = self.types[value := list(nodes)[-1].outputs[0]]
+            if shape[:1] == (BATCH,) and dtype == "float":
+                found.setdefault(layer, value)
         return found
+
+    def in_mode(self, *, training: bool) -> "Graph":
+        """Where an import's code differs by mode, `by_mode` joins its two forms. Keep one."""
+        if not any(self.of_op("by_mode")):
+            return self
+        at = 0 if training else 1
+        nodes = (
+            replace(node, op="identity", inputs=(node.inputs[at],))
+            if node.op == "by_mode"
+            else node
+            for node in self.nodes
+        )
+        updates = self.updates if training else {}
+        return replace(self, nodes=tuple(nodes), updates=updates).computing(self.outputs)
 
     @property
     def parameter_count(self) -> int:
@@ -128,8 +153,19 @@ class Graph:
         learning = self.reached_from(self.trainable)
         return sum(
             self.flops_of(node) * (1 + len(learning.intersection(node.inputs[:2])))
-            for node in self.nodes
+            for node in self.in_mode(training=True).nodes
         )
+
+    def differentiable_in(self, names: Iterable[str]) -> set[str]:
+        """Return those of the values that a gradient reaches from the outputs."""
+        reached = set(self.outputs.values())
+        for node in reversed(self.nodes):
+            passes_back = (
+                node.op != "stop_gradient" and self.types[node.outputs[0]].dtype == "float"
+            )
+            if passes_back and not reached.isdisjoint(node.outputs):
+                reached.update(node.inputs)
+        return reached.intersection(names)
 
     def reached_from(self, names: Iterable[str]) -> set[str]:
         """These values, and all that are computed from them."""
@@ -162,9 +198,14 @@ class Graph:
 
     @classmethod
     def read(cls, path: Path) -> "Graph":
-        stored = _with_tuples(json.loads(path.read_bytes()))
+        with naming(path):
+            return cls.from_json(path.read_text(encoding="utf-8"))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Graph":
+        stored = _with_tuples(json.loads(text))
         if stored["format_version"] > FORMAT_VERSION:
-            raise CrosstrainError(f"{path}: this graph comes from a newer crosstrain; upgrade it")
+            raise CrosstrainError("this graph comes from a newer crosstrain; upgrade it")
         return cls(
             {name: Input(**each) for name, each in stored["inputs"].items()},
             {
@@ -174,6 +215,7 @@ class Graph:
             tuple(Node(**each) for each in stored["nodes"]),
             stored["outputs"],
             stored["updates"],
+            stored.get("imports", {}),
         )
 
 

@@ -122,7 +122,8 @@ _FUNCTIONS = """
 """
 _ELEMENTWISE: dict[str, Any] = {
     **dict.fromkeys((*_FUNCTIONS.split(), "dropout"), _like_first),
-    **dict.fromkeys(("add", "subtract", "multiply", "divide", "maximum", "where"), _arithmetic),
+    **dict.fromkeys(("add", "subtract", "multiply", "divide", "remainder"), _arithmetic),
+    **dict.fromkeys(("maximum", "where"), _arithmetic),
     **dict.fromkeys(("equal", "less", "less_equal"), _comparison),
     "cast": lambda x, dtype: Type(x.shape, dtype),
 }
@@ -135,6 +136,8 @@ RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
     **dict.fromkeys(("bias_add", "batch_norm", "layer_norm", "straight_through"), _like_first),
     **dict.fromkeys(("softmax", "log_softmax"), _like_first),
     "constant": lambda value, shape, dtype: Type(shape, dtype),
+    "arange": lambda length: Type((length,), "int"),
+    "by_mode": _like_first,
     "argmax": lambda x, axis: Type(_reduction(x, (axis,)).shape, "int"),
     "one_hot": lambda x, depth: Type((*x.shape, depth)),
     "reshape": _reshape,

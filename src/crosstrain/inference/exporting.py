@@ -1,17 +1,21 @@
 """Write a trained model in its framework's own format, with a description beside it."""
 
 import shutil
+import subprocess
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from crosstrain.data.prepared import MANIFEST
+from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk, remove
 from crosstrain.inference.launching import Launch, scratch_folder
 from crosstrain.inference.trained import TrainedModel
+from crosstrain.models.model import imported_layers
+from crosstrain.pipeline.imports import source_framework
 from crosstrain.results.records import Record, Stored
-from crosstrain.stages.export import ExportJob
-from crosstrain.study.schema import BackendName
+from crosstrain.stages.export import ExportJob, Format
+from crosstrain.study.schema import BackendName, Framework
 
 DESCRIPTION = "export.json"
 
@@ -27,6 +31,7 @@ class InputForm(Record):
 
 class ExportRecord(Stored):
     framework: BackendName
+    format: Format = "native"
     classes: tuple[str, ...]
     input: InputForm
     outputs: tuple[str, ...] = ("logits", "probabilities")
@@ -35,17 +40,28 @@ class ExportRecord(Stored):
 
 
 def export(
-    model: TrainedModel, framework: BackendName, folder: Path, python: Path | None = None
+    model: TrainedModel,
+    framework: BackendName,
+    folder: Path,
+    python: Path | None = None,
+    format: Format = "native",
 ) -> None:
     earlier = _earlier_export(folder)
     is_image = model.manifest.has_images
     with scratch_folder() as scratch, explaining_full_disk(folder):
         model.manifest.write(scratch / MANIFEST)
-        draft = scratch / "export"
+        draft, fields = scratch / "export", dict[str, Any](format=format)
+        if format == "original":
+            source = _source_of(model, python)
+            framework = source.backend
+            fields |= {"framework": source, "folder": model.working_directory}
         launch = Launch(framework, "cpu", preset="stock", python=python)
-        launch.perform(ExportJob, model, scratch, draft, scratch)
+        launch.perform(ExportJob, model, scratch, draft, scratch, **fields)
+        if format == "onnx":
+            _write_onnx(scratch / "graph.json", model.weights, draft)
         description = ExportRecord(
             framework=framework,
+            format=format,
             classes=model.manifest.classes,
             input=InputForm(
                 dtype="uint8" if is_image else "float32",
@@ -60,6 +76,30 @@ def export(
         description.write(folder / DESCRIPTION)
         for name in description.files:
             shutil.move(draft / name, folder / name)
+
+
+def _source_of(model: TrainedModel, python: Path | None) -> Framework:
+    """Return the framework that the model was written in."""
+    if not imported_layers(model.setup.model):
+        raise CrosstrainError("--original: this run's model has no imported layer")
+    source = source_framework(model.setup)
+    if python:
+        return source.model_copy(update={"lock": None, "python": python})
+    own = {key: getattr(source, key) for key in ("lock", "python")}
+    # A bare name is an interpreter on PATH.
+    moved = {
+        k: model.working_directory / v
+        for k, v in own.items()
+        if v and (model.working_directory / v).exists()
+    }
+    return source.model_copy(update=moved)
+
+
+def _write_onnx(*files: Path) -> None:
+    (environment := Environment.bundled("onnx")).build()
+    done = subprocess.run([*environment.command, "onnx", *files], capture_output=True, text=True)
+    if done.returncode:
+        raise CrosstrainError(done.stderr.strip().removeprefix("error: "))
 
 
 def _earlier_export(folder: Path) -> list[Path]:

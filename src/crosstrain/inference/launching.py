@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.events import Event
@@ -20,7 +20,6 @@ from crosstrain.stages.export import ExportJob
 from crosstrain.stages.predict import PredictJob
 from crosstrain.study.experiments import Distribute, Execution, Preset
 from crosstrain.study.schema import BackendName, Framework, Setup
-from crosstrain.training.specs import graph_of
 
 # A batch that suited a rack of GPUs may not fit this machine.
 LARGEST_DEFAULT_BATCH = 256
@@ -50,18 +49,21 @@ class Launch:
         data: Path,
         output: Path,
         scratch: Path,
+        **fields: Any,
     ) -> None:
+        """`fields` are the job's own, or replace those that all jobs have."""
         backend = self.framework or model.backend
+        framework = Framework(name=backend, backend=backend, python=self.python)
         job = kind(
+            **{"framework": framework} | fields,
             setup=self._adapt(model.setup),
-            framework=Framework(name=backend, backend=backend, python=self.python),
             seed=model.seed,
             data=data,
             graph=scratch / "graph.json",
             weights=model.weights,
             output=output,
         )
-        graph_of(model.setup, model.manifest).write(job.graph)
+        model.graph.write(job.graph)
         log = _QuietLog(backend, None)
         try:
             run_workers(job, Allocation(_cores(), log, time.time()))

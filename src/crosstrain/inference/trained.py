@@ -1,12 +1,14 @@
 """Open what RUN names: a run's folder, its weights or a checkpoint."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from crosstrain.data.prepared import MANIFEST
 from crosstrain.errors import CrosstrainError
+from crosstrain.graph.graph import Graph
 from crosstrain.models.weights import read_weights
 from crosstrain.objectives import objective_of
 from crosstrain.objectives.objective import Objective
@@ -27,6 +29,12 @@ class TrainedModel:
     results: Results | None
     """They are the study's, unless the model was moved out of them."""
     data_key: str | None
+    stored_graph: str | None
+
+    @cached_property
+    def graph(self) -> Graph:
+        stored = self.stored_graph
+        return Graph.from_json(stored) if stored else graph_of(self.setup, self.manifest)
 
     @property
     def objective(self) -> Objective:
@@ -58,7 +66,7 @@ def open_model(path: Path) -> TrainedModel:
     else:
         model = _of_run(path.parent, path)
     # Here a damaged file is found before a framework has been installed or started for nothing.
-    read_weights(model.weights, graph_of(model.setup, model.manifest).parameters.values())
+    read_weights(model.weights, model.graph.parameters.values())
     return model
 
 
@@ -93,6 +101,7 @@ def _of_run(folder: Path, weights: Path) -> TrainedModel:
         record.seed,
         _results_around(folder, "runs"),
         record.keys.data,
+        record.graph,
     )
 
 
@@ -129,6 +138,7 @@ def _of_checkpoint(path: Path) -> TrainedModel:
         origin.seed,
         results,
         data_key,
+        origin.graph,
     )
 
 

@@ -2,9 +2,9 @@
 
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, NoReturn
+from typing import Annotated, Any, ClassVar, Literal, NoReturn
 
 from pydantic import Field
 
@@ -16,6 +16,8 @@ from crosstrain.sections import Section
 
 LAYOUT = "NHWC"
 """Layers take and give images in this layout."""
+Importer = Callable[[Any, "LayerBuilder", str], str]
+"""It builds an imported layer, in a process that has the layer's framework."""
 
 
 class Layer(Section):
@@ -56,15 +58,23 @@ def walk(layers: Iterable[NamedLayer]) -> Iterator[NamedLayer]:
 
 
 class LayerBuilder(Builder):
-    def __init__(self, outputs: int, frozen: frozenset[str], place: str) -> None:
+    def __init__(
+        self, outputs: int, frozen: frozenset[str], place: str, importer: Importer | None = None
+    ) -> None:
         """`outputs` is how many values the objective needs, and `place` is the model's."""
         super().__init__()
         self.outputs, self._frozen, self._place = outputs, frozen, place
+        self.importer = importer
         self._open: list[tuple[NamedLayer, Shape]] = []
 
     @property
     def is_frozen(self) -> bool:
         return self.layer in self._frozen
+
+    @property
+    def place(self) -> str:
+        """Say where the study has the layer that is being built."""
+        return f"{self._place}.{self._open[-1][0].place}"
 
     def chain(self, layers: Iterable[NamedLayer], x: str) -> str:
         outer = self.layer
@@ -95,14 +105,14 @@ class LayerBuilder(Builder):
     def image_shape(self, x: str) -> Shape:
         """Height, width and channels."""
         if len(self.shape(x)) != len(LAYOUT):
-            self.refuse("it needs an image, and this is a flat vector")
+            other = "a flat vector" if len(self.shape(x)) == 2 else "a sequence of tokens"
+            self.refuse(f"it needs an image, and this is {other}")
         return self.shape(x)[1:]
 
     def refuse(self, cause: str) -> NoReturn:
         layer, shape = self._open[-1]
         raise CrosstrainError(
-            f"{self._place}.{layer.place}: {layer.name} gets the shape {describe_shape(shape)}: "
-            + cause
+            f"{self.place}: {layer.name} gets the shape {describe_shape(shape)}: " + cause
         )
 
 

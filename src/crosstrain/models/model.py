@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -14,7 +15,8 @@ from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.graph.graph import OUTPUTS, Graph, Input
 from crosstrain.graph.operations import describe_shape
 from crosstrain.models import layers as layer_modules
-from crosstrain.models.layer import Layer, LayerBuilder, NamedLayer, walk
+from crosstrain.models.layer import Importer, Layer, LayerBuilder, NamedLayer, walk
+from crosstrain.models.layers.imported import Imported
 from crosstrain.models.resnets import resnet_layers
 from crosstrain.sections import FilePath, Section, expecting
 
@@ -140,21 +142,56 @@ def _name(layers: Iterable[Layer], parent: str, unnamed: Counter[str]) -> tuple[
     return tuple(named)
 
 
+def imported_layers(model: Model) -> dict[str, Imported]:
+    return {e.name: e.layer for e in walk(name_layers(model)) if isinstance(e.layer, Imported)}
+
+
 def matching(model: Model, globs: Iterable[str], place: str) -> frozenset[str]:
-    """The layers that match a glob, and those inside a residual block or a ResNet that does."""
+    """List the layers that match a glob, and those inside a residual block or a ResNet that does.
+
+    Only an import knows its modules, so `matching_tensors` judges a glob that may be meant for one.
+    """
     layers = list(walk(name_layers(model)))
     names: set[str] = set()
     for glob in globs:
         matches = [each for each in layers if each.name == glob or fnmatchcase(each.name, glob)]
-        if not matches:
+        if not (matches or imported_layers(model)):
             hint = suggest(glob, [layer.name for layer in layers])
             raise CrosstrainError(f'{place}: "{glob}" matches no layer; {hint}')
         names.update(layer.name for layer in walk(matches))
     return frozenset(names)
 
 
+def is_covered(tensor: str, globs: Iterable[str]) -> bool:
+    """Say whether a glob matches an imported tensor, or a module that it is inside."""
+    names = [tensor[: end.start()] for end in re.finditer(r"[./]|$", tensor)]
+    return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in names)
+
+
+def matching_tensors(model: Model, graph: Graph, globs: Iterable[str], place: str) -> set[str]:
+    found: set[str] = set()
+    for glob in globs:
+        layers = matching(model, [glob], place)
+        own = {
+            name
+            for name, each in graph.parameters.items()
+            if each.layer in layers
+            or (each.init.distribution == "imported" and is_covered(name, [glob, *layers]))
+        }
+        if not (own or layers):
+            hint = suggest(glob, sorted({each.layer for each in graph.parameters.values()}))
+            raise CrosstrainError(f'{place}: "{glob}" matches no layer or tensor; {hint}')
+        found |= own
+    return found
+
+
 def build_graph(
-    model: Model, source: Input, outputs: int, frozen: frozenset[str], place: str
+    model: Model,
+    source: Input,
+    outputs: int,
+    frozen: frozenset[str],
+    place: str,
+    importer: Importer | None = None,
 ) -> Graph:
-    builder = LayerBuilder(outputs, frozen, place)
+    builder = LayerBuilder(outputs, frozen, place, importer)
     return builder.finish({OUTPUTS: builder.chain(name_layers(model), builder.declare(source))})

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from crosstrain.backends.info import Device
+from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.keys import evaluation_key, experiment_keys, key_of
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.results.layout import Results
+from crosstrain.results.records import ImportRecord
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.parity import ParityJob
@@ -17,8 +19,8 @@ from crosstrain.study.schema import Setup
 def settle(
     spec: JobSpec, of_file: Callable[[Path], str], device: Callable[[Setup], Device]
 ) -> JobSpec:
-    """Fill in the files that other runs have now written, and the kind of device for parity."""
-    if spec.upstream:
+    """Fill in the files that other jobs have now written, and the kind of device for parity."""
+    if spec.upstream or spec.imported:
         spec = _with_upstream(spec, of_file)
     if isinstance(spec.job, ParityJob):
         content = key_of(spec.content, sorted(spec.job.digests.values()), device(spec.job.setup))
@@ -32,7 +34,15 @@ def _with_upstream(spec: JobSpec, of_file: Callable[[Path], str]) -> JobSpec:
     real = {each.named: each.digest(results, of_file) for each in spec.upstream}
     inputs = spec.inputs.model_copy(update={"files": spec.inputs.files | real})
     backend, experiment = job.framework.backend, job.setup.experiment
-    keys = experiment_keys(job.setup, inputs).of_run(backend, spec.version, job.seed, spec.software)
+    version, content = spec.version, spec.content
+    if spec.imported:
+        record = ImportRecord.read(spec.imported)
+        if job.seed not in record.weights:
+            raise CrosstrainError(f"{spec.imported}: it has no weights for seed {job.seed}")
+        inputs = inputs.model_copy(update={"graph": record.graph})
+        version = key_of(version, record.weights[job.seed])
+        content = key_of(content, record.graph, version)
+    keys = experiment_keys(job.setup, inputs).of_run(backend, version, job.seed, spec.software)
 
     moved = {each.named: each.locate(results) for each in spec.upstream}
     if experiment.resume_from in moved:
@@ -44,7 +54,6 @@ def _with_upstream(spec: JobSpec, of_file: Callable[[Path], str]) -> JobSpec:
         "setup": job.setup.model_copy(update={"experiment": experiment}),
         "digests": {moved.get(file, file): digest for file, digest in inputs.files.items()},
     }
-    content = spec.content
     if isinstance(job, TrainJob):
         changes |= {"keys": keys, "checkpoints": job.checkpoints.with_name(keys.trajectory)}
         content = keys.result

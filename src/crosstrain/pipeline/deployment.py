@@ -19,6 +19,7 @@ from crosstrain.launch.ranks import launcher_of
 from crosstrain.launch.remote import COMMAND_VARIABLE
 from crosstrain.machine.description import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
 from crosstrain.machine.gpus import refuse_unsuited_gpus, visible_gpus
+from crosstrain.models.model import imported_layers
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob, uses_interpreter
@@ -128,8 +129,11 @@ def command_of(planned: PlannedJob, site: Site, threads: int) -> list[str]:
 
 
 def host_command(planned: PlannedJob) -> list[str]:
-    # TFDS is imported by the job itself. The frameworks are imported by its workers.
-    start = planned.environment.command if planned.environment.name == "tfds" else OWN_COMMAND
+    # A download imports TFDS or timm itself. The frameworks are imported by a job's workers.
+    needs_its_own = (
+        isinstance(planned.spec.job, DownloadJob) and planned.environment.name != "workflow"
+    )
+    start = planned.environment.command if needs_its_own else OWN_COMMAND
     return [*start, "stage", str(planned.job_file)]
 
 
@@ -174,6 +178,8 @@ def _read(plan: Plan) -> Iterator[Path]:
         experiment = setup.experiment
         files = [experiment.resume_from, experiment.weights.file if experiment.weights else None]
         files += [backbone.local_file for backbone in pretrained_backbones(setup.model)]
+        for layer in imported_layers(setup.model).values():
+            files += [layer.lock, *(file.parent for file in layer.files)]
         yield from filter(None, files)
 
 

@@ -1,6 +1,7 @@
 """Show what a study would train on, and what it would train. Prepared data is kept."""
 
 import os
+import re
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +16,8 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
 from crosstrain.graph.operations import describe_shape
 from crosstrain.models.layer import NamedLayer
-from crosstrain.models.model import ResNet, name_layers
+from crosstrain.models.layers.imported import Imported
+from crosstrain.models.model import ResNet, is_covered, name_layers
 from crosstrain.pipeline.deployment import host_command
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob
@@ -26,6 +28,7 @@ from crosstrain.study.loading import load_study
 from crosstrain.study.schema import Setup
 from crosstrain.tables import padded
 
+_MODULES_SHOWN = 20
 _NAMES_SHOWN = 5
 
 
@@ -77,7 +80,7 @@ def _prepare_data(plan: Plan) -> None:
             raise CrosstrainError(f"{plan.loaded.file}: nothing to inspect until that is put right")
         done.add(planned)
 
-    for planned in plan.of_stage("prepare", "model"):
+    for planned in plan.of_stage("prepare", "model", "importing"):
         perform(planned)
 
 
@@ -100,7 +103,7 @@ def _describe_dataset(name: str, manifest: Manifest, setups: Sequence[Setup]) ->
 
 def _describe_model(name: str, graph: Graph, setups: Sequence[Setup]) -> Iterator[str]:
     yield f"Model {name} ({_used_by(setups)})"
-    flops = sum(map(graph.flops_of, graph.nodes))
+    flops = sum(map(graph.flops_of, graph.in_mode(training=True).nodes))
     rows = [
         ["layer", "kind", "output shape", "parameters", "FLOPs"],
         ["input", "", describe_shape(graph.in_shape), "", ""],
@@ -119,6 +122,9 @@ def _layer_rows(graph: Graph, layers: Iterable[NamedLayer], indent: str) -> Iter
         if isinstance(each.layer, ResNet):
             yield from _layer_rows(graph, each.branches["layers"], indent)
             continue
+        if isinstance(each.layer, Imported):
+            yield from _module_rows(graph, each, indent)
+            continue
         own = [
             p for p in graph.parameters.values() if p.layer == each.name and p.kind != "statistic"
         ]
@@ -129,6 +135,39 @@ def _layer_rows(graph: Graph, layers: Iterable[NamedLayer], indent: str) -> Iter
         yield [indent + each.name, kind, shape, *counts]
         for option, branch in each.branches.items():
             yield from _layer_rows(graph, branch, indent + ("+ " if option == "shortcut" else "  "))
+
+
+def _module_rows(graph: Graph, layer: NamedLayer, indent: str) -> Iterator[list[str]]:
+    """Show an import by its modules, as deep as a short table allows."""
+    inside = f"{layer.name}."
+    nodes = [n for n in graph.in_mode(training=True).nodes if n.layer.startswith(inside)]
+    tensors = [
+        p for p in graph.parameters.values() if p.name.startswith(inside) and p.kind != "statistic"
+    ]
+
+    def row(label: str, kind: str, module: str, output: str) -> list[str]:
+        own = [p for p in tensors if is_covered(p.name, [module])]
+        flops = sum(graph.flops_of(node) for node in nodes if is_covered(node.layer, [module]))
+        kind = ", ".join(
+            filter(None, [kind, "frozen" if own and not any(p.trainable for p in own) else ""])
+        )
+        counts = [f"{count:,}" if count else "" for count in (sum(p.size for p in own), flops)]
+        return [indent + label, kind, describe_shape(graph.types[output].shape), *counts]
+
+    def ends_at(depth: int) -> dict[str, str]:
+        paths = ((re.split(r"(?=[./])", n.layer[len(inside) :]), n.outputs[0]) for n in nodes)
+        ends = {inside + "".join(parts[:depth]): value for parts, value in paths}
+        return {
+            m: value for m, value in ends.items() if any(is_covered(p.name, [m]) for p in tensors)
+        }
+
+    yield row(layer.name, layer.layer.kind, layer.name, graph.layer_outputs[layer.name])
+    levels = [ends_at(depth) for depth in (3, 2, 1)]
+    ends = next((each for each in levels if len(each) <= _MODULES_SHOWN), levels[-1])
+    for module, value in list(ends.items())[:_MODULES_SHOWN]:
+        yield row(f"  {module.removeprefix(inside)}", "", module, value)
+    if len(ends) > _MODULES_SHOWN:
+        yield [f"{indent}  and {len(ends) - _MODULES_SHOWN:,} more", "", "", "", ""]
 
 
 def _used_by(setups: Sequence[Setup]) -> str:

@@ -171,12 +171,16 @@ def _refuse_what_cannot_run(plan: Plan, starts_jobs: bool) -> None:
 
 def _withdraw_outdated(plan: Plan, fresh: bool) -> None:
     for planned in plan.pending():
-        planned.spec.stamp.unlink(missing_ok=True)
+        stamp = planned.spec.stamp
+        if planned.spec.imported and stamp.suffix == ".key" and stamp.exists():
+            # The import may give the same graph again, and then the job finds its work done.
+            stamp.replace(stamp.with_name(f"{planned.stage}-earlier.key"))
+        stamp.unlink(missing_ok=True)
         if planned.redo:
             clear_stamps(planned.spec.stamp)
         if fresh and isinstance(job := planned.spec.job, TrainJob):
             remove(job.checkpoints)
-            if planned.spec.upstream:
+            if planned.spec.upstream or planned.spec.imported:
                 # Its folder is named after the file that it started from, which only it recorded.
                 with suppress(CrosstrainError):
                     keys = RunRecord.read(RunFiles(job.run).record).keys

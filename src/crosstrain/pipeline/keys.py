@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from crosstrain.models.model import imported_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.results.records import Keys, Record, Software
 from crosstrain.study.datasets import SOURCES, Dataset
@@ -50,6 +51,8 @@ class Inputs(Record):
     """It is the digest of the dataset's source."""
     files: dict[Path, str] = {}
     """It holds each file's digest or, in a plan, the key of the run that will write it."""
+    graph: str | None = None
+    """It is the digest of an imported model's graph, once the model stage has written that."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,10 @@ def experiment_keys(setup: Setup, inputs: Inputs) -> ExperimentKeys:
     examples = _examples_key(setup.dataset, inputs.source)
     data = key_of(examples, *(_TFDS_READERS if setup.dataset.tfds else _READERS))
     whole = _described(setup, inputs.files)
+    model = key_of(data, whole["model"], whole.get("freeze"), setup.experiment.input.size)
+    if inputs.graph:
+        # How the study and the code spell a model no longer matters.
+        whole["model"] = inputs.graph
     path = _without(whole, _BOOKKEEPING + (() if _schedule_spans_run(setup) else _LENGTH))
     path["execution"] = _without(whole.get("execution", {}), ("resources",))
     # Synchronous workers change nothing that is learned. Asynchronous ones do.
@@ -92,7 +99,7 @@ def experiment_keys(setup: Setup, inputs: Inputs) -> ExperimentKeys:
         result=key_of(data, whole),
         trajectory=key_of(data, _without_empty(trajectory)),
         job=key_of(examples, _without(whole, _BOOKKEEPING + _MANNER)),
-        model=key_of(data, whole["model"], whole.get("freeze"), setup.experiment.input.size),
+        model=model,
         parity=key_of(data, _without_empty(path), PARITY_VERSION),
     )
 
@@ -121,7 +128,8 @@ def _described(setup: Setup, files: dict[Path, str]) -> dict[str, Any]:
         (each.name, files[each.local_file] if each.local_file else HUB_WEIGHTS[each.kind].sha256)
         for each in pretrained_backbones(setup.model)
     ]
-    layers = _without_key(setup.model.model_dump(mode="json", exclude_defaults=True), "pretrained")
+    layers = setup.model.model_dump(mode="json", exclude_defaults=True)
+    layers = layers if imported_layers(setup.model) else _without_key(layers, "pretrained")
     return _without_empty(described) | {"model": layers, "pretrained": backbones}
 
 

@@ -37,6 +37,8 @@ def hold_what_jobs_need(plan: Plan) -> None:
         job, environments = planned.spec.job, [planned.environment]
         if isinstance(job, EnvironmentJob):
             environments = [Environment(job.name, job.lock)]
+        elif isinstance(job, DownloadJob) and job.hub_model:
+            hold(job.hub_model.folder)
         elif isinstance(job, DownloadJob | PrepareJob) and job.dataset and job.dataset.is_remote:
             hold(download_folder(job.dataset))
         elif isinstance(job, WorkerJob):

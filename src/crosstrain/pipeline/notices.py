@@ -36,7 +36,10 @@ def replacements(plan: Plan) -> Iterator[str]:
         assert isinstance(job, TrainJob)
         if planned.fault:
             corrected.setdefault(planned.fault, []).append(planned.spec.title)
-        elif planned.is_pending:
+        # Only an import itself can tell whether an edit changed its model.
+        elif planned.is_pending and not any(
+            e.is_pending for e in planned.reads if e.stage == "importing"
+        ):
             with suppress(CrosstrainError):
                 result = RunRecord.read(RunFiles(job.run).record).keys.result
                 if result != job.keys.result and not (planned.spec.upstream and planned.redo):

@@ -12,10 +12,11 @@ from crosstrain.environments.images import Image
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import sha256_of
-from crosstrain.models.model import matching, name_layers
+from crosstrain.models.model import imported_layers, matching, name_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.content import settle
+from crosstrain.pipeline.imports import ImportPlan
 from crosstrain.pipeline.keys import ExperimentKeys, Inputs, evaluation_key, experiment_keys, key_of
 from crosstrain.pipeline.planned import JobSpec, PlannedJob, stamp_patterns, uses_interpreter
 from crosstrain.pipeline.site import Site
@@ -28,6 +29,7 @@ from crosstrain.stages.check import Checked, CheckJob
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.job import Job, WorkerJob
 from crosstrain.stages.model import ModelJob
 from crosstrain.stages.parity import ParityJob
@@ -97,6 +99,11 @@ class Plan:
             for setup in loaded.setups
             for framework in loaded.frameworks_of(setup)[1:]
         )
+        self._imports = {
+            name: keyed.keys.model
+            for name, keyed in self.experiments.items()
+            if imported_layers(keyed.setup.model)
+        }
         self._pinned: dict[RunId, set[int]] = {}
         for each in (each for keyed in self.experiments.values() for each in keyed.upstream):
             if each.step is not None:
@@ -139,7 +146,12 @@ class Plan:
                     f"{self.loaded.file}: {place}": source_name(file)
                     for place, file in starting_files(job.setup)
                 }
-            if isinstance(job, WorkerJob):
+            if isinstance(job, ImportingJob):
+                files = (
+                    f for each in imported_layers(job.setup.model).values() for f in each.files
+                )
+                sources = {f"{self.loaded.file}: models: {f}": source_name(f) for f in files}
+            elif isinstance(job, WorkerJob):
                 place = (
                     f"{self.loaded.file}: frameworks[{self.study.frameworks.index(job.framework)}]"
                 )
@@ -186,10 +198,10 @@ class Plan:
         is_done: Callable[[], bool] | None = None,
         content: str | None = None,
     ) -> PlannedJob:
-        stage = (
-            "image" if isinstance(job, EnvironmentJob) and self.site.uses_apptainer else job.stage
-        )
-        run = _run_of(job) if isinstance(job, WorkerJob) else None
+        stage = "model" if isinstance(job, ImportingJob) else job.stage
+        if isinstance(job, EnvironmentJob) and self.site.uses_apptainer:
+            stage = "image"
+        run = _run_of(job) if isinstance(job, WorkerJob) and stage != "model" else None
         stamp = self._stamp(stage, key, run)
         if stamp not in self.jobs:
             needs = [*self._plan_software(job, environment), *needs]
@@ -201,13 +213,16 @@ class Plan:
             keyed = self.experiments[run.experiment] if run else None
             upstream = keyed.upstream if keyed else ()
             sources = [self._training[each.run] for each in upstream]
+            imported = self._imports.get(run.experiment) if run else None
+            sources += [self._plan_model(keyed)] if keyed and imported else []
             spec = JobSpec(
                 job=job,
                 title=title,
                 stamp=stamp,
                 content=content or key,
                 upstream=upstream,
-                inputs=keyed.inputs if keyed and upstream else None,
+                imported=self.results.import_record(imported) if imported else None,
+                inputs=keyed.inputs if keyed and sources else None,
                 version=self._versions[run.framework] if run else None,
                 software=self._software[run.framework] if run else None,
                 results=self.results.folder,
@@ -217,6 +232,7 @@ class Plan:
                 hardware=self.study.hardware,
                 stops_on_disagreement=self.study.parity.on_failure == "stop",
                 parity_records=tuple(self.results.parity(*pair) for pair in pairs),
+                imports=self._imports if isinstance(job, ParityJob | ImportingJob) else {},
             )
             self.jobs[stamp] = PlannedJob(
                 spec, key, environment or self._workflow, needs + sources, sources, is_done=is_done
@@ -293,12 +309,39 @@ class Plan:
     def _plan_model(self, keyed: KeyedExperiment) -> PlannedJob:
         key, data, setup = keyed.keys.model, self._plan_data(keyed), keyed.setup
         files = {"data": self.results.data(keyed.keys.data), "graph": self.results.graph(key)}
+        if setup.name in self._imports:
+            return self._plan_import(keyed, data)
         job = ModelJob(study_file=self.loaded.file, setup=setup, **files)
         # A graph is cheap, so new code makes it again. No run's key depends on it.
         content = key_of(key, self.sources.code.digest(stage_modules("model")))
         model = self._add(job, key, f"model {setup.experiment.model}", [data], content=content)
         model.reads = [data]
         return model
+
+    def _plan_import(self, keyed: KeyedExperiment, data: PlannedJob) -> PlannedJob:
+        key, name = keyed.keys.model, keyed.setup.experiment.model
+        if planned := self.jobs.get(self._stamp("model", key, None)):
+            return planned
+        with naming(self.loaded.file):
+            wanted = ImportPlan(self.loaded, keyed.setup, self.results, keyed.keys, self.sources)
+        downloads = [
+            self._add(
+                job,
+                key_of(model.folder.name),
+                f"download {model.repository}",
+                [],
+                Environment.bundled("torch-import") if model.needs_timm else None,
+                model.folder.exists,
+            )
+            for job, model in wanted.downloads
+        ]
+        environment = self._environment_of(wanted.job.setup, wanted.job.framework)
+        needs = [data, *downloads]
+        planned = self._add(
+            wanted.job, key, f"model {name}", needs, environment, None, wanted.content
+        )
+        planned.reads, planned.is_done = [data], partial(wanted.is_done, planned.spec.stamp)
+        return planned
 
     def _plan_backbones(self, setup: Setup) -> list[PlannedJob]:
         return [
@@ -477,11 +520,12 @@ class Plan:
             name=self.study.name,
             runs=self._runs,
             parity=self._parity_pairs,
+            imports=self._imports,
             command=self.command,
             extends=self.loaded.parents,
             software=self._software,
         )
-        needs = self.of_stage("prepare", "parity", "train", "evaluate")
+        needs = self.of_stage("prepare", "importing", "parity", "train", "evaluate")
         key = key_of(sorted(str(planned.spec.stamp) for planned in needs), index.extends)
         templates = (PACKAGE / "report").rglob("*")
         pages = sorted(

@@ -28,6 +28,8 @@ class JobSpec(Record):
     content: str = ""
     """It is the content key, as far as the plan knows it."""
     upstream: tuple[Upstream, ...] = ()
+    imported: Path | None = None
+    """It is the record of the import that the job's model comes from."""
     inputs: Inputs | None = None
     version: str | None = None
     software: Software | None = None
@@ -42,6 +44,7 @@ class JobSpec(Record):
     stops_on_disagreement: bool = True
     parity_records: tuple[Path, ...] = ()
     """parity.csv is made from these, which are all of the study's."""
+    imports: dict[str, str] = {}
 
 
 def uses_interpreter(job: Job) -> bool:

@@ -12,9 +12,10 @@ from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.launch.trackers import tracked
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.report.parity_table import describe_disagreement, write_parity_table
-from crosstrain.results.layout import Results, RunFiles
-from crosstrain.results.records import ParityRecord, RunRecord
+from crosstrain.results.layout import ModelFiles, Results, RunFiles
+from crosstrain.results.records import ImportRecord, ParityRecord, RunRecord
 from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
@@ -25,6 +26,23 @@ from crosstrain.tracking import EVENTS
 @singledispatch
 def perform(job: WorkerJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
     raise TypeError(job)
+
+
+@perform.register
+def _import(job: ImportingJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
+    files = ModelFiles(job.graph.parent)
+    run_workers(job, allocation)
+    record = ImportRecord.read(files.record)
+    if first := record.proof(job.setup.name).failure:
+        write_parity_table(Results(spec.results), (), spec.imports)
+        weights = "perturbed weights" if first.step else "its starting weights"
+        raise CrosstrainError(
+            f"{spec.study_file}: models.{job.setup.experiment.model}: the import and its original "
+            f'disagree, first at the module "{first.layer}": with {weights}, {first.quantity} '
+            f"differs by {first.error:.2g}, and the tolerance is {first.tolerance:g}."
+        )
+    events.note(f"it matches its original to {max(c.error for c in record.comparisons):.0e}")
+    return [job.graph, files.record, *map(files.weights, set(record.weights.values()))]
 
 
 @perform.register
@@ -39,7 +57,7 @@ def _compare(job: ParityJob, spec: JobSpec, allocation: Allocation) -> list[Path
     remove(job.record)
     with as_keyed(job.digests):
         run_workers(job, allocation)
-    write_parity_table(Results(spec.results).parity_table, spec.parity_records)
+    write_parity_table(Results(spec.results), spec.parity_records, spec.imports)
     record = ParityRecord.read(job.record)
     for note in record.notes:
         events.warn(note)

@@ -1,13 +1,14 @@
 """parity.csv. A parity job writes it too, since a disagreement stops the report."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from crosstrain import workspace
 from crosstrain.files import write_atomically
 from crosstrain.locks import take_lock
-from crosstrain.results.records import ParityRecord
+from crosstrain.results.layout import Results
+from crosstrain.results.records import ImportRecord, ParityRecord
 from crosstrain.tables import Value, to_csv
 from crosstrain.wording import listed
 
@@ -24,18 +25,26 @@ COLUMNS = (
 )
 
 
-def write_parity_table(table: Path, records: Iterable[Path]) -> None:
+def read_proofs(results: Results, imports: Mapping[str, str]) -> list[ParityRecord]:
+    files = {experiment: results.import_record(key) for experiment, key in imports.items()}
+    return [ImportRecord.read(file).proof(name) for name, file in files.items() if file.exists()]
+
+
+def write_parity_table(
+    results: Results, records: Iterable[Path], imports: Mapping[str, str]
+) -> None:
     # Held to the end of this job, so that a job beside it cannot write an older view afterwards.
     take_lock(workspace.LOCKS / "parity-table", wait=True)
     rows: list[Sequence[Value]] = [COLUMNS]
-    for record in (ParityRecord.read(path) for path in records if path.exists()):
+    pairs = (ParityRecord.read(path) for path in records if path.exists())
+    for record in (*read_proofs(results, imports), *pairs):
         names = (record.experiment, record.framework)
         for each in record.comparisons:
             figures = (f"{each.error:.3g}", f"{each.tolerance:g}", str(each.ok).lower())
             rows.append((*names, each.quantity, *figures, record.reference, each.layer, each.step))
         if record.outcome == "inconclusive":
             rows.append((*names, "inconclusive", "", "", "", record.reference, "", ""))
-    write_atomically(table, to_csv(rows))
+    write_atomically(results.parity_table, to_csv(rows))
 
 
 def describe_disagreement(records: Sequence[ParityRecord]) -> str:

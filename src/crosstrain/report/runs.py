@@ -12,6 +12,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.objectives import objective_of
 from crosstrain.objectives.objective import Objective
 from crosstrain.report.measures import TIME_PARTS, measures_of
+from crosstrain.report.parity_table import read_proofs
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import (
     Evaluation,
@@ -75,13 +76,17 @@ class Source:
     index: StudyIndex
     runs: tuple[Run, ...]
     parity: tuple[ParityRecord, ...]
+    proofs: tuple[ParityRecord, ...] = ()
+    """They are of imports against their originals."""
 
 
 def read_source(results: Results, label: str = "") -> Source:
     index = StudyIndex.read(results.index)
     runs = [_read_run(run, results, index.software.get(run.framework)) for run in index.runs]
     parity = [ParityRecord.read(results.parity(*pair)) for pair in index.parity]
-    return Source(label, index, tuple(runs), tuple(parity))
+    return Source(
+        label, index, tuple(runs), tuple(parity), tuple(read_proofs(results, index.imports))
+    )
 
 
 def _read_run(run: RunId, results: Results, software: Software | None) -> Run:

@@ -62,6 +62,20 @@ class RunFiles:
 
 
 @dataclass(frozen=True)
+class ModelFiles:
+    """An import leaves these beside the graph."""
+
+    folder: Path
+
+    @property
+    def record(self) -> Path:
+        return self.folder / "import.json"
+
+    def weights(self, digest: str) -> Path:
+        return self.folder / f"start-{digest}.safetensors"
+
+
+@dataclass(frozen=True)
 class Results:
     folder: Path
 
@@ -108,6 +122,9 @@ class Results:
     def graph(self, key: str) -> Path:
         """Among the data, which DVC tracks."""
         return self.folder / "data" / "models" / key / "graph.json"
+
+    def import_record(self, key: str) -> Path:
+        return ModelFiles(self.graph(key).parent).record
 
     def run(self, experiment: str, framework: str, seed: int) -> RunFiles:
         return RunFiles(self.folder / "runs" / _run_path(experiment, framework, seed))

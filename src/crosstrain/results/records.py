@@ -181,6 +181,8 @@ class RunRecord(Stored):
     timing: Timing
     usage: Usage
     marks: tuple[Mark, ...] = ()
+    graph: str | None = None
+    """It is an imported model's, which cannot be built again from the study alone."""
 
     @field_serializer("setup")
     def _as_written(self, setup: Setup) -> dict[str, Any]:
@@ -265,6 +267,34 @@ class ParityRecord(Stored):
         return self.unfinished or (None if self.comparisons else "nothing was compared")
 
 
+ORIGINAL = "original"
+"""It is the reference of an import's proof."""
+
+
+class HubPin(Stored):
+    repository: str
+    commit: str
+    files: dict[str, str]
+    """It holds each one's SHA-256."""
+
+
+class ImportRecord(Stored):
+    backend: BackendName
+    graph: str
+    """It is the digest of graph.json."""
+    weights: dict[int, str]
+    """It holds the digest of each seed's starting weights."""
+    sources: dict[Path, str]
+    """It holds the digest of each local file that the import read."""
+    pins: dict[str, HubPin] = {}
+    comparisons: tuple[Comparison, ...]
+    versions: dict[str, str]
+
+    def proof(self, experiment: str) -> ParityRecord:
+        names = {"experiment": experiment, "framework": self.backend, "reference": ORIGINAL}
+        return ParityRecord.model_validate(names | {"comparisons": self.comparisons})
+
+
 class RunId(Record):
     experiment: str
     framework: str
@@ -281,6 +311,8 @@ class StudyIndex(Stored):
     runs: tuple[RunId, ...]
     parity: tuple[tuple[str, str], ...] = ()
     """The (experiment, framework) pairs that have a parity record."""
+    imports: dict[str, str] = {}
+    """It holds the key of each experiment's model, where that has an imported layer."""
     command: str
     """Reproduces the study."""
     extends: dict[str, str] = {}

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain.errors import naming
+from crosstrain.models.layers.imported import HubModel
+from crosstrain.results.records import HubPin
 from crosstrain.stages.job import Job
 from crosstrain.study.datasets import Dataset
 
@@ -13,12 +15,18 @@ class DownloadJob(Job):
     place: str
     dataset: Dataset | None = None
     backbone: str | None = None
+    hub_model: HubModel | None = None
+    pin: HubPin | None = None
 
 
 def run(job: DownloadJob) -> list[Path]:
     # Imports are local, since each environment has only its own stage's dependencies.
     with naming(job.place):
-        if job.dataset is None:
+        if job.hub_model:
+            from crosstrain.importing import hub
+
+            hub.fetch(job.hub_model, job.pin)
+        elif job.dataset is None:
             from crosstrain.models.pretrained import HUB_WEIGHTS, fetch_weights
 
             fetch_weights(HUB_WEIGHTS[str(job.backbone)])

@@ -32,7 +32,9 @@ def run(job: EvaluateJob, worker: WorkerSpec, rank: int) -> None:
     spec, backend, network = job.restore(worker, rank)
     manifest, objective = read_manifest(job.data), spec.objective
     size = job.setup.experiment.scoring_batch_size
-    scorer = Scorer(backend, network, objective, Preprocessing.of(job.setup), size)
+    scorer = Scorer(
+        backend, network, objective, Preprocessing.of(job.setup, spec.graph.normalisation), size
+    )
     splits = {s: open_split(job.data, s) for s in ("test", "validation") if manifest.count(s)}
     judged = {split: np.asarray(scorer.judge(examples)) for split, examples in splits.items()}
     if rank:

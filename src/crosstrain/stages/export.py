@@ -1,6 +1,8 @@
 """The worker behind `crosstrain export`."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -10,42 +12,98 @@ from crosstrain.backends.network import GraphNetwork
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import INPUTS, OUTPUTS, Input
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input
 from crosstrain.graph.operations import BATCH, order_of
+from crosstrain.importing import hub
+from crosstrain.models.model import imported_layers
+from crosstrain.models.weights import Tensors, read_weights
+from crosstrain.objectives import objective_of
+from crosstrain.results.layout import folder_name
 from crosstrain.results.records import Manifest
+from crosstrain.stages.importing import Source, make_original
 from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.transforms import Preprocessing
 
 TOLERANCE = 1e-3
 """It is relative to the largest logit. Rounding stays far below, and a wrong layer far above."""
+Format = Literal["native", "onnx", "original"]
 
 
 class ExportJob(InferenceJob):
     """Its `data` holds only a manifest, and its `output` is the folder for the files."""
 
     stage: Literal["export"] = "export"
+    format: Format = "native"
+    folder: Path = Path()
+    """The study's paths start from it."""
 
 
 def run(job: ExportJob, worker: WorkerSpec, rank: int) -> None:
+    manifest, graph = read_manifest(job.data), Graph.read(job.graph)
+    weights = read_weights(job.weights, graph.parameters.values())
+    job.output.mkdir(parents=True, exist_ok=True)
+    if job.format == "original":
+        _save_originals(job, graph, weights, objective_of(job.setup.experiment, manifest).outputs)
+        return
     spec, backend, network = job.restore(worker, rank)
-    manifest, preprocessing = read_manifest(job.data), Preprocessing.of(job.setup)
+    preprocessing = Preprocessing.of(job.setup, graph.normalisation)
     examples = np.random.default_rng(0).integers(0, 256, (3, *manifest.shape))
     examples = examples.astype(np.uint8 if manifest.has_images else np.float32)
     expected = network.predict(preprocessing(examples))
 
     builder = Builder()
-    names = builder.copy(spec.graph, given={INPUTS: _preprocess(builder, preprocessing, manifest)})
-    outputs = spec.objective.build_served(builder, names[spec.graph.outputs[OUTPUTS]])
+    names = builder.copy(graph, given={INPUTS: _preprocess(builder, preprocessing, manifest)})
+    outputs = spec.objective.build_served(builder, names[graph.outputs[OUTPUTS]])
+    if job.format == "onnx":
+        # The ONNX libraries have an environment of their own, in which `write_onnx` goes on.
+        builder.finish(outputs).write(job.graph)
+        np.savez(job.graph.with_suffix(".npz"), examples=examples, expected=expected)
+        return
     served = GraphNetwork(backend, replace(spec, graph=builder.finish(outputs)))
     served.write_state(network.read_state())
     exporter = load_part(job.framework.backend, "export")
     exporter.save(served, list(outputs), job.output)
-    error = np.abs(exporter.load_and_run(job.output, list(outputs), examples) - expected).max()
-    if not error <= TOLERANCE * max(1.0, np.abs(expected).max()):
+    _check(exporter.load_and_run(job.output, list(outputs), examples), expected)
+
+
+def write_onnx(graph_file: Path, weights: Path, folder: Path) -> None:
+    from crosstrain.backends import onnx_format
+
+    graph, file = Graph.read(graph_file), folder / "model.onnx"
+    onnx_format.save(graph, read_weights(weights, graph.parameters.values()), file)
+    with np.load(graph_file.with_suffix(".npz")) as trial:
+        _check(onnx_format.load_and_run(file, trial["examples"]), trial["expected"])
+
+
+def _check(found: np.ndarray, expected: np.ndarray) -> None:
+    if not (error := np.abs(found - expected).max()) <= TOLERANCE * max(
+        1.0, np.abs(expected).max()
+    ):
         raise CrosstrainError(
             f"the exported model's logits differ from the trained one's by {error:.3g}, so nothing "
             "was written; try another --framework"
         )
+
+
+def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, classes: int) -> None:
+    os.chdir(job.folder)
+    for name, layer in imported_layers(job.setup.model).items():
+        if layer.hub_model:
+            hub.fetch(layer.hub_model, None)
+        source = Source(layer, graph.imports[name], f"the layer {name}")
+        own = {
+            n.removeprefix(f"{name}."): w for n, w in weights.items() if n.startswith(f"{name}.")
+        }
+        original = make_original(source, classes, job.seed)
+        shapes = {tensor: each.value.shape for tensor, each in original.tensors().items()}
+        for tensor in (
+            tensor for tensor, value in own.items() if shapes.get(tensor) != value.shape
+        ):
+            raise CrosstrainError(
+                f"{source.place}: its code has changed since this run, and no longer has "
+                f'"{tensor}" in the shape that was trained'
+            )
+        original.save(own, job.output / folder_name(name))
 
 
 def _preprocess(builder: Builder, preprocessing: Preprocessing, manifest: Manifest) -> str:

@@ -10,7 +10,6 @@ from crosstrain.backends import start_backend
 from crosstrain.backends.api import Network, ProcessGroup
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
-from crosstrain.graph.graph import Graph
 from crosstrain.results.records import Comparison, ParityRecord
 from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.training.parity.conditioning import explained_errors
@@ -47,7 +46,7 @@ class Findings:
 
 
 def run(job: ParityJob, worker: WorkerSpec, rank: int) -> None:
-    both = trials(job.setup, job.data, Graph.read(job.graph), job.seed, worker.placement)
+    both = trials(job.setup, job.data, job.graph, job.seed, worker.placement)
     own, exact = (Findings(t, list(read_probes(job.probe, t.spec.precision))) for t in both)
     backend = start_backend(job.framework.backend, own.trial.spec, ProcessGroup())
     _compare_trial(backend, own)
@@ -55,7 +54,7 @@ def run(job: ParityJob, worker: WorkerSpec, rank: int) -> None:
     notes = []
     if all(each.ok for each in exact.comparisons):
         notes = [*_excuse_lost_precision(own, exact_network), *_excuse_tipped(own)]
-    comparisons = _worst(own.comparisons + exact.comparisons)
+    comparisons = worst_of(own.comparisons + exact.comparisons)
     comparisons.sort(
         key=lambda each: (
             each.ok,
@@ -111,7 +110,7 @@ def _compare_trial(backend: Backend, findings: Findings) -> Network:
     return network
 
 
-def _worst(comparisons: Iterable[Comparison]) -> list[Comparison]:
+def worst_of(comparisons: Iterable[Comparison]) -> list[Comparison]:
     """Keep each quantity's first failure, or else its largest error."""
     kept: dict[str, Comparison] = {}
     for each in comparisons:

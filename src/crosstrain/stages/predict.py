@@ -22,13 +22,13 @@ class PredictJob(InferenceJob):
 
 
 def run(job: PredictJob, worker: WorkerSpec, rank: int) -> None:
-    *_, network = job.restore(worker, rank)
+    spec, _, network = job.restore(worker, rank)
     images = np.load(images_file(job.data, "test"), mmap_mode="r")
     logits = np.load(job.output, mmap_mode="r+")
     size = job.setup.experiment.scoring_batch_size
     share = share_of(len(images), rank, worker.process_group(rank).world_size)
     batches = [slice(at, min(at + size, share.stop)) for at in range(share.start, share.stop, size)]
-    preprocess = Preprocessing.of(job.setup)
+    preprocess = Preprocessing.of(job.setup, spec.graph.normalisation)
     inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)
     for rows, batch in zip(batches, inputs, strict=True):
         logits[rows] = network.predict(batch)

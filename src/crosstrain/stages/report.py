@@ -20,5 +20,7 @@ def run(job: ReportJob) -> list[Path]:
 
     results = Results(job.results)
     job.index.write(results.index)
-    write_parity_table(results.parity_table, (results.parity(*pair) for pair in job.index.parity))
+    write_parity_table(
+        results, (results.parity(*pair) for pair in job.index.parity), job.index.imports
+    )
     return [results.index, results.parity_table, *write_report(results)]

@@ -63,7 +63,7 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     own = Trainer(job, worker, rank, graph, spec, network, backend.total)
 
     examples, held_out = (open_split(job.data, each) for each in ("train", manifest.scoring_split))
-    preprocessing, l2_loss = Preprocessing.of(setup), 0.0
+    preprocessing, l2_loss = Preprocessing.of(setup, graph.normalisation), 0.0
     transform: Transform = preprocessing
     if frozen:
         keys, machine = job.keys, worker.machine
@@ -128,6 +128,7 @@ class Trainer:
             placement=worker.placement,
             numerics=NUMERICS,
             software=job.keys.software,
+            graph=graph.to_json() if graph.imports else None,
         )
         self.files = RunFiles(job.run)
         self.schedule = Schedule(experiment, self._origin.dataset.count("train"))
@@ -157,7 +158,7 @@ class Trainer:
             with as_keyed(self.job.digests):
                 checkpoint = given_checkpoint(setup, self.graph, self.spec.groups, self.schedule)
                 if checkpoint is None:
-                    return State(starting_weights(setup, self.graph, self.job.seed))
+                    return State(starting_weights(setup, self.graph, self.job.seed, self.job.graph))
         header = checkpoint.header
         self.position, self._history = header.position, checkpoint.history
         events.note(f"resuming from step {self.position.step}")
@@ -285,4 +286,5 @@ class Trainer:
             timing=self._finished_timing or self._stopwatch.read(),
             usage=usage,
             marks=self._marks(usage),
+            graph=self._origin.graph,
         ).write(self.files.record)

@@ -55,7 +55,10 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     if rank == EVALUATOR:
         backend, score = _evaluator(job, spec, queue)
     else:
-        examples, transform = open_split(job.data, "train"), Preprocessing.of(setup)
+        examples, transform = (
+            open_split(job.data, "train"),
+            Preprocessing.of(setup, spec.graph.normalisation),
+        )
         batches = Batches(examples, transform, setup.experiment, spec, job.seed)
         backend = servers.Server(spec, group, ranks, batches.at)
     meter, due = UsageMeter(backend, placement, Usage()), 0.0
@@ -74,7 +77,13 @@ def _evaluator(
     spec = replace(spec, groups=(), device="cpu", precision="float32")
     backend = start_backend(job.framework.backend, spec, ProcessGroup())
     network, size = build_network(backend, spec), job.setup.experiment.scoring_batch_size
-    scorer = Scorer(backend, network, spec.objective, Preprocessing.of(job.setup), size)
+    scorer = Scorer(
+        backend,
+        network,
+        spec.objective,
+        Preprocessing.of(job.setup, spec.graph.normalisation),
+        size,
+    )
     held_out = open_split(job.data, read_manifest(job.data).scoring_split)
 
     def score() -> None:

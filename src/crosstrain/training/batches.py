@@ -12,6 +12,7 @@ import numpy as np
 
 from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, share_of
 from crosstrain.data.prepared import Examples
+from crosstrain.graph import draws
 from crosstrain.graph.graph import Node
 from crosstrain.models.draws import generator
 from crosstrain.study.experiments import Experiment
@@ -51,7 +52,11 @@ class Batches:
         masks = {
             node.inputs[1]: self._mask(node, step, total)[rows]
             for node in self.spec.graph.of_op("dropout")
+            if node.inputs[1] in self.spec.graph.inputs
         }
+        if draws.KEYS in self.spec.graph.inputs:
+            keys = generator(self.seed, draws.KEYS, step).integers(draws.PRIME, size=(total, 2))
+            masks[draws.KEYS] = keys[rows]
         targets = self.spec.objective.targets(labels, total)
         return Batch(self._inputs(chosen, rows, step), targets | masks, total)
 
@@ -67,8 +72,8 @@ class Batches:
         shape = self.spec.graph.types[node.inputs[1]].shape[1:]
         count = total * math.prod(shape)
         source = generator(self.seed, f"dropout/{node.layer}", step).bit_generator
-        draws = source.random_raw(-(-count // 4)).view(np.uint16)[:count]
-        kept = draws >= min(round(node.attributes["rate"] * 2**16), 2**16 - 1)
+        bits = source.random_raw(-(-count // 4)).view(np.uint16)[:count]
+        kept = bits >= min(round(node.attributes["rate"] * 2**16), 2**16 - 1)
         return kept.view(np.uint8).reshape(total, *shape)
 
 

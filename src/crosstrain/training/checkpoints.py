@@ -59,6 +59,8 @@ class Origin(Record):
     placement: Placement
     numerics: int = 1
     software: Software = Software(code="unrecorded", lock="unrecorded")
+    graph: str | None = None
+    """It is an imported model's, which cannot be built again from the study alone."""
 
     @field_serializer("setup")
     def _as_written(self, setup: Setup) -> dict[str, Any]:

@@ -1,26 +1,31 @@
 """From an experiment to its graph, its starting weights, and what a backend builds."""
 
+from pathlib import Path
+
 from crosstrain.backends.api import Group, NetworkSpec
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import INPUTS, Graph, Input
 from crosstrain.graph.operations import BATCH, describe_shape
 from crosstrain.locks import hold
-from crosstrain.models.model import build_graph, matching
+from crosstrain.models.layer import Importer
+from crosstrain.models.model import build_graph, matching, matching_tensors
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.models.weights import Tensors, initial_value, read_weights
 from crosstrain.objectives import objective_of
-from crosstrain.results.records import Manifest, Placement
+from crosstrain.results.layout import ModelFiles
+from crosstrain.results.records import ImportRecord, Manifest, Placement
 from crosstrain.study.schema import Setup
 
 
-def graph_of(setup: Setup, manifest: Manifest) -> Graph:
+def graph_of(setup: Setup, manifest: Manifest, importer: Importer | None = None) -> Graph:
     experiment, place = setup.experiment, f"models.{setup.experiment.model}"
     shape, outputs = manifest.shape, objective_of(experiment, manifest).outputs
     if experiment.input.size and manifest.has_images:
         shape = (*experiment.input.size, shape[2])
     source = Input(INPUTS, (BATCH, *shape), "float", "image" if manifest.has_images else "features")
     frozen = matching(setup.model, experiment.freeze, f"{setup.place}.freeze")
-    graph = build_graph(setup.model, source, outputs, frozen, place)
+    graph = build_graph(setup.model, source, outputs, frozen, place, importer)
+    matching_tensors(setup.model, graph, experiment.freeze, f"{setup.place}.freeze")
     if graph.out_shape != (outputs,):
         raise CrosstrainError(
             f"{place}: its last layer, {graph.nodes[-1].layer}, gives the shape "
@@ -35,8 +40,8 @@ def optimizer_groups(setup: Setup, graph: Graph) -> tuple[Group, ...]:
     optimizer, left = setup.experiment.optimizer, list(graph.trainable)
     groups = []
     for glob, other in optimizer.groups.items():
-        layers = matching(setup.model, [glob], f"{setup.place}.optimizer.groups")
-        groups.append(Group(other, tuple(n for n in left if graph.parameters[n].layer in layers)))
+        own = matching_tensors(setup.model, graph, [glob], f"{setup.place}.optimizer.groups")
+        groups.append(Group(other, tuple(name for name in left if name in own)))
         left = [name for name in left if name not in groups[-1].tensors]
     return (Group(optimizer, tuple(left)), *groups)
 
@@ -62,10 +67,11 @@ def given_weights(setup: Setup, graph: Graph) -> Tensors:
     """Read weights from the experiment's `weights`, and then from pretrained backbones."""
     weights: Tensors = {}
     if source := setup.experiment.weights:
-        skipped = matching(setup.model, source.skip, f"{setup.place}.weights.skip")
-        wanted = [each for each in graph.parameters.values() if each.layer not in skipped]
+        skipped = matching_tensors(setup.model, graph, source.skip, f"{setup.place}.weights.skip")
+        wanted = [each for each in graph.parameters.values() if each.name not in skipped]
         try:
-            weights = read_weights(source.file, wanted)
+            # The user's own file of an imported model's weights lacks the layer's name.
+            weights = read_weights(source.file, wanted, prefix=f"{next(iter(graph.imports), '')}.")
         except CrosstrainError as error:
             raise CrosstrainError(
                 f"{setup.place}.weights: {error}\n"
@@ -79,8 +85,17 @@ def given_weights(setup: Setup, graph: Graph) -> Tensors:
     return weights
 
 
-def starting_weights(setup: Setup, graph: Graph, seed: int) -> Tensors:
+def starting_weights(
+    setup: Setup, graph: Graph, seed: int, stored_at: Path | None = None
+) -> Tensors:
+    """`stored_at` is the graph's file, beside which an import left its own starting weights."""
     given = given_weights(setup, graph)
+    if graph.imports and stored_at:
+        files, parameters = ModelFiles(stored_at.parent), graph.parameters.values()
+        wanted = [
+            p for p in parameters if p.init.distribution == "imported" and p.name not in given
+        ]
+        given |= read_weights(files.weights(ImportRecord.read(files.record).weights[seed]), wanted)
     return {
         name: given[name] if name in given else initial_value(parameter, seed)
         for name, parameter in graph.parameters.items()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstrain.backends.api import Value
+from crosstrain.graph.graph import Normalisation
 from crosstrain.models.draws import generator
 from crosstrain.models.pretrained import IMAGENET_MEAN, IMAGENET_STD, pretrained_backbones
 from crosstrain.study.experiments import Augment, Input
@@ -33,10 +34,11 @@ class Preprocessing:
     std: tuple[float, ...]
 
     @classmethod
-    def of(cls, setup: Setup) -> "Preprocessing":
+    def of(cls, setup: Setup, expected: Normalisation | None = None) -> "Preprocessing":
+        """`expected` is a pretrained import's own mean and deviation."""
         options = setup.experiment.input
         pretrained = bool(pretrained_backbones(setup.model))
-        mean, std = (IMAGENET_MEAN, IMAGENET_STD) if pretrained else ((0.0,), (1.0,))
+        mean, std = expected or ((IMAGENET_MEAN, IMAGENET_STD) if pretrained else ((0.0,), (1.0,)))
         return cls(options, options.mean or mean, options.std or std)
 
     def __call__(self, examples: np.ndarray) -> np.ndarray:

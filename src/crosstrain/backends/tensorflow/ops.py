@@ -182,6 +182,9 @@ class Operations(operations.Operations):
         along = (self._along(each, x, axis) for each in (mean, variance, bias, weight))
         return tf.cast(tf.nn.batch_normalization(wide, *along, epsilon), x.dtype), mean, variance
 
+    def size(self, x: Value) -> Value:
+        return self.cast(tf.size(x, tf.int64), "float")
+
     def _fuses_batch_norm(self, x: Value) -> bool:
         """cuDNN's kernel has no float64, and its variance of a single value is not a number."""
         is_tuned_on_gpu = self.spec.preset == "tuned" and self.spec.device == "gpu"

@@ -87,3 +87,21 @@ def _tracker(arguments: argparse.Namespace) -> int:
         events.error(f"{type(error).__name__}: {error}")
         return 1
     return 0
+
+
+def add_onnx(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "onnx",
+        _onnx,
+        summary="write a graph as an ONNX model (internal: `export` starts it)",
+        example="crosstrain onnx graph.json model.safetensors exported",
+    )
+    for name in ("graph", "weights", "folder"):
+        parser.add_argument(name, type=Path)
+
+
+def _onnx(arguments: argparse.Namespace) -> None:
+    from crosstrain.stages.export import write_onnx
+
+    write_onnx(arguments.graph, arguments.weights, arguments.folder)

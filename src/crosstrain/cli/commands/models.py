@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from crosstrain.bundle import BACKENDS
 from crosstrain.cli.commands import Commands, add_command
+from crosstrain.errors import CrosstrainError
 
 if TYPE_CHECKING:
     from crosstrain.inference.launching import Launch
@@ -98,16 +99,34 @@ def add_export(commands: Commands) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="DIR", help="default: exported-<framework>"
     )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
+        "--format",
+        choices=("native", "onnx"),
+        default="native",
+        help="default: the framework's own",
+    )
+    form.add_argument(
+        "--original",
+        action="store_true",
+        help="an imported model's weights, as its own class loads them",
+    )
 
 
 def _export(arguments: argparse.Namespace) -> None:
     from crosstrain.inference.exporting import export
     from crosstrain.inference.trained import open_model
+    from crosstrain.stages.export import Format
 
     model = open_model(arguments.model)
     framework = arguments.framework or model.backend
-    folder = arguments.output or Path(f"exported-{framework}")
-    export(model, framework, folder, arguments.python)
+    format: Format = "original" if arguments.original else arguments.format
+    if arguments.original and arguments.framework:
+        raise CrosstrainError(
+            "--original writes for the model's own framework; leave --framework out"
+        )
+    folder = arguments.output or Path(f"exported-{framework if format == 'native' else format}")
+    export(model, framework, folder, arguments.python, format)
     print(folder)
 
 

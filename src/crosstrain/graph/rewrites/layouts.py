@@ -50,7 +50,8 @@ def in_layouts(graph: Graph, wanted: Layouts) -> Graph:
             inputs[at], attributes[key] = transposed(builder, inputs[at], order_of(old, new)), new
             if key == "layout" and len(graph.types[node.outputs[0]].shape) == len(old):
                 back = order_of(new, old)
-        maps = inputs[:1] if node.op in _BY_CHANNEL else inputs if node.op in ELEMENTWISE else []
+        is_alike = node.op in ELEMENTWISE or node.op == "concat"
+        maps = inputs[:1] if node.op in _BY_CHANNEL else inputs if is_alike else []
         if maps and maps[0] in pending and len({len(builder.shape(x)) for x in maps}) == 1:
             back = pending[maps[0]][1]
             inverse = tuple(map(back.index, range(len(back))))

@@ -23,7 +23,7 @@ def for_evaluation(graph: Graph) -> Graph:
             return builder.batch_norm(*inputs, **options), *inputs[3:]
         return None
 
-    return rewritten(replace(graph, updates={}), rule)
+    return rewritten(replace(graph, updates={}).in_mode(training=False), rule)
 
 
 def in_mixed_precision(graph: Graph, dtype: DType) -> Graph:
@@ -46,9 +46,10 @@ def split_frozen_prefix(graph: Graph) -> tuple[Graph, Graph]:
     """The leading layers that neither learn nor draw at random, and the rest."""
     last_use = {value: place for place, node in enumerate(graph.nodes) for value in node.inputs}
     ends = set(graph.layer_outputs.values())
+    changing = {*graph.trainable, *graph.inputs} - {INPUTS}
     live, length, features = {INPUTS}, 0, INPUTS
     for place, node in enumerate(graph.nodes[:-1]):
-        if node.op == "dropout" or not set(node.inputs).isdisjoint(graph.trainable):
+        if node.op == "batch_norm_training" or not changing.isdisjoint(node.inputs):
             break
         live = {value for value in (*live, *node.outputs) if last_use.get(value, 0) > place}
         if len(live) == 1 and live <= ends:

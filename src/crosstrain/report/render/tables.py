@@ -345,7 +345,7 @@ def _parity(analysis: Analysis) -> Table:
     checks = [
         (source.label, record, check)
         for source in analysis.sources
-        for record in source.parity
+        for record in (*source.proofs, *source.parity)
         for check in record.comparisons
     ]
     alike = gather(
@@ -377,7 +377,7 @@ def _parity(analysis: Analysis) -> Table:
             "experiment": record.experiment,
         }
         for source in analysis.sources
-        for record in source.parity
+        for record in (*source.proofs, *source.parity)
         if record.outcome == "inconclusive"
     ]
     return Table.of("parity", titles, undecided + rows)

@@ -318,11 +318,14 @@ def _grounds(analysis: Analysis) -> list[Sentence]:
         "Each clear difference holds after allowing for the number of tests." if called else ""
     )
     records = [record for source in analysis.sources for record in source.parity]
+    errors = [c.error for source in analysis.sources for p in source.proofs for c in p.comparisons]
+    to = f": it matches its original to {max(errors, default=0):.0e} in float64."
+    proven = [Sentence("", "The import is proven", to)] if errors else []
     if len(analysis.sources) > 1 or {record.outcome for record in records} != {"holds"}:
-        return [Sentence(corrected, "", "")] if called else []
+        return proven + ([Sentence(corrected, "", "")] if called else [])
     count = len(gather(records, lambda record: record.experiment))
     where = "" if count == 1 else f" in all {count:,} experiments".replace("all 2 ", "both ")
     if count < len(analysis.experiments):
         where = f" in the {counted(count, 'experiment')} that ran on more than one"
     after = f": the frameworks computed the same thing{where}. {corrected}"
-    return [Sentence("", "Parity holds", after.rstrip())]
+    return [*proven, Sentence("", "Parity holds", after.rstrip())]

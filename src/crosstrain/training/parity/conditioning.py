@@ -54,6 +54,8 @@ def _batch_norm_offsets(spec: NetworkSpec, before: Tensors, after: Tensors) -> T
     """A batch norm subtracts the batch's scaled mean, so its bias feels that mean's rounding."""
     offsets = {}
     for node in spec.graph.of_op("batch_norm", "batch_norm_training"):
+        if not spec.graph.parameters.keys() >= {*node.inputs[1:]}:
+            continue
         (_, weight, bias, *statistics), momentum = node.inputs, node.attributes.get("momentum", 0)
         if momentum < 1:
             mean, variance = (

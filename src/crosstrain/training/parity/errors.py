@@ -122,6 +122,8 @@ def _update_errors(
 
 def _statistics_errors(spec: NetworkSpec, ours: Tensors, theirs: Tensors) -> Errors:
     for node in spec.graph.of_op("batch_norm", "batch_norm_training"):
+        if not spec.graph.parameters.keys() >= {*node.inputs[3:]}:
+            continue
         mean, variance = node.inputs[3:]
         for name, deviation in ((mean, norm(np.sqrt(np.abs(theirs[variance])))), (variance, 0)):
             error = _relative(ours[name], theirs[name], norm(theirs[name]) + deviation)

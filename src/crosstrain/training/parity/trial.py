@@ -54,18 +54,21 @@ def in_float64(step: TrialStep) -> TrialStep:
 
 
 def trials(
-    setup: Setup, data: Path, graph: Graph, seed: int, placement: Placement
+    setup: Setup, data: Path, graph_file: Path, seed: int, placement: Placement
 ) -> tuple[Trial, Trial]:
     """The first is in the run's own precision, and the second in float64."""
-    manifest = read_manifest(data)
+    manifest, graph = read_manifest(data), Graph.read(graph_file)
     experiment = setup.experiment
     own = network_spec(setup, manifest, graph, placement)
     if experiment.resume_from:
         weights = read_weights(experiment.resume_from, graph.parameters.values())
     else:
-        weights = starting_weights(setup, graph, seed)
+        weights = starting_weights(setup, graph, seed, graph_file)
     examples, examples_count = open_split(data, "train"), manifest.count("train")
-    schedule, transform = Schedule(experiment, examples_count), Preprocessing.of(setup)
+    schedule, transform = (
+        Schedule(experiment, examples_count),
+        Preprocessing.of(setup, graph.normalisation),
+    )
     scale = FLOAT16_LOSS_SCALE if own.precision == "mixed_float16" else 1.0
 
     def update(step: int) -> Update:

@@ -39,6 +39,9 @@ def supports(graph: Graph) -> bool:
         is_last = node.attributes.get("axis") in (None, len(graph.types[node.inputs[0]].shape) - 1)
         return is_last and node.attributes.get("layout", "NHWC") == "NHWC"
 
+    # An import may hold its tensors in any layout, and read them from anywhere.
+    if any(each.init.distribution == "imported" for each in graph.parameters.values()):
+        return False
     known = all(node.op in (*_NEW_OUTPUT, *_WINDOWED, *_OTHERS) for node in graph.nodes)
     return known and all(map(is_known, graph.nodes))
 

@@ -1,0 +1,4 @@
+.PHONY: zoo
+
+zoo: setup
+	$(BIN)/python benchmarks/zoo.py $(OPTIONS)

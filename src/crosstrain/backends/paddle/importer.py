@@ -1,0 +1,242 @@
+"""Import a Paddle model, through its static program. `imported_ops.py` has the operators."""
+
+import copy
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+
+from crosstrain.backends.api import Value
+from crosstrain.backends.paddle.imported_ops import CONSTANTS, OPERATORS
+from crosstrain.errors import CrosstrainError
+from crosstrain.graph import draws
+from crosstrain.graph.operations import Shape
+from crosstrain.importing import original, user_code
+from crosstrain.importing.original import Draws, Pass, Tensor
+from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
+from crosstrain.models.layers.imported import Called, Imported
+from crosstrain.models.weights import Tensors
+
+
+class Original(original.Original):
+    def __init__(self, layer: Imported, args: dict[str, Any], in_shape: Shape, seed: int) -> None:
+        assert isinstance(layer, Called)
+        paddle.seed(seed)
+        warnings.filterwarnings("ignore", "When training, we now always track global mean")
+        self._model = user_code.call(layer, args)
+        if not isinstance(self._model, paddle.nn.Layer):
+            raise CrosstrainError(f"call: it returned {type(self._model).__name__}, not a Layer")
+        self._model.eval()
+        _one(self._model(paddle.zeros((2, *in_shape))))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            name: Tensor(
+                each.numpy().astype(np.float32),
+                name.rpartition(".")[0],
+                not each.stop_gradient,
+                name.endswith(("._mean", "._variance")) or not hasattr(each, "trainable"),
+                # Paddle adds its coefficient times the weight to the gradient.
+                getattr(getattr(each, "regularizer", None), "_coeff", 0.0) / 2,
+            )
+            for name, each in _stored(self._model).items()
+        }
+
+    def trace(self, tracer: Tracer, x: Symbol) -> Any:
+        model, outputs = self._with({}, "float64", tracer.training), dict[str, Value]()
+        tracer.refusals += _unsupported_settings(self._model)
+        names, modules = {each.name: name for name, each in _stored(model).items()}, _Modules(model)
+        _keep_outputs(model, outputs)
+
+        def forward(given: Value) -> Value:
+            return _one(model(given))
+
+        try:
+            with _in_float64():
+                signature = [paddle.static.InputSpec(x.shape, "float64")]
+                static = paddle.jit.to_static(forward, signature, full_graph=True)
+                program = static.get_concrete_program(*signature, is_train=tracer.training)[0]
+        except Exception as error:
+            cause = str(error).strip().rpartition("\n")[2].strip()
+            tracer.refusals.append((cause, _place(str(error))))
+            return None
+        values = paddle.autograd.backward_utils.ValueDict()
+        for op in program.main_program.global_block().ops:
+            tracer.enter(modules.of(op))
+            inputs = [values[each] if each.initialized() else None for each in op.operands_source()]
+            try:
+                results = _results(tracer, op, inputs, x, names)
+            except Unsupported as error:
+                # A branch has no place of its own, but its condition has.
+                made = (
+                    op.operand_source(0).get_defining_op()
+                    if op.name() in ("pd_op.if", "pd_op.while")
+                    else op
+                )
+                place = _place("\n".join(made.callstack))
+                shapes = (
+                    tuple(y.shape) if y.is_dense_tensor_type() else ()
+                    for y in op.results()
+                    if y.initialized()
+                )
+                results = tracer.refuse(op.name().partition(".")[2], error, place, shapes)
+            several = results if isinstance(results, list) else [results]
+            for each, result in zip(op.results(), several, strict=False):
+                values[each] = result
+        found = {name: values[each] for name, each in outputs.items() if each in values}
+        tracer.modules = {name: each for name, each in found.items() if isinstance(each, Symbol)}
+        return values[paddle.utils.flatten(program.outputs)[0]]
+
+    def run(
+        self, tensors: Tensors, x: np.ndarray, cotangent: np.ndarray, draw: Draws | None
+    ) -> Pass:
+        model, outputs = self._with(tensors, "float64", draw is not None), dict[str, Value]()
+        _keep_outputs(model, outputs)
+        with user_code.showing_their_traceback(), _in_float64(), _exactly(draw):
+            output = _one(model(paddle.to_tensor(x)))
+            if not output.stop_gradient:
+                output.backward(paddle.to_tensor(cotangent))
+        stored = _stored(model)
+        return Pass(
+            output.numpy(),
+            {name: each.numpy() for name, each in outputs.items()},
+            {name: each.grad.numpy() for name, each in stored.items() if each.grad is not None},
+            {name: each.numpy() for name, each in stored.items() if each.stop_gradient},
+        )
+
+    def save(self, tensors: Tensors, stem: Path) -> None:
+        paddle.save(self._with(tensors, "float32", False).state_dict(), f"{stem}.pdparams")
+
+    def _with(self, tensors: Tensors, dtype: str, training: bool) -> Any:
+        model = copy.deepcopy(self._model).to(dtype=dtype)
+        for (name, each), own in zip(
+            _stored(model).items(), _stored(self._model).values(), strict=True
+        ):
+            each.stop_gradient = own.stop_gradient
+            if name in tensors:
+                each.set_value(tensors[name].astype(dtype))
+        model.train() if training else model.eval()
+        return model
+
+
+def _stored(model: Any) -> dict[str, Value]:
+    buffers = {name: each for name, each in model.named_buffers() if each.is_floating_point()}
+    return dict(model.named_parameters()) | buffers
+
+
+def _unsupported_settings(model: Any) -> Iterator[tuple[str, str]]:
+    for name, each in model.named_parameters():
+        if isinstance(each.regularizer, paddle.regularizer.L1Decay):
+            yield "a regulariser other than L2", name
+        if not each.stop_gradient and each.optimize_attr.get("learning_rate", 1) != 1:
+            yield "a learning rate of its own; use the optimizer's `groups`", name
+
+
+def _one(output: Any) -> Value:
+    outputs = paddle.utils.flatten(
+        output.get("logits", output) if isinstance(output, dict) else output
+    )
+    if len(outputs) != 1:
+        raise CrosstrainError(f"it returns {len(outputs)} tensors; return one, or name it `logits`")
+    return outputs[0]
+
+
+def _place(text: str) -> str:
+    lines = re.findall(r'File "(.*?)", line (\d+)', text)
+    return user_code.place_of(((file, int(line)) for file, line in lines), "paddle")
+
+
+def _keep_outputs(model: Any, outputs: dict[str, Value]) -> None:
+    def keep(name: str) -> Callable[..., None]:
+        @paddle.jit.not_to_static
+        def hook(_layer: Any, _inputs: Any, output: Any) -> None:
+            if isinstance(output, paddle.Tensor | paddle.pir.Value):
+                outputs.setdefault(name, output)
+
+        return hook
+
+    for name, layer in model.named_sublayers():
+        layer.register_forward_post_hook(keep(name))
+
+
+class _Modules:
+    """It tells which module made each operation of a program."""
+
+    def __init__(self, model: Any) -> None:
+        self._owners: dict[int, str] = {}
+        self._open: list[str] = []
+        for name, layer in model.named_sublayers():
+            layer.register_forward_pre_hook(self._hook(name))
+            layer.register_forward_post_hook(self._hook(None))
+
+    def of(self, op: Any) -> str:
+        return self._owners.get(op.id()) or op.name().partition(".")[2]
+
+    def _hook(self, entered: str | None) -> Callable[..., None]:
+        @paddle.jit.not_to_static
+        def hook(*_: Any) -> None:
+            for op in reversed(paddle.static.default_main_program().global_block().ops):
+                if op.id() in self._owners:
+                    break
+                self._owners[op.id()] = self._open[-1] if self._open else ""
+            self._open = [*self._open, entered] if entered else self._open[:-1]
+
+        return hook
+
+
+def _results(tracer: Tracer, op: Any, inputs: list[Any], x: Symbol, names: dict[str, str]) -> Any:
+    name, options = op.name().partition(".")[2].rstrip("_"), op.attrs()
+    if name in ("parameter", "data"):
+        own = options.get("parameter_name") or options["name"]
+        if own not in names and name == "parameter":
+            raise Unsupported("it reads a tensor that is no parameter, and no buffer of floats")
+        return tracer.parameter(names[own]) if own in names else x
+    if name in ("if", "while"):
+        raise Unsupported("control flow that depends on the data")
+    if op.name() in ("builtin.combine", "builtin.split"):
+        return [tuple(inputs)] if name == "combine" else list(inputs[0])
+    if name == "shadow_output":
+        return []
+    handler = CONSTANTS.get(name) or OPERATORS.get(name)
+    if handler is None:
+        raise Unsupported
+    return handler(tracer, op, *inputs)
+
+
+@contextmanager
+def _in_float64() -> Iterator[None]:
+    paddle.set_default_dtype("float64")
+    try:
+        yield
+    finally:
+        paddle.set_default_dtype("float32")
+
+
+@contextmanager
+def _exactly(draw: Draws | None) -> Iterator[None]:
+    """Hand the model its graph's draws."""
+
+    def dropout(x: Value, _: Any, rate: float, is_test: bool, mode: str, *__: Any) -> Value:
+        scales_up, rate = mode == "upscale_in_train", float(np.float32(rate))
+        if is_test or not draw or rate in (0, 1):
+            return x * (1.0 if is_test and scales_up else 1 - rate)
+        kept = draws.is_below(draw(tuple(x.shape)), 1 - rate)
+        return x * paddle.to_tensor(kept / (1 - rate if scales_up else 1.0))
+
+    def uniform(shape: Any, dtype: Any, low: float, high: float, *_: Any, **__: Any) -> Value:
+        assert draw
+        drawn = draws.as_uniform(draw(tuple(map(int, shape))))
+        return paddle.to_tensor(drawn * (high - low) + low, dtype)
+
+    real = _C_ops.dropout, _C_ops.uniform
+    _C_ops.dropout, _C_ops.uniform = dropout, uniform
+    try:
+        yield
+    finally:
+        _C_ops.dropout, _C_ops.uniform = real

@@ -1,0 +1,412 @@
+"""Import a Keras model, through TensorFlow's trace of it. `imported_ops.py` has the operations.
+
+The trace has the inside of every layer, the user's own too. While it is made, calls of Keras's
+composites are noted, so that those stay whole.
+"""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src import backend as kernels
+
+from crosstrain.backends.api import Value
+from crosstrain.backends.tensorflow.imported_ops import FUNCTIONS, LAYERS, OPERATIONS, Handler
+from crosstrain.errors import CrosstrainError
+from crosstrain.graph import draws
+from crosstrain.graph.operations import Shape
+from crosstrain.importing import original, user_code
+from crosstrain.importing.original import Draws, Pass, Tensor
+from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
+from crosstrain.models.layers.imported import Imported, Keras
+from crosstrain.models.weights import Tensors
+
+_SHAPE_READERS = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
+_CONTROL_FLOW = ("If", "StatelessIf", "While", "StatelessWhile", "Case", "StatelessCase")
+
+
+class Original(original.Original):
+    layout = "NHWC"
+
+    def __init__(self, layer: Imported, args: dict[str, Any], in_shape: Shape, seed: int) -> None:
+        assert isinstance(layer, Keras)
+        self._make, self._twin = partial(_make, layer, args, in_shape, seed), None
+        self._model = self._make("float32")
+
+    @property
+    def _exact(self) -> Any:
+        """It is the same model in float64, since a variable's type cannot change."""
+        if self._twin is None:
+            with user_code.showing_their_traceback():
+                self._twin = self._make("float64")
+        return self._twin
+
+    def tensors(self) -> dict[str, Tensor]:
+        learning = set(map(id, self._model.trainable_weights))
+        norms = (e for e in self._model._flatten_layers() if hasattr(e, "moving_variance"))
+        statistics = {id(x) for each in norms for x in (each.moving_mean, each.moving_variance)}
+        return {
+            name: Tensor(
+                np.asarray(each.numpy(), np.float32),
+                name.rpartition("/")[0],
+                id(each) in learning,
+                id(each) in statistics,
+                _l2_of(each.regularizer) or 0.0 if id(each) in learning else 0.0,
+            )
+            for name, each in _weights(self._model).items()
+        }
+
+    def trace(self, tracer: Tracer, x: Symbol) -> Any:
+        model, notes = self._exact, _Notes()
+        tracer.refusals += _unsupported_settings(model)
+
+        def forward(inputs: Value) -> None:
+            notes.output = _one(model(inputs, training=tracer.training))
+            if any(each._losses for each in model._flatten_layers()):
+                tracer.refusals.append(("it adds a loss of its own", "the model"))
+
+        try:
+            with notes.taken(), _in_floats("float64"):
+                signature = tf.TensorSpec(x.shape, tf.float64)
+                graph = tf.function(forward, autograph=False).get_concrete_function(signature).graph
+        except Exception as error:
+            cause = f"{error}".strip().partition("\n")[0]
+            if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
+                cause = "control flow that depends on the data"
+            tracer.refusals.append((cause, _place(user_code.frames_of(error))))
+            return None
+        named = {id(each.value.handle): name for name, each in _weights(model).items()}
+        return _Reader(tracer, notes, named).read(graph, x)
+
+    def run(
+        self, tensors: Tensors, x: np.ndarray, cotangent: np.ndarray, draw: Draws | None
+    ) -> Pass:
+        model, modules = self._exact, dict[str, Value]()
+        weights = _weights(model)
+        for name, each in weights.items():
+            each.assign(tensors[name])
+        with (
+            user_code.showing_their_traceback(),
+            _in_floats("float64"),
+            _keeping_outputs(modules),
+            _exactly(draw),
+            tf.GradientTape() as tape,
+        ):
+            output = _one(model(tf.constant(x), training=draw is not None))
+        learning = set(map(id, model.trainable_weights))
+        variables = {name: each.value for name, each in weights.items() if id(each) in learning}
+        gradients = tape.gradient(output, variables, tf.constant(cotangent, output.dtype))
+        return Pass(
+            output.numpy(),
+            {name: each.numpy() for name, each in modules.items()},
+            {n: tf.convert_to_tensor(g).numpy() for n, g in gradients.items() if g is not None},
+            {name: each.numpy() for name, each in weights.items() if id(each) not in learning},
+        )
+
+    def save(self, tensors: Tensors, stem: Path) -> None:
+        for name, each in _weights(self._model).items():
+            each.assign(tensors.get(name, each))
+        model = (
+            self._model if isinstance(self._model, keras.Model) else keras.Sequential([self._model])
+        )
+        model.built = True
+        model.save_weights(f"{stem}.weights.h5")
+
+
+def _make(layer: Keras, args: dict[str, Any], in_shape: Shape, seed: int, dtype: str) -> Any:
+    # Keras numbers unnamed layers from the start of the process.
+    keras.backend.clear_session()
+    keras.config.disable_traceback_filtering()
+    keras.utils.set_random_seed(seed % 2**32)
+    with _in_floats(dtype):
+        if layer.file:
+            model = keras.saving.load_model(layer.file, compile=False, safe_mode=True)
+        else:
+            model = user_code.call(layer, args)
+        if not isinstance(model, keras.Layer):
+            raise CrosstrainError(f"call: it returned {type(model).__name__}, not a Keras model")
+        _one(model(tf.zeros((2, *in_shape), dtype), training=False))
+    return model
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Calls of the function go to `wrapper`, after the function itself."""
+    real = getattr(owner, name)
+    stand_in: Any = wraps(real)(lambda *given, **named: wrapper(real, *given, **named))
+    # Keras reads the names of a layer's arguments.
+    stand_in.__signature__ = inspect.signature(real)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(owner, name, real)
+
+
+@contextmanager
+def _in_floats(dtype: str) -> Iterator[None]:
+    """Every layer that is made computes in this type, whichever its code or its file asks for."""
+
+    def layer(real: Any, self: Any, *given: Any, **named: Any) -> None:
+        real(self, *given, **named | {"dtype": dtype})
+
+    def source(real: Any, self: Any, *given: Any, **named: Any) -> None:
+        is_float = "float" in str(named.get("dtype") or "float")
+        real(self, *given, **named | {"dtype": dtype} if is_float else named)
+
+    keras.config.set_floatx(dtype)
+    with (
+        _replaced(keras.Layer, "__init__", layer),
+        _replaced(keras.layers.InputLayer, "__init__", source),
+    ):
+        yield
+
+
+@contextmanager
+def _exactly(draw: Draws | None) -> Iterator[None]:
+    """Hand the model its graph's draws, and spare its GELU TensorFlow's float32 constants."""
+
+    def dropout(
+        _: Any, inputs: Value, rate: float, noise_shape: Any = None, seed: Any = None
+    ) -> Value:
+        if not draw or rate in (0, 1):
+            return inputs * (1 - rate)
+        shape = [n or own for n, own in zip(noise_shape or inputs.shape, inputs.shape, strict=True)]
+        return inputs * (draws.is_below(draw(tuple(shape)), 1 - rate) / (1 - rate))
+
+    def uniform(_: Any, shape: Any, minval: Any = 0.0, maxval: Any = 1.0, **__: Any) -> Value:
+        assert draw
+        return (
+            tf.constant(draws.as_uniform(draw(tuple(map(int, shape))))) * (maxval - minval) + minval
+        )
+
+    def gelu(real: Any, x: Value, approximate: bool = True) -> Value:
+        return real(x, True) if approximate else 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
+
+    with (
+        _replaced(kernels.random, "dropout", dropout),
+        _replaced(kernels.random, "uniform", uniform),
+        _replaced(tf.random, "uniform", uniform),
+        _replaced(kernels.ops.nn, "gelu", gelu),
+    ):
+        yield
+
+
+def _keeping_outputs(outputs: dict[str, Value]) -> Any:
+    def call(real: Any, self: Any, *given: Any, **named: Any) -> Any:
+        if tf.is_tensor(output := real(self, *given, **named)):
+            outputs.setdefault(self.path or self.name, output)
+        return output
+
+    return _replaced(keras.Layer, "__call__", call)
+
+
+def _weights(model: Any) -> dict[str, Any]:
+    seen, found = Counter[str](), {}
+    for each in model.weights:
+        if "float" in each.dtype:
+            seen[each.path] += 1
+            found[each.path if seen[each.path] == 1 else f"{each.path}_{seen[each.path]}"] = each
+    return found
+
+
+def _l2_of(regularizer: Any) -> float | None:
+    """Return None for any other kind of regulariser."""
+    kinds = (keras.regularizers.L2, keras.regularizers.L1L2)
+    is_l2 = type(regularizer) in kinds and not getattr(regularizer, "l1", 0)
+    return float(regularizer.l2) if is_l2 else None
+
+
+def _unsupported_settings(model: Any) -> Iterator[tuple[str, str]]:
+    for name, each in _weights(model).items():
+        if each.regularizer and _l2_of(each.regularizer) is None:
+            yield "a regulariser other than L2", name
+        if each.constraint:
+            yield "a constraint", name
+
+
+def _one(output: Any) -> Value:
+    outputs = tf.nest.flatten(output.get("logits", output) if isinstance(output, dict) else output)
+    if len(outputs) != 1:
+        raise CrosstrainError(f"it returns {len(outputs)} tensors; return one, or name it `logits`")
+    return outputs[0]
+
+
+def _place(frames: Any) -> str:
+    return user_code.place_of(frames, "tensorflow", "keras")
+
+
+class _Composite(NamedTuple):
+    name: str
+    handler: Handler
+    arguments: list[Any]
+
+
+class _Notes:
+    """It holds what Keras did during a trace, by the names or numbers of the operations."""
+
+    def __init__(self) -> None:
+        self.output: Value = None
+        self.composites: dict[str, _Composite] = {}
+        self.inside_composites: set[int] = set()
+        self.modules: dict[str, Value] = {}
+        self.layers: dict[int, str] = {}
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        owners = {"uniform": [kernels.random, tf.random], "dropout": [kernels.random]}
+        with ExitStack() as stack:
+            # Keras compiles some convolutions apart, which would hide them from this trace.
+            stack.callback(tf.config.run_functions_eagerly, False)
+            tf.config.run_functions_eagerly(True)
+            for name, handler in FUNCTIONS.items():
+                for owner in owners.get(name, [kernels.ops.nn]):
+                    stack.enter_context(_replaced(owner, name, partial(self._call, name, handler)))
+            for name, handler in LAYERS.items():
+                note = partial(self._call, name, handler)
+                stack.enter_context(_replaced(getattr(keras.layers, name), "call", note))
+            stack.enter_context(_keeping_outputs(self.modules))
+            stack.enter_context(_replaced(keras.Layer, "__call__", self._layer))
+            yield
+
+    def _call(self, name: str, handler: Handler, real: Any, *given: Any, **named: Any) -> Value:
+        bound = inspect.signature(real).bind(*given, **named)
+        bound.apply_defaults()
+        arguments = list(tf.nest.map_structure(_as_tensor, list(bound.arguments.values())))
+        if "seed" in bound.arguments:
+            # The trace is never run, and making a seed would draw from Python's generator.
+            bound.arguments["seed"] = 0
+        first, output = _operations_so_far(), tf.identity(real(*bound.args, **bound.kwargs))
+        self.inside_composites.update(range(first, _operations_so_far()))
+        self.composites[output.op.name] = _Composite(name, handler, arguments)
+        return output
+
+    def _layer(self, real: Any, layer: Any, *given: Any, **named: Any) -> Any:
+        first, output = _operations_so_far(), real(layer, *given, **named)
+        for number in range(first, _operations_so_far()):
+            self.layers.setdefault(number, layer.path or layer.name)
+        return output
+
+
+def _operations_so_far() -> int:
+    return tf.compat.v1.get_default_graph().num_operations()
+
+
+def _as_tensor(value: Any) -> Any:
+    return tf.convert_to_tensor(value.value) if isinstance(value, keras.Variable) else value
+
+
+class _Reader:
+    """It goes through a trace. What no input or weight reaches, it computes."""
+
+    def __init__(self, tracer: Tracer, notes: _Notes, named: dict[int, str]) -> None:
+        self._tracer, self._notes, self._named = tracer, notes, named
+        self._values: dict[str, Any] = {}
+
+    def read(self, graph: Any, x: Symbol) -> Any:
+        tracer, notes, values = self._tracer, self._notes, self._values
+        values[graph.inputs[0].name] = x
+        for outer, inner in graph.captures:
+            if id(outer) in self._named:
+                values[inner.name] = tracer.parameter(self._named[id(outer)])
+            elif outer.dtype != tf.resource:
+                values[inner.name] = outer.numpy()
+        for number, op in self._needed(graph):
+            tracer.enter(notes.layers.get(number, op.type))
+            name = notes.composites[op.name].name if op.name in notes.composites else op.type
+            try:
+                results = self._results(op)
+            except Unsupported as error:
+                place = _place((each.filename, each.lineno) for each in op.traceback)
+                if place == user_code.UNKNOWN_PLACE and number in notes.layers:
+                    place = f"the layer {notes.layers[number]}"
+                shapes = ([n or 1 for n in y.shape] if y.shape.rank else [] for y in op.outputs)
+                results = tracer.refuse(name, error, place, map(tuple, shapes))
+            results = results if isinstance(results, list) else [results]
+            values.update(zip((each.name for each in op.outputs), results, strict=False))
+        outputs = {name: values.get(each.name) for name, each in notes.modules.items()}
+        tracer.modules = {name: each for name, each in outputs.items() if isinstance(each, Symbol)}
+        return values[notes.output.name]
+
+    def _inputs(self, op: Any) -> list[Value]:
+        if composite := self._notes.composites.get(op.name):
+            return [
+                each for each in tf.nest.flatten(composite.arguments) if tf.is_symbolic_tensor(each)
+            ]
+        return list(op.inputs)
+
+    def _needed(self, graph: Any) -> list[Any]:
+        """A draw that nothing reads still takes its turn, and a write to a weight is refused."""
+        notes, found = self._notes, []
+        needed = {notes.output.op.name}
+        needed |= {
+            name for name, each in notes.composites.items() if each.name in ("dropout", "uniform")
+        }
+        for number, op in reversed(list(enumerate(graph.get_operations()))):
+            writes = op.type.endswith("VariableOp") and op.type.startswith("Assign")
+            if op.name in needed or (writes and number not in notes.inside_composites):
+                needed.update(each.op.name for each in self._inputs(op))
+                found += [] if op.outputs and op.outputs[0].name in self._values else [(number, op)]
+        return found[::-1]
+
+    def _value(self, given: Any) -> Any:
+        if tf.is_symbolic_tensor(given):
+            return self._values[given.name]
+        return given.numpy() if tf.is_tensor(given) else given
+
+    def _results(self, op: Any) -> Any:
+        if composite := self._notes.composites.get(op.name):
+            arguments = tf.nest.map_structure(self._value, composite.arguments)
+            if composite.name in LAYERS:
+                own = (x for x in vars(arguments[0]).items() if isinstance(x[1], keras.Variable))
+                weights = {
+                    name: self._tracer.parameter(self._named[id(x.value.handle)]) for name, x in own
+                }
+                arguments.insert(1, weights)
+            return composite.handler(self._tracer, *arguments)
+        inputs = list(map(self._value, op.inputs))
+        if op.type == "Const":
+            return tf.make_ndarray(op.get_attr("value"))
+        if op.type in _CONTROL_FLOW:
+            raise Unsupported("control flow that depends on the data")
+        if op.type.startswith("Assign"):
+            raise Unsupported("it changes a variable of the model")
+        if op.type in _SHAPE_READERS:
+            return _of_shape(op)
+        if not (
+            op.op_def.is_stateful
+            or "Placeholder" in op.type
+            or any(isinstance(x, Symbol) for x in inputs)
+        ):
+            return _computed(op, inputs)
+        if op.type not in OPERATIONS:
+            raise Unsupported
+        return OPERATIONS[op.type](self._tracer, op, *inputs)
+
+
+def _of_shape(op: Any) -> np.ndarray:
+    shape, dtype = op.inputs[0].shape, op.outputs[0].dtype.as_numpy_dtype
+    if op.type.endswith("Like"):
+        return np.broadcast_to(dtype(op.type == "OnesLike"), shape)
+    return np.array({"Shape": shape, "Size": np.prod(shape), "Rank": len(shape)}[op.type], dtype)
+
+
+def _computed(op: Any, inputs: list[Any]) -> list[np.ndarray]:
+    function, left = (
+        getattr(tf.raw_ops, op.type),
+        iter(map(tf.constant, inputs, (x.dtype for x in op.inputs))),
+    )
+    named = {}
+    for each in op.op_def.input_arg:
+        count = op.get_attr(each.number_attr) if each.number_attr else None
+        named[each.name] = next(left) if count is None else [next(left) for _ in range(count)]
+    wanted = inspect.signature(function).parameters
+    named |= {each.name: op.get_attr(each.name) for each in op.op_def.attr if each.name in wanted}
+    return [np.asarray(each) for each in tf.nest.flatten(function(**named))]

@@ -1,0 +1,347 @@
+"""Import a PyTorch model, through `torch.export`. `imported_ops.py` has the operators."""
+
+import copy
+import json
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from crosstrain.backends.api import Value
+from crosstrain.backends.torch.imported_ops import OPERATORS, SHAPED_LIKE
+from crosstrain.errors import CrosstrainError, suggest
+from crosstrain.graph import draws
+from crosstrain.graph.operations import Shape
+from crosstrain.importing import original, user_code
+from crosstrain.importing.original import Draws, Pass, Tensor
+from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
+from crosstrain.models.layers.imported import Called, HuggingFace, Imported, Timm
+from crosstrain.models.weights import Tensors
+
+_OUTPUT_NAMES = ("logits", "last_hidden_state")
+
+
+class Original(original.Original):
+    def __init__(self, layer: Imported, args: dict[str, Any], in_shape: Shape, seed: int) -> None:
+        torch.manual_seed(seed)
+        if isinstance(layer, Called):
+            self._model = user_code.call(layer, args)
+        elif isinstance(layer, Timm):
+            self._model = self._from_timm(layer, args)
+        else:
+            assert isinstance(layer, HuggingFace)
+            self._model = self._from_transformers(layer, args)
+        if not isinstance(self._model, torch.nn.Module):
+            raise CrosstrainError(f"call: it returned {type(self._model).__name__}, not a Module")
+        with torch.no_grad():
+            _chosen(self._model.float().eval()(torch.zeros(2, *in_shape)))
+
+    def _from_timm(self, layer: Timm, args: dict[str, Any]) -> Any:
+        import timm
+
+        name = layer.model.removeprefix("timm/")
+        if not timm.is_model(name):
+            raise CrosstrainError(
+                f'model: timm has no "{name}"; {suggest(name, timm.list_models())}'
+            )
+        if not layer.hub_model:
+            return timm.create_model(name, **{"num_classes": 0} | args)
+        file = {"file": str(layer.hub_model.folder / "model.safetensors")}
+        model = timm.create_model(
+            name, True, pretrained_cfg_overlay=file, **{"num_classes": 0} | args
+        )
+        self.normalisation = model.pretrained_cfg["mean"], model.pretrained_cfg["std"]
+        return model
+
+    def _from_transformers(self, layer: HuggingFace, args: dict[str, Any]) -> Any:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        folder = layer.hub_model.folder if layer.hub_model else Path(layer.model)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        for key, value in args.items():
+            if not hasattr(config, key):
+                raise CrosstrainError(
+                    f'args: its config has no "{key}"; {suggest(key, config.to_dict())}'
+                )
+            setattr(config, key, value)
+        has_head = layer.head == "classification"
+        kind = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
+        if not layer.pretrained:
+            return kind.from_config(config, trust_remote_code=False)
+        if (file := folder / "preprocessor_config.json").exists():
+            said = json.loads(file.read_bytes())
+            if said.get("do_normalize", True) and "image_mean" in said:
+                self.normalisation = tuple(said["image_mean"]), tuple(said["image_std"])
+        safely = {"trust_remote_code": False, "use_safetensors": True}
+        return kind.from_pretrained(
+            folder, config=config, ignore_mismatched_sizes=has_head, **safely
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            name: Tensor(
+                each.numpy(force=True).copy(),
+                name.rpartition(".")[0],
+                each.requires_grad,
+                not isinstance(each, torch.nn.Parameter),
+            )
+            for name, each in _stored(self._model).items()
+        }
+
+    def constants(self) -> Tensors:
+        found = dict(self._model.named_buffers())
+        for path, module in self._model.named_modules():
+            own = {name: x for name, x in vars(module).items() if isinstance(x, torch.Tensor)}
+            found |= {f"{path}.{name}".lstrip("."): x for name, x in own.items() if x.is_leaf}
+        stored = _stored(self._model)
+        return {n: x.numpy(force=True).copy() for n, x in found.items() if n not in stored}
+
+    def trace(self, tracer: Tracer, x: Symbol) -> Any:
+        model = _Chosen(self._model).train(tracer.training)
+        try:
+            program = torch.export.export(model, (torch.empty(x.shape),), strict=False)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            if re.search("data.dependent", f"{type(error).__name__} {cause}", re.IGNORECASE):
+                cause = "control flow that depends on the data"
+            tracer.refusals.append((cause, user_code.place_of(user_code.frames_of(error), "torch")))
+            return None
+        names = {id(each): name for name, each in _stored(self._model).items()}
+        held = dict(model.named_parameters(remove_duplicate=False)) | program.constants
+        held |= dict(model.named_buffers(remove_duplicate=False))
+        inputs = []
+        for spec in program.graph_signature.input_specs:
+            tensor = held[spec.target] if spec.target else None
+            if id(tensor) in names:
+                inputs.append(tracer.parameter(names[id(tensor)]))
+            else:
+                inputs.append(x if tensor is None else _widened(tensor.detach().clone()))
+        return _Reader(tracer).read(program.graph_module, inputs)[0]
+
+    def run(
+        self, tensors: Tensors, x: np.ndarray, cotangent: np.ndarray, draw: Draws | None
+    ) -> Pass:
+        model = self._with(tensors, torch.float64).train(draw is not None)
+        stored, modules = _stored(model), dict[str, np.ndarray]()
+
+        def keep(name: str) -> Callable[..., None]:
+            def hook(_module: Any, _inputs: Any, output: Any) -> None:
+                if isinstance(output, torch.Tensor) and name not in modules:
+                    modules[name] = output.numpy(force=True).copy()
+
+            return hook
+
+        for name, module in model.named_modules():
+            module.register_forward_hook(keep(name))
+        with user_code.showing_their_traceback(), _in_float64(draw):
+            output = _chosen(model(torch.from_numpy(x.copy())))
+            if output.requires_grad:
+                output.backward(torch.from_numpy(cotangent))
+        return Pass(
+            output.numpy(force=True),
+            modules,
+            {name: each.grad.numpy() for name, each in stored.items() if each.grad is not None},
+            {
+                name: each.numpy(force=True)
+                for name, each in model.named_buffers()
+                if name in stored
+            },
+        )
+
+    def save(self, tensors: Tensors, stem: Path) -> None:
+        from safetensors.torch import save_file
+
+        state = self._with(tensors, torch.float32).state_dict()
+        # That format holds no shared memory, so each name of a tied tensor gets a copy.
+        copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in state.items()}
+        save_file(copies, f"{stem}.safetensors", {"format": "pt"})
+
+    def _with(self, tensors: Tensors, dtype: Any) -> Any:
+        model = copy.deepcopy(self._model).to(dtype)
+        for name, each in _stored(model).items():
+            if name in tensors:
+                each.data = torch.tensor(tensors[name], dtype=dtype)
+        return model
+
+
+def _stored(model: Any) -> dict[str, Value]:
+    """A buffer of integers, or a mask of infinities, is taken as a constant."""
+    buffers = {
+        n: x for n, x in model.named_buffers() if x.is_floating_point() and x.isfinite().all()
+    }
+    return dict(model.named_parameters()) | buffers
+
+
+def _chosen(output: Any) -> Value:
+    for name in _OUTPUT_NAMES:
+        named = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+        output = output if named is None else named
+    if isinstance(output, list | tuple) and len(output) == 1:
+        (output,) = output
+    if not isinstance(output, torch.Tensor):
+        raise CrosstrainError(
+            f"it returns {type(output).__name__}; return one tensor, or name it `logits`"
+        )
+    return output
+
+
+class _Chosen(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Value) -> Value:
+        return _chosen(self.model(x))
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.double()
+    return torch.float64 if value is torch.float32 else value
+
+
+class _Exactly(TorchDispatchMode):
+    """It keeps a model that casts to float32 in float64, and hands it its graph's draws."""
+
+    def __init__(self, draw: Draws | None) -> None:
+        super().__init__()
+        self._draw = draw
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
+        result = op(*tree_map(_widened, args), **tree_map(_widened, kwargs or {}))
+        name = op.overloadpacket.__name__.rstrip("_")
+        if self._draw and name in ("bernoulli", "rand", "rand_like", "uniform"):
+            drawn, given = self._draw(tuple(result.shape)), _arguments(op, args, kwargs or {})
+            if name == "bernoulli":
+                chance = given[0] if op.__name__ == "bernoulli.default" else given[1]
+                values = draws.is_below(
+                    drawn, float(torch.as_tensor(chance, dtype=torch.float64).flatten()[0])
+                )
+            else:
+                low, high = given[1:3] if name == "uniform" else (0, 1)
+                values = low + (high - low) * draws.as_uniform(drawn)
+            result.copy_(torch.as_tensor(values))
+        return result
+
+
+@contextmanager
+def _in_float64(draw: Draws | None = None) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float64)
+        stack.enter_context(_Exactly(draw))
+        yield
+
+
+def _arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """List all of an operator's arguments in its schema's order, with their defaults."""
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+class _Reader:
+    """It goes through an exported graph. What no input or weight reaches, it computes."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._calls: dict[str, str] = {}
+
+    def read(self, module: Any, inputs: list[Any]) -> Any:
+        values, given = dict[Any, Any](), iter(inputs)
+        for node in module.graph.nodes:
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "output":
+                return args[0]
+            if node.op == "placeholder":
+                values[node] = next(given)
+            elif node.op == "get_attr":
+                values[node] = getattr(module, node.target)
+            else:
+                values[node] = self._call(node, args, kwargs)
+        return None
+
+    def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
+        tracer, name = self._tracer, getattr(node.target, "__name__", str(node.target))
+        stack = {call: path for call, (path, _) in node.meta.get("nn_module_stack", {}).items()}
+        paths = {call: path[6:] for call, path in stack.items() if path.startswith("model.")}
+        tracer.enter([name.partition(".")[0], *paths.values()][-1])
+        try:
+            result = self._result(node, name, args, kwargs)
+        except Unsupported as error:
+            lines = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+            place = user_code.place_of(((file, int(line)) for file, line in lines), "torch")
+            made = node.meta.get("val")
+            shapes = [
+                [n if isinstance(n, int) else 1 for n in getattr(x, "shape", ())]
+                for x in tree_leaves(made)
+            ]
+            stand_ins = tracer.refuse(name.partition(".")[0], error, place, map(tuple, shapes))
+            return stand_ins if isinstance(made, list | tuple) else stand_ins[0]
+        if isinstance(result, Symbol):
+            # A module's output is the last thing that its first call computes.
+            first = (
+                path for call, path in paths.items() if self._calls.setdefault(path, call) == call
+            )
+            tracer.modules.update(dict.fromkeys(first, result))
+        return result
+
+    def _result(self, node: Any, name: str, args: Any, kwargs: Any) -> Any:
+        tracer, operation = self._tracer, name.partition(".")[0]
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if name == "wrap_with_set_grad_enabled":
+            results = self.read(args[1], args[2:])
+            held = [
+                tracer.apply("stop_gradient", x) if isinstance(x, Symbol) else x for x in results
+            ]
+            return results if args[0] else held
+        if name == "wrap_with_autocast":
+            return self.read(args[4], args[5:])
+        if operation.startswith(("_assert", "sym_constrain")):
+            return None
+        if not hasattr(node.target, "_schema"):
+            raise Unsupported("it depends on the data" if name in ("cond", "while_loop") else "")
+        if operation in SHAPED_LIKE and isinstance(args[0], Symbol):
+            args = (torch.empty(args[0].shape, dtype=node.args[0].meta["val"].dtype), *args[1:])
+        is_constant = not any(isinstance(each, Symbol) for each in tree_leaves((args, kwargs)))
+        if is_constant and torch.Tag.nondeterministic_seeded not in node.target.tags:
+            with _in_float64():
+                return node.target(*args, **kwargs)
+        if node.target._schema.is_mutable and operation.endswith("_"):
+            _refuse_shared_write(node)
+        plain = operation.strip("_")
+        handler = OPERATORS.get(f"{plain}.{name.partition('.')[2]}") or OPERATORS.get(plain)
+        if handler is None:
+            raise Unsupported
+        given = tree_map(_as_numpy, _arguments(node.target, args, kwargs))
+        return handler(tracer, node.meta.get("val"), *given)
+
+
+def _as_numpy(value: Any) -> Any:
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+
+
+def _refuse_shared_write(write: Any) -> None:
+    """Later readers of the tensor itself are given the new value. Its other views would not be."""
+
+    def base(node: Any) -> Any:
+        returns = getattr(getattr(node.target, "_schema", None), "returns", ())
+        is_view = node.target is operator.getitem or any(each.alias_info for each in returns)
+        return base(node.args[0]) if is_view and hasattr(node.args[0], "target") else node
+
+    nodes, root = list(write.graph.nodes), base(write)
+    if root.op == "placeholder" and root is not [n for n in nodes if n.op == "placeholder"][-1]:
+        raise Unsupported("it changes a weight or a buffer of the model")
+    place = nodes.index(write)
+    views = {node for node in nodes[:place] if base(node) is root}
+    if any(not views.isdisjoint(node.all_input_nodes) for node in nodes[place + 1 :]):
+        raise Unsupported("it writes in place to a tensor that is read again through another view")

@@ -1,0 +1,1 @@
+"""What the importers share: they follow a user's model, and write its graph."""

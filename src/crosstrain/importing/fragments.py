@@ -1,0 +1,79 @@
+"""Make one piece of a model's graph from an import's two traces."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from crosstrain.graph.builder import Builder, rewritten
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Node
+from crosstrain.graph.rewrites.modes import for_evaluation
+from crosstrain.models.layer import as_float32
+
+_SHAPING = ("identity", "reshape")
+
+
+def last_operation(graph: Graph) -> Node | None:
+    """Find what makes the output, apart from its shape."""
+    makers, value = {node.outputs[0]: node for node in graph.nodes}, graph.outputs[OUTPUTS]
+    while (node := makers.get(value)) and node.op in _SHAPING:
+        value = node.inputs[0]
+    return node
+
+
+def without_softmax(graph: Graph) -> Graph:
+    """Drop a last softmax or log-softmax, since the loss takes logits."""
+    last = last_operation(graph)
+    if last is None or last.op not in ("softmax", "log_softmax"):
+        return graph
+    plain = rewritten(graph, lambda _, node, names: names[node.inputs[0]] if node is last else None)
+    return without_softmax(plain)
+
+
+def frozen(graph: Graph, tensors: Collection[str]) -> Graph:
+    """As in any other layer, a frozen batch norm uses its stored statistics."""
+
+    def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[str, ...] | None:
+        if node.op != "batch_norm_training" or not set(tensors) & {node.inputs[1], node.inputs[3]}:
+            return None
+        inputs, options = [names[value] for value in node.inputs], node.attributes
+        return builder.batch_norm(
+            *inputs, axis=options["axis"], epsilon=options["epsilon"]
+        ), *inputs[3:]
+
+    held = {n: replace(p, trainable=False) for n, p in graph.parameters.items() if n in tensors}
+    graph = rewritten(replace(graph, parameters=graph.parameters | held), rule)
+    return replace(graph, updates={n: value for n, value in graph.updates.items() if n != value})
+
+
+def attach(builder: Builder, x: str, training: Graph | None, evaluation: Graph) -> str:
+    """Add the import to a model. Without a graph for training, it always runs as in evaluation."""
+    name = builder.layer
+
+    def add(graph: Graph) -> str:
+        return builder.copy(graph, _rounded, {INPUTS: x})[graph.outputs[OUTPUTS]]
+
+    if training is None:
+        ends = [add(evaluation)]
+    elif _structure(for_evaluation(training)) == _structure(evaluation):
+        ends = [add(training)]
+    else:
+        # A tensor that only evaluation reads cannot be trained.
+        unread = {n: replace(p, trainable=False) for n, p in evaluation.parameters.items()}
+        parameters = {name: training.parameters.get(name, each) for name, each in unread.items()}
+        ends = [add(training), add(replace(evaluation, parameters=parameters))]
+    builder.layer = name
+    return builder.node("by_mode" if len(ends) > 1 else "identity", *ends)
+
+
+def _rounded(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[str, ...] | None:
+    """Some kernels take these as float32, so parity needs all frameworks to have them so."""
+    short = {
+        key: as_float32(v) for key, v in node.attributes.items() if key in ("epsilon", "slope")
+    }
+    inputs = (names[value] for value in node.inputs)
+    return builder.node(node.op, *inputs, **node.attributes | short) if short else None
+
+
+def _structure(graph: Graph) -> list[object]:
+    numbers = {v: n for n, v in enumerate(value for node in graph.nodes for value in node.outputs)}
+    nodes = [(n.op, [numbers.get(v, v) for v in n.inputs], n.attributes) for n in graph.nodes]
+    return [*nodes, numbers.get(graph.outputs[OUTPUTS])]

@@ -1,0 +1,284 @@
+"""Write a graph as one writes NumPy, from the operations of another framework's trace.
+
+A model is traced with a batch whose size is a large prime. So its framework works every shape out,
+and a length that the prime divides is known to follow the batch.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from crosstrain.graph import draws
+from crosstrain.graph.builder import Builder
+from crosstrain.graph.graph import INPUTS, Input, Parameter
+from crosstrain.graph.operations import BATCH, DType, Shape
+
+_PRIMES = (1009, 1013, 1019, 1021, 1031, 1033)
+
+
+class Unsupported(Exception):
+    """Its message says what about an operation cannot be carried exactly, if not all of it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """It is a value of the graph. All other values are constants, and are NumPy's."""
+
+    tracer: "Tracer"
+    name: str
+    __array_ufunc__ = None
+
+    @property
+    def shape(self) -> Shape:
+        lengths = self.tracer.builder.shape(self.name)
+        return tuple(-n * self.tracer.batch if n < 0 else n for n in lengths)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __neg__(self) -> "Symbol":
+        return self.tracer.apply("negative", self)
+
+    def __add__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("add", self, other)
+
+    def __sub__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("subtract", self, other)
+
+    def __rsub__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("subtract", other, self)
+
+    def __mul__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("multiply", self, other)
+
+    def __truediv__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("divide", self, other)
+
+    def __rtruediv__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("divide", other, self)
+
+    def __mod__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("remainder", self, other)
+
+    def __lt__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("less", self, other)
+
+    def __le__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("less_equal", self, other)
+
+    def __gt__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("less", other, self)
+
+    def __ge__(self, other: Any) -> "Symbol":
+        return self.tracer.elementwise("less_equal", other, self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+class Tracer:
+    """Axes may be negative, as in NumPy."""
+
+    def __init__(
+        self, name: str, in_shape: Shape, parameters: dict[str, Parameter], training: bool
+    ) -> None:
+        """`name` is the imported layer's, and `parameters` are under the model's own names."""
+        self.name, self.training, self._parameters = name, training, parameters
+        lengths = [*in_shape, *(n for each in parameters.values() for n in each.shape)]
+        self.batch = next(p for p in _PRIMES if all(n % p for n in lengths if n))
+        self.builder = Builder()
+        self.builder.layer = f"{name}.input"
+        self.input = self._declare(Input(INPUTS, (BATCH, *in_shape), "float", "features"))
+        self.modules: dict[str, Symbol] = {}
+        """It holds what each of the model's modules returned from its first call."""
+        self.refusals: list[tuple[str, str]] = []
+        """Each is a cause, with its place in the user's code."""
+        self.batch_axes: list[int] = []
+        """It holds the batch's axis in each random draw, in the model's order."""
+
+    def enter(self, module: str) -> None:
+        self.builder.layer = f"{self.name}.{module}"
+
+    def refuse(
+        self, operation: str, error: Unsupported, place: str, shapes: Iterable[Shape]
+    ) -> Any:
+        """Return stand-ins for its results, so that the trace goes on and finds the rest."""
+        self.refusals.append((f"{operation}: {error}" if str(error) else operation, place))
+        names = (f"refused/{len(self.refusals)}/{number}" for number in range(2**31))
+        pairs = zip(names, shapes, strict=False)
+        return [self._declare(Input(n, self._symbolic(s), "float", "features")) for n, s in pairs]
+
+    def parameter(self, name: str) -> Symbol:
+        return self._declare(self._parameters[name])
+
+    def apply(self, op: str, *xs: Any, **attributes: Any) -> Any:
+        made = self.builder.node(op, *(self.lift(x).name for x in xs), **attributes)
+        return Symbol(self, made) if isinstance(made, str) else [Symbol(self, x) for x in made]
+
+    def lift(self, x: Any) -> Symbol:
+        return x if isinstance(x, Symbol) else self.expand(self._constant(x), np.shape(x))
+
+    def dtype(self, x: Any) -> DType:
+        if isinstance(x, Symbol):
+            return self.builder.types[x.name].dtype
+        kind = np.asarray(x).dtype.kind
+        return "float" if kind == "f" else "bool" if kind == "b" else "int"
+
+    def cast(self, x: Any, dtype: DType) -> Any:
+        if self.dtype(x) == dtype:
+            return x
+        if isinstance(x, Symbol):
+            return self.apply("cast", x, dtype=dtype)
+        kind = {"float": np.float64, "int": np.int64, "bool": np.bool_}[dtype]
+        return np.broadcast_to(_compact(np.asarray(x)).astype(kind), np.shape(x))
+
+    def elementwise(self, op: str, *xs: Any) -> Symbol:
+        """They are broadcast and promoted. The first of a `where` is its condition."""
+        first = int(op == "where")
+        is_float = op == "divide" or "float" in map(self.dtype, xs[first:])
+        typed = [self.cast(x, "bool") for x in xs[:first]]
+        typed += [self.cast(x, "float" if is_float else "int") for x in xs[first:]]
+        shape = np.broadcast_shapes(*(_shape(x) for x in xs))
+        lifted = [x if isinstance(x, Symbol) else self._constant(x) for x in typed]
+        # Equal ranks let a transposition be put off past it.
+        ranked = [self.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape) for x in lifted]
+        return self.expand(self.apply(op, *ranked), shape)
+
+    def where(self, condition: Any, a: Any, b: Any) -> Symbol:
+        return self.elementwise("where", condition, a, b)
+
+    def expand(self, x: Any, shape: Sequence[int]) -> Symbol:
+        x = self.reshape(x, (1,) * (len(shape) - x.ndim) + tuple(x.shape))
+        dtype = self.dtype(x)
+        for axis, length in enumerate(shape):
+            if x.shape[axis] != length:
+                along = [length if each == axis else 1 for each in range(len(shape))]
+                x = self.apply("add", self.cast(x, "float"), self._zeros(length, along))
+        return self.cast(x, dtype)
+
+    def reshape(self, x: Any, shape: Sequence[int]) -> Symbol:
+        x, known = self.lift(x), math.prod(n for n in shape if n != -1)
+        lengths = tuple(math.prod(x.shape) // known if n == -1 else int(n) for n in shape)
+        if lengths == x.shape:
+            return x
+        if sum(n < 0 for n in self._symbolic(lengths)) > 1:
+            raise Unsupported("two axes follow the batch's size")
+        return self.apply("reshape", x, shape=self._symbolic(lengths))
+
+    def transpose(self, x: Any, order: Sequence[int]) -> Symbol:
+        order = tuple(int(axis) % len(order) for axis in order)
+        return (
+            self.lift(x)
+            if list(order) == sorted(order)
+            else self.apply("transpose", x, order=order)
+        )
+
+    def move(self, x: Any, source: int, target: int) -> Symbol:
+        order = list(range(x.ndim))
+        order.insert(target % x.ndim, order.pop(source))
+        return self.transpose(x, order)
+
+    def reduce(self, op: str, x: Symbol, axes: Iterable[int], keep: bool) -> Symbol:
+        axes = tuple(sorted(self.own_axis(x, axis) for axis in axes))
+        x = self.cast(x, "float")
+        if op == "mean" and x.ndim == 4 and axes in ((1, 2), (2, 3)) and x.shape[0] == self.batch:
+            y = self.apply("global_avg_pool", x, layout="NHWC" if axes == (1, 2) else "NCHW")
+            kept = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
+            return self.reshape(y, kept) if keep else y
+        return self.apply(op, x, axes=axes, keep=bool(keep)) if axes else x
+
+    def concat(self, xs: Sequence[Any], axis: int) -> Symbol:
+        xs = [x for x in xs if math.prod(x.shape)]
+        axis = min(self.own_axis(x, axis) for x in xs)
+        dtype: DType = "float" if "float" in map(self.dtype, xs) else "int"
+        return self.apply("concat", *(self.cast(x, dtype) for x in xs), axis=axis)
+
+    def stack(self, xs: Sequence[Any], axis: int) -> Symbol:
+        return self.concat([self.unsqueeze(x, axis) for x in xs], axis)
+
+    def unsqueeze(self, x: Any, axis: int) -> Symbol:
+        axis %= x.ndim + 1
+        return self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+    def slice(self, x: Any, axis: int, part: slice) -> Any:
+        picked = range(x.shape[axis])[part]
+        if picked == range(x.shape[axis]):
+            return x
+        if not picked:
+            return np.zeros([0 if a == axis % x.ndim else n for a, n in enumerate(x.shape)])
+        if picked.step < 0:
+            return self.take(x, np.array(picked), axis)
+        bounds = {"start": picked.start, "stop": picked[-1] + 1, "step": picked.step}
+        return self.apply("slice", x, axis=self.own_axis(x, axis), **bounds)
+
+    def select(self, x: Symbol, axis: int, index: int) -> Symbol:
+        axis, index = axis % x.ndim, int(index) % x.shape[axis]
+        y = self.slice(x, axis, slice(index, index + 1))
+        return self.reshape(y, x.shape[:axis] + x.shape[axis + 1 :])
+
+    def split(self, x: Symbol, axis: int, lengths: Iterable[int]) -> list[Symbol]:
+        return self.apply("split", x, axis=self.own_axis(x, axis), lengths=tuple(map(int, lengths)))
+
+    def take(self, x: Any, index: Any, axis: int) -> Symbol:
+        axis = self.own_axis(x, axis)
+        if not isinstance(index, Symbol):
+            index = np.asarray(index, np.int64) % x.shape[axis]
+        taken = self.apply("take", x, self.reshape(self.cast(index, "int"), (-1,)), axis=axis)
+        return self.reshape(taken, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
+
+    def own_axis(self, x: Any, axis: int) -> int:
+        """Return it, from 0, unless it is the batch's, which workers and threads divide."""
+        if x.shape[axis] % self.batch == 0:
+            raise Unsupported("it works across the examples of a batch")
+        return int(axis) % x.ndim
+
+    def draw(self, shape: Sequence[int]) -> Symbol:
+        """Return integers for `graph.draws` to turn into a mask or into uniform values."""
+        axes = [axis for axis, length in enumerate(shape) if length % self.batch == 0]
+        if not self.training or len(axes) != 1:
+            cause = "for a whole batch at once" if self.training else "in evaluation"
+            raise Unsupported(f"it draws at random {cause}")
+        keys = self._declare(Input(draws.KEYS, (BATCH, 2), "int", "draws"))
+        index = self.apply("arange", length=math.prod(shape) // self.batch)
+        first, second = self.split(keys, 1, (1, 1))
+        drawn = draws.draws(first, second, index, f"{self.name}/{len(self.batch_axes)}")
+        self.batch_axes += axes
+        moved = (shape[axes[0]], *(n for axis, n in enumerate(shape) if axis != axes[0]))
+        return self.move(self.reshape(drawn, moved), 0, axes[0])
+
+    def _declare(self, source: Input | Parameter) -> Symbol:
+        known = source.name in self.builder.types
+        return Symbol(self, source.name if known else self.builder.declare(source))
+
+    def _symbolic(self, shape: Iterable[int]) -> Shape:
+        return tuple(-n // self.batch if n and n % self.batch == 0 else int(n) for n in shape)
+
+    def _constant(self, x: Any) -> Symbol:
+        """Axes along which it does not change are left at a length of 1."""
+        values = _compact(np.asarray(x))
+        if any(length and length % self.batch == 0 for length in values.shape):
+            raise Unsupported("a constant differs from one example of a batch to the next")
+        return Symbol(self, self.builder.constant(values.tolist(), self.dtype(values)))
+
+    def _zeros(self, length: int, shape: Sequence[int]) -> Symbol:
+        if length % self.batch:
+            return Symbol(self, self.builder.constant(np.zeros(shape).tolist()))
+        # Only an input knows the batch's size.
+        flat = self.reshape(self.input, (self.batch, -1))
+        zeros = self.apply("stop_gradient", self.slice(flat, 1, slice(1))) * 0
+        return self.reshape(self.expand(zeros, (self.batch, length // self.batch)), shape)
+
+
+def _shape(x: Any) -> Shape:
+    return x.shape if isinstance(x, Symbol) else np.shape(x)
+
+
+def _compact(values: np.ndarray) -> np.ndarray:
+    for axis in range(values.ndim):
+        first = values[(*[slice(None)] * axis, slice(1))]
+        if not values.strides[axis] or (values == first).all():
+            values = first
+    return values

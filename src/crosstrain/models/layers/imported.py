@@ -1,0 +1,155 @@
+"""Layers that are a user's own model, written in a framework."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic.dataclasses import dataclass
+
+from crosstrain.files import cache_root
+from crosstrain.models.layer import Layer, LayerBuilder
+from crosstrain.sections import FilePath, respelled
+
+
+@dataclass(frozen=True, config=ConfigDict(defer_build=True))
+class HubModel:
+    repository: str
+    revision: str | None = None
+    with_weights: bool = True
+
+    @property
+    def needs_timm(self) -> bool:
+        """Only timm knows which weights a name without a tag stands for."""
+        return self.repository.startswith("timm/") and "." not in self.repository
+
+    @property
+    def folder(self) -> Path:
+        key = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
+        return cache_root() / "pretrained" / f"hub-{key}"
+
+
+class Imported(Layer):
+    backend: ClassVar[str]
+    """It is the one whose importer reads this kind."""
+    args: Annotated[dict[str, Any], BeforeValidator(lambda raw: respelled(raw, as_text=False))] = {}
+    """Keyword arguments. The value `classes` becomes the number of classes."""
+    lock: FilePath | None = None
+    """A requirements file with hashes, for the environment that its code needs."""
+    python: FilePath | None = None
+    """An interpreter that has what its code needs, in place of a lock."""
+
+    @model_validator(mode="after")
+    def _has_one_environment(self) -> Self:
+        if self.lock and self.python:
+            raise ValueError("give lock or python, not both")
+        return self
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.name, json.dumps(self.args, sort_keys=True, default=str)))
+
+    @classmethod
+    def default_name(cls, unnamed: Any) -> str:
+        return "backbone"
+
+    @property
+    def files(self) -> list[Path]:
+        """List the local files that the study names. The import finds any others that it reads."""
+        return []
+
+    @property
+    def hub_model(self) -> HubModel | None:
+        return None
+
+    def arguments(self, classes: int) -> dict[str, Any]:
+        def filled(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: filled(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return list(map(filled, value))
+            return classes if value == "classes" else value
+
+        return filled(self.args)
+
+    def build(self, builder: LayerBuilder, x: str) -> str:
+        assert builder.importer
+        return builder.importer(self, builder, x)
+
+
+class Called(Imported):
+    call: str | None = None
+    """FILE.py:NAME or module:NAME, which returns the model."""
+
+    @field_validator("call")
+    @classmethod
+    def _names_something(cls, call: str | None) -> str | None:
+        if call is not None and not re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", call):
+            raise ValueError(f'expected FILE.py:NAME or module:NAME, not "{call}"')
+        return call and call.replace("\\", "/")
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        sources = [key for key in ("call", "file") if key in type(self).model_fields]
+        if sum(getattr(self, key) is not None for key in sources) != 1:
+            raise ValueError(f"give {' or '.join(sources)}, as in `call: model.py:Net`")
+        return self
+
+    @property
+    def files(self) -> list[Path]:
+        source = str(self.call).rpartition(":")[0]
+        return [Path(source)] if source.endswith(".py") else []
+
+
+class Torch(Called):
+    kind = backend = "torch"
+
+
+class Paddle(Called):
+    kind = backend = "paddle"
+
+
+class Keras(Called):
+    kind, backend = "keras", "tensorflow"
+    file: FilePath | None = None
+    """A saved .keras or .h5 model, in place of `call`."""
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.file] if self.file else super().files
+
+
+class Timm(Imported):
+    kind, backend = "timm", "torch"
+    model: Annotated[str, Field(min_length=1)]
+    """A name from `timm.list_models()`."""
+    pretrained: bool = False
+
+    @property
+    def hub_model(self) -> HubModel | None:
+        return HubModel(f"timm/{self.model.removeprefix('timm/')}") if self.pretrained else None
+
+
+class HuggingFace(Imported):
+    kind, backend = "huggingface", "torch"
+    model: Annotated[str, Field(min_length=1)]
+    """A repository on the hub, or a folder."""
+    revision: str | None = None
+    pretrained: bool = True
+    head: Literal["none", "classification"] = "none"
+
+    @property
+    def _is_folder(self) -> bool:
+        return Path(self.model).is_dir() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.model)
+
+    @property
+    def files(self) -> list[Path]:
+        if not self._is_folder:
+            return []
+        others = (Path(self.model).glob(pattern) for pattern in ("*.json", "*.safetensors"))
+        return sorted({Path(self.model, "config.json"), *(f for each in others for f in each)})
+
+    @property
+    def hub_model(self) -> HubModel | None:
+        return None if self._is_folder else HubModel(self.model, self.revision, self.pretrained)

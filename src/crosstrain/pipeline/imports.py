@@ -1,0 +1,88 @@
+"""Plan the model stage of a model with imported layers."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from crosstrain.bundle import import_lock
+from crosstrain.errors import CrosstrainError, naming
+from crosstrain.models.model import imported_layers
+from crosstrain.pipeline.code import stage_modules
+from crosstrain.pipeline.keys import ExperimentKeys, key_of
+from crosstrain.pipeline.sources import Sources
+from crosstrain.pipeline.stamps import find_stamp
+from crosstrain.results.layout import Results
+from crosstrain.results.records import ImportRecord
+from crosstrain.stages.download import DownloadJob
+from crosstrain.stages.importing import ImportingJob
+from crosstrain.study.experiments import Distribute, Execution
+from crosstrain.study.loading import LoadedStudy
+from crosstrain.study.schema import Framework, Setup
+
+
+def source_framework(setup: Setup) -> Framework:
+    """Name the framework and the environment that a model's imported layers are written for."""
+    wanted = {(e.backend, e.lock, e.python) for e in imported_layers(setup.model).values()}
+    if len(wanted) > 1:
+        raise CrosstrainError(
+            "its imported layers are read in one process, so they must share one framework, and "
+            "one `lock` or `python`"
+        )
+    backend, lock, python = wanted.pop()
+    lock = lock or (None if python else import_lock(backend))
+    return Framework(name=backend, backend=backend, lock=lock, python=python)
+
+
+def on_one_cpu(setup: Setup) -> Setup:
+    """The experiment's own way of running is for training, and its framework may refuse it."""
+    execution = Execution(preset="stock", device="cpu")
+    changes = {"execution": execution, "distribute": Distribute(), "precision": "float32"}
+    return setup.model_copy(update={"experiment": setup.experiment.model_copy(update=changes)})
+
+
+class ImportPlan:
+    def __init__(
+        self,
+        loaded: LoadedStudy,
+        setup: Setup,
+        results: Results,
+        keys: ExperimentKeys,
+        sources: Sources,
+    ) -> None:
+        place, layers = f"models.{setup.experiment.model}", imported_layers(setup.model)
+        self._sources, self._record = sources, None
+        with suppress(CrosstrainError):
+            self._record = ImportRecord.read(results.import_record(keys.model))
+        seeds = tuple(sorted(loaded.study.seeds))
+        with naming(place):
+            framework = source_framework(setup)
+            named = [sources.digest(file) for layer in layers.values() for file in layer.files]
+            software = sources.software(framework).lock
+        self.job = ImportingJob(
+            study_file=loaded.file,
+            setup=on_one_cpu(setup),
+            framework=framework,
+            seed=seeds[0],
+            seeds=seeds,
+            data=results.data(keys.data),
+            graph=results.graph(keys.model),
+        )
+        code = sources.code.digest(stage_modules("importing", framework.backend))
+        self.content = key_of(keys.model, named, seeds, code, software)
+        pins = self._record.pins if self._record else {}
+        self.downloads = [
+            (
+                DownloadJob(place=f"{loaded.file}: {place}", hub_model=model, pin=pins.get(name)),
+                model,
+            )
+            for name, layer in layers.items()
+            if (model := layer.hub_model)
+        ]
+
+    def is_done(self, stamp: Path) -> bool:
+        """Only the last import knows which of the user's other modules it read."""
+        if not (self._record and find_stamp(stamp, self.content)):
+            return False
+        try:
+            return all(self._sources.digest(f) == then for f, then in self._record.sources.items())
+        except CrosstrainError:
+            return False
