@@ -8,7 +8,8 @@ import csv
 import json
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -145,6 +146,19 @@ def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, A
     }
 
 
+def row(options: argparse.Namespace, name: str) -> str:
+    folder, start = (
+        options.directory.absolute() / options.preset / name.replace("/", " "),
+        time.time(),
+    )
+    try:
+        cells = attempt(name, folder, options).values()
+    except CrosstrainError as error:
+        cells = [f"FAILED: {error}"]
+    print(f"{name} took {time.time() - start:.0f} s:", *cells, file=sys.stderr)
+    return f"| {' | '.join([name, str(ZOO[name][0]), *cells])} |"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="parts of names; default: all")
@@ -154,21 +168,9 @@ def main() -> int:
     parser.add_argument("--directory", type=Path, default=Path("results/zoo"))
     options = parser.parse_args()
 
-    def row(name: str) -> str:
-        folder, start = (
-            options.directory.absolute() / options.preset / name.replace("/", " "),
-            time.time(),
-        )
-        try:
-            cells = attempt(name, folder, options).values()
-        except CrosstrainError as error:
-            cells = [f"FAILED: {error}"]
-        print(f"{name} took {time.time() - start:.0f} s:", *cells, file=sys.stderr)
-        return f"| {' | '.join([name, str(ZOO[name][0]), *cells])} |"
-
     names = [name for name in ZOO if any(part in name for part in options.only or [""])]
-    with ThreadPoolExecutor(options.jobs) as pool:
-        rows = list(pool.map(row, names))
+    with ProcessPoolExecutor(options.jobs) as pool:
+        rows = list(pool.map(partial(row, options), names))
     print("| model | pixels | parameters | the proof's largest error | spread of the first loss |")
     print("| --- | --- | --- | --- | --- |", *rows, sep="\n")
     return int(not rows or any("FAILED" in each for each in rows))

@@ -97,3 +97,23 @@ def test_an_export_never_replaces_the_users_own_files(study, tmp_path, capsys, n
         assert main(["export", str(study / RUN), "-o", str(output)]) == 1
         assert "choose another" in capsys.readouterr().err
     assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_an_onnx_export_predicts_alike_in_onnx_runtime_alone(study, predicted, tmp_path):
+    command("export", study / RUN, "--format", "onnx", "-o", "moved", cwd=tmp_path)
+    ways = """
+import onnxruntime
+session = onnxruntime.InferenceSession("moved/model.onnx")
+ways = [lambda x: session.run(["probabilities"], {"inputs": x})[0]]
+"""
+    [images] = study.glob("results/tiny/data/*/test-images.npy")
+    run([python_of("onnx"), "-I", "-c", ALONE.format(ways=ways), images], cwd=tmp_path)
+    np.testing.assert_allclose(
+        np.load(tmp_path / "answers.npy")[0], list(predicted.values()), atol=1e-5
+    )
+
+
+def test_a_model_with_no_import_has_no_original(study, tmp_path, capsys):
+    assert main(["export", str(study / RUN), "--original", "-o", str(tmp_path / "out")]) == 1
+    assert "has no imported layer" in capsys.readouterr().err
