@@ -141,8 +141,8 @@ def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, A
         raise CrosstrainError(f"the frameworks' losses differ: {json.dumps(losses)}")
     return {
         "parameters": f"{Graph.read(folder / 'graph.json').parameter_count / 1e6:.1f} M",
-        "proof": f"{max(each.error for each in record.comparisons):.0e}",
-        "spread": f"{spread:.0e}",
+        "proof": f"{max(each.error for each in record.comparisons):.1g}",
+        "spread": f"{spread:.1g}",
     }
 
 

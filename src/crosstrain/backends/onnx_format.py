@@ -36,7 +36,8 @@ def save(graph: Graph, weights: Tensors, file: Path) -> None:
     graph = in_layouts(for_evaluation(graph), Layouts("NCHW", "OIHW", "IO"))
     writer = _Writer(graph)
     for name, each in graph.parameters.items():
-        writer.names[name] = writer.constant(weights[name].transpose(each.order), name=name)
+        order = each.order or range(len(each.shape))
+        writer.names[name] = writer.constant(weights[name].transpose(order), name=name)
     for node in graph.nodes:
         writer.write(node)
     for label, value in graph.outputs.items():

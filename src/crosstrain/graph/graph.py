@@ -191,7 +191,8 @@ class Graph:
         )
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, ensure_ascii=False)
+        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps(stored, ensure_ascii=False, default=lambda array: array.tolist())
 
     def write(self, path: Path) -> None:
         write_atomically(path, self.to_json() + "\n")

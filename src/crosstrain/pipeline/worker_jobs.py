@@ -41,7 +41,8 @@ def _import(job: ImportingJob, spec: JobSpec, allocation: Allocation) -> list[Pa
             f'disagree, first at the module "{first.layer}": with {weights}, {first.quantity} '
             f"differs by {first.error:.2g}, and the tolerance is {first.tolerance:g}."
         )
-    events.note(f"it matches its original to {max(c.error for c in record.comparisons):.0e}")
+    error = max(each.error for each in record.comparisons)
+    events.note(f"it matches its original in float64, with a largest error of {error:.1g}")
     return [job.graph, files.record, *map(files.weights, set(record.weights.values()))]
 
 

@@ -319,7 +319,7 @@ def _grounds(analysis: Analysis) -> list[Sentence]:
     )
     records = [record for source in analysis.sources for record in source.parity]
     errors = [c.error for source in analysis.sources for p in source.proofs for c in p.comparisons]
-    to = f": it matches its original to {max(errors, default=0):.0e} in float64."
+    to = f": its largest error against the original is {max(errors, default=0):.1g}, in float64."
     proven = [Sentence("", "The import is proven", to)] if errors else []
     if len(analysis.sources) > 1 or {record.outcome for record in records} != {"holds"}:
         return proven + ([Sentence(corrected, "", "")] if called else [])
