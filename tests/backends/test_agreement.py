@@ -128,6 +128,7 @@ SMOOTH_LAYERS = [
 ]
 
 
+@pytest.mark.slow
 def test_backends_agree_on_a_model_that_no_fast_path_takes(tmp_path):
     lab = Lab(tmp_path)
     write_npz(tmp_path / "data.npz", shape=(14, 13, 3))

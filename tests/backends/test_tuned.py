@@ -92,8 +92,6 @@ def assert_close(folder, found, expected, tolerance):
 @pytest.mark.parametrize("case", CASES)
 def test_tuned_trains_and_predicts_as_the_stock_layers_do(folder, case, backend):
     uses = CASES[case]["uses"]
-    if (backend, uses) == ("paddle", "taps on padding"):
-        uses = "gathered patches"
     assert uses in (folder / f"{backend}-{case}-tuned.txt").read_text()
     assert_close(folder, f"{backend}-{case}-tuned", f"paddle-{case}-stock", 1e-9)
 

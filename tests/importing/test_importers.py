@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from harness.backends import QUICK
 from harness.lab import PRESETS, Lab, assert_same_training
 from harness.support import tiny_study, write_npz
 
@@ -150,17 +149,14 @@ def test_all_that_cannot_be_carried_is_refused_at_once_with_its_line(imported):
     assert not imported.files["Unsupported"].record.exists()
 
 
-@pytest.mark.parametrize(
-    "frameworks",
-    [QUICK, pytest.param(sorted(set(BACKENDS) - {"tensorflow"}), marks=pytest.mark.slow)],
-)
-def test_it_trains_alike_in_every_framework_and_preset_with_its_dropout(imported, frameworks):
+@pytest.mark.slow
+def test_it_trains_alike_in_every_framework_and_preset_with_its_dropout(imported):
     lab, outcomes = imported.lab, {}
     for name in SOUND[imported.kind]:
         setups = [
             lab.setup(study_of(imported.kind, name, execution={"preset": p})) for p in PRESETS
         ]
-        outcomes[name] = [lab.train(setup, each) for setup in setups for each in frameworks]
+        outcomes[name] = [lab.train(setup, each) for setup in setups for each in BACKENDS]
     printed = lab.run()
     for first, *others in outcomes.values():
         assert first.files.record.exists(), printed

@@ -103,6 +103,7 @@ def paused_after(folder, steps):
             os.killpg(process.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bytes(tmp_path):
     straight, broken = make_study(tmp_path / "straight"), make_study(tmp_path / "broken")
     snakemake(straight, *ONLY_TRAIN)

@@ -130,11 +130,12 @@ def _begin(workflow: Any) -> Plan:
             "other's results. Wait for it or stop it: there is nothing to unlock."
         )
     plan = Plan(loaded, options.command, Site.of(workflow))
+    # Before anything asks what is pending, which is settled once.
+    if leads and options.fresh:
+        plan.start_afresh()
     prepare_site(plan, workflow)
     if not leads:
         return plan
-    if options.fresh:
-        plan.start_afresh()
     plan.refuse_absent_files()
     _refuse_what_cannot_run(plan, starts_jobs=writes)
     for line in () if options.fresh else notices.replacements(plan):

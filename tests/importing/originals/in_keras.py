@@ -39,6 +39,7 @@ class Subclassed(keras.Model):
         self.up = layers.Conv2DTranspose(4, 3, 2, "same")
         self.attend = layers.MultiHeadAttention(2, 4, dropout=0.2)
         self.others = [layers.GroupNormalization(2), layers.PReLU(), layers.UpSampling2D(2)]
+        self.others += [layers.BatchNormalization(scale=False)]
         self.head = layers.Dense(classes)
 
     def call(self, images, training=False):

@@ -138,7 +138,7 @@ class Operations(operations.Operations):
     def layer_norm(self, x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
         if epsilon > 1e-3:  # The kernel refuses it.
             return super().layer_norm(x, weight, bias, epsilon)
-        return functional.layer_norm(x, x.shape[-1], weight, bias, epsilon)
+        return functional.layer_norm(x, x.shape[-1], *_learning_alike(weight, bias), epsilon)
 
     def batch_norm(
         self, x: Value, weight: Value, bias: Value, *statistics: Value, axis: int, epsilon: float
@@ -146,7 +146,7 @@ class Operations(operations.Operations):
         if axis != 1:
             return super().batch_norm(x, weight, bias, *statistics, axis=axis, epsilon=epsilon)
         options = {"epsilon": epsilon, "use_global_stats": True}
-        return functional.batch_norm(x, *statistics, weight, bias, **options)
+        return functional.batch_norm(x, *statistics, *_learning_alike(weight, bias), **options)
 
     def normalize_batch(
         self, x: Value, weight: Value, bias: Value, axis: int, epsilon: float
@@ -157,6 +157,16 @@ class Operations(operations.Operations):
         # What it stores is unbiased on a GPU, but what it saves for its gradient never is.
         unused = paddle.zeros_like(weight), paddle.zeros_like(weight)
         y, _, _, mean, inverse, _ = _C_ops.batch_norm(
-            x, *unused, weight, bias, False, 0.0, epsilon, "NCHW", False, False
+            x, *unused, *_learning_alike(weight, bias), False, 0.0, epsilon, "NCHW", False, False
         )
         return y, mean, (1 / (inverse * inverse) - epsilon).clip(0)
+
+
+def _learning_alike(weight: Value, bias: Value) -> list[Value]:
+    """A norm's kernel gives both gradients or neither, so one that is not wanted is asked for."""
+    both = [weight, bias]
+    if paddle.in_dynamic_mode() and weight.stop_gradient != bias.stop_gradient:
+        both = [each.detach() if each.stop_gradient else each for each in both]
+        for each in both:
+            each.stop_gradient = False
+    return both
