@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 from harness.support import (
     REPOSITORY,
     read_rows,
