@@ -47,7 +47,7 @@ FAULTS = {
 def study_of(kind, name, **experiment):
     args = {"classes": "classes"} if name in SOUND[kind] or name.startswith("with_") else {}
     layers = [{kind: {"call": f"in_{kind}.py:{name}", "args": args}}]
-    optimizer = {"name": "sgd", "lr": 0.05, "momentum": 0.9}
+    optimizer = {"name": "sgd", "lr": 0.005, "momentum": 0.9}
     return tiny_study(layers=layers, optimizer=optimizer, batch_size=12, epochs=1, **experiment)
 
 
