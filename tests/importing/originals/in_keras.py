@@ -38,8 +38,8 @@ class Subclassed(keras.Model):
         self.patches = layers.Conv2D(8, 4, 4)
         self.up = layers.Conv2DTranspose(4, 3, 2, "same")
         self.attend = layers.MultiHeadAttention(2, 4, dropout=0.2)
-        self.others = [layers.GroupNormalization(2), layers.PReLU()]
-        self.others += [layers.BatchNormalization(scale=False), layers.UpSampling2D(2)]
+        self.others = [layers.BatchNormalization(scale=False), layers.GroupNormalization(2)]
+        self.others += [layers.PReLU(), layers.UpSampling2D(2)]
         self.head = layers.Dense(classes)
 
     def call(self, images, training=False):

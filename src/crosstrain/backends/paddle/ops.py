@@ -162,11 +162,8 @@ class Operations(operations.Operations):
         return y, mean, (1 / (inverse * inverse) - epsilon).clip(0)
 
 
-def _learning_alike(weight: Value, bias: Value) -> list[Value]:
-    """A norm's kernel gives both gradients or neither, so one that is not wanted is asked for."""
-    both = [weight, bias]
-    if paddle.in_dynamic_mode() and weight.stop_gradient != bias.stop_gradient:
-        both = [each.detach() if each.stop_gradient else each for each in both]
-        for each in both:
-            each.stop_gradient = False
-    return both
+def _learning_alike(weight: Value, bias: Value) -> tuple[Value, Value]:
+    """A norm's kernel gives both gradients or neither, so the fixed one is tied to the other."""
+    if not paddle.in_dynamic_mode() or weight.stop_gradient == bias.stop_gradient:
+        return weight, bias
+    return (weight + bias * 0, bias) if weight.stop_gradient else (weight, bias + weight * 0)
