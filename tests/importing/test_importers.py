@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from harness.lab import PRESETS, Lab, assert_same_training
-from harness.support import tiny_study, write_npz
+from harness.support import run, tiny_study, write_npz
+from harness.trained_run import python_of
+from safetensors.numpy import load_file
 
 from crosstrain.bundle import BACKENDS
 from crosstrain.graph.graph import Graph
@@ -163,3 +165,31 @@ def test_it_trains_alike_in_every_framework_and_preset_with_its_dropout(imported
         assert np.isfinite(first.losses).all()
         for other in others:
             assert_same_training(other, first.losses, first.weights)
+
+
+SAVING = """
+import keras
+images = keras.Input((8, 8, 3))
+x = keras.applications.resnet.preprocess_input(images * 255) if {preprocesses} else images
+x = keras.layers.BatchNormalization()(keras.layers.Conv2D(2, 3, name="conv")(x))
+model = keras.Model(images, keras.layers.Dense(3)(keras.layers.Flatten()(x)))
+model.get_layer("conv").bias.assign([5, 7])
+model.save("{file}")
+"""
+
+
+@pytest.mark.slow
+def test_a_saved_keras_model_comes_with_its_weights_and_its_preprocessing(tmp_path):
+    lab, names = Lab(tmp_path), ("model.keras", "model.h5")
+    write_npz(tmp_path / "data.npz", shape=(8, 8, 3))
+    script = "".join(SAVING.format(file=n, preprocesses=n.endswith("keras")) for n in names)
+    run([python_of("tensorflow"), "-c", script], cwd=tmp_path)
+    setups = (lab.setup(tiny_study(layers=[{"keras": {"file": name}}])) for name in names)
+    folders = list(map(lab.import_model, setups))
+    printed = lab.run()
+    for files in folders:
+        assert files.record.exists(), printed
+        record = ImportRecord.read(files.record)
+        assert record.proof("").failure is None
+        weights = load_file(files.weights(record.weights[0]))
+        assert weights["backbone.conv/bias"].tolist() == [5, 7]
