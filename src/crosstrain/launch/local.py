@@ -14,6 +14,7 @@ from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.launch.specs import (
     WorkerRequest,
     assign,
+    fork_server,
     refuse_unsupported,
     worker_command,
     worker_variables,
@@ -67,8 +68,9 @@ def _run_locally(job: AnyWorkerJob, allocation: Allocation) -> None:
         for rank, role in enumerate(roles):
             own = spare if role.worker is None else cores[role.worker]
             gpu = gpus[role.worker] if gpus and role.worker is not None else None
-            command = worker_command(spec, rank, own)
-            processes.start(rank, command, worker_variables(spec, gpu), allocation.lock)
+            command, variables = worker_command(spec, rank, own), worker_variables(spec, gpu)
+            server = fork_server(spec, own, variables)
+            processes.start(rank, command, variables, allocation.lock, server=server)
         Supervisor(roles, rendezvous, allocation.log).follow(processes)
 
 

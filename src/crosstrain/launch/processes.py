@@ -12,15 +12,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import psutil
 
 from crosstrain.events import CHANNEL_VARIABLE, Event
+from crosstrain.launch.forking import Forked, ForkServer
 
 _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _STOPS = (signal.SIGTERM, signal.SIGINT)
+Process: TypeAlias = "subprocess.Popen[str] | Forked"
 
 
 @dataclass(frozen=True)
@@ -44,21 +46,37 @@ def spawn(
     **options: Any,
 ) -> "subprocess.Popen[str]":
     """Threads give `hear` the process's events and printed lines, and then `ended` its status."""
-    ours, theirs = os.pipe()
-    try:
+    with _pipes() as (ours, (output, channel)):
         process = subprocess.Popen(
             command,
-            env={**variables, CHANNEL_VARIABLE: str(theirs)},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            env={**variables, CHANNEL_VARIABLE: str(channel)},
+            stdout=output,
+            stderr=output,
             encoding="utf-8",
-            errors="replace",
-            pass_fds=[theirs] if lock is None else [theirs, lock],
+            pass_fds=[channel] if lock is None else [channel, lock],
             **options,
         )
-    finally:
-        os.close(theirs)
+    _follow(process, ours, hear, ended)
+    return process
 
+
+@contextmanager
+def _pipes() -> Iterator[tuple[list[IO[str]], tuple[int, ...]]]:
+    """Yield both ends of a process's output and of its events, and then close the far ones."""
+    ours, theirs = zip(os.pipe(), os.pipe(), strict=True)
+    try:
+        yield [os.fdopen(each, encoding="utf-8", errors="replace") for each in ours], theirs
+    finally:
+        for descriptor in theirs:
+            os.close(descriptor)
+
+
+def _follow(
+    process: Process,
+    pipes: Sequence[IO[str]],
+    hear: Callable[[Event], None],
+    ended: Callable[[int], None],
+) -> None:
     def read(pipe: IO[str], parse: Callable[[str], Event]) -> None:
         with pipe:
             for line in pipe:
@@ -72,18 +90,17 @@ def spawn(
             reader.join(max(0, deadline - time.monotonic()))
         ended(status)
 
-    pipes = (process.stdout, partial(Event, "output")), (os.fdopen(ours), Event.decode)
-    readers = [threading.Thread(target=read, args=each, daemon=True) for each in pipes]
+    parsed = zip(pipes, (partial(Event, "output"), Event.decode), strict=True)
+    readers = [threading.Thread(target=read, args=each, daemon=True) for each in parsed]
     for thread in (*readers, threading.Thread(target=wait, daemon=True)):
         thread.start()
-    return process
 
 
 class Processes:
     """Those still running when its `with` block ends are killed, with their children."""
 
     def __init__(self) -> None:
-        self._started: list[subprocess.Popen[str]] = []
+        self._started: list[Process] = []
         self._events: queue.SimpleQueue[Said | Exit] = queue.SimpleQueue()
 
     def __enter__(self) -> "Processes":
@@ -109,13 +126,28 @@ class Processes:
         lock: int | None = None,
         *,
         is_launcher: bool = False,
+        server: ForkServer | None = None,
     ) -> None:
         """A launcher would kill its workers at a Ctrl-C, so it is kept from the terminal's."""
+
+        def hear(event: Event) -> None:
+            self._events.put(Said(rank, event))
+
+        def ended(status: int) -> None:
+            self._events.put(Exit(rank, status))
+
+        if server:
+            with _pipes() as (ours, theirs):
+                forked = server.fork(command, variables, [*theirs, *filter(None, [lock])])
+            if forked:
+                _follow(forked, ours, hear, ended)
+                self._started.append(forked)
+                return
         process = spawn(
             command,
             variables,
-            lambda event: self._events.put(Said(rank, event)),
-            lambda status: self._events.put(Exit(rank, status)),
+            hear,
+            ended,
             lock,
             stdin=subprocess.DEVNULL,
             start_new_session=is_launcher,

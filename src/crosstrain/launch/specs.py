@@ -2,13 +2,15 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from crosstrain.backends import load_info
 from crosstrain.backends.info import Device, KernelOptions
 from crosstrain.environments.interpreter import environment_of
+from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
+from crosstrain.launch.forking import ForkServer
 from crosstrain.launch.ranks import roles_of, worker_count
 from crosstrain.machine.description import describe_machine, processor
 from crosstrain.machine.gpus import Gpu, choose_device, claim_gpus, refuse_unsuited_gpus
@@ -16,6 +18,9 @@ from crosstrain.results.records import Placement, Record
 from crosstrain.stages.job import AnyWorkerJob, WorkerSpec
 from crosstrain.study.experiments import Experiment
 from crosstrain.study.schema import Framework, Setup
+
+# Snakemake sets these for a job on the host, and the rounding of some kernels follows them.
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class WorkerRequest(Record):
@@ -98,6 +103,17 @@ def worker_command(worker_spec: WorkerSpec, rank: int, cores: Sequence[int] = ()
     file.write_text(worker_spec.model_dump_json(exclude_none=True), encoding="utf-8")
     options = [f"--rank={rank}", f"--parent={os.getpid()}", "--cores", *map(str, cores)]
     return [*environment.command, "worker", str(file), *options]
+
+
+def fork_server(
+    worker_spec: WorkerSpec, cores: Sequence[int], variables: Mapping[str, str]
+) -> ForkServer | None:
+    """CUDA does not survive a fork, and nothing is known of a user's own interpreter."""
+    framework, placement = worker_spec.job.framework, worker_spec.placement
+    if placement.device == "gpu" or framework.python:
+        return None
+    conditions = placement.settings | {name: variables.get(name, "") for name in THREAD_VARIABLES}
+    return ForkServer(Environment.of(framework).command, framework.backend, cores, conditions)
 
 
 def worker_variables(worker_spec: WorkerSpec, gpu: Gpu | None) -> dict[str, str]:

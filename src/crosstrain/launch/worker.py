@@ -1,5 +1,6 @@
 """A worker process's life: join the process group, run the job, and leave together."""
 
+import gc
 import traceback
 import warnings
 from pathlib import Path
@@ -10,8 +11,20 @@ from crosstrain.backends.loopback import LOOPBACK
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.ranks import uses_servers
 from crosstrain.launch.rendezvous import Rendezvous
+from crosstrain.results.records import RunRecord
 from crosstrain.stages.job import WorkerSpec, load_stage
 from crosstrain.training.loop import Stopped
+
+
+def preload(backend: str) -> None:
+    """Do for a fork server all that its workers would repeat, short of starting the framework."""
+    load_part(backend, "backend")
+    for stage in ("train", "evaluate"):
+        getattr(load_stage(stage), f"{stage.title()}Job").model_rebuild()
+    for record in (WorkerSpec, RunRecord):
+        record.model_rebuild()
+    # A collection in a worker would touch, and so copy, every page of these objects.
+    gc.freeze()
 
 
 def run_worker(file: Path, rank: int, host: str | None) -> int:

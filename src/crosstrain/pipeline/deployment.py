@@ -17,6 +17,7 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import cache_root
 from crosstrain.launch.ranks import launcher_of
 from crosstrain.launch.remote import COMMAND_VARIABLE
+from crosstrain.launch.specs import THREAD_VARIABLES
 from crosstrain.machine.description import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
 from crosstrain.machine.gpus import refuse_unsuited_gpus, visible_gpus
 from crosstrain.models.model import imported_layers
@@ -30,8 +31,6 @@ from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.job import WorkerJob
 
-# Snakemake sets these for a job on the host, and the rounding of some kernels follows them.
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _image = cache(Image)
 
 
@@ -108,7 +107,7 @@ def command_of(planned: PlannedJob, site: Site, threads: int) -> list[str]:
         return [*OWN_COMMAND, "images", "--sif", job.name, *lock]
     if _stays_on_host(planned, site):
         return host_command(planned)
-    variables = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {
+    variables = dict.fromkeys(THREAD_VARIABLES, str(threads)) | {
         # Snakemake makes the working directory the home, which the frameworks would litter.
         "HOME": str(cache_root() / "home"),
         "CROSSTRAIN_CACHE": str(cache_root()),

@@ -18,6 +18,7 @@ from crosstrain.bundle import ROOT
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, write_atomically
 from crosstrain.launch import slurm
+from crosstrain.launch.forking import allow_fork_servers
 from crosstrain.launch.ranks import launcher_of
 from crosstrain.launch.specs import refuse_unsupported
 from crosstrain.locks import take_lock
@@ -146,6 +147,8 @@ def _begin(workflow: Any) -> Plan:
         plan.sources.save()
         _withdraw_outdated(plan, options.fresh)
         remove(workspace.FAILURES)
+        if plan.site.is_local and not plan.site.uses_apptainer and plan.pending():
+            allow_fork_servers()
         atexit.register(_sum_up, workflow, plan, Path.cwd())
     else:
         print(*notices.preview(plan), sep="\n", file=sys.stderr)

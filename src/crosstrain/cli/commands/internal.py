@@ -41,6 +41,7 @@ def add_worker(commands: Commands) -> None:
     parser.add_argument("--cores", type=int, nargs="*", help="run on these")
     parser.add_argument("--host", help="this machine's name, to its peers; default: loopback only")
     parser.add_argument("--agent", action="store_true", help="start the worker for Slurm or Spark")
+    parser.add_argument("--serve", metavar="BACKEND", help="import this, and fork workers from it")
 
 
 def _worker(arguments: argparse.Namespace) -> None:
@@ -56,8 +57,15 @@ def _worker(arguments: argparse.Namespace) -> None:
 
         run_agent(arguments.spec, arguments.rank)
         return
-    from crosstrain.launch.worker import run_worker
+    from crosstrain.launch.worker import preload, run_worker
 
+    if arguments.serve:
+        from crosstrain.cli import main
+        from crosstrain.launch.forking import serve
+
+        preload(arguments.serve)
+        serve(arguments.spec, main)
+        os._exit(0)
     status = run_worker(arguments.spec, arguments.rank, arguments.host)
     # A framework takes most of a second to unload, and may wait for a peer that is gone.
     sys.stdout.flush()

@@ -1,0 +1,231 @@
+"""Fork servers: import a framework once for a local invocation, and fork each worker from that.
+
+A short run is mostly that import. A server never computes, so each worker starts as a new process
+would, and shares nothing with another that it can change.
+"""
+
+import atexit
+import ctypes
+import hashlib
+import json
+import mmap
+import os
+import re
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from crosstrain.events import CHANNEL_VARIABLE
+from crosstrain.files import remove
+from crosstrain.locks import locked, take_lock
+
+FOLDER_VARIABLE = "CROSSTRAIN_FORK_SERVERS"
+IDLE_S = 60.0
+"""A server that has had no worker for this long gives its memory back."""
+_PR_SET_CHILD_SUBREAPER = 36
+_LARGEST_REQUEST = 2**20
+_PAGES_A_FAULT = 8
+
+
+def allow_fork_servers() -> None:
+    """Let the jobs that this process starts use fork servers, which end when it does."""
+    if sys.platform != "linux":
+        return
+    folder = Path(tempfile.mkdtemp(prefix="crosstrain-"))
+    take_lock(folder / "owner")
+    os.environ[FOLDER_VARIABLE] = str(folder)
+    # A server outlives the job that started it, and must stay in this process's tree.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    atexit.register(_dismiss, folder)
+
+
+def _dismiss(folder: Path) -> None:
+    for address in folder.glob("*.socket"):
+        with suppress(OSError), _socket() as connection:
+            connection.settimeout(2)
+            connection.connect(str(address))
+            connection.send(b"null")
+            pid = int(connection.recv(32) or 0)
+            if pid:
+                os.waitpid(pid, 0)
+    remove(folder)
+
+
+def _socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+class Forked:
+    """It stands in for the `Popen` of a worker that a server has forked."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self.pid = connection, int(connection.recv(32))
+        self._status: int | None = None
+
+    def wait(self) -> int:
+        with suppress(OSError, ValueError):
+            # The message is left in place, since two threads may wait.
+            self._status = int(self._connection.recv(32, socket.MSG_PEEK))
+        if self._status is None:
+            # The server is gone, and the kernel has killed its workers.
+            self._status = -signal.SIGKILL
+        return self._status
+
+    def poll(self) -> int | None:
+        return self.wait() if select.select([self._connection], [], [], 0)[0] else None
+
+    def terminate(self) -> None:
+        self._send(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._send(signal.SIGKILL)
+
+    def _send(self, number: signal.Signals) -> None:
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+@dataclass(frozen=True)
+class ForkServer:
+    start: Sequence[str]
+    """This starts crosstrain in the framework's environment."""
+    backend: str
+    cores: Sequence[int]
+    conditions: Mapping[str, str]
+    """A library reads these variables as it loads, so other values need another server."""
+
+    def fork(
+        self, command: Sequence[str], variables: Mapping[str, str], descriptors: Sequence[int]
+    ) -> Forked | None:
+        """The descriptors are the output's, the events' and any to hold. None means no server."""
+        if FOLDER_VARIABLE not in os.environ:
+            return None
+        cores = list(self.cores or os.sched_getaffinity(0))
+        identity = repr((self.start, self.backend, len(cores), sorted(self.conditions.items())))
+        name = hashlib.sha256(identity.encode()).hexdigest()[:12]
+        address = Path(os.environ[FOLDER_VARIABLE], f"{name}.socket")
+        request = [command[len(self.start) :], dict(variables), cores, str(Path.cwd())]
+        # A worker that is started afresh shows why a server failed, if that matters.
+        with suppress(OSError, ValueError):
+            if address.parent.exists():
+                connection = self._connect(address, variables, cores)
+                socket.send_fds(connection, [json.dumps(request).encode()], descriptors)
+                return Forked(connection)
+        return None
+
+    def _connect(
+        self, address: Path, variables: Mapping[str, str], cores: list[int]
+    ) -> socket.socket:
+        connection = _socket()
+        with locked(address):
+            if connection.connect_ex(str(address)):
+                address.unlink(missing_ok=True)
+                with _socket() as listener:
+                    listener.bind(str(address))
+                    listener.listen()
+                    options = [f"--serve={self.backend}", "--cores", *map(str, cores)]
+                    subprocess.Popen(
+                        [*self.start, "worker", str(address), *options],
+                        env=variables,
+                        stdin=listener.fileno(),
+                        stdout=subprocess.DEVNULL,
+                        stderr=subprocess.DEVNULL,
+                    )
+                    connection.connect(str(address))
+        return connection
+
+
+def serve(address: Path, main: Callable[[list[str]], int]) -> None:
+    """Fork a worker for each request to the socket that is this process's input."""
+    listener, (woken, wake) = socket.socket(fileno=os.dup(0)), socket.socketpair()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    wake.setblocking(False)
+    signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
+    # A signal to the whole group is for the workers, whose ends this has to report.
+    numbers = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM)
+    handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    workers: dict[socket.socket, int] = {}
+    pages = list(_resident_library_pages())
+    idle_until = time.monotonic() + IDLE_S
+    while workers or (time.monotonic() < idle_until and _has_owner(address.parent)):
+        for ready in select.select([listener, woken, *workers], [], [], 0.5)[0]:
+            if ready is woken:
+                woken.recv(4096)
+            elif ready in workers:
+                # Its job has ended.
+                os.kill(workers[ready], signal.SIGKILL)
+            else:
+                connection, _ = listener.accept()
+                request, descriptors, *_ = socket.recv_fds(connection, _LARGEST_REQUEST, 3)
+                if not descriptors:
+                    with connection, suppress(OSError):
+                        connection.send(b"0" if workers else b"%d" % os.getpid())
+                    if request and not workers:
+                        return
+                    continue
+                if not (pid := os.fork()):
+                    signal.set_wakeup_fd(-1)
+                    for number, handler in handlers.items():
+                        signal.signal(number, handler)
+                    for each in (listener, woken, wake, connection, *workers):
+                        each.close()
+                    for page in pages:
+                        ctypes.string_at(page, 1)
+                    os._exit(main(_become_worker(request, descriptors)))
+                workers[connection] = pid
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                with suppress(OSError):
+                    connection.send(b"%d" % pid)
+        for connection, pid in list(workers.items()):
+            idle_until = time.monotonic() + IDLE_S
+            if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                del workers[connection]
+                with connection, suppress(OSError):
+                    connection.send(b"%d" % os.waitstatus_to_exitcode(ended[1]))
+
+
+def _resident_library_pages() -> Iterator[int]:
+    """A fork drops these from its resident size, so a worker reads them to have a true peak."""
+    with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            if found := re.match(rb"(\w+)-(\w+) r[^/]*/", line):
+                first, last = (int(each, 16) // mmap.PAGESIZE for each in found.groups())
+                entries = os.pread(pagemap.fileno(), 8 * (last - first), 8 * first)
+                present = np.flatnonzero(np.frombuffer(entries, np.uint64) >> 63) + first
+                # The kernel maps a page's neighbours with it.
+                yield from (present[::_PAGES_A_FAULT] * mmap.PAGESIZE).tolist()
+
+
+def _has_owner(folder: Path) -> bool:
+    if not folder.exists():
+        return False
+    if (lock := take_lock(folder / "owner")) is not None:
+        remove(folder)
+    return lock is None
+
+
+def _become_worker(request: bytes, descriptors: Sequence[int]) -> list[str]:
+    """Take on what the job would have given a new process, and return its arguments."""
+    arguments, variables, cores, directory = json.loads(request)
+    output, channel, *_ = descriptors
+    for stream in (1, 2):
+        os.dup2(output, stream)
+    os.close(output)
+    os.chdir(directory)
+    os.sched_setaffinity(0, cores)
+    # What the framework set while it loaded stays, as it would in a new process.
+    fresh = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(fresh | {CHANNEL_VARIABLE: str(channel)})
+    return [*arguments, f"--parent={os.getppid()}"]
