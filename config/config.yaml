@@ -4,6 +4,7 @@
 name: quickstart # results go to results/quickstart
 frameworks: [tensorflow, paddle]
 seeds: [0, 1, 2] # more seeds give narrower intervals
+timing: {precision: 0.05} # measure each speed ratio to within 5%
 
 datasets:
   fashion: {sample: fashion-mnist} # or {folder: photos, size: 64}, {tfds: mnist}, {npz: FILE}, ...

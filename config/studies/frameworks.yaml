@@ -6,6 +6,8 @@
 name: frameworks
 frameworks: [tensorflow, paddle, torch, jax]
 seeds: [0, 1, 2]
+timing: {precision: 0.05}
+display_names: {tensorflow: TensorFlow, paddle: Paddle, torch: PyTorch, jax: JAX}
 
 datasets:
   fashion: {sample: fashion-mnist}

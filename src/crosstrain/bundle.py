@@ -5,6 +5,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parents[1]
+MACHINE_STUDIES = ROOT / "config" / "machine"
 ENTRY = PACKAGE / "__main__.py"
 OWN_COMMAND = (sys.executable, "-P", str(ENTRY))
 """Starts this crosstrain again, in this Python."""

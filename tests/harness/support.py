@@ -70,6 +70,7 @@ def tiny_study(frameworks=("paddle",), seeds=(0,), layers=None, **experiment):
         "name": "tiny",
         "frameworks": list(frameworks),
         "seeds": list(seeds),
+        "timing": False,
         "datasets": {"toy": {"npz": "data.npz"}},
         "models": {"net": {"layers": layers}},
         "experiments": {"base": base | experiment},

@@ -11,12 +11,12 @@ from markdown_it import MarkdownIt
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.aggregate import write_report
-from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.measures import TIME_PARTS
 from crosstrain.report.render.tables import Figure, Table, as_csv, as_latex, as_markdown
 from crosstrain.report.runs import read_source
 from crosstrain.report.sheets import runs_csv
 from crosstrain.results import records
+from crosstrain.statistics import Estimate
 
 
 def rows_of(study):

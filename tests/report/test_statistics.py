@@ -5,7 +5,8 @@ import pytest
 from harness.synthetic import TEST_IMAGES, Study
 from scipy import stats
 
-from crosstrain.report.analysis import analyse, statistics
+from crosstrain import statistics
+from crosstrain.report.analysis import analyse
 from crosstrain.report.compare import judge
 from crosstrain.report.runs import read_source
 

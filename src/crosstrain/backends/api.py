@@ -54,6 +54,11 @@ class NetworkSpec:
     def is_mixed(self) -> bool:
         return self.precision.startswith("mixed_")
 
+    @property
+    def input_threads(self) -> int:
+        """On a CPU the step needs the cores, so one thread makes the batches."""
+        return self.threads if self.device == "gpu" else 1
+
     @cached_property
     def ordered(self) -> Graph:
         """The layers as every backend runs them, so that parity can compare them one by one."""

@@ -1,9 +1,10 @@
 """What a backend's `backend.py` supplies: variables, gradients, compiling and collectives."""
 
+import json
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -47,6 +48,28 @@ class Coefficients(NamedTuple):
     corrected_rate: Value
     corrected_epsilon: Value
     """With these two, `rate × m / (√v + epsilon)` on the raw moments is the paper's Adam."""
+
+
+class Span(NamedTuple):
+    """It is one call of a kernel, as a profiler saw it. Its times are in seconds."""
+
+    name: str
+    thread: object
+    start: float
+    seconds: float
+
+
+def chrome_spans(folder: Path, category: str) -> Iterator[Span]:
+    """Read one category of events from the traces that a profiler wrote in Chrome's format."""
+    for file in folder.rglob("*.json"):
+        events = [
+            e for e in json.loads(file.read_bytes())["traceEvents"] if e.get("cat") == category
+        ]
+        # As seconds since the epoch, times would lose their microseconds.
+        zero = min((each["ts"] for each in events), default=0)
+        yield from (
+            Span(e["name"], e["tid"], (e["ts"] - zero) / 1e6, e["dur"] / 1e6) for e in events
+        )
 
 
 def coefficients_of(groups: Sequence[Group], update: Update) -> list[float]:
@@ -232,3 +255,7 @@ class Backend(ABC):
     @abstractmethod
     def trace(self, folder: Path, first_step: int) -> AbstractContextManager[Callable[[int], None]]:
         """Run the framework's profiler. Yields a function to call as each further step begins."""
+
+    @abstractmethod
+    def kernels(self, folder: Path) -> Iterable[Span]:
+        """Read the kernels that ran on this backend's device from what `trace` wrote."""

@@ -32,6 +32,7 @@ from crosstrain.graph.rewrites.modes import for_evaluation, in_mixed_precision
 from crosstrain.models.weights import Tensors
 
 _LAYER, _FIGURE = "layer/", "figure/"
+LOSS = f"{_FIGURE}0"
 
 
 def build_network(backend: Backend, spec: NetworkSpec) -> Network:
@@ -280,6 +281,11 @@ class GraphNetwork:
             return self.ops.concat(*(each[OUTPUTS] for each in outputs), axis=0)
 
         return self.backend.compile(predict, self.state, self.spec, self._signature(program.graph))
+
+    def training(self, label: str) -> Program:
+        """Compute one output, or the loss, in training mode."""
+        graph = with_loss(self.graph, self.spec) if label == LOSS else self.graph
+        return Program(graph.computing({label: graph.outputs[label]}), self.ops)
 
     def evaluation(self, *labels: str) -> Program:
         graph = for_evaluation(self.graph)

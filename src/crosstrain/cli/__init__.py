@@ -10,10 +10,11 @@ import sys
 from collections.abc import Sequence
 
 from crosstrain import __version__
-from crosstrain.cli.commands import internal, machine, models, run, studies
+from crosstrain.cli.commands import benchmark, internal, machine, models, run, studies
 from crosstrain.errors import CrosstrainError
 
 _COMMANDS = (
+    benchmark.register,
     machine.add_clean,
     studies.add_compare,
     machine.add_doctor,
@@ -23,6 +24,7 @@ _COMMANDS = (
     studies.add_init,
     studies.add_inspect,
     models.add_predict,
+    studies.add_report,
     run.register,
     internal.add_stage,
     internal.add_tracker,

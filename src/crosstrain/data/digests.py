@@ -70,6 +70,8 @@ class Digests:
         """It covers what is read, and not how it is then split, limited or resized."""
         if dataset.is_remote:
             return remote_key(dataset)
+        if dataset.synthetic:
+            return hashlib.sha256(dataset.synthetic.model_dump_json().encode()).hexdigest()
         kind, path = dataset.source, local_path(dataset)
         if kind in ("npz", "sample") or (kind != "csv" and path.is_file()):
             return self.of_file(path)
@@ -80,7 +82,7 @@ class Digests:
 
     def watch(self, dataset: Dataset, planned: str) -> Callable[[], None]:
         """Fail unless the source is as planned. The result fails if it was touched since."""
-        if dataset.is_remote:
+        if dataset.is_remote or dataset.synthetic:
             return lambda: None
         before = _state_of(dataset)
         if self.of_source(dataset) != planned:

@@ -60,7 +60,8 @@ def _run_locally(job: AnyWorkerJob, allocation: Allocation) -> None:
     shares = max(workers, min(local_processes(job), allocation.threads))
     cores = divide_cores(allocation.cores, shares)
     spare = cores[-1] if shares > workers else allocation.cores
-    threads = _threads_of_each(job, allocation.threads, shares)
+    threads = threads_of_each(allocation.threads, shares)
+    _warn_of_few_cores(job, allocation.threads, shares)
     request = WorkerRequest(job=job, threads=threads, hardware=allocation.hardware)
     with tempfile.TemporaryDirectory(prefix="crosstrain-") as scratch, Processes() as processes:
         rendezvous = Rendezvous(Path(scratch), len(roles))
@@ -74,12 +75,15 @@ def _run_locally(job: AnyWorkerJob, allocation: Allocation) -> None:
         Supervisor(roles, rendezvous, allocation.log).follow(processes)
 
 
-def _threads_of_each(job: AnyWorkerJob, granted: int, shares: int) -> int:
-    threads, wanted = max(1, granted // shares), job.setup.experiment.execution.thread_limit
+def threads_of_each(granted: int, shares: int) -> int:
+    return max(1, granted // shares)
+
+
+def _warn_of_few_cores(job: AnyWorkerJob, granted: int, shares: int) -> None:
+    threads, wanted = threads_of_each(granted, shares), job.setup.experiment.execution.thread_limit
     if local_processes(job) > granted:
         count = len(roles_of(job))
         events.warn(f"{count} processes share {granted} core(s), so their speed means little")
     elif wanted and wanted > threads:
         each = " to each worker" if shares > 1 else ""
         events.warn(f"execution.threads is {wanted}, but only {threads} were granted{each}")
-    return threads

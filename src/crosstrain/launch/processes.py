@@ -165,6 +165,9 @@ class Processes:
     def started(self) -> bool:
         return bool(self._started)
 
+    def any_ended(self) -> bool:
+        return any(process.poll() is not None for process in self._started)
+
     def terminate(self) -> None:
         for process in self._started:
             process.terminate()

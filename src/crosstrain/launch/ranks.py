@@ -9,7 +9,10 @@ from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.train import TrainJob
 
 # Parity checks and exports are one process's work, whatever the experiment's `distribute` says.
-_SHARDED_STAGES = ("train", "evaluate", "predict")
+_SHARDED_STAGES = ("train", "evaluate", "predict", "contender")
+DEFAULT_THREADS = 4
+EVERY_CORE = 2**16
+"""No machine has so many, and Snakemake lowers a job's threads to `--cores`."""
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,10 @@ def local_processes(job: WorkerJob) -> int:
     if launcher_of(job) != "local":
         return 1
     return worker_count(job) + (1 if uses_servers(job) else 0)
+
+
+def threads_wanted(job: WorkerJob, processes: int | None = None) -> int:
+    execution = job.setup.experiment.execution
+    if execution.threads == "all":
+        return EVERY_CORE
+    return (execution.threads or DEFAULT_THREADS) * (processes or local_processes(job))

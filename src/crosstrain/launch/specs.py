@@ -57,10 +57,12 @@ def _refusal_on_servers(experiment: Experiment) -> str | None:
     return None
 
 
-def kernel_settings(backend: str, options: KernelOptions) -> dict[str, str]:
+def kernel_settings(
+    backend: str, options: KernelOptions, environment: Mapping[str, str] = os.environ
+) -> dict[str, str]:
     """Return the variables that steer a worker's kernels, the user's own among them."""
     info = load_info(backend)
-    settings = {name: os.environ[name] for name in sorted(info.STEERING & os.environ.keys())}
+    settings = {name: environment[name] for name in sorted(info.STEERING & environment.keys())}
     if options.device == "gpu" and options.precision != "tf32":
         # NVIDIA's libraries obey this whatever a framework asks of them.
         settings["NVIDIA_TF32_OVERRIDE"] = "0"
@@ -68,18 +70,23 @@ def kernel_settings(backend: str, options: KernelOptions) -> dict[str, str]:
 
 
 def assign(
-    request: WorkerRequest, workers_here: int, started_at: float, scratch: Path
+    request: WorkerRequest,
+    workers_here: int,
+    started_at: float,
+    scratch: Path,
+    environment: Mapping[str, str] = os.environ,
+    held: Sequence[Gpu] = (),
 ) -> tuple[WorkerSpec, tuple[Gpu, ...]]:
-    """Also returns a GPU for each worker here, if the work is for GPUs."""
+    """Also returns a GPU for each worker here, if the work is for GPUs, from any `held`."""
     job, threads = request.job, request.threads
     device = choose_device(job.setup)
     refuse_unsupported(job.setup, job.framework, device)
     if device == "gpu":
         refuse_unsuited_gpus(job.setup, job.framework)
     options = KernelOptions.of(job.setup.experiment, device, threads)
-    settings = kernel_settings(job.framework.backend, options)
+    settings = kernel_settings(job.framework.backend, options, environment)
     waiting_since = time.time()
-    gpus = claim_gpus(workers_here) if device == "gpu" else ()
+    gpus = (tuple(held[:workers_here]) or claim_gpus(workers_here)) if device == "gpu" else ()
     # The wait for another job's GPU is no part of this one's start-up.
     started_at += time.time() - waiting_since
     worker_spec = WorkerSpec(
@@ -95,14 +102,18 @@ def assign(
     return worker_spec, gpus
 
 
-def worker_command(worker_spec: WorkerSpec, rank: int, cores: Sequence[int] = ()) -> list[str]:
+def worker_arguments(worker_spec: WorkerSpec, rank: int, cores: Sequence[int]) -> list[str]:
     assert worker_spec.scratch
-    environment = environment_of(worker_spec.job.framework, worker_spec.placement.device)
-    environment.build()
     file = worker_spec.scratch / f"worker-{rank}.json"
     file.write_text(worker_spec.model_dump_json(exclude_none=True), encoding="utf-8")
-    options = [f"--rank={rank}", f"--parent={os.getpid()}", "--cores", *map(str, cores)]
-    return [*environment.command, "worker", str(file), *options]
+    return ["worker", str(file), f"--rank={rank}", "--cores", *map(str, cores)]
+
+
+def worker_command(worker_spec: WorkerSpec, rank: int, cores: Sequence[int] = ()) -> list[str]:
+    environment = environment_of(worker_spec.job.framework, worker_spec.placement.device)
+    environment.build()
+    arguments = worker_arguments(worker_spec, rank, cores)
+    return [*environment.command, *arguments, f"--parent={os.getpid()}"]
 
 
 def fork_server(
@@ -116,8 +127,10 @@ def fork_server(
     return ForkServer(Environment.of(framework).command, framework.backend, cores, conditions)
 
 
-def worker_variables(worker_spec: WorkerSpec, gpu: Gpu | None) -> dict[str, str]:
-    variables = os.environ | worker_spec.placement.settings
+def worker_variables(
+    worker_spec: WorkerSpec, gpu: Gpu | None, environment: Mapping[str, str] = os.environ
+) -> dict[str, str]:
+    variables = {**environment, **worker_spec.placement.settings}
     if worker_spec.placement.device == "gpu":
         variables |= environment_of(worker_spec.job.framework, "gpu").cuda_variables()
         variables["CUDA_VISIBLE_DEVICES"] = gpu.uuid if gpu else ""

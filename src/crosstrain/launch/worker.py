@@ -19,7 +19,7 @@ from crosstrain.training.loop import Stopped
 def preload(backend: str) -> None:
     """Do for a fork server all that its workers would repeat, short of starting the framework."""
     load_part(backend, "backend")
-    for stage in ("train", "evaluate"):
+    for stage in ("train", "evaluate", "contender"):
         getattr(load_stage(stage), f"{stage.title()}Job").model_rebuild()
     for record in (WorkerSpec, RunRecord):
         record.model_rebuild()

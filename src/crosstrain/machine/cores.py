@@ -2,8 +2,11 @@
 
 import os
 import tempfile
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from crosstrain.locks import take_lock
 
@@ -12,6 +15,18 @@ _TOPOLOGY = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 def claims_folder() -> Path:
     return Path(tempfile.gettempdir()) / f"crosstrain-{os.getuid()}"
+
+
+def usable_cores() -> tuple[int, ...]:
+    """It is empty outside Linux, where a process cannot be pinned."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    return tuple(sorted(cores, key=_physical_core))
+
+
+def busy_seconds(cores: Container[int]) -> float:
+    """Count the time that anything, a hypervisor too, has had these cores."""
+    times = (each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in cores)
+    return sum(each.user + each.nice + each.system + each.steal for each in times)
 
 
 def claim_cores(count: int) -> list[int]:
@@ -23,7 +38,7 @@ def claim_cores(count: int) -> list[int]:
         # One at a time, or two jobs could each take half of what both need.
         turn = take_lock(claims_folder() / "turn", wait=True)
         try:
-            for core in sorted(os.sched_getaffinity(0), key=_physical_core):
+            for core in usable_cores():
                 if len(held) < count and (lock := take_lock(claims_folder() / f"core{core}")):
                     held[core] = lock
         finally:

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from crosstrain.backends.base import Backend
+from crosstrain.machine.cores import busy_seconds, usable_cores
 from crosstrain.results.records import Placement, Usage
 
 POWERCAP = Path("/sys/class/powercap")
@@ -73,7 +74,7 @@ class UsageMeter:
         self._earlier = earlier
         self._threads = placement.threads
         self._energy = EnergyMeter(placement.device == "gpu")
-        self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        self._cores = usable_cores()
         self._start = self._sampled = time.perf_counter()
         self._others_at_start = self._others_seconds()
 
@@ -84,9 +85,8 @@ class UsageMeter:
 
     def read(self) -> Usage:
         """Every worker must call this at the same point."""
-        rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         own = [
-            rss / (2**20 if sys.platform == "darwin" else 2**10),
+            peak_memory_mb(),
             (self._backend.peak_device_memory() or 0) / 2**20,
             # Workers on one host would each count its processors, so only a lone one reports.
             (self._energy.read() or 0) if self._workers == 1 else 0,
@@ -110,11 +110,12 @@ class UsageMeter:
         return min(1.0, max(0.0, taken / (self._threads * seconds)))
 
     def _others_seconds(self) -> float:
-        if not self._cores:
-            return 0.0
-        cores = (t for core, t in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)
-        busy: float = sum(t.user + t.nice + t.system + t.steal for t in cores)
-        return busy - own_seconds()
+        return busy_seconds(self._cores) - own_seconds()
+
+
+def peak_memory_mb() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def own_seconds() -> float:

@@ -125,6 +125,9 @@ class Classification:
             confusion=np.stack([*divmod(cells, self.outputs), counts], 1).tolist(),
         )
 
+    def predictions(self, judged: np.ndarray) -> np.ndarray:
+        return judged[:, 3].astype(np.int32)
+
     def mistakes(self, judged: np.ndarray, labels: np.ndarray, count: int) -> tuple[Mistake, ...]:
         losses, right, _, predicted, confidence = judged.T
         wrong = np.flatnonzero(right == 0)

@@ -47,5 +47,8 @@ class Objective(Protocol):
 
     def scores(self, judged: np.ndarray, labels: np.ndarray) -> Scores: ...
 
+    def predictions(self, judged: np.ndarray) -> np.ndarray:
+        """The answer for each example. Runs are said to disagree only where these are integers."""
+
     def mistakes(self, judged: np.ndarray, labels: np.ndarray, count: int) -> tuple[Mistake, ...]:
         """The examples that most deserve a look."""

@@ -1,5 +1,6 @@
 """How a job is started at a site: on the host, under Apptainer, or in a pod."""
 
+import json
 import os
 import shlex
 import uuid
@@ -15,6 +16,7 @@ from crosstrain.environments.images import PINS, Image, registry
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import cache_root
+from crosstrain.launch.members import CONTAINERS_VARIABLE
 from crosstrain.launch.ranks import launcher_of
 from crosstrain.launch.remote import COMMAND_VARIABLE
 from crosstrain.launch.specs import THREAD_VARIABLES
@@ -29,7 +31,7 @@ from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.snakemake import use_pod_executor
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
-from crosstrain.stages.job import WorkerJob
+from crosstrain.stages.job import SharedJob, WorkerJob, members_of
 
 _image = cache(Image)
 
@@ -39,14 +41,14 @@ def prepare_site(plan: Plan, workflow: Any) -> None:
     with naming(plan.loaded.file):
         for setup in plan.loaded.setups:
             asked_by(setup)
-        for job in (planned.spec.job for planned in plan.pending()):
+        for job in (each for planned in plan.pending() for each in members_of(planned.spec.job)):
             if site.uses_pods and uses_interpreter(job):
                 raise CrosstrainError(
                     "frameworks: a pod runs crosstrain's own image, which has no interpreter of "
                     "yours; on Kubernetes, give a `lock` in place of `python`"
                 )
             # Here it comes before the download of the GPU's environment.
-            if site.is_local and isinstance(job, WorkerJob) and site.asks_for_gpu(job.setup):
+            if site.is_local and site.asks_for_gpu(job.setup):
                 refuse_unsuited_gpus(job.setup, job.framework)
     _image(Environment.bundled("workflow")).tag  # noqa: B018 (refuses a bad setting at once)
     if site.is_local and "gpu" not in workflow.global_resources and visible_gpus():
@@ -96,7 +98,8 @@ def container_of(planned: PlannedJob, site: Site) -> str | None:
     if not site.uses_apptainer:
         return f"docker://{image.reference}" if site.uses_pods else f"docker://{image.tag}"
     if not site.leads:
-        image.make_sif()
+        for each in (planned.environment, *filter(None, planned.member_environments)):
+            _image(each).make_sif()
     return None if _launches_workers(planned) else str(_link_to(image.sif))
 
 
@@ -118,7 +121,17 @@ def command_of(planned: PlannedJob, site: Site, threads: int) -> list[str]:
         if not gpus_of(planned, site):
             # The CUDA base lets a pod see its node's GPUs, even those given to other pods.
             variables["CUDA_VISIBLE_DEVICES"] = ""
-    settings = (f"{name}={value}" for name, value in variables.items())
+    settings = [f"{name}={value}" for name, value in variables.items()]
+    if isinstance(job, SharedJob) and not site.uses_pods:
+        containers = {
+            position: (
+                [*apptainer.entering(_image(each).sif), "env", *settings],
+                each.command_in_image,
+            )
+            for position, each in enumerate(planned.member_environments)
+            if each
+        }
+        return ["env", f"{CONTAINERS_VARIABLE}={json.dumps(containers)}", *host_command(planned)]
     inside = ["env", *settings, *planned.environment.command_in_image]
     if site.uses_pods or not _launches_workers(planned):
         return [*inside, "stage", str(planned.job_file)]
@@ -137,7 +150,10 @@ def host_command(planned: PlannedJob) -> list[str]:
 
 
 def _launches_workers(planned: PlannedJob) -> bool:
-    return isinstance(planned.spec.job, WorkerJob) and launcher_of(planned.spec.job) != "local"
+    job = planned.spec.job
+    return isinstance(job, SharedJob) or (
+        isinstance(job, WorkerJob) and launcher_of(job) != "local"
+    )
 
 
 def _stays_on_host(planned: PlannedJob, site: Site) -> bool:

@@ -11,6 +11,7 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import sha256_of, write_atomically
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.local import Allocation
+from crosstrain.launch.ranks import threads_wanted
 from crosstrain.locks import take_lock
 from crosstrain.machine.cores import claim_cores
 from crosstrain.machine.gpus import choose_device
@@ -20,7 +21,7 @@ from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.pipeline.stamps import clear_stamps, find_stamp, write_stamp
 from crosstrain.pipeline.worker_jobs import judge_parity, perform
-from crosstrain.stages.job import WorkerJob, load_stage
+from crosstrain.stages.job import SharedJob, WorkerJob, load_stage
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
 
@@ -72,9 +73,13 @@ def _run(spec: JobSpec, threads: int, log: JobLog) -> None:
         done.path.replace(spec.stamp)
         spec.stamp.touch()
         return
+    job = spec.job
+    if isinstance(job, SharedJob):
+        # It was given more cores than it uses, to keep other jobs away.
+        threads = min(threads, max(map(threads_wanted, job.members)))
     cores = tuple(claim_cores(threads))
     clear_stamps(spec.stamp)
-    if isinstance(job := spec.job, WorkerJob):
+    if isinstance(job, WorkerJob | SharedJob):
         allocation = Allocation(threads, log, started_at, spec.hardware, cores, lock)
         files = perform(job, spec, allocation)
     else:

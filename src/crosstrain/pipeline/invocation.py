@@ -29,9 +29,12 @@ from crosstrain.pipeline.leftovers import hold_what_jobs_need
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import clear_stamps, read_stamp
+from crosstrain.pipeline.timing import overlapping
+from crosstrain.report.timing_table import write_timing_table
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import RunRecord
 from crosstrain.stages.job import WorkerJob
+from crosstrain.stages.timing import TimingJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.document import parse_yaml
 from crosstrain.study.loading import load_study
@@ -130,7 +133,7 @@ def _begin(workflow: Any) -> Plan:
             f"another invocation is already running in {Path.cwd()}, and two would overwrite each "
             "other's results. Wait for it or stop it: there is nothing to unlock."
         )
-    plan = Plan(loaded, options.command, Site.of(workflow))
+    plan = Plan(loaded, options.command, Site.of(workflow), options.changes)
     # Before anything asks what is pending, which is settled once.
     if leads and options.fresh:
         plan.start_afresh()
@@ -182,6 +185,9 @@ def _withdraw_outdated(plan: Plan, fresh: bool) -> None:
         stamp.unlink(missing_ok=True)
         if planned.redo:
             clear_stamps(planned.spec.stamp)
+        if isinstance(planned.spec.job, TimingJob):
+            for record, _ in overlapping(planned.spec.job, plan.results):
+                clear_stamps(record.with_name(stamp.name))
         if fresh and isinstance(job := planned.spec.job, TrainJob):
             remove(job.checkpoints)
             if planned.spec.upstream or planned.spec.imported:
@@ -206,4 +212,7 @@ def _sum_up(workflow: Any, plan: Plan, working_directory: Path) -> None:
     if executed and read_stamp(plan.report.spec.stamp):
         from crosstrain.report.terminal import print_summary
 
+        if not results.timing_table.exists():
+            # DVC carries the rounds, but a dvc.yaml cannot name a file that some studies lack.
+            write_timing_table(results)
         print_summary(results)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crosstrain.models.model import imported_layers
+from crosstrain.models.model import KINDS, imported_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.results.records import Keys, Record, Software
 from crosstrain.study.datasets import SOURCES, Dataset
@@ -34,6 +34,10 @@ _LABELS = ("dataset", "model", "frameworks", "extends", "sweep")
 _LENGTH = ("epochs", "max_steps")
 _BOOKKEEPING = ("checkpoint_every", "keep_checkpoints", "target_accuracy")
 _MANNER = ("execution", "distribute", "precision", "cache_features", "eval_batch_size")
+_NO_COST = (
+    *("lr", "schedule", "beta1", "beta2", "epsilon", "mean", "std", "init", "pretrained", "slope"),
+    *("weights", "resume_from", "profile", *_LENGTH, *_BOOKKEEPING),
+)
 
 
 def key_of(*parts: object) -> str:
@@ -102,6 +106,30 @@ def experiment_keys(setup: Setup, inputs: Inputs) -> ExperimentKeys:
         model=model,
         parity=key_of(data, _without_empty(path), PARITY_VERSION),
     )
+
+
+def speed_key(setup: Setup, data: str) -> str:
+    """It is the same for experiments that differ only in what cannot change a step's time."""
+    experiment = setup.experiment.model_dump(
+        mode="json", exclude_defaults=True, exclude=set(_LABELS)
+    )
+    layers = setup.model.model_dump(mode="json", exclude_defaults=True)
+    # A fraction among an imported model's arguments may well be its width.
+    imports = [
+        each.model_dump(mode="json", exclude_defaults=True)
+        for each in imported_layers(setup.model).values()
+    ]
+    return key_of(data, _costs(experiment), _costs(layers), imports)
+
+
+def _costs(value: Any) -> Any:
+    """A coefficient costs the same whatever its value, but for zero, which may skip the work."""
+    if isinstance(value, dict):
+        kept = {key: _costs(item) for key, item in value.items() if key not in _NO_COST}
+        return _without_empty(kept) or {key: True for key in kept if key in KINDS}
+    if isinstance(value, list):
+        return [_costs(item) for item in value]
+    return bool(value) if isinstance(value, float) else value
 
 
 def _examples_key(dataset: Dataset, digest: str) -> str:

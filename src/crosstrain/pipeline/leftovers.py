@@ -35,6 +35,7 @@ def hold_what_jobs_need(plan: Plan) -> None:
     """A job holds what it uses, but between two jobs only the invocation is there to."""
     for planned in plan.pending():
         job, environments = planned.spec.job, [planned.environment]
+        environments += filter(None, planned.member_environments)
         if isinstance(job, EnvironmentJob):
             environments = [Environment(job.name, job.lock)]
         elif isinstance(job, DownloadJob) and job.hub_model:

@@ -16,21 +16,32 @@ from crosstrain.models.model import imported_layers, matching, name_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.content import settle
+from crosstrain.pipeline.health import plan_health
 from crosstrain.pipeline.imports import ImportPlan
 from crosstrain.pipeline.keys import ExperimentKeys, Inputs, evaluation_key, experiment_keys, key_of
 from crosstrain.pipeline.planned import JobSpec, PlannedJob, stamp_patterns, uses_interpreter
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.sources import Sources, interpreter_name, source_name
 from crosstrain.pipeline.stamps import Stamp, find_stamp, read_stamp
+from crosstrain.pipeline.timing import TimingPlan, is_timed
 from crosstrain.pipeline.upstream import RunFinder, Upstream, starting_files
 from crosstrain.results.layout import Results, RunFiles, folder_name
-from crosstrain.results.records import Keys, ParityRecord, RunId, RunRecord, Software, StudyIndex
+from crosstrain.results.records import (
+    Keys,
+    ParityRecord,
+    RunId,
+    RunRecord,
+    Software,
+    StudyIndex,
+    TimingIndex,
+)
 from crosstrain.stages.check import Checked, CheckJob
+from crosstrain.stages.contender import ContenderJob
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.importing import ImportingJob
-from crosstrain.stages.job import Job, WorkerJob
+from crosstrain.stages.job import Job, SharedJob, WorkerJob
 from crosstrain.stages.model import ModelJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.prepare import PrepareJob
@@ -61,9 +72,15 @@ class KeyedExperiment:
 
 
 class Plan:
-    def __init__(self, loaded: LoadedStudy, command: str, site: Site | None = None) -> None:
-        """`command` is what the report gives for reproducing the study."""
-        self.site, self.command = site or Site(), command
+    def __init__(
+        self,
+        loaded: LoadedStudy,
+        command: str,
+        site: Site | None = None,
+        changes: dict[str, str] | None = None,
+    ) -> None:
+        """The report gives `command`, and the `changes` of its `--set`, for running it again."""
+        self.site, self.command, self._changes = site or Site(), command, changes or {}
         self.loaded, self.study = loaded, loaded.study
         self.results = Results.of(self.study.name)
         self.sources = Sources(self.results)
@@ -110,12 +127,21 @@ class Plan:
                 self._pinned.setdefault(each.run, set()).add(each.step)
         self.check = self._plan_check()
         positions = {name: position for position, name in enumerate(self._setups)}
+        gates: dict[str, list[PlannedJob]] = {}
         for name, keyed in self.experiments.items():
-            self._plan_runs(keyed, self._plan_parity(keyed), positions[name])
-        self.report = self._plan_report()
+            gates[name] = self._plan_parity(keyed)
+            self._plan_runs(keyed, gates[name], positions[name])
+        timing = TimingPlan(self)
+        for key, job in timing.jobs():
+            needs = [gate for member in job.members for gate in gates[member.setup.name]]
+            self._plan_shared(job, key, needs).is_done = partial(is_timed, job, self.results)
+        if self.study.benchmark:
+            key, checks = plan_health(self)
+            self._plan_shared(checks, key, [])
+        self.report = self._plan_report(timing.index)
 
     def start_afresh(self) -> None:
-        for planned in self.of_stage("prepare", "parity", "train"):
+        for planned in self.of_stage("prepare", "parity", "train", "timing", "health"):
             job = planned.spec.job
             planned.redo = not isinstance(job, PrepareJob) or not (
                 job.dataset.is_remote or source_name(job.dataset) in self.sources.absent
@@ -257,7 +283,7 @@ class Plan:
 
     def _plan_software(self, job: Job, environment: Environment | None) -> list[PlannedJob]:
         """Plan what must be built before the job starts. None is the workflow's environment."""
-        if isinstance(job, EnvironmentJob) or uses_interpreter(job):
+        if isinstance(job, EnvironmentJob | SharedJob) or uses_interpreter(job):
             return []
         if self.site.uses_apptainer:
             return [self._plan_environment(environment or self._workflow)]
@@ -281,7 +307,7 @@ class Plan:
             )
         return self._environments[environment]
 
-    def _environment_of(self, setup: Setup, framework: Framework) -> Environment | None:
+    def environment_of(self, setup: Setup, framework: Framework) -> Environment | None:
         """A job whose node turns out to need the other one builds that for itself."""
         if framework.python:
             return None
@@ -335,7 +361,7 @@ class Plan:
             )
             for job, model in wanted.downloads
         ]
-        environment = self._environment_of(wanted.job.setup, wanted.job.framework)
+        environment = self.environment_of(wanted.job.setup, wanted.job.framework)
         needs = [data, *downloads]
         planned = self._add(
             wanted.job, key, f"model {name}", needs, environment, None, wanted.content
@@ -359,7 +385,7 @@ class Plan:
             if backbone.local_file is None
         ]
 
-    def _lacks_files(self, setup: Setup) -> bool:
+    def lacks_files(self, setup: Setup) -> bool:
         return any(source_name(file) in self.sources.absent for _, file in starting_files(setup))
 
     def _plan_check(self) -> PlannedJob:
@@ -374,9 +400,9 @@ class Plan:
         for name, keyed in self.experiments.items():
             setup, data = keyed.setup, self.results.data(keyed.keys.data)
             needs |= dict.fromkeys((self._plan_data(keyed), self._plan_model(keyed)))
-            if not self._lacks_files(setup):
+            if not self.lacks_files(setup):
                 needs |= dict.fromkeys(self._plan_backbones(setup))
-            has_files = not (keyed.upstream or self._lacks_files(setup))
+            has_files = not (keyed.upstream or self.lacks_files(setup))
             checked.append(
                 Checked(
                     setup=setup,
@@ -414,7 +440,7 @@ class Plan:
             return key_of(keyed.keys.parity, seed, framework.name, framework.backend, version)
 
         def add(job: ProbeJob | ParityJob, key: str, needs: list[PlannedJob]) -> PlannedJob:
-            environment = self._environment_of(setup, job.framework)
+            environment = self.environment_of(setup, job.framework)
             title = f"parity {setup.name}/{job.framework.name}"
             return self._add(job, key, title, [self.check, *needs], environment)
 
@@ -447,7 +473,7 @@ class Plan:
             # What trains must be vouched for on the kind of device that it trains on.
             found = self._found(gate) is not None
         else:
-            cannot_run = self._lacks_files(job.setup) and job.record.exists()
+            cannot_run = self.lacks_files(job.setup) and job.record.exists()
             found = cannot_run or read_stamp(gate.spec.stamp) is not None
         # A disagreement that was let through with a warning must stop a stricter study.
         if found and gate.spec.stops_on_disagreement:
@@ -475,7 +501,7 @@ class Plan:
             names = (setup.name, framework.name, seed)
             run = RunId(experiment=setup.name, framework=framework.name, seed=seed)
             files, keys = self.results.run(*names), self._run_keys(keyed, run)
-            environment, data = self._environment_of(setup, framework), self.results.data(keys.data)
+            environment, data = self.environment_of(setup, framework), self.results.data(keys.data)
             training = TrainJob(
                 setup=setup,
                 framework=framework,
@@ -512,10 +538,42 @@ class Plan:
                 1 + within + len(self.study.frameworks) * (position + lap * len(self.loaded.setups))
             )
 
+    def predates_timing(self, experiment: str, framework: str) -> bool:
+        """Say whether these runs all stand as version 0.1 left them, which took no rounds."""
+        runs = (RunId(experiment=experiment, framework=framework, seed=s) for s in self.study.seeds)
+        jobs = [self._training[run] for run in runs if run in self._training]
+        stamps = (read_stamp(planned.spec.stamp) for planned in jobs)
+        return bool(jobs) and all(stamp and stamp.numerics == 1 for stamp in stamps)
+
+    def can_run(self, job: ContenderJob) -> bool:
+        """A collaborator may lack the files or the interpreter that a contender needs."""
+        model = job.setup.model
+        files = [each.local_file for each in pretrained_backbones(model)]
+        if job.is_original:
+            files += [file for layer in imported_layers(model).values() for file in layer.files]
+        names = {interpreter_name(job.framework), *(source_name(f) for f in files if f)}
+        return names.isdisjoint(self.sources.absent)
+
+    def _plan_shared(self, job: SharedJob, key: str, needs: list[PlannedJob]) -> PlannedJob:
+        environments = [self.environment_of(each.setup, each.framework) for each in job.members]
+        keyed = [self.experiments[member.setup.name] for member in job.members]
+        imports = [self._plan_model(each) for each in keyed if each.setup.name in self._imports]
+        for member, environment in zip(job.members, environments, strict=True):
+            needs += self._plan_software(member, environment)
+        # An original reads the hub's files again, which only a pending import would fetch.
+        needs += [each for model in imports for each in model.needs if each.stage == "download"]
+        own = environments[0] if self.site.uses_pods else None
+        planned = self._add(
+            job, key, job.stage, list(dict.fromkeys([self.check, *needs, *imports])), own
+        )
+        planned.reads, planned.member_environments = imports, tuple(environments)
+        planned.turn = 1 + max(each.turn for each in self.jobs.values())
+        return planned
+
     def _is_found(self, planned: PlannedJob) -> bool:
         return self._found(planned) is not None
 
-    def _plan_report(self) -> PlannedJob:
+    def _plan_report(self, timing: TimingIndex | None) -> PlannedJob:
         index = StudyIndex(
             name=self.study.name,
             runs=self._runs,
@@ -524,15 +582,23 @@ class Plan:
             command=self.command,
             extends=self.loaded.parents,
             software=self._software,
+            timing=timing,
+            benchmark=self.study.benchmark,
+            display_names=self.study.display_names,
+            source=self.loaded.text,
+            changes=self._changes,
         )
-        needs = self.of_stage("prepare", "importing", "parity", "train", "evaluate")
+        stages = ("prepare", "importing", "parity", "train", "evaluate", "timing", "health")
+        needs = self.of_stage(*stages)
         key = key_of(sorted(str(planned.spec.stamp) for planned in needs), index.extends)
         templates = (PACKAGE / "report").rglob("*")
         pages = sorted(
             sha256_of(f) for f in templates if f.is_file() and f.suffix not in (".py", ".pyc")
         )
         code = self.sources.code.digest(stage_modules("report"))
-        content = key_of(key, code, pages, index.model_dump()["software"])
+        content = key_of(
+            key, code, pages, index.model_dump(include={"software", "timing", "display_names"})
+        )
         report = self._add(
             ReportJob(results=self.results.folder, index=index),
             key,

@@ -66,6 +66,8 @@ def stamp_patterns(results: Results) -> dict[str, str]:
         "parity": f"{results.folder}/parity/{{experiment}}/{{framework}}/parity-{{key}}.key",
         "train": f"{results.folder}/runs/{_RUN}/train-{{key}}.key",
         "evaluate": f"{results.folder}/runs/{_RUN}/evaluate-{{key}}.key",
+        "timing": f"{results.timing('{key}').parent}/timing-{{key}}.key",
+        "health": f"{results.health.parent}/health-{{key}}.key",
         # Among the runs, so that DVC moves it with the results that it vouches for.
         "report": f"{results.folder}/runs/report-{{key}}.key",
     }
@@ -87,6 +89,8 @@ class PlannedJob:
     """These must be done before this one starts."""
     reads: list["PlannedJob"] = field(default_factory=list)
     """A rerun of one of these `needs` outdates this job even under the same key."""
+    member_environments: tuple[Environment | None, ...] = ()
+    """A shared job has one for each member, or None for a user's own interpreter."""
     turn: int = 0
     """Lower ones go first."""
     is_done: Callable[[], bool] | None = None

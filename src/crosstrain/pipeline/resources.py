@@ -6,21 +6,23 @@ from math import ceil
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.ranks import (
+    DEFAULT_THREADS,
+    EVERY_CORE,
     launcher_of,
     local_processes,
     roles_of,
+    threads_wanted,
     worker_count,
 )
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.pipeline.site import Site, has_gres_gpu
 from crosstrain.pipeline.snakemake import as_resources
-from crosstrain.stages.job import WorkerJob
+from crosstrain.stages.job import SharedJob, WorkerJob, members_of
 from crosstrain.stages.prepare import PrepareJob
+from crosstrain.stages.timing import TimingJob
 from crosstrain.study.schema import Setup
 
 Value = int | str | None
-DEFAULT_THREADS = 4
-_MORE_THAN_ANY_MACHINE = 2**16
 _MEMORY_MB = {"prepare": 4000, "model": 2000, "check": 2000, "report": 4000}
 _WORKER_MEMORY_MB = 8000
 _MINUTES = {"prepare": 120, "model": 15, "check": 15, "train": 240, "report": 30}
@@ -43,20 +45,27 @@ def _workers_by_request(job: WorkerJob, site: Site) -> int | None:
 def threads_of(planned: PlannedJob, site: Site) -> int:
     """Snakemake lowers this to `--cores`."""
     job = planned.spec.job
-    if isinstance(job, WorkerJob):
-        execution, cores = job.setup.experiment.execution, asked_by(job.setup).get("cpus_per_task")
-        if execution.threads == "all" and site.is_local:
-            return _MORE_THAN_ANY_MACHINE
-        if execution.threads == "all" and isinstance(cores, int) and cores > 0:
-            return cores
-        return (execution.thread_limit or DEFAULT_THREADS) * _processes(job, site)
-    return DEFAULT_THREADS if isinstance(job, PrepareJob) else 1
+    if isinstance(job, SharedJob) and site.is_local:
+        # It takes every core, so that no other job runs beside it.
+        return EVERY_CORE
+    own = DEFAULT_THREADS if isinstance(job, PrepareJob) else 1
+    return max((_threads(member, site) for member in members_of(job)), default=own)
+
+
+def _threads(job: WorkerJob, site: Site) -> int:
+    processes, cores = _processes(job, site), asked_by(job.setup).get("cpus_per_task")
+    if job.setup.experiment.execution.threads != "all" or site.is_local:
+        return threads_wanted(job, processes)
+    return cores if isinstance(cores, int) and cores > 0 else DEFAULT_THREADS * processes
 
 
 def memory_of(planned: PlannedJob, site: Site, attempt: int) -> int:
     """In MB. A retry gets half as much again, once, in case memory was what it lacked."""
     job = planned.spec.job
-    if not isinstance(job, WorkerJob):
+    if isinstance(job, SharedJob):
+        # Contenders that do not all fit take turns by launch.
+        first = _WORKER_MEMORY_MB * max(_processes(member, site) for member in job.members)
+    elif not isinstance(job, WorkerJob):
         first = _MEMORY_MB[planned.stage]
     elif _spans_nodes(job, site):
         first = _WORKER_MEMORY_MB * _tasks_per_node(job)
@@ -67,12 +76,18 @@ def memory_of(planned: PlannedJob, site: Site, attempt: int) -> int:
 
 def runtime_of(planned: PlannedJob) -> int:
     """In minutes. Training that needs longer goes on from its checkpoint in a retry."""
-    return _MINUTES.get(planned.stage, _OTHER_MINUTES)
+    job = planned.spec.job
+    # Launching takes about as long again as the rounds.
+    rounds = ceil(3 * job.options.budget / 60) if isinstance(job, TimingJob) else 0
+    return _MINUTES.get(planned.stage, _OTHER_MINUTES) + rounds
 
 
 def gpus_of(planned: PlannedJob, site: Site) -> int:
-    job = planned.spec.job
-    if not isinstance(job, WorkerJob) or not site.asks_for_gpu(job.setup):
+    return max((_gpus(member, site) for member in members_of(planned.spec.job)), default=0)
+
+
+def _gpus(job: WorkerJob, site: Site) -> int:
+    if not site.asks_for_gpu(job.setup):
         return 0
     # Spark's executors have GPUs of their own.
     if launcher_of(job) == "spark":
@@ -116,9 +131,10 @@ def settled_names(setups: Iterable[Setup]) -> set[str]:
 
 def settle(planned: PlannedJob, site: Site, name: str, of_site: Callable[[str], Value]) -> Value:
     """One resource of a job: the experiment's value, or else the site's. None leaves it out."""
-    job = planned.spec.job
-    if not isinstance(job, WorkerJob):
+    if not (members := members_of(planned.spec.job)):
         return None if name in _OF_GPUS else of_site(name)
+    # The members of a shared job all ask for the same.
+    job = members[0]
     asked, gpus = asked_by(job.setup), gpus_of(planned, site)
     if _spans_nodes(job, site):
         model = asked.get("gpu_model") or of_site("gpu_model")

@@ -41,7 +41,7 @@ class Sources:
             write_atomically(self._record, json.dumps(record, indent=1, sort_keys=True) + "\n")
 
     def digest(self, source: Dataset | Path) -> str:
-        if isinstance(source, Dataset) and (source.is_remote or source.sample):
+        if isinstance(source, Dataset) and (source.is_remote or not source.path):
             return self._digests.of_source(source)
         name = source_name(source)
         if name not in self._found:

@@ -8,23 +8,27 @@ from pathlib import Path
 from crosstrain import events
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import as_keyed, remove, remove_partials
+from crosstrain.launch.health import check_health
 from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.launch.trackers import tracked
 from crosstrain.pipeline.planned import JobSpec
+from crosstrain.pipeline.timing import overlapping
 from crosstrain.report.parity_table import describe_disagreement, write_parity_table
 from crosstrain.results.layout import ModelFiles, Results, RunFiles
 from crosstrain.results.records import ImportRecord, ParityRecord, RunRecord
 from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.health import HealthJob
 from crosstrain.stages.importing import ImportingJob
-from crosstrain.stages.job import WorkerJob
+from crosstrain.stages.job import Job
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
+from crosstrain.stages.timing import TimingJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.tracking import EVENTS
 
 
 @singledispatch
-def perform(job: WorkerJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
+def perform(job: Job, spec: JobSpec, allocation: Allocation) -> list[Path]:
     raise TypeError(job)
 
 
@@ -93,6 +97,7 @@ def _train(job: TrainJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
         files.model,
         files.evaluation,
         files.mistakes,
+        files.predictions,
         # A resumed run writes these again from its checkpoint. Trackers must not read old ones.
         files.steps,
         files.epochs,
@@ -114,4 +119,22 @@ def _evaluate(job: EvaluateJob, spec: JobSpec, allocation: Allocation) -> list[P
     files = RunFiles(job.output)
     if RunRecord.read(files.record).status == "ok":
         run_workers(job, allocation)
-    return [file for file in (files.evaluation, files.mistakes) if file.exists()]
+    return [file for file in (files.evaluation, files.mistakes, files.predictions) if file.exists()]
+
+
+@perform.register
+def _time(job: TimingJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
+    # SciPy takes a third of a second to load, which every other job is spared.
+    from crosstrain.launch.turns import time_contenders
+
+    record = time_contenders(job, allocation)
+    for file, _ in list(overlapping(job, Results(spec.results))):
+        remove(file.parent)
+    record.write(job.record)
+    return [job.record]
+
+
+@perform.register
+def _check_health(job: HealthJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
+    check_health(job, allocation).write(job.record)
+    return [job.record]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from rich.console import Console
 
+from crosstrain import statistics
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
-from crosstrain.report.analysis import Analysis, analyse, statistics
+from crosstrain.report.analysis import Analysis, analyse
 from crosstrain.report.analysis.comparisons import Comparison
 from crosstrain.report.analysis.groups import gather
-from crosstrain.report.analysis.statistics import ALPHA, Estimate
 from crosstrain.report.measures import percent
 from crosstrain.report.render.cautions import cautions
 from crosstrain.report.render.page import render_page
@@ -19,6 +19,7 @@ from crosstrain.report.render.verdict import verdict
 from crosstrain.report.runs import read_source
 from crosstrain.report.terminal import plain, print_verdict
 from crosstrain.results.layout import Results
+from crosstrain.statistics import ALPHA, Estimate
 from crosstrain.wording import listed
 
 

@@ -57,6 +57,11 @@ class RunFiles:
         return self.folder / "mistakes.npy"
 
     @property
+    def predictions(self) -> Path:
+        """It holds the answer for each test example, in the prepared order."""
+        return self.folder / "predictions.npy"
+
+    @property
     def profile(self) -> Path:
         return self.folder / "profile"
 
@@ -102,6 +107,21 @@ class Results:
     @property
     def parity_table(self) -> Path:
         return self.folder / "parity.csv"
+
+    @property
+    def timing_table(self) -> Path:
+        return self.folder / "timing.csv"
+
+    @property
+    def health(self) -> Path:
+        return self.folder / "runs" / "health" / "health.json"
+
+    def timing(self, key: str) -> Path:
+        """Among the runs, which DVC tracks and `compare` reads."""
+        return self.folder / "runs" / "timing" / key / "timing.json"
+
+    def timing_records(self) -> list[Path]:
+        return sorted(self.folder.glob(str(self.timing("*").relative_to(self.folder))))
 
     @property
     def curves(self) -> Path:

@@ -1,6 +1,7 @@
 """The JSON files among a study's results. docs/results.md describes each field."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -9,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, SerializeAsAny, ValidationError, fie
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
 from crosstrain.sections import Section
-from crosstrain.study.schema import BackendName, Setup
+from crosstrain.study.schema import BackendName, Setup, TimingOptions
 
 FORMAT_VERSION = 1
 
@@ -183,6 +184,7 @@ class RunRecord(Stored):
     marks: tuple[Mark, ...] = ()
     graph: str | None = None
     """It is an imported model's, which cannot be built again from the study alone."""
+    finished_at: datetime | None = None
 
     @field_serializer("setup")
     def _as_written(self, setup: Setup) -> dict[str, Any]:
@@ -268,7 +270,7 @@ class ParityRecord(Stored):
 
 
 ORIGINAL = "original"
-"""It is the reference of an import's proof."""
+"""It is the reference of an import's proof, and the contender that runs the model's own code."""
 
 
 class HubPin(Stored):
@@ -304,6 +306,14 @@ class RunId(Record):
         return f"{self.experiment}/{self.framework}/seed{self.seed}"
 
 
+class TimingIndex(Record):
+    options: TimingOptions
+    contenders: dict[str, dict[str, str]]
+    """It holds a key for each experiment and framework. Those that share one are timed once."""
+    untimed: dict[str, str] = {}
+    """It says why each other experiment cannot take turns."""
+
+
 class StudyIndex(Stored):
     """Which runs belong to the study now. Folders of runs that have left it are not reported."""
 
@@ -319,3 +329,10 @@ class StudyIndex(Stored):
     """Each experiment's parent, which it is compared with."""
     software: dict[str, Software] = {}
     """For each framework, what would train a run now."""
+    timing: TimingIndex | None = None
+    benchmark: int | None = None
+    display_names: dict[str, str] = {}
+    source: str | None = None
+    """It is the study file's text."""
+    changes: dict[str, str] = {}
+    """`--set` was given these."""

@@ -46,6 +46,7 @@ def run(job: EvaluateJob, worker: WorkerSpec, rank: int) -> None:
     remove(files.mistakes)
     if manifest.has_images:
         write_atomically(files.mistakes, _pictures(test, mistakes))
+    write_atomically(files.predictions, _as_npy(objective.predictions(judged["test"])))
     full = scorer.transform(np.asarray(test.images[:size]))
     Evaluation(
         classes=manifest.classes,
@@ -71,6 +72,9 @@ def _median_seconds(network: Network, inputs: np.ndarray) -> float:
 
 def _pictures(examples: Examples, mistakes: tuple[Mistake, ...]) -> bytes:
     stride = -(-max(examples.images.shape[1:3]) // PICTURE_SIDE)
-    file = io.BytesIO()
-    np.save(file, examples.images[[each.index for each in mistakes], ::stride, ::stride])
+    return _as_npy(examples.images[[each.index for each in mistakes], ::stride, ::stride])
+
+
+def _as_npy(values: np.ndarray) -> bytes:
+    np.save(file := io.BytesIO(), values)
     return file.getvalue()

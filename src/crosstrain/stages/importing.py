@@ -109,7 +109,7 @@ class _Importer:
 
     def __call__(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
         name, layout = builder.layer, load_part(layer.backend, "importer").Original.layout
-        x = _in_layout(builder, x, LAYOUT, layout)
+        x = in_layout(builder, x, LAYOUT, layout)
         source = self.sources[name] = Source(layer, builder.shape(x)[1:], builder.place)
         if layer.hub_model:
             self.pins[name] = hub.pin_of(layer.hub_model)
@@ -133,7 +133,7 @@ class _Importer:
         training, evaluation = (fragments.frozen(each, held) for each in (training, evaluation))
         y = fragments.attach(builder, x, None if is_whole else training, evaluation)
         events.note(f"imported {name}: {counted(len(training.nodes), 'operation')}")
-        return _in_layout(builder, y, layout, LAYOUT)
+        return in_layout(builder, y, layout, LAYOUT)
 
     def write_weights(self, graph: Graph, seed: int, files: ModelFiles) -> str:
         """Return their digest, which names the file, since pretrained ones serve every seed."""
@@ -182,7 +182,7 @@ class _Importer:
         return np.array(network.predict(examples))
 
 
-def _in_layout(builder: LayerBuilder, x: str, old: str, new: str) -> str:
+def in_layout(builder: LayerBuilder, x: str, old: str, new: str) -> str:
     is_image = len(builder.shape(x)) == len(old)
     return builder.transpose(x, order=order_of(old, new)) if is_image and old != new else x
 

@@ -68,6 +68,18 @@ AnyJob = Annotated[SerializeAsAny[Job], BeforeValidator(_as_its_type)]
 AnyWorkerJob = Annotated[SerializeAsAny[WorkerJob], BeforeValidator(_as_its_type)]
 
 
+class SharedJob(Job):
+    """Its members may need different frameworks, and their workers all run on its one machine."""
+
+    members: tuple[AnyWorkerJob, ...]
+
+
+def members_of(job: Job) -> tuple[WorkerJob, ...]:
+    if isinstance(job, SharedJob):
+        return job.members
+    return (job,) if isinstance(job, WorkerJob) else ()
+
+
 class WorkerSpec(Record):
     job: AnyWorkerJob
     machine: Machine

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
@@ -287,4 +288,5 @@ class Trainer:
             usage=usage,
             marks=self._marks(usage),
             graph=self._origin.graph,
+            finished_at=datetime.now(UTC).replace(microsecond=0),
         ).write(self.files.record)

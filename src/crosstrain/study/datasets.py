@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
-from crosstrain.sections import Count, FilePath, Natural, Section, ShareBelowOne, Size
+from crosstrain.sections import Count, FilePath, Natural, Section, ShareBelowOne, Size, as_list
 
-SOURCES = ("tfds", "idx", "npz", "folder", "csv", "sample")
+SOURCES = ("tfds", "idx", "npz", "folder", "csv", "sample", "synthetic")
 MAX_SIDE = 8192
 # Leaves out community namespaces, which fetch code and run it.
 _TFDS_NAME = r"[A-Za-z]\w*(/[\w.-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?"
@@ -38,6 +38,26 @@ class TfdsSplits(Section):
     test: str | None = None
 
 
+class Synthetic(Section):
+    shape: Annotated[
+        tuple[Count, ...],
+        Field(min_length=1, max_length=3),
+        BeforeValidator(as_list, json_schema_input_type=int | list[int]),
+    ]
+    """[height, width, channels] for images, or the number of features."""
+    classes: Annotated[Count, Field(ge=2)]
+    train: Count
+    test: Count
+
+    @model_validator(mode="after")
+    def _has_every_class(self) -> Self:
+        if self.train < self.classes:
+            raise ValueError("train must be at least classes, so that each class has an example")
+        if len(self.shape) == 3 and self.shape[2] not in (1, 3):
+            raise ValueError("shape is [height, width, channels], with 1 or 3 channels")
+        return self
+
+
 class Dataset(Section):
     tfds: str | None = None
     """A TensorFlow Datasets image classification set: NAME, or NAME:VERSION."""
@@ -51,6 +71,8 @@ class Dataset(Section):
     """A manifest with the columns path, label and optionally split."""
     sample: Literal["fashion-mnist"] | None = None
     """A small dataset that ships with crosstrain."""
+    synthetic: Synthetic | None = None
+    """Seeded random examples, for timing."""
 
     manual_dir: FilePath | None = None
     """Supplies a TFDS set's files offline."""
@@ -83,7 +105,7 @@ class Dataset(Section):
                 raise ValueError(f"{option} applies only to a tfds source")
         if (self.url is None) != (self.sha256 is None):
             raise ValueError("url and sha256 go together: the checksum pins what is fetched")
-        if self.url is not None and self.source in ("tfds", "sample"):
+        if self.url is not None and self.source in ("tfds", "sample", "synthetic"):
             raise ValueError(f"url does not apply to a {self.source} source")
         if self.url is not None and not re.match(r"(?i)https?://[^/\s]", self.url):
             raise ValueError("url must start with https:// or http://")

@@ -58,7 +58,7 @@ class _ShallowScanner(Scanner):
         super().fetch_flow_collection_start(TokenClass, to_push)
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -66,7 +66,11 @@ def read_document(path: Path) -> dict[str, Any]:
         raise CrosstrainError(f"{path}: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise CrosstrainError(f"{path}: a study file has at most {MAX_BYTES:,} bytes")
-    document = parse_yaml(_decode(content, path), str(path))
+    return _decode(content, path)
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    document = parse_yaml(read_text(path), str(path))
     if not isinstance(document, dict):
         raise CrosstrainError(
             f"{path}: expected a mapping with name, frameworks, seeds, datasets, models and "

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from crosstrain.models.model import Model
 from crosstrain.sections import as_list, respelled
 from crosstrain.study import sweeps
 from crosstrain.study.datasets import Dataset
-from crosstrain.study.document import read_document
+from crosstrain.study.document import read_document, read_text
 from crosstrain.study.experiments import Experiment
 from crosstrain.study.problems import validate
 from crosstrain.study.schema import Framework, Setup, Study
@@ -27,6 +27,8 @@ class LoadedStudy:
     setups: tuple[Setup, ...]
     parents: dict[str, str]
     """The experiment that each one `extends`."""
+    text: str | None = None
+    """It is the file's, before any override."""
 
     def frameworks_of(self, setup: Setup) -> list[Framework]:
         chosen = setup.experiment.frameworks
@@ -39,7 +41,7 @@ def load_study(file: Path, overrides: dict[str, Any] | None = None) -> LoadedStu
     with naming(file):
         for key, value in (overrides or {}).items():
             _override(document, key, value)
-        return resolve_study(document, file)
+        return replace(resolve_study(document, file), text=read_text(file))
 
 
 def _override(document: dict[str, Any], key: str, value: Any) -> None:
@@ -77,6 +79,10 @@ def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
         built = (_settled(swept, build) for swept in grid)
         setups += {setup.name: setup for setup in built}.values()
     _refuse_clashes(setup.name for setup in setups)
+    known = [*(each.name for each in study.frameworks), *study.experiments, "original"]
+    known += [setup.name for setup in setups]
+    for name in study.display_names:
+        _check_reference(f"display_names.{name}", name, known)
     names = dict(zip(declared, study.experiments, strict=True))
     parents = {
         names[name]: names[_parent(raw["extends"], declared)]

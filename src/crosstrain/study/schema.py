@@ -2,12 +2,19 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from crosstrain.bundle import BACKENDS
 from crosstrain.errors import suggest
 from crosstrain.models.model import Model
-from crosstrain.sections import FilePath, Name, Natural, Section, as_list
+from crosstrain.sections import Count, FilePath, Name, Natural, Positive, Section, as_list
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.experiments import Experiment
 
@@ -56,6 +63,21 @@ class Tracking(Section):
     wandb: Wandb | None = None
 
 
+class TimingOptions(Section):
+    precision: Annotated[Positive, Field(lt=0.5)] = 0.03
+    """Measure until each compared speed ratio's 95% interval is within this share of it."""
+    budget: Positive = 120
+    """Or until the study's rounds have taken this many seconds."""
+
+
+def _parse_timing(raw: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(raw, dict):
+        return TimingOptions.model_validate(raw)
+    if not isinstance(raw, bool | TimingOptions):
+        raise ValueError(f"expected false or {{precision: ..., budget: ...}}, not {raw!r}")
+    return TimingOptions() if raw is True else raw
+
+
 FrameworkEntry = Annotated[
     Framework, BeforeValidator(lambda raw: raw, json_schema_input_type=BackendName | Framework)
 ]
@@ -72,7 +94,16 @@ class Study(Section):
     hardware: str | None = None
     """A label for runs made now. Detected when absent."""
     parity: Parity = Field(default_factory=Parity)
+    timing: Annotated[
+        TimingOptions | Literal[False],
+        WrapValidator(_parse_timing, json_schema_input_type=TimingOptions | bool),
+    ] = Field(default_factory=TimingOptions)
+    """How speeds are decided. False leaves that to the seeds' own runs."""
     tracking: Tracking = Field(default_factory=Tracking)
+    display_names: dict[Name, Annotated[str, Field(min_length=1)]] = {}
+    """What the report, its tables and its figures call a framework or an experiment."""
+    benchmark: Count | None = None
+    """The version of the workloads. Only the study that `crosstrain benchmark` runs has it."""
 
     @field_validator("seeds")
     @classmethod

@@ -63,11 +63,10 @@ def train(
                 ledger.add_epoch(ledger.history.tally, means)
 
     spec, steps = ledger.spec, ledger.steps_left
-    # A GPU is kept one step ahead, unless the next loss scale depends on this step.
-    lag = int(spec.device == "gpu" and spec.precision != "mixed_float16")
+    lag = steps_in_flight(spec)
     if ledger.ends_epoch(steps.start):
         end_epoch()
-    with closing(ahead(batch_at, steps, spec.threads if spec.device == "gpu" else 1)) as batches:
+    with closing(ahead(batch_at, steps, spec.input_threads)) as batches:
         for step in steps:
             control.before_step(step)
             batch = ledger.wait_for(step, batches.__next__)
@@ -82,6 +81,11 @@ def train(
                 control.save()
     # After the last checkpoint, so that a longer run does not inherit a row for half an epoch.
     end_epoch()
+
+
+def steps_in_flight(spec: NetworkSpec) -> int:
+    """A GPU is kept one step ahead, unless the next loss scale depends on this step."""
+    return int(spec.device == "gpu" and spec.precision != "mixed_float16")
 
 
 def warmup_steps(schedule: Schedule, first: int) -> set[int]:

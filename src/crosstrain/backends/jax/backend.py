@@ -123,6 +123,15 @@ class Backend(base.Backend):
         with jax.profiler.trace(folder):
             yield lambda _: None
 
+    def kernels(self, folder: Path) -> Iterator[base.Span]:
+        for file in folder.rglob("*.xplane.pb"):
+            for plane in jax.profiler.ProfileData.from_file(str(file)).planes:
+                for line in plane.lines if ("GPU" in plane.name) == self.on_gpu else ():
+                    for each in line.events:
+                        if name := dict(each.stats).get("hlo_op"):
+                            times = each.start_ns / 1e9, each.duration_ns / 1e9
+                            yield base.Span(name, line.name, *times)
+
 
 def _pure(function: Callable[..., Any], state: Values, *arguments: Any) -> tuple[Values, Any]:
     state = dict(state)

@@ -150,6 +150,9 @@ class Backend(base.Backend):
         with paddle.profiler.Profiler(on_trace_ready=export) as profiler:
             yield lambda _: profiler.step()
 
+    def kernels(self, folder: Path) -> Iterator[base.Span]:
+        return base.chrome_spans(folder, "Kernel" if self.on_gpu else "DygraphKernelLaunch")
+
 
 def _summed(value: Value) -> Value:
     total = value.detach().clone()

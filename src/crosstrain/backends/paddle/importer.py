@@ -29,11 +29,11 @@ class Original(original.Original):
         assert isinstance(layer, Called)
         paddle.seed(seed)
         warnings.filterwarnings("ignore", "When training, we now always track global mean")
-        self._model = user_code.call(layer, args)
-        if not isinstance(self._model, paddle.nn.Layer):
-            raise CrosstrainError(f"call: it returned {type(self._model).__name__}, not a Layer")
-        self._model.eval()
-        _one(self._model(paddle.zeros((2, *in_shape))))
+        self.model = user_code.call(layer, args)
+        if not isinstance(self.model, paddle.nn.Layer):
+            raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Layer")
+        self.model.eval()
+        chosen_output(self.model(paddle.zeros((2, *in_shape))))
 
     def tensors(self) -> dict[str, Tensor]:
         return {
@@ -45,17 +45,17 @@ class Original(original.Original):
                 # Paddle adds its coefficient times the weight to the gradient.
                 getattr(getattr(each, "regularizer", None), "_coeff", 0.0) / 2,
             )
-            for name, each in _stored(self._model).items()
+            for name, each in _stored(self.model).items()
         }
 
     def trace(self, tracer: Tracer, x: Symbol) -> Any:
         model, outputs = self._with({}, "float64", tracer.training), dict[str, Value]()
-        tracer.refusals += _unsupported_settings(self._model)
+        tracer.refusals += _unsupported_settings(self.model)
         names, modules = {each.name: name for name, each in _stored(model).items()}, _Modules(model)
         _keep_outputs(model, outputs)
 
         def forward(given: Value) -> Value:
-            return _one(model(given))
+            return chosen_output(model(given))
 
         try:
             with _in_float64():
@@ -99,7 +99,7 @@ class Original(original.Original):
         model, outputs = self._with(tensors, "float64", draw is not None), dict[str, Value]()
         _keep_outputs(model, outputs)
         with user_code.showing_their_traceback(), _in_float64(), _exactly(draw):
-            output = _one(model(paddle.to_tensor(x)))
+            output = chosen_output(model(paddle.to_tensor(x)))
             if not output.stop_gradient:
                 output.backward(paddle.to_tensor(cotangent))
         stored = _stored(model)
@@ -114,9 +114,9 @@ class Original(original.Original):
         paddle.save(self._with(tensors, "float32", False).state_dict(), f"{stem}.pdparams")
 
     def _with(self, tensors: Tensors, dtype: str, training: bool) -> Any:
-        model = copy.deepcopy(self._model).to(dtype=dtype)
+        model = copy.deepcopy(self.model).to(dtype=dtype)
         for (name, each), own in zip(
-            _stored(model).items(), _stored(self._model).values(), strict=True
+            _stored(model).items(), _stored(self.model).values(), strict=True
         ):
             each.stop_gradient = own.stop_gradient
             if name in tensors:
@@ -138,7 +138,7 @@ def _unsupported_settings(model: Any) -> Iterator[tuple[str, str]]:
             yield "a learning rate of its own; use the optimizer's `groups`", name
 
 
-def _one(output: Any) -> Value:
+def chosen_output(output: Any) -> Value:
     outputs = paddle.utils.flatten(
         output.get("logits", output) if isinstance(output, dict) else output
     )

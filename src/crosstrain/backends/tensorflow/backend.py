@@ -182,6 +182,24 @@ class Backend(base.Backend):
             begin(first_step)
             yield begin
 
+    def kernels(self, folder: Path) -> Iterator[base.Span]:
+        from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+        spaces = (XSpace.FromString(file.read_bytes()) for file in folder.rglob("*.xplane.pb"))
+        for plane in (
+            p for each in spaces for p in each.planes if ("GPU" in p.name) == self.on_gpu
+        ):
+            compiled = {key for key, each in plane.stat_metadata.items() if each.name == "hlo_op"}
+            for line in plane.lines:
+                for each in line.events:
+                    about = plane.event_metadata[each.metadata_id]
+                    # An operation on the host is named `node:Type`, and shown as its type.
+                    kind = about.display_name
+                    is_op = kind and about.name.endswith(f":{kind}") and "Xla" not in kind
+                    if self.on_gpu or is_op or any(s.metadata_id in compiled for s in each.stats):
+                        start = line.timestamp_ns / 1e9 + each.offset_ps / 1e12
+                        yield base.Span(kind or about.name, line.id, start, each.duration_ps / 1e12)
+
 
 def cluster_resolver(spec: NetworkSpec, process_group: ProcessGroup) -> Any:
     return tf.distribute.cluster_resolver.SimpleClusterResolver(

@@ -38,7 +38,7 @@ class Original(original.Original):
     def __init__(self, layer: Imported, args: dict[str, Any], in_shape: Shape, seed: int) -> None:
         assert isinstance(layer, Keras)
         self._make, self._twin = partial(_make, layer, args, in_shape, seed), None
-        self._model = self._make("float32")
+        self.model = self._make("float32")
 
     @property
     def _exact(self) -> Any:
@@ -49,8 +49,8 @@ class Original(original.Original):
         return self._twin
 
     def tensors(self) -> dict[str, Tensor]:
-        learning = set(map(id, self._model.trainable_weights))
-        norms = (e for e in self._model._flatten_layers() if hasattr(e, "moving_variance"))
+        learning = set(map(id, self.model.trainable_weights))
+        norms = (e for e in self.model._flatten_layers() if hasattr(e, "moving_variance"))
         statistics = {id(x) for each in norms for x in (each.moving_mean, each.moving_variance)}
         return {
             name: Tensor(
@@ -60,7 +60,7 @@ class Original(original.Original):
                 id(each) in statistics,
                 _l2_of(each.regularizer) or 0.0 if id(each) in learning else 0.0,
             )
-            for name, each in _weights(self._model).items()
+            for name, each in named_weights(self.model).items()
         }
 
     def trace(self, tracer: Tracer, x: Symbol) -> Any:
@@ -68,7 +68,7 @@ class Original(original.Original):
         tracer.refusals += _unsupported_settings(model)
 
         def forward(inputs: Value) -> None:
-            notes.output = _one(model(inputs, training=tracer.training))
+            notes.output = chosen_output(model(inputs, training=tracer.training))
             if any(each._losses for each in model._flatten_layers()):
                 tracer.refusals.append(("it adds a loss of its own", "the model"))
 
@@ -82,14 +82,14 @@ class Original(original.Original):
                 cause = "control flow that depends on the data"
             tracer.refusals.append((cause, _place(user_code.frames_of(error))))
             return None
-        named = {id(each.value.handle): name for name, each in _weights(model).items()}
+        named = {id(each.value.handle): name for name, each in named_weights(model).items()}
         return _Reader(tracer, notes, named).read(graph, x)
 
     def run(
         self, tensors: Tensors, x: np.ndarray, cotangent: np.ndarray, draw: Draws | None
     ) -> Pass:
         model, modules = self._exact, dict[str, Value]()
-        weights = _weights(model)
+        weights = named_weights(model)
         for name, each in weights.items():
             each.assign(tensors[name])
         with (
@@ -99,7 +99,7 @@ class Original(original.Original):
             _exactly(draw),
             tf.GradientTape() as tape,
         ):
-            output = _one(model(tf.constant(x), training=draw is not None))
+            output = chosen_output(model(tf.constant(x), training=draw is not None))
         learning = set(map(id, model.trainable_weights))
         variables = {name: each.value for name, each in weights.items() if id(each) in learning}
         gradients = tape.gradient(output, variables, tf.constant(cotangent, output.dtype))
@@ -111,10 +111,10 @@ class Original(original.Original):
         )
 
     def save(self, tensors: Tensors, stem: Path) -> None:
-        for name, each in _weights(self._model).items():
+        for name, each in named_weights(self.model).items():
             each.assign(tensors.get(name, each))
         model = (
-            self._model if isinstance(self._model, keras.Model) else keras.Sequential([self._model])
+            self.model if isinstance(self.model, keras.Model) else keras.Sequential([self.model])
         )
         model.built = True
         model.save_weights(f"{stem}.weights.h5")
@@ -132,7 +132,7 @@ def _make(layer: Keras, args: dict[str, Any], in_shape: Shape, seed: int, dtype:
             model = user_code.call(layer, args)
         if not isinstance(model, keras.Layer):
             raise CrosstrainError(f"call: it returned {type(model).__name__}, not a Keras model")
-        _one(model(tf.zeros((2, *in_shape), dtype), training=False))
+        chosen_output(model(tf.zeros((2, *in_shape), dtype), training=False))
     return model
 
 
@@ -208,7 +208,7 @@ def _keeping_outputs(outputs: dict[str, Value]) -> Any:
     return _replaced(keras.Layer, "__call__", call)
 
 
-def _weights(model: Any) -> dict[str, Any]:
+def named_weights(model: Any) -> dict[str, Any]:
     seen, found = Counter[str](), {}
     for each in model.weights:
         if "float" in each.dtype:
@@ -225,14 +225,14 @@ def _l2_of(regularizer: Any) -> float | None:
 
 
 def _unsupported_settings(model: Any) -> Iterator[tuple[str, str]]:
-    for name, each in _weights(model).items():
+    for name, each in named_weights(model).items():
         if each.regularizer and _l2_of(each.regularizer) is None:
             yield "a regulariser other than L2", name
         if each.constraint:
             yield "a constraint", name
 
 
-def _one(output: Any) -> Value:
+def chosen_output(output: Any) -> Value:
     outputs = tf.nest.flatten(output.get("logits", output) if isinstance(output, dict) else output)
     if len(outputs) != 1:
         raise CrosstrainError(f"it returns {len(outputs)} tensors; return one, or name it `logits`")

@@ -181,6 +181,11 @@ class Backend(base.Backend):
             yield lambda _: profiler.step()
         profiler.export_chrome_trace(str(folder / "steps.pt.trace.json"))
 
+    def kernels(self, folder: Path) -> Iterator[base.Span]:
+        if self.on_gpu:
+            return base.chrome_spans(folder, "kernel")
+        return (s for s in base.chrome_spans(folder, "cpu_op") if s.name.startswith("aten::"))
+
 
 class _CudaGraph:
     """A step's kernels for one size of batch, recorded once and then launched in one call."""

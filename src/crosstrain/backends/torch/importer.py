@@ -32,16 +32,16 @@ class Original(original.Original):
     def __init__(self, layer: Imported, args: dict[str, Any], in_shape: Shape, seed: int) -> None:
         torch.manual_seed(seed)
         if isinstance(layer, Called):
-            self._model = user_code.call(layer, args)
+            self.model = user_code.call(layer, args)
         elif isinstance(layer, Timm):
-            self._model = self._from_timm(layer, args)
+            self.model = self._from_timm(layer, args)
         else:
             assert isinstance(layer, HuggingFace)
-            self._model = self._from_transformers(layer, args)
-        if not isinstance(self._model, torch.nn.Module):
-            raise CrosstrainError(f"call: it returned {type(self._model).__name__}, not a Module")
+            self.model = self._from_transformers(layer, args)
+        if not isinstance(self.model, torch.nn.Module):
+            raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Module")
         with torch.no_grad():
-            _chosen(self._model.float().eval()(torch.zeros(2, *in_shape)))
+            chosen_output(self.model.float().eval()(torch.zeros(2, *in_shape)))
 
     def _from_timm(self, layer: Timm, args: dict[str, Any]) -> Any:
         import timm
@@ -94,19 +94,19 @@ class Original(original.Original):
                 each.requires_grad,
                 not isinstance(each, torch.nn.Parameter),
             )
-            for name, each in _stored(self._model).items()
+            for name, each in _stored(self.model).items()
         }
 
     def constants(self) -> Tensors:
-        found = dict(self._model.named_buffers())
-        for path, module in self._model.named_modules():
+        found = dict(self.model.named_buffers())
+        for path, module in self.model.named_modules():
             own = {name: x for name, x in vars(module).items() if isinstance(x, torch.Tensor)}
             found |= {f"{path}.{name}".lstrip("."): x for name, x in own.items() if x.is_leaf}
-        stored = _stored(self._model)
+        stored = _stored(self.model)
         return {n: x.numpy(force=True).copy() for n, x in found.items() if n not in stored}
 
     def trace(self, tracer: Tracer, x: Symbol) -> Any:
-        model = _Chosen(self._model).train(tracer.training)
+        model = _Chosen(self.model).train(tracer.training)
         try:
             program = torch.export.export(model, (torch.empty(x.shape),), strict=False)
         except Exception as error:
@@ -115,7 +115,7 @@ class Original(original.Original):
                 cause = "control flow that depends on the data"
             tracer.refusals.append((cause, user_code.place_of(user_code.frames_of(error), "torch")))
             return None
-        names = {id(each): name for name, each in _stored(self._model).items()}
+        names = {id(each): name for name, each in _stored(self.model).items()}
         held = dict(model.named_parameters(remove_duplicate=False)) | program.constants
         held |= dict(model.named_buffers(remove_duplicate=False))
         inputs = []
@@ -143,7 +143,7 @@ class Original(original.Original):
         for name, module in model.named_modules():
             module.register_forward_hook(keep(name))
         with user_code.showing_their_traceback(), _in_float64(draw):
-            output = _chosen(model(torch.from_numpy(x.copy())))
+            output = chosen_output(model(torch.from_numpy(x.copy())))
             if output.requires_grad:
                 output.backward(torch.from_numpy(cotangent))
         return Pass(
@@ -166,7 +166,7 @@ class Original(original.Original):
         save_file(copies, f"{stem}.safetensors", {"format": "pt"})
 
     def _with(self, tensors: Tensors, dtype: Any) -> Any:
-        model = copy.deepcopy(self._model).to(dtype)
+        model = copy.deepcopy(self.model).to(dtype)
         for name, each in _stored(model).items():
             if name in tensors:
                 each.data = torch.tensor(tensors[name], dtype=dtype)
@@ -181,7 +181,7 @@ def _stored(model: Any) -> dict[str, Value]:
     return dict(model.named_parameters()) | buffers
 
 
-def _chosen(output: Any) -> Value:
+def chosen_output(output: Any) -> Value:
     for name in _OUTPUT_NAMES:
         named = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         output = output if named is None else named
@@ -200,7 +200,7 @@ class _Chosen(torch.nn.Module):
         self.model = model
 
     def forward(self, x: Value) -> Value:
-        return _chosen(self.model(x))
+        return chosen_output(self.model(x))
 
 
 def _widened(value: Any) -> Any:

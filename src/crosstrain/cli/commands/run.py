@@ -36,23 +36,28 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    options = list(arguments.passed_on)
+    options += ["--profile", _find_profile(arguments.profile)] if arguments.profile else []
+    options += ["--cores", arguments.cores] if arguments.cores else []
+    config = [*arguments.config, *(["fresh=true"] if arguments.fresh else [])]
+    run_study(arguments.study, dict(map(_split_change, arguments.set)), options, config)
+
+
+def run_study(study: Path, changes: dict[str, str], options: list[str], config: list[str]) -> None:
+    """`options` and `config` are Snakemake's, which ends this process."""
     from crosstrain.pipeline.invocation import parse_changes, save_options
     from crosstrain.study.loading import load_study
 
-    changes = dict(map(_split_change, arguments.set))
-    load_study(arguments.study, parse_changes(changes))
-    options = [*arguments.passed_on, "--snakefile", str(ROOT / "Snakefile")]
+    load_study(study, parse_changes(changes))
+    options = [*options, "--snakefile", str(ROOT / "Snakefile")]
     if not any(option.startswith("--workflow-profile") for option in options):
         options += ["--workflow-profile", str(ROOT / "profiles" / "default")]
-    options += ["--profile", _find_profile(arguments.profile)] if arguments.profile else []
-    options += ["--cores", arguments.cores] if arguments.cores else []
     parsed = parse_arguments(options)
     if parsed.executor in (None, "local") and parsed.cores is None and parsed.jobs is None:
         options = ["--cores", "all", *options]
     # Not --configfile: Snakemake would parse the study itself, as another version of YAML.
-    saved = save_options(arguments.study, changes, Path(parsed.directory or "."))
-    fresh = ["fresh=true"] if arguments.fresh else []
-    run_snakemake([*options, "--config", f"study={saved}", *arguments.config, *fresh])
+    saved = save_options(study, changes, Path(parsed.directory or "."))
+    run_snakemake([*options, "--config", f"study={saved}", *config])
 
 
 def _split_change(change: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The commands for before and after a study runs: `init`, `inspect` and `compare`."""
+"""The commands for before and after a study runs: `init`, `inspect`, `report` and `compare`."""
 
 import argparse
 import re
@@ -66,6 +66,42 @@ def _inspect(arguments: argparse.Namespace) -> None:
     from crosstrain.pipeline.inspection import inspect_study
 
     inspect_study(arguments.study)
+
+
+def add_report(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "report",
+        _report,
+        summary="make a study's page, tables and figures again, from its results alone",
+        example="crosstrain report results/mnist --name torch=PyTorch",
+    )
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="a results folder"
+    )
+    parser.add_argument(
+        "--name",
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="a display name for a framework or an experiment, beside the study's own",
+    )
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from crosstrain.report.aggregate import write_report
+    from crosstrain.report.runs import find_results
+    from crosstrain.report.terminal import print_summary
+
+    results, names = find_results(arguments.folder), {}
+    for given in arguments.name:
+        # A swept experiment's name has equals signs of its own.
+        old, _, new = given.rpartition("=")
+        if not (old and new):
+            raise CrosstrainError(f"--name {given}: expected OLD=NEW, such as torch=PyTorch")
+        names[old] = new
+    write_report(results, names)
+    print_summary(results)
 
 
 def add_compare(commands: Commands) -> None:

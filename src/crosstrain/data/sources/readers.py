@@ -14,6 +14,7 @@ from crosstrain.data.sources.naming import canonical, is_junk, some_of, split_na
 from crosstrain.data.sources.npz import array_names, read_npz
 from crosstrain.data.sources.remote import DOWNLOADED_FILE, download_folder
 from crosstrain.data.sources.source import Source
+from crosstrain.data.sources.synthetic import draw_synthetic
 from crosstrain.data.sources.tfds_export import read_export
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import sha256_of
@@ -24,6 +25,8 @@ _UNPACKED = "unpacked"
 
 
 def read_source(dataset: Dataset, scratch: Path) -> Source:
+    if dataset.synthetic:
+        return draw_synthetic(dataset.synthetic, scratch)
     if dataset.is_remote:
         hold(download_folder(dataset))
     if dataset.is_remote and not download_folder(dataset).is_dir():

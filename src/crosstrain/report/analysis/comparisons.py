@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from crosstrain import statistics
 from crosstrain.objectives.metrics import Metric
-from crosstrain.report.analysis import statistics
 from crosstrain.report.analysis.groups import Group, gather, varying
-from crosstrain.report.analysis.statistics import ALPHA, Estimate
+from crosstrain.statistics import ALPHA, Estimate
 from crosstrain.wording import counted
 
 Kind = Literal["frameworks", "experiments", "sources"]

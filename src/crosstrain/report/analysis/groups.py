@@ -6,12 +6,12 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TypeVar
 
+from crosstrain import statistics
 from crosstrain.objectives.metrics import Metric
-from crosstrain.report.analysis import statistics
-from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.measures import Measure, measures_of
 from crosstrain.report.runs import Run, Source
 from crosstrain.results.records import RunRecord
+from crosstrain.statistics import Estimate
 from crosstrain.wording import counted
 
 Item = TypeVar("Item")

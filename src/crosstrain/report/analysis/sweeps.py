@@ -13,7 +13,7 @@ from crosstrain.report.analysis.comparisons import (
     speed_ratio,
 )
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.statistics import Estimate, mapped
+from crosstrain.statistics import Estimate, mapped
 from crosstrain.study.sweeps import swept_name
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.analysis.sweeps import Ranking, Scaling
 from crosstrain.report.measures import TIME_PARTS, capitalised, notation
+from crosstrain.statistics import Estimate
 from crosstrain.study.sweeps import value_label
 
 Spec = dict[str, Any]

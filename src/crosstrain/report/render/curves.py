@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from crosstrain import statistics
 from crosstrain.objectives.metrics import LOSS, Metric
-from crosstrain.report.analysis import statistics
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.measures import capitalised, notation
 from crosstrain.report.render.charts import (

@@ -8,10 +8,10 @@ from typing import Any
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.comparisons import Comparison, Finding
 from crosstrain.report.analysis.groups import Group
-from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.analysis.sweeps import Ranking, Scaling
 from crosstrain.report.render.verdict import Sentence
 from crosstrain.results.records import FORMAT_VERSION
+from crosstrain.statistics import Estimate
 
 
 def summary_json(analysis: Analysis, verdict: Sequence[Sentence], warnings: Sequence[str]) -> str:

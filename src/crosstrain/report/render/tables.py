@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.comparisons import Comparison, Finding
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.analysis.sweeps import Place, Ranking
 from crosstrain.report.measures import (
     MEASURES,
@@ -19,6 +18,7 @@ from crosstrain.report.measures import (
     span,
     times,
 )
+from crosstrain.statistics import Estimate
 from crosstrain.study.sweeps import value_label
 from crosstrain.tables import Value, to_csv
 

@@ -4,13 +4,14 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from crosstrain import statistics
 from crosstrain.objectives.metrics import Metric
-from crosstrain.report.analysis import Analysis, statistics
+from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.comparisons import Comparison, Finding
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.statistics import Estimate
 from crosstrain.report.analysis.sweeps import Ranking, Scaling
 from crosstrain.report.measures import amount, capitalised, notation, span, times
+from crosstrain.statistics import Estimate
 from crosstrain.study.sweeps import value_label
 from crosstrain.wording import counted
 

@@ -1,4 +1,4 @@
-"""Student's t intervals over seeds, and Holm's correction. docs/statistics.md gives the reasons."""
+"""Student's t intervals, and Holm's correction. docs/statistics.md gives the reasons."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -29,13 +29,24 @@ class Estimate:
         return replace(self, interval=(max(self.interval[0], low), min(self.interval[1], high)))
 
 
-def mean(values: Sequence[float], resolution: float = 0.0) -> Estimate:
-    """`resolution` is the smallest step that a value can take, such as one test image."""
+def mean(values: Sequence[float], resolution: float = 0.0, strictness: float = 1) -> Estimate:
+    """`resolution` is the smallest step that a value can take, such as one test image.
+
+    The interval is made to miss, and the test to err, `strictness` times less often.
+    """
     n = len(values)
     centre = math.fsum(values) / n
     if n < 2:
         return Estimate(centre, n)
-    return _student(centre, _standard_error(values, resolution), n - 1, n)
+    return _student(centre, _standard_error(values, resolution), n - 1, n, strictness)
+
+
+def positive_mean(values: Sequence[float]) -> Estimate:
+    """A time or a speed varies by a factor, so its interval comes from the logarithms."""
+    if min(values) <= 0:
+        return mean(values).within(0, math.inf)
+    centre, logs = mean(values).value, mean([math.log(value) for value in values])
+    return replace(mapped(logs, lambda log: centre * math.exp(log - logs.value)), p=None)
 
 
 def difference(
@@ -44,7 +55,7 @@ def difference(
     """First minus second, paired by seed. Welch's method when there are too few pairs."""
     shared = sorted(first.keys() & second.keys())
     if len(shared) < 2 <= min(len(first), len(second)):
-        return _welch(list(first.values()), list(second.values()), resolution)
+        return unpaired(list(first.values()), list(second.values()), resolution)
     if shared:
         return mean([first[seed] - second[seed] for seed in shared], resolution)
     if first and second:
@@ -87,19 +98,22 @@ def _standard_error(values: Sequence[float], resolution: float) -> float:
     return max(error, resolution / n)
 
 
-def _welch(first: Sequence[float], second: Sequence[float], resolution: float) -> Estimate:
+def unpaired(
+    first: Sequence[float], second: Sequence[float], resolution: float = 0.0, strictness: float = 1
+) -> Estimate:
+    """First minus second, by Welch's method. Each side needs two values."""
     a, b = (_standard_error(values, resolution) ** 2 for values in (first, second))
     spread = a**2 / (len(first) - 1) + b**2 / (len(second) - 1)
     freedom = (a + b) ** 2 / spread if spread else len(first) + len(second) - 2
     centre = mean(first).value - mean(second).value
-    return _student(centre, math.sqrt(a + b), freedom, min(len(first), len(second)))
+    return _student(centre, math.sqrt(a + b), freedom, min(len(first), len(second)), strictness)
 
 
-def _student(centre: float, error: float, freedom: float, n: int) -> Estimate:
-    half = _critical(freedom) * error
+def _student(centre: float, error: float, freedom: float, n: int, strictness: float) -> Estimate:
+    half = _critical(freedom, strictness) * error
     p = 2 * float(stdtr(freedom, -abs(centre) / error)) if error else float(centre == 0)
-    return Estimate(centre, n, (centre - half, centre + half), p)
+    return Estimate(centre, n, (centre - half, centre + half), min(1.0, p * strictness))
 
 
-def _critical(freedom: float) -> float:
-    return float(stdtrit(freedom, 1 - ALPHA / 2))
+def _critical(freedom: float, strictness: float = 1) -> float:
+    return float(stdtrit(freedom, 1 - ALPHA / strictness / 2))

@@ -1,0 +1,69 @@
+"""What the timing and health stages store. docs/results.md describes each field."""
+
+from datetime import datetime
+from typing import Literal
+
+from crosstrain.results.layout import Results
+from crosstrain.results.records import Machine, Placement, Record, Stored
+from crosstrain.study.schema import TimingOptions
+
+Work = Literal["training", "latency", "inference"]
+
+
+class Turn(Record):
+    """It is one contender's part of a round."""
+
+    work: Work
+    launch: int
+    round: int
+    samples: int
+    seconds: float
+
+
+class Timed(Record):
+    """It is all that was measured of one contender."""
+
+    key: str
+    experiment: str
+    """It is the first of the experiments that share this contender."""
+    framework: str
+    machine: Machine
+    placement: Placement
+    versions: dict[str, str]
+    compile_s: float
+    """The first step took this much longer than a later one."""
+    kernel_shares: dict[str, float]
+    """Each kind of operation took this share of a profiled step."""
+    turns: tuple[Turn, ...]
+
+
+class TimingRecord(Stored):
+    options: TimingOptions
+    contenders: tuple[Timed, ...]
+    together: bool
+    """It is false where memory was short, so that contenders took turns by launch."""
+    foreign_cpu_shares: tuple[float, ...]
+    """Other programs took this share of the cores during each launch's rounds."""
+    one_image: bool = False
+    """The job could hold one framework's image only, as a pod does."""
+    finished_at: datetime
+
+    @property
+    def keys(self) -> set[str]:
+        return {each.key for each in self.contenders}
+
+
+class Check(Record):
+    check: str
+    ok: bool
+    detail: str
+
+
+class HealthRecord(Stored):
+    checks: tuple[Check, ...]
+    product_gflop_per_s: float
+    """It is the best rate of a large float32 matrix product, on all cores or the first GPU."""
+
+
+def read_timing(results: Results) -> list[TimingRecord]:
+    return [TimingRecord.read(file) for file in results.timing_records()]

@@ -1,0 +1,88 @@
+"""An imported model's own code as a contender, in a plain loop of its own framework.
+
+The layers round it and the loss are that framework's standard operations.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from crosstrain.backends import load_part
+from crosstrain.backends.api import Batch, NetworkSpec, State, StepResult, Update, Value
+from crosstrain.backends.base import Backend
+from crosstrain.backends.network import LOSS, GraphNetwork
+from crosstrain.backends.program import Program, Values
+from crosstrain.data.prepared import read_manifest
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input
+from crosstrain.graph.operations import BATCH
+from crosstrain.models.layer import LAYOUT, LayerBuilder
+from crosstrain.models.layers.imported import Imported
+from crosstrain.models.weights import Tensors
+from crosstrain.stages.importing import Source, in_layout, make_original
+from crosstrain.stages.job import WorkerJob
+from crosstrain.training.specs import graph_of
+
+_IMPORTED = "imported"
+
+
+class OriginalNetwork:
+    def __init__(
+        self, job: WorkerJob, backend: Backend, spec: NetworkSpec, weights: Tensors
+    ) -> None:
+        self._backend, self._spec, self._seed, self._weights = backend, spec, job.seed, weights
+        experiment = job.setup.experiment.model_copy(update={"freeze": ()})
+        setup = job.setup.model_copy(update={"experiment": experiment})
+        self._after = after = self._built(graph_of(setup, read_manifest(job.data), self._leave_out))
+        state, before = self._before.state | after.state, self._before
+        self._trained = before.training(OUTPUTS), after.training(LOSS)
+        evaluated = before.evaluation(OUTPUTS), after.evaluation(OUTPUTS)
+        trainable = [name for name in state if name in spec.graph.trainable]
+        loss = partial(self._forward, self._trained, bool(self._learning))
+        self._step = self._loop.trainer(spec.groups[0].optimizer, state, trainable, loss)
+        self._predict = self._loop.predictor(partial(self._forward, evaluated, False, state))
+
+    def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
+        types = {name: each for p in self._trained for name, each in p.graph.inputs.items()}
+        arrays = {
+            name: self._backend.put(
+                value.astype(self._after.ops.dtype(types[name].dtype), copy=False)
+            )
+            for name, value in batch.arrays.items()
+            if name in types
+        }
+        fetch = self._backend.fetch_later(self._step(arrays))
+        return lambda: StepResult(fetch().item(), 0.0, ())
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        return self._backend.fetch(self._predict({INPUTS: self._backend.put(inputs)}))
+
+    def _leave_out(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
+        """End one graph at the imported layer, and let the other start from its output."""
+        layout, prefix = load_part(layer.backend, "importer").Original.layout, f"{builder.layer}."
+        x = in_layout(builder, x, LAYOUT, layout)
+        self._before = self._built(builder.finish({OUTPUTS: x}))
+        source = Source(layer, builder.shape(x)[1:], builder.place)
+        trainable = self._spec.graph.trainable
+        self._learning = {n.removeprefix(prefix) for n in trainable if n.startswith(prefix)}
+        original = make_original(source, builder.outputs, self._seed)
+        self._loop = load_part(layer.backend, "plain").Loop(original, self._spec, self._learning)
+        y = self._loop.call(self._backend.put(np.zeros((2, *source.in_shape), np.float32)), False)
+        given = builder.declare(Input(_IMPORTED, (BATCH, *y.shape[1:]), "float", "features"))
+        return in_layout(builder, given, layout, LAYOUT)
+
+    def _built(self, graph: Graph) -> GraphNetwork:
+        network = GraphNetwork(self._backend, replace(self._spec, graph=graph, groups=()))
+        network.write_state(State({name: self._weights[name] for name in graph.parameters}))
+        return network
+
+    def _forward(
+        self, programs: tuple[Program, Program], training: bool, state: Values, arrays: Values
+    ) -> Value:
+        def result(program: Program, given: Values) -> Value:
+            (outputs,), _ = program(state, [given])
+            return next(iter(outputs.values()))
+
+        y = self._loop.call(result(programs[0], arrays), training)
+        return result(programs[1], arrays | {_IMPORTED: y})

@@ -1,0 +1,1 @@
+"""Decide speed questions: contenders take turns in short rounds, over several launches."""

@@ -1,0 +1,51 @@
+"""Intervals from rounds, and the stopping rule. docs/timing.md gives the reasons."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from crosstrain import statistics
+from crosstrain.results.timing import Turn, Work
+from crosstrain.statistics import Estimate
+
+FEWEST_LAUNCHES = 5
+# Stopping as soon as an interval is narrow favours those that are narrow by luck. From five
+# launches on, an interval at 97.5% still covers 95% of the time at the worst level of noise.
+STRICTNESS = 2
+
+LogSpeeds = Mapping[int, float]
+"""It holds each launch's mean logarithm of samples a second."""
+Contrast = Mapping[str, float]
+"""It weighs contenders' logarithms: 1 and -1 for a ratio, or shares of 1 for a geometric mean."""
+
+
+def log_speeds(turns: Iterable[Turn], work: Work = "training") -> dict[int, float]:
+    """A launch's rounds share its luck, so together they count once."""
+    by_launch = defaultdict(list)
+    for turn in turns:
+        if turn.work == work:
+            by_launch[turn.launch].append(math.log(turn.samples / turn.seconds))
+    return {launch: math.fsum(logs) / len(logs) for launch, logs in by_launch.items()}
+
+
+def combined(contrast: Contrast, speeds: Mapping[str, LogSpeeds]) -> dict[int, float]:
+    """Apply the contrast within each launch that all of its contenders have."""
+    launches = set.intersection(*(set(speeds[key]) for key in contrast))
+    return {
+        launch: math.fsum(weight * speeds[key][launch] for key, weight in contrast.items())
+        for launch in sorted(launches)
+    }
+
+
+def over_launches(logarithms: Iterable[float]) -> Estimate:
+    return statistics.mapped(statistics.mean(list(logarithms), strictness=STRICTNESS), math.exp)
+
+
+def half_width(estimate: Estimate) -> float:
+    """Give the longer arm of a ratio's interval, as a share of the ratio."""
+    return estimate.interval[1] / estimate.value - 1 if estimate.interval else math.inf
+
+
+def widest(contrasts: Sequence[Contrast], speeds: Mapping[str, LogSpeeds]) -> float:
+    ratios = (over_launches(combined(each, speeds).values()) for each in contrasts)
+    return max(map(half_width, ratios), default=0.0)
