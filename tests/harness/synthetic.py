@@ -2,6 +2,8 @@
 
 import json
 import math
+import statistics
+from datetime import UTC, datetime
 
 import numpy as np
 
@@ -12,12 +14,15 @@ from crosstrain.report.render.verdict import verdict
 from crosstrain.report.runs import read_source
 from crosstrain.results import records
 from crosstrain.results.layout import Results
+from crosstrain.results.timing import Check, HealthRecord, Timed, TimingRecord, Turn
 from crosstrain.study.loading import resolve_study
+from crosstrain.study.schema import TimingOptions
 
 CLASSES = ("cat", "dog", "owl")
 TEST_IMAGES = 3000
 BATCH = 50
 WARMUP_S = 2.0
+FINISHED_AT = datetime(2026, 3, 14, tzinfo=UTC)
 
 
 class Study:
@@ -30,6 +35,8 @@ class Study:
         self.parents = {}
         self.runs = []
         self.parity = []
+        self.index = {}
+        self._speeds = {}
 
     def add(self, experiment="base", framework="tensorflow", speeds=(1000,), accuracies=0.9, **how):
         """One run for each speed. `marks` and `diverged` go by seed."""
@@ -42,6 +49,7 @@ class Study:
         # No study file can hold the most hostile names, but a folder of results can.
         setup = setup.model_copy(update=how.pop("forged", {}))
         experiment = setup.name
+        self._speeds[experiment, framework] = statistics.geometric_mean(speeds)
         for seed, speed, accuracy in zip(seeds, speeds, accuracies, strict=True):
             self.runs.append(records.RunId(experiment=experiment, framework=framework, seed=seed))
             files = self.results.run(experiment, framework, seed)
@@ -95,6 +103,45 @@ class Study:
         self.parity.append((experiment, framework))
         return self
 
+    def time(self, speeds=None, noise=0.01, launches=6, seed=0, foreign=0.0, hardware="Test CPU"):
+        """Add rounds, at the runs' own speeds unless `speeds` has one for (experiment, framework)."""
+        rng, contenders, keys = np.random.default_rng(seed), [], {}
+        for (experiment, framework), speed in (self._speeds | (speeds or {})).items():
+            key = keys.setdefault(experiment, {})[framework] = f"{experiment} {framework}"
+            turns = [
+                Turn(work=work, launch=launch, round=0, samples=size, seconds=size / rate)
+                for launch in range(launches)
+                for work, size, gain in (
+                    ("training", 500, 1),
+                    ("latency", 9, 0.3),
+                    ("inference", 500, 3),
+                )
+                for rate in [gain * speed * math.exp(rng.normal(0, noise))]
+            ]
+            shares = {"convolution": 0.6, "elementwise and other": 0.3, "outside kernels": 0.1}
+            contenders.append(
+                Timed(
+                    key=key,
+                    experiment=experiment,
+                    framework=framework,
+                    machine=_machine(hardware, None),
+                    placement=records.Placement(device="cpu", threads=2),
+                    versions={},
+                    compile_s=1.5,
+                    kernel_shares=shares,
+                    turns=turns,
+                )
+            )
+        TimingRecord(
+            options=TimingOptions(),
+            contenders=contenders,
+            together=True,
+            foreign_cpu_shares=[foreign] * launches,
+            finished_at=FINISHED_AT,
+        ).write(self.results.timing("rounds"))
+        self.index["timing"] = records.TimingIndex(options=TimingOptions(), contenders=keys)
+        return self
+
     def save(self):
         records.StudyIndex(
             name=self.name,
@@ -102,6 +149,7 @@ class Study:
             parity=self.parity,
             extends=self.parents,
             command="crosstrain run study.yaml",
+            **self.index,
         ).write(self.results.index)
         return self.results
 
@@ -123,6 +171,33 @@ def two_presets(folder):
             study.add(preset, framework, fast, accuracies, preset=preset, job="same")
         study.check_parity(preset)
     return study
+
+
+def four_frameworks(folder):
+    """PyTorch and TensorFlow tie under `stock`."""
+    study = Study(folder)
+    speeds = {"tensorflow": (2000, 5200), "paddle": (1000, 4000), "torch": (2020, 3000)}
+    for position, preset in enumerate(("stock", "tuned")):
+        for framework, both in (speeds | {"jax": (600, 4600)}).items():
+            scores = [0.901, 0.912, 0.896 + len(framework) / 3000]
+            study.add(preset, framework, [both[position]] * 3, scores, preset=preset, job="same")
+            if framework != "tensorflow":
+                study.check_parity(preset, framework)
+    return study.time()
+
+
+def benchmarked(folder, hardware, factor=1.0, failing=()):
+    study = Study(folder, "machine")
+    for workload, speed in (("convolutional", 10_000), ("dense", 40_000)):
+        for framework, share in (("tensorflow", 1), ("paddle", 0.5)):
+            study.add(workload, framework, [speed * share * factor], 0.1, hardware=hardware)
+    checks = [
+        Check(check=name, ok=name not in failing, detail="what was found")
+        for name in ("arithmetic", "rerun", "sustained speed")
+    ]
+    HealthRecord(checks=checks, product_gflop_per_s=100 * factor).write(study.results.health)
+    study.index["benchmark"] = 1
+    return study.time(hardware=hardware, seed=len(hardware))
 
 
 def everything(folder, rates=(0.001, 0.01, 0.1), batches=(32, 64)):
@@ -167,7 +242,7 @@ def _write_run(
     marks,
     diverged,
     metric="accuracy",
-    numerics=1,
+    numerics=2,
     hardware="Test CPU",
     cpu=None,
     threads=2,
@@ -209,9 +284,7 @@ def _write_run(
         keys=records.Keys(
             result="r", trajectory="t", job=job or run.experiment, data=data, code="c", lock="l"
         ),
-        machine=records.Machine(
-            hardware=hardware, cpu=cpu or hardware, cores=2, memory_mb=8000, system="Linux"
-        ),
+        machine=_machine(hardware, cpu),
         placement=records.Placement(device="cpu", threads=threads, workers=workers),
         versions={run.framework: "1.0", "python": "3.11"},
         tuning=("pools before the bias",) if setup.experiment.execution.preset == "tuned" else (),
@@ -219,6 +292,7 @@ def _write_run(
         usage=records.Usage(peak_memory_mb=500 + run.seed),
         marks=marks,
         numerics=numerics,
+        finished_at=FINISHED_AT,
     ).write(files.record)
     if diverged:
         return
@@ -234,8 +308,17 @@ def _write_run(
         latency_ms=0.8,
         inference_samples_per_s=3 * speed,
     ).write(files.evaluation)
+    # The first examples are the wrong ones, and each seed has its own wrong answer.
+    wrong = np.arange(TEST_IMAGES) < round(TEST_IMAGES * (1 - accuracy))
+    np.save(files.predictions, np.where(wrong, 1 + run.seed, 0).astype(np.int32))
     if pictures:
         np.save(files.mistakes, np.arange(256, dtype=np.uint8).reshape(4, 8, 8, 1))
+
+
+def _machine(hardware, cpu):
+    return records.Machine(
+        hardware=hardware, cpu=cpu or hardware, cores=2, memory_mb=8000, system="Linux"
+    )
 
 
 def _write_curves(files, seed, seconds, batch, steps_per_epoch, accuracy, validation, diverged):

@@ -1,48 +1,57 @@
 """Turn a study's runs into its tables, figures and report."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.files import remove, remove_partials, write_atomically
 from crosstrain.objectives.metrics import SHARES
 from crosstrain.report.analysis import analyse
 from crosstrain.report.render.cautions import cautions
-from crosstrain.report.render.figures import as_svg, plan_figures
+from crosstrain.report.render.figures import as_pdf, plan_figures
+from crosstrain.report.render.latex import as_latex
 from crosstrain.report.render.page import render_page
 from crosstrain.report.render.summary import summary_json
-from crosstrain.report.render.tables import as_csv, as_latex, as_markdown, paper_tables
+from crosstrain.report.render.table import as_csv, as_markdown
+from crosstrain.report.render.tables import PAPER_TABLES, paper_tables
 from crosstrain.report.render.verdict import verdict
-from crosstrain.report.runs import read_source
+from crosstrain.report.runs import Source, read_source
 from crosstrain.report.sheets import curves_csv, runs_csv
+from crosstrain.report.timing_table import write_timing_table
 from crosstrain.results.layout import Results
+from crosstrain.results.records import ORIGINAL
 
 _TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
-# A user's own files in these folders, such as a PDF made from a figure, are left alone.
+# A user's own files in these folders are left alone.
 _OURS = {
-    "tables": r"(results|scores|speed|time|comparisons|sweeps|scaling|parity)\.(csv|md|tex)",
-    "figures": r"(throughput|{leads}|time|scaling|({leads}|loss)-by-(steps|seconds)"
-    r"|(sweep|confusion)[-\d]+)\.svg",
+    "tables": rf"({'|'.join(PAPER_TABLES)})\.(csv|md|tex)",
+    "figures": r"(throughput|operations|{leads}|time|scaling|({leads}|loss)-by-(steps|seconds)"
+    r"|(sweep|confusion)[-\d]+)\.(svg|pdf)",
 }
 
 
-def write_report(results: Results) -> list[Path]:
-    """Return every file that was written. Nothing is written if a run's files cannot be read."""
-    source = read_source(results)
+def write_report(results: Results, names: Mapping[str, str] | None = None) -> list[Path]:
+    """Return the files that DVC tracks. Nothing is written if a run's files cannot be read."""
+    source = _named(read_source(results), names or {})
     analysis = analyse([source])
-    sentences, warnings = verdict(analysis), cautions(analysis)
-    files = {
+    said, warnings, figures = verdict(analysis), cautions(analysis), plan_figures(analysis)
+    files: dict[Path, str | bytes] = {
         results.runs_table: runs_csv(source.runs),
         results.curves: curves_csv(source.runs),
-        results.summary: summary_json(analysis, sentences, warnings),
-        results.report: render_page(analysis, sentences, warnings),
+        results.summary: summary_json(analysis, said, warnings),
+        results.report: render_page(analysis, said, warnings, figures),
     }
     for table in paper_tables(analysis):
         for suffix, form in _TABLE_FORMATS.items():
             files[results.folder / "tables" / f"{table.name}.{suffix}"] = form(table)
-    for chart in plan_figures(analysis):
-        files[results.folder / "figures" / f"{chart.name}.svg"] = as_svg(chart)
+    for chart in figures:
+        files[results.folder / "figures" / f"{chart.name}.svg"] = figures.svg(chart)
+        files[results.folder / "figures" / f"{chart.name}.pdf"] = as_pdf(figures.svg(chart))
     for path, content in files.items():
         write_atomically(path, content)
+    write_timing_table(results)
     leads = "|".join(re.escape(each.name) for each in (SHARES[0], *analysis.leads))
     for folder, pattern in _OURS.items():
         remove_partials(results.folder / folder)
@@ -50,3 +59,14 @@ def write_report(results: Results) -> list[Path]:
             if path not in files and re.fullmatch(pattern.format(leads=leads), path.name):
                 remove(path)
     return list(files)
+
+
+def _named(source: Source, names: Mapping[str, str]) -> Source:
+    known = {ORIGINAL: None}
+    for run in source.runs:
+        known |= dict.fromkeys((run.id.framework, run.id.experiment, run.record.setup.declared_as))
+    for name in names:
+        if name not in known:
+            raise CrosstrainError(f'--name: "{name}" is not in this study; {suggest(name, known)}')
+    titles = source.index.display_names | dict(names)
+    return replace(source, index=source.index.model_copy(update={"display_names": titles}))

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from crosstrain import statistics
 from crosstrain.objectives.metrics import Metric
+from crosstrain.statistics import Estimate
 
 
 def percent(fraction: float) -> str:
@@ -52,14 +54,11 @@ class Notation:
     unit: str = ""
     show_gap: Callable[[float], str] = signed
     gap_unit: str = ""
-    tooltip: str = ".4~g"
     axis: str = "~g"
 
 
 def notation(metric: Metric) -> Notation:
-    return (
-        Notation(percent, "%", points, " points", ".2%", ".2~%") if metric.is_share else Notation()
-    )
+    return Notation(percent, "%", points, " points", ".2~%") if metric.is_share else Notation()
 
 
 def capitalised(text: str) -> str:
@@ -75,6 +74,14 @@ class Measure:
     timed: bool = False
     """A resume, a profiler or a busy machine would distort it."""
     bounds: tuple[float, float] = (0, math.inf)
+    sign: int = -1
+    """It is 1 where more is better."""
+    is_score: bool = False
+
+    def estimate(self, values: Sequence[float]) -> Estimate:
+        if self.is_score:
+            return statistics.mean(values).within(*self.bounds)
+        return statistics.positive_mean(values)
 
 
 TIME_PARTS = {
@@ -89,15 +96,15 @@ TIME_PARTS = {
 MEASURES = {
     measure.name: measure
     for measure in (
-        Measure("samples_per_s", "Samples/s", timed=True),
+        Measure("samples_per_s", "Samples/s", timed=True, sign=1),
         Measure("train_s", "Training (s)", timed=True),
         Measure("peak_memory_mb", "Peak memory (MB)"),
         Measure("step_median_ms", "Median step (ms)", timed=True),
         Measure("step_p95_ms", "95th-percentile step (ms)", timed=True),
-        Measure("gflop_per_s", "GFLOP/s", timed=True),
+        Measure("gflop_per_s", "GFLOP/s", timed=True, sign=1),
         Measure("time_to_target_s", "Time to target (s)", timed=True),
         Measure("latency_ms", "Latency at batch 1 (ms)", timed=True),
-        Measure("inference_samples_per_s", "Inference samples/s", timed=True),
+        Measure("inference_samples_per_s", "Inference samples/s", timed=True, sign=1),
         Measure("peak_device_memory_mb", "Device memory (MB)"),
         Measure("energy_j", "Energy (J)", timed=True),
         Measure("wall_s", "Wall time (s)", timed=True),
@@ -115,14 +122,16 @@ def measures_of(metrics: tuple[Metric, ...]) -> dict[str, Measure]:
 
     def score(name: str, title: str, metric: Metric) -> Measure:
         title = f"{title} (%)" if metric.is_share else title
-        return Measure(name, title, notation(metric).show, bounds=metric.bounds)
+        return Measure(
+            name, title, notation(metric).show, False, metric.bounds, metric.sign, is_score=True
+        )
 
     lead, *others = metrics
     scores = (
         score(lead.name, f"Test {lead.title}", lead),
         *(score(each.name, capitalised(each.title), each) for each in others),
-        Measure("test_loss", "Test loss"),
+        Measure("test_loss", "Test loss", is_score=True),
         score(f"val_{lead.name}", f"Validation {lead.title}", lead),
-        Measure("val_loss", "Validation loss"),
+        Measure("val_loss", "Validation loss", is_score=True),
     )
     return {each.name: each for each in scores} | MEASURES

@@ -3,7 +3,9 @@
 import csv
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,7 @@ from crosstrain.results.records import (
     Software,
     StudyIndex,
 )
+from crosstrain.results.timing import HealthRecord, Timed, TimingRecord, read_timing
 
 Array = NDArray[np.float64]
 CURVE_POINTS = (10, 40)
@@ -62,6 +65,17 @@ class Run:
     def diverged(self) -> bool:
         return self.record.status == "diverged"
 
+    @cached_property
+    def predictions(self) -> NDArray[Any] | None:
+        """Runs of version 0.1 kept none."""
+        file = self.files.predictions
+        try:
+            return np.load(file, allow_pickle=False) if file.exists() else None
+        except (ValueError, EOFError):
+            raise CrosstrainError(
+                f"{file}: damaged; delete it and run the study to make it again"
+            ) from None
+
     @property
     def timing_marks(self) -> tuple[str, ...]:
         return tuple(mark for mark in UNRELIABLE_TIMING if mark in self.record.marks)
@@ -78,14 +92,45 @@ class Source:
     parity: tuple[ParityRecord, ...]
     proofs: tuple[ParityRecord, ...] = ()
     """They are of imports against their originals."""
+    timing: tuple[TimingRecord, ...] = ()
+    health: HealthRecord | None = None
+
+    def timed(self, experiment: str, framework: str) -> tuple[Timed, TimingRecord] | None:
+        keys = self.index.timing.contenders.get(experiment, {}) if self.index.timing else {}
+        found = ((each, record) for record in self.timing for each in record.contenders)
+        return next((each for each in found if each[0].key == keys.get(framework)), None)
+
+
+def find_results(path: Path) -> Results:
+    """Accepts a study's results folder, a file in it, or a folder that holds just one."""
+    if not path.exists():
+        raise CrosstrainError(f"{path}: no such folder")
+    given = Results(path if path.is_dir() else path.parent)
+    if given.index.is_file():
+        return given
+    name = given.index.name
+    inside = sorted([*path.glob(f"*/{name}"), *path.glob(f"results/*/{name}")])
+    if len(inside) == 1:
+        return Results(inside[0].parent)
+    if inside:
+        choices = ", ".join(str(index.parent) for index in inside[:10])
+        raise CrosstrainError(f"{path}: holds several studies; name one of {choices}")
+    raise CrosstrainError(
+        f"{path}: holds no {name}; give a results folder, such as results/<study>"
+    )
 
 
 def read_source(results: Results, label: str = "") -> Source:
     index = StudyIndex.read(results.index)
     runs = [_read_run(run, results, index.software.get(run.framework)) for run in index.runs]
-    parity = [ParityRecord.read(results.parity(*pair)) for pair in index.parity]
     return Source(
-        label, index, tuple(runs), tuple(parity), tuple(read_proofs(results, index.imports))
+        label,
+        index,
+        tuple(runs),
+        tuple(ParityRecord.read(results.parity(*pair)) for pair in index.parity),
+        tuple(read_proofs(results, index.imports)),
+        tuple(read_timing(results) if index.timing else ()),
+        HealthRecord.read(results.health) if index.benchmark else None,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from crosstrain.objectives.metrics import SHARES
 from crosstrain.report.measures import MEASURES, measures_of
 from crosstrain.report.runs import Run
-from crosstrain.study.sweeps import value_label
+from crosstrain.report.settings import ALWAYS_SHOWN, differing, settings_of
 from crosstrain.tables import Value, to_csv
 
 _CONTRACT_COLUMNS = (
@@ -19,14 +19,11 @@ _CURVE_COLUMNS = ("run", "experiment", "framework", "seed", "epoch", "step", "tr
 def runs_csv(runs: Sequence[Run]) -> str:
     rows = [_run_row(run) for run in runs]
     fixed = [*_CONTRACT_COLUMNS, *(column for row in rows for column in row)]
-    swept = sorted({key for run in runs for key in run.record.setup.swept})
-    columns = list(dict.fromkeys([*fixed, *swept]))
-    filled = (_swept(run) | row for run, row in zip(runs, rows, strict=True))
+    setups = {run.id.experiment: run.record.setup for run in runs}
+    settings = {name: settings_of(setup) for name, setup in setups.items()}
+    columns = list(dict.fromkeys([*fixed, *differing(list(setups.values())), *ALWAYS_SHOWN]))
+    filled = (settings[run.id.experiment] | row for run, row in zip(runs, rows, strict=True))
     return to_csv([columns, *([row.get(column) for column in columns] for row in filled)])
-
-
-def _swept(run: Run) -> dict[str, Value]:
-    return {key: value_label(value) for key, value in run.record.setup.swept.items()}
 
 
 def _run_row(run: Run) -> dict[str, Value]:

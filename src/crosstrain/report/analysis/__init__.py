@@ -3,13 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.comparisons import Comparison, compare_sources, compare_within
 from crosstrain.report.analysis.groups import Group, gather, group_runs
-from crosstrain.report.analysis.sweeps import Ranking, Scaling, measure_scaling, rank_sweeps
+from crosstrain.report.analysis.scores import Score, score_machines
+from crosstrain.report.analysis.standings import Standing, rank_sources, rank_within
+from crosstrain.report.analysis.sweeps import (
+    Ranking,
+    Scaling,
+    measure_scaling,
+    rank_experiments,
+    rank_sweeps,
+)
 from crosstrain.report.runs import Run, Source
 
+Reader = Literal["speed", "settings", "machines", "model"]
 MAX_FEATURED_GROUPS = 8
 MAX_FEATURED_EXPERIMENTS = 4
 
@@ -20,7 +30,22 @@ class Analysis:
     groups: Sequence[Group]
     comparisons: Sequence[Comparison]
     rankings: Sequence[Ranking]
+    """Those of sweeps come first."""
     scalings: Sequence[Scaling]
+    standings: Sequence[Standing]
+    """The one that a reader most needs comes first."""
+    scores: Sequence[Score]
+
+    @cached_property
+    def reader(self) -> Reader:
+        """What a study varies tells what its reader asks."""
+        if len(self.sources) > 1 or self.scores:
+            return "machines"
+        scored = [each for each in self.rankings if each.measure in each.best.estimates]
+        frameworks = any(each.kind == "frameworks" for each in self.standings)
+        if scored and (scored[0].sweep or not frameworks):
+            return "settings"
+        return "speed" if self.standings or self.scalings else "model"
 
     @property
     def runs(self) -> list[Run]:
@@ -37,12 +62,12 @@ class Analysis:
     @cached_property
     def featured(self) -> list[Group]:
         """Choose as many whole experiments as one figure can hold, each sweep's best first."""
-        rank: dict[str, int] = {}
-        ranked = [[place.group for place in ranking.places] for ranking in self.rankings]
+        rank: dict[str, tuple[int, int]] = {}
+        ranked = [[place.group for place in each.places] for each in self.rankings]
         declared = gather(self.groups, lambda g: (g.record.setup.declared_as, g.contender))
-        for groups in (*ranked, *declared.values()):
+        for order, groups in enumerate((*ranked, *declared.values())):
             for position, group in enumerate(groups):
-                rank.setdefault(group.experiment, position)
+                rank.setdefault(group.experiment, (position, order))
         chosen: list[Group] = []
         for name in sorted(self.experiments, key=rank.__getitem__)[:MAX_FEATURED_EXPERIMENTS]:
             if chosen and len(chosen) + len(self.experiments[name]) > MAX_FEATURED_GROUPS:
@@ -54,6 +79,11 @@ class Analysis:
 def analyse(sources: Sequence[Source]) -> Analysis:
     """With several sources, the first is the baseline."""
     groups = group_runs(sources)
-    several = len(sources) > 1
-    comparisons = compare_sources(groups, sources[0].label) if several else compare_within(groups)
-    return Analysis(sources, groups, comparisons, rank_sweeps(groups), measure_scaling(groups))
+    scalings, scores = measure_scaling(groups), score_machines(sources, groups)
+    if len(sources) > 1:
+        comparisons = compare_sources(groups, sources[0].label)
+        return Analysis(sources, groups, comparisons, (), (), rank_sources(comparisons), scores)
+    comparisons = compare_within(groups)
+    rankings = [*rank_sweeps(groups), *rank_experiments(groups, comparisons)]
+    standings = rank_within(groups, comparisons)
+    return Analysis(sources, groups, comparisons, rankings, scalings, standings, scores)

@@ -2,16 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TypeVar
 
-from crosstrain import statistics
 from crosstrain.objectives.metrics import Metric
+from crosstrain.report.analysis.measured import Measured
 from crosstrain.report.measures import Measure, measures_of
 from crosstrain.report.runs import Run, Source
-from crosstrain.results.records import RunRecord
+from crosstrain.results.records import ORIGINAL, RunRecord, StudyIndex
+from crosstrain.results.timing import Timed
 from crosstrain.statistics import Estimate
+from crosstrain.study.schema import TimingOptions
 from crosstrain.wording import counted
 
 Item = TypeVar("Item")
@@ -77,9 +79,14 @@ class Group:
     conditions: Conditions
     runs: tuple[Run, ...]
     parity_failed: bool
+    index: StudyIndex
     qualifier: str = ""
     """This tells it from its experiment's and framework's seeds that ran in other conditions."""
     extends: str | None = None
+    measured: Measured | None = None
+    original: "Group | None" = None
+    """It stands for its imported model's own code, and only its `measured` is its own."""
+    is_original: bool = False
 
     @property
     def record(self) -> RunRecord:
@@ -100,13 +107,51 @@ class Group:
         return f"{self.framework} ({self.qualifier})" if self.qualifier else self.framework
 
     @property
+    def framework_title(self) -> str:
+        title = self.index.display_names.get(self.framework, self.framework)
+        return f"{title} ({self.qualifier})" if self.qualifier else title
+
+    @property
+    def experiment_title(self) -> str:
+        values = self.experiment.removeprefix(self.record.setup.declared_as)
+        return self.index.display_names.get(self.experiment, self.sweep_title + values)
+
+    @property
+    def sweep_title(self) -> str:
+        return self.index.display_names.get(
+            self.record.setup.declared_as, self.record.setup.declared_as
+        )
+
+    @property
     def label(self) -> str:
-        return " · ".join(filter(None, (self.source, self.experiment, self.variant)))
+        return " · ".join(filter(None, (self.source, self.experiment_title, self.framework_title)))
 
     @property
     def contender(self) -> str:
         """Each contender keeps one colour throughout a report."""
-        return " · ".join(filter(None, (self.source, self.variant)))
+        return " · ".join(filter(None, (self.source, self.framework_title)))
+
+    @property
+    def precision(self) -> float:
+        timing = self.index.timing
+        return (timing.options if timing else TimingOptions()).precision
+
+    @property
+    def why_untimed(self) -> str | None:
+        timing = self.index.timing
+        if self.record.numerics == 1 and not self.measured:
+            return "they are from a version that took no rounds"
+        return timing.untimed.get(self.experiment) if timing else "the study has no timing stage"
+
+    @property
+    def work_per_sample(self) -> int:
+        """A benchmark's workloads are sized for the device, so machines compare by FLOPs."""
+        return self.record.flops_per_sample if self.index.benchmark else 1
+
+    @property
+    def speed(self) -> Estimate | None:
+        """It is from the rounds where there are any."""
+        return (self.measured.estimates if self.measured else self.estimates).get("samples_per_s")
 
     @property
     def speed_marks(self) -> tuple[str, ...]:
@@ -146,9 +191,21 @@ class Group:
     @property
     def notes(self) -> list[str]:
         """A reader must know these before trusting its row of a table."""
+        return [*self.score_notes, *self.timing_notes]
+
+    @property
+    def score_notes(self) -> list[str]:
         notes = ["parity failed"] if self.parity_failed else []
         if self.diverged:
             notes.append(f"{self.diverged} of {len(self.runs)} diverged")
+        if "asynchronous" in self.record.marks:
+            notes.append("asynchronous: not repeatable bit for bit")
+        return notes
+
+    @property
+    def timing_notes(self) -> list[str]:
+        """These qualify the runs' own timings, and not those of the rounds."""
+        notes = []
         if self.cached_features:
             notes.append("cached features: not the whole network's speed")
         if self.timing_marks:
@@ -162,8 +219,6 @@ class Group:
                 for marks, count in left_out.items()
                 if marks
             ]
-        if "asynchronous" in self.record.marks:
-            notes.append("asynchronous: not repeatable bit for bit")
         target = self.runs[0].objective.target
         missed = sum("time_to_target_s" not in run.figures for run in self.finished)
         if target is not None and missed:
@@ -178,10 +233,22 @@ class Group:
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
         return {
-            name: statistics.mean(values).within(*measure.bounds)
+            name: measure.estimate(values)
             for name, measure in self.measures.items()
             if (values := list(self.by_seed(name).values()))
         }
+
+
+def stock_first(groups: Iterable[Group]) -> list[Group]:
+    """Where both presets ran the same job, `stock` is what a user's own port would get."""
+    jobs = gather(groups, lambda group: group.record.keys.job).values()
+    return [g for each in jobs for g in sorted(each, key=lambda g: g.conditions.preset != "stock")]
+
+
+def ran_as_timed(conditions: Conditions, timed: Timed) -> bool:
+    machine, placement = timed.machine, timed.placement
+    processor = (placement.device == "gpu" and machine.gpu) or machine.cpu
+    return (conditions.processor, conditions.threads) == (processor, placement.threads)
 
 
 def group_runs(sources: Sequence[Source]) -> list[Group]:
@@ -193,18 +260,32 @@ def group_runs(sources: Sequence[Source]) -> list[Group]:
             by_conditions = gather(runs, lambda run: Conditions.of(run.record))
             names = varying(list(by_conditions))
             for conditions, alike in by_conditions.items():
-                qualifier = ", ".join(map(conditions.show, names))
-                groups.append(
-                    Group(
-                        source.label,
-                        experiment,
-                        framework,
-                        conditions,
-                        tuple(alike),
-                        parity_failed=(experiment, framework) in failed,
-                        qualifier=qualifier,
-                        extends=source.index.extends.get(experiment),
-                    )
+                own = source.timed(experiment, framework)
+                measured = own and Measured(*own)
+                # Of seeds that ran in several conditions, the rounds speak for one set at most.
+                if names and not (own and ran_as_timed(conditions, own[0])):
+                    measured = None
+                group = Group(
+                    source.label,
+                    experiment,
+                    framework,
+                    conditions,
+                    tuple(alike),
+                    parity_failed=(experiment, framework) in failed,
+                    index=source.index,
+                    qualifier=", ".join(map(conditions.show, names)),
+                    extends=source.index.extends.get(alike[0].record.setup.declared_as),
+                    measured=measured,
                 )
+                if (
+                    measured
+                    and framework != ORIGINAL
+                    and (own := source.timed(experiment, ORIGINAL))
+                ):
+                    plain = replace(
+                        group, framework=ORIGINAL, measured=Measured(*own), is_original=True
+                    )
+                    group = replace(group, original=plain)
+                groups.append(group)
     experiments = list(gather(groups, lambda group: group.experiment).values())
     return [group for alike in experiments for group in alike]

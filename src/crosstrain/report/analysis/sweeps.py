@@ -1,19 +1,21 @@
-"""Rank a sweep's settings, and measure the scaling over a sweep of `distribute.workers`."""
+"""Rank settings by their scores, and measure the scaling over a sweep of `distribute.workers`."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from crosstrain.report.analysis.comparisons import (
-    WORKERS,
+from crosstrain.report.analysis.comparisons import Comparison
+from crosstrain.report.analysis.findings import (
     Finding,
-    learned_settings,
+    Ratio,
+    corrected,
     score_difference,
     speed_ratio,
 )
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.statistics import Estimate, mapped
+from crosstrain.study.baselines import WORKERS, learned_settings
 from crosstrain.study.sweeps import swept_name
 
 
@@ -22,13 +24,17 @@ class Place:
     group: Group
     behind: bool | None
     """Whether it is clearly behind the best. None for the best, and with too few seeds to tell."""
+    base: Group | None = None
+    difference: Finding | None = None
+    """It is this one's score less its base's, on the ranking's split."""
 
 
 @dataclass(frozen=True)
 class Ranking:
-    sweep: str
+    sweep: str | None
+    """It is None for a ranking of the experiments that a study writes out."""
     split: str
-    """The test split is used only when a setting has no validation split."""
+    """A sweep uses the test split only when a setting has no validation split."""
     places: tuple[Place, ...]
 
     @property
@@ -41,14 +47,54 @@ class Ranking:
 
 
 def rank_sweeps(groups: Sequence[Group]) -> list[Ranking]:
-    swept = [group for group in groups if learned_settings(group)]
+    """A setting's base is the experiment that the sweep extends, or else the best setting."""
+    swept = [group for group in groups if learned_settings(group.record.setup)]
     sweeps = gather(swept, lambda g: (g.source, g.record.setup.declared_as, g.framework, g.metric))
-    return [_rank(sweep, alike) for (_, sweep, *_), alike in sweeps.items() if len(alike) > 1]
+    named = {(g.source, g.experiment, g.framework, g.record.keys.data): g for g in groups}
+    rankings = []
+    for (source, sweep, framework, _), alike in sweeps.items():
+        validated = all(group.record.dataset.scoring_split == "validation" for group in alike)
+        ranking = _rank(sweep, alike, "validation" if validated else "test")
+        parent = source, alike[0].extends or "", framework, alike[0].record.keys.data
+        base = named.get(parent, ranking.best)
+        found = corrected(
+            [
+                None
+                if place.group is base
+                else score_difference([(place.group, base)], ranking.split)
+                for place in ranking.places
+            ]
+        )
+        places = (
+            replace(p, base=base, difference=d) for p, d in zip(ranking.places, found, strict=True)
+        )
+        rankings.append(replace(ranking, places=tuple(places)))
+    return [each for each in rankings if len(each.places) > 1]
 
 
-def _rank(sweep: str, groups: Sequence[Group]) -> Ranking:
-    validated = all(group.record.dataset.scoring_split == "validation" for group in groups)
-    metric, split = groups[0].metric, "validation" if validated else "test"
+def rank_experiments(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> list[Ranking]:
+    """Rank each framework's unswept experiments on one dataset, if they learn different things."""
+    own = {each.first: each for each in comparisons if each.kind == "experiments"}
+    unswept = [group for group in groups if not group.record.setup.swept]
+    rankings = []
+    for alike in gather(unswept, lambda g: (g.source, g.framework, g.record.keys.data)).values():
+        if (
+            len({group.record.keys.job for group in alike}) > 1
+            and len({g.metric for g in alike}) == 1
+        ):
+            ranking = _rank(None, alike, "test")
+            places = (
+                replace(p, base=own[p.group].second, difference=own[p.group].score)
+                if p.group in own
+                else p
+                for p in ranking.places
+            )
+            rankings.append(replace(ranking, places=tuple(places)))
+    return rankings
+
+
+def _rank(sweep: str | None, groups: Sequence[Group], split: str) -> Ranking:
+    metric, validated = groups[0].metric, split == "validation"
 
     def merit(group: Group) -> tuple[float, float]:
         # The mean of the seeds that survived would flatter a setting that diverges.
@@ -75,7 +121,7 @@ class Point:
     group: Group
     ideal: float
     """The ideal speed-up is its workers over the baseline's."""
-    finding: Finding
+    finding: Ratio
 
     @property
     def speed_up(self) -> Estimate:
@@ -124,8 +170,8 @@ def _but_for_workers(group: Group) -> object:
 
 def _scaling(sweep: str, groups: Sequence[Group]) -> Scaling:
     baseline, *rest = sorted(groups, key=lambda group: group.conditions.workers)
-    seeds = baseline.estimates["samples_per_s"].n
-    points = [Point(baseline, 1.0, Finding(Estimate(1.0, seeds), baseline.timing_marks))]
+    marks = () if baseline.measured else baseline.timing_marks
+    points = [Point(baseline, 1.0, Ratio(Estimate(1.0, 1), marks))]
     points += [
         Point(group, group.conditions.workers / baseline.conditions.workers, finding)
         for group in rest

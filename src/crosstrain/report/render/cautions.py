@@ -1,15 +1,15 @@
 """What a reader must know before trusting the verdict, the gravest first."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.groups import Group, gather, varying
+from crosstrain.report.analysis.groups import Group, gather, ran_as_timed, varying
 from crosstrain.report.parity_table import standing_apart
-from crosstrain.results.records import as_written
+from crosstrain.report.settings import differing, settings_of
 from crosstrain.wording import counted, listed
 
-_NOT_THE_JOB = ("dataset", "model", "frameworks", "extends", "sweep", "execution", "distribute")
+_NOT_THE_JOB = ("dataset", "model", "execution", "distribute")
+_OF_MACHINES = ("hardware", "processor", "device", "threads")
 
 
 def cautions(analysis: Analysis) -> list[str]:
@@ -80,8 +80,14 @@ def _versions(analysis: Analysis) -> Iterator[str]:
 def _sources(analysis: Analysis) -> Iterator[str]:
     if len(analysis.sources) == 1:
         return
-    differing = [pair for each in analysis.comparisons if each.jobs_differ for pair in each.pairs]
-    for (source, how), pairs in gather(differing, lambda p: (p[0].source, _changes(*p))).items():
+    if len({source.index.benchmark for source in analysis.sources if source.health}) > 1:
+        yield "These machines ran different versions of the benchmark, whose scores do not compare."
+    if all(source.health for source in analysis.sources):
+        if any(each.jobs_differ for each in analysis.comparisons):
+            yield "A GPU's workloads are larger than a CPU's, so the two are compared by GFLOP/s."
+        return
+    apart = [pair for each in analysis.comparisons if each.jobs_differ for pair in each.pairs]
+    for (source, how), pairs in gather(apart, lambda p: (p[0].source, _changes(*p))).items():
         names = listed(new.experiment for new, _ in pairs)
         yield f"The jobs differ: {names} in {source} and in {pairs[0][1].source} ({how})."
     paired = {group for each in analysis.comparisons for pair in each.pairs for group in pair}
@@ -92,27 +98,16 @@ def _sources(analysis: Analysis) -> Iterator[str]:
 
 
 def _changes(new: Group, old: Group) -> str:
-    before, after = (
-        dict(_leaves(as_written(setup.experiment) | dict.fromkeys(_NOT_THE_JOB)))
-        for setup in (old.record.setup, new.record.setup)
-    )
+    before, after = (settings_of(group.record.setup) for group in (old, new))
     changes = [
         f"{key} {before.get(key, 'unset')} became {after.get(key, 'unset')}"
-        for key in before | after
-        if before.get(key) != after.get(key)
+        for key in differing([old.record.setup, new.record.setup])
+        if not key.startswith(_NOT_THE_JOB) and before.get(key) != after.get(key)
     ]
     for part in ("model", "dataset"):
         if getattr(old.record.setup, part) != getattr(new.record.setup, part):
             changes.append(f"the {part}")
     return listed(changes) or "the contents of their data or weights"
-
-
-def _leaves(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _diverged(analysis: Analysis) -> Iterator[str]:
@@ -137,14 +132,30 @@ def _conditions(analysis: Analysis) -> Iterator[str]:
             f"{listed(names)}, so they are shown apart and never averaged together."
         )
     for each in analysis.comparisons:
-        if each.overall and each.crosses:
-            yield "The comparison of {} with {} crosses {}.".format(
-                *each.names, listed(each.crosses)
-            )
+        # Other hardware is the point of comparing two machines.
+        is_meant = (
+            each.kind == "sources"
+            and each.first.conditions.hardware != each.second.conditions.hardware
+        )
+        crosses = [c for c in each.crosses if not (is_meant and c.startswith(_OF_MACHINES))]
+        if each.overall and crosses:
+            yield "The comparison of {} with {} crosses {}.".format(*each.titles, listed(crosses))
+    elsewhere = [
+        group
+        for group in analysis.groups
+        if group.measured and not ran_as_timed(group.conditions, group.measured.timed)
+    ]
+    if elsewhere and (measured := elsewhere[0].measured):
+        timed = measured.timed
+        yield (
+            f"The rounds of {listed(group.label for group in elsewhere)} ran on "
+            f"{timed.machine.hardware} with {counted(timed.placement.threads, 'thread')}, and the "
+            "training did not. Speed ratios speak for the former."
+        )
 
 
 def _sweeps(analysis: Analysis) -> Iterator[str]:
-    by_test = [ranking.sweep for ranking in analysis.rankings if ranking.split == "test"]
+    by_test = [r.best.sweep_title for r in analysis.rankings if r.sweep and r.split == "test"]
     if by_test:
         yield (
             f"There is no validation split, so {listed(by_test)} is ranked by the test split. Do "
@@ -155,7 +166,24 @@ def _sweeps(analysis: Analysis) -> Iterator[str]:
 
 def _timings(analysis: Analysis) -> Iterator[str]:
     groups = analysis.groups
-    if kept := [group for group in groups if group.timing_marks]:
+    # A run's own speed matters only where it is compared, and the rounds do not decide that.
+    ratios = [(each.speed, each.pairs) for each in analysis.comparisons]
+    ratios += [
+        (p.finding, ((p.group, s.baseline),)) for s in analysis.scalings for p in s.points[1:]
+    ]
+    relied_on = {
+        g for ratio, pairs in ratios if ratio and ratio.basis == "seeds" for p in pairs for g in p
+    }
+    if any(ratio and ratio.basis == "rounds" and ratio.marks for ratio, _ in ratios):
+        yield (
+            "Other programs took the cores during the rounds, so speeds from different folders "
+            "decide nothing. Time them again on an idle machine, with --fresh."
+        )
+    elif analysis.scores and any(
+        len(g.measured.quiet_launches) < len(g.measured.logs) for g in groups if g.measured
+    ):
+        yield "Other programs took the cores during the rounds, so the scores are too low."
+    if kept := [group for group in groups if group.timing_marks and group in relied_on]:
         marks = listed(mark for group in kept for mark in group.timing_marks)
         advice = ""
         if any("disturbed" in group.timing_marks for group in kept):
@@ -164,7 +192,13 @@ def _timings(analysis: Analysis) -> Iterator[str]:
             f"Too few clean runs of {listed(group.label for group in kept)}: the timings include "
             f"{marks} runs, so they are shown marked and decide nothing.{advice}"
         )
-    left_out = [run for g in groups if not g.timing_marks for run in g.finished if run.timing_marks]
+    left_out = [
+        r
+        for g in groups
+        if g in relied_on and not g.timing_marks
+        for r in g.finished
+        if r.timing_marks
+    ]
     if left_out:
         marks = listed(mark for run in left_out for mark in run.timing_marks)
         yield f"Timings and speed comparisons leave out {counted(len(left_out), 'run')} ({marks})."

@@ -5,22 +5,32 @@ no name can be read as a field or as code.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.analysis.sweeps import Ranking, Scaling
-from crosstrain.report.measures import TIME_PARTS, capitalised, notation
+from crosstrain.report.measures import capitalised, notation
 from crosstrain.statistics import Estimate
 from crosstrain.study.sweeps import value_label
+from crosstrain.wording import listed
 
 Spec = dict[str, Any]
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999")
 DASHES = ((1, 0), (6, 3), (2, 2), (8, 2, 2, 2))
-_TIME_COLOURS = ("#bbbbbb", "#cc79a7", "#009e73", "#d55e00", "#56b4e9", "#000000")
+_PART_COLOURS = (
+    "#332288",
+    "#88ccee",
+    "#117733",
+    "#ddcc77",
+    "#882255",
+    "#cc6677",
+    "#44aa99",
+    "#cccccc",
+)
 _INK = "#1c2430"
 _ROW_HEIGHT = 19
 
@@ -36,11 +46,8 @@ class Series:
 class Chart:
     name: str
     title: str
+    """The page shows it as a caption. No figure holds it, since a paper has its own."""
     spec: Spec
-    legend: tuple[Series, ...] = ()
-    """The page draws it, so that long names wrap on a phone."""
-    subtitle: str = ""
-    """For the SVG, which lacks the page's menus, headings and notes."""
 
 
 def palette(groups: Iterable[Group]) -> dict[str, str]:
@@ -77,26 +84,9 @@ def by_series(series: Sequence[Series], field: str = "series", style: str = "col
     return {"field": field, "type": "nominal", "scale": scale, "legend": legend}
 
 
-def tooltip(title: str, form: str, *before: Spec) -> list[Spec]:
-    """The chart must have the fields `name`, `value`, `low` and `high`."""
-    return [
-        {"field": "name", "title": "title"},
-        *before,
-        number("value", title, format=form),
-        {"field": "interval", "title": "95% interval"},
-    ]
-
-
-def described(name: str, form: str) -> list[Spec]:
-    ends = f"format(datum.low, '{form}') + ' to ' + format(datum.high, '{form}')"
-    return [
-        {"calculate": name, "as": "name"},
-        {"calculate": f"isValid(datum.low) ? {ends} : 'none'", "as": "interval"},
-    ]
-
-
 def ends(estimate: Estimate) -> tuple[float, float | None, float | None]:
-    low, high = estimate.interval or (None, None)
+    """An interval from two values would only flatten the rest of a chart."""
+    low, high = estimate.interval if estimate.interval and estimate.n > 2 else (None, None)
     return estimate.value, low, high
 
 
@@ -115,130 +105,120 @@ class _Rows:
     def of(cls, groups: Sequence[Group]) -> "_Rows":
         of_group: dict[Group, int] = {}
         headings: dict[int, str] = {}
-        for experiment, alike in gather(groups, lambda group: group.experiment).items():
+        for experiment, alike in gather(groups, lambda group: group.experiment_title).items():
             cached = " (cached features)" if alike[0].cached_features else ""
             headings[len(of_group) + len(headings)] = experiment + cached
             for group in alike:
                 of_group[group] = len(of_group) + len(headings)
         return cls(of_group, headings)
 
-    def frame(self, timed: bool, layers: Sequence[Spec], **names: Sequence[str]) -> Spec:
+    def frame(
+        self, marked: Collection[Group], layers: Sequence[Spec], **names: Sequence[str]
+    ) -> Spec:
         count = len(self.of_group) + len(self.headings)
         ticks, titles = [""] * count, [self.headings.get(row, "") for row in range(count)]
         for group, row in self.of_group.items():
-            ticks[row], titles[row] = group.contender, group.label
-            if timed and group.speed_marks:
-                ticks[row] += " †"
-                titles[row] += f" † {'; '.join(group.notes)}"
+            ticks[row] = group.contender + (" †" if group in marked else "")
         axis = {"labelExpr": "ticks[datum.value]", "ticks": False, "domain": False, "title": None}
         y = {"field": "row", "type": "ordinal", "scale": {"domain": list(range(count))}}
+        style = {"align": "left", "x": 2, "dy": 2, "color": _INK, "fontWeight": 600}
         heading = {
             "data": {"values": [{"row": row} for row in self.headings]},
             "transform": [{"calculate": "titles[datum.row]", "as": "name"}],
-            "mark": {
-                "type": "text",
-                "align": "left",
-                "x": 2,
-                "dy": 2,
-                "color": _INK,
-                "fontWeight": 600,
-                "limit": {"expr": "width"},
-            },
-            "encoding": {"text": {"field": "name"}, "tooltip": {"field": "name"}},
+            "mark": {"type": "text", "limit": {"expr": "width"}, **style},
+            "encoding": {"text": {"field": "name"}},
         }
         return {
             "names": {"ticks": ticks, "titles": titles, **names},
             "height": count * _ROW_HEIGHT,
-            "encoding": {"y": y | {"axis": axis | {"labelLimit": 170}}},
+            "encoding": {"y": y | {"axis": axis | {"labelLimit": 140}}},
             "layer": [*layers, heading],
         }
 
 
-def measure_chart(
-    metric: Metric | None, groups: Sequence[Group], colours: Mapping[str, str]
+def _whiskers(along: str, **more: Any) -> Spec:
+    """The chart must have the fields `low` and `high`."""
+    encoding = {along: number("low"), f"{along}2": {"field": "high"}}
+    mark = {"type": "rule", "strokeWidth": 1.3, "clip": True, **more}
+    return {"transform": only("isValid(datum.low)"), "mark": mark, "encoding": encoding}
+
+
+def speed_chart(groups: Sequence[Group], colours: Mapping[str, str]) -> Chart | None:
+    """It shows the rounds' speed where there are any, with each experiment's fastest first."""
+    speeds = {group: group.speed for group in groups if group.speed}
+    if not speeds:
+        return None
+    order = list(gather(speeds, lambda group: group.experiment))
+    rows = _Rows.of(sorted(speeds, key=lambda g: (order.index(g.experiment), -speeds[g].value)))
+    marked = [group for group in speeds if group.timing_marks and not group.measured]
+    marks = listed(mark for group in marked for mark in group.timing_marks)
+    title = "Samples a second" + (f" († {marks} runs)" if marks else "")
+    series, labels = [Series(*each) for each in colours.items()], list(colours)
+    data = [(row, labels.index(g.contender), *ends(speeds[g])) for g, row in rows.of_group.items()]
+    x = number("value", axis={"tickCount": 5, "format": ",~r", "title": title})
+    encoding = {"x": x, "color": by_series(series) | {"legend": None}}
+    layers: list[Spec] = [{"mark": {"type": "bar", "height": 13}, "encoding": encoding}]
+    if any(row[3] is not None for row in data):
+        layers.append(_whiskers("x", color=_INK))
+    spec = layered(("row", "series", "value", "low", "high"), data, **rows.frame(marked, layers))
+    return Chart("throughput", "Training speed", spec)
+
+
+def score_chart(
+    metric: Metric, groups: Sequence[Group], colours: Mapping[str, str]
 ) -> Chart | None:
-    """Draw a metric as dots, since its differences are small, or else the speed as bars."""
-    name, measure, title = "throughput", "samples_per_s", "Samples a second"
-    form, ticks = ",.5~r", ",~r"
-    if metric:
-        name, measure, title = metric.name, metric.name, f"Test {metric.title}"
-        form, ticks = notation(metric).tooltip, notation(metric).axis
-    groups = [group for group in groups if measure in group.estimates]
+    """Draw each seed as a ring and their mean as a dot, since differences are small."""
+    groups = [group for group in groups if metric.name in group.estimates]
     if not groups:
         return None
-    rows, timed = _Rows.of(groups), metric is None
-    series = [Series(*each) for each in colours.items()]
-    position = {label: index for index, label in enumerate(colours)}
-    axis = {"orient": "top", "tickCount": 5, "format": ticks}
-    x = number("value", axis=axis, scale={"zero": timed, **({} if timed else {"padding": 12})})
-    mark = {"type": "bar", "height": 13} if timed else {"type": "circle", "size": 90}
-    colour, hover = by_series(series) | {"legend": None}, tooltip(title, form)
-    layers: list[Spec] = [
-        {
-            "mark": mark,
-            "encoding": {
-                "x": x,
-                "color": colour,
-                "opacity": number("opacity", scale=None),
-                "tooltip": hover,
-            },
-        },
-    ]
-    if any(group.estimates[measure].interval for group in groups):
-        whiskers = {
-            "transform": only("isValid(datum.low)"),
-            "mark": {"type": "rule", "color": _INK, "strokeWidth": 1.3},
-            "encoding": {"x": number("low"), "x2": {"field": "high"}, "tooltip": hover},
-        }
-        layers.append(whiskers)
-    data = [
-        (
-            *(row, position[group.contender], 0.4 if timed and group.speed_marks else 1),
-            *ends(group.estimates[measure]),
+    rows, title = _Rows.of(groups), f"Test {metric.title}"
+    series, labels = [Series(*each) for each in colours.items()], list(colours)
+    data: list[tuple[float | None, ...]] = []
+    for group, row in rows.of_group.items():
+        place, estimate = (row, labels.index(group.contender)), group.estimates[metric.name]
+        data.append((*place, 0, *ends(estimate)))
+        data += [(*place, 1, each, None, None) for each in group.by_seed(metric.name).values()]
+    axis = {"tickCount": 5, "format": notation(metric).axis, "title": title}
+    x = number("value", axis=axis, scale={"zero": False, "padding": 12})
+    encoding = {"x": x, "color": by_series(series) | {"legend": None}}
+    layers = [_whiskers("x", color=_INK)] if any(row[4] is not None for row in data) else []
+    layers += [
+        {"transform": only(condition), "mark": mark, "encoding": encoding}
+        for condition, mark in (
+            ("datum.seed", {"type": "point", "size": 30, "strokeWidth": 1.2, "opacity": 1}),
+            ("!datum.seed", {"type": "circle", "size": 90, "opacity": 1}),
         )
-        for group, row in rows.of_group.items()
     ]
-    columns = ("row", "series", "opacity", "value", "low", "high")
-    transform = described("titles[datum.row]", form)
-    spec = layered(columns, data, transform=transform, **rows.frame(timed, layers))
-    return Chart(name, title, spec, subtitle=_footnote(groups) if timed else "")
-
-
-def _footnote(groups: Sequence[Group]) -> str:
-    marks = dict.fromkeys(mark for group in groups for mark in group.speed_marks)
-    return f"† {' or '.join(marks)}" if marks else ""
-
-
-def time_chart(groups: Sequence[Group]) -> Chart | None:
-    groups = [group for group in groups if "wall_s" in group.estimates]
-    if not groups:
-        return None
-    rows = _Rows.of(groups)
-    series = tuple(map(Series, TIME_PARTS.values(), _TIME_COLOURS))
-    data = [
-        (row, part, *ends(group.estimates[f"wall_{name}"]))
-        for group, row in rows.of_group.items()
-        for part, name in enumerate(TIME_PARTS)
-    ]
-    bars = {
-        "mark": {"type": "bar", "height": 13},
-        "encoding": {
-            "x": number("value", axis={"orient": "top", "tickCount": 6}),
-            "color": by_series(series),
-            "order": {"field": "series"},
-            "tooltip": tooltip("Seconds", ",.2f", {"field": "part", "title": "Part"}),
-        },
-    }
     spec = layered(
-        ("row", "series", "value", "low", "high"),
-        data,
-        transform=[
-            *described("titles[datum.row]", ",.2f"),
-            {"calculate": "labels[datum.series]", "as": "part"},
-        ],
-        **rows.frame(True, [bars], labels=list(TIME_PARTS.values())),
+        ("row", "series", "seed", "value", "low", "high"), data, **rows.frame((), layers)
     )
-    return Chart("time", "Seconds in one run", spec, series, _footnote(groups))
+    return Chart(metric.name, f"{title}: the mean, and each seed as a ring", spec)
+
+
+def stacked_chart(
+    name: str,
+    title: str,
+    unit: str,
+    parts: Mapping[Group, Mapping[str, float]],
+    order: Sequence[str],
+) -> Chart | None:
+    """Draw a bar for each group, made of its parts. A part keeps its colour in any report."""
+    if not parts:
+        return None
+    rows, used = _Rows.of(list(parts)), {part for each in parts.values() for part in each}
+    series = [Series(*each) for each in zip(order, _PART_COLOURS, strict=False) if each[0] in used]
+    data = [
+        (row, position, parts[group].get(each.label, 0))
+        for group, row in rows.of_group.items()
+        for position, each in enumerate(series)
+    ]
+    colour = by_series(series)
+    colour["legend"] |= {"columns": 2}
+    x = number("value", axis={"tickCount": 6, "title": unit})
+    encoding = {"x": x, "color": colour, "order": {"field": "series"}}
+    bars = {"mark": {"type": "bar", "height": 13}, "encoding": encoding}
+    frame = rows.frame((), [bars], labels=[capitalised(each.label) for each in series])
+    return Chart(name, title, layered(("row", "series", "value"), data, **frame))
 
 
 def sweep_chart(
@@ -257,30 +237,36 @@ def sweep_chart(
     ticks = list(dict.fromkeys(map(value_label, sorted(swept, key=None if numeric else str))))
     labels = [label for label in colours if any(group.contender == label for group in groups)]
     series = tuple(Series(label, colours[label]) for label in labels)
-    data = [
-        (row, labels.index(g.contender), ticks.index(value_label(v)), *ends(g.estimates[measure]))
-        for row, (g, v) in enumerate(zip(groups, swept, strict=True))
-    ]
+    by_tick = gather(zip(groups, swept, strict=True), lambda each: value_label(each[1]))
+    data = []
+    for tick, alike in by_tick.items():
+        # Settings that share this key's value stand side by side, so each interval shows.
+        for position, (group, _) in enumerate(alike):
+            across = ticks.index(tick) + 0.7 * ((position + 0.5) / len(alike) - 0.5)
+            data.append((labels.index(group.contender), across, *ends(group.estimates[measure])))
     score, written = capitalised(f"{rankings[0].split} {metric.title}"), notation(metric)
-    axis = {"labelExpr": "ticks[datum.value]", "labelAngle": 0, "labelOverlap": True}
-    y = number("value", scale={"zero": False, "padding": 8}, axis={"format": written.axis})
+    axis = {"values": list(range(len(ticks))), "labelExpr": "ticks[datum.value]", "grid": False}
+    axis |= {
+        "labelOverlap": True,
+        "labelLimit": 90,
+        "labelFlush": False,
+        "title": {"expr": "key[0]"},
+    }
+    x = number("across", axis=axis, scale={"domain": [-0.5, len(ticks) - 0.5], "nice": False})
+    up = {"format": written.axis, "title": score}
+    y = number("value", scale={"zero": False, "padding": 8}, axis=up)
+    layers = [_whiskers("y")] if any(row[3] is not None for row in data) else []
+    layers.append({"mark": {"type": "circle", "size": 45, "opacity": 1}, "encoding": {"y": y}})
+    colour = by_series(series) | ({"legend": None} if len(series) == 1 else {})
     spec = layered(
-        ("row", "series", "tick", "value", "low", "high"),
+        ("series", "across", "value", "low", "high"),
         data,
-        names={"ticks": ticks, "labels": labels, "titles": [group.label for group in groups]},
-        transform=described("titles[datum.row]", written.tooltip),
-        height=220,
-        mark={"type": "circle", "size": 55, "opacity": 0.8},
-        encoding={
-            "x": {"field": "tick", "type": "ordinal", "title": None, "axis": axis},
-            "xOffset": {"field": "series", "type": "nominal"},
-            "y": y,
-            "color": by_series(series),
-            "tooltip": tooltip(score, written.tooltip),
-        },
+        names={"ticks": ticks, "labels": labels, "key": [key]},
+        height=200,
+        encoding={"x": x, "color": colour},
+        layer=layers,
     )
-    spec["encoding"]["x"]["scale"] = {"paddingInner": 0.6, "paddingOuter": 0.3}
-    return Chart(name, f"{score} by {key}", spec, series, rankings[0].sweep)
+    return Chart(name, f"{score} by {key}", spec)
 
 
 def scaling_chart(scalings: Sequence[Scaling]) -> Chart | None:
@@ -301,27 +287,19 @@ def scaling_chart(scalings: Sequence[Scaling]) -> Chart | None:
         data += [(len(series), count, count / workers[0], None, None) for count in workers]
         series.append(Series("ideal", PALETTE[-1], DASHES[1]))
     x = number("workers", "Workers", axis={"values": workers, "format": "d"})
-    hover = tooltip("Speed-up", ".2f", number("workers", "Workers"))
-    dashes = by_series(series, style="dash")
+    y, dashes = number("value", axis={"title": "Speed-up"}), by_series(series, style="dash")
     layers: list[Spec] = [
-        {"mark": "line", "encoding": {"y": number("value"), "strokeDash": dashes}},
-        {
-            "mark": {"type": "circle", "size": 60, "opacity": 1},
-            "encoding": {"y": number("value"), "tooltip": hover},
-        },
+        {"mark": "line", "encoding": {"y": y, "strokeDash": dashes}},
+        {"mark": {"type": "circle", "size": 60, "opacity": 1}, "encoding": {"y": y}},
     ]
-    if any(point.speed_up.interval for scaling in scalings for point in scaling.points):
-        encoding = {"y": number("low"), "y2": {"field": "high"}}
-        layers.append(
-            {"transform": only("isValid(datum.low)"), "mark": "rule", "encoding": encoding}
-        )
+    if any(row[3] is not None for row in data):
+        layers.append(_whiskers("y"))
     spec = layered(
         ("series", "workers", "value", "low", "high"),
         data,
         names={"labels": [each.label for each in series]},
-        transform=described("labels[datum.series]", ".2f"),
         height=260,
         encoding={"x": x | {"scale": {"zero": False, "padding": 12}}, "color": by_series(series)},
         layer=layers,
     )
-    return Chart("scaling", "Speed-up over the fewest workers", spec, tuple(series))
+    return Chart("scaling", "Speed-up over the fewest workers", spec)

@@ -7,7 +7,7 @@ import numpy as np
 from crosstrain import statistics
 from crosstrain.objectives.metrics import LOSS, Metric
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.measures import capitalised, notation
+from crosstrain.report.measures import capitalised
 from crosstrain.report.render.charts import (
     DASHES,
     PALETTE,
@@ -15,15 +15,13 @@ from crosstrain.report.render.charts import (
     Series,
     Spec,
     by_series,
-    described,
     layered,
     number,
     only,
-    tooltip,
 )
 from crosstrain.report.runs import Curve
 
-MAX_EPOCH_DOTS = 40
+MAX_EPOCHS, MAX_EPOCH_DOTS = 60, 12
 Point = tuple[float, float, float | None, float | None]
 
 
@@ -43,8 +41,7 @@ def _series(groups: Sequence[Group], colours: Mapping[str, str]) -> tuple[Series
     series = []
     for group in groups:
         position = experiments.index(group.experiment)
-        marks = group.speed_marks if group.finished else ("diverged",)
-        label = f"{group.label} ({', '.join(marks)})" if marks else group.label
+        label = group.label if group.finished else f"{group.label} (diverged)"
         if len(colours) == 1:
             series.append(Series(label, PALETTE[position % len(PALETTE)]))
         else:
@@ -59,7 +56,7 @@ def _points(curves: Sequence[Curve], metric: Metric, axis: str) -> Iterator[Poin
     xs, ys = (np.array([getattr(c, name)[:length] for c in curves]) for name in (axis, score))
     with np.errstate(all="ignore"):
         x, y = xs.mean(axis=0), ys.mean(axis=0)
-        half = statistics.half_widths(ys) if len(curves) > 1 else np.full(length, np.nan)
+        half = statistics.half_widths(ys) if len(curves) > 2 else np.full(length, np.nan)
         low, high = np.maximum(y - half, metric.bounds[0]), np.minimum(y + half, metric.bounds[1])
     keep = np.isfinite(x + y)
     yield from zip(*(each[keep].tolist() for each in (x, y, low, high)), strict=True)
@@ -74,58 +71,62 @@ def _chart(
         runs = (group.timed if axis == "seconds" else group.finished) or group.runs[:1]
         training = _points([run.training for run in runs], metric, axis)
         epochs = list(_points([run.held_out for run in runs], metric, axis))
-        every = -(-len(epochs) // MAX_EPOCH_DOTS) or 1
+        every = -(-len(epochs) // MAX_EPOCHS) or 1
         rows += [(position, 0, *point) for point in training]
         rows += [(position, 1, *point) for point in epochs[::-every][::-1]]
     if not rows:
         return None
     series = _series(groups, colours)
-    form = notation(metric).tooltip
     across = "Steps" if axis == "step" else "Seconds of training, warm-up included"
     finished = [row for row in rows if groups[row[0]].finished] or rows
     y = number("value", scale=_scale([row[3] for row in finished], metric))
     y["axis"] = {"format": ".1~%" if metric.is_share else "~g", "tickCount": 6}
-    hover = tooltip(
-        capitalised(metric.title),
-        form,
-        {"field": "split", "title": "Scored on"},
-        number("x", across.partition(" ")[0], format=",.0f" if axis == "step" else ",.2f"),
-    )
+    y["axis"]["title"] = capitalised(metric.title)
     # Only the lines make the legend, which would otherwise take a band's pale fill.
     colour = by_series(series)
-    unlisted = {"fill": colour | {"legend": None}}
+    unlisted = colour | {"legend": None}
     line = {"y": y, "stroke": colour, "strokeDash": by_series(series, style="dash")}
-    dots = {"y": y, "tooltip": hover}
+    # Runs of one job lie on each other, so each is drawn narrower than the one beneath it.
+    alike = gather(groups, lambda group: group.experiment)
+    depths = [len(alike[g.experiment]) - 1 - alike[g.experiment].index(g) for g in groups]
+    widths = number("width", scale=None)
     layers: list[Spec] = [
         {
-            "transform": only("!datum.epoch && isValid(datum.low)"),
-            "mark": {"type": "area", "opacity": 0.1, "clip": True},
-            "encoding": {"y": y | {"field": "low"}, "y2": {"field": "high"}} | unlisted,
+            "transform": only("datum.epoch && isValid(datum.low)"),
+            "mark": {"type": "area", "opacity": 0.08, "clip": True},
+            "encoding": {"y": y | {"field": "low"}, "y2": {"field": "high"}, "fill": unlisted},
         },
         {
             "transform": only("!datum.epoch"),
-            "mark": {"type": "line", "strokeWidth": 1.8, "clip": True},
+            "mark": {"type": "line", "strokeWidth": 0.8, "strokeOpacity": 0.45, "clip": True},
             "encoding": line,
         },
-        # Unseen, to give a thin line a tooltip that a finger can hit.
-        {"mark": {"type": "circle", "size": 220, "opacity": 0, "clip": True}, "encoding": dots},
         {
             "transform": only("datum.epoch"),
-            "mark": {"type": "point", "size": 45, "fill": "white", "opacity": 1, "clip": True},
-            "encoding": dots | {"stroke": colour},
+            "mark": {"type": "line", "clip": True},
+            "encoding": line | {"strokeWidth": widths},
+        },
+        {
+            "transform": only("datum.epoch && datum.dotted"),
+            "mark": {"type": "circle", "opacity": 1},
+            "encoding": {"y": y, "fill": unlisted, "size": number("size", scale=None)},
         },
     ]
-    splits = [f"{group.record.dataset.scoring_split} split" for group in groups]
-    right = max(row[2] for row in rows) * 1.02
+    is_sparse = sum(row[1] for row in rows) <= MAX_EPOCH_DOTS * len(groups)
+    right = max(row[2] for row in rows) * 1.04
     spec = layered(
         ("series", "epoch", "x", "value", "low", "high"),
         rows,
-        names={"labels": [each.label for each in series], "splits": splits},
+        names={"labels": [each.label for each in series], "depths": depths},
         transform=[
-            *described("labels[datum.series]", form),
-            {"calculate": "datum.epoch ? splits[datum.series] : 'training batches'", "as": "split"},
+            {"calculate": "1.8 + 1.8 * depths[datum.series]", "as": "width"},
+            {"calculate": "pow(6 + 3.5 * depths[datum.series], 2)", "as": "size"},
+            {
+                "calculate": f"{int(is_sparse)} && inrange(datum.value, {y['scale']['domain']})",
+                "as": "dotted",
+            },
         ],
-        height=230,
+        height=210,
         encoding={
             "x": number("x", across, axis={"tickCount": 6}, scale={"domain": [0, right]}),
         },
@@ -133,7 +134,7 @@ def _chart(
         resolve={"legend": {"fill": "independent"}},
     )
     unit = "steps" if axis == "step" else "seconds"
-    return Chart(f"{metric.name}-by-{unit}", f"{capitalised(metric.title)} by {unit}", spec, series)
+    return Chart(f"{metric.name}-by-{unit}", f"{capitalised(metric.title)} by {unit}", spec)
 
 
 def _scale(values: Sequence[float], metric: Metric) -> Spec:

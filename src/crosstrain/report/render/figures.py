@@ -1,27 +1,26 @@
-"""Which figures a report has, and the Vega runtime that draws them on the page and as SVG."""
+"""Which figures a report has, and how they become SVG and PDF."""
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from importlib.metadata import version
+from dataclasses import dataclass, field
 from typing import Any
 
 import vl_convert
 
-from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, write_atomically
 from crosstrain.objectives.classification import ClassEvaluation
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, gather, stock_first
 from crosstrain.report.analysis.sweeps import Ranking
+from crosstrain.report.measures import TIME_PARTS
 from crosstrain.report.render import charts
 from crosstrain.report.render.charts import Chart
 from crosstrain.report.render.curves import curve_charts
 from crosstrain.report.render.mistakes import confusion_chart
+from crosstrain.report.render.speed_tables import step_ms, timed_groups
+from crosstrain.timing.kernels import KINDS
 
-SVG_WIDTH = 420
+SVG_WIDTH = 400
 _NOT_XML = re.compile(r"[\x00-\x09\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 THEME = {
     "font": "Helvetica, Arial, sans-serif",
@@ -37,11 +36,11 @@ THEME = {
         "tickColor": "#c5ccd6",
     },
     "text": {"fontSize": 12},
-    "title": {"anchor": "start", "fontSize": 13},
     "legend": {
         "orient": "bottom",
         "direction": "vertical",
-        "labelLimit": SVG_WIDTH,
+        "labelLimit": 290,
+        "labelFontSize": 11,
         "symbolOpacity": 1,
     },
 }
@@ -56,36 +55,61 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Figures:
-    colours: dict[str, str]
-    means: list[Chart]
-    """The speed comes first, then each leading metric."""
+    speed: Chart | None
+    scores: list[Chart]
     curves: list[Chart]
     time: Chart | None
+    operations: Chart | None
     scaling: Chart | None
     sweeps: list[Sweep]
     confusions: list[tuple[Group, Chart]]
+    _drawn: dict[str, str] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Chart]:
-        yield from filter(None, (*self.means, self.time, self.scaling))
-        yield from self.curves
+        yield from filter(None, (self.speed, self.time, self.operations, self.scaling))
+        yield from (*self.scores, *self.curves)
         yield from (chart for sweep in self.sweeps for chart in sweep.charts)
         yield from (chart for _, chart in self.confusions)
 
+    def svg(self, chart: Chart) -> str:
+        """The page and the figure's own files share one drawing."""
+        if chart.name not in self._drawn:
+            self._drawn[chart.name] = _as_svg(chart)
+        return self._drawn[chart.name]
+
 
 def plan_figures(analysis: Analysis) -> Figures:
-    groups, colours = analysis.groups, charts.palette(analysis.groups)
-    sweeps = gather(analysis.rankings, lambda ranking: ranking.sweep).values()
-    means = (charts.measure_chart(metric, groups, colours) for metric in (None, *analysis.leads))
+    groups, timed = stock_first(analysis.groups), timed_groups(analysis)
+    colours = charts.palette([*analysis.groups, *timed])
+    sweeps = gather(
+        (r for r in analysis.rankings if r.sweep), lambda ranking: ranking.sweep
+    ).values()
+    # A benchmark trains on noise.
+    learns = not analysis.scores
+    scores = (charts.score_chart(metric, groups, colours) for metric in analysis.leads if learns)
+    featured = stock_first(analysis.featured) if learns else []
     classifiers = [
-        g
-        for g in analysis.featured
-        if any(isinstance(run.evaluation, ClassEvaluation) for run in g.runs)
+        group
+        for group in featured
+        if any(isinstance(run.evaluation, ClassEvaluation) for run in group.runs)
     ]
+    walls = {
+        group: {title: group.estimates[f"wall_{part}"].value for part, title in TIME_PARTS.items()}
+        for group in groups
+        if "wall_s" in group.estimates
+    }
+    steps = {group: step_ms(group) for group in timed if step_ms(group)}
+    originals = [group for group in timed if group.is_original]
     return Figures(
-        colours,
-        list(filter(None, means)),
-        curve_charts(analysis.featured, colours),
-        charts.time_chart(groups),
+        charts.speed_chart([*groups, *originals], colours),
+        list(filter(None, scores)),
+        curve_charts(featured, charts.palette(analysis.groups)),
+        charts.stacked_chart(
+            "time", "Where a run's time went", "Seconds", walls, list(TIME_PARTS.values())
+        ),
+        charts.stacked_chart(
+            "operations", "A step, by kind of operation", "Milliseconds", steps, KINDS
+        ),
         charts.scaling_chart(analysis.scalings),
         [_sweep(f"sweep-{n}", rankings, colours) for n, rankings in enumerate(sweeps, 1)],
         [(g, confusion_chart(f"confusion-{n}", g)) for n, g in enumerate(classifiers, 1)],
@@ -99,19 +123,23 @@ def _sweep(name: str, rankings: list[Ranking], colours: dict[str, str]) -> Sweep
         charts.sweep_chart(f"{name}-{position}", key, rankings, colours)
         for position, key in enumerate(keys, 1)
     ]
-    return Sweep(rankings[0].sweep, rankings, drawn)
+    return Sweep(rankings[0].best.sweep_title, rankings, drawn)
 
 
-def as_svg(chart: Chart) -> str:
-    title = {"text": chart.title, "subtitle": chart.subtitle}
-    spec = chart.spec | {"title": title, "width": SVG_WIDTH, "config": THEME}
+def as_pdf(svg: str) -> bytes:
+    return vl_convert.svg_to_pdf(svg)
+
+
+def _as_svg(chart: Chart) -> str:
+    size = {"width": SVG_WIDTH, "autosize": {"type": "fit-x", "contains": "padding"}}
+    spec = chart.spec | size | {"config": THEME}
     text = json.dumps(_fit_for_xml(spec), ensure_ascii=False)
     # Vega can cut a long label inside an emoji, which vl-convert then fails to measure. So each
     # such character goes through it as a one-unit stand-in, from the private-use range.
     wide = sorted({ord(each) for each in re.findall(r"[\ue000-\uf8ff\U00010000-\U0010ffff]", text)})
     stand_ins = dict(zip(wide, range(0xE000, 0xF900), strict=False))
     svg = vl_convert.vegalite_to_svg(text.translate(stand_ins), allowed_base_urls=[])
-    return _number_clips(svg.translate({new: old for old, new in stand_ins.items()}))
+    return _number_clips(svg.translate({new: old for old, new in stand_ins.items()}), chart.name)
 
 
 def _fit_for_xml(value: Any) -> Any:
@@ -123,22 +151,11 @@ def _fit_for_xml(value: Any) -> Any:
     return _NOT_XML.sub(" ", value) if isinstance(value, str) else value
 
 
-def _number_clips(svg: str) -> str:
-    """Vega counts on from the last figure that it drew, which would change the bytes."""
+def _number_clips(svg: str, name: str) -> str:
+    """Vega counts on from its last figure, which would change the bytes. A page holds several."""
     seen: dict[str, int] = {}
     return re.sub(
         r'(id="|url\(#)(clip\d+)',
-        lambda match: f"{match[1]}clip{seen.setdefault(match[2], len(seen))}",
+        lambda match: f"{match[1]}{name}-clip{seen.setdefault(match[2], len(seen))}",
         svg,
     )
-
-
-def vega_script() -> str:
-    """Bundling takes seconds, longer than the rest of a report, so it is kept in the cache."""
-    cached = cache_root() / "report" / f"vega-{version('vl-convert-python')}.js"
-    with contextlib.suppress(OSError, ValueError):
-        return cached.read_bytes().decode()
-    script = vl_convert.javascript_bundle()  # type: ignore[call-arg]  # its stub lacks the default
-    with contextlib.suppress(OSError, CrosstrainError):
-        write_atomically(cached, script)
-    return script

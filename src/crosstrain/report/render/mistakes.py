@@ -43,7 +43,7 @@ def confusion_chart(name: str, group: Group) -> Chart:
     confused = [each for cell, _ in counts.most_common() if cell[0] != cell[1] for each in cell]
     shown = sorted(list(dict.fromkeys([*confused, *range(len(classes))]))[:MAX_CLASSES])
     data = [
-        (row, column, counts[true, predicted] / (totals[true] or 1), counts[true, predicted])
+        (row, column, counts[true, predicted] / (totals[true] or 1))
         for row, true in enumerate(shown)
         for column, predicted in enumerate(shown)
     ]
@@ -55,15 +55,7 @@ def confusion_chart(name: str, group: Group) -> Chart:
 
     # On a square-root scale, since the mistakes are the small shares.
     shades = {"type": "sqrt", "domain": [0, 1], "range": ["#f7fafc", "#005b8f"]}
-    cells = {
-        "color": number("share", scale=shades, legend=None),
-        "tooltip": [
-            {"field": "true", "title": "True class"},
-            {"field": "guess", "title": "Predicted"},
-            number("share", "Share of the class", format=".1%"),
-            number("count", "Count, over all seeds", format=","),
-        ],
-    }
+    cells = {"color": number("share", scale=shades, legend=None)}
     text = {
         "text": {"field": "text"},
         "color": {"condition": {"test": "datum.share > 0.4", "value": "white"}, "value": "#1c2430"},
@@ -73,15 +65,13 @@ def confusion_chart(name: str, group: Group) -> Chart:
         layers.append({"mark": {"type": "text", "fontSize": 11}, "encoding": text})
     short = max(len(classes[each]) for each in shown) <= 2
     spec = layered(
-        ("row", "column", "share", "count"),
+        ("row", "column", "share"),
         data,
         names={"classes": [classes[each] for each in shown]},
         transform=[
-            {"calculate": "classes[datum.row]", "as": "true"},
-            {"calculate": "classes[datum.column]", "as": "guess"},
             {"calculate": "datum.share < 0.005 ? '' : round(100 * datum.share)", "as": "text"},
         ],
-        height=min(60 * len(shown), 330),
+        height=min(60 * len(shown), 270),
         encoding={
             "x": side("column", "Predicted", labelAngle=0 if short else -45),
             "y": side("row", "True class"),
@@ -93,7 +83,7 @@ def confusion_chart(name: str, group: Group) -> Chart:
         if len(shown) < len(classes)
         else ""
     )
-    return Chart(name, f"Confusion matrix (% of each class{some})", spec, subtitle=group.label)
+    return Chart(name, f"Confusion matrix (% of each class{some})", spec)
 
 
 def pictures(group: Group) -> list[Picture]:

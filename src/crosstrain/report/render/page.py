@@ -1,7 +1,7 @@
-"""The report as one HTML file that needs no network."""
+"""The report as one HTML file that needs no network and no JavaScript."""
 
-import hashlib
 import re
+import shlex
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Sequence
@@ -12,31 +12,33 @@ import jinja2
 from markupsafe import Markup, escape
 
 from crosstrain import __version__
+from crosstrain.models.model import imported_layers
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.render import tables
-from crosstrain.report.render.charts import Chart
-from crosstrain.report.render.curves import curve_charts
-from crosstrain.report.render.figures import THEME, Figures, plan_figures, vega_script
+from crosstrain.report.analysis.groups import Group, gather, stock_first
+from crosstrain.report.render import score_tables, speed_tables, tables
+from crosstrain.report.render.figures import Figures
 from crosstrain.report.render.mistakes import pictures
-from crosstrain.report.render.tables import Figure
-from crosstrain.report.render.verdict import Sentence
+from crosstrain.report.render.table import NAMES, Figure, text_of
+from crosstrain.report.render.verdict import Verdict
+from crosstrain.report.runs import Source
+from crosstrain.report.settings import study_text
 from crosstrain.wording import counted, listed
 
 _TEMPLATES = Path(__file__).parent / "templates"
 MAX_SKIPPED = 50
 _PER_RUN = {"image": None, "commit": None}
+# Each reader's sections, in the order in which their questions come.
+_SECTIONS = {
+    "speed": ("speed", "scaling", "scores", "settings", "curves", "parity", "mistakes"),
+    "settings": ("settings", "curves", "scores", "speed", "scaling", "parity", "mistakes"),
+    "machines": ("health", "speed", "scores"),
+    "model": ("mistakes", "curves", "scores", "speed", "parity"),
+}
 
 
-@dataclass(frozen=True)
-class _View:
-    """One choice in the learning curves' menu."""
-
-    label: str
-    charts: list[Chart]
-
-
-def render_page(analysis: Analysis, verdict: Sequence[Sentence], warnings: Sequence[str]) -> str:
+def render_page(
+    analysis: Analysis, verdict: Verdict, warnings: Sequence[str], figures: Figures
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -44,44 +46,47 @@ def render_page(analysis: Analysis, verdict: Sequence[Sentence], warnings: Seque
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["unbroken"] = _unbroken
+    environment.filters |= {"unbroken": _unbroken, "text": text_of}
     environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    scripts = [vega_script(), (_TEMPLATES / "report.js").read_text(encoding="utf-8")]
+    environment.globals |= {"figures": figures, "NAMES": NAMES}
     by_data = gather(analysis.groups, lambda group: group.record.keys.data)
-    figures = plan_figures(analysis)
     labels = [source.label or source.index.name for source in analysis.sources]
     return environment.get_template("report.html").render(
-        title=" against ".join([", ".join(labels[1:]), labels[0]] if labels[1:] else labels),
+        title=", ".join(labels),
         extent=_extent(analysis),
         verdict=verdict,
         warnings=warnings,
         analysis=analysis,
+        sections=_SECTIONS[analysis.reader],
+        overview=tables.overview(analysis),
         tables={table.name: table for table in tables.paper_tables(analysis)},
-        diverged=tables.diverged_table(analysis),
-        runs=tables.runs_table(analysis),
-        figures=figures,
-        views=_views(analysis, figures),
+        seeds=score_tables.seeds_table(stock_first(analysis.groups)),
+        differences=score_tables.differences_table(analysis),
+        diverged=score_tables.diverged_table(analysis),
+        runs=score_tables.runs_table(analysis),
+        ranking_table=score_tables.ranking_table,
+        standings=[
+            (speed_tables.scope_of(each), speed_tables.standing_table(each, analysis))
+            for each in analysis.standings
+            if each.kind == "frameworks"
+        ],
         parity_notes=dict.fromkeys(
             f"{each.experiment}, {note}"
             for source in analysis.sources
             for each in source.parity
             for note in each.notes
         ),
-        cards=[*_machines(analysis), *map(_dataset, by_data.values())],
-        tunings=_tunings(analysis),
-        sweep_table=tables.sweep_table,
+        cards=[*_machines(analysis), *map(_dataset, by_data.values()), *_tunings(analysis)],
+        recipes=list(gather(map(Recipe.of, analysis.sources), lambda recipe: recipe)),
+        by_launch=any(not record.together for each in analysis.sources for record in each.timing),
         pictures=pictures,
-        theme=THEME,
         version=__version__,
-        scripts=scripts,
-        digests=[b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts],
     )
 
 
 def _unbroken(text: str) -> Markup:
     """Keeps both ends of an interval on one line."""
-    interval = r"\d[\d.,]*–[\d.,]*\d×?"
+    interval = r"\d[\d.,]*–[\d.,]*\d[×%]?"
     return Markup(re.sub(interval, r'<span class="unbroken">\g<0></span>', str(escape(text))))
 
 
@@ -91,24 +96,42 @@ def _extent(analysis: Analysis) -> str:
         "run": len(runs),
         "experiment": len(analysis.experiments),
         "framework": len({run.id.framework for run in runs}),
-        "seed": len({run.id.seed for run in runs}),
     }
-    return " · ".join(counted(count, noun) for noun, count in counts.items())
+    days = sorted({run.record.finished_at.date() for run in runs if run.record.finished_at})
+    dates = " to ".join(dict.fromkeys(map(str, days[:1] + days[-1:]))) or "date not recorded"
+    return " · ".join([dates, *(counted(count, noun) for noun, count in counts.items())])
 
 
-def _views(analysis: Analysis, figures: Figures) -> list[_View]:
-    whole = len(analysis.featured) == len(analysis.groups)
-    featured = len({group.experiment for group in analysis.featured})
-    label = (
-        "All experiments" if whole else f"{featured} of {len(analysis.experiments):,} experiments"
-    )
-    views = [_View(label, figures.curves)]
-    if len(analysis.experiments) > 1:
-        views += [
-            _View(name, curve_charts(groups, figures.colours))
-            for name, groups in analysis.experiments.items()
+@dataclass(frozen=True)
+class Recipe:
+    """It is all that a reader needs to run a study again."""
+
+    command: str
+    study: str
+    files: tuple[str, ...]
+    """The study reads these, which the page does not hold."""
+
+    @classmethod
+    def of(cls, source: Source) -> "Recipe":
+        setups = [run.record.setup for run in source.runs]
+        files = [each.dataset.path for each in setups if not each.dataset.is_remote]
+        files += [each.experiment.weights.file for each in setups if each.experiment.weights]
+        files += [
+            f for s in setups for layer in imported_layers(s.model).values() for f in layer.files
         ]
-    return [view for view in views if view.charts]
+        changes = [
+            x for key, value in source.index.changes.items() for x in ("--set", f"{key}={value}")
+        ]
+        command = shlex.join(["crosstrain", "run", "study.yaml", *changes])
+        return cls(
+            "crosstrain benchmark" if source.index.benchmark else command,
+            study_text(source),
+            tuple(dict.fromkeys(str(each) for each in files if each)),
+        )
+
+    @property
+    def address(self) -> str:
+        return f"data:application/yaml;base64,{b64encode(self.study.encode()).decode()}"
 
 
 @dataclass(frozen=True)
@@ -142,7 +165,9 @@ def _machines(analysis: Analysis) -> list[Card]:
             "Commit": listed(r.machine.commit for r in used if r.machine.commit),
             "Runs": f"{len(used):,}",
         }
-        cards.append(Card(" · ".join(filter(None, (source, machine.hardware))), facts))
+        cards.append(
+            Card(" · ".join(dict.fromkeys(filter(None, (source, machine.hardware)))), facts)
+        )
     return cards
 
 
@@ -166,12 +191,15 @@ def _dataset(groups: list[Group]) -> Card:
 
 
 def _tunings(analysis: Analysis) -> list[Card]:
-    tuned = [group for group in analysis.groups if group.record.tuning]
+    tuned = [
+        group for group in analysis.groups if group.record.tuning and analysis.reader != "machines"
+    ]
     alike = gather(tuned, lambda group: (group.contender, group.record.tuning))
     variants = Counter(name for name, _ in alike)
     return [
         Card(
-            f"{name}, in {listed(g.experiment for g in groups)}" if variants[name] > 1 else name,
+            f"What tuned did in {name}"
+            + (f", for {listed(g.experiment_title for g in groups)}" if variants[name] > 1 else ""),
             {},
             done,
         )

@@ -6,28 +6,104 @@ from dataclasses import asdict
 from typing import Any
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.comparisons import Comparison, Finding
-from crosstrain.report.analysis.groups import Group
+from crosstrain.report.analysis.comparisons import Comparison
+from crosstrain.report.analysis.findings import Finding, Ratio
+from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.scores import Score
+from crosstrain.report.analysis.standings import Standing
 from crosstrain.report.analysis.sweeps import Ranking, Scaling
-from crosstrain.report.render.verdict import Sentence
+from crosstrain.report.render.speed_tables import step_ms
+from crosstrain.report.render.table import as_text, footnote_lines
+from crosstrain.report.render.tables import overview
+from crosstrain.report.render.verdict import Verdict
+from crosstrain.report.runs import Source
 from crosstrain.results.records import FORMAT_VERSION
 from crosstrain.statistics import Estimate
 
 
-def summary_json(analysis: Analysis, verdict: Sequence[Sentence], warnings: Sequence[str]) -> str:
-    experiments: dict[str, dict[str, Any]] = {}
-    for group in analysis.groups:
-        experiments.setdefault(group.experiment, {})[group.variant] = _group(group)
+def summary_json(analysis: Analysis, verdict: Verdict, warnings: Sequence[str]) -> str:
+    (source,) = analysis.sources
     summary = {
-        "format_version": FORMAT_VERSION,
-        "verdict": list(map(str, verdict)),
-        "warnings": warnings,
-        "experiments": experiments,
+        **opening(analysis, verdict, warnings),
+        "experiments": _experiments(analysis.groups),
         "comparisons": list(map(_comparison, analysis.comparisons)),
-        "sweeps": list(map(_ranking, analysis.rankings)),
+        "rankings": list(map(_standing, analysis.standings)),
+        "sweeps": [_ranking(each) for each in analysis.rankings if each.sweep],
         "scaling": list(map(_scaling, analysis.scalings)),
+        **_benchmark(source, analysis.scores),
     }
-    return json.dumps(summary, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+    return _dumped(summary)
+
+
+def comparison_json(
+    analysis: Analysis, verdict: Verdict, warnings: Sequence[str], gate: dict[str, Any] | None
+) -> str:
+    groups = gather(analysis.groups, lambda group: group.source)
+    sources = [
+        {
+            "label": source.label,
+            "hardware": list(dict.fromkeys(run.record.machine.hardware for run in source.runs)),
+            "experiments": _experiments(groups.get(source.label, [])),
+            **_benchmark(source, analysis.scores),
+        }
+        for source in analysis.sources
+    ]
+    comparison = {
+        **opening(analysis, verdict, warnings),
+        "ranking": [each for one in analysis.standings for each in _standing(one)["ranking"]],
+        "sources": sources,
+        "comparisons": list(map(_comparison, analysis.comparisons)),
+        "gate": gate,
+    }
+    return _dumped(comparison)
+
+
+def opening(analysis: Analysis, verdict: Verdict, warnings: Sequence[str]) -> dict[str, Any]:
+    """These keys are for people, and are all that the terminal prints."""
+    table = overview(analysis)
+    return {
+        "format_version": FORMAT_VERSION,
+        "verdict": verdict.sentences,
+        "warnings": warnings,
+        "overview": as_text(table) if table.rows else [],
+        "overview_notes": footnote_lines(table),
+    }
+
+
+def _dumped(value: object) -> str:
+    return json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _experiments(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
+    experiments: dict[str, dict[str, Any]] = {}
+    for group in groups:
+        experiments.setdefault(group.experiment, {})[group.variant] = _group(group)
+    return experiments
+
+
+def _benchmark(source: Source, scores: Sequence[Score]) -> dict[str, Any]:
+    if source.health is None:
+        return {}
+    own = {s.groups[0].framework: s for s in scores if s.groups[0].source == source.label}
+    return {
+        "benchmark": source.index.benchmark,
+        "score": {
+            name: _estimate(score.estimate)
+            | {"parts": {part: _estimate(each) for part, each in score.parts.items()}}
+            | {"share": _estimate(score.share)}
+            for name, score in own.items()
+        },
+        "product_gflop_per_s": _rounded(source.health.product_gflop_per_s),
+        "health": [each.model_dump() for each in source.health.checks],
+    }
+
+
+def _rounds(group: Group) -> dict[str, Any]:
+    if group.measured is None:
+        return {}
+    figures = {name: _estimate(each) for name, each in group.measured.estimates.items()}
+    kernels = {kind: _rounded(each) for kind, each in step_ms(group).items()}
+    return figures | {"launches": len(group.measured.logs), "step_ms": kernels}
 
 
 def _group(group: Group) -> dict[str, Any]:
@@ -40,19 +116,48 @@ def _group(group: Group) -> dict[str, Any]:
             name: _estimate(estimate) | {"seeds": list(group.by_seed(name))}
             for name, estimate in group.estimates.items()
         },
+        **({"rounds": _rounds(group)} if group.measured else {}),
+        **({"original": _rounds(group.original)} if group.original else {}),
     }
 
 
 def _comparison(comparison: Comparison) -> dict[str, Any]:
+    speed, apart = comparison.speed, comparison.disagreement
     return {
         "between": comparison.kind,
         "first": comparison.names[0],
         "second": comparison.names[1],
         "experiments": list(dict.fromkeys(g.experiment for pair in comparison.pairs for g in pair)),
         "frameworks": list(dict.fromkeys(group.variant for group in comparison.pairs[0])),
-        "speed_ratio": comparison.speed and _finding(comparison.speed),
+        "speed_ratio": speed and _ratio(speed),
+        "basis": speed and speed.basis,
+        "outcome": speed and speed.outcome,
         f"{comparison.metric.name}_difference": comparison.score and _finding(comparison.score),
+        "disagreement": apart and {"examples": _rounded(apart.examples), "among": apart.among},
         "notes": comparison.notes,
+    }
+
+
+def _ratio(ratio: Ratio) -> dict[str, Any]:
+    judgement = {"basis": ratio.basis, "outcome": ratio.outcome}
+    return _finding(ratio) | judgement | {"margin": ratio.margin, "reason": ratio.reason}
+
+
+def _standing(standing: Standing) -> dict[str, Any]:
+    name = {"frameworks": "variant", "experiments": "experiment", "sources": "source"}
+    groups = [group for rung in standing.rungs for group in rung.groups]
+    return {
+        "between": standing.kind,
+        "experiments": list(dict.fromkeys(group.experiment for group in groups)),
+        "frameworks": list(dict.fromkeys(group.variant for group in groups)),
+        "ranking": [
+            {
+                "rank": rung.rank,
+                "name": getattr(rung.groups[0], name[standing.kind]),
+                "speed_ratio": rung.over_slowest and _ratio(rung.over_slowest),
+            }
+            for rung in standing.rungs
+        ],
     }
 
 
@@ -81,6 +186,7 @@ def _scaling(scaling: Scaling) -> dict[str, Any]:
             "workers": point.group.conditions.workers,
             "speed_up": _estimate(point.speed_up),
             "efficiency": _estimate(point.efficiency),
+            "basis": point.finding.basis if point.group is not scaling.baseline else None,
             "notes": point.group.notes,
         }
         for point in scaling.points

@@ -1,0 +1,47 @@
+"""What the timing stage measured of one contender, as estimates."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from crosstrain import statistics
+from crosstrain.machine.usage import DISTURBED_SHARE
+from crosstrain.results.timing import Timed, TimingRecord, Work
+from crosstrain.statistics import Estimate
+from crosstrain.timing.intervals import log_speeds, over_launches
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    timed: Timed
+    record: TimingRecord
+    """Contenders took turns with each other only if they share this."""
+
+    @cached_property
+    def logs(self) -> dict[int, float]:
+        return log_speeds(self.timed.turns)
+
+    @property
+    def quiet_launches(self) -> set[int]:
+        """A neighbour slows all who take turns alike, but no launch of another day."""
+        shares = enumerate(self.record.foreign_cpu_shares)
+        return {launch for launch, share in shares if share <= DISTURBED_SHARE}
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """They are named as the columns of runs.csv are."""
+        found = {"samples_per_s": over_launches(self.logs.values())}
+        if single := self._speed("latency"):
+            found["latency_ms"] = statistics.mapped(single, lambda rate: 1000 / rate)
+        if batched := self._speed("inference"):
+            found["inference_samples_per_s"] = batched
+        return found | {"compile_s": Estimate(self.timed.compile_s, 1)}
+
+    def kernel_ms(self, batch_size: int) -> dict[str, float]:
+        """A profiler slows a step, so its shares are applied to the step of the rounds."""
+        step_ms = 1000 * batch_size / math.exp(statistics.mean(list(self.logs.values())).value)
+        return {kind: share * step_ms for kind, share in self.timed.kernel_shares.items()}
+
+    def _speed(self, work: Work) -> Estimate | None:
+        logs = log_speeds(self.timed.turns, work)
+        return over_launches(logs.values()) if logs else None

@@ -1,0 +1,128 @@
+"""Rank frameworks, presets or machines by their speed on the same work."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from crosstrain.report.analysis.comparisons import Comparison, Kind, compare_pairs, title_of
+from crosstrain.report.analysis.findings import Ratio, corrected
+from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.study.baselines import WORKERS
+
+Side = tuple[Group, ...]
+"""It is one contestant, with a group for each of the experiments that all of them ran."""
+
+
+@dataclass(frozen=True)
+class Rung:
+    groups: Side
+    title: str
+    rank: int
+    """It is one more than the number that are clearly faster, so a tie shares a rank."""
+    over_slowest: Ratio | None
+    over_next: Ratio | None
+
+
+@dataclass(frozen=True)
+class Standing:
+    kind: Kind
+    rungs: tuple[Rung, ...]
+    """The fastest comes first."""
+    comparisons: tuple[Comparison, ...]
+    """They set each against each."""
+
+    @property
+    def first(self) -> Group:
+        return self.rungs[0].groups[0]
+
+    @property
+    def leaders(self) -> list[Rung]:
+        return [rung for rung in self.rungs if rung.rank == 1]
+
+    @property
+    def ratios(self) -> list[Ratio]:
+        return [each.speed for each in self.comparisons if each.speed]
+
+    @property
+    def is_unfair(self) -> bool:
+        """A benchmark's jobs differ by design between a CPU and a GPU."""
+        differ = any(each.jobs_differ for each in self.comparisons)
+        failed = any(each.parity_failed for each in self.comparisons)
+        return failed or (differ and not self.first.index.benchmark)
+
+
+def rank_within(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> list[Standing]:
+    """Frameworks come before ways of running one job, and `stock` before `tuned`."""
+    timed = [group for group in groups if group.speed]
+    experiments = gather(timed, lambda group: group.experiment).values()
+    alike = gather(
+        experiments,
+        lambda each: tuple(
+            (g.variant, g.conditions, g.cached_features, g.metric, g.parity_failed) for g in each
+        ),
+    )
+    frameworks = [
+        _standing("frameworks", list(zip(*each, strict=True)), comparisons)
+        for each in alike.values()
+        if len({group.framework for group in each[0]}) > 1
+    ]
+    unscaled = [group for group in timed if WORKERS not in group.record.setup.swept]
+    jobs = gather(unscaled, lambda g: (g.variant, g.record.keys.job, g.cached_features))
+    ways = [
+        _standing("experiments", [(group,) for group in each], comparisons)
+        for each in jobs.values()
+        if len(each) > 1
+    ]
+    return [*sorted(filter(None, frameworks), key=_prominence), *filter(None, ways)]
+
+
+def _prominence(standing: Standing) -> tuple[int, ...]:
+    first = standing.first
+    doubts = (standing.is_unfair, first.cached_features, any(r.p is None for r in standing.ratios))
+    size = (-len(standing.rungs), -len(standing.rungs[0].groups))
+    return (*doubts, first.conditions.preset != "stock", *size)
+
+
+def rank_sources(comparisons: Sequence[Comparison]) -> list[Standing]:
+    """Rank them over all that each has in common with the baseline."""
+    pairs = [pair for each in comparisons if each.speed for pair in each.pairs if pair[0].speed]
+    by_source = gather(pairs, lambda pair: pair[0].source).values()
+    matches = [{old: new for new, old in each} for each in by_source]
+    common = [old for old in (matches[0] if matches else ()) if all(old in m for m in matches)]
+    if not common:
+        return []
+    sides = [tuple(common), *(tuple(each[old] for old in common) for each in matches)]
+    return list(filter(None, [_standing("sources", sides, comparisons)]))
+
+
+def _standing(kind: Kind, sides: Sequence[Side], known: Sequence[Comparison]) -> Standing | None:
+    """A comparison that the study has already keeps its judgement, so that the two never clash."""
+    by_pairs = {each.pairs: each for each in reversed(known)}
+    found: dict[tuple[int, int], Comparison] = {}
+    fresh: dict[tuple[int, int], Comparison] = {}
+    for a, b in itertools.combinations(range(len(sides)), 2):
+        pairs = {(i, j): tuple(zip(sides[i], sides[j], strict=True)) for i, j in ((a, b), (b, a))}
+        if matches := {at: by_pairs[each] for at, each in pairs.items() if each in by_pairs}:
+            found |= matches
+        else:
+            fresh[a, b] = compare_pairs(kind, pairs[a, b])
+    speeds = corrected([each.speed for each in fresh.values()])
+    scores = corrected([each.score for each in fresh.values()])
+    for (at, each), speed, score in zip(fresh.items(), speeds, scores, strict=True):
+        found[at] = replace(each, speed=speed, score=score)
+    ratios = {at: each.speed for at, each in found.items() if each.speed}
+    if len(ratios) < len(found):
+        return None
+    ratios |= {(b, a): ratio.inverse for (a, b), ratio in ratios.items()}
+    order = sorted(range(len(sides)), key=lambda n: -ratios[n, 0].estimate.value if n else -1)
+    rungs = (
+        Rung(
+            sides[n],
+            title_of(sides[n][0], kind),
+            1 + sum(ratios[n, other].outcome == "slower" for other in order if other != n),
+            ratios.get((n, order[-1])),
+            ratios.get((n, below)),
+        )
+        for n, below in zip(order, [*order[1:], order[-1]], strict=True)
+    )
+    return Standing(kind, tuple(rungs), tuple(found.values()))

@@ -1,0 +1,135 @@
+"""Judge whether results have regressed from a baseline's, by more than a limit and the noise."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from crosstrain import statistics
+from crosstrain.report.analysis import Analysis
+from crosstrain.report.analysis.comparisons import Comparison
+from crosstrain.report.analysis.groups import gather
+from crosstrain.report.measures import percent
+from crosstrain.statistics import ALPHA, Estimate
+from crosstrain.wording import listed
+
+
+@dataclass(frozen=True)
+class Gate:
+    regressions: tuple[str, ...]
+    obstacles: tuple[str, ...]
+    """Why a comparison could not be judged. A gate that cannot fail must not pass."""
+    doubts: tuple[str, ...]
+    """Losses past the limit that the noise could explain."""
+
+    @property
+    def status(self) -> int:
+        return 1 if self.regressions else 2 if self.obstacles else 0
+
+
+@dataclass(frozen=True)
+class _Change:
+    name: str
+    what: str
+    relative: Estimate
+    """This is the gain as a share of the old value, so a loss is negative."""
+    higher_is_better: bool = True
+    allowance: float = 0.0
+    """A loss must be this much further past the limit, for noise that no interval holds."""
+
+    @property
+    def p(self) -> float:
+        """One-sided: only a loss counts."""
+        assert self.relative.p is not None
+        return self.relative.p / 2 if self.relative.value < 0 else 1 - self.relative.p / 2
+
+    def is_past(self, limit: float) -> bool:
+        assert self.relative.interval
+        return not self.allowance or -self.relative.interval[1] > limit + self.allowance
+
+    def __str__(self) -> str:
+        assert self.relative.interval
+        high, low = (percent(-end) for end in self.relative.interval)
+        loss = percent(-self.relative.value)
+        how = f"lost {loss}% of its" if self.higher_is_better else f"rose by {loss}% in"
+        return f"{self.name} {how} {self.what} (95% interval {low}% to {high}%)"
+
+
+def judge(analysis: Analysis, limit_percent: float) -> Gate:
+    regressions: list[str] = []
+    doubts: list[str] = []
+    changes: list[_Change] = []
+    obstacles = list(_unmatched(analysis))
+    for comparison in analysis.comparisons:
+        new, old = comparison.pairs[0]
+        single = len(comparison.pairs) == 1
+        if comparison.jobs_differ:
+            if single:
+                obstacles.append(f"{new.label} is not the same job as in {old.source}")
+            continue
+        changes += _changes(comparison)
+        if single:
+            survived = {run.id.seed for run in old.finished}
+            lost = [str(r.id.seed) for r in new.runs if r.diverged and r.id.seed in survived]
+            if lost:
+                regressions.append(f"{new.label} now diverges (seed {listed(lost)})")
+            obstacles += _obstacles(comparison)
+    for family in gather(changes, lambda change: change.what).values():
+        for change, p in zip(family, statistics.holm([each.p for each in family]), strict=True):
+            if -change.relative.value * 100 > limit_percent:
+                is_clear = p < ALPHA and change.is_past(limit_percent / 100)
+                (regressions if is_clear else doubts).append(str(change))
+    for source in analysis.sources[1:]:
+        checks = source.health.checks if source.health else ()
+        regressions += [f"{source.label} fails its check of {c.check}" for c in checks if not c.ok]
+    if not (changes or obstacles or regressions):
+        obstacles.append("no run finished on both sides")
+    return Gate(tuple(regressions), tuple(obstacles), tuple(doubts))
+
+
+def _unmatched(analysis: Analysis) -> Iterator[str]:
+    matched = {each.first.source for each in analysis.comparisons}
+    baseline, *others = (source.label for source in analysis.sources)
+    for label in others:
+        if label not in matched:
+            yield f"{label} has no experiment in common with {baseline}"
+
+
+def _changes(comparison: Comparison) -> Iterator[_Change]:
+    new, pairs = comparison.first, comparison.pairs
+    name = new.label
+    if len(pairs) > 1:
+        name = f"{new.source} · {new.variant}, over its {len(pairs):,} experiments,"
+    speed, score, metric = comparison.speed, comparison.score, comparison.metric
+    if speed and speed.p is not None:
+        # A folder's launches share the state that its machine was in for those few minutes.
+        allowance = speed.margin if speed.basis == "rounds" else 0.0
+        relative = statistics.mapped(speed.estimate, lambda ratio: ratio - 1)
+        yield _Change(name, "speed", relative, allowance=allowance)
+    if score and score.p is not None:
+        scores = [
+            old.estimates[metric.name].value for _, old in pairs if metric.name in old.estimates
+        ]
+        if before := statistics.mean(scores).value:
+            relative = statistics.mapped(
+                score.estimate, lambda change: metric.sign * change / abs(before)
+            )
+            yield _Change(name, metric.title, relative, metric.higher_is_better)
+
+
+def _obstacles(comparison: Comparison) -> Iterator[str]:
+    name, speed, score = comparison.first.label, comparison.speed, comparison.score
+    # A benchmark trains on noise, so it has one seed, and no score that could regress.
+    if score and score.p is None and not comparison.first.index.benchmark:
+        yield f"{name} needs at least two seeds on each side"
+    elif speed and speed.p is None and "profiled" not in speed.marks:
+        yield f"{name} has too few runs that were not {' or '.join(speed.marks) or 'marked'}"
+
+
+def describe(gate: Gate, limit_percent: float | None) -> list[str]:
+    lines = [
+        *(f"Regression: {each}." for each in gate.regressions),
+        *(f"Cannot judge: {each}." for each in gate.obstacles),
+        *(f"Within the noise, so measure more to be sure: {each}." for each in gate.doubts),
+    ]
+    return (
+        lines if gate.status else [*lines, f"No clear regression of more than {limit_percent:g}%."]
+    )

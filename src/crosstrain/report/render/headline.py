@@ -1,0 +1,200 @@
+"""The answer to the reader's question, in one short sentence."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from crosstrain.objectives.classification import ClassEvaluation
+from crosstrain.report.analysis import Analysis
+from crosstrain.report.analysis.groups import Group
+from crosstrain.report.analysis.standings import Standing
+from crosstrain.report.analysis.sweeps import Ranking, Scaling
+from crosstrain.report.measures import amount, notation, times
+from crosstrain.study.sweeps import value_label
+from crosstrain.wording import counted, listed
+
+MOST_WORDS = 25
+
+
+def headline(analysis: Analysis) -> str:
+    """Long names give way first to a shorter sentence, and then to an ellipsis."""
+    choices = list(_choices(analysis))
+    words = next((each for each in choices if len(each.split()) <= MOST_WORDS), choices[-1]).split()
+    return (
+        " ".join(words) + "." if len(words) <= MOST_WORDS else " ".join(words[:MOST_WORDS]) + "..."
+    )
+
+
+def _choices(analysis: Analysis) -> Iterator[str]:
+    scored = [group for group in analysis.groups if group.metric.name in group.estimates]
+    if not scored:
+        yield (
+            "Every run diverged, so try a lower learning rate"
+            if analysis.groups
+            else "No run has finished"
+        )
+    elif analysis.reader == "machines":
+        yield from _machines(analysis)
+    elif analysis.reader == "settings":
+        yield from best_setting(next(r for r in analysis.rankings if r.measure in r.best.estimates))
+    elif analysis.standings:
+        standing = analysis.standings[0]
+        if not standing.is_unfair:
+            yield fastest(standing) + _scores(standing)
+        yield fastest(standing)
+    elif analysis.scalings:
+        yield scaled(analysis.scalings[0])
+    else:
+        yield from reached(scored[0], len(scored) > 1)
+
+
+def score_of(group: Group, measure: str | None = None) -> str:
+    return _written(group, group.estimates[measure or group.metric.name].value)
+
+
+def _written(group: Group, value: float) -> str:
+    return f"{value:.1%}" if group.metric.is_share else amount(value)
+
+
+def fastest(standing: Standing) -> str:
+    rungs, leaders = standing.rungs, standing.leaders
+    first, last, everyone = rungs[0], rungs[-1], _all_of(standing)
+    if standing.is_unfair:
+        how = "run the same job" if standing.kind == "sources" else "compute the same thing"
+        return f"{everyone} did not {how}, so this is no fair comparison"
+    if all(ratio.is_equal for ratio in standing.ratios):
+        return f"{everyone} train equally fast, to within {standing.ratios[0].margin * 100:g}%"
+    assert first.over_slowest and first.over_next
+    if len(leaders) == len(rungs) or first.over_slowest.outcome != "faster":
+        which = everyone if len(rungs) == 2 else everyone.removeprefix("All ")
+        return f"Which of {which} trains {'faster' if len(rungs) == 2 else 'fastest'} is undecided"
+    over_last = f"{times(first.over_slowest.estimate.value)}× as fast as {last.title}"
+    if len(leaders) > 1:
+        return f"{listed(each.title for each in leaders)} train fastest, up to {over_last}"
+    if len(rungs) == 2:
+        return f"{first.title} trains {over_last}"
+    over_next = f"{times(first.over_next.estimate.value)}× as fast as {rungs[1].title}"
+    return f"{first.title} trains fastest, {over_next} and {over_last}"
+
+
+def _all_of(standing: Standing) -> str:
+    if len(standing.rungs) == 2:
+        return " and ".join(rung.title for rung in standing.rungs)
+    nouns = {"frameworks": "frameworks", "experiments": "experiments", "sources": "results"}
+    return f"All {len(standing.rungs)} {nouns[standing.kind]}"
+
+
+def _scores(standing: Standing) -> str:
+    """Say what the contestants scored, as the rest of a sentence."""
+    if (count := len(standing.rungs[0].groups)) > 1:
+        return f", on average over {count:,} experiments"
+    metric = standing.first.metric
+    rungs = [rung for rung in standing.rungs if metric.name in rung.groups[0].estimates]
+    rungs.sort(key=lambda rung: -metric.sign * rung.groups[0].estimates[metric.name].value)
+    best, worst = (score_of(rung.groups[0]) for rung in (rungs[0], rungs[-1]))
+    if any(each.better for each in standing.comparisons):
+        return f"; {rungs[0].title} reaches {best} {metric.title}, and {rungs[-1].title} {worst}"
+    low, high = (worst, best) if metric.higher_is_better else (best, worst)
+    reach = best if best == worst else f"{low.removesuffix('%')}–{high}"
+    return f"; {'both' if len(rungs) == 2 else 'all'} reach {reach} {metric.title}"
+
+
+def setting_of(group: Group) -> str:
+    swept = group.record.setup.swept
+    if not swept or group.experiment in group.index.display_names:
+        return group.experiment_title
+    return ", ".join(f"{key}={value_label(value)}" for key, value in swept.items())
+
+
+def best_setting(ranking: Ranking) -> Iterator[str]:
+    best, others = ranking.best, ranking.places[1:]
+    score = f"{score_of(best, ranking.measure)} {ranking.split} {best.metric.title}"
+    tied = sum(not place.behind for place in others)
+    among = counted(len(ranking.places), "setting" if ranking.sweep else "experiment")
+    if not any(place.group.finished for place in others):
+        yield f"{setting_of(best)} reaches {score}, and the rest diverged"
+    elif not tied:
+        lead, runner_up = ranking.places[0].difference, others[0].group
+        base = ranking.places[0].base if lead and lead.clear else runner_up
+        if base and ranking.measure in base.estimates:
+            gap = best.estimates[ranking.measure].value - base.estimates[ranking.measure].value
+            written = notation(best.metric)
+            size = (
+                f"{abs(gap) * 100:.1f} points" if best.metric.is_share else written.show(abs(gap))
+            )
+            side = "above" if gap > 0 else "below"
+            other = "the next" if base is runner_up and ranking.sweep else setting_of(base)
+            yield f"{setting_of(best)} is the best of {among}, at {score}, {size} {side} {other}"
+        yield f"{setting_of(best)} is the best of {among}, at {score}"
+    elif all(place.behind is not False for place in others):
+        yield f"{setting_of(best)} scored best of {among}, at {score} on a single seed"
+    else:
+        rivals = setting_of(others[0].group) if len(others) == 1 else counted(tied, "other")
+        yield f"{setting_of(best)} and {rivals} share the lead among {among}, at up to {score}"
+    yield f"The best of {among} reaches {score}"
+
+
+def scaled(scaling: Scaling) -> str:
+    last, fewest = scaling.points[-1], scaling.baseline.conditions.workers
+    workers, ratio = last.group.conditions.show("workers"), last.speed_up.value
+    if last.finding.p is None:
+        return f"Whether {workers} train faster than {fewest} is undecided"
+    efficiency = f"{last.efficiency.value:.0%} efficiency in {scaling.kind} scaling"
+    return f"{workers} train {times(ratio)}× as fast as {fewest}, at {efficiency}"
+
+
+def reached(group: Group, among_others: bool) -> Iterator[str]:
+    name = group.label if among_others else f"The model {group.record.setup.experiment.model}"
+    score = f"{score_of(group)} {group.metric.title}"
+    score += f" on {counted(group.record.dataset.count('test'), 'test example')}"
+    if confused := _most_confused(group):
+        yield f"{name} reaches {score}, and most often takes {confused[0]} for {confused[1]}"
+    yield f"{name} reaches {score}"
+    yield f"The model reaches {score}"
+
+
+def _most_confused(group: Group) -> Sequence[str]:
+    counts: Counter[tuple[str, str]] = Counter()
+    for run in group.finished:
+        if isinstance(each := run.evaluation, ClassEvaluation):
+            for true, predicted, count in each.test.confusion:
+                counts[f"“{each.classes[true]}”", f"“{each.classes[predicted]}”"] += count * (
+                    true != predicted
+                )
+    return next((pair for pair, count in counts.most_common(1) if count), ())
+
+
+def _machines(analysis: Analysis) -> Iterator[str]:
+    checked = [(source.label, source.health) for source in analysis.sources if source.health]
+    failed = [(label, c.check) for label, health in checked for c in health.checks if not c.ok]
+    if len(analysis.sources) == 1:
+        best = analysis.scores[0]
+        score = f"{amount(best.estimate.value)} GFLOP/s in {best.groups[0].framework_title}"
+        if failed:
+            yield f"This machine fails its health check of {listed(check for _, check in failed)}"
+        else:
+            yield f"This machine scores {score}, and passes every health check"
+        return
+    if not analysis.standings:
+        yield "These results have no speeds in common, so they cannot be ranked"
+        return
+    standing = analysis.standings[0]
+    if failed:
+        yield f"{fastest(standing)}; {listed(label for label, _ in failed)} failed a health check"
+        yield f"{listed(label for label, _ in failed)} failed a health check"
+    elif checked:
+        yield f"{fastest(standing)}; every health check passes"
+    elif not standing.is_unfair:
+        yield fastest(standing) + _regressions(analysis)
+    yield fastest(standing)
+
+
+def _regressions(analysis: Analysis) -> str:
+    """A machine that is slower than another has not regressed."""
+    single = [each for each in analysis.comparisons if len(each.pairs) == 1]
+    metric, baseline = single[0].metric, analysis.sources[0].label
+    if worse := [each for each in single if each.better == baseline]:
+        return f"; {listed(each.first.source for each in worse)} regressed in {metric.title}"
+    alike = [each for each in single if each.first.conditions == each.second.conditions]
+    if slower := [each for each in alike if each.speed and each.speed.outcome == "slower"]:
+        return f"; {listed(each.first.source for each in slower)} regressed in speed"
+    return ", with no clear regression" if alike else f", with no clear loss of {metric.title}"
