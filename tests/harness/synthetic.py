@@ -104,7 +104,7 @@ class Study:
         return self
 
     def time(self, speeds=None, noise=0.01, launches=6, seed=0, foreign=0.0, hardware="Test CPU"):
-        """Add rounds, at the runs' own speeds unless `speeds` has one for (experiment, framework)."""
+        """Add rounds, at the runs' own speeds but for `speeds`, by (experiment, framework)."""
         rng, contenders, keys = np.random.default_rng(seed), [], {}
         for (experiment, framework), speed in (self._speeds | (speeds or {})).items():
             key = keys.setdefault(experiment, {})[framework] = f"{experiment} {framework}"

@@ -32,7 +32,7 @@ _PART_COLOURS = (
     "#cccccc",
 )
 _INK = "#1c2430"
-_ROW_HEIGHT = 19
+_ROW_HEIGHT, _SHORT_LABEL = 19, 22
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,8 @@ def by_series(series: Sequence[Series], field: str = "series", style: str = "col
     """The chart must have the parameter `labels`."""
     scale = {"domain": list(range(len(series))), "range": [getattr(s, style) for s in series]}
     legend: Spec = {"labelExpr": "labels[datum.value]", "title": None}
+    if max(len(each.label) for each in series) <= _SHORT_LABEL:
+        legend |= {"columns": 2}
     if len({each.dash for each in series}) > 1:
         legend |= {"symbolType": "stroke", "symbolSize": 500, "symbolStrokeWidth": 2}
     return {"field": field, "type": "nominal", "scale": scale, "legend": legend}
@@ -131,14 +133,14 @@ class _Rows:
         return {
             "names": {"ticks": ticks, "titles": titles, **names},
             "height": count * _ROW_HEIGHT,
-            "encoding": {"y": y | {"axis": axis | {"labelLimit": 140}}},
+            "encoding": {"y": y | {"axis": axis | {"labelLimit": 160}}},
             "layer": [*layers, heading],
         }
 
 
 def _whiskers(along: str, **more: Any) -> Spec:
     """The chart must have the fields `low` and `high`."""
-    encoding = {along: number("low"), f"{along}2": {"field": "high"}}
+    encoding = {along: {"field": "low", "type": "quantitative"}, f"{along}2": {"field": "high"}}
     mark = {"type": "rule", "strokeWidth": 1.3, "clip": True, **more}
     return {"transform": only("isValid(datum.low)"), "mark": mark, "encoding": encoding}
 
@@ -155,7 +157,7 @@ def speed_chart(groups: Sequence[Group], colours: Mapping[str, str]) -> Chart | 
     title = "Samples a second" + (f" († {marks} runs)" if marks else "")
     series, labels = [Series(*each) for each in colours.items()], list(colours)
     data = [(row, labels.index(g.contender), *ends(speeds[g])) for g, row in rows.of_group.items()]
-    x = number("value", axis={"tickCount": 5, "format": ",~r", "title": title})
+    x = number("value", title, axis={"tickCount": 5, "format": ",~r"})
     encoding = {"x": x, "color": by_series(series) | {"legend": None}}
     layers: list[Spec] = [{"mark": {"type": "bar", "height": 13}, "encoding": encoding}]
     if any(row[3] is not None for row in data):
@@ -178,8 +180,8 @@ def score_chart(
         place, estimate = (row, labels.index(group.contender)), group.estimates[metric.name]
         data.append((*place, 0, *ends(estimate)))
         data += [(*place, 1, each, None, None) for each in group.by_seed(metric.name).values()]
-    axis = {"tickCount": 5, "format": notation(metric).axis, "title": title}
-    x = number("value", axis=axis, scale={"zero": False, "padding": 12})
+    axis = {"tickCount": 5, "format": notation(metric).axis}
+    x = number("value", title, axis=axis, scale={"zero": False, "padding": 12})
     encoding = {"x": x, "color": by_series(series) | {"legend": None}}
     layers = [_whiskers("x", color=_INK)] if any(row[4] is not None for row in data) else []
     layers += [
@@ -212,10 +214,8 @@ def stacked_chart(
         for group, row in rows.of_group.items()
         for position, each in enumerate(series)
     ]
-    colour = by_series(series)
-    colour["legend"] |= {"columns": 2}
     x = number("value", axis={"tickCount": 6, "title": unit})
-    encoding = {"x": x, "color": colour, "order": {"field": "series"}}
+    encoding = {"x": x, "color": by_series(series), "order": {"field": "series"}}
     bars = {"mark": {"type": "bar", "height": 13}, "encoding": encoding}
     frame = rows.frame((), [bars], labels=[capitalised(each.label) for each in series])
     return Chart(name, title, layered(("row", "series", "value"), data, **frame))
@@ -253,8 +253,7 @@ def sweep_chart(
         "title": {"expr": "key[0]"},
     }
     x = number("across", axis=axis, scale={"domain": [-0.5, len(ticks) - 0.5], "nice": False})
-    up = {"format": written.axis, "title": score}
-    y = number("value", scale={"zero": False, "padding": 8}, axis=up)
+    y = number("value", score, scale={"zero": False, "padding": 8}, axis={"format": written.axis})
     layers = [_whiskers("y")] if any(row[3] is not None for row in data) else []
     layers.append({"mark": {"type": "circle", "size": 45, "opacity": 1}, "encoding": {"y": y}})
     colour = by_series(series) | ({"legend": None} if len(series) == 1 else {})
@@ -287,7 +286,7 @@ def scaling_chart(scalings: Sequence[Scaling]) -> Chart | None:
         data += [(len(series), count, count / workers[0], None, None) for count in workers]
         series.append(Series("ideal", PALETTE[-1], DASHES[1]))
     x = number("workers", "Workers", axis={"values": workers, "format": "d"})
-    y, dashes = number("value", axis={"title": "Speed-up"}), by_series(series, style="dash")
+    y, dashes = number("value", "Speed-up"), by_series(series, style="dash")
     layers: list[Spec] = [
         {"mark": "line", "encoding": {"y": y, "strokeDash": dashes}},
         {"mark": {"type": "circle", "size": 60, "opacity": 1}, "encoding": {"y": y}},

@@ -89,6 +89,7 @@ def _chart(
     # Runs of one job lie on each other, so each is drawn narrower than the one beneath it.
     alike = gather(groups, lambda group: group.experiment)
     depths = [len(alike[g.experiment]) - 1 - alike[g.experiment].index(g) for g in groups]
+    depths = depths if axis == "step" else [0] * len(groups)
     widths = number("width", scale=None)
     layers: list[Spec] = [
         {

@@ -163,7 +163,7 @@ def ranking_table(ranking: Ranking) -> Table:
                 "name": None if keys else place.group.experiment_title,
                 "base": place.base.experiment_title if several and place.base else None,
                 "difference": gap_figure(place.difference, best),
-                "outcome": _against_base(place, bases),
+                "outcome": _against_base(place, bases, best if keys else None),
                 NOTES: tuple(place.group.score_notes),
             },
         )
@@ -178,11 +178,14 @@ def ranking_table(ranking: Ranking) -> Table:
     return Table.of("settings", titles | NOTE_TITLES, rows)
 
 
-def _against_base(place: Place, bases: set[Group]) -> str | None:
+def _against_base(place: Place, bases: set[Group], best: Group | None) -> str | None:
     if not place.group.finished:
         return "diverged"
     if place.difference is None:
-        return "–" if place.group in bases else None
+        return "is the base" if place.group in bases and place.group is not best else None
+    if place.base is best and place.behind is not None and not place.difference.is_tie:
+        # The headline counts the leaders by these same tests.
+        return "worse" if place.behind else "no clear difference"
     is_gain = place.group.metric.sign * place.difference.estimate.value > 0
     return judged(place.difference, "better" if is_gain else "worse")
 

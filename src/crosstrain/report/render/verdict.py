@@ -122,8 +122,9 @@ def _other_results(analysis: Analysis) -> Iterator[str]:
     ]
     ranked = list(_ranked(rankings, skip_first=reader == "settings"))
     yield from ranked if reader == "settings" else ()
-    for each in standings:
-        yield f"In {scope_of(each)}, {_lowered(words.fastest(each))}"
+    # A preset's further standings say much the same as its first, so they come last.
+    firsts = [e[0] for e in gather(standings, lambda s: (s.kind, s.first.conditions.preset)).values()]
+    yield from map(_within, firsts)
     yield from ranked
     for scaling in analysis.scalings[reader == "speed" and not analysis.standings :]:
         where = f"{scaling.sweep} in {scaling.baseline.contender}"
@@ -137,6 +138,13 @@ def _other_results(analysis: Analysis) -> Iterator[str]:
     if reader == "machines":
         yield from _changes([each for each in analysis.comparisons if each.overall])
     yield from _against_originals(analysis)
+    yield from map(_within, standings)
+
+
+def _within(standing: Standing) -> str:
+    scope = scope_of(standing)
+    where = f"Under {scope}" if scope == standing.first.conditions.preset else f"In {scope}"
+    return f"{where}, {_lowered(words.fastest(standing))}"
 
 
 def _lowered(sentence: str) -> str:
