@@ -94,11 +94,11 @@ def _torch_python() -> Path:
     return python
 
 
-def _release(folder: Path) -> Path:
+def release_tree(folder: Path) -> Path:
     tree = folder / "release"
     if not tree.exists():
         tree.mkdir()
-        archive = ["git", "-C", ROOT, "archive", RELEASE, "src", "envs", "benchmarks/speed"]
+        archive = ["git", "-C", ROOT, "archive", RELEASE]
         subprocess.run(["tar", "-xC", tree], input=subprocess.check_output(archive), check=True)
     return tree
 
@@ -113,7 +113,7 @@ class Server:
             "worker": [f"crosstrain.backends.{contender.framework}.backend"],
             "fast_torch": ["torch._dynamo"],
         }.get(contender.entry, [])
-        tree = _release(folder) if contender.is_release else ROOT
+        tree = release_tree(folder) if contender.is_release else ROOT
         variables = contender.variables(threads) | {"PYTHONPATH": str(tree / "src")}
         with self.log.open("w") as log:
             self._process = subprocess.Popen(

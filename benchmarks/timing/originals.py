@@ -29,7 +29,10 @@ def ratio(name: str, folder: Path) -> dict[str, object]:
     experiment |= {"optimizer": {"name": "adamw", "lr": 1e-4, "weight_decay": 0.01}}
     experiment |= {"execution": {"preset": "stock", "threads": 1}}
     study = {"name": "original", "frameworks": [layer.backend], "seeds": [0]}
-    study |= {"timing": {"precision": 0.03, "budget": 30}, "datasets": {"noise": {"synthetic": noise}}}
+    study |= {
+        "timing": {"precision": 0.03, "budget": 30},
+        "datasets": {"noise": {"synthetic": noise}},
+    }
     study |= {"models": {"net": {"layers": layers}}, "experiments": {"stock": experiment}}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "study.yaml").write_text(json.dumps(study))

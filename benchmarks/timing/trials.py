@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from contextlib import chdir
 from pathlib import Path
 from unittest.mock import patch
@@ -44,7 +43,9 @@ def trial(options: argparse.Namespace) -> tuple[list[Estimate], float]:
     shared = {"setup": SETUP, "seed": 0, "data": Path("data"), "graph": Path("graph.json")}
     job = TimingJob(
         members=tuple(
-            ContenderJob(key=name, framework=Framework(name=name, backend=options.framework), **shared)
+            ContenderJob(
+                key=name, framework=Framework(name=name, backend=options.framework), **shared
+            )
             for name in NAMES
         ),
         contrasts=CONTRASTS,

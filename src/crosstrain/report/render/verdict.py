@@ -123,7 +123,9 @@ def _other_results(analysis: Analysis) -> Iterator[str]:
     ranked = list(_ranked(rankings, skip_first=reader == "settings"))
     yield from ranked if reader == "settings" else ()
     # A preset's further standings say much the same as its first, so they come last.
-    firsts = [e[0] for e in gather(standings, lambda s: (s.kind, s.first.conditions.preset)).values()]
+    firsts = [
+        e[0] for e in gather(standings, lambda s: (s.kind, s.first.conditions.preset)).values()
+    ]
     yield from map(_within, firsts)
     yield from ranked
     for scaling in analysis.scalings[reader == "speed" and not analysis.standings :]:
