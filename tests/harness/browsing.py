@@ -1,10 +1,12 @@
 """Open a report in real Chromium, and hold it to what every report must do."""
 
 import os
+import re
 import statistics
 import subprocess
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 from scipy import stats
@@ -34,23 +36,20 @@ def opened(browser, path, width=1200):
         page.on(event, lambda fault: faults.append(fault))
     page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
     page.goto(path.as_uri())
-    wait_for_figures(page)
+    assert page.locator("script").count() == 0
     yield page
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert faults == []
     context.close()
 
 
-def wait_for_figures(page):
-    undrawn = page.locator(".plot:visible:not([data-drawn])").first
-    undrawn.wait_for(state="detached", timeout=120_000)
-
-
 def table_on(page, name):
     """Each row as a mapping from column to text."""
     return page.locator(f'[data-table="{name}"]').evaluate(
         """(table) => [...table.tBodies[0].rows].map((row) => Object.fromEntries([...row.cells].map(
-            (cell, n) => [table.rows[0].cells[n].dataset.key, cell.textContent.trim()])))"""
+            (cell, n) => [table.rows[0].cells[n].dataset.key, [...cell.childNodes]
+            .filter((each) => each.tagName != "SUP")
+            .map((each) => each.textContent).join("").trim()])))"""
     )
 
 
@@ -86,8 +85,13 @@ def assert_same_numbers_as_runs_csv(page, runs_csv):
             timed = column.endswith("_s") and len(clean) > 1
             values = [float(run[column]) for run in (clean if timed else finished)]
             expected = [statistics.fmean(values)]
-            if len(values) > 1:
+            if len(values) == 2:
+                expected += values
+            elif len(values) > 2 and column == "accuracy":
                 half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
                 expected += [expected[0] - half, expected[0] + half]
-            for text, value in zip(row[column].replace("–", " ").split(), expected, strict=True):
+            elif len(values) > 2:
+                half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(np.log(values))
+                expected += list(expected[0] * np.exp([-half, half]))
+            for text, value in zip(re.split("–| and | ", row[column]), expected, strict=True):
                 assert_shows(text, value, column)

@@ -77,19 +77,19 @@ class Lab:
     def train(self, setup, framework, seed=0, *, checkpoints=None, evaluate=False, patch=None):
         output = self._new_folder()
         outcome = Outcome(RunFiles(output), checkpoints or output / "checkpoints")
-        shared = self._shared(setup, framework, seed)
+        shared = self.shared(setup, framework, seed)
         keys = Keys(**dict.fromkeys(Keys.model_fields, key_of(framework, str(shared["data"]))))
-        self._add(TrainJob(**shared, run=output, checkpoints=outcome.checkpoints, keys=keys), patch)
+        self.add(TrainJob(**shared, run=output, checkpoints=outcome.checkpoints, keys=keys), patch)
         if evaluate:
-            self._add(EvaluateJob(**shared, weights=outcome.files.model, output=output))
+            self.add(EvaluateJob(**shared, weights=outcome.files.model, output=output))
         return outcome
 
     def import_model(self, setup, seeds=(0,), patch=None):
         """Work on this model that is queued after the next `run` takes this graph."""
         files, own = ModelFiles(self._new_folder()), source_framework(setup)
         self._imports[setup.model, setup.experiment.freeze] = files.folder / "graph.json"
-        shared = self._shared(on_one_cpu(setup), own.backend, seeds[0])
-        self._add(ImportingJob(**shared, seeds=seeds, study_file="study.yaml"), patch)
+        shared = self.shared(on_one_cpu(setup), own.backend, seeds[0])
+        self.add(ImportingJob(**shared, seeds=seeds, study_file="study.yaml"), patch)
         return files
 
     def compare(self, setup, seed=0, *, patch=None):
@@ -99,13 +99,13 @@ class Lab:
     def probe(self, setup, patch=None, *, seed=0):
         """It is slow, so one probe may serve many checks."""
         file = self._new_folder() / "probe.safetensors"
-        self._add(ProbeJob(**self._shared(setup, self.reference, seed), probe=file), patch)
+        self.add(ProbeJob(**self.shared(setup, self.reference, seed), probe=file), patch)
         return file
 
     def against(self, probe, setup, patch=None, *, seed=0, framework="paddle"):
         """Return a reader of the record."""
-        record, shared = self._new_folder() / "parity.json", self._shared(setup, framework, seed)
-        self._add(ParityJob(**shared, probe=probe, reference=self.reference, record=record), patch)
+        record, shared = self._new_folder() / "parity.json", self.shared(setup, framework, seed)
+        self.add(ParityJob(**shared, probe=probe, reference=self.reference, record=record), patch)
         return lambda: ParityRecord.read(record)
 
     def run(self):
@@ -124,7 +124,7 @@ class Lab:
         self._count += 1
         return self.folder / f"work{self._count}"
 
-    def _shared(self, setup, framework, seed):
+    def shared(self, setup, framework, seed):
         data = self.folder / f"data-{key_of(setup.dataset.model_dump_json())}"
         if not data.exists():
             with chdir(self.folder):
@@ -135,7 +135,7 @@ class Lab:
             graph_of(setup, read_manifest(data)).write(graph)
         return {"setup": setup, "framework": chosen, "seed": seed, "data": data, "graph": graph}
 
-    def _add(self, job, patch=None):
+    def add(self, job, patch=None):
         backend, experiment = job.framework.backend, job.setup.experiment
         settings = kernel_settings(backend, KernelOptions.of(experiment, self.device, self.threads))
         worker_spec = WorkerSpec(

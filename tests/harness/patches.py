@@ -281,3 +281,45 @@ def import_doubles(backend, module):
         return y
 
     return _tracing(double)
+
+
+def _with_inputs(change):
+    real = Batches.at
+
+    def at(self, step):
+        batch = real(self, step)
+        return replace(batch, inputs=change(batch.inputs))
+
+    return mock.patch.object(Batches, "at", at)
+
+
+def inexact_inputs(backend):
+    """As a unit that keeps only bfloat16's eight bits would read them."""
+    return _with_inputs(lambda x: (x.view(np.uint32) & 0xFFFF0000).view(np.float32))
+
+
+def one_random_bit(backend):
+    def flip(inputs):
+        inputs.reshape(-1).view(np.uint32)[np.random.default_rng().integers(inputs.size)] ^= 1 << 20
+        return inputs
+
+    return _with_inputs(flip)
+
+
+def paced(backend, seconds, growth):
+    """Each step lasts this long, and each one longer than the last by `growth`."""
+
+    def build(real, own, spec):
+        network, count = real(own, spec), itertools.count()
+        train = network.train
+
+        def slowly(*given):
+            end = time.perf_counter() + seconds + growth * next(count)
+            result = train(*given)
+            time.sleep(max(0, end - time.perf_counter()))
+            return result
+
+        network.train = slowly
+        return network
+
+    return _building(backend, build)

@@ -9,14 +9,17 @@ from harness.support import REPOSITORY, read_rows, run
 from harness.synthetic import Study, everything, two_presets
 from markdown_it import MarkdownIt
 
+from crosstrain.cli import main
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.aggregate import write_report
 from crosstrain.report.measures import TIME_PARTS
-from crosstrain.report.render.tables import Figure, Table, as_csv, as_latex, as_markdown
+from crosstrain.report.render.table import Figure, Table, as_csv, as_markdown
 from crosstrain.report.runs import read_source
+from crosstrain.report.settings import study_text
 from crosstrain.report.sheets import runs_csv
-from crosstrain.results import records
+from crosstrain.results import records, timing
 from crosstrain.statistics import Estimate
+from crosstrain.study.loading import load_study
 
 
 def rows_of(study):
@@ -63,12 +66,15 @@ def test_time_to_target_is_that_of_the_first_epoch_to_reach_it(tmp_path):
     ]
 
 
-def test_each_swept_key_is_a_column(tmp_path):
-    study = Study(tmp_path).add("plain")
-    swept = {"batch_size": 64, "input.mean": -0.5, "input.std": [3, 5]}
+def test_every_setting_that_differs_is_a_column_that_every_run_fills(tmp_path):
+    study = Study(tmp_path).add("plain", options={"label_smoothing": 0.1, "input": {"mean": 2}})
+    swept = {"batch_size": 64, "input.mean": -0.5, "model.conv1.filters": 7, "input.std": [3, 5]}
     plain, grid = rows_of(study.add("grid,x", swept=swept))
-    assert [grid[key] for key in swept] == ["64", "-0.5", "[3,5]"]
-    assert [plain[key] for key in swept] == ["", "", ""]
+    assert [grid[key] for key in swept] == ["64", "-0.5", "7", "[3,5]"]
+    assert [plain[key] for key in swept] == ["50", "2.0", "2", ""]
+    assert (plain["label_smoothing"], grid["label_smoothing"]) == ("0.1", "0.0")
+    assert [plain[key] for key in ("model", "dataset", "optimizer.lr")] == ["net", "pets", "0.01"]
+    assert "shuffle" not in plain
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+cmd|x", "-2+3", "@SUM(A1)", " =A1", "\t1", "\r=1"])
@@ -87,16 +93,6 @@ def test_a_name_stays_text_in_markdown(name):
     assert [(cell.text, len(cell)) for cell in cells] == [(name, 0), ("1", 0)]
 
 
-def test_a_name_stays_text_in_latex():
-    table = Table.of("t", {"a": "Top (%)"}, [{"a": r"[a]_b & \input{c} $#^~--×"}])
-    assert as_latex(table).splitlines()[2:5] == [
-        r"Top (\%) \\",
-        r"\midrule",
-        r"{[}a{]}\_b \& \textbackslash{}input\{c\} \$\#\textasciicircum{}\textasciitilde{}"
-        r"-{}-$\times$ \\",
-    ]
-
-
 def test_a_tables_csv_has_plain_numbers_and_a_column_for_each_end():
     rows = [{"x": Figure(Estimate(1234.5, 3, (1000.0, 1469.0)), str)}, {"x": None, "y": "=a"}]
     table = Table.of("t", {"x": "X", "empty": "E", "y": "Y"}, rows)
@@ -111,6 +107,8 @@ def test_it_returns_what_it_wrote_repeats_its_bytes_and_leaves_nothing_stale(tmp
     for path in written:
         if path.suffix == ".svg":
             assert ElementTree.parse(path).findall(".//{*}path")
+            assert "role-title" not in path.read_text()
+            assert path.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
     json.loads(results.summary.read_text(), parse_constant=pytest.fail)
 
     moved = everything(tmp_path / "second").save()
@@ -120,7 +118,7 @@ def test_it_returns_what_it_wrote_repeats_its_bytes_and_leaves_nothing_stale(tmp
         twin = moved.folder / path.relative_to(results.folder)
         assert path.read_bytes() == twin.read_bytes(), path
 
-    own = results.folder / "figures" / "throughput.pdf"
+    own = results.folder / "figures" / "throughput.png"
     own.touch()
     kept = write_report(Study(results.folder).add(epochs=0).save())
     assert {*results.folder.glob("tables/*"), *results.folder.glob("figures/*")} - {*kept} == {own}
@@ -143,11 +141,12 @@ def test_curves_csv_has_a_row_for_each_run_and_epoch(tmp_path):
         ("epochs.csv", ""),
         ("run.json", "{"),
         ("mistakes.npy", "not an array"),
+        ("predictions.npy", "not an array"),
         ("evaluation.json", None),
     ],
 )
 def test_a_damaged_file_is_named_and_nothing_is_written(tmp_path, name, content):
-    results = Study(tmp_path).add().save()
+    results = Study(tmp_path).add().add("base", "paddle").save()
     path = results.run("base", "tensorflow", 0).folder / name
     path.unlink() if content is None else path.write_text(content)
     with pytest.raises(CrosstrainError, match=re.escape(str(path))):
@@ -157,7 +156,12 @@ def test_a_damaged_file_is_named_and_nothing_is_written(tmp_path, name, content)
 
 def test_the_manual_describes_every_column_and_key(tmp_path):
     manual = (REPOSITORY / "docs" / "results.md").read_text(encoding="utf-8")
-    kinds = [kind for kind in vars(records).values() if isinstance(kind, type)]
+    kinds = [
+        kind
+        for module in (records, timing)
+        for kind in vars(module).values()
+        if isinstance(kind, type)
+    ]
     names = {
         name for kind in kinds if issubclass(kind, records.Record) for name in kind.model_fields
     }
@@ -175,3 +179,27 @@ def test_numerics_1_with_xla_leaves_out_the_first_step_of_each_size(tmp_path, nu
     lines = ["loss,accuracy,samples,seconds,warmup", *(f"1,0.5,{step}" for step in steps)]
     study.results.run("base", "tensorflow", 0).steps.write_text("\n".join(lines))
     assert float(rows_of(study)[0]["samples_per_s"]) == pytest.approx(speed)
+
+
+def test_the_report_command_remakes_all_from_the_results_alone(tmp_path, capsys):
+    results = two_presets(tmp_path / "results" / "demo").time().save()
+    assert main(["report", str(tmp_path), "--name", "paddle=Paddle 3 & co"]) == 0
+    assert "as fast as Paddle 3 & co" in capsys.readouterr().out
+    assert r"Paddle 3 \& co" in (results.folder / "tables" / "ranking.tex").read_text()
+    assert "Paddle 3 &amp; co" in (results.folder / "figures" / "throughput.svg").read_text()
+    assert "paddle" in json.loads(results.summary.read_text())["experiments"]["stock"]
+    assert len(read_rows(results.timing_table)) == 4 * 6
+
+    for given, words in (("padle=P", 'did you mean "paddle"'), ("paddle", "expected OLD=NEW")):
+        assert main(["report", str(tmp_path), "--name", given]) == 1
+        assert words in capsys.readouterr().err
+
+
+def test_results_that_kept_no_study_file_give_one_that_loads_as_the_same_experiments(tmp_path):
+    study = Study(tmp_path).add("plain", options={"augment": {"flip": True}})
+    source = read_source(study.add("grid,x", swept={"model.conv1.filters": 7}).save())
+    (tmp_path / "study.yaml").write_text(study_text(source))
+    for ours, each in zip(load_study(tmp_path / "study.yaml").setups, source.runs, strict=True):
+        theirs = each.record.setup
+        assert (ours.name, ours.model, ours.dataset) == (theirs.name, theirs.model, theirs.dataset)
+        assert ours.experiment.augment == theirs.experiment.augment

@@ -1,17 +1,23 @@
 """Seeded random studies, mixing every oddity, must all be reported."""
 
+import html
 import json
 import random
 import re
+from functools import partial
 
 import pytest
 from harness.synthetic import Study
 
 from crosstrain.report.analysis import analyse
-from crosstrain.report.compare import judge
+from crosstrain.report.gate import judge
 from crosstrain.report.render.cautions import cautions
+from crosstrain.report.render.figures import plan_figures
+from crosstrain.report.render.latex import as_latex
 from crosstrain.report.render.page import render_page
-from crosstrain.report.render.summary import summary_json
+from crosstrain.report.render.summary import comparison_json, summary_json
+from crosstrain.report.render.table import as_csv, as_markdown
+from crosstrain.report.render.tables import paper_tables
 from crosstrain.report.render.verdict import verdict
 from crosstrain.report.runs import read_source
 
@@ -45,6 +51,12 @@ def random_source(folder, draw, label):
                     **how,
                 )
         study.check_parity(study.runs[-1].experiment, error=draw.choice([0, 1e-7, float("nan")]))
+    if draw.random() < 0.5:
+        study.time(
+            noise=draw.choice([0, 0.01, 0.5]),
+            launches=draw.choice([2, 5]),
+            foreign=draw.choice([0, 0.5]),
+        )
     return read_source(study.save(), label)
 
 
@@ -54,9 +66,14 @@ def test_any_study_has_a_verdict_valid_json_and_a_page(tmp_path, seed):
     labels = ["old", "new"] if seed % 3 == 0 else [""]
     analysis = analyse([random_source(tmp_path / f"in-{name}", draw, name) for name in labels])
     sentences, warnings = verdict(analysis), cautions(analysis)
-    summary = json.loads(summary_json(analysis, sentences, warnings))
+    written = summary_json if len(labels) == 1 else partial(comparison_json, gate=None)
+    summary = json.loads(written(analysis, sentences, warnings))
+    assert len(summary["verdict"][0].split()) <= 25
     assert all(sentence.endswith(".") for sentence in summary["verdict"])
     assert not re.search(r"\b(None|inf|nan)\b", " ".join(summary["verdict"]))
-    assert sentences[0].point in render_page(analysis, sentences, warnings)
+    for table in paper_tables(analysis):
+        assert as_latex(table).count("{") >= 2 and as_markdown(table) and as_csv(table)
+    page = render_page(analysis, sentences, warnings, plan_figures(analysis))
+    assert sentences.headline in html.unescape(re.sub("<.*?>", "", page))
     if len(labels) > 1:
         assert judge(analysis, 5).status in (0, 1, 2)

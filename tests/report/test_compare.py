@@ -1,7 +1,13 @@
+import json
+import math
+
 import pytest
-from harness.synthetic import Study
+from harness.support import read_rows
+from harness.synthetic import Study, benchmarked
+from scipy import stats
 
 from crosstrain.cli import main
+from crosstrain.results.timing import read_timing
 
 SPEEDS = [1000, 1020, 990]
 
@@ -24,12 +30,73 @@ def compare(tmp_path, monkeypatch, capsys):
     return command
 
 
-def test_it_names_each_side_by_its_folder_and_says_when_hardware_is_crossed(tmp_path, compare):
-    status, text = compare("new", speeds=scaled(3), hardware="Big GPU")
+def test_machines_go_by_their_labels_and_other_hardware_is_no_warning(tmp_path, compare):
+    status, text = compare("new", speeds=scaled(3), hardware="Big GPU", threads=8)
     assert status == 0
-    assert "on Big GPU (new) and Test CPU (old), new trains 3.00× as fast as old" in text
-    assert "crosses hardware (Big GPU against Test CPU)" in text
-    assert "new trains 3.00× as fast as old" in (tmp_path / "comparison.html").read_text()
+    assert "Big GPU trains 3.00× as fast as Test CPU" in text
+    assert "Warning" not in text
+    assert "<img" not in (tmp_path / "comparison.html").read_text()
+    rows = read_rows(tmp_path / "comparison.csv")
+    assert [(row["rank"], row["name"]) for row in rows] == [("1", "Big GPU"), ("2", "Test CPU")]
+    (first, _) = json.loads((tmp_path / "comparison.json").read_text())["ranking"]
+    assert (first["name"], first["speed_ratio"]["mean"]) == ("Big GPU", pytest.approx(3, rel=0.01))
+
+
+def test_any_number_of_benchmarks_make_one_ranking_with_their_health(tmp_path, capsys):
+    machines = {"Laptop": (1, ()), "Rack 7": (4, ()), "Rack 8": (3, ("rerun",)), "Twin": (4, ())}
+    folders = [
+        str(benchmarked(tmp_path / f"m{n}", name, *how).save().folder)
+        for n, (name, how) in enumerate(machines.items())
+    ]
+    output = tmp_path / "machines.html"
+    assert main(["compare", *folders, "-o", str(output), "--fail-on-regression", "5"]) == 1
+    text = capsys.readouterr().out
+    assert "Rack 8 failed a health check" in text
+    assert "Regression: Rack 8 fails its check of rerun" in text
+    rows = {row["name"]: row for row in read_rows(output.with_suffix(".csv"))}
+    assert {name: row["rank"] for name, row in rows.items()} == {
+        "Rack 7": "1",
+        "Twin": "1",
+        "Rack 8": "3",
+        "Laptop": "4",
+    }
+    assert rows["Rack 8"]["health"] == "FAILED: rerun"
+    # The geometric mean of 10,000 and 40,000 samples a second, at 2 MFLOP each.
+    assert float(rows["Laptop"]["score_tensorflow"]) == pytest.approx(40, rel=0.02)
+    laptop = json.loads(output.with_suffix(".json").read_text())["sources"][0]
+    assert laptop["score"]["paddle"]["share"]["mean"] == pytest.approx(0.2, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("speed", "foreign", "status", "words"),
+    [
+        (1000, 0, 0, "No clear regression"),
+        (930, 0, 0, "Within the noise"),
+        (750, 0, 1, "of its speed"),
+        (750, 0.5, 2, "disturbed"),
+    ],
+)
+def test_the_gate_sets_whole_launches_against_each_other(
+    tmp_path, capsys, speed, foreign, status, words
+):
+    """The runs' own speeds are the same on both sides, so only the rounds can tell."""
+    old, new = (Study(tmp_path / name).add(speeds=SPEEDS) for name in ("old", "new"))
+    old.time().save()
+    new.time({("base", "tensorflow"): speed}, launches=9, seed=1, foreign=foreign).save()
+    options = ["-o", str(tmp_path / "c.html"), "--fail-on-regression", "5"]
+    assert main(["compare", str(tmp_path / "old"), str(tmp_path / "new"), *options]) == status
+    assert words in capsys.readouterr().out
+
+    def logs(study):
+        return [
+            -math.log(t.seconds)
+            for t in read_timing(study.results)[0].contenders[0].turns
+            if t.work == "training"
+        ]
+
+    welch = stats.ttest_ind(logs(new), logs(old), equal_var=False).confidence_interval(0.975)
+    ratio = json.loads((tmp_path / "c.json").read_text())["comparisons"][0]["speed_ratio"]
+    assert ratio["interval"] == pytest.approx([math.exp(end) for end in welch])
 
 
 def test_it_says_how_the_jobs_differ(compare):
@@ -40,14 +107,14 @@ def test_it_says_how_the_jobs_differ(compare):
 
 def test_another_name_for_a_framework_is_matched_by_its_job(compare):
     _, text = compare("new", framework="tf-next", speeds=scaled(2))
-    assert "In tf-next against tensorflow" in text
-    assert "new trains 2.00× as fast as old" in text
+    assert "trains 2.00× as fast as" in text
+    assert "Nothing matches" not in text
 
 
 def test_a_folder_can_be_compared_with_itself(compare):
     status, text = compare("old/results/demo/study.json", "--fail-on-regression", "0")
     assert status == 0
-    assert "no clear difference in speed" in text
+    assert "train equally fast" in text
 
 
 @pytest.mark.parametrize(
@@ -87,6 +154,7 @@ def test_the_gate_fails_on_a_clear_loss_and_when_it_cannot_judge(compare, new, s
         (["."], "holds no study.json"),
         (["new", "-o", "new/results/demo/runs.csv"], "expected the name of an .html file"),
         (["new", "-o", "new/results/demo/report.html"], "a study's own report"),
+        (["new", "-o", "new/results/demo/runs.html"], "a study's own report"),
     ],
 )
 def test_a_bad_argument_is_a_clear_error(compare, arguments, words):

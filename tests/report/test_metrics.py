@@ -11,7 +11,7 @@ from crosstrain.objectives.metrics import Metric
 from crosstrain.report import runs
 from crosstrain.report.aggregate import write_report
 from crosstrain.report.analysis import analyse
-from crosstrain.report.compare import judge
+from crosstrain.report.gate import judge
 from crosstrain.report.terminal import print_summary
 from crosstrain.results.records import Evaluation
 
@@ -41,8 +41,10 @@ def test_the_lower_error_wins_and_is_reported_in_its_own_units(tmp_path, capsys)
     names = {path.name for path in write_report(results)}
     summary = json.loads(results.summary.read_text())
 
-    assert "paddle is better by 3.00 (2.50–3.50)" in summary["verdict"][0]
-    assert "at 16.0 (15.3–16.7) validation RMSE, clearly ahead" in summary["verdict"][1]
+    assert (
+        "lr=0.01 is the best of 2 settings, at 16.0 validation RMSE, 10.0 below"
+        in summary["verdict"][0]
+    )
     assert summary["comparisons"][0]["rmse_difference"]["mean"] == pytest.approx(3)
     assert summary["sweeps"][0]["ranking"] == ["grid,optimizer.lr=0.01", "grid,optimizer.lr=0.1"]
     assert read_rows(tmp_path / "tables" / "comparisons.csv")[0]["rmse"] == "paddle lower"
@@ -53,7 +55,7 @@ def test_the_lower_error_wins_and_is_reported_in_its_own_units(tmp_path, capsys)
     assert not {"accuracy.svg", "confusion-1.svg"} & names
     assert "accuracy" not in results.report.read_text().lower()
     print_summary(results)
-    assert "12.0 (11.8–12.2)" in capsys.readouterr().out
+    assert "16.0 (15.3–16.7)" in capsys.readouterr().out
 
 
 def test_the_gate_fails_on_a_rise_in_error_and_passes_a_fall(tmp_path):

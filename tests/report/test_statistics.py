@@ -7,7 +7,7 @@ from scipy import stats
 
 from crosstrain import statistics
 from crosstrain.report.analysis import analyse
-from crosstrain.report.compare import judge
+from crosstrain.report.gate import judge
 from crosstrain.report.runs import read_source
 
 

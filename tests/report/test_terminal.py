@@ -26,32 +26,27 @@ def printed(capsys, monkeypatch):
     return lines
 
 
-def test_it_prints_the_verdict_then_the_table_then_the_reports_path(tmp_path, printed):
-    lines = printed(two_presets(tmp_path))
-    assert "tensorflow trains 2.00× as fast as paddle" in lines[0]
-    row = next(line for line in lines if line.startswith("stock") and "paddle" in line)
-    assert row.split() == [
-        "stock",
-        "paddle",
-        "3",
-        "90.30",
-        "(88.81–91.79)",
-        "1,005",
-        "(972–1,038)",
-        "501",
-    ]
-    assert lines[-1] == f"Report: {tmp_path / 'report.html'}"
+def test_it_follows_the_pages_order(tmp_path, printed):
+    headline, conditions, _, titles, first, second, _, parity, *_, last = printed(
+        two_presets(tmp_path).time(noise=0)
+    )
+    assert headline == "tensorflow trains 2.00× as fast as paddle; both reach 90.3% accuracy."
+    assert "stock preset · Test CPU" in conditions
+    assert titles.split()[:3] == ["Rank", "Framework", "Speed"]
+    assert first.split()[:3] == ["1", "tensorflow", "2.00"]
+    assert second.split() == ["2", "paddle", "1.00", "90.30", "(88.81–91.79)", "1,005"]
+    assert parity.startswith("Parity holds")
+    assert last == f"Report: {tmp_path / 'report.html'}"
 
 
-def test_a_long_sweep_fits_80_columns_and_keeps_its_best_settings_whole(tmp_path, printed):
+def test_a_long_sweep_fits_80_columns_and_keeps_its_best_settings(tmp_path, printed):
     lines = printed(
         everything(tmp_path, rates=(1e-5, 1e-4, 1e-3, 0.1, 0.01), batches=(32, 64, 128))
     )
-    table = lines[next(n for n, line in enumerate(lines) if "accuracy %" in line) : -1]
+    table = lines[3 : lines.index("", 3)]
     assert max(map(len, table)) <= 80
-    assert "grid,batch_size=128,optimizer.lr=0.01" in table
-    assert any("cached features" in line for line in table)
-    assert "... and 16 more rows in the report." in table
+    assert [line.split()[2] for line in table[1:3]] == ["0.01"] * 2
+    assert table[-1] == "7 more settings rank below these"
 
 
 def test_markup_and_escape_codes_in_names_stay_text(tmp_path, printed):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 
+import numpy as np
 import pytest
 from harness.browsing import assert_same_numbers_as_runs_csv, chromium, opened, table_on
 from harness.support import TOOLS, crosstrain, read_rows, run, snakemake, tiny_study, write_study
@@ -31,7 +33,7 @@ def results(tmp_path_factory):
 def test_a_sweep_is_summed_up_with_its_winner_and_its_diverged_runs(results, capsys):
     print_summary(results)
     printed = capsys.readouterr().out
-    assert "optimizer.lr=0.1 leads base" in printed
+    assert "optimizer.lr=0.1 reaches" in printed
     assert "1 of 2 runs diverged" in printed
     rows = read_rows(results.runs_table)
     statuses = {float(row["optimizer.lr"]): row["status"] for row in rows}
@@ -46,12 +48,22 @@ def test_chromium_shows_the_numbers_of_runs_csv_with_no_error_or_request(results
         assert_same_numbers_as_runs_csv(page, results.runs_table)
         assert len(table_on(page, "diverged")) == 1
         assert page.locator(".pictures img").count() > 0
+        study = results.folder.parents[1] / "study.yaml"
+        assert page.text_content("pre.study") == study.read_text()
+        assert re.match(r"20\d\d-\d\d-\d\d", page.inner_text("header p"))
+
+
+def test_each_run_keeps_the_predictions_that_its_accuracy_counts(results):
+    (run,) = results.folder.glob("runs/*/*/*/predictions.npy")
+    (labels,) = results.folder.glob("data/*/test-labels.npy")
+    accuracy = float(read_rows(results.runs_table)[0]["accuracy"])
+    assert (np.load(run) == np.load(labels)).mean() == pytest.approx(accuracy)
 
 
 def test_results_compare_with_themselves_as_the_same_job(results, tmp_path):
     folder = results.folder
     printed = crosstrain("compare", folder, folder, cwd=tmp_path).stdout
-    assert "their accuracy was the same" in printed
+    assert "Speed is from the seeds' own runs" in printed
     assert "jobs differ" not in printed
 
 

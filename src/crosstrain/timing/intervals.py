@@ -37,6 +37,15 @@ def combined(contrast: Contrast, speeds: Mapping[str, LogSpeeds]) -> dict[int, f
     }
 
 
+def without_drift(logs: LogSpeeds, everyone: Sequence[LogSpeeds]) -> dict[int, float]:
+    """Take out what each launch did to all contenders alike, as Cousineau and Morey do."""
+    level = {n: math.fsum(each[n] for each in everyone) / len(everyone) for n in logs}
+    centre, usual = (math.fsum(each.values()) / len(logs) for each in (logs, level))
+    # The level holds a part of this contender's own noise, which must not go with it.
+    widening = math.sqrt(len(everyone) / (len(everyone) - 1))
+    return {n: centre + widening * (log - centre - level[n] + usual) for n, log in logs.items()}
+
+
 def over_launches(logarithms: Iterable[float]) -> Estimate:
     return statistics.mapped(statistics.mean(list(logarithms), strictness=STRICTNESS), math.exp)
 

@@ -261,7 +261,7 @@ def group_runs(sources: Sequence[Source]) -> list[Group]:
             names = varying(list(by_conditions))
             for conditions, alike in by_conditions.items():
                 own = source.timed(experiment, framework)
-                measured = own and Measured(*own)
+                measured = own and Measured(*own, bool(source.label or source.health))
                 # Of seeds that ran in several conditions, the rounds speak for one set at most.
                 if names and not (own and ran_as_timed(conditions, own[0])):
                     measured = None

@@ -8,7 +8,7 @@ from crosstrain import statistics
 from crosstrain.machine.usage import DISTURBED_SHARE
 from crosstrain.results.timing import Timed, TimingRecord, Work
 from crosstrain.statistics import Estimate
-from crosstrain.timing.intervals import log_speeds, over_launches
+from crosstrain.timing.intervals import log_speeds, over_launches, without_drift
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +16,8 @@ class Measured:
     timed: Timed
     record: TimingRecord
     """Contenders took turns with each other only if they share this."""
+    stands_alone: bool = False
+    """It is set against other machines, so its intervals must hold its own machine's drift."""
 
     @cached_property
     def logs(self) -> dict[int, float]:
@@ -30,7 +32,9 @@ class Measured:
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
         """They are named as the columns of runs.csv are."""
-        found = {"samples_per_s": over_launches(self.logs.values())}
+        found = {}
+        if training := self._speed("training"):
+            found["samples_per_s"] = training
         if single := self._speed("latency"):
             found["latency_ms"] = statistics.mapped(single, lambda rate: 1000 / rate)
         if batched := self._speed("inference"):
@@ -44,4 +48,7 @@ class Measured:
 
     def _speed(self, work: Work) -> Estimate | None:
         logs = log_speeds(self.timed.turns, work)
+        everyone = [e for each in self.record.contenders if (e := log_speeds(each.turns, work))]
+        if logs and len(everyone) > 1 and not self.stands_alone:
+            logs = without_drift(logs, everyone)
         return over_launches(logs.values()) if logs else None

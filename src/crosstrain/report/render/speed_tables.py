@@ -104,11 +104,10 @@ def standings_table(analysis: Analysis) -> Table:
 
 def scope_of(standing: Standing) -> str:
     first, count = standing.first, len(standing.rungs[0].groups)
-    if standing.kind == "experiments":
-        return first.framework_title
-    return (
-        first.experiment_title if count == 1 else f"{count:,} {first.conditions.preset} experiments"
-    )
+    several = f"{count:,} {first.conditions.preset} experiments"
+    scope = first.experiment_title if count == 1 else several
+    scope = first.framework_title if standing.kind == "experiments" else scope
+    return f"{scope} (cached features)" if first.cached_features else scope
 
 
 def comparisons_table(comparisons: Sequence[Comparison]) -> Table:

@@ -9,7 +9,7 @@ from crosstrain.report.analysis.findings import Ratio, disagreement
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.analysis.standings import Standing
 from crosstrain.report.analysis.sweeps import Ranking
-from crosstrain.report.measures import amount, capitalised, notation, span, times
+from crosstrain.report.measures import amount, capitalised, notation, times
 from crosstrain.report.render import headline as words
 from crosstrain.report.render.score_tables import examples_apart
 from crosstrain.report.render.speed_tables import scope_of
@@ -229,7 +229,7 @@ def _tuned(analysis: Analysis) -> Iterator[str]:
     gains = [each.estimate.value for each in wins if each and each.outcome == "faster"]
     gain = ""
     if own and len(gains) == len(own):
-        ends = times(gains[0]) if len(gains) == 1 else span((min(gains), max(gains)), times)
+        ends = "–".join(dict.fromkeys(map(times, (min(gains), max(gains)))))
         gain = f", and trains {ends}× as fast as stock"
     yield f"The tuned preset {_TUNED}{gain}; stock is what your own port would get"
 

@@ -1,0 +1,150 @@
+"""Real workers, taking turns."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+from harness.backends import GPU, framework_of, targets
+from harness.lab import Lab
+from harness.support import tiny_study, write_npz
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.launch import turns
+from crosstrain.launch.joblog import JobLog
+from crosstrain.launch.local import Allocation
+from crosstrain.launch.members import Member
+from crosstrain.machine import memory
+from crosstrain.stages.contender import ContenderJob
+from crosstrain.stages.timing import TimingJob
+from crosstrain.study.schema import TimingOptions
+from crosstrain.timing.intervals import log_speeds
+
+WIDE = [{"conv": {"filters": 64, "kernel": 3}}, "relu"] * 2 + [
+    "flatten",
+    {"dense": {"units": "classes"}},
+]
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_npz(tmp_path / "data.npz", train=70, shape=(16, 16, 3))
+    return Lab(tmp_path)
+
+
+def contender(lab, key="one", backend="paddle", layers=None, device="cpu", **changes):
+    execution = {"preset": "stock", "threads": 1, "device": device}
+    setup = lab.setup(tiny_study(layers=layers), execution=execution, **changes)
+    return ContenderJob(
+        key=key, **lab.shared(setup, backend, 0) | {"framework": framework_of(backend)}
+    )
+
+
+def allocation():
+    return Allocation(2, JobLog("timing", Path("timing.log")), time.time())
+
+
+def started(job, stack):
+    worker = turns.Worker(Member(job, 0, allocation(), ()), stack)
+    worker.wait_until_warm()
+    return worker
+
+
+def timing_job(*members):
+    return TimingJob(
+        members=members,
+        contrasts=[{members[0].key: 1, members[1].key: -1}],
+        options=TimingOptions(budget=0.01),
+        budget_share=1,
+        one_image=False,
+        record=Path("timing.json"),
+    )
+
+
+@pytest.mark.parametrize("target", targets("turns"))
+def test_a_worker_takes_its_turns_takes_no_cpu_between_them_and_profiles_itself(lab, target):
+    with ExitStack() as stack:
+        worker = started(contender(lab, "one", target.backend, WIDE, target.device), stack)
+        # Five steps pass the end of an epoch, whose batch of 6 is left out.
+        samples, seconds = worker.turn("training", 5, True)
+        assert samples == 80 and seconds > 0
+        assert worker.turn("inference", 0, True)[0] % 16 == 0 < worker.turn("latency", 0, True)[0]
+        time.sleep(0.1)
+        before = worker.cpu_seconds()
+        time.sleep(0.3)
+        assert worker.cpu_seconds() == before
+        (process,) = (each for each in psutil.Process().children() if "--rank=0" in each.cmdline())
+        assert process.status() == psutil.STATUS_STOPPED
+
+        shares = worker.ask("profile", 5, str(worker.scratch))
+        assert sum(shares.values()) == pytest.approx(1)
+        kernels = {kind: share for kind, share in shares.items() if kind != "outside kernels"}
+        assert max(kernels, key=kernels.get) == "convolution" or (
+            target.device == GPU == "gpu" and kernels
+        )
+    assert not process.is_running()
+
+
+def test_one_and_two_workers_that_lack_the_memory_take_turns_by_launch(lab, monkeypatch):
+    monkeypatch.setattr(turns, "free_memory_mb", lambda: 100)
+    job = timing_job(contender(lab), contender(lab, "two", distribute={"workers": 2}))
+    record = turns.time_contenders(job, allocation())
+    assert not record.together
+    assert [each.placement.workers for each in record.contenders] == [1, 2]
+    assert [list(log_speeds(each.turns)) for each in record.contenders] == [[0, 1]] * 2
+
+
+def test_a_contender_that_fails_is_named_with_its_cause_and_the_way_out(lab):
+    job = timing_job(contender(lab), contender(lab, "two"))
+    next(lab.folder.glob("data-*/train-images.npy")).write_bytes(b"")
+    with pytest.raises(CrosstrainError, match=r"(?s)base/paddle: .* is damaged.*timing: false"):
+        turns.time_contenders(job, allocation())
+
+
+def test_a_contender_that_is_killed_between_turns_is_an_error_and_no_hang(lab):
+    with ExitStack() as stack, pytest.raises(CrosstrainError, match="SIGKILL"):
+        worker = started(contender(lab), stack)
+        next(each for each in psutil.Process().children() if "--rank=0" in each.cmdline()).kill()
+        worker.turn("training", 1, False)
+
+
+SOURCES = {
+    "paddle": "import paddle\ndef make(): return paddle.nn.Conv2D(4, 32, 5)",
+    "keras": "import keras\ndef make(): return keras.layers.Conv2D(32, 5)",
+    "torch": "import torch\ndef make(): return torch.nn.Conv2d(4, 32, 5)",
+}
+
+
+@pytest.mark.parametrize(
+    "kind", ["paddle", *(pytest.param(k, marks=pytest.mark.slow) for k in ("keras", "torch"))]
+)
+def test_an_original_runs_its_own_code_between_the_studys_layers(lab, kind):
+    Path("model.py").write_text(SOURCES[kind])
+    layers = [{"conv": {"filters": 4, "kernel": 1}}, {kind: {"call": "model.py:make"}}]
+    layers += ["flatten", {"dropout": {"rate": 0.1}}, {"dense": {"units": "classes"}}]
+    lab.import_model(lab.setup(tiny_study(layers=layers)))
+    lab.run()
+    backend = "tensorflow" if kind == "keras" else kind
+    job = contender(lab, "own", backend, layers).model_copy(update={"is_original": True})
+    with ExitStack() as stack:
+        worker = started(job, stack)
+        assert worker.turn("training", 2, False)[0] == 32
+        assert worker.turn("inference", 0, False)[0] % 16 == 0
+        assert {"convolution", "matrix product"} <= worker.ask(
+            "profile", 2, str(worker.scratch)
+        ).keys()
+    Path("model.py").write_text("def make(): raise ValueError('the own code ran')")
+    with (
+        ExitStack() as stack,
+        pytest.raises(CrosstrainError, match=r"(?s)base/original.*own code ran"),
+    ):
+        started(job, stack)
+
+
+def test_a_schedulers_limit_on_memory_counts(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1500")
+    assert memory.free_memory_mb() < 1500
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "0")
+    assert memory.free_memory_mb() > 100
