@@ -51,7 +51,7 @@ def main() -> int:
         for side, tree in trees.items():
             # Neither pays for building its environments, or for compiling its source.
             subprocess.run([sys.executable, "-m", "compileall", "-q", tree / "src"], check=True)
-            seconds(tree, study_of(tree, "default"), scratch / side, "--until", "parity")
+            seconds(tree, study_of(tree, "default"), scratch / f"warm-{side}", "--until", "parity")
         print("| study | the release (s) | now (s) | ratio | at most |\n" + "| --- " * 5 + "|")
         for study in options.studies:
             taken: dict[str, list[float]] = {side: [] for side in trees}

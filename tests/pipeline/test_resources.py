@@ -56,6 +56,16 @@ def test_an_experiments_resources_beat_the_sites_and_leave_the_others_alone(tmp_
     assert "gpu" not in jobs["report"] | jobs["train oncpu"]
 
 
+def test_timing_goes_where_a_site_sends_training_unless_it_is_told_otherwise(tmp_path):
+    study = tiny_study(["tensorflow", "paddle"]) | {"timing": True}
+    write_study(tmp_path, study)
+    write_npz(tmp_path / "data.npz")
+    site = ["--default-resources", "slurm_partition=cpu", "gpu=1", "--set-resources"]
+    site += ["train:slurm_partition=gpu", "train:mem_mb=900", "timing:mem_mb=5000"]
+    timing = planned(tmp_path, "--profile", SLURM, *site)[0]["timing"]
+    assert [timing[key] for key in ("slurm_partition", "mem_mb", "gpu")] == ["gpu", "5000", "1"]
+
+
 def test_a_slurm_launcher_asks_for_the_same_on_every_node(tmp_path):
     def spread(resources, **distribute):
         execution = {"resources": resources}

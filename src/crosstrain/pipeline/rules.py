@@ -85,6 +85,7 @@ def apply_study_resources(workflow: Any, plan: Plan) -> None:
     A `resources:` block cannot do this: a site's set-resources would beat it, and where one
     experiment sets a resource, it would take the site's default away from the others.
     """
+    _time_where_it_trains(workflow)
     names = settled_names(plan.loaded.setups)
     for rule in workflow.rules:
         if rule.name in plan.patterns:
@@ -92,6 +93,14 @@ def apply_study_resources(workflow: Any, plan: Plan) -> None:
             of_site = {name: rule.resources.get(name) for name in names}
             chosen = {name: _resource(stage, name, of_site) for name in names}
             rule.resources.update(as_resources(chosen))
+
+
+def _time_where_it_trains(workflow: Any) -> None:
+    """What a site sets for `train`, such as a partition with GPUs, holds for `timing` too."""
+    given = workflow.resource_settings.overwrite_resources
+    train, timing = map(workflow.get_rule, ("train", "timing"))
+    for name in set(given.get("train", ())).difference(given.get("timing", ())):
+        timing.resources[name] = train.resources[name]
 
 
 def _resource(stage: Stage, name: str, of_site: dict[str, Any]) -> Callable[..., Value]:

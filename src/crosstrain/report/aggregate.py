@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,8 +48,9 @@ def write_report(results: Results, names: Mapping[str, str] | None = None) -> li
         for suffix, form in _TABLE_FORMATS.items():
             files[results.folder / "tables" / f"{table.name}.{suffix}"] = form(table)
     for chart in figures:
-        files[results.folder / "figures" / f"{chart.name}.svg"] = figures.svg(chart)
-        files[results.folder / "figures" / f"{chart.name}.pdf"] = as_pdf(figures.svg(chart))
+        svg, drawn = results.folder / "figures" / f"{chart.name}.svg", figures.svg(chart)
+        # In this order, so that no old PDF ever stands beside a new SVG.
+        files[svg.with_suffix(".pdf")], files[svg] = _pdf_of(drawn, svg), drawn
     for path, content in files.items():
         write_atomically(path, content)
     write_timing_table(results)
@@ -59,6 +61,15 @@ def write_report(results: Results, names: Mapping[str, str] | None = None) -> li
             if path not in files and re.fullmatch(pattern.format(leads=leads), path.name):
                 remove(path)
     return list(files)
+
+
+def _pdf_of(drawn: str, svg: Path) -> bytes:
+    """A PDF's bytes differ each time, which DVC would see, so one that is current is kept."""
+    with suppress(OSError):
+        earlier = svg.with_suffix(".pdf").read_bytes()
+        if svg.read_bytes() == drawn.encode() and earlier.endswith(b"%%EOF"):
+            return earlier
+    return as_pdf(drawn)
 
 
 def _named(source: Source, names: Mapping[str, str]) -> Source:

@@ -123,8 +123,7 @@ class _Rows:
             ticks[row] = group.contender + (" †" if group in marked else "")
         axis = {"labelExpr": "ticks[datum.value]", "ticks": False, "domain": False, "title": None}
         y = {"field": "row", "type": "ordinal", "scale": {"domain": list(range(count))}}
-        # A bold face would be a second font, and the PDF's bytes would then differ from run to run.
-        style = {"align": "left", "x": 2, "dy": 2, "color": "black", "fontSize": 13}
+        style = {"align": "left", "x": 2, "dy": 2, "color": _INK, "fontWeight": 600}
         heading = {
             "data": {"values": [{"row": row} for row in self.headings]},
             "transform": [{"calculate": "titles[datum.row]", "as": "name"}],
