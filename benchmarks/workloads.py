@@ -60,6 +60,7 @@ def write_study(check: Check, options: argparse.Namespace) -> tuple[Path, Result
         "name": name,
         "frameworks": options.frameworks,
         "seeds": options.seeds,
+        "timing": False,
         "datasets": {setup.experiment.dataset: dataset},
         "experiments": {check.experiment: experiment},
     }

@@ -25,12 +25,13 @@ from crosstrain.launch.local import Allocation
 from crosstrain.launch.members import Member
 from crosstrain.launch.turns import time_contenders
 from crosstrain.machine.cores import usable_cores
+from crosstrain.report.analysis.measured import over_launches
 from crosstrain.stages.contender import ContenderJob
 from crosstrain.stages.timing import TimingJob
 from crosstrain.statistics import ALPHA, Estimate
 from crosstrain.study.loading import load_study
 from crosstrain.study.schema import Framework, TimingOptions
-from crosstrain.timing.intervals import combined, half_width, log_speeds, over_launches
+from crosstrain.timing.speeds import combined, log_speeds
 from crosstrain.training.specs import graph_of
 
 NAMES = ("first", "twin", "slowed")
@@ -90,7 +91,7 @@ def row(options: argparse.Namespace, is_busy: bool) -> str:
         f"{sum(each.p < ALPHA for each in twins)} of {options.trials}",
         f"{sum(each.p < ALPHA and each.value > 1 for each in slowed)} of {options.trials}",
         f"{statistics.geometric_mean(each.value for each in slowed):.3f}×",
-        f"±{statistics.median(map(half_width, twins)):.1%}",
+        f"±{statistics.median(each.interval[1] / each.value - 1 for each in twins):.1%}",
         f"{statistics.median(each.n for each in twins):g}",
     )
     return f"| {' | '.join(cells)} |"

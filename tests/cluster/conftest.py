@@ -98,7 +98,7 @@ def registry(containers, tmp_path_factory):
 def plain_models(tmp_path_factory):
     """The digest of each model of the default study, run with no container and no scheduler."""
     folder = tmp_path_factory.mktemp("plain")
-    run(study_command(folder, "--cores", "2"), cwd=REPOSITORY, timeout=3000)
+    run(study_command(folder, "--cores", "2", "--until", "train"), cwd=REPOSITORY, timeout=3000)
     models = models_of(folder)
     assert len(models) == 12
     return models

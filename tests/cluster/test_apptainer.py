@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from harness.clusters import PROFILES, models_of, study_command
+from harness.clusters import FEW_ROUNDS, PROFILES, models_of, speed_bases, study_command
 from harness.support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
 
 from crosstrain.files import cache_root, sha256_of
@@ -9,8 +9,8 @@ from crosstrain.files import cache_root, sha256_of
 pytestmark = pytest.mark.cluster
 
 
-def in_containers(folder, variables):
-    command = study_command(folder, "--profile", PROFILES / "apptainer", "--cores", "2")
+def in_containers(folder, variables, *options):
+    command = study_command(folder, "--profile", PROFILES / "apptainer", "--cores", "2", *options)
     return run(command, cwd=REPOSITORY, env=variables, timeout=3000)
 
 
@@ -20,14 +20,18 @@ def sif_of(name, variables):
 
 
 def test_the_default_study_gives_the_plain_runs_bytes(tmp_path, containers, plain_models):
-    in_containers(tmp_path, containers)
+    in_containers(tmp_path, containers, *FEW_ROUNDS)
+    assert speed_bases(tmp_path) == {"rounds"}
     assert models_of(tmp_path) == plain_models
     assert (tmp_path / "results/quickstart/report.html").exists()
     for backend in ("tensorflow", "paddle"):
         digest = f"sha256:{sha256_of(sif_of(backend, containers))}"
         records = list(tmp_path.glob(f"results/*/runs/*/{backend}/*/run.json"))
         assert [json.loads(r.read_text())["machine"]["image"] for r in records] == [digest] * 6
-    assert "Nothing to be done" in run(study_command(tmp_path, "-c1"), cwd=REPOSITORY).stdout
+    assert (
+        "Nothing to be done"
+        in run(study_command(tmp_path, "-c1", *FEW_ROUNDS), cwd=REPOSITORY).stdout
+    )
 
 
 def test_outside_data_is_mounted_and_the_hosts_variables_are_not(tmp_path, containers, outside_tmp):

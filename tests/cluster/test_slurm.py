@@ -2,7 +2,7 @@ import json
 import re
 
 import pytest
-from harness.clusters import models_of, running, wait_for
+from harness.clusters import FEW_ROUNDS, models_of, running, speed_bases, wait_for
 from harness.support import REPOSITORY, TOOLS, crosstrain, run, tiny_study, write_npz, write_study
 
 pytestmark = pytest.mark.cluster
@@ -17,7 +17,7 @@ def test_the_default_study_survives_a_cancelled_job(tmp_path, slurm, plain_model
         logs = results.glob("logs/stock/paddle/seed*/train-*.log")
         return next((log for log in logs if "epoch 1/" in log.read_text()), None)
 
-    with running(slurm.study_command(tmp_path), output) as snakemake:
+    with running(slurm.study_command(tmp_path, *FEW_ROUNDS), output) as snakemake:
         log = wait_for(halfway, "a first epoch", seconds=2400, pause=0.05)
         name = f"rule_train_wildcards_stock_paddle_{log.parent.name.removeprefix('seed')}_"
         (job,) = (job for job in slurm.jobs() if job["Comment"].startswith(name))
@@ -32,7 +32,8 @@ def test_the_default_study_survives_a_cancelled_job(tmp_path, slurm, plain_model
     assert "epoch 1/" not in log.read_text()
     assert models_of(tmp_path) == plain_models
     assert {job["NodeList"] for job in jobs} == {"node1", "node2"}
-    assert (results / "report.html").exists()
+    assert sum(job["Comment"].startswith("rule_timing") for job in jobs) == 1
+    assert speed_bases(tmp_path) == {"rounds"}
 
 
 def test_each_experiment_gets_its_own_resources_in_containers(tmp_path, slurm, containers):

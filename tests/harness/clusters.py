@@ -1,5 +1,6 @@
 """Real schedulers for the cluster tests, each private to the test that starts it."""
 
+import json
 import os
 import re
 import socket
@@ -18,6 +19,7 @@ from harness.support import REPOSITORY, TOOLS, run
 # What tests/cluster/setup installs, and the image layers, which outlast a checkout.
 KEPT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crosstrain-tests"
 PROFILES = REPOSITORY / "profiles"
+FEW_ROUNDS = ("--config", "timing={budget: 0.1}")
 
 
 def wait_for(condition, what, seconds=120, pause=0.1):
@@ -61,6 +63,11 @@ def study_command(folder, *options):
 def models_of(folder):
     files = folder.glob("results/*/runs/*/*/*/model.safetensors")
     return {str(file.relative_to(folder)): sha256_of(file) for file in files}
+
+
+def speed_bases(folder):
+    (summary,) = folder.glob("results/*/summary.json")
+    return {each["basis"] for each in json.loads(summary.read_text())["comparisons"]}
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,24 @@ def invoke(folder, *options, **how):
 
 
 @pytest.mark.slow
+def test_the_original_contends_and_an_edit_made_while_timing_was_off_times_it_again(tmp_path):
+    write(tmp_path, execution={"preset": "stock", "threads": 1})
+    (tmp_path / "model.py").write_text(MODEL)
+    (tmp_path / "sizes.py").write_text("WIDTH = 8\n")
+    timed = ("--set", "timing={budget: 0.1}")
+    assert "the model's own code" in invoke(tmp_path, *timed)
+    rows = read_rows(tmp_path / "results/tiny/timing.csv")
+    assert {row["framework"] for row in rows} == {"paddle", "original"}
+    assert "launches and" not in invoke(
+        tmp_path, *timed, "--set", "seeds=[0, 1]", "--until", "timing"
+    )
+
+    (tmp_path / "sizes.py").write_text("WIDTH = 5\n")
+    invoke(tmp_path, "--until", "model")
+    assert re.search(r"(?m)^timing ", invoke(tmp_path, *timed, "--dry-run"))
+
+
+@pytest.mark.slow
 def test_an_edit_imports_again_and_retrains_only_if_the_model_changed(tmp_path):
     write(tmp_path)
     (tmp_path / "model.py").write_text(MODEL)

@@ -1,6 +1,7 @@
 """`crosstrain run` on a study that the release finished."""
 
 import html
+import json
 import re
 import shutil
 from types import SimpleNamespace
@@ -87,6 +88,13 @@ def test_the_report_has_every_run_with_the_scores_of_the_release(adopted, finish
         }
 
     assert scores(adopted.project) == scores(finished)
+
+
+def test_the_runs_of_the_release_are_compared_by_their_seeds_and_the_report_says_so(adopted):
+    summary = json.loads((adopted.project / RESULTS / "summary.json").read_text())
+    between = [each for each in summary["comparisons"] if each["between"] == "frameworks"]
+    assert {each["basis"] for each in between} == {"seeds"}
+    assert "a version that took no rounds" in adopted.first
 
 
 def test_a_second_invocation_has_nothing_to_do(adopted):

@@ -10,10 +10,11 @@ import pytest
 from scipy import stats
 
 from crosstrain.events import sent_to
+from crosstrain.report.analysis import measured
 from crosstrain.study.schema import TimingOptions
-from crosstrain.timing import intervals
-from crosstrain.timing.intervals import combined, half_width, log_speeds, over_launches
+from crosstrain.timing import stopping
 from crosstrain.timing.rounds import Entry, Rounds
+from crosstrain.timing.speeds import combined, log_speeds, without_drift
 
 STEP_S = {"quick": 0.02, "slow": 0.03}
 RATIO = {"quick": 1, "slow": -1}
@@ -61,7 +62,11 @@ def timed(machine, precision=0.05, budget=30, memory_mb=math.inf):
     with sent_to(lambda _: None):
         rounds.run()
     speeds = {key: log_speeds(turns) for key, turns in rounds.turns.items()}
-    return rounds, over_launches(combined(RATIO, speeds).values())
+    return rounds, measured.over_launches(combined(RATIO, speeds).values())
+
+
+def half_width(ratio):
+    return ratio.interval[1] / ratio.value - 1
 
 
 def misses(trials, memory_mb=math.inf, **noise):
@@ -85,8 +90,17 @@ def test_the_interval_covers_the_truth_19_times_in_20(noise):
 
 
 def test_a_plain_95_percent_interval_would_not_survive_the_stopping(monkeypatch):
-    monkeypatch.setattr(intervals, "STRICTNESS", 1)
+    for module in (stopping, measured):
+        monkeypatch.setattr(module, "STRICTNESS", 1)
     assert misses(800, luck=0.06) > stats.binom.ppf(0.99, 800, 0.05)
+
+
+@pytest.mark.parametrize("launches", [2, 3, 5, 12, 300])
+def test_the_rule_stops_on_the_interval_that_the_report_gives(launches):
+    logs = {launch: random.Random(launch).gauss(0, 0.05) for launch in range(launches)}
+    high = stats.ttest_1samp(list(logs.values()), 0).confidence_interval(0.975).high
+    expected = math.expm1(high - stats.tmean(list(logs.values())))
+    assert stopping.widest([{"a": 1}], {"a": logs}) == pytest.approx(expected, rel=1e-5)
 
 
 def test_it_stops_at_the_precision_and_noise_buys_more_launches():
@@ -124,6 +138,6 @@ def test_a_speeds_own_interval_leaves_out_only_the_drift_that_all_share():
     draw = random.Random(0)
     drift = [draw.gauss(0, 0.3) for _ in range(2000)]
     logs = [{n: 5 + each + draw.gauss(0, 0.02) for n, each in enumerate(drift)} for _ in range(3)]
-    own = list(intervals.without_drift(logs[0], logs).values())
+    own = list(without_drift(logs[0], logs).values())
     assert stats.tstd(own) == pytest.approx(0.02, rel=0.05)
     assert stats.tmean(own) == pytest.approx(stats.tmean(list(logs[0].values())))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness.backends import GPU, framework_of, targets
+from harness.backends import GPU, Target, framework_of, run_script, targets
 from harness.lab import Lab
 from harness.support import tiny_study, write_npz
 
@@ -19,7 +19,7 @@ from crosstrain.machine import memory
 from crosstrain.stages.contender import ContenderJob
 from crosstrain.stages.timing import TimingJob
 from crosstrain.study.schema import TimingOptions
-from crosstrain.timing.intervals import log_speeds
+from crosstrain.timing.speeds import log_speeds
 
 WIDE = [{"conv": {"filters": 64, "kernel": 3}}, "relu"] * 2 + [
     "flatten",
@@ -141,6 +141,13 @@ def test_an_original_runs_its_own_code_between_the_studys_layers(lab, kind):
         pytest.raises(CrosstrainError, match=r"(?s)base/original.*own code ran"),
     ):
         started(job, stack)
+
+
+def test_the_job_needs_only_what_a_frameworks_image_has(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import crosstrain.pipeline.execution, crosstrain.launch.turns"
+    )
+    run_script(Target("paddle"), "job.py", cwd=tmp_path)
 
 
 def test_a_schedulers_limit_on_memory_counts(monkeypatch):

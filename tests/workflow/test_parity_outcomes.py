@@ -14,6 +14,7 @@ STUDY = {
     "name": "s",
     "frameworks": ["tensorflow", "paddle"],
     "seeds": [0],
+    "timing": False,
     "datasets": {"odd": {"npz": "odd.npz"}, "large": {"npz": "large.npz"}},
     "models": {
         "inner": {"layers": [HIDDEN, "batch_norm", "relu", HEAD]},

@@ -133,7 +133,7 @@ def _begin(workflow: Any) -> Plan:
             f"another invocation is already running in {Path.cwd()}, and two would overwrite each "
             "other's results. Wait for it or stop it: there is nothing to unlock."
         )
-    plan = Plan(loaded, options.command, Site.of(workflow), options.changes)
+    plan = Plan(loaded, options.command, Site.of(workflow), options.changes, options.fresh)
     # Before anything asks what is pending, which is settled once.
     if leads and options.fresh:
         plan.start_afresh()
@@ -186,8 +186,10 @@ def _withdraw_outdated(plan: Plan, fresh: bool) -> None:
         if planned.redo:
             clear_stamps(planned.spec.stamp)
         if isinstance(planned.spec.job, TimingJob):
-            for record, _ in overlapping(planned.spec.job, plan.results):
+            for record, _ in list(overlapping(planned.spec.job, plan.results)):
                 clear_stamps(record.with_name(stamp.name))
+                if fresh:
+                    remove(record)
         if fresh and isinstance(job := planned.spec.job, TrainJob):
             remove(job.checkpoints)
             if planned.spec.upstream or planned.spec.imported:

@@ -78,10 +78,11 @@ class Plan:
         command: str,
         site: Site | None = None,
         changes: dict[str, str] | None = None,
+        is_fresh: bool = False,
     ) -> None:
         """The report gives `command`, and the `changes` of its `--set`, for running it again."""
         self.site, self.command, self._changes = site or Site(), command, changes or {}
-        self.loaded, self.study = loaded, loaded.study
+        self.loaded, self.study, self._is_fresh = loaded, loaded.study, is_fresh
         self.results = Results.of(self.study.name)
         self.sources = Sources(self.results)
         self.patterns = stamp_patterns(self.results)
@@ -543,7 +544,8 @@ class Plan:
         runs = (RunId(experiment=experiment, framework=framework, seed=s) for s in self.study.seeds)
         jobs = [self._training[run] for run in runs if run in self._training]
         stamps = (read_stamp(planned.spec.stamp) for planned in jobs)
-        return bool(jobs) and all(stamp and stamp.numerics == 1 for stamp in stamps)
+        is_old = bool(jobs) and all(stamp and stamp.numerics == 1 for stamp in stamps)
+        return is_old and not self._is_fresh and not any(planned.is_pending for planned in jobs)
 
     def can_run(self, job: ContenderJob) -> bool:
         """A collaborator may lack the files or the interpreter that a contender needs."""

@@ -13,8 +13,8 @@ from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import source_framework
 from crosstrain.pipeline.keys import key_of, speed_key
 from crosstrain.pipeline.stamps import read_stamp
-from crosstrain.results.layout import Results
-from crosstrain.results.records import ORIGINAL, TimingIndex
+from crosstrain.results.layout import ModelFiles, Results
+from crosstrain.results.records import ORIGINAL, ImportRecord, TimingIndex
 from crosstrain.results.timing import TimingRecord
 from crosstrain.stages.contender import ContenderJob
 from crosstrain.stages.timing import TimingJob
@@ -169,6 +169,21 @@ def overlapping(job: TimingJob, results: Results) -> Iterator[tuple[Path, Timing
             yield file, record
 
 
+def imports_of(job: TimingJob) -> dict[str, str]:
+    """A contender's key is known before its model is imported, so it cannot hold these."""
+    found = {}
+    for member in (each for each in job.members if imported_layers(each.setup.model)):
+        record = ImportRecord.read(ModelFiles(member.graph.parent).record)
+        found[member.key] = key_of(record.graph, sorted(record.sources.values()))
+    return found
+
+
+def is_current(record: TimingRecord, job: TimingJob) -> bool:
+    now = imports_of(job)
+    is_same = all(now.get(key, digest) == digest for key, digest in record.imports.items())
+    return is_same and record.options == job.options
+
+
 def is_timed(job: TimingJob, results: Results) -> bool:
     """Rounds serve any study whose contenders they hold, wherever it is planned."""
     wanted, apart = {each.key for each in job.members if not each.is_original}, False
@@ -176,7 +191,7 @@ def is_timed(job: TimingJob, results: Results) -> bool:
         stamps = map(read_stamp, file.parent.glob("timing-*.key"))
         if record is None:
             return False
-        if record.options == job.options and any(stamps):
+        if any(stamps) and is_current(record, job):
             if file == job.record or record.keys >= {each.key for each in job.members}:
                 return True
             wanted, apart = wanted - record.keys, apart or record.one_image

@@ -11,8 +11,9 @@ from crosstrain.files import as_keyed, remove, remove_partials
 from crosstrain.launch.health import check_health
 from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.launch.trackers import tracked
+from crosstrain.launch.turns import time_contenders
 from crosstrain.pipeline.planned import JobSpec
-from crosstrain.pipeline.timing import overlapping
+from crosstrain.pipeline.timing import imports_of, is_current, overlapping
 from crosstrain.report.parity_table import describe_disagreement, write_parity_table
 from crosstrain.results.layout import ModelFiles, Results, RunFiles
 from crosstrain.results.records import ImportRecord, ParityRecord, RunRecord
@@ -124,11 +125,14 @@ def _evaluate(job: EvaluateJob, spec: JobSpec, allocation: Allocation) -> list[P
 
 @perform.register
 def _time(job: TimingJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
-    # SciPy takes a third of a second to load, which every other job is spared.
-    from crosstrain.launch.turns import time_contenders
-
-    record = time_contenders(job, allocation)
-    for file, _ in list(overlapping(job, Results(spec.results))):
+    results = Results(spec.results)
+    stored = dict(overlapping(job, results))
+    # An import that ran again, as for a new seed, may well have given the same model.
+    record = stored.get(job.record)
+    if not (record and is_current(record, job)):
+        timed = time_contenders(job, allocation)
+        record = timed.model_copy(update={"imports": imports_of(job)})
+    for file in stored:
         remove(file.parent)
     record.write(job.record)
     return [job.record]

@@ -46,6 +46,8 @@ class TimingRecord(Stored):
     """Other programs took this share of the cores during each launch's rounds."""
     one_image: bool = False
     """The job could hold one framework's image only, as a pod does."""
+    imports: dict[str, str] = {}
+    """For each contender with an imported model, it is a digest of that model and its source."""
     finished_at: datetime
 
     @property

@@ -11,7 +11,8 @@ from typing import Protocol
 from crosstrain import events
 from crosstrain.results.timing import Turn, Work
 from crosstrain.study.schema import TimingOptions
-from crosstrain.timing.intervals import FEWEST_LAUNCHES, Contrast, log_speeds, widest
+from crosstrain.timing.speeds import Contrast, log_speeds
+from crosstrain.timing.stopping import FEWEST_LAUNCHES, widest
 
 TURN_S = 0.05
 """A machine's speed wanders, so the shorter the turns, the more alike two neighbours' are."""

@@ -13,7 +13,8 @@ from crosstrain import statistics
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.analysis.measured import Measured
 from crosstrain.statistics import ALPHA, Estimate
-from crosstrain.timing.intervals import STRICTNESS, combined
+from crosstrain.timing.speeds import combined
+from crosstrain.timing.stopping import STRICTNESS
 
 Pair = tuple[Group, Group]
 Outcome = Literal["faster", "slower", "equal", "undecided"]

@@ -1,6 +1,7 @@
 """What the timing stage measured of one contender, as estimates."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,12 @@ from crosstrain import statistics
 from crosstrain.machine.usage import DISTURBED_SHARE
 from crosstrain.results.timing import Timed, TimingRecord, Work
 from crosstrain.statistics import Estimate
-from crosstrain.timing.intervals import log_speeds, over_launches, without_drift
+from crosstrain.timing.speeds import log_speeds, without_drift
+from crosstrain.timing.stopping import STRICTNESS
+
+
+def over_launches(logarithms: Iterable[float]) -> Estimate:
+    return statistics.mapped(statistics.mean(list(logarithms), strictness=STRICTNESS), math.exp)
 
 
 @dataclass(frozen=True, eq=False)

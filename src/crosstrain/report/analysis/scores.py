@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from crosstrain import statistics
 from crosstrain.report.analysis.findings import launch_means
 from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.measured import over_launches
 from crosstrain.report.runs import Source
 from crosstrain.statistics import Estimate
-from crosstrain.timing.intervals import over_launches
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,10 @@
-"""Intervals from rounds, and the stopping rule. docs/timing.md gives the reasons."""
+"""From contenders' turns to one speed a launch, which is what intervals are taken over."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from crosstrain import statistics
 from crosstrain.results.timing import Turn, Work
-from crosstrain.statistics import Estimate
-
-FEWEST_LAUNCHES = 5
-# Stopping as soon as an interval is narrow favours those that are narrow by luck. From five
-# launches on, an interval at 97.5% still covers 95% of the time at the worst level of noise.
-STRICTNESS = 2
 
 LogSpeeds = Mapping[int, float]
 """It holds each launch's mean logarithm of samples a second."""
@@ -44,17 +37,3 @@ def without_drift(logs: LogSpeeds, everyone: Sequence[LogSpeeds]) -> dict[int, f
     # The level holds a part of this contender's own noise, which must not go with it.
     widening = math.sqrt(len(everyone) / (len(everyone) - 1))
     return {n: centre + widening * (log - centre - level[n] + usual) for n, log in logs.items()}
-
-
-def over_launches(logarithms: Iterable[float]) -> Estimate:
-    return statistics.mapped(statistics.mean(list(logarithms), strictness=STRICTNESS), math.exp)
-
-
-def half_width(estimate: Estimate) -> float:
-    """Give the longer arm of a ratio's interval, as a share of the ratio."""
-    return estimate.interval[1] / estimate.value - 1 if estimate.interval else math.inf
-
-
-def widest(contrasts: Sequence[Contrast], speeds: Mapping[str, LogSpeeds]) -> float:
-    ratios = (over_launches(combined(each, speeds).values()) for each in contrasts)
-    return max(map(half_width, ratios), default=0.0)
