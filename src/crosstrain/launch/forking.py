@@ -1,11 +1,12 @@
-"""Fork servers: import a framework once for a local invocation, and fork each worker from that.
+"""Fork servers: a local invocation imports once, and forks each job and each worker from that.
 
-A short run is mostly that import. A server never computes, so each worker starts as a new process
-would, and shares nothing with another that it can change.
+A short run is mostly imports. A server never computes, so each child starts as a new process
+would, and shares nothing with another that it can change. A job's command loads this, so it is light.
 """
 
 import atexit
 import ctypes
+import gc
 import hashlib
 import json
 import mmap
@@ -18,20 +19,22 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
-import numpy as np
-
+from crosstrain.bundle import OWN_COMMAND
 from crosstrain.events import CHANNEL_VARIABLE
 from crosstrain.files import remove
 from crosstrain.locks import locked, take_lock
 
 FOLDER_VARIABLE = "CROSSTRAIN_FORK_SERVERS"
+JOBS = "jobs"
 IDLE_S = 60.0
-"""A server that has had no worker for this long gives its memory back."""
+"""A server that has had no child for this long gives its memory back."""
 _PR_SET_CHILD_SUBREAPER = 36
 _LARGEST_REQUEST = 2**20
 _PAGES_A_FAULT = 8
@@ -66,7 +69,7 @@ def _socket() -> socket.socket:
 
 
 class Forked:
-    """It stands in for the `Popen` of a worker that a server has forked."""
+    """It stands in for the `Popen` of a process that a server has forked."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self.pid = connection, int(connection.recv(32))
@@ -77,7 +80,7 @@ class Forked:
             # The message is left in place, since two threads may wait.
             self._status = int(self._connection.recv(32, socket.MSG_PEEK))
         if self._status is None:
-            # The server is gone, and the kernel has killed its workers.
+            # The server is gone, and the kernel has killed its children.
             self._status = -signal.SIGKILL
         return self._status
 
@@ -99,24 +102,25 @@ class Forked:
 @dataclass(frozen=True)
 class ForkServer:
     start: Sequence[str]
-    """This starts crosstrain in the framework's environment."""
-    backend: str
+    """This starts crosstrain in the right environment."""
+    loads: str
+    """It is a backend's name, or JOBS."""
     cores: Sequence[int]
     conditions: Mapping[str, str]
     """A library reads these variables as it loads, so other values need another server."""
 
     def fork(
-        self, command: Sequence[str], variables: Mapping[str, str], descriptors: Sequence[int]
+        self, arguments: Sequence[str], variables: Mapping[str, str], descriptors: Sequence[int]
     ) -> Forked | None:
-        """The descriptors are the output's, the events' and any to hold. None means no server."""
+        """The descriptors are its stdout and stderr, then any for its events and its lock."""
         if FOLDER_VARIABLE not in os.environ:
             return None
         cores = list(self.cores or os.sched_getaffinity(0))
-        identity = repr((self.start, self.backend, len(cores), sorted(self.conditions.items())))
+        identity = repr((self.start, self.loads, len(cores), sorted(self.conditions.items())))
         name = hashlib.sha256(identity.encode()).hexdigest()[:12]
         address = Path(os.environ[FOLDER_VARIABLE], f"{name}.socket")
-        request = [command[len(self.start) :], dict(variables), cores, str(Path.cwd())]
-        # A worker that is started afresh shows why a server failed, if that matters.
+        request = [list(arguments), dict(variables), cores, str(Path.cwd())]
+        # Without a server the caller starts a new process, which shows any fault in its imports.
         with suppress(OSError, ValueError):
             if address.parent.exists():
                 connection = self._connect(address, variables, cores)
@@ -134,7 +138,7 @@ class ForkServer:
                 with _socket() as listener:
                     listener.bind(str(address))
                     listener.listen()
-                    options = [f"--serve={self.backend}", "--cores", *map(str, cores)]
+                    options = [f"--serve={self.loads}", "--cores", *map(str, cores)]
                     subprocess.Popen(
                         [*self.start, "worker", str(address), *options],
                         env=variables,
@@ -146,66 +150,81 @@ class ForkServer:
         return connection
 
 
-def serve(address: Path, main: Callable[[list[str]], int]) -> None:
-    """Fork a worker for each request to the socket that is this process's input."""
+def run_forked(arguments: Sequence[str]) -> int | None:
+    """Have a server run this command of crosstrain's, and return its status, if there can be one."""
+    child = ForkServer(OWN_COMMAND, JOBS, (), {}).fork(arguments, os.environ, (1, 2))
+    if child is None:
+        return None
+    # A terminal's Ctrl-C reaches the child by itself.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+    return status if (status := child.wait()) >= 0 else 128 - status
+
+
+def serve(address: Path, preload: Callable[[], None], main: Callable[[list[str]], int]) -> None:
+    """Fork a child for each request to the socket that is this process's input."""
+    given = dict(os.environ)
+    preload()
+    # A collection in a child would touch, and so copy, every page of these objects.
+    gc.freeze()
     listener, (woken, wake) = socket.socket(fileno=os.dup(0)), socket.socketpair()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
-    # A signal to the whole group is for the workers, whose ends this has to report.
+    # A signal to the whole group is for the children, whose ends this has to report.
     numbers = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM)
     handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
-    workers: dict[socket.socket, int] = {}
+    children: dict[socket.socket, int] = {}
     pages = list(_resident_library_pages())
     idle_until = time.monotonic() + IDLE_S
-    while workers or (time.monotonic() < idle_until and _has_owner(address.parent)):
-        for ready in select.select([listener, woken, *workers], [], [], 0.5)[0]:
+    while children or (time.monotonic() < idle_until and _has_owner(address.parent)):
+        for ready in select.select([listener, woken, *children], [], [], 0.5)[0]:
             if ready is woken:
                 woken.recv(4096)
-            elif ready in workers:
+            elif ready in children:
                 # Its job has ended.
-                os.kill(workers[ready], signal.SIGKILL)
+                os.kill(children[ready], signal.SIGKILL)
             else:
                 connection, _ = listener.accept()
-                request, descriptors, *_ = socket.recv_fds(connection, _LARGEST_REQUEST, 3)
+                request, descriptors, *_ = socket.recv_fds(connection, _LARGEST_REQUEST, 4)
                 if not descriptors:
                     with connection, suppress(OSError):
-                        connection.send(b"0" if workers else b"%d" % os.getpid())
-                    if request and not workers:
+                        connection.send(b"0" if children else b"%d" % os.getpid())
+                    if request and not children:
                         return
                     continue
                 if not (pid := os.fork()):
                     signal.set_wakeup_fd(-1)
                     for number, handler in handlers.items():
                         signal.signal(number, handler)
-                    for each in (listener, woken, wake, connection, *workers):
+                    for each in (listener, woken, wake, connection, *children):
                         each.close()
                     for page in pages:
                         ctypes.string_at(page, 1)
-                    os._exit(main(_become_worker(request, descriptors)))
-                workers[connection] = pid
+                    _run_child(main, _as_requested(request, descriptors, given))
+                children[connection] = pid
                 for descriptor in descriptors:
                     os.close(descriptor)
                 with suppress(OSError):
                     connection.send(b"%d" % pid)
-        for connection, pid in list(workers.items()):
+        for connection, pid in list(children.items()):
             idle_until = time.monotonic() + IDLE_S
             if (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                del workers[connection]
+                del children[connection]
                 with connection, suppress(OSError):
                     connection.send(b"%d" % os.waitstatus_to_exitcode(ended[1]))
 
 
 def _resident_library_pages() -> Iterator[int]:
-    """A fork drops these from its resident size, so a worker reads them to have a true peak."""
+    """A fork drops these from its resident size, so a child reads them to have a true peak."""
     with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             if found := re.match(rb"(\w+)-(\w+) r[^/]*/", line):
                 first, last = (int(each, 16) // mmap.PAGESIZE for each in found.groups())
                 entries = os.pread(pagemap.fileno(), 8 * (last - first), 8 * first)
-                present = np.flatnonzero(np.frombuffer(entries, np.uint64) >> 63) + first
+                present = [page for page, top in enumerate(entries[7::8], first) if top >> 7]
                 # The kernel maps a page's neighbours with it.
-                yield from (present[::_PAGES_A_FAULT] * mmap.PAGESIZE).tolist()
+                yield from (page * mmap.PAGESIZE for page in present[::_PAGES_A_FAULT])
 
 
 def _has_owner(folder: Path) -> bool:
@@ -216,16 +235,32 @@ def _has_owner(folder: Path) -> bool:
     return lock is None
 
 
-def _become_worker(request: bytes, descriptors: Sequence[int]) -> list[str]:
-    """Take on what the job would have given a new process, and return its arguments."""
+def _as_requested(
+    request: bytes, descriptors: Sequence[int], given: Mapping[str, str]
+) -> list[str]:
+    """Take on what a new process would have been given, and return its arguments."""
     arguments, variables, cores, directory = json.loads(request)
-    output, channel, *_ = descriptors
-    for stream in (1, 2):
-        os.dup2(output, stream)
-    os.close(output)
+    for stream, descriptor in zip((1, 2), descriptors, strict=False):
+        os.dup2(descriptor, stream)
+        os.close(descriptor)
     os.chdir(directory)
     os.sched_setaffinity(0, cores)
-    # What the framework set while it loaded stays, as it would in a new process.
-    fresh = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(fresh | {CHANNEL_VARIABLE: str(channel)})
+    # What a framework set while it loaded stays, as it would in a new process.
+    for name in given.keys() - variables.keys():
+        os.environ.pop(name, None)
+    os.environ.update(
+        {name: value for name, value in variables.items() if given.get(name) != value}
+    )
+    os.environ.update({CHANNEL_VARIABLE: str(each) for each in descriptors[2:3]})
     return [*arguments, f"--parent={os.getppid()}"]
+
+
+def _run_child(main: Callable[[list[str]], int], arguments: list[str]) -> NoReturn:
+    status = 1
+    try:
+        status = main(arguments)
+        sys.stdout.flush()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(status)

@@ -137,8 +137,9 @@ class Processes:
             self._events.put(Exit(rank, status))
 
         if server:
-            with _pipes() as (ours, theirs):
-                forked = server.fork(command, variables, [*theirs, *filter(None, [lock])])
+            with _pipes() as (ours, (output, channel)):
+                descriptors = [output, output, channel, *filter(None, [lock])]
+                forked = server.fork(command[len(server.start) :], variables, descriptors)
             if forked:
                 _follow(forked, ours, hear, ended)
                 self._started.append(forked)

@@ -1,6 +1,5 @@
 """A worker process's life: join the process group, run the job, and leave together."""
 
-import gc
 import traceback
 import warnings
 from pathlib import Path
@@ -16,15 +15,14 @@ from crosstrain.stages.job import WorkerSpec, load_stage
 from crosstrain.training.loop import Stopped
 
 
-def preload(backend: str) -> None:
-    """Do for a fork server all that its workers would repeat, short of starting the framework."""
-    load_part(backend, "backend")
+def preload(backend: str | None) -> None:
+    """Do for a fork server all that its children would repeat, short of starting the framework."""
+    if backend:
+        load_part(backend, "backend")
     for stage in ("train", "evaluate", "contender"):
         getattr(load_stage(stage), f"{stage.title()}Job").model_rebuild()
     for record in (WorkerSpec, RunRecord):
         record.model_rebuild()
-    # A collection in a worker would touch, and so copy, every page of these objects.
-    gc.freeze()
 
 
 def run_worker(file: Path, rank: int, host: str | None) -> int:

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from crosstrain.cli.commands import Commands, add_command
 
@@ -19,11 +20,19 @@ def add_stage(commands: Commands) -> None:
     parser.add_argument("job", type=Path, help="`snakemake --printshellcmds` shows each job's file")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--log", type=Path, help="default: the terminal")
+    parser.add_argument("--parent", type=int, help="the fork server that started it")
 
 
 def _stage(arguments: argparse.Namespace) -> int:
+    from crosstrain.launch.forking import run_forked
+
+    if not arguments.parent and (status := run_forked(sys.argv[1:])) is not None:
+        return status
+    from crosstrain.launch.processes import end_with_parent
     from crosstrain.pipeline.execution import run_job
 
+    if arguments.parent:
+        end_with_parent(arguments.parent)
     return run_job(arguments.job, arguments.threads, arguments.log)
 
 
@@ -41,7 +50,7 @@ def add_worker(commands: Commands) -> None:
     parser.add_argument("--cores", type=int, nargs="*", help="run on these")
     parser.add_argument("--host", help="this machine's name, to its peers; default: loopback only")
     parser.add_argument("--agent", action="store_true", help="start the worker for Slurm or Spark")
-    parser.add_argument("--serve", metavar="BACKEND", help="import this, and fork workers from it")
+    parser.add_argument("--serve", metavar="BACKEND", help="be its fork server, or that of `jobs`")
 
 
 def _worker(arguments: argparse.Namespace) -> None:
@@ -57,19 +66,31 @@ def _worker(arguments: argparse.Namespace) -> None:
 
         run_agent(arguments.spec, arguments.rank)
         return
-    from crosstrain.launch.worker import preload, run_worker
+    from crosstrain.launch.worker import run_worker
 
     if arguments.serve:
-        from crosstrain.cli import main
-        from crosstrain.launch.forking import serve
-
-        preload(arguments.serve)
-        serve(arguments.spec, main)
-        os._exit(0)
+        _serve(arguments.spec, arguments.serve)
     status = run_worker(arguments.spec, arguments.rank, arguments.host)
     # A framework takes most of a second to unload, and may wait for a peer that is gone.
     sys.stdout.flush()
     os._exit(status)
+
+
+def _serve(address: Path, loads: str) -> NoReturn:
+    from crosstrain.cli import main
+    from crosstrain.launch.forking import JOBS, serve
+    from crosstrain.launch.worker import preload
+
+    def load() -> None:
+        if loads == JOBS:
+            import crosstrain.pipeline.execution  # noqa: F401
+            from crosstrain.pipeline.planned import JobSpec
+
+            JobSpec.model_rebuild()
+        preload(None if loads == JOBS else loads)
+
+    serve(address, load, main)
+    os._exit(0)
 
 
 def add_tracker(commands: Commands) -> None:
