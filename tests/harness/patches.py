@@ -323,3 +323,13 @@ def paced(backend, seconds, growth):
         return network
 
     return _building(backend, build)
+
+
+def forgetting_earlier_parts(backend):
+    def build(real, own, spec):
+        network = real(own, spec)
+        train = network.train
+        network.train = lambda batch, update: train(replace(batch, earlier=()), update)
+        return network
+
+    return _building(backend, build)

@@ -4,6 +4,7 @@ It shares no code with crosstrain, so that the two cannot share a mistake.
 """
 
 import argparse
+import itertools
 import json
 import math
 import sys
@@ -22,7 +23,7 @@ from torch.nn import functional
 LOSS_TOLERANCE, TENSOR_TOLERANCE = 1e-9, 1e-6
 EXPERIMENT_KEYS = {
     *("dataset", "model", "weights", "input", "optimizer", "batch_size", "epochs", "shuffle"),
-    *("label_smoothing", "class_weights", "freeze"),
+    *("label_smoothing", "class_weights", "freeze", "micro_batches"),
 }
 
 
@@ -98,16 +99,25 @@ LAYERS = {
 # Optimizers.
 
 
-def sgd(tensors, lr, momentum=0, weight_decay=0):
-    return torch.optim.SGD(tensors, lr, momentum=momentum, weight_decay=weight_decay)
+def decayed(tensors, weight_decay_on):
+    vectors = [each for each in tensors if each.ndim < 2 and weight_decay_on == "matrices"]
+    others = [each for each in tensors if not any(each is vector for vector in vectors)]
+    return [{"params": others}, {"params": vectors, "weight_decay": 0}]
+
+
+def sgd(tensors, lr, momentum=0, weight_decay=0, weight_decay_on="all", nesterov=False):
+    groups = decayed(tensors, weight_decay_on)
+    return torch.optim.SGD(groups, lr, momentum, weight_decay=weight_decay, nesterov=nesterov)
 
 
 def adam(tensors, lr, beta1=0.9, beta2=0.999, epsilon=1e-8):
     return torch.optim.Adam(tensors, lr, (beta1, beta2), epsilon)
 
 
-def adamw(tensors, lr, beta1=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0):
-    return torch.optim.AdamW(tensors, lr, (beta1, beta2), epsilon, weight_decay)
+def adamw(tensors, lr, beta1=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0, weight_decay_on="all"):
+    return torch.optim.AdamW(
+        decayed(tensors, weight_decay_on), lr, (beta1, beta2), epsilon, weight_decay
+    )
 
 
 OPTIMIZERS = {"sgd": sgd, "adam": adam, "adamw": adamw}
@@ -135,12 +145,22 @@ def stepwise(clock, at, rate):
     return rate ** sum(clock.in_steps(duration) <= clock.step for duration in at)
 
 
-def cosine(clock, steps=None):
+def linear(clock, steps=None, floor=0):
     progress = min(clock.step / clock.in_steps(steps or {"epochs": clock.epochs}), 1)
-    return (1 + math.cos(math.pi * progress)) / 2
+    return floor + (1 - floor) * (1 - progress)
 
 
-SCHEDULES = {None: lambda clock: 1, "exponential": exponential, "step": stepwise, "cosine": cosine}
+def cosine(clock, steps=None, floor=0):
+    return floor + (1 - floor) * (1 - math.cos(math.pi * linear(clock, steps))) / 2
+
+
+SCHEDULES = {
+    None: lambda clock: 1,
+    "exponential": exponential,
+    "step": stepwise,
+    "cosine": cosine,
+    "linear": linear,
+}
 
 
 def rate_factor(clock, name=None, warmup=None, **options):
@@ -224,12 +244,13 @@ class Group:
         self._optimizer = OPTIMIZERS[name]([t.requires_grad_() for t in tensors], lr, **options)
 
     def update(self, clock):
-        self._optimizer.param_groups[0]["lr"] = self._lr * rate_factor(clock, **self._schedule)
+        for group in self._optimizer.param_groups:
+            group["lr"] = self._lr * rate_factor(clock, **self._schedule)
         self._optimizer.step()
         self._optimizer.zero_grad()
 
 
-def make_groups(model, groups=None, **default):
+def make_groups(model, groups=None, clip_norm=None, **default):
     settings = [*(groups or {}).items(), ("*", default)]
     members = [[] for _ in settings]
     for layer in model.all_layers:
@@ -256,13 +277,23 @@ def sample_weights(labels, class_weights):
     return len(labels) / (len(counts) * counts[labels])
 
 
-def backpropagate(model, images, labels, weights, smoothing):
+def backpropagate(model, images, labels, weights, smoothing, parts):
     """Leave one batch's gradients on the tensors, and return its loss."""
-    logits = model.logits(images, training=True)
+    starts = sorted({math.ceil(len(labels) * part / parts) for part in range(parts + 1)})
+    runs = [images[start:stop] for start, stop in itertools.pairwise(starts)]
+    logits = torch.cat([model.logits(run, training=True) for run in runs])
     losses = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
     loss = (weights * losses).mean() + model.penalty()
     loss.backward()
     return loss.item()
+
+
+def clip(tensors, limit):
+    """PyTorch's own adds 1e-6 to the norm, so it is not used."""
+    gradients = [each.grad for each in tensors if each.grad is not None]
+    norm = torch.cat([each.flatten() for each in gradients]).norm()
+    for each in gradients:
+        each.mul_(min(1, limit / norm))
 
 
 def solve(folder):
@@ -285,7 +316,9 @@ def solve(folder):
 
     losses = []
     for step, batch in enumerate(batches * experiment["epochs"]):
-        losses.append(backpropagate(model, *batch, experiment.get("label_smoothing", 0)))
+        how = experiment.get("label_smoothing", 0), experiment.get("micro_batches", 1)
+        losses.append(backpropagate(model, *batch, *how))
+        clip(tensors.values(), experiment["optimizer"].get("clip_norm", math.inf))
         for group in groups:
             group.update(Clock(step, len(batches), experiment["epochs"]))
 

@@ -44,6 +44,12 @@ class NetworkSpec:
     threads: int = 1
     compiled: bool = False
     deterministic: bool = True
+    accumulates: bool = False
+    """Its batches come as micro-batches."""
+
+    @property
+    def clip_norm(self) -> float | None:
+        return self.groups[0].optimizer.clip_norm if self.groups else None
 
     @property
     def dtype(self) -> str:
@@ -78,9 +84,11 @@ class Batch:
     others: dict[str, np.ndarray]
     """The objective's targets, and for each dropout a mask that is 1 where a value is kept."""
     total: int
-    """Examples in the whole batch."""
+    """Examples in the whole batch, or in the whole of this micro-batch."""
     present: bool = True
     """False for an empty share. Kernels dislike those, so it holds one row that counts nowhere."""
+    earlier: tuple["Batch", ...] = ()
+    """These micro-batches of the same step come before this one."""
 
     def __len__(self) -> int:
         return int(self.inputs.shape[0])

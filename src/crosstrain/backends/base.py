@@ -212,17 +212,18 @@ class Backend(ABC):
             if isinstance(optimizer := group.optimizer, Sgd):
                 if decay := optimizer.weight_decay:
                     own = {name: gradient + state[name] * decay for name, gradient in own.items()}
-                self.sgd(spec, state, own, optimizer.momentum, now.rate)
+                self.sgd(spec, state, own, optimizer, now.rate)
             else:
                 self.adam(spec, state, own, optimizer, now)
 
     def sgd(
-        self, spec: NetworkSpec, state: Values, gradients: Values, momentum: float, rate: Value
+        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd, rate: Value
     ) -> None:
         for name, step in gradients.items():
-            if momentum:
-                step = state[f"{name}:velocity"] * momentum + step
-                self.assign(state, f"{name}:velocity", step)
+            if sgd.momentum:
+                velocity = state[f"{name}:velocity"] * sgd.momentum + step
+                self.assign(state, f"{name}:velocity", velocity)
+                step = step + velocity * sgd.momentum if sgd.nesterov else velocity
             self.assign(state, name, state[name] - step * rate)
 
     def adam(

@@ -33,6 +33,8 @@ from crosstrain.models.weights import Tensors
 
 _LAYER, _FIGURE = "layer/", "figure/"
 LOSS = f"{_FIGURE}0"
+_SUM = ":sum"
+"""A step's micro-batches add up under this slot, which is zero between steps and never stored."""
 
 
 def build_network(backend: Backend, spec: NetworkSpec) -> Network:
@@ -75,6 +77,13 @@ class GraphNetwork:
             name: backend.variable(name, np.zeros(shapes[State.tensor_of(name)], spec.dtype))
             for name in (*shapes, *spec.slots)
         }
+        if spec.accumulates and spec.groups:
+            sums = {name: shapes[name] for name in graph.trainable}
+            sums[_FIGURE] = (1 + len(spec.objective.metrics),)
+            self.state |= {
+                name + _SUM: backend.variable(name + _SUM, np.zeros(shape, spec.dtype))
+                for name, shape in sums.items()
+            }
         self._zero = self.ops.constant(np.zeros(1), (1,), "float")
         self._has_stepped = False
 
@@ -87,6 +96,8 @@ class GraphNetwork:
         return (*notes, *self._wants.notes)
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
+        for part in batch.earlier:
+            self._accumulate(*self._feed(part, update))
         figures = self._train(*self._feed(batch, update))
         if not self._has_stepped:
             self._has_stepped = True
@@ -112,7 +123,9 @@ class GraphNetwork:
     def apply(self, gradients: Tensors, update: Update) -> None:
         numbers = np.array(coefficients_of(self.spec.groups, update), self.spec.dtype)
         held = {name: self._held(name, value) for name, value in gradients.items()}
-        self.backend.update(self.spec, self.state, held, self.backend.scalars(numbers))
+        self.backend.update(
+            self.spec, self.state, self._clipped(held), self.backend.scalars(numbers)
+        )
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         # Every shard needs a row, and the spare ones cost no time on otherwise idle threads.
@@ -126,7 +139,11 @@ class GraphNetwork:
         return self.backend.fetch(outputs)
 
     def read_state(self) -> State:
-        tensors = {name: self._stored(name, variable) for name, variable in self.state.items()}
+        tensors = {
+            name: self._stored(name, variable)
+            for name, variable in self.state.items()
+            if not name.endswith(_SUM)
+        }
         return State({name: tensors.pop(name) for name in self.graph.parameters}, tensors)
 
     def write_state(self, state: State) -> None:
@@ -137,10 +154,17 @@ class GraphNetwork:
         """Returns the loss, each metric, the wish to stop, the L2 term and any overflow."""
         backend, ops, numbers = self.backend, self.ops, self.backend.scalars(controls)
         figures, gradients, _ = self._gradients(self._training, state, shards, numbers)
+        if self.spec.accumulates:
+            gradients = self._sums(state, gradients | {_FIGURE: figures})
+            zero = ops.reshape(self._zero, ())
+            for name, total in gradients.items():
+                # Not the sum times zero, which would keep an overflow for ever.
+                backend.assign(state, name + _SUM, ops.where(zero > 0, total, zero))
+            figures = gradients.pop(_FIGURE)
         figures, gradients = self._reduce(state, figures, gradients, numbers)
 
         def update(state: Values) -> None:
-            backend.update(self.spec, state, gradients, numbers[3 + len(shards) :])
+            backend.update(self.spec, state, self._clipped(gradients), numbers[3 + len(shards) :])
 
         if self.spec.precision != "mixed_float16":
             update(state)
@@ -149,6 +173,25 @@ class GraphNetwork:
         finite = sum(ops.sum_of_squares(gradient * 0) for gradient in gradients.values()) == 0
         backend.when(finite, update, state)
         return ops.concat(figures, self._zero + 1 - ops.cast(finite, "float"), axis=0)
+
+    def _add_up(self, state: Values, shards: list[Values], controls: Value) -> Value:
+        """Take a micro-batch that is not its step's last. Only batch norms reduce meanwhile."""
+        numbers = self.backend.scalars(controls)
+        figures, gradients, _ = self._gradients(self._training, state, shards, numbers)
+        for name, total in self._sums(state, gradients | {_FIGURE: figures}).items():
+            self.backend.assign(state, name + _SUM, total)
+        return figures
+
+    def _sums(self, state: Values, parts: Values) -> Values:
+        return {name: state[name + _SUM] + part for name, part in parts.items()}
+
+    def _clipped(self, gradients: Values) -> Values:
+        if not (limit := self.spec.clip_norm):
+            return gradients
+        ops = self.ops
+        norm = ops.sqrt(sum(map(ops.sum_of_squares, gradients.values()), self._zero))
+        factor = ops.reshape(limit / ops.maximum(norm, self._zero + limit), ())
+        return {name: gradient * factor for name, gradient in gradients.items()}
 
     def _gradients(
         self, program: _Forward, state: Values, shards: list[Values], numbers: Sequence[Value]
@@ -259,6 +302,11 @@ class GraphNetwork:
     def _train(self) -> Any:
         signature = self._signature(self._training.graph, self._controls_type)
         return self.backend.compile_step(self.step, self.state, self.spec, signature)
+
+    @cached_property
+    def _accumulate(self) -> Any:
+        signature = self._signature(self._training.graph, self._controls_type)
+        return self.backend.compile_step(self._add_up, self.state, self.spec, signature)
 
     @cached_property
     def _observe(self) -> Any:

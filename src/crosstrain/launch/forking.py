@@ -1,7 +1,7 @@
 """Fork servers: a local invocation imports once, and forks each job and each worker from that.
 
 A short run is mostly imports. A server never computes, so each child starts as a new process
-would, and shares nothing with another that it can change. A job's command loads this, so it is light.
+would, and shares nothing with another that it can change. Each job loads this, so it is light.
 """
 
 import atexit
@@ -151,7 +151,7 @@ class ForkServer:
 
 
 def run_forked(arguments: Sequence[str]) -> int | None:
-    """Have a server run this command of crosstrain's, and return its status, if there can be one."""
+    """Have a server run this command, and return its status. None means that there is none."""
     child = ForkServer(OWN_COMMAND, JOBS, (), {}).fork(arguments, os.environ, (1, 2))
     if child is None:
         return None
@@ -251,7 +251,8 @@ def _as_requested(
     os.environ.update(
         {name: value for name, value in variables.items() if given.get(name) != value}
     )
-    os.environ.update({CHANNEL_VARIABLE: str(each) for each in descriptors[2:3]})
+    if len(descriptors) > 2:
+        os.environ[CHANNEL_VARIABLE] = str(descriptors[2])
     return [*arguments, f"--parent={os.getppid()}"]
 
 

@@ -50,6 +50,8 @@ def _refusal_on_servers(experiment: Experiment) -> str | None:
     if execution.is_compiled:
         key = "xla" if execution.xla else "compile"
         return f"execution.{key}: XLA cannot compile a step whose weights are on parameter servers"
+    if experiment.micro_batches > 1:
+        return "micro_batches: parameter servers apply each gradient as it comes"
     if execution.profile:
         return "execution.profile: with parameter servers it would trace only the coordinator"
     if experiment.cache_features:

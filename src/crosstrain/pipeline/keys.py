@@ -11,7 +11,7 @@ from crosstrain.models.model import KINDS, imported_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.results.records import Keys, Record, Software
 from crosstrain.study.datasets import SOURCES, Dataset
-from crosstrain.study.optimizers import Cosine
+from crosstrain.study.optimizers import Decaying
 from crosstrain.study.schema import Setup
 
 PARITY_VERSION = 2
@@ -164,7 +164,7 @@ def _described(setup: Setup, files: dict[Path, str]) -> dict[str, Any]:
 def _schedule_spans_run(setup: Setup) -> bool:
     optimizer = setup.experiment.optimizer
     schedules = (each.schedule for each in (optimizer, *optimizer.groups.values()))
-    return any(isinstance(schedule, Cosine) and schedule.steps is None for schedule in schedules)
+    return any(isinstance(schedule, Decaying) and schedule.steps is None for schedule in schedules)
 
 
 def _without(mapping: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:

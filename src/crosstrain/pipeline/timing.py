@@ -156,7 +156,8 @@ def has_plain_loop(setup: Setup) -> bool:
     """Say whether a plain loop round the original would do the same work as the experiment."""
     experiment = setup.experiment
     is_plain = experiment.precision in ("float32", "tf32") and experiment.distribute.workers == 1
-    return is_plain and len(imported_layers(setup.model)) == 1 and not experiment.cache_features
+    is_whole = experiment.micro_batches == 1 and not experiment.cache_features
+    return is_plain and is_whole and len(imported_layers(setup.model)) == 1
 
 
 def overlapping(job: TimingJob, results: Results) -> Iterator[tuple[Path, TimingRecord | None]]:

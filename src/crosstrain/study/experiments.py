@@ -129,6 +129,8 @@ class Experiment(Section):
     frameworks: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
     batch_size_per_worker: Count | None = None
     """Instead of batch_size, for weak scaling."""
+    micro_batches: Count = 1
+    """Cut each batch into this many parts, and add up their gradients before the update."""
     max_steps: Natural | None = None
     eval_batch_size: Count | None = None
     shuffle: bool = True
@@ -157,7 +159,7 @@ class Experiment(Section):
 
     @property
     def scoring_batch_size(self) -> int:
-        return self.eval_batch_size or self.batch_size
+        return self.eval_batch_size or -(-self.batch_size // self.micro_batches)
 
     @classmethod
     def expand_shorthand(cls, raw: Any) -> Any:

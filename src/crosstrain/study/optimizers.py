@@ -10,7 +10,7 @@ from pydantic import (
     field_validator,
 )
 
-from crosstrain.sections import Natural, NonNegative, Positive, Section, ShareBelowOne
+from crosstrain.sections import Natural, NonNegative, Positive, Section, Share, ShareBelowOne
 
 
 class Epochs(Section):
@@ -55,18 +55,30 @@ class Step(WarmedUp):
     rate: NonNegative
 
 
-class Cosine(WarmedUp):
-    name: Literal["cosine"]
+class Decaying(WarmedUp):
     steps: Interval | None = None
     """Defaults to the whole run."""
+    floor: Share = 0.0
+    """The factor falls from 1 to this."""
 
 
-RateSchedule = Annotated[Exponential | Step | Cosine, Field(discriminator="name")]
+class Cosine(Decaying):
+    name: Literal["cosine"]
+
+
+class Linear(Decaying):
+    name: Literal["linear"]
+
+
+RateSchedule = Annotated[Exponential | Step | Cosine | Linear, Field(discriminator="name")]
+DecayedTensors = Literal["all", "matrices"]
 
 
 class Scheduled(Section):
     lr: NonNegative
     schedule: RateSchedule | None = None
+    clip_norm: Positive | None = None
+    """Scale all gradients, of every group, so that their joint L2 norm is at most this."""
     groups: dict[str, "Optimizer"] = {}
     """Layer globs, each with an optimizer that inherits nothing. The first match wins."""
 
@@ -75,13 +87,18 @@ class Scheduled(Section):
     def _is_flat(cls, groups: dict[str, "Optimizer"]) -> dict[str, "Optimizer"]:
         if any(optimizer.groups for optimizer in groups.values()):
             raise ValueError("a group's optimizer cannot have groups of its own")
+        if any(optimizer.clip_norm for optimizer in groups.values()):
+            raise ValueError("clip_norm is one norm over all groups, so set it beside `groups`")
         return groups
 
 
 class Sgd(Scheduled):
     name: Literal["sgd"]
     momentum: NonNegative = 0.0
+    nesterov: bool = False
     weight_decay: NonNegative = 0.0
+    weight_decay_on: DecayedTensors = "all"
+    """`matrices` leaves out the tensors of one dimension, such as biases and norms' scales."""
 
 
 class WithMoments(Scheduled):
@@ -101,6 +118,8 @@ class Adam(WithMoments):
 class AdamW(WithMoments):
     name: Literal["adamw"]
     weight_decay: NonNegative = 0.0
+    weight_decay_on: DecayedTensors = "all"
+    """`matrices` leaves out the tensors of one dimension, such as biases and norms' scales."""
 
 
 Optimizer = Annotated[Sgd | Adam | AdamW, Field(discriminator="name")]

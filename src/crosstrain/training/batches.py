@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TypeVar
 
@@ -40,11 +40,20 @@ class Batches:
         epoch, position = divmod(step, -(-count // size))
         order = _order(count, self.seed, epoch if self.experiment.shuffle else None)
         chosen = order[position * size : (position + 1) * size]
-        total = len(chosen)
-        rows = share_of(total, self.process_group.rank, self.process_group.world_size)
-        if rows.start == rows.stop:
-            return self._rows(chosen, slice(0, 1), step).rows(slice(0, 0))
-        return self._rows(chosen, rows, step)
+        parts = min(self.experiment.micro_batches, len(chosen))
+        *earlier, last = (
+            self._share(chosen, share_of(len(chosen), n, parts), step) for n in range(parts)
+        )
+        return replace(last, earlier=tuple(earlier))
+
+    def _share(self, chosen: np.ndarray, part: slice, step: int) -> Batch:
+        total, group = part.stop - part.start, self.process_group
+        own = share_of(total, group.rank, group.world_size)
+        if own.start == own.stop:
+            batch = self._rows(chosen, slice(0, 1), step).rows(slice(0, 0))
+        else:
+            batch = self._rows(chosen, slice(part.start + own.start, part.start + own.stop), step)
+        return replace(batch, total=total)
 
     def _rows(self, chosen: np.ndarray, rows: slice, step: int) -> Batch:
         total = len(chosen)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from crosstrain.study.experiments import Experiment
-from crosstrain.study.optimizers import Cosine, Epochs, Exponential, Optimizer, Step
+from crosstrain.study.optimizers import Cosine, Decaying, Epochs, Exponential, Optimizer, Step
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Schedule:
         warmup = self.in_steps(schedule.warmup)
         return optimizer.lr * factor * (min(1, (step + 1) / warmup) if warmup else 1)
 
-    def _factor(self, schedule: Exponential | Step | Cosine, step: int) -> float:
+    def _factor(self, schedule: Exponential | Step | Decaying, step: int) -> float:
         match schedule:
             case Exponential():
                 steps = self.in_steps(schedule.steps)
@@ -50,6 +50,9 @@ class Schedule:
                 )
             case Step():
                 return schedule.rate ** sum(self.in_steps(at) <= step for at in schedule.at)
-            case Cosine():
-                steps = self.in_steps(schedule.steps or self.total_steps or 1)
-                return (1 + math.cos(math.pi * min(step / steps, 1))) / 2
+            case Decaying():
+                done = min(step / self.in_steps(schedule.steps or self.total_steps or 1), 1)
+                left = (
+                    (1 + math.cos(math.pi * done)) / 2 if isinstance(schedule, Cosine) else 1 - done
+                )
+                return schedule.floor + (1 - schedule.floor) * left

@@ -43,7 +43,19 @@ def optimizer_groups(setup: Setup, graph: Graph) -> tuple[Group, ...]:
         own = matching_tensors(setup.model, graph, [glob], f"{setup.place}.optimizer.groups")
         groups.append(Group(other, tuple(name for name in left if name in own)))
         left = [name for name in left if name not in groups[-1].tensors]
-    return (Group(optimizer, tuple(left)), *groups)
+    return tuple(
+        part for each in (Group(optimizer, tuple(left)), *groups) for part in _by_decay(each, graph)
+    )
+
+
+def _by_decay(group: Group, graph: Graph) -> tuple[Group, ...]:
+    """The tensors that are not to decay become a group of their own."""
+    if getattr(group.optimizer, "weight_decay_on", "all") == "all":
+        return (group,)
+    matrices = tuple(name for name in group.tensors if len(graph.parameters[name].shape) > 1)
+    others = tuple(name for name in group.tensors if name not in matrices)
+    undecayed = group.optimizer.model_copy(update={"weight_decay": 0.0})
+    return Group(group.optimizer, matrices), Group(undecayed, others)
 
 
 def network_spec(
@@ -60,6 +72,7 @@ def network_spec(
         placement.threads,
         execution.is_compiled,
         execution.deterministic,
+        setup.experiment.micro_batches > 1,
     )
 
 

@@ -19,7 +19,7 @@ from crosstrain.backends.paddle.fast.network import FastNetwork, is_supported
 from crosstrain.backends.paddle.ops import Operations
 from crosstrain.backends.program import Values
 from crosstrain.graph.rewrites.layouts import Layouts
-from crosstrain.study.optimizers import Adam, AdamW
+from crosstrain.study.optimizers import Adam, AdamW, Sgd
 
 _LAYOUTS = Layouts("NCHW", "OIHW", "IO")
 
@@ -112,12 +112,13 @@ class Backend(base.Backend):
     # would see, and it keeps its state under names from a global counter.
 
     def sgd(
-        self, spec: NetworkSpec, state: Values, gradients: Values, momentum: float, rate: Value
+        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd, rate: Value
     ) -> None:
         lr = self._scalar(rate, spec)
         for name, step in gradients.items():
-            if momentum:
-                step = state[f"{name}:velocity"].scale_(momentum).add_(step)
+            if sgd.momentum:
+                velocity = state[f"{name}:velocity"].scale_(sgd.momentum).add_(step)
+                step = step + velocity * sgd.momentum if sgd.nesterov else velocity
             _C_ops.sgd_(state[name], lr, step, None, False)
 
     def adam(

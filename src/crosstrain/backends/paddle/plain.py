@@ -33,12 +33,17 @@ class Loop:
             each.set_value(state[name])
         tensors = [each for each in self._model.parameters() if not each.stop_gradient]
         options = {"learning_rate": 0.0, "parameters": [*tensors, *added.values()]}
+        if optimizer.clip_norm:
+            options["grad_clip"] = paddle.nn.ClipGradByGlobalNorm(optimizer.clip_norm)
         if not isinstance(optimizer, Sgd):
             own = paddle.optimizer.AdamW(weight_decay=optimizer.decay, **options)
         elif optimizer.momentum:
             decay = optimizer.weight_decay or None
             own = paddle.optimizer.Momentum(
-                momentum=optimizer.momentum, weight_decay=decay, **options
+                momentum=optimizer.momentum,
+                use_nesterov=optimizer.nesterov,
+                weight_decay=decay,
+                **options,
             )
         else:
             own = paddle.optimizer.SGD(weight_decay=optimizer.weight_decay or None, **options)

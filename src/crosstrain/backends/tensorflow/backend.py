@@ -19,7 +19,7 @@ from crosstrain.backends.tensorflow.ops import Operations
 from crosstrain.graph.operations import Type
 from crosstrain.graph.rewrites.convolutions import Method
 from crosstrain.graph.rewrites.layouts import Layouts
-from crosstrain.study.optimizers import Adam, AdamW
+from crosstrain.study.optimizers import Adam, AdamW, Sgd
 
 _LAYOUTS = Layouts("NHWC", "HWIO", "IO")
 
@@ -113,17 +113,18 @@ class Backend(base.Backend):
     # momentum keeps the learning rate inside the velocity.
 
     def sgd(
-        self, spec: NetworkSpec, state: Values, gradients: Values, momentum: float, rate: Value
+        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd, rate: Value
     ) -> None:
         for name, gradient in gradients.items():
             weight = state[name].handle
-            if momentum:
+            if sgd.momentum:
                 tf.raw_ops.ResourceApplyMomentum(
                     var=weight,
                     accum=state[f"{name}:velocity"].handle,
                     lr=rate,
                     grad=gradient,
-                    momentum=tf.constant(momentum, rate.dtype),
+                    momentum=tf.constant(sgd.momentum, rate.dtype),
+                    use_nesterov=sgd.nesterov,
                 )
             else:
                 tf.raw_ops.ResourceApplyGradientDescent(var=weight, alpha=rate, delta=gradient)

@@ -28,12 +28,12 @@ class Loop:
     ) -> Callable[[Values], Value]:
         added = {name: keras.Variable(state[name].numpy()) for name in trainable}
         variables = [*self._learning, *added.values()]
+        decay = getattr(optimizer, "weight_decay", None) or None
+        options = {"weight_decay": decay, "global_clipnorm": optimizer.clip_norm}
         own = (
-            keras.optimizers.SGD(
-                0.0, optimizer.momentum, weight_decay=optimizer.weight_decay or None
-            )
+            keras.optimizers.SGD(0.0, optimizer.momentum, optimizer.nesterov, **options)
             if isinstance(optimizer, Sgd)
-            else keras.optimizers.Adam(0.0, weight_decay=optimizer.decay or None)
+            else keras.optimizers.Adam(0.0, **options)
         )
         own.build(variables)
         held = state | {name: each.value for name, each in added.items()}

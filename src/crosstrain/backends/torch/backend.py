@@ -16,7 +16,7 @@ from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Program, Values
 from crosstrain.backends.torch.ops import Operations
 from crosstrain.graph.rewrites.layouts import Layouts
-from crosstrain.study.optimizers import Adam, AdamW
+from crosstrain.study.optimizers import Adam, AdamW, Sgd
 
 
 class Backend(base.Backend):
@@ -135,14 +135,18 @@ class Backend(base.Backend):
         return _AllReduce.apply(value)
 
     def sgd(
-        self, spec: NetworkSpec, state: Values, gradients: Values, momentum: float, rate: Value
+        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd, rate: Value
     ) -> None:
         steps = list(gradients.values())
-        if momentum:
+        if sgd.momentum:
             velocities = [state[f"{name}:velocity"] for name in gradients]
-            torch._foreach_mul_(velocities, momentum)
+            torch._foreach_mul_(velocities, sgd.momentum)
             torch._foreach_add_(velocities, steps)
-            steps = velocities
+            steps = (
+                torch._foreach_add(steps, velocities, alpha=sgd.momentum)
+                if sgd.nesterov
+                else velocities
+            )
         torch._foreach_sub_([state[name] for name in gradients], torch._foreach_mul(steps, rate))
 
     def adam(

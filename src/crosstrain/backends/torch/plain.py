@@ -31,7 +31,13 @@ class Loop:
         tensors = [each for each in self._model.parameters() if each.requires_grad]
         tensors += [state[name].requires_grad_() for name in trainable]
         own = (
-            torch.optim.SGD(tensors, 0, optimizer.momentum, weight_decay=optimizer.weight_decay)
+            torch.optim.SGD(
+                tensors,
+                0,
+                optimizer.momentum,
+                weight_decay=optimizer.weight_decay,
+                nesterov=optimizer.nesterov and optimizer.momentum > 0,
+            )
             if isinstance(optimizer, Sgd)
             else torch.optim.AdamW(tensors, 0, weight_decay=optimizer.decay)
         )
@@ -39,6 +45,8 @@ class Loop:
         def step(arrays: Values) -> Value:
             own.zero_grad()
             (value := loss(state, arrays)).backward()
+            if optimizer.clip_norm:
+                torch.nn.utils.clip_grad_norm_(tensors, optimizer.clip_norm)
             own.step()
             return value.detach()
 

@@ -75,9 +75,10 @@ def trials(
         rates = tuple(schedule.rate(group.optimizer, step) for group in own.groups)
         return Update(rates, step + 1, scale)
 
-    def batch(size: int, epoch: int) -> Batch:
+    def batch(size: int, epoch: int, parts: int = 1) -> Batch:
         """Take an epoch's first batch, since that one is never cut short."""
-        resized = experiment.model_copy(update={"batch_size": size, "shuffle": True})
+        changes = {"batch_size": size, "shuffle": True, "micro_batches": parts}
+        resized = experiment.model_copy(update=changes)
         batches = Batches(examples, transform, resized, own, seed)
         return batches.at(epoch * Schedule(resized, examples_count).steps_per_epoch)
 
@@ -90,15 +91,17 @@ def trials(
     whole = _batch_sizes(examples_count, experiment.batch_size)
     shares = {share for size in whole for share in _share_sizes(size, workers)}
     affordable = max(FEWEST_EXAMPLES, int(FLOPS_PER_STEP // max(1, graph.training_flops)))
-    capped = min(whole[0], MOST_EXAMPLES, affordable)
+    parts = {part for size in whole for part in _share_sizes(size, experiment.micro_batches)}
+    shapes = parts | {share for part in parts for share in _share_sizes(part, workers)}
+    capped = min(max(parts), MOST_EXAMPLES, affordable)
     count = LARGE_MODEL_STEPS if graph.parameter_count > LARGE_MODEL_PARAMETERS else STEPS
-    smaller = sorted((size for size in {*whole, *shares} if size < capped), reverse=True)
+    smaller = sorted((size for size in shapes if size < capped), reverse=True)
     observed = [
         TrialStep("observe", batch(size, step), update(step))
         for step, size in enumerate([capped] * count + smaller)
     ]
     trained = [
-        TrialStep("train", batch(size, count + repeat), update(0))
+        TrialStep("train", batch(size, count + repeat, experiment.micro_batches), update(0))
         for size in sorted(shares if graph.trainable else (), reverse=True)
         for repeat in range(TRAIN_STEPS_PER_SHAPE)
     ]

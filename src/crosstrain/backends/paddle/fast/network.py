@@ -63,7 +63,8 @@ class FastNetwork:
         return (*moved, "a fast path of Paddle's own, with gradients written out", *kinds, *split)
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
-        result, gradients = self._reduce(self._gradients(batch, observed=False), update.stop)
+        passes = [p for part in (*batch.earlier, batch) for p in self._gradients(part, False)]
+        result, gradients = self._reduce(passes, update.stop)
         self._apply(gradients, update)
         return lambda: result
 
@@ -191,6 +192,11 @@ class FastNetwork:
 
     def _apply(self, gradients: dict[str, Value], update: Update) -> None:
         numbers = coefficients_of(self.spec.groups, update)
+        if limit := self.spec.clip_norm:
+            flat = [shaped(gradient, -1) for gradient in gradients.values()]
+            norm = math.sqrt(sum(float(product(each, each).numpy()) for each in flat))
+            factor = tensor(np.array([limit / max(norm, limit)]), self.spec.dtype)
+            gradients = {name: ops.multiply(each, factor) for name, each in gradients.items()}
 
         def update_portion(place: int) -> None:
             own = _cut(gradients, self._portions[place])
