@@ -5,6 +5,7 @@ from harness.lab import PRESETS, Lab, assert_same_training
 from harness.support import read_rows, tiny_study, write_npz
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.training.checkpoints import read_checkpoint
 
 pytestmark = pytest.mark.xdist_group("micro-batches")
 CONV, HEAD = {"conv": {"filters": 4, "kernel": 3}}, ["flatten", {"dense": {"units": "classes"}}]
@@ -33,7 +34,9 @@ def outcomes(tmp_path_factory):
     unclipped = lab.setup(normed, micro_batches=3, optimizer=OPTIMIZER | {"clip_norm": 1e9})
     found["unclipped"] = lab.against(probe, unclipped)
     found["whole"] = lab.against(probe, setup, ["forgetting_earlier_parts"])
-    half = lab.setup(PLAIN, micro_batches=2, precision="mixed_float16", input={"std": 0.01}, epochs=8)
+    half = lab.setup(
+        PLAIN, micro_batches=2, precision="mixed_float16", input={"std": 0.01}, epochs=8
+    )
     found["half"] = lab.train(half, "tensorflow")
     lab.run()
     return found
@@ -43,7 +46,9 @@ def outcomes(tmp_path_factory):
 def test_without_batch_norm_they_change_nothing(outcomes, preset):
     whole = outcomes[preset, 1]
     assert_same_training(outcomes[preset, 5], whole.losses, whole.weights)
-    accuracies = [[r["accuracy"] for r in read_rows(outcomes[preset, n].files.steps)] for n in (1, 5)]
+    accuracies = [
+        [r["accuracy"] for r in read_rows(outcomes[preset, n].files.steps)] for n in (1, 5)
+    ]
     assert accuracies[0] == accuracies[1]
 
 
