@@ -45,7 +45,7 @@ class GroupLab(Lab):
                 run_workers(queue[0][0], Allocation(4, log, time.time()))
         return log.path.read_text()
 
-    def _add(self, job, patch=None):
+    def add(self, job, patch=None):
         distribute = job.setup.experiment.distribute
         self._teams[job.framework.backend, distribute.model_dump_json()].append((job, patch))
 
@@ -57,7 +57,7 @@ class JobLab(Lab):
         super().__init__(folder, **options)
         self.jobs = []
 
-    def _add(self, job, patch=None):
+    def add(self, job, patch=None):
         environment_of(job.framework, self.device).build()
         name = self.folder / f"job{len(self.jobs)}"
         job = JobSpec(job=job, title="run", stamp=name / "k.key", results=name, study_file=name)
