@@ -106,6 +106,17 @@ def expecting(description: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def or_mapping(section: type[Section]) -> WrapValidator:
+    """Take a path or this section, with the messages of whichever was meant."""
+
+    def validate(raw: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(raw, dict | section):
+            return section.model_validate(raw)
+        return Path(_as_path(raw))
+
+    return WrapValidator(validate)
+
+
 def as_list(raw: Any) -> Any:
     return raw if isinstance(raw, list | tuple) else [raw]
 

@@ -87,17 +87,22 @@ def log_softmax(x):
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def cross_entropy(smoothing, scale):
+def cross_entropy(smoothing, scale, rows=(4,)):
     def expected(logits, labels):
         logs = log_softmax(logits)
-        return -(1 - smoothing) * logs[np.arange(4), labels] - smoothing * logs.mean(1)
+        picked = np.take_along_axis(logs, labels[..., None], -1)[..., 0]
+        return -(1 - smoothing) * picked - smoothing * logs.mean(-1)
 
-    inputs = [scale * normal(4, 5), np.array([0, 4, 2, 2])]
+    inputs = [scale * normal(*rows, 5), np.reshape([0, 4, 2, 2], rows)]
     return Case("cross_entropy", inputs, expected, {"smoothing": smoothing})
 
 
 def attention(query, key, value, bias=0):
     return np.exp(log_softmax(query @ key.swapaxes(-1, -2) * 0.3 + bias)) @ value
+
+
+def causal_attention(query, key, value):
+    return attention(query, key, value, np.triu(np.full((3, 5), -np.inf), 1))
 
 
 def segment_sum(x, index):
@@ -240,7 +245,10 @@ CASES = [
     layer_norm(2**-12),
     Case("attention", HEADS, attention, {"scale": 0.3}),
     Case("attention", [*HEADS, normal(3, 5)], attention, {"scale": 0.3}),
+    Case("attention", HEADS, causal_attention, {"scale": 0.3, "causal": True}),
     cross_entropy(0.0, scale=1),
+    cross_entropy(0.0, scale=1, rows=(2, 2)),
+    cross_entropy(0.1, scale=100, rows=(2, 2)),
     # So wrong that a log-softmax which clips would show.
     cross_entropy(0.1, scale=100),
 ]

@@ -18,7 +18,7 @@ CLASSES = ("cat", "dog")
 @dataclass(frozen=True)
 class Prepared:
     manifest: Manifest
-    images: dict
+    inputs: dict
     labels: dict
 
     @property
@@ -28,9 +28,9 @@ class Prepared:
     def assert_holds(self, original, classes=CLASSES):
         """`original` maps each split to its images and their labels."""
         assert self.manifest.classes == tuple(classes)
-        assert self.images.keys() == original.keys()
+        assert self.inputs.keys() == original.keys()
         for split, (images, labels) in original.items():
-            np.testing.assert_array_equal(self.images[split], images, strict=True)
+            np.testing.assert_array_equal(self.inputs[split], images, strict=True)
             np.testing.assert_array_equal(self.labels[split], np.int64(labels), strict=True)
             counts = np.bincount(labels, minlength=len(classes))
             assert self.manifest.class_counts[split] == tuple(counts)
@@ -44,7 +44,7 @@ def prepared(tmp_path, like=None, **dataset):
     splits = {split: open_split(folder, split) for split in manifest.class_counts}
     return Prepared(
         manifest,
-        {split: np.array(examples.images) for split, examples in splits.items()},
+        {split: np.array(examples.inputs) for split, examples in splits.items()},
         {split: np.array(examples.labels) for split, examples in splits.items()},
     )
 

@@ -172,7 +172,7 @@ def test_the_real_mnist_has_its_published_counts_and_mean(tmp_path):
     counts = (980, 1135, 1032, 1010, 982, 892, 958, 1028, 974, 1009)
     assert result.manifest.class_counts["test"] == counts
     assert result.labels["train"][:5].tolist() == [5, 0, 4, 1, 9]
-    assert result.images["train"].mean() / 255 == pytest.approx(0.1307, abs=5e-5)
+    assert result.inputs["train"].mean() / 255 == pytest.approx(0.1307, abs=5e-5)
 
 
 def test_the_sample_is_balanced_and_named(tmp_path):

@@ -234,7 +234,7 @@ def test_skipped_images_move_neither_the_split_nor_the_class_numbers(tmp_path):
         (root / name).touch()
     result = prepared(tmp_path, folder=root, skip_broken=True)
     result.assert_holds(
-        {split: (clean.images[split], clean.labels[split]) for split in clean.images}
+        {split: (clean.inputs[split], clean.labels[split]) for split in clean.inputs}
     )
     assert 'only broken images, were left out: "ant"' in result.warnings
 

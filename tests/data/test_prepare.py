@@ -19,7 +19,7 @@ def numbered(tmp_path, *counts):
 
 
 def positions(result, split):
-    return result.images[split][:, 0].astype(int).tolist()
+    return result.inputs[split][:, 0].astype(int).tolist()
 
 
 def test_splits_are_stratified_disjoint_and_in_the_original_order(tmp_path):
@@ -31,7 +31,7 @@ def test_splits_are_stratified_disjoint_and_in_the_original_order(tmp_path):
         "validation": (4000, 100, 1),
         "test": (8000, 200, 2),
     }
-    found = {split: positions(result, split) for split in result.images}
+    found = {split: positions(result, split) for split in result.inputs}
     assert sorted(np.concatenate(list(found.values()))) == list(range(len(labels)))
     for split, each in found.items():
         assert each == sorted(each)
@@ -122,10 +122,10 @@ def test_channels_converts_between_grey_and_colour(tmp_path, source):
     write = {"folder": write_folder, "npz": write_arrays}[source]
     grey, colour = original((6, 8, 1)), original()
     result = prepared(tmp_path, channels=3, **{source: write(tmp_path / "grey.npz", grey)})
-    np.testing.assert_array_equal(result.images["test"], grey["test"][0].repeat(3, 3), strict=True)
+    np.testing.assert_array_equal(result.inputs["test"], grey["test"][0].repeat(3, 3), strict=True)
     result = prepared(tmp_path, channels=1, **{source: write(tmp_path / "colour.npz", colour)})
     luma = colour["test"][0] @ [[0.299], [0.587], [0.114]]
-    np.testing.assert_allclose(result.images["test"], luma, atol=0.51)
+    np.testing.assert_allclose(result.inputs["test"], luma, atol=0.51)
 
 
 def trained(shape=(6, 8, 3), classes=("ant", "cat", "dog")):
@@ -168,7 +168,7 @@ def test_unlabelled_images_and_arrays_come_out_as_the_prepared_ones(tmp_path, ch
 
     found = list(read_unlabelled(paths, Dataset(**options), result.manifest))
 
-    expected = result.images["test"][[0, 1, 2, 3, 0, 3, 0, 1, 2, 3, 0, 1, 2, 3]]
+    expected = result.inputs["test"][[0, 1, 2, 3, 0, 3, 0, 1, 2, 3, 0, 1, 2, 3]]
     np.testing.assert_array_equal([example for _, example in found], expected, strict=True)
     assert (found[0][0], found[7][0]) == (f"{root}/test/cat/000.png", f"{tmp_path}/many.npy[1]")
 

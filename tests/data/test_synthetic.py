@@ -20,8 +20,8 @@ def test_it_is_the_same_noise_each_time_with_every_class(tmp_path, shape, stored
     manifest, _ = (prepare(dataset(shape=shape), tmp_path / name) for name in "ab")
     first, second = (open_split(tmp_path / name, "train") for name in "ab")
     assert (manifest.shape, manifest.count("train"), manifest.count("test")) == (stored, 30, 12)
-    assert np.array_equal(first.images, second.images)
-    assert len({each.tobytes() for each in first.images}) == 30
+    assert np.array_equal(first.inputs, second.inputs)
+    assert len({each.tobytes() for each in first.inputs}) == 30
     assert set(first.labels) == set(range(12))
 
 

@@ -117,7 +117,7 @@ def pairs(images, labels):
 
 
 def held(result, *splits):
-    return sorted(each for s in splits for each in pairs(result.images[s], result.labels[s]))
+    return sorted(each for s in splits for each in pairs(result.inputs[s], result.labels[s]))
 
 
 def test_nothing_tries_to_leave_the_machine(outcome):

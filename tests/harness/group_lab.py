@@ -27,6 +27,13 @@ class GroupLab(Lab):
         super().__init__(folder)
         self._teams = defaultdict(list)
 
+    @classmethod
+    def beside(cls, lab):
+        """It shares that lab's folder and its imported models."""
+        team = cls(lab.folder)
+        team._count, team._imports = lab._count + 1000, lab._imports
+        return team
+
     def run(self):
         log = JobLog("team", self.folder / "team.log")
         file = self.folder / "queue.json"

@@ -87,7 +87,7 @@ class Lab:
     def import_model(self, setup, seeds=(0,), patch=None):
         """Work on this model that is queued after the next `run` takes this graph."""
         files, own = ModelFiles(self._new_folder()), source_framework(setup)
-        self._imports[setup.model, setup.experiment.freeze] = files.folder / "graph.json"
+        self._imports[_model_key(setup)] = files.folder / "graph.json"
         shared = self.shared(on_one_cpu(setup), own.backend, seeds[0])
         self.add(ImportingJob(**shared, seeds=seeds, study_file="study.yaml"), patch)
         return files
@@ -98,7 +98,7 @@ class Lab:
 
     def probe(self, setup, patch=None, *, seed=0):
         """It is slow, so one probe may serve many checks."""
-        file = self._new_folder() / "probe.safetensors"
+        file = self._new_folder() / "probe.npz"
         self.add(ProbeJob(**self.shared(setup, self.reference, seed), probe=file), patch)
         return file
 
@@ -125,12 +125,12 @@ class Lab:
         return self.folder / f"work{self._count}"
 
     def shared(self, setup, framework, seed):
-        data = self.folder / f"data-{key_of(setup.dataset.model_dump_json())}"
+        data = self.folder / f"data-{key_of(setup.dataset.model_dump_json(), setup.objective)}"
         if not data.exists():
             with chdir(self.folder):
-                prepare(setup.dataset, data)
+                prepare(setup.dataset, data, is_regression=setup.objective == "regression")
         chosen = framework_of(framework)
-        if not (graph := self._imports.get((setup.model, setup.experiment.freeze))):
+        if not (graph := self._imports.get(_model_key(setup))):
             graph = self._new_folder() / "graph.json"
             graph_of(setup, read_manifest(data)).write(graph)
         return {"setup": setup, "framework": chosen, "seed": seed, "data": data, "graph": graph}
@@ -149,6 +149,10 @@ class Lab:
         fixed = experiment.execution.model_dump_json(include={"preset", "deterministic"})
         key = (backend, tuple(settings.items()), (fixed, experiment.execution.is_compiled))
         self._queue[key].append({"worker_spec": described, "patch": patch})
+
+
+def _model_key(setup):
+    return setup.model, setup.experiment.freeze, setup.dataset
 
 
 TRACES = sorted(path.parent for path in (REPOSITORY / "tests/reference").glob("*/study.yaml"))

@@ -16,6 +16,7 @@ import numpy as np
 
 from crosstrain.backends.api import State
 from crosstrain.backends.network import GraphNetwork
+from crosstrain.graph.builder import rewritten
 from crosstrain.importing.tracer import Tracer
 from crosstrain.training.batches import Batches
 from crosstrain.training.checkpoint_folder import CheckpointFolder
@@ -333,3 +334,48 @@ def forgetting_earlier_parts(backend):
         return network
 
     return _building(backend, build)
+
+
+def the_other_gelu(backend):
+    return _misreading(
+        backend, "gelu", lambda node: {"approximate": not node.attributes["approximate"]}
+    )
+
+
+def attention_scaled_by_the_width(backend):
+    return _misreading(
+        backend, "attention", lambda node: {"scale": node.attributes["scale"] / 2**0.5}
+    )
+
+
+def mask_leaking_one_token(backend):
+    def leaky(queries, keys):
+        return np.where(np.tri(queries, keys, 1, dtype=bool), 0, -np.inf)
+
+    return mock.patch("crosstrain.backends.operations.causal_bias", leaky)
+
+
+def untied_weights(backend):
+    """The output's copy of the token table passes it no gradient."""
+
+    def untie(graph):
+        tables = {node.inputs[0] for node in graph.of_op("take")}
+
+        def rule(builder, node, names):
+            if node.op != "linear" or node.inputs[1] not in tables:
+                return None
+            x, table = (names[each] for each in node.inputs)
+            return builder.linear(x, builder.stop_gradient(table), **node.attributes)
+
+        return rewritten(graph, rule)
+
+    return _with_graph(backend, untie)
+
+
+def padding_in_the_mean(backend):
+    def rule(builder, node, names):
+        if node.op == "constant" and node.layer.startswith("token_mean"):
+            return builder.constant([[-2]], "int")
+        return None
+
+    return _with_graph(backend, lambda graph: rewritten(graph, rule))

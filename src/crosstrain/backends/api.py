@@ -1,9 +1,9 @@
 """All that the training loop asks of a framework. Arrays cross as NumPy, images as N×H×W×C."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from crosstrain.backends.info import Device
 from crosstrain.graph.graph import INPUTS, Graph
 from crosstrain.graph.rewrites.pool_first import pool_first
-from crosstrain.models.weights import Tensors
+from crosstrain.models.weights import TensorSource
 from crosstrain.objectives.objective import Objective
 from crosstrain.study.experiments import Precision, Preset
 from crosstrain.study.optimizers import Optimizer, Sgd
@@ -148,17 +148,20 @@ class StepResult:
 @dataclass(frozen=True)
 class Observation:
     loss: float
-    outputs: Tensors
+    outputs: TensorSource
     """Each layer's, by name."""
-    gradients: Tensors
+    gradients: TensorSource
 
 
 @dataclass(frozen=True)
 class State:
     """Its tensors are in the layout that files use, whatever the framework's own is."""
 
-    weights: Tensors
-    slots: Tensors = field(default_factory=dict)
+    weights: TensorSource
+    slots: TensorSource = field(default_factory=dict)
+
+    def items(self) -> Iterator[tuple[str, np.ndarray]]:
+        return chain(self.weights.items(), self.slots.items())
 
     @staticmethod
     def tensor_of(name: str) -> str:
@@ -178,12 +181,12 @@ class Network(Protocol):
     def observe(self, batch: Batch, loss_scale: float = 1.0) -> Observation:
         """The first half of `train`, laid open. It moves the batch-norm statistics."""
 
-    def apply(self, gradients: Tensors, update: Update) -> None:
+    def apply(self, gradients: TensorSource, update: Update) -> None:
         """The second half of `train`."""
 
     def predict(self, inputs: np.ndarray) -> np.ndarray: ...
 
-    def read_state(self) -> State:
+    def read_state(self, with_slots: bool = True) -> State:
         """Its arrays are in C order, so that a checkpoint needs no second copy."""
 
     def write_state(self, state: State) -> None:

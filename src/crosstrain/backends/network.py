@@ -29,7 +29,7 @@ from crosstrain.graph.operations import DType, Type
 from crosstrain.graph.rewrites import convolutions, pool_first
 from crosstrain.graph.rewrites.layouts import in_layouts
 from crosstrain.graph.rewrites.modes import for_evaluation, in_mixed_precision
-from crosstrain.models.weights import Tensors
+from crosstrain.models.weights import TensorSource
 
 _LAYER, _FIGURE = "layer/", "figure/"
 LOSS = f"{_FIGURE}0"
@@ -120,7 +120,7 @@ class GraphNetwork:
             {name: self._stored(name, value) for name, value in gradients.items()},
         )
 
-    def apply(self, gradients: Tensors, update: Update) -> None:
+    def apply(self, gradients: TensorSource, update: Update) -> None:
         numbers = np.array(coefficients_of(self.spec.groups, update), self.spec.dtype)
         held = {name: self._held(name, value) for name, value in gradients.items()}
         self.backend.update(
@@ -138,16 +138,16 @@ class GraphNetwork:
         self._check_device(outputs := self._predict(shards))
         return self.backend.fetch(outputs)
 
-    def read_state(self) -> State:
+    def read_state(self, with_slots: bool = True) -> State:
         tensors = {
             name: self._stored(name, variable)
             for name, variable in self.state.items()
-            if not name.endswith(_SUM)
+            if name in self.graph.parameters or (with_slots and not name.endswith(_SUM))
         }
         return State({name: tensors.pop(name) for name in self.graph.parameters}, tensors)
 
     def write_state(self, state: State) -> None:
-        for name, value in (state.weights | state.slots).items():
+        for name, value in state.items():
             self.backend.assign(self.state, name, self._held(name, value))
 
     def step(self, state: Values, shards: list[Values], controls: Value) -> Value:

@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from crosstrain.backends.operations import causal_bias
 from crosstrain.graph.graph import INPUTS, Graph, Node
 from crosstrain.graph.operations import DType, Shape
 from crosstrain.graph.rewrites.layouts import Layouts, in_layouts
@@ -124,8 +125,12 @@ def _linear(w: _Writer, x: str, weight: str, *bias: str, weight_layout: str) -> 
     return w("Add", w("MatMul", x, weight), *bias) if bias else w("MatMul", x, weight)
 
 
-def _attention(w: _Writer, query: str, key: str, value: str, *bias: str, scale: float) -> str:
+def _attention(
+    w: _Writer, query: str, key: str, value: str, *bias: str, scale: float, causal: bool = False
+) -> str:
     scores = w("Mul", w("MatMul", query, w.swapped(key, 1)), scale)
+    if causal:
+        scores = w("Add", scores, causal_bias(w.shapes[0][-2], w.shapes[1][-2]))
     return w("MatMul", w("Softmax", w("Add", scores, *bias) if bias else scores), value)
 
 

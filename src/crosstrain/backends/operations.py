@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstrain.backends.api import NetworkSpec, Value
-from crosstrain.graph.operations import DType, order_of
+from crosstrain.graph.operations import DType, Shape, order_of
 
 Primitive = Callable[..., Value]
 
@@ -23,6 +23,10 @@ class Shares(NamedTuple):
     """For each part 1, or 0 if its row only stands in for an empty share."""
     total: Value
     all_reduce: Callable[[list[Value]], list[Value]]
+
+
+def causal_bias(queries: int, keys: int) -> np.ndarray:
+    return np.where(np.tri(queries, keys, dtype=bool), 0, -np.inf)
 
 
 class Operations:
@@ -52,6 +56,8 @@ class Operations:
     split: Primitive
     pad: Primitive
     take: Primitive
+    take_along: Primitive
+    """It picks one value from each row of the last axis, and is for default forms alone."""
     segment_sum: Primitive
     matmul: Primitive
     conv2d: Primitive
@@ -158,16 +164,43 @@ class Operations:
 
     def cross_entropy(self, logits: Value, labels: Value, smoothing: float) -> Value:
         classes = logits.shape[-1]
+        if len(labels.shape) > 1:
+            # One-hot rows for each token would take as much memory as the logits.
+            logs = self.log_softmax(logits)
+            picked = self.take_along(logs, labels)
+            spread = self.mean(logs, (len(labels.shape),)) * smoothing if smoothing else 0
+            return -(picked * (1 - smoothing) + spread)
         targets = self.one_hot(labels, classes)
         if smoothing:
             targets = targets * (1 - smoothing) + smoothing / classes
         return -self.sum(targets * self.log_softmax(logits), (len(labels.shape),))
 
     def attention(
-        self, query: Value, key: Value, value: Value, *bias: Value, scale: float
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        *bias: Value,
+        scale: float,
+        causal: bool = False,
     ) -> Value:
         scores = self.matmul(query, key, transpose_b=True) * scale
+        if causal:
+            hidden = causal_bias(*scores.shape[-2:])
+            scores = scores + self.cast_like(self.constant(hidden, hidden.shape, "float"), scores)
         return self.matmul(self.softmax(scores + bias[0] if bias else scores), value)
+
+    def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
+        """Name the kernel that `attention` calls for arguments of these shapes, if it is one."""
+        return None
+
+    def _suits_flash_attention(self, shapes: Sequence[Shape]) -> bool:
+        """It takes bfloat16 on a GPU, with no bias, and its gradient does not repeat its bits."""
+        spec, query = self.spec, tuple(shapes[0])
+        is_free = spec.device == "gpu" and not spec.deterministic
+        is_plain = len(query) == 4 and list(map(tuple, shapes)) == [query] * 3
+        fills_tiles = is_plain and query[2] % 2 == 0 and query[3] in range(8, 129, 8)
+        return is_free and spec.precision == "mixed_bfloat16" and fills_tiles
 
     def bias_add(self, x: Value, bias: Value, axis: int) -> Value:
         return x + self._along(bias, x, axis)

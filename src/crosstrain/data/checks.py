@@ -43,7 +43,7 @@ def overlap_warnings(
 ) -> Iterator[str]:
     """Compare prepared pixels, so that a copy in another format or under another name is found."""
     splits = [split for split in SPLITS if manifest.count(split)]
-    hashes = {split: _hashes(open_split(folder, split).images, scratch / split) for split in splits}
+    hashes = {split: _hashes(open_split(folder, split).inputs, scratch / split) for split in splits}
     for earlier, later in combinations(splits, 2):
         known = np.memmap(scratch / "sorted", np.uint64, "w+", shape=len(hashes[earlier]))
         known[:] = hashes[earlier]

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from crosstrain.data.sources.csv_listing import CsvListing
+from crosstrain.data.sources.csv_table import CsvTable
 from crosstrain.data.sources.folders import FolderListing
 from crosstrain.data.sources.naming import find_idx_files
 from crosstrain.data.sources.remote import remote_key
@@ -39,6 +40,23 @@ def local_path(dataset: Dataset) -> Path:
     return path
 
 
+def sources_of(dataset: Dataset) -> dict[str, Dataset | Path]:
+    """List what a dataset reads, if that is more than one source."""
+    if "" in dataset.parts and not dataset.tokenizer_file:
+        return {}
+    return {**dataset.parts, **({"tokenizer": file} if (file := dataset.tokenizer_file) else {})}
+
+
+def joint_digest(names: Iterable[str], digests: Iterable[str]) -> str:
+    return hashlib.sha256(json.dumps(list(zip(names, digests, strict=True))).encode()).hexdigest()
+
+
+def how_read(dataset: Dataset) -> str:
+    """One table lists other images under other columns. With the usual ones this is empty."""
+    options = dataset.model_dump_json(include={"columns", "encoding"}, exclude_defaults=True)
+    return options.strip("{}")
+
+
 def _missing(path: Path) -> MissingSource:
     where = "" if path.is_absolute() else f" (looked in {Path.cwd()})"
     return MissingSource(f"{path}: no such file or folder{where}")
@@ -51,7 +69,7 @@ class Digests:
         self._file = memo_file
         self._saved = _read_memo(memo_file)
         self._memo = dict(self._saved)
-        self._sources: dict[tuple[str, Path], str] = {}
+        self._sources: dict[str, str] = {}
 
     def of_file(self, path: Path) -> str:
         """Return the file's SHA-256."""
@@ -68,29 +86,37 @@ class Digests:
 
     def of_source(self, dataset: Dataset) -> str:
         """It covers what is read, and not how it is then split, limited or resized."""
+        if sources := sources_of(dataset):
+            own = (
+                self.of_file(s) if isinstance(s, Path) else self.of_source(s)
+                for s in sources.values()
+            )
+            return joint_digest(sources, own)
         if dataset.is_remote:
             return remote_key(dataset)
         if dataset.synthetic:
             return hashlib.sha256(dataset.synthetic.model_dump_json().encode()).hexdigest()
         kind, path = dataset.source, local_path(dataset)
-        if kind in ("npz", "sample") or (kind != "csv" and path.is_file()):
+        if _is_one_file(dataset):
             return self.of_file(path)
-        if (kind, path) not in self._sources:
-            digest = self._of_entries(f"{kind}:{path.absolute()}", _entries(kind, path))
-            self._sources[kind, path] = digest
-        return self._sources[kind, path]
+        place = f"{kind}:{path.absolute()}{how_read(dataset)}"
+        if place not in self._sources:
+            self._sources[place] = self._of_entries(place, _entries(dataset))
+        return self._sources[place]
 
     def watch(self, dataset: Dataset, planned: str) -> Callable[[], None]:
         """Fail unless the source is as planned. The result fails if it was touched since."""
-        if dataset.is_remote or dataset.synthetic:
+        local = [each for each in dataset.parts.values() if each.sample or each.local_files]
+        if not local and not dataset.tokenizer_file:
             return lambda: None
-        before = _state_of(dataset)
+        before = list(map(_state_of, local))
+        named = local_path(local[0]) if local else dataset.local_files[0]
         if self.of_source(dataset) != planned:
-            raise ChangedMeanwhile(local_path(dataset))
+            raise ChangedMeanwhile(named)
 
         def confirm() -> None:
-            if _state_of(dataset) != before:
-                raise ChangedMeanwhile(local_path(dataset))
+            if list(map(_state_of, local)) != before:
+                raise ChangedMeanwhile(named)
 
         return confirm
 
@@ -113,16 +139,22 @@ class Digests:
         return whole.hexdigest()
 
 
-def _entries(kind: str, path: Path) -> Iterator[Entry]:
-    if kind == "idx":
+def _is_one_file(dataset: Dataset) -> bool:
+    is_table = dataset.has_tokens or dataset.columns.features
+    return bool(is_table or dataset.npz) or (not dataset.csv and local_path(dataset).is_file())
+
+
+def _entries(dataset: Dataset) -> Iterator[Entry]:
+    path = local_path(dataset)
+    if dataset.idx:
         return (("/".join(key), str(file)) for key, file in sorted(find_idx_files(path).items()))
-    listing = CsvListing(path) if kind == "csv" else FolderListing(path)
+    listing = CsvListing(CsvTable(path, dataset)) if dataset.csv else FolderListing(path)
     return ((f"{image.split}/{image.label}", image.path) for image in listing)
 
 
 def _state_of(dataset: Dataset) -> list[str]:
     path = local_path(dataset)
-    entries = _entries(dataset.source, path) if dataset.csv or path.is_dir() else iter(())
+    entries = iter(()) if _is_one_file(dataset) else _entries(dataset)
     states = [_signature([("", str(path))])[0]] if path.is_file() else []
     while group := list(islice(entries, _GROUP)):
         states.append(_signature(group)[0])

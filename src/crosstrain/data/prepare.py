@@ -1,37 +1,43 @@
 """From a dataset as the study describes it to the arrays that `prepared` opens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import PIL
 
 from crosstrain import events
 from crosstrain.data import checks, selection
 from crosstrain.data.prepared import MANIFEST, images_file, labels_file
+from crosstrain.data.running_text import read_pieces, write_windows
 from crosstrain.data.sources.naming import SPLITS
-from crosstrain.data.sources.readers import as_the_user_knows_it, read_source
+from crosstrain.data.sources.readers import as_the_user_knows_it, locate, read_source, tables_of
 from crosstrain.data.sources.source import (
     Form,
     Source,
     class_counts,
     indices_of,
 )
+from crosstrain.data.tokenizing import Tokenizer, make_tokenizer
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import replacing
 from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
+from crosstrain.wording import counted
 
 
 def prepare(
     dataset: Dataset,
     folder: Path,
     *,
+    is_regression: bool = False,
     like: Manifest | None = None,
+    tokenizer: Tokenizer | None = None,
     confirm: Callable[[], None] = lambda: None,
 ) -> Manifest:
-    """With `like`, write only a test split, with that manifest's classes and shape.
+    """With `like`, write only a test split, with that manifest's classes and shape, and its
+    `tokenizer`.
 
     `confirm` is called once all is read, and keeps the folder from appearing if it fails.
     """
@@ -41,7 +47,14 @@ def prepare(
             return as_the_user_knows_it(text, dataset, scratch)
 
         try:
-            manifest = _fill(draft, scratch, dataset, like)
+            if dataset.has_tokens:
+                tokenizer = tokenizer or make_tokenizer(dataset, _texts(dataset, scratch))
+                tokenizer.save(draft)
+            if tokenizer and dataset.text:
+                manifest = _fill_with_text(draft, scratch, dataset, tokenizer, like)
+            else:
+                source = read_source(dataset, scratch, tokenizer, is_regression)
+                manifest = _fill(draft, scratch, dataset, source, tokenizer, like)
         except CrosstrainError as error:
             raise type(error)(tidy(str(error))) from None
         confirm()
@@ -55,8 +68,41 @@ def prepare(
     return manifest
 
 
-def _fill(folder: Path, scratch: Path, dataset: Dataset, like: Manifest | None) -> Manifest:
-    source = read_source(dataset, scratch)
+def _texts(dataset: Dataset, scratch: Path) -> Iterator[str]:
+    if dataset.text:
+        yield from read_pieces(locate(dataset, scratch), dataset.encoding)
+    else:
+        yield from (row.inputs[0] for table in tables_of(dataset, scratch) for row in table)
+
+
+def _fill_with_text(
+    folder: Path, scratch: Path, dataset: Dataset, tokenizer: Tokenizer, like: Manifest | None
+) -> Manifest:
+    file = locate(dataset, scratch)
+    counts = write_windows(file, dataset, tokenizer, folder, scratch, only_test=like is not None)
+    print("prepared " + ", ".join(f"{n:,} {name}" for name, n in counts.items()), "windows")
+    return Manifest(
+        classes=(),
+        shape=(dataset.context or 0,),
+        class_counts={name: (count,) for name, count in counts.items()},
+        vocabulary=tokenizer.vocabulary.model_copy(update={"padding": None}),
+        versions=_versions(tokenizer),
+    )
+
+
+def _versions(tokenizer: Tokenizer | None) -> dict[str, str]:
+    others = ["pillow"] if tokenizer is None else ["tokenizers"] * bool(tokenizer.vocabulary.sha256)
+    return {name: version(name) for name in ("numpy", *others)}
+
+
+def _fill(
+    folder: Path,
+    scratch: Path,
+    dataset: Dataset,
+    source: Source,
+    tokenizer: Tokenizer | None,
+    like: Manifest | None,
+) -> Manifest:
     # Before the split is drawn, so that the result is that of a copy without the broken files.
     broken = source.rows.find_broken(len(source.labels)) if dataset.skip_broken else {}
     skipped = tuple(f"{source.rows.name(index)}: {cause}" for index, cause in broken.items())
@@ -67,7 +113,7 @@ def _fill(folder: Path, scratch: Path, dataset: Dataset, like: Manifest | None) 
     if like is None:
         selection.fill_missing_splits(source, dataset.split)
     else:
-        source = selection.as_test_split(source, like.classes)
+        source = selection.as_test_split(source, like.classes or source.classes)
     selection.apply_limit(source, dataset.limit)
 
     counts = {name: class_counts(source, split) for split, name in enumerate(SPLITS)}
@@ -79,15 +125,26 @@ def _fill(folder: Path, scratch: Path, dataset: Dataset, like: Manifest | None) 
             f"the examples have shape {shape}, but the model was trained on {like.shape}"
         )
     manifest = Manifest(
-        classes=source.classes,
+        classes=() if source.targets else source.classes,
+        targets=source.targets.names if source.targets else (),
+        vocabulary=tokenizer.vocabulary if tokenizer else None,
         shape=shape,
         class_counts={name: tuple(counts[name].tolist()) for name in totals},
         skipped=skipped,
-        versions={"numpy": np.__version__, "pillow": PIL.__version__},
+        versions=_versions(tokenizer),
     )
     warnings = list(source.warnings)
+    if like is not None and len(manifest.targets) != len(like.targets):
+        raise CrosstrainError(
+            f"it has {counted(len(manifest.targets), 'target')}, and the model {len(like.targets)}"
+        )
+    if tokenizer and tokenizer.cut:
+        warnings.append(
+            f"{tokenizer.cut:,} of the {sum(totals.values()):,} texts were cut short at "
+            f"{shape[0]:,} tokens; a larger max_tokens keeps more"
+        )
     if like is None:
-        warnings += checks.class_warnings(manifest)
+        warnings += checks.class_warnings(manifest) if manifest.classes else ()
         warnings += checks.overlap_warnings(folder, manifest, source, scratch)
     return manifest.model_copy(update={"warnings": tuple(warnings)})
 
@@ -108,7 +165,12 @@ def _write_splits(
     shape = write_arrays(batches, {images_file(folder, name): n for name, n in totals.items()})
     for name, total in totals.items():
         indices = indices_of(source.splits, SPLITS.index(name))
-        labels = (source.labels[block].astype(np.int64) for block in indices)
+        labels = (
+            source.targets.values[block]
+            if source.targets
+            else source.labels[block].astype(np.int64)
+            for block in indices
+        )
         write_arrays(labels, {labels_file(folder, name): total})
     if form.channels is None and source.rows.is_grey():
         for name in totals:

@@ -1,4 +1,4 @@
-"""Open a prepared dataset: a manifest, and two memory-mapped arrays for each split."""
+"""Open a prepared dataset: a manifest, and memory-mapped arrays for each split."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,15 +8,15 @@ import numpy as np
 from crosstrain.errors import CrosstrainError
 from crosstrain.results.records import Manifest
 
-MANIFEST = "manifest.json"
+MANIFEST, TOKENIZER = "manifest.json", "tokenizer.json"
 
 
 @dataclass(frozen=True)
 class Examples:
-    images: np.ndarray
-    """They are uint8 N×H×W×C, or float32 N×D for feature vectors."""
+    inputs: np.ndarray
+    """They are uint8 N×H×W×C images, float32 N×D feature vectors, or int32 N×T tokens."""
     labels: np.ndarray
-    """They are int64 indices into the manifest's classes."""
+    """They are int64 indices of classes, float32 N×K targets, or each token's next one."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -30,12 +30,20 @@ def labels_file(folder: Path, split: str) -> Path:
     return folder / f"{split}-labels.npy"
 
 
+def windows_file(folder: Path, split: str) -> Path:
+    """Running text has this in place of the other two, since they would hold the same tokens."""
+    return folder / f"{split}-windows.npy"
+
+
 def read_manifest(folder: Path) -> Manifest:
     return Manifest.read(folder / MANIFEST)
 
 
 def open_split(folder: Path, split: str) -> Examples:
     try:
+        if (file := windows_file(folder, split)).exists():
+            windows = np.load(file, mmap_mode="r", allow_pickle=False)
+            return Examples(windows[:, :-1], windows[:, 1:])
         return Examples(
             np.load(images_file(folder, split), mmap_mode="r", allow_pickle=False),
             np.load(labels_file(folder, split), mmap_mode="r", allow_pickle=False),

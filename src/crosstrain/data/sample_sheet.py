@@ -31,7 +31,7 @@ def write_sample_sheet(examples: Examples, classes: tuple[str, ...], file: Path)
         # Spread over the class, since neighbouring files are often one burst of photos.
         picks = np.linspace(0, len(indices) - 1, min(COLUMNS, len(indices))).astype(int)
         for column, index in enumerate(indices[picks]):
-            sheet.paste(_thumbnail(examples.images[index]), (CAPTION + column * step, top))
+            sheet.paste(_thumbnail(examples.inputs[index]), (CAPTION + column * step, top))
     with replacing(file) as scratch:
         sheet.save(scratch, "PNG")
 

@@ -1,21 +1,30 @@
 """Read new examples for prediction, exactly as a dataset's own were prepared."""
 
+import os
+import re
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from crosstrain.data.prepare import form_of
+from crosstrain.data.running_text import read_pieces
 from crosstrain.data.sources.arrays import ArrayRows, ExampleArray, Named
+from crosstrain.data.sources.csv_table import CsvTable
 from crosstrain.data.sources.folders import FolderListing
 from crosstrain.data.sources.images import ImageRows
 from crosstrain.data.sources.naming import canonical, some_of
 from crosstrain.data.sources.npz import array_names, map_arrays, map_npy
 from crosstrain.data.sources.source import Rows
-from crosstrain.errors import CrosstrainError
+from crosstrain.data.sources.tables import TableRows
+from crosstrain.data.tokenizing import Tokenizer
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
+
+_TABLES = (".csv", ".tsv")
 
 
 def read_unlabelled(
@@ -26,7 +35,7 @@ def read_unlabelled(
         if not path.exists():
             raise CrosstrainError(f"{path}: no such file or folder")
     with tempfile.TemporaryDirectory() as scratch:
-        for rows, count in _sources(paths, manifest, Path(scratch)):
+        for rows, count in _sources(paths, dataset, manifest, Path(scratch)):
             batches = rows.read([np.arange(count)], form_of(dataset, manifest))
             for index, example in enumerate(each for batch in batches for each in batch):
                 if example.shape != manifest.shape:
@@ -37,7 +46,40 @@ def read_unlabelled(
                 yield rows.name(index), example
 
 
-def _sources(paths: list[Path], manifest: Manifest, scratch: Path) -> Iterator[tuple[Rows, int]]:
+def read_texts(
+    inputs: list[str], dataset: Dataset, tokenizer: Tokenizer, length: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    """An input is a table, a file with a text on each line, or else a text itself."""
+    for given in inputs:
+        if not _is_file(given):
+            texts = [given]
+        elif Path(given).suffix.lower() in _TABLES:
+            texts = [row.inputs[0] for row in CsvTable(Path(given), dataset, is_labelled=False)]
+        else:
+            texts = [line for line in read_prompt(given, dataset).split("\n") if line.strip()]
+        for text in texts:
+            if not text.strip():
+                raise CrosstrainError("a text is empty")
+            with naming(f'"{text[:40]}"'):
+                yield text, tokenizer.row(text, length)
+
+
+def read_prompt(given: str, dataset: Dataset) -> str:
+    return "".join(read_pieces(Path(given), dataset.encoding)) if _is_file(given) else given
+
+
+def _is_file(given: str) -> bool:
+    """A mistyped name must not pass for a text."""
+    if os.path.isfile(given):  # noqa: PTH113 (Path fails on a long text)
+        return True
+    if re.fullmatch(r"(?i)\S+\.(txt|csv|tsv|md)", given):
+        raise CrosstrainError(f"{given}: no such file")
+    return False
+
+
+def _sources(
+    paths: list[Path], dataset: Dataset, manifest: Manifest, scratch: Path
+) -> Iterator[tuple[Rows, int]]:
     # Neighbouring images are read together, so that the broken ones are listed at once.
     images: list[str] = []
     for path in paths:
@@ -45,6 +87,9 @@ def _sources(paths: list[Path], manifest: Manifest, scratch: Path) -> Iterator[t
             if not (found := list(FolderListing(path).images_under(str(path)))):
                 raise CrosstrainError(f"{path}: holds no images")
             images += found
+        elif dataset.columns.features and path.suffix.lower() in _TABLES:
+            rows = TableRows([CsvTable(path, dataset, is_labelled=False)], None, 0)
+            yield rows, len(rows.store(scratch / uuid.uuid4().hex, is_regression=True).labels)
         elif path.suffix.lower() in (".npy", ".npz"):
             yield from _images(images)
             images = []

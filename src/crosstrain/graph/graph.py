@@ -16,6 +16,8 @@ from crosstrain.graph.operations import BATCH, RESULTS, DType, Shape, Type, flop
 FORMAT_VERSION = 1
 INPUTS, OUTPUTS = "inputs", "outputs"
 """The names of a model's own input and output."""
+PADDING = -1
+"""Among a model's input tokens, it stands where a text has ended."""
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 Shape = tuple[int, ...]
 """A length of -k is k times the batch's size, which is known only when the graph runs."""
 BATCH = -1
-DType = Literal["float", "float16", "bfloat16", "int", "uint8", "bool"]
+DType = Literal["float", "float16", "bfloat16", "int", "int32", "uint8", "bool"]
 """`float` is the type of the weights: float32, or float64 when parity asks."""
 Pair = tuple[int, int]
 Pads = tuple[int, int, int, int]
@@ -156,7 +156,7 @@ RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
     "flatten": lambda x, layout: Type((x.shape[0], math.prod(x.shape[1:])), x.dtype),
     "global_avg_pool": lambda x, layout: _keep(x, layout, "NC"),
     "batch_norm_training": lambda x, weight, bias, mean, variance, **_: [x, mean, variance],
-    "attention": lambda query, key, value, *_, scale: Type(
+    "attention": lambda query, key, value, *_, scale, causal=False: Type(
         (*query.shape[:-1], value.shape[-1]), query.dtype
     ),
     "cross_entropy": lambda logits, labels, smoothing: Type(labels.shape, logits.dtype),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from crosstrain.graph import draws
-from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
+from crosstrain.importing.tracer import Symbol, Tracer, Unsupported, compact
 
 
 def clip(t: Tracer, x: Symbol, low: Any, high: Any) -> Symbol:
@@ -171,7 +171,19 @@ def _contract(t: Tracer, a: tuple[str, Any], b: tuple[str, Any], needed: str) ->
 
 
 def attention(t: Tracer, qkv: Sequence[Any], bias: Any, scale: float, rate: float) -> Symbol:
+    """`bias` is added to the scores or, if it is of booleans, says which keys are seen."""
     query, key, value = qkv
+    if bias is not None and t.dtype(bias) == "bool":
+        is_causal = not isinstance(bias, Symbol) and np.array_equal(
+            compact(bias).squeeze(), np.tri(query.shape[-2], key.shape[-2], dtype=bool)
+        )
+        if is_causal and not rate:
+            return t.apply("attention", *qkv, scale=scale, causal=True)
+        if is_causal:
+            # As a constant, it would put a square of numbers into the graph's file for each layer.
+            down, across = (t.apply("arange", length=each.shape[-2]) for each in (query, key))
+            bias = t.unsqueeze(down, 1) >= across
+        bias = t.where(bias, 0.0, -math.inf)
     if not rate:
         return t.apply("attention", *qkv, *([] if bias is None else [bias]), scale=scale)
     scores = matmul(t, query, key, transpose_b=True) * scale

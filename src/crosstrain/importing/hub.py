@@ -5,12 +5,17 @@ from pathlib import Path
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.files import remove, sha256_of
 from crosstrain.locks import hold, locked
-from crosstrain.models.layers.imported import HubModel
+from crosstrain.models.hub_model import HubModel
 from crosstrain.results.records import HubPin
 
 _PIN = "pin.json"
 # Neither code nor a pickle is ever fetched.
-_CONFIGS, _WEIGHTS = ["config.json", "preprocessor_config.json"], ["model*.safetensors*"]
+_CONFIGS = ["config.json", "preprocessor_config.json"]
+_FILES = {
+    "config": _CONFIGS,
+    "weights": [*_CONFIGS, "model*.safetensors*"],
+    "tokenizer": ["tokenizer.json"],
+}
 
 
 def fetch(model: HubModel, pin: HubPin | None) -> None:
@@ -24,7 +29,7 @@ def fetch(model: HubModel, pin: HubPin | None) -> None:
 def pin_of(model: HubModel) -> HubPin:
     hold(model.folder)
     pin = HubPin.read(model.folder / _PIN)
-    if _checksums(model.folder) != pin.files:
+    if _checksums(model, model.folder) != pin.files:
         raise CrosstrainError(
             f"{model.folder}: its files have changed; delete it to fetch it again"
         )
@@ -37,23 +42,23 @@ def _download(model: HubModel, pin: HubPin | None) -> None:
     # A fixed name, so that an interrupted download goes on where it stopped.
     scratch = model.folder.with_suffix(".download")
     repository = pin.repository if pin else _repository(model)
+    patterns = _FILES[model.part]
     try:
-        address = hf_hub_url(repository, _CONFIGS[0], revision=model.revision)
+        address = hf_hub_url(repository, patterns[0], revision=model.revision)
         commit = pin.commit if pin else str(get_hf_file_metadata(address).commit_hash)
-        patterns = _CONFIGS + _WEIGHTS if model.with_weights else _CONFIGS
         snapshot_download(repository, revision=commit, allow_patterns=patterns, local_dir=scratch)
     except Exception as error:  # The client's errors share no base but this one.
         said = str(error).strip().partition("\n")[0]
         raise CrosstrainError(
             f"cannot fetch {repository} ({type(error).__name__}: {said})"
         ) from None
-    found = HubPin(repository=repository, commit=commit, files=_checksums(scratch))
+    found = HubPin(repository=repository, commit=commit, files=_checksums(model, scratch))
     if pin and found.files != pin.files:
         remove(scratch)
         raise CrosstrainError(
             f"{repository}: its files at {commit} are not those that were imported"
         )
-    if model.with_weights and not any(name.endswith(".safetensors") for name in found.files):
+    if model.part == "weights" and not any(name.endswith(".safetensors") for name in found.files):
         raise CrosstrainError(f"{repository} has no safetensors weights, and nothing is unpickled")
     found.write(scratch / _PIN)
     scratch.replace(model.folder)
@@ -71,6 +76,6 @@ def _repository(model: HubModel) -> str:
     return timm.get_pretrained_cfg(name).hf_hub_id
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    files = (file for pattern in _CONFIGS + _WEIGHTS for file in sorted(folder.glob(pattern)))
+def _checksums(model: HubModel, folder: Path) -> dict[str, str]:
+    files = (file for pattern in _FILES[model.part] for file in sorted(folder.glob(pattern)))
     return {file.name: sha256_of(file) for file in files}

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from crosstrain.graph import draws
 from crosstrain.graph.graph import Normalisation
 from crosstrain.graph.operations import Shape
+from crosstrain.importing.intake import Intake
 from crosstrain.importing.tracer import Symbol, Tracer
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
@@ -59,7 +61,7 @@ class Original(ABC):
     """It holds the mean and the deviation that a pretrained model expects."""
 
     @abstractmethod
-    def __init__(self, layer: Imported, args: dict[str, Any], in_shape: Shape, seed: int) -> None:
+    def __init__(self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int) -> None:
         """Seed the framework, make the model, and call it once in case that makes its weights."""
 
     @abstractmethod
@@ -71,11 +73,11 @@ class Original(ABC):
         return {}
 
     @abstractmethod
-    def trace(self, tracer: Tracer, x: Symbol) -> Any: ...
+    def trace(self, tracer: Tracer, *xs: Symbol) -> Any: ...
 
     @abstractmethod
     def run(
-        self, tensors: Tensors, x: np.ndarray, cotangent: np.ndarray, draw: Draws | None
+        self, tensors: Tensors, xs: Sequence[np.ndarray], cotangent: np.ndarray, draw: Draws | None
     ) -> Pass:
         """Run the model itself in float64. Given `draw`, that is in training mode."""
 

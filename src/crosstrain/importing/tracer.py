@@ -15,6 +15,7 @@ from crosstrain.graph import draws
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, Input, Parameter
 from crosstrain.graph.operations import BATCH, DType, Shape
+from crosstrain.importing.intake import Intake
 
 _PRIMES = (1009, 1013, 1019, 1021, 1031, 1033)
 
@@ -83,15 +84,16 @@ class Tracer:
     """Axes may be negative, as in NumPy."""
 
     def __init__(
-        self, name: str, in_shape: Shape, parameters: dict[str, Parameter], training: bool
+        self, name: str, intake: Intake, parameters: dict[str, Parameter], training: bool
     ) -> None:
         """`name` is the imported layer's, and `parameters` are under the model's own names."""
         self.name, self.training, self._parameters = name, training, parameters
-        lengths = [*in_shape, *(n for each in parameters.values() for n in each.shape)]
+        lengths = [*intake.shape, *(n for each in parameters.values() for n in each.shape)]
         self.batch = next(p for p in _PRIMES if all(n % p for n in lengths if n))
         self.builder = Builder()
         self.builder.layer = f"{name}.input"
-        self.input = self._declare(Input(INPUTS, (BATCH, *in_shape), "float", "features"))
+        self.input = self._declare(Input(INPUTS, (BATCH, *intake.shape), intake.dtype, "features"))
+        self.arguments: tuple[Symbol, ...] = intake.arguments(self.input, self.cast)
         self.modules: dict[str, Symbol] = {}
         """It holds what each of the model's modules returned from its first call."""
         self.refusals: list[tuple[str, str]] = []
@@ -133,7 +135,7 @@ class Tracer:
         if isinstance(x, Symbol):
             return self.apply("cast", x, dtype=dtype)
         kind = {"float": np.float64, "int": np.int64, "bool": np.bool_}[dtype]
-        return np.broadcast_to(_compact(np.asarray(x)).astype(kind), np.shape(x))
+        return np.broadcast_to(compact(np.asarray(x)).astype(kind), np.shape(x))
 
     def elementwise(self, op: str, *xs: Any) -> Symbol:
         """They are broadcast and promoted. The first of a `where` is its condition."""
@@ -257,8 +259,7 @@ class Tracer:
         return tuple(-n // self.batch if n and n % self.batch == 0 else int(n) for n in shape)
 
     def _constant(self, x: Any) -> Symbol:
-        """Axes along which it does not change are left at a length of 1."""
-        values = _compact(np.asarray(x))
+        values = compact(np.asarray(x))
         if any(length and length % self.batch == 0 for length in values.shape):
             raise Unsupported("a constant differs from one example of a batch to the next")
         return Symbol(self, self.builder.constant(values.tolist(), self.dtype(values)))
@@ -268,7 +269,7 @@ class Tracer:
             return Symbol(self, self.builder.constant(np.zeros(shape).tolist()))
         # Only an input knows the batch's size.
         flat = self.reshape(self.input, (self.batch, -1))
-        zeros = self.apply("stop_gradient", self.slice(flat, 1, slice(1))) * 0
+        zeros = self.apply("stop_gradient", self.cast(self.slice(flat, 1, slice(1)), "float")) * 0
         return self.reshape(self.expand(zeros, (self.batch, length // self.batch)), shape)
 
 
@@ -276,7 +277,8 @@ def _shape(x: Any) -> Shape:
     return x.shape if isinstance(x, Symbol) else np.shape(x)
 
 
-def _compact(values: np.ndarray) -> np.ndarray:
+def compact(values: np.ndarray) -> np.ndarray:
+    """Cut the axes along which nothing changes to a length of 1."""
     for axis in range(values.ndim):
         first = values[(*[slice(None)] * axis, slice(1))]
         if not values.strides[axis] or (values == first).all():

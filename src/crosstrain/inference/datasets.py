@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import chdir
 from pathlib import Path
+from typing import Any
 
 from crosstrain import events
 from crosstrain.data.prepare import prepare
@@ -29,7 +30,7 @@ def own_data(model: TrainedModel, scratch: Path) -> Path:
     try:
         with chdir(model.working_directory):
             _fetch(dataset, scratch)
-            manifest = prepare(dataset, scratch / "data")
+            manifest = prepare(dataset, scratch / "data", **_as_trained(model))
         found, expected = ((m.classes, m.shape, m.class_counts) for m in (manifest, model.manifest))
         if found != expected:
             raise CrosstrainError("its source has changed, so its test split cannot be found again")
@@ -43,19 +44,24 @@ def own_data(model: TrainedModel, scratch: Path) -> Path:
 
 def other_data(model: TrainedModel, source: str, scratch: Path) -> Path:
     """`source` is a path, or a dataset as a study would write it."""
-    dataset, trained_on = parse_dataset(source), model.setup.dataset
+    dataset = parse_dataset(source, trained_on := model.setup.dataset)
     with naming("--data"):
         _fetch(dataset, scratch)
         if "fit" not in dataset.model_fields_set:
             # Only now: a study could not give it without a size, which here is the manifest's.
             dataset = dataset.model_copy(update={"fit": trained_on.fit})
-        manifest = prepare(dataset, scratch / "data", like=model.manifest)
+        manifest = prepare(dataset, scratch / "data", like=model.manifest, **_as_trained(model))
     if _may_hold_training_images(model, dataset, manifest):
         events.warn(
             f"{dataset.path} is among the run's own data, so these scores may include "
-            "training images; leave out --data to score on held-out ones"
+            "training examples; leave out --data to score on held-out ones"
         )
     return scratch / "data"
+
+
+def _as_trained(model: TrainedModel) -> dict[str, Any]:
+    tokenizer = model.tokenizer if model.manifest.vocabulary else None
+    return {"tokenizer": tokenizer, "is_regression": bool(model.manifest.targets)}
 
 
 def _may_hold_training_images(model: TrainedModel, dataset: Dataset, scored: Manifest) -> bool:
@@ -66,20 +72,44 @@ def _may_hold_training_images(model: TrainedModel, dataset: Dataset, scored: Man
     return is_inside and scored.count("test") >= model.manifest.count("train")
 
 
-def parse_dataset(source: str) -> Dataset:
-    path = Path(source)
+def parse_dataset(source: str, trained_on: Dataset | None = None) -> Dataset:
+    """A table has the training data's columns unless it names others, and text its length."""
+    path, inherited = Path(source), {}
     if (source.lstrip().startswith("{") or ": " in source) and not os.path.lexists(path):
-        return validate(Dataset, parse_yaml(source, "--data"), "--data")
-    kind = {".npz": "npz", ".csv": "csv"}.get(path.suffix.lower(), "folder")
-    if path.is_dir():
-        kind = "idx" if any(path.glob("*idx?[-._]ubyte*")) else "folder"
-    return validate(Dataset, {kind: source}, "--data")
+        written = parse_yaml(source, "--data")
+    elif path.is_dir():
+        written = {"idx" if any(path.glob("*idx?[-._]ubyte*")) else "folder": source}
+    else:
+        usual = "text" if trained_on and trained_on.text else "folder"
+        written = {
+            {".npz": "npz", ".csv": "csv", ".tsv": "csv"}.get(path.suffix.lower(), usual): source
+        }
+    if trained_on and isinstance(written, dict):
+        if trained_on.source in written:
+            kept = {
+                "columns": {"path", "text", "features", "label"},
+                "context": True,
+                "max_tokens": True,
+            }
+            inherited = trained_on.model_dump(include=kept, exclude_defaults=True)  # type: ignore[arg-type]
+        written = inherited | written
+    dataset = validate(Dataset, written, "--data")
+    if trained_on and _kind_of(dataset) != _kind_of(trained_on):
+        raise CrosstrainError(f"--data: the model was trained on {_kind_of(trained_on)}")
+    return dataset
+
+
+def _kind_of(dataset: Dataset) -> str:
+    if dataset.text:
+        return f"running text, with a context of {dataset.context}"
+    return "a table of texts" if dataset.has_tokens else "images or feature vectors"
 
 
 def _fetch(dataset: Dataset, scratch: Path) -> None:
-    if dataset.url:
-        downloads.fetch(dataset)
-    elif dataset.tfds and not download_folder(dataset).exists():
+    for part in dataset.parts.values():
+        if part.url:
+            downloads.fetch(part)
+    if dataset.tfds and not download_folder(dataset).exists():
         _fetch_with_tfds(dataset, scratch)
 
 

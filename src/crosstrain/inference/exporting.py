@@ -3,18 +3,21 @@
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from crosstrain.data.prepared import MANIFEST
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk, remove
+from crosstrain.graph.builder import Builder
+from crosstrain.graph.graph import OUTPUTS, Input
+from crosstrain.graph.operations import BATCH
 from crosstrain.inference.launching import Launch, scratch_folder
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import source_framework
-from crosstrain.results.records import Record, Stored
-from crosstrain.stages.export import ExportJob, Format
+from crosstrain.results.records import Record, Stored, Vocabulary
+from crosstrain.stages.export import SERVED_TYPES, ExportJob, Format
 from crosstrain.study.schema import BackendName, Framework
 
 DESCRIPTION = "export.json"
@@ -22,17 +25,19 @@ DESCRIPTION = "export.json"
 
 class InputForm(Record):
     name: str = "inputs"
-    dtype: Literal["uint8", "float32"]
+    dtype: str
     shape: tuple[int | None, ...]
     """None stands for the batch's size."""
     fit: str | None
-    """It says how the training's images were brought to that shape, and is None for vectors."""
+    """It says how the training's images were brought to that shape, and is None for others."""
+    vocabulary: Vocabulary | None = None
 
 
 class ExportRecord(Stored):
     framework: BackendName
     format: Format = "native"
     classes: tuple[str, ...]
+    targets: tuple[str, ...] = ()
     input: InputForm
     outputs: tuple[str, ...] = ("logits", "probabilities")
     files: tuple[str, ...]
@@ -59,15 +64,22 @@ def export(
         launch.perform(ExportJob, model, scratch, draft, scratch, **fields)
         if format == "onnx":
             _write_onnx(scratch / "graph.json", model.weights, draft)
+        if model.manifest.vocabulary:
+            model.tokenizer.save(draft)
+        served = Builder()
+        given = served.declare(Input(OUTPUTS, (BATCH, *model.graph.out_shape), "float", "features"))
         description = ExportRecord(
             framework=framework,
             format=format,
             classes=model.manifest.classes,
             input=InputForm(
-                dtype="uint8" if is_image else "float32",
+                dtype=SERVED_TYPES[model.manifest.kind],
+                vocabulary=model.manifest.vocabulary,
                 shape=(None, *model.manifest.shape),
                 fit=model.setup.dataset.fit if is_image else None,
             ),
+            targets=model.manifest.targets,
+            outputs=tuple(model.objective.build_served(served, given)),
             files=tuple(sorted(path.name for path in draft.iterdir())),
         )
         for path in earlier:

@@ -1,52 +1,83 @@
-"""Name the likeliest classes of new images."""
+"""Ask a trained model about new examples: their classes or targets, or how a prompt goes on."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from crosstrain.data.prepared import MANIFEST, images_file
-from crosstrain.data.unlabelled import read_unlabelled
+from crosstrain.data.unlabelled import read_prompt, read_texts, read_unlabelled
 from crosstrain.data.writing import write_array
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk
+from crosstrain.graph.operations import Shape
 from crosstrain.inference.launching import Launch, scratch_folder
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.objectives.classification import log_probabilities
 from crosstrain.stages.predict import PredictJob
-from crosstrain.tables import in_columns, to_csv
+from crosstrain.tables import Value, in_columns
 
 COLUMNS = ("input", "rank", "class", "probability")
+Rows = list[tuple[Value, ...]]
+"""The first is the header."""
 
 
-class Prediction(NamedTuple):
-    input: str
-    rank: int
-    label: str
-    probability: float
-
-
-def predict(model: TrainedModel, paths: list[Path], top: int, launch: Launch) -> list[Prediction]:
-    classes = model.manifest.classes
+def predict(model: TrainedModel, inputs: list[str], top: int, launch: Launch) -> Rows:
+    manifest = model.manifest
     with scratch_folder() as scratch, explaining_full_disk(scratch):
-        model.manifest.write(scratch / MANIFEST)
-        examples = read_unlabelled(paths, model.setup.dataset, model.manifest)
-        names = _write_examples(examples, images_file(scratch, "test"))
-        if not names:
-            raise CrosstrainError(f"{paths[0]}: holds no examples")
-        output = scratch / "logits.npy"
-        np.lib.format.open_memmap(output, "w+", np.float32, (len(names), len(classes)))
-        launch.perform(PredictJob, model, scratch, output, scratch)
-        predictions = []
-        for name, logits in zip(names, np.asarray(np.load(output, mmap_mode="r")), strict=True):
-            if not np.isfinite(logits).all():
+        if manifest.vocabulary:
+            examples = read_texts(inputs, model.setup.dataset, model.tokenizer, manifest.shape[0])
+        else:
+            examples = read_unlabelled(list(map(Path, inputs)), model.setup.dataset, manifest)
+        if not (names := _write_examples(examples, images_file(scratch, "test"))):
+            raise CrosstrainError(f"{inputs[0]}: holds no examples")
+        outputs = _perform(
+            model, launch, scratch, np.float32, (len(names), model.objective.outputs)
+        )
+        rows: Rows = [("input", "target", "value") if manifest.targets else COLUMNS]
+        for name, values in zip(names, outputs, strict=True):
+            if not np.isfinite(values).all():
                 raise CrosstrainError(f"{name}: the model's output for it is not finite")
-            probabilities = np.exp(log_probabilities(logits[None])[0])
-            # A tie goes to the lower class, as it does in an evaluation.
-            for rank, label in enumerate(np.argsort(-logits, kind="stable")[:top], 1):
-                predictions.append(Prediction(name, rank, classes[label], probabilities[label]))
-    return predictions
+            if manifest.targets:
+                answers: Iterable[Any] = zip(manifest.targets, values.tolist(), strict=True)
+            else:
+                answers = _likeliest(values, manifest.classes, top)
+            rows += ((name, *each) for each in answers)
+    return rows
+
+
+def continue_prompts(
+    model: TrainedModel, inputs: list[str], count: int, temperature: float, launch: Launch
+) -> Rows:
+    tokenizer, prompts = model.tokenizer, []
+    for text in (read_prompt(each, model.setup.dataset) for each in inputs):
+        prompts.append(tuple(tokenizer.encode(text).tolist()))
+        if not prompts[-1]:
+            raise CrosstrainError("a prompt is empty; give the model at least one token")
+    with scratch_folder() as scratch:
+        fields = {"prompts": prompts, "temperature": temperature}
+        outputs = _perform(model, launch, scratch, np.int32, (len(prompts), count), **fields)
+        pairs = zip(prompts, outputs.tolist(), strict=True)
+        return [("prompt", "continuation"), *(tokenizer.decode_both(*pair) for pair in pairs)]
+
+
+def _perform(
+    model: TrainedModel, launch: Launch, scratch: Path, dtype: type, shape: Shape, **fields: Any
+) -> np.ndarray:
+    model.manifest.write(scratch / MANIFEST)
+    np.lib.format.open_memmap(output := scratch / "outputs.npy", "w+", dtype, shape)
+    launch.perform(PredictJob, model, scratch, output, scratch, **fields)
+    return np.asarray(np.load(output, mmap_mode="r"))
+
+
+def _likeliest(
+    logits: np.ndarray, classes: tuple[str, ...], top: int
+) -> Iterator[tuple[Value, ...]]:
+    probabilities = np.exp(log_probabilities(logits[None])[0])
+    # A tie goes to the lower class, as it does in an evaluation.
+    for rank, label in enumerate(np.argsort(-logits, kind="stable")[:top], 1):
+        yield rank, classes[label], probabilities[label]
 
 
 def _write_examples(examples: Iterable[tuple[str, np.ndarray]], path: Path) -> list[str]:
@@ -61,10 +92,13 @@ def _write_examples(examples: Iterable[tuple[str, np.ndarray]], path: Path) -> l
     return names
 
 
-def as_csv(predictions: list[Prediction]) -> str:
-    return to_csv([COLUMNS, *predictions])
+def as_table(rows: Rows) -> Iterator[str]:
+    digits = ".4f" if rows[0] == COLUMNS else ".6g"
+    cells = ([f"{v:{digits}}" if isinstance(v, float) else str(v) for v in row] for row in rows)
+    return in_columns(cells, "".join("<" if isinstance(v, str) else ">" for v in rows[1]))
 
 
-def as_table(predictions: list[Prediction]) -> Iterator[str]:
-    rows = ((p.input, str(p.rank), p.label, f"{p.probability:.4f}") for p in predictions)
-    return in_columns([COLUMNS, *rows], "<><>")
+def as_text(rows: Rows) -> str:
+    """A model may write any character, and some would steer the terminal."""
+    text = "\n\n".join(f"{prompt}{continuation}" for prompt, continuation in rows[1:])
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -1,5 +1,6 @@
 """Open what RUN names: a run's folder, its weights or a checkpoint."""
 
+from contextlib import chdir
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,8 +8,10 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from crosstrain.data.prepared import MANIFEST
+from crosstrain.data.tokenizing import Tokenizer, find_tokenizer
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
+from crosstrain.importing import hub
 from crosstrain.models.weights import read_weights
 from crosstrain.objectives import objective_of
 from crosstrain.objectives.objective import Objective
@@ -39,6 +42,15 @@ class TrainedModel:
     @property
     def objective(self) -> Objective:
         return objective_of(self.setup.experiment, self.manifest)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        assert self.manifest.vocabulary
+        dataset, prepared = self.setup.dataset, self.prepared_data
+        with chdir(self.working_directory):
+            if not prepared and dataset.hub_tokenizer:
+                hub.fetch(dataset.hub_tokenizer, None)
+            return find_tokenizer(self.manifest.vocabulary, dataset, prepared)
 
     @property
     def prepared_data(self) -> Path | None:

@@ -59,12 +59,17 @@ def walk(layers: Iterable[NamedLayer]) -> Iterator[NamedLayer]:
 
 class LayerBuilder(Builder):
     def __init__(
-        self, outputs: int, frozen: frozenset[str], place: str, importer: Importer | None = None
+        self,
+        outputs: int,
+        frozen: frozenset[str],
+        place: str,
+        importer: Importer | None = None,
+        is_padded: bool = False,
     ) -> None:
         """`outputs` is how many values the objective needs, and `place` is the model's."""
         super().__init__()
         self.outputs, self._frozen, self._place = outputs, frozen, place
-        self.importer = importer
+        self.importer, self.is_padded = importer, is_padded
         self._open: list[tuple[NamedLayer, Shape]] = []
 
     @property

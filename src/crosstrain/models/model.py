@@ -192,6 +192,12 @@ def build_graph(
     frozen: frozenset[str],
     place: str,
     importer: Importer | None = None,
+    is_padded: bool = False,
 ) -> Graph:
-    builder = LayerBuilder(outputs, frozen, place, importer)
+    if source.kind == "tokens" and not isinstance(model.layers[0].layer, Imported):
+        raise CrosstrainError(
+            f"{place}.layers[0]: only an imported model takes tokens; start with one, as in "
+            "`torch: {call: model.py:Net}` or `huggingface: {model: NAME}`"
+        )
+    builder = LayerBuilder(outputs, frozen, place, importer, is_padded)
     return builder.finish({OUTPUTS: builder.chain(name_layers(model), builder.declare(source))})

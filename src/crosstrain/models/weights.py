@@ -14,6 +14,8 @@ from crosstrain.graph.operations import describe_shape
 from crosstrain.models.draws import generator
 
 Tensors = dict[str, np.ndarray]
+TensorSource = Mapping[str, np.ndarray]
+"""It may read or make each tensor only when that is asked for."""
 
 FORMAT_VERSION = 1
 _METADATA = {"crosstrain_format_version": str(FORMAT_VERSION)}

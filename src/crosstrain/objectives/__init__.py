@@ -11,5 +11,11 @@ if TYPE_CHECKING:
 def objective_of(experiment: "Experiment", manifest: "Manifest") -> "Objective":
     # Imported late, so that `metrics` can be read without loading NumPy.
     from crosstrain.objectives.classification import Classification
+    from crosstrain.objectives.language_model import LanguageModel
+    from crosstrain.objectives.regression import Regression
 
-    return Classification.of(experiment, manifest)
+    if manifest.objective == "classification":
+        return Classification.of(experiment, manifest)
+    if manifest.objective == "regression":
+        return Regression(manifest.targets)
+    return LanguageModel.of(experiment, manifest)

@@ -9,7 +9,7 @@ import numpy as np
 
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import Input
-from crosstrain.graph.operations import BATCH
+from crosstrain.graph.operations import BATCH, Shape
 from crosstrain.objectives.metrics import SHARES, Metric
 from crosstrain.results.records import Evaluation, Manifest, Mistake, Scores
 from crosstrain.study.experiments import Experiment
@@ -69,6 +69,8 @@ class Classification:
     metrics: tuple[Metric, ...] = SHARES[:1]
     reported: tuple[Metric, ...] = SHARES
     evaluation_type: type[Evaluation] = ClassEvaluation
+    takes_logits: bool = True
+    tokens_per_sample: None = None
     judged_columns: int = 5
 
     @classmethod
@@ -77,6 +79,10 @@ class Classification:
         return cls(
             len(manifest.classes), experiment.label_smoothing, counts, experiment.target_accuracy
         )
+
+    def misfit(self, shape: Shape) -> str | None:
+        advice = "end it with `dense: {units: classes}`"
+        return None if shape == (self.outputs,) else f"{self.outputs} classes; {advice}"
 
     def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
         weights = np.full(len(labels), 1 / total)

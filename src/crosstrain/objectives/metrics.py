@@ -1,12 +1,13 @@
 """What a score means. The terminal's summary reads this, so it imports no numeric library."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A sum over examples, divided by their count."""
+    """A sum over examples, divided by their count, and then given to `of_mean`."""
 
     name: str
     title: str
@@ -18,6 +19,9 @@ class Metric:
     """It completes the sentence "A is ... than B"."""
     heading: str = ""
     """`crosstrain evaluate` prints this in place of the title."""
+    of_mean: Callable[[float], float] = float
+    with_loss: bool = False
+    """Its field quotes the loss too, so the report shows that beside it."""
 
     @property
     def sign(self) -> int:
@@ -34,6 +38,15 @@ def _share(name: str, title: str, heading: str) -> Metric:
 
 
 LOSS = Metric("loss", "loss", higher_is_better=False)
+PERPLEXITY = Metric(
+    "perplexity",
+    "perplexity",
+    higher_is_better=False,
+    of_mean=lambda loss: math.inf if loss > 700 else math.exp(loss),
+    with_loss=True,
+)
+RMSE = Metric("rmse", "RMSE", higher_is_better=False, of_mean=math.sqrt)
+MAE = Metric("mae", "MAE", higher_is_better=False)
 SHARES = (
     _share("accuracy", "accuracy", "top-1"),
     _share("top5", "top-5", "top-5"),

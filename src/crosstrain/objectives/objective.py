@@ -5,6 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from crosstrain.graph.builder import Builder
+from crosstrain.graph.operations import Shape
 from crosstrain.objectives.metrics import Metric
 from crosstrain.results.records import Evaluation, Mistake, Scores
 
@@ -28,10 +29,20 @@ class Objective(Protocol):
 
     @property
     def outputs(self) -> int:
-        """How many values the model must give for each example."""
+        """How many values the model must give for each example, or for each token."""
+
+    @property
+    def takes_logits(self) -> bool: ...
+
+    @property
+    def tokens_per_sample(self) -> int | None:
+        """It is set where speed is quoted in tokens."""
 
     @property
     def judged_columns(self) -> int: ...
+
+    def misfit(self, shape: Shape) -> str | None:
+        """If a model's output for one example cannot have this shape, say what the dataset has."""
 
     def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
         """The inputs of the loss, for some of a batch of `total` examples."""

@@ -187,8 +187,8 @@ def _read(plan: Plan) -> Iterator[Path]:
     for dataset in {setup.dataset: None for setup in plan.loaded.setups}:
         if dataset.manual_dir:
             yield dataset.manual_dir
-        if dataset.path and not dataset.is_remote:
-            yield from _with_linked(dataset.csv.parent if dataset.csv else dataset.path)
+        for path in dataset.local_files:
+            yield from _with_linked(path.parent if dataset.csv else path)
     for setup in plan.loaded.setups:
         experiment = setup.experiment
         files = [experiment.resume_from, experiment.weights.file if experiment.weights else None]

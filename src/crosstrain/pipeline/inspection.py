@@ -27,6 +27,7 @@ from crosstrain.results.records import Manifest
 from crosstrain.study.loading import load_study
 from crosstrain.study.schema import Setup
 from crosstrain.tables import padded
+from crosstrain.wording import counted
 
 _MODULES_SHOWN = 20
 _NAMES_SHOWN = 5
@@ -52,7 +53,7 @@ def inspect_study(file: Path) -> None:
         folder = plan.results.data(key)
         manifest = read_manifest(folder)
         show(_describe_dataset(name, manifest, setups))
-        if manifest.has_images:
+        if manifest.has_images and manifest.classes:
             # A sweep over a dataset's options makes several of one name.
             is_swept = sum(other == name for other, _ in users) > 1
             stem = folder_name(f"{name}-{key}" if is_swept else name)
@@ -85,20 +86,29 @@ def _prepare_data(plan: Plan) -> None:
 
 
 def _describe_dataset(name: str, manifest: Manifest, setups: Sequence[Setup]) -> Iterator[str]:
-    kind = "images" if manifest.has_images else "feature vectors"
-    yield (
-        f"Dataset {name}: {len(manifest.classes):,} classes, {kind} of "
-        f"{describe_shape(manifest.shape)} ({_used_by(setups)})"
-    )
+    yield f"Dataset {name}: {_summary(manifest)} ({_used_by(setups)})"
     splits = manifest.class_counts
     rows = [
         [str(number), label, *(f"{counts[number]:,}" for counts in splits.values())]
         for number, label in enumerate(manifest.classes)
     ]
     total = ["", "total", *(f"{manifest.count(split):,}" for split in splits)]
-    yield from _table([["#", "class", *splits], *rows, total], "<<" + ">" * len(splits))
+    header = ["#", "class"] if manifest.classes else ["", ""]
+    yield from _table([[*header, *splits], *rows, total], "<<" + ">" * len(splits))
     yield from (f"skipped: {each}" for each in manifest.skipped)
     yield from (f"warning: {each}" for each in manifest.warnings)
+
+
+def _summary(manifest: Manifest) -> str:
+    shape = describe_shape(manifest.shape)
+    parts = [f"{len(manifest.classes):,} classes"] if manifest.classes else []
+    parts += [counted(len(manifest.targets), "target")] if manifest.targets else []
+    if vocabulary := manifest.vocabulary:
+        unit = "texts" if parts else "windows"
+        parts.append(f"{unit} of {shape} tokens from a vocabulary of {vocabulary.size:,}")
+    else:
+        parts.append(f"{'images' if manifest.has_images else 'feature vectors'} of {shape}")
+    return ", ".join(parts)
 
 
 def _describe_model(name: str, graph: Graph, setups: Sequence[Setup]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from crosstrain.models.model import KINDS, imported_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.results.records import Keys, Record, Software
-from crosstrain.study.datasets import SOURCES, Dataset
+from crosstrain.study.datasets import SOURCES
 from crosstrain.study.optimizers import Decaying
 from crosstrain.study.schema import Setup
 
@@ -30,7 +30,8 @@ _SPELLING = {
     "paddle 3.3.1": "1269a1961bded0e1",
 }
 
-_LABELS = ("dataset", "model", "frameworks", "extends", "sweep")
+# The objective is in the data's key.
+_LABELS = ("dataset", "model", "objective", "frameworks", "extends", "sweep")
 _LENGTH = ("epochs", "max_steps")
 _BOOKKEEPING = ("checkpoint_every", "keep_checkpoints", "target_accuracy")
 _MANNER = ("execution", "distribute", "precision", "cache_features", "eval_batch_size")
@@ -86,7 +87,7 @@ def evaluation_key(result: str, backend: str) -> str:
 
 
 def experiment_keys(setup: Setup, inputs: Inputs) -> ExperimentKeys:
-    examples = _examples_key(setup.dataset, inputs.source)
+    examples = _examples_key(setup, inputs.source)
     data = key_of(examples, *(_TFDS_READERS if setup.dataset.tfds else _READERS))
     whole = _described(setup, inputs.files)
     model = key_of(data, whole["model"], whole.get("freeze"), setup.experiment.input.size)
@@ -132,9 +133,12 @@ def _costs(value: Any) -> Any:
     return bool(value) if isinstance(value, float) else value
 
 
-def _examples_key(dataset: Dataset, digest: str) -> str:
-    located = {*SOURCES, "manual_dir", "url", "sha256"}
+def _examples_key(setup: Setup, digest: str) -> str:
+    dataset, located = setup.dataset, {*SOURCES, "manual_dir", "url", "sha256"}
+    if dataset.tokenizer_file or dataset.tokenizer == "characters":
+        located.add("tokenizer")
     options = dataset.model_dump(mode="json", exclude_defaults=True, exclude=located)
+    options |= {"objective": setup.objective} if setup.objective == "regression" else {}
     return key_of(dataset.source, digest, _without_empty(options))
 
 

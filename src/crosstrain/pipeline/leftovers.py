@@ -40,8 +40,11 @@ def hold_what_jobs_need(plan: Plan) -> None:
             environments = [Environment(job.name, job.lock)]
         elif isinstance(job, DownloadJob) and job.hub_model:
             hold(job.hub_model.folder)
-        elif isinstance(job, DownloadJob | PrepareJob) and job.dataset and job.dataset.is_remote:
-            hold(download_folder(job.dataset))
+        elif isinstance(job, DownloadJob | PrepareJob) and job.dataset:
+            for part in (each for each in job.dataset.parts.values() if each.is_remote):
+                hold(download_folder(part))
+            if job.dataset.hub_tokenizer:
+                hold(job.dataset.hub_tokenizer.folder)
         elif isinstance(job, WorkerJob):
             for backbone in pretrained_backbones(job.setup.model):
                 hold(backbone.file)

@@ -12,6 +12,7 @@ from crosstrain.environments.images import Image
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import sha256_of
+from crosstrain.models.hub_model import HubModel
 from crosstrain.models.model import imported_layers, matching, name_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.pipeline.code import stage_modules
@@ -21,7 +22,7 @@ from crosstrain.pipeline.imports import ImportPlan
 from crosstrain.pipeline.keys import ExperimentKeys, Inputs, evaluation_key, experiment_keys, key_of
 from crosstrain.pipeline.planned import JobSpec, PlannedJob, stamp_patterns, uses_interpreter
 from crosstrain.pipeline.site import Site
-from crosstrain.pipeline.sources import Sources, interpreter_name, source_name
+from crosstrain.pipeline.sources import Sources, interpreter_name, source_name, source_names
 from crosstrain.pipeline.stamps import Stamp, find_stamp, read_stamp
 from crosstrain.pipeline.timing import TimingPlan, is_timed
 from crosstrain.pipeline.upstream import RunFinder, Upstream, starting_files
@@ -145,7 +146,8 @@ class Plan:
         for planned in self.of_stage("prepare", "parity", "train", "timing", "health"):
             job = planned.spec.job
             planned.redo = not isinstance(job, PrepareJob) or not (
-                job.dataset.is_remote or source_name(job.dataset) in self.sources.absent
+                all(part.is_remote for part in job.dataset.parts.values())
+                or any(name in self.sources.absent for name in source_names(job.dataset))
             )
 
     def of_stage(self, *stages: str) -> list[PlannedJob]:
@@ -167,7 +169,8 @@ class Plan:
             job = planned.spec.job
             sources: dict[str, str] = {}
             if isinstance(job, PrepareJob):
-                sources[job.place] = source_name(job.dataset)
+                absent = (n for n in source_names(job.dataset) if n in self.sources.absent)
+                sources[job.place] = next(absent, "")
             elif isinstance(job, TrainJob | ProbeJob | ParityJob):
                 sources = {
                     f"{self.loaded.file}: {place}": source_name(file)
@@ -318,20 +321,27 @@ class Plan:
         dataset, name = keyed.setup.dataset, keyed.setup.experiment.dataset
         key, digest = keyed.keys.data, keyed.inputs.source
         place, needs = f"{self.loaded.file}: datasets.{name}", []
-        if dataset.is_remote:
-            tfds = Environment.bundled("tfds") if dataset.tfds else None
-            folder = download_folder(dataset)
-            download = self._add(
-                DownloadJob(place=place, dataset=dataset),
-                key_of(folder.name),
-                f"download {name}",
-                [],
-                tfds,
-                is_done=folder.exists,
-            )
-            needs.append(download)
-        job = PrepareJob(place=place, dataset=dataset, digest=digest, folder=self.results.data(key))
+        for part in (each for each in dataset.parts.values() if each.is_remote):
+            tfds = Environment.bundled("tfds") if part.tfds else None
+            folder, fetch = download_folder(part), DownloadJob(place=place, dataset=part)
+            title = f"download {name}"
+            needs.append(self._add(fetch, key_of(folder.name), title, [], tfds, folder.exists))
+        if tokenizer := dataset.hub_tokenizer:
+            fetch = DownloadJob(place=f"{place}.tokenizer", hub_model=tokenizer)
+            needs.append(self._plan_hub(fetch, tokenizer))
+        job = PrepareJob(
+            place=place,
+            dataset=dataset,
+            is_regression=keyed.setup.objective == "regression",
+            digest=digest,
+            folder=self.results.data(key),
+        )
         return self._add(job, key, f"prepare {name}", needs)
+
+    def _plan_hub(self, job: DownloadJob, model: HubModel) -> PlannedJob:
+        timm = Environment.bundled("torch-import") if model.needs_timm else None
+        title = f"download {model.repository}"
+        return self._add(job, key_of(model.folder.name), title, [], timm, model.folder.exists)
 
     def _plan_model(self, keyed: KeyedExperiment) -> PlannedJob:
         key, data, setup = keyed.keys.model, self._plan_data(keyed), keyed.setup
@@ -351,17 +361,7 @@ class Plan:
             return planned
         with naming(self.loaded.file):
             wanted = ImportPlan(self.loaded, keyed.setup, self.results, keyed.keys, self.sources)
-        downloads = [
-            self._add(
-                job,
-                key_of(model.folder.name),
-                f"download {model.repository}",
-                [],
-                Environment.bundled("torch-import") if model.needs_timm else None,
-                model.folder.exists,
-            )
-            for job, model in wanted.downloads
-        ]
+        downloads = [self._plan_hub(job, model) for job, model in wanted.downloads]
         environment = self.environment_of(wanted.job.setup, wanted.job.framework)
         needs = [data, *downloads]
         planned = self._add(

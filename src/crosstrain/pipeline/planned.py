@@ -62,7 +62,7 @@ def stamp_patterns(results: Results) -> dict[str, str]:
         "prepare": f"{results.folder}/data/{{key}}/prepare-{{key}}.key",
         "model": f"{results.folder}/data/models/{{key}}/model-{{key}}.key",
         # The probe is large and of no use once it is compared, so it is its own, temporary, stamp.
-        "probe": f"{workspace.WORKSPACE}/probes/{{experiment}}/{{framework}}/{{key}}.safetensors",
+        "probe": f"{workspace.WORKSPACE}/probes/{{experiment}}/{{framework}}/{{key}}.npz",
         "parity": f"{results.folder}/parity/{{experiment}}/{{framework}}/parity-{{key}}.key",
         "train": f"{results.folder}/runs/{_RUN}/train-{{key}}.key",
         "evaluate": f"{results.folder}/runs/{_RUN}/evaluate-{{key}}.key",

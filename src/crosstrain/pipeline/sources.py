@@ -8,7 +8,7 @@ from pathlib import Path
 from crosstrain import workspace
 from crosstrain.backends import load_info
 from crosstrain.bundle import ROOT, lock_file
-from crosstrain.data.digests import Digests, MissingSource
+from crosstrain.data.digests import Digests, MissingSource, how_read, joint_digest, sources_of
 from crosstrain.environments.interpreter import Interpreter, MissingInterpreter
 from crosstrain.environments.requirements import lock_lines
 from crosstrain.errors import CrosstrainError
@@ -41,6 +41,8 @@ class Sources:
             write_atomically(self._record, json.dumps(record, indent=1, sort_keys=True) + "\n")
 
     def digest(self, source: Dataset | Path) -> str:
+        if isinstance(source, Dataset) and (several := sources_of(source)):
+            return joint_digest(several, map(self.digest, several.values()))
         if isinstance(source, Dataset) and (source.is_remote or not source.path):
             return self._digests.of_source(source)
         name = source_name(source)
@@ -99,7 +101,13 @@ def interpreter_name(framework: Framework) -> str:
 
 
 def source_name(source: Dataset | Path) -> str:
-    return f"file:{source}" if isinstance(source, Path) else f"{source.source}:{source.path}"
+    if isinstance(source, Path):
+        return f"file:{source}"
+    return f"{source.source}:{source.path}{how_read(source)}"
+
+
+def source_names(dataset: Dataset) -> list[str]:
+    return list(map(source_name, sources_of(dataset).values() or [dataset]))
 
 
 def _lock_digest(framework: Framework) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.files import remove, remove_partials, write_atomically
-from crosstrain.objectives.metrics import SHARES
+from crosstrain.objectives.metrics import PERPLEXITY, RMSE, SHARES
 from crosstrain.report.analysis import analyse
 from crosstrain.report.render.cautions import cautions
 from crosstrain.report.render.figures import as_pdf, plan_figures
@@ -29,7 +29,7 @@ _TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
 _OURS = {
     "tables": rf"({'|'.join(PAPER_TABLES)})\.(csv|md|tex)",
     "figures": r"(throughput|operations|{leads}|time|scaling|({leads}|loss)-by-(steps|seconds)"
-    r"|(sweep|confusion)[-\d]+)\.(svg|pdf)",
+    r"|(sweep|confusion|predictions)[-\d]+)\.(svg|pdf)",
 }
 
 
@@ -54,7 +54,9 @@ def write_report(results: Results, names: Mapping[str, str] | None = None) -> li
     for path, content in files.items():
         write_atomically(path, content)
     write_timing_table(results)
-    leads = "|".join(re.escape(each.name) for each in (SHARES[0], *analysis.leads))
+    leads = "|".join(
+        re.escape(each.name) for each in (SHARES[0], PERPLEXITY, RMSE, *analysis.leads)
+    )
     for folder, pattern in _OURS.items():
         remove_partials(results.folder / folder)
         for path in (results.folder / folder).glob("*"):

@@ -97,6 +97,7 @@ MEASURES = {
     measure.name: measure
     for measure in (
         Measure("samples_per_s", "Samples/s", timed=True, sign=1),
+        Measure("tokens_per_s", "Tokens/s", timed=True, sign=1),
         Measure("train_s", "Training (s)", timed=True),
         Measure("peak_memory_mb", "Peak memory (MB)"),
         Measure("step_median_ms", "Median step (ms)", timed=True),

@@ -47,6 +47,8 @@ class Curve:
 class Run:
     id: RunId
     files: RunFiles
+    data: Path
+    """This folder has its prepared dataset, unless that was left behind."""
     record: RunRecord
     objective: Objective
     evaluation: Evaluation | None
@@ -156,6 +158,8 @@ def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
     if evaluation:
         measured |= _scores(evaluation, objective)
         measured |= _speeds(record, samples[warmup == 0], seconds[warmup == 0])
+        if objective.tokens_per_sample and (rate := measured.get("samples_per_s")):
+            measured["tokens_per_s"] = rate * objective.tokens_per_sample
         measured["time_to_target_s"] = _time_to(objective, held_out)
     figures = {
         name: float(value)
@@ -165,7 +169,8 @@ def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
     training = _windows(record.steps - len(loss), loss, score, samples, seconds)
     curves = (training, held_out, epochs, train_loss)
     is_outdated = software not in (None, record.keys.software)
-    return Run(run, files, record, objective, evaluation, figures, *curves, is_outdated)
+    data = results.data(record.keys.data)
+    return Run(run, files, data, record, objective, evaluation, figures, *curves, is_outdated)
 
 
 def _read_columns(path: Path, *names: str) -> list[Array]:

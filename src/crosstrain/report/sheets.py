@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from crosstrain.objectives.metrics import SHARES
+from crosstrain.objectives.metrics import MAE, PERPLEXITY, RMSE, SHARES
 from crosstrain.report.measures import MEASURES, measures_of
 from crosstrain.report.runs import Run
 from crosstrain.report.settings import ALWAYS_SHOWN, differing, settings_of
@@ -13,12 +13,13 @@ _CONTRACT_COLUMNS = (
     *(name for name in measures_of(SHARES) if name not in MEASURES),
     *("samples_per_s", "train_s", "peak_memory_mb", "parameters", "trainable_parameters"),
 )
+_OTHER_SCORES = (PERPLEXITY.name, RMSE.name, MAE.name)
 _CURVE_COLUMNS = ("run", "experiment", "framework", "seed", "epoch", "step", "train_loss")
 
 
 def runs_csv(runs: Sequence[Run]) -> str:
     rows = [_run_row(run) for run in runs]
-    fixed = [*_CONTRACT_COLUMNS, *(column for row in rows for column in row)]
+    fixed = [*_CONTRACT_COLUMNS, *(column for row in rows for column in row), *_OTHER_SCORES]
     setups = {run.id.experiment: run.record.setup for run in runs}
     settings = {name: settings_of(setup) for name, setup in setups.items()}
     columns = list(dict.fromkeys([*fixed, *differing(list(setups.values())), *ALWAYS_SHOWN]))

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, SerializeAsAny, ValidationError, fie
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
 from crosstrain.sections import Section
+from crosstrain.study.experiments import ObjectiveName
 from crosstrain.study.schema import BackendName, Setup, TimingOptions
 
 FORMAT_VERSION = 1
@@ -52,14 +53,30 @@ def as_written(section: Section) -> dict[str, Any]:
     return section.model_dump(mode="json", exclude_none=True)
 
 
+class Vocabulary(Record):
+    """It identifies a dataset's tokenizer."""
+
+    kind: Literal["characters", "bytes", "file"]
+    size: int
+    characters: str | None = None
+    """They are in the order of their ids."""
+    sha256: str | None = None
+    """It is that of tokenizer.json, of which the prepared dataset has a copy."""
+    padding: int | None = None
+    """A model is given this id where a text has ended. Running text has none."""
+
+
 class Manifest(Stored):
     """Describes a prepared dataset."""
 
     classes: tuple[str, ...]
     shape: tuple[int, ...]
-    """(height, width, channels) for uint8 images, or (features,) for float32 vectors."""
+    """(height, width, channels) for uint8 images, (features,) for float32 vectors, or (tokens,)."""
     class_counts: dict[str, tuple[int, ...]]
-    """For train, test and, where there is one, validation."""
+    """For train, test and, where there is one, validation. Without classes, each has one count."""
+    targets: tuple[str, ...] = ()
+    """They name a regression's values."""
+    vocabulary: Vocabulary | None = None
     skipped: tuple[str, ...] = ()
     """Each broken image that was left out, with its cause."""
     warnings: tuple[str, ...] = ()
@@ -69,6 +86,16 @@ class Manifest(Stored):
     @property
     def has_images(self) -> bool:
         return len(self.shape) == 3
+
+    @property
+    def kind(self) -> Literal["image", "features", "tokens"]:
+        return "tokens" if self.vocabulary else "image" if self.has_images else "features"
+
+    @property
+    def objective(self) -> ObjectiveName:
+        return (
+            "classification" if self.classes else "regression" if self.targets else "language_model"
+        )
 
     def count(self, split: str) -> int:
         return sum(self.class_counts.get(split, ()))
@@ -179,6 +206,8 @@ class RunRecord(Stored):
     versions: dict[str, str]
     tuning: tuple[str, ...] = ()
     """What the `tuned` preset did."""
+    attention: tuple[str, ...] = ()
+    """It says how the model's attention was computed in training."""
     timing: Timing
     usage: Usage
     marks: tuple[Mark, ...] = ()
@@ -211,14 +240,22 @@ class Mistake(Record):
     confidence: float
 
 
+class Sample(Record):
+    """A language model continued this prompt. Both are tokens' ids."""
+
+    prompt: tuple[int, ...]
+    continuation: tuple[int, ...]
+
+
 class Evaluation(Stored):
     classes: tuple[str, ...]
     test: SerializeAsAny[Scores]
     validation: SerializeAsAny[Scores] | None = None
     mistakes: tuple[Mistake, ...] = ()
-    """The test images with the highest loss among those predicted wrongly."""
+    """The test examples with the highest loss among those predicted wrongly."""
+    sample: Sample | None = None
     latency_ms: float | None = None
-    """The median time to predict one image."""
+    """The median time to predict one example."""
     inference_samples_per_s: float | None = None
 
     def breakdowns(self) -> Iterable[tuple[str, list[tuple[str, ...]], str]]:

@@ -14,6 +14,8 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import size_of
 from crosstrain.graph.graph import Graph
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
+from crosstrain.models.layers.imported import HuggingFace
+from crosstrain.models.model import imported_layers
 from crosstrain.results.records import Manifest, Record
 from crosstrain.stages.job import Job
 from crosstrain.study.schema import Setup
@@ -89,6 +91,9 @@ def check_experiment(
 def _check_input(setup: Setup, manifest: Manifest) -> None:
     options = setup.experiment.input
     augment = setup.experiment.augment
+    if manifest.vocabulary:
+        _check_tokens(setup)
+        return
     channels = manifest.shape[-1]
     is_image = manifest.has_images
     for key, values in (("mean", options.mean), ("std", options.std)):
@@ -102,6 +107,18 @@ def _check_input(setup: Setup, manifest: Manifest) -> None:
         raise CrosstrainError(f"{setup.place}.{key}: needs images, and the data is feature vectors")
     if is_image and augment.crop > max(manifest.shape[:2]):
         raise CrosstrainError(f"{setup.place}.augment.crop: is larger than the images")
+
+
+def _check_tokens(setup: Setup) -> None:
+    for key in ("input", "augment"):
+        if getattr(setup.experiment, key).model_dump(exclude_defaults=True):
+            raise CrosstrainError(f"{setup.place}.{key}: does not apply to text")
+    for layer in imported_layers(setup.model).values():
+        if isinstance(layer, HuggingFace) and layer.pretrained and not setup.dataset.tokenizer:
+            events.warn(
+                f"datasets.{setup.experiment.dataset}: it is read as characters, which a "
+                f"pretrained model never saw; set `tokenizer: {layer.model}`"
+            )
 
 
 def _check_feature_cache(setup: Setup, graph: Graph) -> None:

@@ -76,7 +76,7 @@ class Contender:
         if experiment.cache_features:
             examples, transform = _features(examples, trained, experiment.batch_size), np.asarray
         else:
-            self._examples = transform(np.asarray(examples.images[: experiment.scoring_batch_size]))
+            self._examples = transform(np.asarray(examples.inputs[: experiment.scoring_batch_size]))
         on_device = None
         if should_reside(examples, spec):
             own = None if experiment.cache_features else preprocessing
@@ -157,4 +157,4 @@ def _features(examples: Examples, trained: Graph, batch_size: int) -> Examples:
     """Noise stands in for cached features, which would take far longer than the rounds."""
     count = min(len(examples), _CACHED_BATCHES * batch_size)
     noise = generator(0, "features").random((count, *trained.in_shape), np.float32)
-    return replace(examples, images=noise, labels=examples.labels[:count])
+    return replace(examples, inputs=noise, labels=examples.labels[:count])

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain.errors import naming
-from crosstrain.models.layers.imported import HubModel
+from crosstrain.models.hub_model import HubModel
 from crosstrain.results.records import HubPin
 from crosstrain.stages.job import Job
 from crosstrain.study.datasets import Dataset

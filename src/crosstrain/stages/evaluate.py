@@ -3,6 +3,7 @@
 import io
 import statistics
 import time
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
@@ -10,9 +11,11 @@ import numpy as np
 from crosstrain import events
 from crosstrain.backends.api import Network
 from crosstrain.data.prepared import Examples, open_split, read_manifest
+from crosstrain.errors import CrosstrainError
 from crosstrain.files import remove, write_atomically
+from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE, LanguageModel
 from crosstrain.results.layout import RunFiles
-from crosstrain.results.records import Evaluation, Mistake
+from crosstrain.results.records import Evaluation, Mistake, Sample
 from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.transforms import Preprocessing
@@ -44,20 +47,31 @@ def run(job: EvaluateJob, worker: WorkerSpec, rank: int) -> None:
     scores = {s: objective.scores(judged[s], np.asarray(splits[s].labels)) for s in splits}
     mistakes = objective.mistakes(judged["test"], np.asarray(test.labels), MISTAKES_KEPT)
     remove(files.mistakes)
-    if manifest.has_images:
+    if manifest.has_images and manifest.classes:
         write_atomically(files.mistakes, _pictures(test, mistakes))
     write_atomically(files.predictions, _as_npy(objective.predictions(judged["test"])))
-    full = scorer.transform(np.asarray(test.images[:size]))
+    full = scorer.transform(np.asarray(test.inputs[:size]))
     Evaluation(
         classes=manifest.classes,
         test=scores["test"],
         validation=scores.get("validation"),
         mistakes=mistakes,
+        sample=_sample(objective, network, test) if isinstance(objective, LanguageModel) else None,
         inference_samples_per_s=len(full) / _median_seconds(network, full),
         latency_ms=1000 * _median_seconds(network, full[:1]),
     ).write(files.evaluation)
-    loss, lead = judged["test"].mean(0)[:2]
-    events.note(f"test {objective.metrics[0].title} {lead:.4f}, loss {loss:.4f}")
+    lead, found = objective.metrics[0], scores["test"]
+    events.note(f"test {lead.title} {found.value(lead.name):.4f}, loss {found.loss:.4f}")
+
+
+def _sample(objective: LanguageModel, network: Network, test: Examples) -> Sample | None:
+    """Continue the start of the test split. A large vocabulary's tokens are longer, and slower."""
+    count = min(3 * objective.tokens_per_sample, 200 if objective.outputs <= 256 else 40)
+    prompt = tuple(test.inputs[0, : count // 5 + 1].tolist())
+    with suppress(CrosstrainError):
+        tokens = objective.continuation(network.predict, prompt, count, SAMPLE_TEMPERATURE, 0)
+        return Sample(prompt=prompt, continuation=tokens)
+    return None
 
 
 def _median_seconds(network: Network, inputs: np.ndarray) -> float:
@@ -71,8 +85,8 @@ def _median_seconds(network: Network, inputs: np.ndarray) -> float:
 
 
 def _pictures(examples: Examples, mistakes: tuple[Mistake, ...]) -> bytes:
-    stride = -(-max(examples.images.shape[1:3]) // PICTURE_SIDE)
-    return _as_npy(examples.images[[each.index for each in mistakes], ::stride, ::stride])
+    stride = -(-max(examples.inputs.shape[1:3]) // PICTURE_SIDE)
+    return _as_npy(examples.inputs[[each.index for each in mistakes], ::stride, ::stride])
 
 
 def _as_npy(values: np.ndarray) -> bytes:

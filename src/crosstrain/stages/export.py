@@ -12,10 +12,11 @@ from crosstrain.backends.network import GraphNetwork
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input
+from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph, Input
 from crosstrain.graph.operations import BATCH, order_of
 from crosstrain.importing import hub
-from crosstrain.models.model import imported_layers
+from crosstrain.importing.intake import Intake
+from crosstrain.models.model import imported_layers, name_layers
 from crosstrain.models.weights import Tensors, read_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.layout import folder_name
@@ -26,6 +27,7 @@ from crosstrain.training.transforms import Preprocessing
 
 TOLERANCE = 1e-3
 """It is relative to the largest logit. Rounding stays far below, and a wrong layer far above."""
+SERVED_TYPES = {"image": "uint8", "features": "float32", "tokens": "int32"}
 Format = Literal["native", "onnx", "original"]
 
 
@@ -43,12 +45,11 @@ def run(job: ExportJob, worker: WorkerSpec, rank: int) -> None:
     weights = read_weights(job.weights, graph.parameters.values())
     job.output.mkdir(parents=True, exist_ok=True)
     if job.format == "original":
-        _save_originals(job, graph, weights, objective_of(job.setup.experiment, manifest).outputs)
+        _save_originals(job, graph, weights, manifest)
         return
     spec, backend, network = job.restore(worker, rank)
     preprocessing = Preprocessing.of(job.setup, graph.normalisation)
-    examples = np.random.default_rng(0).integers(0, 256, (3, *manifest.shape))
-    examples = examples.astype(np.uint8 if manifest.has_images else np.float32)
+    examples = _trial_examples(manifest)
     expected = network.predict(preprocessing(examples))
 
     builder = Builder()
@@ -66,6 +67,14 @@ def run(job: ExportJob, worker: WorkerSpec, rank: int) -> None:
     _check(exporter.load_and_run(job.output, list(outputs), examples), expected)
 
 
+def _trial_examples(manifest: Manifest) -> np.ndarray:
+    vocabulary, random = manifest.vocabulary, np.random.default_rng(0)
+    examples = random.integers(0, vocabulary.size if vocabulary else 256, (3, *manifest.shape))
+    if vocabulary and vocabulary.padding is not None:
+        examples[0, -(-manifest.shape[0] // 2) :] = PADDING
+    return examples.astype(SERVED_TYPES[manifest.kind])
+
+
 def write_onnx(graph_file: Path, weights: Path, folder: Path) -> None:
     from crosstrain.backends import onnx_format
 
@@ -76,7 +85,7 @@ def write_onnx(graph_file: Path, weights: Path, folder: Path) -> None:
 
 
 def _check(found: np.ndarray, expected: np.ndarray) -> None:
-    if not (error := np.abs(found - expected).max()) <= TOLERANCE * max(
+    if not (error := np.abs(found.reshape(expected.shape) - expected).max()) <= TOLERANCE * max(
         1.0, np.abs(expected).max()
     ):
         raise CrosstrainError(
@@ -85,12 +94,15 @@ def _check(found: np.ndarray, expected: np.ndarray) -> None:
         )
 
 
-def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, classes: int) -> None:
+def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, manifest: Manifest) -> None:
+    classes = objective_of(job.setup.experiment, manifest).outputs
     os.chdir(job.folder)
     for name, layer in imported_layers(job.setup.model).items():
         if layer.hub_model:
             hub.fetch(layer.hub_model, None)
-        source = Source(layer, graph.imports[name], f"the layer {name}")
+        is_first = name == name_layers(job.setup.model)[0].name
+        intake = Intake(graph.imports[name], manifest.vocabulary if is_first else None)
+        source = Source(layer, intake, f"the layer {name}")
         own = {
             n.removeprefix(f"{name}."): w for n, w in weights.items() if n.startswith(f"{name}.")
         }
@@ -109,6 +121,9 @@ def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, classes: int
 def _preprocess(builder: Builder, preprocessing: Preprocessing, manifest: Manifest) -> str:
     """An exported model takes examples as they are stored, so it does this for itself."""
     shape = (BATCH, *manifest.shape)
+    if manifest.vocabulary:
+        # JAX has no 64-bit integers unless its user turns them on.
+        return builder.cast(builder.declare(Input(INPUTS, shape, "int32", "tokens")), dtype="int")
     if manifest.has_images:
         pixels = builder.cast(
             builder.declare(Input(INPUTS, shape, "uint8", "image")), dtype="float"

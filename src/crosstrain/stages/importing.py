@@ -14,9 +14,10 @@ from crosstrain.backends.network import GraphNetwork
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, sha256_of
-from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Init, Normalisation, Parameter
-from crosstrain.graph.operations import BATCH, Shape, order_of
+from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph, Init, Normalisation, Parameter
+from crosstrain.graph.operations import BATCH, order_of
 from crosstrain.importing import fragments, hub, user_code
+from crosstrain.importing.intake import Intake
 from crosstrain.importing.original import Original
 from crosstrain.importing.tracer import Symbol, Tracer
 from crosstrain.models.layer import LAYOUT, LayerBuilder
@@ -25,7 +26,7 @@ from crosstrain.models.model import is_covered, name_layers
 from crosstrain.models.weights import Tensors, initial_value, write_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.layout import ModelFiles
-from crosstrain.results.records import Comparison, HubPin, ImportRecord
+from crosstrain.results.records import Comparison, HubPin, ImportRecord, Manifest
 from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.stages.parity import worst_of
 from crosstrain.training.parity.proof import Proof, Trace
@@ -46,18 +47,19 @@ class ImportingJob(WorkerJob):
 
 class Source(NamedTuple):
     layer: Imported
-    in_shape: Shape
-    """It is one example's, in the framework's layout."""
+    intake: Intake
     place: str
+
+
+def intake_of(builder: LayerBuilder, x: str, manifest: Manifest) -> Intake:
+    return Intake(builder.shape(x)[1:], manifest.vocabulary if x == INPUTS else None)
 
 
 def make_original(source: Source, classes: int, seed: int) -> Original:
     importer = load_part(source.layer.backend, "importer")
     user_code.seed_python(seed)
     with naming(source.place), user_code.showing_their_traceback():
-        return importer.Original(
-            source.layer, source.layer.arguments(classes), source.in_shape, seed
-        )
+        return importer.Original(source.layer, source.layer.arguments(classes), source.intake, seed)
 
 
 def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
@@ -70,7 +72,7 @@ def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
     ):
         remove(stale)
     source = replace(graph.inputs[INPUTS], normalisation=importer.normalisation)
-    imports = {name: each.in_shape for name, each in importer.sources.items()}
+    imports = {name: each.intake.shape for name, each in importer.sources.items()}
     replace(graph, inputs=graph.inputs | {INPUTS: source}, imports=imports).write(job.graph)
     read = {
         *user_code.local_files(),
@@ -110,7 +112,9 @@ class _Importer:
     def __call__(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
         name, layout = builder.layer, load_part(layer.backend, "importer").Original.layout
         x = in_layout(builder, x, LAYOUT, layout)
-        source = self.sources[name] = Source(layer, builder.shape(x)[1:], builder.place)
+        source = self.sources[name] = Source(
+            layer, intake_of(builder, x, self.manifest), builder.place
+        )
         if layer.hub_model:
             self.pins[name] = hub.pin_of(layer.hub_model)
         original = make_original(source, builder.outputs, self.job.seed)
@@ -119,11 +123,16 @@ class _Importer:
         start = {own: each.value for own, each in original.tensors().items()}
         self._weights |= {f"{name}.{own}": value for own, value in start.items()}
         with naming(source.place):
-            traces = _trace(original, name, source.in_shape)
+            traces = _trace(original, name, source.intake)
             is_large = traces[0].graph.training_flops > _LARGE_FLOPS
             inputs = self._inputs(builder, x, _EXAMPLES_OF_A_LARGE_MODEL if is_large else _EXAMPLES)
-            proof = Proof(self.backend, self._spec, original, name, inputs)
+            proof = Proof(self.backend, self._spec, original, name, source.intake, inputs)
             self.comparisons += proof.comparisons(traces, start)
+            if self.manifest.objective == "language_model" and proof.sees_ahead(traces[1], start):
+                events.warn(
+                    f"{source.place}: a token's output depends on the tokens after it, which it "
+                    "is to predict, so its loss means nothing; give its attention a causal mask"
+                )
             training, evaluation = (self._finished(name, each.graph) for each in traces)
         held = {
             n for n in training.parameters | evaluation.parameters if self._is_frozen(builder, n)
@@ -158,7 +167,8 @@ class _Importer:
 
     def _finished(self, name: str, graph: Graph) -> Graph:
         graph = graph.computing({OUTPUTS: graph.outputs[OUTPUTS]})
-        if name != name_layers(self.job.setup.model)[-1].name:
+        is_last = name == name_layers(self.job.setup.model)[-1].name
+        if not (is_last and self._spec.objective.takes_logits):
             return graph
         if (last := fragments.last_operation(graph)) and last.op == "sigmoid":
             raise CrosstrainError(
@@ -169,9 +179,14 @@ class _Importer:
 
     def _inputs(self, builder: LayerBuilder, x: str, count: int) -> np.ndarray:
         """Take the user's own examples through the layers before the import."""
-        examples = np.asarray(open_split(self.job.data, "train").images[:count])
+        examples = np.asarray(open_split(self.job.data, "train").inputs[:count])
         preprocessing = Preprocessing.of(self.job.setup, self.normalisation)
         examples = preprocessing(np.resize(examples, (count, *examples.shape[1:])))
+        if x == INPUTS and self.manifest.vocabulary:
+            if builder.is_padded:
+                # The proof must see padding, whatever the first texts are like.
+                examples[0, -(-examples.shape[1] // 2) :] = PADDING
+            return examples
         graph = builder.finish({OUTPUTS: x})
         network = GraphNetwork(self.backend, replace(self._spec, graph=graph))
         fresh = {n: each for n, each in graph.parameters.items() if n not in self._weights}
@@ -187,7 +202,7 @@ def in_layout(builder: LayerBuilder, x: str, old: str, new: str) -> str:
     return builder.transpose(x, order=order_of(old, new)) if is_image and old != new else x
 
 
-def _trace(original: Original, name: str, in_shape: Shape) -> list[Trace]:
+def _trace(original: Original, name: str, intake: Intake) -> list[Trace]:
     """Trace it in training and in evaluation, or refuse it with all that stands in the way."""
     parameters = {
         own: Parameter(
@@ -201,11 +216,11 @@ def _trace(original: Original, name: str, in_shape: Shape) -> list[Trace]:
         )
         for own, each in original.tensors().items()
     }
-    tracers = [Tracer(name, in_shape, parameters, training) for training in (True, False)]
+    tracers = [Tracer(name, intake, parameters, training) for training in (True, False)]
     # A first trace may set things up, which draws.
-    evaluated = original.trace(tracers[1], tracers[1].input)
+    evaluated = original.trace(tracers[1], *tracers[1].arguments)
     before = user_code.host_random_state()
-    outputs = [original.trace(tracers[0], tracers[0].input), evaluated]
+    outputs = [original.trace(tracers[0], *tracers[0].arguments), evaluated]
     refusals = [each for tracer in tracers for each in tracer.refusals]
     if user_code.host_random_state() != before:
         refusals.append(("it draws from Python's or NumPy's generator as it runs", "the model"))

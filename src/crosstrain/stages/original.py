@@ -20,7 +20,7 @@ from crosstrain.graph.operations import BATCH
 from crosstrain.models.layer import LAYOUT, LayerBuilder
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
-from crosstrain.stages.importing import Source, in_layout, make_original
+from crosstrain.stages.importing import Source, in_layout, intake_of, make_original
 from crosstrain.stages.job import WorkerJob
 from crosstrain.training.specs import graph_of
 
@@ -34,7 +34,8 @@ class OriginalNetwork:
         self._backend, self._spec, self._seed, self._weights = backend, spec, job.seed, weights
         experiment = job.setup.experiment.model_copy(update={"freeze": ()})
         setup = job.setup.model_copy(update={"experiment": experiment})
-        self._after = after = self._built(graph_of(setup, read_manifest(job.data), self._leave_out))
+        self._manifest = read_manifest(job.data)
+        self._after = after = self._built(graph_of(setup, self._manifest, self._leave_out))
         state, before = self._before.state | after.state, self._before
         self._trained = before.training(OUTPUTS), after.training(LOSS)
         evaluated = before.evaluation(OUTPUTS), after.evaluation(OUTPUTS)
@@ -63,14 +64,18 @@ class OriginalNetwork:
         layout, prefix = load_part(layer.backend, "importer").Original.layout, f"{builder.layer}."
         x = in_layout(builder, x, LAYOUT, layout)
         self._before = self._built(builder.finish({OUTPUTS: x}))
-        source = Source(layer, builder.shape(x)[1:], builder.place)
+        self._intake = intake_of(builder, x, self._manifest)
+        source = Source(layer, self._intake, builder.place)
         trainable = self._spec.graph.trainable
         self._learning = {n.removeprefix(prefix) for n in trainable if n.startswith(prefix)}
         original = make_original(source, builder.outputs, self._seed)
         self._loop = load_part(layer.backend, "plain").Loop(original, self._spec, self._learning)
-        y = self._loop.call(self._backend.put(np.zeros((2, *source.in_shape), np.float32)), False)
+        y = self._call(self._backend.put(self._intake.zeros(2)), False)
         given = builder.declare(Input(_IMPORTED, (BATCH, *y.shape[1:]), "float", "features"))
         return in_layout(builder, given, layout, LAYOUT)
+
+    def _call(self, x: Value, training: bool) -> Value:
+        return self._loop.call(self._intake.arguments(x, self._backend.ops.cast), training)
 
     def _built(self, graph: Graph) -> GraphNetwork:
         network = GraphNetwork(self._backend, replace(self._spec, graph=graph, groups=()))
@@ -84,5 +89,5 @@ class OriginalNetwork:
             (outputs,), _ = program(state, [given])
             return next(iter(outputs.values()))
 
-        y = self._loop.call(result(programs[0], arrays), training)
+        y = self._call(result(programs[0], arrays), training)
         return result(programs[1], arrays | {_IMPORTED: y})

@@ -1,5 +1,6 @@
 """Take another framework through a trial from the first one's states, and compare the two."""
 
+import gc
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -47,13 +48,15 @@ class Findings:
 
 def run(job: ParityJob, worker: WorkerSpec, rank: int) -> None:
     both = trials(job.setup, job.data, job.graph, job.seed, worker.placement)
-    own, exact = (Findings(t, list(read_probes(job.probe, t.spec.precision))) for t in both)
-    backend = start_backend(job.framework.backend, own.trial.spec, ProcessGroup())
-    _compare_trial(backend, own)
-    exact_network = _compare_trial(backend, exact)
-    notes = []
-    if all(each.ok for each in exact.comparisons):
-        notes = [*_excuse_lost_precision(own, exact_network), *_excuse_tipped(own)]
+    backend = start_backend(job.framework.backend, both[0].spec, ProcessGroup())
+    with read_probes(job.probe) as probes:
+        own, exact = (Findings(trial, probes[trial.spec.precision]) for trial in both)
+        _compare_trial(backend, own)
+        gc.collect()  # A network holds itself, through its compiled steps.
+        exact_network = _compare_trial(backend, exact)
+        notes = []
+        if all(each.ok for each in exact.comparisons):
+            notes = [*_excuse_lost_precision(own, exact_network), *_excuse_tipped(own)]
     comparisons = worst_of(own.comparisons + exact.comparisons)
     comparisons.sort(
         key=lambda each: (
@@ -102,6 +105,7 @@ def _compare_trial(backend: Backend, findings: Findings) -> Network:
             )
             for (quantity, layer), error in errors(spec, step, state.weights, ours, theirs)
         )
+        del ours
     if compared < len(trial.steps):
         findings.unfinished = (
             f"the numbers blew up in both frameworks after {compared} of {len(trial.steps)} steps "

@@ -13,6 +13,7 @@ class PrepareJob(Job):
     stage: Literal["prepare"] = "prepare"
     place: str
     dataset: Dataset
+    is_regression: bool = False
     digest: str
     """The source had this digest when the study was planned."""
     folder: Path
@@ -24,5 +25,5 @@ def run(job: PrepareJob) -> list[Path]:
 
     with naming(job.place):
         confirm = Digests(workspace.DATA_DIGESTS).watch(job.dataset, job.digest)
-        prepare(job.dataset, job.folder, confirm=confirm)
+        prepare(job.dataset, job.folder, is_regression=job.is_regression, confirm=confirm)
     return list(job.folder.iterdir())

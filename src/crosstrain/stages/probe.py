@@ -6,7 +6,7 @@ from typing import Literal
 from crosstrain.backends import start_backend
 from crosstrain.backends.api import ProcessGroup
 from crosstrain.stages.job import WorkerJob, WorkerSpec
-from crosstrain.training.parity.probes import take_probes, write_probes
+from crosstrain.training.parity.probes import write_probes
 from crosstrain.training.parity.trial import trials
 
 
@@ -20,4 +20,4 @@ class ProbeJob(WorkerJob):
 def run(job: ProbeJob, worker: WorkerSpec, rank: int) -> None:
     both = trials(job.setup, job.data, job.graph, job.seed, worker.placement)
     backend = start_backend(job.framework.backend, both[0].spec, ProcessGroup())
-    write_probes(job.probe, {t.spec.precision: take_probes(backend, t) for t in both})
+    write_probes(job.probe, backend, both)

@@ -14,6 +14,7 @@ import numpy as np
 from crosstrain import __version__, events
 from crosstrain.backends import start_backend
 from crosstrain.backends.api import Network, NetworkSpec, State
+from crosstrain.backends.attention import attention_kernels
 from crosstrain.backends.network import build_network
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.files import as_keyed
@@ -62,6 +63,7 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     backend = start_backend(job.framework.backend, spec, group)
     network = build_network(backend, spec)
     own = Trainer(job, worker, rank, graph, spec, network, backend.total)
+    own.attention = attention_kernels(graph, backend.ops)
 
     examples, held_out = (open_split(job.data, each) for each in ("train", manifest.scoring_split))
     preprocessing, l2_loss = Preprocessing.of(setup, graph.normalisation), 0.0
@@ -143,7 +145,7 @@ class Trainer:
             self.marks.add("nondeterministic")
         if any(ParityRecord.read(file).device != spec.device for file in job.parity):
             self.marks.add("unchecked")
-        self.tuning = list(network.tuning)
+        self.tuning, self.attention = list(network.tuning), tuple[str, ...]()
         self.asked_to_stop = False
         self.profiler: Profiler | None = None
         self.position, self._history, self.earlier_usage = Position(), History(), Usage()
@@ -190,7 +192,7 @@ class Trainer:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "asked_to_stop", True))
         if self._writes:
-            self._history.write_to(self.files, [each.name for each in self.spec.objective.metrics])
+            self._history.write_to(self.files, self.spec.objective.metrics)
         scored_on, self._meter = self._origin.dataset.scoring_split, meter
         progress = (self._history, self.position, self._stopwatch)
         self._ledger = loop.Ledger(self.spec, self.schedule, scored_on, *progress, constant_l2_loss)
@@ -198,7 +200,7 @@ class Trainer:
             with self.profiler or nullcontext():
                 self._stopwatch.lap("startup")
                 drive(self._ledger)
-            weights = self._state().weights
+            weights = dict(self._state().weights)
             if not all(np.isfinite(value).all() for value in weights.values()):
                 raise loop.Diverged(max(0, self._history.tally.step - 1))
         except loop.Diverged as divergence:
@@ -244,7 +246,7 @@ class Trainer:
 
     def _state(self) -> State:
         state = self.network.read_state()
-        return replace(state, weights=self.prefix_weights | state.weights)
+        return replace(state, weights={**self.prefix_weights, **state.weights})
 
     def _marks(self, usage: Usage) -> tuple[Mark, ...]:
         if (usage.foreign_cpu_share or 0) > DISTURBED_SHARE:
@@ -284,6 +286,7 @@ class Trainer:
             placement=self._origin.placement,
             versions={"crosstrain": __version__, **own_versions, **versions},
             tuning=tuple(self.tuning),
+            attention=self.attention,
             timing=self._finished_timing or self._stopwatch.read(),
             usage=usage,
             marks=self._marks(usage),

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from crosstrain.backends import load_part, start_backend
 from crosstrain.backends.api import NetworkSpec, ProcessGroup, State
+from crosstrain.backends.attention import attention_kernels
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
 from crosstrain.backends.roles import COORDINATOR, EVALUATOR, ServerRanks
@@ -38,6 +39,7 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
             backend = servers.Coordinator(spec, group, ranks)
             own = Trainer(job, worker, rank, spec.graph, spec, backend.network, backend.total)
             own.marks.add("asynchronous")
+            own.attention = attention_kernels(spec.graph, backend.ops)
             own.train(
                 lambda ledger: train_asynchronously(
                     own, ledger, backend.network, backend.order, queue, ranks.worker_count

@@ -22,6 +22,7 @@ from crosstrain.sections import (
 from crosstrain.study.optimizers import Epochs, Interval, Optimizer
 
 Precision = Literal["float32", "tf32", "mixed_float16", "mixed_bfloat16"]
+ObjectiveName = Literal["classification", "language_model", "regression"]
 Preset = Literal["tuned", "stock"]
 _per_channel = BeforeValidator(as_list, json_schema_input_type=float | list[float])
 
@@ -124,6 +125,8 @@ class Experiment(Section):
     """Global: workers divide it."""
     epochs: Natural
     """0 scores the starting weights without training."""
+    objective: ObjectiveName | None = None
+    """Defaults to `language_model` for running text, and otherwise to `classification`."""
     extends: Name | None = None
     """Start from another experiment: mappings merge, lists replace, and null removes a key."""
     frameworks: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None

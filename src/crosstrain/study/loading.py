@@ -197,7 +197,7 @@ def _setup(
                 sweeps.set_layer_option(raw_model, inner, copy.deepcopy(value), key_place)
                 model = validate(Model, raw_model, f"{place}.model")
         dataset = validate(Dataset, raw_dataset, f"{place}.dataset")
-    return Setup(
+    setup = Setup(
         name=name,
         declared_as=declared_as,
         swept=swept,
@@ -205,6 +205,30 @@ def _setup(
         dataset=dataset,
         model=model,
     )
+    _check_objective(setup)
+    return setup
+
+
+def _check_objective(setup: Setup) -> None:
+    experiment, dataset, objective = setup.experiment, setup.dataset, setup.objective
+    if (objective == "language_model") != bool(dataset.text):
+        raise CrosstrainError(
+            f"{setup.place}.objective: language_model and a `text` dataset go together; to "
+            "classify texts, give a table with `columns: {text: NAME}`"
+        )
+    if objective == "regression" and dataset.source not in ("npz", "csv"):
+        raise CrosstrainError(
+            f"{setup.place}.objective: regression reads its targets from an npz or a csv source"
+        )
+    if objective != "regression" and len(dataset.columns.label) > 1:
+        raise CrosstrainError(
+            f"datasets.{experiment.dataset}.columns.label: only a regression has several"
+        )
+    refused = ["class_weights", "target_accuracy"] if objective != "classification" else []
+    refused += ["label_smoothing"] if objective == "regression" else []
+    for key in refused:
+        if getattr(experiment, key):
+            raise CrosstrainError(f"{setup.place}.{key}: does not apply to {objective}")
 
 
 def _check_reference(place: str, name: str, known: Iterable[str]) -> None:

@@ -16,7 +16,7 @@ from crosstrain.errors import suggest
 from crosstrain.models.model import Model
 from crosstrain.sections import Count, FilePath, Name, Natural, Positive, Section, as_list
 from crosstrain.study.datasets import Dataset
-from crosstrain.study.experiments import Experiment
+from crosstrain.study.experiments import Experiment, ObjectiveName
 
 if TYPE_CHECKING:
     BackendName = str
@@ -134,3 +134,8 @@ class Setup(Section):
     @property
     def place(self) -> str:
         return f"experiments.{self.name}"
+
+    @property
+    def objective(self) -> ObjectiveName:
+        usual: ObjectiveName = "language_model" if self.dataset.text else "classification"
+        return self.experiment.objective or usual

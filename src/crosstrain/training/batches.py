@@ -73,7 +73,7 @@ class Batches:
         options = self.experiment.augment
         if self.device_dataset:
             return self.device_dataset.inputs(chosen, rows, options, self.seed, step)
-        images = np.asarray(self.examples.images)[chosen[rows]]
+        images = np.asarray(self.examples.inputs)[chosen[rows]]
         return self.transform(augment(images, options, self.seed, step, len(chosen), rows))
 
     def _mask(self, node: Node, step: int, total: int) -> np.ndarray:

@@ -13,8 +13,9 @@ MOST_BYTES = 2**31
 
 
 def should_reside(examples: Examples, spec: NetworkSpec) -> bool:
-    wanted = spec.device == "gpu" and spec.preset == "tuned"
-    return wanted and np.asarray(examples.images).nbytes < MOST_BYTES
+    """A batch of tokens is hardly larger than its examples' numbers."""
+    wanted = spec.device == "gpu" and spec.preset == "tuned" and examples.inputs.dtype.kind != "i"
+    return wanted and np.asarray(examples.inputs).nbytes < MOST_BYTES
 
 
 class DeviceDataset:
@@ -25,7 +26,7 @@ class DeviceDataset:
     ) -> None:
         self._storage = Storage(backend.put, backend.ops.take, backend.ops.reshape)
         self._preprocessing = preprocessing
-        images = np.asarray(examples.images)
+        images = np.asarray(examples.inputs)
         self._gather, self._are_pixels = backend.keep_rows(images), images.dtype == np.uint8
 
     def inputs(

@@ -58,7 +58,7 @@ class FrozenPrefix:
                 remove_partials(folder)
                 with replacing(file) as draft:
                     write_array(draft, self._compute(split, examples))
-        return replace(examples, images=np.load(file, mmap_mode="r"))
+        return replace(examples, inputs=np.load(file, mmap_mode="r"))
 
     def _compute(self, split: str, examples: Examples) -> Iterator[np.ndarray]:
         network = build_network(self.backend, self.spec)
@@ -66,7 +66,7 @@ class FrozenPrefix:
         size = self.batch_size
         starts = range(0, len(examples), size)
         batches = ahead(
-            lambda at: self.transform(np.asarray(examples.images[at : at + size])), starts
+            lambda at: self.transform(np.asarray(examples.inputs[at : at + size])), starts
         )
         for start, batch in zip(starts, batches, strict=True):
             yield network.predict(batch)

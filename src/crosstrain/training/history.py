@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crosstrain.files import explaining_full_disk, write_atomically
+from crosstrain.objectives.metrics import Metric
 from crosstrain.results.layout import RunFiles
 
 # Opening the file after every step would cost a quick step 1% of its time.
@@ -22,6 +23,7 @@ class StepRow(NamedTuple):
     loss: float
     l2_loss: float
     metrics: tuple[float, ...]
+    """They are means, as everywhere in a history. Only its files have them after `of_mean`."""
     lr: float
     samples: int
     seconds: float
@@ -109,6 +111,7 @@ class History:
         for row in () if tally else self.steps().tolist():
             self.tally = self.tally.after(StepRow.of(row))
         self._files: RunFiles | None = None
+        self._metrics: Sequence[Metric] = ()
         self._unwritten: list[tuple[float, ...]] = []
         self._due = 0.0
 
@@ -118,21 +121,24 @@ class History:
     def steps(self, start: int = 0) -> np.ndarray:
         return np.array(self._steps[start * self._width :]).reshape(-1, self._width)
 
-    def write_to(self, files: RunFiles, metrics: Sequence[str]) -> None:
+    def write_to(self, files: RunFiles, metrics: Sequence[Metric]) -> None:
         """Write the CSV files now, and add to them from here on, for those who watch the run."""
-        self._files = files
-        steps = [*StepRow._fields[:4], *metrics, *StepRow._fields[5:]]
-        train, val = ([f"{x}_{name}" for name in ("loss", *metrics)] for x in ("train", "val"))
+        self._files, self._metrics = files, metrics
+        names = [each.name for each in metrics]
+        steps = [*StepRow._fields[:4], *names, *StepRow._fields[5:]]
+        train, val = ([f"{x}_{name}" for name in ("loss", *names)] for x in ("train", "val"))
         epochs = [*EpochRow._fields[:2], *train, "scored_on", *val, *EpochRow._fields[5:]]
-        write_atomically(files.steps, "".join(_lines([steps], self.steps().tolist())))
-        write_atomically(files.epochs, "".join(_lines([epochs], (e.cells for e in self.epochs))))
+        rows = (self._step_cells(StepRow.of(row)) for row in self.steps().tolist())
+        write_atomically(files.steps, "".join(_lines([steps], rows)))
+        scored = map(self._epoch_cells, self.epochs)
+        write_atomically(files.epochs, "".join(_lines([epochs], scored)))
 
     def add_step(self, row: StepRow) -> None:
         self._steps.extend(cells := row.cells)
         self._width = len(cells)
         self.tally = self.tally.after(row)
         if self._files:
-            self._unwritten.append(cells)
+            self._unwritten.append(self._step_cells(row))
             if time.monotonic() > self._due:
                 self.flush()
 
@@ -145,7 +151,17 @@ class History:
         self.epochs.append(row)
         if self._files:
             self.flush()
-            _append(self._files.epochs, [row.cells])
+            _append(self._files.epochs, [self._epoch_cells(row)])
+
+    def _shown(self, means: Sequence[float]) -> tuple[float, ...]:
+        return tuple(each.of_mean(x) for each, x in zip(self._metrics, means, strict=True))
+
+    def _step_cells(self, row: StepRow) -> tuple[float, ...]:
+        return row._replace(metrics=self._shown(row.metrics)).cells
+
+    def _epoch_cells(self, row: EpochRow) -> tuple[Any, ...]:
+        train, val = ((loss, *self._shown(means)) for loss, *means in (row.train, row.val))
+        return row._replace(train=train, val=val).cells
 
     def without_timings(self) -> "History":
         """Mark every step as warm-up, which keeps it out of the throughput."""

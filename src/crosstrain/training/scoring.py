@@ -30,7 +30,7 @@ class Scorer:
         batches = [slice(start, min(start + self.batch_size, share.stop)) for start in starts]
         # The last row carries the wish to stop.
         table = np.zeros((len(examples) + 1, self.objective.judged_columns))
-        inputs = ahead(lambda rows: self.transform(np.asarray(examples.images[rows])), batches)
+        inputs = ahead(lambda rows: self.transform(np.asarray(examples.inputs[rows])), batches)
         for rows, batch in zip(batches, inputs, strict=True):
             if stop():
                 table[-1] = 1

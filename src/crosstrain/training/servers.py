@@ -40,7 +40,7 @@ def train_asynchronously(
     def end_epoch() -> None:
         if not (ledger.is_scored or ledger.history.tally in being_scored):
             collect()
-            queue.submit(network.read_state().weights)
+            queue.submit(dict(network.read_state(with_slots=False).weights))
             being_scored.append(ledger.history.tally)
             ledger.stopwatch.lap("evaluation")
 

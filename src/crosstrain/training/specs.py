@@ -19,18 +19,21 @@ from crosstrain.study.schema import Setup
 
 def graph_of(setup: Setup, manifest: Manifest, importer: Importer | None = None) -> Graph:
     experiment, place = setup.experiment, f"models.{setup.experiment.model}"
-    shape, outputs = manifest.shape, objective_of(experiment, manifest).outputs
+    shape, objective = manifest.shape, objective_of(experiment, manifest)
     if experiment.input.size and manifest.has_images:
         shape = (*experiment.input.size, shape[2])
-    source = Input(INPUTS, (BATCH, *shape), "float", "image" if manifest.has_images else "features")
+    source = Input(
+        INPUTS, (BATCH, *shape), "int" if manifest.vocabulary else "float", manifest.kind
+    )
+    is_padded = bool(manifest.vocabulary and manifest.vocabulary.padding is not None)
     frozen = matching(setup.model, experiment.freeze, f"{setup.place}.freeze")
-    graph = build_graph(setup.model, source, outputs, frozen, place, importer)
+    graph = build_graph(setup.model, source, objective.outputs, frozen, place, importer, is_padded)
     matching_tensors(setup.model, graph, experiment.freeze, f"{setup.place}.freeze")
-    if graph.out_shape != (outputs,):
+    if needed := objective.misfit(graph.out_shape):
         raise CrosstrainError(
             f"{place}: its last layer, {graph.nodes[-1].layer}, gives the shape "
-            f'{describe_shape(graph.out_shape)}, but the dataset "{experiment.dataset}" has '
-            f"{outputs} classes; end it with `dense: {{units: classes}}`"
+            f'{describe_shape(graph.out_shape)}, but the dataset "{experiment.dataset}" '
+            f"has {needed}"
         )
     return graph
 

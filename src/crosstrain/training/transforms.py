@@ -42,6 +42,8 @@ class Preprocessing:
         return cls(options, options.mean or mean, options.std or std)
 
     def __call__(self, examples: np.ndarray) -> np.ndarray:
+        if examples.dtype.kind == "i":  # They are tokens.
+            return examples.astype(np.int64)
         return self.on(HOST, examples.astype(np.float32), examples.dtype == np.uint8)
 
     def on(self, storage: Storage, values: Value, are_pixels: bool) -> Value:

@@ -84,6 +84,9 @@ class Operations(operations.Operations):
     def take(self, x: Value, index: Value, axis: int) -> Value:
         return jnp.take(x, index, axis, mode="clip")
 
+    def take_along(self, x: Value, index: Value) -> Value:
+        return jnp.take_along_axis(x, index[..., None], -1, mode="clip")[..., 0]
+
     def segment_sum(self, x: Value, index: Value, count: int) -> Value:
         return jax.ops.segment_sum(x, index, count)
 
@@ -135,6 +138,24 @@ class Operations(operations.Operations):
         inside = jnp.ones((1, *x.shape[1:3], 1), x.dtype)
         sums, counts = (_pooled(each, 0.0, lax.add, size, strides, pads) for each in (x, inside))
         return sums / counts
+
+    def attention(
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        *bias: Value,
+        scale: float,
+        causal: bool = False,
+    ) -> Value:
+        if not self.fused_attention(*(x.shape for x in (query, key, value, *bias))):
+            return super().attention(query, key, value, *bias, scale=scale, causal=causal)
+        turned = (x.swapaxes(1, 2) for x in (query, key, value))
+        how = {"scale": scale, "is_causal": causal, "implementation": "cudnn"}
+        return jax.nn.dot_product_attention(*turned, **how).swapaxes(1, 2)
+
+    def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
+        return "cuDNN's flash attention" if self._suits_flash_attention(shapes) else None
 
     def bias_add(self, x: Value, bias: Value, axis: int) -> Value:
         # XLA would add up a 16-bit bias's gradient in 16 bits, which loses most of it.

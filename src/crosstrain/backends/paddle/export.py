@@ -32,4 +32,5 @@ def save(network: GraphNetwork, outputs: list[str], folder: Path) -> None:
 
 
 def load_and_run(folder: Path, outputs: list[str], examples: np.ndarray) -> np.ndarray:
-    return paddle.jit.load(str(folder / "model"))(paddle.to_tensor(examples))[0].numpy()
+    results = paddle.jit.load(str(folder / "model"))(paddle.to_tensor(examples))
+    return paddle.utils.flatten(results)[0].numpy()

@@ -207,6 +207,22 @@ def _matmul(t: Tracer, op: Any, a: Any, b: Any) -> Symbol:
     return functions.matmul(t, a, b, op.attrs()["transpose_x"], op.attrs()["transpose_y"])
 
 
+def _embedding(t: Tracer, op: Any, index: Any, table: Any) -> Symbol:
+    """Paddle gives zeros for the padding's id, whatever its row holds."""
+    rows, padding = t.take(table, index, 0), op.attrs()["padding_idx"]
+    return rows if padding < 0 else rows * t.unsqueeze(_differs(t, op, index, padding), -1)
+
+
+def _differs(t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
+    return t.elementwise("equal", t.elementwise("equal", a, b), 0)
+
+
+def _triangle(is_lower: bool, t: Tracer, op: Any, x: Any) -> Any:
+    lower = np.tri(x.shape[-2], x.shape[-1], op.attrs()["diagonal"] - (not is_lower), dtype=bool)
+    where = t.where if isinstance(x, Symbol) else np.where
+    return t.cast(where(lower == is_lower, x, 0), _dtype(op))
+
+
 CONSTANTS: dict[str, Handler] = {
     "full": lambda t, op: _full(t, op, op.attrs()["value"], op.attrs()["shape"]),
     "full_int_array": lambda t, op: np.array(op.attrs()["value"], np.int64),
@@ -249,6 +265,11 @@ OPERATORS: dict[str, Handler] = {
     "less_equal": lambda t, _, a, b: a <= b,
     "greater_than": lambda t, _, a, b: a > b,
     "greater_equal": lambda t, _, a, b: a >= b,
+    "equal": lambda t, _, a, b: t.elementwise("equal", a, b),
+    "not_equal": _differs,
+    "tril": partial(_triangle, True),
+    "triu": partial(_triangle, False),
+    "embedding": _embedding,
     "where": lambda t, _, condition, a, b: t.where(condition, a, b),
     "clip": lambda t, _, x, low, high: t.where(x <= low, low, t.where(x >= high, high, x)),
     "gelu": lambda t, op, x: t.apply("gelu", x, approximate=op.attrs()["approximate"]),

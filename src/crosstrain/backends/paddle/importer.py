@@ -3,7 +3,7 @@
 import copy
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,8 @@ from crosstrain.backends.api import Value
 from crosstrain.backends.paddle.imported_ops import CONSTANTS, OPERATORS
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
-from crosstrain.graph.operations import Shape
 from crosstrain.importing import original, user_code
+from crosstrain.importing.intake import Intake
 from crosstrain.importing.original import Draws, Pass, Tensor
 from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
 from crosstrain.models.layers.imported import Called, Imported
@@ -25,7 +25,7 @@ from crosstrain.models.weights import Tensors
 
 
 class Original(original.Original):
-    def __init__(self, layer: Imported, args: dict[str, Any], in_shape: Shape, seed: int) -> None:
+    def __init__(self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int) -> None:
         assert isinstance(layer, Called)
         paddle.seed(seed)
         warnings.filterwarnings("ignore", "When training, we now always track global mean")
@@ -33,7 +33,7 @@ class Original(original.Original):
         if not isinstance(self.model, paddle.nn.Layer):
             raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Layer")
         self.model.eval()
-        chosen_output(self.model(paddle.zeros((2, *in_shape))))
+        intake.try_out(lambda *xs: chosen_output(self.model(*map(paddle.to_tensor, xs))))
 
     def tensors(self) -> dict[str, Tensor]:
         return {
@@ -48,18 +48,21 @@ class Original(original.Original):
             for name, each in _stored(self.model).items()
         }
 
-    def trace(self, tracer: Tracer, x: Symbol) -> Any:
+    def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
         model, outputs = self._with({}, "float64", tracer.training), dict[str, Value]()
         tracer.refusals += _unsupported_settings(self.model)
         names, modules = {each.name: name for name, each in _stored(model).items()}, _Modules(model)
         _keep_outputs(model, outputs)
 
-        def forward(given: Value) -> Value:
-            return chosen_output(model(given))
+        given = {f"argument{number}": x for number, x in enumerate(xs)}
+        dtype = "int64" if tracer.dtype(xs[0]) == "int" else "float64"
+
+        def forward(arguments: list[Value]) -> Value:
+            return chosen_output(model(*arguments))
 
         try:
             with _in_float64():
-                signature = [paddle.static.InputSpec(x.shape, "float64")]
+                signature = [[paddle.static.InputSpec(x.shape, dtype, n) for n, x in given.items()]]
                 static = paddle.jit.to_static(forward, signature, full_graph=True)
                 program = static.get_concrete_program(*signature, is_train=tracer.training)[0]
         except Exception as error:
@@ -71,7 +74,7 @@ class Original(original.Original):
             tracer.enter(modules.of(op))
             inputs = [values[each] if each.initialized() else None for each in op.operands_source()]
             try:
-                results = _results(tracer, op, inputs, x, names)
+                results = _results(tracer, op, inputs, given, names)
             except Unsupported as error:
                 # A branch has no place of its own, but its condition has.
                 made = (
@@ -94,12 +97,12 @@ class Original(original.Original):
         return values[paddle.utils.flatten(program.outputs)[0]]
 
     def run(
-        self, tensors: Tensors, x: np.ndarray, cotangent: np.ndarray, draw: Draws | None
+        self, tensors: Tensors, xs: Sequence[np.ndarray], cotangent: np.ndarray, draw: Draws | None
     ) -> Pass:
         model, outputs = self._with(tensors, "float64", draw is not None), dict[str, Value]()
         _keep_outputs(model, outputs)
         with user_code.showing_their_traceback(), _in_float64(), _exactly(draw):
-            output = chosen_output(model(paddle.to_tensor(x)))
+            output = chosen_output(model(*map(paddle.to_tensor, xs)))
             if not output.stop_gradient:
                 output.backward(paddle.to_tensor(cotangent))
         stored = _stored(model)
@@ -190,13 +193,15 @@ class _Modules:
         return hook
 
 
-def _results(tracer: Tracer, op: Any, inputs: list[Any], x: Symbol, names: dict[str, str]) -> Any:
+def _results(
+    tracer: Tracer, op: Any, inputs: list[Any], given: dict[str, Symbol], names: dict[str, str]
+) -> Any:
     name, options = op.name().partition(".")[2].rstrip("_"), op.attrs()
     if name in ("parameter", "data"):
         own = options.get("parameter_name") or options["name"]
         if own not in names and name == "parameter":
             raise Unsupported("it reads a tensor that is no parameter, and no buffer of floats")
-        return tracer.parameter(names[own]) if own in names else x
+        return tracer.parameter(names[own]) if own in names else given[own]
     if name in ("if", "while"):
         raise Unsupported("control flow that depends on the data")
     if op.name() in ("builtin.combine", "builtin.split"):

@@ -84,6 +84,9 @@ class Operations(operations.Operations):
         taken = paddle.gather(x, index.reshape([-1]), axis)
         return taken.reshape([*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]])
 
+    def take_along(self, x: Value, index: Value) -> Value:
+        return paddle.take_along_axis(x, index.unsqueeze(-1), -1, broadcast=False).squeeze(-1)
+
     def segment_sum(self, x: Value, index: Value, count: int) -> Value:
         return paddle.index_add(paddle.zeros([count, *x.shape[1:]], x.dtype), index, 0, x)
 
@@ -131,6 +134,26 @@ class Operations(operations.Operations):
     def sum_of_squares(self, x: Value) -> Value:
         flat = x.reshape([-1])
         return paddle.matmul(flat, flat)
+
+    def attention(
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        *bias: Value,
+        scale: float,
+        causal: bool = False,
+    ) -> Value:
+        if not self.fused_attention(*(x.shape for x in (query, key, value, *bias))):
+            return super().attention(query, key, value, *bias, scale=scale, causal=causal)
+        # The kernel has the usual scale built in.
+        scaled = query * (scale * math.sqrt(query.shape[-1]))
+        turned = (x.transpose([0, 2, 1, 3]) for x in (scaled, key, value))
+        y = functional.scaled_dot_product_attention(*turned, is_causal=causal)
+        return y.transpose([0, 2, 1, 3])
+
+    def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
+        return "scaled_dot_product_attention" if self._suits_flash_attention(shapes) else None
 
     def linear(self, x: Value, weight: Value, *bias: Value, weight_layout: str) -> Value:
         return functional.linear(x, weight, *bias)

@@ -1,6 +1,6 @@
 """A plain training loop round a user's own Paddle model, to time it beside its import."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import paddle
 
@@ -16,10 +16,10 @@ class Loop:
         for name, each in self._model.named_parameters():
             each.stop_gradient = name not in learning
 
-    def call(self, x: Value, training: bool) -> Value:
+    def call(self, xs: Sequence[Value], training: bool) -> Value:
         if self._model.training != training:
             self._model.train() if training else self._model.eval()
-        return chosen_output(self._model(x))
+        return chosen_output(self._model(*xs))
 
     def trainer(
         self,

@@ -6,7 +6,7 @@ composites are noted, so that those stay whole.
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
@@ -21,8 +21,8 @@ from crosstrain.backends.api import Value
 from crosstrain.backends.tensorflow.imported_ops import FUNCTIONS, LAYERS, OPERATIONS, Handler
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
-from crosstrain.graph.operations import Shape
 from crosstrain.importing import original, user_code
+from crosstrain.importing.intake import Intake
 from crosstrain.importing.original import Draws, Pass, Tensor
 from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
 from crosstrain.models.layers.imported import Imported, Keras
@@ -35,9 +35,9 @@ _CONTROL_FLOW = ("If", "StatelessIf", "While", "StatelessWhile", "Case", "Statel
 class Original(original.Original):
     layout = "NHWC"
 
-    def __init__(self, layer: Imported, args: dict[str, Any], in_shape: Shape, seed: int) -> None:
+    def __init__(self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int) -> None:
         assert isinstance(layer, Keras)
-        self._make, self._twin = partial(_make, layer, args, in_shape, seed), None
+        self._make, self._twin = partial(_make, layer, args, intake, seed), None
         self.model = self._make("float32")
 
     @property
@@ -63,19 +63,22 @@ class Original(original.Original):
             for name, each in named_weights(self.model).items()
         }
 
-    def trace(self, tracer: Tracer, x: Symbol) -> Any:
+    def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
         model, notes = self._exact, _Notes()
         tracer.refusals += _unsupported_settings(model)
 
-        def forward(inputs: Value) -> None:
-            notes.output = chosen_output(model(inputs, training=tracer.training))
+        def forward(*inputs: Value) -> None:
+            notes.output = called(model, inputs, tracer.training)
             if any(each._losses for each in model._flatten_layers()):
                 tracer.refusals.append(("it adds a loss of its own", "the model"))
 
         try:
             with notes.taken(), _in_floats("float64"):
-                signature = tf.TensorSpec(x.shape, tf.float64)
-                graph = tf.function(forward, autograph=False).get_concrete_function(signature).graph
+                dtype = tf.int64 if tracer.dtype(xs[0]) == "int" else tf.float64
+                signature = [tf.TensorSpec(x.shape, dtype) for x in xs]
+                graph = (
+                    tf.function(forward, autograph=False).get_concrete_function(*signature).graph
+                )
         except Exception as error:
             cause = f"{error}".strip().partition("\n")[0]
             if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
@@ -83,10 +86,10 @@ class Original(original.Original):
             tracer.refusals.append((cause, _place(user_code.frames_of(error))))
             return None
         named = {id(each.value.handle): name for name, each in named_weights(model).items()}
-        return _Reader(tracer, notes, named).read(graph, x)
+        return _Reader(tracer, notes, named).read(graph, xs)
 
     def run(
-        self, tensors: Tensors, x: np.ndarray, cotangent: np.ndarray, draw: Draws | None
+        self, tensors: Tensors, xs: Sequence[np.ndarray], cotangent: np.ndarray, draw: Draws | None
     ) -> Pass:
         model, modules = self._exact, dict[str, Value]()
         weights = named_weights(model)
@@ -99,7 +102,7 @@ class Original(original.Original):
             _exactly(draw),
             tf.GradientTape() as tape,
         ):
-            output = chosen_output(model(tf.constant(x), training=draw is not None))
+            output = called(model, list(map(tf.constant, xs)), draw is not None)
         learning = set(map(id, model.trainable_weights))
         variables = {name: each.value for name, each in weights.items() if id(each) in learning}
         gradients = tape.gradient(output, variables, tf.constant(cotangent, output.dtype))
@@ -120,7 +123,7 @@ class Original(original.Original):
         model.save_weights(f"{stem}.weights.h5")
 
 
-def _make(layer: Keras, args: dict[str, Any], in_shape: Shape, seed: int, dtype: str) -> Any:
+def _make(layer: Keras, args: dict[str, Any], intake: Intake, seed: int, dtype: str) -> Any:
     # Keras numbers unnamed layers from the start of the process.
     keras.backend.clear_session()
     keras.config.disable_traceback_filtering()
@@ -132,8 +135,16 @@ def _make(layer: Keras, args: dict[str, Any], in_shape: Shape, seed: int, dtype:
             model = user_code.call(layer, args)
         if not isinstance(model, keras.Layer):
             raise CrosstrainError(f"call: it returned {type(model).__name__}, not a Keras model")
-        chosen_output(model(tf.zeros((2, *in_shape), dtype), training=False))
+        intake.try_out(lambda *xs: called(model, list(map(tf.constant, xs)), False), dtype)
     return model
+
+
+def called(model: Any, xs: Sequence[Value], training: bool) -> Value:
+    """A functional model takes a list. With one input, it must find the padding for itself."""
+    is_functional = isinstance(model, keras.Sequential | keras.Function)
+    if is_functional:
+        xs = [list(xs)] if model.built and len(model.inputs) == len(xs) > 1 else xs[:1]
+    return chosen_output(model(*xs, training=training))
 
 
 @contextmanager
@@ -310,9 +321,9 @@ class _Reader:
         self._tracer, self._notes, self._named = tracer, notes, named
         self._values: dict[str, Any] = {}
 
-    def read(self, graph: Any, x: Symbol) -> Any:
+    def read(self, graph: Any, xs: Sequence[Symbol]) -> Any:
         tracer, notes, values = self._tracer, self._notes, self._values
-        values[graph.inputs[0].name] = x
+        values.update(zip((each.name for each in graph.inputs), xs, strict=False))
         for outer, inner in graph.captures:
             if id(outer) in self._named:
                 values[inner.name] = tracer.parameter(self._named[id(outer)])

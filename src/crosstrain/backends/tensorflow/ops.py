@@ -77,6 +77,11 @@ class Operations(operations.Operations):
             lambda x: tf.gather(x, index), lambda dy: self.segment_sum(dy, index, x.shape[0]), x
         )
 
+    def take_along(self, x: Value, index: Value) -> Value:
+        rows = tf.range(tf.size(index, tf.int64)) * x.shape[-1]
+        places = tf.reshape(rows + tf.reshape(index, [-1]), [-1, 1])
+        return tf.reshape(tf.gather_nd(tf.reshape(x, [-1]), places), tf.shape(index))
+
     def segment_sum(self, x: Value, index: Value, count: int) -> Value:
         return _with_gradient(
             lambda x: tf.math.unsorted_segment_sum(x, index, count),

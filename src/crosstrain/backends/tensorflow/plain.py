@@ -1,13 +1,13 @@
 """A plain training loop round a user's own Keras model, to time it beside its import."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import keras
 import tensorflow as tf
 
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.program import Values
-from crosstrain.backends.tensorflow.importer import Original, chosen_output, named_weights
+from crosstrain.backends.tensorflow.importer import Original, called, named_weights
 from crosstrain.study.optimizers import Optimizer, Sgd
 
 
@@ -16,8 +16,8 @@ class Loop:
         self._model = original.model
         self._learning = [x for name, x in named_weights(self._model).items() if name in learning]
 
-    def call(self, x: Value, training: bool) -> Value:
-        return chosen_output(self._model(x, training=training))
+    def call(self, xs: Sequence[Value], training: bool) -> Value:
+        return called(self._model, xs, training)
 
     def trainer(
         self,

@@ -4,7 +4,6 @@ Each function takes the tracer, a stand-in with the result's shape and type, and
 arguments in the order of its schema. An operator that works in place has its plain twin's entry.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from crosstrain.graph import draws
 from crosstrain.graph.operations import DType, Pads
 from crosstrain.importing import functions, windows
-from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
+from crosstrain.importing.tracer import Symbol, Tracer, Unsupported, compact
 from crosstrain.importing.windows import both_sides
 
 Handler = Callable[..., Any]
@@ -115,7 +114,6 @@ OPERATORS |= {
     "repeat": lambda t, _, x, counts: windows.tile(t, x, counts),
     "tile": lambda t, _, x, counts: windows.tile(t, x, [1] * (x.ndim - len(counts)) + counts),
     "einsum": lambda t, _, equation, xs, __: functions.einsum(t, equation, xs),
-    "addmm": lambda t, _, c, a, b, beta, alpha: functions.matmul(t, a, b) * alpha + c * beta,
     "baddbmm": lambda t, _, c, a, b, beta, alpha: functions.matmul(t, a, b) * alpha + c * beta,
     "layer_norm": lambda t, _, x, shape, *rest: functions.layer_norm(t, x, len(shape), *rest[:3]),
     "group_norm": lambda t, _, x, groups, *rest: functions.group_norm(t, x, groups, *rest[:3]),
@@ -190,9 +188,28 @@ def _repeat_each(t: Tracer, _: Any, x: Symbol, count: int, axis: int | None, __:
 @_for("index")
 def _index(t: Tracer, _: Any, x: Any, indices: list[Any]) -> Symbol:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if [axis for axis, _ in given] == [0, 1] and _is_each_example(t, x, indices[0]):
+        return _within_each_example(t, x, indices[1])
     if len(given) > 1 or t.dtype(given[0][1]) == "bool":
         raise Unsupported("it takes a mask, or more than one tensor of indices")
     return t.take(x, given[0][1], given[0][0])
+
+
+def _is_each_example(t: Tracer, x: Any, index: Any) -> bool:
+    if isinstance(index, Symbol) or not x.shape[0] == len(np.atleast_1d(index)) == t.batch:
+        return False
+    return np.array_equal(compact(index).ravel(), np.arange(t.batch))
+
+
+def _within_each_example(t: Tracer, x: Any, index: Any) -> Symbol:
+    """It is `x[arange(batch), index]`, as masks are spread and last tokens are picked."""
+    if isinstance(index, Symbol) and index.shape == (t.batch,):
+        chosen = t.apply("one_hot", t.cast(index % x.shape[1], "int"), depth=x.shape[1]) > 0
+        chosen = t.reshape(chosen, (*chosen.shape, *[1] * (x.ndim - 2)))
+        return t.cast(t.reduce("sum", t.where(chosen, x, 0.0), [1], False), t.dtype(x))
+    if isinstance(index, Symbol) or index.ndim < 2 or len(compact(index)) > 1:
+        raise Unsupported("each example has indices of its own")
+    return t.cast(t.take(t.cast(x, "float"), index[0], 1), t.dtype(x))
 
 
 def _embedding(
@@ -218,7 +235,7 @@ OPERATORS["argmax"] = lambda t, made, x, axis, _: t.reshape(_argmax(t, x, axis),
 
 
 def _argmax(t: Tracer, x: Symbol, axis: int) -> Symbol:
-    return t.apply("argmax", x, axis=t.own_axis(x, axis or 0))
+    return t.apply("argmax", t.cast(x, "float"), axis=t.own_axis(x, axis or 0))
 
 
 @_for("max.dim")
@@ -264,6 +281,14 @@ def _linear(t: Tracer, _: Any, x: Any, weight: Any, bias: Any) -> Symbol:
     if x.ndim == 1:
         return t.select(_linear(t, _, t.unsqueeze(x, 0), weight, bias), 0, 0)
     return t.apply("linear", x, weight, *([] if bias is None else [bias]), weight_layout="OI")
+
+
+@_for("addmm")
+def _addmm(t: Tracer, _: Any, c: Any, a: Any, b: Any, beta: float, alpha: float) -> Symbol:
+    if (beta, alpha, c.shape) == (1, 1, b.shape[1:]):
+        t.own_axis(b, 1)
+        return t.apply("linear", a, b, c, weight_layout="IO")
+    return functions.matmul(t, a, b) * alpha + c * beta
 
 
 @_for("conv1d", "conv2d")
@@ -411,8 +436,6 @@ def _attention(
         heads = np.repeat(np.arange(key.shape[-3]), query.shape[-3] // key.shape[-3])
         key, value = (t.take(each, heads, -3) for each in (key, value))
     mask = np.tri(query.shape[-2], key.shape[-2], dtype=bool) if is_causal else mask
-    if mask is not None and t.dtype(mask) == "bool":
-        mask = t.where(mask, 0.0, -math.inf)
     return functions.attention(t, (query, key, value), mask, scale or query.shape[-1] ** -0.5, rate)
 
 

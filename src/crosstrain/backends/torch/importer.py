@@ -1,10 +1,11 @@
 """Import a PyTorch model, through `torch.export`. `imported_ops.py` has the operators."""
 
 import copy
+import inspect
 import json
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ from crosstrain.backends.api import Value
 from crosstrain.backends.torch.imported_ops import OPERATORS, SHAPED_LIKE
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.graph import draws
-from crosstrain.graph.operations import Shape
 from crosstrain.importing import original, user_code
+from crosstrain.importing.intake import Intake
 from crosstrain.importing.original import Draws, Pass, Tensor
 from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
 from crosstrain.models.layers.imported import Called, HuggingFace, Imported, Timm
@@ -29,7 +30,7 @@ _OUTPUT_NAMES = ("logits", "last_hidden_state")
 
 
 class Original(original.Original):
-    def __init__(self, layer: Imported, args: dict[str, Any], in_shape: Shape, seed: int) -> None:
+    def __init__(self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int) -> None:
         torch.manual_seed(seed)
         if isinstance(layer, Called):
             self.model = user_code.call(layer, args)
@@ -37,11 +38,12 @@ class Original(original.Original):
             self.model = self._from_timm(layer, args)
         else:
             assert isinstance(layer, HuggingFace)
-            self.model = self._from_transformers(layer, args)
+            self.model = self._from_transformers(layer, args, intake)
         if not isinstance(self.model, torch.nn.Module):
             raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Module")
+        self.model.float().eval()
         with torch.no_grad():
-            chosen_output(self.model.float().eval()(torch.zeros(2, *in_shape)))
+            intake.try_out(lambda *xs: called(self.model, *map(torch.from_numpy, xs)))
 
     def _from_timm(self, layer: Timm, args: dict[str, Any]) -> Any:
         import timm
@@ -60,7 +62,7 @@ class Original(original.Original):
         self.normalisation = model.pretrained_cfg["mean"], model.pretrained_cfg["std"]
         return model
 
-    def _from_transformers(self, layer: HuggingFace, args: dict[str, Any]) -> Any:
+    def _from_transformers(self, layer: HuggingFace, args: dict[str, Any], intake: Intake) -> Any:
         import transformers
 
         transformers.logging.set_verbosity_error()
@@ -73,8 +75,19 @@ class Original(original.Original):
                     f'args: its config has no "{key}"; {suggest(key, config.to_dict())}'
                 )
             setattr(config, key, value)
+        config.use_cache = False
+        if positions := getattr(config, "max_position_embeddings", None):
+            intake.check_length(positions)
+        if intake.vocabulary and getattr(config, "pad_token_id", 0) is None:
+            # A classifier that reads the last token finds it by this.
+            config.pad_token_id = intake.vocabulary.padding
+        classified = "Sequence" if intake.vocabulary else "Image"
+        heads = {
+            "classification": f"For{classified}Classification",
+            "language_model": "ForCausalLM",
+        }
+        kind = getattr(transformers, f"AutoModel{heads.get(layer.head, '')}")
         has_head = layer.head == "classification"
-        kind = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
         if not layer.pretrained:
             return kind.from_config(config, trust_remote_code=False)
         if (file := folder / "preprocessor_config.json").exists():
@@ -105,10 +118,12 @@ class Original(original.Original):
         stored = _stored(self.model)
         return {n: x.numpy(force=True).copy() for n, x in found.items() if n not in stored}
 
-    def trace(self, tracer: Tracer, x: Symbol) -> Any:
-        model = _Chosen(self.model).train(tracer.training)
+    def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
+        model, given = _Chosen(self.model).train(tracer.training), iter(xs)
+        dtype = torch.int64 if tracer.dtype(xs[0]) == "int" else torch.float32
+        stand_ins = tuple(torch.empty(x.shape, dtype=dtype) for x in xs)
         try:
-            program = torch.export.export(model, (torch.empty(x.shape),), strict=False)
+            program = torch.export.export(model, stand_ins, strict=False)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             if re.search("data.dependent", f"{type(error).__name__} {cause}", re.IGNORECASE):
@@ -124,11 +139,11 @@ class Original(original.Original):
             if id(tensor) in names:
                 inputs.append(tracer.parameter(names[id(tensor)]))
             else:
-                inputs.append(x if tensor is None else _widened(tensor.detach().clone()))
+                inputs.append(next(given) if tensor is None else _widened(tensor.detach().clone()))
         return _Reader(tracer).read(program.graph_module, inputs)[0]
 
     def run(
-        self, tensors: Tensors, x: np.ndarray, cotangent: np.ndarray, draw: Draws | None
+        self, tensors: Tensors, xs: Sequence[np.ndarray], cotangent: np.ndarray, draw: Draws | None
     ) -> Pass:
         model = self._with(tensors, torch.float64).train(draw is not None)
         stored, modules = _stored(model), dict[str, np.ndarray]()
@@ -143,7 +158,7 @@ class Original(original.Original):
         for name, module in model.named_modules():
             module.register_forward_hook(keep(name))
         with user_code.showing_their_traceback(), _in_float64(draw):
-            output = chosen_output(model(torch.from_numpy(x.copy())))
+            output = called(model, *(torch.from_numpy(x.copy()) for x in xs))
             if output.requires_grad:
                 output.backward(torch.from_numpy(cotangent))
         return Pass(
@@ -181,7 +196,10 @@ def _stored(model: Any) -> dict[str, Value]:
     return dict(model.named_parameters()) | buffers
 
 
-def chosen_output(output: Any) -> Value:
+def called(model: Any, x: Value, *mask: Value) -> Value:
+    # Among the arguments of Hugging Face's models, the mask is not always the second.
+    by_name = mask and "attention_mask" in inspect.signature(model.forward).parameters
+    output = model(x, attention_mask=mask[0]) if by_name else model(x, *mask)
     for name in _OUTPUT_NAMES:
         named = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         output = output if named is None else named
@@ -199,8 +217,8 @@ class _Chosen(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, x: Value) -> Value:
-        return chosen_output(self.model(x))
+    def forward(self, *xs: Value) -> Value:
+        return called(self.model, *xs)
 
 
 def _widened(value: Any) -> Any:

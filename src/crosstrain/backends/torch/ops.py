@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend
 
 from crosstrain.backends import operations
 from crosstrain.backends.api import Value
@@ -141,6 +142,31 @@ class Operations(operations.Operations):
         flat = logits.flatten(0, -2), labels.flatten()
         losses = functional.cross_entropy(*flat, reduction="none", label_smoothing=smoothing)
         return losses.view_as(labels)
+
+    def attention(
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        *bias: Value,
+        scale: float,
+        causal: bool = False,
+    ) -> Value:
+        return functional.scaled_dot_product_attention(
+            query, key, value, *bias, is_causal=causal, scale=scale
+        )
+
+    def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
+        dtype = (
+            self.spec.precision.removeprefix("mixed_") if self.spec.is_mixed else self.spec.dtype
+        )
+        like = self.constant(0, (), "float").to(getattr(torch, dtype))
+        given = [like.new_empty([abs(length) for length in shape]) for shape in shapes]
+        given[0].requires_grad_()
+        chosen = SDPBackend(torch._fused_sdp_choice(*given, is_causal=causal))
+        if chosen == SDPBackend.MATH:
+            return None
+        return f"scaled_dot_product_attention ({chosen.name.lower().replace('_', ' ')})"
 
     def linear(self, x: Value, weight: Value, *bias: Value, weight_layout: str) -> Value:
         return functional.linear(x, _view(weight, weight_layout, "OI"), *bias)

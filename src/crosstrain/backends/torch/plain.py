@@ -1,12 +1,12 @@
 """A plain training loop round a user's own PyTorch model, to time it beside its import."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.program import Values
-from crosstrain.backends.torch.importer import Original, chosen_output
+from crosstrain.backends.torch.importer import Original, called
 from crosstrain.study.optimizers import Optimizer, Sgd
 
 
@@ -16,10 +16,10 @@ class Loop:
         for name, each in self._model.named_parameters():
             each.requires_grad_(name in learning)
 
-    def call(self, x: Value, training: bool) -> Value:
+    def call(self, xs: Sequence[Value], training: bool) -> Value:
         if self._model.training != training:
             self._model.train(training)
-        return chosen_output(self._model(x))
+        return called(self._model, *xs)
 
     def trainer(
         self,

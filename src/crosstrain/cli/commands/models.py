@@ -1,6 +1,7 @@
 """The commands that use a trained model: `evaluate`, `predict` and `export`."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,7 @@ def add_evaluate(commands: Commands) -> None:
     parser.add_argument(
         "--data",
         metavar="SOURCE",
-        help="a folder, archive, .npz or .csv, or a dataset as in a study, such as "
+        help="a folder, archive, .npz, .csv or text file, or a dataset as in a study, such as "
         "'{tfds: mnist}' (default: the run's own test split)",
     )
     parser.add_argument(
@@ -57,34 +58,51 @@ def add_predict(commands: Commands) -> None:
         commands,
         "predict",
         _predict,
-        summary="name the classes of new images with a trained model",
+        summary="name the classes of new examples, predict their targets, or continue a prompt",
         example="crosstrain predict results/pets/runs/baseline/paddle/seed0 photos --top 3 --csv",
     )
     _add_model(parser)
     parser.add_argument(
         "images",
-        type=Path,
         nargs="+",
-        metavar="IMAGES",
-        help="image files, folders of them, or .npy or .npz arrays",
+        metavar="INPUTS",
+        help="image files, folders of them, .npy or .npz arrays, tables, texts, or files of texts",
     )
     parser.add_argument(
-        "--top", type=_count, default=1, metavar="K", help="classes for each image (default: 1)"
+        "--top", type=_count, default=1, metavar="K", help="classes for each example (default: 1)"
+    )
+    parser.add_argument(
+        "--tokens",
+        type=_count,
+        default=100,
+        metavar="N",
+        help="how far a language model continues each prompt (default: 100)",
+    )
+    parser.add_argument(
+        "--temperature",
+        type=_temperature,
+        default=0.0,
+        metavar="T",
+        help="draw each token at this temperature (default: 0, which takes the likeliest)",
     )
     parser.add_argument("--csv", action="store_true", help="print CSV in place of a table")
     _add_launch(parser)
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from crosstrain.inference.predicting import as_csv, as_table, predict
+    from crosstrain.inference.predicting import as_table, as_text, continue_prompts, predict
     from crosstrain.inference.trained import open_model
+    from crosstrain.tables import to_csv
 
-    model = open_model(arguments.model)
-    predictions = predict(model, arguments.images, arguments.top, _launch_of(arguments))
-    if arguments.csv:
-        print(as_csv(predictions), end="")
+    model, inputs, launch = open_model(arguments.model), arguments.images, _launch_of(arguments)
+    if writes := model.manifest.objective == "language_model":
+        rows = continue_prompts(model, inputs, arguments.tokens, arguments.temperature, launch)
     else:
-        print(*as_table(predictions), sep="\n")
+        rows = predict(model, inputs, arguments.top, launch)
+    if arguments.csv:
+        print(to_csv(rows), end="")
+    else:
+        print(as_text(rows) if writes else "\n".join(as_table(rows)))
 
 
 def add_export(commands: Commands) -> None:
@@ -136,6 +154,12 @@ def _count(text: str) -> int:
     raise argparse.ArgumentTypeError(f'expected a whole number from 1 up, not "{text}"')
 
 
+def _temperature(text: str) -> float:
+    if re.fullmatch(r"\d{0,3}\.?\d+", text):
+        return float(text)
+    raise argparse.ArgumentTypeError(f'expected a number from 0 up, such as 0.8, not "{text}"')
+
+
 def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
@@ -164,7 +188,7 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
         type=_count,
         default=1,
         metavar="N",
-        help="processes that share the images (default: 1)",
+        help="processes that share the examples (default: 1)",
     )
     parser.add_argument(
         "--batch-size", type=_count, metavar="N", help="default: the run's, up to 256"

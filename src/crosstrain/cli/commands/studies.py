@@ -31,12 +31,18 @@ def _init(arguments: argparse.Namespace) -> None:
     study = re.sub(r"(?m)^# yaml-language-server:.*\n", "", _read(template))
     study = re.sub(r"(?m)^# Run: .*", f"# Run: crosstrain run {STUDY}", study)
     pipeline = _read(ROOT / "dvc.yaml").replace("config/config.yaml", STUDY)
+    code = template.with_suffix(".py")
+    study = study.replace(f"config/studies/{code.name}", code.name)
+    own = {code.name: _read(code)} if code.exists() else {}
     files = {
+        **own,
         STUDY: f"# yaml-language-server: $schema={SCHEMA}\n{study}",
         SCHEMA: _read(ROOT / "workflow" / "schemas" / SCHEMA),
         "dvc.yaml": pipeline.replace("scripts/study", f"crosstrain run {STUDY}"),
     }
-    if taken := [str(folder / name) for name in (STUDY, "dvc.yaml") if (folder / name).exists()]:
+    if taken := [
+        str(folder / name) for name in (STUDY, "dvc.yaml", *own) if (folder / name).exists()
+    ]:
         raise CrosstrainError(f"{' and '.join(taken)}: already there; choose another folder")
     if not (folder / ".gitignore").exists():
         files[".gitignore"] = "/results/\n/dvc_plots/\n.snakemake/\n"

@@ -8,7 +8,7 @@ import numpy as np
 
 from crosstrain.data.sources.fitting import conform
 from crosstrain.data.sources.naming import SPLITS, canonical, in_class_order
-from crosstrain.data.sources.source import BLOCK, Form, Source, renumber
+from crosstrain.data.sources.source import BLOCK, Form, Source, Targets, renumber
 from crosstrain.errors import CrosstrainError
 
 BATCH_VALUES = 1 << 18
@@ -41,8 +41,7 @@ class ExampleArray:
                 f"is {values.shape}"
             )
         if values.ndim == 2:
-            if max(map(abs, _range_of(array))) > float(np.finfo(np.float32).max):
-                raise CrosstrainError(f"{name}: holds values too large for float32; rescale them")
+            _check_fits_float32(array)
             return cls(name, values)
         return cls(name, _channels_last(values), _scale_of(array))
 
@@ -100,19 +99,24 @@ class ArrayRows:
         return False
 
 
-def source_of(pairs: Mapping[str, tuple[Named, Named]]) -> Source:
+def source_of(pairs: Mapping[str, tuple[Named, Named]], is_regression: bool = False) -> Source:
     """`pairs` holds the examples and the labels of each split."""
     arrays = [ExampleArray.of(examples) for examples, _ in pairs.values()]
     counts = [len(array.values) for array in arrays]
-    labels = np.empty(sum(counts), np.int32)
-    numbers: dict[str, int] = {}
-    start = 0
+    splits = np.repeat(np.array([SPLITS.index(split) for split in pairs], np.uint8), counts)
+    labels = np.zeros(sum(counts), np.int32)
     for examples, given in pairs.values():
         if given.values.shape[:1] != examples.values.shape[:1]:
             raise CrosstrainError(
                 f"{examples.name} has {len(examples.values):,} examples, but {given.name} has "
                 f"shape {given.values.shape}; give one label for each example"
             )
+    if is_regression:
+        targets = _targets([given for _, given in pairs.values()])
+        return Source(("",), labels, splits, ArrayRows(arrays), tuple(_doubts(arrays)), targets)
+    numbers: dict[str, int] = {}
+    start = 0
+    for _, given in pairs.values():
         for offset in range(0, len(given.values), step := _rows_per_batch(given.values)):
             block = _one_label_a_row(given, offset, step)
             found, inverse = np.unique(block, return_inverse=True)
@@ -123,9 +127,29 @@ def source_of(pairs: Mapping[str, tuple[Named, Named]]) -> Source:
     classes = in_class_order(numbers)
     position = {name: index for index, name in enumerate(classes)}
     renumber(labels, [position[name] for name in numbers])
-    splits = np.repeat(np.array([SPLITS.index(split) for split in pairs], np.uint8), counts)
     warnings = (*_doubts(arrays), *_unused_columns(next(iter(pairs.values()))[1], classes))
     return Source(classes, labels, splits, ArrayRows(arrays), warnings)
+
+
+def _targets(arrays: Sequence[Named]) -> Targets:
+    width = math.prod(arrays[0].values.shape[1:])
+    for each in arrays:
+        shape = each.values.shape
+        if each.values.dtype.kind not in "buif" or len(shape) > 2:
+            raise CrosstrainError(
+                f"{each.name}: expected a number, or one row of numbers, for each example; it "
+                f"holds {each.values.dtype} values in the shape {shape}"
+            )
+        if math.prod(shape[1:]) != width or not width:
+            raise CrosstrainError(f"{each.name}: has the shape {shape}; give {width or 1} a row")
+        _check_fits_float32(each)
+    values = np.concatenate([each.values.reshape(-1, width) for each in arrays], dtype=np.float32)
+    return Targets(("y",) if width == 1 else tuple(f"y{n}" for n in range(width)), values)
+
+
+def _check_fits_float32(array: Named) -> None:
+    if max(map(abs, _range_of(array))) > float(np.finfo(np.float32).max):
+        raise CrosstrainError(f"{array.name}: holds values too large for float32; rescale them")
 
 
 def _doubts(arrays: Sequence[ExampleArray]) -> Iterator[str]:
@@ -218,4 +242,7 @@ def _class_name(label: np.generic, array: str) -> str:
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
     shown = "NaN" if value != value else repr(value)
-    raise CrosstrainError(f"{array}: the label {shown} is neither an integer nor a name")
+    raise CrosstrainError(
+        f"{array}: the label {shown} is neither an integer nor a name; to predict numbers, set "
+        "`objective: regression`"
+    )

@@ -1,7 +1,6 @@
 """Examples that are image files: decoded in parallel, with every broken one reported."""
 
 import os
-from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,9 +13,9 @@ from crosstrain import events
 from crosstrain.data.sources.blobs import Blobs, write_blobs
 from crosstrain.data.sources.decoding import Broken, decode
 from crosstrain.data.sources.fitting import conform
-from crosstrain.data.sources.naming import SPLITS, ListedImage, canonical, in_class_order
+from crosstrain.data.sources.naming import ListedImage, canonical
 from crosstrain.data.sources.parallel import in_parallel
-from crosstrain.data.sources.source import Form, Source, renumber
+from crosstrain.data.sources.source import Form, Labelling, Source
 from crosstrain.errors import CrosstrainError
 
 _CHUNK_IMAGES = 64
@@ -124,21 +123,15 @@ def _decode_all(form: Form, size: tuple[int, int], chunk: _Chunk) -> _Decoded:
 
 
 def source_of_files(listed: Iterable[ListedImage], scratch: Path) -> Source:
-    numbers: dict[str, int] = {}
-    labels, splits = array("i"), array("B")
+    labelling = Labelling()
 
     def paths() -> Iterator[bytes]:
         for image in listed:
-            labels.append(numbers.setdefault(image.label, len(numbers)))
-            splits.append(SPLITS.index(image.split))
+            labelling.add(image.split, image.label)
             yield os.fsencode(image.path)
 
     write_blobs(scratch / "paths", paths())
     stored = Blobs(scratch / "paths")
-    classes = in_class_order(numbers)
-    position = {name: index for index, name in enumerate(classes)}
-    numbered = np.frombuffer(labels, np.int32)
-    renumber(numbered, [position[name] for name in numbers])
 
     def path(index: int) -> str:
         return os.fsdecode(stored[index])
@@ -146,4 +139,4 @@ def source_of_files(listed: Iterable[ListedImage], scratch: Path) -> Source:
     def name(index: int) -> str:
         return canonical(path(index))
 
-    return Source(classes, numbered, np.frombuffer(splits, np.uint8), ImageRows(path, name))
+    return labelling.source(ImageRows(path, name))

@@ -17,7 +17,7 @@ from crosstrain.data.sources.source import Source
 from crosstrain.errors import CrosstrainError
 
 
-def read_npz(path: Path, scratch: Path) -> Source:
+def read_npz(path: Path, scratch: Path, is_regression: bool = False) -> Source:
     names = array_names(path)
     found: dict[tuple[str, str], str] = {}
     for name in names:
@@ -34,9 +34,8 @@ def read_npz(path: Path, scratch: Path) -> Source:
         )
     arrays = map_arrays(path, found.values(), scratch)
     pairs = {split: (arrays[found[split, "x"]], arrays[found[split, "y"]]) for split in splits}
-    return source_of(
-        {split: (x, y) for split, (x, y) in pairs.items() if not _is_empty(x, y)} or pairs
-    )
+    filled = {split: (x, y) for split, (x, y) in pairs.items() if not _is_empty(x, y)}
+    return source_of(filled or pairs, is_regression)
 
 
 def _is_empty(*arrays: Named) -> bool:

@@ -1,12 +1,13 @@
 """What every reader gives: labelled examples in the source's own order, not yet decoded."""
 
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from crosstrain.data.sources.naming import SPLITS
+from crosstrain.data.sources.naming import SPLITS, in_class_order
 
 TRAIN, VALIDATION, TEST = (SPLITS.index(name) for name in ("train", "validation", "test"))
 UNUSED = len(SPLITS)
@@ -37,6 +38,12 @@ class Rows(Protocol):
         """Say whether all that was read has three equal channels that stand for one."""
 
 
+class Targets(NamedTuple):
+    names: tuple[str, ...]
+    values: np.ndarray
+    """They are float32, with a row for each example."""
+
+
 @dataclass(frozen=True)
 class Source:
     classes: tuple[str, ...]
@@ -46,6 +53,26 @@ class Source:
     """It has a uint8 TRAIN, VALIDATION, TEST or UNUSED for each example."""
     rows: Rows
     warnings: tuple[str, ...] = ()
+    targets: Targets | None = None
+    """A regression has these. All its examples are of one class, so nothing is stratified."""
+
+
+class Labelling:
+    """It notes each example's split and label as they are listed, in five bytes."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+        self._labels, self._splits = array("i"), array("B")
+
+    def add(self, split: str, label: str) -> None:
+        self._labels.append(self._numbers.setdefault(label, len(self._numbers)))
+        self._splits.append(SPLITS.index(split))
+
+    def source(self, rows: Rows) -> Source:
+        classes, labels = in_class_order(self._numbers), np.frombuffer(self._labels, np.int32)
+        position = {name: index for index, name in enumerate(classes)}
+        renumber(labels, [position[name] for name in self._numbers])
+        return Source(classes, labels, np.frombuffer(self._splits, np.uint8), rows)
 
 
 def indices_of(splits: np.ndarray, split: int) -> Iterator[np.ndarray]:

@@ -1,41 +1,22 @@
 """Layers that are a user's own model, written in a framework."""
 
-import hashlib
 import json
 import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
-from pydantic.dataclasses import dataclass
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from crosstrain.files import cache_root
+from crosstrain.models.hub_model import HubModel, is_repository
 from crosstrain.models.layer import Layer, LayerBuilder
 from crosstrain.sections import FilePath, respelled
-
-
-@dataclass(frozen=True, config=ConfigDict(defer_build=True))
-class HubModel:
-    repository: str
-    revision: str | None = None
-    with_weights: bool = True
-
-    @property
-    def needs_timm(self) -> bool:
-        """Only timm knows which weights a name without a tag stands for."""
-        return self.repository.startswith("timm/") and "." not in self.repository
-
-    @property
-    def folder(self) -> Path:
-        key = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
-        return cache_root() / "pretrained" / f"hub-{key}"
 
 
 class Imported(Layer):
     backend: ClassVar[str]
     """It is the one whose importer reads this kind."""
     args: Annotated[dict[str, Any], BeforeValidator(lambda raw: respelled(raw, as_text=False))] = {}
-    """Keyword arguments. The value `classes` becomes the number of classes."""
+    """Keyword arguments. The value `classes` becomes the number of classes, targets or tokens."""
     lock: FilePath | None = None
     """A requirements file with hashes, for the environment that its code needs."""
     python: FilePath | None = None
@@ -137,19 +118,21 @@ class HuggingFace(Imported):
     """A repository on the hub, or a folder."""
     revision: str | None = None
     pretrained: bool = True
-    head: Literal["none", "classification"] = "none"
-
-    @property
-    def _is_folder(self) -> bool:
-        return Path(self.model).is_dir() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.model)
+    head: Literal["none", "classification", "language_model"] = "none"
 
     @property
     def files(self) -> list[Path]:
-        if not self._is_folder:
+        if self.hub_model:
             return []
         others = (Path(self.model).glob(pattern) for pattern in ("*.json", "*.safetensors"))
         return sorted({Path(self.model, "config.json"), *(f for each in others for f in each)})
 
     @property
     def hub_model(self) -> HubModel | None:
-        return None if self._is_folder else HubModel(self.model, self.revision, self.pretrained)
+        if not is_repository(self.model):
+            return None
+        return HubModel(self.model, self.revision, "weights" if self.pretrained else "config")
+
+    def arguments(self, classes: int) -> dict[str, Any]:
+        labels = {"num_labels": classes} if self.head == "classification" else {}
+        return labels | super().arguments(classes)

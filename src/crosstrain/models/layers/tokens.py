@@ -1,5 +1,6 @@
-"""Layers that make one vector of a sequence of tokens, such as a vision transformer gives."""
+"""Layers that make one vector of a sequence of tokens, such as a transformer gives."""
 
+from crosstrain.graph.graph import INPUTS, PADDING
 from crosstrain.graph.operations import BATCH, Shape
 from crosstrain.models.layer import Layer, LayerBuilder
 
@@ -14,8 +15,15 @@ class TokenMean(Layer):
     kind = "token_mean"
 
     def build(self, builder: LayerBuilder, x: str) -> str:
-        _token_shape(builder, x)
-        return builder.mean(x, axes=(1,))
+        length, _ = _token_shape(builder, x)
+        if not builder.is_padded:
+            return builder.mean(x, axes=(1,))
+        if builder.shape(INPUTS) != (BATCH, length):
+            builder.refuse("it needs one vector for each token of the text, to leave padding out")
+        is_text = builder.less(builder.constant([[PADDING]], "int"), INPUTS)
+        shares = builder.reshape(builder.cast(is_text, dtype="float"), shape=(BATCH, length, 1))
+        shares = builder.divide(shares, builder.sum(shares, axes=(1,), keep=True))
+        return builder.sum(builder.multiply(x, shares), axes=(1,))
 
 
 class FirstToken(Layer):

@@ -114,8 +114,8 @@ class Dense(Weighted):
     units: Annotated[Count | Literal["classes"], expecting("a number or classes")]
 
     def build(self, builder: LayerBuilder, x: str) -> str:
-        if len(builder.shape(x)) != 2:
+        if len(builder.shape(x)) not in (2, 3):
             builder.refuse("put flatten or global_avg_pool before it")
         units = builder.outputs if self.units == "classes" else self.units
-        parameters = self.parameters(builder, (units, builder.shape(x)[1]))
+        parameters = self.parameters(builder, (units, builder.shape(x)[-1]))
         return builder.linear(x, *parameters, weight_layout="OI")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TypeVar
 
+from crosstrain import statistics
 from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.measured import Measured
 from crosstrain.report.measures import Measure, measures_of
@@ -152,6 +153,14 @@ class Group:
     def speed(self) -> Estimate | None:
         """It is from the rounds where there are any."""
         return (self.measured.estimates if self.measured else self.estimates).get("samples_per_s")
+
+    @property
+    def quoted_speed(self) -> tuple[str, Estimate | None]:
+        """Give the measure that its field quotes speed in, and the speed in that."""
+        tokens, speed = self.runs[0].objective.tokens_per_sample, self.speed
+        if not tokens:
+            return "samples_per_s", speed
+        return "tokens_per_s", speed and statistics.mapped(speed, lambda rate: rate * tokens)
 
     @property
     def speed_marks(self) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 import vl_convert
 
 from crosstrain.objectives.classification import ClassEvaluation
+from crosstrain.objectives.regression import ErrorEvaluation
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.groups import Group, gather, stock_first
 from crosstrain.report.analysis.sweeps import Ranking
@@ -16,7 +17,7 @@ from crosstrain.report.measures import TIME_PARTS
 from crosstrain.report.render import charts
 from crosstrain.report.render.charts import Chart
 from crosstrain.report.render.curves import curve_charts
-from crosstrain.report.render.mistakes import confusion_chart
+from crosstrain.report.render.mistakes import confusion_chart, predictions_chart
 from crosstrain.report.render.speed_tables import step_ms, timed_groups
 from crosstrain.timing.kernels import KINDS
 
@@ -62,14 +63,14 @@ class Figures:
     operations: Chart | None
     scaling: Chart | None
     sweeps: list[Sweep]
-    confusions: list[tuple[Group, Chart]]
+    mistakes: list[tuple[Group, Chart]]
     _drawn: dict[str, str] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Chart]:
         yield from filter(None, (self.speed, self.time, self.operations, self.scaling))
         yield from (*self.scores, *self.curves)
         yield from (chart for sweep in self.sweeps for chart in sweep.charts)
-        yield from (chart for _, chart in self.confusions)
+        yield from (chart for _, chart in self.mistakes)
 
     def svg(self, chart: Chart) -> str:
         """The page and the figure's own files share one drawing."""
@@ -88,11 +89,13 @@ def plan_figures(analysis: Analysis) -> Figures:
     learns = not analysis.scores
     scores = (charts.score_chart(metric, groups, colours) for metric in analysis.leads if learns)
     featured = stock_first(analysis.featured) if learns else []
-    classifiers = [
-        group
-        for group in featured
-        if any(isinstance(run.evaluation, ClassEvaluation) for run in group.runs)
-    ]
+    mistakes = []
+    for kind, name, draw in (
+        (ClassEvaluation, "confusion", confusion_chart),
+        (ErrorEvaluation, "predictions", predictions_chart),
+    ):
+        own = (g for g in featured if any(isinstance(run.evaluation, kind) for run in g.runs))
+        mistakes += [(group, draw(f"{name}-{n}", group)) for n, group in enumerate(own, 1)]
     walls = {
         group: {title: group.estimates[f"wall_{part}"].value for part, title in TIME_PARTS.items()}
         for group in groups
@@ -112,7 +115,7 @@ def plan_figures(analysis: Analysis) -> Figures:
         ),
         charts.scaling_chart(analysis.scalings),
         [_sweep(f"sweep-{n}", rankings, colours) for n, rankings in enumerate(sweeps, 1)],
-        [(g, confusion_chart(f"confusion-{n}", g)) for n, g in enumerate(classifiers, 1)],
+        mistakes,
     )
 
 

@@ -95,7 +95,13 @@ def _scores(standing: Standing) -> str:
         return f"; {rungs[0].title} reaches {best} {metric.title}, and {rungs[-1].title} {worst}"
     low, high = (worst, best) if metric.higher_is_better else (best, worst)
     reach = best if best == worst else f"{low.removesuffix('%')}–{high}"
-    return f"; {'both' if len(rungs) == 2 else 'all'} reach {reach} {metric.title}"
+    reached = _with_loss(rungs[0].groups[0], f"{reach} {metric.title}")
+    return f"; {'both' if len(rungs) == 2 else 'all'} reach {reached}"
+
+
+def _with_loss(group: Group, score: str) -> str:
+    loss = group.metric.with_loss and group.estimates.get("test_loss")
+    return f"{score} (loss {amount(loss.value)})" if loss else score
 
 
 def setting_of(group: Group) -> str:
@@ -144,8 +150,9 @@ def scaled(scaling: Scaling) -> str:
 
 def reached(group: Group, among_others: bool) -> Iterator[str]:
     name = group.label if among_others else f"The model {group.record.setup.experiment.model}"
-    score = f"{score_of(group)} {group.metric.title}"
-    score += f" on {counted(group.record.dataset.count('test'), 'test example')}"
+    score = _with_loss(group, f"{score_of(group)} {group.metric.title}")
+    count, tokens = group.record.dataset.count("test"), group.runs[0].objective.tokens_per_sample
+    score += f" on {counted(count * (tokens or 1), 'test token' if tokens else 'test example')}"
     if confused := _most_confused(group):
         yield f"{name} reaches {score}, and most often takes {confused[0]} for {confused[1]}"
     yield f"{name} reaches {score}"

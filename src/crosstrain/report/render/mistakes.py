@@ -1,7 +1,8 @@
-"""Where a model goes wrong: the confusion matrix, and its worst mistakes as pictures."""
+"""Where a model goes wrong: its confusions and worst mistakes, or its predicted values."""
 
 import base64
 import io
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -11,8 +12,9 @@ from PIL import Image
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.objectives.classification import ClassEvaluation
+from crosstrain.objectives.regression import ErrorEvaluation
 from crosstrain.report.analysis.groups import Group
-from crosstrain.report.render.charts import Chart, Spec, layered, number
+from crosstrain.report.render.charts import PALETTE, Chart, Series, Spec, by_series, layered, number
 
 MAX_CLASSES = 20
 MAX_CLASSES_WITH_TEXT = 12
@@ -84,6 +86,33 @@ def confusion_chart(name: str, group: Group) -> Chart:
         else ""
     )
     return Chart(name, f"Confusion matrix (% of each class{some})", spec)
+
+
+def predictions_chart(name: str, group: Group) -> Chart:
+    """Set a regression's predictions against the truth, for the group's first seed."""
+    run = group.finished[0]
+    assert isinstance(run.evaluation, ErrorEvaluation)
+    points = [each for each in run.evaluation.test.points if math.isfinite(each[2])]
+    names = run.record.dataset.targets
+    series = [Series(each, PALETTE[n % len(PALETTE)]) for n, each in enumerate(names)]
+    colour = by_series(series) | ({} if 1 < len(names) <= len(PALETTE) else {"legend": None})
+    x, y = (
+        number(field, title, scale={"zero": False})
+        for field, title in (("truth", "True value"), ("predicted", "Predicted"))
+    )
+    layers = [
+        {"mark": {"type": "line", "color": "#9aa5b4"}, "encoding": {"y": y | {"field": "truth"}}},
+        {"mark": {"type": "circle", "size": 22}, "encoding": {"y": y, "color": colour}},
+    ]
+    spec = layered(
+        ("series", "truth", "predicted"),
+        points,
+        names={"labels": list(names)},
+        height=270,
+        encoding={"x": x},
+        layer=layers,
+    )
+    return Chart(name, f"Predicted against true values, for seed {run.id.seed}", spec)
 
 
 def pictures(group: Group) -> list[Picture]:

@@ -13,12 +13,14 @@ from markupsafe import Markup, escape
 
 from crosstrain import __version__
 from crosstrain.models.model import imported_layers
+from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.groups import Group, gather, stock_first
 from crosstrain.report.render import score_tables, speed_tables, tables
 from crosstrain.report.render.figures import Figures
 from crosstrain.report.render.mistakes import pictures
 from crosstrain.report.render.table import NAMES, Figure, text_of
+from crosstrain.report.render.texts import mistaken_texts, sample_of
 from crosstrain.report.render.verdict import Verdict
 from crosstrain.report.runs import Source
 from crosstrain.report.settings import study_text
@@ -29,10 +31,19 @@ MAX_SKIPPED = 50
 _PER_RUN = {"image": None, "commit": None}
 # Each reader's sections, in the order in which their questions come.
 _SECTIONS = {
-    "speed": ("speed", "scaling", "scores", "settings", "curves", "parity", "mistakes"),
-    "settings": ("settings", "curves", "scores", "speed", "scaling", "parity", "mistakes"),
+    "speed": ("speed", "scaling", "scores", "samples", "settings", "curves", "parity", "mistakes"),
+    "settings": (
+        "settings",
+        "samples",
+        "curves",
+        "scores",
+        "speed",
+        "scaling",
+        "parity",
+        "mistakes",
+    ),
     "machines": ("health", "speed", "scores"),
-    "model": ("mistakes", "curves", "scores", "speed", "parity"),
+    "model": ("samples", "mistakes", "curves", "scores", "speed", "parity"),
 }
 
 
@@ -76,10 +87,18 @@ def render_page(
             for each in source.parity
             for note in each.notes
         ),
-        cards=[*_machines(analysis), *map(_dataset, by_data.values()), *_tunings(analysis)],
+        cards=[
+            *_machines(analysis),
+            *map(_dataset, by_data.values()),
+            *_attention(analysis),
+            *_tunings(analysis),
+        ],
         recipes=list(gather(map(Recipe.of, analysis.sources), lambda recipe: recipe)),
         by_launch=any(not record.together for each in analysis.sources for record in each.timing),
         pictures=pictures,
+        mistaken_texts=mistaken_texts,
+        written=[(g, s) for g in stock_first(analysis.featured)[:1] if (s := sample_of(g))],
+        temperature=SAMPLE_TEMPERATURE,
         version=__version__,
     )
 
@@ -114,7 +133,7 @@ class Recipe:
     @classmethod
     def of(cls, source: Source) -> "Recipe":
         setups = [run.record.setup for run in source.runs]
-        files = [each.dataset.path for each in setups if not each.dataset.is_remote]
+        files = [file for each in setups for file in each.dataset.local_files]
         files += [each.experiment.weights.file for each in setups if each.experiment.weights]
         files += [
             f for s in setups for layer in imported_layers(s.model).values() for f in layer.files
@@ -173,11 +192,14 @@ def _machines(analysis: Analysis) -> list[Card]:
 
 def _dataset(groups: list[Group]) -> Card:
     manifest, skipped = groups[0].record.dataset, groups[0].record.dataset.skipped
-    splits = ("train", "validation", "test")
+    splits, vocabulary = ("train", "validation", "test"), manifest.vocabulary
+    tokenizer = groups[0].record.setup.dataset.tokenizer or "characters"
     facts = {
         "Samples": ", ".join(f"{manifest.count(s):,} {s}" for s in splits if manifest.count(s)),
         "Shape": " × ".join(map(str, manifest.shape)),
-        "Classes": f"{len(manifest.classes):,}",
+        "Classes": f"{len(manifest.classes):,}" if manifest.classes else None,
+        "Targets": listed(manifest.targets),
+        "Tokenizer": f"{tokenizer}, with {vocabulary.size:,} tokens" if vocabulary else None,
         "Models": listed(
             f"{g.record.setup.experiment.model} ({g.record.parameters:,} parameters)"
             for g in groups
@@ -188,6 +210,16 @@ def _dataset(groups: list[Group]) -> Card:
     more = [f"… and {len(skipped) - MAX_SKIPPED:,} more"] if len(skipped) > MAX_SKIPPED else []
     title = f"Dataset {groups[0].record.setup.experiment.dataset}"
     return Card(title, facts, (*skipped[:MAX_SKIPPED], *more))
+
+
+def _attention(analysis: Analysis) -> list[Card]:
+    attending = (group for group in analysis.groups if group.record.attention)
+    alike = gather(attending, lambda group: (group.contender, group.record.attention))
+    variants, facts = Counter(name for name, _ in alike), dict[str, str | None]()
+    for (name, kernels), groups in alike.items():
+        where = f", for {listed(g.experiment_title for g in groups)}" if variants[name] > 1 else ""
+        facts[name + where] = "; ".join(kernels)
+    return [Card("How attention ran in training", facts)] if facts else []
 
 
 def _tunings(analysis: Analysis) -> list[Card]:

@@ -43,11 +43,13 @@ def titles_of(groups: Sequence[Group], names: Iterable[str]) -> dict[str, str]:
 
 
 def leads(groups: Sequence[Group], prefix: str = "") -> list[str]:
-    return [prefix + group.metric.name for group in groups]
+    losses = [f"{prefix or 'test_'}loss" for group in groups if group.metric.with_loss]
+    return [*losses, *(prefix + group.metric.name for group in groups)]
 
 
 def _main(groups: Sequence[Group]) -> list[str]:
-    return [*leads(groups), "samples_per_s", *leads(groups, "val_"), "train_s", "time_to_target_s"]
+    speeds = (group.quoted_speed[0] for group in groups)
+    return [*leads(groups), *speeds, *leads(groups, "val_"), "train_s", "time_to_target_s"]
 
 
 def mean_tables(groups: Sequence[Group]) -> list[Table]:

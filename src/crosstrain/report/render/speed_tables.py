@@ -47,11 +47,12 @@ def standing_table(standing: Standing, analysis: Analysis) -> Table:
         }
         for score in (each for each in analysis.scores if each.groups[0].source == group.source):
             row[f"score_{score.groups[0].framework}"] = Figure(score.estimate, amount, sign=1)
-        if len(rung.groups) == 1 and group.speed and not analysis.scores:
-            row["samples_per_s"] = Figure(Estimate(group.speed.value, 1), amount)
-            if own := figures_of(group).get(group.metric.name):
-                assert isinstance(own, Figure)
-                row[group.metric.name] = replace(own, sign=0)
+        unit, speed = group.quoted_speed
+        if len(rung.groups) == 1 and speed and not analysis.scores:
+            row[unit] = Figure(Estimate(speed.value, 1), amount)
+            for name, own in figures_of(group).items():
+                if name in leads([group]) and isinstance(own, Figure):
+                    row[name] = replace(own, sign=0)
         rows.append(row)
     marked = with_best(
         (None, {k: v for k, v in row.items() if k.startswith("score_")}) for row in rows
@@ -60,7 +61,9 @@ def standing_table(standing: Standing, analysis: Analysis) -> Table:
     if standing.kind == "sources" and standing.first.source == standing.first.conditions.hardware:
         titles["name"] = "Machine"
     titles |= {"speed_ratio": f"Speed (× {slowest.title})"}
-    titles |= titles_of([standing.first], leads([standing.first])) | {"samples_per_s": "Samples/s"}
+    titles |= titles_of(
+        [standing.first], (*leads([standing.first]), standing.first.quoted_speed[0])
+    )
     if len(analysis.sources) > 1:
         firsts = (score.groups[0] for score in analysis.scores)
         titles |= {f"score_{g.framework}": f"{g.framework_title} (GFLOP/s)" for g in firsts}

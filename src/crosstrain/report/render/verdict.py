@@ -135,8 +135,10 @@ def _other_results(analysis: Analysis) -> Iterator[str]:
         scored = [group for group in analysis.groups if group.metric.name in group.estimates]
         yield from (list(words.reached(group, True))[-2] for group in scored[1:])
         for group in scored[:1]:
-            if group.speed:
-                yield f"It trains at {amount(group.speed.value)} samples a second" + _marked(group)
+            unit, speed = group.quoted_speed
+            if speed:
+                what = unit.removesuffix("_per_s")
+                yield f"It trains at {amount(speed.value)} {what} a second" + _marked(group)
     if reader == "machines":
         yield from _changes([each for each in analysis.comparisons if each.overall])
     yield from _against_originals(analysis)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from crosstrain.backends.api import Network, NetworkSpec, State
-from crosstrain.models.weights import Tensors
+from crosstrain.models.weights import TensorSource
 from crosstrain.training.parity.errors import errors
 from crosstrain.training.parity.probes import take_step
 from crosstrain.training.parity.trial import TrialStep, in_float64
@@ -39,7 +39,10 @@ def explained_errors(
     for _ in range(NUDGES):
         shifts = {n: noise(abs(w) + offsets.get(n, 0)) for n, w in state.weights.items()}
         weights = {name: value + shifts[name] for name, value in state.weights.items()}
-        batch = replace(step.batch, inputs=step.batch.inputs + noise(step.batch.inputs))
+        inputs = step.batch.inputs
+        batch = replace(
+            step.batch, inputs=inputs + (noise(inputs) if inputs.dtype.kind == "f" else 0)
+        )
         nudged = take_step(exact, spec, replace(step, batch=batch), replace(state, weights=weights))
         after = {name: value - shifts[name] for name, value in nudged.weights_after.items()}
         nudged = replace(nudged, weights_after=after)
@@ -50,7 +53,9 @@ def explained_errors(
     return explained
 
 
-def _batch_norm_offsets(spec: NetworkSpec, before: Tensors, after: Tensors) -> Tensors:
+def _batch_norm_offsets(
+    spec: NetworkSpec, before: TensorSource, after: TensorSource
+) -> TensorSource:
     """A batch norm subtracts the batch's scaled mean, so its bias feels that mean's rounding."""
     offsets = {}
     for node in spec.graph.of_op("batch_norm", "batch_norm_training"):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstrain.backends.api import NetworkSpec, Observation
-from crosstrain.models.weights import Tensors
+from crosstrain.models.weights import TensorSource
 from crosstrain.study.optimizers import Sgd
 from crosstrain.training.parity.probes import Probe, gradient_norm, norm
 from crosstrain.training.parity.trial import TrialStep
@@ -51,7 +51,7 @@ def tolerance_of(quantity: str, spec: NetworkSpec) -> float:
 
 
 def errors(
-    spec: NetworkSpec, step: TrialStep, before: Tensors, ours: Probe, theirs: Probe
+    spec: NetworkSpec, step: TrialStep, before: TensorSource, ours: Probe, theirs: Probe
 ) -> Errors:
     prefix = "" if step.method == "observe" else f"{step.method}_"
     found = [*_output_errors(spec, ours.seen, theirs.seen)] if theirs.seen.outputs else []
@@ -88,7 +88,7 @@ def _output_errors(spec: NetworkSpec, ours: Observation, theirs: Observation) ->
         yield (quantity, layer), _relative(ours.outputs[layer], values, scale)
 
 
-def _gradient_errors(spec: NetworkSpec, ours: Tensors, theirs: Tensors) -> Errors:
+def _gradient_errors(spec: NetworkSpec, ours: TensorSource, theirs: TensorSource) -> Errors:
     # So is the gradient of a bias before a batch norm.
     floor = 0.01 * gradient_norm(theirs)
     for name in reversed(spec.graph.trainable):
@@ -97,7 +97,11 @@ def _gradient_errors(spec: NetworkSpec, ours: Tensors, theirs: Tensors) -> Error
 
 
 def _update_errors(
-    spec: NetworkSpec, step: TrialStep, before: Tensors, ours: Tensors, theirs: Tensors
+    spec: NetworkSpec,
+    step: TrialStep,
+    before: TensorSource,
+    ours: TensorSource,
+    theirs: TensorSource,
 ) -> Errors:
     parameters = spec.graph.parameters
     changes = {
@@ -120,7 +124,7 @@ def _update_errors(
         yield ("update", parameters[name].layer), _relative(ours[name], theirs[name], scale)
 
 
-def _statistics_errors(spec: NetworkSpec, ours: Tensors, theirs: Tensors) -> Errors:
+def _statistics_errors(spec: NetworkSpec, ours: TensorSource, theirs: TensorSource) -> Errors:
     for node in spec.graph.of_op("batch_norm", "batch_norm_training"):
         if not spec.graph.parameters.keys() >= {*node.inputs[3:]}:
             continue

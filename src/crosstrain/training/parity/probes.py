@@ -1,27 +1,56 @@
-"""Record what a framework computes at each step of a trial."""
+"""Record what a framework computes at each step of a trial.
 
+A large model's probes would not fit in memory together, so each is read a tensor at a time.
+"""
+
+import gc
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
-from safetensors import safe_open
 
 from crosstrain.backends.api import Network, NetworkSpec, Observation, State
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
-from crosstrain.models.weights import Tensors, write_tensors
+from crosstrain.files import explaining_full_disk, replacing
+from crosstrain.models.weights import TensorSource
 from crosstrain.training.parity.trial import Trial, TrialStep
 
 VALUES_KEPT_PER_LAYER = 100_000
 EXPLODED_LOSS_FACTOR = 100
+MASKED = -1e8
+"""Attention hides a key with a score below this, which is no measure of a layer's size."""
+
+
+class OnDemand(Mapping[str, np.ndarray]):
+    """It makes a tensor each time that it is asked for, and keeps none."""
+
+    def __init__(self, names: Iterable[str], make: Callable[[str], np.ndarray]) -> None:
+        self._names, self._make = dict.fromkeys(names), make
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._make(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 @dataclass(frozen=True)
 class Probe:
     seen: Observation
-    weights_after: Tensors
+    weights_after: TensorSource
 
 
 def norm(values: np.ndarray) -> float:
@@ -29,12 +58,12 @@ def norm(values: np.ndarray) -> float:
         return math.sqrt(np.square(values, dtype=np.float64).sum())
 
 
-def gradient_norm(gradients: Tensors) -> float:
+def gradient_norm(gradients: TensorSource) -> float:
     """It has a floor, since a gradient that has all but vanished is mostly rounding."""
     return max(math.hypot(*map(norm, gradients.values())), 0.01)
 
 
-def all_finite(*groups: Tensors) -> bool:
+def all_finite(*groups: TensorSource) -> bool:
     return all(np.isfinite(values).all() for group in groups for values in group.values())
 
 
@@ -49,7 +78,9 @@ def blew_up(step: TrialStep, probe: Probe, earlier: Sequence[Probe]) -> bool:
 
 def state_before(trial: Trial, earlier: Sequence[Probe]) -> State:
     """Return the next step's starting state, after the first framework's `earlier` probes."""
-    weights = {name: value.astype(trial.spec.dtype) for name, value in trial.weights.items()}
+    weights: TensorSource = OnDemand(
+        trial.weights, lambda name: trial.weights[name].astype(trial.spec.dtype)
+    )
     for step, each in zip(trial.steps, earlier, strict=False):
         if step.method == "observe":
             weights = each.weights_after
@@ -60,15 +91,21 @@ def state_before(trial: Trial, earlier: Sequence[Probe]) -> State:
     # second moment of the usual size, the step is in proportion to the gradient.
     gradients = earlier[0].seen.gradients
     usual = gradient_norm(gradients) ** 2 / sum(each.size for each in gradients.values())
-    slots = {
-        name: np.full_like(weights[State.tensor_of(name)], usual if name.endswith(":v") else 0)
-        for name in trial.spec.slots
-    }
+
+    def slot(name: str) -> np.ndarray:
+        shape = trial.weights[State.tensor_of(name)].shape
+        return np.full(shape, usual if name.endswith(":v") else 0, trial.spec.dtype)
+
+    slots = OnDemand(trial.spec.slots, slot)
     return State(weights, slots)
 
 
 def take_step(
-    network: Network, spec: NetworkSpec, step: TrialStep, state: State, given: Tensors | None = None
+    network: Network,
+    spec: NetworkSpec,
+    step: TrialStep,
+    state: State,
+    given: TensorSource | None = None,
 ) -> Probe:
     """An observed step updates from the `given` gradients, or else from its own."""
     network.write_state(state)
@@ -80,56 +117,71 @@ def take_step(
     else:
         whole = network.observe(step.batch, step.update.loss_scale)
         outputs = {
-            name: values[: max(1, VALUES_KEPT_PER_LAYER // values[0].size)].copy()
+            name: values[: max(1, VALUES_KEPT_PER_LAYER // values[0].size)]
             for name, values in whole.outputs.items()
         }
+        outputs = {name: np.where(values < MASKED, 0, values) for name, values in outputs.items()}
         seen = Observation(whole.loss, outputs | {last: whole.outputs[last]}, whole.gradients)
+        del whole
         network.apply(given or seen.gradients, step.update)
-    weights = network.read_state().weights
+    weights = network.read_state(with_slots=False).weights
     if step.method == "predict":
         # Of the state, a prediction could only move the statistics, by running in the wrong mode.
         weights = {n: v for n, v in weights.items() if spec.graph.parameters[n].kind == "statistic"}
     return Probe(seen, weights)
 
 
-def take_probes(backend: Backend, trial: Trial) -> list[Probe]:
+def write_probes(path: Path, backend: Backend, trials: Iterable[Trial]) -> None:
+    with replacing(path) as draft, explaining_full_disk(path):
+        for trial in trials:
+            _add_probes(draft, backend, trial)
+            gc.collect()  # A network holds itself, through its compiled steps.
+
+
+def _add_probes(path: Path, backend: Backend, trial: Trial) -> None:
     """A step that blows up is the last, and is kept: the other framework must blow up too."""
-    network = build_network(backend, trial.spec)
-    probes: list[Probe] = []
-    for step in trial.steps:
-        probes.append(take_step(network, trial.spec, step, state_before(trial, probes)))
-        if blew_up(step, probes[-1], probes[:-1]):
+    network, precision = build_network(backend, trial.spec), trial.spec.precision
+    ZipFile(path, "a").close()
+    for number, step in enumerate(trial.steps):
+        with read_probes(path) as stored:
+            earlier = stored[precision]
+            probe = take_step(network, trial.spec, step, state_before(trial, earlier))
+            is_last = blew_up(step, probe, earlier)
+        with ZipFile(path, "a") as file:
+            _add(file, f"{precision}/{number}", probe)
+        del probe
+        if is_last:
             break
-    return probes
 
 
-def write_probes(path: Path, probes_by_precision: dict[str, list[Probe]]) -> None:
-    tensors: Tensors = {}
-    for precision, probes in probes_by_precision.items():
-        for step, each in enumerate(probes):
-            parts = {
-                "loss": {"": np.array([each.seen.loss])},
-                "output": each.seen.outputs,
-                "gradient": each.seen.gradients,
-                "after": each.weights_after,
-            }
-            for part, values in parts.items():
-                tensors |= {f"{precision}/{step}/{part}/{n}": v for n, v in values.items()}
-    write_tensors(path, tensors, {})
+def _add(file: ZipFile, prefix: str, probe: Probe) -> None:
+    parts = {
+        "loss": {"loss": np.array(probe.seen.loss)},
+        "output": probe.seen.outputs,
+        "gradient": probe.seen.gradients,
+        "after": probe.weights_after,
+    }
+    for part, tensors in parts.items():
+        for name, values in tensors.items():
+            with file.open(f"{prefix}/{part}/{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(values), allow_pickle=False)
 
 
-def read_probes(path: Path, precision: str) -> Iterator[Probe]:
-    with safe_open(path, "numpy") as file:
-        keys = file.keys()
+@contextmanager
+def read_probes(path: Path) -> Iterator[dict[str, list[Probe]]]:
+    """Yield each precision's probes."""
+    with np.load(path, allow_pickle=False) as file:
 
-        def part(step: int, name: str) -> Tensors:
-            prefix = f"{precision}/{step}/{name}/"
-            return {
-                k.removeprefix(prefix): file.get_tensor(k) for k in keys if k.startswith(prefix)
-            }
+        def part(prefix: str) -> TensorSource:
+            names = (key.removeprefix(prefix) for key in file.files if key.startswith(prefix))
+            return OnDemand(names, lambda name: file[prefix + name])
 
-        step = 0
-        while loss := part(step, "loss"):
-            seen = Observation(float(loss[""][0]), part(step, "output"), part(step, "gradient"))
-            yield Probe(seen, part(step, "after"))
-            step += 1
+        probes = defaultdict[str, list[Probe]](list)
+        for key in file.files:
+            if match := re.fullmatch(r"((\w+)/\d+)/loss/loss", key):
+                outputs, gradients, after = (
+                    part(f"{match[1]}/{each}/") for each in ("output", "gradient", "after")
+                )
+                seen = Observation(float(file[key]), outputs, gradients)
+                probes[match[2]].append(Probe(seen, after))
+        yield probes

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from crosstrain.backends.program import Program, Values
 from crosstrain.graph import draws
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
 from crosstrain.graph.rewrites.layouts import in_layouts
+from crosstrain.importing.intake import Intake
 from crosstrain.importing.original import Draws, Original, Pass
 from crosstrain.models.draws import generator
 from crosstrain.models.weights import Tensors
@@ -37,6 +38,7 @@ class Proof:
     spec: NetworkSpec
     original: Original
     name: str
+    intake: Intake
     inputs: np.ndarray
 
     def comparisons(self, traces: list[Trace], start: Tensors) -> list[Comparison]:
@@ -59,6 +61,18 @@ class Proof:
                 ]
         return found
 
+    def sees_ahead(self, trace: Trace, tensors: Tensors) -> bool:
+        """Say whether a change to a sequence's second half changes the first half's outputs."""
+        half, graph = self.inputs.shape[1] // 2, trace.graph
+        if graph.out_shape[:1] != self.inputs.shape[1:2]:
+            return False
+        pair = self.inputs[[0, 0]]
+        pair[1, half:] = pair[0, half:] == 0
+        fixed = {name: replace(each, trainable=False) for name, each in graph.parameters.items()}
+        graph = replace(graph, parameters=fixed).computing({OUTPUTS: graph.outputs[OUTPUTS]})
+        outputs = replace(self, inputs=pair)._run(graph, tensors, np.zeros(1), np.ones(1)).output
+        return _error(outputs[0, :half], outputs[1, :half], 0) > TOLERANCE
+
     def _perturbed(self, graph: Graph, start: Tensors) -> Tensors:
         random, changed = generator(0, "proof"), dict(start)
         norms = list(graph.of_op("batch_norm", "batch_norm_training"))
@@ -76,7 +90,8 @@ class Proof:
                     norm(value) / math.sqrt(max(1, value.size)),
                     least / value.ndim if value.ndim else 1,
                 )
-                changed[name] = value + _NUDGE * size * random.standard_normal(value.shape)
+                noise = random.standard_normal(value.shape)
+                changed[name] = (value + _NUDGE * size * noise).astype(np.float32)
         return changed
 
     def _errors(self, trace: Trace, tensors: Tensors) -> Iterator[tuple[str, str, float]]:
@@ -84,9 +99,9 @@ class Proof:
         graph, random, count = trace.graph, generator(1, "proof"), len(self.inputs)
         keys = random.integers(draws.PRIME, size=(count, 2))
         cotangent = random.standard_normal((count, *graph.out_shape))
-        tensors = {name: value.astype(np.float64) for name, value in tensors.items()}
+        tensors = {name: value.astype(np.float64, copy=False) for name, value in tensors.items()}
         draw = Draws(self.name, keys, trace.batch_axes) if trace.training else None
-        theirs = self.original.run(tensors, self.inputs, cotangent, draw)
+        theirs = self.original.run(tensors, self.intake.arguments(self.inputs), cotangent, draw)
         ours = self._run(graph, tensors, keys, cotangent)
 
         last = _error(ours.output, theirs.output, 0)
@@ -115,7 +130,9 @@ class Proof:
         graph = in_layouts(graph, backend.preferences(self.spec).layouts)
         orders = {n: each.order or range(len(each.shape)) for n, each in graph.parameters.items()}
         state = {
-            name: backend.variable(name, tensors[name[cut:]].transpose(order).copy())
+            name: backend.variable(
+                name, np.array(tensors[name[cut:]].transpose(order), float, order="C")
+            )
             for name, order in orders.items()
         }
         program, weights = Program(graph, ops), backend.put(cotangent)

@@ -49,7 +49,10 @@ class Trial:
 
 
 def in_float64(step: TrialStep) -> TrialStep:
-    batch = replace(step.batch, inputs=step.batch.inputs.astype(np.float64))
+    inputs = step.batch.inputs
+    batch = replace(
+        step.batch, inputs=inputs.astype(np.float64) if inputs.dtype.kind == "f" else inputs
+    )
     return TrialStep(step.method, batch, replace(step.update, loss_scale=1.0))
 
 
@@ -84,7 +87,7 @@ def trials(
 
     def prediction(split: str, size: int) -> TrialStep:
         held_out = open_split(data, split)
-        inputs = transform(np.asarray(held_out.images[:size]))
+        inputs = transform(np.asarray(held_out.inputs[:size]))
         return TrialStep("predict", Batch(inputs, {}, size), update(0))
 
     workers = _workers(experiment.distribute)

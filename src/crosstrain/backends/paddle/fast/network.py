@@ -99,13 +99,13 @@ class FastNetwork:
         predictions = self.pool.each(answer, self._runs(len(inputs)))
         return np.concatenate([piece for pieces in predictions for piece in pieces])
 
-    def read_state(self) -> State:
-        both = self.layers.variables, self._slots
+    def read_state(self, with_slots: bool = True) -> State:
+        both = self.layers.variables, self._slots if with_slots else {}
         return State(*({n: value.numpy().T.copy() for n, value in each.items()} for each in both))
 
     def write_state(self, state: State) -> None:
         variables = self.layers.variables | self._slots
-        for name, value in (state.weights | state.slots).items():
+        for name, value in state.items():
             # In place, since the layers and the updaters hold views.
             ops.assign_out_(tensor(value.T, self.spec.dtype), variables[name])
         self._stale = self._fourier

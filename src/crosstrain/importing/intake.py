@@ -1,0 +1,69 @@
+"""What an imported model is called with."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.graph.graph import PADDING
+from crosstrain.graph.operations import DType, Shape
+from crosstrain.results.records import Vocabulary
+
+
+@dataclass(frozen=True)
+class Intake:
+    shape: Shape
+    """It is one example's, in the framework's layout."""
+    vocabulary: Vocabulary | None = None
+    """It is set where the model takes tokens."""
+
+    @property
+    def dtype(self) -> DType:
+        return "int" if self.vocabulary else "float"
+
+    def arguments(self, x: Any, cast: Callable[[Any, DType], Any] | None = None) -> tuple[Any, ...]:
+        """Padded tokens become ids and a mask. With `cast`, they need not be NumPy's."""
+        if self.vocabulary is None or self.vocabulary.padding is None:
+            return (x,)
+        mask = cast(x > PADDING, "int") if cast else (x > PADDING).astype(np.int64)
+        return x + (1 - mask) * (self.vocabulary.padding - PADDING), mask
+
+    def zeros(self, count: int, float_type: str = "float32") -> np.ndarray:
+        return np.zeros((count, *self.shape), np.int64 if self.vocabulary else float_type)
+
+    def try_out(self, call: Callable[..., object], float_type: str = "float32") -> None:
+        """Call a model on arrays, and say so if it is the tokens that do not fit it."""
+
+        def fails(length: int, token: int) -> bool:
+            try:
+                call(*self.arguments(np.full((2, length), token)))
+            except Exception:
+                return True
+            return False
+
+        try:
+            call(*self.arguments(self.zeros(2, float_type)))
+        except Exception:
+            if not self.vocabulary or fails(2, 0):
+                raise
+            lengths = range(2, self.shape[0])
+            self.check_length(1 + bisect_left(lengths, True, key=lambda n: fails(n, 0)))
+            raise
+        if self.vocabulary and fails(length := self.shape[0], (size := self.vocabulary.size) - 1):
+            rows = bisect_left(range(size), True, key=lambda token: fails(length, token))
+            raise CrosstrainError(
+                f"the tokenizer's vocabulary has {size:,} tokens, and ids from {rows:,} up are "
+                "past the model's table; use the model's own tokenizer, or give `classes` as the "
+                "size of its vocabulary"
+            )
+
+    def check_length(self, positions: int) -> None:
+        if self.vocabulary and self.shape[0] > positions:
+            key = "context" if self.vocabulary.padding is None else "max_tokens"
+            raise CrosstrainError(
+                f"the dataset's {key} is {self.shape[0]:,} tokens, and the model has only "
+                f"{positions:,} positions; lower {key}"
+            )

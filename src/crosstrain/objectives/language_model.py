@@ -1,0 +1,118 @@
+"""Each token's next one, learnt by the cross-entropy of logits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.graph.builder import Builder
+from crosstrain.graph.graph import Input
+from crosstrain.graph.operations import BATCH, Shape
+from crosstrain.models.draws import generator
+from crosstrain.objectives.classification import log_probabilities
+from crosstrain.objectives.metrics import PERPLEXITY, SHARES, Metric
+from crosstrain.results.records import Evaluation, Manifest, Mistake, Scores
+from crosstrain.study.experiments import Experiment
+
+SAMPLE_TEMPERATURE = 0.8
+_ACCURACY = replace(SHARES[0], title="next-token accuracy", heading="accuracy")
+
+
+class TokenScores(Scores):
+    perplexity: float
+    accuracy: float
+
+
+class TokenEvaluation(Evaluation):
+    test: TokenScores
+    validation: TokenScores | None = None
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    outputs: int
+    tokens_per_sample: int
+    smoothing: float = 0.0
+    metrics: tuple[Metric, ...] = (PERPLEXITY, _ACCURACY)
+    reported: tuple[Metric, ...] = metrics
+    target: None = None
+    evaluation_type: type[Evaluation] = TokenEvaluation
+    takes_logits: bool = True
+    judged_columns: int = 3
+
+    @classmethod
+    def of(cls, experiment: Experiment, manifest: Manifest) -> Self:
+        assert manifest.vocabulary
+        return cls(manifest.vocabulary.size, manifest.shape[0], experiment.label_smoothing)
+
+    def misfit(self, shape: Shape) -> str | None:
+        # A vocabulary is often padded to a round size.
+        if shape[:-1] == (self.tokens_per_sample,) and shape[-1] >= self.outputs:
+            return None
+        return (
+            f"windows of {self.tokens_per_sample} tokens from a vocabulary of {self.outputs}, each "
+            "of which needs its logits; give it `head: language_model`, or end it with "
+            "`dense: {units: classes}`"
+        )
+
+    def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
+        return {"labels": labels, "weights": np.full(len(labels), 1 / total)}
+
+    def build_loss(self, builder: Builder, outputs: str) -> tuple[str, list[str]]:
+        labels = builder.declare(Input("labels", (BATCH, self.tokens_per_sample), "int", "target"))
+        weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
+
+        def losses(smoothing: float) -> str:
+            each = builder.cross_entropy(outputs, labels, smoothing=smoothing)
+            return builder.mean(each, axes=(1,))
+
+        plain = losses(0.0)
+        weighted = builder.multiply(losses(self.smoothing) if self.smoothing else plain, weights)
+        right = builder.cast(builder.equal(builder.argmax(outputs, axis=2), labels), dtype="float")
+        sums = (builder.sum(x, axes=(0,)) for x in (plain, builder.mean(right, axes=(1,))))
+        return builder.sum(weighted, axes=(0,)), list(sums)
+
+    def build_served(self, builder: Builder, outputs: str) -> dict[str, str]:
+        return {"logits": outputs}
+
+    def judge(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        # A window at a time, since a whole batch's logits in float64 can take gigabytes.
+        at = np.arange(self.tokens_per_sample)
+        pairs = zip(outputs, labels, strict=True)
+        losses = [-log_probabilities(logits)[at, wanted].mean() for logits, wanted in pairs]
+        return np.column_stack([losses, losses, (outputs.argmax(2) == labels).mean(1)])
+
+    def scores(self, judged: np.ndarray, labels: np.ndarray) -> TokenScores:
+        loss, _, accuracy = judged.mean(0).tolist()
+        perplexity = PERPLEXITY.of_mean(loss)
+        return TokenScores(samples=len(labels), loss=loss, perplexity=perplexity, accuracy=accuracy)
+
+    def predictions(self, judged: np.ndarray) -> np.ndarray:
+        """Each window's loss stands for its many answers."""
+        return judged[:, 0].astype(np.float32)
+
+    def mistakes(self, judged: np.ndarray, labels: np.ndarray, count: int) -> tuple[Mistake, ...]:
+        return ()
+
+    def continuation(
+        self,
+        predict: Callable[[np.ndarray], np.ndarray],
+        prompt: Sequence[int],
+        count: int,
+        temperature: float,
+        seed: int,
+    ) -> tuple[int, ...]:
+        """At a temperature of 0 each token is the likeliest. All frameworks draw alike."""
+        tokens, random = list(prompt), generator(seed, "continuation")
+        for _ in range(count):
+            # The graph takes whole windows. No token sees those after it, so zeros fill the rest.
+            seen = tokens[-self.tokens_per_sample :]
+            window = np.pad(seen, (0, self.tokens_per_sample - len(seen)))
+            logits = predict(window[None])[0, len(seen) - 1, : self.outputs].astype(np.float64)
+            if np.isnan(logits).any():
+                raise CrosstrainError("the model's output is not a number")
+            noise = temperature * random.gumbel(size=len(logits))
+            tokens.append(int(np.argmax(logits + noise)))
+        return tuple(tokens[len(prompt) :])

@@ -1,0 +1,91 @@
+"""Numbers for each example, learnt by their mean squared error."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from crosstrain.graph.builder import Builder
+from crosstrain.graph.graph import Input
+from crosstrain.graph.operations import BATCH, Shape
+from crosstrain.objectives.metrics import MAE, RMSE, Metric
+from crosstrain.results.records import Evaluation, Mistake, Scores
+from crosstrain.wording import counted
+
+POINTS_KEPT = 400
+
+
+class ErrorScores(Scores):
+    rmse: float
+    mae: float
+    points: tuple[tuple[int, float, float], ...]
+    """(target, true value, predicted value), for examples spread evenly over the split."""
+
+
+class ErrorEvaluation(Evaluation):
+    test: ErrorScores
+    validation: ErrorScores | None = None
+
+
+@dataclass(frozen=True)
+class Regression:
+    names: tuple[str, ...]
+    metrics: tuple[Metric, ...] = (RMSE, MAE)
+    reported: tuple[Metric, ...] = metrics
+    target: None = None
+    evaluation_type: type[Evaluation] = ErrorEvaluation
+    takes_logits: bool = False
+    tokens_per_sample: None = None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.names)
+
+    @property
+    def judged_columns(self) -> int:
+        return 3 + self.outputs
+
+    def misfit(self, shape: Shape) -> str | None:
+        fits = (shape or (1,)) == (self.outputs,)
+        advice = "end it with `dense: {units: classes}`"
+        return None if fits else f"{counted(self.outputs, 'target')}; {advice}"
+
+    def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
+        return {"labels": labels, "weights": np.full(len(labels), 1 / total)}
+
+    def build_loss(self, builder: Builder, outputs: str) -> tuple[str, list[str]]:
+        labels = builder.declare(Input("labels", (BATCH, self.outputs), "float", "target"))
+        weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
+        errors = builder.subtract(self.build_served(builder, outputs)["predictions"], labels)
+        squared = builder.mean(builder.multiply(errors, errors), axes=(1,))
+        absolute = builder.mean(builder.abs(errors), axes=(1,))
+        loss = builder.sum(builder.multiply(squared, weights), axes=(0,))
+        return loss, [builder.sum(each, axes=(0,)) for each in (squared, absolute)]
+
+    def build_served(self, builder: Builder, outputs: str) -> dict[str, str]:
+        return {"predictions": builder.reshape(outputs, shape=(BATCH, self.outputs))}
+
+    def judge(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        predicted = outputs.reshape(labels.shape).astype(np.float64)
+        squared, absolute = (f(predicted - labels).mean(1) for f in (np.square, np.abs))
+        return np.column_stack([squared, squared, absolute, predicted])
+
+    def scores(self, judged: np.ndarray, labels: np.ndarray) -> ErrorScores:
+        loss, _, mae = judged[:, :3].mean(0).tolist()
+        rows = range(0, len(labels), -(-labels.size // POINTS_KEPT))
+        return ErrorScores(
+            samples=len(labels),
+            loss=loss,
+            rmse=RMSE.of_mean(loss),
+            mae=mae,
+            points=tuple(
+                (k, float(labels[row, k]), float(judged[row, 3 + k]))
+                for row in rows
+                for k in range(self.outputs)
+            ),
+        )
+
+    def predictions(self, judged: np.ndarray) -> np.ndarray:
+        return judged[:, 3:].astype(np.float32)
+
+    def mistakes(self, judged: np.ndarray, labels: np.ndarray, count: int) -> tuple[Mistake, ...]:
+        return ()
