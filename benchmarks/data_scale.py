@@ -1,4 +1,4 @@
-"""Prepare and train on ten times the images: time must grow linearly, and the heap must not.
+"""Prepare and train on ten times the data: time must grow linearly, and the heap must not.
 
 Also times the check of an unchanged folder. docs/data.md has the figures. Needs Linux.
 """
@@ -16,9 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 from PIL import Image
+from pyarrow import parquet
 
 from crosstrain import workspace
+from crosstrain.bundle import ROOT
 from crosstrain.data.digests import SETTLED_NS, Digests
 from crosstrain.pipeline.plan import Plan
 from crosstrain.study.datasets import Dataset
@@ -28,6 +31,8 @@ CLASSES, SIDE, DISTINCT = 10, 8, 1000
 MOST_MEMORY = 1.2
 MOST_TIME_PER_IMAGE = 1.2
 MOST_SECONDS_TO_CHECK = 5
+TEXT_MEGABYTES = 10
+_TO_TRAIN = ("environment", "model", "check", "train")
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,37 @@ def write_folder(root: Path, count: int) -> None:
             path.hardlink_to(root / f"{number % CLASSES}/{number % DISTINCT:07}.png")
 
 
+def write_parquet(path: Path, count: int) -> None:
+    """It has one group of rows, which a careless reader would hold whole."""
+    rng, images = np.random.default_rng(0), []
+    for _ in range(DISTINCT):
+        image = Image.fromarray(rng.integers(0, 256, (SIDE, SIDE, 3), np.uint8))
+        image.save(file := io.BytesIO(), "PNG")
+        images.append({"bytes": file.getvalue(), "path": None})
+    numbers = np.arange(count)
+    columns = {"image": pyarrow.array(images).take(numbers % DISTINCT), "label": numbers % CLASSES}
+    parquet.write_table(pyarrow.table(columns), path, row_group_size=count, use_dictionary=False)
+
+
+def write_text(path: Path, megabytes: int) -> None:
+    words, rng = (ROOT / "LICENSE").read_text().split(" "), np.random.default_rng(0)
+    with path.open("w") as file:
+        while file.tell() < megabytes * 10**6:
+            file.write(" ".join(rng.choice(words, 1000)))
+
+
+SOURCES = {
+    "npz": ({"npz": "data.npz"}, write_arrays),
+    "folder": ({"folder": "images"}, write_folder),
+    "parquet": ({"parquet": "data.parquet"}, write_parquet),
+    "characters": ({"text": "text.txt", "context": 64}, write_text),
+    "subwords": (
+        {"text": "text.txt", "context": 64, "tokenizer": "distilbert/distilgpt2"},
+        write_text,
+    ),
+}
+
+
 def anonymous_kb(process: int) -> int:
     """The most that this process or one below it holds, mapped files apart."""
     found = [0]
@@ -86,11 +122,12 @@ def measure(job_file: Path, threads: int) -> Cost:
 
 def run_study(source: str, count: int, framework: str, threads: int) -> dict[str, Cost]:
     """The workflow's own jobs, one at a time, up to and including training."""
+    dataset, write = SOURCES[source]
     study = {
         "name": "scale",
         "frameworks": [framework],
         "seeds": [0],
-        "datasets": {"noise": {source: "data.npz" if source == "npz" else "images"}},
+        "datasets": {"noise": dataset},
         "models": {"tiny": {"layers": ["flatten", {"dense": {"units": "classes"}}]}},
         "experiments": {
             "once": {
@@ -104,29 +141,25 @@ def run_study(source: str, count: int, framework: str, threads: int) -> dict[str
         },
     }
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        if source == "npz":
-            write_arrays(Path("data.npz"), count)
-        else:
-            write_folder(Path("images"), count)
+        write(Path(next(iter(dataset.values()))), count)
         Path("study.yaml").write_text(json.dumps(study))
         workspace.create_workspace()
         tasks = Plan(load_study(Path("study.yaml")), command="").pending()
-        return {
-            task.stage: measure(task.job_file, threads)
-            for task in tasks
-            if task.stage not in ("evaluate", "report")
-        }
+        # Text is only prepared, since this model takes none.
+        stages = ("download", "prepare", *(() if "text" in dataset else _TO_TRAIN))
+        return {t.stage: measure(t.job_file, threads) for t in tasks if t.stage in stages}
 
 
 def compare(source: str, small: int, framework: str, threads: int) -> bool:
+    small = TEXT_MEGABYTES if "text" in SOURCES[source][0] else small
     few, many = (run_study(source, count, framework, threads) for count in (small, 10 * small))
     holds = True
-    for stage in ("prepare", "train"):
+    for stage in filter(few.__contains__, ("prepare", "train")):
         a, b = few[stage], many[stage]
         cpu, memory = b.cpu_s / a.cpu_s, b.anonymous_mb / a.anonymous_mb
         ok = cpu <= 10 * MOST_TIME_PER_IMAGE and memory <= MOST_MEMORY
         print(
-            f"{source:6} {stage:7}  wall {a.wall_s:.1f} -> {b.wall_s:.1f} s  "
+            f"{source:10} {stage:7}  wall {a.wall_s:.1f} -> {b.wall_s:.1f} s  "
             f"CPU {a.cpu_s:.1f} -> {b.cpu_s:.1f} s ({cpu:.1f}x)  "
             f"anonymous {a.anonymous_mb:.1f} -> {b.anonymous_mb:.1f} MB ({memory:.2f}x)  "
             f"{'ok' if ok else 'FAILED'}",
@@ -153,9 +186,7 @@ def check_unchanged(count: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=60_000, help="the smaller of the two sizes")
-    parser.add_argument(
-        "--sources", nargs="*", choices=["npz", "folder"], default=["npz", "folder"]
-    )
+    parser.add_argument("--sources", nargs="*", choices=SOURCES, default=list(SOURCES))
     parser.add_argument("--framework", choices=["tensorflow", "paddle"], default="paddle")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
@@ -163,7 +194,8 @@ def main() -> int:
     results = [
         compare(s, options.images, options.framework, options.threads) for s in options.sources
     ]
-    return 0 if all([*results, check_unchanged(100_000)]) else 1
+    results += [check_unchanged(100_000)] if "folder" in options.sources else []
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

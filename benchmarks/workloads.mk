@@ -1,4 +1,7 @@
-.PHONY: workloads
+.PHONY: workloads bench-large-parity
 
 workloads: setup
 	$(BIN)/python benchmarks/workloads.py --cores $(CORES) $(OPTIONS)
+
+bench-large-parity: setup
+	$(BIN)/python benchmarks/large_parity.py $(OPTIONS)

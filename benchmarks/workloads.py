@@ -5,6 +5,7 @@ docs/workloads.md has the figures. Runs resume, so this can be stopped and start
 
 import argparse
 import csv
+import json
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -14,9 +15,14 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from crosstrain.bundle import ROOT
+from crosstrain.data.sources import downloads
+from crosstrain.environments.virtual import Environment
+from crosstrain.files import sha256_of
+from crosstrain.models.model import imported_layers
 from crosstrain.results.layout import Results
-from crosstrain.results.records import as_written
+from crosstrain.results.records import RunRecord, as_written
 from crosstrain.sections import respelled
+from crosstrain.study.datasets import Dataset
 from crosstrain.study.document import read_document
 from crosstrain.study.loading import load_study
 
@@ -26,12 +32,18 @@ class Check:
     study: str
     experiment: str
     parameters: int
-    accuracy: float | None
-    """The least that each framework must reach. None where the loss need only fall."""
+    accuracy: float | None = None
+    """The least that each framework must reach. With no target, the loss need only fall."""
     changes: dict[str, Any] = field(default_factory=dict)
+    loss: float | None = None
+    """The most that each framework's test loss may be."""
+    limit: dict[str, int] = field(default_factory=dict)
+    peer: str | None = None
+    """This script is a plain PyTorch run, and all must be within a point of it and each other."""
 
 
-RESNET50 = 23_528_522
+RESNET50, MINILM, DINOV2 = 23_528_522, 22_595_021, 22_060_042
+BRIEFLY = {"batch_size": 16, "max_steps": 20}
 CHECKS = (
     Check("pool-cnn", "baseline", 33_580, 0.986),
     Check("convnet", "baseline", 836_522, 0.986, {"epochs": 3}),
@@ -39,26 +51,39 @@ CHECKS = (
     Check("simplecnn", "cifar10", 2_210_112, 0.56),
     Check("transfer", "frozen", RESNET50, 0.50),
     Check("transfer", "frozen-bilinear", RESNET50, 0.76),
-    Check("transfer", "fine-tuned", RESNET50, None, {"batch_size": 32, "max_steps": 20}),
+    Check(
+        "transfer", "fine-tuned", RESNET50, None, BRIEFLY | {"batch_size": 32}, limit={"test": 100}
+    ),
+    Check("gpt", "baseline", 804_096, loss=1.95),
+    Check("intents", "frozen", MINILM, 0.915),
+    Check("intents", "fine-tuned", MINILM, None, BRIEFLY, limit={"train": 320, "test": 80}),
+    Check("vit", "frozen", DINOV2, limit={"train": 2000, "test": 1000}, peer="plain_vit.py"),
+    Check("vit", "fine-tuned", DINOV2, None, BRIEFLY, limit={"train": 320, "test": 32}),
 )
 
 
 def write_study(check: Check, options: argparse.Namespace) -> tuple[Path, Results]:
     file = ROOT / "config" / "studies" / f"{check.study}.yaml"
     (setup,) = (each for each in load_study(file).setups if each.name == check.experiment)
-    experiment = as_written(setup.experiment) | check.changes
+    document, experiment = read_document(file), as_written(setup.experiment) | check.changes
     experiment["execution"]["threads"] = options.threads
     if setup.dataset.tfds == "mnist":
         offline = {"manual_dir": str(options.mnist.resolve())} if options.mnist.exists() else {}
         dataset: dict[str, Any] = {"tfds": "mnist", **offline}
-    else:
+    elif setup.dataset.tfds:
         dataset = {"folder": str(options.images.resolve())}
-        if check.accuracy is None:
-            dataset["limit"] = {"test": 100}
-    name = check.study if check.study != "transfer" else f"transfer-{check.experiment}"
-    study = read_document(file) | {
+    else:
+        dataset = document["datasets"][setup.experiment.dataset]
+        supply_downloads(setup.dataset, options.files)
+    dataset |= {"limit": check.limit}
+    has_several = sum(each.study == check.study for each in CHECKS) > 1
+    name = f"{check.study}-{check.experiment}" if has_several else check.study
+    # It runs from another folder than the checkout.
+    models = json.dumps(document["models"]).replace("config/studies/", f"{file.parent}/")
+    study = document | {
         "name": name,
-        "frameworks": options.frameworks,
+        "frameworks": options.frameworks or document["frameworks"],
+        "models": json.loads(models),
         "seeds": options.seeds,
         "timing": False,
         "datasets": {setup.experiment.dataset: dataset},
@@ -68,6 +93,22 @@ def write_study(check: Check, options: argparse.Namespace) -> tuple[Path, Result
     path = options.directory.resolve() / f"{name}.yaml"
     YAML().dump(respelled(study, as_text=False), path)
     return path, Results(options.directory / Results.of(name).folder)
+
+
+def supply_downloads(dataset: Dataset, folder: Path) -> None:
+    """Put local copies into the cache, where there are any with the study's checksums."""
+    files = [each for pattern in ("*.txt", "*/*.csv") for each in folder.glob(pattern)]
+    copies = {sha256_of(each): each for each in files}
+    for part in (each for each in dataset.parts.values() if each.sha256 in copies):
+        downloads.fetch(part.model_copy(update={part.source: copies[part.sha256]}))
+
+
+def peer_accuracy(script: str, results: Results) -> float:
+    record = RunRecord.read(next(results.folder.rglob("run.json")))
+    (layer,) = imported_layers(record.setup.model).values()
+    arguments = [results.data(record.keys.data), layer.hub_model.folder]
+    command = [Environment.bundled("torch-import").python, Path(__file__).with_name(script)]
+    return float(subprocess.check_output([*command, *arguments]))
 
 
 def run_study(file: Path, cores: str) -> subprocess.CompletedProcess[bytes]:
@@ -82,9 +123,17 @@ def read_rows(path: Path) -> list[dict[str, str]]:
 
 
 def judge(check: Check, results: Results) -> list[tuple[bool, str]]:
-    verdicts = []
-    for row in read_rows(results.runs_table):
-        if check.accuracy is None:
+    verdicts, rows = [], read_rows(results.runs_table)
+    peer = check.peer and peer_accuracy(check.peer, results)
+    for row in rows:
+        if peer:
+            others = [peer, *(float(each["accuracy"] or 0) for each in rows)]
+            reached = max(others) - min(others) <= 0.01 + 1e-9
+            figure = f"accuracy {float(row['accuracy'] or 0):.4f} (plain PyTorch {peer:.4f})"
+        elif check.loss:
+            loss = float(row["test_loss"] or "inf")
+            reached, figure = loss <= check.loss, f"loss {loss:.4f} (at most {check.loss})"
+        elif check.accuracy is None:
             steps = read_rows(
                 results.run(check.experiment, row["framework"], int(row["seed"])).steps
             )
@@ -113,7 +162,10 @@ def main() -> int:
         default=data / "cifar10-jpeg-subset.tar.xz",
         help="CIFAR-10 as an image folder or archive: 1,000 training and 200 test images a class",
     )
-    parser.add_argument("--frameworks", nargs="+", default=["tensorflow", "paddle"])
+    parser.add_argument(
+        "--files", type=Path, default=data, help="copies of the texts; else they are downloaded"
+    )
+    parser.add_argument("--frameworks", nargs="+", help="default: each study's own")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--cores", default="all")
     parser.add_argument("--threads", type=int, default=1, help="for each run")

@@ -106,7 +106,7 @@ def test_a_split_column_under_another_name_is_reported(tmp_path, manifest):
     [
         ("", "found nothing"),
         ("path,label\n", "lists no images"),
-        (CLEAN.replace("path,", "file,"), 'path and label, and optionally split; found "file"'),
+        ("file,a,b\nx.png,1,2\n", 'path and label, and optionally split; found "file"'),
         (CLEAN.replace("split", "label"), "line 1: the column label is repeated"),
         (CLEAN + "a.png,,train\n", "line 12: the label is empty"),
         (CLEAN + "a.png,dog,tset\n", 'line 12: the split is "tset"'),

@@ -135,7 +135,7 @@ def test_a_truncated_file_is_broken(format, quickly):
         (b"", "empty"),
         (b"<html>404</html>", "not an image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (png(20_000, 20_000, 8, 0, []), "more than 250,000,000 pixels"),
     ],

@@ -137,7 +137,7 @@ def test_a_text_is_kept_as_it_is_written(tmp_path, encoding, newline, separator)
         ('text,label\nfine,a\n"open,b\nnext,b\n', "line 3: a quote is not closed"),
         ("text,label\none, two,a\n", "line 2: has more cells than the header"),
         (
-            "text,category\none,a\n",
+            "text,c1,c2\none,a,b\n",
             'columns text and label, and optionally split; found "text", "c',
         ),
         ("text,label\n", "lists no examples"),

@@ -24,8 +24,8 @@ OPTIMIZER |= {"schedule": {"name": "cosine", "floor": 0.1, "warmup": 2}}
 STUDY = language_study([GPT], optimizer=OPTIMIZER, shuffle=False, epochs=2, micro_batches=3)
 FAULTS = {
     "the_other_gelu": ("layer_output", "backbone.blocks.0.gelu"),
-    "mask_leaking_one_token": ("layer_output", "backbone.blocks.0.attention_out"),
-    "attention_scaled_by_the_width": ("layer_output", "backbone.blocks.0.attention_out"),
+    "mask_leaking_one_token": ("layer_output", "backbone.blocks.0"),
+    "attention_scaled_by_the_width": ("layer_output", "backbone.blocks.0"),
     "untied_weights": ("gradient", "backbone.tokens"),
 }
 

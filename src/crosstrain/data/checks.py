@@ -1,4 +1,4 @@
-"""Faults in a dataset that would spoil a study without stopping it."""
+"""Faults in a dataset that would spoil a study, though it could train."""
 
 import hashlib
 from collections import defaultdict
@@ -11,7 +11,26 @@ import numpy as np
 from crosstrain.data.prepared import open_split
 from crosstrain.data.sources.naming import SPLITS, some_of
 from crosstrain.data.sources.source import BLOCK, Source, indices_of
+from crosstrain.errors import CrosstrainError
 from crosstrain.results.records import Manifest
+
+
+def refuse_meaningless(
+    classes: tuple[str, ...], counts: dict[str, np.ndarray], allows_one: bool
+) -> None:
+    if len(classes) == 1 and not allows_one:
+        raise CrosstrainError(
+            f"there is only one class, {some_of(classes)}, so every model would score 100%; check "
+            "which column or array holds the labels"
+        )
+    for split in SPLITS[1:]:
+        if counts[split].any() and not (counts[split] * counts["train"]).any():
+            own, trained = ([classes[n] for n in counts[s].nonzero()[0]] for s in (split, "train"))
+            raise CrosstrainError(
+                f"the {split} split has none of the classes of training, so every model would "
+                f"score 0%: it has {some_of(own, 3)}, and training has {some_of(trained, 3)}; if "
+                "its labels are withheld, leave it out"
+            )
 
 
 def class_warnings(manifest: Manifest) -> Iterator[str]:

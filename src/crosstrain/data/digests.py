@@ -9,14 +9,14 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from crosstrain.data.sources.csv_listing import CsvListing
-from crosstrain.data.sources.csv_table import CsvTable
 from crosstrain.data.sources.folders import FolderListing
-from crosstrain.data.sources.naming import find_idx_files
+from crosstrain.data.sources.naming import ListedImage, find_idx_files
 from crosstrain.data.sources.remote import remote_key
+from crosstrain.data.sources.tables.listing import TableListing
+from crosstrain.data.sources.tables.shards import open_tables, shards_of
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import ChangedMeanwhile, sha256_of, write_atomically
-from crosstrain.study.datasets import Dataset
+from crosstrain.study.datasets import TABLES, Dataset
 
 SAMPLES = Path(__file__).parent / "samples"
 MEMO_FORMAT = 1
@@ -34,10 +34,13 @@ class MissingSource(CrosstrainError):
 
 
 def local_path(dataset: Dataset) -> Path:
+    """Where the source's path leads into an archive, this is the archive."""
     path = dataset.path or SAMPLES / f"{dataset.sample}.npz"
-    if not path.exists():
-        raise _missing(path)
-    return path
+    if path.exists() or (dataset.source in TABLES and shards_of(path, dataset.source)):
+        return path
+    if archive := next(filter(Path.is_file, path.parents), None):
+        return archive
+    raise _missing(path)
 
 
 def sources_of(dataset: Dataset) -> dict[str, Dataset | Path]:
@@ -52,9 +55,12 @@ def joint_digest(names: Iterable[str], digests: Iterable[str]) -> str:
 
 
 def how_read(dataset: Dataset) -> str:
-    """One table lists other images under other columns. With the usual ones this is empty."""
-    options = dataset.model_dump_json(include={"columns", "encoding"}, exclude_defaults=True)
-    return options.strip("{}")
+    """One source gives other examples under these options. With the usual ones this is empty."""
+    options = {"columns", "encoding", "root", "class_depth"}
+    return (
+        dataset.model_dump_json(include=options, exclude_defaults=True).strip("{}")
+        + dataset.own_split
+    )
 
 
 def _missing(path: Path) -> MissingSource:
@@ -92,14 +98,15 @@ class Digests:
                 for s in sources.values()
             )
             return joint_digest(sources, own)
-        if dataset.is_remote:
-            return remote_key(dataset)
         if dataset.synthetic:
             return hashlib.sha256(dataset.synthetic.model_dump_json().encode()).hexdigest()
-        kind, path = dataset.source, local_path(dataset)
+        if dataset.is_remote:
+            return _as_read(remote_key(dataset), how_read(dataset))
+        path = local_path(dataset)
         if _is_one_file(dataset):
-            return self.of_file(path)
-        place = f"{kind}:{path.absolute()}{how_read(dataset)}"
+            inner = dataset.path.relative_to(path).parts if dataset.path else ()
+            return _as_read(self.of_file(path), "/".join(inner) + how_read(dataset))
+        place = f"{dataset.source}:{path.absolute()}{how_read(dataset)}"
         if place not in self._sources:
             self._sources[place] = self._of_entries(place, _entries(dataset))
         return self._sources[place]
@@ -139,17 +146,34 @@ class Digests:
         return whole.hexdigest()
 
 
+def _as_read(digest: str, how: str) -> str:
+    """A file's digest says nothing of which part of it is read."""
+    return joint_digest([how], [digest]) if how else digest
+
+
 def _is_one_file(dataset: Dataset) -> bool:
-    is_table = dataset.has_tokens or dataset.columns.features
-    return bool(is_table or dataset.npz) or (not dataset.csv and local_path(dataset).is_file())
+    path = local_path(dataset)
+    return bool(dataset.npz or dataset.text) or (
+        path.is_file() and (dataset.source not in TABLES or path != dataset.path)
+    )
 
 
 def _entries(dataset: Dataset) -> Iterator[Entry]:
-    path = local_path(dataset)
+    path, split = local_path(dataset), dataset.own_split
     if dataset.idx:
-        return (("/".join(key), str(file)) for key, file in sorted(find_idx_files(path).items()))
-    listing = CsvListing(CsvTable(path, dataset)) if dataset.csv else FolderListing(path)
-    return ((f"{image.split}/{image.label}", image.path) for image in listing)
+        yield from (
+            ("/".join(key), str(file)) for key, file in sorted(find_idx_files(path).items())
+        )
+    elif dataset.folder:
+        yield from _listed(FolderListing(path, dataset.class_depth, split))
+    else:
+        for table in open_tables(path, dataset, split):
+            own = [(table.split, str(table.file))]
+            yield from _listed(TableListing(table, dataset.root)) if table.lists_files else own
+
+
+def _listed(images: Iterable[ListedImage]) -> Iterator[Entry]:
+    return ((f"{image.split}/{image.label}", image.path) for image in images)
 
 
 def _state_of(dataset: Dataset) -> list[str]:

@@ -1,6 +1,7 @@
 """From a dataset as the study describes it to the arrays that `prepared` opens."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from crosstrain.data import checks, selection
 from crosstrain.data.prepared import MANIFEST, images_file, labels_file
 from crosstrain.data.running_text import read_pieces, write_windows
 from crosstrain.data.sources.naming import SPLITS
-from crosstrain.data.sources.readers import as_the_user_knows_it, locate, read_source, tables_of
+from crosstrain.data.sources.readers import Reader
 from crosstrain.data.sources.source import (
     Form,
     Source,
@@ -42,18 +43,16 @@ def prepare(
     `confirm` is called once all is read, and keeps the folder from appearing if it fails.
     """
     with drafting(folder) as (draft, scratch):
-
-        def tidy(text: str) -> str:
-            return as_the_user_knows_it(text, dataset, scratch)
-
+        reader = Reader(dataset, scratch)
+        tidy = reader.as_the_user_knows_it
         try:
             if dataset.has_tokens:
-                tokenizer = tokenizer or make_tokenizer(dataset, _texts(dataset, scratch))
+                tokenizer = tokenizer or make_tokenizer(dataset, _texts(reader))
                 tokenizer.save(draft)
             if tokenizer and dataset.text:
-                manifest = _fill_with_text(draft, scratch, dataset, tokenizer, like)
+                manifest = _fill_with_text(draft, reader, tokenizer, like)
             else:
-                source = read_source(dataset, scratch, tokenizer, is_regression)
+                source = reader.source(tokenizer, is_regression, trains=like is None)
                 manifest = _fill(draft, scratch, dataset, source, tokenizer, like)
         except CrosstrainError as error:
             raise type(error)(tidy(str(error))) from None
@@ -68,17 +67,17 @@ def prepare(
     return manifest
 
 
-def _texts(dataset: Dataset, scratch: Path) -> Iterator[str]:
-    if dataset.text:
-        yield from read_pieces(locate(dataset, scratch), dataset.encoding)
+def _texts(reader: Reader) -> Iterator[str]:
+    if (dataset := reader.dataset).text:
+        yield from read_pieces(reader.locate(dataset), dataset.encoding)
     else:
-        yield from (row.inputs[0] for table in tables_of(dataset, scratch) for row in table)
+        yield from (row.inputs[0] for table in reader.tables() for row in table)
 
 
 def _fill_with_text(
-    folder: Path, scratch: Path, dataset: Dataset, tokenizer: Tokenizer, like: Manifest | None
+    folder: Path, reader: Reader, tokenizer: Tokenizer, like: Manifest | None
 ) -> Manifest:
-    file = locate(dataset, scratch)
+    dataset, scratch, file = reader.dataset, reader.scratch, reader.locate(reader.dataset)
     counts = write_windows(file, dataset, tokenizer, folder, scratch, only_test=like is not None)
     print("prepared " + ", ".join(f"{n:,} {name}" for name, n in counts.items()), "windows")
     return Manifest(
@@ -104,7 +103,11 @@ def _fill(
     like: Manifest | None,
 ) -> Manifest:
     # Before the split is drawn, so that the result is that of a copy without the broken files.
-    broken = source.rows.find_broken(len(source.labels)) if dataset.skip_broken else {}
+    broken = (
+        source.rows.find_broken(len(source.labels), form_of(dataset, like))
+        if dataset.skip_broken
+        else {}
+    )
     skipped = tuple(f"{source.rows.name(index)}: {cause}" for index, cause in broken.items())
     if len(broken) == len(source.labels):
         raise CrosstrainError(f"every image is broken; the first is {skipped[0]}")
@@ -118,6 +121,8 @@ def _fill(
 
     counts = {name: class_counts(source, split) for split, name in enumerate(SPLITS)}
     totals = {name: int(each.sum()) for name, each in counts.items() if each.any()}
+    if like is None and not source.targets:
+        checks.refuse_meaningless(source.classes, counts, dataset.class_depth is not None)
     print("preparing " + ", ".join(f"{n:,} {name}" for name, n in totals.items()), flush=True)
     shape = _write_splits(source, totals, form_of(dataset, like), folder)
     if like is not None and shape != like.shape:
@@ -133,7 +138,7 @@ def _fill(
         skipped=skipped,
         versions=_versions(tokenizer),
     )
-    warnings = list(source.warnings)
+    warnings = [*source.warnings, *source.rows.losses()]
     if like is not None and len(manifest.targets) != len(like.targets):
         raise CrosstrainError(
             f"it has {counted(len(manifest.targets), 'target')}, and the model {len(like.targets)}"
@@ -150,10 +155,13 @@ def _fill(
 
 
 def form_of(dataset: Dataset, like: Manifest | None) -> Form:
+    form = Form(
+        dataset.size, dataset.fit, dataset.channels, dataset.pixel_range, dataset.background
+    )
     if like is None or len(like.shape) == 1:
-        return Form(dataset.size, dataset.fit, dataset.channels)
+        return form
     height, width, channels = like.shape
-    return Form((height, width), dataset.fit, channels)
+    return replace(form, size=(height, width), channels=channels)
 
 
 def _write_splits(

@@ -12,19 +12,18 @@ import numpy as np
 from crosstrain.data.prepare import form_of
 from crosstrain.data.running_text import read_pieces
 from crosstrain.data.sources.arrays import ArrayRows, ExampleArray, Named
-from crosstrain.data.sources.csv_table import CsvTable
 from crosstrain.data.sources.folders import FolderListing
 from crosstrain.data.sources.images import ImageRows
 from crosstrain.data.sources.naming import canonical, some_of
 from crosstrain.data.sources.npz import array_names, map_arrays, map_npy
 from crosstrain.data.sources.source import Rows
-from crosstrain.data.sources.tables import TableRows
+from crosstrain.data.sources.tables.reading import TableRows
+from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES
+from crosstrain.data.sources.tables.table import Table
 from crosstrain.data.tokenizing import Tokenizer
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
-
-_TABLES = (".csv", ".tsv")
 
 
 def read_unlabelled(
@@ -53,8 +52,8 @@ def read_texts(
     for given in inputs:
         if not _is_file(given):
             texts = [given]
-        elif Path(given).suffix.lower() in _TABLES:
-            texts = [row.inputs[0] for row in CsvTable(Path(given), dataset, is_labelled=False)]
+        elif Path(given).suffix.lower() in TABLE_SUFFIXES:
+            texts = [row.inputs[0] for row in _table(Path(given), dataset)]
         else:
             texts = [line for line in read_prompt(given, dataset).split("\n") if line.strip()]
         for text in texts:
@@ -68,11 +67,17 @@ def read_prompt(given: str, dataset: Dataset) -> str:
     return "".join(read_pieces(Path(given), dataset.encoding)) if _is_file(given) else given
 
 
+def _table(file: Path, dataset: Dataset) -> Table:
+    source = TABLE_SUFFIXES[file.suffix.lower()]
+    own = dataset.model_copy(update={dataset.source: None} | {source: file})
+    return FORMATS[source](file, own, "test", is_labelled=False)
+
+
 def _is_file(given: str) -> bool:
     """A mistyped name must not pass for a text."""
     if os.path.isfile(given):  # noqa: PTH113 (Path fails on a long text)
         return True
-    if re.fullmatch(r"(?i)\S+\.(txt|csv|tsv|md)", given):
+    if re.fullmatch(r"(?i)\S+\.(txt|md|csv|tsv|jsonl|parquet)", given):
         raise CrosstrainError(f"{given}: no such file")
     return False
 
@@ -87,13 +92,15 @@ def _sources(
             if not (found := list(FolderListing(path).images_under(str(path)))):
                 raise CrosstrainError(f"{path}: holds no images")
             images += found
-        elif dataset.columns.features and path.suffix.lower() in _TABLES:
-            rows = TableRows([CsvTable(path, dataset, is_labelled=False)], None, 0)
+        elif dataset.columns.features and path.suffix.lower() in TABLE_SUFFIXES:
+            rows = TableRows([_table(path, dataset)], None, 0)
             yield rows, len(rows.store(scratch / uuid.uuid4().hex, is_regression=True).labels)
         elif path.suffix.lower() in (".npy", ".npz"):
             yield from _images(images)
             images = []
-            array = ExampleArray.of(_as_batch(_array(path, scratch), manifest.shape))
+            array = ExampleArray.of(
+                _as_batch(_array(path, scratch), manifest.shape), dataset.pixel_range
+            )
             yield ArrayRows([array]), len(array.values)
         else:
             images.append(str(path))

@@ -53,11 +53,14 @@ class Intake:
             self.check_length(1 + bisect_left(lengths, True, key=lambda n: fails(n, 0)))
             raise
         if self.vocabulary and fails(length := self.shape[0], (size := self.vocabulary.size) - 1):
-            rows = bisect_left(range(size), True, key=lambda token: fails(length, token))
+            self.check_table(bisect_left(range(size), True, key=lambda token: fails(length, token)))
+
+    def check_table(self, rows: int) -> None:
+        if self.vocabulary and self.vocabulary.size > rows:
             raise CrosstrainError(
-                f"the tokenizer's vocabulary has {size:,} tokens, and ids from {rows:,} up are "
-                "past the model's table; use the model's own tokenizer, or give `classes` as the "
-                "size of its vocabulary"
+                f"the tokenizer's vocabulary has {self.vocabulary.size:,} tokens, and ids from "
+                f"{rows:,} up are past the model's table; use the model's own tokenizer, or give "
+                "`classes` as the size of its vocabulary"
             )
 
     def check_length(self, positions: int) -> None:

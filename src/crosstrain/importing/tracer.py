@@ -94,6 +94,7 @@ class Tracer:
         self.builder.layer = f"{name}.input"
         self.input = self._declare(Input(INPUTS, (BATCH, *intake.shape), intake.dtype, "features"))
         self.arguments: tuple[Symbol, ...] = intake.arguments(self.input, self.cast)
+        self._intake, self._ids = intake, self.arguments[0]
         self.modules: dict[str, Symbol] = {}
         """It holds what each of the model's modules returned from its first call."""
         self.refusals: list[tuple[str, str]] = []
@@ -226,6 +227,9 @@ class Tracer:
 
     def take(self, x: Any, index: Any, axis: int) -> Symbol:
         axis = self.own_axis(x, axis)
+        if index is self._ids:
+            # Some kernels read past a table's end, and say nothing.
+            self._intake.check_table(x.shape[axis])
         if not isinstance(index, Symbol):
             index = np.asarray(index, np.int64) % x.shape[axis]
         taken = self.apply("take", x, self.reshape(self.cast(index, "int"), (-1,)), axis=axis)

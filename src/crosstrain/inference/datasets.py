@@ -11,13 +11,14 @@ from crosstrain import events
 from crosstrain.data.prepare import prepare
 from crosstrain.data.sources import downloads
 from crosstrain.data.sources.remote import download_folder
+from crosstrain.data.sources.tables.shards import TABLE_SUFFIXES
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.results.records import Manifest
 from crosstrain.stages.download import DownloadJob
-from crosstrain.study.datasets import Dataset
+from crosstrain.study.datasets import TABLES, Dataset
 from crosstrain.study.document import parse_yaml
 from crosstrain.study.problems import validate
 
@@ -47,9 +48,9 @@ def other_data(model: TrainedModel, source: str, scratch: Path) -> Path:
     dataset = parse_dataset(source, trained_on := model.setup.dataset)
     with naming("--data"):
         _fetch(dataset, scratch)
-        if "fit" not in dataset.model_fields_set:
-            # Only now: a study could not give it without a size, which here is the manifest's.
-            dataset = dataset.model_copy(update={"fit": trained_on.fit})
+        # Only now: a study could not give `fit` without a size, which here is the manifest's.
+        kept = {"fit", "pixel_range", "background"} - dataset.model_fields_set
+        dataset = dataset.model_copy(update={key: getattr(trained_on, key) for key in kept})
         manifest = prepare(dataset, scratch / "data", like=model.manifest, **_as_trained(model))
     if _may_hold_training_images(model, dataset, manifest):
         events.warn(
@@ -81,13 +82,13 @@ def parse_dataset(source: str, trained_on: Dataset | None = None) -> Dataset:
         written = {"idx" if any(path.glob("*idx?[-._]ubyte*")) else "folder": source}
     else:
         usual = "text" if trained_on and trained_on.text else "folder"
-        written = {
-            {".npz": "npz", ".csv": "csv", ".tsv": "csv"}.get(path.suffix.lower(), usual): source
-        }
+        written = {({".npz": "npz"} | TABLE_SUFFIXES).get(path.suffix.lower(), usual): source}
     if trained_on and isinstance(written, dict):
-        if trained_on.source in written:
+        if not written.keys().isdisjoint(
+            TABLES if trained_on.source in TABLES else [trained_on.source]
+        ):
             kept = {
-                "columns": {"path", "text", "features", "label"},
+                "columns": {"path", "image", "text", "features", "label"},
                 "context": True,
                 "max_tokens": True,
             }

@@ -12,7 +12,7 @@ from crosstrain.data.tokenizing import Tokenizer, find_tokenizer
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
 from crosstrain.importing import hub
-from crosstrain.models.weights import read_weights
+from crosstrain.models.weights import read_weights, refuse_other_formats
 from crosstrain.objectives import objective_of
 from crosstrain.objectives.objective import Objective
 from crosstrain.results.layout import Results, RunFiles
@@ -83,6 +83,7 @@ def open_model(path: Path) -> TrainedModel:
 
 
 def _is_checkpoint(path: Path) -> bool:
+    refuse_other_formats(path)
     try:
         with safe_open(path, "numpy") as file:
             return "crosstrain_checkpoint_version" in (file.metadata() or {})

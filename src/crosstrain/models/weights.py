@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.files import write_atomically
@@ -25,12 +27,35 @@ def write_weights(path: Path, weights: Tensors) -> None:
     write_tensors(path, weights, _METADATA)
 
 
+def refuse_other_formats(path: Path) -> None:
+    """Name a file of weights that is not safetensors, with the way to get there."""
+    start = b""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(32)
+    keras = "import the model with `keras: {file: ...}` as its layer"
+    saving = "nothing is unpickled, so save its tensors with safetensors.{}.save_file"
+    if start[8:9] == b"{":
+        return
+    if start.startswith(b"version https://git-lfs"):
+        kind, way_out = "a Git LFS pointer", "run git lfs pull"
+    elif start.startswith(b"\x89HDF") or (start.startswith(b"PK") and path.suffix == ".keras"):
+        kind, way_out = "a Keras file", keras
+    elif start.startswith(b"\x80") and path.suffix.startswith(".pd"):
+        kind, way_out = "a Paddle pickle", saving.format("paddle")
+    elif start.startswith((b"PK", b"\x80")) and path.suffix != ".npz":
+        kind, way_out = "a PyTorch pickle", saving.format("torch")
+    else:
+        return
+    raise CrosstrainError(f"{path}: this is {kind}, not safetensors; {way_out}")
+
+
 def read_weights(path: Path, wanted: Iterable[Parameter], prefix: str = "") -> Tensors:
     """Read `wanted`, in float32. The file may leave `prefix` out of their names, as timm's do."""
+    refuse_other_formats(path)
     try:
         with safe_open(path, "numpy") as file:
             stored = set(file.keys())
-            weights, problems = {}, []
+            weights, problems, narrow = {}, [], dict[str, Any]()
             for tensor in wanted:
                 name = tensor.name if tensor.name in stored else tensor.name.removeprefix(prefix)
                 if name not in stored:
@@ -40,6 +65,11 @@ def read_weights(path: Path, wanted: Iterable[Parameter], prefix: str = "") -> T
                         f'the tensor "{name}" has the shape {describe_shape(shape)}, but the '
                         f"model needs {describe_shape(tensor.shape)}"
                     )
+                elif file.get_slice(name).get_dtype() == "BF16":
+                    narrow = narrow or dict(deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
+                    # NumPy lacks the type, which is the high half of a float32.
+                    halves = np.frombuffer(narrow[name]["data"], "<u2").astype(np.uint32)
+                    weights[tensor.name] = (halves << 16).view(np.float32).reshape(shape)
                 else:
                     weights[tensor.name] = file.get_tensor(name).astype(np.float32, copy=False)
     except (OSError, SafetensorError, TypeError) as error:

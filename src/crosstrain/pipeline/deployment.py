@@ -32,6 +32,7 @@ from crosstrain.pipeline.snakemake import use_pod_executor
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.job import SharedJob, WorkerJob, members_of
+from crosstrain.study.datasets import TABLES
 
 _image = cache(Image)
 
@@ -188,7 +189,10 @@ def _read(plan: Plan) -> Iterator[Path]:
         if dataset.manual_dir:
             yield dataset.manual_dir
         for path in dataset.local_files:
-            yield from _with_linked(path.parent if dataset.csv else path)
+            is_beside = dataset.source in TABLES and path != dataset.root
+            folders = (path.parent if is_beside else path, *path.parents)
+            # A path may be a glob, or lead into an archive.
+            yield from _with_linked(next(filter(Path.exists, folders)))
     for setup in plan.loaded.setups:
         experiment = setup.experiment
         files = [experiment.resume_from, experiment.weights.file if experiment.weights else None]

@@ -135,6 +135,8 @@ def _costs(value: Any) -> Any:
 
 def _examples_key(setup: Setup, digest: str) -> str:
     dataset, located = setup.dataset, {*SOURCES, "manual_dir", "url", "sha256"}
+    # The digest covers what these select, so saying outright what was read before trains nothing.
+    located |= {"root", "class_depth"}
     if dataset.tokenizer_file or dataset.tokenizer == "characters":
         located.add("tokenizer")
     options = dataset.model_dump(mode="json", exclude_defaults=True, exclude=located)

@@ -15,6 +15,7 @@ from crosstrain.files import sha256_of
 from crosstrain.models.hub_model import HubModel
 from crosstrain.models.model import imported_layers, matching, name_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
+from crosstrain.models.weights import refuse_other_formats
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.content import settle
 from crosstrain.pipeline.health import plan_health
@@ -206,6 +207,7 @@ class Plan:
             files[each.named] = key_of(self._run_keys(source, each.run).result, each.step)
         for place, file in starting_files(setup):
             with naming(place):
+                refuse_other_formats(file)
                 files[file] = files.get(file) or self.sources.digest(file)
         with naming(f"datasets.{setup.experiment.dataset}.{setup.dataset.source}"):
             inputs = Inputs(source=self.sources.digest(setup.dataset), files=files)

@@ -12,6 +12,7 @@ from crosstrain.sections import (
     Count,
     FilePath,
     Natural,
+    Number,
     Section,
     ShareBelowOne,
     Size,
@@ -19,7 +20,8 @@ from crosstrain.sections import (
     or_mapping,
 )
 
-SOURCES = ("tfds", "idx", "npz", "folder", "csv", "text", "sample", "synthetic")
+TABLES = ("csv", "parquet", "jsonl")
+SOURCES = ("tfds", "idx", "npz", "folder", *TABLES, "text", "sample", "synthetic")
 MAX_SIDE = 8192
 MAX_TOKENS = 128
 BUILT_IN_TOKENIZERS = ("characters", "bytes")
@@ -98,32 +100,38 @@ SplitFile = Annotated[FilePath | Download, or_mapping(Download)]
 
 
 class SplitFiles(Section):
-    """One file for each split."""
+    """One folder or file for each split."""
 
     train: SplitFile
     validation: SplitFile | None = None
     test: SplitFile | None = None
 
 
+Location = Annotated[FilePath | SplitFiles, or_mapping(SplitFiles)]
+
+
 class Columns(Section):
     """The names of a table's columns, in any letter case."""
 
     path: str | None = None
-    """Image files. Defaults to `path`."""
+    """Image files, with or without their extensions."""
+    image: str | None = None
+    """The images themselves, in Parquet."""
     text: str | None = None
     """Texts to classify."""
     features: Names | None = None
     """Numbers, which make a feature vector."""
-    label: Names = ("label",)
+    label: Names | None = None
     """A regression may have several."""
     split: str | None = None
     """Defaults to `split`, where there is one."""
 
     @model_validator(mode="after")
     def _has_one_input(self) -> Self:
-        if sum(each is not None for each in (self.path, self.text, self.features)) > 1:
-            raise ValueError("give only one of path, text and features")
-        names = [self.path, self.text, *(self.features or ()), *self.label, self.split]
+        if sum(each is not None for each in (self.path, self.image, self.text, self.features)) > 1:
+            raise ValueError("give only one of path, image, text and features")
+        names = [self.path, self.image, self.text, *(self.features or ()), *(self.label or ())]
+        names.append(self.split)
         names = [name.strip().lower() for name in names if name]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f'the column "{twice[0]}" is named twice')
@@ -137,10 +145,14 @@ class Dataset(Section):
     """A folder with the four MNIST-style files, gzipped or not."""
     npz: FilePath | None = None
     """A file with x_train, y_train, x_test and y_test."""
-    folder: FilePath | None = None
+    folder: Location | None = None
     """Images as train/<class>/*, test/<class>/* and val/<class>/*, or just <class>/*."""
-    csv: Annotated[FilePath | SplitFiles, or_mapping(SplitFiles)] | None = None
+    csv: Location | None = None
     """A table with the columns path, label and optionally split, or with other `columns`."""
+    parquet: Location | None = None
+    """A table as Hugging Face stores it. A glob takes several shards."""
+    jsonl: Location | None = None
+    """A table in JSON Lines. A glob takes several shards."""
     text: FilePath | None = None
     """Running text, for a language model."""
     sample: Literal["fashion-mnist"] | None = None
@@ -157,8 +169,12 @@ class Dataset(Section):
     """Fetch the source from here first."""
     sha256: Checksum | None = None
     columns: Columns = Field(default_factory=Columns)
+    root: FilePath | None = None
+    """The folder that a table's paths start from. Defaults to the table's own."""
+    class_depth: Annotated[Natural, Field(le=100)] | None = None
+    """The folders this many levels down are the classes. With 0, a file's name gives its class."""
     encoding: str | None = None
-    """Of a text file or a table, such as cp1252."""
+    """Of a text file, a table or an archive's names, such as gbk."""
     tokenizer: Annotated[str, Field(min_length=1)] | None = None
     """`characters` (the default), `bytes`, a Hugging Face repository or a tokenizer.json."""
     context: Count | None = None
@@ -171,9 +187,15 @@ class Dataset(Section):
     fit: Literal["stretch", "crop", "pad"] = "stretch"
     channels: Literal[1, 3] | None = None
     """Convert to grey or to colour while preparing."""
+    pixel_range: tuple[Number, Number] | None = None
+    """The stored values that become 0 and 255."""
+    background: Literal["white", "black"] = "white"
+    """What shows through transparent pixels."""
     limit: Limit = Field(default_factory=Limit)
     skip_broken: bool = False
     """Leave unreadable images out, and count them."""
+
+    _own_split: str = ""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -188,8 +210,8 @@ class Dataset(Section):
             raise ValueError("url and sha256 go together: the checksum pins what is fetched")
         if self.url is not None and self.source in ("tfds", "sample", "synthetic"):
             raise ValueError(f"url does not apply to a {self.source} source")
-        if self.url is not None and isinstance(self.csv, SplitFiles):
-            raise ValueError("give each split its own, as in `train: {url: ..., sha256: ...}`")
+        if self.pixel_range and not self.pixel_range[0] < self.pixel_range[1]:
+            raise ValueError("pixel_range is [LOW, HIGH], with LOW below HIGH")
         _check_url(self.url)
         if self.tfds is not None and not re.fullmatch(_TFDS_NAME, self.tfds):
             raise ValueError("tfds is NAME, NAME/CONFIG or either with :VERSION, as in mnist:3.0.1")
@@ -201,14 +223,20 @@ class Dataset(Section):
 
     @model_validator(mode="after")
     def _options_suit_the_source(self) -> Self:
-        is_table, has_images = self.csv is not None, not (self.has_tokens or self.columns.features)
+        is_table, columns = self.source in TABLES, self.columns
+        has_images = not (self.has_tokens or columns.features)
         for options, applies, where in (
-            (("columns", "max_tokens"), is_table, "a csv source"),
-            (("max_tokens",), not (self.columns.path or self.columns.features), "a text column"),
-            (("encoding",), is_table or self.text, "a text or csv source"),
+            (("columns", "max_tokens", "root"), is_table, "a csv, parquet or jsonl source"),
+            (("max_tokens",), not (columns.path or columns.image or columns.features), "texts"),
+            (("encoding",), is_table or self.text or self.folder, "text, a table or an archive"),
+            (("class_depth",), self.folder, "a folder source"),
             (("context",), self.text, "a text source"),
             (("tokenizer",), self.has_tokens, "a text source, or to `columns: {text: NAME}`"),
-            (("size", "channels", "skip_broken"), has_images, "images"),
+            (
+                ("size", "channels", "skip_broken", "pixel_range", "background"),
+                has_images,
+                "images",
+            ),
         ):
             for option in options if not applies else ():
                 default = type(self).model_fields[option].get_default(call_default_factory=True)
@@ -234,7 +262,7 @@ class Dataset(Section):
     @property
     def path(self) -> Path | None:
         """Where there is a file for each split, only the `parts` have one."""
-        path = self.idx or self.npz or self.folder or self.csv or self.text
+        path = getattr(self, self.source)
         return path if isinstance(path, Path) else None
 
     @property
@@ -244,19 +272,27 @@ class Dataset(Section):
     @property
     def parts(self) -> dict[str, "Dataset"]:
         """Give each split's file as a dataset of its own. One source of all splits has no name."""
-        if not isinstance(self.csv, SplitFiles):
+        if not isinstance(files := getattr(self, self.source), SplitFiles):
             return {"": self.model_copy(update={"tokenizer": None}) if self.tokenizer else self}
         parts: dict[str, Dataset] = {}
-        for split, file in self.csv:
-            own: dict[str, Any] = {"csv": file, "tokenizer": None}
+        for split, file in files:
+            own: dict[str, Any] = {self.source: file, "tokenizer": None}
             if isinstance(file, Download):
-                own |= {"csv": Path(f"{split}.csv"), **dict(file)}
-            parts |= {split: self.model_copy(update=own)} if file else {}
+                own |= {self.source: Path(), **dict(file)}
+            if file:
+                parts[split] = self.model_copy(update=own)
+                parts[split]._own_split = split
         return parts
 
     @property
+    def own_split(self) -> str:
+        """One of the `parts` is wholly of this split."""
+        return self._own_split
+
+    @property
     def local_files(self) -> list[Path]:
-        paths = [part.path for part in self.parts.values() if not part.is_remote]
+        local = [part for part in self.parts.values() if not part.is_remote]
+        paths = (path for part in local for path in (part.path, part.root))
         return list(filter(None, (*paths, self.tokenizer_file)))
 
     @property

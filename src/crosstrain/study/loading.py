@@ -11,7 +11,7 @@ from crosstrain.errors import CrosstrainError, naming, suggest
 from crosstrain.models.model import Model
 from crosstrain.sections import as_list, respelled
 from crosstrain.study import sweeps
-from crosstrain.study.datasets import Dataset
+from crosstrain.study.datasets import TABLES, Dataset
 from crosstrain.study.document import read_document, read_text
 from crosstrain.study.experiments import Experiment
 from crosstrain.study.problems import validate
@@ -216,11 +216,11 @@ def _check_objective(setup: Setup) -> None:
             f"{setup.place}.objective: language_model and a `text` dataset go together; to "
             "classify texts, give a table with `columns: {text: NAME}`"
         )
-    if objective == "regression" and dataset.source not in ("npz", "csv"):
+    if objective == "regression" and dataset.source not in ("npz", *TABLES):
         raise CrosstrainError(
-            f"{setup.place}.objective: regression reads its targets from an npz or a csv source"
+            f"{setup.place}.objective: regression reads its targets from an npz or a table"
         )
-    if objective != "regression" and len(dataset.columns.label) > 1:
+    if objective != "regression" and len(dataset.columns.label or ()) > 1:
         raise CrosstrainError(
             f"datasets.{experiment.dataset}.columns.label: only a regression has several"
         )

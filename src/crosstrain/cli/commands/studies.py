@@ -18,11 +18,18 @@ def add_init(commands: Commands) -> None:
         "init",
         _init,
         summary="write a study that runs as it stands, with its editor schema and a dvc.yaml",
-        example="crosstrain init my-study --from lenet",
+        example="crosstrain init my-study --data photos",
     )
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR")
     workloads = sorted(path.stem for path in (ROOT / "config" / "studies").glob("*.yaml"))
-    parser.add_argument("--from", dest="workload", choices=workloads, help="a reference workload")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--from", dest="workload", choices=workloads, help="a reference workload")
+    start.add_argument(
+        "--data",
+        type=Path,
+        metavar="PATH",
+        help="a folder, archive, table, .npz or text file, for which to write the study",
+    )
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -32,6 +39,12 @@ def _init(arguments: argparse.Namespace) -> None:
     study = re.sub(r"(?m)^# Run: .*", f"# Run: crosstrain run {STUDY}", study)
     pipeline = _read(ROOT / "dvc.yaml").replace("config/config.yaml", STUDY)
     code = template.with_suffix(".py")
+    if arguments.data:
+        from crosstrain.cli.starter import starter_study
+        from crosstrain.data.survey import survey
+
+        study = starter_study(found := survey(arguments.data), folder)
+        code = ROOT / "config" / "studies" / "gpt.py" if found.kind == "running text" else code
     study = study.replace(f"config/studies/{code.name}", code.name)
     own = {code.name: _read(code)} if code.exists() else {}
     files = {

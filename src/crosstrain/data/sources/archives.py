@@ -9,7 +9,6 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
 
@@ -19,7 +18,7 @@ MAX_UNPACKED_BYTES = 500 * 10**9
 MAX_MEMBERS = 20_000_000
 _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError),
-    *(EOFError, NotImplementedError, UnicodeDecodeError),
+    *(EOFError, NotImplementedError),
 )
 
 
@@ -42,16 +41,21 @@ def is_archive(path: Path) -> bool:
     return start.startswith(packed) or start[257:] == b"ustar"
 
 
-def unpack(archive: Path, folder: Path) -> Path:
+def unpack(archive: Path, folder: Path, encoding: str | None = None) -> list[str]:
+    """Return any warnings. `encoding` is that of the names that do not state theirs."""
     if not is_archive(archive):
         raise CrosstrainError(f"{archive}: expected a folder, or a zip or a tar of one")
     folder.mkdir()
-    writer = _Writer(archive, folder)
+    writer = _Writer(archive, folder, encoding)
     with archive.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     try:
         (_unzip if is_zip else _untar)(archive, writer)
         writer.make_links()
+    except UnicodeDecodeError:
+        raise CrosstrainError(
+            f"{archive}: its names are not {encoding or 'UTF-8'}; name their `encoding`"
+        ) from None
     except _DAMAGE as error:
         cause = str(error).splitlines()[0].rstrip(":") if str(error) else "it ends early"
         raise CrosstrainError(
@@ -60,12 +64,17 @@ def unpack(archive: Path, folder: Path) -> Path:
     except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         name = os.path.relpath(error.filename2 or error.filename, folder)
         raise CrosstrainError(f"{archive}: two of its members clash at {name}") from None
-    return folder
+    return [
+        f'{archive} does not say how its names are encoded; if "{name}" is garbled, name their '
+        "`encoding`, such as gbk or shift_jis"
+        for name in filter(None, [writer.doubtful_name])
+    ]
 
 
 class _Writer:
-    def __init__(self, archive: Path, folder: Path) -> None:
-        self._archive, self._folder = archive, folder.resolve()
+    def __init__(self, archive: Path, folder: Path, encoding: str | None) -> None:
+        self._archive, self._folder, self.encoding = archive, folder.resolve(), encoding
+        self.doubtful_name = ""
         self._links: list[tuple[str, str]] = []
         self._bytes = self._members = 0
 
@@ -120,15 +129,17 @@ class _Writer:
 
 
 def _unzip(archive: Path, writer: _Writer) -> None:
-    with zipfile.ZipFile(archive) as packed:
+    with zipfile.ZipFile(archive, metadata_encoding=writer.encoding) as packed:
         members = packed.infolist()
         writer.expect(len(members), sum(member.file_size for member in members))
         for member in members:
             name = member.filename
-            if not member.flag_bits & 0x800:
-                # macOS writes UTF-8 names without setting the flag that says so.
-                with suppress(UnicodeError):
+            if not (member.flag_bits & 0x800 or writer.encoding):
+                try:
+                    # macOS writes UTF-8 names without setting the flag that says so.
                     name = name.encode("cp437").decode()
+                except UnicodeError:
+                    writer.doubtful_name = writer.doubtful_name or name
             if member.flag_bits & 1:
                 raise CrosstrainError(f"{archive}: needs a password; unpack it yourself")
             if name.endswith(("/", "\\")):
@@ -154,7 +165,9 @@ class _StrictHeader(tarfile.TarInfo):
 
 
 def _untar(archive: Path, writer: _Writer) -> None:
-    with tarfile.open(archive, tarinfo=_StrictHeader, encoding="utf-8") as packed:
+    with tarfile.open(
+        archive, tarinfo=_StrictHeader, encoding=writer.encoding or "utf-8"
+    ) as packed:
         while member := packed.next():
             packed.members.clear()  # type: ignore[attr-defined]
             writer.expect(1, member.size)

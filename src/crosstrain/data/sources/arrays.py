@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from crosstrain.data.sources.fitting import conform
+from crosstrain.data.sources.losses import dimness
 from crosstrain.data.sources.naming import SPLITS, canonical, in_class_order
-from crosstrain.data.sources.source import BLOCK, Form, Source, Targets, renumber
+from crosstrain.data.sources.source import BLOCK, Form, Range, Source, Targets, renumber
 from crosstrain.errors import CrosstrainError
 
 BATCH_VALUES = 1 << 18
@@ -24,14 +25,15 @@ class Named:
 
 @dataclass(frozen=True)
 class ExampleArray:
-    """It holds N×H×W×C values that `scale` takes to 0–255, or N×D features."""
+    """It holds N×H×W×C values that `low` and `scale` take to 0–255, or N×D features."""
 
     name: str
     values: np.ndarray
     scale: float = 1.0
+    low: float = 0.0
 
     @classmethod
-    def of(cls, array: Named) -> "ExampleArray":
+    def of(cls, array: Named, pixel_range: Range | None = None) -> "ExampleArray":
         name, values = array.name, array.values
         if values.dtype.kind not in "buif":
             raise CrosstrainError(f"{name}: expected numbers, not values of type {values.dtype}")
@@ -43,19 +45,24 @@ class ExampleArray:
         if values.ndim == 2:
             _check_fits_float32(array)
             return cls(name, values)
-        return cls(name, _channels_last(values), _scale_of(array))
+        if pixel_range is None:
+            return cls(name, _channels_last(values), _scale_of(array))
+        _range_of(array)
+        low, high = pixel_range
+        return cls(name, _channels_last(values), 255 / (high - low), low)
 
     def take(self, indices: np.ndarray, form: Form) -> np.ndarray:
         batch: np.ndarray = self.values[indices]
         if batch.ndim == 2:
-            if form.size or form.channels:
+            if form.size or form.channels or form.pixel_range:
                 raise CrosstrainError(
                     f"{self.name}: holds feature vectors, which have no size or channels; images "
                     "are N×H×W or N×H×W×C"
                 )
             return batch.astype(np.float32)
-        if batch.dtype != np.uint8:
-            batch = np.rint(batch.astype(np.float32) * self.scale).clip(0, 255).astype(np.uint8)
+        if batch.dtype != np.uint8 or (self.low, self.scale) != (0, 1):
+            batch = (batch.astype(np.float32) - self.low) * self.scale
+            batch = np.rint(batch).clip(0, 255).astype(np.uint8)
         if form.size in (None, batch.shape[1:3]) and form.channels in (None, batch.shape[3]):
             return batch
         return np.stack([conform(image, form) for image in batch])
@@ -78,7 +85,7 @@ class ArrayRows:
         which = int(np.searchsorted(self._starts, index, side="right")) - 1
         return f"{self._arrays[which].name}[{index - self._starts[which]}]"
 
-    def find_broken(self, count: int) -> dict[int, str]:
+    def find_broken(self, count: int, form: Form) -> dict[int, str]:
         return {}
 
     def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
@@ -95,13 +102,22 @@ class ArrayRows:
                 inside = indices[(indices >= start) & (indices < start + len(array.values))]
                 yield from array.batches(inside - start, form)
 
+    def losses(self) -> list[str]:
+        wide = [each for each in self._arrays if each.scale == 255 / 65535]
+        highest = max((_range_of(Named(each.name, each.values))[1] for each in wide), default=0)
+        return list(dimness(int(highest)))
+
     def is_grey(self) -> bool:
         return False
 
 
-def source_of(pairs: Mapping[str, tuple[Named, Named]], is_regression: bool = False) -> Source:
+def source_of(
+    pairs: Mapping[str, tuple[Named, Named]],
+    is_regression: bool = False,
+    pixel_range: Range | None = None,
+) -> Source:
     """`pairs` holds the examples and the labels of each split."""
-    arrays = [ExampleArray.of(examples) for examples, _ in pairs.values()]
+    arrays = [ExampleArray.of(examples, pixel_range) for examples, _ in pairs.values()]
     counts = [len(array.values) for array in arrays]
     splits = np.repeat(np.array([SPLITS.index(split) for split in pairs], np.uint8), counts)
     labels = np.zeros(sum(counts), np.int32)
@@ -210,8 +226,9 @@ def _scale_of(array: Named) -> float:
         if (dtype.kind, dtype.itemsize) == ("u", 2):
             return 255 / 65535
     raise CrosstrainError(
-        f"{array.name}: pixel values run from {low:g} to {high:g}; expected 0–1 or 0–255. Save "
-        "the images unnormalised, and normalise them with the experiment's input"
+        f"{array.name}: pixel values run from {low:g} to {high:g}; expected 0–1 or 0–255. Set "
+        f"`pixel_range: [{low:g}, {high:g}]`, or save the images unnormalised and normalise them "
+        "with the experiment's input"
     )
 
 

@@ -1,20 +1,32 @@
 """From an image file, whatever wrote it, to the pixels that a viewer shows."""
 
 import io
+import logging
 import os
 import stat
+import sys
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+import pillow_heif
+from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
+from crosstrain.data.sources.losses import Loss, Losses
+from crosstrain.data.sources.source import Form, Range
+from crosstrain.wording import counted
+
+pillow_heif.register_heif_opener(decode_threads=1)
+# It would print its own line for each file that a message here explains.
+logging.getLogger(TiffImagePlugin.__name__).disabled = True
+MISSING = "no such file"
 MAX_PIXELS = 250_000_000
 # Pillow warns above this number and refuses above twice as many.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 # Not all that Pillow knows: some of its readers start other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "HEIF", "AVIF", "JPEG2000")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -31,23 +43,30 @@ class Broken:
     cause: str
 
 
-def decode(image: str | bytes, *, quickly: bool = False) -> np.ndarray | Broken:
+def decode(
+    image: str | bytes,
+    form: Form | None = None,
+    losses: Losses | None = None,
+    *,
+    quickly: bool = False,
+) -> np.ndarray | Broken:
     """Return uint8 H×W×1 or H×W×3, from a path or a file's bytes. `quickly` may shrink it."""
+    how = form or Form(), losses or Losses(), quickly
     try:
         if isinstance(image, bytes):
-            return _decode(io.BytesIO(image), quickly)
+            return _decode(io.BytesIO(image), *how)
         # Opening a pipe would wait for ever.
         if not stat.S_ISREG(os.stat(image).st_mode):  # noqa: PTH116 (Path is several times slower)
             return Broken("not a file")
         with open(image, "rb") as file:  # noqa: PTH123
-            return _decode(file, quickly)
+            return _decode(file, *how)
     except FileNotFoundError:
-        return Broken("a link to nothing" if os.path.lexists(image) else "no such file")
+        return Broken("a link to nothing" if os.path.lexists(image) else MISSING)
     except OSError as error:
         return Broken(str(error.strerror).lower())
 
 
-def _decode(file: IO[bytes], quickly: bool) -> np.ndarray | Broken:
+def _decode(file: IO[bytes], form: Form, losses: Losses, quickly: bool) -> np.ndarray | Broken:
     start = file.read(32)
     if not start:
         return Broken("the file is empty")
@@ -56,12 +75,13 @@ def _decode(file: IO[bytes], quickly: bool) -> np.ndarray | Broken:
             image = _open(file)
             if quickly:
                 image.draft(None, (1, 1))
-            image.load()
-            return _pixels(_upright(image), image.format)
+            losses.images += 1
+            losses.counts.update(_unread_parts(image))
+            return _pixels(image, file, form, losses)
     except Image.DecompressionBombError:
         return Broken(f"has more than {MAX_PIXELS:,} pixels, which is the limit; shrink it")
     except UnidentifiedImageError:
-        return Broken(_what_it_is(start))
+        return Broken(_unread_kind(file, start) or _what_it_is(start))
     except MemoryError:
         raise
     except Exception as error:  # Pillow's readers raise errors of nearly every kind.
@@ -75,12 +95,44 @@ def _open(file: IO[bytes]) -> Image.Image:
         raise UnidentifiedImageError from None
 
 
+def _unread_kind(file: IO[bytes], start: bytes) -> str | None:
+    """Name a sound file of a kind that Pillow does not read."""
+    way_out = "which cannot be read; save the images as arrays in an `npz`"
+    file.seek(0)
+    with suppress(Exception), warnings.catch_warnings(action="error"):
+        if start.startswith(b"\xff\xd8"):
+            try:
+                JpegImagePlugin.JpegImageFile(file)
+            except SyntaxError as error:
+                return f"a 12-bit JPEG, {way_out}" if "12-bit" in str(error) else None
+        tags = TiffImagePlugin.ImageFileDirectory_v2(start[: 16 if 43 in start[2:4] else 8])
+        file.seek(tags.next)
+        tags.load(file)
+        bits, kinds = tags[ExifTags.Base.BitsPerSample], tags.get(ExifTags.Base.SampleFormat, (1,))
+        values = {2: "signed integers", 3: "floats"}.get(kinds[0], "integers")
+        bands = tags.get(ExifTags.Base.SamplesPerPixel, 1)
+        return f"a TIFF with {counted(bands, 'band')} of {bits[0]}-bit {values}, {way_out}"
+    return None
+
+
+def _unread_parts(image: Image.Image) -> list[Loss]:
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return []
+    found = [Loss.BAND] * (image.tag_v2.get(ExifTags.Base.ExtraSamples) == (0,))
+    if image.is_animated:
+        size = image.size
+        with suppress(Exception):
+            image.seek(1)
+            # A smaller page is only a preview.
+            found += [Loss.PAGES] * (image.size == size)
+        image.seek(0)
+    return found
+
+
 def _what_it_is(start: bytes) -> str:
-    if start[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftyphevc"):
-        return "a HEIC photo, which cannot be read; convert it to JPEG or PNG"
     if start.startswith(b"version https://git-lfs"):
         return "not an image but a Git LFS pointer; run git lfs pull"
-    if start.startswith((b"\xff\xd8", b"\x89PNG", b"GIF8", b"RIFF")):
+    if start.startswith((b"\xff\xd8", b"\x89PNG", b"GIF8", b"RIFF")) or start[4:10] == b"ftyphe":
         return "truncated or damaged (in its header)"
     return "not an image, or in a format that cannot be read"
 
@@ -93,18 +145,63 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _pixels(image: Image.Image, format_name: str | None) -> np.ndarray | Broken:
-    if image.mode.startswith("I;16") or (image.mode == "I" and format_name != "TIFF"):
-        return ((np.asarray(image).astype(np.uint32) + 128) // 257).astype(np.uint8)[..., None]
-    if image.mode in ("I", "F"):
-        values = np.asarray(image)
+def _pixels(image: Image.Image, file: IO[bytes], form: Form, losses: Losses) -> np.ndarray | Broken:
+    is_deep, kind = _other_byte(image) is not None, image.format
+    image.load()
+    image = _upright(image)
+    if is_deep and image.mode == "RGB":
+        high = np.asarray(image)
+        if form.pixel_range:
+            return _stretched(high * np.uint16(256) + _low_bytes(file), form.pixel_range, losses)
+        losses.highest = max(losses.highest, int(high.max()) * 256 + 255)
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)[..., None]
+        if form.pixel_range and np.isfinite(values).all():
+            return _stretched(values, form.pixel_range, losses)
+        if image.mode.startswith("I;16") or (image.mode == "I" and kind != "TIFF"):
+            losses.highest = max(losses.highest, int(values.max()))
+            return ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
         if image.mode == "I" or not (values.min() >= 0 and values.max() <= 1):
-            return Broken("signed or 32-bit values of unknown range; save it with 8 or 16 bits")
-        return np.asarray(np.rint(values * 255), np.uint8)[..., None]
-    is_grey = image.mode in ("1", "L", "LA")
+            return Broken("signed or 32-bit values of unknown range; set `pixel_range`")
+        return np.asarray(np.rint(values * 255), np.uint8)
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
-        # What lies under a transparent pixel is arbitrary, and no viewer shows it.
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    mode = "L" if is_grey else "RGB"
-    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+        image = _over_background(image.convert("RGBA"), form, losses)
+    values = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+    return _stretched(values, form.pixel_range, losses) if form.pixel_range else values
+
+
+def _over_background(image: Image.Image, form: Form, losses: Losses) -> Image.Image:
+    """What lies under a transparent pixel is arbitrary, and no viewer shows it."""
+    shown = Image.alpha_composite(Image.new("RGBA", image.size, form.background), image)
+    opacities = image.getchannel("A").histogram()
+    if max(opacities) < sum(opacities) and shown.getcolors(1):
+        losses.counts[Loss.BLANK] += 1
+    elif sum(opacities[1:-1]) > sum(opacities) / 2:
+        losses.counts[Loss.TRANSPARENCY] += 1
+    return shown
+
+
+def _stretched(values: np.ndarray, pixel_range: Range, losses: Losses) -> np.ndarray:
+    low, high = pixel_range
+    losses.counts[Loss.CLIPPED] += int(((values < low) | (values > high)).mean() > 0.5)
+    return np.rint((values - float(low)) * (255 / (high - low))).clip(0, 255).astype(np.uint8)
+
+
+def _other_byte(image: Image.Image) -> list[Any] | None:
+    """Pillow keeps the high byte of 16-bit colour. With these tiles it keeps the low one."""
+    tiles, native = [], "L" if sys.byteorder == "little" else "B"
+    for tile in getattr(image, "tile", ()):
+        layout, *rest = tile.args if isinstance(tile.args, tuple) and tile.args else (tile.args,)
+        if not str(layout).startswith("RGB;16"):
+            return None
+        other = "RGB;16B" if str(layout).replace("N", native) == "RGB;16L" else "RGB;16L"
+        tiles.append(tile._replace(args=(other, *rest) if rest else other))
+    return tiles or None
+
+
+def _low_bytes(file: IO[bytes]) -> np.ndarray:
+    image: Any = _open(file)
+    image.tile = _other_byte(image)
+    image.load()
+    return np.asarray(_upright(image))

@@ -4,74 +4,45 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
+from crosstrain.data.sources.doubts import (
+    Doubt,
+    Reading,
+    UnclearLayout,
+    class_in_name,
+    doubt_about,
+    shared_subfolders,
+    tables_in,
+)
 from crosstrain.data.sources.naming import (
     SPLITS,
     ListedImage,
     canonical,
     in_class_order,
     is_image_name,
-    is_junk,
     some_of,
     split_named,
 )
+from crosstrain.data.sources.tree import MAX_DEPTH, Contents, has_images
 from crosstrain.errors import CrosstrainError
 
 _LAYOUT = "expected train/<class>/* and test/<class>/*, or just <class>/*"
-_MAX_DEPTH = 100
+_MASKS = re.compile(r"(?i).*(mask|segment|annotation|label)")
 
-
-@dataclass(frozen=True)
-class _Contents:
-    path: str
-    names: list[str]
-    """They are in order of name, without junk."""
-    folders: set[str]
-
-    @classmethod
-    def of(cls, path: str) -> "_Contents":
-        names, folders = [], set()
-        try:
-            with os.scandir(path) as entries:
-                for entry in entries:
-                    if not is_junk(entry.name):
-                        names.append(entry.name)
-                        if _is_folder(entry):
-                            folders.add(entry.name)
-        except OSError as error:
-            raise CrosstrainError(f"{path}: {error.strerror}") from None
-        # Sorting twice settles names that differ only in how an accent is encoded.
-        names.sort()
-        if not all(map(str.isascii, names)):
-            names.sort(key=canonical)
-        return cls(path, names, folders)
-
-    def inside(self, name: str) -> "_Contents":
-        return self.of(f"{self.path}/{name}")
-
-    @property
-    def images(self) -> list[str]:
-        return [name for name in self.names if name not in self.folders and is_image_name(name)]
-
-    @property
-    def holds_only_folders(self) -> bool:
-        return bool(self.folders) and not self.images
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # A link to itself.
-        return False
+Classes = dict[str, list[str]]
+"""It holds each class's folders."""
 
 
 class FolderListing:
     """Iterate for the images, by split, class and name; `warnings` is complete after that."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(
+        self, root: Path, class_depth: int | None = None, split: str = "", *, trains: bool = True
+    ) -> None:
+        """With `split`, the whole folder is that split. One that `trains` needs two classes."""
+        self._root, self._depth, self._split = root, class_depth, split
+        self._needs_classes = trains and class_depth is None and split in ("", "train")
         self._notes: list[str] = []
         self._strays = 0
         self._first_stray = ""
@@ -85,19 +56,20 @@ class FolderListing:
         return [*self._notes, strays] if self._strays else [*self._notes]
 
     def __iter__(self) -> Iterator[ListedImage]:
-        seen: set[str] = set()
-        filled: set[str] = set()
-        for split, contents in self._splits().items():
-            classes = self._classes(contents)
-            seen.update(classes)
-            for label in in_class_order(classes):
-                for folder in classes[label]:
-                    for path in self.images_under(folder):
-                        filled.add(label)
-                        yield ListedImage(split, label, path)
-        if not filled:
-            raise CrosstrainError(f"{self._root}: no images in class folders; {_LAYOUT}")
-        if empty := sorted(seen - filled):
+        root, filled = self._entered(), defaultdict[str, set[str]](set)
+        layout = self._layout(root)
+        for split in filter(layout.__contains__, SPLITS):
+            for label in in_class_order(layout[split]):
+                for path in (
+                    p for folder in layout[split][label] for p in self.images_under(folder)
+                ):
+                    if not (own := label or class_in_name(path)):
+                        raise CrosstrainError(f"{path}: no class comes before its name's number")
+                    filled[split].add(own)
+                    yield ListedImage(split, own, path)
+        if doubt := self._meaningless(root, filled):
+            raise UnclearLayout.of(root, doubt)
+        if empty := sorted(set().union(*layout.values()) - {""}.union(*filled.values())):
             self._notes.append(f"empty classes, with no image, were left out: {some_of(empty)}")
 
     def images_under(self, folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -105,9 +77,9 @@ class FolderListing:
         if any(f"{each}/".startswith(f"{real.rstrip('/')}/") for each in above):
             self._notes.append(f"{canonical(folder)} links to a folder above it, and was left out")
             return
-        if len(above) > _MAX_DEPTH:
-            raise CrosstrainError(f"{folder}: folders nest at most {_MAX_DEPTH} levels deep")
-        contents = _Contents.of(folder)
+        if len(above) > MAX_DEPTH:
+            raise CrosstrainError(f"{folder}: folders nest at most {MAX_DEPTH} levels deep")
+        contents = Contents.of(folder)
         for name in contents.names:
             if name in contents.folders:
                 yield from self.images_under(f"{folder}/{name}", (*above, real))
@@ -117,20 +89,57 @@ class FolderListing:
                 self._strays += 1
                 self._first_stray = self._first_stray or f"{folder}/{name}"
 
-    def _splits(self) -> dict[str, _Contents]:
-        root = _Contents.of(str(self._root))
-        # An archive usually wraps everything in one folder.
-        for _ in range(_MAX_DEPTH):
-            if len(root.folders) != 1 or split_named(only := min(root.folders)):
+    def _entered(self) -> Contents:
+        """An archive usually wraps everything in one folder, with others for notes beside it."""
+        root = Contents.of(str(self._root))
+        for _ in range(MAX_DEPTH if self._depth is None else 0):
+            holders = sorted(root.folders) if len(root.folders) == 1 else root.with_images()
+            if len(holders) != 1 or split_named(holders[0]) not in (None, self._split):
                 break
-            if not (inner := root.inside(only)).folders or len(inner.images) > len(inner.folders):
+            inner = root.inside(holders[0])
+            if len(inner.folders) < min(2, len(root.folders)) or len(inner.images) > len(
+                inner.folders
+            ):
                 break
             root = inner
+        return root
+
+    def _layout(self, root: Contents) -> dict[str, Classes]:
+        splits = {self._split: root} if self._split else self._splits(root)
+        if self._depth is not None:
+            return self._at_depth(root, splits, self._depth)
+        if splits is None and (turned := self._classes_then_splits(root)):
+            return turned
+        return {
+            split: self._classes(root, each) for split, each in (splits or {"train": root}).items()
+        }
+
+    def _at_depth(
+        self, root: Contents, splits: dict[str, Contents] | None, depth: int
+    ) -> dict[str, Classes]:
+        """Where the splits have no folders that deep, it is counted from above them."""
+        for parents, levels in (
+            (splits, depth),
+            (splits, max(1, depth - 1)),
+            ({"train": root}, depth),
+        ):
+            layout: dict[str, Classes] = defaultdict(lambda: defaultdict(list))
+            for split, contents in (parents or {}).items():
+                for folder in contents.below(levels - 1) if levels else ():
+                    for name, paths in self._folders_in(folder).items():
+                        layout[split][name] += paths
+                if not levels:
+                    layout[split][""] = [contents.path]
+            if layout:
+                return layout
+        return {}
+
+    def _splits(self, root: Contents) -> dict[str, Contents] | None:
         named = {name: split for name in sorted(root.folders) if (split := split_named(name))}
-        if not self._are_splits(root, list(named)):
-            return {"train": root}
-        self._refuse_dangling_links(root)
-        splits: dict[str, _Contents] = {}
+        if not _are_splits(root, list(named)):
+            return None
+        _refuse_dangling_links(root)
+        splits: dict[str, Contents] = {}
         for name, split in named.items():
             if split in splits:
                 both = [each for each in named if named[each] == split]
@@ -146,35 +155,49 @@ class FolderListing:
             self._notes.append(f"folders that are not splits were left out: {some_of(others)}")
         return {split: splits[split] for split in SPLITS if split in splits}
 
-    def _are_splits(self, root: _Contents, named: list[str]) -> bool:
-        """Tell splits from classes: a set of vehicles has a class that is called train."""
-        others = sorted(root.folders - set(named))
-        if named and not others:
-            return True
-        if len(named) > 1 and any(root.inside(name).folders for name in named):
-            return True
-        suspects = [
-            name
-            for name in sorted(root.folders)
-            if any(map(split_named, re.split(r"[^a-z]+", name.lower())))
-            and root.inside(name).holds_only_folders
-        ]
-        if not named and len(suspects) < 2:
-            return False
-        if suspects == named and not any(self._has_images(root, name) for name in others):
-            return True
-        if len(suspects) > 1 or set(suspects) & set(named):
-            raise CrosstrainError(
-                f"{root.path}: cannot tell whether {some_of(sorted(root.folders))} are splits or "
-                "classes; name split folders train, val and test, or list the images in a csv"
+    def _classes_then_splits(self, root: Contents) -> dict[str, Classes] | None:
+        layout: dict[str, Classes] = defaultdict(lambda: defaultdict(list))
+        for name in root.with_images():
+            if has_images(path := f"{root.path}/{name}", anywhere=False):
+                return None
+            for inner in root.inside(name).with_images():
+                if (split := split_named(inner)) is None:
+                    return None
+                layout[split][canonical(name)].append(f"{path}/{inner}")
+        return layout if len(layout) > 1 and len(layout.get("train", ())) > 1 else None
+
+    def _classes(self, root: Contents, contents: Contents) -> Classes:
+        classes, names = self._folders_in(contents), contents.with_images()
+        shared = shared_subfolders(contents, names)
+        masks = list(filter(_MASKS.match, shared))
+        if masks and [name.lower() for name in shared if name not in masks] == ["images"]:
+            self._notes.append(
+                f"every class holds the same folders, {some_of(shared)}, and only its images are "
+                "read; `class_depth: 1` reads the masks as examples too"
             )
-        return False
+            (images,) = set(shared) - set(masks)
+            inner = {
+                name: [f"{each}/{images}" for each in paths] for name, paths in classes.items()
+            }
+            return {
+                n: [e for e in paths if Path(e).is_dir()] or classes[n]
+                for n, paths in inner.items()
+            }
+        if doubt := doubt_about(contents, names):
+            if contents is not root or self._split:
+                # The splits are known, so it is only a matter of how deep the classes lie.
+                own = {} if self._split else {"folder": root.path}
+                readings = [r for r in doubt.readings if "class_depth" in r.options]
+                doubt = doubt._replace(
+                    readings=[
+                        Reading(c, own | {"class_depth": o["class_depth"]}) for c, o, _ in readings
+                    ]
+                )
+            raise UnclearLayout.of(root, doubt)
+        return classes
 
-    def _has_images(self, root: _Contents, name: str) -> bool:
-        return any(FolderListing(self._root).images_under(f"{root.path}/{name}"))
-
-    def _classes(self, contents: _Contents) -> dict[str, list[str]]:
-        self._refuse_dangling_links(contents)
+    def _folders_in(self, contents: Contents) -> Classes:
+        _refuse_dangling_links(contents)
         if loose := contents.images:
             self._notes.append(
                 f"images in {canonical(contents.path)} that are in no class folder were left out: "
@@ -185,8 +208,55 @@ class FolderListing:
             classes[canonical(name)].append(f"{contents.path}/{name}")
         return classes
 
-    def _refuse_dangling_links(self, contents: _Contents) -> None:
-        """Such a link may be a whole class or split, on a share that is not mounted."""
-        for name in contents.names:
-            if not is_image_name(name) and not (path := Path(contents.path, name)).exists():
-                raise CrosstrainError(f"{path}: a link to nothing; mend or remove it")
+    def _meaningless(self, root: Contents, filled: dict[str, set[str]]) -> Doubt | None:
+        trained, path = filled.get("train", set()), root.path
+        alien = [split for split, own in filled.items() if trained and trained.isdisjoint(own)]
+        if not filled:
+            cause = f"no images in class folders; {_LAYOUT}"
+        elif alien:
+            cause = (
+                f"the {alien[0]} split has none of the classes of training, so all would score 0%"
+            )
+        elif self._needs_classes and len(trained) == 1:
+            cause = f"it has only one class, {some_of(list(trained))}, so all would score 100%"
+        else:
+            return None
+        readings = [
+            Reading(f"{Path(*options.values()).name} has the labels", options, True)
+            for folder in (root, *(root.inside(each) for each in sorted(root.folders)[:3]))
+            for options, _ in tables_in(folder)
+        ]
+        train = next((f"{path}/{n}" for n in root.folders if split_named(n) == "train"), path)
+        if alien and len(trained) > 1:
+            readings.append(
+                Reading("only the training images have labels", {"folder": train}, True)
+            )
+        top = Contents.of(train)
+        for folder in (top, *(top.below(1) if len(top.folders) == 1 else ())):
+            if len(set(map(class_in_name, folder.images)) - {""}) > 1:
+                named = {"folder": folder.path, "class_depth": 0}
+                readings.append(Reading("each file's name starts with its class", named))
+        if len(trained) == 1 and not alien:
+            if len(list(top.below(2))) > 1:
+                readings.append(
+                    Reading("the classes lie deeper", {"folder": path, "class_depth": 2})
+                )
+            readings.append(Reading("that is meant", {"folder": path, "class_depth": 1}))
+        return Doubt(cause, readings)
+
+
+def _are_splits(root: Contents, named: list[str]) -> bool:
+    """Tell splits from classes: a set of vehicles has a class that is called train."""
+    if not named or root.folders == set(named):
+        return bool(named)
+    if len(named) > 1 and any(root.inside(name).folders for name in named):
+        return True
+    is_alone = set(root.with_images()) <= set(named)
+    return is_alone and all(root.inside(name).holds_only_folders for name in named)
+
+
+def _refuse_dangling_links(contents: Contents) -> None:
+    """Such a link may be a whole class or split, on a share that is not mounted."""
+    for name in contents.names:
+        if not is_image_name(name) and not (path := Path(contents.path, name)).exists():
+            raise CrosstrainError(f"{path}: a link to nothing; mend or remove it")

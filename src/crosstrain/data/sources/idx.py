@@ -11,16 +11,17 @@ import numpy as np
 from crosstrain.data.sources.archives import check_room
 from crosstrain.data.sources.arrays import Named, source_of
 from crosstrain.data.sources.naming import find_idx_files
-from crosstrain.data.sources.source import Source
+from crosstrain.data.sources.source import Range, Source
 from crosstrain.errors import CrosstrainError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def read_idx(folder: Path, scratch: Path) -> Source:
+def read_idx(folder: Path, scratch: Path, pixel_range: Range | None = None) -> Source:
     arrays = {key: _map(path, scratch) for key, path in find_idx_files(folder).items()}
     splits = [split for split in ("train", "test") if (split, "images") in arrays]
-    return source_of({each: (arrays[each, "images"], arrays[each, "labels"]) for each in splits})
+    pairs = {each: (arrays[each, "images"], arrays[each, "labels"]) for each in splits}
+    return source_of(pairs, pixel_range=pixel_range)
 
 
 def _map(path: Path, scratch: Path) -> Named:

@@ -1,6 +1,7 @@
 """Examples that are image files: decoded in parallel, with every broken one reported."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,13 +12,16 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.data.sources.blobs import Blobs, write_blobs
-from crosstrain.data.sources.decoding import Broken, decode
+from crosstrain.data.sources.decoding import MISSING, Broken, decode
 from crosstrain.data.sources.fitting import conform
+from crosstrain.data.sources.losses import Loss, Losses
 from crosstrain.data.sources.naming import ListedImage, canonical
 from crosstrain.data.sources.parallel import in_parallel
 from crosstrain.data.sources.source import Form, Labelling, Source
 from crosstrain.errors import CrosstrainError
+from crosstrain.wording import counted
 
+_NAMED_APART = 5
 _CHUNK_IMAGES = 64
 _CHUNK_PIXELS = 1 << 19
 
@@ -33,6 +37,7 @@ class _Decoded:
     other_sizes: dict[int, tuple[int, ...]]
     any_stored_grey: bool
     any_colour: bool
+    losses: Losses
 
 
 class ImageRows:
@@ -40,14 +45,17 @@ class ImageRows:
         """`image` gives an example's path, or the bytes of its file."""
         self._image, self._name = image, name
         self._any_stored_grey = self._any_colour = False
+        self._losses = Losses()
 
     def name(self, index: int) -> str:
         return self._name(index)
 
-    def find_broken(self, count: int) -> dict[int, str]:
+    def find_broken(self, count: int, form: Form) -> dict[int, str]:
         progress = events.Progress("checked", count, "images")
         broken: dict[int, str] = {}
-        for done, causes in in_parallel(_check, self._chunks([range(count)], _CHUNK_IMAGES)):
+        for done, causes in in_parallel(
+            partial(_check, form), self._chunks([range(count)], _CHUNK_IMAGES)
+        ):
             broken |= causes
             progress.advance(done)
         return broken
@@ -55,7 +63,7 @@ class ImageRows:
     def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
         blocks = iter(blocks)
         first = next(blocks)
-        model, size = (0, form.size) if form.size else self._first_size(first)
+        model, size = (0, form.size) if form.size else self._first_size(first, form)
         per_chunk = max(1, min(_CHUNK_IMAGES, _CHUNK_PIXELS // (size[0] * size[1])))
         work = partial(_decode_all, replace(form, channels=form.channels or 3), size)
         progress = events.Progress("decoded", None, "images")
@@ -67,13 +75,14 @@ class ImageRows:
             odd = odd or next(iter(done.other_sizes.items()), None)
             self._any_stored_grey |= done.any_stored_grey
             self._any_colour |= done.any_colour
+            self._losses.add(done.losses)
             if done.images is not None and not broken and not odd:
                 yield done.images
-        problems = [f"{self.name(index)}: {cause}" for index, cause in broken.items()]
-        if broken:
+        problems = list(describe_broken({self.name(index): e for index, e in broken.items()}))
+        if broken and len(broken) < progress.done:
             problems.append(
-                f"{len(broken):,} broken image{'s' * (len(broken) > 1)}, listed above; replace or "
-                "remove them, or set skip_broken: true"
+                f"{counted(len(broken), 'broken image')}; replace or remove them, or set "
+                "skip_broken: true"
             )
         if odd:
             problems.append(
@@ -84,13 +93,16 @@ class ImageRows:
         if problems:
             raise CrosstrainError("\n".join(problems))
 
+    def losses(self) -> list[str]:
+        return list(self._losses.warnings())
+
     def is_grey(self) -> bool:
         # WebP and palettes store grey as colour, so a few such files do not make a set coloured.
         return self._any_stored_grey and not self._any_colour
 
-    def _first_size(self, indices: np.ndarray) -> tuple[int, tuple[int, int]]:
+    def _first_size(self, indices: np.ndarray, form: Form) -> tuple[int, tuple[int, int]]:
         for index in map(int, indices):
-            if not isinstance(pixels := decode(self._image(index)), Broken):
+            if not isinstance(pixels := decode(self._image(index), form), Broken):
                 return index, (pixels.shape[0], pixels.shape[1])
         return int(indices[0]), (1, 1)
 
@@ -101,15 +113,29 @@ class ImageRows:
                 yield [(index, self._image(index)) for index in indices]
 
 
-def _check(chunk: _Chunk) -> tuple[int, dict[int, str]]:
-    results = ((index, decode(image, quickly=True)) for index, image in chunk)
+def describe_broken(causes: dict[str, str]) -> Iterator[str]:
+    """Many images with one cause make one line."""
+    alike = defaultdict(list)
+    for name, cause in causes.items():
+        alike[cause.partition(" (")[0]].append(name)
+    for cause, names in alike.items():
+        if len(names) <= _NAMED_APART:
+            yield from (f"{name}: {causes[name]}" for name in names)
+        else:
+            fix = "; if a table lists them, set `root` to the folder that its paths start from"
+            yield f"{len(names):,} images, such as {names[0]}: {cause}{fix * (cause == MISSING)}"
+
+
+def _check(form: Form, chunk: _Chunk) -> tuple[int, dict[int, str]]:
+    results = ((index, decode(image, form, quickly=True)) for index, image in chunk)
     return len(chunk), {index: each.cause for index, each in results if isinstance(each, Broken)}
 
 
 def _decode_all(form: Form, size: tuple[int, int], chunk: _Chunk) -> _Decoded:
     images, broken, other_sizes, any_stored_grey = [], {}, {}, False
+    losses = Losses()
     for index, image in chunk:
-        pixels = decode(image)
+        pixels = decode(image, form, losses)
         if isinstance(pixels, Broken):
             broken[index] = pixels.cause
         elif form.size is None and pixels.shape[:2] != size:
@@ -117,9 +143,11 @@ def _decode_all(form: Form, size: tuple[int, int], chunk: _Chunk) -> _Decoded:
         else:
             any_stored_grey |= pixels.shape[2] == 1
             images.append(conform(pixels, form))
+            shape = pixels.shape[0] * size[1] / (pixels.shape[1] * size[0])
+            losses.counts[Loss.CROP] += form.fit == "crop" and not 0.5 <= shape <= 2
     batch = np.stack(images) if len(images) == len(chunk) else None
     any_colour = batch is not None and bool((batch != batch[..., :1]).any())
-    return _Decoded(len(chunk), batch, broken, other_sizes, any_stored_grey, any_colour)
+    return _Decoded(len(chunk), batch, broken, other_sizes, any_stored_grey, any_colour, losses)
 
 
 def source_of_files(listed: Iterable[ListedImage], scratch: Path) -> Source:

@@ -15,11 +15,11 @@ _SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _JUNK = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"}
-# The last row cannot be decoded. Such files are reported as broken, not passed over in silence.
+# The last cannot be decoded. Such files are reported as broken, not passed over in silence.
 _IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".jp2"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
-    *(".heic", ".heif", ".jxl"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
+    ".jxl",
 )
 _IDX_NAME = re.compile(
     r"(?:.*[-_])?(train|t10k|test)[-_](images|labels)[-._]idx\d[-._]ubyte(?:\.gz)?"
@@ -50,6 +50,13 @@ def is_image_name(name: str) -> bool:
 
 def split_named(name: str) -> str | None:
     return _SPLIT_NAMES.get(name.strip().lower())
+
+
+def split_hinted(name: str) -> str | None:
+    """Find the split in a name such as `seg_train`, `test1`, `is_valid` or `TrainSet`."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    found = {split_named(re.sub(r"(set|data|images)$", "", word)) for word in words} - {None}
+    return found.pop() if len(found) == 1 else None
 
 
 def in_class_order(names: Iterable[str]) -> tuple[str, ...]:

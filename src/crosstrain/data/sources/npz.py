@@ -1,5 +1,6 @@
 """The `npz` source. Arrays are unpacked to disk and mapped, and never unpickled."""
 
+import re
 import shutil
 import uuid
 import zipfile
@@ -13,18 +14,25 @@ import numpy as np
 from crosstrain.data.sources.archives import check_room
 from crosstrain.data.sources.arrays import Named, source_of
 from crosstrain.data.sources.naming import SPLITS, some_of, split_named
-from crosstrain.data.sources.source import Source
+from crosstrain.data.sources.source import Range, Source
 from crosstrain.errors import CrosstrainError
 
+_KINDS = {
+    **dict.fromkeys(("x", "images", "image", "imgs", "data", "features", "inputs"), "x"),
+    **dict.fromkeys(("y", "labels", "label", "targets", "target"), "y"),
+}
 
-def read_npz(path: Path, scratch: Path, is_regression: bool = False) -> Source:
+
+def read_npz(
+    path: Path, scratch: Path, is_regression: bool = False, pixel_range: Range | None = None
+) -> Source:
     names = array_names(path)
     found: dict[tuple[str, str], str] = {}
-    for name in names:
-        kind, _, rest = name.lower().partition("_")
-        split = split_named(rest) if rest else "train"
-        if kind in ("x", "y") and split and found.setdefault((split, kind), name) != name:
-            raise CrosstrainError(f"{path}: has both {found[split, kind]} and {name}; keep one")
+    # Other names count only where there are none of the plain ones.
+    for role_of in (_plain_role, _usual_role):
+        for name in names if not found else ():
+            if (role := role_of(name)) and found.setdefault(role, name) != name:
+                raise CrosstrainError(f"{path}: has both {found[role]} and {name}; keep one")
     splits = [split for split in SPLITS if (split, "x") in found or (split, "y") in found]
     wanted = [(split, kind) for split in splits or ["train"] for kind in "xy"]
     if missing := [f"{kind}_{split}" for split, kind in wanted if (split, kind) not in found]:
@@ -35,7 +43,22 @@ def read_npz(path: Path, scratch: Path, is_regression: bool = False) -> Source:
     arrays = map_arrays(path, found.values(), scratch)
     pairs = {split: (arrays[found[split, "x"]], arrays[found[split, "y"]]) for split in splits}
     filled = {split: (x, y) for split, (x, y) in pairs.items() if not _is_empty(x, y)}
-    return source_of(filled or pairs, is_regression)
+    return source_of(filled or pairs, is_regression, pixel_range)
+
+
+def _plain_role(name: str) -> tuple[str, str] | None:
+    kind, _, rest = name.lower().partition("_")
+    split = split_named(rest) if rest else "train"
+    return (split, kind) if split and kind in ("x", "y") else None
+
+
+def _usual_role(name: str) -> tuple[str, str] | None:
+    """It reads names such as train_images, valLabels or just labels."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    kinds = [_KINDS[word] for word in words if word in _KINDS]
+    others = [word for word in words if word not in _KINDS] or ["train"]
+    split = split_named(others[0])
+    return (split, kinds[0]) if split and len(kinds) == len(others) == 1 else None
 
 
 def _is_empty(*arrays: Named) -> bool:

@@ -1,12 +1,13 @@
 """Find a dataset's files, unpacking them where needed, and hand them to their reader."""
 
+import hashlib
 import zipfile
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from crosstrain.data.digests import local_path
 from crosstrain.data.sources.archives import is_archive, unpack
-from crosstrain.data.sources.csv_table import CsvTable
 from crosstrain.data.sources.folders import FolderListing
 from crosstrain.data.sources.idx import read_idx
 from crosstrain.data.sources.images import source_of_files
@@ -15,59 +16,133 @@ from crosstrain.data.sources.npz import array_names, read_npz
 from crosstrain.data.sources.remote import DOWNLOADED_FILE, download_folder
 from crosstrain.data.sources.source import Source
 from crosstrain.data.sources.synthetic import draw_synthetic
-from crosstrain.data.sources.tables import read_tables
+from crosstrain.data.sources.tables.listing import TableListing
+from crosstrain.data.sources.tables.reading import read_tables
+from crosstrain.data.sources.tables.shards import open_tables, shards_of
+from crosstrain.data.sources.tables.table import Table
 from crosstrain.data.sources.tfds_export import read_export
 from crosstrain.data.tokenizing import Tokenizer
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import sha256_of
 from crosstrain.locks import hold
-from crosstrain.study.datasets import Dataset
-
-_UNPACKED = "unpacked"
+from crosstrain.study.datasets import TABLES, Dataset
 
 
-def read_source(
-    dataset: Dataset, scratch: Path, tokenizer: Tokenizer | None = None, is_regression: bool = False
-) -> Source:
-    if dataset.synthetic:
-        return draw_synthetic(dataset.synthetic, scratch)
-    if dataset.tfds is not None:
-        return read_export(_downloaded(dataset))
-    unpacked = scratch / _UNPACKED
-    if dataset.csv:
-        within = unpacked if any(part.url for part in dataset.parts.values()) else None
-        tables = tables_of(dataset, scratch)
-        return read_tables(tables, dataset, scratch, within, tokenizer, is_regression)
-    path = locate(dataset, scratch)
-    if dataset.source in ("npz", "sample"):
-        return read_npz(path, scratch, is_regression)
-    if path.is_file():
-        path = unpack(path, unpacked / ".inner" if dataset.url else unpacked)
-    if dataset.source == "idx":
-        return read_idx(_unwrapped(path)[-1] if path.is_relative_to(unpacked) else path, scratch)
-    listing = FolderListing(path)
-    return replace(source_of_files(listing, scratch), warnings=tuple(listing.warnings))
+@dataclass
+class Reader:
+    dataset: Dataset
+    scratch: Path
+    _origins: dict[Path, str] = field(default_factory=dict)
+    """It holds the user's name for each file or folder that only crosstrain sees."""
+    _warnings: list[str] = field(default_factory=list)
 
+    def source(
+        self, tokenizer: Tokenizer | None = None, is_regression: bool = False, trains: bool = True
+    ) -> Source:
+        source = self._source(tokenizer, is_regression, trains)
+        return replace(source, warnings=(*self._warnings, *source.warnings))
 
-def tables_of(dataset: Dataset, scratch: Path) -> list[CsvTable]:
-    """Each split's download is unpacked apart from the others'."""
-    parts = dataset.parts.items()
-    return [CsvTable(locate(part, scratch, split), part, split) for split, part in parts]
+    def tables(self) -> dict[Table, TableListing]:
+        found = {}
+        for split, part in self.dataset.parts.items():
+            path, root = self.locate(part), part.root
+            within = next((each for each in self._origins if path.is_relative_to(each)), None)
+            if within and root:
+                root = next(filter(Path.is_dir, (top / root for top in _unwrapped(within))), root)
+            for table in open_tables(path, part, split):
+                found[table] = TableListing(table, root, within)
+        return found
 
+    def locate(self, part: Dataset) -> Path:
+        """A path may lead on into an archive."""
+        if part.url:
+            return self._in_download(part)
+        path = local_path(part)
+        if part.path and path in part.path.parents:
+            inner = self._unpacked(path) / part.path.relative_to(path)
+            if not _is_there(inner, part):
+                raise CrosstrainError(f"{path}: has no {part.path.relative_to(path)}")
+            return inner
+        return path
 
-def locate(dataset: Dataset, scratch: Path, split: str = "") -> Path:
-    return (
-        _in_download(dataset, scratch / _UNPACKED / split) if dataset.url else local_path(dataset)
-    )
-
-
-def as_the_user_knows_it(text: str, dataset: Dataset, scratch: Path) -> str:
-    """Name an unpacked file by its archive, since the scratch folder is gone when this is read."""
-    for split, part in dataset.parts.items():
-        origin = part.url.partition("?")[0].rpartition("/")[2] if part.url else str(part.path)
-        for place in (scratch / _UNPACKED / split, download_folder(part) / DOWNLOADED_FILE):
+    def as_the_user_knows_it(self, text: str) -> str:
+        """Name an unpacked file by its archive, since the scratch folder is gone by then."""
+        for place, origin in reversed(self._origins.items()):
             text = text.replace(str(place), origin).replace(canonical(str(place)), origin)
-    return text
+        return text
+
+    def _source(self, tokenizer: Tokenizer | None, is_regression: bool, trains: bool) -> Source:
+        dataset, scratch = self.dataset, self.scratch
+        if dataset.synthetic:
+            return draw_synthetic(dataset.synthetic, scratch)
+        if dataset.tfds is not None:
+            return read_export(_downloaded(dataset))
+        if dataset.source in TABLES:
+            return read_tables(self.tables(), dataset, scratch, tokenizer, is_regression)
+        if dataset.source in ("npz", "sample"):
+            return read_npz(self.locate(dataset), scratch, is_regression, dataset.pixel_range)
+        paths = {split: self.locate(part) for split, part in dataset.parts.items()}
+        paths = {split: self._unpacked(p) if p.is_file() else p for split, p in paths.items()}
+        if dataset.idx:
+            is_unpacked = paths[""].is_relative_to(scratch)
+            folder = _unwrapped(paths[""])[-1] if is_unpacked else paths[""]
+            return read_idx(folder, scratch, dataset.pixel_range)
+        listings = [
+            FolderListing(path, dataset.class_depth, split, trains=trains)
+            for split, path in paths.items()
+        ]
+        source = source_of_files(chain(*listings), scratch)
+        return replace(source, warnings=tuple(w for each in listings for w in each.warnings))
+
+    def _unpacked(self, archive: Path) -> Path:
+        name = hashlib.sha256(bytes(archive)).hexdigest()[:16]
+        if (folder := self.scratch / f"unpacked-{name}") not in self._origins:
+            self._origins[folder] = str(archive)
+            encoding = self.dataset.encoding if self.dataset.folder else None
+            self._warnings += unpack(archive, folder, encoding)
+        return folder
+
+    def _in_download(self, part: Dataset) -> Path:
+        """The source's path is one inside the downloaded archive, or names the download itself."""
+        file, wanted = _downloaded(part) / DOWNLOADED_FILE, part.path
+        assert wanted is not None and part.url
+        if file not in self._origins and not (file.is_file() and sha256_of(file) == part.sha256):
+            raise CrosstrainError(
+                f"{file.parent}: damaged since it was downloaded; delete the folder and run again"
+            )
+        self._origins[file] = name = part.url.partition("?")[0].rpartition("/")[2]
+        if part.npz and (not is_archive(file) or (zipfile.is_zipfile(file) and array_names(file))):
+            return file
+        if not is_archive(file):
+            if part.has_tokens or part.columns.features or part.parquet:
+                return file
+            raise CrosstrainError(
+                f"{file}: the url of a {part.source} source must be a zip or a tar"
+            )
+        roots = _unwrapped(unpacked := self._unpacked(file))
+        # Messages name what is inside an archive under the archive's own name.
+        inner = wanted.relative_to(name) if wanted.is_relative_to(name) else wanted
+        if not wanted.is_absolute() and ".." not in wanted.parts:
+            for path in (root / each for each in (wanted, inner) for root in roots):
+                if _is_there(path, part):
+                    return path
+        # After a mistyped path, an archive of several datasets must not become one class each.
+        is_one_dataset = all(
+            split_named(path.name) or not path.is_dir() or not any(map(Path.is_dir, _visible(path)))
+            for path in _visible(roots[-1])
+        )
+        if (
+            part.source in ("folder", "idx")
+            and "" in self.dataset.parts
+            and (is_one_dataset or wanted.suffix)
+        ):
+            return unpacked
+        names = some_of([path.name for path in _visible(roots[-1])], 10)
+        raise CrosstrainError(f"{file}: has no {wanted}; it holds {names or 'nothing'}")
+
+
+def _is_there(path: Path, part: Dataset) -> bool:
+    return bool(shards_of(path, part.source)) if part.source in TABLES else path.exists()
 
 
 def _downloaded(dataset: Dataset) -> Path:
@@ -75,40 +150,6 @@ def _downloaded(dataset: Dataset) -> Path:
     if not folder.is_dir():
         raise CrosstrainError(f"{dataset.tfds or dataset.url}: not downloaded yet; run the study")
     return folder
-
-
-def _in_download(dataset: Dataset, unpacked: Path) -> Path:
-    """The source's path is one inside the downloaded archive, or names the download itself."""
-    file, wanted = _downloaded(dataset) / DOWNLOADED_FILE, dataset.path
-    assert wanted is not None
-    if not file.is_file() or sha256_of(file) != dataset.sha256:
-        raise CrosstrainError(
-            f"{file.parent}: damaged since it was downloaded; delete the folder and run again"
-        )
-    if dataset.source == "npz" and (
-        not is_archive(file) or (zipfile.is_zipfile(file) and array_names(file))
-    ):
-        return file
-    if not is_archive(file):
-        if dataset.has_tokens or dataset.columns.features:
-            return file
-        raise CrosstrainError(
-            f"{file}: the url of a {dataset.source} source must be a zip or a tar"
-        )
-    roots = _unwrapped(unpacked if unpacked.exists() else unpack(file, unpacked))
-    if not wanted.is_absolute() and ".." not in wanted.parts:
-        for root in roots:
-            if (root / wanted).exists():
-                return root / wanted
-    names = [path.name for path in _visible(roots[-1])]
-    # After a mistyped path, an archive of several datasets must not become one class each.
-    is_one_dataset = all(
-        split_named(path.name) or not path.is_dir() or not any(map(Path.is_dir, _visible(path)))
-        for path in _visible(roots[-1])
-    )
-    if dataset.source in ("folder", "idx") and (is_one_dataset or wanted.suffix):
-        return unpacked
-    raise CrosstrainError(f"{file}: has no {wanted}; it holds {some_of(names, 10) or 'nothing'}")
 
 
 def _visible(folder: Path) -> list[Path]:

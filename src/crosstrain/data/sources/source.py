@@ -13,6 +13,7 @@ TRAIN, VALIDATION, TEST = (SPLITS.index(name) for name in ("train", "validation"
 UNUSED = len(SPLITS)
 BLOCK = 1 << 15
 """Per-example bookkeeping is done this many at a time, so that the heap stays flat."""
+Range = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -22,17 +23,22 @@ class Form:
     size: tuple[int, int] | None = None
     fit: str = "stretch"
     channels: int | None = None
+    pixel_range: Range | None = None
+    background: str = "white"
 
 
 class Rows(Protocol):
     def name(self, index: int) -> str:
         """Say how a message refers to one example."""
 
-    def find_broken(self, count: int) -> dict[int, str]:
+    def find_broken(self, count: int, form: Form) -> dict[int, str]:
         """Return the cause for each example that cannot be read."""
 
     def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
         """Yield the examples at these ascending indices, in batches of one shape."""
+
+    def losses(self) -> list[str]:
+        """Warn of what reading threw away."""
 
     def is_grey(self) -> bool:
         """Say whether all that was read has three equal channels that stand for one."""

@@ -1,18 +1,19 @@
-"""The `csv` source: tables whose rows are image files, texts or feature vectors."""
+"""Make a source of tables, whose rows are images, texts or feature vectors."""
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from crosstrain.data.sources.blobs import Blobs, write_blobs
-from crosstrain.data.sources.csv_listing import CsvListing
-from crosstrain.data.sources.csv_table import CsvTable
-from crosstrain.data.sources.images import source_of_files
-from crosstrain.data.sources.source import Form, Labelling, Source, Targets
+from crosstrain.data.sources.images import ImageRows, source_of_files
+from crosstrain.data.sources.source import TEST, Form, Labelling, Source, Targets
+from crosstrain.data.sources.tables.listing import TableListing
+from crosstrain.data.sources.tables.shards import unread_twin
+from crosstrain.data.sources.tables.table import Table
 from crosstrain.data.tokenizing import Tokenizer
 from crosstrain.errors import naming
 from crosstrain.study.datasets import MAX_TOKENS, Dataset
@@ -21,34 +22,38 @@ _ROWS_AT_ONCE = 256
 
 
 def read_tables(
-    tables: Sequence[CsvTable],
+    listings: Mapping[Table, TableListing],
     dataset: Dataset,
     scratch: Path,
-    within: Path | None,
     tokenizer: Tokenizer | None,
     is_regression: bool,
 ) -> Source:
-    if tokenizer or dataset.columns.features:
+    tables = list(listings)
+    if tables[0].lists_files:
+        images = (image for listing in listings.values() for image in listing)
+        images = (each._replace(label="") if is_regression else each for each in images)
+        source = source_of_files(images, scratch)
+    else:
         rows = TableRows(tables, tokenizer, dataset.max_tokens or MAX_TOKENS)
         source = rows.store(scratch / "rows", is_regression)
-    else:
-        images = (image for table in tables for image in CsvListing(table, within=within))
-        source = source_of_files(
-            (e._replace(label="") if is_regression else e for e in images), scratch
+    warnings = tuple(dict.fromkeys(each for table in tables for each in table.warnings))
+    if TEST not in source.splits and (twin := unread_twin(tables[0].file)):
+        warnings += (
+            f"{twin} is not read, and the test split is drawn from the training data; if it has "
+            f"labels, set `{dataset.source}: {{train: {tables[0].file}, test: {twin}}}`",
         )
-    warnings = tuple(each for table in tables for each in table.warnings)
     if not is_regression:
         return replace(source, warnings=warnings)
     numbers = (x for table in tables for row in table for x in table.numbers(row.line, row.labels))
     values = np.fromiter(numbers, np.float32).reshape(len(source.labels), -1)
-    return replace(source, warnings=warnings, targets=Targets(dataset.columns.label, values))
+    return replace(source, warnings=warnings, targets=Targets(tables[0].roles.labels, values))
 
 
 @dataclass
 class TableRows:
-    """It holds texts or, without a tokenizer, feature vectors."""
+    """It holds rows that have their inputs in them, and reads all but images."""
 
-    tables: Sequence[CsvTable]
+    tables: Sequence[Table]
     tokenizer: Tokenizer | None
     length: int
 
@@ -63,24 +68,32 @@ class TableRows:
                     self._lines.append(row.line)
                     if self.tokenizer:
                         yield row.inputs[0].encode()
+                    elif not table.dataset.columns.features:
+                        yield row.inputs[0] if isinstance(row.inputs[0], bytes) else b""
                     else:
                         yield array("f", table.numbers(row.line, row.inputs)).tobytes()
 
         write_blobs(stem, blobs())
         self._stored = Blobs(stem)
-        return labelling.source(self)
+        has_images = not (self.tokenizer or self.tables[0].dataset.columns.features)
+        return labelling.source(
+            ImageRows(self._stored.__getitem__, self.name) if has_images else self
+        )
 
     def name(self, index: int) -> str:
         table = self.tables[bisect_right(self._starts, index) - 1]
-        return f"{table.file}: line {self._lines[index]}"
+        return table.place(self._lines[index])
 
-    def find_broken(self, count: int) -> dict[int, str]:
+    def find_broken(self, count: int, form: Form) -> dict[int, str]:
         return {}
 
     def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
         for block in blocks:
             for start in range(0, len(block), _ROWS_AT_ONCE):
                 yield np.stack([self._example(i) for i in block[start : start + _ROWS_AT_ONCE]])
+
+    def losses(self) -> list[str]:
+        return []
 
     def is_grey(self) -> bool:
         return False

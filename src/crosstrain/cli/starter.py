@@ -1,0 +1,82 @@
+"""Write a first study that suits a dataset."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from crosstrain.data.sources.doubts import as_yaml
+from crosstrain.data.survey import Survey
+from crosstrain.study.datasets import SOURCES
+
+_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_SMALL_SIDE, _PHOTO_SIDE = 48, 96
+_STEPS, _MOST_EPOCHS = 1000, 20
+_HEAD = "dense: {units: classes}"
+_FROZEN = {"freeze": ["backbone"], "cache_features": True, "keep_checkpoints": 1}
+
+
+def starter_study(found: Survey, folder: Path) -> str:
+    """Its paths start from `folder`, where the study is to be run."""
+    dataset = {k: _moved(v, folder) if k in SOURCES else v for k, v in found.options.items()}
+    about, options, layers, settings = _recipe(found)
+    size = 12 if found.kind == "running text" else 16 if found.examples < 2000 else 64
+    epochs = min(_MOST_EPOCHS, -(-_STEPS * size // max(1, found.examples)))
+    experiment: dict[str, Any] = {"dataset": "mine", "model": "net"}
+    experiment |= {"objective": "regression"} if found.is_regression else {}
+    experiment |= settings | {"batch_size": size, "epochs": epochs}
+    return "\n".join(
+        [
+            f"# {about}",
+            "# Run: crosstrain run study.yaml",
+            "name: first",
+            "frameworks: [tensorflow, paddle] # torch and jax may join them",
+            "seeds: [0, 1, 2]",
+            "timing: {precision: 0.05}",
+            "\ndatasets:\n  mine:",
+            *(f"    {key}: {as_yaml(value)}" for key, value in (dataset | options).items()),
+            "\nmodels:\n  net:\n    layers:",
+            *(f"      - {layer}" for layer in layers),
+            "\nexperiments:\n  baseline:",
+            *(f"    {key}: {as_yaml(value)}" for key, value in experiment.items()),
+            "",
+        ]
+    )
+
+
+def _moved(path: str | dict[str, str], folder: Path) -> Any:
+    if isinstance(path, dict):
+        return {split: _moved(each, folder) for split, each in path.items()}
+    return (
+        path
+        if Path(path).is_absolute()
+        else os.path.relpath(Path(path).absolute(), folder.resolve())
+    )
+
+
+def _recipe(found: Survey) -> tuple[str, dict[str, Any], list[str], dict[str, Any]]:
+    """Return a description, the dataset's further options, the layers and the experiment's keys."""
+    adam = {"optimizer": {"name": "adam", "lr": 0.003}}
+    if found.kind == "running text":
+        args = "{vocabulary: classes, context: 64, width: 128, heads: 4, depth: 4}"
+        schedule = {"name": "cosine", "floor": 0.1, "warmup": 100}
+        adamw = {"name": "adamw", "lr": 0.001, "weight_decay": 0.1, "clip_norm": 1}
+        layers = [f"torch: {{call: gpt.py:GPT, args: {args}}}"]
+        optimizer = {"optimizer": adamw | {"schedule": schedule}}
+        return "A small GPT that learns this text's characters.", {}, layers, optimizer
+    if found.kind == "texts":
+        layers = [f"huggingface: {{model: {_ENCODER}}}", "token_mean", _HEAD]
+        options = {"tokenizer": _ENCODER, "max_tokens": 64}
+        return "A new last layer on a pretrained sentence encoder.", options, layers, _FROZEN | adam
+    if found.kind == "features":
+        layers = ["batch_norm", "dense: {units: 64}", "relu", _HEAD]
+        return "A small dense network, which scales the features first.", {}, layers, adam
+    areas = {shape[:2] for shape in found.shapes}
+    if len(areas) == 1 and (max(min(areas)) <= _SMALL_SIDE or min(found.shapes)[2] not in (1, 3)):
+        block = ["conv: {filters: 32, kernel: 3, padding: same}", "relu"]
+        pool = "max_pool: {size: 2, padding: same}"
+        layers = [*block, pool, *block, pool, "flatten", _HEAD]
+        scaled = {"input": {"mean": 0.5, "std": 0.5}}
+        return "A small convolutional network, trained from scratch.", {}, layers, scaled | adam
+    layers = ["resnet18: {pretrained: true}", "global_avg_pool", _HEAD]
+    options = {"size": _PHOTO_SIDE, "fit": "crop", "channels": 3}
+    return "A new last layer on a pretrained ResNet-18.", options, layers, _FROZEN | adam

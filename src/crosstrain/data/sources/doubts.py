@@ -1,0 +1,156 @@
+"""Tell when a folder's subfolders are not plainly classes, and how else it could be read."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from crosstrain.data.sources.naming import SPLITS, canonical, some_of, split_hinted
+from crosstrain.data.sources.tables.listing import TableListing
+from crosstrain.data.sources.tables.shards import FORMATS
+from crosstrain.data.sources.tree import Contents, drawn, has_images
+from crosstrain.errors import CrosstrainError
+from crosstrain.study.datasets import Dataset
+
+_TABLE_SUFFIXES = {".csv": "csv", ".tsv": "csv", ".txt": "csv", ".jsonl": "jsonl"}
+_NAMES_TRIED = 8
+
+
+class Reading(NamedTuple):
+    condition: str
+    options: dict[str, Any]
+    """They are a dataset's, as a study writes them."""
+    is_sure: bool = False
+    """`crosstrain init` may choose it, since its user sees the study before it runs."""
+
+
+class Doubt(NamedTuple):
+    cause: str
+    readings: list[Reading]
+    """The likeliest is first."""
+
+
+class UnclearLayout(CrosstrainError):
+    readings: Sequence[Reading] = ()
+
+    @classmethod
+    def of(cls, root: Contents, doubt: Doubt) -> "UnclearLayout":
+        lines = [f"{root.path}: {doubt.cause}", *drawn(root)]
+        for condition, options, _ in doubt.readings:
+            lines += [f"  If {condition}, give the dataset:"]
+            lines += [f"      {key}: {as_yaml(value)}" for key, value in options.items()]
+        error = cls("\n".join(lines))
+        error.readings = doubt.readings
+        return error
+
+
+def as_yaml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {as_yaml(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_yaml, value))}]"
+    is_plain = isinstance(value, str) and re.fullmatch(
+        r"(?!true$|false$|null$)[^\W\d][\w./-]*|/[\w./-]*", value
+    )
+    return value if is_plain else json.dumps(value, ensure_ascii=False)
+
+
+def class_in_name(file: str) -> str:
+    """It is all that comes before the number, as in cat.12.jpg or great_dane_7.png."""
+    return canonical(re.split(r"\d", Path(file).stem, maxsplit=1)[0].strip(" ._-("))
+
+
+def shared_subfolders(root: Contents, names: Sequence[str]) -> list[str]:
+    """List the folders of images that all of these folders hold, if that is most of theirs."""
+    inner: list[set[str]] = []
+    for name in names:
+        if not has_images(f"{root.path}/{name}", anywhere=False):
+            inner.append(set(root.inside(name).with_images()))
+    if len(inner) < max(2, len(names) / 2):
+        return []
+    shared = set.intersection(*inner)
+    return sorted(shared) if len(shared) > max(1, min(map(len, inner)) / 2) else []
+
+
+def doubt_about(root: Contents, names: Sequence[str]) -> Doubt | None:
+    """`names` are the folders in `root` that would become classes."""
+    shared, few = shared_subfolders(root, names), 1 < len(names) <= len(SPLITS)
+    if not (shared or few):
+        return None
+    tops = {name: root.inside(name) for name in names[:_NAMES_TRIED]}
+    nested = [name for name, each in tops.items() if each.holds_only_folders and each.folders]
+    branching = [name for name in nested if len(tops[name].with_images()) > 1]
+    hints = {hint: name for name in names if (hint := split_hinted(name))}
+    readings = [] if shared else [*_by_table(root, names), *_by_file_name(tops)]
+    if shared:
+        cause = f"each holds {some_of(list(map(canonical, shared)), 3)}"
+    elif readings:
+        cause = readings[0].condition
+    elif "train" in hints and (len(hints) > 1 or hints["train"] in branching):
+        cause = "they are named like splits"
+    elif branching and len(nested) < len(names):
+        cause = f'only "{branching[0]}" holds folders of images'
+    else:
+        return None
+
+    if 1 < len(branching) == len(names) <= len(SPLITS):
+        largest = sorted(names, key=lambda name: -sum(len(e.names) for e in tops[name].below(1)))
+        is_named = len(hints) == len(names) and "train" in hints
+        roles = (
+            hints if is_named else dict(zip(("train", "test", "validation"), largest, strict=False))
+        )
+        paths = {split: tops[roles[split]].path for split in SPLITS if split in roles}
+        readings.append(Reading("they are splits", {"folder": paths}, is_named))
+    if shared:
+        pooled = {"folder": root.path, "class_depth": 2}
+        readings.append(Reading("the folders inside them are the classes", pooled))
+    if branching:
+        only = "images" if "images" in branching else hints.get("train", branching[0])
+        alone = Reading(f'only "{only}" holds labelled examples', {"folder": f"{root.path}/{only}"})
+        readings.insert(0 if only == "images" else len(readings), alone)
+    readings.append(Reading("they are classes", {"folder": root.path, "class_depth": 1}))
+    listed = some_of(list(map(canonical, names)))
+    return Doubt(f"cannot tell whether {listed} are splits or classes, since {cause}", readings)
+
+
+def tables_in(root: Contents) -> Iterator[tuple[dict[str, str], list[tuple[str, str]]]]:
+    """Yield each file that reads as a table of images, with the labels and paths that it lists."""
+    for name in root.names:
+        if name not in root.folders and (source := _TABLE_SUFFIXES.get(Path(name).suffix.lower())):
+            options = {source: f"{root.path}/{name}"}
+            with suppress(CrosstrainError):
+                table = FORMATS[source](Path(options[source]), Dataset.model_validate(options))
+                listed = [(each.label, each.path) for each in TableListing(table)]
+                if Path(listed[0][1]).exists() and len({label for label, _ in listed}) > 1:
+                    yield options, listed
+
+
+def _by_table(root: Contents, names: Sequence[str]) -> Iterator[Reading]:
+    for options, listed in tables_in(root):
+        folders = {
+            Path(path).relative_to(root.path).parts[0]
+            for _, path in listed
+            if Path(path).is_relative_to(root.path)
+        }
+        if len(folders) == 1 and folders < set(names):
+            table = Path(*options.values()).name
+            yield Reading(
+                f'{table} gives the images in "{folders.pop()}" their labels', options, True
+            )
+
+
+def _by_file_name(tops: dict[str, Contents]) -> Iterator[Reading]:
+    """Cameras number their files too, but under capitals, and alike in every class."""
+    counts = {name: Counter(map(class_in_name, each.images)) for name, each in tops.items()}
+    for name, own in counts.items():
+        is_mixed = 1 < len(own) <= own.total() / 2 and min(own.values()) >= max(own.values()) / 4
+        are_words = all(len(word) > 0 and not word.isupper() for word in own)
+        others = [each for other, each in counts.items() if other != name]
+        if is_mixed and are_words and all(len(e) <= 1 and own.keys().isdisjoint(e) for e in others):
+            condition = (
+                f'the names in "{name}" start with classes, such as {some_of(sorted(own), 2)}'
+            )
+            yield Reading(condition, {"folder": tops[name].path, "class_depth": 0}, True)

@@ -1,0 +1,158 @@
+"""Read a CSV file, or a plain list of files and labels, as people write them."""
+
+import codecs
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Any
+
+from crosstrain.data.sources.naming import is_image_name
+from crosstrain.data.sources.tables.table import Table
+from crosstrain.errors import CrosstrainError
+
+_SEPARATORS = ",;\t|"
+_TITLE_LINES = 50
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+_LONGEST_CELL = 1 << 26
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    """The rows start after this one."""
+    separator: str
+    names: list[str]
+    is_spaced: bool = True
+    """A space may follow each separator."""
+
+
+class CsvFile(Table):
+    def records(self) -> Iterator[tuple[int, dict[str, str]]]:
+        self.refuse_other_formats()
+        csv.field_size_limit(_LONGEST_CELL)
+        line, has_texts = 0, bool(self.wanted.text)
+        try:
+            encoding = self.dataset.encoding or self._encoding()
+            with self.file.open(newline="", encoding=encoding) as text:
+                header = self._header(list(islice(text, _TITLE_LINES)))
+                text.seek(0)
+                # A text may hold line breaks, so only a strict reader can find its open quote.
+                rows = _reader(
+                    islice(text, header.line, None),
+                    header.separator,
+                    skipinitialspace=header.is_spaced or not has_texts,
+                    strict=has_texts,
+                )
+                line = header.line + 1
+                for row in rows:
+                    if cells := self._cells(row, header, line):
+                        yield line, cells
+                    line = header.line + rows.line_num + 1
+        except csv.Error as error:
+            if has_texts:
+                cause = "put quotes round a text that starts with one, and double those inside it"
+                raise self.error(line, f"a quote is not closed; {cause}") from None
+            raise CrosstrainError(f"{self.file}: not valid CSV ({error})") from None
+
+    def _cells(self, row: list[str], header: _Header, line: int) -> dict[str, str]:
+        cells = [_cleaned(cell) for cell in row]
+        if not any(cells) or [cell.lower() for cell in cells] == header.names:
+            return {}
+        # A text may well start with a hashtag, and must not vanish for want of a label.
+        if cells[0].startswith("#") and not any(cells[1:]) and header.names[0] != self.wanted.text:
+            return {}
+        if any(cells[len(header.names) :]):
+            raise self.error(
+                line,
+                f"has more cells than the header; put quotes round a cell that holds "
+                f"{header.separator!r}",
+            )
+        named = dict(zip(header.names, cells + [""] * len(header.names), strict=False))
+        # An open quote swallows the rows below it, in whichever column it stands.
+        for name, cell in named.items():
+            if name != self.wanted.text and ("\n" in cell or "\r" in cell):
+                below = header.separator.join(cell.splitlines()[1:]).split(header.separator)
+                if name in (*self.roles.names, "split") or any(map(is_image_name, below)):
+                    raise self.error(line, f"a quote in the column {name} is not closed")
+        if self.wanted.text and named[self.wanted.text]:
+            named[self.wanted.text] = re.sub(
+                r"\r\n?", "\n", row[header.names.index(self.wanted.text)]
+            )
+        return named
+
+    def _encoding(self) -> str:
+        with self.file.open("rb") as file:
+            start = file.read(4)
+            if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or start.startswith(b"\x1f\x8b"):
+                raise CrosstrainError(f"{self.file}: a workbook or an archive; save it as CSV")
+            if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+                return "utf-32"
+            if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                return "utf-16"
+            if b"\0" in start[:2]:
+                return "utf-16-le" if start[0] else "utf-16-be"
+            file.seek(0)
+            try:
+                for _ in codecs.iterdecode(iter(lambda: file.read(1 << 16), b""), "utf-8"):
+                    pass
+            except UnicodeDecodeError:
+                self.warnings.append(
+                    f"{self.file} is not UTF-8, and was read as Windows-1252; if its names come "
+                    "out garbled, name its `encoding`, such as gbk or shift_jis"
+                )
+                return "cp1252"
+        return "utf-8-sig"
+
+    def _header(self, lines: list[str]) -> _Header:
+        filled = [(number, line) for number, line in enumerate(lines, 1) if _cleaned(line)]
+        for number, line in filled:
+            for separator in _SEPARATORS:
+                names = _names(line, separator)
+                if roles := self.wanted.by_name(names):
+                    self.roles = roles
+                    return self._checked(_Header(number, separator, names, f"{separator} " in line))
+        found: list[tuple[int, int, list[str]]] = [(0, 0, [])]
+        for (number, line), (_, below) in pairwise([*filled, (0, "")]):
+            for separator in (*_SEPARATORS, " "):
+                cells, first = _split(line, separator), _split(below, separator)
+                if len(cells) > 1 and any(map(is_image_name, cells)):
+                    # The rows have begun with no header, so the columns are known by number.
+                    names = [str(column) for column in range(1, len(cells) + 1)]
+                    self.choose_roles(dict(zip(names, cells, strict=True)))
+                    return _Header(number - 1, separator, names)
+                if separator != " " and len(first) == len(cells) > 1:
+                    names = _names(line, separator)
+                    self.choose_roles(dict(zip(names, first, strict=True)))
+                    return self._checked(_Header(number, separator, names, f"{separator} " in line))
+                found += [(len(cells), -number, cells)] * (separator != " ")
+        raise CrosstrainError(f"{self.file}: {self.wanted.lacking(max(found)[-1])}")
+
+    def _checked(self, header: _Header) -> _Header:
+        if twice := [name for name in self.roles.names if header.names.count(name) > 1]:
+            raise self.error(header.line, f"the column {twice[0]} is repeated; keep one")
+        return header
+
+
+def _reader(lines: Iterable[str], separator: str, **options: Any) -> Any:
+    if separator != " ":
+        return csv.reader(lines, delimiter=separator, **options)
+    # A file's name may hold spaces, so only those after its extension separate cells.
+    parts = (
+        re.split(r"(?<=\.\w{3})\s+|(?<=\.\w{4})\s+", line.strip(), maxsplit=1) for line in lines
+    )
+    tabbed = ("\t".join([name, *" ".join(rest).split()]) for name, *rest in parts)
+    return csv.reader(tabbed, delimiter="\t", quoting=csv.QUOTE_NONE)
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return list(map(_cleaned, next(_reader([line], separator, skipinitialspace=True), [])))
+
+
+def _names(line: str, separator: str) -> list[str]:
+    return [cell.lower() for cell in _split(line, separator)]
+
+
+def _cleaned(cell: str) -> str:
+    return (cell if cell.isascii() and cell.isprintable() else cell.translate(_INVISIBLE)).strip()

@@ -1,0 +1,138 @@
+"""A table's rows, whatever the format of its file. Light, since the planner needs it."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from crosstrain.data.sources.naming import canonical, split_hinted, split_named
+from crosstrain.data.sources.tables.columns import Cell, Roles, Wanted
+from crosstrain.errors import CrosstrainError
+from crosstrain.study.datasets import Dataset
+
+_LARGEST_FLOAT32 = 3.4e38
+_FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_OTHER_FORMATS = {b"PAR1": ("Parquet", "parquet"), b'{"': ("JSON Lines", "jsonl")}
+
+
+class Row(NamedTuple):
+    line: int
+    split: str
+    inputs: tuple[Any, ...]
+    """They are one path, one image's bytes, one text, or the features."""
+    labels: tuple[str, ...]
+
+    @property
+    def class_name(self) -> str:
+        # Spreadsheets turn the label 3 into 3.0. But 3,000 may be three thousand.
+        return re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", canonical(self.labels[0]))
+
+
+class Table(ABC):
+    """Iterate for the rows, in the file's order; `warnings` is complete after that."""
+
+    unit = "line"
+    roles: Roles
+
+    def __init__(
+        self, file: Path, dataset: Dataset, split: str = "", *, is_labelled: bool = True
+    ) -> None:
+        """With `split`, the whole file is that split."""
+        self.file, self.dataset, self.split = file, dataset, split
+        self.wanted = Wanted(dataset, is_labelled, has_splits=not split)
+        self.warnings: list[str] = []
+
+    @abstractmethod
+    def records(self) -> Iterator[tuple[int, Mapping[str, Cell]]]:
+        """Set `roles`, and then yield each row's number and its cells, by lower-case name."""
+
+    def __iter__(self) -> Iterator[Row]:
+        count, self.warnings = 0, []
+        try:
+            for line, cells in self.records():
+                roles, count = self.roles, count + 1
+                if count == 1:
+                    self._doubt(cells)
+                for column in (*roles.inputs, *roles.labels):
+                    if not cells.get(column, "").strip():
+                        raise self.error(
+                            line, f"the {column} is empty; fill it in or remove the row"
+                        )
+                inputs = tuple(cells[column] for column in roles.inputs)
+                labels = tuple(str(cells[column]) for column in roles.labels)
+                yield Row(line, self._split_of(line, cells), inputs, labels)
+        except OSError as error:
+            raise CrosstrainError(f"{self.file}: {error.strerror or error}") from None
+        except UnicodeError:
+            raise CrosstrainError(
+                f"{self.file}: not {self.dataset.encoding or 'UTF-8'} text; name its `encoding`, "
+                "such as gbk for Chinese or shift_jis for Japanese"
+            ) from None
+        if not count:
+            has_images = not (self.dataset.has_tokens or self.dataset.columns.features)
+            raise CrosstrainError(f"{self.file}: lists no {'images' if has_images else 'examples'}")
+
+    @property
+    def lists_files(self) -> bool:
+        if self.dataset.has_tokens or self.dataset.columns.features:
+            return False
+        return not self.dataset.parquet or isinstance(next(iter(self)).inputs[0], str)
+
+    def numbers(self, line: int, cells: tuple[str, ...]) -> Iterator[float]:
+        for cell in cells:
+            if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
+                raise self.error(line, f'"{cell}" may be a fraction or thousands; drop the comma')
+            try:
+                value = float(cell.replace(",", ".").replace("−", "-"))
+            except ValueError:
+                value = math.nan
+            if not abs(value) < _LARGEST_FLOAT32:
+                raise self.error(line, f'"{cell}" is not a finite number')
+            yield value
+
+    def place(self, line: int) -> str:
+        return f"{self.file}: {self.unit} {line}"
+
+    def error(self, line: int, cause: str) -> CrosstrainError:
+        return CrosstrainError(f"{self.place(line)}: {cause}")
+
+    def choose_roles(self, first: Mapping[str, Cell]) -> None:
+        if not (roles := self.wanted.by_name(list(first)) or self.wanted.by_look(first)):
+            raise CrosstrainError(f"{self.file}: {self.wanted.lacking(list(first))}")
+        self.roles = roles
+
+    def refuse_other_formats(self) -> None:
+        with self.file.open("rb") as file:
+            start = file.read(4)
+        for magic, (name, source) in _OTHER_FORMATS.items():
+            if start.startswith(magic) and source != self.dataset.source:
+                raise CrosstrainError(f"{self.file}: this is {name}; read it with `{source}: ...`")
+
+    def _split_of(self, line: int, cells: Mapping[str, Cell]) -> str:
+        if (column := self.roles.split) is None:
+            return self.split or "train"
+        written = str(cells.get(column, ""))
+        if (flagged := split_hinted(column)) and written.lower() in _FLAGS:
+            other = "test" if flagged == "train" else "train"
+            return flagged if _FLAGS[written.lower()] else other
+        if (split := split_named(written)) is None:
+            raise self.error(line, f'the split is "{written}"; use train, val or test')
+        return split
+
+    def _doubt(self, first: Mapping[str, Cell]) -> None:
+        if self.roles.is_guess and not self.roles.labels[0].isdecimal():
+            self.warnings.append(
+                f'the column "{self.roles.labels[0]}" of {self.file} is taken as the label; '
+                "`columns: {label: NAME}` names it outright"
+            )
+        if self.roles.split or self.split:
+            return
+        for name, cell in first.items():
+            is_flag = split_hinted(name) and str(cell[:5]).lower() in _FLAGS
+            if name not in self.roles.names and (is_flag or split_named(str(cell[:12]))):
+                self.warnings.append(
+                    f'the column "{name}" of {self.file} is ignored; to split by it, set '
+                    f"`columns: {{split: {name}}}`"
+                )

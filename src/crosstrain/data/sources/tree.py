@@ -1,0 +1,97 @@
+"""What a folder holds, and a picture of that in a few lines."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from crosstrain.data.sources.naming import canonical, is_image_name, is_junk
+from crosstrain.errors import CrosstrainError
+from crosstrain.wording import counted
+
+MAX_DEPTH = 100
+_FOLDERS_SHOWN = (4, 2, 1)
+"""So many are drawn at each level."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    path: str
+    names: list[str]
+    """They are in order of name, without junk."""
+    folders: set[str]
+
+    @classmethod
+    def of(cls, path: str) -> "Contents":
+        names, folders = [], set()
+        try:
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    if not is_junk(entry.name):
+                        names.append(entry.name)
+                        if _is_folder(entry):
+                            folders.add(entry.name)
+        except OSError as error:
+            raise CrosstrainError(f"{path}: {error.strerror}") from None
+        # Sorting twice settles names that differ only in how an accent is encoded.
+        names.sort()
+        if not all(map(str.isascii, names)):
+            names.sort(key=canonical)
+        return cls(path, names, folders)
+
+    def inside(self, name: str) -> "Contents":
+        return self.of(f"{self.path}/{name}")
+
+    @property
+    def images(self) -> list[str]:
+        return [name for name in self.names if name not in self.folders and is_image_name(name)]
+
+    @property
+    def holds_only_folders(self) -> bool:
+        return bool(self.folders) and not self.images
+
+    def below(self, depth: int) -> Iterator["Contents"]:
+        """Yield the folders that are this many levels further down."""
+        if not depth:
+            yield self
+        for name in sorted(self.folders) if depth else ():
+            yield from self.inside(name).below(depth - 1)
+
+    def with_images(self) -> list[str]:
+        """Name its folders that hold an image, at any depth."""
+        return [name for name in sorted(self.folders) if has_images(f"{self.path}/{name}")]
+
+
+def has_images(folder: str, depth: int = 0, *, anywhere: bool = True) -> bool:
+    """It stops at the first, so a large folder is not listed."""
+    inner = []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in (each for each in entries if not is_junk(each.name)):
+                if _is_folder(entry):
+                    # A link may lead round in a circle.
+                    inner += [entry.path] * (depth < 2 or not entry.is_symlink())
+                elif is_image_name(entry.name):
+                    return True
+    except OSError as error:
+        raise CrosstrainError(f"{folder}: {error.strerror}") from None
+    return anywhere and depth < MAX_DEPTH and any(has_images(each, depth + 1) for each in inner)
+
+
+def drawn(folder: Contents, level: int = 0) -> Iterator[str]:
+    images, indent = folder.images, "  " * (level + 1)
+    others = [n for n in folder.names if n not in folder.folders and not is_image_name(n)]
+    files = [f"{counted(len(images), 'image')}, such as {images[0]}"] if images else []
+    name = folder.path.rpartition("/")[2] if level else folder.path
+    yield canonical(f"{indent}{name}/  {', '.join([*files, *others[:2]])}").rstrip()
+    shown = sorted(folder.folders)[: _FOLDERS_SHOWN[level] if level < len(_FOLDERS_SHOWN) else 0]
+    for each in shown:
+        yield from drawn(folder.inside(each), level + 1)
+    if more := len(folder.folders) - len(shown):
+        yield f"{indent}  ... {counted(more, 'more folder' if shown else 'folder')}"
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link to itself.
+        return False

@@ -1,0 +1,142 @@
+"""Look at a dataset that no study describes yet, and say how one would read it."""
+
+import json
+import re
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from crosstrain import events
+from crosstrain.data.running_text import read_pieces
+from crosstrain.data.sources.doubts import UnclearLayout
+from crosstrain.data.sources.naming import split_named
+from crosstrain.data.sources.readers import Reader
+from crosstrain.data.sources.source import TRAIN, Form
+from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES, unread_twin
+from crosstrain.data.tokenizing import Bytes
+from crosstrain.errors import CrosstrainError
+from crosstrain.study.datasets import Dataset
+from crosstrain.study.problems import validate
+
+_EXAMPLES_SEEN = 24
+_TEXT_COLUMNS = ("text", "sentence", "review", "content", "question", "title")
+
+
+@dataclass(frozen=True)
+class Survey:
+    options: dict[str, Any]
+    """They are the dataset's, as a study writes them."""
+    kind: Literal["images", "features", "texts", "running text"]
+    examples: int = 0
+    """There are this many to train on."""
+    shapes: frozenset[tuple[int, ...]] = frozenset()
+    """They are those of a few examples."""
+    is_regression: bool = False
+
+
+def survey(path: Path) -> Survey:
+    """Where the data can be read in more than one way, the error says how."""
+    if not path.exists():
+        raise CrosstrainError(f"{path}: no such file or folder")
+    options = _source(path)
+    try:
+        return _examined(options)
+    except UnclearLayout as unclear:
+        if not (unclear.readings and unclear.readings[0].is_sure):
+            raise
+        events.note(f"it seems that {unclear.readings[0].condition}")
+        return _examined(unclear.readings[0].options)
+    except CrosstrainError as error:
+        for other in _other_readings(path, options):
+            with suppress(CrosstrainError):
+                return _examined(other)
+        raise error
+
+
+def _source(path: Path) -> dict[str, Any]:
+    if path.is_file():
+        kinds = TABLE_SUFFIXES | {".npz": "npz", ".txt": "csv"}
+        source = kinds.get(path.suffix.lower(), "folder")
+        twin = source in FORMATS and unread_twin(path)
+        both = {source: {"train": str(path), "test": str(twin)}}
+        return both if twin and _reads(both) else {source: str(path)}
+    if any(path.glob("*idx?[-._]ubyte*")):
+        return {"idx": str(path)}
+    if any(any(path.glob(f"{levels}*.parquet")) for levels in ("", "*/")):
+        return {"parquet": str(path)}
+    for source in ("csv", "jsonl"):
+        beside = (
+            each for each in path.glob(f"*/metadata.{source}") if split_named(each.parent.name)
+        )
+        if tables := {str(split_named(each.parent.name)): str(each) for each in sorted(beside)}:
+            return {source: tables}
+    return {"folder": str(path)}
+
+
+def _reads(options: dict[str, Any]) -> bool:
+    ((source, files),) = options.items()
+    texts = (options | {"columns": {"text": name}} for name in _TEXT_COLUMNS)
+    for dataset in (Dataset.model_validate(each) for each in (options, *texts)):
+        with suppress(CrosstrainError):
+            return bool(next(iter(FORMATS[source](Path(files["test"]), dataset))))
+    return False
+
+
+def _other_readings(path: Path, options: dict[str, Any]) -> list[dict[str, Any]]:
+    if path.suffix.lower() == ".txt":
+        return [{"text": str(path), "context": 64}]
+    is_table = not options.keys().isdisjoint(FORMATS)
+    return [options | {"columns": {"text": name}} for name in _TEXT_COLUMNS if is_table]
+
+
+def _examined(options: dict[str, Any]) -> Survey:
+    dataset = validate(Dataset, options, "--data")
+    if dataset.text:
+        length = sum(map(len, read_pieces(dataset.text, None)))
+        return Survey(options, "running text", int(0.8 * length) // (dataset.context or 1))
+    with tempfile.TemporaryDirectory() as scratch:
+        reader = Reader(dataset, Path(scratch))
+        try:
+            return _of_source(options, reader)
+        except UnclearLayout as error:
+            # What lies in an archive is named through the archive, as a study would name it.
+            named = UnclearLayout(reader.as_the_user_knows_it(str(error)))
+            named.readings = [
+                each._replace(
+                    options=json.loads(reader.as_the_user_knows_it(json.dumps(each.options)))
+                )
+                for each in error.readings
+            ]
+            raise named from None
+        except CrosstrainError as error:
+            raise CrosstrainError(reader.as_the_user_knows_it(str(error))) from None
+
+
+def _of_source(options: dict[str, Any], reader: Reader) -> Survey:
+    tokenizer = Bytes() if reader.dataset.has_tokens else None
+    try:
+        source = reader.source(tokenizer)
+        is_regression = any(re.fullmatch(r"-?\d*\.\d+", name) for name in source.classes)
+        is_regression &= len(source.classes) > len(source.labels) / 4 and not reader.dataset.folder
+    except CrosstrainError as error:
+        if "objective: regression" not in str(error):
+            raise
+        source, is_regression = reader.source(tokenizer, is_regression=True), True
+    shapes, failure = set(), None
+    for index in np.unique(np.linspace(0, len(source.labels) - 1, _EXAMPLES_SEEN).astype(int)):
+        try:
+            (batch,) = source.rows.read([index[None]], Form())
+            shapes.add(batch.shape[1:])
+        except CrosstrainError as error:
+            failure = error
+    if failure and not shapes:
+        raise failure
+    examples = int((source.splits == TRAIN).sum())
+    found = Survey(options, "images", examples, frozenset(shapes), is_regression)
+    if len(min(shapes)) == 1:
+        return replace(found, kind="texts" if tokenizer else "features")
+    return found
