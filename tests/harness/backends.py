@@ -45,9 +45,11 @@ def targets(group, *, devices=("cpu", "gpu"), quick=QUICK):
     return found
 
 
-def run_script(target, script, *arguments, cwd, threads=2, settings=None):
+def run_script(target, script, *arguments, cwd, threads=2, settings=None, lock=None):
     """Run it in the target's environment, with the variables that a worker gets."""
-    environment = environment_of(framework_of(target.backend), target.device)
+    environment = environment_of(
+        framework_of(target.backend).model_copy(update={"lock": lock}), target.device
+    )
     environment.build()
     if settings is None:
         settings = kernel_settings(target.backend, KernelOptions(target.device, threads))

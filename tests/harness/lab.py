@@ -14,10 +14,12 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from crosstrain.backends.info import KernelOptions
+from crosstrain.bundle import import_lock
 from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
 from crosstrain.launch.specs import kernel_settings
 from crosstrain.machine.description import describe_machine
+from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import on_one_cpu, source_framework
 from crosstrain.pipeline.keys import key_of
 from crosstrain.results.layout import ModelFiles, RunFiles
@@ -112,9 +114,12 @@ class Lab:
         """Return what the processes printed."""
         printed, file = "", self.folder / "queue.json"
         for key in sorted(self._queue, key=lambda key: key[0] != self.reference):
-            (backend, settings, _), script = key, REPOSITORY / "tests/harness/lab_worker.py"
+            (backend, settings, (*_, lock)), script = (
+                key,
+                REPOSITORY / "tests/harness/lab_worker.py",
+            )
             file.write_text(json.dumps(self._queue[key]))
-            how = {"cwd": self.folder, "settings": dict(settings)}
+            how = {"cwd": self.folder, "settings": dict(settings), "lock": lock}
             printed += run_script(Target(backend, self.device), script, file, **how)
         self._queue.clear()
         assert "Traceback" not in printed, printed[-6000:]
@@ -147,7 +152,9 @@ class Lab:
         described = worker_spec.model_dump(mode="json", exclude_none=True)
         # A process's first job fixes these.
         fixed = experiment.execution.model_dump_json(include={"preset", "deterministic"})
-        key = (backend, tuple(settings.items()), (fixed, experiment.execution.is_compiled))
+        layers = imported_layers(job.setup.model).values() if isinstance(job, ImportingJob) else ()
+        lock = import_lock(backend) if any(e.kind == "huggingface" for e in layers) else None
+        key = (backend, tuple(settings.items()), (fixed, experiment.execution.is_compiled, lock))
         self._queue[key].append({"worker_spec": described, "patch": patch})
 
 

@@ -414,10 +414,10 @@ def _computed(op: Any, inputs: list[Any]) -> list[np.ndarray]:
         getattr(tf.raw_ops, op.type),
         iter(map(tf.constant, inputs, (x.dtype for x in op.inputs))),
     )
-    named = {}
-    for each in op.op_def.input_arg:
+    named, wanted = {}, inspect.signature(function).parameters
+    # The function's inputs come first, in order, and a few have other names than the operation's.
+    for name, each in zip(wanted, op.op_def.input_arg, strict=False):
         count = op.get_attr(each.number_attr) if each.number_attr else None
-        named[each.name] = next(left) if count is None else [next(left) for _ in range(count)]
-    wanted = inspect.signature(function).parameters
+        named[name] = next(left) if count is None else [next(left) for _ in range(count)]
     named |= {each.name: op.get_attr(each.name) for each in op.op_def.attr if each.name in wanted}
     return [np.asarray(each) for each in tf.nest.flatten(function(**named))]
