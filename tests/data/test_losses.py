@@ -5,6 +5,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from data.originals import noise, picture, prepared, refusal
 from PIL import Image
@@ -137,6 +138,7 @@ def test_a_sound_file_of_another_kind_is_named_once_with_the_way_out(
 
 
 def test_an_iphone_s_photos_are_read_upright(tmp_path, folder_of):
+    pillow_heif.register_heif_opener()
     upright = np.zeros((64, 32, 3), np.uint8)
     upright[:32] = 200, 30, 30
     (exif := Image.Exif())[0x0112] = 6

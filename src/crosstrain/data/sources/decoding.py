@@ -1,5 +1,6 @@
 """From an image file, whatever wrote it, to the pixels that a viewer shows."""
 
+import importlib
 import io
 import logging
 import os
@@ -11,14 +12,12 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from crosstrain.data.sources.losses import Loss, Losses
 from crosstrain.data.sources.source import Form, Range
 from crosstrain.wording import counted
 
-pillow_heif.register_heif_opener(decode_threads=1)
 # It would print its own line for each file that a message here explains.
 logging.getLogger(TiffImagePlugin.__name__).disabled = True
 MISSING = "no such file"
@@ -26,7 +25,8 @@ MAX_PIXELS = 250_000_000
 # Pillow warns above this number and refuses above twice as many.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 # Not all that Pillow knows: some of its readers start other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "HEIF", "AVIF", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -89,8 +89,13 @@ def _decode(file: IO[bytes], form: Form, losses: Losses, quickly: bool) -> np.nd
 
 
 def _open(file: IO[bytes]) -> Image.Image:
+    file.seek(8)
+    is_heic = file.read(4) in _HEIC_BRANDS
+    if is_heic:
+        # Only now, since it loads two video codecs.
+        importlib.import_module("pillow_heif").register_heif_opener(decode_threads=1)
     try:
-        return Image.open(file, formats=_FORMATS)
+        return Image.open(file, formats=("HEIF", *_FORMATS) if is_heic else _FORMATS)
     except KeyError:  # This Pillow was built without the last formats, and no other matched.
         raise UnidentifiedImageError from None
 
