@@ -53,6 +53,8 @@ def found(tmp_path_factory):
         name: lab.against(probe, setup, framework=name) for name in set(BACKENDS) - {lab.reference}
     }
     records |= {fault: lab.against(probe, setup, [fault]) for fault in FAULTS}
+    mixed = lab.setup(STUDY, precision="mixed_bfloat16")
+    records["mixed"] = lab.against(lab.probe(mixed), mixed, framework="torch")
     printed += lab.run() + team.run()
     return SimpleNamespace(folder=lab.folder, trained=trained, records=records, printed=printed)
 
@@ -85,7 +87,8 @@ def test_a_resumed_run_ends_in_the_same_bytes_and_says_how_attention_ran(found, 
     assert whole.evaluation.sample == found.trained["torch", "stock"].evaluation.sample
 
 
-def test_parity_holds_in_each_framework(found):
+def test_parity_holds_in_each_framework_and_in_mixed_precision(found):
+    assert found.records["mixed"]().outcome == "holds"
     assert [read().outcome for name, read in found.records.items() if name in BACKENDS] == [
         "holds"
     ] * 3

@@ -75,6 +75,9 @@ class Operations(operations.Operations):
     def take(self, x: Value, index: Value, axis: int) -> Value:
         return x.index_select(axis, index.reshape(-1)).unflatten(axis, index.shape)
 
+    def take_along(self, x: Value, index: Value) -> Value:
+        return x.take_along_dim(index[..., None], -1)[..., 0]
+
     def segment_sum(self, x: Value, index: Value, count: int) -> Value:
         return x.new_zeros((count, *x.shape[1:])).index_add(0, index, x)
 
@@ -113,10 +116,12 @@ class Operations(operations.Operations):
 
     def avg_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
         x = _view(x, layout, "NCHW")
-        padded, padding = _padded(x, pads, _halves(size), 0.0)
+        # CUDA's kernel for channels last puts the gradient in the wrong places if it pads.
+        most = (0, 0) if x.is_cuda and layout == "NHWC" else _halves(size)
+        padded, padding = _padded(x, pads, most, 0.0)
         y = functional.avg_pool2d(padded, size, strides, padding, count_include_pad=False)
         if padded is not x:
-            inside, _ = _padded(x.new_ones((1, 1, *x.shape[2:])), pads, _halves(size), 0.0)
+            inside, _ = _padded(x.new_ones((1, 1, *x.shape[2:])), pads, most, 0.0)
             y = y / functional.avg_pool2d(inside, size, strides)
         return _view(y, "NCHW", layout)
 
@@ -127,7 +132,9 @@ class Operations(operations.Operations):
         return functional.gelu(x, approximate="tanh" if approximate else "none")
 
     def hard_swish(self, x: Value) -> Value:
-        return functional.hardswish(x)
+        # CUDA's kernel has its sixth in float32, which parity would see.
+        is_exact = x.is_cuda and x.dtype == torch.float64
+        return super().hard_swish(x) if is_exact else functional.hardswish(x)
 
     def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
         return x.mean(axes, keep)

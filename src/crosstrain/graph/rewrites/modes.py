@@ -37,6 +37,11 @@ def in_mixed_precision(graph: Graph, dtype: DType) -> Graph:
         inputs = [names[value] for value in node.inputs]
         count = 1 if node.op in _NORMS else len(inputs)
         inputs[:count] = (narrow(builder, value) for value in inputs[:count])
+        # An import may compute a norm's weight, or have a constant for it.
+        inputs[count:] = (
+            x if builder.types[x].dtype == "float" else builder.cast(x, dtype="float")
+            for x in inputs[count:]
+        )
         return builder.node(node.op, *inputs, **node.attributes)
 
     return rewritten(graph, rule, lambda builder, value: builder.cast(value, dtype="float"))
