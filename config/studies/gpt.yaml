@@ -1,8 +1,8 @@
 # yaml-language-server: $schema=../../workflow/schemas/study.schema.json
 # A small GPT on the characters of Shakespeare's plays, after nanoGPT's recipe for a CPU.
 # Run: snakemake --cores all --configfile config/studies/gpt.yaml
-# Time: about GPTTIME minutes for each run on one core
-# Test loss: 1.9
+# Time: about 3 minutes for each run on one core
+# Test loss: 1.91
 name: gpt
 frameworks: [tensorflow, paddle, torch, jax]
 seeds: [0, 1, 2]

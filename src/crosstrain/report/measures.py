@@ -54,7 +54,7 @@ class Notation:
     unit: str = ""
     show_gap: Callable[[float], str] = signed
     gap_unit: str = ""
-    axis: str = "~g"
+    axis: str = ",~r"
 
 
 def notation(metric: Metric) -> Notation:

@@ -181,7 +181,12 @@ def score_chart(
         data.append((*place, 0, *ends(estimate)))
         data += [(*place, 1, each, None, None) for each in group.by_seed(metric.name).values()]
     axis = {"tickCount": 5, "format": notation(metric).axis}
-    x = number("value", title, axis=axis, scale={"zero": False, "padding": 12})
+    scale: Spec = {"zero": False, "padding": 12}
+    low, high = (end(x for row in data for x in row[3:] if x is not None) for end in (min, max))
+    if high - low < 0.002 * high:
+        # Left to fill the axis, rounding would look like a difference.
+        scale["domain"] = [0.999 * low, 1.001 * high]
+    x = number("value", title, axis=axis, scale=scale)
     encoding = {"x": x, "color": by_series(series) | {"legend": None}}
     layers = [_whiskers("x", color=_INK)] if any(row[4] is not None for row in data) else []
     layers += [

@@ -80,7 +80,7 @@ def _chart(
     across = "Steps" if axis == "step" else "Seconds of training, warm-up included"
     finished = [row for row in rows if groups[row[0]].finished] or rows
     y = number("value", scale=_scale([row[3] for row in finished], metric))
-    y["axis"] = {"format": ".1~%" if metric.is_share else "~g", "tickCount": 6}
+    y["axis"] = {"format": ".1~%" if metric.is_share else ",~r", "tickCount": 6}
     y["axis"]["title"] = capitalised(metric.title)
     # Only the lines make the legend, which would otherwise take a band's pale fill.
     colour = by_series(series)
