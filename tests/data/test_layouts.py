@@ -55,7 +55,10 @@ UNCLEAR = {
     "folds": (["fold_(0|1|2|3)/(cat|dog)/{}.bmp"], {"train": 32, "test": 8}),
     "images-and-masks": (["(images|segmentations)/(cat|dog)/{}.png"], {"train": 8, "test": 2}),
     "dogs-cats-flat": (["train/(cat|dog).{}.jpg", "test1/{}.jpg"], {"train": 8, "test": 2}),
-    "train-images-test-images": (["(train|test)_images/i{}.jpg"], {"train": 4, "test": 1}),
+    "train-images-test-images": (
+        ["(train|test|extra|more)_images/i{}.jpg"],
+        {"train": 4, "test": 1},
+    ),
     "tiny-imagenet": (
         ["train/(cat|dog)/images/{}.JPEG", "(val|test)/images/{}.JPEG"],
         {"train": 8, "test": 2},
@@ -90,6 +93,7 @@ PLAIN = {
     "images beside metadata": (["images/(cat|dog)/{}.jpg"], {"train": 8, "test": 2}),
     "per-class-masks": (["(cat|dog)/(images|masks)/{}.png"], {"train": 8, "test": 2}),
     "breeds": (["cat/(manx|rex)/{}.jpg", "dog/(pug|chow)/{}.jpg"], {"train": 16, "test": 4}),
+    "one breed": (["cat/manx/{}.jpg", "dog/{}.jpg"], {"train": 8, "test": 2}),
     "two cameras": (["cat/(IMG|DSC)_{}.jpg", "dog/{}.jpg"], {"train": 12, "test": 3}),
 }
 

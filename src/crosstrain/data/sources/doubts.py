@@ -78,20 +78,23 @@ def shared_subfolders(root: Contents, names: Sequence[str]) -> list[str]:
 def doubt_about(root: Contents, names: Sequence[str]) -> Doubt | None:
     """`names` are the folders in `root` that would become classes."""
     shared, few = shared_subfolders(root, names), 1 < len(names) <= len(SPLITS)
-    if not (shared or few):
+    if not shared and not 1 < len(names) <= _NAMES_TRIED:
         return None
     tops = {name: root.inside(name) for name in names[:_NAMES_TRIED]}
     nested = [name for name, each in tops.items() if each.holds_only_folders and each.folders]
     branching = [name for name in nested if len(tops[name].with_images()) > 1]
     hints = {hint: name for name in names if (hint := split_hinted(name))}
-    readings = [] if shared else [*_by_table(root, names), *_by_file_name(tops)]
+    are_hinted = len(hints) > 1 and 2 * sum(bool(split_hinted(each)) for each in names) >= len(
+        names
+    )
+    readings = [] if shared else [*_by_table(root, names), *(_by_file_name(tops) if few else ())]
     if shared:
         cause = f"each holds {some_of(list(map(canonical, shared)), 3)}"
     elif readings:
         cause = readings[0].condition
-    elif "train" in hints and (len(hints) > 1 or hints["train"] in branching):
+    elif "train" in hints and (are_hinted or (few and hints["train"] in branching)):
         cause = "they are named like splits"
-    elif branching and len(nested) < len(names):
+    elif few and branching and len(nested) < len(names):
         cause = f'only "{branching[0]}" holds folders of images'
     else:
         return None
