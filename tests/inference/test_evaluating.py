@@ -79,7 +79,7 @@ def test_a_source_that_is_gone_or_changed_is_refused(study, tmp_path, lost, caus
 @pytest.mark.parametrize(("source", "warns"), [("photos/train", True), ("photos", False)])
 def test_scoring_on_training_images_draws_a_warning(study, tmp_path, capsys, source, warns):
     other_data(open_model(study / RUN), str(study / source), tmp_path)
-    assert ("training images" in capsys.readouterr().out) == warns
+    assert ("training examples" in capsys.readouterr().out) == warns
 
 
 def test_a_tfds_set_that_cannot_be_fetched_is_a_clear_error(study, tmp_path, monkeypatch, capsys):

@@ -84,7 +84,7 @@ def test_a_language_model_is_scored_on_other_text_and_exported(language):
         found = scores_of(RUN, *options, cwd=folder)
         assert found["perplexity"] == pytest.approx(float(row["perplexity"]), 1e-5)
     described = assert_exports(folder, ["logits"], "int32")
-    assert described["input"]["vocabulary"]["characters"] == "".join(sorted(set(text)))
+    assert described["vocabulary"]["characters"] == "".join(sorted(set(text)))
     command("export", RUN, "--original", cwd=folder)
 
 

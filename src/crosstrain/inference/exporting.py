@@ -30,7 +30,6 @@ class InputForm(Record):
     """None stands for the batch's size."""
     fit: str | None
     """It says how the training's images were brought to that shape, and is None for others."""
-    vocabulary: Vocabulary | None = None
 
 
 class ExportRecord(Stored):
@@ -38,6 +37,7 @@ class ExportRecord(Stored):
     format: Format = "native"
     classes: tuple[str, ...]
     targets: tuple[str, ...] = ()
+    vocabulary: Vocabulary | None = None
     input: InputForm
     outputs: tuple[str, ...] = ("logits", "probabilities")
     files: tuple[str, ...]
@@ -74,11 +74,11 @@ def export(
             classes=model.manifest.classes,
             input=InputForm(
                 dtype=SERVED_TYPES[model.manifest.kind],
-                vocabulary=model.manifest.vocabulary,
                 shape=(None, *model.manifest.shape),
                 fit=model.setup.dataset.fit if is_image else None,
             ),
             targets=model.manifest.targets,
+            vocabulary=model.manifest.vocabulary,
             outputs=tuple(model.objective.build_served(served, given)),
             files=tuple(sorted(path.name for path in draft.iterdir())),
         )

@@ -32,7 +32,7 @@ class CsvFile(Table):
     def records(self) -> Iterator[tuple[int, dict[str, str]]]:
         self.refuse_other_formats()
         csv.field_size_limit(_LONGEST_CELL)
-        line, has_texts = 0, bool(self.wanted.text)
+        line, last, has_texts = 0, "", bool(self.wanted.text)
         try:
             encoding = self.dataset.encoding or self._encoding()
             with self.file.open(newline="", encoding=encoding) as text:
@@ -49,12 +49,15 @@ class CsvFile(Table):
                 for row in rows:
                     if cells := self._cells(row, header, line):
                         yield line, cells
+                        last = row[0]
                     line = header.line + rows.line_num + 1
         except csv.Error as error:
             if has_texts:
                 cause = "put quotes round a text that starts with one, and double those inside it"
                 raise self.error(line, f"a quote is not closed; {cause}") from None
             raise CrosstrainError(f"{self.file}: not valid CSV ({error})") from None
+        if re.fullmatch(r"(?i)\s*(grand )?(totals?|sum)\W*", last):
+            self.warnings.append(f'{self.file}: its last row, "{last}", is read as an example')
 
     def _cells(self, row: list[str], header: _Header, line: int) -> dict[str, str]:
         cells = [_cleaned(cell) for cell in row]
