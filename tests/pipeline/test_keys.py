@@ -136,7 +136,7 @@ def test_frameworks_take_turns_and_swap_the_lead():
     [
         ("training/loop.py", '# A comment.\n"""A docstring."""', set()),
         ("training/loop.py", "X = 1", {"train tensorflow", "train paddle"}),
-        ("report/analysis/statistics.py", "X = 1", {"report"}),
+        ("report/analysis/findings.py", "X = 1", {"report"}),
         ("data/sources/npz.py", "X = 1", {"prepare"}),
         ("backends/paddle/ops.py", "X = 1", {"train paddle", "evaluate paddle"}),
         ("stages/evaluate.py", "X = 1", {"evaluate tensorflow", "evaluate paddle"}),
