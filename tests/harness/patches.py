@@ -84,7 +84,7 @@ def flatten_with_channels_last(backend, channels=4):
     def write_state(network, real, state):
         weight = state.weights["dense1.weight"]
         turned = weight.reshape(len(weight), -1, channels).transpose(0, 2, 1).reshape(weight.shape)
-        real(replace(state, weights=state.weights | {"dense1.weight": turned}))
+        real(replace(state, weights={**state.weights, "dense1.weight": turned}))
 
     return _wrapping(backend, "write_state", write_state)
 

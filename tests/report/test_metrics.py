@@ -22,7 +22,7 @@ SPEEDS = [1000, 1010, 990]
 @dataclass(frozen=True)
 class Regression:
     metrics = reported = (Metric("rmse", "RMSE", higher_is_better=False),)
-    target = 5.0
+    target, tokens_per_sample = 5.0, None
     evaluation_type = Evaluation
 
 
