@@ -20,7 +20,8 @@ from crosstrain.wording import counted
 
 # It would print its own line for each file that a message here explains.
 logging.getLogger(TiffImagePlugin.__name__).disabled = True
-MISSING = "no such file"
+MISSING, EMPTY, DAMAGED = "no such file", "the file is empty", "truncated or damaged"
+UNKNOWN = "not an image, or in a format that cannot be read"
 MAX_PIXELS = 250_000_000
 # Pillow warns above this number and refuses above twice as many.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
@@ -69,7 +70,7 @@ def decode(
 def _decode(file: IO[bytes], form: Form, losses: Losses, quickly: bool) -> np.ndarray | Broken:
     start = file.read(32)
     if not start:
-        return Broken("the file is empty")
+        return Broken(EMPTY)
     try:
         with warnings.catch_warnings(action="ignore"):
             image = _open(file)
@@ -85,7 +86,7 @@ def _decode(file: IO[bytes], form: Form, losses: Losses, quickly: bool) -> np.nd
     except MemoryError:
         raise
     except Exception as error:  # Pillow's readers raise errors of nearly every kind.
-        return Broken(f"truncated or damaged ({error})")
+        return Broken(f"{DAMAGED} ({error})")
 
 
 def _open(file: IO[bytes]) -> Image.Image:
@@ -138,8 +139,8 @@ def _what_it_is(start: bytes) -> str:
     if start.startswith(b"version https://git-lfs"):
         return "not an image but a Git LFS pointer; run git lfs pull"
     if start.startswith((b"\xff\xd8", b"\x89PNG", b"GIF8", b"RIFF")) or start[4:10] == b"ftyphe":
-        return "truncated or damaged (in its header)"
-    return "not an image, or in a format that cannot be read"
+        return f"{DAMAGED} (in its header)"
+    return UNKNOWN
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -12,7 +12,7 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.data.sources.blobs import Blobs, write_blobs
-from crosstrain.data.sources.decoding import MISSING, Broken, decode
+from crosstrain.data.sources.decoding import DAMAGED, EMPTY, MISSING, UNKNOWN, Broken, decode
 from crosstrain.data.sources.fitting import conform
 from crosstrain.data.sources.losses import Loss, Losses
 from crosstrain.data.sources.naming import ListedImage, canonical
@@ -114,12 +114,12 @@ class ImageRows:
 
 
 def describe_broken(causes: dict[str, str]) -> Iterator[str]:
-    """Many images with one cause make one line."""
+    """Many images with one fix make one line. Damaged ones must be replaced one by one."""
     alike = defaultdict(list)
     for name, cause in causes.items():
         alike[cause.partition(" (")[0]].append(name)
     for cause, names in alike.items():
-        if len(names) <= _NAMED_APART:
+        if len(names) <= _NAMED_APART or cause in (EMPTY, DAMAGED, UNKNOWN):
             yield from (f"{name}: {causes[name]}" for name in names)
         else:
             fix = "; if a table lists them, set `root` to the folder that its paths start from"
