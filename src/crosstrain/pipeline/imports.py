@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from crosstrain.bundle import import_lock
 from crosstrain.errors import CrosstrainError, naming
@@ -15,8 +16,10 @@ from crosstrain.results.records import ImportRecord
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.study.experiments import Distribute, Execution
-from crosstrain.study.loading import LoadedStudy
 from crosstrain.study.schema import Framework, Setup
+
+if TYPE_CHECKING:  # A job's image has no YAML parser.
+    from crosstrain.study.loading import LoadedStudy
 
 
 def source_framework(setup: Setup) -> Framework:
@@ -42,7 +45,7 @@ def on_one_cpu(setup: Setup) -> Setup:
 class ImportPlan:
     def __init__(
         self,
-        loaded: LoadedStudy,
+        loaded: "LoadedStudy",
         setup: Setup,
         results: Results,
         keys: ExperimentKeys,
