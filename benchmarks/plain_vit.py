@@ -1,4 +1,7 @@
-"""The frozen `vit` workload in plain PyTorch, on a prepared dataset. It prints the accuracy."""
+"""The frozen `vit` workload in plain PyTorch, on a prepared dataset. It prints the accuracy.
+
+It is given the head's starting weight and each epoch's order, since 160 steps leave much to luck.
+"""
 
 import sys
 from pathlib import Path
@@ -24,13 +27,12 @@ def main() -> None:
     data, backbone = Path(sys.argv[1]), AutoModel.from_pretrained(sys.argv[2]).eval()
     x, test_x = (features(backbone, data / f"{split}-images.npy") for split in ("train", "test"))
     y, test_y = (torch.from_numpy(np.load(data / f"{s}-labels.npy")) for s in ("train", "test"))
-    torch.manual_seed(0)
+    given = {name: torch.from_numpy(each) for name, each in np.load(sys.argv[3]).items()}
     head = torch.nn.Linear(x.shape[1], 10)
-    torch.nn.init.xavier_uniform_(head.weight)
-    torch.nn.init.zeros_(head.bias)
+    head.load_state_dict({"weight": given["weight"], "bias": torch.zeros(10)})
     optimizer = torch.optim.Adam(head.parameters(), 1e-3)
-    for _ in range(10):
-        for rows in torch.randperm(len(x)).split(128):
+    for order in given["orders"]:
+        for rows in order.split(128):
             optimizer.zero_grad()
             functional.cross_entropy(head(x[rows]), y[rows]).backward()
             optimizer.step()

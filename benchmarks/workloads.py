@@ -12,19 +12,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ruamel.yaml import YAML
 
 from crosstrain.bundle import ROOT
 from crosstrain.data.sources import downloads
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import sha256_of
+from crosstrain.graph.graph import Graph
 from crosstrain.models.model import imported_layers
+from crosstrain.models.weights import initial_value
 from crosstrain.results.layout import Results
 from crosstrain.results.records import RunRecord, as_written
 from crosstrain.sections import respelled
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.document import read_document
 from crosstrain.study.loading import load_study
+from crosstrain.training.batches import example_order
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,11 @@ def supply_downloads(dataset: Dataset, folder: Path) -> None:
 def peer_accuracy(script: str, results: Results) -> float:
     record = RunRecord.read(next(results.folder.rglob("run.json")))
     (layer,) = imported_layers(record.setup.model).values()
-    arguments = [results.data(record.keys.data), layer.hub_model.folder]
+    weight = initial_value(Graph.from_json(record.graph).parameters["dense1.weight"], record.seed)
+    epochs, count = range(record.setup.experiment.epochs), record.dataset.count("train")
+    orders = np.int64([example_order(count, record.seed, epoch) for epoch in epochs])
+    np.savez(given := results.folder / "peer.npz", weight=weight, orders=orders)
+    arguments = [results.data(record.keys.data), layer.hub_model.folder, given]
     command = [Environment.bundled("torch-import").python, Path(__file__).with_name(script)]
     return float(subprocess.check_output([*command, *arguments]))
 

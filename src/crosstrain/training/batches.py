@@ -38,7 +38,7 @@ class Batches:
         """Return this worker's share, which is all that it reads."""
         size, count = self.experiment.batch_size, len(self.examples)
         epoch, position = divmod(step, -(-count // size))
-        order = _order(count, self.seed, epoch if self.experiment.shuffle else None)
+        order = example_order(count, self.seed, epoch if self.experiment.shuffle else None)
         chosen = order[position * size : (position + 1) * size]
         parts = min(self.experiment.micro_batches, len(chosen))
         *earlier, last = (
@@ -87,7 +87,7 @@ class Batches:
 
 
 @lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int | None) -> np.ndarray:
+def example_order(count: int, seed: int, epoch: int | None) -> np.ndarray:
     order = np.arange(count, dtype=np.min_scalar_type(count))
     if epoch is not None:
         generator(seed, "order", epoch).shuffle(order)

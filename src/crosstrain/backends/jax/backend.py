@@ -1,5 +1,6 @@
 """JAX in this process. A step is one `jax.jit`, which takes the state and returns a new one."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -124,6 +125,15 @@ class Backend(base.Backend):
             yield lambda _: None
 
     def kernels(self, folder: Path) -> Iterator[base.Span]:
+        """A fusion's name may not say what it computes, but the compiled step's text does."""
+        spans = list(self._spans(folder))
+        executables = self._device.client.live_executables()
+        programs = (_fusions(m.to_string()) for each in executables for m in each.hlo_modules())
+        names = {span.name for span in spans}
+        inside = max(programs, key=lambda each: len(names & each.keys()) - len(each.keys() - names))
+        return (span._replace(name=f"{span.name} {inside.get(span.name, '')}") for span in spans)
+
+    def _spans(self, folder: Path) -> Iterator[base.Span]:
         for file in folder.rglob("*.xplane.pb"):
             for plane in jax.profiler.ProfileData.from_file(str(file)).planes:
                 for line in plane.lines if ("GPU" in plane.name) == self.on_gpu else ():
@@ -131,6 +141,14 @@ class Backend(base.Backend):
                         if name := dict(each.stats).get("hlo_op"):
                             times = each.start_ns / 1e9, each.duration_ns / 1e9
                             yield base.Span(name, line.name, *times)
+
+
+def _fusions(hlo: str) -> dict[str, str]:
+    """Name the convolutions, products and pools in each fusion of a compiled program."""
+    bodies = dict(re.findall(r"(?ms)^%?([\w.-]+) [^\n]*\{$(.*?)^\}", hlo))
+    heavy = re.compile(r" (convolution|dot|reduce-window)\(")
+    calls = re.findall(r"%?([\w.-]+) = .* fusion\(.*calls=%?([\w.-]+)", hlo)
+    return {name: " ".join(heavy.findall(bodies.get(body, ""))) for name, body in calls}
 
 
 def _pure(function: Callable[..., Any], state: Values, *arguments: Any) -> tuple[Values, Any]:
