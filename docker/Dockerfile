@@ -37,6 +37,9 @@ RUN if [ -x /opt/environment/bin/torchrun ]; then apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends g++ python3-dev \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*.bin; fi
 
+# The base asks for a driver of its own CUDA version, though the locks run on any of CUDA 12.
+ENV NVIDIA_REQUIRE_CUDA="cuda>=12.0"
+
 # A job compares this with the lock that it was planned with.
 ENV CROSSTRAIN_IMAGE_LOCK=${LOCK_DIGEST} PATH=/opt/environment/bin:${PATH}
 USER 1000:1000

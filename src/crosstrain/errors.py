@@ -4,9 +4,22 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+TRANSIENT_STATUS = 75
+"""A worker ends with this, which is EX_TEMPFAIL, when another attempt may succeed."""
+
 
 class CrosstrainError(Exception):
     """Shown without a traceback, so its text names the place, the cause and the way out."""
+
+
+class TransientError(CrosstrainError):
+    """The cause may lie with the machine, so a cluster tries the job again."""
+
+
+def explained(error: CrosstrainError | OSError) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    return f"{f'{error.filename}: ' if error.filename else ''}{error.strerror or error}"
 
 
 @contextmanager
@@ -16,7 +29,8 @@ def naming(place: object) -> Iterator[None]:
         yield
     except CrosstrainError as error:
         lines = (e if e.startswith(" ") else f"{place}: {e}" for e in str(error).splitlines())
-        raise CrosstrainError("\n".join(lines)) from None
+        kind = TransientError if isinstance(error, TransientError) else CrosstrainError
+        raise kind("\n".join(lines)) from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.wording import amount
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -41,6 +42,18 @@ def explaining_full_disk(path: Path) -> Iterator[None]:
             f"{path}: the disk is full ({error.strerror}). Nothing saved earlier was lost: "
             "free some space and run the same command again."
         ) from None
+
+
+def describe_download(size: int, folder: Path) -> str:
+    """Say how much is about to go into `folder`, or fail if its disk lacks the room."""
+    free = shutil.disk_usage(next(filter(Path.exists, (folder, *folder.parents)))).free
+    text = f"about {amount(size)}, into a cache with {amount(free)} free"
+    if size > free:
+        raise CrosstrainError(
+            f"{folder}: the download takes {text}. Free some space, or set CROSSTRAIN_CACHE to a "
+            "folder on another disk."
+        )
+    return text
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from crosstrain.bundle import lock_file
 from crosstrain.environments.requirements import Requirements
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
+from crosstrain.files import size_of
 
 
 def pins(lines):
@@ -67,3 +68,9 @@ def test_an_image_offers_its_own_environment_and_builds_no_other(monkeypatch):
     assert Environment.bundled("paddle").command[0] == "/opt/environment/bin/python"
     with pytest.raises(CrosstrainError, match="built from another lock"):
         Environment.bundled("tensorflow").build()
+
+
+@pytest.mark.parametrize("name", ["tensorflow", "paddle"])
+def test_the_size_that_is_announced_is_near_the_true_one(name):
+    (environment := Environment.bundled(name)).build()
+    assert environment.size == pytest.approx(size_of(environment.folder), rel=0.2)

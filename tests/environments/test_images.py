@@ -67,6 +67,13 @@ def test_a_docker_without_an_engine_is_passed_over_and_a_mirror_stays_secret(mon
     assert "hunter2" not in calls
 
 
+def test_a_docker_without_buildkit_is_passed_over():
+    stand_in("docker", '[ "$1" != buildx ]')
+    stand_in("podman")
+    assert main(["images", "paddle"]) == 0
+    assert re.findall(r"(\w+) build ", Path("calls").read_text()) == ["podman"]
+
+
 def test_a_pushed_image_is_used_by_its_digest(monkeypatch):
     monkeypatch.setenv("CROSSTRAIN_REGISTRY", "registry.invalid/lab")
     pinned = f"registry.invalid/lab/crosstrain-paddle@{DIGEST}"

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from crosstrain.environments.mirror import uv_settings
 from crosstrain.errors import CrosstrainError
 
 _PROGRAMS = ("docker", "podman", "buildah")
-_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
 _CERTIFICATES = "/run/secrets/certificates"
 
 
@@ -68,7 +69,9 @@ class ImageBuilder:
 def available_builder() -> ImageBuilder | None:
     for program in filter(shutil.which, _PROGRAMS):
         # Docker's client is often there without an engine, or without the right to use it.
-        if not subprocess.run([program, "info"], capture_output=True, check=False).returncode:
+        # The Dockerfile's mounts also need BuildKit, which comes as its buildx plugin.
+        asks = [["info"], ["buildx", "version"]] if program == "docker" else [["info"]]
+        if not any(subprocess.run([program, *ask], capture_output=True).returncode for ask in asks):
             return ImageBuilder(program)
     return None
 
@@ -77,8 +80,9 @@ def find_builder() -> ImageBuilder:
     if builder := available_builder():
         return builder
     raise CrosstrainError(
-        "building an image needs Docker, Podman or Buildah, and none works here. Install one, or "
-        "run `crosstrain images --push` elsewhere and set CROSSTRAIN_REGISTRY."
+        "building an image needs Docker, Podman or Buildah, and none works here (Docker needs its "
+        "buildx plugin). Install one, or run `crosstrain images --push` elsewhere and set "
+        "CROSSTRAIN_REGISTRY."
     )
 
 
@@ -98,11 +102,14 @@ def run_tool(command: Sequence[str], log: Path | None, env: dict[str, str] | Non
 
 def _secrets(private: Path) -> list[str]:
     """Pass on the settings of the package index, as mounts that leave nothing in a layer."""
-    options, settings = [], {}
-    index = next(filter(None, map(os.environ.get, _INDEX_VARIABLES)), "")
+    options, settings, given = [], {}, os.environ | uv_settings()
+    index = given.get("UV_DEFAULT_INDEX") or given.get("UV_INDEX_URL", "")
     if urlsplit(index).scheme in ("http", "https"):
         settings = dict.fromkeys(("UV_DEFAULT_INDEX", "PIP_INDEX_URL"), index)
-    if (bundle := os.environ.get("SSL_CERT_FILE")) and Path(bundle).is_file():
+    settings |= {name: given[name] for name in _PROXIES if name in given}
+    if hosts := given.get("UV_INSECURE_HOST"):
+        settings |= dict.fromkeys(("UV_INSECURE_HOST", "PIP_TRUSTED_HOST"), hosts)
+    if (bundle := given.get("SSL_CERT_FILE")) and Path(bundle).is_file():
         options += ["--secret", f"id=certificates,src={bundle}"]
         settings |= dict.fromkeys(("SSL_CERT_FILE", "PIP_CERT"), _CERTIFICATES)
     file = private / "index"

@@ -17,7 +17,14 @@ from crosstrain.environments.builders import ImageBuilder, find_builder
 from crosstrain.environments.requirements import lock_lines
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, remove, replacing, sha256_of, write_atomically
+from crosstrain.files import (
+    cache_root,
+    describe_download,
+    remove,
+    replacing,
+    sha256_of,
+    write_atomically,
+)
 from crosstrain.locks import hold, locked
 from crosstrain.machine.description import digest_file
 from crosstrain.results.records import Stored
@@ -122,10 +129,12 @@ class Image:
 
     def _source(self, scratch: Path, log: Path | None) -> str:
         apptainer.find_program()
+        # It is there twice for a time: unpacked, and as the file that is made from that.
+        size = describe_download(2 * self.environment.size, scratch)
         if registry():
-            events.note(f"pulling {self.reference}, once")
+            events.note(f"pulling {self.reference}, once: {size}")
             return f"docker://{self.reference}"
         builder = find_builder()
-        events.note(f"building {self.tag} with {builder.program}, once")
+        events.note(f"building {self.tag} with {builder.program}, once: {size}")
         self.build(builder, log)
         return builder.export(self.tag, scratch, log)

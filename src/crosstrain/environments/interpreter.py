@@ -15,6 +15,7 @@ from crosstrain import events
 from crosstrain.backends import load_info
 from crosstrain.backends.info import Device
 from crosstrain.bundle import ENTRY
+from crosstrain.environments.mirror import uv_settings
 from crosstrain.environments.requirements import job_lines
 from crosstrain.environments.virtual import JOB_IMPORTS, Environment
 from crosstrain.errors import CrosstrainError
@@ -107,7 +108,8 @@ class Interpreter:
         wanted = job_lines(self.installed.packages.keys() & {"numpy"})
         (lock := self.folder / "hashed.txt").write_text("\n".join(wanted), encoding="utf-8")
         into = ("--python", _located(self.python), "--target", self.folder, "--compile-bytecode")
-        done = _run(find_uv_bin(), "pip", "install", "--no-deps", *into, "--requirement", lock)
+        install = (find_uv_bin(), "pip", "install", "--no-deps", *into, "--requirement", lock)
+        done = _run(*install, env=os.environ | uv_settings())
         if done.returncode:
             raise CrosstrainError(
                 f"{self.python} lacks packages that crosstrain's jobs import, and they cannot be "
@@ -154,8 +156,12 @@ def _survey(python: Path, framework: str) -> Installed:
     return Installed(tuple(version), dict(sorted(named.items())), not imports.returncode)
 
 
-def _run(*command: str | Path) -> subprocess.CompletedProcess[str]:
+def _run(
+    *command: str | Path, env: dict[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env
+        )
     except OSError as error:
         raise CrosstrainError(f"{command[0]}: {error.strerror}") from None

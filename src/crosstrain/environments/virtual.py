@@ -3,8 +3,10 @@
 import hashlib
 import os
 import platform
+import re
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,17 +14,30 @@ from pathlib import Path
 from crosstrain import events
 from crosstrain.backends.info import Device
 from crosstrain.bundle import ENTRY, environment_name, import_lock, lock_file
+from crosstrain.environments.mirror import uv_settings
 from crosstrain.environments.requirements import Requirements
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, remove
+from crosstrain.files import cache_root, describe_download, remove
 from crosstrain.locks import hold, locked
 from crosstrain.study.schema import Framework
+from crosstrain.wording import listed
 
 # Set by docker/Dockerfile.
 _IMAGE_LOCK = "CROSSTRAIN_IMAGE_LOCK"
 _IMAGE_FOLDER = Path("/opt/environment")
 _CUDA_FOLDERS = ("CUDA_DIR", "CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
 JOB_IMPORTS = "import numpy, psutil, safetensors, tqdm; from pydantic import model_validator"
+SPARE_PYTHONS = ("3.13", "3.12", "3.11")
+"""uv finds or downloads the first of these for which a lock has wheels, if this one has none."""
+_NO_WHEEL = re.compile(
+    r"Python (ABI|version|implementation) tag|Python version .* does not satisfy"
+)
+INSTALLED_MB = {
+    "jax": 600, "jax-gpu": 4900, "onnx": 250, "paddle": 900, "paddle-gpu": 7000, "spark": 500,
+    "tensorflow": 1600, "tensorflow-gpu": 6500, "tfds": 1900, "torch": 5500, "torch-import": 5800,
+    "tracking": 250, "workflow": 900,
+}  # fmt: skip
+"""A lock gives no sizes. These are for Linux on x86-64, and a user's lock goes by its backend's."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,10 @@ class Environment:
     def digest(self) -> str:
         lines = (*self.requirements.hashed, *self.requirements.unhashed)
         return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+
+    @property
+    def size(self) -> int:
+        return INSTALLED_MB.get(self.name, 0) * 10**6
 
     @property
     def is_this_image(self) -> bool:
@@ -106,14 +125,32 @@ class Environment:
         with locked(self.folder):
             if self.is_built:
                 return
-            events.note(f"building the {self.name} environment from {self.lock}, once")
-            # In place, since an environment cannot be moved. The marker is written last.
-            remove(self.folder)
-            self._uv("venv", "--no-project", "--python", sys.executable, self.folder)
-            self._install()
+            size = describe_download(self.size, cache_root())
+            events.status(f"building the {self.name} environment, once: {size}")
+            try:
+                self._install(sys.executable)
+            except CrosstrainError as error:
+                if not _NO_WHEEL.search(" ".join(str(error).split())):
+                    raise
+                self._install_on_another_python(error)
             (self.folder / "complete").touch()
 
-    def _install(self) -> None:
+    def _install_on_another_python(self, refusal: CrosstrainError) -> None:
+        causes = []
+        for python in SPARE_PYTHONS:
+            try:
+                self._install(python)
+            except CrosstrainError as error:
+                causes.append(f"  with Python {python}: {str(error).splitlines()[1].strip()}")
+            else:
+                events.note(f"{self.name} has no wheels for this Python, so it runs on {python}")
+                return
+        raise CrosstrainError("\n".join([str(refusal), *causes]))
+
+    def _install(self, python: str) -> None:
+        # In place, since an environment cannot be moved. The marker is written last.
+        remove(self.folder)
+        self._uv("venv", "--no-project", "--python", python, self.folder)
         hashed, unhashed = self.folder / "hashed.txt", self.folder / "unhashed.txt"
         self.requirements.write(hashed, unhashed)
         into = ("--compile-bytecode", "--python", self.python)
@@ -137,13 +174,22 @@ class Environment:
         from uv import find_uv_bin
 
         command = [find_uv_bin(), "--no-progress", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | uv_settings()
+        )
         if done.returncode:
             raise CrosstrainError(
                 f"{self.lock}: cannot build the {self.name} environment:\n{done.stderr.strip()}\n"
                 "It needs the package index, and a lock that pins every package with its hashes, "
                 "as `uv pip compile --generate-hashes` writes it."
             )
+
+
+def announce(environments: Iterable[Environment]) -> None:
+    """Say what is about to be downloaded, or fail if the cache has no room for all of it."""
+    if absent := [each for each in dict.fromkeys(environments) if not each.is_built]:
+        size = describe_download(sum(each.size for each in absent), cache_root())
+        print(f"Installing {listed(each.name for each in absent)}, once: {size}", file=sys.stderr)
 
 
 def _isolated(python: Path) -> list[str]:

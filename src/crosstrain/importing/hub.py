@@ -1,9 +1,11 @@
 """Fetch a model from the Hugging Face hub, and hold it to a commit and its files' checksums."""
 
 from pathlib import Path
+from typing import Any
 
+from crosstrain import events
 from crosstrain.errors import CrosstrainError, suggest
-from crosstrain.files import remove, sha256_of
+from crosstrain.files import describe_download, remove, sha256_of
 from crosstrain.locks import hold, locked
 from crosstrain.models.hub_model import HubModel
 from crosstrain.results.records import HubPin
@@ -38,7 +40,9 @@ def pin_of(model: HubModel) -> HubPin:
 
 def _download(model: HubModel, pin: HubPin | None) -> None:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    disable_progress_bars()
     # A fixed name, so that an interrupted download goes on where it stopped.
     scratch = model.folder.with_suffix(".download")
     repository = pin.repository if pin else _repository(model)
@@ -46,7 +50,16 @@ def _download(model: HubModel, pin: HubPin | None) -> None:
     try:
         address = hf_hub_url(repository, patterns[0], revision=model.revision)
         commit = pin.commit if pin else str(get_hf_file_metadata(address).commit_hash)
-        snapshot_download(repository, revision=commit, allow_patterns=patterns, local_dir=scratch)
+        files: dict[str, Any] = {
+            "revision": commit,
+            "allow_patterns": patterns,
+            "local_dir": scratch,
+        }
+        listed = snapshot_download(repository, dry_run=True, **files)
+        events.note(describe_download(sum(f.file_size for f in listed if f.will_download), scratch))
+        snapshot_download(repository, **files)
+    except CrosstrainError:
+        raise
     except Exception as error:  # The client's errors share no base but this one.
         said = str(error).strip().partition("\n")[0]
         raise CrosstrainError(

@@ -73,7 +73,9 @@ def fetch_weights(weights: HubWeights) -> None:
 
 def _download(weights: HubWeights) -> None:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    disable_progress_bars()
     # A fixed name, so that an interrupted download goes on where it stopped.
     scratch = weights.path.with_suffix(".download")
     try:

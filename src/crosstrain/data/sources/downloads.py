@@ -1,5 +1,6 @@
 """Fetch a `url` source into the cache: resumed, retried, and checked before it is let in."""
 
+import os
 import re
 import shutil
 import time
@@ -12,7 +13,13 @@ import urllib3
 from crosstrain import events
 from crosstrain.data.sources.remote import DOWNLOADED_FILE, download_folder
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import cache_root, explaining_full_disk, replacing, sha256_of
+from crosstrain.files import (
+    cache_root,
+    describe_download,
+    explaining_full_disk,
+    replacing,
+    sha256_of,
+)
 from crosstrain.locks import hold, locked
 from crosstrain.study.datasets import Dataset
 
@@ -93,7 +100,9 @@ def _receive(url: str, part: Path) -> None:
     have = _size(part)
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
     try:
-        with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUTS) as response:
+        with requests.get(
+            url, headers=headers, stream=True, timeout=_TIMEOUTS, verify=_trusted()
+        ) as response:
             status = response.status_code
             if status == 416 and have:
                 return
@@ -115,8 +124,15 @@ def _receive(url: str, part: Path) -> None:
         raise DownloadFailed(f"{cause} ({type(error).__name__})") from None
 
 
+def _trusted() -> str | bool:
+    """Requests alone would pass over SSL_CERT_FILE, which uv and the hub's client read."""
+    return os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
+
+
 def _save(response: requests.Response, part: Path, start: int) -> None:
     length = response.headers.get("Content-Length", "")
+    if length.isdecimal():
+        events.note(describe_download(int(length), part.parent))
     progress = events.Progress(
         "downloaded", start + int(length) if length.isdecimal() else None, "MB", 10**6
     )
