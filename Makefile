@@ -11,7 +11,7 @@ setup-dev:
 	@scripts/setup dev
 
 run: setup
-	@$(BIN)/snakemake --cores $(CORES)
+	@$(BIN)/crosstrain run config/config.yaml --cores $(CORES)
 
 test: setup-dev
 	@scripts/browser

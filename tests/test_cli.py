@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -14,6 +15,11 @@ def test_help_has_an_example(command, capsys):
         main([command, "--help"])
     assert caught.value.code == 0
     assert f"crosstrain {command}" in capsys.readouterr().out.partition("example:")[2]
+
+
+def test_the_commands_that_crosstrain_starts_for_itself_are_not_listed():
+    listed = set(re.findall(r"(?m)^    (\w+)", build_parser().format_help()))
+    assert set(COMMANDS) - listed == {"stage", "worker", "tracker", "onnx"}
 
 
 def test_help_imports_no_library_so_that_it_answers_at_once(tmp_path):

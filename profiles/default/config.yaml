@@ -11,5 +11,5 @@ nolock: true
 keep-going: true
 # It follows the priorities by which frameworks take turns, and starts no solver for each job.
 scheduler: greedy
-# Jobs report their own progress and failures.
+# The workflow reports progress and failures itself, a scheduler's too. --verbose undoes this.
 quiet: [rules, host]

@@ -10,16 +10,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 CHANNEL_VARIABLE = "CROSSTRAIN_EVENTS_FD"
-_BAR_INTERVAL_S = 0.25
-_NOTE_INTERVAL_S = 5
+_BAR_INTERVAL_S = 0.5
+_STATUS_INTERVAL_S = 5
 
 
 class Event(NamedTuple):
-    kind: Literal["output", "note", "warning", "error", "progress", "ready"]
-    """`output` is a line that was printed, and `ready` is a tracker's word that it has started."""
+    kind: Literal["output", "note", "status", "warning", "error", "progress", "ready"]
+    """`output` is a line that was printed, and `ready` is a process's word that it has started."""
     text: str = ""
     done: int = 0
     total: int = 0
@@ -36,6 +37,29 @@ class Event(NamedTuple):
             return cls(*json.loads(line))
         except (ValueError, TypeError):  # Its sender was killed while it wrote.
             return cls("output", line)
+
+
+class Feed:
+    """A file of events, for a reader that may be on another machine."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._offset = path, 0
+
+    def write(self, event: Event) -> None:
+        # Closed each time, since NFS shows other machines only what has been.
+        with self.path.open("ab") as file:
+            file.write(event.encode())
+
+    def read(self) -> list[Event]:
+        """Return those that are whole and new."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self._offset)
+                whole, newline, _ = file.read().rpartition(b"\n")
+        except FileNotFoundError:
+            return []
+        self._offset += len(whole + newline)
+        return [Event.decode(line) for line in whole.decode().split("\n") if newline]
 
 
 def _print(event: Event) -> None:
@@ -78,6 +102,11 @@ def note(text: str) -> None:
     send(Event("note", text))
 
 
+def status(text: str) -> None:
+    """Say how things stand. The log keeps it, and on a screen the next one takes its place."""
+    send(Event("status", text))
+
+
 def warn(text: str) -> None:
     send(Event("warning", text))
 
@@ -96,7 +125,7 @@ def progress(done: int, total: int, text: str) -> None:
 
 
 class Progress:
-    """Notes progress a few seconds apart, which reads as well in a log as in a terminal."""
+    """It gives a status a few seconds apart, which reads as well in a log as in a terminal."""
 
     def __init__(self, action: str, total: int | None, unit: str, per_unit: int = 1) -> None:
         self._action, self._total, self._unit, self._per_unit = action, total, unit, per_unit
@@ -105,7 +134,7 @@ class Progress:
 
     def advance(self, amount: int) -> None:
         self.done += amount
-        if time.monotonic() - self._shown_at >= _NOTE_INTERVAL_S:
+        if time.monotonic() - self._shown_at >= _STATUS_INTERVAL_S:
             self._shown_at = time.monotonic()
             self.show()
 
@@ -113,4 +142,4 @@ class Progress:
         digits = int(self._per_unit > 1)
         amounts = (self.done, self._total) if self._total else (self.done,)
         counted = " of ".join(f"{amount / self._per_unit:,.{digits}f}" for amount in amounts)
-        note(f"{self._action} {counted} {self._unit}")
+        status(f"{self._action} {counted} {self._unit}")

@@ -7,6 +7,7 @@ JOBS = WORKSPACE / "jobs"
 STAMPS = WORKSPACE / "stamps"
 LOCKS = WORKSPACE / "locks"
 FAILURES = WORKSPACE / "failures"
+FEEDS = WORKSPACE / "feeds"
 DATA_DIGESTS = WORKSPACE / "data-digests.json"
 CODE_DIGESTS = WORKSPACE / "code-digests.json"
 

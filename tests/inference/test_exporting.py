@@ -38,6 +38,13 @@ predictor = inference.create_predictor(
     inference.Config("moved/model.json", "moved/model.pdiparams")
 )
 assert predictor.get_input_names() == ["inputs"]
+good = np.load(sys.argv[1])
+for bad in (good.astype("float32") / 255, good[:, 1:], good.transpose(0, 2, 1, 3).copy()):
+    try:
+        model(paddle.to_tensor(bad))
+    except (ValueError, RuntimeError):
+        continue
+    sys.exit(f"it took {bad.dtype} {bad.shape}")
 ways = [
     lambda x: paddle.nn.functional.softmax(model(paddle.to_tensor(x))[0]).numpy(),
     lambda x: predictor.run([paddle.to_tensor(x)])[1].numpy(),

@@ -73,6 +73,18 @@ def test_a_bad_input_is_named_and_nothing_is_printed(study, tmp_path, capsys, na
     assert (printed.out, name in printed.err) == ("", True)
 
 
+def test_an_empty_image_stops_it_unless_broken_ones_are_skipped(study, predicted, tmp_path):
+    shutil.copytree(study / "photos/test", tmp_path / "photos/test")
+    (tmp_path / "photos/test" / CLASSES[1] / "01b.png").touch()
+    arguments = ("predict", study / RUN, "photos/test", "--top", "3", "--csv")
+    assert "add --skip-broken" in command(*arguments, cwd=tmp_path, succeeds=False).stderr
+    done = command(*arguments, "--skip-broken", cwd=tmp_path)
+    assert "01b.png" in done.stderr
+    found = probabilities_in(done.stdout, CLASSES)
+    assert list(found) == list(predicted)
+    np.testing.assert_array_equal(list(found.values()), list(predicted.values()))
+
+
 def test_far_more_workers_than_cores_are_refused(study, capsys):
     assert main(["predict", str(study / RUN), str(study / "photos"), "--workers", "99999"]) == 1
     assert "--workers: at most" in capsys.readouterr().err

@@ -7,6 +7,7 @@ from safetensors.numpy import save_file
 from scipy import stats
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.models.model import Model
 from crosstrain.results.records import Manifest
 from crosstrain.stages.check import check_experiment
 from crosstrain.study.loading import load_study, resolve_study
@@ -128,3 +129,12 @@ def test_a_missing_or_misshapen_tensor_is_named(tmp_path):
         weights_of(setup_of(weights=str(tmp_path / "w.safetensors")))
     assert '"conv1.bias" is missing' in str(caught.value)
     assert '"dense1.weight" has the shape 3×36, but the model needs 10×36' in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"),
+    [("softmax", "leave it out"), ("selu", "import it"), ("rellu", 'did you mean "relu"')],
+)
+def test_an_unknown_layer_is_taken_for_a_typo_only_when_it_is_one(kind, advice):
+    with pytest.raises(ValueError, match=advice):
+        Model.model_validate({"layers": ["flatten", kind]})

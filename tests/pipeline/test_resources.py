@@ -56,6 +56,13 @@ def test_an_experiments_resources_beat_the_sites_and_leave_the_others_alone(tmp_
     assert "gpu" not in jobs["report"] | jobs["train oncpu"]
 
 
+def test_the_gpus_of_local_workers_are_asked_of_one_node(tmp_path):
+    write_study(tmp_path, tiny_study(execution={"device": "gpu"}, distribute={"workers": 4}))
+    write_npz(tmp_path / "data.npz")
+    train = planned(tmp_path, "--profile", SLURM)[0]["train base"]
+    assert (train["gpu"], train["nodes"]) == ("4", "1")
+
+
 def test_timing_goes_where_a_site_sends_training_unless_it_is_told_otherwise(tmp_path):
     study = tiny_study(["tensorflow", "paddle"]) | {"timing": True}
     write_study(tmp_path, study)

@@ -33,7 +33,10 @@ def keep_experiments(project, *names):
 
 
 def run_study(project, *options):
-    return crosstrain("run", "study.yaml", "--cores", "2", *options, cwd=project).stdout
+    """Verbose, so that each epoch is printed."""
+    return crosstrain(
+        "run", "study.yaml", "--cores", "2", "--verbose", *options, cwd=project
+    ).stdout
 
 
 def epochs_trained(output):

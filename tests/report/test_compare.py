@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 from harness.support import read_rows
@@ -40,6 +41,13 @@ def test_machines_go_by_their_labels_and_other_hardware_is_no_warning(tmp_path, 
     assert [(row["rank"], row["name"]) for row in rows] == [("1", "Big GPU"), ("2", "Test CPU")]
     (first, _) = json.loads((tmp_path / "comparison.json").read_text())["ranking"]
     assert (first["name"], first["speed_ratio"]["mean"]) == ("Big GPU", pytest.approx(3, rel=0.01))
+
+
+def test_a_copy_of_the_same_runs_is_noticed(tmp_path, compare, capsys):
+    shutil.copytree(tmp_path / "old", tmp_path / "copy")
+    assert main(["compare", "old", "copy"]) == 0
+    assert "old and copy hold the very same runs" in capsys.readouterr().out
+    assert "the very same runs" in (tmp_path / "comparison.html").read_text()
 
 
 def test_any_number_of_benchmarks_make_one_ranking_with_their_health(tmp_path, capsys):

@@ -1,6 +1,7 @@
 """What a user sees when something is wrong."""
 
 import os
+import re
 
 import pytest
 from harness.support import (
@@ -38,8 +39,8 @@ def test_a_wrong_study_stops_before_any_training(tmp_path, changes, message):
     write_study(tmp_path, study)
     write_npz(tmp_path / "data.npz")
     output = snakemake(tmp_path, succeeds=False).stdout
-    assert f"error: study.yaml: {message}" in output
-    assert "Traceback" not in output
+    assert output.count(f"error: study.yaml: {message}") == 1
+    assert len(output.splitlines()) <= 3, output
     assert not list(tmp_path.rglob("steps.csv"))
 
 
@@ -62,10 +63,10 @@ def test_a_disagreement_blocks_its_experiment_unless_the_study_only_warns(tmp_pa
         execution={"preset": "stock", "threads": 1},
     )
 
-    def invoke(study, succeeds):
+    def invoke(study, succeeds, *options):
         where = ["--directory", folder, "--configfile", write_study(folder, study)]
         variables = os.environ | {"PYTHONPATH": str(tree / "src")}
-        command = [TOOLS / "snakemake", "--cores", "2", *where]
+        command = [TOOLS / "snakemake", "--cores", "2", *where, *options]
         return run(command, cwd=tree, env=variables, succeeds=succeeds).stdout
 
     crash = {"extends": "base", "model": "crashes", "frameworks": ["paddle"]}
@@ -73,7 +74,8 @@ def test_a_disagreement_blocks_its_experiment_unless_the_study_only_warns(tmp_pa
         "models": study["models"] | {"crashes": {"layers": ["relu6", "flatten", head]}},
         "experiments": study["experiments"] | {"crash": crash},
     }
-    output = invoke(both, succeeds=False)
+    output = invoke(both, False, "--retries=1")
+    assert re.findall(r"(?m)^(.*): warning: trying again", output) == ["train crash/paddle/seed0"]
     results = folder / "results/tiny"
     assert 'disagree on "base", first at the layer "dropout1"' in output
     assert not (results / "runs/base").exists()

@@ -43,7 +43,7 @@ ONLY_TRAIN = ("--until", "train")
 
 def make_study(folder):
     write_study(folder, STUDY)
-    write_npz(folder / "data.npz", train=2400)
+    write_npz(folder / "data.npz", train=9600)
     return folder
 
 
@@ -79,6 +79,7 @@ def paused_after(folder, steps):
         stdin=subprocess.DEVNULL,
         stdout=terminal,
         stderr=terminal,
+        env=os.environ | {"TERM": "xterm"},
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
@@ -91,7 +92,12 @@ def paused_after(folder, steps):
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        wait_until(lambda: steps_done(folder) >= steps or process.poll() is not None)
+        wait_until(
+            lambda: (
+                process.poll() is not None
+                or (steps_done(folder) >= steps and "samples/s" in "".join(screen))
+            )
+        )
         assert process.poll() is None, "".join(screen)
         os.killpg(process.pid, signal.SIGSTOP)
         yield process.pid, screen
@@ -112,21 +118,28 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bytes(tmp_path)
     with paused_after(broken, 150) as (group, screen):
         assert "another invocation is already running" in snakemake(broken, succeeds=False).stdout
         os.killpg(group, signal.SIGKILL)
-    assert re.search(r"epoch 1/2, loss [\d.]+, [\d,]+ samples/s .* left", "".join(screen))
+    assert re.search(r"train base/paddle/seed0 .*epoch 1/2, loss [\d.]+", "".join(screen))
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for send, number in (
+        (os.killpg, signal.SIGTERM),
+        (os.kill, signal.SIGTERM),
+        (os.killpg, signal.SIGINT),
+    ):
         with paused_after(broken, steps_done(broken) + 100) as (group, screen):
-            os.killpg(group, number)
+            send(group, number)
+        said = "".join(screen)
+        assert said.count(f"with a checkpoint saved at step {steps_done(broken)};") == 1
+        assert not re.search(r"Exception|Error|error|Traceback", said)
         newest = max(file.stem for file in broken.glob("results/tiny/checkpoints/**/step-*"))
         assert newest == f"step-{steps_done(broken):08d}"
-        assert steps_done(broken) < 1200
+        assert steps_done(broken) < 4800
 
     assert "resuming from step" in snakemake(broken, *ONLY_TRAIN).stdout
     models = [(folder / RUN / "model.safetensors").read_bytes() for folder in (straight, broken)]
     assert models[0] == models[1]
     losses = [[row["loss"] for row in read_rows(f / RUN / "steps.csv")] for f in (straight, broken)]
     assert losses[0] == losses[1]
-    assert len(losses[0]) == 1200
+    assert len(losses[0]) == 4800
     (log,) = broken.glob("results/tiny/logs/**/train-*.log")
     assert "epoch 2/2: loss" in log.read_text()
     assert not re.search(rb"[\r\x1b\x1e]", log.read_bytes())

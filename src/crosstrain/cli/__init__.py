@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from crosstrain import __version__
 from crosstrain.cli.commands import benchmark, internal, machine, models, run, studies
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import CrosstrainError, explained
 
 _COMMANDS = (
     benchmark.register,
@@ -20,6 +20,7 @@ _COMMANDS = (
     machine.add_doctor,
     models.add_evaluate,
     models.add_export,
+    run.add_fetch,
     machine.add_images,
     studies.add_init,
     studies.add_inspect,
@@ -56,14 +57,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         return int(arguments.run(arguments) or 0)
-    except CrosstrainError as error:
-        print(f"error: {error}", file=sys.stderr)
     except BrokenPipeError:
         # Python would otherwise fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        print(f"error: {place}{error.strerror or error}", file=sys.stderr)
+    except (CrosstrainError, OSError) as error:
+        print(f"error: {explained(error)}", file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     return 1

@@ -9,14 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
+from crosstrain import events
 from crosstrain.data.prepare import form_of
 from crosstrain.data.running_text import read_pieces
 from crosstrain.data.sources.arrays import ArrayRows, ExampleArray, Named
 from crosstrain.data.sources.folders import FolderListing
-from crosstrain.data.sources.images import ImageRows
+from crosstrain.data.sources.images import ImageRows, describe_broken
 from crosstrain.data.sources.naming import canonical, some_of
 from crosstrain.data.sources.npz import array_names, map_arrays, map_npy
-from crosstrain.data.sources.source import Rows
+from crosstrain.data.sources.source import Form, Rows
 from crosstrain.data.sources.tables.reading import TableRows
 from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES
 from crosstrain.data.sources.tables.table import Table
@@ -24,10 +25,11 @@ from crosstrain.data.tokenizing import Tokenizer
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
+from crosstrain.wording import counted
 
 
 def read_unlabelled(
-    paths: list[Path], dataset: Dataset, manifest: Manifest
+    paths: list[Path], dataset: Dataset, manifest: Manifest, *, skips_broken: bool = False
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yield a name and an example of `manifest.shape` for each image or row of an array."""
     for path in paths:
@@ -35,14 +37,29 @@ def read_unlabelled(
             raise CrosstrainError(f"{path}: no such file or folder")
     with tempfile.TemporaryDirectory() as scratch:
         for rows, count in _sources(paths, dataset, manifest, Path(scratch)):
-            batches = rows.read([np.arange(count)], form_of(dataset, manifest))
-            for index, example in enumerate(each for batch in batches for each in batch):
+            form, indices = form_of(dataset, manifest), np.arange(count)
+            if isinstance(rows, ImageRows):
+                indices = np.delete(indices, _broken(rows, count, form, skips_broken))
+            batches = rows.read([indices], form) if len(indices) else ()
+            examples = (each for batch in batches for each in batch)
+            for index, example in zip(indices.tolist(), examples, strict=True):
                 if example.shape != manifest.shape:
                     raise CrosstrainError(
                         f"{rows.name(index)}: has shape {example.shape}, but the model was trained "
                         f"on {manifest.shape}"
                     )
                 yield rows.name(index), example
+
+
+def _broken(rows: ImageRows, count: int, form: Form, skips: bool) -> list[int]:
+    broken = rows.find_broken(count, form)
+    lines = list(describe_broken({rows.name(index): cause for index, cause in broken.items()}))
+    if broken and not skips:
+        advice = f"{counted(len(broken), 'broken image')}; to leave them out, add --skip-broken"
+        raise CrosstrainError("\n".join([*lines, advice]))
+    for line in lines:
+        events.warn(f"left out {line}")
+    return list(broken)
 
 
 def read_texts(

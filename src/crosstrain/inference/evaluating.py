@@ -5,7 +5,7 @@ from pathlib import Path
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.inference.datasets import other_data, own_data
-from crosstrain.inference.launching import Launch, scratch_folder
+from crosstrain.inference.launching import Launch
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.objectives.metrics import LOSS
 from crosstrain.objectives.objective import Objective
@@ -16,7 +16,7 @@ from crosstrain.tables import in_columns
 
 
 def evaluate(model: TrainedModel, source: str | None, launch: Launch) -> Evaluation:
-    with scratch_folder() as scratch:
+    with launch.scratch_folder() as scratch:
         data = own_data(model, scratch) if source is None else other_data(model, source, scratch)
         launch.perform(EvaluateJob, model, data, scratch, scratch)
         return model.objective.evaluation_type.read(RunFiles(scratch).evaluation)

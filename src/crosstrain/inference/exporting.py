@@ -12,7 +12,7 @@ from crosstrain.files import explaining_full_disk, remove
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import OUTPUTS, Input
 from crosstrain.graph.operations import BATCH
-from crosstrain.inference.launching import Launch, scratch_folder
+from crosstrain.inference.launching import Launch
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import source_framework
@@ -53,7 +53,7 @@ def export(
 ) -> None:
     earlier = _earlier_export(folder)
     is_image = model.manifest.has_images
-    with scratch_folder() as scratch, explaining_full_disk(folder):
+    with Launch().scratch_folder() as scratch, explaining_full_disk(folder):
         model.manifest.write(scratch / MANIFEST)
         draft, fields = scratch / "export", dict[str, Any](format=format)
         if format == "original":

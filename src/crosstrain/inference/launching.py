@@ -1,4 +1,4 @@
-"""Give a trained model's work to a framework on this machine, however the model was trained."""
+"""Give a trained model's work to a framework, here or on a cluster, however it was trained."""
 
 import os
 import sys
@@ -10,15 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from crosstrain import workspace
+from crosstrain.environments.interpreter import environment_of
 from crosstrain.errors import CrosstrainError
 from crosstrain.events import Event
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.local import Allocation, run_workers
+from crosstrain.launch.ranks import DEFAULT_THREADS
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.export import ExportJob
 from crosstrain.stages.predict import PredictJob
-from crosstrain.study.experiments import Distribute, Execution, Preset
+from crosstrain.study.experiments import Distribute, Execution, Preset, Spark
 from crosstrain.study.schema import BackendName, Framework, Setup
 
 # A batch that suited a rack of GPUs may not fit this machine.
@@ -36,10 +39,14 @@ class Launch:
     preset: Preset | None = None
     """It defaults to the run's."""
     python: Path | None = None
+    launcher: Literal["local", "slurm", "spark"] = "local"
+    spark: Spark | None = None
 
     def __post_init__(self) -> None:
+        if self.launcher == "slurm" and self.workers == 1:
+            raise CrosstrainError("--launcher slurm needs --workers; for one, start this with srun")
         # Each loads a framework, so a slip of the finger could fill the memory.
-        if self.workers > (most := MOST_WORKERS_A_CORE * _cores()):
+        if self.launcher == "local" and self.workers > (most := MOST_WORKERS_A_CORE * _cores()):
             raise CrosstrainError(f"--workers: at most {most} on this machine's {_cores()} core(s)")
 
     def perform(
@@ -64,14 +71,31 @@ class Launch:
             output=output,
         )
         model.graph.write(job.graph)
-        log = _QuietLog(backend, None)
+        log, threads = _QuietLog(backend, None), _cores()
+        if self.launcher != "local":
+            # The other machines may have no network, and other cores than this one.
+            environment_of(framework, "gpu" if self.device == "gpu" else "cpu").build()
+            threads = DEFAULT_THREADS
         try:
-            run_workers(job, Allocation(_cores(), log, time.time()))
+            run_workers(job, Allocation(threads, log, time.time()))
         except CrosstrainError as error:
             said = "".join(f"\n  | {line}" for line in log.tail)
             raise CrosstrainError(f"{error}{said}") from None
         finally:
             log.end_progress()
+
+    @contextmanager
+    def scratch_folder(self) -> Iterator[Path]:
+        """Meanwhile whatever is printed goes to stderr, since stdout is for the result alone."""
+        shared = None
+        if self.launcher != "local":
+            workspace.create_workspace()
+            shared = workspace.WORKSPACE.absolute()
+        with (
+            tempfile.TemporaryDirectory(prefix="crosstrain-", dir=shared) as folder,
+            redirect_stdout(sys.stderr),
+        ):
+            yield Path(folder)
 
     def _adapt(self, setup: Setup) -> Setup:
         trained = setup.experiment
@@ -80,7 +104,9 @@ class Launch:
         changes = {
             "precision": "float32",
             "execution": Execution(preset=preset, device=self.device),
-            "distribute": Distribute(workers=self.workers),
+            "distribute": Distribute(
+                workers=self.workers, launcher=self.launcher, spark=self.spark
+            ),
             "eval_batch_size": self.batch_size or usual,
             "cache_features": False,
         }
@@ -95,13 +121,6 @@ class _QuietLog(JobLog):
             super().hear(event)
         else:
             self.tail.append(str(event))
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Meanwhile whatever is printed goes to stderr, since stdout is for the result alone."""
-    with tempfile.TemporaryDirectory(prefix="crosstrain-") as folder, redirect_stdout(sys.stderr):
-        yield Path(folder)
 
 
 def _cores() -> int:

@@ -11,11 +11,10 @@ from crosstrain.data.unlabelled import read_prompt, read_texts, read_unlabelled
 from crosstrain.data.writing import write_array
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk
-from crosstrain.graph.operations import Shape
-from crosstrain.inference.launching import Launch, scratch_folder
+from crosstrain.inference.launching import Launch
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.objectives.classification import log_probabilities
-from crosstrain.stages.predict import PredictJob
+from crosstrain.stages.predict import PredictJob, outputs_file
 from crosstrain.tables import Value, in_columns
 
 COLUMNS = ("input", "rank", "class", "probability")
@@ -23,18 +22,20 @@ Rows = list[tuple[Value, ...]]
 """The first is the header."""
 
 
-def predict(model: TrainedModel, inputs: list[str], top: int, launch: Launch) -> Rows:
+def predict(
+    model: TrainedModel, inputs: list[str], top: int, launch: Launch, *, skips_broken: bool
+) -> Rows:
     manifest = model.manifest
-    with scratch_folder() as scratch, explaining_full_disk(scratch):
+    with launch.scratch_folder() as scratch, explaining_full_disk(scratch):
         if manifest.vocabulary:
             examples = read_texts(inputs, model.setup.dataset, model.tokenizer, manifest.shape[0])
         else:
-            examples = read_unlabelled(list(map(Path, inputs)), model.setup.dataset, manifest)
+            examples = read_unlabelled(
+                list(map(Path, inputs)), model.setup.dataset, manifest, skips_broken=skips_broken
+            )
         if not (names := _write_examples(examples, images_file(scratch, "test"))):
             raise CrosstrainError(f"{inputs[0]}: holds no examples")
-        outputs = _perform(
-            model, launch, scratch, np.float32, (len(names), model.objective.outputs)
-        )
+        outputs = _perform(model, launch, scratch)
         rows: Rows = [("input", "target", "value") if manifest.targets else COLUMNS]
         for name, values in zip(names, outputs, strict=True):
             if not np.isfinite(values).all():
@@ -55,20 +56,21 @@ def continue_prompts(
         prompts.append(tuple(tokenizer.encode(text).tolist()))
         if not prompts[-1]:
             raise CrosstrainError("a prompt is empty; give the model at least one token")
-    with scratch_folder() as scratch:
-        fields = {"prompts": prompts, "temperature": temperature}
-        outputs = _perform(model, launch, scratch, np.int32, (len(prompts), count), **fields)
-        pairs = zip(prompts, outputs.tolist(), strict=True)
+    with launch.scratch_folder() as scratch:
+        fields = {"prompts": prompts, "tokens": count, "temperature": temperature}
+        outputs = (row.tolist() for row in _perform(model, launch, scratch, **fields))
+        pairs = zip(prompts, outputs, strict=True)
         return [("prompt", "continuation"), *(tokenizer.decode_both(*pair) for pair in pairs)]
 
 
 def _perform(
-    model: TrainedModel, launch: Launch, scratch: Path, dtype: type, shape: Shape, **fields: Any
-) -> np.ndarray:
+    model: TrainedModel, launch: Launch, scratch: Path, **fields: Any
+) -> Iterator[np.ndarray]:
+    """Yield a row for each example."""
     model.manifest.write(scratch / MANIFEST)
-    np.lib.format.open_memmap(output := scratch / "outputs.npy", "w+", dtype, shape)
-    launch.perform(PredictJob, model, scratch, output, scratch, **fields)
-    return np.asarray(np.load(output, mmap_mode="r"))
+    launch.perform(PredictJob, model, scratch, scratch, scratch, **fields)
+    for rank in range(launch.workers):
+        yield from np.load(outputs_file(scratch, rank), mmap_mode="r")
 
 
 def _likeliest(

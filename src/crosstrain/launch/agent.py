@@ -7,11 +7,10 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from crosstrain import events
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError
 from crosstrain.launch.processes import Exit, Processes, on_stop_signals
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.rendezvous import Rendezvous
@@ -66,14 +65,8 @@ class Listener:
         return [rank for rank, (_, when) in self.heard.items() if now - when > SILENCE_S]
 
 
-def log_file(rendezvous: Rendezvous, rank: int) -> Path:
-    return rendezvous.folder / f"log.{rank}"
-
-
-def _append(file: Path, event: events.Event) -> None:
-    # Closed each time, since NFS shows other machines only what has been.
-    with file.open("ab") as opened:
-        opened.write(event.encode())
+def feed_of_rank(rendezvous: Rendezvous, rank: int) -> events.Feed:
+    return events.Feed(rendezvous.folder / f"log.{rank}")
 
 
 class _Dismissed(Exception):
@@ -86,13 +79,13 @@ def run_agent(file: Path, rank: int) -> None:
     with (
         suppress(_Dismissed),
         Heartbeat(rendezvous, "alive", rank),
-        events.sent_to(partial(_append, log_file(rendezvous, rank))),
+        events.sent_to(feed_of_rank(rendezvous, rank).write),
     ):
         try:
             status = _Agent(request, rendezvous, rank).run()
         except (CrosstrainError, OSError) as error:
             events.error(f"on {socket.gethostname()}: {error}")
-            status = 1
+            status = TRANSIENT_STATUS if isinstance(error, OSError) else 1
         rendezvous.post("exit", rank, str(status))
 
 

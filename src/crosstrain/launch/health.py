@@ -22,7 +22,7 @@ def check_health(job: health.HealthJob, allocation: Allocation) -> HealthRecord:
     first: dict[str, Readings] = {}
     second: dict[str, Readings] = {}
     for position, member in enumerate(job.members):
-        events.note(f"checking {member.framework.name}")
+        events.status(f"checking {member.framework.name}")
         load_s = 0 if position else health.LOAD_S[device]
         first |= _read(member.model_copy(update={"load_s": load_s}), position, allocation, gpus)
         second |= _read(member.model_copy(update={"workloads": ()}), position, allocation, gpus)

@@ -11,16 +11,21 @@ from typing import Any
 
 from tqdm import tqdm
 
-from crosstrain.events import Event, sent_to
+from crosstrain import workspace
+from crosstrain.events import Event, Feed, sent_to
 
 TAIL_LINES = 25
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
 
 
+def feed_of(job_file: Path) -> Path:
+    return workspace.FEEDS / job_file.stem
+
+
 class JobLog(io.TextIOBase):
-    def __init__(self, title: str, path: Path | None) -> None:
-        """Without a path, as when a job is run by hand, everything goes to the terminal."""
-        self.title, self.path = title, path
+    def __init__(self, title: str, path: Path | None, feed: Feed | None = None) -> None:
+        """A feed takes the terminal's place. Without a path, the terminal takes the log's."""
+        self.title, self.path, self._feed = title, path, feed
         self.tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._terminal = sys.stderr
         self._bar: tqdm[Any] | None = None
@@ -28,6 +33,9 @@ class JobLog(io.TextIOBase):
         self._writing = threading.RLock()
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
+        if feed:
+            with suppress(OSError):
+                feed.write(Event("ready"))
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
@@ -45,11 +53,15 @@ class JobLog(io.TextIOBase):
     def hear(self, event: Event) -> None:
         """The terminal gets the first line of a note or a warning, and the log all of it."""
         with self._writing, suppress(OSError):
-            if event.kind == "progress":
+            first, *rest = str(event).split("\n")
+            if event.kind != "progress":
+                self.line(first, shown=event.kind != "output" and not self._feed)
+                for text in rest:
+                    self.line(text)
+            if self._feed and event.kind != "output":
+                self._feed.write(event._replace(text=event.text.partition("\n")[0]))
+            elif event.kind == "progress":
                 self._show_progress(event.done, event.total, event.text)
-                return
-            for number, text in enumerate(str(event).split("\n")):
-                self.line(text, shown=number == 0 and event.kind != "output")
 
     def line(self, text: str, *, shown: bool = False) -> None:
         # Neither a full disk nor a closed terminal may hide the job's own outcome.

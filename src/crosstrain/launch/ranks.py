@@ -11,6 +11,7 @@ from crosstrain.stages.train import TrainJob
 # Parity checks and exports are one process's work, whatever the experiment's `distribute` says.
 _SHARDED_STAGES = ("train", "evaluate", "predict", "contender")
 DEFAULT_THREADS = 4
+WORKER_MEMORY_MB = 8000
 EVERY_CORE = 2**16
 """No machine has so many, and Snakemake lowers a job's threads to `--cores`."""
 

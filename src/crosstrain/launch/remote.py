@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from crosstrain.bundle import OWN_COMMAND
-from crosstrain.errors import CrosstrainError
-from crosstrain.events import Event
+from crosstrain.errors import TransientError
 from crosstrain.files import write_atomically
 from crosstrain.launch import agent
 from crosstrain.launch.joblog import TAIL_LINES, JobLog
@@ -64,7 +63,7 @@ class _RemoteGroup:
     def __init__(self, name: str, process: Processes, rendezvous: Rendezvous, log: JobLog) -> None:
         self._name, self._process, self._rendezvous, self._log = name, process, rendezvous, log
         self._heartbeats = agent.Listener(rendezvous, "alive")
-        self._read = [0] * rendezvous.world_size
+        self._feeds = [agent.feed_of_rank(rendezvous, r) for r in range(rendezvous.world_size)]
         self._ended: set[int] = set()
         self._said: deque[str] = deque(maxlen=TAIL_LINES)
         self._launcher_end: tuple[int, float] | None = None
@@ -73,8 +72,8 @@ class _RemoteGroup:
         self._hear_launcher(seconds)
         # Exits first, so that the lines read next are all that those ranks wrote.
         exits = {r: s for r, s in self._rendezvous.posted("exit").items() if r not in self._ended}
-        for rank in range(self._rendezvous.world_size):
-            yield from self._new_lines(rank)
+        for rank, feed in enumerate(self._feeds):
+            yield from (Said(rank, event) for event in feed.read())
         self._ended |= exits.keys()
         yield from (Exit(rank, int(status)) for rank, status in exits.items())
         if lost := [rank for rank in self._heartbeats.silent() if rank not in self._ended]:
@@ -84,7 +83,7 @@ class _RemoteGroup:
             if time.monotonic() - when > _LAST_WORDS_S:
                 said = "".join(f"\n  | {line}" for line in self._said)
                 how = describe_exit(status) if status else "ended"
-                raise CrosstrainError(f"{self._name} {how} before its workers were done:{said}")
+                raise TransientError(f"{self._name} {how} before its workers were done:{said}")
 
     def started(self) -> bool:
         return bool(self._heartbeats.heard)
@@ -112,14 +111,3 @@ class _RemoteGroup:
                 # The frames of a Java stack trace would push its cause out.
                 if not news.event.text.startswith("\t"):
                     self._said.append(news.event.text)
-
-    def _new_lines(self, rank: int) -> Iterator[Said]:
-        try:
-            with agent.log_file(self._rendezvous, rank).open("rb") as file:
-                file.seek(self._read[rank])
-                whole, newline, _ = file.read().rpartition(b"\n")
-        except FileNotFoundError:
-            return
-        if newline:
-            self._read[rank] += len(whole) + 1
-            yield from (Said(rank, Event.decode(line)) for line in whole.decode().split("\n"))

@@ -1,9 +1,13 @@
-"""`launcher: slurm`: one task for each rank, as a step of the job that this process is in."""
+"""`launcher: slurm`: one task for each rank, in the job that this process is in, or a new one."""
 
+import hashlib
 import os
+import shlex
 import shutil
 
+from crosstrain import workspace
 from crosstrain.errors import CrosstrainError
+from crosstrain.files import replacing
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.remote import Launcher
 from crosstrain.stages.job import WorkerJob
@@ -25,8 +29,22 @@ def require_allocation(setup: Setup) -> None:
         )
 
 
+def keep_configuration() -> None:
+    """Snakemake's job step drops SLURM_CONF, so a wrapper first on PATH gives it back to srun."""
+    file, srun = os.environ.get("SLURM_CONF"), shutil.which("srun")
+    if file and srun:
+        script = f'#!/bin/sh\nSLURM_CONF={shlex.quote(file)} exec {shlex.quote(srun)} "$@"\n'
+        folder = workspace.WORKSPACE.absolute() / hashlib.sha256(script.encode()).hexdigest()[:12]
+        if not (folder / "srun").exists():
+            with replacing(folder / "srun") as draft:
+                draft.write_text(script, encoding="utf-8")
+                draft.chmod(0o755)
+        os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
 def launcher(job: WorkerJob, granted: int) -> Launcher:
-    require_allocation(job.setup)
+    if not shutil.which("srun"):
+        raise CrosstrainError("the slurm launcher needs `srun` on PATH, as a login node has it")
     of_task = int(os.environ.get("SLURM_CPUS_PER_TASK", granted))
     threads = min(job.setup.experiment.execution.thread_limit or of_task, of_task)
     options = [f"--ntasks={len(roles_of(job))}", f"--cpus-per-task={threads}"]

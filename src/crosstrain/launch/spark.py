@@ -10,11 +10,12 @@ from crosstrain.backends.loopback import LOOPBACK
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root
-from crosstrain.launch.ranks import roles_of
+from crosstrain.launch.ranks import WORKER_MEMORY_MB, roles_of
 from crosstrain.launch.remote import Launcher
 from crosstrain.stages.job import WorkerJob
 
 _DRIVER = Path(__file__).with_name("spark_driver.py")
+_FIND_GPUS = Path(__file__).with_name("spark_gpus.sh")
 _PASSED_ON = ("CROSSTRAIN_", "APPTAINER", "SINGULARITY")
 
 
@@ -49,7 +50,7 @@ def launcher(job: WorkerJob) -> Launcher:
         variables |= {"SPARK_LOCAL_IP": LOOPBACK, "SPARK_LOCAL_HOSTNAME": LOOPBACK}
         conf["spark.ui.enabled"] = "false"
     options = ["--master", spark.master, "--deploy-mode", spark.deploy_mode]
-    for name, value in (conf | given).items():
+    for name, value in (conf | _resources(job) | given).items():
         options += ["--conf", f"{name}={value}"]
     passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     passed["CROSSTRAIN_CACHE"] = str(cache_root())
@@ -61,6 +62,18 @@ def launcher(job: WorkerJob) -> Launcher:
 
     threads = min(experiment.execution.thread_limit or int(cpus), int(cpus))
     return Launcher("spark-submit", command, threads, variables, on_one_machine)
+
+
+def _resources(job: WorkerJob) -> dict[str, str]:
+    """The worker is no part of the executor's heap, and YARN kills a container that outgrows it."""
+    execution = job.setup.experiment.execution
+    memory = execution.resources.get("mem_mb") or execution.resources.get("mem", WORKER_MEMORY_MB)
+    size = str(memory).lower().replace(" ", "").replace("i", "")
+    conf = {"spark.executor.memoryOverhead": f"{size}m" if size.isdecimal() else size}
+    if execution.device == "gpu" or (execution.device == "auto" and execution.resources.get("gpu")):
+        conf["spark.executor.resource.gpu.amount"] = conf["spark.task.resource.gpu.amount"] = "1"
+        conf["spark.executor.resource.gpu.discoveryScript"] = str(_FIND_GPUS)
+    return conf
 
 
 def _find_spark(place: str) -> tuple[str, str, dict[str, str]]:

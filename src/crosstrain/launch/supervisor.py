@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError, TransientError
 from crosstrain.events import Event
 from crosstrain.launch.joblog import TAIL_LINES, JobLog
 from crosstrain.launch.processes import Exit, Said, on_stop_signals
@@ -46,9 +46,9 @@ class _Process:
 
     def failure(self, cause: str) -> CrosstrainError:
         if not self.tail:
-            return CrosstrainError(f"{self.name} {cause}, and printed nothing")
+            return TransientError(f"{self.name} {cause}, and printed nothing")
         lines = "".join(f"\n  | {line}" for line in self.tail)
-        return CrosstrainError(f"{self.name} {cause}. The end of its log:{lines}")
+        return TransientError(f"{self.name} {cause}. The end of its log:{lines}")
 
 
 class Supervisor:
@@ -121,10 +121,11 @@ class Supervisor:
         if process.error:
             text = process.error.strip()
             shared = end.rank == 0 or self._processes[0].error == process.error
-            return CrosstrainError(text if shared else f"{process.name}: {text}")
+            kind = TransientError if end.status == TRANSIENT_STATUS else CrosstrainError
+            return kind(text if shared else f"{process.name}: {text}")
         if len(self._processes) == 1:
             # The job's log is this worker's, and is shown with the error.
-            return CrosstrainError(f"the worker {describe_exit(end.status)}")
+            return TransientError(f"the worker {describe_exit(end.status)}")
         return process.failure(describe_exit(end.status))
 
 

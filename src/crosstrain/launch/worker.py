@@ -7,7 +7,7 @@ from pathlib import Path
 from crosstrain import events
 from crosstrain.backends import load_part
 from crosstrain.backends.loopback import LOOPBACK
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError, TransientError, explained
 from crosstrain.launch.ranks import uses_servers
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.results.records import RunRecord
@@ -37,16 +37,16 @@ def run_worker(file: Path, rank: int, host: str | None) -> int:
             _perform_in_group(spec, Rendezvous(file.parent, spec.world_size), rank, host)
     except CrosstrainError as error:
         events.error(str(error))
+        return TRANSIENT_STATUS if isinstance(error, TransientError) else 1
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        events.error(f"{place}{error.strerror or error}")
+        events.error(explained(error))
+        return TRANSIENT_STATUS
     except KeyboardInterrupt:
         return 130
     except Exception:
         traceback.print_exc()
-    else:
-        return 0
-    return 1
+        return 1
+    return 0
 
 
 def _perform_in_group(

@@ -1,20 +1,19 @@
 """Give a job cores of its own, so that no other job on this machine disturbs its timing."""
 
 import os
-import tempfile
+import socket
+import time
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from crosstrain.locks import take_lock
-
 _TOPOLOGY = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-
-
-def claims_folder() -> Path:
-    return Path(tempfile.gettempdir()) / f"crosstrain-{os.getuid()}"
+# The kernel gives its first namespace of processes this number, and a container has another.
+_HOST_NAMESPACE = 0xEFFFFFFC
+_PATIENCE_S = 2.0
+_claims: list[socket.socket] = []
 
 
 def usable_cores() -> tuple[int, ...]:
@@ -30,26 +29,45 @@ def busy_seconds(cores: Container[int]) -> float:
 
 
 def claim_cores(count: int) -> list[int]:
-    """Pin this process until it ends. Empty if too few cores are free, or outside Linux."""
-    if not hasattr(os, "sched_setaffinity"):
+    """Pin this process until it ends. Empty if too few cores are free, or none can be claimed."""
+    if not claims_are_shared():
         return []
-    held: dict[int, int] = {}
+    # One at a time, or two jobs could each take half of what both need.
+    deadline = time.monotonic() + _PATIENCE_S
+    while not (turn := _claim("turn")) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    held: dict[int, socket.socket] = {}
+    for core in usable_cores():
+        if len(held) < count and (claim := _claim(f"core{core}")):
+            held[core] = claim
+    if len(held) < count:
+        for claim in held.values():
+            claim.close()
+        held = {}
+    if turn:
+        turn.close()
+    if held:
+        _claims.extend(held.values())
+        os.sched_setaffinity(0, held)
+    return list(held)
+
+
+def claims_are_shared() -> bool:
+    """Pods on one node cannot see each other's claims, and would all take the first cores."""
     with suppress(OSError):
-        # One at a time, or two jobs could each take half of what both need.
-        turn = take_lock(claims_folder() / "turn", wait=True)
-        try:
-            for core in usable_cores():
-                if len(held) < count and (lock := take_lock(claims_folder() / f"core{core}")):
-                    held[core] = lock
-        finally:
-            if turn is not None:
-                os.close(turn)
-        if len(held) == count:
-            os.sched_setaffinity(0, held)
-            return list(held)
-    for lock in held.values():
-        os.close(lock)
-    return []
+        return Path("/proc/self/ns/pid").stat().st_ino == _HOST_NAMESPACE
+    return False
+
+
+def _claim(name: str) -> socket.socket | None:
+    """An abstract socket's name is one for all users, and is free again once its holder dies."""
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0crosstrain-{name}")
+    except OSError:
+        claim.close()
+        return None
+    return claim
 
 
 def divide_cores(cores: tuple[int, ...], workers: int) -> list[tuple[int, ...]]:

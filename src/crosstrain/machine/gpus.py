@@ -4,16 +4,17 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 import time
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 from crosstrain import events
 from crosstrain.backends import load_info
 from crosstrain.backends.info import Device
 from crosstrain.errors import CrosstrainError
 from crosstrain.locks import take_lock
-from crosstrain.machine.cores import claims_folder
 from crosstrain.study.schema import Framework, Setup
 
 _QUERY = ("--query-gpu=index,uuid,name,driver_version,compute_cap", "--format=csv,noheader")
@@ -123,11 +124,11 @@ def claim_gpus(count: int) -> tuple[Gpu, ...]:
             f"{len(visible_gpus())}; lower distribute.workers, or set it to auto"
         )
     # The turn is kept while waiting, or two jobs could each take half of what both need.
-    turn = take_lock(claims_folder() / "gpu-turn", wait=True)
+    turn = take_lock(_claims_folder() / "gpu-turn", wait=True)
     held: list[Gpu] = []
     try:
         if not _take_free(held, count):
-            events.note("waiting for a GPU that another job is using")
+            events.status("waiting for a GPU that another job is using")
             while not _take_free(held, count):
                 time.sleep(_POLL_S)
     finally:
@@ -136,9 +137,13 @@ def claim_gpus(count: int) -> tuple[Gpu, ...]:
     return tuple(gpu for gpu in visible_gpus() if gpu in held)
 
 
+def _claims_folder() -> Path:
+    return Path(tempfile.gettempdir()) / f"crosstrain-{os.getuid()}"
+
+
 def _take_free(held: list[Gpu], count: int) -> bool:
     for gpu in visible_gpus():
-        lock = claims_folder() / gpu.uuid.replace("/", "-")
+        lock = _claims_folder() / gpu.uuid.replace("/", "-")
         if len(held) < count and gpu not in held and take_lock(lock) is not None:
             held.append(gpu)
     return len(held) == count

@@ -80,6 +80,32 @@ for _module in pkgutil.iter_modules(layer_modules.__path__):
 KINDS = dict(sorted(_kinds(Layer)))
 
 
+# These are layers in their own right, however like one of ours they are spelt.
+_OF_FRAMEWORKS = (
+    *(
+        "elu",
+        "selu",
+        "celu",
+        "prelu",
+        "rrelu",
+        "glu",
+        "mish",
+        "softplus",
+        "hardsigmoid",
+        "hardtanh",
+    ),
+    *("groupnorm", "instancenorm", "rmsnorm", "convtranspose", "attention", "embedding"),
+)
+
+
+def _advice(kind: str) -> str:
+    if (word := kind.lower().replace("_", "")) in ("softmax", "logsoftmax"):
+        return "leave it out, since the loss takes logits, and predictions come as probabilities"
+    if word in _OF_FRAMEWORKS:
+        return "write the model in PyTorch, Keras or Paddle, and import it: docs/importing.md"
+    return suggest(kind, KINDS)
+
+
 class _Entry(Section):
     @classmethod
     def expand_shorthand(cls, raw: Any) -> Any:
@@ -94,7 +120,7 @@ class _Entry(Section):
             )
         ((kind, options),) = raw.items()
         if kind not in KINDS:
-            raise ValueError(f'unknown layer "{kind}"; {suggest(str(kind), KINDS)}')
+            raise ValueError(f'unknown layer "{kind}"; {_advice(str(kind))}')
         return {kind: {} if options is None else options}
 
     @property

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from crosstrain import events, workspace
-from crosstrain.errors import CrosstrainError, naming
+from crosstrain.errors import CrosstrainError, TransientError, naming
 from crosstrain.files import sha256_of, write_atomically
-from crosstrain.launch.joblog import JobLog
+from crosstrain.launch.joblog import JobLog, feed_of
 from crosstrain.launch.local import Allocation
 from crosstrain.launch.ranks import threads_wanted
 from crosstrain.locks import take_lock
@@ -17,6 +17,7 @@ from crosstrain.machine.cores import claim_cores
 from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline.code import Code
 from crosstrain.pipeline.content import settle
+from crosstrain.pipeline.failures import Failure, describe, note_of
 from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.pipeline.stamps import clear_stamps, find_stamp, write_stamp
@@ -28,29 +29,39 @@ from crosstrain.stages.probe import ProbeJob
 
 def run_job(job_file: Path, threads: int, log_file: Path | None) -> int:
     spec = JobSpec.model_validate_json(job_file.read_bytes())
-    log = JobLog(spec.title, log_file)
-    note = workspace.FAILURES / f"{job_file.stem}.txt"
+    is_watched = log_file is not None and workspace.FEEDS.exists()
+    log = JobLog(spec.title, log_file, events.Feed(feed_of(job_file)) if is_watched else None)
     try:
         with log.capturing():
             _run(spec, threads, log)
-    except (CrosstrainError, OSError) as error:
-        cause = str(error)
     except Exception as error:
-        log.write(traceback.format_exc())
-        cause = f"{type(error).__name__}: {error}"
+        failure = _failure(spec, log, error)
     else:
-        note.unlink(missing_ok=True)
         return 0
     finally:
         log.end_progress()
-    message = _describe_failure(spec, log, cause)
-    print(message, file=sys.stderr)
-    if log_file:
-        log.write(f"error: {cause}\n")
-        # For Snakemake's own process, which may be on another machine, to show again at its end.
-        with suppress(CrosstrainError, OSError):
-            write_atomically(note, message)
+    with suppress(CrosstrainError, OSError):
+        if log_file:
+            write_atomically(note_of(job_file), failure.model_dump_json())
+        if is_watched:
+            return 1
+    print(*describe([failure]), sep="\n", file=sys.stderr)
     return 1
+
+
+def _failure(spec: JobSpec, log: JobLog, error: Exception) -> Failure:
+    cause = str(error)
+    if not isinstance(error, CrosstrainError | OSError):
+        log.write(traceback.format_exc())
+        cause = f"{type(error).__name__}: {error}"
+    is_final = isinstance(error, CrosstrainError) and not isinstance(error, TransientError)
+    failure = Failure(job=spec.label, cause=cause, is_final=is_final, log=log.path)
+    # Only a crash needs the end of the log to explain it.
+    is_explained = is_final or failure.is_stop or isinstance(error, OSError) or "\n" in cause
+    end = "" if is_explained or not log.path else "".join(f"\n  | {line}" for line in log.tail)
+    if log.path:
+        log.write(f"error: {cause}\n")
+    return failure.model_copy(update={"cause": cause + end})
 
 
 def _run(spec: JobSpec, threads: int, log: JobLog) -> None:
@@ -60,7 +71,7 @@ def _run(spec: JobSpec, threads: int, log: JobLog) -> None:
         raise CrosstrainError(
             "crosstrain's source is not the one that this job was planned with; run the study again"
         )
-    # A job can outlive the Snakemake that started it, which passes no SIGTERM on.
+    # A job can outlive the Snakemake that started it, if that is killed.
     lock_file = workspace.LOCKS / key_of(str(spec.stamp.parent))
     if (lock := take_lock(lock_file)) is None:
         events.note("waiting for the job that an earlier invocation left running")
@@ -86,13 +97,3 @@ def _run(spec: JobSpec, threads: int, log: JobLog) -> None:
         files = load_stage(job.stage).run(job)
     if not isinstance(spec.job, ProbeJob):
         write_stamp(spec.stamp, spec.content, files)
-
-
-def _describe_failure(spec: JobSpec, log: JobLog, cause: str) -> str:
-    title = (
-        spec.title if spec.title.startswith(spec.job.stage) else f"{spec.job.stage} {spec.title}"
-    )
-    lines = [f"{title} failed."]
-    if log.path and log.tail:
-        lines += [f"The end of {log.path}:", *(f"  | {line}" for line in log.tail)]
-    return "\n".join([*lines, f"error: {cause}"])

@@ -2,9 +2,7 @@
 
 import atexit
 import json
-import logging
 import os
-import re
 import shlex
 import sys
 from contextlib import suppress
@@ -15,7 +13,8 @@ from typing import Any
 
 from crosstrain import workspace
 from crosstrain.bundle import ROOT
-from crosstrain.errors import CrosstrainError, naming
+from crosstrain.environments.virtual import announce
+from crosstrain.errors import CrosstrainError, explained, naming
 from crosstrain.files import remove, write_atomically
 from crosstrain.launch import slurm
 from crosstrain.launch.forking import allow_fork_servers
@@ -25,11 +24,14 @@ from crosstrain.locks import take_lock
 from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline import notices
 from crosstrain.pipeline.deployment import prepare_site
+from crosstrain.pipeline.fetching import environments_of
 from crosstrain.pipeline.leftovers import hold_what_jobs_need
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import clear_stamps, read_stamp
 from crosstrain.pipeline.timing import overlapping
+from crosstrain.pipeline.watching.messages import quieten
+from crosstrain.pipeline.watching.watcher import Watcher
 from crosstrain.report.timing_table import write_timing_table
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import RunRecord
@@ -37,11 +39,9 @@ from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.timing import TimingJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.document import parse_yaml
-from crosstrain.study.loading import load_study
+from crosstrain.study.loading import LoadedStudy, load_study
 
 DEFAULT_STUDY = ROOT / "config" / "config.yaml"
-# No --quiet setting hides these, and they come between every two lines of progress.
-_CHATTER = re.compile(r"Select jobs to execute|Execute \d+ jobs|Singularity containers: ignored")
 
 
 @dataclass(frozen=True)
@@ -111,19 +111,37 @@ def _read_options(file: Path) -> tuple[Path, dict[str, str]]:
     return Path(study), changes
 
 
+def preview_alone(study: Path, changes: dict[str, str], folder: Path, *, is_fresh: bool) -> None:
+    """Make a dry run without Snakemake, which cannot start in a folder that it cannot write to."""
+    options = Options(study.absolute(), changes, is_fresh)
+    os.chdir(folder)
+    loaded = load_study(options.study_file, options.overrides)
+    with notices.hinting_at_folder(loaded):
+        plan = Plan(loaded, options.command, Site(), changes, is_fresh)
+        if is_fresh:
+            plan.start_afresh()
+        plan.refuse_absent_files()
+    _refuse_what_cannot_run(plan, starts_jobs=False)
+    print(*notices.preview(plan), sep="\n", file=sys.stderr)
+
+
 def begin(workflow: Any) -> Plan:
     """`workflow` is Snakemake's. A cluster job parses the Snakefile again, and only reads."""
     try:
         return _begin(workflow)
     except (CrosstrainError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {explained(error)}")
 
 
 def _begin(workflow: Any) -> Plan:
-    if not (workflow.output_settings.verbose or workflow.output_settings.log_handler_settings):
-        logging.getLogger("snakemake.logging").addFilter(_is_news)
+    quieten(workflow.output_settings)
     options = Options.of(workflow)
     loaded = load_study(options.study_file, options.overrides)
+    with notices.hinting_at_folder(loaded):
+        return _plan(workflow, options, loaded)
+
+
+def _plan(workflow: Any, options: Options, loaded: LoadedStudy) -> Plan:
     workspace.create_workspace()
     leads = workflow.is_main_process
     writes = leads and not workflow.output_settings.dryrun
@@ -139,27 +157,25 @@ def _begin(workflow: Any) -> Plan:
         plan.start_afresh()
     prepare_site(plan, workflow)
     if not leads:
+        slurm.keep_configuration()
         return plan
     plan.refuse_absent_files()
     _refuse_what_cannot_run(plan, starts_jobs=writes)
-    for line in () if options.fresh else notices.replacements(plan):
+    for line in () if options.fresh else (*notices.replacements(plan), *notices.stale_label(plan)):
         print(line, file=sys.stderr)
     if writes:
+        if not plan.site.uses_apptainer:
+            announce(environments_of(plan, only_pending=True))
         hold_what_jobs_need(plan)
         plan.results.create_tracked_folders()
         plan.sources.save()
         _withdraw_outdated(plan, options.fresh)
-        remove(workspace.FAILURES)
         if plan.site.is_local and not plan.site.uses_apptainer and plan.pending():
             allow_fork_servers()
-        atexit.register(_sum_up, workflow, plan, Path.cwd())
+        atexit.register(_sum_up, workflow, plan, Watcher(workflow, plan), Path.cwd())
     else:
         print(*notices.preview(plan), sep="\n", file=sys.stderr)
     return plan
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    return not _CHATTER.match(str(record.msg))
 
 
 def _refuse_what_cannot_run(plan: Plan, starts_jobs: bool) -> None:
@@ -199,17 +215,13 @@ def _withdraw_outdated(plan: Plan, fresh: bool) -> None:
                     remove(job.checkpoints.with_name(keys.trajectory))
 
 
-def _sum_up(workflow: Any, plan: Plan, working_directory: Path) -> None:
+def _sum_up(workflow: Any, plan: Plan, watcher: Watcher, working_directory: Path) -> None:
     """At exit, since Snakemake calls no handler when there is nothing to do."""
     # After --directory, Snakemake has gone back to where the user is, who needs a path from there.
     elsewhere = Path.cwd() != working_directory
     results = Results(working_directory / plan.results.folder) if elsewhere else plan.results
     os.chdir(working_directory)
-    failures = sorted(workspace.FAILURES.glob("*.txt"))
-    for failure in failures[:5]:
-        print("\n" + failure.read_text(encoding="utf-8"), file=sys.stderr)
-    if len(failures) > 5:
-        print(f"\n{len(failures) - 5} more jobs failed: see {workspace.FAILURES}", file=sys.stderr)
+    watcher.conclude()
     executed = workflow.executor_plugin is not None and not workflow.dryrun
     if executed and read_stamp(plan.report.spec.stamp):
         from crosstrain.report.terminal import print_summary

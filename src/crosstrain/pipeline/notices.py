@@ -1,15 +1,19 @@
-"""What an invocation says before it starts: the runs to train, and the results they replace."""
+"""What an invocation says before it starts: the runs to train, what they replace, and hints."""
 
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.plan import Plan
+from crosstrain.pipeline.upstream import starting_files
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import RunRecord, StudyIndex
 from crosstrain.stages.check import CheckJob, bytes_needed, describe_need
 from crosstrain.stages.train import TrainJob
+from crosstrain.study.loading import LoadedStudy
 from crosstrain.wording import counted, listed
 
 
@@ -59,6 +63,50 @@ def replacements(plan: Plan) -> Iterator[str]:
             f"replacing the report in {plan.results.folder}, which is of another study with the "
             f"same name. Its runs are kept: to get it back, run `{earlier}` again."
         )
+
+
+def stale_label(plan: Plan) -> Iterator[str]:
+    """A run keeps the label of the machine that measured it."""
+    labels = []
+    for planned in plan.of_stage("train") if plan.study.hardware else ():
+        assert isinstance(planned.spec.job, TrainJob)
+        with suppress(CrosstrainError):
+            if not planned.is_pending:
+                labels.append(
+                    RunRecord.read(RunFiles(planned.spec.job.run).record).machine.hardware
+                )
+    if others := [f'"{label}"' for label in labels if label != plan.study.hardware]:
+        yield (
+            f'hardware is now "{plan.study.hardware}", but {counted(len(others), "finished run")} '
+            f"will keep the label {listed(others)}. To measure this machine, add --fresh."
+        )
+
+
+@contextmanager
+def hinting_at_folder(loaded: LoadedStudy) -> Iterator[None]:
+    """A study's paths start from the working directory, which is easy to take for its folder."""
+    try:
+        yield
+    except CrosstrainError as error:
+        folder = loaded.file.parent
+        for path in _named_files(loaded):
+            # Only the first part, since the rest may be a glob, or lead into an archive.
+            top = "" if path.is_absolute() else "".join(path.parts[:1])
+            if top and top in str(error) and not any(Path().glob(top)) and any(folder.glob(top)):
+                command = shlex.join(["crosstrain", "run", loaded.file.name])
+                raise CrosstrainError(
+                    f"{error}\n{top} lies beside the study, but paths start from the working "
+                    f"directory. Run it from there: cd {shlex.quote(str(folder))} && {command}"
+                ) from None
+        raise
+
+
+def _named_files(loaded: LoadedStudy) -> Iterator[Path]:
+    yield from (each.lock for each in loaded.study.frameworks if each.lock)
+    for setup in loaded.setups:
+        yield from setup.dataset.local_files
+        yield from (file for _, file in starting_files(setup))
+        yield from (file for each in imported_layers(setup.model).values() for file in each.files)
 
 
 def _earlier_command(plan: Plan) -> str | None:

@@ -46,6 +46,12 @@ class JobSpec(Record):
     """parity.csv is made from these, which are all of the study's."""
     imports: dict[str, str] = {}
 
+    @property
+    def label(self) -> str:
+        """It tells the jobs of one run apart, as the title does not."""
+        is_run = self.job.stage in ("train", "evaluate")
+        return f"{self.job.stage} {self.title}" if is_run else self.title
+
 
 def uses_interpreter(job: Job) -> bool:
     """Such a job runs on the host, where the user's interpreter is."""

@@ -8,6 +8,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.launch.ranks import (
     DEFAULT_THREADS,
     EVERY_CORE,
+    WORKER_MEMORY_MB,
     launcher_of,
     local_processes,
     roles_of,
@@ -24,7 +25,6 @@ from crosstrain.study.schema import Setup
 
 Value = int | str | None
 _MEMORY_MB = {"prepare": 4000, "model": 2000, "check": 2000, "report": 4000}
-_WORKER_MEMORY_MB = 8000
 _MINUTES = {"prepare": 120, "model": 15, "check": 15, "train": 240, "report": 30}
 _OTHER_MINUTES = 60
 _OF_GPUS = ("gpu", "gpu_model", "gpu_manufacturer")
@@ -64,13 +64,13 @@ def memory_of(planned: PlannedJob, site: Site, attempt: int) -> int:
     job = planned.spec.job
     if isinstance(job, SharedJob):
         # Contenders that do not all fit take turns by launch.
-        first = _WORKER_MEMORY_MB * max(_processes(member, site) for member in job.members)
+        first = WORKER_MEMORY_MB * max(_processes(member, site) for member in job.members)
     elif not isinstance(job, WorkerJob):
         first = _MEMORY_MB[planned.stage]
     elif _spans_nodes(job, site):
-        first = _WORKER_MEMORY_MB * _tasks_per_node(job)
+        first = WORKER_MEMORY_MB * _tasks_per_node(job)
     else:
-        first = _WORKER_MEMORY_MB * _processes(job, site)
+        first = WORKER_MEMORY_MB * _processes(job, site)
     return first if attempt == 1 else first * 3 // 2
 
 
@@ -121,7 +121,7 @@ def _standardised(written: tuple[tuple[str, int | str], ...]) -> dict[str, Value
 
 def settled_names(setups: Iterable[Setup]) -> set[str]:
     """The resources that `settle` decides."""
-    names = set(_OF_GPUS)
+    names = {*_OF_GPUS, "nodes"}
     for setup in setups:
         names.update(asked_by(setup))
         if setup.experiment.distribute.launcher == "slurm":
@@ -141,7 +141,8 @@ def settle(planned: PlannedJob, site: Site, name: str, of_site: Callable[[str], 
         if name in (spread := _spread(job, with_gpus=gpus > 0, model=model)):
             return spread[name]
     elif name == "nodes":
-        return None
+        # Slurm would be free to take the GPUs of local workers from several nodes.
+        return None if site.is_local or site.uses_pods else 1
     if name not in _OF_GPUS:
         return asked[name] if name in asked else of_site(name)
     # Slurm refuses a job that asks for its GPUs in two ways.

@@ -3,8 +3,11 @@
 Each function imports what it needs, since Snakemake is slow to load and jobs do not have it.
 """
 
+import io
+import sys
 import traceback
 from collections.abc import Mapping
+from contextlib import redirect_stderr
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,15 +18,29 @@ POD_EXECUTORS = ("kubernetes", "crosstrain-kubernetes")
 
 
 def parse_arguments(options: list[str]) -> Any:
-    from snakemake.cli import parse_args
-
-    return parse_args(options)[1]
+    return _parse(options)[1]
 
 
 def run_snakemake(options: list[str]) -> None:
-    from snakemake.cli import main
+    from snakemake.cli import args_to_api
 
-    main(options)
+    parser, arguments = _parse(options)
+    sys.exit(0 if args_to_api(arguments, parser) else 1)
+
+
+def _parse(options: list[str]) -> Any:
+    """Snakemake would name its profiles, and answer a mistake with a hundred lines of usage."""
+    from snakemake.cli import parse_args
+
+    try:
+        with redirect_stderr(said := io.StringIO()):
+            return parse_args(options)
+    except SystemExit as ended:
+        if not ended.code:
+            raise
+        raise CrosstrainError(said.getvalue().rpartition("error: ")[2].strip()) from None
+    except Exception as error:  # A profile may be wrong in many ways, with no common base class.
+        raise CrosstrainError(str(error)) from None
 
 
 def finds_profile(name: str) -> bool:

@@ -1,6 +1,6 @@
 """Set several results folders side by side."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -33,7 +33,7 @@ def compare(paths: Sequence[Path], output: Path, limit_percent: float | None) ->
     analysis = analyse([replace(each, label=x) for each, x in zip(sources, labels, strict=True)])
     gate = None if limit_percent is None else judge(analysis, limit_percent)
     outcome = describe(gate, limit_percent) if gate else []
-    said, warnings = verdict(analysis), cautions(analysis)
+    said, warnings = verdict(analysis), [*_copies(sources, paths), *cautions(analysis)]
     failed = outcome if gate and gate.status else []
     limit = {"limit_percent": limit_percent}
     judged = asdict(gate) | limit | {"status": gate.status} if gate else None
@@ -51,6 +51,17 @@ def compare(paths: Sequence[Path], output: Path, limit_percent: float | None) ->
         console.print(plain(console, line, "bold red" if failed else ""), soft_wrap=True)
     console.print(plain(console, f"Report: {output}"), soft_wrap=True)
     return gate.status if gate else 0
+
+
+def _copies(sources: Sequence[Source], paths: Sequence[Path]) -> Iterator[str]:
+    """Results that were copied, or pulled and not run again, always come out equal."""
+    contents = [([(r.record, r.evaluation) for r in each.runs], each.timing) for each in sources]
+    for position, content in enumerate(contents):
+        if (first := contents.index(content)) < position:
+            yield (
+                f"{paths[first]} and {paths[position]} hold the very same runs, so this compares "
+                "nothing. To measure another machine, run the study on it with --fresh."
+            )
 
 
 def _files_for(output: Path, found: Sequence[Results]) -> list[Path]:

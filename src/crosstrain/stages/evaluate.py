@@ -61,7 +61,7 @@ def run(job: EvaluateJob, worker: WorkerSpec, rank: int) -> None:
         latency_ms=1000 * _median_seconds(network, full[:1]),
     ).write(files.evaluation)
     lead, found = objective.metrics[0], scores["test"]
-    events.note(f"test {lead.title} {found.value(lead.name):.4f}, loss {found.loss:.4f}")
+    events.status(f"test {lead.title} {found.value(lead.name):.4f}, loss {found.loss:.4f}")
 
 
 def _sample(objective: LanguageModel, network: Network, test: Examples) -> Sample | None:

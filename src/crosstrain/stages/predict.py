@@ -1,5 +1,6 @@
 """The worker behind `crosstrain predict`."""
 
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -16,31 +17,40 @@ from crosstrain.training.transforms import Preprocessing
 class PredictJob(InferenceJob):
     """Its `data` holds only a manifest and, unless it has prompts, the test split's inputs.
 
-    Its `output` is an `.npy` file, made beforehand, in which each worker fills its own rows.
+    Its `output` is a folder. Each worker has a file there, since machines cannot share one.
     """
 
     stage: Literal["predict"] = "predict"
     prompts: tuple[tuple[int, ...], ...] = ()
+    tokens: int = 0
     temperature: float = 0.0
+
+
+def outputs_file(folder: Path, rank: int) -> Path:
+    return folder / f"outputs-{rank}.npy"
 
 
 def run(job: PredictJob, worker: WorkerSpec, rank: int) -> None:
     spec, _, network = job.restore(worker, rank)
-    outputs = np.load(job.output, mmap_mode="r+")
-    share = share_of(len(outputs), rank, worker.process_group(rank).world_size)
+    file, workers = outputs_file(job.output, rank), worker.process_group(rank).world_size
     if isinstance(spec.objective, LanguageModel):
-        for row in range(share.start, share.stop):
-            how = job.prompts[row], outputs.shape[1], job.temperature, job.seed
-            outputs[row] = spec.objective.continuation(network.predict, *how)
-            events.progress(row + 1, share.stop, "predicting")
-        outputs.flush()
+        prompts, rows = job.prompts[share_of(len(job.prompts), rank, workers)], []
+        for prompt in prompts:
+            how = prompt, job.tokens, job.temperature, job.seed
+            rows.append(spec.objective.continuation(network.predict, *how))
+            events.progress(len(rows), len(prompts), "predicting")
+        np.save(file, np.array(rows, np.int32))
         return
     images = np.load(images_file(job.data, "test"), mmap_mode="r")
+    images = images[share_of(len(images), rank, workers)]
+    outputs = np.lib.format.open_memmap(
+        file, "w+", np.float32, (len(images), spec.objective.outputs)
+    )
     size = job.setup.experiment.scoring_batch_size
-    batches = [slice(at, min(at + size, share.stop)) for at in range(share.start, share.stop, size)]
+    batches = [slice(at, min(at + size, len(images))) for at in range(0, len(images), size)]
     preprocess = Preprocessing.of(job.setup, spec.graph.normalisation)
     inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)
-    for rows, batch in zip(batches, inputs, strict=True):
-        outputs[rows] = network.predict(batch).reshape(len(batch), -1)
-        events.progress(rows.stop, share.stop, "predicting")
+    for span, batch in zip(batches, inputs, strict=True):
+        outputs[span] = network.predict(batch).reshape(len(batch), -1)
+        events.progress(span.stop, len(images), "predicting")
     outputs.flush()

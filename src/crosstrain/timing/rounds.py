@@ -76,9 +76,13 @@ class Rounds:
             self.launches += 1
             width = widest(self.contrasts, {key: log_speeds(t) for key, t in self.turns.items()})
             reached = f", ±{width:.1%}" if self.launches > 1 else ""
-            done = min(self.spent_s, self.options.budget) / self.options.budget
+            # An interval narrows with the root of the number of launches.
+            precise = min(
+                (self.options.precision / (width or 1e-9)) ** 2, self.launches / FEWEST_LAUNCHES
+            )
+            done = min(1.0, max(self.spent_s / self.options.budget, precise))
             events.progress(round(100 * done), 100, f"launch {self.launches}{reached}")
-        events.note(
+        events.status(
             f"{self.launches} launches and {self.spent_s:.0f} s of rounds gave ±{width:.1%}"
         )
 

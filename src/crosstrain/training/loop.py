@@ -8,13 +8,14 @@ from typing import NamedTuple, Protocol
 
 from crosstrain import events
 from crosstrain.backends.api import Batch, Network, NetworkSpec, StepResult, Update
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import TransientError
 from crosstrain.training.batches import ahead
 from crosstrain.training.checkpoints import Position
 from crosstrain.training.history import History, StepRow, Tally
 from crosstrain.training.profiling import Stopwatch
 from crosstrain.training.schedule import Schedule
 
+STOPPED = "stopped on request"
 WARMUP_STEPS = 3
 
 
@@ -23,11 +24,11 @@ class Diverged(Exception):
         self.step = step
 
 
-class Stopped(CrosstrainError):
+class Stopped(TransientError):
     def __init__(self, step: int) -> None:
         super().__init__(
-            f"stopped on request, with a checkpoint saved at step {step}; the same command goes "
-            "on from there"
+            f"{STOPPED}, with a checkpoint saved at step {step}; the same command goes on "
+            "from there"
         )
 
 
@@ -197,7 +198,7 @@ class Ledger:
         self.history.add_epoch(row)
         lead = self.spec.objective.metrics[0]
         speed = f", {row.samples_per_s:,.0f} samples/s" if row.samples_per_s else ""
-        events.note(
+        events.status(
             f"{self._label(row.epoch)}: loss {row.train[0]:.4f}, "
             f"{self._scored_on} {lead.title} {lead.of_mean(means[1]):.4f}{speed}"
         )

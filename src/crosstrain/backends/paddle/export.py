@@ -14,6 +14,9 @@ def save(network: GraphNetwork, outputs: list[str], folder: Path) -> None:
     # Traced as it runs: left alone, Paddle would rewrite the source of all that this calls.
     @paddle.jit.not_to_static
     def serve(inputs: Value) -> tuple[Value, ...]:
+        # A loaded model checks no input against its spec, but a join checks both type and size.
+        like = paddle.zeros([1, *source.shape[1:]], dtype)
+        inputs = paddle._C_ops.concat([inputs, like], 0)[:-1]
         (results,), _ = network.evaluation(*outputs)(parameters, [{INPUTS: inputs}])
         return tuple(results.values())
 

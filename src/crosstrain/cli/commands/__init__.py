@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -14,10 +14,13 @@ def add_command(
     *,
     summary: str,
     example: str,
+    is_listed: bool = True,
 ) -> argparse.ArgumentParser:
+    # A command with no `help` at all is left out of the list.
+    listing: dict[str, Any] = {"help": summary} if is_listed else {}
     parser = commands.add_parser(
         name,
-        help=summary,
+        **listing,
         description=summary[0].upper() + summary[1:] + ".",
         epilog="example:\n" + "\n".join(f"  {line}" for line in example.splitlines()),
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -1,4 +1,4 @@
-"""The commands that crosstrain starts for itself: `stage`, `worker` and `tracker`."""
+"""The commands that crosstrain starts for itself, which `--help` does not list."""
 
 import argparse
 import os
@@ -16,8 +16,11 @@ def add_stage(commands: Commands) -> None:
         _stage,
         summary="run one planned job by hand, as its rule does (for debugging)",
         example="crosstrain stage .crosstrain/jobs/train-0123456789abcdef.json --threads 2",
+        is_listed=False,
     )
-    parser.add_argument("job", type=Path, help="`snakemake --printshellcmds` shows each job's file")
+    parser.add_argument(
+        "job", type=Path, help="`crosstrain run -p --verbose` shows each job's file"
+    )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--log", type=Path, help="default: the terminal")
     parser.add_argument("--parent", type=int, help="the fork server that started it")
@@ -43,6 +46,7 @@ def add_worker(commands: Commands) -> None:
         _worker,
         summary="one framework process of a job (internal: `stage` starts it)",
         example="crosstrain worker worker.json --rank 0",
+        is_listed=False,
     )
     parser.add_argument("spec", type=Path)
     parser.add_argument("--rank", type=int, default=0)
@@ -100,6 +104,7 @@ def add_tracker(commands: Commands) -> None:
         _tracker,
         summary="one tracker's process beside a run (internal: `stage` starts it)",
         example="crosstrain tracker watch.json",
+        is_listed=False,
     )
     parser.add_argument("watch", type=Path)
 
@@ -125,6 +130,7 @@ def add_onnx(commands: Commands) -> None:
         _onnx,
         summary="write a graph as an ONNX model (internal: `export` starts it)",
         example="crosstrain onnx graph.json model.safetensors exported",
+        is_listed=False,
     )
     for name in ("graph", "weights", "folder"):
         parser.add_argument(name, type=Path)

@@ -85,6 +85,9 @@ def add_predict(commands: Commands) -> None:
         metavar="T",
         help="draw each token at this temperature (default: 0, which takes the likeliest)",
     )
+    parser.add_argument(
+        "--skip-broken", action="store_true", help="warn of images that cannot be read, and go on"
+    )
     parser.add_argument("--csv", action="store_true", help="print CSV in place of a table")
     _add_launch(parser)
 
@@ -98,7 +101,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     if writes := model.manifest.objective == "language_model":
         rows = continue_prompts(model, inputs, arguments.tokens, arguments.temperature, launch)
     else:
-        rows = predict(model, inputs, arguments.top, launch)
+        rows = predict(model, inputs, arguments.top, launch, skips_broken=arguments.skip_broken)
     if arguments.csv:
         print(to_csv(rows), end="")
     else:
@@ -191,17 +194,35 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
         help="processes that share the examples (default: 1)",
     )
     parser.add_argument(
+        "--launcher",
+        choices=("local", "slurm", "spark"),
+        default="local",
+        help="what starts the workers (default: local)",
+    )
+    parser.add_argument("--spark-master", metavar="URL", help="such as yarn or spark://HOST:PORT")
+    parser.add_argument(
+        "--spark-conf", action="append", default=[], metavar="KEY=VALUE", help="a setting of Spark"
+    )
+    parser.add_argument(
         "--batch-size", type=_count, metavar="N", help="default: the run's, up to 256"
     )
 
 
 def _launch_of(arguments: argparse.Namespace) -> "Launch":
     from crosstrain.inference.launching import Launch
+    from crosstrain.study.experiments import Spark
 
+    if (arguments.launcher == "spark") != bool(arguments.spark_master):
+        raise CrosstrainError("--launcher spark and --spark-master go together")
+    if bad := [each for each in arguments.spark_conf if "=" not in each]:
+        raise CrosstrainError(f"--spark-conf {bad[0]}: expected KEY=VALUE")
+    conf = dict(each.split("=", 1) for each in arguments.spark_conf)
     return Launch(
         arguments.framework,
         arguments.device,
         arguments.workers,
         arguments.batch_size,
         python=arguments.python,
+        launcher=arguments.launcher,
+        spark=Spark(master=arguments.spark_master, conf=conf) if arguments.spark_master else None,
     )

@@ -1,7 +1,10 @@
-"""`crosstrain run`: Snakemake on the bundled workflow, from any folder."""
+"""`crosstrain run` starts Snakemake on the bundled workflow, and `fetch` gets ready for that."""
 
 import argparse
+import os
+import re
 from pathlib import Path
+from typing import Any
 
 from crosstrain.bundle import ROOT
 from crosstrain.cli.commands import Commands, add_command
@@ -19,6 +22,29 @@ def register(commands: Commands) -> None:
         "crosstrain run study.yaml --dry-run\n"
         "crosstrain run study.yaml --profile slurm",
     )
+    _add_study(parser)
+    parser.add_argument("--fresh", action="store_true", help="train and measure every run again")
+    parser.add_argument("--profile", help="apptainer, slurm, kubernetes, or a profile of your own")
+    parser.add_argument("--cores", "-c", help="default: all")
+    parser.add_argument("--config", "-C", nargs="+", default=[], help=argparse.SUPPRESS)
+    parser.add_argument("--verbose", action="store_true", help="show all of Snakemake's output")
+    parser.set_defaults(passed_on=[])
+
+
+def add_fetch(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "fetch",
+        _fetch,
+        summary="download all that a study needs, so that it then runs with no network",
+        example="crosstrain fetch study.yaml",
+    )
+    _add_study(parser)
+    parser.add_argument("--containers", action="store_true", help="for runs under Apptainer")
+    parser.add_argument("--gpu", action="store_true", help="for GPUs that this machine lacks")
+
+
+def _add_study(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("study", type=Path)
     parser.add_argument(
         "--set",
@@ -28,36 +54,62 @@ def register(commands: Commands) -> None:
         help="change a key, such as seeds=[0] or experiments.base.optimizer.lr=1e-4; an "
         "experiment's key on its own, such as epochs, changes every experiment",
     )
-    parser.add_argument("--fresh", action="store_true", help="train and measure every run again")
-    parser.add_argument("--profile", help="apptainer, slurm, kubernetes, or a profile of your own")
-    parser.add_argument("--cores", "-c", help="default: all")
-    parser.add_argument("--config", "-C", nargs="+", default=[], help=argparse.SUPPRESS)
-    parser.set_defaults(passed_on=[])
+
+
+def _fetch(arguments: argparse.Namespace) -> None:
+    from crosstrain.pipeline.fetching import fetch
+    from crosstrain.pipeline.invocation import parse_changes
+    from crosstrain.study.loading import load_study
+
+    changes = parse_changes(dict(map(_split_change, arguments.set)))
+    fetch(load_study(arguments.study, changes), arguments.containers, arguments.gpu)
+    print(f"{arguments.study} now runs with no network.")
 
 
 def run(arguments: argparse.Namespace) -> None:
     options = list(arguments.passed_on)
     options += ["--profile", _find_profile(arguments.profile)] if arguments.profile else []
     options += ["--cores", arguments.cores] if arguments.cores else []
+    options += ["--verbose"] if arguments.verbose else []
     config = [*arguments.config, *(["fresh=true"] if arguments.fresh else [])]
     run_study(arguments.study, dict(map(_split_change, arguments.set)), options, config)
 
 
 def run_study(study: Path, changes: dict[str, str], options: list[str], config: list[str]) -> None:
     """`options` and `config` are Snakemake's, which ends this process."""
-    from crosstrain.pipeline.invocation import parse_changes, save_options
+    from crosstrain.pipeline.invocation import parse_changes, preview_alone, save_options
     from crosstrain.study.loading import load_study
 
     load_study(study, parse_changes(changes))
     options = [*options, "--snakefile", str(ROOT / "Snakefile")]
     if not any(option.startswith("--workflow-profile") for option in options):
         options += ["--workflow-profile", str(ROOT / "profiles" / "default")]
-    parsed = parse_arguments(options)
+    parsed = _parse(options)
+    folder = Path(parsed.directory or ".")
+    if folder.exists() and not os.access(folder, os.W_OK):
+        if not parsed.dryrun:
+            raise CrosstrainError(f"{folder.absolute()}: this folder cannot be written to")
+        preview_alone(study, changes, folder, is_fresh="fresh=true" in config)
+        return
     if parsed.executor in (None, "local") and parsed.cores is None and parsed.jobs is None:
         options = ["--cores", "all", *options]
     # Not --configfile: Snakemake would parse the study itself, as another version of YAML.
-    saved = save_options(study, changes, Path(parsed.directory or "."))
+    saved = save_options(study, changes, folder)
     run_snakemake([*options, "--config", f"study={saved}", *config])
+
+
+def _parse(options: list[str]) -> Any:
+    try:
+        return parse_arguments(options)
+    except CrosstrainError as error:
+        if not (unknown := re.match(r"unrecognized arguments: (--?([^\s=]+))", str(error))):
+            raise
+        typed = re.search(rf"{re.escape(unknown[1])}[= ]([^-\s]\S*)", " ".join(options))
+        change = f"{unknown[2].replace('-', '_')}={typed[1] if typed else 'VALUE'}"
+        raise CrosstrainError(
+            f"{unknown[1]} is no option of crosstrain or of Snakemake. To change a key of the "
+            f"study, use --set, as in: --set {change}"
+        ) from None
 
 
 def _split_change(change: str) -> tuple[str, str]:

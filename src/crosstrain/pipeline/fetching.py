@@ -1,0 +1,49 @@
+"""Put all that a study takes from the network into the cache."""
+
+import subprocess
+import sys
+
+from crosstrain import workspace
+from crosstrain.environments.images import Image
+from crosstrain.environments.interpreter import Interpreter
+from crosstrain.environments.virtual import Environment, announce
+from crosstrain.pipeline import notices
+from crosstrain.pipeline.deployment import host_command
+from crosstrain.pipeline.plan import Plan
+from crosstrain.pipeline.site import Site
+from crosstrain.stages.environment import EnvironmentJob
+from crosstrain.stages.job import members_of
+from crosstrain.study.loading import LoadedStudy
+
+
+def fetch(loaded: LoadedStudy, in_containers: bool, for_gpus: bool) -> None:
+    """What finished runs needed is fetched too, since `--fresh` or a new seed needs it again."""
+    workspace.create_workspace()
+    site = Site("remote" if for_gpus else "local", True, in_containers, for_gpus)
+    with notices.hinting_at_folder(loaded):
+        plan = Plan(loaded, "", site)
+    downloads = [each for each in plan.of_stage("download") if each.is_pending]
+    wanted = environments_of(plan, only_pending=False)
+    # Downloads run on this host, and trackers and Spark beside the containers.
+    on_host = [each.environment for each in downloads if each.environment.name != "workflow"]
+    if plan.study.tracking.tensorboard or plan.study.tracking.wandb:
+        on_host.append(Environment.bundled("tracking"))
+    if any(setup.experiment.distribute.spark for setup in loaded.setups):
+        on_host.append(Environment.bundled("spark"))
+    on_host += [] if in_containers else wanted
+    announce(on_host)
+    for environment in on_host:
+        environment.build()
+    for environment in wanted if in_containers else ():
+        Image(environment).make_sif()
+    for job in (each for planned in plan.jobs.values() for each in members_of(planned.spec.job)):
+        if job.framework.python:
+            Interpreter(job.framework.backend, job.framework.python).build()
+    for planned in downloads:
+        if status := subprocess.run(host_command(planned), check=False).returncode:
+            sys.exit(status)
+
+
+def environments_of(plan: Plan, *, only_pending: bool) -> list[Environment]:
+    jobs = (each.spec.job for each in (plan.pending() if only_pending else plan.jobs.values()))
+    return [Environment(job.name, job.lock) for job in jobs if isinstance(job, EnvironmentJob)]

@@ -1,0 +1,58 @@
+"""Ctrl-C and SIGTERM both have the jobs save and end, wherever the signal was sent."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+# `make` and `timeout` pass on a signal that has already come to the whole group.
+_ECHO_S = 1.0
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.asked_at: float | None = None
+        self._jobs: list[psutil.Process] = []
+
+    def listen(self) -> None:
+        """It replaces Snakemake's handler, which would wait for the jobs to finish training."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._handle)
+
+    def _handle(self, number: int, _: object) -> None:
+        if self.asked_at is None:
+            self.asked_at, self._jobs = time.monotonic(), _local_jobs()
+            self._send(signal.SIGTERM)
+            # Snakemake then cancels what it has submitted.
+            raise KeyboardInterrupt
+        if number == signal.SIGINT and time.monotonic() - self.asked_at > _ECHO_S:
+            self._send(signal.SIGKILL)
+
+    def _send(self, number: signal.Signals) -> None:
+        for process in self._jobs:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+    def wait(self) -> None:
+        """A shell or a container engine may end before the job inside it has saved."""
+        while any(map(_is_job, self._jobs)):
+            time.sleep(0.05)
+
+
+def _local_jobs() -> list[psutil.Process]:
+    """A launcher has a group of its own, and is left to its job, since it kills its workers."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(ProcessLookupError):
+            if os.getpgid(process.pid) == os.getpgrp():
+                found.append(process)
+    return found
+
+
+def _is_job(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and "stage" in process.cmdline()
+    return False
