@@ -1,20 +1,32 @@
-"""A real API server takes the jobs. There is no kubelet, so the test runs each under Apptainer."""
+"""A real API server takes the jobs. It has no kubelet, so the tests run the pods in its place.
+
+Snakemake has only the rights of the Role that ships.
+"""
 
 import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import requests
-from harness.clusters import KEPT, PROFILES, free_port, running, study_command, wait_for
+from harness.clusters import KEPT, PROFILES, free_port, models_of, running, study_command, wait_for
 from harness.support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
-from kubernetes import client, config
+from kubernetes import client, config, utils
 
+from crosstrain.environments.images import Image, Pins
+from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
 
 pytestmark = pytest.mark.cluster
 
 
 @pytest.fixture
-def kubeconfig(tmp_path_factory):
+def cluster(tmp_path_factory):
     folder, tools = tmp_path_factory.mktemp("kubernetes"), KEPT / "tools" / "bin"
     store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     port, key = free_port(), folder / "accounts.key"
@@ -35,18 +47,19 @@ def kubeconfig(tmp_path_factory):
         "endpoint-reconciler-type": "none",
         "secure-port": port,
         "cert-dir": folder,
+        "authorization-mode": "RBAC",
         "token-auth-file": folder / "tokens.csv",
         "service-account-issuer": "https://127.0.0.1",
         "service-account-key-file": key,
         "service-account-signing-key-file": key,
     }
-    cluster = {
+    address = {
         "server": f"https://127.0.0.1:{port}",
         "certificate-authority": str(folder / "apiserver.crt"),
     }
     file = folder / "kubeconfig"
     settings = {
-        "clusters": [{"name": "test", "cluster": cluster}],
+        "clusters": [{"name": "test", "cluster": address}],
         "users": [{"name": "test", "user": {"token": "test-token"}}],
         "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         "current-context": "test",
@@ -60,19 +73,144 @@ def kubeconfig(tmp_path_factory):
     def is_ready():
         try:
             return requests.get(
-                f"{cluster['server']}/api/v1/namespaces/default",
+                f"{address['server']}/api/v1/namespaces/default",
                 headers={"Authorization": "Bearer test-token"},
-                verify=cluster["certificate-authority"],
+                verify=address["certificate-authority"],
             ).ok
         except OSError:
             return False
 
     with start("etcd", etcd), start("kube-apiserver", server):
         wait_for(is_ready, f"the API server; the logs are in {folder}", seconds=300, pause=1)
-        yield file
+        admin = config.new_client_from_config(str(file))
+        utils.create_from_yaml(admin, str(PROFILES / "kubernetes" / "role.yaml"))
+        core = client.CoreV1Api(admin)
+        core.create_namespaced_service_account("default", {"metadata": {"name": "default"}})
+        token = core.create_namespaced_service_account_token("crosstrain", "default", {"spec": {}})
+        settings["users"][0]["user"]["token"] = token.status.token
+        file.write_text(json.dumps(settings))
+        yield Cluster(file, core, client.BatchV1Api(admin))
 
 
-def test_each_job_is_accepted_with_its_image_and_resources(tmp_path, registry, kubeconfig):
+@dataclass
+class Cluster:
+    kubeconfig: Path
+    core: client.CoreV1Api
+    batch: client.BatchV1Api
+    seen: set = field(default_factory=set)
+
+    def new_pods(self):
+        """Make each new Job's pod, as its controller would."""
+        for job in self.batch.list_namespaced_job("default").items:
+            if (name := job.metadata.name) not in self.seen:
+                self.seen.add(name)
+                pod = {
+                    "metadata": {"name": name, "labels": {"job-name": name}},
+                    "spec": job.spec.template.spec,
+                }
+                self.core.create_namespaced_pod("default", pod)
+                yield name, job.spec.template.spec
+
+    def end(self, name, code, reason="Error"):
+        state = {"terminated": {"exitCode": code, "reason": reason if code else "Completed"}}
+        own = {
+            "name": "snakemake",
+            "state": state,
+            "ready": False,
+            "restartCount": 0,
+            "image": "",
+            "imageID": "",
+        }
+        self.report(name, phase="Failed" if code else "Succeeded", containerStatuses=[own])
+
+    def report(self, name, **status):
+        self.core.patch_namespaced_pod_status(name, "default", {"status": status})
+
+
+def command_for(folder, *options):
+    volumes = {"work": folder, "cache": cache_root(), "source": REPOSITORY}
+    return study_command(
+        folder,
+        *("--profile", PROFILES / "kubernetes", "--seconds-between-status-checks", "1", *options),
+        *("--kubernetes-persistent-volumes", *(f"{n}:{path}" for n, path in volumes.items())),
+    )
+
+
+def on_the_host(folder, *environments):
+    """Return the variables under which jobs are planned for images that nobody will pull."""
+    variables = {"CROSSTRAIN_REGISTRY": "registry.invalid/lab"}
+    tags = (
+        f"registry.invalid/lab/crosstrain-{each.name}:{Image(each).key}" for each in environments
+    )
+    Pins(digests=dict.fromkeys(tags, "sha256:" + "ab" * 32)).write(folder / "images.json")
+    return os.environ | variables
+
+
+def start_on_the_host(pod):
+    """The failures do not depend on the image, so the host's environment stands in for it."""
+    (container,) = pod.containers
+    python = (
+        Environment.bundled("paddle").python if "-paddle@" in container.image else sys.executable
+    )
+    script = container.args[1].replace("/opt/environment/bin/python", str(python))
+    return subprocess.Popen([*container.command, "-c", script])
+
+
+def test_a_run_survives_a_pod_that_fails_and_one_that_is_evicted(tmp_path, cluster):
+    straight, folder, output = tmp_path / "straight", tmp_path / "broken", tmp_path / "log"
+    for each in (straight, folder):
+        write_study(each, tiny_study(batch_size=4, checkpoint_every=200, execution={"threads": 1}))
+        write_npz(each / "data.npz", train=8000)
+    run(study_command(straight, "--cores", "1", "--until", "train"), cwd=REPOSITORY)
+    variables = on_the_host(folder, *map(Environment.bundled, ("workflow", "paddle")))
+    fates = [signal.SIGKILL, signal.SIGTERM]
+
+    def newest():
+        return max((file.name for file in folder.glob("results/**/step-*")), default="")
+
+    def run_new_pods():
+        for name, pod in cluster.new_pods():
+            before, process = newest(), start_on_the_host(pod)
+            if not (fates and "/train-" in pod.containers[0].args[1]):
+                cluster.end(name, process.wait())
+                continue
+            wait_for(lambda before=before: newest() > before, "a checkpoint", pause=0.02)
+            process.send_signal(fate := fates.pop(0))
+            process.wait()
+            if fate == signal.SIGKILL:
+                cluster.end(name, 137, "OOMKilled")
+            else:
+                cluster.report(
+                    name, phase="Failed", reason="Evicted", message="The node was low on memory."
+                )
+        return snakemake.poll() is not None
+
+    variables["KUBECONFIG"] = str(cluster.kubeconfig)
+    with running(command_for(folder, "--until", "train"), output, env=variables) as snakemake:
+        wait_for(run_new_pods, "the study", seconds=600, pause=0.3)
+    said = output.read_text()
+    assert snakemake.returncode == 0, said
+    assert "trying again (1 of 5): Kubernetes says: OOMKilled" in said
+    assert "trying again (2 of 5): Kubernetes says: Evicted: The node was low on memory." in said
+    assert len(re.findall(r"resuming from step [1-9]", said)) == 2
+    assert models_of(folder) == models_of(straight) != {}
+    assert not cluster.core.list_namespaced_pod("default").items
+    assert not cluster.core.list_namespaced_secret("default").items
+    assert len(list(folder.glob(".snakemake/**/kubernetes-logs/*.log"))) == 2
+
+
+def test_a_job_that_the_api_server_refuses_is_not_sent_again(tmp_path, cluster):
+    write_study(tmp_path, tiny_study())
+    write_npz(tmp_path / "data.npz")
+    variables = on_the_host(tmp_path, *map(Environment.bundled, ("workflow", "paddle")))
+    variables["KUBECONFIG"] = str(cluster.kubeconfig)
+    command = command_for(tmp_path, "--kubernetes-service-account-name", "Not_A_Name")
+    said = run(command, cwd=REPOSITORY, env=variables, succeeds=False).stdout
+    assert said.count('Invalid value: "Not_A_Name"') == 1, said
+    assert "trying again" not in said
+
+
+def test_each_job_is_accepted_with_its_image_and_resources(tmp_path, registry, cluster):
     # With a lock of its own, a job that is given a GPU still runs in an image that works here.
     own = {"name": "paddle", "backend": "paddle", "lock": str(REPOSITORY / "envs" / "paddle.txt")}
     study = tiny_study([own], execution={"threads": 1})
@@ -91,30 +229,21 @@ def test_each_job_is_accepted_with_its_image_and_resources(tmp_path, registry, k
         accepted = {"Accept": "application/vnd.oci.image.manifest.v1+json"}
         assert requests.get(f"http://{address}/v2/{path}/manifests/{digest}", headers=accepted).ok
 
-    volumes = {"work": tmp_path, "cache": cache_root(), "source": REPOSITORY}
-    command = study_command(
-        tmp_path,
-        *("--profile", PROFILES / "kubernetes", "--seconds-between-status-checks", "1"),
-        *("--kubernetes-persistent-volumes", *(f"{n}:{path}" for n, path in volumes.items())),
-    )
-    api = client.BatchV1Api(config.new_client_from_config(str(kubeconfig)))
     pods, output = {}, tmp_path / "snakemake.log"
 
-    def run_new_jobs():
-        for job in api.list_namespaced_job("default").items:
-            if job.metadata.name not in pods:
-                pods[job.metadata.name] = pod = job.spec.template.spec
-                (container,) = pod.containers
-                mounts = [m.mount_path for m in container.volume_mounts if m.name in volumes]
-                start = ["apptainer", "exec", "--containall", "--no-privs", "--pwd", "/"]
-                start += ["--bind", ",".join(mounts), sifs[container.image]]
-                run([*start, *container.command, *container.args], cwd=tmp_path, env=registry)
-                done = {"status": {"succeeded": 1}}
-                api.patch_namespaced_job_status(job.metadata.name, "default", done)
+    def run_new_pods():
+        for name, pod in cluster.new_pods():
+            pods[name], (container,) = pod, pod.containers
+            mounts = [each.mount_path for each in container.volume_mounts if each.name != "workdir"]
+            start = ["apptainer", "exec", "--containall", "--no-privs", "--pwd", "/"]
+            start += ["--bind", ",".join(mounts), sifs[container.image]]
+            run([*start, *container.command, *container.args], cwd=tmp_path, env=registry)
+            cluster.end(name, 0)
         return snakemake.poll() is not None
 
-    with running(command, output, env=registry | {"KUBECONFIG": str(kubeconfig)}) as snakemake:
-        wait_for(run_new_jobs, "the study", seconds=1200, pause=0.5)
+    variables = registry | {"KUBECONFIG": str(cluster.kubeconfig)}
+    with running(command_for(tmp_path), output, env=variables) as snakemake:
+        wait_for(run_new_pods, "the study", seconds=1200, pause=0.5)
     assert snakemake.returncode == 0, output.read_text()[-6000:]
 
     def granted(log):

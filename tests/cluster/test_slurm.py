@@ -70,3 +70,23 @@ def test_the_options_of_crosstrain_run_reach_the_nodes(tmp_path, slurm):
     command += ["--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"]
     run(slurm.on_head(*command, "--retries=0"), cwd=tmp_path)
     assert (folder / "results/1.10/report.html").exists()
+
+
+def test_an_import_is_proven_trained_and_timed_in_pytorchs_and_jaxs_containers(
+    tmp_path, slurm, containers
+):
+    (tmp_path / "model.py").write_text(
+        "from paddle import nn\nmake = lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 3))\n"
+    )
+    layers = [{"paddle": {"call": "model.py:make"}}]
+    study = tiny_study(["torch", "jax"], layers=layers, execution={"threads": 1})
+    write_study(tmp_path, study | {"timing": {"budget": 0.1}})
+    write_npz(tmp_path / "data.npz")
+    crosstrain("fetch", "study.yaml", "--containers", cwd=tmp_path, env=containers, timeout=3000)
+    command = slurm.study_command(tmp_path, "--sdm", "apptainer", "--retries", "0")
+    said = run(command, cwd=REPOSITORY, env=containers).stdout
+    assert "it matches its original" in said
+    assert "parity with torch holds" in said
+    assert speed_bases(tmp_path) == {"rounds"}
+    records = [json.loads(each.read_text()) for each in tmp_path.glob("results/**/run.json")]
+    assert len({record["machine"]["image"] for record in records}) == 2

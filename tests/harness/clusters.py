@@ -75,10 +75,12 @@ class Slurm:
     """node1 and node2, each with four CPUs in Slurm's books, reached from the host `head`."""
 
     init: int
+    configuration: Path
 
     def on_head(self, *command, cwd=REPOSITORY):
         namespaces = ["--mount", "--net", "--uts", "--pid"]
-        return ["nsenter", f"--target={self.init}", *namespaces, f"--wdns={cwd}", *command]
+        enter = ["nsenter", f"--target={self.init}", *namespaces, f"--wdns={cwd}"]
+        return [*enter, "env", f"SLURM_CONF={self.configuration}", *command]
 
     def output(self, *command):
         return run(self.on_head(*command), cwd=REPOSITORY).stdout
@@ -89,6 +91,12 @@ class Slurm:
         # The plugin's waits suit a cluster that many share.
         eager = ["--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"]
         return self.on_head(*study_command(folder, *profile, *eager, *options))
+
+    def cut_off(self, node):
+        """Kill all that runs on a node, and spare the controller its five minutes of doubt."""
+        for pid in self.output("ip", "netns", "pids", node).split():
+            subprocess.run(self.on_head("kill", "-KILL", pid), capture_output=True)
+        self.output("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=lost")
 
     def jobs(self):
         """Every job so far, as the fields that scontrol shows."""
@@ -103,7 +111,7 @@ def slurm_cluster(folder):
     with running(start, folder / "up.log") as holder:
         wait_for(lambda: (folder / "started").exists() or holder.poll() is not None, "Slurm")
         assert holder.poll() is None, (folder / "up.log").read_text()
-        slurm = Slurm(psutil.Process(holder.pid).children()[0].pid)
+        slurm = Slurm(psutil.Process(holder.pid).children()[0].pid, folder / "etc/slurm.conf")
         idle = slurm.on_head("sinfo", "--noheader", "--partition=main", "--format=%t %D")
         wait_for(
             lambda: subprocess.run(idle, capture_output=True, text=True).stdout == "idle 2\n",
