@@ -98,7 +98,7 @@ def test_a_slurm_launcher_asks_for_the_same_on_every_node(tmp_path):
     assert of("train apart") == of("evaluate apart") == ("srun", "3", "3", None, None, None, "8000")
     assert of("train packed") == ("srun", "2", None, "4", "gpu:a100:4", None, "32000")
     assert of("train servers") == ("srun", "2", None, "3", "gpu:h100:1", None, "24000")
-    assert of("train alone") == of("train base") == (None,) * 6 + ("8000",)
+    assert of("train alone") == of("train base") == (None, "1", None, None, None, None, "8000")
 
 
 def test_parameter_servers_take_no_gpu(tmp_path):

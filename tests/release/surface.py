@@ -47,7 +47,7 @@ def study_keys(checkout):
     return dict(sorted(found.items()))
 
 
-def flags(program, cwd):
+def flags(program, cwd, unlisted=()):
     """Each command's flags. A word that a flag accepts is listed as `--flag=word`."""
 
     def listed(*command):
@@ -61,7 +61,7 @@ def flags(program, cwd):
     own, text = listed()
     commands = re.findall(r"(?m)^    ([a-z][\w-]*)(?:  |$)", text)
     public = [command for command in commands if command not in INTERNAL_COMMANDS]
-    return {"crosstrain": own} | {command: listed(command)[0] for command in public}
+    return {"crosstrain": own} | {command: listed(command)[0] for command in (*public, *unlisted)}
 
 
 def make_targets(checkout):

@@ -62,5 +62,8 @@ def test_compare_takes_fresh_runs_for_the_same_jobs_as_those_of_the_release(
 ):
     output = crosstrain("compare", finished / RESULTS, fresh.project / RESULTS, cwd=tmp_path).stdout
     assert "jobs differ" not in output + (tmp_path / "comparison.html").read_text()
-    assert "stock" in output
-    assert "tuned" in output
+    compared = read_json(tmp_path / "comparison.json")["comparisons"]
+    paired = {
+        name for each in compared if each["between"] == "sources" for name in each["experiments"]
+    }
+    assert paired == {"stock", "tuned"}

@@ -16,7 +16,7 @@ def test_every_command_still_has_its_flags(tmp_path):
     def spelled(flags):
         return {f"{command} {flag}" for command in flags for flag in flags[command]}
 
-    flags = surface.flags(TOOLS / "crosstrain", tmp_path)
+    flags = surface.flags(TOOLS / "crosstrain", tmp_path, unlisted=["stage"])
     assert spelled(RELEASE["flags"]) - spelled(flags) == set()
 
 
