@@ -1,4 +1,5 @@
 CORES ?= all
+SLOW_TESTS ?= tests
 BIN := .venv/bin
 SNAKEFILES := Snakefile workflow
 
@@ -19,7 +20,7 @@ test: setup-dev
 
 test-slow: setup-dev
 	@scripts/browser
-	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not gpu"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not gpu" $(SLOW_TESTS)
 
 lint: setup-dev
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ from harness.support import tiny_study, write_npz
 
 CASES = range(int(os.environ.get("CROSSTRAIN_TEST_CASES", "10")))
 
-pytestmark = pytest.mark.xdist_group("agreement")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("agreement")]
 
 
 def draw_window(rng, side, most_padding):
@@ -128,7 +128,6 @@ SMOOTH_LAYERS = [
 ]
 
 
-@pytest.mark.slow
 def test_backends_agree_on_a_model_that_no_fast_path_takes(tmp_path):
     lab = Lab(tmp_path)
     write_npz(tmp_path / "data.npz", shape=(14, 13, 3))

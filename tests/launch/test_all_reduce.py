@@ -34,7 +34,7 @@ AWKWARD = tiny_study(
 TRAIN, TEST = 15, 2
 
 
-@pytest.fixture(scope="module", params=targets("all-reduce", devices=["cpu"]))
+@pytest.fixture(scope="module", params=targets("all-reduce", devices=["cpu"], quick=["paddle"]))
 def outcomes(request, tmp_path_factory):
     framework, lab = request.param.backend, GroupLab(tmp_path_factory.mktemp("all-reduce"))
     write_npz(lab.folder / "data.npz", train=TRAIN, test=TEST)

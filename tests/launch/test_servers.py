@@ -24,6 +24,7 @@ from crosstrain.study.schema import Framework
 SERVED = {"strategy": "parameter_server"}
 
 
+@pytest.mark.slow
 def test_one_worker_on_two_servers_continues_a_reference_trace_exactly(tmp_path):
     """With one worker no gradient is stale, so the independent trace is the right answer."""
     lab, trace = JobLab(tmp_path), REPOSITORY / "tests/reference/residual-batch-norm-groups"
@@ -41,6 +42,7 @@ def test_one_worker_on_two_servers_continues_a_reference_trace_exactly(tmp_path)
     assert float(epochs[-1]["val_loss"]) == pytest.approx(expected["test_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_two_workers_learn_and_leave_the_files_of_any_run(tmp_path):
     lab = JobLab(tmp_path)
     write_npz(tmp_path / "data.npz", train=100)

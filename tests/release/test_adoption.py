@@ -101,6 +101,7 @@ def test_a_second_invocation_has_nothing_to_do(adopted):
     assert "Nothing to be done" in adopted.second
 
 
+@pytest.mark.slow
 def test_more_epochs_go_on_from_the_checkpoints_of_the_release(adopted, answers, tmp_path):
     # Parity has been checked in this folder, and need not be paid for again.
     project = shutil.copytree(adopted.project, tmp_path / "longer")

@@ -23,7 +23,7 @@ NAMES = [
 ]
 FIELDS = read_json(HERE / "surface.json")["result_fields"]
 
-pytestmark = pytest.mark.xdist_group("release-fresh")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("release-fresh")]
 
 
 @pytest.fixture(scope="module")
