@@ -1,6 +1,7 @@
 """Read JSON Lines and Parquet, whose cells have types."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -52,6 +53,8 @@ class ParquetFile(_TypedTable):
     unit = "row"
 
     def records(self) -> Iterator[tuple[int, dict[str, Cell]]]:
+        # Arrow's own allocator keeps freed pages, more of them the longer the file is.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         import pyarrow
         from pyarrow import parquet
 
