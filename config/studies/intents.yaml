@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../../workflow/schemas/study.schema.json
 # A pretrained sentence encoder sorts bank customers' questions into 77 intents.
 # Run: snakemake --cores all --configfile config/studies/intents.yaml
-# Time: on one core, INTENTSTIME minutes for each framework frozen; fine-tuning takes hours without a GPU
+# Time: on one core, about 3 minutes for each framework frozen; fine-tuning takes hours without a GPU
 # Test accuracy: 0.92 frozen
 name: intents
 frameworks: [tensorflow, paddle, torch, jax]

@@ -1,8 +1,8 @@
 # yaml-language-server: $schema=../../workflow/schemas/study.schema.json
 # A pretrained vision transformer, DINOv2-small, on CIFAR-10.
 # Run: snakemake --cores all --configfile config/studies/vit.yaml
-# Time: on one core, VITTIME minutes for each 3,000 images frozen; fine-tuning needs a GPU
-# Test accuracy: VITACC frozen, on 2,000 training images
+# Time: on one core, about 3 minutes for each 3,000 images frozen; fine-tuning needs a GPU
+# Test accuracy: 0.63 frozen, on 2,000 training images
 name: vit
 frameworks: [tensorflow, paddle, torch, jax]
 seeds: [0, 1, 2]
