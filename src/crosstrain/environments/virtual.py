@@ -37,7 +37,7 @@ INSTALLED_MB = {
     "tensorflow": 1600, "tensorflow-gpu": 6500, "tfds": 1900, "torch": 5500, "torch-import": 5800,
     "tracking": 250, "workflow": 900,
 }  # fmt: skip
-"""A lock gives no sizes. These are rough, for Linux on x86-64. A user's lock takes its backend's."""
+"""A lock gives no sizes. These are rough, for x86-64, and a user's lock takes its backend's."""
 
 
 @dataclass(frozen=True)
