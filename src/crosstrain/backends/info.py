@@ -1,5 +1,7 @@
 """What a backend says about itself before its framework is imported."""
 
+import ctypes
+import sys
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -26,6 +28,13 @@ KEEP_FREED_MEMORY = {
     # A thread's own arena would hand them back all the same.
     "MALLOC_ARENA_MAX": "1",
 }
+_M_MMAP_THRESHOLD = -3
+
+
+def hand_back_freed_memory() -> None:
+    """Undo KEEP_FREED_MEMORY for the large blocks that this process takes from now on."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 @dataclass(frozen=True)

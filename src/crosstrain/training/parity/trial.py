@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from crosstrain.backends.api import Batch, NetworkSpec, Update, share_of
+from crosstrain.backends.info import hand_back_freed_memory
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.models.weights import Tensors, read_weights
@@ -61,6 +62,9 @@ def trials(
 ) -> tuple[Trial, Trial]:
     """The first is in the run's own precision, and the second in float64."""
     manifest, graph = read_manifest(data), Graph.read(graph_file)
+    if is_large := graph.parameter_count > LARGE_MODEL_PARAMETERS:
+        # Tensors of two precisions come and go, and would leave gigabytes of holes in the heap.
+        hand_back_freed_memory()
     experiment = setup.experiment
     own = network_spec(setup, manifest, graph, placement)
     if experiment.resume_from:
@@ -97,7 +101,7 @@ def trials(
     parts = {part for size in whole for part in _share_sizes(size, experiment.micro_batches)}
     shapes = parts | {share for part in parts for share in _share_sizes(part, workers)}
     capped = min(max(parts), MOST_EXAMPLES, affordable)
-    count = LARGE_MODEL_STEPS if graph.parameter_count > LARGE_MODEL_PARAMETERS else STEPS
+    count = LARGE_MODEL_STEPS if is_large else STEPS
     smaller = sorted((size for size in shapes if size < capped), reverse=True)
     observed = [
         TrialStep("observe", batch(size, step), update(step))
