@@ -1,6 +1,7 @@
 """What a backend says about itself before its framework is imported."""
 
 import ctypes
+import os
 import sys
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -32,7 +33,9 @@ _M_MMAP_THRESHOLD = -3
 
 
 def hand_back_freed_memory() -> None:
-    """Undo KEEP_FREED_MEMORY for the large blocks that this process takes from now on."""
+    """Undo KEEP_FREED_MEMORY for large blocks. Call it before the framework is imported."""
+    # With oneDNN, TensorFlow would keep them in a pool of its own. The kernels stay the same.
+    os.environ["TF_ONEDNN_USE_SYSTEM_ALLOCATOR"] = "1"
     if sys.platform == "linux":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
