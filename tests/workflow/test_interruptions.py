@@ -5,6 +5,7 @@ import pty
 import re
 import signal
 import subprocess
+import sys
 import termios
 import threading
 import time
@@ -143,3 +144,15 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bytes(tmp_path)
     (log,) = broken.glob("results/tiny/logs/**/train-*.log")
     assert "epoch 2/2: loss" in log.read_text()
     assert not re.search(rb"[\r\x1b\x1e]", log.read_bytes())
+
+
+def test_a_signal_that_another_thread_takes_wakes_the_main_one():
+    program = """
+import signal, threading
+from crosstrain.pipeline.watching.stopping import Stop
+Stop().listen()
+threading.Timer(0.2, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
+threading.Semaphore(0).acquire()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert b"KeyboardInterrupt" in done.stderr

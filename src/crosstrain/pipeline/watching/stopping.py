@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ import psutil
 
 # `make` and `timeout` pass on a signal that has already come to the whole group.
 _ECHO_S = 1.0
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stop:
@@ -18,9 +20,13 @@ class Stop:
 
     def listen(self) -> None:
         """It replaces Snakemake's handler, which would wait for the jobs to finish training."""
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._handle)
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        threading.Thread(target=_relay, args=(reader, threading.get_ident()), daemon=True).start()
 
     def _handle(self, number: int, _: object) -> None:
         if self.asked_at is None:
@@ -40,6 +46,13 @@ class Stop:
         """A shell or a container engine may end before the job inside it has saved."""
         while any(map(_is_job, self._jobs)):
             time.sleep(0.05)
+
+
+def _relay(wakeups: int, main_thread: int) -> None:
+    """After Ctrl-Z any thread may take a signal, and the one that runs handlers would sleep on."""
+    while (number := os.read(wakeups, 1)[0]) not in _SIGNALS:
+        pass
+    signal.pthread_kill(main_thread, number)
 
 
 def _local_jobs() -> list[psutil.Process]:
