@@ -59,6 +59,7 @@ def test_each_invocation_does_exactly_what_is_missing(tmp_path):
     run = ("run", "study.yaml", "--set", "seeds=[0]")
     assert "1 of 1 runs to train" in crosstrain(*run, "--fresh", "--dry-run", cwd=folder).stdout
     assert "0 of 1 runs to train" in crosstrain(*run, "--dry-run", cwd=folder).stdout
+    run += ("--verbose",)
     assert "epoch 1/2" in crosstrain(*run, "--fresh", cwd=folder).stdout
     assert model.read_bytes() == weights
 
