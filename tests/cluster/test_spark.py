@@ -1,6 +1,7 @@
 """A real Spark, whose two executors are processes of their own on loopback."""
 
 import json
+import re
 
 import pytest
 from harness.group_lab import JobLab, has_ended, wait_until
@@ -14,6 +15,8 @@ pytestmark = pytest.mark.cluster
 
 TRACE = REPOSITORY / "tests" / "reference" / "depthwise-cosine-smoothing"
 ON_SPARK = {"workers": 2, "launcher": "spark", "spark": {"master": "local-cluster[2,1,1024]"}}
+# Executors and agents have "worker" in their commands too.
+WORKER_SPEC = re.compile(r"worker-\d\.json")
 
 
 @pytest.mark.parametrize("framework", BACKENDS)
@@ -35,7 +38,7 @@ def test_a_worker_that_dies_on_its_executor_fails_the_job_and_leaves_nothing(tmp
         wait_until(lambda: job.poll() is not None or list(outcome.checkpoints.glob("step-*")), 900)
         assert job.poll() is None, job.communicate()[0]
         started = job.children(recursive=True)
-        workers = [each for each in started if "worker-" in " ".join(each.cmdline())]
+        workers = [each for each in started if WORKER_SPEC.search(" ".join(each.cmdline()))]
         executors = {next(p for p in each.parents() if p.name() == "java") for each in workers}
         assert len(executors) == 2
         next(each for each in workers if "--rank=1" in each.cmdline()).kill()
