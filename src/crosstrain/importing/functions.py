@@ -16,6 +16,14 @@ def clip(t: Tracer, x: Symbol, low: Any, high: Any) -> Symbol:
     return x if high is None else t.where(x > high, high, x)
 
 
+def floor(t: Tracer, x: Symbol) -> Symbol:
+    return t.apply("stop_gradient", x - x % 1.0)
+
+
+def not_equal(t: Tracer, a: Any, b: Any) -> Symbol:
+    return t.elementwise("equal", t.elementwise("equal", a, b), 0)
+
+
 def power(t: Tracer, x: Any, exponent: Any) -> Symbol:
     if isinstance(exponent, Symbol) or np.size(exponent) != 1:
         return t.apply("exp", exponent * t.apply("log", t.cast(x, "float")))
@@ -40,6 +48,14 @@ def softplus(t: Tracer, x: Symbol, beta: float = 1.0, threshold: float = 20.0) -
     is_linear = x * beta > threshold
     curved = t.apply("log", t.apply("exp", t.where(is_linear, 0.0, x) * beta) + 1) / beta
     return t.where(is_linear, x, curved)
+
+
+def mish(t: Tracer, x: Symbol) -> Symbol:
+    return x * t.apply("tanh", softplus(t, x))
+
+
+def prelu(t: Tracer, x: Symbol, slope: Any, axis: int) -> Symbol:
+    return t.where(x > 0, x, x * along(t, slope, x, axis))
 
 
 def softmax(t: Tracer, x: Symbol, axis: int, op: str = "softmax") -> Symbol:
@@ -82,9 +98,8 @@ def batch_norm(
     unbiased: bool = False,
 ) -> Symbol:
     """`momentum` is the share of a statistic that stays, or None if it uses the stored ones."""
-    if not all(isinstance(each, Symbol) for each in statistics) or not (
-        t.training or momentum is None
-    ):
+    moves_in_evaluation = momentum is not None and not t.training
+    if moves_in_evaluation or not all(isinstance(each, Symbol) for each in statistics):
         raise Unsupported("it has no stored statistics, so its evaluation depends on the batch")
     options = {"axis": t.own_axis(x, axis), "epsilon": epsilon}
     # A module that is called twice moves its statistics twice.

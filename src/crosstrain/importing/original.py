@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.graph import Normalisation
 from crosstrain.graph.operations import Shape
@@ -84,3 +85,11 @@ class Original(ABC):
     @abstractmethod
     def save(self, tensors: Tensors, stem: Path) -> None:
         """Write the model's weights with these in place of its own, as its framework loads them."""
+
+
+def only_output(output: Any, flatten: Callable[[Any], list[Any]]) -> Any:
+    """`flatten` is the framework's own, which lists the tensors in any structure."""
+    outputs = flatten(output.get("logits", output) if isinstance(output, dict) else output)
+    if len(outputs) != 1:
+        raise CrosstrainError(f"it returns {len(outputs)} tensors; return one, or name it `logits`")
+    return outputs[0]

@@ -18,6 +18,7 @@ from crosstrain.graph.operations import BATCH, DType, Shape
 from crosstrain.importing.intake import Intake
 
 _PRIMES = (1009, 1013, 1019, 1021, 1031, 1033)
+DATA_DEPENDENT = "control flow that depends on the data"
 
 
 class Unsupported(Exception):
@@ -110,9 +111,11 @@ class Tracer:
     ) -> Any:
         """Return stand-ins for its results, so that the trace goes on and finds the rest."""
         self.refusals.append((f"{operation}: {error}" if str(error) else operation, place))
-        names = (f"refused/{len(self.refusals)}/{number}" for number in range(2**31))
-        pairs = zip(names, shapes, strict=False)
-        return [self._declare(Input(n, self._symbolic(s), "float", "features")) for n, s in pairs]
+        prefix = f"refused/{len(self.refusals)}"
+        return [
+            self._declare(Input(f"{prefix}/{number}", self._symbolic(shape), "float", "features"))
+            for number, shape in enumerate(shapes)
+        ]
 
     def parameter(self, name: str) -> Symbol:
         return self._declare(self._parameters[name])
@@ -173,11 +176,9 @@ class Tracer:
 
     def transpose(self, x: Any, order: Sequence[int]) -> Symbol:
         order = tuple(int(axis) % len(order) for axis in order)
-        return (
-            self.lift(x)
-            if list(order) == sorted(order)
-            else self.apply("transpose", x, order=order)
-        )
+        if list(order) == sorted(order):
+            return self.lift(x)
+        return self.apply("transpose", x, order=order)
 
     def move(self, x: Any, source: int, target: int) -> Symbol:
         order = list(range(x.ndim))
@@ -275,6 +276,13 @@ class Tracer:
         flat = self.reshape(self.input, (self.batch, -1))
         zeros = self.apply("stop_gradient", self.cast(self.slice(flat, 1, slice(1)), "float")) * 0
         return self.reshape(self.expand(zeros, (self.batch, length // self.batch)), shape)
+
+
+def dtype_named(name: str) -> DType:
+    """Give the graph's type for a framework's, such as `torch.float32`."""
+    if "float16" in name or "float8" in name:
+        raise Unsupported("it casts to 16 bits; set the experiment's `precision` instead")
+    return "float" if "float" in name else "bool" if "bool" in name else "int"
 
 
 def _shape(x: Any) -> Shape:

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import random
+import re
 import sys
 import sysconfig
 import textwrap
@@ -44,11 +45,10 @@ def _modules_at_first_call() -> frozenset[str]:
 @cache
 def _module(source: str) -> Any:
     # A file's neighbours can be imported, as when Python runs it. It leaves no bytecode there.
-    sys.path.insert(
-        0, str(Path(source).parent.absolute() if source.endswith(".py") else Path.cwd())
-    )
+    is_file = source.endswith(".py")
+    sys.path.insert(0, str(Path(source).parent.absolute() if is_file else Path.cwd()))
     sys.dont_write_bytecode = True
-    if not source.endswith(".py"):
+    if not is_file:
         return importlib.import_module(source)
     stem = Path(source).stem
     name = f"_{stem}" if stem in sys.modules else stem
@@ -99,6 +99,11 @@ def _shortened(file: str) -> str:
 
 def frames_of(error: BaseException) -> list[tuple[str, int | None]]:
     return [(each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)]
+
+
+def frames_in(printed: str) -> list[tuple[str, int]]:
+    """Read the frames of a traceback that a framework has kept only as text."""
+    return [(file, int(line)) for file, line in re.findall(r'File "(.*?)", line (\d+)', printed)]
 
 
 @contextmanager

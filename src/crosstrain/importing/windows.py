@@ -10,6 +10,9 @@ from crosstrain.graph.operations import Pads, Pair
 from crosstrain.importing.functions import matmul
 from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
 
+PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+"""It holds NumPy's names for PyTorch's and Paddle's."""
+
 
 def pair(values: Any) -> Pair:
     first, second = np.resize(values, 2).tolist()

@@ -10,18 +10,14 @@ import paddle
 from crosstrain.graph import draws
 from crosstrain.graph.operations import DType, Pads, same_pads
 from crosstrain.importing import functions, windows
-from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
+from crosstrain.importing.tracer import Symbol, Tracer, Unsupported, dtype_named
 from crosstrain.importing.windows import pair
 
 Handler = Callable[..., Any]
-_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def _dtype(op: Any) -> DType:
-    name = op.result(0).dtype.name.lower()
-    if name.endswith("float16"):
-        raise Unsupported("it casts to 16 bits; set the experiment's `precision` instead")
-    return "float" if "float" in name else "bool" if name == "bool" else "int"
+    return dtype_named(op.result(0).dtype.name.lower())
 
 
 def _full(t: Tracer, op: Any, value: Any, shape: Any) -> Any:
@@ -57,10 +53,9 @@ def _reduction(name: str, t: Tracer, op: Any, x: Symbol, axes: Any) -> Symbol:
 
 def _scale(t: Tracer, op: Any, x: Any, factor: Any) -> Any:
     options, factor = op.attrs(), np.reshape(factor, ())
-    y = x * factor if options["bias_after_scale"] else (x + options["bias"]) * factor
-    return t.cast(
-        y + options["bias"] if options["bias_after_scale"] and options["bias"] else y, _dtype(op)
-    )
+    bias, is_after = options["bias"], options["bias_after_scale"]
+    y = x * factor if is_after else (x + bias) * factor
+    return t.cast(y + bias if is_after and bias else y, _dtype(op))
 
 
 def _pads(op: Any, x: Any, span: Any) -> Pads:
@@ -91,10 +86,8 @@ def _conv_transposed(t: Tracer, op: Any, x: Any, kernel: Any, _: Any) -> Symbol:
 
 def _pool(t: Tracer, op: Any, x: Symbol, size: Any = None) -> Any:
     options = op.attrs()
-    layout, size = (
-        options.get("data_format", "NCHW"),
-        options["kernel_size"] if size is None else _numbers(size),
-    )
+    layout = options.get("data_format", "NCHW")
+    size = options["kernel_size"] if size is None else _numbers(size)
     is_mean = options.get("pooling_type") == "avg"
     if options["adaptive"] or options["global_pooling"]:
         sizes = zip(map(layout.index, "HW"), size if options["adaptive"] else (1, 1), strict=True)
@@ -114,10 +107,8 @@ def _batch_norm(t: Tracer, op: Any, x: Symbol, mean: Any, variance: Any, *affine
     is_stored = options["use_global_stats"] or (
         options["is_test"] and not options["trainable_statistics"]
     )
-    axis, momentum = (
-        1 if options["data_format"] == "NCHW" else -1,
-        None if is_stored else options["momentum"],
-    )
+    axis = 1 if options["data_format"] == "NCHW" else -1
+    momentum = None if is_stored else options["momentum"]
     return functions.batch_norm(t, x, affine, (mean, variance), axis, options["epsilon"], momentum)
 
 
@@ -132,11 +123,8 @@ def _group_norm(t: Tracer, op: Any, x: Symbol, weight: Any, bias: Any) -> Symbol
     options = op.attrs()
     axis = -1 if options.get("data_format", "NCHW").endswith("C") else 1
     groups = options.get("groups", x.shape[axis])
-    return t.move(
-        functions.group_norm(t, t.move(x, axis, 1), groups, weight, bias, options["epsilon"]),
-        1,
-        axis,
-    )
+    y = functions.group_norm(t, t.move(x, axis, 1), groups, weight, bias, options["epsilon"])
+    return t.move(y, 1, axis)
 
 
 def _dropout(t: Tracer, op: Any, x: Symbol, _: Any, rate: Any = None) -> Symbol:
@@ -153,12 +141,10 @@ def _uniform(t: Tracer, op: Any, shape: Any, low: Any, high: Any) -> Symbol:
 
 def _slice(t: Tracer, op: Any, x: Any, *bounds: Any) -> Any:
     for axis, *part in zip(op.attrs()["axes"], *map(_numbers, bounds), strict=True):
-        is_constant = not isinstance(x, Symbol)
-        x = (
-            x[(*[slice(None)] * axis, slice(*part))]
-            if is_constant
-            else t.slice(x, axis, slice(*part))
-        )
+        if isinstance(x, Symbol):
+            x = t.slice(x, axis, slice(*part))
+        else:
+            x = x[(*[slice(None)] * axis, slice(*part))]
     return _reshape(t, op, x)
 
 
@@ -173,7 +159,7 @@ def _pad(t: Tracer, op: Any, x: Symbol, widths: Any) -> Symbol:
     pairs = (
         [(0, 0), (0, 0), *inner] if options["data_format"] == "NCDHW" else [(0, 0), *inner, (0, 0)]
     )
-    return windows.pad(t, x, pairs, _MODES[options["mode"]], options["pad_value"])
+    return windows.pad(t, x, pairs, windows.PAD_MODES[options["mode"]], options["pad_value"])
 
 
 def _resize(mode: str, t: Tracer, op: Any, x: Symbol, *_: Any) -> Symbol:
@@ -194,8 +180,7 @@ def _resize(mode: str, t: Tracer, op: Any, x: Symbol, *_: Any) -> Symbol:
 
 
 def _prelu(t: Tracer, op: Any, x: Symbol, slope: Any) -> Symbol:
-    axis = -1 if op.attrs()["data_format"].endswith("C") else 1
-    return t.where(x > 0, x, x * functions.along(t, slope, x, axis))
+    return functions.prelu(t, x, slope, -1 if op.attrs()["data_format"].endswith("C") else 1)
 
 
 def _leaky_relu(t: Tracer, op: Any, x: Symbol) -> Symbol:
@@ -210,11 +195,7 @@ def _matmul(t: Tracer, op: Any, a: Any, b: Any) -> Symbol:
 def _embedding(t: Tracer, op: Any, index: Any, table: Any) -> Symbol:
     """Paddle gives zeros for the padding's id, whatever its row holds."""
     rows, padding = t.take(table, index, 0), op.attrs()["padding_idx"]
-    return rows if padding < 0 else rows * t.unsqueeze(_differs(t, op, index, padding), -1)
-
-
-def _differs(t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
-    return t.elementwise("equal", t.elementwise("equal", a, b), 0)
+    return rows if padding < 0 else rows * t.unsqueeze(functions.not_equal(t, index, padding), -1)
 
 
 def _triangle(is_lower: bool, t: Tracer, op: Any, x: Any) -> Any:
@@ -260,13 +241,13 @@ OPERATORS: dict[str, Handler] = {
     "square": lambda t, _, x: x * x,
     "pow": lambda t, op, x: functions.power(t, x, op.attrs()["y"]),
     "elementwise_pow": lambda t, _, x, exponent: functions.power(t, x, exponent),
-    "floor": lambda t, _, x: t.apply("stop_gradient", x - x % 1.0),
+    "floor": lambda t, _, x: functions.floor(t, x),
     "less_than": lambda t, _, a, b: a < b,
     "less_equal": lambda t, _, a, b: a <= b,
     "greater_than": lambda t, _, a, b: a > b,
     "greater_equal": lambda t, _, a, b: a >= b,
     "equal": lambda t, _, a, b: t.elementwise("equal", a, b),
-    "not_equal": _differs,
+    "not_equal": lambda t, _, a, b: functions.not_equal(t, a, b),
     "tril": partial(_triangle, True),
     "triu": partial(_triangle, False),
     "embedding": _embedding,
@@ -280,7 +261,7 @@ OPERATORS: dict[str, Handler] = {
     "softplus": lambda t, op, x: functions.softplus(
         t, x, op.attrs()["beta"], op.attrs()["threshold"]
     ),
-    "mish": lambda t, _, x: x * t.apply("tanh", functions.softplus(t, x)),
+    "mish": lambda t, _, x: functions.mish(t, x),
     "hardsigmoid": lambda t, op, x: functions.hard_sigmoid(
         t, x, op.attrs()["slope"], op.attrs()["offset"]
     ),

@@ -1,7 +1,6 @@
 """Import a Paddle model, through its static program. `imported_ops.py` has the operators."""
 
 import copy
-import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from crosstrain.graph import draws
 from crosstrain.importing import original, user_code
 from crosstrain.importing.intake import Intake
 from crosstrain.importing.original import Draws, Pass, Tensor
-from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
+from crosstrain.importing.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
 
@@ -77,11 +76,8 @@ class Original(original.Original):
                 results = _results(tracer, op, inputs, given, names)
             except Unsupported as error:
                 # A branch has no place of its own, but its condition has.
-                made = (
-                    op.operand_source(0).get_defining_op()
-                    if op.name() in ("pd_op.if", "pd_op.while")
-                    else op
-                )
+                is_branch = op.name() in ("pd_op.if", "pd_op.while")
+                made = op.operand_source(0).get_defining_op() if is_branch else op
                 place = _place("\n".join(made.callstack))
                 shapes = (
                     tuple(y.shape) if y.is_dense_tensor_type() else ()
@@ -142,17 +138,11 @@ def _unsupported_settings(model: Any) -> Iterator[tuple[str, str]]:
 
 
 def chosen_output(output: Any) -> Value:
-    outputs = paddle.utils.flatten(
-        output.get("logits", output) if isinstance(output, dict) else output
-    )
-    if len(outputs) != 1:
-        raise CrosstrainError(f"it returns {len(outputs)} tensors; return one, or name it `logits`")
-    return outputs[0]
+    return original.only_output(output, paddle.utils.flatten)
 
 
 def _place(text: str) -> str:
-    lines = re.findall(r'File "(.*?)", line (\d+)', text)
-    return user_code.place_of(((file, int(line)) for file, line in lines), "paddle")
+    return user_code.place_of(user_code.frames_in(text), "paddle")
 
 
 def _keep_outputs(model: Any, outputs: dict[str, Value]) -> None:
@@ -203,7 +193,7 @@ def _results(
             raise Unsupported("it reads a tensor that is no parameter, and no buffer of floats")
         return tracer.parameter(names[own]) if own in names else given[own]
     if name in ("if", "while"):
-        raise Unsupported("control flow that depends on the data")
+        raise Unsupported(DATA_DEPENDENT)
     if op.name() in ("builtin.combine", "builtin.split"):
         return [tuple(inputs)] if name == "combine" else list(inputs[0])
     if name == "shadow_output":

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from crosstrain.graph import draws
-from crosstrain.graph.operations import DType, Pads, same_pads
+from crosstrain.graph.operations import Pads, same_pads
 from crosstrain.importing import functions, windows
-from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
+from crosstrain.importing.tracer import Symbol, Tracer, Unsupported, dtype_named
 from crosstrain.importing.windows import pair
 
 Handler = Callable[..., Any]
@@ -29,14 +29,6 @@ def _reduction(name: str, t: Tracer, op: Any, x: Symbol, axes: Any) -> Symbol:
 
 def _reshape(t: Tracer, op: Any, x: Any, *_: Any) -> Symbol:
     return t.reshape(x, op.outputs[0].shape)
-
-
-def _cast(t: Tracer, op: Any, x: Any) -> Any:
-    kind = op.outputs[0].dtype
-    if kind.is_floating and kind.size < 4:
-        raise Unsupported("it casts to 16 bits; set the experiment's `precision` instead")
-    dtype: DType = "float" if kind.is_floating else "bool" if kind.is_bool else "int"
-    return t.cast(x, dtype)
 
 
 def _pads(x: Any, layout: str, span: Any, strides: Any, padding: Any) -> Pads:
@@ -90,11 +82,8 @@ def _conv_transposed(t: Tracer, op: Any, _: Any, kernel: Any, x: Any) -> Symbol:
 
 
 def _pool(name: Any, t: Tracer, op: Any, x: Symbol) -> Symbol:
-    layout, size, strides = (
-        _layout(op.get_attr("data_format")),
-        _spatial(op, "ksize"),
-        _spatial(op, "strides"),
-    )
+    layout = _layout(op.get_attr("data_format"))
+    size, strides = _spatial(op, "ksize"), _spatial(op, "strides")
     pads = _pads(x, layout, size, strides, op.get_attr("padding"))
     return windows.pool(t, name, x, layout, size, strides, pads)
 
@@ -185,7 +174,7 @@ OPERATIONS: dict[str, Handler] = {
     **dict.fromkeys(("Add", "AddV2", "AddN"), lambda t, _, *xs: reduce(lambda a, b: a + b, xs)),
     "IdentityN": lambda t, _, *xs: list(xs),
     "Min": lambda t, op, x, axes: -_reduction("max", t, op, -x, axes),
-    "Cast": _cast,
+    "Cast": lambda t, op, x: t.cast(x, dtype_named(op.outputs[0].dtype.name)),
     "Sub": lambda t, _, a, b: a - b,
     "Mul": lambda t, _, a, b: a * b,
     "RealDiv": lambda t, _, a, b: a / b,
@@ -196,7 +185,7 @@ OPERATIONS: dict[str, Handler] = {
     "Pow": lambda t, _, x, exponent: functions.power(t, x, exponent),
     "Log1p": lambda t, _, x: t.apply("log", x + 1),
     "Erfc": lambda t, _, x: 1 - t.apply("erf", x),
-    "Floor": lambda t, _, x: t.apply("stop_gradient", x - x % 1.0),
+    "Floor": lambda t, _, x: functions.floor(t, x),
     # A tie's gradient goes to the first.
     "Maximum": lambda t, _, a, b: t.where(a >= b, a, b),
     "Minimum": lambda t, _, a, b: t.where(a <= b, a, b),
@@ -205,7 +194,7 @@ OPERATIONS: dict[str, Handler] = {
     "Greater": lambda t, _, a, b: a > b,
     "GreaterEqual": lambda t, _, a, b: a >= b,
     "Equal": lambda t, _, a, b: t.elementwise("equal", a, b),
-    "NotEqual": lambda t, _, a, b: t.elementwise("equal", t.elementwise("equal", a, b), 0),
+    "NotEqual": lambda t, _, a, b: functions.not_equal(t, a, b),
     "LogicalNot": lambda t, _, x: t.elementwise("equal", x, 0),
     "LogicalAnd": lambda t, _, a, b: t.cast(a * b, "bool"),
     "LogicalOr": lambda t, _, a, b: t.cast(a + b, "bool"),

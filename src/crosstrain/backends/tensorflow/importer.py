@@ -24,7 +24,7 @@ from crosstrain.graph import draws
 from crosstrain.importing import original, user_code
 from crosstrain.importing.intake import Intake
 from crosstrain.importing.original import Draws, Pass, Tensor
-from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
+from crosstrain.importing.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
 from crosstrain.models.layers.imported import Imported, Keras
 from crosstrain.models.weights import Tensors
 
@@ -76,17 +76,15 @@ class Original(original.Original):
             with notes.taken(), _in_floats("float64"):
                 dtype = tf.int64 if tracer.dtype(xs[0]) == "int" else tf.float64
                 signature = [tf.TensorSpec(x.shape, dtype) for x in xs]
-                graph = (
-                    tf.function(forward, autograph=False).get_concrete_function(*signature).graph
-                )
+                traced = tf.function(forward, autograph=False).get_concrete_function(*signature)
         except Exception as error:
             cause = f"{error}".strip().partition("\n")[0]
             if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
-                cause = "control flow that depends on the data"
+                cause = DATA_DEPENDENT
             tracer.refusals.append((cause, _place(user_code.frames_of(error))))
             return None
         named = {id(each.value.handle): name for name, each in named_weights(model).items()}
-        return _Reader(tracer, notes, named).read(graph, xs)
+        return _Reader(tracer, notes, named).read(traced.graph, xs)
 
     def run(
         self, tensors: Tensors, xs: Sequence[np.ndarray], cotangent: np.ndarray, draw: Draws | None
@@ -144,12 +142,12 @@ def called(model: Any, xs: Sequence[Value], training: bool) -> Value:
     is_functional = isinstance(model, keras.Sequential | keras.Function)
     if is_functional:
         xs = [list(xs)] if model.built and len(model.inputs) == len(xs) > 1 else xs[:1]
-    return chosen_output(model(*xs, training=training))
+    return original.only_output(model(*xs, training=training), tf.nest.flatten)
 
 
 @contextmanager
 def _replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Calls of the function go to `wrapper`, after the function itself."""
+    """Calls of the function go to `wrapper`, with the real one as their first argument."""
     real = getattr(owner, name)
     stand_in: Any = wraps(real)(lambda *given, **named: wrapper(real, *given, **named))
     # Keras reads the names of a layer's arguments.
@@ -241,13 +239,6 @@ def _unsupported_settings(model: Any) -> Iterator[tuple[str, str]]:
             yield "a regulariser other than L2", name
         if each.constraint:
             yield "a constraint", name
-
-
-def chosen_output(output: Any) -> Value:
-    outputs = tf.nest.flatten(output.get("logits", output) if isinstance(output, dict) else output)
-    if len(outputs) != 1:
-        raise CrosstrainError(f"it returns {len(outputs)} tensors; return one, or name it `logits`")
-    return outputs[0]
 
 
 def _place(frames: Any) -> str:
@@ -364,7 +355,8 @@ class _Reader:
             writes = op.type.endswith("VariableOp") and op.type.startswith("Assign")
             if op.name in needed or (writes and number not in notes.inside_composites):
                 needed.update(each.op.name for each in self._inputs(op))
-                found += [] if op.outputs and op.outputs[0].name in self._values else [(number, op)]
+                if not (op.outputs and op.outputs[0].name in self._values):
+                    found.append((number, op))
         return found[::-1]
 
     def _value(self, given: Any) -> Any:
@@ -386,16 +378,13 @@ class _Reader:
         if op.type == "Const":
             return tf.make_ndarray(op.get_attr("value"))
         if op.type in _CONTROL_FLOW:
-            raise Unsupported("control flow that depends on the data")
+            raise Unsupported(DATA_DEPENDENT)
         if op.type.startswith("Assign"):
             raise Unsupported("it changes a variable of the model")
         if op.type in _SHAPE_READERS:
             return _of_shape(op)
-        if not (
-            op.op_def.is_stateful
-            or "Placeholder" in op.type
-            or any(isinstance(x, Symbol) for x in inputs)
-        ):
+        varies = op.op_def.is_stateful or "Placeholder" in op.type
+        if not (varies or any(isinstance(x, Symbol) for x in inputs)):
             return _computed(op, inputs)
         if op.type not in OPERATIONS:
             raise Unsupported
@@ -410,10 +399,8 @@ def _of_shape(op: Any) -> np.ndarray:
 
 
 def _computed(op: Any, inputs: list[Any]) -> list[np.ndarray]:
-    function, left = (
-        getattr(tf.raw_ops, op.type),
-        iter(map(tf.constant, inputs, (x.dtype for x in op.inputs))),
-    )
+    function = getattr(tf.raw_ops, op.type)
+    left = map(tf.constant, inputs, (x.dtype for x in op.inputs))
     named, wanted = {}, inspect.signature(function).parameters
     # The function's inputs come first, in order, and a few have other names than the operation's.
     for name, each in zip(wanted, op.op_def.input_arg, strict=False):

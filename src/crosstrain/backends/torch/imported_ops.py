@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from crosstrain.graph import draws
-from crosstrain.graph.operations import DType, Pads
+from crosstrain.graph.operations import Pads
 from crosstrain.importing import functions, windows
-from crosstrain.importing.tracer import Symbol, Tracer, Unsupported, compact
+from crosstrain.importing.tracer import Symbol, Tracer, Unsupported, compact, dtype_named
 from crosstrain.importing.windows import both_sides
 
 Handler = Callable[..., Any]
@@ -25,7 +25,6 @@ SHAPED_LIKE = {
 }
 """These take only a shape or a type from their first argument."""
 _LAYOUTS = ("NCHW", "OIHW")
-_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def _for(*names: str) -> Callable[[Handler], Handler]:
@@ -66,9 +65,9 @@ OPERATORS |= {
     "square": lambda t, _, x: x * x,
     "log1p": lambda t, _, x: t.apply("log", x + 1),
     "pow": lambda t, _, x, exponent: functions.power(t, x, exponent),
-    "floor": lambda t, _, x: t.apply("stop_gradient", x - x % 1.0),
+    "floor": lambda t, _, x: functions.floor(t, x),
     "eq": lambda t, _, a, b: t.elementwise("equal", a, b),
-    "ne": lambda t, _, a, b: t.elementwise("equal", t.elementwise("equal", a, b), 0),
+    "ne": lambda t, _, a, b: functions.not_equal(t, a, b),
     "lt": lambda t, _, a, b: a < b,
     "le": lambda t, _, a, b: a <= b,
     "gt": lambda t, _, a, b: a > b,
@@ -85,13 +84,13 @@ OPERATORS |= {
     "clamp_max": lambda t, _, x, high: functions.clip(t, x, None, high),
     "gelu": lambda t, _, x, form: t.apply("gelu", x, approximate=form == "tanh"),
     "leaky_relu": lambda t, _, x, slope: t.apply("leaky_relu", x, slope=slope),
-    "prelu": lambda t, _, x, slope: t.where(x > 0, x, x * functions.along(t, slope, x, 1)),
+    "prelu": lambda t, _, x, slope: functions.prelu(t, x, slope, 1),
     "hardsigmoid": lambda t, _, x: functions.hard_sigmoid(t, x),
     "elu": lambda t, _, x, alpha, scale, inner: functions.elu(t, x, alpha, inner) * scale,
     "celu": lambda t, _, x, alpha: functions.elu(t, x, alpha, 1 / alpha),
     "selu": lambda t, _, x: functions.selu(t, x),
     "softplus": lambda t, _, x, beta, threshold: functions.softplus(t, x, beta, threshold),
-    "mish": lambda t, _, x: x * t.apply("tanh", functions.softplus(t, x)),
+    "mish": lambda t, _, x: functions.mish(t, x),
     "log_sigmoid": lambda t, _, x: -functions.softplus(t, -x),
     "softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis),
     "log_softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis, "log_softmax"),
@@ -136,11 +135,7 @@ OPERATORS |= {
 
 @_for("contiguous", "clone", "alias", "lift_fresh_copy", "to", "to_copy", "type_as")
 def _cast(t: Tracer, made: Any, x: Any, *_: Any) -> Any:
-    if made.dtype in (torch.float16, torch.bfloat16):
-        raise Unsupported("it casts to 16 bits; set the experiment's `precision` instead")
-    is_float = made.dtype.is_floating_point
-    dtype: DType = "float" if is_float else "bool" if made.dtype == torch.bool else "int"
-    return t.cast(x, dtype)
+    return t.cast(x, dtype_named(str(made.dtype)))
 
 
 @_for("view", "unsafe_view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
@@ -317,14 +312,14 @@ def _pool(op: Any, t: Tracer, made: Any, x: Symbol, size: Any, strides: Any, *re
         window = [1, *size], [1, *(strides or size)], [0, *padding]
         return t.select(_pool(op, t, made, t.unsqueeze(x, 2), *window, *options), 2, 0)
     if op == "max_pool":
-        is_plain, how = max(options[0]) == 1, {"rounds_up": options[1]}
+        dilations, rounds_up = options
+        is_plain, counts_padding = max(dilations) == 1, False
     else:
-        is_plain, how = (
-            not any(options[2:]),
-            {"rounds_up": options[0], "counts_padding": options[1]},
-        )
+        rounds_up, counts_padding, *divisor = options
+        is_plain = not any(divisor)
     if not is_plain:
         raise Unsupported("it has a dilation, or a divisor of its own")
+    how = {"rounds_up": rounds_up, "counts_padding": counts_padding}
     return windows.pool(t, op, x, "NCHW", size, strides or size, both_sides(padding), **how)
 
 
@@ -333,10 +328,10 @@ def _adaptive(op: Any, t: Tracer, _: Any, x: Symbol, sizes: Sequence[int]) -> An
     return y if op == "mean" else [y, None]
 
 
-for _axes_named in ("1d", "2d"):
-    OPERATORS |= {f"{op}{_axes_named}": partial(_pool, op) for op in ("max_pool", "avg_pool")}
-    OPERATORS[f"adaptive_avg_pool{_axes_named}"] = partial(_adaptive, "mean")
-    OPERATORS[f"adaptive_max_pool{_axes_named}"] = partial(_adaptive, "max")
+for _rank in ("1d", "2d"):
+    OPERATORS |= {f"{op}{_rank}": partial(_pool, op) for op in ("max_pool", "avg_pool")}
+    OPERATORS[f"adaptive_avg_pool{_rank}"] = partial(_adaptive, "mean")
+    OPERATORS[f"adaptive_max_pool{_rank}"] = partial(_adaptive, "max")
 
 
 def _resize(op: Any, t: Tracer, made: Any, x: Symbol, _: Any, *options: Any) -> Symbol:
@@ -386,7 +381,7 @@ def _unfold(t: Tracer, made: Any, x: Symbol, axis: int, size: int, step: int) ->
 @_for("pad")
 def _pad(t: Tracer, _: Any, x: Symbol, widths: list[int], mode: str, value: Any) -> Symbol:
     pairs = np.reshape(widths + [0] * (2 * x.ndim - len(widths)), (-1, 2))[::-1].tolist()
-    return windows.pad(t, x, pairs, _MODES[mode], value)
+    return windows.pad(t, x, pairs, windows.PAD_MODES[mode], value)
 
 
 OPERATORS["constant_pad_nd"] = lambda t, _, x, widths, v: _pad(t, _, x, widths, "constant", v)

@@ -22,7 +22,7 @@ from crosstrain.graph import draws
 from crosstrain.importing import original, user_code
 from crosstrain.importing.intake import Intake
 from crosstrain.importing.original import Draws, Pass, Tensor
-from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
+from crosstrain.importing.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
 from crosstrain.models.layers.imported import Called, HuggingFace, Imported, Timm
 from crosstrain.models.weights import Tensors
 
@@ -127,7 +127,7 @@ class Original(original.Original):
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             if re.search("data.dependent", f"{type(error).__name__} {cause}", re.IGNORECASE):
-                cause = "control flow that depends on the data"
+                cause = DATA_DEPENDENT
             tracer.refusals.append((cause, user_code.place_of(user_code.frames_of(error), "torch")))
             return None
         names = {id(each): name for name, each in _stored(self.model).items()}
@@ -213,6 +213,8 @@ def called(model: Any, x: Value, *mask: Value) -> Value:
 
 
 class _Chosen(torch.nn.Module):
+    """It returns only the output that `called` picks, so that no other is exported."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -290,13 +292,17 @@ class _Reader:
     def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
         tracer, name = self._tracer, getattr(node.target, "__name__", str(node.target))
         stack = {call: path for call, (path, _) in node.meta.get("nn_module_stack", {}).items()}
-        paths = {call: path[6:] for call, path in stack.items() if path.startswith("model.")}
+        paths = {
+            call: path.removeprefix("model.")
+            for call, path in stack.items()
+            if path.startswith("model.")
+        }
         tracer.enter([name.partition(".")[0], *paths.values()][-1])
         try:
             result = self._result(node, name, args, kwargs)
         except Unsupported as error:
-            lines = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
-            place = user_code.place_of(((file, int(line)) for file, line in lines), "torch")
+            frames = user_code.frames_in(node.meta.get("stack_trace") or "")
+            place = user_code.place_of(frames, "torch")
             made = node.meta.get("val")
             shapes = [
                 [n if isinstance(n, int) else 1 for n in getattr(x, "shape", ())]
