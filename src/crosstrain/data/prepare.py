@@ -13,12 +13,7 @@ from crosstrain.data.prepared import MANIFEST, images_file, labels_file
 from crosstrain.data.running_text import read_pieces, write_windows
 from crosstrain.data.sources.naming import SPLITS
 from crosstrain.data.sources.readers import Reader
-from crosstrain.data.sources.source import (
-    Form,
-    Source,
-    class_counts,
-    indices_of,
-)
+from crosstrain.data.sources.source import Form, Source, class_counts, indices_of
 from crosstrain.data.tokenizing import Tokenizer, make_tokenizer
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError
@@ -37,8 +32,7 @@ def prepare(
     tokenizer: Tokenizer | None = None,
     confirm: Callable[[], None] = lambda: None,
 ) -> Manifest:
-    """With `like`, write only a test split, with that manifest's classes and shape, and its
-    `tokenizer`.
+    """With `like` and its `tokenizer`, write only a test split, of its classes and shape.
 
     `confirm` is called once all is read, and keeps the folder from appearing if it fails.
     """
@@ -90,8 +84,12 @@ def _fill_with_text(
 
 
 def _versions(tokenizer: Tokenizer | None) -> dict[str, str]:
-    others = ["pillow"] if tokenizer is None else ["tokenizers"] * bool(tokenizer.vocabulary.sha256)
-    return {name: version(name) for name in ("numpy", *others)}
+    libraries = ["numpy"]
+    if tokenizer is None:
+        libraries.append("pillow")
+    elif tokenizer.vocabulary.sha256:
+        libraries.append("tokenizers")
+    return {name: version(name) for name in libraries}
 
 
 def _fill(

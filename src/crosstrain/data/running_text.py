@@ -57,9 +57,8 @@ def write_windows(
                 ids = np.frombuffer(run, np.int32)
                 yield np.lib.stride_tricks.sliding_window_view(ids, context + 1)[::context]
 
-        for split, own in (
-            {"test": range(total)} if only_test else _splits(total, dataset)
-        ).items():
+        splits = {"test": range(total)} if only_test else _splits(total, dataset)
+        for split, own in splits.items():
             if len(own) <= context:
                 raise CrosstrainError(
                     f"{file}: too short: of its {total:,} tokens the {split} split has "

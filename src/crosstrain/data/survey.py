@@ -13,7 +13,7 @@ import numpy as np
 from crosstrain import events
 from crosstrain.data.running_text import read_pieces
 from crosstrain.data.sources.doubts import UnclearLayout
-from crosstrain.data.sources.naming import split_named
+from crosstrain.data.sources.naming import has_idx_files, split_named
 from crosstrain.data.sources.readers import Reader
 from crosstrain.data.sources.source import TRAIN, Form
 from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES, unread_twin
@@ -42,7 +42,7 @@ def survey(path: Path) -> Survey:
     """Where the data can be read in more than one way, the error says how."""
     if not path.exists():
         raise CrosstrainError(f"{path}: no such file or folder")
-    options = _source(path)
+    options = _likeliest_reading(path)
     try:
         return _examined(options)
     except UnclearLayout as unclear:
@@ -57,14 +57,14 @@ def survey(path: Path) -> Survey:
         raise error
 
 
-def _source(path: Path) -> dict[str, Any]:
+def _likeliest_reading(path: Path) -> dict[str, Any]:
     if path.is_file():
         kinds = TABLE_SUFFIXES | {".npz": "npz", ".txt": "csv"}
         source = kinds.get(path.suffix.lower(), "folder")
         twin = source in FORMATS and unread_twin(path)
         both = {source: {"train": str(path), "test": str(twin)}}
-        return both if twin and _reads(both) else {source: str(path)}
-    if any(path.glob("*idx?[-._]ubyte*")):
+        return both if twin and _has_labelled_test(both) else {source: str(path)}
+    if has_idx_files(path):
         return {"idx": str(path)}
     if any(any(path.glob(f"{levels}*.parquet")) for levels in ("", "*/")):
         return {"parquet": str(path)}
@@ -77,7 +77,7 @@ def _source(path: Path) -> dict[str, Any]:
     return {"folder": str(path)}
 
 
-def _reads(options: dict[str, Any]) -> bool:
+def _has_labelled_test(options: dict[str, Any]) -> bool:
     ((source, files),) = options.items()
     texts = (options | {"columns": {"text": name}} for name in _TEXT_COLUMNS)
     for dataset in (Dataset.model_validate(each) for each in (options, *texts)):

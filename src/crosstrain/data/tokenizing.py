@@ -166,12 +166,10 @@ def find_tokenizer(vocabulary: Vocabulary, dataset: Dataset, prepared: Path | No
     if vocabulary.kind != "file":
         return Characters(vocabulary.characters) if vocabulary.characters else Bytes()
     for file in (prepared and prepared / TOKENIZER, _named_file(dataset)):
-        if (
-            file
-            and file.is_file()
-            and (found := FromFile(file)).vocabulary.sha256 == vocabulary.sha256
-        ):
-            return found
+        if file and file.is_file():
+            found = FromFile(file)
+            if found.vocabulary.sha256 == vocabulary.sha256:
+                return found
     raise CrosstrainError(
         f"the tokenizer {dataset.tokenizer} is missing, or has changed since the model was "
         "trained; restore it, or the study's prepared data"

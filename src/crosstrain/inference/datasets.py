@@ -10,6 +10,7 @@ from typing import Any
 from crosstrain import events
 from crosstrain.data.prepare import prepare
 from crosstrain.data.sources import downloads
+from crosstrain.data.sources.naming import has_idx_files
 from crosstrain.data.sources.remote import download_folder
 from crosstrain.data.sources.tables.shards import TABLE_SUFFIXES
 from crosstrain.environments.virtual import Environment
@@ -21,6 +22,12 @@ from crosstrain.stages.download import DownloadJob
 from crosstrain.study.datasets import TABLES, Dataset
 from crosstrain.study.document import parse_yaml
 from crosstrain.study.problems import validate
+
+_INHERITED: dict[str, Any] = {
+    "columns": {"path", "image", "text", "features", "label"},
+    "context": True,
+    "max_tokens": True,
+}
 
 
 def own_data(model: TrainedModel, scratch: Path) -> Path:
@@ -75,25 +82,18 @@ def _may_hold_training_images(model: TrainedModel, dataset: Dataset, scored: Man
 
 def parse_dataset(source: str, trained_on: Dataset | None = None) -> Dataset:
     """A table has the training data's columns unless it names others, and text its length."""
-    path, inherited = Path(source), {}
+    path = Path(source)
     if (source.lstrip().startswith("{") or ": " in source) and not os.path.lexists(path):
         written = parse_yaml(source, "--data")
     elif path.is_dir():
-        written = {"idx" if any(path.glob("*idx?[-._]ubyte*")) else "folder": source}
+        written = {"idx" if has_idx_files(path) else "folder": source}
     else:
         usual = "text" if trained_on and trained_on.text else "folder"
         written = {({".npz": "npz"} | TABLE_SUFFIXES).get(path.suffix.lower(), usual): source}
     if trained_on and isinstance(written, dict):
-        if not written.keys().isdisjoint(
-            TABLES if trained_on.source in TABLES else [trained_on.source]
-        ):
-            kept = {
-                "columns": {"path", "image", "text", "features", "label"},
-                "context": True,
-                "max_tokens": True,
-            }
-            inherited = trained_on.model_dump(include=kept, exclude_defaults=True)  # type: ignore[arg-type]
-        written = inherited | written
+        alike = TABLES if trained_on.source in TABLES else [trained_on.source]
+        if not written.keys().isdisjoint(alike):
+            written = trained_on.model_dump(include=_INHERITED, exclude_defaults=True) | written
     dataset = validate(Dataset, written, "--data")
     if trained_on and _kind_of(dataset) != _kind_of(trained_on):
         raise CrosstrainError(f"--data: the model was trained on {_kind_of(trained_on)}")

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,6 @@ def export(
     format: Format = "native",
 ) -> None:
     earlier = _earlier_export(folder)
-    is_image = model.manifest.has_images
     with Launch().scratch_folder() as scratch, explaining_full_disk(folder):
         model.manifest.write(scratch / MANIFEST)
         draft, fields = scratch / "export", dict[str, Any](format=format)
@@ -75,7 +75,7 @@ def export(
             input=InputForm(
                 dtype=SERVED_TYPES[model.manifest.kind],
                 shape=(None, *model.manifest.shape),
-                fit=model.setup.dataset.fit if is_image else None,
+                fit=model.setup.dataset.fit if model.manifest.has_images else None,
             ),
             targets=model.manifest.targets,
             vocabulary=model.manifest.vocabulary,
@@ -122,10 +122,8 @@ def _earlier_export(folder: Path) -> list[Path]:
         raise CrosstrainError(f"{folder}: is a file, and an export is a folder; choose another")
     present, known = sorted(folder.iterdir()), set()
     if (folder / DESCRIPTION).exists():
-        try:
+        with suppress(CrosstrainError):
             known = {DESCRIPTION, *ExportRecord.read(folder / DESCRIPTION).files}
-        except CrosstrainError:
-            known = set()
     if foreign := [path.name for path in present if path.name not in known]:
         raise CrosstrainError(
             f"{folder}: holds {foreign[0]}, which is no part of an earlier export; choose another "

@@ -82,19 +82,9 @@ KINDS = dict(sorted(_kinds(Layer)))
 
 # These are layers in their own right, however like one of ours they are spelt.
 _OF_FRAMEWORKS = (
-    *(
-        "elu",
-        "selu",
-        "celu",
-        "prelu",
-        "rrelu",
-        "glu",
-        "mish",
-        "softplus",
-        "hardsigmoid",
-        "hardtanh",
-    ),
-    *("groupnorm", "instancenorm", "rmsnorm", "convtranspose", "attention", "embedding"),
+    *("elu", "selu", "celu", "prelu", "rrelu", "glu", "mish", "softplus"),
+    *("hardsigmoid", "hardtanh", "groupnorm", "instancenorm", "rmsnorm"),
+    *("convtranspose", "attention", "embedding"),
 )
 
 

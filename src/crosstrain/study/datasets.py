@@ -224,7 +224,7 @@ class Dataset(Section):
     @model_validator(mode="after")
     def _options_suit_the_source(self) -> Self:
         is_table, columns = self.source in TABLES, self.columns
-        has_images = not (self.has_tokens or columns.features)
+        of_images = ("size", "channels", "skip_broken", "pixel_range", "background")
         for options, applies, where in (
             (("columns", "max_tokens", "root"), is_table, "a csv, parquet or jsonl source"),
             (("max_tokens",), not (columns.path or columns.image or columns.features), "texts"),
@@ -232,13 +232,11 @@ class Dataset(Section):
             (("class_depth",), self.folder, "a folder source"),
             (("context",), self.text, "a text source"),
             (("tokenizer",), self.has_tokens, "a text source, or to `columns: {text: NAME}`"),
-            (
-                ("size", "channels", "skip_broken", "pixel_range", "background"),
-                has_images,
-                "images",
-            ),
+            (of_images, self.may_have_images, "images"),
         ):
-            for option in options if not applies else ():
+            if applies:
+                continue
+            for option in options:
                 default = type(self).model_fields[option].get_default(call_default_factory=True)
                 if getattr(self, option) != default:
                     raise ValueError(f"{option} applies only to {where}")
@@ -298,6 +296,11 @@ class Dataset(Section):
     @property
     def has_tokens(self) -> bool:
         return bool(self.text or self.columns.text or self.max_tokens)
+
+    @property
+    def may_have_images(self) -> bool:
+        """Only its arrays can tell whether an npz holds images or feature vectors."""
+        return not (self.has_tokens or self.columns.features)
 
     @property
     def tokenizer_file(self) -> Path | None:

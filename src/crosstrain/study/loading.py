@@ -76,7 +76,7 @@ def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
         if (len(setups) + len(grid)) * len(study.seeds) * len(study.frameworks) > MAX_RUNS:
             raise CrosstrainError(f"experiments.{name}: a study has at most {MAX_RUNS:,} runs")
         build = partial(_setup, name, raw, study=study, datasets=datasets, models=models)
-        built = (_settled(swept, build) for swept in grid)
+        built = (_named_setup(swept, build) for swept in grid)
         setups += {setup.name: setup for setup in built}.values()
     _refuse_clashes(setup.name for setup in setups)
     known = [*(each.name for each in study.frameworks), *study.experiments, "original"]
@@ -92,7 +92,7 @@ def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
     return LoadedStudy(file, study, tuple(setups), parents)
 
 
-def _settled(swept: dict[str, Any], build: Callable[[dict[str, Any]], Setup]) -> Setup:
+def _named_setup(swept: dict[str, Any], build: Callable[[dict[str, Any]], Setup]) -> Setup:
     """A swept 01 is named as text only where the number gives another experiment, as in a path."""
     setup = build(swept)
 

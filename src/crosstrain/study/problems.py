@@ -38,7 +38,7 @@ def _place(detail: ErrorDetails, raw: Any, place: str) -> str:
         elif isinstance(raw, dict) and part in raw:
             place, raw = f"{place}.{part}", raw[part]
         elif part == raw or (detail["type"] == "missing" and position == len(path) - 1):
-            place += f".{part}" if not isinstance(raw, dict) or part not in raw else ""
+            place += f".{part}"
     if detail["type"] == "unknown_key":
         place += "." + detail["ctx"]["key"]
     elif detail["type"].startswith("union_tag"):

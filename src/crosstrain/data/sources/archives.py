@@ -64,10 +64,11 @@ def unpack(archive: Path, folder: Path, encoding: str | None = None) -> list[str
     except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         name = os.path.relpath(error.filename2 or error.filename, folder)
         raise CrosstrainError(f"{archive}: two of its members clash at {name}") from None
+    if not (name := writer.doubtful_name):
+        return []
     return [
         f'{archive} does not say how its names are encoded; if "{name}" is garbled, name their '
         "`encoding`, such as gbk or shift_jis"
-        for name in filter(None, [writer.doubtful_name])
     ]
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from crosstrain.data.sources.fitting import conform
 from crosstrain.data.sources.losses import dimness
-from crosstrain.data.sources.naming import SPLITS, canonical, in_class_order
-from crosstrain.data.sources.source import BLOCK, Form, Range, Source, Targets, renumber
+from crosstrain.data.sources.naming import SPLITS, canonical
+from crosstrain.data.sources.source import BLOCK, Form, Range, Source, Targets, sort_classes
 from crosstrain.errors import CrosstrainError
 
 BATCH_VALUES = 1 << 18
@@ -47,7 +47,7 @@ class ExampleArray:
             return cls(name, values)
         if pixel_range is None:
             return cls(name, _channels_last(values), _scale_of(array))
-        _range_of(array)
+        _range_of(array)  # It refuses NaN.
         low, high = pixel_range
         return cls(name, _channels_last(values), 255 / (high - low), low)
 
@@ -140,9 +140,7 @@ def source_of(
             table = np.array([numbers.setdefault(name, len(numbers)) for name in names])
             labels[start : start + len(block)] = table[inverse]
             start += len(block)
-    classes = in_class_order(numbers)
-    position = {name: index for index, name in enumerate(classes)}
-    renumber(labels, [position[name] for name in numbers])
+    classes = sort_classes(labels, numbers)
     warnings = (*_doubts(arrays), *_unused_columns(next(iter(pairs.values()))[1], classes))
     return Source(classes, labels, splits, ArrayRows(arrays), warnings)
 

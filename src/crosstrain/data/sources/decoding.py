@@ -124,13 +124,14 @@ def _unread_kind(file: IO[bytes], start: bytes) -> str | None:
 def _unread_parts(image: Image.Image) -> list[Loss]:
     if not isinstance(image, TiffImagePlugin.TiffImageFile):
         return []
-    found = [Loss.BAND] * (image.tag_v2.get(ExifTags.Base.ExtraSamples) == (0,))
+    found = [Loss.BAND] if image.tag_v2.get(ExifTags.Base.ExtraSamples) == (0,) else []
     if image.is_animated:
         size = image.size
         with suppress(Exception):
             image.seek(1)
             # A smaller page is only a preview.
-            found += [Loss.PAGES] * (image.size == size)
+            if image.size == size:
+                found.append(Loss.PAGES)
         image.seek(0)
     return found
 

@@ -84,9 +84,8 @@ def doubt_about(root: Contents, names: Sequence[str]) -> Doubt | None:
     nested = [name for name, each in tops.items() if each.holds_only_folders and each.folders]
     branching = [name for name in nested if len(tops[name].with_images()) > 1]
     hints = {hint: name for name in names if (hint := split_hinted(name))}
-    are_hinted = len(hints) > 1 and 2 * sum(bool(split_hinted(each)) for each in names) >= len(
-        names
-    )
+    hinted = [name for name in names if split_hinted(name)]
+    are_hinted = len(hints) > 1 and 2 * len(hinted) >= len(names)
     readings = [] if shared else [*_by_table(root, names), *(_by_file_name(tops) if few else ())]
     if shared:
         cause = f"each holds {some_of(list(map(canonical, shared)), 3)}"

@@ -97,9 +97,8 @@ class FolderListing:
             if len(holders) != 1 or split_named(holders[0]) not in (None, self._split):
                 break
             inner = root.inside(holders[0])
-            if len(inner.folders) < min(2, len(root.folders)) or len(inner.images) > len(
-                inner.folders
-            ):
+            subfolders = len(inner.folders)
+            if subfolders < min(2, len(root.folders)) or len(inner.images) > subfolders:
                 break
             root = inner
         return root
@@ -176,23 +175,20 @@ class FolderListing:
                 "read; `class_depth: 1` reads the masks as examples too"
             )
             (images,) = set(shared) - set(masks)
-            inner = {
-                name: [f"{each}/{images}" for each in paths] for name, paths in classes.items()
-            }
             return {
-                n: [e for e in paths if Path(e).is_dir()] or classes[n]
-                for n, paths in inner.items()
+                name: [f"{each}/{images}" for each in paths if Path(each, images).is_dir()] or paths
+                for name, paths in classes.items()
             }
         if doubt := doubt_about(contents, names):
             if contents is not root or self._split:
                 # The splits are known, so it is only a matter of how deep the classes lie.
                 own = {} if self._split else {"folder": root.path}
-                readings = [r for r in doubt.readings if "class_depth" in r.options]
-                doubt = doubt._replace(
-                    readings=[
-                        Reading(c, own | {"class_depth": o["class_depth"]}) for c, o, _ in readings
-                    ]
-                )
+                readings = [
+                    Reading(each.condition, own | {"class_depth": each.options["class_depth"]})
+                    for each in doubt.readings
+                    if "class_depth" in each.options
+                ]
+                doubt = Doubt(doubt.cause, readings)
             raise UnclearLayout.of(root, doubt)
         return classes
 
@@ -209,6 +205,7 @@ class FolderListing:
         return classes
 
     def _meaningless(self, root: Contents, filled: dict[str, set[str]]) -> Doubt | None:
+        """`filled` holds each split's classes that have an image."""
         trained, path = filled.get("train", set()), root.path
         alien = [split for split, own in filled.items() if trained and trained.isdisjoint(own)]
         if not filled:

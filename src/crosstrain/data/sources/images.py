@@ -63,7 +63,7 @@ class ImageRows:
     def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
         blocks = iter(blocks)
         first = next(blocks)
-        model, size = (0, form.size) if form.size else self._first_size(first, form)
+        exemplar, size = (0, form.size) if form.size else self._first_size(first, form)
         per_chunk = max(1, min(_CHUNK_IMAGES, _CHUNK_PIXELS // (size[0] * size[1])))
         work = partial(_decode_all, replace(form, channels=form.channels or 3), size)
         progress = events.Progress("decoded", None, "images")
@@ -86,9 +86,9 @@ class ImageRows:
             )
         if odd:
             problems.append(
-                f"the images differ in size: {self.name(model)} is {size[0]}×{size[1]} (height × "
-                f"width) and {self.name(odd[0])} is {odd[1][0]}×{odd[1][1]}; set the dataset's "
-                "size, such as size: 64"
+                f"the images differ in size: {self.name(exemplar)} is {size[0]}×{size[1]} (height "
+                f"× width) and {self.name(odd[0])} is {odd[1][0]}×{odd[1][1]}; set the "
+                "dataset's size, such as size: 64"
             )
         if problems:
             raise CrosstrainError("\n".join(problems))
@@ -122,8 +122,9 @@ def describe_broken(causes: dict[str, str]) -> Iterator[str]:
         if len(names) <= _NAMED_APART or cause in (EMPTY, DAMAGED, UNKNOWN):
             yield from (f"{name}: {causes[name]}" for name in names)
         else:
-            fix = "; if a table lists them, set `root` to the folder that its paths start from"
-            yield f"{len(names):,} images, such as {names[0]}: {cause}{fix * (cause == MISSING)}"
+            line = f"{len(names):,} images, such as {names[0]}: {cause}"
+            fix = "if a table lists them, set `root` to the folder that its paths start from"
+            yield f"{line}; {fix}" if cause == MISSING else line
 
 
 def _check(form: Form, chunk: _Chunk) -> tuple[int, dict[int, str]]:
@@ -143,8 +144,8 @@ def _decode_all(form: Form, size: tuple[int, int], chunk: _Chunk) -> _Decoded:
         else:
             any_stored_grey |= pixels.shape[2] == 1
             images.append(conform(pixels, form))
-            shape = pixels.shape[0] * size[1] / (pixels.shape[1] * size[0])
-            losses.counts[Loss.CROP] += form.fit == "crop" and not 0.5 <= shape <= 2
+            stretch = pixels.shape[0] * size[1] / (pixels.shape[1] * size[0])
+            losses.counts[Loss.CROP] += form.fit == "crop" and not 0.5 <= stretch <= 2
     batch = np.stack(images) if len(images) == len(chunk) else None
     any_colour = batch is not None and bool((batch != batch[..., :1]).any())
     return _Decoded(len(chunk), batch, broken, other_sizes, any_stored_grey, any_colour, losses)

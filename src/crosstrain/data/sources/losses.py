@@ -35,7 +35,7 @@ class Losses:
         self.highest = max(self.highest, other.highest)
 
     def warnings(self) -> Iterator[str]:
-        """A few odd images are to be expected, so only a tenth or more are mentioned."""
+        """A few odd images are to be expected, so it takes over a tenth of them."""
         yield from dimness(self.highest)
         for loss in Loss:
             if self.counts[loss] > self.images / 10:

@@ -52,10 +52,15 @@ def split_named(name: str) -> str | None:
     return _SPLIT_NAMES.get(name.strip().lower())
 
 
+def words_of(name: str) -> list[str]:
+    """Cut a name into lower-case words, at any other character and where a capital starts one."""
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def split_hinted(name: str) -> str | None:
     """Find the split in a name such as `seg_train`, `test1`, `is_valid` or `TrainSet`."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    found = {split_named(re.sub(r"(set|data|images)$", "", word)) for word in words} - {None}
+    stems = (re.sub(r"(set|data|images)$", "", word) for word in words_of(name))
+    found = set(map(split_named, stems)) - {None}
     return found.pop() if len(found) == 1 else None
 
 
@@ -70,6 +75,10 @@ def in_class_order(names: Iterable[str]) -> tuple[str, ...]:
 def some_of(names: Sequence[object], shown: int = 5) -> str:
     listed = ", ".join(f'"{name}"' for name in names[:shown])
     return listed + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+
+
+def has_idx_files(folder: Path) -> bool:
+    return any(folder.glob("*idx?[-._]ubyte*"))
 
 
 def find_idx_files(folder: Path) -> dict[tuple[str, str], Path]:

@@ -1,6 +1,5 @@
 """The `npz` source. Arrays are unpacked to disk and mapped, and never unpickled."""
 
-import re
 import shutil
 import uuid
 import zipfile
@@ -13,7 +12,7 @@ import numpy as np
 
 from crosstrain.data.sources.archives import check_room
 from crosstrain.data.sources.arrays import Named, source_of
-from crosstrain.data.sources.naming import SPLITS, some_of, split_named
+from crosstrain.data.sources.naming import SPLITS, some_of, split_named, words_of
 from crosstrain.data.sources.source import Range, Source
 from crosstrain.errors import CrosstrainError
 
@@ -28,11 +27,10 @@ def read_npz(
 ) -> Source:
     names = array_names(path)
     found: dict[tuple[str, str], str] = {}
-    # Other names count only where there are none of the plain ones.
-    for role_of in (_plain_role, _usual_role):
-        for name in names if not found else ():
-            if (role := role_of(name)) and found.setdefault(role, name) != name:
-                raise CrosstrainError(f"{path}: has both {found[role]} and {name}; keep one")
+    role_of = _plain_role if any(map(_plain_role, names)) else _usual_role
+    for name in names:
+        if (role := role_of(name)) and found.setdefault(role, name) != name:
+            raise CrosstrainError(f"{path}: has both {found[role]} and {name}; keep one")
     splits = [split for split in SPLITS if (split, "x") in found or (split, "y") in found]
     wanted = [(split, kind) for split in splits or ["train"] for kind in "xy"]
     if missing := [f"{kind}_{split}" for split, kind in wanted if (split, kind) not in found]:
@@ -54,7 +52,7 @@ def _plain_role(name: str) -> tuple[str, str] | None:
 
 def _usual_role(name: str) -> tuple[str, str] | None:
     """It reads names such as train_images, valLabels or just labels."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = words_of(name)
     kinds = [_KINDS[word] for word in words if word in _KINDS]
     others = [word for word in words if word not in _KINDS] or ["train"]
     split = split_named(others[0])

@@ -1,7 +1,7 @@
 """What every reader gives: labelled examples in the source's own order, not yet decoded."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -75,9 +75,8 @@ class Labelling:
         self._splits.append(SPLITS.index(split))
 
     def source(self, rows: Rows) -> Source:
-        classes, labels = in_class_order(self._numbers), np.frombuffer(self._labels, np.int32)
-        position = {name: index for index, name in enumerate(classes)}
-        renumber(labels, [position[name] for name in self._numbers])
+        labels = np.frombuffer(self._labels, np.int32)
+        classes = sort_classes(labels, self._numbers)
         return Source(classes, labels, np.frombuffer(self._splits, np.uint8), rows)
 
 
@@ -94,6 +93,14 @@ def class_counts(source: Source, split: int) -> np.ndarray:
     for indices in indices_of(source.splits, split):
         counts += np.bincount(source.labels[indices], minlength=len(counts))
     return counts
+
+
+def sort_classes(labels: np.ndarray, names: Collection[str]) -> tuple[str, ...]:
+    """Return the names in class order, and renumber the labels, which index them, to match."""
+    classes = in_class_order(names)
+    position = {name: index for index, name in enumerate(classes)}
+    renumber(labels, [position[name] for name in names])
+    return classes
 
 
 def renumber(labels: np.ndarray, numbers: list[int]) -> None:

@@ -180,7 +180,8 @@ def _what_to_put_where(builder: Any, place: Path) -> Iterator[str]:
     if missing:
         yield f"to go on without the network, put these files in {place}, or in a manual_dir:"
         yield from (f"  {each.filename} from {url}" for url, each in missing[:20])
-        yield from [f"  and {len(missing) - 20:,} more"] * (len(missing) > 20)
+        if len(missing) > 20:
+            yield f"  and {len(missing) - 20:,} more"
 
 
 def _first_line(error: Exception) -> str:

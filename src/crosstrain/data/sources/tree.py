@@ -53,7 +53,8 @@ class Contents:
         """Yield the folders that are this many levels further down."""
         if not depth:
             yield self
-        for name in sorted(self.folders) if depth else ():
+            return
+        for name in sorted(self.folders):
             yield from self.inside(name).below(depth - 1)
 
     def with_images(self) -> list[str]:
@@ -69,7 +70,8 @@ def has_images(folder: str, depth: int = 0, *, anywhere: bool = True) -> bool:
             for entry in (each for each in entries if not is_junk(each.name)):
                 if _is_folder(entry):
                     # A link may lead round in a circle.
-                    inner += [entry.path] * (depth < 2 or not entry.is_symlink())
+                    if depth < 2 or not entry.is_symlink():
+                        inner.append(entry.path)
                 elif is_image_name(entry.name):
                     return True
     except OSError as error:

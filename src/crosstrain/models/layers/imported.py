@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -32,7 +33,7 @@ class Imported(Layer):
         return hash((self.kind, self.name, json.dumps(self.args, sort_keys=True, default=str)))
 
     @classmethod
-    def default_name(cls, unnamed: Any) -> str:
+    def default_name(cls, unnamed: Counter[str]) -> str:
         return "backbone"
 
     @property

@@ -129,7 +129,9 @@ class CsvFile(Table):
                     names = _names(line, separator)
                     self.choose_roles(dict(zip(names, first, strict=True)))
                     return self._checked(_Header(number, separator, names, f"{separator} " in line))
-                found += [(len(cells), -number, cells)] * (separator != " ")
+                if separator != " ":
+                    found.append((len(cells), -number, cells))
+        # The widest line, and of those the first, is likeliest to be meant as the header.
         raise CrosstrainError(f"{self.file}: {self.wanted.lacking(max(found)[-1])}")
 
     def _checked(self, header: _Header) -> _Header:

@@ -68,7 +68,7 @@ class TableListing:
         path = os.fsdecode(written.replace("\\", "/").encode())
         if "\0" in path:
             raise self._table.error(line, "the path holds a null character")
-        found = path if path.startswith("/") else f"{self._folder}/{path}"
+        found = self._from_root(path)
         if not os.path.lexists(found):
             found = (
                 self._respelled(path) or self._moved(path) or self._completed(path, line) or found
@@ -77,6 +77,9 @@ class TableListing:
         if within and not Path(os.path.realpath(found)).is_relative_to(within):
             raise self._table.error(line, f'"{written}" leads outside the download')
         return found
+
+    def _from_root(self, path: str) -> str:
+        return path if path.startswith("/") else f"{self._folder}/{path}"
 
     def _moved(self, path: str) -> str | None:
         """Find a full Windows path by its longest ending that exists beside the manifest."""
@@ -93,9 +96,7 @@ class TableListing:
 
     def _completed(self, path: str, line: int) -> str | None:
         """An id is a file's name without its extension."""
-        folder, _, stem = (path if path.startswith("/") else f"{self._folder}/{path}").rpartition(
-            "/"
-        )
+        folder, _, stem = self._from_root(path).rpartition("/")
         names = self._names_in(folder or "/").get(f"{canonical(stem).casefold()}/", [])
         if len(names) > 1:
             raise self._table.error(line, f"this may be any of {some_of(sorted(names))}; keep one")
@@ -107,9 +108,8 @@ class TableListing:
         for part in filter(None, path.split("/")):
             if not os.path.lexists(f"{found}/{part}"):
                 matches = self._names_in(found or "/").get(canonical(part).casefold(), [])
-                matches = [
-                    each for each in matches if canonical(each) == canonical(part)
-                ] or matches
+                same_case = [each for each in matches if canonical(each) == canonical(part)]
+                matches = same_case or matches
                 if len(matches) != 1:
                     return None
                 part = matches[0]

@@ -41,8 +41,15 @@ def open_tables(path: Path, dataset: Dataset, split: str = "") -> list[Table]:
 
 def unread_twin(file: Path) -> Path | None:
     """Find the test table that lies beside a training one."""
-    for name, other in ((file.name, file.with_name), (file.parent.name, None)):
-        if split_hinted(name) == "train" and (renamed := name.replace("train", "test")) != name:
-            twin = other(renamed) if other else file.parent.with_name(renamed) / file.name
-            return twin if twin.is_file() else None
-    return None
+    folder = file.parent
+    if _is_for_training(file.name):
+        twin = file.with_name(file.name.replace("train", "test"))
+    elif _is_for_training(folder.name):
+        twin = folder.with_name(folder.name.replace("train", "test")) / file.name
+    else:
+        return None
+    return twin if twin.is_file() else None
+
+
+def _is_for_training(name: str) -> bool:
+    return split_hinted(name) == "train" and "train" in name

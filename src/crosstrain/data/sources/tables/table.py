@@ -54,7 +54,7 @@ class Table(ABC):
             for line, cells in self.records():
                 roles, count = self.roles, count + 1
                 if count == 1:
-                    self._doubt(cells)
+                    self._warn_of_columns(cells)
                 for column in (*roles.inputs, *roles.labels):
                     if not cells.get(column, "").strip():
                         raise self.error(
@@ -71,12 +71,12 @@ class Table(ABC):
                 "such as gbk for Chinese or shift_jis for Japanese"
             ) from None
         if not count:
-            has_images = not (self.dataset.has_tokens or self.dataset.columns.features)
-            raise CrosstrainError(f"{self.file}: lists no {'images' if has_images else 'examples'}")
+            kind = "images" if self.dataset.may_have_images else "examples"
+            raise CrosstrainError(f"{self.file}: lists no {kind}")
 
     @property
     def lists_files(self) -> bool:
-        if self.dataset.has_tokens or self.dataset.columns.features:
+        if not self.dataset.may_have_images:
             return False
         return not self.dataset.parquet or isinstance(next(iter(self)).inputs[0], str)
 
@@ -121,7 +121,7 @@ class Table(ABC):
             raise self.error(line, f'the split is "{written}"; use train, val or test')
         return split
 
-    def _doubt(self, first: Mapping[str, Cell]) -> None:
+    def _warn_of_columns(self, first: Mapping[str, Cell]) -> None:
         if self.roles.is_guess and not self.roles.labels[0].isdecimal():
             self.warnings.append(
                 f'the column "{self.roles.labels[0]}" of {self.file} is taken as the label; '
