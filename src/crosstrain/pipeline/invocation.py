@@ -29,7 +29,7 @@ from crosstrain.pipeline.leftovers import hold_what_jobs_need
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import clear_stamps, read_stamp
-from crosstrain.pipeline.timing import overlapping
+from crosstrain.pipeline.stored_rounds import overlapping
 from crosstrain.pipeline.watching.messages import quieten
 from crosstrain.pipeline.watching.watcher import Watcher
 from crosstrain.report.timing_table import write_timing_table

@@ -3,40 +3,31 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from crosstrain.errors import CrosstrainError
 from crosstrain.models.model import imported_layers
+from crosstrain.models.pretrained import pretrained_backbones
+from crosstrain.pipeline.dag import Dag
 from crosstrain.pipeline.imports import source_framework
 from crosstrain.pipeline.keys import key_of, speed_key
+from crosstrain.pipeline.sources import interpreter_name, source_name
 from crosstrain.pipeline.stamps import read_stamp
-from crosstrain.results.layout import ModelFiles, Results
-from crosstrain.results.records import ORIGINAL, ImportRecord, TimingIndex
-from crosstrain.results.timing import TimingRecord
+from crosstrain.results.records import ORIGINAL, RunId, TimingIndex
 from crosstrain.stages.contender import ContenderJob
 from crosstrain.stages.timing import TimingJob
 from crosstrain.study.baselines import baselines, fewest_workers
 from crosstrain.study.experiments import Execution
 from crosstrain.study.schema import Framework, Setup, TimingOptions
 
-if TYPE_CHECKING:
-    from crosstrain.pipeline.plan import Plan
-
 Name = tuple[str, str]
 """It holds an experiment and a framework."""
 
 
-@dataclass
 class TimingPlan:
-    plan: "Plan"
-    _contenders: dict[Name, ContenderJob] = field(default_factory=dict)
-    _untimed: dict[str, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        loaded = self.plan.loaded
+    def __init__(self, dag: Dag, is_fresh: bool) -> None:
+        self._dag, self._study, self._is_fresh = dag, dag.study, is_fresh
+        self._loaded = loaded = dag.study.loaded
+        self._contenders: dict[Name, ContenderJob] = {}
+        self._untimed: dict[str, str] = {}
         self._options = loaded.study.timing or TimingOptions()
         for setup in loaded.setups if loaded.study.timing else ():
             if why := _why_untimed(setup):
@@ -44,7 +35,7 @@ class TimingPlan:
                 continue
             for framework in loaded.frameworks_of(setup):
                 self._contenders[setup.name, framework.name] = self._contender(setup, framework)
-            if has_plain_loop(setup):
+            if _has_plain_loop(setup):
                 self._contenders.setdefault((setup.name, ORIGINAL), self._original(setup))
 
     @property
@@ -53,7 +44,7 @@ class TimingPlan:
         for (experiment, framework), job in self._contenders.items():
             keys[experiment][framework] = job.key
         index = TimingIndex(options=self._options, contenders=keys, untimed=self._untimed)
-        return index if self.plan.study.timing else None
+        return index if self._loaded.study.timing else None
 
     def jobs(self) -> Iterator[tuple[str, TimingJob]]:
         """Yield a key and a job for each kind of machine that the contenders need."""
@@ -63,27 +54,24 @@ class TimingPlan:
         by_machine: dict[object, dict[str, dict[str, float]]] = defaultdict(dict)
         for contrast in self._contrasts():
             machines = {self._machine(first[key]) for key in contrast}
-            if len(machines) == 1 and all(self.plan.can_run(first[key]) for key in contrast):
+            if len(machines) == 1 and all(self._can_run(first[key]) for key in contrast):
                 by_machine[machines.pop()][key_of(sorted(contrast))] = contrast
         for contrasts in by_machine.values():
             keys = {key for contrast in contrasts.values() for key in contrast}
             key = key_of(sorted(keys), self._options.model_dump())
-            yield (
-                key,
-                TimingJob(
-                    members=tuple(job for each, job in first.items() if each in keys),
-                    contrasts=tuple(contrasts.values()),
-                    options=self._options,
-                    budget_share=1 / len(by_machine),
-                    one_image=self.plan.site.uses_pods,
-                    record=self.plan.results.timing(key),
-                ),
+            timing = TimingJob(
+                members=tuple(job for each, job in first.items() if each in keys),
+                contrasts=tuple(contrasts.values()),
+                options=self._options,
+                budget_share=1 / len(by_machine),
+                one_image=self._dag.site.uses_pods,
+                record=self._study.results.timing(key),
             )
+            yield key, timing
 
     def _contender(self, setup: Setup, framework: Framework) -> ContenderJob:
-        plan, keyed = self.plan, self.plan.experiments[setup.name]
-        version = plan.sources.version(framework)
-        if keyed.upstream or plan.lacks_files(setup):
+        keyed, version = self._study.experiments[setup.name], self._study.sources.version(framework)
+        if keyed.upstream or self._study.lacks_files(setup):
             # Other weights take the same time, and these may not exist yet.
             setup = _changed(setup, weights=None)
         return ContenderJob(
@@ -92,9 +80,9 @@ class TimingPlan:
             ),
             setup=_changed(setup, resume_from=None),
             framework=framework,
-            seed=min(plan.study.seeds),
-            data=plan.results.data(keyed.keys.data),
-            graph=plan.results.graph(keyed.keys.model),
+            seed=min(self._loaded.study.seeds),
+            data=keyed.data,
+            graph=keyed.graph,
         )
 
     def _original(self, setup: Setup) -> ContenderJob:
@@ -105,27 +93,27 @@ class TimingPlan:
         return job.model_copy(update={"key": key_of(job.key, ORIGINAL), "is_original": True})
 
     def _contrasts(self) -> Iterator[dict[str, float]]:
-        plan, keys = self.plan, {name: job.key for name, job in self._contenders.items()}
-        if plan.study.benchmark:
+        study, keys = self._loaded.study, {name: job.key for name, job in self._contenders.items()}
+        if study.benchmark:
             # A score is a mean over the workloads, and stands with nothing to be set against.
-            for framework in plan.study.frameworks:
+            for framework in study.frameworks:
                 own = {key for (_, name), key in keys.items() if name == framework.name}
                 yield from [dict.fromkeys(sorted(own), 1 / len(own))] if own else ()
             return
         # Runs from before this stage existed may be another machine's, so only asking times them.
-        is_asked = "timing" in plan.study.model_fields_set
+        is_asked = "timing" in study.model_fields_set
         for pair in self._pairs():
             if not (keys.keys() >= set(pair) and keys[pair[0]] != keys[pair[1]]):
                 continue
             cached = {self._contenders[name].setup.experiment.cache_features for name in pair}
-            if len(cached) == 1 and (is_asked or not all(plan.predates_timing(*n) for n in pair)):
+            if len(cached) == 1 and (is_asked or not all(map(self._predates_timing, pair))):
                 yield {keys[pair[0]]: 1, keys[pair[1]]: -1}
 
     def _pairs(self) -> Iterator[tuple[Name, Name]]:
-        loaded = self.plan.loaded
+        loaded = self._loaded
         for _, names in itertools.groupby(self._contenders, lambda name: name[0]):
             yield from itertools.combinations(names, 2)
-        data = {name: keyed.keys.data for name, keyed in self.plan.experiments.items()}
+        data = {name: keyed.keys.data for name, keyed in self._study.experiments.items()}
         for framework in loaded.study.frameworks:
             setups = [each for each in loaded.setups if framework in loaded.frameworks_of(each)]
             for name, base in (*baselines(setups, loaded.parents, data), *fewest_workers(setups)):
@@ -134,9 +122,27 @@ class TimingPlan:
     def _machine(self, job: ContenderJob) -> object:
         """A GPU's machine has a processor too, but a pod holds one image."""
         resources = tuple(sorted(job.setup.experiment.execution.resources.items()))
-        if not self.plan.site.uses_pods:
+        if not self._dag.site.uses_pods:
             return resources
-        return resources, self.plan.environment_of(job.setup, job.framework)
+        return resources, self._dag.environment_of(job.setup, job.framework)
+
+    def _can_run(self, job: ContenderJob) -> bool:
+        """A collaborator may lack the files or the interpreter that a contender needs."""
+        model = job.setup.model
+        files = [each.local_file for each in pretrained_backbones(model)]
+        if job.is_original:
+            files += [file for layer in imported_layers(model).values() for file in layer.files]
+        names = {interpreter_name(job.framework), *(source_name(f) for f in files if f)}
+        return names.isdisjoint(self._study.sources.absent)
+
+    def _predates_timing(self, name: Name) -> bool:
+        """Say whether its runs all stand as version 0.1 left them, which took no rounds."""
+        (experiment, framework), seeds = name, self._loaded.study.seeds
+        runs = (RunId(experiment=experiment, framework=framework, seed=seed) for seed in seeds)
+        jobs = [self._dag.training[run] for run in runs if run in self._dag.training]
+        stamps = (read_stamp(planned.spec.stamp) for planned in jobs)
+        is_old = bool(jobs) and all(stamp and stamp.numerics == 1 for stamp in stamps)
+        return is_old and not self._is_fresh and not any(planned.is_pending for planned in jobs)
 
 
 def _changed(setup: Setup, **changes: object) -> Setup:
@@ -152,48 +158,9 @@ def _why_untimed(setup: Setup) -> str | None:
     return "it does not train" if 0 in (experiment.epochs, experiment.max_steps) else None
 
 
-def has_plain_loop(setup: Setup) -> bool:
+def _has_plain_loop(setup: Setup) -> bool:
     """Say whether a plain loop round the original would do the same work as the experiment."""
     experiment = setup.experiment
     is_plain = experiment.precision in ("float32", "tf32") and experiment.distribute.workers == 1
     is_whole = experiment.micro_batches == 1 and not experiment.cache_features
     return is_plain and is_whole and len(imported_layers(setup.model)) == 1
-
-
-def overlapping(job: TimingJob, results: Results) -> Iterator[tuple[Path, TimingRecord | None]]:
-    """List the stored records that this job would replace. A damaged one is None."""
-    for file in results.timing_records():
-        record = None
-        with suppress(CrosstrainError):
-            record = TimingRecord.read(file)
-        if record is None or not record.keys.isdisjoint(each.key for each in job.members):
-            yield file, record
-
-
-def imports_of(job: TimingJob) -> dict[str, str]:
-    """A contender's key is known before its model is imported, so it cannot hold these."""
-    found = {}
-    for member in (each for each in job.members if imported_layers(each.setup.model)):
-        record = ImportRecord.read(ModelFiles(member.graph.parent).record)
-        found[member.key] = key_of(record.graph, sorted(record.sources.values()))
-    return found
-
-
-def is_current(record: TimingRecord, job: TimingJob) -> bool:
-    now = imports_of(job)
-    is_same = all(now.get(key, digest) == digest for key, digest in record.imports.items())
-    return is_same and record.options == job.options
-
-
-def is_timed(job: TimingJob, results: Results) -> bool:
-    """Rounds serve any study whose contenders they hold, wherever it is planned."""
-    wanted, apart = {each.key for each in job.members if not each.is_original}, False
-    for file, record in overlapping(job, results):
-        stamps = map(read_stamp, file.parent.glob("timing-*.key"))
-        if record is None:
-            return False
-        if any(stamps) and is_current(record, job):
-            if file == job.record or record.keys >= {each.key for each in job.members}:
-                return True
-            wanted, apart = wanted - record.keys, apart or record.one_image
-    return apart and not wanted

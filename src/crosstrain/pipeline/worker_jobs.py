@@ -13,7 +13,7 @@ from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.launch.trackers import tracked
 from crosstrain.launch.turns import time_contenders
 from crosstrain.pipeline.planned import JobSpec
-from crosstrain.pipeline.timing import imports_of, is_current, overlapping
+from crosstrain.pipeline.stored_rounds import imports_of, is_current, overlapping
 from crosstrain.report.parity_table import describe_disagreement, write_parity_table
 from crosstrain.results.layout import ModelFiles, Results, RunFiles
 from crosstrain.results.records import ImportRecord, ParityRecord, RunRecord

@@ -1,0 +1,112 @@
+"""A study with the keys of its experiments and runs, which are the same wherever it is planned."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from crosstrain.errors import CrosstrainError, naming
+from crosstrain.models.model import imported_layers, matching, name_layers
+from crosstrain.models.weights import refuse_other_formats
+from crosstrain.pipeline.keys import ExperimentKeys, Inputs, experiment_keys, key_of
+from crosstrain.pipeline.sources import Sources, source_name
+from crosstrain.pipeline.upstream import RunFinder, Upstream, starting_files
+from crosstrain.results.layout import Results
+from crosstrain.results.records import Keys, RunId, Software
+from crosstrain.study.loading import LoadedStudy
+from crosstrain.study.schema import Setup
+
+
+@dataclass(frozen=True)
+class KeyedExperiment:
+    setup: Setup
+    upstream: tuple[Upstream, ...]
+    inputs: Inputs
+    keys: ExperimentKeys
+    data: Path
+    graph: Path
+
+
+class KeyedStudy:
+    def __init__(self, loaded: LoadedStudy) -> None:
+        frameworks = loaded.study.frameworks
+        self.loaded = loaded
+        self.results = Results.of(loaded.study.name)
+        self.sources = Sources(self.results)
+        self.runs = tuple(
+            RunId(experiment=setup.name, framework=framework.name, seed=seed)
+            for setup in loaded.setups
+            for framework in loaded.frameworks_of(setup)
+            for seed in sorted(loaded.study.seeds)
+        )
+        self.parity_pairs = tuple(
+            (setup.name, framework.name)
+            for setup in loaded.setups
+            for framework in loaded.frameworks_of(setup)[1:]
+        )
+        self.versions: dict[str, str] = {}
+        self.software: dict[str, Software] = {}
+        self.experiments: dict[str, KeyedExperiment] = {}
+        """Each comes after those whose runs it starts from."""
+        self._setups = {setup.name: setup for setup in loaded.setups}
+        self._backends = {framework.name: framework.backend for framework in frameworks}
+        self._finder = RunFinder(self.results, self.runs)
+        with naming(loaded.file):
+            for position, framework in enumerate(frameworks):
+                with naming(f"frameworks[{position}].{'python' if framework.python else 'lock'}"):
+                    self.versions[framework.name] = self.sources.version(framework)
+                    self.software[framework.name] = self.sources.software(framework)
+            for setup in loaded.setups:
+                _check_names(setup)
+            for setup in loaded.setups:
+                self._key(setup, ())
+        self.imports = {
+            name: keyed.keys.model
+            for name, keyed in self.experiments.items()
+            if imported_layers(keyed.setup.model)
+        }
+        """It holds the model's key for each experiment whose model is imported."""
+        self.pinned_steps: dict[RunId, set[int]] = {}
+        """Other experiments start from a run's checkpoints of these steps."""
+        for each in (each for keyed in self.experiments.values() for each in keyed.upstream):
+            if each.step is not None:
+                self.pinned_steps.setdefault(each.run, set()).add(each.step)
+
+    def run_keys(self, run: RunId) -> Keys:
+        keys, name = self.experiments[run.experiment].keys, run.framework
+        return keys.of_run(self._backends[name], self.versions[name], run.seed, self.software[name])
+
+    def lacks_files(self, setup: Setup) -> bool:
+        return any(source_name(file) in self.sources.absent for _, file in starting_files(setup))
+
+    def _key(self, setup: Setup, downstream: tuple[str, ...]) -> None:
+        if setup.name in self.experiments:
+            return
+        upstream, files = self._finder.upstream_of(setup), {}
+        for each in upstream:
+            chain = (*downstream, setup.name)
+            if each.run.experiment in chain:
+                circle = " -> ".join((*chain, each.run.experiment))
+                raise CrosstrainError(
+                    f"{each.place}: experiments start from each other's runs in a cycle: {circle}; "
+                    "to use a file as it is, copy it out of the results"
+                )
+            self._key(self._setups[each.run.experiment], chain)
+            files[each.named] = key_of(self.run_keys(each.run).result, each.step)
+        for place, file in starting_files(setup):
+            with naming(place):
+                refuse_other_formats(file)
+                files[file] = files.get(file) or self.sources.digest(file)
+        with naming(f"datasets.{setup.experiment.dataset}.{setup.dataset.source}"):
+            inputs = Inputs(source=self.sources.digest(setup.dataset), files=files)
+        keys = experiment_keys(setup, inputs)
+        data, graph = self.results.data(keys.data), self.results.graph(keys.model)
+        self.experiments[setup.name] = KeyedExperiment(setup, upstream, inputs, keys, data, graph)
+
+
+def _check_names(setup: Setup) -> None:
+    experiment, model = setup.experiment, setup.model
+    with naming(f"models.{experiment.model}"):
+        name_layers(model)
+    matching(model, experiment.freeze, f"{setup.place}.freeze")
+    matching(model, experiment.optimizer.groups, f"{setup.place}.optimizer.groups")
+    if experiment.weights:
+        matching(model, experiment.weights.skip, f"{setup.place}.weights.skip")

@@ -1,0 +1,124 @@
+"""Plan all that comes before parity: downloads, data, models, and the check of how they fit."""
+
+from functools import partial
+from pathlib import Path
+
+from crosstrain.data.sources.remote import download_folder
+from crosstrain.environments.virtual import Environment
+from crosstrain.errors import naming
+from crosstrain.models.hub_model import HubModel
+from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
+from crosstrain.pipeline.code import stage_modules
+from crosstrain.pipeline.dag import Dag
+from crosstrain.pipeline.imports import ImportPlan
+from crosstrain.pipeline.keyed import KeyedExperiment
+from crosstrain.pipeline.keys import key_of
+from crosstrain.pipeline.planned import PlannedJob
+from crosstrain.stages.check import Checked, CheckJob
+from crosstrain.stages.download import DownloadJob
+from crosstrain.stages.model import ModelJob
+from crosstrain.stages.prepare import PrepareJob
+from crosstrain.study.schema import Setup
+
+
+def plan_check(dag: Dag) -> PlannedJob:
+    """Plan one job for the study, so that no experiment trains while another is wrong."""
+    study = dag.study
+    runs: dict[str, dict[Path, Path]] = {name: {} for name in study.experiments}
+    for run in study.runs:
+        keys = study.run_keys(run)
+        folder = study.results.checkpoints(run.experiment, run.framework, run.seed)
+        runs[run.experiment][dag.stamp_of("train", keys.result, run)] = folder / keys.trajectory
+    needs: list[PlannedJob] = []
+    checked = []
+    for name, keyed in study.experiments.items():
+        data, lacks_files = _plan_data(dag, keyed), study.lacks_files(keyed.setup)
+        plan_model = _plan_import if name in study.imports else _plan_model
+        needs += [data, plan_model(dag, keyed, data)]
+        if not lacks_files:
+            needs += _plan_backbones(dag, keyed.setup)
+        checked.append(
+            Checked(
+                setup=keyed.setup,
+                data=keyed.data,
+                graph=keyed.graph,
+                has_files=not (keyed.upstream or lacks_files),
+                runs=runs[name],
+            )
+        )
+    key = key_of(sorted(keyed.keys.result for keyed in study.experiments.values()))
+    job = CheckJob(
+        study_file=study.loaded.file, results=study.results.folder, experiments=tuple(checked)
+    )
+    # It runs before any job that needs it, since the disk's free space is in no key.
+    return dag.add(job, key, "check", list(dict.fromkeys(needs)), is_done=lambda: False)
+
+
+def _plan_data(dag: Dag, keyed: KeyedExperiment) -> PlannedJob:
+    dataset, name = keyed.setup.dataset, keyed.setup.experiment.dataset
+    place, needs = f"{dag.study.loaded.file}: datasets.{name}", []
+    for part in (each for each in dataset.parts.values() if each.is_remote):
+        tfds = Environment.bundled("tfds") if part.tfds else None
+        folder, fetch = download_folder(part), DownloadJob(place=place, dataset=part)
+        title = f"download {name}"
+        needs.append(dag.add(fetch, key_of(folder.name), title, [], tfds, is_done=folder.exists))
+    if tokenizer := dataset.hub_tokenizer:
+        fetch = DownloadJob(place=f"{place}.tokenizer", hub_model=tokenizer)
+        needs.append(_plan_hub(dag, fetch, tokenizer))
+    job = PrepareJob(
+        place=place,
+        dataset=dataset,
+        is_regression=keyed.setup.objective == "regression",
+        digest=keyed.inputs.source,
+        folder=keyed.data,
+    )
+    return dag.add(job, keyed.keys.data, f"prepare {name}", needs)
+
+
+def _plan_model(dag: Dag, keyed: KeyedExperiment, data: PlannedJob) -> PlannedJob:
+    study, key, setup = dag.study, keyed.keys.model, keyed.setup
+    job = ModelJob(study_file=study.loaded.file, setup=setup, data=keyed.data, graph=keyed.graph)
+    # A graph is cheap, so new code makes it again. No run's key depends on it.
+    content = key_of(key, study.sources.code.digest(stage_modules("model")))
+    planned = dag.add(job, key, f"model {setup.experiment.model}", [data], content=content)
+    planned.reads = [data]
+    return planned
+
+
+def _plan_import(dag: Dag, keyed: KeyedExperiment, data: PlannedJob) -> PlannedJob:
+    study, setup = dag.study, keyed.setup
+    if planned := dag.import_of(setup.name):
+        return planned
+    with naming(study.loaded.file):
+        wanted = ImportPlan(study.loaded, setup, study.results, keyed.keys, study.sources)
+    planned = dag.add(
+        wanted.job,
+        keyed.keys.model,
+        f"model {setup.experiment.model}",
+        [data, *(_plan_hub(dag, job, model) for job, model in wanted.downloads)],
+        dag.environment_of(wanted.job.setup, wanted.job.framework),
+        content=wanted.content,
+    )
+    planned.reads, planned.is_done = [data], partial(wanted.is_done, planned.spec.stamp)
+    return planned
+
+
+def _plan_hub(dag: Dag, job: DownloadJob, model: HubModel) -> PlannedJob:
+    timm = Environment.bundled("torch-import") if model.needs_timm else None
+    title = f"download {model.repository}"
+    return dag.add(job, key_of(model.folder.name), title, [], timm, is_done=model.folder.exists)
+
+
+def _plan_backbones(dag: Dag, setup: Setup) -> list[PlannedJob]:
+    place = f"{dag.study.loaded.file}: models.{setup.experiment.model}"
+    return [
+        dag.add(
+            DownloadJob(place=place, backbone=backbone.kind),
+            key_of(HUB_WEIGHTS[backbone.kind].sha256),
+            f"download {backbone.kind}",
+            needs=[],
+            is_done=backbone.file.exists,
+        )
+        for backbone in pretrained_backbones(setup.model)
+        if backbone.local_file is None
+    ]

@@ -1,0 +1,150 @@
+"""Plan an experiment's runs, and the parity checks that gate them."""
+
+import itertools
+from functools import partial
+
+from crosstrain.pipeline.dag import Dag
+from crosstrain.pipeline.keyed import KeyedExperiment, KeyedStudy
+from crosstrain.pipeline.keys import evaluation_key, key_of
+from crosstrain.pipeline.planned import PlannedJob
+from crosstrain.pipeline.stamps import read_stamp
+from crosstrain.results.layout import RunFiles
+from crosstrain.results.records import ParityRecord, RunId, RunRecord
+from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.parity import ParityJob
+from crosstrain.stages.probe import ProbeJob
+from crosstrain.stages.train import TrainJob
+from crosstrain.study.schema import Framework
+from crosstrain.training.numerics import NUMERICS, Trained
+
+
+def plan_parity(dag: Dag, keyed: KeyedExperiment, check: PlannedJob) -> list[PlannedJob]:
+    """Return a gate for each framework but the first."""
+    study, setup = dag.study, keyed.setup
+    first, *others = study.loaded.frameworks_of(setup)
+    if not others:
+        return []
+    # The lowest seed, so that neither adding nor reordering seeds repeats the check.
+    seed = min(study.loaded.study.seeds)
+
+    def key_for(framework: Framework) -> str:
+        version = study.versions[framework.name]
+        return key_of(keyed.keys.parity, seed, framework.name, framework.backend, version)
+
+    def add(job: ProbeJob | ParityJob, key: str, needs: list[PlannedJob]) -> PlannedJob:
+        title = f"parity {setup.name}/{job.framework.name}"
+        return dag.add(job, key, title, [check, *needs], dag.environment_of(setup, job.framework))
+
+    probed = RunId(experiment=setup.name, framework=first.name, seed=seed)
+    shared = {
+        "setup": setup,
+        "seed": seed,
+        "data": keyed.data,
+        "graph": keyed.graph,
+        "digests": keyed.inputs.files,
+        "probe": dag.stamp_of("probe", key_for(first), probed),
+    }
+    probe = add(ProbeJob.model_validate(shared | {"framework": first}), key_for(first), [])
+    # One that an earlier invocation left may be of other weights, or of another device.
+    probe.is_done = lambda: False
+    gates: list[PlannedJob] = []
+    records = [study.results.parity(setup.name, other.name) for other in others]
+    for other, record in zip(others, records, strict=True):
+        # The last waits for the rest, since it takes all to tell which one stands apart.
+        earlier, judges = (list(gates), records) if other == others[-1] else ([], [])
+        own = {"framework": other, "reference": first.name, "record": record, "judges": judges}
+        job = ParityJob.model_validate(shared | own)
+        gate = add(job, key_of(probe.key, key_for(other)), [probe, *earlier])
+        gate.reads, gate.is_done = gate.reads + earlier, partial(_has_parity, dag, gate)
+        gates.append(gate)
+    return gates
+
+
+def _has_parity(dag: Dag, gate: PlannedJob) -> bool:
+    job = gate.spec.job
+    assert isinstance(job, ParityJob)
+    loaded = dag.study.loaded
+    runs = (
+        RunId(experiment=job.setup.name, framework=framework.name, seed=seed)
+        for framework in loaded.frameworks_of(job.setup)
+        for seed in loaded.study.seeds
+    )
+    if any(dag.training[run].is_pending for run in runs):
+        # What trains must be vouched for on the kind of device that it trains on.
+        found = _is_current(dag, gate)
+    else:
+        cannot_run = dag.study.lacks_files(job.setup) and job.record.exists()
+        found = cannot_run or read_stamp(gate.spec.stamp) is not None
+    # A disagreement that was let through with a warning must stop a stricter study.
+    if found and gate.spec.stops_on_disagreement:
+        return ParityRecord.read(job.record).failure is None
+    return found
+
+
+def plan_runs(dag: Dag, keyed: KeyedExperiment, check: PlannedJob, gates: list[PlannedJob]) -> None:
+    loaded, setup = dag.study.loaded, keyed.setup
+    frameworks = loaded.frameworks_of(setup)
+    position = [each.name for each in loaded.setups].index(setup.name)
+    for (lap, seed), framework in itertools.product(enumerate(loaded.study.seeds), frameworks):
+        run = RunId(experiment=setup.name, framework=framework.name, seed=seed)
+        environment = dag.environment_of(setup, framework)
+        training = _train_job(dag.study, run, framework)
+        train = dag.add(training, training.keys.result, str(run), [check, *gates], environment)
+        train.is_done, dag.training[run] = partial(_has_trained, dag, train), train
+        evaluating = EvaluateJob(
+            setup=setup,
+            framework=framework,
+            seed=seed,
+            data=keyed.data,
+            graph=keyed.graph,
+            weights=RunFiles(training.run).model,
+            output=training.run,
+        )
+        key = evaluation_key(training.keys.result, framework.backend)
+        evaluate = dag.add(evaluating, key, str(run), [check, train], environment)
+        evaluate.reads, evaluate.is_done = [train], partial(_is_current, dag, evaluate)
+        # Frameworks take turns, and a different one leads each seed, so that a machine whose
+        # speed drifts favours none of them.
+        within = (frameworks.index(framework) - lap) % len(frameworks)
+        before = len(loaded.study.frameworks) * (position + lap * len(loaded.setups))
+        train.turn = evaluate.turn = 1 + before + within
+
+
+def _train_job(study: KeyedStudy, run: RunId, framework: Framework) -> TrainJob:
+    keyed, keys = study.experiments[run.experiment], study.run_keys(run)
+    experiment, tracking = keyed.setup.experiment, study.loaded.study.tracking
+    names = (run.experiment, run.framework, run.seed)
+    compared = study.loaded.frameworks_of(keyed.setup)[1:]
+    asks_for_checkpoints = (
+        "checkpoint_every" in experiment.model_fields_set or experiment.keep_checkpoints == "all"
+    )
+    return TrainJob(
+        setup=keyed.setup,
+        framework=framework,
+        seed=run.seed,
+        data=keyed.data,
+        graph=keyed.graph,
+        digests=keyed.inputs.files,
+        run=study.results.run(*names).folder,
+        checkpoints=study.results.checkpoints(*names) / keys.trajectory,
+        keys=keys,
+        tracking=tracking if tracking.tensorboard or tracking.wandb else None,
+        spares_checkpoints=not asks_for_checkpoints,
+        pinned_steps=tuple(sorted(study.pinned_steps.get(run, ()))),
+        parity=tuple(study.results.parity(run.experiment, each.name) for each in compared),
+    )
+
+
+def _has_trained(dag: Dag, planned: PlannedJob) -> bool:
+    assert isinstance(planned.spec.job, TrainJob)
+    stamp = dag.current_stamp(planned)
+    if stamp and stamp.numerics < NUMERICS:
+        run = RunRecord.read(RunFiles(planned.spec.job.run).record)
+        how = (run.backend, run.setup, run.dataset, run.placement, run.steps)
+        planned.fault = Trained(run.numerics, *how).fault
+        planned.redo = planned.fault is not None
+    return stamp is not None and not planned.redo
+
+
+def _is_current(dag: Dag, planned: PlannedJob) -> bool:
+    return dag.current_stamp(planned) is not None
