@@ -14,7 +14,7 @@ from crosstrain.cli.commands import benchmark, internal, machine, models, run, s
 from crosstrain.errors import CrosstrainError, explained
 
 _COMMANDS = (
-    benchmark.register,
+    benchmark.add_benchmark,
     machine.add_clean,
     studies.add_compare,
     machine.add_doctor,
@@ -26,7 +26,7 @@ _COMMANDS = (
     studies.add_inspect,
     models.add_predict,
     studies.add_report,
-    run.register,
+    run.add_run,
     internal.add_stage,
     internal.add_tracker,
     internal.add_worker,

@@ -59,11 +59,11 @@ def prepare_site(plan: Plan, workflow: Any) -> None:
             raise CrosstrainError("a pod is a container already: leave Apptainer out on Kubernetes")
         volumes = use_pod_executor()
         if not workflow.output_settings.dryrun:
-            _refuse_unshared([*_read(plan), *_written(plan)], volumes)
+            _refuse_unshared([*_paths_read(plan), *_paths_written(plan)], volumes)
             pods = (planned for planned in plan.pending() if not _stays_on_host(planned, site))
             _refuse_unpinned({_image(planned.environment) for planned in pods})
     elif site.uses_apptainer:
-        apptainer.configure(_read(plan), _written(plan), with_gpu=bool(visible_gpus()))
+        apptainer.configure(_paths_read(plan), _paths_written(plan), with_gpu=bool(visible_gpus()))
 
 
 def _refuse_unshared(paths: Iterable[Path], volumes: list[Path]) -> None:
@@ -176,13 +176,13 @@ def _link_to(sif: Path) -> Path:
     return link
 
 
-def _written(plan: Plan) -> list[Path]:
+def _paths_written(plan: Plan) -> list[Path]:
     """Each may be a link to another disk."""
     (cache_root() / "home").mkdir(parents=True, exist_ok=True)
     return [Path.cwd(), cache_root(), plan.results.folder.parent, plan.results.folder]
 
 
-def _read(plan: Plan) -> Iterator[Path]:
+def _paths_read(plan: Plan) -> Iterator[Path]:
     yield from (PACKAGE, lock_file("job").parent)
     yield from (framework.lock for framework in plan.study.frameworks if framework.lock)
     for dataset in {setup.dataset: None for setup in plan.loaded.setups}:

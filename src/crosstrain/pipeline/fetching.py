@@ -19,7 +19,9 @@ from crosstrain.study.loading import LoadedStudy
 def fetch(loaded: LoadedStudy, in_containers: bool, for_gpus: bool) -> None:
     """What finished runs needed is fetched too, since `--fresh` or a new seed needs it again."""
     workspace.create_workspace()
-    site = Site("remote" if for_gpus else "local", True, in_containers, for_gpus)
+    site = Site(
+        "remote" if for_gpus else "local", uses_apptainer=in_containers, gives_gpus=for_gpus
+    )
     with notices.hinting_at_folder(loaded):
         plan = Plan(loaded, "", site)
     downloads = [each for each in plan.of_stage("download") if each.is_pending]

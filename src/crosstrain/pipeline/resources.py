@@ -119,8 +119,8 @@ def _standardised(written: tuple[tuple[str, int | str], ...]) -> dict[str, Value
         raise CrosstrainError(str(error).partition("\n")[0]) from None
 
 
-def settled_names(setups: Iterable[Setup]) -> set[str]:
-    """The resources that `settle` decides."""
+def resource_names(setups: Iterable[Setup]) -> set[str]:
+    """The resources that `resource_of` decides."""
     names = {*_OF_GPUS, "nodes"}
     for setup in setups:
         names.update(asked_by(setup))
@@ -129,7 +129,9 @@ def settled_names(setups: Iterable[Setup]) -> set[str]:
     return names
 
 
-def settle(planned: PlannedJob, site: Site, name: str, of_site: Callable[[str], Value]) -> Value:
+def resource_of(
+    planned: PlannedJob, site: Site, name: str, of_site: Callable[[str], Value]
+) -> Value:
     """One resource of a job: the experiment's value, or else the site's. None leaves it out."""
     if not (members := members_of(planned.spec.job)):
         return None if name in _OF_GPUS else of_site(name)

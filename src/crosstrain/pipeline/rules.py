@@ -13,9 +13,9 @@ from crosstrain.pipeline.planned import PlannedJob, log_pattern
 from crosstrain.pipeline.resources import (
     Value,
     memory_of,
+    resource_names,
+    resource_of,
     runtime_of,
-    settle,
-    settled_names,
     threads_of,
 )
 from crosstrain.pipeline.snakemake import as_resources
@@ -86,7 +86,7 @@ def apply_study_resources(workflow: Any, plan: Plan) -> None:
     experiment sets a resource, it would take the site's default away from the others.
     """
     _time_where_it_trains(workflow)
-    names = settled_names(plan.loaded.setups)
+    names = resource_names(plan.loaded.setups)
     for rule in workflow.rules:
         if rule.name in plan.patterns:
             stage = Stage(plan, rule.name)
@@ -115,6 +115,6 @@ def _resource(stage: Stage, name: str, of_site: dict[str, Any]) -> Callable[...,
             value: Value = resource.evaluate(wildcards, async_run=async_run, **known).value
             return value
 
-        return settle(stage.planned(wildcards), stage.plan.site, name, given)
+        return resource_of(stage.planned(wildcards), stage.plan.site, name, given)
 
     return choose

@@ -25,7 +25,7 @@ from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
 from crosstrain.stages.timing import TimingJob
 from crosstrain.stages.train import TrainJob
-from crosstrain.tracking import EVENTS
+from crosstrain.tracking import TENSORBOARD_FOLDER
 
 
 @singledispatch
@@ -102,7 +102,7 @@ def _train(job: TrainJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
         # A resumed run writes these again from its checkpoint. Trackers must not read old ones.
         files.steps,
         files.epochs,
-        job.run / EVENTS,
+        job.run / TENSORBOARD_FOLDER,
     ):
         remove(old)
     if not job.setup.experiment.execution.profile:

@@ -9,8 +9,8 @@ from typing import Any, Literal, Protocol
 from crosstrain.results.records import Record
 from crosstrain.study.schema import Wandb
 
-EVENTS = "tensorboard"
-"""The folder in a run's own."""
+TENSORBOARD_FOLDER = "tensorboard"
+"""It lies in a run's folder."""
 
 
 class Watch(Record):

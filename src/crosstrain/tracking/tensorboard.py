@@ -10,12 +10,14 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from crosstrain.tracking import EVENTS, Watch
+from crosstrain.tracking import TENSORBOARD_FOLDER, Watch
 
 
 class Tracker:
     def __init__(self, watch: Watch) -> None:
-        self._writer = EventFileWriter(str(watch.run.absolute() / EVENTS), max_queue_size=1000)
+        self._writer = EventFileWriter(
+            str(watch.run.absolute() / TENSORBOARD_FOLDER), max_queue_size=1000
+        )
         self._text("config", watch.config)
 
     def log(self, step: int, scalars: dict[str, float]) -> None:

@@ -12,7 +12,7 @@ from crosstrain.cli.commands.run import run_study
 UNHEALTHY = 3
 
 
-def register(commands: Commands) -> None:
+def add_benchmark(commands: Commands) -> None:
     parser = add_command(
         commands,
         "benchmark",

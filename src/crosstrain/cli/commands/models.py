@@ -63,7 +63,7 @@ def add_predict(commands: Commands) -> None:
     )
     _add_model(parser)
     parser.add_argument(
-        "images",
+        "inputs",
         nargs="+",
         metavar="INPUTS",
         help="image files, folders of them, .npy or .npz arrays, tables, texts, or files of texts",
@@ -97,7 +97,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     from crosstrain.inference.trained import open_model
     from crosstrain.tables import to_csv
 
-    model, inputs, launch = open_model(arguments.model), arguments.images, _launch_of(arguments)
+    model, inputs, launch = open_model(arguments.model), arguments.inputs, _launch_of(arguments)
     if writes := model.manifest.objective == "language_model":
         rows = continue_prompts(model, inputs, arguments.tokens, arguments.temperature, launch)
     else:

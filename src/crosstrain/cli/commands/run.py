@@ -12,11 +12,11 @@ from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.pipeline.snakemake import finds_profile, parse_arguments, run_snakemake
 
 
-def register(commands: Commands) -> None:
+def add_run(commands: Commands) -> None:
     parser = add_command(
         commands,
         "run",
-        run,
+        _run,
         summary="run a study; options after the study that are not listed here go to Snakemake",
         example="crosstrain run study.yaml --cores 4 --set epochs=1\n"
         "crosstrain run study.yaml --dry-run\n"
@@ -66,7 +66,7 @@ def _fetch(arguments: argparse.Namespace) -> None:
     print(f"{arguments.study} now runs with no network.")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace) -> None:
     options = list(arguments.passed_on)
     options += ["--profile", _find_profile(arguments.profile)] if arguments.profile else []
     options += ["--cores", arguments.cores] if arguments.cores else []
