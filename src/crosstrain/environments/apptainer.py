@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from crosstrain.environments.builders import run_tool
+from crosstrain.environments.builders import PROXY_VARIABLES, run_tool
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root
 
@@ -18,7 +18,7 @@ _CERTIFICATES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
 _PASSED = (
     *_CERTIFICATES,
     *("CUDA_VISIBLE_DEVICES", "OPENBLAS_CORETYPE", "TMPDIR", "NO_COLOR"),
-    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
+    *PROXY_VARIABLES,
     *("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET"),
 )
 _OPTIONS = ("CLEANENV", "NO_EVAL", "NO_PRIVS", "NV", "MOUNT")

@@ -16,7 +16,7 @@ from crosstrain.environments.mirror import uv_settings
 from crosstrain.errors import CrosstrainError
 
 _PROGRAMS = ("docker", "podman", "buildah")
-_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
+PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
 _CERTIFICATES = "/run/secrets/certificates"
 
 
@@ -106,7 +106,7 @@ def _secrets(private: Path) -> list[str]:
     index = given.get("UV_DEFAULT_INDEX") or given.get("UV_INDEX_URL", "")
     if urlsplit(index).scheme in ("http", "https"):
         settings = dict.fromkeys(("UV_DEFAULT_INDEX", "PIP_INDEX_URL"), index)
-    settings |= {name: given[name] for name in _PROXIES if name in given}
+    settings |= {name: given[name] for name in PROXY_VARIABLES if name in given}
     if hosts := given.get("UV_INSECURE_HOST"):
         settings |= dict.fromkeys(("UV_INSECURE_HOST", "PIP_TRUSTED_HOST"), hosts)
     if (bundle := given.get("SSL_CERT_FILE")) and Path(bundle).is_file():

@@ -24,7 +24,7 @@ class Role:
 
 
 def _is_sharded(job: WorkerJob) -> bool:
-    return getattr(job, "stage", None) in _SHARDED_STAGES
+    return job.stage in _SHARDED_STAGES
 
 
 def uses_servers(job: WorkerJob) -> bool:

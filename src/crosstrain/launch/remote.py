@@ -8,8 +8,8 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from crosstrain import workspace
 from crosstrain.bundle import OWN_COMMAND
 from crosstrain.errors import TransientError
 from crosstrain.files import write_atomically
@@ -21,8 +21,6 @@ from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.launch.specs import WorkerRequest
 from crosstrain.launch.supervisor import Absent, Supervisor, describe_exit
 
-# In the working directory, which every machine must see in any case.
-RENDEZVOUS_FOLDER = Path(".crosstrain/rendezvous")
 COMMAND_VARIABLE = "CROSSTRAIN_AGENT_COMMAND"
 """A rule whose workers run in a container sets it to the command that starts crosstrain there."""
 _WINDING_UP_S = 20.0
@@ -42,7 +40,8 @@ class Launcher:
 
 def run_remotely(launcher: Launcher, request: WorkerRequest, log: JobLog, lock: int | None) -> None:
     roles = roles_of(request.job)
-    rendezvous = Rendezvous((RENDEZVOUS_FOLDER / uuid.uuid4().hex[:12]).absolute(), len(roles))
+    # In the working directory, which every machine must see in any case.
+    rendezvous = Rendezvous((workspace.RENDEZVOUS / uuid.uuid4().hex[:12]).absolute(), len(roles))
     file = rendezvous.folder / "request.json"
     start = shlex.split(os.environ.get(COMMAND_VARIABLE, "")) or OWN_COMMAND
     try:

@@ -23,12 +23,12 @@ from crosstrain.launch.specs import THREAD_VARIABLES
 from crosstrain.machine.description import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
 from crosstrain.machine.gpus import refuse_unsuited_gpus, visible_gpus
 from crosstrain.models.model import imported_layers
-from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob, uses_interpreter
 from crosstrain.pipeline.resources import asked_by, gpus_of
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.snakemake import use_pod_executor
+from crosstrain.pipeline.upstream import starting_files
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.job import SharedJob, WorkerJob, members_of
@@ -158,9 +158,9 @@ def _launches_workers(planned: PlannedJob) -> bool:
 
 
 def _stays_on_host(planned: PlannedJob, site: Site) -> bool:
-    if site.uses_pods:
-        return isinstance(planned.spec.job, EnvironmentJob | DownloadJob)
     job = planned.spec.job
+    if site.uses_pods:
+        return isinstance(job, EnvironmentJob | DownloadJob)
     return isinstance(job, EnvironmentJob) or uses_interpreter(job) or not site.uses_apptainer
 
 
@@ -194,12 +194,9 @@ def _paths_read(plan: Plan) -> Iterator[Path]:
             # A path may be a glob, or lead into an archive.
             yield from _with_linked(next(filter(Path.exists, folders)))
     for setup in plan.loaded.setups:
-        experiment = setup.experiment
-        files = [experiment.resume_from, experiment.weights.file if experiment.weights else None]
-        files += [backbone.local_file for backbone in pretrained_backbones(setup.model)]
+        yield from (file for _, file in starting_files(setup))
         for layer in imported_layers(setup.model).values():
-            files += [layer.lock, *(file.parent for file in layer.files)]
-        yield from filter(None, files)
+            yield from filter(None, [layer.lock, *(file.parent for file in layer.files)])
 
 
 def _with_linked(source: Path, depth: int = 2) -> Iterator[Path]:

@@ -10,8 +10,8 @@ from crosstrain.environments.virtual import Environment, announce
 from crosstrain.pipeline import notices
 from crosstrain.pipeline.deployment import host_command
 from crosstrain.pipeline.plan import Plan
+from crosstrain.pipeline.planned import environments_of
 from crosstrain.pipeline.site import Site
-from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.job import members_of
 from crosstrain.study.loading import LoadedStudy
 
@@ -25,7 +25,7 @@ def fetch(loaded: LoadedStudy, in_containers: bool, for_gpus: bool) -> None:
     with notices.hinting_at_folder(loaded):
         plan = Plan(loaded, "", site)
     downloads = [each for each in plan.of_stage("download") if each.is_pending]
-    wanted = environments_of(plan, only_pending=False)
+    wanted = environments_of(plan.jobs.values())
     # Downloads run on this host, and trackers and Spark beside the containers.
     on_host = [each.environment for each in downloads if each.environment.name != "workflow"]
     if plan.study.tracking.tensorboard or plan.study.tracking.wandb:
@@ -44,8 +44,3 @@ def fetch(loaded: LoadedStudy, in_containers: bool, for_gpus: bool) -> None:
     for planned in downloads:
         if status := subprocess.run(host_command(planned), check=False).returncode:
             sys.exit(status)
-
-
-def environments_of(plan: Plan, *, only_pending: bool) -> list[Environment]:
-    jobs = (each.spec.job for each in (plan.pending() if only_pending else plan.jobs.values()))
-    return [Environment(job.name, job.lock) for job in jobs if isinstance(job, EnvironmentJob)]

@@ -24,9 +24,9 @@ from crosstrain.locks import take_lock
 from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline import notices
 from crosstrain.pipeline.deployment import prepare_site
-from crosstrain.pipeline.fetching import environments_of
 from crosstrain.pipeline.leftovers import hold_what_jobs_need
 from crosstrain.pipeline.plan import Plan
+from crosstrain.pipeline.planned import environments_of
 from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import clear_stamps, read_stamp
 from crosstrain.pipeline.stored_rounds import overlapping
@@ -99,13 +99,13 @@ def save_options(study: Path, changes: dict[str, str], working_directory: Path) 
     """Write what `crosstrain run` was given, and return its path from the working directory."""
     text = json.dumps([str(study.absolute()), changes])
     # This path needs no quoting in a cluster job's shell, and other options never take it.
-    file = workspace.WORKSPACE / "options" / f"{sha256(text.encode()).hexdigest()[:16]}.json"
+    file = workspace.OPTIONS / f"{sha256(text.encode()).hexdigest()[:16]}.json"
     write_atomically(working_directory / file, text)
     return file
 
 
 def _read_options(file: Path) -> tuple[Path, dict[str, str]]:
-    if file.parent != workspace.WORKSPACE / "options":
+    if file.parent != workspace.OPTIONS:
         raise CrosstrainError("--config study is for `crosstrain run`; use --configfile")
     study, changes = json.loads(file.read_bytes())
     return Path(study), changes
@@ -146,7 +146,7 @@ def _plan(workflow: Any, options: Options, loaded: LoadedStudy) -> Plan:
     leads = workflow.is_main_process
     writes = leads and not workflow.output_settings.dryrun
     # Here and not in `onstart`, by which time Snakemake has begun to delete files.
-    if writes and take_lock(workspace.LOCKS / "invocation") is None:
+    if writes and take_lock(workspace.INVOCATION_LOCK) is None:
         raise CrosstrainError(
             f"another invocation is already running in {Path.cwd()}, and two would overwrite each "
             "other's results. Wait for it or stop it: there is nothing to unlock."
@@ -165,7 +165,7 @@ def _plan(workflow: Any, options: Options, loaded: LoadedStudy) -> Plan:
         print(line, file=sys.stderr)
     if writes:
         if not plan.site.uses_apptainer:
-            announce(environments_of(plan, only_pending=True))
+            announce(environments_of(plan.pending()))
         hold_what_jobs_need(plan)
         plan.results.create_tracked_folders()
         plan.sources.save()

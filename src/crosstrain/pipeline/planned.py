@@ -1,7 +1,7 @@
 """A planned job has a place in the DAG: its stamp, what it needs, and whether it is done."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from crosstrain.pipeline.stamps import find_stamp
 from crosstrain.pipeline.upstream import Upstream
 from crosstrain.results.layout import Results
 from crosstrain.results.records import Record, Software
+from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.job import AnyJob, Job, WorkerJob
 
 _RUN = "{experiment}/{framework}/seed{seed}"
@@ -130,3 +131,9 @@ class PlannedJob:
         if self.is_pending and not path.exists():
             write_atomically(path, text, durable=False)
         return path
+
+
+def environments_of(planned: Iterable[PlannedJob]) -> list[Environment]:
+    """List the environments that these jobs build."""
+    jobs = (each.spec.job for each in planned)
+    return [Environment(job.name, job.lock) for job in jobs if isinstance(job, EnvironmentJob)]

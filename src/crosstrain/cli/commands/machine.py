@@ -126,7 +126,7 @@ def _clean(arguments: argparse.Namespace) -> None:
     if (
         arguments.checkpoints
         and workspace.WORKSPACE.exists()
-        and take_lock(workspace.LOCKS / "invocation") is None
+        and take_lock(workspace.INVOCATION_LOCK) is None
     ):
         raise CrosstrainError("a study is running in this folder; wait for it, or stop it")
     studies = [Results(folder) for folder in sorted(Path("results").glob("*"))]

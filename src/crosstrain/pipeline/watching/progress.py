@@ -64,8 +64,9 @@ class StudyProgress:
     def finish(self, planned: PlannedJob) -> None:
         started_at = self.running.pop(planned).started_at
         self.runs_done += planned.stage == "train"
-        for kind in _kinds(planned) if started_at is not None else ():
-            self._took[kind].append(self.clock() - (started_at or 0))
+        if started_at is not None:
+            for kind in _kinds(planned):
+                self._took[kind].append(self.clock() - started_at)
 
     def give_up(self, planned: PlannedJob) -> None:
         """Leave out all that waits for this job."""
