@@ -299,6 +299,16 @@ def test_diverged_runs_are_counted_and_in_no_mean(study):
     assert "1 of 3 runs diverged" in said(summary)
 
 
+@pytest.mark.parametrize("survivors", [(), ("paddle",)])
+def test_a_headline_gives_no_score_for_contenders_that_always_diverged(study, survivors):
+    for framework, speeds in (("tensorflow", FAST), ("paddle", SLOW)):
+        diverged = [] if framework in survivors else [0, 1, 2]
+        study.add("steep", framework, speeds, preset="stock", diverged=diverged)
+        study.add("gentle", framework, speeds)
+    headline = study.time(noise=0).summary()["verdict"][0]
+    assert headline == "tensorflow trains 2.00× as fast as paddle."
+
+
 def test_asynchrony_skipped_images_and_data_warnings_are_said(study):
     data = {"skipped": ["a.jpg: empty", "b.jpg: truncated"], "warnings": ["class owl is empty"]}
     warnings = said(study.add(marks={0: ["asynchronous"]}, **data).summary())

@@ -88,8 +88,12 @@ def _scores(standing: Standing) -> str:
     if (count := len(standing.rungs[0].groups)) > 1:
         return f", on average over {count:,} experiments"
     metric = standing.first.metric
-    rungs = [rung for rung in standing.rungs if metric.name in rung.groups[0].estimates]
-    rungs.sort(key=lambda rung: -metric.sign * rung.groups[0].estimates[metric.name].value)
+    # The rounds time even a contender whose every run diverged.
+    if not all(metric.name in rung.groups[0].estimates for rung in standing.rungs):
+        return ""
+    rungs = sorted(
+        standing.rungs, key=lambda rung: -metric.sign * rung.groups[0].estimates[metric.name].value
+    )
     best, worst = (score_of(rung.groups[0]) for rung in (rungs[0], rungs[-1]))
     if any(each.better for each in standing.comparisons):
         return f"; {rungs[0].title} reaches {best} {metric.title}, and {rungs[-1].title} {worst}"
