@@ -51,14 +51,13 @@ class Notation:
     """How a metric's values and differences are written, in text and as Vega's formats."""
 
     show: Callable[[float], str] = amount
-    unit: str = ""
     show_gap: Callable[[float], str] = signed
     gap_unit: str = ""
     axis: str = ",~r"
 
 
 def notation(metric: Metric) -> Notation:
-    return Notation(percent, "%", points, " points", ".2~%") if metric.is_share else Notation()
+    return Notation(percent, points, " points", ".2~%") if metric.is_share else Notation()
 
 
 def capitalised(text: str) -> str:
@@ -115,6 +114,10 @@ MEASURES = {
         ),
     )
 }
+
+
+def measure_on(split: str, metric: Metric) -> str:
+    return metric.name if split == "test" else f"val_{metric.name}"
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Literal
 
 from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.comparisons import Comparison, compare_sources, compare_within
-from crosstrain.report.analysis.groups import Group, gather, group_runs
+from crosstrain.report.analysis.groups import Group, gather, group_runs, stock_first
 from crosstrain.report.analysis.scores import Score, score_machines
 from crosstrain.report.analysis.standings import Standing, rank_sources, rank_within
 from crosstrain.report.analysis.sweeps import (
@@ -41,11 +41,23 @@ class Analysis:
         """What a study varies tells what its reader asks."""
         if len(self.sources) > 1 or self.scores:
             return "machines"
-        scored = [each for each in self.rankings if each.measure in each.best.estimates]
+        scored = self.scored_rankings
         frameworks = any(each.kind == "frameworks" for each in self.standings)
         if scored and (scored[0].sweep or not frameworks):
             return "settings"
         return "speed" if self.standings or self.scalings else "model"
+
+    @property
+    def is_one_benchmark(self) -> bool:
+        return bool(self.scores) and len(self.sources) == 1
+
+    @property
+    def scored_groups(self) -> list[Group]:
+        return [group for group in self.groups if group.metric.name in group.estimates]
+
+    @property
+    def scored_rankings(self) -> list[Ranking]:
+        return [each for each in self.rankings if each.measure in each.best.estimates]
 
     @property
     def runs(self) -> list[Run]:
@@ -58,6 +70,15 @@ class Analysis:
     @cached_property
     def experiments(self) -> dict[str, list[Group]]:
         return gather(self.groups, lambda group: group.experiment)
+
+    @cached_property
+    def timed_groups(self) -> list[Group]:
+        """List each contender of the rounds once, under the first experiment that has it."""
+        groups = (each for g in stock_first(self.groups) for each in (g, g.original) if each)
+        alike = gather(groups, lambda g: g.measured and (g.source, g.measured.timed.key))
+        firsts = [each[0] for key, each in alike.items() if key]
+        experiments = gather(firsts, lambda group: group.experiment).values()
+        return [g for each in experiments for g in sorted(each, key=lambda g: g.is_original)]
 
     @cached_property
     def featured(self) -> list[Group]:

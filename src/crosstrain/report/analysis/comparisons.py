@@ -18,7 +18,7 @@ from crosstrain.report.analysis.findings import (
     score_difference,
     speed_ratio,
 )
-from crosstrain.report.analysis.groups import Group, gather, varying
+from crosstrain.report.analysis.groups import CACHED_NOTE, Group, gather, varying
 from crosstrain.study.baselines import baselines
 from crosstrain.wording import counted
 
@@ -61,11 +61,10 @@ class Comparison:
     @property
     def scope(self) -> str:
         """Say what the two sides have in common."""
-        first, count = self.first, len(self.pairs)
+        first = self.first
         if self.kind == "experiments":
             return first.framework_title
-        several = f"{count:,} {first.conditions.preset} experiments"
-        where = first.experiment_title if count == 1 else several
+        where = experiments_title(first, len(self.pairs))
         if self.kind == "sources":
             return f"{where} · {first.framework_title}"
         return f"{where} ({first.qualifier})" if first.qualifier else where
@@ -107,12 +106,12 @@ class Comparison:
         if cached == 1:
             notes.append("only one side used cached features, so speed is not compared")
         if cached == 2:
-            notes.append("cached features: not the whole network's speed")
+            notes.append(CACHED_NOTE)
         if diverged := sum(group.diverged for pair in self.pairs for group in pair):
             notes.append(f"leaves out {counted(diverged, 'diverged run')}")
         for what, finding in (("speed", self.speed), (self.metric.title, self.score)):
-            if finding and len(finding.by_experiment) < len(self.pairs):
-                notes.append(f"{what} covers the {len(finding.by_experiment):,} measured in full")
+            if finding and finding.experiments < len(self.pairs):
+                notes.append(f"{what} covers the {finding.experiments:,} measured in full")
         return notes
 
     @property
@@ -137,6 +136,11 @@ def title_of(group: Group, kind: Kind) -> str:
     """Name a group by what tells it from the other side."""
     titles = {"frameworks": group.framework_title, "experiments": group.experiment_title}
     return titles.get(kind, group.source)
+
+
+def experiments_title(first: Group, count: int) -> str:
+    several = f"{count:,} {first.conditions.preset} experiments"
+    return first.experiment_title if count == 1 else several
 
 
 def compare_within(groups: Sequence[Group]) -> list[Comparison]:

@@ -12,6 +12,7 @@ import numpy as np
 from crosstrain import statistics
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.analysis.measured import Measured
+from crosstrain.report.measures import measure_on
 from crosstrain.statistics import ALPHA, Estimate
 from crosstrain.timing.speeds import combined
 from crosstrain.timing.stopping import STRICTNESS
@@ -27,8 +28,8 @@ class Finding:
     estimate: Estimate
     marks: tuple[str, ...] = ()
     """A finding that had to include marked runs is shown and never judged."""
-    by_experiment: tuple[float, ...] = ()
-    """An average over several experiments is made of these values."""
+    experiments: int = 0
+    """It is an average over this many."""
     by_seed: tuple[float, ...] = ()
     adjusted_p: float | None = None
     family: int = 0
@@ -88,7 +89,6 @@ class Ratio(Finding):
         return replace(
             self,
             estimate=statistics.mapped(self.estimate, lambda ratio: 1 / ratio),
-            by_experiment=tuple(1 / each for each in self.by_experiment),
             by_seed=tuple(1 / each for each in self.by_seed),
         )
 
@@ -101,12 +101,12 @@ def speed_ratio(pairs: Sequence[Pair]) -> Ratio | None:
     logs = _from_rounds(pairs) or _from_seeds(pairs)
     if logs is None:
         return None
-    estimate, margin = statistics.mapped(logs.estimate, math.exp), 2 * pairs[0][0].precision
+    estimate = statistics.mapped(logs.estimate, math.exp)
+    margin = 2 * pairs[0][0].timing_precision
     low, high = estimate.interval if estimate.interval and not logs.marks else (0, math.inf)
     return replace(
         logs,
         estimate=estimate,
-        by_experiment=tuple(map(math.exp, logs.by_experiment)),
         by_seed=tuple(map(math.exp, logs.by_seed)),
         margin=margin,
         is_equal=1 - margin <= low and high <= 1 + margin,
@@ -121,47 +121,44 @@ def _from_rounds(pairs: Sequence[Pair]) -> Ratio | None:
         if a.measured and b.measured
         if a.measured.record is b.measured.record or a.source != b.source
     ]
-    by_job = gather(timed, lambda pair: tuple(id(_of(group).record) for group in pair))
+    by_job = gather(timed, lambda pair: tuple(id(_measured(group).record) for group in pair))
     if not (timed := max(by_job.values(), key=len, default=[])):
         return None
     sides = list(zip(*timed, strict=True))
     first, second = (launch_means(side) for side in sides)
-    parts = [_mean(launch_means([a])) - _mean(launch_means([b])) for a, b in timed]
-    ratio = Ratio(Estimate(0, 0), by_experiment=tuple(parts), basis="rounds")
     if timed[0][0].source == timed[0][1].source:
         differences = [first[launch] - second[launch] for launch in first]
-        is_one = all(_of(a).timed is _of(b).timed for a, b in timed)
+        is_one = all(_measured(a).timed is _measured(b).timed for a, b in timed)
         remark = "timed once, since nothing that differs can change the speed" if is_one else None
-        return replace(ratio, estimate=statistics.mean(differences, 0, STRICTNESS), remark=remark)
+        estimate = statistics.mean(differences, strictness=STRICTNESS)
+        return Ratio(estimate, experiments=len(timed), basis="rounds", remark=remark)
     # Two results folders never took turns, so whole launches are set against each other.
     whole = [list(each.values()) for each in (first, second)]
     quiet = [
-        [log for launch, log in logs.items() if launch in _of(side[0]).quiet_launches]
+        [log for launch, log in logs.items() if launch in _measured(side[0]).quiet_launches]
         for logs, side in zip((first, second), sides, strict=True)
     ]
     is_fair = min(map(len, quiet)) >= 2
     new, old = quiet if is_fair else whole
     estimate = statistics.unpaired(new, old, _SPEED_RESOLUTION, STRICTNESS)
-    return replace(ratio, estimate=estimate, marks=() if is_fair else ("disturbed",))
+    marks = () if is_fair else ("disturbed",)
+    return Ratio(estimate, marks, experiments=len(timed), basis="rounds")
 
 
 def launch_means(groups: Sequence[Group]) -> dict[int, float]:
     """Average the logarithms of these groups' speeds within each launch."""
     weights: dict[str, float] = defaultdict(float)
-    for group in groups:
-        weights[_of(group).timed.key] += 1 / len(groups)
-    logs = combined(weights, {_of(group).timed.key: _of(group).logs for group in groups})
+    speeds = {}
+    for each in map(_measured, groups):
+        weights[each.timed.key] += 1 / len(groups)
+        speeds[each.timed.key] = each.logs
     work = sum(math.log(group.work_per_sample) for group in groups) / len(groups)
-    return {launch: log + work for launch, log in logs.items()}
+    return {launch: log + work for launch, log in combined(weights, speeds).items()}
 
 
-def _of(group: Group) -> Measured:
+def _measured(group: Group) -> Measured:
     assert group.measured
     return group.measured
-
-
-def _mean(logs: dict[int, float]) -> float:
-    return math.fsum(logs.values()) / len(logs)
 
 
 def _from_seeds(pairs: Sequence[Pair]) -> Ratio | None:
@@ -200,7 +197,7 @@ def _log_speeds(first: Group, second: Group) -> _Sample:
 
 def score_difference(pairs: Sequence[Pair], split: str = "test") -> Finding | None:
     metric = pairs[0][0].metric
-    measure = metric.name if split == "test" else f"val_{metric.name}"
+    measure = measure_on(split, metric)
     samples = [
         _Sample(
             a.by_seed(measure), b.by_seed(measure), metric.resolution(a.record.dataset.count(split))
@@ -233,13 +230,12 @@ def _average(samples: Sequence[_Sample]) -> Finding | None:
     )
     resolution = min(each.resolution for each in samples) / count
     estimate = statistics.difference(first, second, resolution)
-    parts = (statistics.difference(each.first, each.second) for each in samples)
     if estimate is None:
         return None
     return Finding(
         estimate,
         marks=tuple(sorted({mark for each in samples for mark in each.marks})),
-        by_experiment=tuple(part.value for part in parts if part),
+        experiments=count,
         by_seed=tuple(first[seed] - second[seed] for seed in sorted(first.keys() & second.keys())),
     )
 

@@ -1,7 +1,7 @@
 """Runs that differ only in their seed, which are the only ones ever averaged."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TypeVar
@@ -11,12 +11,13 @@ from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.measured import Measured
 from crosstrain.report.measures import Measure, measures_of
 from crosstrain.report.runs import Run, Source
-from crosstrain.results.records import ORIGINAL, RunRecord, StudyIndex
+from crosstrain.results.records import ORIGINAL, Machine, Placement, RunRecord, StudyIndex
 from crosstrain.results.timing import Timed
 from crosstrain.statistics import Estimate
 from crosstrain.study.schema import TimingOptions
 from crosstrain.wording import counted
 
+CACHED_NOTE = "cached features: not the whole network's speed"
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -45,7 +46,7 @@ class Conditions:
         machine, placement, experiment = record.machine, record.placement, record.setup.experiment
         return cls(
             machine.hardware,
-            (placement.device == "gpu" and machine.gpu) or machine.cpu,
+            _processor(machine, placement),
             placement.device,
             experiment.execution.preset,
             experiment.precision,
@@ -53,9 +54,18 @@ class Conditions:
             placement.workers,
         )
 
+    def match(self, timed: Timed) -> bool:
+        """Say whether the rounds had the same processor and threads."""
+        processor = _processor(timed.machine, timed.placement)
+        return (self.processor, self.threads) == (processor, timed.placement.threads)
+
     def show(self, name: str) -> str:
         value = getattr(self, name)
         return counted(value, name.removesuffix("s")) if isinstance(value, int) else str(value)
+
+
+def _processor(machine: Machine, placement: Placement) -> str:
+    return (placement.device == "gpu" and machine.gpu) or machine.cpu
 
 
 def varying(conditions: Sequence[Conditions]) -> list[str]:
@@ -119,9 +129,8 @@ class Group:
 
     @property
     def sweep_title(self) -> str:
-        return self.index.display_names.get(
-            self.record.setup.declared_as, self.record.setup.declared_as
-        )
+        name = self.record.setup.declared_as
+        return self.index.display_names.get(name, name)
 
     @property
     def label(self) -> str:
@@ -133,7 +142,7 @@ class Group:
         return " · ".join(filter(None, (self.source, self.framework_title)))
 
     @property
-    def precision(self) -> float:
+    def timing_precision(self) -> float:
         timing = self.index.timing
         return (timing.options if timing else TimingOptions()).precision
 
@@ -161,6 +170,12 @@ class Group:
         if not tokens:
             return "samples_per_s", speed
         return "tokens_per_s", speed and statistics.mapped(speed, lambda rate: rate * tokens)
+
+    @property
+    def step_ms(self) -> dict[str, float]:
+        """Divide a step of the rounds among the kinds of operation."""
+        size = min(self.record.setup.experiment.batch_size, self.record.dataset.count("train"))
+        return self.measured.step_ms(size) if self.measured else {}
 
     @property
     def speed_marks(self) -> tuple[str, ...]:
@@ -216,13 +231,13 @@ class Group:
         """These qualify the runs' own timings, and not those of the rounds."""
         notes = []
         if self.cached_features:
-            notes.append("cached features: not the whole network's speed")
+            notes.append(CACHED_NOTE)
         if self.timing_marks:
             notes.append(f"timings include {' and '.join(self.timing_marks)} runs")
-        left_out = Counter(" and ".join(run.timing_marks) for run in self.cohort)
         if others := len(self.finished) - len(self.cohort):
             notes.append(f"timings leave out {counted(others, 'run')} of another version")
         if len(self.timed) < len(self.cohort):
+            left_out = Counter(" and ".join(run.timing_marks) for run in self.cohort)
             notes += [
                 f"timings leave out {counted(count, f'{marks} run')}"
                 for marks, count in left_out.items()
@@ -254,47 +269,44 @@ def stock_first(groups: Iterable[Group]) -> list[Group]:
     return [g for each in jobs for g in sorted(each, key=lambda g: g.conditions.preset != "stock")]
 
 
-def ran_as_timed(conditions: Conditions, timed: Timed) -> bool:
-    machine, placement = timed.machine, timed.placement
-    processor = (placement.device == "gpu" and machine.gpu) or machine.cpu
-    return (conditions.processor, conditions.threads) == (processor, placement.threads)
-
-
 def group_runs(sources: Sequence[Source]) -> list[Group]:
-    groups = []
-    for source in sources:
-        failed = {(each.experiment, each.framework) for each in source.parity if each.failure}
-        by_name = gather(source.runs, lambda run: (run.id.experiment, run.id.framework))
-        for (experiment, framework), runs in by_name.items():
-            by_conditions = gather(runs, lambda run: Conditions.of(run.record))
-            names = varying(list(by_conditions))
-            for conditions, alike in by_conditions.items():
-                own = source.timed(experiment, framework)
-                measured = own and Measured(*own, bool(source.label or source.health))
-                # Of seeds that ran in several conditions, the rounds speak for one set at most.
-                if names and not (own and ran_as_timed(conditions, own[0])):
-                    measured = None
-                group = Group(
-                    source.label,
-                    experiment,
-                    framework,
-                    conditions,
-                    tuple(alike),
-                    parity_failed=(experiment, framework) in failed,
-                    index=source.index,
-                    qualifier=", ".join(map(conditions.show, names)),
-                    extends=source.index.extends.get(alike[0].record.setup.declared_as),
-                    measured=measured,
-                )
-                if (
-                    measured
-                    and framework != ORIGINAL
-                    and (own := source.timed(experiment, ORIGINAL))
-                ):
-                    plain = replace(
-                        group, framework=ORIGINAL, measured=Measured(*own), is_original=True
-                    )
-                    group = replace(group, original=plain)
-                groups.append(group)
-    experiments = list(gather(groups, lambda group: group.experiment).values())
+    groups = [
+        group
+        for source in sources
+        for runs in gather(source.runs, lambda run: (run.id.experiment, run.id.framework)).values()
+        for group in _split_by_conditions(source, runs)
+    ]
+    experiments = gather(groups, lambda group: group.experiment).values()
     return [group for alike in experiments for group in alike]
+
+
+def _split_by_conditions(source: Source, runs: Sequence[Run]) -> Iterator[Group]:
+    """`runs` are the seeds of one experiment on one framework."""
+    experiment, framework = runs[0].id.experiment, runs[0].id.framework
+    failed = {(each.experiment, each.framework) for each in source.parity if each.failure}
+    rounds, of_original = (source.timed(experiment, name) for name in (framework, ORIGINAL))
+    by_conditions = gather(runs, lambda run: Conditions.of(run.record))
+    names = varying(list(by_conditions))
+    for conditions, alike in by_conditions.items():
+        measured = None
+        # Of seeds that ran in several conditions, the rounds speak for one set at most.
+        if rounds and (not names or conditions.match(rounds[0])):
+            measured = Measured(*rounds, stands_alone=bool(source.label or source.health))
+        group = Group(
+            source.label,
+            experiment,
+            framework,
+            conditions,
+            tuple(alike),
+            parity_failed=(experiment, framework) in failed,
+            index=source.index,
+            qualifier=", ".join(map(conditions.show, names)),
+            extends=source.index.extends.get(alike[0].record.setup.declared_as),
+            measured=measured,
+        )
+        if measured and of_original and framework != ORIGINAL:
+            original = replace(
+                group, framework=ORIGINAL, measured=Measured(*of_original), is_original=True
+            )
+            group = replace(group, original=original)
+        yield group

@@ -47,10 +47,10 @@ class Measured:
             found["inference_samples_per_s"] = batched
         return found | {"compile_s": Estimate(self.timed.compile_s, 1)}
 
-    def kernel_ms(self, batch_size: int) -> dict[str, float]:
+    def step_ms(self, batch_size: int) -> dict[str, float]:
         """A profiler slows a step, so its shares are applied to the step of the rounds."""
-        step_ms = 1000 * batch_size / math.exp(statistics.mean(list(self.logs.values())).value)
-        return {kind: share * step_ms for kind, share in self.timed.kernel_shares.items()}
+        whole = 1000 * batch_size / math.exp(statistics.mean(list(self.logs.values())).value)
+        return {kind: share * whole for kind, share in self.timed.kernel_shares.items()}
 
     def _speed(self, work: Work) -> Estimate | None:
         logs = log_speeds(self.timed.turns, work)

@@ -4,7 +4,13 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from crosstrain.report.analysis.comparisons import Comparison, Kind, compare_pairs, title_of
+from crosstrain.report.analysis.comparisons import (
+    Comparison,
+    Kind,
+    compare_pairs,
+    experiments_title,
+    title_of,
+)
 from crosstrain.report.analysis.findings import Ratio, corrected
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.study.baselines import WORKERS
@@ -34,6 +40,14 @@ class Standing:
     @property
     def first(self) -> Group:
         return self.rungs[0].groups[0]
+
+    @property
+    def scope(self) -> str:
+        """Say what the contestants have in common."""
+        first = self.first
+        scope = experiments_title(first, len(self.rungs[0].groups))
+        scope = first.framework_title if self.kind == "experiments" else scope
+        return f"{scope} (cached features)" if first.cached_features else scope
 
     @property
     def leaders(self) -> list[Rung]:

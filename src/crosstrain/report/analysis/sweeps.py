@@ -14,6 +14,7 @@ from crosstrain.report.analysis.findings import (
     speed_ratio,
 )
 from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.measures import measure_on
 from crosstrain.statistics import Estimate, mapped
 from crosstrain.study.baselines import WORKERS, learned_settings
 from crosstrain.study.sweeps import swept_name
@@ -43,7 +44,7 @@ class Ranking:
 
     @property
     def measure(self) -> str:
-        return self.best.metric.name if self.split == "test" else f"val_{self.best.metric.name}"
+        return measure_on(self.split, self.best.metric)
 
 
 def rank_sweeps(groups: Sequence[Group]) -> list[Ranking]:
@@ -78,10 +79,8 @@ def rank_experiments(groups: Sequence[Group], comparisons: Sequence[Comparison])
     unswept = [group for group in groups if not group.record.setup.swept]
     rankings = []
     for alike in gather(unswept, lambda g: (g.source, g.framework, g.record.keys.data)).values():
-        if (
-            len({group.record.keys.job for group in alike}) > 1
-            and len({g.metric for g in alike}) == 1
-        ):
+        jobs, metrics = {g.record.keys.job for g in alike}, {g.metric for g in alike}
+        if len(jobs) > 1 and len(metrics) == 1:
             ranking = _rank(None, alike, "test")
             places = (
                 replace(p, base=own[p.group].second, difference=own[p.group].score)
@@ -94,11 +93,11 @@ def rank_experiments(groups: Sequence[Group], comparisons: Sequence[Comparison])
 
 
 def _rank(sweep: str | None, groups: Sequence[Group], split: str) -> Ranking:
-    metric, validated = groups[0].metric, split == "validation"
+    metric = groups[0].metric
 
     def merit(group: Group) -> tuple[float, float]:
         # The mean of the seeds that survived would flatter a setting that diverges.
-        score = group.estimates.get(f"val_{metric.name}" if validated else metric.name)
+        score = group.estimates.get(measure_on(split, metric))
         return group.diverged / len(group.runs), -metric.sign * score.value if score else math.inf
 
     best, *rest = sorted(groups, key=merit)

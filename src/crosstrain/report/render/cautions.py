@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.groups import Group, gather, ran_as_timed, varying
+from crosstrain.report.analysis.groups import Group, gather, varying
 from crosstrain.report.parity_table import standing_apart
 from crosstrain.report.settings import differing, settings_of
 from crosstrain.wording import counted, listed
@@ -22,6 +22,7 @@ def cautions(analysis: Analysis) -> list[str]:
         _conditions,
         _sweeps,
         _timings,
+        _marks,
         _data,
     )
     return list(dict.fromkeys(text for check in checks for text in check(analysis)))
@@ -143,7 +144,7 @@ def _conditions(analysis: Analysis) -> Iterator[str]:
     elsewhere = [
         group
         for group in analysis.groups
-        if group.measured and not ran_as_timed(group.conditions, group.measured.timed)
+        if group.measured and not group.conditions.match(group.measured.timed)
     ]
     if elsewhere and (measured := elsewhere[0].measured):
         timed = measured.timed
@@ -192,16 +193,14 @@ def _timings(analysis: Analysis) -> Iterator[str]:
             f"Too few clean runs of {listed(group.label for group in kept)}: the timings include "
             f"{marks} runs, so they are shown marked and decide nothing.{advice}"
         )
-    left_out = [
-        r
-        for g in groups
-        if g in relied_on and not g.timing_marks
-        for r in g.finished
-        if r.timing_marks
-    ]
-    if left_out:
+    clean = (group for group in groups if group in relied_on and not group.timing_marks)
+    if left_out := [run for group in clean for run in group.finished if run.timing_marks]:
         marks = listed(mark for run in left_out for mark in run.timing_marks)
         yield f"Timings and speed comparisons leave out {counted(len(left_out), 'run')} ({marks})."
+
+
+def _marks(analysis: Analysis) -> Iterator[str]:
+    groups = analysis.groups
     if cached := [group.experiment for group in groups if group.cached_features]:
         yield (
             f"{listed(cached)} trained on cached features: that speed is the trainable layers' "

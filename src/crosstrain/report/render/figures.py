@@ -18,7 +18,6 @@ from crosstrain.report.render import charts
 from crosstrain.report.render.charts import Chart
 from crosstrain.report.render.curves import curve_charts
 from crosstrain.report.render.mistakes import confusion_chart, predictions_chart
-from crosstrain.report.render.speed_tables import step_ms, timed_groups
 from crosstrain.timing.kernels import KINDS
 
 SVG_WIDTH = 400
@@ -80,7 +79,7 @@ class Figures:
 
 
 def plan_figures(analysis: Analysis) -> Figures:
-    groups, timed = stock_first(analysis.groups), timed_groups(analysis)
+    groups, timed = stock_first(analysis.groups), analysis.timed_groups
     colours = charts.palette([*analysis.groups, *timed])
     sweeps = gather(
         (r for r in analysis.rankings if r.sweep), lambda ranking: ranking.sweep
@@ -101,7 +100,7 @@ def plan_figures(analysis: Analysis) -> Figures:
         for group in groups
         if "wall_s" in group.estimates
     }
-    steps = {group: step_ms(group) for group in timed if step_ms(group)}
+    steps = {group: group.step_ms for group in timed if group.step_ms}
     originals = [group for group in timed if group.is_original]
     return Figures(
         charts.speed_chart([*groups, *originals], colours),

@@ -19,13 +19,11 @@ def headline(analysis: Analysis) -> str:
     """Long names give way first to a shorter sentence, and then to an ellipsis."""
     choices = list(_choices(analysis))
     words = next((each for each in choices if len(each.split()) <= MOST_WORDS), choices[-1]).split()
-    return (
-        " ".join(words) + "." if len(words) <= MOST_WORDS else " ".join(words[:MOST_WORDS]) + "..."
-    )
+    return " ".join(words[:MOST_WORDS]) + ("..." if len(words) > MOST_WORDS else ".")
 
 
 def _choices(analysis: Analysis) -> Iterator[str]:
-    scored = [group for group in analysis.groups if group.metric.name in group.estimates]
+    scored = analysis.scored_groups
     if not scored:
         yield (
             "Every run diverged, so try a lower learning rate"
@@ -35,7 +33,7 @@ def _choices(analysis: Analysis) -> Iterator[str]:
     elif analysis.reader == "machines":
         yield from _machines(analysis)
     elif analysis.reader == "settings":
-        yield from best_setting(next(r for r in analysis.rankings if r.measure in r.best.estimates))
+        yield from best_setting(analysis.scored_rankings[0])
     elif analysis.standings:
         standing = analysis.standings[0]
         if not standing.is_unfair:
@@ -44,14 +42,17 @@ def _choices(analysis: Analysis) -> Iterator[str]:
     elif analysis.scalings:
         yield scaled(analysis.scalings[0])
     else:
-        yield from reached(scored[0], len(scored) > 1)
+        group = scored[0]
+        model = group.record.setup.experiment.model
+        name = group.label if len(scored) > 1 else f"The model {model}"
+        if confused := _most_confused(group):
+            yield f"{name} {reaches(group)}, and most often takes {confused[0]} for {confused[1]}"
+        yield f"{name} {reaches(group)}"
+        yield f"The model {reaches(group)}"
 
 
-def score_of(group: Group, measure: str | None = None) -> str:
-    return _written(group, group.estimates[measure or group.metric.name].value)
-
-
-def _written(group: Group, value: float) -> str:
+def _score_of(group: Group, measure: str | None = None) -> str:
+    value = group.estimates[measure or group.metric.name].value
     return f"{value:.1%}" if group.metric.is_share else amount(value)
 
 
@@ -94,7 +95,7 @@ def _scores(standing: Standing) -> str:
     rungs = sorted(
         standing.rungs, key=lambda rung: -metric.sign * rung.groups[0].estimates[metric.name].value
     )
-    best, worst = (score_of(rung.groups[0]) for rung in (rungs[0], rungs[-1]))
+    best, worst = (_score_of(rung.groups[0]) for rung in (rungs[0], rungs[-1]))
     if any(each.better for each in standing.comparisons):
         return f"; {rungs[0].title} reaches {best} {metric.title}, and {rungs[-1].title} {worst}"
     low, high = (worst, best) if metric.higher_is_better else (best, worst)
@@ -108,7 +109,7 @@ def _with_loss(group: Group, score: str) -> str:
     return f"{score} (loss {amount(loss.value)})" if loss else score
 
 
-def setting_of(group: Group) -> str:
+def _setting_of(group: Group) -> str:
     swept = group.record.setup.swept
     if not swept or group.experiment in group.index.display_names:
         return group.experiment_title
@@ -117,11 +118,11 @@ def setting_of(group: Group) -> str:
 
 def best_setting(ranking: Ranking) -> Iterator[str]:
     best, others = ranking.best, ranking.places[1:]
-    score = f"{score_of(best, ranking.measure)} {ranking.split} {best.metric.title}"
+    score = f"{_score_of(best, ranking.measure)} {ranking.split} {best.metric.title}"
     tied = sum(not place.behind for place in others)
     among = counted(len(ranking.places), "setting" if ranking.sweep else "experiment")
     if not any(place.group.finished for place in others):
-        yield f"{setting_of(best)} reaches {score}, and the rest diverged"
+        yield f"{_setting_of(best)} reaches {score}, and the rest diverged"
     elif not tied:
         lead, runner_up = ranking.places[0].difference, others[0].group
         base = ranking.places[0].base if lead and lead.clear else runner_up
@@ -132,14 +133,14 @@ def best_setting(ranking: Ranking) -> Iterator[str]:
                 f"{abs(gap) * 100:.1f} points" if best.metric.is_share else written.show(abs(gap))
             )
             side = "above" if gap > 0 else "below"
-            other = "the next" if base is runner_up and ranking.sweep else setting_of(base)
-            yield f"{setting_of(best)} is the best of {among}, at {score}, {size} {side} {other}"
-        yield f"{setting_of(best)} is the best of {among}, at {score}"
+            other = "the next" if base is runner_up and ranking.sweep else _setting_of(base)
+            yield f"{_setting_of(best)} is the best of {among}, at {score}, {size} {side} {other}"
+        yield f"{_setting_of(best)} is the best of {among}, at {score}"
     elif all(place.behind is not False for place in others):
-        yield f"{setting_of(best)} scored best of {among}, at {score} on a single seed"
+        yield f"{_setting_of(best)} scored best of {among}, at {score} on a single seed"
     else:
-        rivals = setting_of(others[0].group) if len(others) == 1 else counted(tied, "other")
-        yield f"{setting_of(best)} and {rivals} share the lead among {among}, at up to {score}"
+        rivals = _setting_of(others[0].group) if len(others) == 1 else counted(tied, "other")
+        yield f"{_setting_of(best)} and {rivals} share the lead among {among}, at up to {score}"
     yield f"The best of {among} reaches {score}"
 
 
@@ -152,15 +153,11 @@ def scaled(scaling: Scaling) -> str:
     return f"{workers} train {times(ratio)}× as fast as {fewest}, at {efficiency}"
 
 
-def reached(group: Group, among_others: bool) -> Iterator[str]:
-    name = group.label if among_others else f"The model {group.record.setup.experiment.model}"
-    score = _with_loss(group, f"{score_of(group)} {group.metric.title}")
+def reaches(group: Group) -> str:
+    score = _with_loss(group, f"{_score_of(group)} {group.metric.title}")
     count, tokens = group.record.dataset.count("test"), group.runs[0].objective.tokens_per_sample
-    score += f" on {counted(count * (tokens or 1), 'test token' if tokens else 'test example')}"
-    if confused := _most_confused(group):
-        yield f"{name} reaches {score}, and most often takes {confused[0]} for {confused[1]}"
-    yield f"{name} reaches {score}"
-    yield f"The model reaches {score}"
+    tested = counted(count * tokens, "test token") if tokens else counted(count, "test example")
+    return f"reaches {score} on {tested}"
 
 
 def _most_confused(group: Group) -> Sequence[str]:
@@ -168,9 +165,8 @@ def _most_confused(group: Group) -> Sequence[str]:
     for run in group.finished:
         if isinstance(each := run.evaluation, ClassEvaluation):
             for true, predicted, count in each.test.confusion:
-                counts[f"“{each.classes[true]}”", f"“{each.classes[predicted]}”"] += count * (
-                    true != predicted
-                )
+                if true != predicted:
+                    counts[f"“{each.classes[true]}”", f"“{each.classes[predicted]}”"] += count
     return next((pair for pair, count in counts.most_common(1) if count), ())
 
 

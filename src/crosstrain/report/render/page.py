@@ -4,7 +4,7 @@ import re
 import shlex
 from base64 import b64encode
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from crosstrain.report.render.texts import mistaken_texts, sample_of
 from crosstrain.report.render.verdict import Verdict
 from crosstrain.report.runs import Source
 from crosstrain.report.settings import study_text
+from crosstrain.results.records import RunRecord
 from crosstrain.wording import counted, listed
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -77,7 +78,7 @@ def render_page(
         runs=score_tables.runs_table(analysis),
         ranking_table=score_tables.ranking_table,
         standings=[
-            (speed_tables.scope_of(each), speed_tables.standing_table(each, analysis))
+            (each.scope, speed_tables.standing_table(each, analysis))
             for each in analysis.standings
             if each.kind == "frameworks"
         ],
@@ -213,27 +214,24 @@ def _dataset(groups: list[Group]) -> Card:
 
 
 def _attention(analysis: Analysis) -> list[Card]:
-    attending = (group for group in analysis.groups if group.record.attention)
-    alike = gather(attending, lambda group: (group.contender, group.record.attention))
-    variants, facts = Counter(name for name, _ in alike), dict[str, str | None]()
-    for (name, kernels), groups in alike.items():
-        where = f", for {listed(g.experiment_title for g in groups)}" if variants[name] > 1 else ""
-        facts[name + where] = "; ".join(kernels)
+    found = _by_contender(analysis.groups, lambda record: record.attention)
+    facts: dict[str, str | None] = {name: "; ".join(kernels) for name, kernels in found}
     return [Card("How attention ran in training", facts)] if facts else []
 
 
 def _tunings(analysis: Analysis) -> list[Card]:
-    tuned = [
-        group for group in analysis.groups if group.record.tuning and analysis.reader != "machines"
-    ]
-    alike = gather(tuned, lambda group: (group.contender, group.record.tuning))
+    if analysis.reader == "machines":
+        return []
+    found = _by_contender(analysis.groups, lambda record: record.tuning)
+    return [Card(f"What tuned did in {name}", {}, done) for name, done in found]
+
+
+def _by_contender(
+    groups: Sequence[Group], read: Callable[[RunRecord], tuple[str, ...]]
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Give what each contender recorded, and name the experiments where they differ in it."""
+    alike = gather((g for g in groups if read(g.record)), lambda g: (g.contender, read(g.record)))
     variants = Counter(name for name, _ in alike)
-    return [
-        Card(
-            f"What tuned did in {name}"
-            + (f", for {listed(g.experiment_title for g in groups)}" if variants[name] > 1 else ""),
-            {},
-            done,
-        )
-        for (name, done), groups in alike.items()
-    ]
+    for (name, recorded), own in alike.items():
+        where = f", for {listed(g.experiment_title for g in own)}" if variants[name] > 1 else ""
+        yield name + where, recorded

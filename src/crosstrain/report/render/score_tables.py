@@ -1,5 +1,6 @@
 """The tables of what the runs scored and took, of the settings, and of parity."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from crosstrain.report.analysis import Analysis
@@ -9,7 +10,7 @@ from crosstrain.report.analysis.sweeps import Place, Ranking
 from crosstrain.report.measures import MEASURES, TIME_PARTS, capitalised, notation, scientific
 from crosstrain.report.render.table import NOTES, Figure, Row, Table, with_best
 from crosstrain.report.settings import ALWAYS_SHOWN, differing, settings_of
-from crosstrain.statistics import Estimate
+from crosstrain.results.records import Comparison
 from crosstrain.study.sweeps import value_label
 
 NAME_TITLES = {"source": "Results", "experiment": "Experiment", "framework": "Framework"}
@@ -102,9 +103,8 @@ def gap_figure(finding: Finding | None, group: Group) -> Figure | None:
     if finding is None:
         return None
     remark = "on every seed" if finding.is_tie and len(finding.by_seed) > 1 else ""
-    return Figure(
-        finding.estimate, notation(group.metric).show_gap, False, finding.by_seed, 0, remark
-    )
+    show = notation(group.metric).show_gap
+    return Figure(finding.estimate, show, values=finding.by_seed, remark=remark)
 
 
 def gap_title(group: Group) -> str:
@@ -115,8 +115,10 @@ def judged(finding: Finding | None, winner: str | None) -> str | None:
     """`winner` is what to say if the difference is clear."""
     if finding is None:
         return None
-    if finding.is_tie or finding.p is None:
-        return "the same" if finding.is_tie else "one seed"
+    if finding.is_tie:
+        return "the same"
+    if finding.p is None:
+        return "one seed"
     among = f" among {finding.family} tests" if finding.clear_alone else ""
     return winner if finding.clear else f"no clear difference{among}"
 
@@ -157,9 +159,8 @@ def ranking_table(ranking: Ranking) -> Table:
     rows = with_best(
         (
             None,
-            {ranking.measure: None}
-            | figures_of(place.group)
-            | {key: value_label(value) for key, value in place.group.record.setup.swept.items()}
+            figures_of(place.group)
+            | _swept(place.group)
             | {
                 "rank": rank,
                 "name": None if keys else place.group.experiment_title,
@@ -178,6 +179,10 @@ def ranking_table(ranking: Ranking) -> Table:
     titles = {"rank": "Rank", "name": "Experiment"} | keys | titles_of([best], [ranking.measure])
     titles |= {"base": "Base", "difference": gap_title(best), "outcome": f"Against {against}"}
     return Table.of("settings", titles | NOTE_TITLES, rows)
+
+
+def _swept(group: Group) -> Row:
+    return {key: value_label(value) for key, value in group.record.setup.swept.items()}
 
 
 def _against_base(place: Place, bases: set[Group], best: Group | None) -> str | None:
@@ -199,7 +204,7 @@ def sweep_table(rankings: Sequence[Ranking]) -> Table:
             id(ranking),
             names_of(place.group)
             | figures_of(place.group)
-            | {key: value_label(value) for key, value in place.group.record.setup.swept.items()}
+            | _swept(place.group)
             | {
                 "experiment": place.group.sweep_title,
                 "rank": rank,
@@ -251,45 +256,34 @@ def parity_table(analysis: Analysis) -> Table:
         "experiment": "In experiment",
         "layer": "At layer",
     }
-    checks = [
-        (source.label, record, check)
-        for source in analysis.sources
-        for record in (*source.proofs, *source.parity)
-        for check in record.comparisons
-    ]
-    alike = gather(
-        checks,
-        lambda c: (
-            *(c[0], c[1].framework, c[2].quantity, c[2].tolerance),
-            c[2].ok or c[1].experiment,
-        ),
-    )
-    worst = (max(each, key=lambda c: c[2].error) for each in alike.values())
-    rows: list[Row] = [
-        {
-            "source": source,
-            "frameworks": f"{record.framework} against {record.reference}",
+    inconclusive: list[Row] = []
+    checks: dict[object, list[tuple[Row, Comparison]]] = defaultdict(list)
+    for source in analysis.sources:
+        for record in (*source.proofs, *source.parity):
+            names: Row = {
+                "source": source.label,
+                "frameworks": f"{record.framework} against {record.reference}",
+                "experiment": record.experiment,
+            }
+            if record.outcome == "inconclusive":
+                inconclusive.append(names | {"outcome": "inconclusive"})
+            for check in record.comparisons:
+                failed_in = None if check.ok else record.experiment
+                key = source.label, record.framework, check.quantity, check.tolerance, failed_in
+                checks[key].append((names, check))
+    worst = (max(alike, key=lambda each: each[1].error) for alike in checks.values())
+    rows = (
+        names
+        | {
             "quantity": check.quantity,
-            "error": Figure(Estimate(check.error, 1), scientific),
-            "tolerance": Figure(Estimate(check.tolerance, 1), scientific),
+            "error": Figure.single(check.error, scientific),
+            "tolerance": Figure.single(check.tolerance, scientific),
             "outcome": "agree" if check.ok else "FAILED",
-            "experiment": record.experiment,
             "layer": check.layer,
         }
-        for source, record, check in sorted(worst, key=lambda c: c[2].ok)
-    ]
-    undecided: list[Row] = [
-        {
-            "source": source.label,
-            "frameworks": f"{record.framework} against {record.reference}",
-            "outcome": "inconclusive",
-            "experiment": record.experiment,
-        }
-        for source in analysis.sources
-        for record in (*source.proofs, *source.parity)
-        if record.outcome == "inconclusive"
-    ]
-    return Table.of("parity", titles, undecided + rows)
+        for names, check in sorted(worst, key=lambda each: each[1].ok)
+    )
+    return Table.of("parity", titles, [*inconclusive, *rows])
 
 
 def diverged_table(analysis: Analysis) -> Table:
@@ -307,8 +301,8 @@ def runs_table(analysis: Analysis) -> Table:
     rows = (
         names_of(group)
         | {
-            name: Figure(
-                Estimate(run.figures[name], 1),
+            name: Figure.single(
+                run.figures[name],
                 group.measures[name].show,
                 group.measures[name].timed and bool(run.timing_marks or group.cached_features),
             )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.comparisons import Comparison
 from crosstrain.report.analysis.findings import Ratio
-from crosstrain.report.analysis.groups import Group, gather, stock_first
+from crosstrain.report.analysis.groups import CACHED_NOTE
 from crosstrain.report.analysis.standings import Rung, Standing
 from crosstrain.report.measures import MEASURES, amount, capitalised, percent, times
 from crosstrain.report.render.score_tables import (
@@ -20,7 +20,6 @@ from crosstrain.report.render.score_tables import (
     titles_of,
 )
 from crosstrain.report.render.table import NOTES, Figure, Row, Table, with_best
-from crosstrain.statistics import Estimate
 from crosstrain.timing.kernels import KINDS
 
 _CONTESTANTS = {"frameworks": "Framework", "experiments": "Experiment", "sources": "Results"}
@@ -34,10 +33,7 @@ def standing_table(standing: Standing, analysis: Analysis) -> Table:
     rows, slowest = [], standing.rungs[-1]
     is_decided = len(standing.leaders) < len(standing.rungs) and not standing.is_unfair
     for rung in standing.rungs:
-        group, ratio = (
-            rung.groups[0],
-            ratio_figure(rung.over_slowest) or Figure(Estimate(1, 1), times),
-        )
+        group, ratio = rung.groups[0], ratio_figure(rung.over_slowest) or Figure.single(1, times)
         row: Row = {
             "rank": rung.rank,
             "name": rung.title,
@@ -49,7 +45,7 @@ def standing_table(standing: Standing, analysis: Analysis) -> Table:
             row[f"score_{score.groups[0].framework}"] = Figure(score.estimate, amount, sign=1)
         unit, speed = group.quoted_speed
         if len(rung.groups) == 1 and speed and not analysis.scores:
-            row[unit] = Figure(Estimate(speed.value, 1), amount)
+            row[unit] = Figure.single(speed.value, amount)
             for name, own in figures_of(group).items():
                 if name in leads([group]) and isinstance(own, Figure):
                     row[name] = replace(own, sign=0)
@@ -98,19 +94,11 @@ def standings_table(analysis: Analysis) -> Table:
     if len(tables) > 1:
         titles = {"scope": "In"} | titles | {"speed_ratio": "Speed (× the slowest)"}
     rows = (
-        row | {"scope": scope_of(standing)}
+        row | {"scope": standing.scope}
         for standing, table in zip(standings, tables, strict=True)
         for row in table.rows
     )
     return Table.of("ranking", titles, rows)
-
-
-def scope_of(standing: Standing) -> str:
-    first, count = standing.first, len(standing.rungs[0].groups)
-    several = f"{count:,} {first.conditions.preset} experiments"
-    scope = first.experiment_title if count == 1 else several
-    scope = first.framework_title if standing.kind == "experiments" else scope
-    return f"{scope} (cached features)" if first.cached_features else scope
 
 
 def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
@@ -149,19 +137,6 @@ def _comparison(comparison: Comparison) -> Row:
     }
 
 
-def timed_groups(analysis: Analysis) -> list[Group]:
-    """List each contender once, under the first experiment that has it."""
-    groups = [
-        each for group in stock_first(analysis.groups) for each in (group, group.original) if each
-    ]
-    alike = gather(
-        groups, lambda group: group.measured and (group.source, group.measured.timed.key)
-    )
-    firsts = [each[0] for key, each in alike.items() if key]
-    experiments = gather(firsts, lambda group: group.experiment).values()
-    return [g for each in experiments for g in sorted(each, key=lambda g: g.is_original)]
-
-
 def rounds_table(analysis: Analysis) -> Table:
     measures = {n: MEASURES[n] for n in ("samples_per_s", "latency_ms", "inference_samples_per_s")}
     rows = with_best(
@@ -172,9 +147,9 @@ def rounds_table(analysis: Analysis) -> Table:
                 name: Figure(estimate, amount, sign=measures[name].sign if name in measures else 0)
                 for name, estimate in group.measured.estimates.items()
             }
-            | {NOTES: ("cached features: not the whole network's speed",) * group.cached_features},
+            | {NOTES: (CACHED_NOTE,) * group.cached_features},
         )
-        for group in timed_groups(analysis)
+        for group in analysis.timed_groups
         if group.measured
     )
     titles = {name: each.title for name, each in measures.items()} | {"compile_s": "Compiling (s)"}
@@ -184,20 +159,12 @@ def rounds_table(analysis: Analysis) -> Table:
 def operations_table(analysis: Analysis) -> Table:
     rows = (
         names_of(group)
-        | {
-            kind.replace(" ", "_"): Figure(Estimate(ms, 1), amount)
-            for kind, ms in step_ms(group).items()
-        }
-        for group in timed_groups(analysis)
-        if step_ms(group)
+        | {kind.replace(" ", "_"): Figure.single(ms, amount) for kind, ms in group.step_ms.items()}
+        for group in analysis.timed_groups
+        if group.step_ms
     )
     titles = {kind.replace(" ", "_"): f"{capitalised(kind)} (ms)" for kind in KINDS}
     return Table.of("operations", NAME_TITLES | titles, rows)
-
-
-def step_ms(group: Group) -> dict[str, float]:
-    size = min(group.record.setup.experiment.batch_size, group.record.dataset.count("train"))
-    return group.measured.kernel_ms(size) if group.measured else {}
 
 
 def scaling_table(analysis: Analysis) -> Table:
@@ -235,7 +202,7 @@ def benchmark_table(analysis: Analysis) -> Table:
             None,
             names_of(score.groups[0])
             | {"score": Figure(score.estimate, amount, sign=1)}
-            | {"share": Figure(Estimate(score.share.value, 1), lambda share: f"{share * 100:.0f}")}
+            | {"share": Figure.single(score.share.value, lambda share: f"{share * 100:.0f}")}
             | {f"part_{name}": Figure(each, amount, sign=1) for name, each in score.parts.items()},
         )
         for score in analysis.scores

@@ -12,7 +12,6 @@ from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.analysis.scores import Score
 from crosstrain.report.analysis.standings import Standing
 from crosstrain.report.analysis.sweeps import Ranking, Scaling
-from crosstrain.report.render.speed_tables import step_ms
 from crosstrain.report.render.table import as_text, footnote_lines
 from crosstrain.report.render.tables import overview
 from crosstrain.report.render.verdict import Verdict
@@ -102,7 +101,7 @@ def _rounds(group: Group) -> dict[str, Any]:
     if group.measured is None:
         return {}
     figures = {name: _estimate(each) for name, each in group.measured.estimates.items()}
-    kernels = {kind: _rounded(each) for kind, each in step_ms(group).items()}
+    kernels = {kind: _rounded(each) for kind, each in group.step_ms.items()}
     return figures | {"launches": len(group.measured.logs), "step_ms": kernels}
 
 

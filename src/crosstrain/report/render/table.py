@@ -30,6 +30,11 @@ class Figure:
     """It stands in place of an interval that would mislead."""
     is_best: bool = False
 
+    @classmethod
+    def single(cls, value: float, show: Callable[[float], str], marked: bool = False) -> "Figure":
+        """Show one value, with no interval."""
+        return cls(Estimate(value, 1), show, marked)
+
     @property
     def text(self) -> str:
         return self.show(self.estimate.value) + ("†" if self.marked else "")

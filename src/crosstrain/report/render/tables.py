@@ -35,8 +35,7 @@ def paper_tables(analysis: Analysis) -> list[Table]:
 def overview(analysis: Analysis) -> Table:
     """Choose the one table that answers the reader's question."""
     if analysis.reader == "settings":
-        ranking = next(each for each in analysis.rankings if each.measure in each.best.estimates)
-        table = score_tables.ranking_table(ranking)
+        table = score_tables.ranking_table(analysis.scored_rankings[0])
         left = len(table.rows) - LEADING_SETTINGS
         shared = (f"{left:,} more settings rank below these",) if left > 0 else ()
         return replace(table, rows=table.rows[:LEADING_SETTINGS], shared=shared)

@@ -12,7 +12,6 @@ from crosstrain.report.analysis.sweeps import Ranking
 from crosstrain.report.measures import amount, capitalised, notation, times
 from crosstrain.report.render import headline as words
 from crosstrain.report.render.score_tables import examples_apart
-from crosstrain.report.render.speed_tables import scope_of
 from crosstrain.wording import counted, listed
 
 MAX_FINDINGS = 6
@@ -31,33 +30,25 @@ class Verdict:
 
 
 def verdict(analysis: Analysis) -> Verdict:
-    groups = _leading_groups(analysis)
-    standing = analysis.standings[0] if analysis.standings else None
-    leads_by_speed = (
-        standing and analysis.reader in ("speed", "machines") and not _is_one_machine(analysis)
-    )
-    doubts = list(_doubts(standing)) if standing and leads_by_speed else []
+    is_of_speed = analysis.reader in ("speed", "machines") and not analysis.is_one_benchmark
+    standing = analysis.standings[0] if is_of_speed and analysis.standings else None
     others = list(dict.fromkeys(_other_results(analysis)))
     if len(others) > MAX_FINDINGS:
         others[MAX_FINDINGS - 1 :] = [
             f"The tables hold {len(others) - MAX_FINDINGS + 1:,} more results"
         ]
     grounds, tuned = list(_grounds(analysis)), list(_tuned(analysis))
-    findings = (
-        [*doubts, *grounds, *others, *tuned] if leads_by_speed else [*others, *tuned, *grounds]
-    )
-    conditions = _conditions(groups, standing if leads_by_speed else None)
+    if standing:
+        findings = [*_doubts(standing), *grounds, *others, *tuned]
+    else:
+        findings = [*others, *tuned, *grounds]
+    conditions = _conditions(_leading_groups(analysis), standing)
     return Verdict(words.headline(analysis), conditions, tuple(f"{each}." for each in findings))
-
-
-def _is_one_machine(analysis: Analysis) -> bool:
-    return bool(analysis.scores) and len(analysis.sources) == 1
 
 
 def _leading_groups(analysis: Analysis) -> Sequence[Group]:
     if analysis.reader == "settings":
-        ranking = next(each for each in analysis.rankings if each.measure in each.best.estimates)
-        return [place.group for place in ranking.places]
+        return [place.group for place in analysis.scored_rankings[0].places]
     if analysis.standings:
         return [group for rung in analysis.standings[0].rungs for group in rung.groups]
     return [p.group for p in analysis.scalings[0].points] if analysis.scalings else analysis.groups
@@ -109,36 +100,36 @@ def _doubts(standing: Standing) -> Iterator[str]:
 
 
 def _other_results(analysis: Analysis) -> Iterator[str]:
-    reader = analysis.reader
-    if _is_one_machine(analysis):
+    """The most important come first, and a result may come again."""
+    if analysis.is_one_benchmark:
         rate = amount(analysis.scores[0].product_gflop_per_s)
         yield f"A large float32 matrix product runs at {rate} GFLOP/s here"
         health = analysis.sources[0].health
         yield from (capitalised(c.detail) for c in (health.checks if health else ()) if not c.ok)
         return
-    rankings = [each for each in analysis.rankings if each.measure in each.best.estimates]
-    standings = [
-        each for each in analysis.standings[reader != "settings" :] if not _is_of_presets(each)
-    ]
-    ranked = list(_ranked(rankings, skip_first=reader == "settings"))
-    yield from ranked if reader == "settings" else ()
+    # The headline has told of the first ranking, standing or scaling.
+    reader, standings, scalings = analysis.reader, analysis.standings, analysis.scalings
+    ranked = list(_ranked(analysis.scored_rankings, skip_first=reader == "settings"))
+    if reader == "settings":
+        yield from ranked
+    elif standings:
+        standings = standings[1:]
+    elif reader == "speed":
+        scalings = scalings[1:]
+    standings = [each for each in standings if not _is_of_presets(each)]
     # A preset's further standings say much the same as its first, so they come last.
-    firsts = [
-        e[0] for e in gather(standings, lambda s: (s.kind, s.first.conditions.preset)).values()
-    ]
-    yield from map(_within, firsts)
+    by_preset = gather(standings, lambda each: (each.kind, each.first.conditions.preset))
+    yield from (_within(alike[0]) for alike in by_preset.values())
     yield from ranked
-    for scaling in analysis.scalings[reader == "speed" and not analysis.standings :]:
+    for scaling in scalings:
         where = f"{scaling.sweep} in {scaling.baseline.contender}"
         yield f"For {where}, {_lowered(words.scaled(scaling))}"
-    if reader == "model":
-        scored = [group for group in analysis.groups if group.metric.name in group.estimates]
-        yield from (list(words.reached(group, True))[-2] for group in scored[1:])
-        for group in scored[:1]:
-            unit, speed = group.quoted_speed
-            if speed:
-                what = unit.removesuffix("_per_s")
-                yield f"It trains at {amount(speed.value)} {what} a second" + _marked(group)
+    if reader == "model" and (scored := analysis.scored_groups):
+        yield from (f"{group.label} {words.reaches(group)}" for group in scored[1:])
+        unit, speed = scored[0].quoted_speed
+        if speed:
+            what = unit.removesuffix("_per_s")
+            yield f"It trains at {amount(speed.value)} {what} a second" + _marked(scored[0])
     if reader == "machines":
         yield from _changes([each for each in analysis.comparisons if each.overall])
     yield from _against_originals(analysis)
@@ -146,7 +137,7 @@ def _other_results(analysis: Analysis) -> Iterator[str]:
 
 
 def _within(standing: Standing) -> str:
-    scope = scope_of(standing)
+    scope = standing.scope
     where = f"Under {scope}" if scope == standing.first.conditions.preset else f"In {scope}"
     return f"{where}, {_lowered(words.fastest(standing))}"
 
@@ -190,29 +181,27 @@ def _changes(comparisons: Sequence[Comparison]) -> Iterator[str]:
 
 
 def _against_originals(analysis: Analysis) -> Iterator[str]:
-    """The fairest pair is the original and its own framework's `stock`."""
     found = [each for each in analysis.comparisons if each.second.is_original and each.speed]
-    for alike in gather(found, lambda each: each.first.record.setup.experiment.model).values():
-
-        def distance(each: Comparison) -> tuple[bool, bool]:
-            own = each.second.measured and each.second.measured.timed.versions
-            return each.first.record.backend not in (
-                own or ()
-            ), each.first.conditions.preset != "stock"
-
-        nearest = min(alike, key=distance)
-        ours = f"{nearest.first.framework_title} under {nearest.first.conditions.preset}"
-        theirs = "the model's own code"
-        turned = nearest.faster_first
+    by_model = gather(found, lambda each: each.first.record.setup.experiment.model)
+    for model, alike in by_model.items():
+        fairest = max(alike, key=_fairness)
+        ours = f"{fairest.first.framework_title} under {fairest.first.conditions.preset}"
+        theirs, turned = "the model's own code", fairest.faster_first
         assert turned.speed
-        a, b = (ours, theirs) if turned is nearest else (theirs, ours)
+        a, b = (ours, theirs) if turned is fairest else (theirs, ours)
         said = {
             "equal": f"{a} and {b} train equally fast",
             "faster": f"{a} trains {times(turned.speed.estimate.value)}× as fast as {b}",
         }
-        yield f"For {nearest.first.record.setup.experiment.model}, " + said.get(
-            turned.speed.outcome, f"whether {a} or {b} is faster is undecided"
-        )
+        undecided = f"whether {a} or {b} is faster is undecided"
+        yield f"For {model}, {said.get(turned.speed.outcome, undecided)}"
+
+
+def _fairness(comparison: Comparison) -> tuple[bool, bool]:
+    """The fairest rival of an original is its own framework's `stock`."""
+    rival, original = comparison.first, comparison.second.measured
+    libraries = original.timed.versions if original else {}
+    return rival.record.backend in libraries, rival.conditions.preset == "stock"
 
 
 def _is_of_presets(standing: Standing) -> bool:
