@@ -15,7 +15,7 @@ from crosstrain.objectives import objective_of
 from crosstrain.objectives.objective import Objective
 from crosstrain.report.measures import TIME_PARTS, measures_of
 from crosstrain.report.parity_table import read_proofs
-from crosstrain.results.layout import Results, RunFiles
+from crosstrain.results.layout import Results, RunFiles, damaged
 from crosstrain.results.records import (
     Evaluation,
     ParityRecord,
@@ -74,9 +74,7 @@ class Run:
         try:
             return np.load(file, allow_pickle=False) if file.exists() else None
         except (ValueError, EOFError):
-            raise CrosstrainError(
-                f"{file}: damaged; delete it and run the study to make it again"
-            ) from None
+            raise damaged(file) from None
 
     @property
     def timing_marks(self) -> tuple[str, ...]:
@@ -189,9 +187,7 @@ def _read_columns(path: Path, *names: str) -> list[Array]:
         raise CrosstrainError(f"{path}: {error.strerror}") from None
     except (ValueError, IndexError, csv.Error) as error:
         cause = "a row is cut short" if isinstance(error, IndexError) else error
-        raise CrosstrainError(
-            f"{path}: damaged ({cause}); delete it and run the study to make it again"
-        ) from None
+        raise damaged(path, cause) from None
     return list(table.reshape(-1, len(names)).T)
 
 

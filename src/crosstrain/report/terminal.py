@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.results.layout import Results
+from crosstrain.results.layout import Results, damaged
 from crosstrain.tables import padded
 
 MAX_WARNINGS = 8
@@ -24,9 +24,7 @@ def print_summary(results: Results) -> None:
     except OSError as error:
         raise CrosstrainError(f"{path}: {error.strerror}; run the study to make it") from None
     except (ValueError, LookupError, TypeError):
-        raise CrosstrainError(
-            f"{path}: damaged; delete it and run the study to make it again"
-        ) from None
+        raise damaged(path) from None
     console.print(plain(console, f"Report: {results.report}"), soft_wrap=True)
 
 

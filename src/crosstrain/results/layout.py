@@ -1,9 +1,11 @@
-"""Where each file of a study's results lives."""
+"""Where each file of a study's results lives, and what to say of one that is damaged."""
 
 import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+
+from crosstrain.errors import CrosstrainError
 
 _UNSAFE = re.compile(r'[/\\{}%:*?"<>|\x00-\x1f\x7f]|^\.')
 _MAX_FOLDER_BYTES = 200
@@ -16,6 +18,11 @@ def folder_name(name: str) -> str:
         return safe
     start = safe.encode()[: _MAX_FOLDER_BYTES - 17].decode(errors="ignore")
     return f"{start}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def damaged(path: Path, cause: object = None) -> CrosstrainError:
+    detail = f" ({cause})" if cause else ""
+    return CrosstrainError(f"{path}: damaged{detail}; delete it and run the study to make it again")
 
 
 def checkpoint_name(step: int) -> str:

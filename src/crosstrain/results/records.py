@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, SerializeAsAny, ValidationError, fie
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
+from crosstrain.results.layout import damaged
 from crosstrain.sections import Section
 from crosstrain.study.experiments import ObjectiveName
 from crosstrain.study.schema import BackendName, Setup, TimingOptions
@@ -43,9 +44,7 @@ class Stored(Record):
         except ValidationError as error:
             first = error.errors()[0]
             cause = " ".join([*map(str, first["loc"]), first["msg"]])
-            raise CrosstrainError(
-                f"{path}: damaged ({cause}); delete it and run the study to make it again"
-            ) from None
+            raise damaged(path, cause) from None
 
 
 def as_written(section: Section) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from crosstrain.errors import CrosstrainError
 from crosstrain.objectives.classification import ClassEvaluation
 from crosstrain.objectives.regression import ErrorEvaluation
 from crosstrain.report.analysis.groups import Group
 from crosstrain.report.render.charts import PALETTE, Chart, Series, Spec, by_series, layered, number
+from crosstrain.results.layout import damaged
 
 MAX_CLASSES = 20
 MAX_CLASSES_WITH_TEXT = 12
@@ -124,9 +124,7 @@ def pictures(group: Group) -> list[Picture]:
         images = np.load(run.files.mistakes, allow_pickle=False)
         addresses = [_address(image) for image in images[:MAX_PICTURES]]
     except (ValueError, EOFError, TypeError, IndexError):
-        raise CrosstrainError(
-            f"{run.files.mistakes}: damaged; delete it and run the study to make it again"
-        ) from None
+        raise damaged(run.files.mistakes) from None
     classes = run.evaluation.classes
     return [
         Picture(address, each.index, classes[each.label], classes[each.predicted], each.confidence)
