@@ -85,9 +85,8 @@ def write_onnx(graph_file: Path, weights: Path, folder: Path) -> None:
 
 
 def _check(found: np.ndarray, expected: np.ndarray) -> None:
-    if not (error := np.abs(found.reshape(expected.shape) - expected).max()) <= TOLERANCE * max(
-        1.0, np.abs(expected).max()
-    ):
+    error = np.abs(found.reshape(expected.shape) - expected).max()
+    if not error <= TOLERANCE * max(1.0, np.abs(expected).max()):
         raise CrosstrainError(
             f"the exported model's logits differ from the trained one's by {error:.3g}, so nothing "
             "was written; try another --framework"
@@ -108,12 +107,10 @@ def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, manifest: Ma
         }
         original = make_original(source, classes, job.seed)
         shapes = {tensor: each.value.shape for tensor, each in original.tensors().items()}
-        for tensor in (
-            tensor for tensor, value in own.items() if shapes.get(tensor) != value.shape
-        ):
+        if changed := [n for n, value in own.items() if shapes.get(n) != value.shape]:
             raise CrosstrainError(
                 f"{source.place}: its code has changed since this run, and no longer has "
-                f'"{tensor}" in the shape that was trained'
+                f'"{changed[0]}" in the shape that was trained'
             )
         original.save(own, job.output / folder_name(name))
 

@@ -1,5 +1,6 @@
 """The health stage's job, and how its workers' readings are judged. `launch/health.py` runs it."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,16 +29,14 @@ def check_arithmetic(
     errors = {
         f"{workload} in {who}": max(
             # A loss that is not a number must not pass for a small error.
-            abs(got / wanted - 1) if got == got else float("inf")
+            math.inf if math.isnan(got) else abs(got / wanted - 1)
             for got, wanted in zip(losses, answers[workload], strict=True)
         )
         for who, each in readings.items()
         for workload, losses in each.losses.items()
     }
-    wrong, worst = (
-        [name for name, error in errors.items() if error > TOLERANCE],
-        max(errors.values()),
-    )
+    wrong = [name for name, error in errors.items() if error > TOLERANCE]
+    worst = max(errors.values())
     detail = f"the largest error against the stored float64 losses is {worst:.1g}"
     detail += f", and {TOLERANCE:g} is allowed" + (f": see {listed(wrong)}" if wrong else "")
     return Check(check="arithmetic", ok=not wrong, detail=detail)

@@ -28,7 +28,7 @@ from crosstrain.objectives import objective_of
 from crosstrain.results.layout import ModelFiles
 from crosstrain.results.records import Comparison, HubPin, ImportRecord, Manifest
 from crosstrain.stages.job import WorkerJob, WorkerSpec
-from crosstrain.stages.parity import worst_of
+from crosstrain.training.parity.errors import worst_of
 from crosstrain.training.parity.proof import Proof, Trace
 from crosstrain.training.specs import graph_of
 from crosstrain.training.transforms import Preprocessing
@@ -67,9 +67,8 @@ def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
     with naming(job.study_file):
         graph = graph_of(job.setup, importer.manifest, importer)
         weights = {seed: importer.write_weights(graph, seed, files) for seed in job.seeds}
-    for stale in set(files.folder.glob("*.safetensors")).difference(
-        map(files.weights, weights.values())
-    ):
+    current = set(map(files.weights, weights.values()))
+    for stale in set(files.folder.glob("*.safetensors")) - current:
         remove(stale)
     source = replace(graph.inputs[INPUTS], normalisation=importer.normalisation)
     imports = {name: each.intake.shape for name, each in importer.sources.items()}
@@ -105,8 +104,10 @@ class _Importer:
     def __post_init__(self) -> None:
         self.manifest = read_manifest(self.job.data)
         objective = objective_of(self.job.setup.experiment, self.manifest)
-        how = {"preset": "stock", "precision": "float64", "threads": self.worker.placement.threads}
-        self._spec = NetworkSpec(Graph({}, {}, (), {}), objective, **how)  # type: ignore[arg-type]
+        empty, threads = Graph({}, {}, (), {}), self.worker.placement.threads
+        self._spec = NetworkSpec(
+            empty, objective, preset="stock", precision="float64", threads=threads
+        )
         self.backend = start_backend(self.job.framework.backend, self._spec, ProcessGroup())
 
     def __call__(self, layer: Imported, builder: LayerBuilder, x: str) -> str:

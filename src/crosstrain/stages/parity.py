@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -14,7 +14,7 @@ from crosstrain.backends.network import build_network
 from crosstrain.results.records import Comparison, ParityRecord
 from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.training.parity.conditioning import explained_errors
-from crosstrain.training.parity.errors import QUANTITIES, errors, tolerance_of
+from crosstrain.training.parity.errors import QUANTITIES, errors, tolerance_of, worst_of
 from crosstrain.training.parity.probes import (
     Probe,
     all_finite,
@@ -57,14 +57,7 @@ def run(job: ParityJob, worker: WorkerSpec, rank: int) -> None:
         notes = []
         if all(each.ok for each in exact.comparisons):
             notes = [*_excuse_lost_precision(own, exact_network), *_excuse_tipped(own)]
-    comparisons = worst_of(own.comparisons + exact.comparisons)
-    comparisons.sort(
-        key=lambda each: (
-            each.ok,
-            0 if each.ok else list(QUANTITIES).index(each.quantity.removesuffix("_float64")),
-            each.ok == each.quantity.endswith("_float64"),
-        )
-    )
+    comparisons = sorted(worst_of(own.comparisons + exact.comparisons), key=_telling_first)
     ParityRecord(
         experiment=job.setup.name,
         framework=job.framework.name,
@@ -76,8 +69,16 @@ def run(job: ParityJob, worker: WorkerSpec, rank: int) -> None:
     ).write(job.record)
 
 
+def _telling_first(comparison: Comparison) -> tuple[int, ...]:
+    """Failures lead, in the order of computation, and float64's before the run's own."""
+    is_exact = comparison.quantity.endswith("_float64")
+    if comparison.ok:
+        return 1, is_exact
+    return 0, list(QUANTITIES).index(comparison.quantity.removesuffix("_float64")), not is_exact
+
+
 def _compare_trial(backend: Backend, findings: Findings) -> Network:
-    """Add a comparison for each step, quantity and tensor, and returns the network it built."""
+    """Add a comparison for each step, quantity and tensor, and return the network it built."""
     trial, probes, spec = findings.trial, findings.probes, findings.trial.spec
     network = build_network(backend, spec)
     if not all_finite(trial.weights):
@@ -114,18 +115,8 @@ def _compare_trial(backend: Backend, findings: Findings) -> Network:
     return network
 
 
-def worst_of(comparisons: Iterable[Comparison]) -> list[Comparison]:
-    """Keep each quantity's first failure, or else its largest error."""
-    kept: dict[str, Comparison] = {}
-    for each in comparisons:
-        earlier = kept.get(each.quantity)
-        if earlier is None or (earlier.ok and not each.error <= earlier.error):
-            kept[each.quantity] = each
-    return list(kept.values())
-
-
 def _excuse_lost_precision(own: Findings, exact: Network) -> Iterator[str]:
-    """Drop the disagreements that the model's conditioning explains, and yields a note on them."""
+    """Drop the disagreements that the model's conditioning explains, and yield a note on them."""
     trial, apart = own.trial, [each for each in own.comparisons if not each.ok]
     explained = {
         step: explained_errors(

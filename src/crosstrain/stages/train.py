@@ -62,8 +62,8 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     spec = network_spec(setup, manifest, trained, worker.placement)
     backend = start_backend(job.framework.backend, spec, group)
     network = build_network(backend, spec)
-    own = Trainer(job, worker, rank, graph, spec, network, backend.total)
-    own.attention = attention_kernels(graph, backend.ops)
+    trainer = Trainer(job, worker, rank, graph, spec, network, backend.total)
+    trainer.attention = attention_kernels(graph, backend.ops)
 
     examples, held_out = (open_split(job.data, each) for each in ("train", manifest.scoring_split))
     preprocessing, l2_loss = Preprocessing.of(setup, graph.normalisation), 0.0
@@ -74,7 +74,7 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
         prefix = FrozenPrefix(
             backend,
             replace(spec, graph=frozen, groups=()),
-            own.prefix_weights,
+            trainer.prefix_weights,
             preprocessing,
             experiment.scoring_batch_size,
             repr(conditions),
@@ -85,20 +85,21 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     on_device = None
     if should_reside(examples, spec):
         on_device = DeviceDataset(backend, examples, None if frozen else preprocessing)
-        own.tuning.append(on_device.description)
+        trainer.tuning.append(on_device.description)
     batches = Batches(examples, transform, experiment, spec, job.seed, group, on_device)
     scorer = Scorer(backend, network, spec.objective, transform, experiment.scoring_batch_size)
     if experiment.execution.profile:
-        own.marks.add("profiled")
-        steps = range(own.position.step, own.schedule.total_steps)
-        own.profiler = Profiler(backend, own.files.profile, steps) if steps and not rank else None
+        trainer.marks.add("profiled")
+        steps = range(trainer.position.step, trainer.schedule.total_steps)
+        if steps and not rank:
+            trainer.profiler = Profiler(backend, trainer.files.profile, steps)
 
     def score() -> tuple[float, ...] | None:
-        return scorer.means(held_out, lambda: own.asked_to_stop)
+        return scorer.means(held_out, lambda: trainer.asked_to_stop)
 
-    meter = UsageMeter(backend, worker.placement, own.earlier_usage)
-    own.train(
-        lambda ledger: loop.train(own, ledger, network, batches.at, score),
+    meter = UsageMeter(backend, worker.placement, trainer.earlier_usage)
+    trainer.train(
+        lambda ledger: loop.train(trainer, ledger, network, batches.at, score),
         meter,
         backend.versions,
         l2_loss,

@@ -37,14 +37,14 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     if rank == COORDINATOR:
         try:
             backend = servers.Coordinator(spec, group, ranks)
-            own = Trainer(job, worker, rank, spec.graph, spec, backend.network, backend.total)
-            own.marks.add("asynchronous")
-            own.attention = attention_kernels(spec.graph, backend.ops)
-            own.train(
+            trainer = Trainer(job, worker, rank, spec.graph, spec, backend.network, backend.total)
+            trainer.marks.add("asynchronous")
+            trainer.attention = attention_kernels(spec.graph, backend.ops)
+            trainer.train(
                 lambda ledger: train_asynchronously(
-                    own, ledger, backend.network, backend.order, queue, ranks.worker_count
+                    trainer, ledger, backend.network, backend.order, queue, ranks.worker_count
                 ),
-                _ClusterMeter(backend, placement, own.earlier_usage, queue, ranks),
+                _ClusterMeter(backend, placement, trainer.earlier_usage, queue, ranks),
                 backend.versions,
             )
         finally:
@@ -57,10 +57,8 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     if rank == EVALUATOR:
         backend, score = _evaluator(job, spec, queue)
     else:
-        examples, transform = (
-            open_split(job.data, "train"),
-            Preprocessing.of(setup, spec.graph.normalisation),
-        )
+        examples = open_split(job.data, "train")
+        transform = Preprocessing.of(setup, spec.graph.normalisation)
         batches = Batches(examples, transform, setup.experiment, spec, job.seed)
         backend = servers.Server(spec, group, ranks, batches.at)
     meter, due = UsageMeter(backend, placement, Usage()), 0.0
@@ -79,13 +77,8 @@ def _evaluator(
     spec = replace(spec, groups=(), device="cpu", precision="float32")
     backend = start_backend(job.framework.backend, spec, ProcessGroup())
     network, size = build_network(backend, spec), job.setup.experiment.scoring_batch_size
-    scorer = Scorer(
-        backend,
-        network,
-        spec.objective,
-        Preprocessing.of(job.setup, spec.graph.normalisation),
-        size,
-    )
+    transform = Preprocessing.of(job.setup, spec.graph.normalisation)
+    scorer = Scorer(backend, network, spec.objective, transform, size)
     held_out = open_split(job.data, read_manifest(job.data).scoring_split)
 
     def score() -> None:

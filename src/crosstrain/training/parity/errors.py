@@ -1,13 +1,14 @@
 """How far apart two probes of one step are, and how far apart they may be."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from crosstrain.backends.api import NetworkSpec, Observation
 from crosstrain.models.weights import TensorSource
+from crosstrain.results.records import Comparison
 from crosstrain.study.optimizers import Sgd
 from crosstrain.training.parity.probes import Probe, gradient_norm, norm
 from crosstrain.training.parity.trial import TrialStep
@@ -65,6 +66,16 @@ def errors(
     return (((prefix + quantity, layer), error) for (quantity, layer), error in found)
 
 
+def worst_of(comparisons: Iterable[Comparison]) -> list[Comparison]:
+    """Keep each quantity's first failure, or else its largest error."""
+    kept: dict[str, Comparison] = {}
+    for each in comparisons:
+        earlier = kept.get(each.quantity)
+        if earlier is None or (earlier.ok and not each.error <= earlier.error):
+            kept[each.quantity] = each
+    return list(kept.values())
+
+
 def _relative(ours: np.ndarray, theirs: np.ndarray, scale: float) -> float:
     if ours.shape != theirs.shape:
         return math.inf
@@ -89,7 +100,7 @@ def _output_errors(spec: NetworkSpec, ours: Observation, theirs: Observation) ->
 
 
 def _gradient_errors(spec: NetworkSpec, ours: TensorSource, theirs: TensorSource) -> Errors:
-    # So is the gradient of a bias before a batch norm.
+    # The gradient of a bias before a batch norm is all rounding, so the whole one sets a floor.
     floor = 0.01 * gradient_norm(theirs)
     for name in reversed(spec.graph.trainable):
         error = _relative(ours[name], theirs[name], max(norm(theirs[name]), floor))

@@ -96,8 +96,7 @@ def state_before(trial: Trial, earlier: Sequence[Probe]) -> State:
         shape = trial.weights[State.tensor_of(name)].shape
         return np.full(shape, usual if name.endswith(":v") else 0, trial.spec.dtype)
 
-    slots = OnDemand(trial.spec.slots, slot)
-    return State(weights, slots)
+    return State(weights, OnDemand(trial.spec.slots, slot))
 
 
 def take_step(

@@ -118,8 +118,8 @@ class Proof:
         floor = max(0.01 * gradient_norm(theirs.gradients), TOLERANCE * norm(cotangent))
         for name in reversed(tensors):
             if name in theirs.gradients or name in ours.gradients:
-                both = (each.gradients.get(name, 0 * tensors[name]) for each in (ours, theirs))
-                yield "gradient", self._layer(graph, name), _error(next(both), next(both), floor)
+                got, wanted = (p.gradients.get(name, 0 * tensors[name]) for p in (ours, theirs))
+                yield "gradient", self._layer(graph, name), _error(got, wanted, floor)
 
     def _layer(self, graph: Graph, name: str) -> str:
         full = f"{self.name}.{name}"

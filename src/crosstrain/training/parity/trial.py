@@ -72,10 +72,8 @@ def trials(
     else:
         weights = starting_weights(setup, graph, seed, graph_file)
     examples, examples_count = open_split(data, "train"), manifest.count("train")
-    schedule, transform = (
-        Schedule(experiment, examples_count),
-        Preprocessing.of(setup, graph.normalisation),
-    )
+    schedule = Schedule(experiment, examples_count)
+    transform = Preprocessing.of(setup, graph.normalisation)
     scale = FLOAT16_LOSS_SCALE if own.precision == "mixed_float16" else 1.0
 
     def update(step: int) -> Update:
