@@ -1,103 +1,152 @@
-"""Time crosstrain beside plain `fit` and PyTorch. docs/speed.md gives the method."""
+"""Time crosstrain beside hand-written code. benchmarks/README.md gives the method."""
 
 import argparse
-import json
+import math
 import os
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
-from contenders import CONTENDERS, Server
-from jobs import SHAPES, Workload
-from tables import Figures, tables
+from contenders import THREADS, Contender, Servers
+from jobs import CONVOLUTIONAL, NAMES, TRANSFORMERS, Workload, spread_of_shapes, workload
+from race import Pair, Race, race
+from rewrites import REWRITES
+from tables import geometric_mean, ratio, table
 
-from crosstrain.bundle import PACKAGE
 from crosstrain.machine.description import describe_machine
+from crosstrain.study.schema import TimingOptions
 
-LIMIT = """
-import timeit, numpy
-a = numpy.ones((2000, 2000), numpy.float32)
-print(2 * 2000**3 / 1e9 / min(timeit.repeat(lambda: a @ a, number=1, repeat=6)))
-"""
+FRAMEWORKS = ("tensorflow", "paddle", "torch", "jax")
+PEERS = Contender("torch", "eager"), Contender("torch", "compiled")
+
+
+@dataclass
+class Bench:
+    options: argparse.Namespace
+    servers: Servers
+
+    def race(self, job: Workload, pairs: Sequence[Pair]) -> Race:
+        timing = TimingOptions(precision=self.options.precision, budget=self.options.budget)
+        return race(job, pairs, self.servers, timing)
+
+    def workloads(self) -> list[Workload]:
+        return [workload(name, self.servers.folder) for name in self.options.workloads]
+
+    def contenders(self, way: str) -> list[Contender]:
+        return [Contender(framework, way) for framework in self.options.frameworks]
+
+
+def against_the_peer(bench: Bench) -> Iterator[str]:
+    tuned, races = bench.contenders("tuned"), dict[str, Race]()
+    released = [
+        (each, Contender(each.framework, "tuned", is_release=True))
+        for each in tuned
+        if each.framework in ("tensorflow", "paddle")
+    ]
+    for job in bench.workloads():
+        pairs = [(each, peer) for each in tuned for peer in PEERS]
+        races[job.name] = bench.race(job, pairs + released * (job.name in CONVOLUTIONAL))
+
+    def row(ours: Contender, rival: Callable[[Race], Contender], names: Sequence[str]) -> list[str]:
+        found = {n: r.log_ratios(ours, rival(r)) for n, r in races.items() if n in names}
+        groups = ([found[n] for n in each if n in found] for each in (CONVOLUTIONAL, TRANSFORMERS))
+        return [*(ratio(found[n]) if n in found else "" for n in races), *map(geometric_mean, groups)]
+
+    rows = {each.framework: row(each, lambda r: max(PEERS, key=r.speed), NAMES) for each in tuned}
+    for ours, old in released:
+        rows[f"{ours.framework}, over the release"] = row(ours, lambda _, old=old: old, CONVOLUTIONAL)
+    yield table("`tuned` over the quicker peer", [*races, "convolutional", "transformers"], rows)
+    speeds = {
+        each.name: [f"{math.exp(r.speed(each)):,.0f}" for r in races.values()]
+        for each in (*PEERS, *tuned)
+    }
+    yield table("Samples a second", races, speeds)
+    shares = {
+        each.framework: [f"{median(r.loop_shares[each.name]):.1%}" for r in races.values()]
+        for each in tuned
+    }
+    yield table("The loop, input and logging, as a share of a step", races, shares)
+
+
+def against_tutorials(bench: Bench) -> Iterator[str]:
+    """The transformers are written in PyTorch, so only it has plain code for them."""
+    pairs = list(zip(bench.contenders("stock"), bench.contenders("plain"), strict=True))
+    rows: dict[str, list[str]] = {stock.framework: [] for stock, _ in pairs}
+    for job in bench.workloads():
+        for pair in pairs:
+            has_code = job.name not in TRANSFORMERS or pair[0].framework == "torch"
+            cell = ratio(bench.race(job, [pair]).log_ratios(*pair)) if has_code else ""
+            rows[pair[0].framework].append(cell)
+    yield table("`stock` over plain tutorial code", bench.options.workloads, rows)
+
+
+def over_shapes(bench: Bench) -> Iterator[str]:
+    pairs, rows = list(zip(*map(bench.contenders, ("tuned", "stock")), strict=True)), {}
+    for job in spread_of_shapes(bench.servers.folder, bench.options.seed, bench.options.shapes):
+        found = bench.race(job, pairs)
+        rows[job.name] = [
+            f"{ratio(found.log_ratios(tuned, stock))}, "
+            f"{found.memory_mb[tuned.name] / found.memory_mb[stock.name]:.2f}"
+            for tuned, stock in pairs
+        ]
+    yield table("`tuned` over `stock`: speed, and peak memory", bench.options.frameworks, rows)
+
+
+def without_rewrites(bench: Bench) -> Iterator[str]:
+    rows = {f"{name}, on {each.workload}": {} for name, each in REWRITES.items()}
+    for job in bench.workloads():
+        for tuned in bench.contenders("tuned"):
+            pairs = [
+                (tuned, Contender(tuned.framework, "tuned", without=name))
+                for name, each in REWRITES.items()
+                if each.workload == job.name and tuned.framework in each.frameworks
+            ]
+            found = bench.race(job, pairs) if pairs else Race()
+            for pair in pairs:
+                cells = rows[f"{pair[1].without}, on {job.name}"]
+                cells[tuned.framework] = ratio(found.log_ratios(*pair))
+    columns = bench.options.frameworks
+    filled = {name: [cells.get(each, "") for each in columns] for name, cells in rows.items()}
+    yield table("`tuned` over itself without one rewrite", columns, filled)
+
+
+SUITES = {
+    "peer": against_the_peer,
+    "tutorials": against_tutorials,
+    "shapes": over_shapes,
+    "rewrites": without_rewrites,
+}
 
 
 def parse() -> argparse.Namespace:
-    names = [contender.name.replace(" ", "-") for contender in CONTENDERS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.5, help="roughly, for each measurement")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--contenders", nargs="+", choices=names, default=names)
-    parser.add_argument(
-        "--rewrites", action="store_true", help="time each rewrite on and off instead"
-    )
-    parser.add_argument("--json", type=Path, help="keep every measurement in this file")
-    options = parser.parse_args()
-    if min(options.repeats, options.threads, options.seconds) <= 0:
-        parser.error("--repeats, --seconds and --threads must be above 0")
-    options.contenders = [c for c in CONTENDERS if c.name.replace(" ", "-") in options.contenders]
-    return options
-
-
-def race(options: argparse.Namespace, workloads: list[Workload], folder: Path) -> None:
-    figures: Figures = {c.name: {w.name: [] for w in workloads} for c in options.contenders}
-    limits = []
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(closing(Server(contender, options.threads, folder)))
-            for contender in options.contenders
-        ]
-        for server in servers:
-            server.wait_until_ready()
-        for repeat in range(options.repeats):
-            # In a process of its own, since NumPy's threads spin for a while after their work.
-            limits.append(float(subprocess.check_output([sys.executable, "-c", LIMIT])))
-            for workload in workloads:
-                for server in reversed(servers) if repeat % 2 else servers:
-                    name, start = server.contender.name, time.perf_counter()
-                    found = server.measure(workload, options.seconds)
-                    figures[name][workload.name].append(found)
-                    print(
-                        f"{repeat + 1}/{options.repeats} {workload.name}, {name}: "
-                        f"{found['samples_per_s']:,.0f} samples/s "
-                        f"(took {time.perf_counter() - start:.0f} s)",
-                        file=sys.stderr,
-                    )
-                    if options.json:
-                        options.json.write_text(json.dumps({"figures": figures, "limits": limits}))
-    print(*tables(figures, {w.name: w.graph.training_flops for w in workloads}, limits), sep="\n")
-
-
-def time_rewrites(options: argparse.Namespace, workloads: list[Workload], folder: Path) -> None:
-    described = {
-        w.name: [w.setup().model_dump(mode="json", exclude_none=True), str(w.prepared(1))]
-        for w in workloads
-    }
-    (folder / "workloads.json").write_text(json.dumps(described))
-    for contender in options.contenders:
-        if contender.way == "tuned" and not contender.is_release:
-            script = Path(__file__).with_name("rewrites.py")
-            arguments = [contender.framework, str(options.threads), str(options.repeats)]
-            variables = contender.variables(options.threads) | {"PYTHONPATH": str(PACKAGE.parent)}
-            command = [contender.python(), script, *arguments]
-            subprocess.run(command, cwd=folder, env=os.environ | variables, check=True)
+    parser.add_argument("suites", nargs="*", choices=[*SUITES, "peer"], default="peer")
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
+    parser.add_argument("--precision", type=float, default=0.05)
+    parser.add_argument("--budget", type=float, default=30, help="seconds of rounds for a race")
+    parser.add_argument("--seed", type=int, default=0, help="of the spread of shapes")
+    parser.add_argument("--shapes", type=int, default=6, help="how many are drawn from the seed")
+    return parser.parse_args()
 
 
 def main() -> None:
     options = parse()
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
-    print(f"{describe_machine(None, None).cpu}, {options.threads} threads, float32\n", flush=True)
-    with tempfile.TemporaryDirectory(prefix="crosstrain-bench-") as scratch:
-        workloads = [Workload(name, Path(scratch)) for name in options.workloads]
-        try:
-            (time_rewrites if options.rewrites else race)(options, workloads, Path(scratch))
-        except (RuntimeError, subprocess.CalledProcessError) as error:
-            sys.exit(f"error: {error}")
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
+    print(f"{describe_machine(None, None).cpu}, {THREADS} threads, float32\n", flush=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="crosstrain-bench-") as scratch,
+        Servers(Path(scratch)) as servers,
+    ):
+        for suite in [options.suites] if isinstance(options.suites, str) else options.suites:
+            try:
+                print(*SUITES[suite](Bench(options, servers)), sep="\n", flush=True)
+            except RuntimeError as error:
+                sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

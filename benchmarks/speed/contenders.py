@@ -1,12 +1,14 @@
-"""Who is timed, and the process that each runs in."""
+"""Who is timed, and the processes that each runs in."""
 
 import json
 import os
-import shutil
+import signal
+import socket
 import subprocess
-import sys
+import tempfile
 import time
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,80 +20,45 @@ from crosstrain.bundle import ROOT
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
 from crosstrain.machine.description import describe_machine, processor
-from crosstrain.results.records import Keys, Placement
+from crosstrain.results.records import Placement
+from crosstrain.results.timing import Work
 from crosstrain.stages.job import WorkerSpec
-from crosstrain.stages.train import TrainJob
 from crosstrain.study.schema import Framework
 
-TORCH = "2.13.0"
-RELEASE = "9d53f48"
+RELEASE, THREADS = "9d53f48", 2
+_PLAIN = {"tensorflow": "plain_keras"}
 
 
 @dataclass(frozen=True)
 class Contender:
     framework: str
     way: str
-    entry: str
-    """The module here that measures it."""
-    expected_gflops: float
-    """Only to choose a number of steps."""
+    """It is a preset, `plain` for tutorial code, or `eager` or `compiled` for the peer."""
     is_release: bool = False
     """It runs the first release's source and locks, as git has them."""
+    without: str = ""
+    """This rewrite is undone."""
 
     @property
     def name(self) -> str:
-        return f"{self.framework} {self.way}{' release' if self.is_release else ''}"
+        suffix = " release" * self.is_release + f" without {self.without}" * bool(self.without)
+        return f"{self.framework} {self.way}{suffix}"
 
-    def variables(self, threads: int) -> dict[str, str]:
-        if self.framework == "torch":
-            return KEEP_FREED_MEMORY | {
-                "TORCHINDUCTOR_CACHE_DIR": str(_torch_folder() / "compiled")
-            }
-        if self.way == "fit":
+    @property
+    def entry(self) -> str:
+        """Name the module here that trains it."""
+        if self.way == "plain":
+            return _PLAIN.get(self.framework, f"plain_{self.framework}")
+        return "worker" if self.way in ("tuned", "stock") else "fast_torch"
+
+    @property
+    def variables(self) -> dict[str, str]:
+        if self.entry == "fast_torch":
+            return KEEP_FREED_MEMORY | {"TORCHINDUCTOR_CACHE_DIR": str(cache_root() / "inductor")}
+        if self.way == "plain":
             return {}
-        return load_info(self.framework).variables(
-            KernelOptions("cpu", threads, self.way), processor()
-        )
-
-    def python(self, tree: Path = ROOT) -> Path:
-        if self.framework == "torch":
-            return _torch_python()
-        environment = Environment(self.framework, tree / "envs" / f"{self.framework}.txt")
-        environment.build()
-        return environment.python
-
-
-CONTENDERS = (
-    Contender("tensorflow", "tuned", "worker", 180),
-    Contender("tensorflow", "tuned", "worker", 180, is_release=True),
-    Contender("tensorflow", "fit", "plain_keras", 50),
-    Contender("tensorflow", "stock", "worker", 50),
-    Contender("tensorflow", "stock", "worker", 50, is_release=True),
-    Contender("torch", "eager", "fast_torch", 90),
-    Contender("torch", "compiled", "fast_torch", 90),
-    Contender("paddle", "tuned", "worker", 180),
-    Contender("paddle", "tuned", "worker", 180, is_release=True),
-    Contender("paddle", "fit", "plain_paddle", 15),
-    Contender("paddle", "stock", "worker", 15),
-    Contender("paddle", "stock", "worker", 15, is_release=True),
-)
-
-
-def _torch_folder() -> Path:
-    return cache_root() / "envs" / f"bench-torch-{TORCH}"
-
-
-def _torch_python() -> Path:
-    folder = _torch_folder()
-    python = folder / "bin" / "python"
-    if not (folder / "complete").exists():
-        print(f"installing PyTorch {TORCH} in {folder}, once", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        # With pip, which honours a machine's own source for the small CPU build.
-        install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*install, f"torch=={TORCH}", "numpy"], check=True)
-        (folder / "complete").touch()
-    return python
+        options = KernelOptions("cpu", THREADS, self.way)
+        return load_info(self.framework).variables(options, processor())
 
 
 def release_tree(folder: Path) -> Path:
@@ -103,80 +70,92 @@ def release_tree(folder: Path) -> Path:
     return tree
 
 
-class Server:
-    """See server.py."""
+class Servers(ExitStack):
+    """It starts server.py for each contender that is asked for."""
 
-    def __init__(self, contender: Contender, threads: int, folder: Path) -> None:
-        self.contender, self.threads, self.folder = contender, threads, folder
-        self.log = folder / f"{contender.name}.log"
-        imports = {
-            "worker": [f"crosstrain.backends.{contender.framework}.backend"],
-            "fast_torch": ["torch._dynamo"],
-        }.get(contender.entry, [])
-        tree = release_tree(folder) if contender.is_release else ROOT
-        variables = contender.variables(threads) | {"PYTHONPATH": str(tree / "src")}
-        with self.log.open("w") as log:
-            self._process = subprocess.Popen(
-                [
-                    contender.python(tree),
-                    tree / "benchmarks/speed/server.py",
-                    contender.entry,
-                    *imports,
-                ],
-                env=os.environ | variables,
-                cwd=folder,
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder, self.log = folder, folder / "log"
+        self._started: dict[Contender, subprocess.Popen[str]] = {}
+
+    def of(self, contender: Contender) -> subprocess.Popen[str]:
+        contender, name = replace(contender, without=""), contender.framework
+        if contender not in self._started:
+            tree = release_tree(self.folder) if contender.is_release else ROOT
+            environment = Environment(name, tree / "envs" / f"{name}.txt")
+            environment.build()
+            imports = {
+                "worker": [f"crosstrain.backends.{name}.backend"],
+                "fast_torch": ["torch._dynamo"],
+            }.get(contender.entry, [])
+            script, log = Path(__file__).with_name("server.py").resolve(), self.log.open("a")
+            server = subprocess.Popen(
+                [environment.python, script, contender.entry, *imports],
+                env=os.environ | contender.variables | {"PYTHONPATH": str(tree / "src")},
+                cwd=self.folder,
                 stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                stdout=self.enter_context(log),
                 stderr=log,
                 text=True,
                 bufsize=1,
             )
+            self._started[contender] = self.enter_context(server)
+        return self._started[contender]
 
-    def wait_until_ready(self) -> None:
-        self._expect("ready")
 
-    def close(self) -> None:
-        self._process.communicate()
+class Launch(ExitStack):
+    """It is one process of a contender, which is stopped between its turns."""
 
-    def measure(self, workload: Workload, seconds: float) -> dict[str, float]:
-        step_gflop = workload.graph.training_flops * workload.batch_size / 1e9
-        steps = max(3, round(seconds * self.contender.expected_gflops / step_gflop) + 1)
-        answer = self.folder / "answer.json"
-        request = {"contender": self.contender.name, "threads": self.threads, "answer": str(answer)}
-        own = self.contender.entry == "worker"
-        request |= self._assign(workload, steps) if own else workload.for_peers(steps)
-        print(json.dumps(request), file=self._process.stdin)
-        self._expect("0")
-        return json.loads(answer.read_text())
+    def __init__(self, contender: Contender, workload: Workload, servers: Servers) -> None:
+        super().__init__()
+        self._name, self._size, self._log = contender.name, workload.batch_size, servers.log
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="crosstrain-")))
+        self._listener = self.enter_context(socket.socket(socket.AF_UNIX))
+        self._listener.bind(address := str(folder / "socket"))
+        self._listener.listen()
+        self._listener.settimeout(300)
+        is_own = contender.entry == "worker"
+        request = _assign(contender, workload, folder) if is_own else workload.for_peers()
+        request |= {"way": contender.way, "threads": THREADS, "socket": address}
+        print(json.dumps(request), file=servers.of(contender).stdin)
+        self.answers: list[dict[str, Any]] = []
 
-    def _assign(self, workload: Workload, steps: int) -> dict[str, Any]:
-        backend, run = self.contender.framework, self.folder / "run"
-        shutil.rmtree(run, ignore_errors=True)
-        job = TrainJob(
-            setup=workload.setup(self.contender.way),
-            framework=Framework(name=backend, backend=backend),
-            seed=0,
-            data=workload.prepared(steps),
-            graph=self.folder / "graph.json",
-            run=run,
-            checkpoints=run / "checkpoints",
-            keys=Keys(**dict.fromkeys(Keys.model_fields, "bench")),
-        )
-        workload.graph.write(job.graph)
-        settings = self.contender.variables(self.threads)
-        worker_spec = WorkerSpec(
-            job=job,
-            machine=describe_machine(None, None),
-            placement=Placement(device="cpu", threads=self.threads, settings=settings),
-            started_at=time.time(),
-        )
-        file = self.folder / "assignment.json"
-        described = worker_spec.model_dump(mode="json", exclude_defaults=True)
-        described["job"]["stage"] = "train"
-        # The release reads the job under another name.
-        file.write_text(json.dumps(described | {"work": described["job"]}))
-        return {"backend": backend, "assignment": str(file), "run": str(run)}
+    def wait_until_warm(self) -> None:
+        self._lines = self.enter_context(self._listener.accept()[0]).makefile("rw", buffering=1)
+        self._listen()
+        self.callback(self._signal, signal.SIGKILL)
 
-    def _expect(self, reply: str) -> None:
-        if self._process.stdout.readline().strip() != reply:
-            raise RuntimeError(f"{self.contender.name} failed:\n{self.log.read_text()[-3000:]}")
+    def turn(self, work: Work, steps: int, lead_in: bool) -> tuple[int, float] | None:
+        if work != "training":
+            return None
+        self._signal(signal.SIGCONT)
+        print(json.dumps([steps, lead_in]), file=self._lines)
+        return steps * self._size, self._listen()
+
+    def _listen(self) -> float:
+        if not (line := self._lines.readline()):
+            raise RuntimeError(f"{self._name} failed:\n{self._log.read_text()[-3000:]}")
+        self.answers.append(json.loads(line))
+        self._signal(signal.SIGSTOP)
+        return self.answers[-1]["seconds"]
+
+    def _signal(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.answers[0]["pid"], number)
+
+
+def _assign(contender: Contender, workload: Workload, folder: Path) -> dict[str, Any]:
+    backend, file = contender.framework, folder / "assignment.json"
+    job = workload.train_job(Framework(name=backend, backend=backend), contender.way, folder / "run")
+    worker_spec = WorkerSpec(
+        job=job,
+        machine=describe_machine(None, None),
+        placement=Placement(device="cpu", threads=THREADS, settings=contender.variables),
+        started_at=time.time(),
+    )
+    described = worker_spec.model_dump(mode="json", exclude_defaults=True)
+    described["job"]["stage"] = "train"
+    # The release reads the job under another name.
+    file.write_text(json.dumps(described | {"work": described["job"]}))
+    own = {"is_release": contender.is_release, "without": contender.without}
+    return own | {"backend": backend, "assignment": str(file)}

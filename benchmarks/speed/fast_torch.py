@@ -6,55 +6,29 @@ import time
 from typing import Any
 
 import torch
-from clock import Clock, Request, noise
+from plain_torch import batches, build, model_of
 from torch import nn
+from turns import Request, Turns, noise
 
 
-class Residual(nn.Module):
-    def __init__(self, layer: Request) -> None:
-        super().__init__()
-        self.main, self.shortcut = build(layer["layers"]), build(layer["shortcut"])
-
-    def forward(self, x: Any) -> Any:
-        return self.main(x) + self.shortcut(x)
-
-
-def build(described: list[Request]) -> Any:
-    return nn.Sequential(*map(build_layer, described))
-
-
-def build_layer(layer: Request) -> Any:
-    ends = layer["in_shape"][-1], layer["out_shape"][-1]
-    if "pads" in layer:
-        before, after, *_ = layer["pads"]
-        window = layer["size"], layer["stride"], before
-    return {
-        "conv": lambda: nn.Conv2d(*ends, *window, bias=layer["bias"]),
-        "dense": lambda: nn.Linear(*ends, bias=layer["bias"]),
-        "max_pool": lambda: nn.MaxPool2d(*window, ceil_mode=after > before),
-        "dropout": lambda: nn.Dropout(layer["rate"]),
-        "residual": lambda: Residual(layer),
-        "relu": lambda: nn.ReLU(inplace=True),
-        "batch_norm": lambda: nn.BatchNorm2d(ends[0]),
-        "global_avg_pool": lambda: nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
-        "flatten": nn.Flatten,
-    }[layer["kind"]]()
-
-
-def measure(request: Request) -> dict[str, float]:
+def train(request: Request, turns: Turns) -> None:
     torch.set_num_threads(request["threads"])
-    (images, labels), clock = map(torch.from_numpy, noise(request)), Clock(request)
-    model = build(request["layers"]).to(memory_format=torch.channels_last)
+    model = model_of(request).to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), request["lr"], fused=True)
-    if request["contender"] == "torch compiled":
-        model = torch.compile(model)
-    for rows in torch.randperm(len(labels)).split(request["batch_size"]):
+
+    def loss_of(inputs: Any, labels: Any) -> Any:
+        logits = model(inputs.permute(0, 3, 1, 2) if inputs.ndim == 4 else inputs)
+        return nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
+
+    if request["way"] == "compiled":
+        loss_of = torch.compile(loss_of)
+    for batch in batches(*map(torch.from_numpy, noise(request)), request["batch_size"]):
         optimizer.zero_grad()
-        logits = model(images[rows].permute(0, 3, 1, 2))
-        nn.functional.cross_entropy(logits, labels[rows]).backward()
+        loss_of(*batch).backward()
+        if request["clip_norm"]:
+            nn.utils.clip_grad_norm_(model.parameters(), request["clip_norm"], foreach=True)
         optimizer.step()
-        clock.step_ended()
-    return clock.figures()
+        turns.step_ended()
 
 
 def measure_with_data_on_device(request: Request) -> dict[str, float]:
@@ -73,8 +47,8 @@ def measure_with_data_on_device(request: Request) -> dict[str, float]:
         with torch.autocast(device, torch.bfloat16, request["precision"] == "mixed_bfloat16"):
             return nn.functional.cross_entropy(model(inputs.permute(0, 3, 1, 2)), targets)
 
-    batches, warm = torch.randperm(count, device=device).split(size), min(10, request["steps"] // 2)
-    for step, rows in enumerate(batches):
+    steps, warm = torch.randperm(count, device=device).split(size), min(10, request["steps"] // 2)
+    for step, rows in enumerate(steps):
         if step == warm:
             wait()
             start = time.perf_counter()
@@ -82,7 +56,7 @@ def measure_with_data_on_device(request: Request) -> dict[str, float]:
         loss_of(images[rows], labels[rows]).backward()
         optimizer.step()
     wait()
-    return {"samples_per_s": (len(batches) - warm) * size / (time.perf_counter() - start)}
+    return {"samples_per_s": (len(steps) - warm) * size / (time.perf_counter() - start)}
 
 
 if __name__ == "__main__":

@@ -1,89 +1,188 @@
-"""The five workloads, on random pixels of the right shape, so that nothing is downloaded."""
+"""What is trained, on random data of the right shape, so that nothing is downloaded."""
 
 import io
+import random
+import string
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from crosstrain.bundle import ROOT
 from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
+from crosstrain.events import sent_to
 from crosstrain.graph.graph import Graph
+from crosstrain.launch.joblog import JobLog
+from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.models.layer import NamedLayer
-from crosstrain.models.model import ResNet, name_layers
-from crosstrain.results.records import Manifest
+from crosstrain.models.model import ResNet, imported_layers, name_layers
+from crosstrain.pipeline.imports import on_one_cpu, source_framework
+from crosstrain.results.records import Keys
+from crosstrain.stages.importing import ImportingJob
+from crosstrain.stages.train import TrainJob
 from crosstrain.study.document import read_document
 from crosstrain.study.loading import resolve_study
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import Framework, Setup
 from crosstrain.training.specs import graph_of
 
-STUDIES = Path(__file__).resolve().parents[2] / "config" / "studies"
-CLASSES = 10
-SHAPES = {
-    "pool-cnn": (28, 28, 1),
-    "convnet": (28, 28, 1),
-    "lenet": (28, 28, 1),
-    "simplecnn": (32, 32, 3),
-    "resnet18": (32, 32, 3),
-}
+CLASSES, CHARACTERS = 10, string.ascii_letters + string.digits + ".,!"
+CONVOLUTIONAL = ("pool-cnn", "convnet", "lenet", "simplecnn", "resnet18")
+TRANSFORMERS = ("gpt", "vit")
+NAMES = (*CONVOLUTIONAL, "depthwise", *TRANSFORMERS)
+_ADAM = {"optimizer": {"name": "adam", "lr": 1e-3}}
+_HEAD = ["global_avg_pool", {"dense": {"units": "classes"}}]
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
+    shape: tuple[int, ...]
+    """It is a stored image's, or a text's context."""
+    layers: list[Any]
+    experiment: dict[str, Any]
     folder: Path
-    changes: dict[str, Any] = field(default_factory=dict)
-    """They replace the experiment's own keys."""
+    steps: int = 300
+    """The one epoch has so many."""
+    execution: dict[str, Any] = field(default_factory=lambda: {"device": "cpu"})
 
-    def setup(self, preset: str = "tuned", data: str = "data.npz") -> Setup:
-        """The first experiment of the reference study, for one epoch."""
-        file = STUDIES / f"{'transfer' if self.name == 'resnet18' else self.name}.yaml"
-        study = read_document(file)
-        experiment = next(iter(study["experiments"].values()))
-        if self.name == "resnet18":
-            study["models"][experiment["model"]]["layers"][0] = {"resnet18": {}}
-            experiment |= {"input": {"size": 64, "resize": "nearest"}, "batch_size": 64}
-        execution = {"preset": preset, "device": "cpu"}
-        experiment |= {"dataset": "noise", "epochs": 1, "execution": execution} | self.changes
-        study["datasets"] = {"noise": {"npz": str(self.folder / data)}}
-        return resolve_study(study | {"experiments": {"bench": experiment}}, file).setups[0]
-
-    @property
-    def graph(self) -> Graph:
-        classes = tuple(map(str, range(CLASSES)))
-        manifest = Manifest(classes=classes, shape=SHAPES[self.name], class_counts={})
-        return graph_of(self.setup(), manifest)
+    def setup(self, preset: str = "tuned") -> Setup:
+        file, is_text = self._own / "data", len(self.shape) == 1
+        text = {"text": f"{file}.txt", "context": self.shape[0], "split": {"test": 0.01}}
+        experiment = self.experiment | {"dataset": "noise", "model": "net", "epochs": 1}
+        study = {
+            "name": "bench",
+            "frameworks": ["tensorflow"],
+            "seeds": [0],
+            "datasets": {"noise": text if is_text else {"npz": f"{file}.npz"}},
+            "models": {"net": {"layers": self.layers}},
+            "experiments": {"it": experiment | {"execution": self.execution | {"preset": preset}}},
+        }
+        return resolve_study(study, self._own / "study.yaml").setups[0]
 
     @property
     def batch_size(self) -> int:
-        return self.setup().experiment.batch_size
+        return self.experiment["batch_size"]
 
-    def prepared(self, steps: int) -> Path:
-        """A dataset of just so many batches."""
-        name, rng, arrays = f"{self.name}-{steps}", np.random.default_rng(0), {}
-        if not (self.folder / name).exists():
-            for split, count in (("train", steps * self.batch_size), ("test", CLASSES)):
-                arrays[f"x_{split}"] = rng.integers(0, 256, (count, *SHAPES[self.name]), np.uint8)
-                arrays[f"y_{split}"] = np.arange(count) % CLASSES
-            np.savez(self.folder / f"{name}.npz", **arrays)
-            with redirect_stdout(io.StringIO()):
-                prepare(self.setup(data=f"{name}.npz").dataset, self.folder / name)
-        assert read_manifest(self.folder / name).count("train") == steps * self.batch_size
-        return self.folder / name
+    @cached_property
+    def graph(self) -> Graph:
+        """Prepare the data too, and import the model if it is PyTorch's."""
+        setup, data, file = self.setup(), self._own / "prepared", self._own / "graph.json"
+        if not file.exists():
+            self._write_noise()
+            with redirect_stdout(io.StringIO()), sent_to(lambda _: None):
+                prepare(setup.dataset, data)
+                if imported_layers(setup.model):
+                    own = {"setup": on_one_cpu(setup), "framework": source_framework(setup)}
+                    job = ImportingJob(
+                        **own, seed=0, seeds=(0,), data=data, graph=file, study_file=file
+                    )
+                    run_workers(job, Allocation(2, JobLog(self.name, None), time.time()))
+                else:
+                    graph_of(setup, read_manifest(data)).write(file)
+        return Graph.read(file)
 
-    def for_peers(self, steps: int) -> dict[str, Any]:
+    def train_job(self, framework: Framework, preset: str, run: Path) -> TrainJob:
+        assert self.graph
+        return TrainJob(
+            setup=self.setup(preset),
+            framework=framework,
+            seed=0,
+            data=self._own / "prepared",
+            graph=self._own / "graph.json",
+            run=run,
+            checkpoints=run / "checkpoints",
+            keys=Keys(**dict.fromkeys(Keys.model_fields, "bench")),
+        )
+
+    def for_peers(self) -> dict[str, Any]:
         """In plain JSON, since the peers use nothing of crosstrain."""
-        return {
-            "layers": list(_plain(name_layers(self.setup().model), self.graph)),
+        setup, classes = self.setup(), self.graph.out_shape[-1]
+        request = {
             "shape": self.graph.in_shape,
-            "classes": CLASSES,
+            "classes": classes,
             "batch_size": self.batch_size,
-            "lr": self.setup().experiment.optimizer.lr,
-            "steps": steps,
+            "lr": setup.experiment.optimizer.lr,
+            "clip_norm": setup.experiment.optimizer.clip_norm,
+            "steps": self.steps,
         }
+        for layer in imported_layers(setup.model).values():
+            call = self.layers[0]["torch"]["call"]
+            return request | {"call": call, "arguments": layer.arguments(classes)}
+        return request | {"layers": list(_plain(name_layers(setup.model), self.graph))}
+
+    @property
+    def _own(self) -> Path:
+        return self.folder / self.name
+
+    def _write_noise(self) -> None:
+        self._own.mkdir(parents=True, exist_ok=True)
+        count, rng, arrays = self.steps * self.batch_size, np.random.default_rng(0), {}
+        if len(self.shape) == 1:
+            text = random.Random(0).choices(CHARACTERS, k=2 * count * self.shape[0])
+            (self._own / "data.txt").write_text("".join(text))
+            return
+        for split, length in (("train", count), ("test", CLASSES)):
+            arrays[f"x_{split}"] = rng.integers(0, 256, (length, *self.shape), np.uint8)
+            arrays[f"y_{split}"] = np.arange(length) % CLASSES
+        np.savez(self._own / "data.npz", **arrays)
+
+
+def workload(name: str, folder: Path) -> Workload:
+    if name == "depthwise":
+        return Workload(name, (32, 32, 3), _mobilenet(), _ADAM | {"batch_size": 64}, folder)
+    if name == "vit":
+        sizes = {"classes": "classes", "side": 32, "patch": 4, "width": 192, "heads": 3, "depth": 4}
+        layer = {"call": f"{Path(__file__).with_name('vit.py').resolve()}:ViT", "args": sizes}
+        return Workload(name, (32, 32, 3), [{"torch": layer}], _ADAM | {"batch_size": 32}, folder)
+    file = ROOT / "config" / "studies" / f"{'transfer' if name == 'resnet18' else name}.yaml"
+    study = read_document(file)
+    experiment = next(iter(study["experiments"].values()))
+    layers = study["models"][experiment["model"]]["layers"]
+    if name == "resnet18":
+        layers[0] = {"resnet18": {}}
+        experiment |= {"input": {"size": 64, "resize": "nearest"}, "batch_size": 64}
+    if name == "gpt":
+        layers[0]["torch"]["call"] = str(ROOT / layers[0]["torch"]["call"])
+    shapes = {"simplecnn": (32, 32, 3), "resnet18": (32, 32, 3), "gpt": (64,)}
+    return Workload(name, shapes.get(name, (28, 28, 1)), layers, experiment, folder)
+
+
+def _conv(filters: int, kernel: int, **options: Any) -> dict[str, Any]:
+    return {"conv": {"filters": filters, "kernel": kernel, "padding": kernel // 2, **options}}
+
+
+def _mobilenet() -> list[Any]:
+    """It is the first half of MobileNetV1, with the strides that suit 32 pixels."""
+    convolutions, channels = [_conv(32, 3, bias=False)], 32
+    for filters, stride in ((64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2)):
+        convolutions.append(_conv(channels, 3, stride=stride, groups="depthwise", bias=False))
+        convolutions.append(_conv(channels := filters, 1, bias=False))
+    return [layer for each in convolutions for layer in (each, "batch_norm", "relu")] + _HEAD
+
+
+def spread_of_shapes(folder: Path, seed: int, count: int) -> Iterator[Workload]:
+    """Yield the shapes that have been traps, and then `count` drawn from the seed."""
+    shapes = [(224, 3, 64, 7, 2, 16), (56, 64, 64, 7, 1, 4), (14, 256, 256, 7, 1, 16)]
+    shapes += [(32, 32, 64, 5, 1, 1), (4, 512, 512, 3, 1, 1), (224, 16, 16, 3, 1, 2)]
+    pick = random.Random(seed).choice
+    while len(shapes) < 6 + count:
+        side, kernel, batch = pick((8, 16, 28, 64, 128)), pick((1, 3, 5, 9)), pick((1, 3, 8, 32, 96))
+        inputs, filters = pick((8, 24, 64, 160, 384)), pick((8, 24, 64, 160, 384))
+        stride = pick((1, 1, 2))
+        if 1e8 < batch * (side // stride * kernel) ** 2 * inputs * filters < 5e9:
+            shapes.append((side, inputs, filters, kernel, stride, batch))
+    for side, inputs, filters, kernel, stride, batch in shapes:
+        stem = [] if inputs == 3 else [_conv(inputs, 1), "relu"]
+        layers = [*stem, _conv(filters, kernel, stride=stride), "batch_norm", "relu", *_HEAD]
+        name = f"{side} px, {inputs}→{filters}, {kernel}×{kernel}, stride {stride}, batch {batch}"
+        steps = min(3000, 2**27 // (batch * side * side * 3))
+        yield Workload(name, (side, side, 3), layers, _ADAM | {"batch_size": batch}, folder, steps)
 
 
 def _plain(layers: Iterable[NamedLayer], graph: Graph) -> Iterator[dict[str, Any]]:
@@ -100,6 +199,7 @@ def _plain(layers: Iterable[NamedLayer], graph: Graph) -> Iterator[dict[str, Any
                 "size": options.get("size") or options["kernel"],
                 "stride": node.attributes["strides"][0],
                 "pads": node.attributes["pads"],
+                "groups": node.attributes.get("groups", 1),
                 "same": options["padding"] == "same",
             }
         shapes = dict(zip(("in_shape", "out_shape"), ends, strict=True))

@@ -3,8 +3,9 @@
 from typing import Any
 
 import keras
-from clock import Clock, Request, noise
+import tensorflow as tf
 from keras import layers
+from turns import Request, Turns, noise
 
 
 def apply(described: list[Request], x: Any) -> Any:
@@ -20,6 +21,8 @@ def apply(described: list[Request], x: Any) -> Any:
             penalty = keras.regularizers.L2(layer["l2"]) if layer["l2"] else None
             weighted = {"use_bias": layer["bias"], "kernel_regularizer": penalty}
         match layer["kind"]:
+            case "conv" if layer["groups"] > 1:
+                x = layers.DepthwiseConv2D(layer["size"], **window, use_bias=layer["bias"])(x)
             case "conv":
                 x = layers.Conv2D(layer["out_shape"][-1], layer["size"], **window, **weighted)(x)
             case "dense":
@@ -40,14 +43,15 @@ def apply(described: list[Request], x: Any) -> Any:
     return x
 
 
-def measure(request: Request) -> dict[str, float]:
-    inputs, clock = keras.Input(request["shape"]), Clock(request)
+def train(request: Request, turns: Turns) -> None:
+    inputs = keras.Input(request["shape"])
     model = keras.Model(inputs, apply(request["layers"], inputs))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(request["lr"]), loss, metrics=["accuracy"])
 
     class Timing(keras.callbacks.Callback):
-        on_train_batch_end = clock.step_ended
+        on_train_batch_end = turns.step_ended
 
-    model.fit(*noise(request), batch_size=request["batch_size"], verbose=0, callbacks=[Timing()])
-    return clock.figures()
+    data = tf.data.Dataset.from_tensor_slices(noise(request)).repeat()
+    batches = data.batch(request["batch_size"]).prefetch(1)
+    model.fit(batches, steps_per_epoch=10**6, shuffle=False, verbose=0, callbacks=[Timing()])

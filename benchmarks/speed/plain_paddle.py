@@ -3,8 +3,8 @@
 from typing import Any
 
 import paddle
-from clock import Clock, Request, noise
 from paddle import nn
+from turns import Request, Turns, noise
 
 
 class Residual(nn.Layer):
@@ -29,7 +29,7 @@ def build_layer(layer: Request) -> Any:
         weighted = {"weight_attr": paddle.ParamAttr(regularizer=penalty)}
         weighted["bias_attr"] = None if layer["bias"] else False
     return {
-        "conv": lambda: nn.Conv2D(*ends, *window, **weighted),
+        "conv": lambda: nn.Conv2D(*ends, *window, groups=layer["groups"], **weighted),
         "dense": lambda: nn.Linear(*ends, **weighted),
         "max_pool": lambda: nn.MaxPool2D(*window),
         "dropout": lambda: nn.Dropout(layer["rate"]),
@@ -41,21 +41,21 @@ def build_layer(layer: Request) -> Any:
     }[layer["kind"]]()
 
 
-def measure(request: Request) -> dict[str, float]:
-    (images, labels), clock = noise(request, channels_first=True), Clock(request)
+def train(request: Request, turns: Turns) -> None:
+    images, labels = noise(request, channels_first=True)
 
     class Images(paddle.io.Dataset):
         def __len__(self) -> int:
-            return len(images)
+            return request["steps"] * request["batch_size"]
 
         def __getitem__(self, index: int) -> Any:
+            index %= len(images)
             return images[index], labels[index : index + 1]
 
     class Timing(paddle.callbacks.Callback):
-        on_train_batch_end = clock.step_ended
+        on_train_batch_end = turns.step_ended
 
     model = paddle.Model(build(request["layers"]))
     optimizer = paddle.optimizer.Adam(request["lr"], parameters=model.parameters())
     model.prepare(optimizer, nn.CrossEntropyLoss(), paddle.metric.Accuracy())
     model.fit(Images(), batch_size=request["batch_size"], verbose=0, callbacks=[Timing()])
-    return clock.figures()

@@ -1,32 +1,30 @@
-"""Import one framework, then run each request in a new forked process.
+"""Import one framework, then start each request in a new forked process.
 
-Importing takes longer than a measurement does. Each line of input is a request in JSON, and each
-line of output is that request's exit status.
+Importing takes longer than a launch does. Each line of input is a request in JSON.
 """
 
 import importlib
 import json
 import os
+import signal
 import sys
 import traceback
-from pathlib import Path
+
+from turns import Turns
 
 entry, *imports = sys.argv[1:]
-replies = os.fdopen(os.dup(1), "w", buffering=1)
-os.dup2(2, 1)
 for name in imports:
     importlib.import_module(name)
-measure = importlib.import_module(entry).measure
-print("ready", file=replies)
+train = importlib.import_module(entry).train
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
 for line in sys.stdin:
-    request = json.loads(line)
-    if child := os.fork():
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=replies)
-        continue
-    try:
-        Path(request["answer"]).write_text(json.dumps(measure(request)))
-    except BaseException:
-        traceback.print_exc()
+    if not os.fork():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        request = json.loads(line)
+        try:
+            train(request, Turns(request))
+            print("it ran out of steps; lower --budget", file=sys.stderr)
+        except BaseException:
+            traceback.print_exc()
         os._exit(1)
-    os._exit(0)

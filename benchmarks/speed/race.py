@@ -1,0 +1,62 @@
+"""Let contenders take turns at one workload, in the rounds that a study's timing stage uses."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from statistics import median
+
+from contenders import Contender, Launch, Servers
+from jobs import Workload
+
+from crosstrain.events import sent_to
+from crosstrain.study.schema import TimingOptions
+from crosstrain.timing.rounds import Entry, Rounds
+from crosstrain.timing.speeds import combined, log_speeds
+
+Pair = tuple[Contender, Contender]
+
+
+@dataclass
+class Race:
+    speeds: dict[str, dict[int, float]] = field(default_factory=dict)
+    memory_mb: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    loop_shares: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def log_ratios(self, ours: Contender, theirs: Contender) -> dict[int, float]:
+        return combined({ours.name: 1, theirs.name: -1}, self.speeds)
+
+    def speed(self, contender: Contender) -> float:
+        """It is the logarithm of samples a second."""
+        return median(self.speeds[contender.name].values())
+
+
+def race(workload: Workload, pairs: Sequence[Pair], servers: Servers, options: TimingOptions) -> Race:
+    contenders, found = {each.name: each for pair in pairs for each in pair}, Race()
+
+    @contextmanager
+    def launch(number: int, names: Sequence[str]) -> Iterator[dict[str, Launch]]:
+        with ExitStack() as stack:
+            launched = {
+                name: stack.enter_context(Launch(contenders[name], workload, servers))
+                for name in names
+            }
+            for each in launched.values():
+                each.wait_until_warm()
+            yield launched
+        for name, each in launched.items():
+            found.memory_mb[name] = max(found.memory_mb[name], each.answers[-1]["memory_mb"])
+            found.loop_shares[name] += (1 - a["inside_s"] / a["seconds"] for a in each.answers[1:])
+
+    entries = {}
+    for name in contenders:
+        with launch(0, [name]) as alone:
+            entries[name] = Entry(alone[name].answers[0]["seconds"])
+    found.memory_mb.clear()  # A first launch of the compiled peer also holds its compiler.
+    rounds = Rounds(entries, [{a.name: 1, b.name: -1} for a, b in pairs], options, launch)
+    with sent_to(lambda _: None):
+        rounds.run()
+    found.speeds = {name: log_speeds(turns) for name, turns in rounds.turns.items()}
+    print(f"{workload.name}: {rounds.launches} launches", file=sys.stderr)
+    return found
