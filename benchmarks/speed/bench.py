@@ -53,11 +53,16 @@ def against_the_peer(bench: Bench) -> Iterator[str]:
     def row(ours: Contender, rival: Callable[[Race], Contender], names: Sequence[str]) -> list[str]:
         found = {n: r.log_ratios(ours, rival(r)) for n, r in races.items() if n in names}
         groups = ([found[n] for n in each if n in found] for each in (CONVOLUTIONAL, TRANSFORMERS))
-        return [*(ratio(found[n]) if n in found else "" for n in races), *map(geometric_mean, groups)]
+        return [
+            *(ratio(found[n]) if n in found else "" for n in races),
+            *map(geometric_mean, groups),
+        ]
 
     rows = {each.framework: row(each, lambda r: max(PEERS, key=r.speed), NAMES) for each in tuned}
     for ours, old in released:
-        rows[f"{ours.framework}, over the release"] = row(ours, lambda _, old=old: old, CONVOLUTIONAL)
+        rows[f"{ours.framework}, over the release"] = row(
+            ours, lambda _, old=old: old, CONVOLUTIONAL
+        )
     yield table("`tuned` over the quicker peer", [*races, "convolutional", "transformers"], rows)
     speeds = {
         each.name: [f"{math.exp(r.speed(each)):,.0f}" for r in races.values()]

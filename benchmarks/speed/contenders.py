@@ -146,7 +146,9 @@ class Launch(ExitStack):
 
 def _assign(contender: Contender, workload: Workload, folder: Path) -> dict[str, Any]:
     backend, file = contender.framework, folder / "assignment.json"
-    job = workload.train_job(Framework(name=backend, backend=backend), contender.way, folder / "run")
+    job = workload.train_job(
+        Framework(name=backend, backend=backend), contender.way, folder / "run"
+    )
     worker_spec = WorkerSpec(
         job=job,
         machine=describe_machine(None, None),

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from jobs import Workload
+from jobs import Workload, workload
 from tables import table
 
 from crosstrain.backends import load_info
@@ -22,8 +22,7 @@ from crosstrain.environments.interpreter import environment_of
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.results.layout import RunFiles
-from crosstrain.results.records import Keys, RunRecord
-from crosstrain.stages.train import TrainJob
+from crosstrain.results.records import RunRecord
 from crosstrain.study.schema import Framework
 
 PEER = "hand-written PyTorch, compiled"
@@ -37,20 +36,10 @@ WAYS = {
 }
 
 
-def own_speed(workload: Workload, framework: Framework, steps: int) -> tuple[float, RunRecord]:
+def own_speed(workload: Workload, framework: Framework) -> tuple[float, RunRecord]:
     """It is the speed that a user's run would record, through the same launcher."""
     folder = Path(tempfile.mkdtemp(dir=workload.folder))
-    job = TrainJob(
-        setup=workload.setup(),
-        framework=framework,
-        seed=0,
-        data=workload.prepared(steps),
-        graph=folder / "graph.json",
-        run=folder,
-        checkpoints=folder / "checkpoints",
-        keys=Keys(**dict.fromkeys(Keys.model_fields, "bench")),
-    )
-    workload.graph.write(job.graph)
+    job = workload.train_job(framework, "tuned", folder)
     with redirect_stdout(sys.stderr):
         run_workers(job, Allocation(4, JobLog(framework.name, None), time.time()))
     files = RunFiles(folder)
@@ -82,23 +71,22 @@ def main() -> None:
     rows: dict[str, list[str]] = {}
     with tempfile.TemporaryDirectory(prefix="crosstrain-bench-") as scratch:
         for name, (precision, size, steps) in workloads.items():
-            plain = Workload(name, Path(scratch), {"precision": precision, "batch_size": size})
+            plain = workload(name, Path(scratch))
+            experiment = plain.experiment | {"precision": precision, "batch_size": size}
+            plain = replace(plain, experiment=experiment, steps=steps)
             speeds = {}
             if "torch" in frameworks:
-                request = plain.for_peers(steps) | {
+                request = plain.for_peers() | {
                     "device": options.device,
                     "precision": precision,
                 }
                 speeds[PEER] = peer_speed(request, frameworks["torch"])
             for backend, framework in frameworks.items():
                 for label, execution in WAYS.items():
-                    changes = {"execution": execution | {"device": options.device}}
-                    workload = replace(plain, changes=plain.changes | changes)
-                    refused = load_info(backend).refusal(
-                        workload.setup().experiment, options.device
-                    )
+                    own = replace(plain, execution=execution | {"device": options.device})
+                    refused = load_info(backend).refusal(own.setup().experiment, options.device)
                     if not refused and not (backend == "jax" and "compile" in execution):
-                        speeds[backend + label], record = own_speed(workload, framework, steps)
+                        speeds[backend + label], record = own_speed(own, framework)
                         print(record.versions, record.tuning, file=sys.stderr)
             for label, speed in speeds.items():
                 ratio = f" ({speed / speeds[PEER]:.2f}×)" if PEER in speeds else ""

@@ -172,7 +172,11 @@ def spread_of_shapes(folder: Path, seed: int, count: int) -> Iterator[Workload]:
     shapes += [(32, 32, 64, 5, 1, 1), (4, 512, 512, 3, 1, 1), (224, 16, 16, 3, 1, 2)]
     pick = random.Random(seed).choice
     while len(shapes) < 6 + count:
-        side, kernel, batch = pick((8, 16, 28, 64, 128)), pick((1, 3, 5, 9)), pick((1, 3, 8, 32, 96))
+        side, kernel, batch = (
+            pick((8, 16, 28, 64, 128)),
+            pick((1, 3, 5, 9)),
+            pick((1, 3, 8, 32, 96)),
+        )
         inputs, filters = pick((8, 24, 64, 160, 384)), pick((8, 24, 64, 160, 384))
         stride = pick((1, 1, 2))
         if 1e8 < batch * (side // stride * kernel) ** 2 * inputs * filters < 5e9:

@@ -18,7 +18,9 @@ def initial(layer: Request) -> Any:
         case "batch_norm":
             return jnp.ones(inputs), jnp.zeros(inputs)
         case "conv" | "dense":
-            shape = (*[layer["size"]] * 2, inputs // layer["groups"]) if "size" in layer else [inputs]
+            shape = (
+                (*[layer["size"]] * 2, inputs // layer["groups"]) if "size" in layer else [inputs]
+            )
             weight = jax.nn.initializers.he_normal()(jax.random.key(0), (*shape, outputs))
             return weight, jnp.zeros(outputs) if layer["bias"] else None
     return None

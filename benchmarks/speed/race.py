@@ -32,7 +32,9 @@ class Race:
         return median(self.speeds[contender.name].values())
 
 
-def race(workload: Workload, pairs: Sequence[Pair], servers: Servers, options: TimingOptions) -> Race:
+def race(
+    workload: Workload, pairs: Sequence[Pair], servers: Servers, options: TimingOptions
+) -> Race:
     contenders, found = {each.name: each for pair in pairs for each in pair}, Race()
 
     @contextmanager

@@ -36,8 +36,9 @@ def train(request: Request, turns: Turns) -> None:
     # The input thread works while a step runs, on one of the same cores.
     Batches.at = counted(Batches.at, time.thread_time, -1 / request["threads"])
     if request["is_release"]:
-        from crosstrain.backends import load_backend
         from crosstrain.runtime.membership import take_part as run_worker
+
+        from crosstrain.backends import load_backend
 
         session = load_backend(request["backend"]).Session
         build, session.build = session.build, build_timed

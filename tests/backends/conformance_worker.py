@@ -14,7 +14,7 @@ from crosstrain.backends.api import NetworkSpec, ProcessGroup
 from crosstrain.backends.operations import Operations
 from crosstrain.backends.program import Program
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import Input
+from crosstrain.graph.graph import Graph, Input
 from crosstrain.graph.rewrites.layouts import in_layouts
 
 DTYPES = {"float64": "float", "int64": "int"}
@@ -70,7 +70,9 @@ def run(backend, spec, ops, case):
 name, device, folder, *ways = sys.argv[1:]
 for way in ways:
     preset, precision = way.split("-")
-    spec = NetworkSpec(None, None, preset=preset, precision=precision, device=device)
+    spec = NetworkSpec(
+        Graph({}, {}, (), {}), None, preset=preset, precision=precision, device=device
+    )
     spec = replace(spec, preset="stock") if preset == "default" else spec
     backend = start_backend(name, spec, ProcessGroup())
     ops = backend.operations(spec)

@@ -131,7 +131,8 @@ SMOOTH_LAYERS = [
 def test_backends_agree_on_a_model_that_no_fast_path_takes(tmp_path):
     lab = Lab(tmp_path)
     write_npz(tmp_path / "data.npz", shape=(14, 13, 3))
-    setups = [lab.setup(tiny_study(layers=SMOOTH_LAYERS), execution={"preset": p}) for p in PRESETS]
+    study = tiny_study(layers=SMOOTH_LAYERS, batch_size=32)
+    setups = [lab.setup(study, execution={"preset": p}) for p in PRESETS]
     records, trained = [lab.compare(setup) for setup in setups], lab.train(setups[0], "paddle")
     lab.run()
     assert [(read().outcome, read().notes) for read in records] == [("holds", ())] * 2

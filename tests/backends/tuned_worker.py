@@ -10,6 +10,9 @@ import numpy as np
 from crosstrain.backends import start_backend
 from crosstrain.backends.api import Batch, ProcessGroup, State, Update
 from crosstrain.backends.network import build_network
+from crosstrain.graph.builder import Builder
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Init, Input, Parameter
+from crosstrain.graph.operations import BATCH
 from crosstrain.results.records import Manifest, Placement
 from crosstrain.study.schema import Setup
 from crosstrain.training.specs import graph_of, network_spec, starting_weights
@@ -26,6 +29,33 @@ def sparse_batch(spec):
     return Batch(inputs, spec.objective.targets(labels, EXAMPLES), EXAMPLES)
 
 
+def transformer(shape):
+    """It has what no layer of a study has: slices, and a head that reads one token."""
+    builder, (tokens, width) = Builder(), shape
+
+    def parameter(name, *own):
+        kind = "weight" if len(own) > 1 else "bias"
+        return builder.declare(
+            Parameter(f"net.{name}", own, kind, Init("normal", 0.4), "net", True)
+        )
+
+    def linear(x, name, units):
+        weight = parameter(f"{name}.weight", units, builder.shape(x)[-1])
+        return builder.linear(x, weight, parameter(f"{name}.bias", units), weight_layout="OI")
+
+    x = builder.declare(Input(INPUTS, (BATCH, *shape), "float", "features"))
+    joined = builder.reshape(linear(x, "in", 3 * width), shape=(BATCH, 1, tokens, 3 * width))
+    thirds = (
+        builder.slice(joined, axis=3, start=n * width, stop=(n + 1) * width) for n in (2, 0, 1)
+    )
+    attended = builder.reshape(builder.attention(*thirds, scale=0.5), shape=(BATCH, *shape))
+    x = builder.add(builder.add(x, linear(attended, "out", width)), parameter("places", *shape))
+    y = builder.layer_norm(x, parameter("scale", width), parameter("shift", width), epsilon=2**-16)
+    x = builder.add(x, linear(builder.gelu(linear(y, "up", 9), approximate=False), "down", width))
+    read = builder.reshape(builder.slice(x, axis=1, start=1, stop=2), shape=(BATCH, width))
+    return builder.finish({OUTPUTS: linear(read, "head", CLASSES)})
+
+
 def exercise(network, weights, batch):
     network.write_state(State(weights))
     losses = [network.train(batch, Update((0.01,), number))().loss for number in (1, 2)]
@@ -40,10 +70,11 @@ def exercise(network, weights, batch):
 
 backend, folder = sys.argv[1], Path(sys.argv[2])
 for name, case in json.loads((folder / "cases.json").read_text()).items():
+    case["shape"] = tuple(case["shape"])
     setup = Setup.model_validate(case["setup"])
     classes = tuple(map(str, range(CLASSES)))
     manifest = Manifest(classes=classes, shape=case["shape"], class_counts={})
-    graph = graph_of(setup, manifest)
+    graph = transformer(case["shape"]) if name == "transformer" else graph_of(setup, manifest)
     tuned = network_spec(setup, manifest, graph, Placement(device="cpu", threads=3))
     started = start_backend(backend, tuned, ProcessGroup())
     weights = starting_weights(setup, graph, 0)

@@ -18,6 +18,7 @@ from crosstrain.study.optimizers import Optimizer, Sgd
 
 Value = Any
 """A framework's tensor."""
+_USUAL_EXAMPLES, _FEWEST_EXAMPLES = 32, 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,17 @@ class NetworkSpec:
     deterministic: bool = True
     accumulates: bool = False
     """Its batches come as micro-batches."""
+    share_size: int = _USUAL_EXAMPLES
+    """A worker trains on so many examples at once."""
+
+    @property
+    def shards(self) -> int:
+        """Each thread takes a shard, unless there are too few examples to share out evenly."""
+        return self.threads if self.shard_size(self.threads) >= _FEWEST_EXAMPLES else 1
+
+    def shard_size(self, shards: int) -> int:
+        """Rewrites are chosen for it. Predictions must not depend on how a model was trained."""
+        return -(-self.share_size // shards) if self.groups else _USUAL_EXAMPLES
 
     @property
     def clip_norm(self) -> float | None:
@@ -59,6 +71,10 @@ class NetworkSpec:
     @property
     def is_mixed(self) -> bool:
         return self.precision.startswith("mixed_")
+
+    @property
+    def is_tuned_on_cpu(self) -> bool:
+        return self.preset == "tuned" and self.device == "cpu"
 
     @property
     def input_threads(self) -> int:

@@ -17,6 +17,7 @@ def attention_kernels(graph: Graph, ops: Operations) -> tuple[str, ...]:
     shares = {
         n.outputs[0] for n in graph.of_op("softmax") if len(graph.types[n.inputs[0]].shape) > 2
     }
+    shares |= {n.outputs[0] for n in graph.of_op("where") if n.inputs[1] in shares}
     dropped = {node.outputs[0] for node in graph.of_op("dropout") if node.inputs[0] in shares}
     for node in graph.of_op("matmul"):
         found += [WITH_DROPOUT] * (node.inputs[0] in dropped)

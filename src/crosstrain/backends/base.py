@@ -19,8 +19,9 @@ from crosstrain.backends.info import Device
 from crosstrain.backends.operations import Operations
 from crosstrain.backends.program import Program, Values
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.rewrites.convolutions import Method
+from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
+from crosstrain.graph.rewrites.sequences import Pass
 from crosstrain.study.optimizers import Adam, AdamW, Sgd
 
 
@@ -29,9 +30,12 @@ class Preferences:
     """How a framework is best given a graph."""
 
     layouts: Layouts = field(default_factory=Layouts)
-    convolutions: tuple[Method, ...] = ()
+    convolutions: Choices = field(default_factory=Choices)
+    passes: tuple[Pass, ...] = ()
     shards: int = 1
     """How many parts of a batch it runs side by side."""
+    is_eager: bool = False
+    """Whether each of those needs a thread, with a pass of its own."""
     composes_batch_norm: bool = False
     """Whether it takes even a whole batch through `normalize_shares`."""
     needs_even_shares: bool = False

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -22,11 +23,12 @@ from crosstrain.backends.api import (
 from crosstrain.backends.base import Backend, coefficients_of
 from crosstrain.backends.operations import Shares
 from crosstrain.backends.program import Program, Values
+from crosstrain.backends.threads import ThreadPool
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
 from crosstrain.graph.operations import DType, Type
-from crosstrain.graph.rewrites import convolutions, pool_first
+from crosstrain.graph.rewrites import convolutions, pool_first, sequences
 from crosstrain.graph.rewrites.layouts import in_layouts
 from crosstrain.graph.rewrites.modes import for_evaluation, in_mixed_precision
 from crosstrain.models.weights import TensorSource
@@ -67,7 +69,14 @@ class GraphNetwork:
         graph = spec.ordered
         layers = {_LAYER + name: value for name, value in graph.layer_outputs.items()}
         graph = replace(graph, outputs=graph.outputs | layers)
-        graph, self._products = convolutions.as_products(graph, self._wants.convolutions)
+        graph, self._products = convolutions.as_products(
+            graph, self._wants.convolutions, spec.shard_size(self._wants.shards)
+        )
+        self._notes = [convolutions.DESCRIPTIONS[method] for method in self._products]
+        for each in self._wants.passes:
+            if (changed := each(graph)) is not graph:
+                graph = changed
+                self._notes.append(sequences.DESCRIPTIONS[each])
         graph = in_layouts(graph, self._wants.layouts)
         if spec.is_mixed:
             graph = in_mixed_precision(graph, cast(DType, spec.precision.removeprefix("mixed_")))
@@ -85,12 +94,12 @@ class GraphNetwork:
                 for name, shape in sums.items()
             }
         self._zero = self.ops.constant(np.zeros(1), (1,), "float")
-        self._has_stepped = False
+        self._threads, self._has_stepped = ThreadPool(self._wants.shards), False
 
     @property
     def tuning(self) -> tuple[str, ...]:
         notes = [pool_first.DESCRIPTION] if self.spec.ordered is not self.spec.graph else []
-        notes += map(convolutions.DESCRIPTIONS.__getitem__, self._products)
+        notes += self._notes
         if self._wants.shards > 1:
             notes.append(f"batch split in {self._wants.shards} parallel parts")
         return (*notes, *self._wants.notes)
@@ -197,10 +206,30 @@ class GraphNetwork:
         self, program: _Forward, state: Values, shards: list[Values], numbers: Sequence[Value]
     ) -> tuple[Value, Values, list[Values]]:
         """This worker's loss and metrics, the loss's gradients, and the program's other outputs."""
-        backend, ops = self.backend, self.ops
         loss_scale, _, total, *presence = numbers[: 3 + len(shards)]
-        is_split = len(shards) * backend.process_group.world_size > 1
-        shares = Shares(presence, total, backend.all_reduce_many)
+        is_split = len(shards) * self.backend.process_group.world_size > 1
+
+        def take(own: slice) -> tuple[Value, Values, list[Values]]:
+            shares = Shares(presence[own], total, self.backend.all_reduce_many)
+            return self._pass(program, state, shards[own], shares, loss_scale, is_split)
+
+        if not self._wants.is_eager:
+            return take(slice(None))
+        passes = self._threads.each(take, [slice(n, n + 1) for n in range(len(shards))])
+        figures, gradients, outputs = zip(*passes, strict=True)
+        sums = {name: reduce(add, (each[name] for each in gradients)) for name in gradients[0]}
+        return reduce(add, figures), sums, reduce(add, outputs)
+
+    def _pass(
+        self,
+        program: _Forward,
+        state: Values,
+        shards: list[Values],
+        shares: Shares,
+        loss_scale: Value,
+        is_split: bool,
+    ) -> tuple[Value, Values, list[Values]]:
+        backend, ops, presence = self.backend, self.ops, shares.presence
         shards = [{name: backend.put(value) for name, value in each.items()} for each in shards]
         labels = [label for label in program.graph.outputs if label.startswith(_FIGURE)]
 

@@ -1,5 +1,6 @@
 """Put a graph together a node at a time, or make one from another."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -52,6 +53,11 @@ class Builder:
 
     def constant(self, value: Any, dtype: DType = "float") -> str:
         return self.node("constant", value=value, shape=np.shape(value), dtype=dtype)
+
+    def shaped(self, x: str, *shape: int | None) -> str:
+        """Reshape it, where None stands for the length that is left."""
+        left = math.prod(self.shape(x)) // math.prod(length for length in shape if length)
+        return self.reshape(x, shape=tuple(length or left for length in shape))
 
     def copy(
         self, graph: Graph, rule: Rule | None = None, given: Mapping[str, str] | None = None

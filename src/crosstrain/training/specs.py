@@ -76,6 +76,7 @@ def network_spec(
         execution.is_compiled,
         execution.deterministic,
         setup.experiment.micro_batches > 1,
+        -(-setup.experiment.batch_size // (setup.experiment.micro_batches * placement.workers)),
     )
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -20,7 +21,9 @@ from crosstrain.backends.info import Device
 from crosstrain.backends.jax.ops import Operations
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Values
+from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
 from crosstrain.graph.rewrites.layouts import Layouts
+from crosstrain.graph.rewrites.sequences import flat_linear, tokens_read
 
 _LAYOUTS = Layouts("NHWC", "HWIO", "IO")
 _WORKERS = "workers"
@@ -46,9 +49,14 @@ class Backend(base.Backend):
         return Operations(spec)
 
     def preferences(self, spec: NetworkSpec) -> Preferences:
-        on_cpu = spec.preset == "tuned" and spec.device == "cpu" and not spec.is_mixed
         # Workers must compile the same program, or XLA could order its collectives differently.
-        return Preferences(_LAYOUTS, ("fourier", "taps") if on_cpu else (), needs_even_shares=True)
+        wants = Preferences(_LAYOUTS, needs_even_shares=True)
+        if not spec.is_tuned_on_cpu or spec.is_mixed:
+            return wants
+        # XLA's own convolutions are slow on a CPU, so every method gains.
+        return replace(
+            wants, convolutions=Choices(tuple(DESCRIPTIONS)), passes=(tokens_read, flat_linear)
+        )
 
     def put(self, values: np.ndarray | Value) -> Value:
         return jax.device_put(values) if isinstance(values, np.ndarray) else values

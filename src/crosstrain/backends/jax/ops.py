@@ -1,6 +1,5 @@
 """JAX's operations, called as Flax's layers call them. Images are N×H×W×C."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,6 +93,9 @@ class Operations(operations.Operations):
         self, a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False
     ) -> Value:
         a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+        if a.ndim < b.ndim:
+            # Left to itself, XLA would transpose the stack into one matrix, and the result back.
+            a = jnp.broadcast_to(a, (*b.shape[:-2], *a.shape[-2:]))
         return jnp.matmul(a, b, precision=self._precision)
 
     def conv2d(
@@ -121,18 +123,14 @@ class Operations(operations.Operations):
         return self.bias_add(y, bias[0], layout.index("C")) if bias else y
 
     def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
-        if not (self.spec.device == "gpu" and self.spec.deterministic):
+        # The kernel's gradient is a scatter. That is slow on a CPU, and on a GPU when it must
+        # repeat its bits.
+        spec = self.spec
+        if not (spec.is_tuned_on_cpu or (spec.device == "gpu" and spec.deterministic)):
             return _pooled(x, -np.inf, lax.max, size, strides, pads)
-        # The kernel's gradient is a scatter, which is slow on a GPU when it must repeat its bits.
-        x = self.pad(x, _edges(pads), -np.inf)
-        ends = [x.shape[1 + side] - size[side] + 1 for side in (0, 1)]
-        best, *rivals = (
-            x[:, down : down + ends[0] : strides[0], across : across + ends[1] : strides[1]]
-            for down, across in itertools.product(*map(range, size))
-        )
-        for rival in rivals:
-            best = jnp.where((rival > best) | jnp.isnan(rival), rival, best)
-        return best
+        # Across comes first, so that a tie goes to the first in row order.
+        x = _largest_along(self.pad(x, _edges(pads), -np.inf), 2, size[1], strides[1])
+        return _largest_along(x, 1, size[0], strides[0])
 
     def avg_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
         inside = jnp.ones((1, *x.shape[1:3], 1), x.dtype)
@@ -173,3 +171,19 @@ def _edges(pads: Pads) -> tuple[Pair, ...]:
 def _pooled(x: Value, start: float, join: Any, size: Pair, strides: Pair, pads: Pads) -> Value:
     window, steps = (1, *size, 1), (1, *strides, 1)
     return lax.reduce_window(x, np.array(start, x.dtype), join, window, steps, _edges(pads))
+
+
+def _largest_along(x: Value, axis: int, size: int, stride: int) -> Value:
+    """The axis is dealt out into `stride` phases, since a strided slice has a slow gradient."""
+    count = (x.shape[axis] - size) // stride + 1
+    missing = (count + (size - 1) // stride) * stride - x.shape[axis]
+    x = lax.pad(x, np.zeros((), x.dtype), [(0, missing * (a == axis), 0) for a in range(x.ndim)])
+    dealt = x.reshape(*x.shape[:axis], -1, stride, *x.shape[axis + 1 :])
+    phases = [each.squeeze(axis + 1) for each in lax.split(dealt, (1,) * stride, axis + 1)]
+    best, *rivals = (
+        lax.slice_in_dim(phases[tap % stride], tap // stride, tap // stride + count, axis=axis)
+        for tap in range(size)
+    )
+    for rival in rivals:
+        best = jnp.where((rival > best) | jnp.isnan(rival), rival, best)
+    return best

@@ -17,8 +17,11 @@ from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.paddle.fast.network import FastNetwork, is_supported
 from crosstrain.backends.paddle.ops import Operations
+from crosstrain.backends.paddle.tuned_ops import TunedOperations
 from crosstrain.backends.program import Values
+from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
+from crosstrain.graph.rewrites.sequences import tokens_read
 from crosstrain.study.optimizers import Adam, AdamW, Sgd
 
 _LAYOUTS = Layouts("NCHW", "OIHW", "IO")
@@ -56,13 +59,17 @@ class Backend(base.Backend):
             # It is on by default, which would make float32 on a recent GPU something else.
             paddle.base.core.set_cublas_switch(spec.precision == "tf32")
             paddle.base.core.set_cudnn_switch(spec.precision == "tf32")
-        return Operations(spec)
+        return TunedOperations(spec) if spec.is_tuned_on_cpu else Operations(spec)
 
     def preferences(self, spec: NetworkSpec) -> Preferences:
-        return Preferences(_LAYOUTS, ("fourier",) if _is_tuned_on_cpu(spec) else ())
+        if not spec.is_tuned_on_cpu:
+            return Preferences(_LAYOUTS)
+        # Only its products use several threads. But a batch norm must see every shard at once.
+        shards = 1 if any(spec.graph.of_op("batch_norm_training")) else spec.shards
+        return Preferences(_LAYOUTS, Choices(("fourier",)), (tokens_read,), shards, is_eager=True)
 
     def fast_path(self, spec: NetworkSpec) -> FastNetwork | None:
-        return FastNetwork(self, spec) if _is_tuned_on_cpu(spec) and is_supported(spec) else None
+        return FastNetwork(self, spec) if spec.is_tuned_on_cpu and is_supported(spec) else None
 
     def put(self, values: np.ndarray | Value) -> Value:
         if isinstance(values, np.ndarray):
@@ -85,25 +92,27 @@ class Backend(base.Backend):
         for leaf in leaves.values():
             leaf.stop_gradient = False
         loss, others = function(leaves)
-        return dict(zip(leaves, paddle.grad([loss], list(leaves.values())), strict=True)), others
+        # `paddle.grad` keeps its work in a global, so two threads could not call it at once.
+        loss.backward()
+        return {name: leaf.grad for name, leaf in leaves.items()}, others
 
     def compile(
         self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
     ) -> Callable[..., Any]:
+        threads = spec.threads // self.preferences(spec).shards
+
         def tuned(*arguments: Any) -> Any:
             # Paddle copies a transposed view 27 times slower than it transposes. The fast path,
             # which may share this process, needs views, and one thread in each kernel.
             paddle.set_flags({"FLAGS_use_stride_kernel": False})
-            paddle.base.core.set_num_threads(spec.threads)
+            paddle.base.core.set_num_threads(threads)
             try:
                 return function(state, *arguments)
             finally:
                 paddle.set_flags({"FLAGS_use_stride_kernel": True})
                 paddle.base.core.set_num_threads(1)
 
-        return (
-            tuned if _is_tuned_on_cpu(spec) else super().compile(function, state, spec, signature)
-        )
+        return tuned if spec.is_tuned_on_cpu else super().compile(function, state, spec, signature)
 
     def all_reduce(self, value: Value) -> Value:
         return _summed(value) if value.stop_gradient else _AllReduce.apply(value)
@@ -169,10 +178,6 @@ class _AllReduce(paddle.autograd.PyLayer):
     @staticmethod
     def backward(context: Any, gradient: Value) -> Value:
         return _summed(gradient)
-
-
-def _is_tuned_on_cpu(spec: NetworkSpec) -> bool:
-    return spec.preset == "tuned" and spec.device == "cpu"
 
 
 def _choose_device(spec: NetworkSpec) -> Any:

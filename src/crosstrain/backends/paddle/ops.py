@@ -161,7 +161,7 @@ class Operations(operations.Operations):
     def layer_norm(self, x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
         if epsilon > 1e-3:  # The kernel refuses it.
             return super().layer_norm(x, weight, bias, epsilon)
-        return functional.layer_norm(x, x.shape[-1], *_learning_alike(weight, bias), epsilon)
+        return functional.layer_norm(x, x.shape[-1], *learning_alike(weight, bias), epsilon)
 
     def batch_norm(
         self, x: Value, weight: Value, bias: Value, *statistics: Value, axis: int, epsilon: float
@@ -169,7 +169,7 @@ class Operations(operations.Operations):
         if axis != 1:
             return super().batch_norm(x, weight, bias, *statistics, axis=axis, epsilon=epsilon)
         options = {"epsilon": epsilon, "use_global_stats": True}
-        return functional.batch_norm(x, *statistics, *_learning_alike(weight, bias), **options)
+        return functional.batch_norm(x, *statistics, *learning_alike(weight, bias), **options)
 
     def normalize_batch(
         self, x: Value, weight: Value, bias: Value, axis: int, epsilon: float
@@ -180,12 +180,12 @@ class Operations(operations.Operations):
         # What it stores is unbiased on a GPU, but what it saves for its gradient never is.
         unused = paddle.zeros_like(weight), paddle.zeros_like(weight)
         y, _, _, mean, inverse, _ = _C_ops.batch_norm(
-            x, *unused, *_learning_alike(weight, bias), False, 0.0, epsilon, "NCHW", False, False
+            x, *unused, *learning_alike(weight, bias), False, 0.0, epsilon, "NCHW", False, False
         )
         return y, mean, (1 / (inverse * inverse) - epsilon).clip(0)
 
 
-def _learning_alike(weight: Value, bias: Value) -> tuple[Value, Value]:
+def learning_alike(weight: Value, bias: Value) -> tuple[Value, Value]:
     """A norm's kernel gives both gradients or neither, so the fixed one is tied to the other."""
     if not paddle.in_dynamic_mode() or weight.stop_gradient == bias.stop_gradient:
         return weight, bias

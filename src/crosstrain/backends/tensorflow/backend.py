@@ -17,8 +17,9 @@ from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Values
 from crosstrain.backends.tensorflow.ops import Operations
 from crosstrain.graph.operations import Type
-from crosstrain.graph.rewrites.convolutions import Method
+from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
+from crosstrain.graph.rewrites.sequences import flat_linear, joined_slices, tokens_read
 from crosstrain.study.optimizers import Adam, AdamW, Sgd
 
 _LAYOUTS = Layouts("NHWC", "HWIO", "IO")
@@ -53,11 +54,16 @@ class Backend(base.Backend):
         return Operations(spec)
 
     def preferences(self, spec: NetworkSpec) -> Preferences:
-        if spec.preset == "stock" or spec.device == "gpu" or spec.compiled:
+        if not spec.is_tuned_on_cpu or spec.compiled:
             return Preferences(_LAYOUTS)
-        # Parts of a batch on a thread each beat kernels that spread themselves over all threads.
-        products: tuple[Method, ...] = () if spec.is_mixed else ("fourier", "taps")
-        return Preferences(_LAYOUTS, products, spec.threads, composes_batch_norm=True)
+        return Preferences(
+            _LAYOUTS,
+            Choices(() if spec.is_mixed else ("fourier", "taps", "pools")),
+            (joined_slices, tokens_read, flat_linear),
+            # Parts of a batch on a thread each beat kernels that spread over all threads.
+            spec.shards,
+            composes_batch_norm=True,
+        )
 
     def put(self, values: np.ndarray | Value) -> Value:
         # A constant is made on the host. `identity` copies it to the GPU, if there is one.

@@ -1,6 +1,7 @@
 """TensorFlow's operations, called as Keras's layers call them. Images are N×H×W×C."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ class Operations(operations.Operations):
     ) -> Value:
         height, width, depth, filters = kernel.shape
         span = (height - 1) * dilations[0] + 1, (width - 1) * dilations[1] + 1
-        if self.spec.preset == "tuned" and self.spec.device == "cpu" and any(pads):
+        if self.spec.is_tuned_on_cpu and any(pads):
             # Left to pad a tiny map for itself, oneDNN has been 17 times slower.
             x, pads = self.pad(x, _edges(pads)), (0, 0, 0, 0)
         x, padding = self._padded(x, span, strides, pads)
@@ -155,6 +156,16 @@ class Operations(operations.Operations):
 
     def silu(self, x: Value) -> Value:
         return tf.nn.silu(x)
+
+    def gelu(self, x: Value, approximate: bool) -> Value:
+        if not self.spec.is_tuned_on_cpu or self.spec.compiled or self.spec.is_mixed:
+            return super().gelu(x, approximate)
+        return self._fused_gelus[approximate](tf.identity(x))
+
+    @cached_property
+    def _fused_gelus(self) -> dict[bool, Callable[[Value], Value]]:
+        plain = super().gelu
+        return {each: _fused(partial(plain, approximate=each)) for each in (False, True)}
 
     def straight_through(self, x: Value, factor: Value) -> Value:
         return _with_gradient(lambda x: x * factor, lambda dy: dy, x)
@@ -242,3 +253,17 @@ def _with_gradient(
     forward: Callable[..., Value], backward: Callable[..., Value], x: Value
 ) -> Value:
     return tf.custom_gradient(lambda x: (forward(x), backward))(tf.identity(x))
+
+
+def _fused(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """XLA makes one loop of an elementwise function, and one of its gradient."""
+
+    def gradient(x: Value, dy: Value) -> Value:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return tape.gradient(y, x, dy)
+
+    compiled = partial(tf.function, autograph=False, jit_compile=True)
+    forward, backward = compiled(function), compiled(gradient)
+    return tf.custom_gradient(lambda x: (forward(x), lambda dy: backward(x, dy)))

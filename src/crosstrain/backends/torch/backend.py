@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Program, Values
 from crosstrain.backends.torch.ops import Operations
+from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
+from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
 from crosstrain.study.optimizers import Adam, AdamW, Sgd
 
 
@@ -57,7 +60,11 @@ class Backend(base.Backend):
         notes = ["channels last", "fused Adam"]
         if self._replays(spec):
             notes.append("each step replayed as a CUDA graph")
-        return Preferences(Layouts("NHWC", "OHWI", "OI"), notes=tuple(notes))
+        wants = Preferences(Layouts("NHWC", "OHWI", "OI"), notes=tuple(notes))
+        if self.on_gpu or spec.is_mixed or spec.compiled:
+            return wants
+        products = Choices(("fourier", "taps", "pools"), least_saving=1.4)
+        return replace(wants, convolutions=products, passes=(joined_slices, tokens_read))
 
     def put(self, values: np.ndarray | Value) -> Value:
         if not isinstance(values, np.ndarray):

@@ -111,8 +111,11 @@ class Operations(operations.Operations):
         return _view(y, "NCHW", layout)
 
     def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
-        x, padding = _padded(_view(x, layout, "NCHW"), pads, _halves(size), -math.inf)
-        return _view(functional.max_pool2d(x, size, strides, padding), "NCHW", layout)
+        x = _view(x, layout, "NCHW")
+        rounds_up = all(map(_rounds_up, x.shape[2:], size, strides, pads[::2], pads[1::2]))
+        x, padding = (x, pads[::2]) if rounds_up else _padded(x, pads, _halves(size), -math.inf)
+        y = functional.max_pool2d(x, size, strides, padding, ceil_mode=rounds_up)
+        return _view(y, "NCHW", layout)
 
     def avg_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
         x = _view(x, layout, "NCHW")
@@ -135,6 +138,9 @@ class Operations(operations.Operations):
         # CUDA's kernel has its sixth in float32, which parity would see.
         is_exact = x.is_cuda and x.dtype == torch.float64
         return super().hard_swish(x) if is_exact else functional.hardswish(x)
+
+    def straight_through(self, x: Value, factor: Value) -> Value:
+        return _StraightThrough.apply(x, factor)
 
     def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
         return x.mean(axes, keep)
@@ -202,12 +208,28 @@ class Operations(operations.Operations):
         return y.movedim(1, axis), mean, variance * ((count - 1) / count)
 
 
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Value, factor: Value) -> Value:
+        return x * factor
+
+    @staticmethod
+    def backward(context: Any, gradient: Value) -> tuple[Value, None]:
+        return gradient, None
+
+
 def _view(x: Value, old: str, new: str) -> Value:
     return x if old == new else x.permute(order_of(old, new))
 
 
 def _halves(size: Pair) -> Pair:
     return size[0] // 2, size[1] // 2
+
+
+def _rounds_up(length: int, size: int, stride: int, before: int, after: int) -> bool:
+    """Say whether `ceil_mode` gives the further padding at the far edge, which saves a copy."""
+    fits = (length + before + after - size) % stride == 0
+    return fits and 0 < after - before < stride and 2 * before <= size and after < size
 
 
 def _padded(x: Value, pads: Pads, most: Sequence[int], value: float) -> tuple[Value, Pair]:

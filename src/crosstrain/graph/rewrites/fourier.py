@@ -93,7 +93,7 @@ def transforms(window: Window) -> Transforms:
     )
 
 
-def saving(window: Window, examples: int = 32) -> float:
+def saving(window: Window, examples: int) -> float:
     """How many times cheaper than the direct sum it should be, from the layer's shape alone."""
     width, height = _axes(window)
     inputs, filters, taps = window.in_shape[-1], window.out_shape[-1], window.size**2

@@ -15,6 +15,7 @@ from crosstrain.graph.operations import ELEMENTWISE, order_of
 
 Order = tuple[int, ...]
 _BY_CHANNEL = ("bias_add", "batch_norm", "batch_norm_training")
+IN_ANY_LAYOUT = ELEMENTWISE.union(_BY_CHANNEL)
 _POSITIONS = {"layout": 0, "kernel_layout": 1, "weight_layout": 1}
 """The input that each attribute describes."""
 

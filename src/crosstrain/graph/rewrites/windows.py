@@ -1,6 +1,6 @@
 """The geometry of a convolution or a pool, for the rewrites that work it out tap by tap."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,15 @@ class Window:
         groups = options.get("groups", 1)
         return cls(in_shape, out_shape, size[0], strides[0], options["pads"], groups)
 
+    @property
+    def turned(self) -> "Window":
+        """It is the same with rows and columns exchanged."""
+        shapes = (
+            (width, height, depth) for height, width, depth in (self.in_shape, self.out_shape)
+        )
+        pads = (*self.pads[2:], *self.pads[:2])
+        return replace(self, in_shape=next(shapes), out_shape=next(shapes), pads=pads)
+
     def sources(self) -> np.ndarray:
         """For each place of the output and each tap, the place of the input, all by columns."""
 
@@ -47,3 +56,9 @@ class Window:
         across, down = along(1)[:, None, :, None], along(0)[None, :, None, :]
         places = np.where((across < 0) | (down < 0), NOWHERE, across * self.in_shape[0] + down)
         return places.reshape(-1, self.size**2)
+
+    def plane_sources(self) -> np.ndarray:
+        """For each tap, channel and output place, the input's place among its channels' planes."""
+        places, (height, width, channels) = self.sources().T[:, None], self.in_shape
+        index = places + np.arange(channels)[:, None] * height * width
+        return np.where(places == NOWHERE, NOWHERE, index)

@@ -1,8 +1,8 @@
-"""Five ways to convolve. A layer's shape decides among them. Kernels are W×H×in×out."""
+"""Six ways to convolve. A layer's shape decides among them. Kernels are W×H×in×out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 from paddle import _C_ops as ops
@@ -10,6 +10,8 @@ from paddle import _C_ops as ops
 from crosstrain.backends.api import Value
 from crosstrain.backends.paddle.fast.kernels import (
     Picker,
+    affine,
+    column_sums,
     filled,
     product,
     rows,
@@ -17,13 +19,13 @@ from crosstrain.backends.paddle.fast.kernels import (
     tensor,
 )
 from crosstrain.graph.rewrites import fourier
-from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, method_for
+from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
 from crosstrain.graph.rewrites.windows import NOWHERE, Window
 
 Gradients = Callable[[Value], tuple[Value, Value]]
 """From the output's gradient to the input's and the kernel's, each None if it is not wanted."""
 
-_THIN = 8
+CHOICES = Choices(("fourier", "taps", "thin", "shifts"))
 _PATCH_VALUES = 2**19
 
 
@@ -41,13 +43,10 @@ class Convolution(ABC):
     def __call__(self, x: Value, examples: int) -> tuple[Value, Gradients]: ...
 
 
-def choose(window: Window, passes_back: bool) -> type[Convolution]:
-    if window.groups > 1:
-        return Native
-    if window.size > 1 and window.in_shape[-1] < _THIN and not passes_back:
-        return Thin
-    method = method_for(window)
-    return Patches if method is None else Fourier if method == "fourier" else Taps
+def choose(window: Window, examples: int, passes_back: bool) -> type[Convolution]:
+    kinds = {"fourier": Fourier, "taps": Taps, "thin": Thin, "shifts": Shifts}
+    method = CHOICES.method_for(window, examples, passes_back)
+    return kinds[method] if method else Native if window.groups > 1 else Patches
 
 
 class Patches(Convolution):
@@ -112,7 +111,7 @@ def multiply(x: Value, matrix: Value, passes_back: bool, learns: bool) -> tuple[
 class Thin(Convolution):
     """With few channels a pixel is too short to gather, so the rows run over the examples."""
 
-    description = "the first convolution as one product"
+    description = DESCRIPTIONS["thin"]
 
     def __init__(
         self,
@@ -124,12 +123,8 @@ class Thin(Convolution):
     ) -> None:
         """`order` lists the places of the output to compute."""
         super().__init__(window, weight, passes_back, learns)
-        places = window.sources() if order is None else window.sources()[order]
-        places = places.T[:, None]
-        index = places + np.arange(self.inputs)[:, None] * self.places
-        self._picker = Picker(
-            np.where(places == NOWHERE, NOWHERE, index), self.inputs * self.places
-        )
+        index = window.plane_sources()[..., slice(None) if order is None else order]
+        self._picker = Picker(index, self.inputs * self.places)
 
     def __call__(self, x: Value, examples: int) -> tuple[Value, Gradients]:
         planes = ops.transpose(x, [1, 0]).contiguous() if self.inputs > 1 else x
@@ -185,6 +180,38 @@ class Taps(Convolution):
 
         y = self._to.add_back(self._products(inputs(), False))
         return shaped(y, -1, self.filters), gradients
+
+
+class Shifts(Convolution):
+    """Each tap scales the places that it sees, channel by channel."""
+
+    description = DESCRIPTIONS["shifts"]
+
+    def __init__(self, window: Window, weight: Value, passes_back: bool, learns: bool) -> None:
+        super().__init__(window, weight, passes_back, learns)
+        self._taps = []
+        for tap, sources in enumerate(window.sources().T):
+            readers = np.full(self.places, NOWHERE)
+            readers[sources[sources != NOWHERE]] = np.flatnonzero(sources != NOWHERE)
+            scales = shaped(rows(self.matrix, tap, 1), -1)
+            self._taps.append((Picker(sources, self.places), Picker(readers, len(sources)), scales))
+
+    def __call__(self, x: Value, examples: int) -> tuple[Value, Gradients]:
+        def shifted(picker: Picker, values: Value) -> Value:
+            return shaped(picker.pick(values), -1, self.filters)
+
+        def gradients(dy: Value) -> tuple[Value, Value]:
+            dx = dw = None
+            if self.passes_back:
+                terms = (affine(shifted(back, dy), k, reuse=True) for _, back, k in self._taps)
+                dx = reduce(ops.add_, terms)
+            if self.learns:
+                terms = (ops.multiply_(shifted(ahead, x), dy) for ahead, _, _ in self._taps)
+                dw = ops.concat([column_sums(each, examples) for each in terms], 0)
+            return dx, dw
+
+        terms = (affine(shifted(ahead, x), k, reuse=True) for ahead, _, k in self._taps)
+        return reduce(ops.add_, terms), gradients
 
 
 class _Constant:

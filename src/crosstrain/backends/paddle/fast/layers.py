@@ -58,7 +58,7 @@ class Layers:
 
     def __init__(self, spec: NetworkSpec) -> None:
         self.dtype, self._graph = spec.dtype, spec.ordered
-        graph = self._graph
+        graph, self._shard_size = self._graph, spec.shard_size(spec.threads)
         self.variables = {
             name: tensor(np.zeros(each.shape[::-1], self.dtype))
             for name, each in graph.parameters.items()
@@ -123,7 +123,7 @@ class Layers:
         match node.op:
             case "conv2d":
                 window, weight = self._window(node), self.variables[others[0]]
-                kind = convolutions.choose(window, passes_back)
+                kind = convolutions.choose(window, self._shard_size, passes_back)
                 self.convolutions.append(kind(window, weight, passes_back, learns))
                 return self._weighted(node, self.convolutions[-1])
             case "linear":

@@ -23,7 +23,8 @@ from crosstrain.backends.paddle.fast.convolutions import Fourier
 from crosstrain.backends.paddle.fast.kernels import product, rows, shaped, tensor
 from crosstrain.backends.paddle.fast.layers import Layers, supports
 from crosstrain.backends.paddle.fast.shard import Shard, load, unload
-from crosstrain.backends.paddle.fast.threads import SharedSum, ThreadPool
+from crosstrain.backends.paddle.fast.shared_sum import SharedSum
+from crosstrain.backends.threads import ThreadPool
 from crosstrain.graph.rewrites import pool_first
 from crosstrain.models.weights import Tensors
 from crosstrain.objectives.classification import Classification

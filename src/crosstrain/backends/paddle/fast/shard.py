@@ -7,7 +7,7 @@ import numpy as np
 
 from crosstrain.backends.api import Value
 from crosstrain.backends.paddle.fast.kernels import tensor
-from crosstrain.backends.paddle.fast.threads import SharedSum
+from crosstrain.backends.paddle.fast.shared_sum import SharedSum
 from crosstrain.graph.operations import Shape
 
 Backward = Callable[[Value], Value]

@@ -1,0 +1,64 @@
+"""Which rewrite a shape gets, where the wrong one would cost time or memory."""
+
+import pytest
+
+from crosstrain.backends.api import Group, NetworkSpec
+from crosstrain.graph.builder import Builder
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Init, Input, Parameter
+from crosstrain.graph.operations import BATCH
+from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
+from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
+from crosstrain.graph.rewrites.windows import Window
+
+
+@pytest.mark.parametrize(
+    ("side", "inputs", "filters", "size", "examples", "expected"),
+    [
+        (14, 32, 64, 5, 64, "fourier"),
+        # One example does not pay for transforming the kernel.
+        (14, 32, 64, 5, 1, None),
+        (224, 16, 16, 3, 32, None),
+        (2, 512, 512, 3, 32, "taps"),
+        # Each of these would hold many copies of its map or its kernel.
+        (14, 256, 256, 7, 8, None),
+        (4, 512, 512, 7, 256, None),
+        (224, 3, 64, 7, 32, None),
+        (28, 1, 32, 5, 64, "thin"),
+    ],
+)
+def test_a_convolution_is_rewritten_only_where_that_pays(
+    side, inputs, filters, size, examples, expected
+):
+    window = Window((side, side, inputs), (side, side, filters), size, 1, (size // 2,) * 4)
+    assert Choices(tuple(DESCRIPTIONS)).method_for(window, examples, False) == expected
+
+
+@pytest.mark.parametrize(("examples", "shards"), [(1, 1), (3, 1), (8, 2), (128, 2)])
+def test_threads_take_shards_only_if_there_are_examples_for_all(examples, shards):
+    spec = NetworkSpec(None, None, (Group(None, ()),), threads=2, share_size=examples)
+    assert spec.shards == shards
+
+
+def test_predictions_do_not_depend_on_the_size_of_a_training_batch():
+    small, large = (NetworkSpec(None, None, threads=2, share_size=n) for n in (1, 512))
+    assert (small.shards, small.shard_size(2)) == (large.shards, large.shard_size(2))
+
+
+def sliced(*bounds, also_pooled=False):
+    builder = Builder()
+    x = builder.declare(Input(INPUTS, (BATCH, 6, 4), "float", "features"))
+    weight = builder.declare(Parameter("w", (4, 4), "weight", Init("normal", 1), "net", True))
+    x = builder.linear(x, weight, weight_layout="OI")
+    parts = [builder.slice(x, axis=1, start=start, stop=stop) for start, stop in bounds]
+    parts += [builder.mean(x, axes=(1,), keep=True)] * also_pooled
+    return builder.finish({OUTPUTS: builder.concat(*parts, axis=1)})
+
+
+@pytest.mark.parametrize("bounds", [[(0, 2), (3, 6)], [(0, 4), (2, 6)], [(0, 2), (2, 4)], [(0, 6)]])
+def test_slices_that_do_not_share_out_their_axis_stay(bounds):
+    assert joined_slices(graph := sliced(*bounds)) is graph
+
+
+def test_a_layer_is_spared_the_tokens_that_nothing_reads():
+    assert tokens_read(graph := sliced((0, 1))).training_flops * 6 == graph.training_flops
+    assert tokens_read(graph := sliced((0, 1), also_pooled=True)) is graph
