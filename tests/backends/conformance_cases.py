@@ -224,6 +224,7 @@ CASES = [
         )
     ),
     pool("max_pool", (2, 2), (2, 2), x=np.zeros((1, 4, 4, 1)), gradient=FIRST_OF_EACH_WINDOW),
+    pool("max_pool", (3, 3), (2, 2), (0, 1, 0, 1), x=normal(2, 8, 6, 3)),
     Case("global_avg_pool", [normal(2, 3, 5, 4)], lambda x: x.mean((1, 2)), {"layout": "NHWC"}),
     Case(
         "flatten",

@@ -122,11 +122,9 @@ def test_tuned_trains_and_predicts_as_the_stock_layers_do(folder, case, backend)
     for each in uses.get(backend, ()) if isinstance(uses, dict) else uses:
         assert each in notes
     assert_close(folder, f"{backend}-{case}-tuned", f"paddle-{case}-stock", 1e-9)
-
-
-def test_stock_takes_a_window_that_fits_only_with_its_padding(folder, backend):
-    case = "windows_wider_than_the_map"
-    assert_close(folder, f"{backend}-{case}-stock", f"paddle-{case}-stock", 1e-9)
+    if backend == "tensorflow" and "both_stock" in CASES[case]:
+        # Keras's own layers would refuse a window that fits only with its padding.
+        assert_close(folder, f"{backend}-{case}-stock", f"paddle-{case}-stock", 1e-9)
 
 
 def test_the_fourier_domain_keeps_the_accuracy_of_the_reference_traces(folder, backend):

@@ -80,7 +80,7 @@ for name, case in json.loads((folder / "cases.json").read_text()).items():
     weights = starting_weights(setup, graph, 0)
     wide = replace(tuned, precision="float64")
     ways = {"stock": replace(wide, preset="stock", threads=1), "tuned": wide}
-    if backend != "paddle" and not case["both_stock"]:
+    if backend != "paddle" and not (backend == "tensorflow" and case["both_stock"]):
         del ways["stock"]
     for way, spec in (ways | ({"float32": tuned} if case["float32"] else {})).items():
         network, batch = build_network(started, spec), sparse_batch(spec)
