@@ -1,6 +1,6 @@
 """Prepare and train on ten times the data: time must grow linearly, and the heap must not.
 
-Also times the check of an unchanged folder. docs/data.md has the figures. Needs Linux.
+Also times the check of an unchanged folder. README.md has the figures. Needs Linux.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Import and check a large language model, and give each job's peak memory.
 
-docs/parity.md has the figures. It needs Linux.
+README.md has the figures. It needs Linux.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Time a step on one worker and on several, and the all-reduce between them. Under a minute.
 
 Each worker has one thread on a core of its own, and the batch is made beforehand. The cases take
-turns, and each figure is a median. docs/distributed.md has the figures.
+turns, and each figure is a median. README.md has the figures.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Train `simplecnn` on two parameter servers and two workers, and compare it with one process.
 
-docs/distributed.md has the figures. Runs resume, so this can be stopped and started again.
+README.md has the figures. Runs resume, so this can be stopped and started again.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Run the reference workloads at a size that suits two cores, and check what they reach.
 
-docs/workloads.md has the figures. Runs resume, so this can be stopped and started again.
+README.md has the figures. Runs resume, so this can be stopped and started again.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Import well-known models, prove each, and train it for two steps in every framework.
 
-docs/importing.md has the table. A model that has passed is not tried again until its folder goes.
+README.md has the table. A model that has passed is not tried again until its folder goes.
 """
 
 import argparse

@@ -90,7 +90,7 @@ def against_tutorials(bench: Bench) -> Iterator[str]:
 
 def over_shapes(bench: Bench) -> Iterator[str]:
     pairs, rows = list(zip(*map(bench.contenders, ("tuned", "stock")), strict=True)), {}
-    for job in spread_of_shapes(bench.servers.folder, bench.options.seed, bench.options.shapes):
+    for job in spread_of_shapes(bench.servers.folder, bench.options.seed, bench.options.drawn):
         found = bench.race(job, pairs)
         rows[job.name] = [
             f"{ratio(found.log_ratios(tuned, stock))}, "
@@ -119,22 +119,25 @@ def without_rewrites(bench: Bench) -> Iterator[str]:
 
 
 SUITES = {
-    "peer": against_the_peer,
-    "tutorials": against_tutorials,
-    "shapes": over_shapes,
-    "rewrites": without_rewrites,
+    "--peer": against_the_peer,
+    "--tutorials": against_tutorials,
+    "--shapes": over_shapes,
+    "--rewrites": without_rewrites,
 }
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", choices=[*SUITES, "peer"], default="peer")
+    for flag, suite in SUITES.items():
+        parser.add_argument(flag, dest="suites", action="append_const", const=suite)
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
     parser.add_argument("--precision", type=float, default=0.05)
     parser.add_argument("--budget", type=float, default=30, help="seconds of rounds for a race")
     parser.add_argument("--seed", type=int, default=0, help="of the spread of shapes")
-    parser.add_argument("--shapes", type=int, default=6, help="how many are drawn from the seed")
+    parser.add_argument(
+        "--drawn", type=int, default=6, help="how many shapes are drawn from the seed"
+    )
     return parser.parse_args()
 
 
@@ -147,9 +150,9 @@ def main() -> None:
         tempfile.TemporaryDirectory(prefix="crosstrain-bench-") as scratch,
         Servers(Path(scratch)) as servers,
     ):
-        for suite in [options.suites] if isinstance(options.suites, str) else options.suites:
+        for suite in options.suites or [against_the_peer]:
             try:
-                print(*SUITES[suite](Bench(options, servers)), sep="\n", flush=True)
+                print(*suite(Bench(options, servers)), sep="\n", flush=True)
             except RuntimeError as error:
                 sys.exit(f"error: {error}")
 

@@ -1,4 +1,4 @@
-"""Time `stock` beside the own code of five models of the zoo. docs/timing.md has the figures."""
+"""Time `stock` beside the own code of five models of the zoo. README.md has the figures."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Time whole studies beside the first release. docs/timing.md has the figures."""
+"""Time whole studies beside the first release. README.md has the figures."""
 
 import argparse
 import json

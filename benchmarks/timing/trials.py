@@ -1,4 +1,4 @@
-"""Try the timing stage on real workers whose truth is known. docs/timing.md has the figures.
+"""Try the timing stage on real workers whose truth is known. README.md has the figures.
 
 Each trial has two identical contenders, and a third that is made 10% slower.
 """

@@ -1,6 +1,8 @@
 """Which rewrite a shape gets, where the wrong one would cost time or memory."""
 
 import pytest
+from harness.lab import Lab
+from harness.support import tiny_study
 
 from crosstrain.backends.api import Group, NetworkSpec
 from crosstrain.graph.builder import Builder
@@ -9,6 +11,8 @@ from crosstrain.graph.operations import BATCH
 from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
 from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
 from crosstrain.graph.rewrites.windows import Window
+from crosstrain.results.records import Manifest, Placement
+from crosstrain.training.specs import graph_of, network_spec
 
 
 @pytest.mark.parametrize(
@@ -42,6 +46,16 @@ def test_threads_take_shards_only_if_there_are_examples_for_all(examples, shards
 def test_predictions_do_not_depend_on_the_size_of_a_training_batch():
     small, large = (NetworkSpec(None, None, threads=2, share_size=n) for n in (1, 512))
     assert (small.shards, small.shard_size(2)) == (large.shards, large.shard_size(2))
+
+
+def test_parity_on_one_worker_checks_the_rewrites_that_several_will_train_with(tmp_path):
+    setup = Lab(tmp_path).setup(
+        tiny_study(batch_size=64, micro_batches=2), distribute={"workers": 4}
+    )
+    manifest = Manifest(classes=("a", "b"), shape=(8, 8, 1), class_counts={})
+    for workers in (1, 4):
+        placement = Placement(device="cpu", threads=1, workers=workers)
+        assert network_spec(setup, manifest, graph_of(setup, manifest), placement).share_size == 8
 
 
 def sliced(*bounds, also_pooled=False):

@@ -17,9 +17,12 @@ def attention_kernels(graph: Graph, ops: Operations) -> tuple[str, ...]:
     shares = {
         n.outputs[0] for n in graph.of_op("softmax") if len(graph.types[n.inputs[0]].shape) > 2
     }
+    # Keras masks the shares once more.
     shares |= {n.outputs[0] for n in graph.of_op("where") if n.inputs[1] in shares}
     dropped = {node.outputs[0] for node in graph.of_op("dropout") if node.inputs[0] in shares}
     for node in graph.of_op("matmul"):
-        found += [WITH_DROPOUT] * (node.inputs[0] in dropped)
-        found += [f"{PLAIN}, as the model writes it"] * (node.inputs[0] in shares)
+        if node.inputs[0] in dropped:
+            found.append(WITH_DROPOUT)
+        elif node.inputs[0] in shares:
+            found.append(f"{PLAIN}, as the model writes it")
     return tuple(dict.fromkeys(found))

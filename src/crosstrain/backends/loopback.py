@@ -32,10 +32,8 @@ def confining(process_group: ProcessGroup) -> Iterator[None]:
     if sys.platform == "linux":
         # These two libraries can be told.
         os.environ.update(GLOO_SOCKET_IFNAME=_DEVICE, NCCL_SOCKET_IFNAME=_DEVICE)
-    port, ended = (
-        int(process_group.addresses[process_group.rank].rpartition(":")[2]),
-        threading.Event(),
-    )
+    port = int(process_group.addresses[process_group.rank].rpartition(":")[2])
+    ended = threading.Event()
 
     def watch() -> None:
         with suppress(OSError):

@@ -1,10 +1,9 @@
 """The one training step, for every framework: gradients, reduce, apply."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property, reduce
 from operator import add
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,36 +20,23 @@ from crosstrain.backends.api import (
     share_of,
 )
 from crosstrain.backends.base import Backend, coefficients_of
+from crosstrain.backends.lowering import FIGURE, LAYER, LOSS, lowered, with_loss
 from crosstrain.backends.operations import Shares
 from crosstrain.backends.program import Program, Values
 from crosstrain.backends.threads import ThreadPool
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
-from crosstrain.graph.operations import DType, Type
-from crosstrain.graph.rewrites import convolutions, pool_first, sequences
-from crosstrain.graph.rewrites.layouts import in_layouts
-from crosstrain.graph.rewrites.modes import for_evaluation, in_mixed_precision
+from crosstrain.graph.operations import Type
+from crosstrain.graph.rewrites import convolutions
+from crosstrain.graph.rewrites.modes import for_evaluation
 from crosstrain.models.weights import TensorSource
 
-_LAYER, _FIGURE = "layer/", "figure/"
-LOSS = f"{_FIGURE}0"
 _SUM = ":sum"
 """A step's micro-batches add up under this slot, which is zero between steps and never stored."""
 
 
 def build_network(backend: Backend, spec: NetworkSpec) -> Network:
     return backend.fast_path(spec) or GraphNetwork(backend, spec)
-
-
-def with_loss(graph: Graph, spec: NetworkSpec) -> Graph:
-    """Its further outputs are the loss and each metric's sum."""
-    builder = Builder()
-    names = builder.copy(graph := graph.in_mode(training=True))
-    outputs = {label: names[value] for label, value in graph.outputs.items()}
-    builder.layer = "loss"
-    loss, metrics = spec.objective.build_loss(builder, outputs[OUTPUTS])
-    return builder.finish(outputs | {f"{_FIGURE}{n}": v for n, v in enumerate([loss, *metrics])})
 
 
 class _Forward(NamedTuple):
@@ -66,20 +52,7 @@ class GraphNetwork:
     def __init__(self, backend: Backend, spec: NetworkSpec) -> None:
         self.backend, self.spec = backend, spec
         self.ops, self._wants = backend.operations(spec), backend.preferences(spec)
-        graph = spec.ordered
-        layers = {_LAYER + name: value for name, value in graph.layer_outputs.items()}
-        graph = replace(graph, outputs=graph.outputs | layers)
-        graph, self._products = convolutions.as_products(
-            graph, self._wants.convolutions, spec.shard_size(self._wants.shards)
-        )
-        self._notes = [convolutions.DESCRIPTIONS[method] for method in self._products]
-        for each in self._wants.passes:
-            if (changed := each(graph)) is not graph:
-                graph = changed
-                self._notes.append(sequences.DESCRIPTIONS[each])
-        graph = in_layouts(graph, self._wants.layouts)
-        if spec.is_mixed:
-            graph = in_mixed_precision(graph, cast(DType, spec.precision.removeprefix("mixed_")))
+        graph, self.tuning = lowered(spec, self._wants)
         self.graph = graph
         shapes = {name: each.shape for name, each in graph.parameters.items()}
         self.state: Values = {
@@ -88,21 +61,13 @@ class GraphNetwork:
         }
         if spec.accumulates and spec.groups:
             sums = {name: shapes[name] for name in graph.trainable}
-            sums[_FIGURE] = (1 + len(spec.objective.metrics),)
+            sums[FIGURE] = (1 + len(spec.objective.metrics),)
             self.state |= {
                 name + _SUM: backend.variable(name + _SUM, np.zeros(shape, spec.dtype))
                 for name, shape in sums.items()
             }
         self._zero = self.ops.constant(np.zeros(1), (1,), "float")
         self._threads, self._has_stepped = ThreadPool(self._wants.shards), False
-
-    @property
-    def tuning(self) -> tuple[str, ...]:
-        notes = [pool_first.DESCRIPTION] if self.spec.ordered is not self.spec.graph else []
-        notes += self._notes
-        if self._wants.shards > 1:
-            notes.append(f"batch split in {self._wants.shards} parallel parts")
-        return (*notes, *self._wants.notes)
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
         for part in batch.earlier:
@@ -121,7 +86,7 @@ class GraphNetwork:
         return Observation(
             step_result(np.append(self.backend.fetch(figures), 0)).loss,
             {
-                label.removeprefix(_LAYER): np.concatenate(
+                label.removeprefix(LAYER): np.concatenate(
                     [self.backend.fetch(shard[label]) for shard in filled]
                 )
                 for label in filled[0]
@@ -140,7 +105,8 @@ class GraphNetwork:
         # Every shard needs a row, and the spare ones cost no time on otherwise idle threads.
         # oneDNN's stacked product is twenty times slower with one row than with two.
         count = self._wants.shards
-        if len(inputs) < (fewest := count * (2 if "fourier" in self._products else 1)):
+        is_stacked = convolutions.DESCRIPTIONS["fourier"] in self.tuning
+        if len(inputs) < (fewest := count * (2 if is_stacked else 1)):
             return self.predict(np.resize(inputs, (fewest, *inputs.shape[1:])))[: len(inputs)]
         inputs = inputs.astype(self.ops.dtype(self.graph.inputs[INPUTS].dtype), copy=False)
         shards = [{INPUTS: inputs[share_of(len(inputs), n, count)]} for n in range(count)]
@@ -164,12 +130,12 @@ class GraphNetwork:
         backend, ops, numbers = self.backend, self.ops, self.backend.scalars(controls)
         figures, gradients, _ = self._gradients(self._training, state, shards, numbers)
         if self.spec.accumulates:
-            gradients = self._sums(state, gradients | {_FIGURE: figures})
+            gradients = self._sums(state, gradients | {FIGURE: figures})
             zero = ops.reshape(self._zero, ())
             for name, total in gradients.items():
                 # Not the sum times zero, which would keep an overflow for ever.
                 backend.assign(state, name + _SUM, ops.where(zero > 0, total, zero))
-            figures = gradients.pop(_FIGURE)
+            figures = gradients.pop(FIGURE)
         figures, gradients = self._reduce(state, figures, gradients, numbers)
 
         def update(state: Values) -> None:
@@ -187,7 +153,7 @@ class GraphNetwork:
         """Take a micro-batch that is not its step's last. Only batch norms reduce meanwhile."""
         numbers = self.backend.scalars(controls)
         figures, gradients, _ = self._gradients(self._training, state, shards, numbers)
-        for name, total in self._sums(state, gradients | {_FIGURE: figures}).items():
+        for name, total in self._sums(state, gradients | {FIGURE: figures}).items():
             self.backend.assign(state, name + _SUM, total)
         return figures
 
@@ -229,9 +195,10 @@ class GraphNetwork:
         loss_scale: Value,
         is_split: bool,
     ) -> tuple[Value, Values, list[Values]]:
+        """Take these shards forward and back together."""
         backend, ops, presence = self.backend, self.ops, shares.presence
         shards = [{name: backend.put(value) for name, value in each.items()} for each in shards]
-        labels = [label for label in program.graph.outputs if label.startswith(_FIGURE)]
+        labels = [label for label in program.graph.outputs if label.startswith(FIGURE)]
 
         def forward(trainable: Values) -> tuple[Value, Any]:
             together = is_split or self._wants.composes_batch_norm
@@ -325,7 +292,7 @@ class GraphNetwork:
 
     @cached_property
     def _training(self) -> _Forward:
-        return self._forward(_FIGURE)
+        return self._forward(FIGURE)
 
     @cached_property
     def _train(self) -> Any:
@@ -339,7 +306,7 @@ class GraphNetwork:
 
     @cached_property
     def _observe(self) -> Any:
-        program = self._forward(_FIGURE, _LAYER)
+        program = self._forward(FIGURE, LAYER)
 
         def observe(state: Values, shards: list[Values], controls: Value) -> Any:
             numbers = self.backend.scalars(controls)

@@ -41,6 +41,11 @@ def same_pads(area: Sequence[int], size: Pair, strides: Pair) -> Pads:
     return down // 2, down - down // 2, across // 2, across - across // 2
 
 
+def edges_of(pads: Pads) -> tuple[Pair, ...]:
+    """Give a window's padding as the widths of `pad`, for a map in the layout NHWC."""
+    return (0, 0), pads[:2], pads[2:], (0, 0)
+
+
 def _broadcast(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)

@@ -12,7 +12,8 @@ import numpy as np
 from crosstrain.backends import load_part
 from crosstrain.backends.api import Batch, NetworkSpec, State, StepResult, Update, Value
 from crosstrain.backends.base import Backend
-from crosstrain.backends.network import LOSS, GraphNetwork
+from crosstrain.backends.lowering import LOSS
+from crosstrain.backends.network import GraphNetwork
 from crosstrain.backends.program import Program, Values
 from crosstrain.data.prepared import read_manifest
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input

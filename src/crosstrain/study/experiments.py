@@ -113,6 +113,11 @@ class Distribute(Section):
             raise ValueError(f"launcher: {self.launcher} needs a number of workers")
         return self
 
+    @property
+    def shares(self) -> int:
+        """Parameter servers hand out whole batches, and a study cannot count a machine's GPUs."""
+        return 1 if self.strategy == "parameter_server" or self.workers == "auto" else self.workers
+
 
 Grid = dict[str, Annotated[list[Any], Field(min_length=1)]]
 

@@ -114,10 +114,9 @@ class Rounds:
     def _sit(self, keys: Sequence[str], rounds: int) -> None:
         plan: list[tuple[Work, int]] = [("training", number) for number in range(rounds)]
         # Predictions are no part of the stopping rule, so a fixed few launches measure them.
-        for number in range(
-            min(rounds, INFERENCE_ROUNDS) if self.launches < FEWEST_LAUNCHES else 0
-        ):
-            plan += ("latency", number), ("inference", number)
+        if self.launches < FEWEST_LAUNCHES:
+            for number in range(min(rounds, INFERENCE_ROUNDS)):
+                plan += ("latency", number), ("inference", number)
         before = self.clock()
         with self.launch(self.launches, keys) as contenders:
             start = self.clock()

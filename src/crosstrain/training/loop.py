@@ -123,10 +123,8 @@ class Ledger:
         self.history, self.position, self.stopwatch = history, position, stopwatch
         self.steps_left = range(position.step, schedule.total_steps)
         self.stopping = False
-        self._warmup, self._constant_l2_loss = (
-            warmup_steps(schedule, position.step),
-            constant_l2_loss,
-        )
+        self._warmup = warmup_steps(schedule, position.step)
+        self._constant_l2_loss = constant_l2_loss
         self._launched: deque[_Launched] = deque()
         self._uncounted_s = self._waited_s = 0.0
 

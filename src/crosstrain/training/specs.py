@@ -14,6 +14,7 @@ from crosstrain.models.weights import Tensors, initial_value, read_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.layout import ModelFiles
 from crosstrain.results.records import ImportRecord, Manifest, Placement
+from crosstrain.study.experiments import Experiment
 from crosstrain.study.schema import Setup
 
 
@@ -76,8 +77,14 @@ def network_spec(
         execution.is_compiled,
         execution.deterministic,
         setup.experiment.micro_batches > 1,
-        -(-setup.experiment.batch_size // (setup.experiment.micro_batches * placement.workers)),
+        _share_size(setup.experiment),
     )
+
+
+def _share_size(experiment: Experiment) -> int:
+    """It comes from the study, so that parity's one worker checks the rewrites that will train."""
+    parts = experiment.micro_batches * experiment.distribute.shares
+    return -(-experiment.batch_size // parts)
 
 
 def given_weights(setup: Setup, graph: Graph) -> Tensors:

@@ -10,7 +10,7 @@ from jax import lax
 
 from crosstrain.backends import operations
 from crosstrain.backends.api import Value
-from crosstrain.graph.operations import DType, Pads, Pair, Shape
+from crosstrain.graph.operations import DType, Pads, Pair, Shape, edges_of
 
 
 class Operations(operations.Operations):
@@ -129,7 +129,7 @@ class Operations(operations.Operations):
         if not (spec.is_tuned_on_cpu or (spec.device == "gpu" and spec.deterministic)):
             return _pooled(x, -np.inf, lax.max, size, strides, pads)
         # Across comes first, so that a tie goes to the first in row order.
-        x = _largest_along(self.pad(x, _edges(pads), -np.inf), 2, size[1], strides[1])
+        x = _largest_along(self.pad(x, edges_of(pads), -np.inf), 2, size[1], strides[1])
         return _largest_along(x, 1, size[0], strides[0])
 
     def avg_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
@@ -164,13 +164,9 @@ class Operations(operations.Operations):
         return x.mean(axes, keepdims=keep)
 
 
-def _edges(pads: Pads) -> tuple[Pair, ...]:
-    return (0, 0), pads[:2], pads[2:], (0, 0)
-
-
 def _pooled(x: Value, start: float, join: Any, size: Pair, strides: Pair, pads: Pads) -> Value:
     window, steps = (1, *size, 1), (1, *strides, 1)
-    return lax.reduce_window(x, np.array(start, x.dtype), join, window, steps, _edges(pads))
+    return lax.reduce_window(x, np.array(start, x.dtype), join, window, steps, edges_of(pads))
 
 
 def _largest_along(x: Value, axis: int, size: int, stride: int) -> Value:

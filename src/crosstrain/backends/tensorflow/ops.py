@@ -10,7 +10,7 @@ import tensorflow as tf
 from crosstrain.backends import operations
 from crosstrain.backends.api import Value
 from crosstrain.backends.operations import Shares
-from crosstrain.graph.operations import DType, Pads, Pair, Shape, same_pads
+from crosstrain.graph.operations import DType, Pads, Pair, Shape, edges_of, same_pads
 
 
 class Operations(operations.Operations):
@@ -105,7 +105,7 @@ class Operations(operations.Operations):
         span = (height - 1) * dilations[0] + 1, (width - 1) * dilations[1] + 1
         if self.spec.is_tuned_on_cpu and any(pads):
             # Left to pad a tiny map for itself, oneDNN has been 17 times slower.
-            x, pads = self.pad(x, _edges(pads)), (0, 0, 0, 0)
+            x, pads = self.pad(x, edges_of(pads)), (0, 0, 0, 0)
         x, padding = self._padded(x, span, strides, pads)
         skipped = (1, 1)
         if max(strides) > 1 and span == (1, 1) and depth % 16:
@@ -113,7 +113,7 @@ class Operations(operations.Operations):
             x, strides = x[:, :: strides[0], :: strides[1]], (1, 1)
         elif max(strides) > 1 and max(dilations) > 1:
             # TensorFlow takes one or the other.
-            x, padding = self.pad(x, _edges(pads)) if padding == "SAME" else x, "VALID"
+            x, padding = self.pad(x, edges_of(pads)) if padding == "SAME" else x, "VALID"
             skipped, strides = strides, (1, 1)
         if groups > 1 and depth == 1:
             kernel = tf.reshape(kernel, (height, width, groups, filters // groups))
@@ -149,7 +149,7 @@ class Operations(operations.Operations):
         """Add the padding that TensorFlow's two modes cannot express."""
         if any(pads) and tuple(pads) == same_pads(x.shape[1:3], size, strides):
             return x, "SAME"
-        return self.pad(x, _edges(pads), value) if any(pads) else x, "VALID"
+        return self.pad(x, edges_of(pads), value) if any(pads) else x, "VALID"
 
     def leaky_relu(self, x: Value, slope: float) -> Value:
         return tf.nn.leaky_relu(x, slope)
@@ -243,10 +243,6 @@ class Operations(operations.Operations):
         wide = [tf.cast(x, weight.dtype) for x in xs]
         mean, variance, *ys = forward(tf.identity(weight), tf.identity(bias), *wide)
         return [tf.cast(y, xs[0].dtype) for y in ys], mean, variance
-
-
-def _edges(pads: Pads) -> tuple[Pair, ...]:
-    return (0, 0), pads[:2], pads[2:], (0, 0)
 
 
 def _with_gradient(

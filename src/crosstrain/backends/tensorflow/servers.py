@@ -22,7 +22,8 @@ from crosstrain.backends.api import (
 )
 from crosstrain.backends.base import Preferences
 from crosstrain.backends.loopback import confining
-from crosstrain.backends.network import GraphNetwork, step_result, with_loss
+from crosstrain.backends.lowering import with_loss
+from crosstrain.backends.network import GraphNetwork, step_result
 from crosstrain.backends.roles import COORDINATOR, ServerRanks
 from crosstrain.backends.tensorflow.backend import Backend, tensor_specs
 

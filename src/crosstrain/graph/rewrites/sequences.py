@@ -58,13 +58,10 @@ def tokens_read(graph: Graph) -> Graph:
             readers[value].append(node)
 
     def spared_by(cut: Node) -> set[Node]:
-        spared = {cut}
+        spared, rows = {cut}, graph.types[cut.inputs[0]].shape[:-1]
         for node in reversed(graph.nodes):
-            is_alike = (
-                graph.types[node.outputs[0]].shape[:-1] == graph.types[cut.inputs[0]].shape[:-1]
-            )
-            own = readers[node.outputs[0]]
-            if node.op in _BY_TOKEN and is_alike and own and spared.issuperset(own):
+            own, shape = readers[node.outputs[0]], graph.types[node.outputs[0]].shape
+            if node.op in _BY_TOKEN and shape[:-1] == rows and own and spared.issuperset(own):
                 spared.add(node)
         return spared if any(node.op == "linear" for node in spared) else set()
 
@@ -82,10 +79,8 @@ def tokens_read(graph: Graph) -> Graph:
             shape = graph.types[value].shape
             if (node := makers.get(value)) in cuts[cut]:
                 count = len(node.inputs) if node.op in ELEMENTWISE else 1
-                inputs = (
-                    *map(narrowed, node.inputs[:count]),
-                    *(names[v] for v in node.inputs[count:]),
-                )
+                whole = (names[each] for each in node.inputs[count:])
+                inputs = *map(narrowed, node.inputs[:count]), *whole
                 return builder.node(node.op, *inputs, **node.attributes)
             if len(shape) < 2 or shape[-2] == 1:  # It is the same for every token.
                 return names[value]

@@ -13,7 +13,6 @@ from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.models.weights import Tensors, read_weights
 from crosstrain.results.records import Placement
-from crosstrain.study.experiments import Distribute
 from crosstrain.study.schema import Setup
 from crosstrain.training.batches import Batches
 from crosstrain.training.schedule import Schedule
@@ -92,7 +91,7 @@ def trials(
         inputs = transform(np.asarray(held_out.inputs[:size]))
         return TrialStep("predict", Batch(inputs, {}, size), update(0))
 
-    workers = _workers(experiment.distribute)
+    workers = experiment.distribute.shares
     whole = _batch_sizes(examples_count, experiment.batch_size)
     shares = {share for size in whole for share in _share_sizes(size, workers)}
     affordable = max(FEWEST_EXAMPLES, int(FLOPS_PER_STEP // max(1, graph.training_flops)))
@@ -125,13 +124,6 @@ def trials(
             tuple(map(in_float64, observed)),
         ),
     )
-
-
-def _workers(distribute: Distribute) -> int:
-    """Parameter servers hand out whole batches, and a job with one GPU cannot count the others."""
-    if distribute.strategy == "parameter_server" or distribute.workers == "auto":
-        return 1
-    return distribute.workers
 
 
 def _batch_sizes(examples: int, batch_size: int) -> list[int]:

@@ -2,5 +2,5 @@
 
 Those are the matrix product, the gathering of rows, and arithmetic on equal shapes. To suit them, a
 map is a matrix with a column for each channel, whose rows run over width, height and then examples.
-A graph with any other operation takes the shared path. docs/speed.md says what each part gains.
+A graph with any other operation takes the shared path. benchmarks/README.md has its gains.
 """

@@ -25,7 +25,7 @@ from crosstrain.graph.rewrites.windows import NOWHERE, Window
 Gradients = Callable[[Value], tuple[Value, Value]]
 """From the output's gradient to the input's and the kernel's, each None if it is not wanted."""
 
-CHOICES = Choices(("fourier", "taps", "thin", "shifts"))
+_CHOICES = Choices(("fourier", "taps", "thin", "shifts"))
 _PATCH_VALUES = 2**19
 
 
@@ -45,7 +45,7 @@ class Convolution(ABC):
 
 def choose(window: Window, examples: int, passes_back: bool) -> type[Convolution]:
     kinds = {"fourier": Fourier, "taps": Taps, "thin": Thin, "shifts": Shifts}
-    method = CHOICES.method_for(window, examples, passes_back)
+    method = _CHOICES.method_for(window, examples, passes_back)
     return kinds[method] if method else Native if window.groups > 1 else Patches
 
 
@@ -219,13 +219,13 @@ class _Constant:
 
     def __init__(self, matrix: np.ndarray, dtype: str) -> None:
         self._plain, self._turned = tensor(matrix, dtype), tensor(matrix.T, dtype)
-        self._out_shape, self._in_shape = matrix.shape
+        self._outputs, self._inputs = matrix.shape
 
     def times(self, x: Value, *stack: int) -> Value:
-        return product(self._turned, shaped(x, *stack, self._in_shape, -1), turn_a=True)
+        return product(self._turned, shaped(x, *stack, self._inputs, -1), turn_a=True)
 
     def back(self, dy: Value, *stack: int) -> Value:
-        return product(self._plain, shaped(dy, *stack, self._out_shape, -1), turn_a=True)
+        return product(self._plain, shaped(dy, *stack, self._outputs, -1), turn_a=True)
 
 
 class Fourier(Convolution):
@@ -233,15 +233,11 @@ class Fourier(Convolution):
 
     def __init__(self, window: Window, weight: Value, passes_back: bool, learns: bool) -> None:
         super().__init__(window, weight, passes_back, learns)
-        matrices, dtype = (
-            fourier.transforms(window),
-            weight.dtype.name.lower().replace("fp", "float"),
-        )
+        matrices = fourier.transforms(window)
+        dtype = weight.dtype.name.lower().replace("fp", "float")
         self._columns = len(matrices.across) // 2
-        self._across, self._down = (
-            _Constant(matrices.across, dtype),
-            _Constant(matrices.down, dtype),
-        )
+        self._across = _Constant(matrices.across, dtype)
+        self._down = _Constant(matrices.down, dtype)
         self._back_across = _Constant(matrices.back_across, dtype)
         self._back_down = _Constant(matrices.back_down, dtype)
         self._reach_across = _Constant(matrices.reach_across, dtype)

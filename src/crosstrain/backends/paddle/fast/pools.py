@@ -64,24 +64,19 @@ class MaxPool:
         """`arranged`: the input's places already come in `order`."""
         self._across, self._down = _Contest(window, 1), _Contest(window, 0)
         self._channels, (height, width) = window.out_shape[-1], window.out_shape[:2]
-        columns, lines = self._across.lines, self._down.lines
+        columns, lines, tall = self._across.lines, self._down.lines, window.in_shape[0]
         between: list[Picker | None] = [None, None]
         if window.size <= window.stride:
             # Windows do not overlap, so one order suits both contests.
-            places = columns.reshape(-1, 1, width, 1) * window.in_shape[0] + lines.reshape(
-                -1, 1, height
-            )
+            places = columns.reshape(-1, 1, width, 1) * tall + lines.reshape(-1, 1, height)
         else:
-            places = columns[:, None] * window.in_shape[0] + np.arange(window.in_shape[0])
+            places = columns[:, None] * tall + np.arange(tall)
             between = [
-                Picker(
-                    lines[:, None] + np.arange(width) * window.in_shape[0],
-                    width * window.in_shape[0],
-                ),
+                Picker(lines[:, None] + np.arange(width) * tall, width * tall),
                 Picker(np.arange(height * width).reshape(height, width).T, height * width),
             ]
         self.order = places.ravel()
-        first = None if arranged else Picker(self.order, window.in_shape[0] * window.in_shape[1])
+        first = None if arranged else Picker(self.order, tall * window.in_shape[1])
         stages = (first, self._across, between[0], self._down, between[1])
         self._stages = [stage for stage in stages if stage]
 
