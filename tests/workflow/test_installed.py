@@ -7,7 +7,17 @@ import sys
 
 import numpy as np
 import pytest
-from harness.support import REPOSITORY, TOOLS, copy_repository, read_rows, run, trained
+from harness.support import (
+    REPOSITORY,
+    TOOLS,
+    copy_repository,
+    read_rows,
+    run,
+    tiny_study,
+    trained,
+    write_npz,
+    write_study,
+)
 from PIL import Image
 
 pytestmark = pytest.mark.xdist_group("installed")
@@ -32,6 +42,26 @@ def install(requirement, folder):
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     variables["PATH"] = os.pathsep.join([str(environment / "bin"), os.defpath])
     return lambda line, cwd, **how: run(shlex.split(line), cwd=cwd, env=variables, **how).stdout
+
+
+OWN_MODEL = """
+from paddle import nn
+
+def network(classes):
+    return nn.Sequential(nn.Conv2D(1, 4, 3), nn.GELU(), nn.Flatten(), nn.Linear(144, classes))
+"""
+
+
+def assert_runs_an_imported_model(shell, folder):
+    folder.mkdir()
+    (folder / "model.py").write_text(OWN_MODEL)
+    write_npz(folder / "data.npz", shape=(8, 8, 1))
+    layer = {"paddle": {"call": "model.py:network", "args": {"classes": "classes"}}}
+    write_study(folder, tiny_study(["tensorflow", "paddle"], layers=[layer]))
+    output = shell("crosstrain run study.yaml", folder)
+    assert trained(output) == {"base/tensorflow/seed0", "base/paddle/seed0"}
+    first, second = (float(row["test_loss"]) for row in read_rows(folder / "results/tiny/runs.csv"))
+    assert first == pytest.approx(second, 1e-3)
 
 
 @pytest.mark.slow
@@ -60,6 +90,7 @@ def test_the_tutorial_runs_from_a_built_wheel(tree, tmp_path):
         1,
     ]
     assert len(re.findall(r"(?m)^photos/cats/\d+\.jpg\s+1\s+cats\b", predicted)) == 15
+    assert_runs_an_imported_model(shell, tmp_path / "own")
 
 
 @pytest.mark.slow
@@ -78,3 +109,4 @@ def test_init_writes_a_study_that_runs_when_installed_from_git(tree, tmp_path):
     shell("crosstrain init other --from lenet", tmp_path)
     listed = shell("crosstrain run study.yaml --profile slurm --dry-run", tmp_path / "other")
     assert "6 of 6 runs to train" in listed
+    assert_runs_an_imported_model(shell, tmp_path / "own")
