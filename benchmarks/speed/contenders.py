@@ -89,9 +89,11 @@ class Servers(ExitStack):
                 "fast_torch": ["torch._dynamo"],
             }.get(contender.entry, [])
             script, log = Path(__file__).with_name("server.py").resolve(), self.log.open("a")
+            # Each launch would compile the same step again, which is not what is timed.
+            own = {"PYTHONPATH": str(tree / "src"), "JAX_COMPILATION_CACHE_DIR": str(self.folder)}
             server = subprocess.Popen(
                 [environment.python, script, contender.entry, *imports],
-                env=os.environ | contender.variables | {"PYTHONPATH": str(tree / "src")},
+                env=os.environ | contender.variables | own,
                 cwd=self.folder,
                 stdin=subprocess.PIPE,
                 stdout=self.enter_context(log),

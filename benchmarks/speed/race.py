@@ -55,7 +55,7 @@ def race(
     for name in contenders:
         with launch(0, [name]) as alone:
             entries[name] = Entry(alone[name].answers[0]["seconds"])
-    found.memory_mb.clear()  # A first launch of the compiled peer also holds its compiler.
+    found.memory_mb.clear()  # A first launch may also hold a compiler, whose work the others reuse.
     rounds = Rounds(entries, [{a.name: 1, b.name: -1} for a, b in pairs], options, launch)
     with sent_to(lambda _: None):
         rounds.run()
