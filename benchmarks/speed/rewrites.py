@@ -73,7 +73,7 @@ REWRITES = {
     "pool first": Rewrite("lenet", ALL, lambda _: setattr(api, "pool_first", lambda graph: graph)),
     "skipped taps": Rewrite("resnet18", ALL, _method("taps")),
     "the first convolution as a product": Rewrite("pool-cnn", ("paddle", "jax"), _method("thin")),
-    "pools on slabs": Rewrite("pool-cnn", ("tensorflow", "torch", "jax"), _preferring(_pools)),
+    "pools on slabs": Rewrite("pool-cnn", ("torch", "jax"), _preferring(_pools)),
     "pools by comparisons": Rewrite("pool-cnn", ("jax",), _own_max_pool),
     "odd shards": Rewrite("convnet", ("tensorflow", "paddle"), _even_shards),
     "the fast path": Rewrite(

@@ -58,7 +58,7 @@ class Backend(base.Backend):
             return Preferences(_LAYOUTS)
         return Preferences(
             _LAYOUTS,
-            Choices(() if spec.is_mixed else ("fourier", "taps", "pools")),
+            Choices(() if spec.is_mixed else ("fourier", "taps")),
             (joined_slices, tokens_read, flat_linear),
             # Parts of a batch on a thread each beat kernels that spread over all threads.
             spec.shards,
