@@ -9,6 +9,7 @@ from statistics import median
 
 from contenders import Contender, Launch, Servers
 from jobs import Workload
+from tables import ratio
 
 from crosstrain.events import sent_to
 from crosstrain.study.schema import TimingOptions
@@ -60,5 +61,8 @@ def race(
     with sent_to(lambda _: None):
         rounds.run()
     found.speeds = {name: log_speeds(turns) for name, turns in rounds.turns.items()}
-    print(f"{workload.name}: {rounds.launches} launches", file=sys.stderr)
+    for ours, theirs in pairs:
+        memory = found.memory_mb[ours.name] / found.memory_mb[theirs.name]
+        figures = f"{ratio(found.log_ratios(ours, theirs))}, in {memory:.2f} of the memory"
+        print(f"{workload.name}: {ours.name} over {theirs.name}: {figures}", file=sys.stderr)
     return found
