@@ -25,6 +25,11 @@ class Shares(NamedTuple):
     all_reduce: Callable[[list[Value]], list[Value]]
 
 
+def with_open_length(shape: Shape) -> list[int]:
+    """A graph marks a multiple of the batch's size as negative, and a framework works out a -1."""
+    return [max(length, -1) for length in shape]
+
+
 def causal_bias(queries: int, keys: int) -> np.ndarray:
     return np.where(np.tri(queries, keys, dtype=bool), 0, -np.inf)
 
@@ -70,6 +75,11 @@ class Operations:
 
     def __init__(self, spec: NetworkSpec) -> None:
         self.spec = spec
+
+    @property
+    def tuned_kernels(self) -> dict[str, str]:
+        """For each operation that `tuned` computes in a way of its own, say how."""
+        return {}
 
     def dtype(self, name: DType) -> str:
         return {"float": self.spec.dtype, "int": "int64"}.get(name, name)

@@ -58,10 +58,12 @@ class Operations(operations.Operations):
         return self.cast(functional.one_hot(x, depth), "float")
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return x.reshape([max(length, -1) for length in shape])
+        return x.reshape(operations.with_open_length(shape))
 
     def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
-        return x.permute(order).contiguous()
+        # An axis of length 1 would keep its stride, and grey images would pass for channels last.
+        turned = x.permute(order).contiguous()
+        return turned.view(-1).view_as(turned)
 
     def concat(self, *xs: Value, axis: int) -> Value:
         return torch.cat(xs, axis)
