@@ -25,7 +25,7 @@ from crosstrain.results.timing import Work
 from crosstrain.stages.job import WorkerSpec
 from crosstrain.study.schema import Framework
 
-RELEASE, THREADS = "9d53f48", 2
+RELEASE = "9d53f48"
 _PLAIN = {"tensorflow": "plain_keras"}
 
 
@@ -51,13 +51,12 @@ class Contender:
             return _PLAIN.get(self.framework, f"plain_{self.framework}")
         return "worker" if self.way in ("tuned", "stock") else "fast_torch"
 
-    @property
-    def variables(self) -> dict[str, str]:
+    def variables(self, threads: int) -> dict[str, str]:
         if self.entry == "fast_torch":
             return KEEP_FREED_MEMORY | {"TORCHINDUCTOR_CACHE_DIR": str(cache_root() / "inductor")}
         if self.way == "plain":
             return {}
-        options = KernelOptions("cpu", THREADS, self.way)
+        options = KernelOptions("cpu", threads, self.way)
         return load_info(self.framework).variables(options, processor())
 
 
@@ -73,9 +72,9 @@ def release_tree(folder: Path) -> Path:
 class Servers(ExitStack):
     """It starts server.py for each contender that is asked for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, threads: int) -> None:
         super().__init__()
-        self.folder, self.log = folder, folder / "log"
+        self.folder, self.threads, self.log = folder, threads, folder / "log"
         self._started: dict[Contender, subprocess.Popen[str]] = {}
 
     def of(self, contender: Contender) -> subprocess.Popen[str]:
@@ -93,7 +92,7 @@ class Servers(ExitStack):
             own = {"PYTHONPATH": str(tree / "src"), "JAX_COMPILATION_CACHE_DIR": str(self.folder)}
             server = subprocess.Popen(
                 [environment.python, script, contender.entry, *imports],
-                env=os.environ | contender.variables | own,
+                env=os.environ | contender.variables(self.threads) | own,
                 cwd=self.folder,
                 stdin=subprocess.PIPE,
                 stdout=self.enter_context(log),
@@ -116,9 +115,9 @@ class Launch(ExitStack):
         self._listener.bind(address := str(folder / "socket"))
         self._listener.listen()
         self._listener.settimeout(300)
-        is_own = contender.entry == "worker"
-        request = _assign(contender, workload, folder) if is_own else workload.for_peers()
-        request |= {"way": contender.way, "threads": THREADS, "socket": address}
+        is_own, threads = contender.entry == "worker", servers.threads
+        request = _assign(contender, workload, folder, threads) if is_own else workload.for_peers()
+        request |= {"way": contender.way, "threads": threads, "socket": address}
         print(json.dumps(request), file=servers.of(contender).stdin)
         self.answers: list[dict[str, Any]] = []
 
@@ -146,7 +145,7 @@ class Launch(ExitStack):
             os.kill(self.answers[0]["pid"], number)
 
 
-def _assign(contender: Contender, workload: Workload, folder: Path) -> dict[str, Any]:
+def _assign(contender: Contender, workload: Workload, folder: Path, threads: int) -> dict[str, Any]:
     backend, file = contender.framework, folder / "assignment.json"
     job = workload.train_job(
         Framework(name=backend, backend=backend), contender.way, folder / "run"
@@ -154,7 +153,7 @@ def _assign(contender: Contender, workload: Workload, folder: Path) -> dict[str,
     worker_spec = WorkerSpec(
         job=job,
         machine=describe_machine(None, None),
-        placement=Placement(device="cpu", threads=THREADS, settings=contender.variables),
+        placement=Placement(device="cpu", threads=threads, settings=contender.variables(threads)),
         started_at=time.time(),
     )
     described = worker_spec.model_dump(mode="json", exclude_defaults=True)

@@ -28,6 +28,9 @@ class Race:
     def log_ratios(self, ours: Contender, theirs: Contender) -> dict[int, float]:
         return combined({ours.name: 1, theirs.name: -1}, self.speeds)
 
+    def memory(self, ours: Contender, theirs: Contender) -> float:
+        return self.memory_mb[ours.name] / self.memory_mb[theirs.name]
+
     def speed(self, contender: Contender) -> float:
         """It is the logarithm of samples a second."""
         return median(self.speeds[contender.name].values())
@@ -61,8 +64,8 @@ def race(
     with sent_to(lambda _: None):
         rounds.run()
     found.speeds = {name: log_speeds(turns) for name, turns in rounds.turns.items()}
-    for ours, theirs in pairs:
-        memory = found.memory_mb[ours.name] / found.memory_mb[theirs.name]
+    for ours, theirs in (pair for pair in pairs if pair[0] != pair[1]):
+        memory = found.memory(ours, theirs)
         figures = f"{ratio(found.log_ratios(ours, theirs))}, in {memory:.2f} of the memory"
         print(f"{workload.name}: {ours.name} over {theirs.name}: {figures}", file=sys.stderr)
     return found
