@@ -58,7 +58,11 @@ CASES = {
     "bands": {
         "shape": (40, 37, 8),
         "layers": [conv(9, 1), conv(4, 5, 2, stride=2), "relu", pool(2, 3), *HEAD],
-        "uses": {"tensorflow": ["batch split"], "paddle": ["batch split"], "jax": ["1×1"]},
+        "uses": {
+            "tensorflow": ["batch split"],
+            "paddle": ["batch split"],
+            "jax": ["1×1", "by comparisons"],
+        },
     },
     "separable": {
         "shape": (9, 12, 3),
@@ -76,8 +80,8 @@ CASES = {
         "shape": (5, 6),
         "layers": None,
         "uses": {
-            "tensorflow": ["tokens that are read", "joined", "over all tokens", "batch split"],
-            "paddle": ["tokens that are read", "batch split"],
+            "tensorflow": ["that are read", "joined", "over all tokens", "batch split", "GELU"],
+            "paddle": ["tokens that are read", "batch split", "dense layers on", "layer norms on"],
             "torch": ["tokens that are read", "joined"],
             "jax": ["tokens that are read", "over all tokens"],
         },

@@ -18,7 +18,9 @@ from crosstrain.study.optimizers import Optimizer, Sgd
 
 Value = Any
 """A framework's tensor."""
-_USUAL_EXAMPLES, _FEWEST_EXAMPLES = 32, 4
+FEWEST_EXAMPLES = 4
+"""A smaller shard is not worth a thread."""
+_USUAL_EXAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class NetworkSpec:
     @property
     def shards(self) -> int:
         """Each thread takes a shard, unless there are too few examples to share out evenly."""
-        return self.threads if self.shard_size(self.threads) >= _FEWEST_EXAMPLES else 1
+        return self.threads if self.shard_size(self.threads) >= FEWEST_EXAMPLES else 1
 
     def shard_size(self, shards: int) -> int:
         """Rewrites are chosen for it. Predictions must not depend on how a model was trained."""

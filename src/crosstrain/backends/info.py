@@ -29,6 +29,8 @@ KEEP_FREED_MEMORY = {
     # A thread's own arena would hand them back all the same.
     "MALLOC_ARENA_MAX": "1",
 }
+# It would also cache the scraps from aligning each tensor, and they fragment a heap that is kept.
+NO_CACHED_SCRAPS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 _M_MMAP_THRESHOLD = -3
 
 

@@ -1,10 +1,11 @@
 """From a model's graph to the one that a backend runs."""
 
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 from crosstrain.backends.api import NetworkSpec
 from crosstrain.backends.base import Preferences
+from crosstrain.backends.operations import Operations
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import OUTPUTS, Graph
 from crosstrain.graph.operations import DType
@@ -17,15 +18,21 @@ LAYER, FIGURE = "layer/", "figure/"
 LOSS = f"{FIGURE}0"
 
 
-def lowered(spec: NetworkSpec, wants: Preferences) -> tuple[Graph, tuple[str, ...]]:
-    """Also says what `tuned` did. Every layer is an output, so that parity can observe it."""
+class Lowered(NamedTuple):
+    graph: Graph
+    """Every layer is an output, so that parity can observe it."""
+    methods: list[convolutions.Method]
+    tuning: tuple[str, ...]
+    """It says what `tuned` did."""
+
+
+def lowered(spec: NetworkSpec, wants: Preferences, ops: Operations) -> Lowered:
     graph = spec.ordered
-    notes = [pool_first.DESCRIPTION] if graph is not spec.graph else []
     layers = {LAYER + name: value for name, value in graph.layer_outputs.items()}
     graph = replace(graph, outputs=graph.outputs | layers)
     examples = spec.shard_size(wants.shards)
     graph, methods = convolutions.as_products(graph, wants.convolutions, examples)
-    notes += (convolutions.DESCRIPTIONS[method] for method in methods)
+    notes = [convolutions.DESCRIPTIONS[method] for method in methods]
     for rewrite in wants.passes:
         if (changed := rewrite(graph)) is not graph:
             graph = changed
@@ -33,9 +40,15 @@ def lowered(spec: NetworkSpec, wants: Preferences) -> tuple[Graph, tuple[str, ..
     graph = in_layouts(graph, wants.layouts)
     if spec.is_mixed:
         graph = in_mixed_precision(graph, cast(DType, spec.precision.removeprefix("mixed_")))
-    if wants.shards > 1:
-        notes.append(f"batch split in {wants.shards} parallel parts")
-    return graph, (*notes, *wants.notes)
+    notes += (note for op, note in ops.tuned_kernels.items() if any(graph.of_op(op)))
+    return Lowered(graph, methods, tuning_of(spec, wants.shards, *notes, *wants.notes))
+
+
+def tuning_of(spec: NetworkSpec, shards: int, *others: str) -> tuple[str, ...]:
+    """Add the two notes that a fast path has in common with the shared one."""
+    moved = [pool_first.DESCRIPTION] if spec.ordered is not spec.graph else []
+    split = [f"batch split in {shards} parallel parts"] if shards > 1 else []
+    return (*moved, *others, *split)
 
 
 def with_loss(graph: Graph, spec: NetworkSpec) -> Graph:

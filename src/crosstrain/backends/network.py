@@ -27,7 +27,6 @@ from crosstrain.backends.threads import ThreadPool
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
 from crosstrain.graph.operations import Type
-from crosstrain.graph.rewrites import convolutions
 from crosstrain.graph.rewrites.modes import for_evaluation
 from crosstrain.models.weights import TensorSource
 
@@ -52,7 +51,7 @@ class GraphNetwork:
     def __init__(self, backend: Backend, spec: NetworkSpec) -> None:
         self.backend, self.spec = backend, spec
         self.ops, self._wants = backend.operations(spec), backend.preferences(spec)
-        graph, self.tuning = lowered(spec, self._wants)
+        graph, self._methods, self.tuning = lowered(spec, self._wants, self.ops)
         self.graph = graph
         shapes = {name: each.shape for name, each in graph.parameters.items()}
         self.state: Values = {
@@ -105,8 +104,7 @@ class GraphNetwork:
         # Every shard needs a row, and the spare ones cost no time on otherwise idle threads.
         # oneDNN's stacked product is twenty times slower with one row than with two.
         count = self._wants.shards
-        is_stacked = convolutions.DESCRIPTIONS["fourier"] in self.tuning
-        if len(inputs) < (fewest := count * (2 if is_stacked else 1)):
+        if len(inputs) < (fewest := count * (2 if "fourier" in self._methods else 1)):
             return self.predict(np.resize(inputs, (fewest, *inputs.shape[1:])))[: len(inputs)]
         inputs = inputs.astype(self.ops.dtype(self.graph.inputs[INPUTS].dtype), copy=False)
         shards = [{INPUTS: inputs[share_of(len(inputs), n, count)]} for n in range(count)]

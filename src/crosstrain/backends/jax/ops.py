@@ -39,6 +39,10 @@ class Operations(operations.Operations):
     log_softmax = staticmethod(jax.nn.log_softmax)
 
     @property
+    def tuned_kernels(self) -> dict[str, str]:
+        return {"max_pool": "max-pools by comparisons"} if self.spec.is_tuned_on_cpu else {}
+
+    @property
     def _precision(self) -> Any:
         # On a recent GPU its default is TF32.
         is_full = self.spec.precision in ("float32", "float64")
@@ -66,7 +70,7 @@ class Operations(operations.Operations):
         return jax.nn.one_hot(x, depth, dtype=self.spec.dtype)
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return x.reshape([max(length, -1) for length in shape])
+        return x.reshape(operations.with_open_length(shape))
 
     def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
         return x.transpose(order)

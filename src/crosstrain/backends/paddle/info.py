@@ -2,6 +2,7 @@
 
 from crosstrain.backends.info import (
     KEEP_FREED_MEMORY,
+    NO_CACHED_SCRAPS,
     SHARED_STEERING,
     Device,
     Gpus,
@@ -51,9 +52,7 @@ def variables(options: KernelOptions, processor: Processor) -> dict[str, str]:
     if not is_tuned:
         # Paddle's own default. Setting it keeps a user's shell from changing the bits.
         return {"OMP_NUM_THREADS": "1"}
-    chosen = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", **KEEP_FREED_MEMORY}
-    # glibc would cache the scraps from aligning each tensor, and they fragment the heap.
-    chosen["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    chosen = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"} | KEEP_FREED_MEMORY | NO_CACHED_SCRAPS
     if processor.vendor == "AuthenticAMD" and {"avx2", "fma"} <= processor.flags:
         # The MKL inside Paddle takes a slow path on AMD unless it is told the instruction set.
         chosen["MKL_DEBUG_CPU_TYPE"] = "7" if processor.flags >= _AVX512 else "5"

@@ -13,6 +13,9 @@ from crosstrain.backends import operations
 from crosstrain.backends.api import Value
 from crosstrain.graph.operations import DType, Pads, Pair, Shape
 
+LARGEST_EPSILON = 1e-3
+"""The kernels of norms refuse a larger one."""
+
 
 class Operations(operations.Operations):
     """Two composites keep their default forms on purpose.
@@ -66,7 +69,7 @@ class Operations(operations.Operations):
         return functional.one_hot(x, depth).astype(self.spec.dtype)
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return x.reshape([max(length, -1) for length in shape])
+        return x.reshape(operations.with_open_length(shape))
 
     def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
         return x.transpose(order)
@@ -159,7 +162,7 @@ class Operations(operations.Operations):
         return functional.linear(x, weight, *bias)
 
     def layer_norm(self, x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
-        if epsilon > 1e-3:  # The kernel refuses it.
+        if epsilon > LARGEST_EPSILON:
             return super().layer_norm(x, weight, bias, epsilon)
         return functional.layer_norm(x, x.shape[-1], *learning_alike(weight, bias), epsilon)
 

@@ -5,15 +5,23 @@ from collections.abc import Sequence
 from paddle import _C_ops
 
 from crosstrain.backends.api import Value
-from crosstrain.backends.paddle.ops import Operations, learning_alike
+from crosstrain.backends.operations import with_open_length
+from crosstrain.backends.paddle.ops import LARGEST_EPSILON, Operations, learning_alike
 from crosstrain.graph.operations import Shape
 
 
 class TunedOperations(Operations):
+    @property
+    def tuned_kernels(self) -> dict[str, str]:
+        return {
+            "linear": "dense layers on quicker kernels",
+            "layer_norm": "layer norms on quicker kernels",
+        }
+
     # These skip Paddle's Python layer, in which the shards' threads would wait for each other.
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return _C_ops.reshape(x, [max(length, -1) for length in shape])
+        return _C_ops.reshape(x, with_open_length(shape))
 
     def split(self, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
         return _C_ops.split(x, list(lengths), axis)
@@ -23,7 +31,7 @@ class TunedOperations(Operations):
         return _affine(y, _filled(y, -1, 1), bias[0]) if bias else y
 
     def layer_norm(self, x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
-        if epsilon > 1e-3 or x.shape[-1] == 1:
+        if epsilon > LARGEST_EPSILON or x.shape[-1] == 1:
             return super().layer_norm(x, weight, bias, epsilon)
         # To a batch norm, whose gradient is six times quicker, each row is a channel.
         rows = _C_ops.reshape(x, [1, -1, x.shape[-1]])

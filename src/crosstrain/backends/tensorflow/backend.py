@@ -58,7 +58,7 @@ class Backend(base.Backend):
             return Preferences(_LAYOUTS)
         return Preferences(
             _LAYOUTS,
-            Choices(() if spec.is_mixed else ("fourier", "taps")),
+            Choices(() if spec.is_mixed else ("fourier", "taps"), least_saving=1.4),
             (joined_slices, tokens_read, flat_linear),
             # Parts of a batch on a thread each beat kernels that spread over all threads.
             spec.shards,

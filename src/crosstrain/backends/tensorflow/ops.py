@@ -34,6 +34,11 @@ class Operations(operations.Operations):
     softmax = staticmethod(tf.nn.softmax)
     log_softmax = staticmethod(tf.nn.log_softmax)
 
+    @property
+    def tuned_kernels(self) -> dict[str, str]:
+        fuses = self.spec.is_tuned_on_cpu and not (self.spec.compiled or self.spec.is_mixed)
+        return {"gelu": "each GELU fused into one loop"} if fuses else {}
+
     def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
         return tf.constant(np.asarray(value, self.dtype(dtype)))
 
@@ -56,7 +61,7 @@ class Operations(operations.Operations):
         return tf.one_hot(x, depth, dtype=self.spec.dtype)
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return tf.reshape(x, tf.constant([max(length, -1) for length in shape], tf.int64))
+        return tf.reshape(x, tf.constant(operations.with_open_length(shape), tf.int64))
 
     def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
         return tf.transpose(x, order)
@@ -103,8 +108,9 @@ class Operations(operations.Operations):
     ) -> Value:
         height, width, depth, filters = kernel.shape
         span = (height - 1) * dilations[0] + 1, (width - 1) * dilations[1] + 1
-        if self.spec.is_tuned_on_cpu and any(pads):
-            # Left to pad a tiny map for itself, oneDNN has been 17 times slower.
+        if self.spec.is_tuned_on_cpu and any(pads) and any(np.less(x.shape[1:3], span)):
+            # With AVX2, oneDNN is 30 times slower on a map that is smaller than the kernel.
+            # A larger one is better left to it, since it skips the taps on its own padding.
             x, pads = self.pad(x, edges_of(pads)), (0, 0, 0, 0)
         x, padding = self._padded(x, span, strides, pads)
         skipped = (1, 1)
@@ -158,7 +164,7 @@ class Operations(operations.Operations):
         return tf.nn.silu(x)
 
     def gelu(self, x: Value, approximate: bool) -> Value:
-        if not self.spec.is_tuned_on_cpu or self.spec.compiled or self.spec.is_mixed:
+        if "gelu" not in self.tuned_kernels:
             return super().gelu(x, approximate)
         return self._fused_gelus[approximate](tf.identity(x))
 

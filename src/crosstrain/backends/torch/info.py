@@ -2,6 +2,7 @@
 
 from crosstrain.backends.info import (
     KEEP_FREED_MEMORY,
+    NO_CACHED_SCRAPS,
     SHARED_STEERING,
     Device,
     Gpus,
@@ -34,4 +35,4 @@ def variables(options: KernelOptions, processor: Processor) -> dict[str, str]:
     if options.device == "gpu":
         # cuBLAS repeats its bits only with a fixed workspace.
         return {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if options.deterministic else {}
-    return dict(KEEP_FREED_MEMORY) if options.preset == "tuned" else {}
+    return KEEP_FREED_MEMORY | NO_CACHED_SCRAPS if options.preset == "tuned" else {}

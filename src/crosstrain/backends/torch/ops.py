@@ -13,6 +13,9 @@ from crosstrain.backends import operations
 from crosstrain.backends.api import Value
 from crosstrain.graph.operations import DType, Pads, Pair, Shape, order_of
 
+_HEADS_FIRST = (0, 2, 1, 3), (2, 0, 3, 1, 4)
+"""These are attention's transpositions, whose kernels take any strides and need no copy."""
+
 
 class Operations(operations.Operations):
     abs = staticmethod(torch.abs)
@@ -61,6 +64,8 @@ class Operations(operations.Operations):
         return x.reshape(operations.with_open_length(shape))
 
     def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
+        if tuple(order) in _HEADS_FIRST:
+            return x.permute(order)
         # An axis of length 1 would keep its stride, and grey images would pass for channels last.
         turned = x.permute(order).contiguous()
         return turned.view(-1).view_as(turned)

@@ -56,9 +56,9 @@ class _Step(NamedTuple):
 class Layers:
     """Each variable is the transpose of its tensor in files."""
 
-    def __init__(self, spec: NetworkSpec) -> None:
+    def __init__(self, spec: NetworkSpec, shard_size: int) -> None:
         self.dtype, self._graph = spec.dtype, spec.ordered
-        graph, self._shard_size = self._graph, spec.shard_size(spec.threads)
+        graph, self._shard_size = self._graph, shard_size
         self.variables = {
             name: tensor(np.zeros(each.shape[::-1], self.dtype))
             for name, each in graph.parameters.items()

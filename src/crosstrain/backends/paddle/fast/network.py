@@ -8,6 +8,7 @@ import numpy as np
 from paddle import _C_ops as ops
 
 from crosstrain.backends.api import (
+    FEWEST_EXAMPLES,
     Batch,
     NetworkSpec,
     Observation,
@@ -19,13 +20,13 @@ from crosstrain.backends.api import (
     share_of,
 )
 from crosstrain.backends.base import Backend, coefficients_of
+from crosstrain.backends.lowering import tuning_of
 from crosstrain.backends.paddle.fast.convolutions import Fourier
 from crosstrain.backends.paddle.fast.kernels import product, rows, shaped, tensor
 from crosstrain.backends.paddle.fast.layers import Layers, supports
 from crosstrain.backends.paddle.fast.shard import Shard, load, unload
 from crosstrain.backends.paddle.fast.shared_sum import SharedSum
 from crosstrain.backends.threads import ThreadPool
-from crosstrain.graph.rewrites import pool_first
 from crosstrain.models.weights import Tensors
 from crosstrain.objectives.classification import Classification
 
@@ -45,7 +46,7 @@ class FastNetwork:
     def __init__(self, backend: Backend, spec: NetworkSpec) -> None:
         self.backend, self.spec = backend, spec
         self.pool = ThreadPool(spec.threads)
-        self.layers = Layers(spec)
+        self.layers = Layers(spec, spec.shard_size(self._shards(spec.share_size)))
         variables = self.layers.variables
         self._slots = {
             name: tensor(np.zeros(variables[State.tensor_of(name)].shape, spec.dtype))
@@ -58,10 +59,9 @@ class FastNetwork:
 
     @property
     def tuning(self) -> tuple[str, ...]:
-        split = [f"batch split among {self.pool.size} threads"] if self.pool.size > 1 else []
         kinds = dict.fromkeys(each.description for each in self.layers.convolutions)
-        moved = [pool_first.DESCRIPTION] if self.spec.ordered is not self.spec.graph else []
-        return (*moved, "a fast path of Paddle's own, with gradients written out", *kinds, *split)
+        fast = "a fast path of Paddle's own, with gradients written out"
+        return tuning_of(self.spec, self._shards(self.spec.share_size), fast, *kinds)
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
         passes = [p for part in (*batch.earlier, batch) for p in self._gradients(part, False)]
@@ -111,8 +111,12 @@ class FastNetwork:
             ops.assign_out_(tensor(value.T, self.spec.dtype), variables[name])
         self._stale = self._fourier
 
+    def _shards(self, examples: int) -> int:
+        """No kernel here uses a second thread, so even a small batch is split as far as it goes."""
+        return min(self.pool.size, -(-examples // FEWEST_EXAMPLES))
+
     def _runs(self, examples: int) -> list[slice]:
-        return odd_runs(examples, min(self.pool.size, -(-examples // 4)))
+        return odd_runs(examples, self._shards(examples))
 
     def _share_out(self, names: tuple[str, ...]) -> list[Portion]:
         portions: list[Portion] = [{} for _ in range(self.pool.size)]
