@@ -12,7 +12,7 @@ from crosstrain.objectives import objective_of
 from crosstrain.objectives.classification import Classification
 from crosstrain.results.records import Manifest
 from crosstrain.study.loading import resolve_study
-from crosstrain.training.batches import Batches
+from crosstrain.training.batches import Batches, ahead
 from crosstrain.training.checkpoints import LossScale
 from crosstrain.training.schedule import Schedule
 from crosstrain.training.specs import graph_of
@@ -136,3 +136,13 @@ def test_scores_count_each_class_apart():
     assert scores.per_class_accuracy == (0.75, None, 0, None, None, None)
     assert scores.confusion == ((0, 0, 3), (0, 2, 1), (2, 1, 1))
     assert [mistake.index for mistake in objective.mistakes(judged, labels, 5)] == [4, 3]
+
+
+@pytest.mark.parametrize("at_once", [1, 8])
+@pytest.mark.parametrize("count", [0, 1, 9, 10, 35])
+def test_batches_come_in_order_and_few_are_made_ahead(count, at_once):
+    keys, seen = iter(range(count)), []
+    for made in ahead(str, keys, at_once=at_once):
+        seen.append(made)
+        assert count - keys.__length_hint__() - len(seen) <= 1 + at_once
+    assert seen == [str(key) for key in range(count)]

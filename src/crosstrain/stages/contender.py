@@ -24,7 +24,7 @@ from crosstrain.machine.usage import peak_memory_mb
 from crosstrain.models.draws import generator
 from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.timing.kernels import kernel_shares
-from crosstrain.training.batches import Batches, Transform, ahead
+from crosstrain.training.batches import Batches, Transform, batches_ahead
 from crosstrain.training.device_dataset import DeviceDataset, should_reside
 from crosstrain.training.loop import steps_in_flight
 from crosstrain.training.schedule import Schedule
@@ -86,7 +86,7 @@ class Contender:
         # An epoch's smaller last batch would compile again, in the middle of a turn.
         self._size, self._numbers = schedule.batch_size(0), itertools.count(1)
         steps = (n for n in itertools.count() if schedule.batch_size(n) == self._size)
-        self._batches: Iterator[Batch] = ahead(batches.at, steps, spec.input_threads)
+        self._batches: Iterator[Batch] = batches_ahead(batches.at, steps, spec)
         self._warm = cache(self._predict)
 
     def warm_up(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from crosstrain.training.transforms import augment
 Key = TypeVar("Key")
 Made = TypeVar("Made")
 Transform = Callable[[np.ndarray], np.ndarray]
+_SMALL_BATCH_VALUES, _SMALL_BATCHES_AT_ONCE = 2**18, 8
 
 
 @dataclass(frozen=True)
@@ -94,15 +95,25 @@ def example_order(count: int, seed: int, epoch: int | None) -> np.ndarray:
     return order
 
 
+def batches_ahead(
+    batch_at: Callable[[int], Batch], steps: Iterable[int], spec: NetworkSpec
+) -> Generator[Batch, None, None]:
+    """Waking the input thread costs more than a small batch does, so it is given several."""
+    is_small = spec.share_size * math.prod(spec.graph.in_shape) <= _SMALL_BATCH_VALUES
+    at_once = _SMALL_BATCHES_AT_ONCE if is_small and spec.device == "cpu" else 1
+    return ahead(batch_at, steps, spec.input_threads, at_once)
+
+
 def ahead(
-    make: Callable[[Key], Made], keys: Iterable[Key], threads: int = 1
+    make: Callable[[Key], Made], keys: Iterable[Key], threads: int = 1, at_once: int = 1
 ) -> Generator[Made, None, None]:
     """Work as `map` does, but make the next few results in the background."""
     waiting: deque[Future[Made]] = deque()
     with ThreadPoolExecutor(threads, "input") as pool:
         for key in keys:
             waiting.append(pool.submit(make, key))
-            if len(waiting) > threads + 1:
-                yield waiting.popleft().result()
+            if len(waiting) > threads + at_once:
+                for _ in range(at_once):
+                    yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from crosstrain import events
 from crosstrain.backends.api import Batch, Network, NetworkSpec, StepResult, Update
 from crosstrain.errors import TransientError
-from crosstrain.training.batches import ahead
+from crosstrain.training.batches import batches_ahead
 from crosstrain.training.checkpoints import Position
 from crosstrain.training.history import History, StepRow, Tally
 from crosstrain.training.profiling import Stopwatch
@@ -67,7 +67,7 @@ def train(
     lag = steps_in_flight(spec)
     if ledger.ends_epoch(steps.start):
         end_epoch()
-    with closing(ahead(batch_at, steps, spec.input_threads)) as batches:
+    with closing(batches_ahead(batch_at, steps, spec)) as batches:
         for step in steps:
             control.before_step(step)
             batch = ledger.wait_for(step, batches.__next__)
