@@ -76,7 +76,7 @@ def run_worker(folder: Path, backend: str, rank: int, workers: int) -> None:
         cases = {
             "one": (lambda: None) if rank else step(alone, whole),
             "share": step(alone, share),
-            "team": step(together, share),
+            "workers": step(together, share),
             "reduce": all_reduce(session, spec),
         }
         times = measure(cases, session)
@@ -100,7 +100,7 @@ def measure(cases: dict[str, Case], session: Any) -> dict[str, float]:
     return {name: statistics.median(each[REPEATS:]) for name, each in times.items()}
 
 
-def run_team(backend: str, cores: list[int]) -> None:
+def run_workers(backend: str, cores: list[int]) -> None:
     from crosstrain.study.loading import load_study
 
     environment = Environment.bundled(backend)
@@ -122,14 +122,9 @@ def run_team(backend: str, cores: list[int]) -> None:
             time.sleep(0.5)
         for name in STUDIES:
             ms = json.loads(Path(scratch, f"{name}.result").read_text())
-            figures = (f"{ms[case]:.1f}" for case in ("one", "share", "reduce", "team"))
+            figures = (f"{ms[case]:.1f}" for case in ("one", "share", "reduce", "workers"))
             row = [f"`{name}`", ms["batch"], f"{ms['mb']:.2f}", backend, *figures]
-            print(
-                "|",
-                " | ".join(map(str, row)),
-                f"| {ms['one'] / ms['process_group']:.2f} |",
-                flush=True,
-            )
+            print(f"| {' | '.join(map(str, row))} | {ms['one'] / ms['workers']:.2f} |", flush=True)
 
 
 def main() -> None:
@@ -152,7 +147,7 @@ def main() -> None:
         f"| {options.workers} workers | speed-up |\n" + "| --- " * 9 + "|"
     )
     for backend in options.frameworks:
-        run_team(backend, cores)
+        run_workers(backend, cores)
 
 
 if __name__ == "__main__":
