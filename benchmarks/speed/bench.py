@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
 
 from contenders import Contender, Servers
 from jobs import CONVOLUTIONAL, NAMES, TRANSFORMERS, Workload, spread_of_shapes, workload
@@ -81,8 +80,7 @@ def against_the_peer(bench: Bench) -> Iterator[str]:
     yield table("`tuned` over the quicker peer", [*races, "convolutional", "transformers"], rows)
     yield _speeds([*PEERS, *tuned], races)
     shares = {
-        each.framework: [f"{median(r.loop_shares[each.name]):.1%}" for r in races.values()]
-        for each in tuned
+        each.framework: [f"{r.loop_share(each):.1%}" for r in races.values()] for each in tuned
     }
     yield table("The loop, input and logging, as a share of a step", races, shares)
 

@@ -23,13 +23,19 @@ Pair = tuple[Contender, Contender]
 class Race:
     speeds: dict[str, dict[int, float]] = field(default_factory=dict)
     memory_mb: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    loop_shares: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    answers: dict[str, list[dict[str, float]]] = field(default_factory=lambda: defaultdict(list))
+    """Each turn gave one."""
 
     def log_ratios(self, ours: Contender, theirs: Contender) -> dict[int, float]:
         return combined({ours.name: 1, theirs.name: -1}, self.speeds)
 
     def memory(self, ours: Contender, theirs: Contender) -> float:
         return self.memory_mb[ours.name] / self.memory_mb[theirs.name]
+
+    def loop_share(self, contender: Contender) -> float:
+        """It is of all turns together, since a median would miss the ones that make batches."""
+        turns = self.answers[contender.name]
+        return 1 - sum(each["inside_s"] for each in turns) / sum(each["seconds"] for each in turns)
 
     def speed(self, contender: Contender) -> float:
         """It is the logarithm of samples a second."""
@@ -53,7 +59,7 @@ def race(
             yield launched
         for name, each in launched.items():
             found.memory_mb[name] = max(found.memory_mb[name], each.answers[-1]["memory_mb"])
-            found.loop_shares[name] += (1 - a["inside_s"] / a["seconds"] for a in each.answers[1:])
+            found.answers[name] += each.answers[1:]
 
     entries = {}
     for name in contenders:
