@@ -110,7 +110,8 @@ def over_shapes(bench: Bench) -> Iterator[str]:
 
 def without_rewrites(bench: Bench) -> Iterator[str]:
     rows = {f"{name}, on {each.workload}": {} for name, each in REWRITES.items()}
-    for job in bench.workloads():
+    indexed = [workload("indexed vit", bench.servers.folder)] * ("vit" in bench.options.workloads)
+    for job in bench.workloads() + indexed:
         for tuned in bench.contenders("tuned"):
             pairs = [
                 (tuned, Contender(tuned.framework, "tuned", without=name))

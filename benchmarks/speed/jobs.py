@@ -136,8 +136,9 @@ class Workload:
 def workload(name: str, folder: Path) -> Workload:
     if name == "depthwise":
         return Workload(name, (32, 32, 3), _mobilenet(), _ADAM | {"batch_size": 64}, folder)
-    if name == "vit":
+    if name in ("vit", "indexed vit"):
         sizes = {"classes": "classes", "side": 32, "patch": 4, "width": 192, "heads": 3, "depth": 4}
+        sizes["indexed"] = name != "vit"
         layer = {"call": f"{Path(__file__).with_name('vit.py').resolve()}:ViT", "args": sizes}
         return Workload(name, (32, 32, 3), [{"torch": layer}], _ADAM | {"batch_size": 32}, folder)
     file = ROOT / "config" / "studies" / f"{'transfer' if name == 'resnet18' else name}.yaml"

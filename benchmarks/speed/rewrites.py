@@ -82,7 +82,9 @@ REWRITES = {
     "1×1 convolutions as products": Rewrite("depthwise", ("jax",), _method("pointwise")),
     "shifted maps": Rewrite("depthwise", ("paddle", "jax"), _method("shifts")),
     "shards on threads": Rewrite("vit", ("tensorflow", "paddle"), _one_shard),
-    "joined slices": Rewrite("vit", ("tensorflow", "torch"), _pass(sequences.joined_slices)),
+    "joined slices": Rewrite(
+        "indexed vit", ("tensorflow", "torch"), _pass(sequences.joined_slices)
+    ),
     "only the tokens read": Rewrite("vit", ALL, _pass(sequences.tokens_read)),
     "flat linear layers": Rewrite("gpt", ("tensorflow", "jax"), _pass(sequences.flat_linear)),
     "a fused GELU": Rewrite(

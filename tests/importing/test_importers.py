@@ -117,6 +117,12 @@ def test_it_means_what_it_means_in_its_own_framework(imported):
     assert {"gelu", "silu", "layer_norm"} <= {node.op for node in graph.nodes}
 
 
+def test_an_unbind_stays_one_operation(imported):
+    graph = graph_of(imported)
+    assert (1,) * 4 in [node.attributes["lengths"] for node in graph.of_op("split")]
+    assert not any(graph.of_op("slice"))
+
+
 def test_freeze_takes_modules_and_tensors_and_a_wholly_frozen_import_runs_as_in_evaluation(
     imported,
 ):

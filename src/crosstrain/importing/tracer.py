@@ -226,6 +226,12 @@ class Tracer:
     def split(self, x: Symbol, axis: int, lengths: Iterable[int]) -> list[Symbol]:
         return self.apply("split", x, axis=self.own_axis(x, axis), lengths=tuple(map(int, lengths)))
 
+    def unbind(self, x: Symbol, axis: int) -> list[Symbol]:
+        """It is one split, since a slice's gradient would be padded to the whole tensor."""
+        axis %= x.ndim
+        pieces = self.split(x, axis, [1] * x.shape[axis]) if x.shape[axis] > 1 else [x]
+        return [self.reshape(each, x.shape[:axis] + x.shape[axis + 1 :]) for each in pieces]
+
     def take(self, x: Any, index: Any, axis: int) -> Symbol:
         axis = self.own_axis(x, axis)
         if index is self._ids:

@@ -27,6 +27,8 @@ def branches(classes, dropout=0.3):
     )
     x = left * gate + Scaled(name="scaled")(right)
     x = layers.SpatialDropout2D(dropout)(layers.LayerNormalization(name="layer_norm")(x))
+    top, middle, low, _ = ops.unstack(x, axis=1)
+    x = ops.stack([low, top, top, middle], 1)
     tied = layers.Dense(8, "silu", kernel_regularizer=keras.regularizers.L2(0.01), name="tied")
     x = layers.Dropout(dropout)(layers.Flatten()(tied(tied(x))))
     return keras.Model(images, layers.Dense(classes, "softmax", name="head")(x))

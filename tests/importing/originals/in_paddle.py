@@ -26,6 +26,8 @@ class Branches(nn.Layer):
         gate = functional.sigmoid(self.gate(left.mean((2, 3), keepdim=True)))
         a, b = paddle.split(left * gate + self.scaled(functional.max_pool2d(x, 2)), 2, 1)
         x = self.layer_norm(self.channels(paddle.concat([b, a], 1)).transpose((0, 2, 3, 1)))
+        top, middle, low, _ = x.unbind(1)
+        x = paddle.stack([low, top, top, middle], 1)
         x = self.tied(functional.silu(self.tied(x)))
         return functional.softmax(self.head(self.dropout(x.flatten(1))))
 

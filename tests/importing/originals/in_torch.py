@@ -28,6 +28,8 @@ class Branches(nn.Module):
         gate = self.gate(functional.adaptive_avg_pool2d(left, 1)).sigmoid()
         x = left * gate + self.scaled(functional.avg_pool2d(x, 3, 2, 1))
         x = self.layer_norm(self.channels(x).permute(0, 2, 3, 1))
+        top, middle, low, _ = x.unbind(1)
+        x = torch.stack([low, top, top, middle], 1)
         x = self.twin(functional.silu(self.tied(x), inplace=True))
         return functional.log_softmax(self.head(self.dropout(x.reshape(x.size(0), -1))), 1)
 

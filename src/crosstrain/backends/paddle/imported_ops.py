@@ -285,9 +285,7 @@ OPERATORS: dict[str, Handler] = {
         if any(isinstance(x, Symbol) for x in xs)
         else np.stack(xs, op.attrs()["axis"])
     ),
-    "unbind": lambda t, op, x: tuple(
-        t.select(x, op.attrs()["axis"], n) for n in range(x.shape[op.attrs()["axis"]])
-    ),
+    "unbind": lambda t, op, x: tuple(t.unbind(x, op.attrs()["axis"])),
     "index_select": lambda t, op, x, index: t.take(x, index, op.attrs()["axis"]),
     "flip": lambda t, op, x: windows.flip(t, x, op.attrs()["axis"]),
     "roll": lambda t, op, x, shifts: windows.roll(t, x, _numbers(shifts), op.attrs()["axis"]),

@@ -217,9 +217,7 @@ OPERATIONS: dict[str, Handler] = {
     "Transpose": lambda t, _, x, order: t.transpose(x, order),
     "ConcatV2": lambda t, _, *xs: t.concat(xs[:-1], int(xs[-1])),
     "Pack": lambda t, op, *xs: t.stack(xs, op.get_attr("axis")),
-    "Unpack": lambda t, op, x: [
-        t.select(x, op.get_attr("axis"), n) for n in range(len(op.outputs))
-    ],
+    "Unpack": lambda t, op, x: t.unbind(x, op.get_attr("axis")),
     "Split": lambda t, op, axis, x: _split(t, op, x, axis),
     "SplitV": lambda t, op, x, _, axis: _split(t, op, x, axis),
     "StridedSlice": _strided_slice,

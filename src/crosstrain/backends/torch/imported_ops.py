@@ -105,7 +105,7 @@ OPERATORS |= {
     "slice": lambda t, _, x, axis, *bounds: t.slice(x, axis, slice(*bounds)),
     "narrow": lambda t, _, x, axis, start, n: t.slice(x, axis, slice(start, start + n or None)),
     "select": lambda t, _, x, axis, index: t.select(x, axis, index),
-    "unbind": lambda t, _, x, axis: [t.select(x, axis, n) for n in range(x.shape[axis])],
+    "unbind": lambda t, _, x, axis: t.unbind(x, axis),
     "index_select": lambda t, _, x, axis, index: t.take(x, index, axis),
     "embedding": lambda t, _, table, index, *options: _embedding(t, table, index, *options),
     "flip": lambda t, _, x, axes: windows.flip(t, x, axes),
