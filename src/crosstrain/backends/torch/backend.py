@@ -29,6 +29,10 @@ class Backend(base.Backend):
             base.check_gpu("PyTorch", spec, torch.cuda.get_device_capability() if found else None)
         super().__init__(spec, process_group)
         self._device = torch.device("cuda:0" if self.on_gpu else "cpu")
+        # A module's `.grad` outlives its step too. If nothing did, glibc would hand the whole heap
+        # back after each step, and the next would spend a tenth of its time faulting it in.
+        self._keeps_gradients = spec.preset == "stock" and not self.on_gpu
+        self._last_gradients: tuple[Value, ...] = ()
         torch.set_num_threads(spec.threads)
         if self.on_gpu:
             torch.use_deterministic_algorithms(spec.deterministic)
@@ -99,7 +103,10 @@ class Backend(base.Backend):
     ) -> tuple[Values, Any]:
         leaves = {name: variable.detach().requires_grad_() for name, variable in variables.items()}
         loss, others = function(leaves)
+        self._last_gradients = ()
         gradients = torch.autograd.grad(loss, list(leaves.values()))
+        if self._keeps_gradients:
+            self._last_gradients = gradients
         return dict(zip(leaves, gradients, strict=True)), others
 
     def compile_forward(self, program: Program, spec: NetworkSpec) -> Callable[..., Any]:
@@ -173,7 +180,7 @@ class Backend(base.Backend):
             numbers = [number] * len(weights)
             torch._fused_adamw_(weights, steps, ms, vs, [], numbers, lr=now.rate, **options)
             return
-        # These are the calls that `torch.optim.AdamW` makes by default.
+        # These are the calls that `torch.optim.AdamW` makes by default on a GPU.
         if adam.decay:
             torch._foreach_mul_(weights, 1 - now.rate * adam.decay)
         torch._foreach_lerp_(ms, steps, 1 - adam.beta1)
