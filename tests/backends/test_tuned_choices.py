@@ -37,6 +37,13 @@ def test_a_convolution_is_rewritten_only_where_that_pays(
     assert Choices(tuple(DESCRIPTIONS)).method_for(window, examples, False) == expected
 
 
+def test_a_quick_kernel_raises_the_bar_for_the_fourier_domain_but_not_against_taps():
+    narrow, tiny = (Window(*[shape] * 2, 3, 1, (1,) * 4) for shape in ((14, 14, 32), (4, 4, 256)))
+    slow, quick = (Choices(("fourier", "taps"), least) for least in (1.05, 1.4))
+    assert [each.method_for(narrow, 64, True) for each in (slow, quick)] == ["fourier", None]
+    assert [each.method_for(tiny, 32, True) for each in (slow, quick)] == ["fourier"] * 2
+
+
 @pytest.mark.parametrize(("examples", "shards"), [(1, 1), (3, 1), (8, 2), (128, 2)])
 def test_threads_take_shards_only_if_there_are_examples_for_all(examples, shards):
     spec = NetworkSpec(None, None, (Group(None, ()),), threads=2, share_size=examples)

@@ -67,7 +67,9 @@ class Backend(base.Backend):
         wants = Preferences(Layouts("NHWC", "OHWI", "OI"), notes=tuple(notes))
         if self.on_gpu or spec.is_mixed or spec.compiled:
             return wants
-        products = Choices(("fourier", "taps", "pools"), least_saving=1.4)
+        products = Choices(
+            ("fourier", "taps", "pools"), least_saving=1.4, least_saving_over_taps=1.4
+        )
         return replace(wants, convolutions=products, passes=(joined_slices, tokens_read))
 
     def put(self, values: np.ndarray | Value) -> Value:

@@ -44,6 +44,7 @@ class Choices:
     """These gain in the framework."""
     least_saving: float = 1.05
     """The quicker the framework's own kernel is, the more the Fourier domain must promise."""
+    least_saving_over_taps: float = 1.05
 
     def method_for(self, window: Window, examples: int, passes_back: bool) -> Method | None:
         return next(
@@ -66,7 +67,8 @@ class Choices:
         inside = window.sources() != NOWHERE
         # Moving each tap's result about costs as much as 32 more input channels would.
         by_taps = inside.mean() * (1 + 32 / inputs)
-        if fourier.saving(window, examples) * min(1, by_taps) > self.least_saving:
+        saving = fourier.saving(window, examples)
+        if saving > self.least_saving and saving * by_taps > self.least_saving_over_taps:
             yield "fourier"
         if 0 < by_taps < 0.9 and inside.sum() * examples * (inputs + filters) <= _MOST_TAP_VALUES:
             yield "taps"
