@@ -80,7 +80,13 @@ CASES = {
         "shape": (5, 6),
         "layers": None,
         "uses": {
-            "tensorflow": ["that are read", "joined", "over all tokens", "batch split", "GELU"],
+            "tensorflow": [
+                "tokens that are read",
+                "joined",
+                "over all tokens",
+                "batch split",
+                "GELU",
+            ],
             "paddle": ["tokens that are read", "batch split", "dense layers on", "layer norms on"],
             "torch": ["tokens that are read", "joined"],
             "jax": ["tokens that are read", "over all tokens"],
