@@ -1,4 +1,4 @@
-"""Have the release write `fixtures.tar.xz` and `surface.json`."""
+"""Have version 0.1 write `fixtures-0.1.tar.xz` and `surface.json`."""
 
 import argparse
 import io
@@ -11,7 +11,7 @@ import subprocess
 import tarfile
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -153,8 +153,8 @@ class Maker:
             self.start(self.kept / "three-seeds", study_of({"base": BASE}, seeds=range(3)))
         )
 
-    def interrupted(self):
-        study, a_run = study_of({"base": BASE | {"epochs": 12}}), "runs/base/paddle/seed0"
+    def interrupted(self, study):
+        a_run = "runs/base/paddle/seed0"
         unbroken = self.start(self.scratch / "unbroken", study)
         self.run_study(unbroken, "--until", "train")
         self.keep_run(unbroken / RESULTS / a_run, "unbroken")
@@ -200,11 +200,11 @@ class Maker:
         }
         (HERE / "surface.json").write_text(json.dumps(offered, indent=1) + "\n")
 
-    def write_archive(self):
+    def write_archive(self, file):
         # A very short host name turns up in any binary file by chance.
         names = (self.scratch, self.checkout, f"{Path.home()}/", socket.gethostname())
         private = [str(name).encode() for name in names if len(str(name)) > 4]
-        with tarfile.open(HERE / "fixtures.tar.xz", "w:xz") as archive:
+        with tarfile.open(HERE / file, "w:xz") as archive:
             for path in sorted(self.kept.rglob("*")):
                 name = path.relative_to(self.kept)
                 if {"logs", ".snakemake", ".crosstrain"} & set(name.parts):
@@ -228,35 +228,41 @@ def wait_for_group(group):
                 time.sleep(0.1)
 
 
-def export_release(folder):
+def export_release(commit, folder):
     folder.mkdir()
-    run(["git", "archive", "--output", folder / "release.tar", COMMIT], cwd=REPOSITORY)
+    run(["git", "archive", "--output", folder / "release.tar", commit], cwd=REPOSITORY)
     run(["tar", "-xf", "release.tar"], cwd=folder)
     run(["make", "setup"], cwd=folder)
     return folder
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkout", type=Path, help=f"a clean clone at {COMMIT}, with its .venv")
+@contextmanager
+def making(commit, kind):
+    parser = argparse.ArgumentParser(description=f"Have {commit} write its fixtures.")
+    parser.add_argument("--checkout", type=Path, help=f"a clean clone at {commit}, with its .venv")
     checkout = parser.parse_args().checkout
     if checkout:
         described = run(["git", "describe", "--always", "--dirty", "--exclude=*"], cwd=checkout)
-        if not described.stdout.startswith(COMMIT) or "dirty" in described.stdout:
-            parser.error(f"{checkout} is at {described.stdout.strip()}, not {COMMIT}")
+        if not described.stdout.startswith(commit) or "dirty" in described.stdout:
+            parser.error(f"{checkout} is at {described.stdout.strip()}, not {commit}")
     # The release records these in each run, and some of them may hold a path.
     for variable in [name for name in os.environ if name.startswith(KERNEL_SETTINGS)]:
         del os.environ[variable]
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        maker = Maker(checkout.resolve() if checkout else export_release(scratch / "code"), scratch)
+        code = checkout.resolve() if checkout else export_release(commit, scratch / "code")
+        yield kind(code, scratch)
+
+
+def main():
+    with making(COMMIT, Maker) as maker:
         maker.finished()
         maker.longer()
         maker.three_seeds()
-        maker.interrupted()
+        maker.interrupted(study_of({"base": BASE | {"epochs": 12}}))
         maker.inference()
         maker.write_surface()
-        maker.write_archive()
+        maker.write_archive("fixtures-0.1.tar.xz")
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ RESULTS = "results/old"
 RUNS = f"{RESULTS}/runs"
 
 
-def unpack(name, parent):
-    with tarfile.open(HERE / "fixtures.tar.xz") as archive:
+def unpack(name, parent, version="0.1"):
+    with tarfile.open(HERE / f"fixtures-{version}.tar.xz") as archive:
         members = [each for each in archive if each.name.partition("/")[0] == name]
         archive.extractall(parent, members, filter="data")
     return parent / name
