@@ -59,6 +59,10 @@ class RunFiles:
         return self.folder / "evaluation.json"
 
     @property
+    def audit(self) -> Path:
+        return self.folder / "audit.json"
+
+    @property
     def mistakes(self) -> Path:
         """uint8, N×H×W×C: a small picture for each of the evaluation's `mistakes`."""
         return self.folder / "mistakes.npy"

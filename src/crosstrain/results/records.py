@@ -333,6 +333,14 @@ class ImportRecord(Stored):
         return ParityRecord.model_validate(names | {"comparisons": self.comparisons})
 
 
+class AuditRecord(Stored):
+    """The comparison of an imported model with its original, with a run's trained weights."""
+
+    comparisons: tuple[Comparison, ...]
+    failure: str | None = None
+    """A sentence on where the two part. A run with a failure is `unproven`."""
+
+
 class RunId(Record):
     experiment: str
     framework: str

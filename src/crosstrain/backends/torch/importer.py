@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import json
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,14 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from crosstrain.backends.api import Value
+from crosstrain.backends.torch import by_name
 from crosstrain.backends.torch.imported_ops import OPERATORS, SHAPED_LIKE
-from crosstrain.errors import CrosstrainError, suggest
+from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.importing import original, user_code
 from crosstrain.importing.intake import Intake
 from crosstrain.importing.original import Draws, Pass, Tensor
 from crosstrain.importing.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
-from crosstrain.models.layers.imported import Called, HuggingFace, Imported, Timm
+from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
 
 _OUTPUT_NAMES = ("logits", "last_hidden_state")
@@ -34,70 +34,13 @@ class Original(original.Original):
         torch.manual_seed(seed)
         if isinstance(layer, Called):
             self.model = user_code.call(layer, args)
-        elif isinstance(layer, Timm):
-            self.model = self._from_timm(layer, args)
         else:
-            assert isinstance(layer, HuggingFace)
-            self.model = self._from_transformers(layer, args, intake)
+            self.model, self.normalisation = by_name.load(layer, args, intake)
         if not isinstance(self.model, torch.nn.Module):
             raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Module")
         self.model.float().eval()
         with torch.no_grad():
             intake.try_out(lambda *xs: called(self.model, *map(torch.from_numpy, xs)))
-
-    def _from_timm(self, layer: Timm, args: dict[str, Any]) -> Any:
-        import timm
-
-        name = layer.model.removeprefix("timm/")
-        if not timm.is_model(name):
-            raise CrosstrainError(
-                f'model: timm has no "{name}"; {suggest(name, timm.list_models())}'
-            )
-        if not layer.hub_model:
-            return timm.create_model(name, **{"num_classes": 0} | args)
-        file = {"file": str(layer.hub_model.folder / "model.safetensors")}
-        model = timm.create_model(
-            name, True, pretrained_cfg_overlay=file, **{"num_classes": 0} | args
-        )
-        self.normalisation = model.pretrained_cfg["mean"], model.pretrained_cfg["std"]
-        return model
-
-    def _from_transformers(self, layer: HuggingFace, args: dict[str, Any], intake: Intake) -> Any:
-        import transformers
-
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        folder = layer.hub_model.folder if layer.hub_model else Path(layer.model)
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        for key, value in args.items():
-            if not hasattr(config, key):
-                raise CrosstrainError(
-                    f'args: its config has no "{key}"; {suggest(key, config.to_dict())}'
-                )
-            setattr(config, key, value)
-        config.use_cache = False
-        if positions := getattr(config, "max_position_embeddings", None):
-            intake.check_length(positions)
-        if intake.vocabulary and getattr(config, "pad_token_id", 0) is None:
-            # A classifier that reads the last token finds it by this.
-            config.pad_token_id = intake.vocabulary.padding
-        classified = "Sequence" if intake.vocabulary else "Image"
-        heads = {
-            "classification": f"For{classified}Classification",
-            "language_model": "ForCausalLM",
-        }
-        kind = getattr(transformers, f"AutoModel{heads.get(layer.head, '')}")
-        has_head = layer.head == "classification"
-        if not layer.pretrained:
-            return kind.from_config(config, trust_remote_code=False)
-        if (file := folder / "preprocessor_config.json").exists():
-            said = json.loads(file.read_bytes())
-            if said.get("do_normalize", True) and "image_mean" in said:
-                self.normalisation = tuple(said["image_mean"]), tuple(said["image_std"])
-        safely = {"trust_remote_code": False, "use_safetensors": True}
-        return kind.from_pretrained(
-            folder, config=config, ignore_mismatched_sizes=has_head, **safely
-        )
 
     def tensors(self) -> dict[str, Tensor]:
         return {
@@ -198,8 +141,8 @@ def _stored(model: Any) -> dict[str, Value]:
 
 def called(model: Any, x: Value, *mask: Value) -> Value:
     # Among the arguments of Hugging Face's models, the mask is not always the second.
-    by_name = mask and "attention_mask" in inspect.signature(model.forward).parameters
-    output = model(x, attention_mask=mask[0]) if by_name else model(x, *mask)
+    is_named = mask and "attention_mask" in inspect.signature(model.forward).parameters
+    output = model(x, attention_mask=mask[0]) if is_named else model(x, *mask)
     for name in _OUTPUT_NAMES:
         named = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         output = output if named is None else named
