@@ -1,8 +1,9 @@
 """A user's model in its own framework, which a backend's `importer.py` subclasses."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +14,16 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.graph import Normalisation
 from crosstrain.graph.operations import Shape
+from crosstrain.importing.gradients import GradientWatch
 from crosstrain.importing.intake import Intake
+from crosstrain.importing.modules import Generators
 from crosstrain.importing.tracer import Symbol, Tracer
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
+
+INPUT = "<input>"
+Refusal = tuple[str, str]
+"""A cause, and its place in the user's code."""
 
 
 class Tensor(NamedTuple):
@@ -29,12 +36,14 @@ class Tensor(NamedTuple):
 
 @dataclass
 class Pass:
-    """It is what one forward and backward pass gave, under the model's own names."""
+    """What one forward and backward pass gave, under the model's own names."""
 
     output: np.ndarray
     modules: Tensors
     gradients: Tensors
+    """The input's is under INPUT."""
     statistics: Tensors
+    """The tensors that the pass changed."""
 
 
 @dataclass
@@ -43,7 +52,7 @@ class Draws:
 
     name: str
     keys: np.ndarray
-    batch_axes: list[int]
+    batch_axes: Sequence[int]
     count: int = field(default=0, init=False)
 
     def __call__(self, shape: Shape) -> np.ndarray:
@@ -56,35 +65,104 @@ class Draws:
 
 
 class Original(ABC):
+    """A model that the user's code has just made. Nothing here copies it."""
+
+    model: Any
     layout = "NCHW"
-    """It takes and gives images in this layout."""
+    """The layout in which the model takes and gives images."""
+    is_traced_in_float64 = True
     normalisation: Normalisation | None = None
-    """It holds the mean and the deviation that a pretrained model expects."""
+    """The mean and the deviation that a pretrained model expects."""
+    scratch: Collection[str] = ()
+    """The buffers that each pass replaces, which are state for purity to judge, and no weights."""
+    generators: Generators
+    gradients: GradientWatch
+    """The hooks and hand-written gradients that `run` has met."""
 
     @abstractmethod
-    def __init__(self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int) -> None:
-        """Seed the framework, make the model, and call it once in case that makes its weights."""
+    def __init__(
+        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+    ) -> None:
+        """Seed the framework and make the model, in float64 if `exact`, without calling it."""
+
+    @abstractmethod
+    def call(self, *xs: np.ndarray) -> None:
+        """Call the model once in evaluation mode, as a model with lazy weights needs."""
 
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
-        """Tied tensors have one name, which is the first that the model gives them."""
+        """Copy the weights and statistics. Tied ones have the first name that the model gives."""
+
+    @abstractmethod
+    def variables(self) -> dict[str, Any]:
+        """List the framework's own objects for the weights and the buffers of floats."""
+
+    def stored(self) -> dict[str, Any]:
+        """List those that `tensors` copies."""
+        return {name: each for name, each in self.variables().items() if name not in self.scratch}
 
     def constants(self) -> Tensors:
         """List the arrays that a trace takes as they are, which every seed must then share."""
         return {}
 
+    def unread_counters(self) -> dict[str, list[Any]]:
+        """List, by attribute, the counters that the framework's layers keep and never read."""
+        return {}
+
+    @abstractmethod
+    def as_array(self, value: object) -> np.ndarray | None:
+        """Give the values of one of the framework's tensors, or None for any other object."""
+
+    @abstractmethod
+    def fill(self, tensor: Any, value: float) -> None: ...
+
+    def generator_state(self, value: object) -> object:
+        """Give the state of one of the framework's generators, or None for any other object."""
+        return None
+
+    def overridden_methods(self) -> Iterable[Callable[..., Any]]:
+        """List the model's own versions of the methods by which its framework would train it."""
+        return ()
+
     @abstractmethod
     def trace(self, tracer: Tracer, *xs: Symbol) -> Any: ...
 
     @abstractmethod
+    def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
+        """List the operations that inputs of these shapes would take, without computing them."""
+
+    @abstractmethod
     def run(
-        self, tensors: Tensors, xs: Sequence[np.ndarray], cotangent: np.ndarray, draw: Draws | None
+        self,
+        tensors: Tensors,
+        xs: Sequence[np.ndarray],
+        cotangent: np.ndarray | None,
+        draw: Draws | None,
+        to_input: bool = False,
     ) -> Pass:
-        """Run the model itself in float64. Given `draw`, that is in training mode."""
+        """Load the tensors and run the model in float64, in training mode if `draw` is given.
+
+        With a `cotangent` it goes backward too, as far as the input if `to_input`.
+        """
 
     @abstractmethod
     def save(self, tensors: Tensors, stem: Path) -> None:
         """Write the model's weights with these in place of its own, as its framework loads them."""
+
+
+def changed(before: Tensors, after: Iterable[tuple[str, np.ndarray]]) -> Tensors:
+    return {
+        name: value.copy()
+        for name, value in after
+        if name in before and not np.array_equal(value, before[name], equal_nan=True)
+    }
+
+
+def overrides(model: object, base: type, names: Iterable[str]) -> list[Callable[..., Any]]:
+    """List the model's own functions that stand in place of these methods of `base`."""
+    own = ((name, inspect.getattr_static(model, name, None)) for name in names)
+    found = (each for name, each in own if each is not inspect.getattr_static(base, name, None))
+    return [getattr(each, "fget", each) for each in found if each]
 
 
 def only_output(output: Any, flatten: Callable[[Any], list[Any]]) -> Any:

@@ -1,11 +1,8 @@
-"""Find and call the user's own code, and say where in it something went wrong."""
+"""Tell the user's own code from installed code, and say where in it something went wrong."""
 
-import importlib
-import importlib.util
 import os
-import random
 import re
-import sys
+import site
 import sysconfig
 import textwrap
 import traceback
@@ -13,88 +10,58 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from types import CodeType
 
 from crosstrain.bundle import PACKAGE
-from crosstrain.errors import CrosstrainError, suggest
-from crosstrain.models.layers.imported import Called
+from crosstrain.errors import CrosstrainError
 
 UNKNOWN_PLACE = "the model"
-_INSTALLED = tuple({sys.prefix, sys.base_prefix, sysconfig.get_path("stdlib"), str(PACKAGE)})
-
-
-def call(layer: Called, args: dict[str, Any]) -> Any:
-    source, _, name = str(layer.call).rpartition(":")
-    _modules_at_first_call()
-    found = _module(source)
-    for part in name.split("."):
-        if not hasattr(found, part):
-            public = [each for each in dir(found) if not each.startswith("_")]
-            raise CrosstrainError(f'call: {source} has no "{name}"; {suggest(part, public)}')
-        found = getattr(found, part)
-    return found(**args)
+FRAMEWORKS = ("torch", "paddle", "tensorflow", "keras")
+_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
+_STANDARD = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib")))
+_INSTALLED = (*_LIBRARIES, *_STANDARD, str(PACKAGE))
 
 
 @cache
-def _modules_at_first_call() -> frozenset[str]:
-    return frozenset(sys.modules)
+def is_local(file: str) -> bool:
+    """Say whether a file is the user's own, and not of Python, crosstrain or a package."""
+    path = Path(file)
+    return path.is_absolute() and not any(map(path.is_relative_to, _INSTALLED))
 
 
 @cache
-def _module(source: str) -> Any:
-    # A file's neighbours can be imported, as when Python runs it. It leaves no bytecode there.
-    is_file = source.endswith(".py")
-    sys.path.insert(0, str(Path(source).parent.absolute() if is_file else Path.cwd()))
-    sys.dont_write_bytecode = True
-    if not is_file:
-        return importlib.import_module(source)
-    stem = Path(source).stem
-    name = f"_{stem}" if stem in sys.modules else stem
-    spec = importlib.util.spec_from_file_location(name, Path(source).absolute())
-    assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _within_libraries(file: str) -> Path | None:
+    path = Path(file)
+    return next((path.relative_to(e) for e in _LIBRARIES if path.is_relative_to(e)), None)
 
 
-def seed_python(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+def is_standard(file: str) -> bool:
+    is_inside = any(map(Path(file).is_relative_to, _STANDARD)) and not _within_libraries(file)
+    return is_inside or file.startswith("<")
 
 
-def host_random_state() -> str:
-    return repr((random.getstate(), [np.ravel(each).tolist() for each in np.random.get_state()]))
-
-
-def local_files() -> list[Path]:
-    """List the modules that the user's code has imported, and that no package installed."""
-    modules = (sys.modules[name] for name in sys.modules.keys() - _modules_at_first_call())
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-    own = {each for each in files if isinstance(each, str) and _is_local(each)}
-    return sorted(Path(os.path.relpath(each)) for each in own if Path(each).is_file())
-
-
-def _is_local(file: str) -> bool:
-    is_installed = file.startswith(_INSTALLED) or "-packages/" in file
-    return Path(file).is_absolute() and not is_installed
+def is_model_code(file: str, frameworks: Iterable[str] = FRAMEWORKS) -> bool:
+    """Say whether a file is the user's, or that of a library other than these frameworks."""
+    inside = _within_libraries(file)
+    return inside.parts[0] not in frameworks if inside else is_local(file)
 
 
 def place_of(frames: Iterable[tuple[str, int | None]], *frameworks: str) -> str:
     """Name the innermost line that is the user's, or else the innermost of a model's library."""
-    theirs = [(f, line) for f, line in frames if Path(f).is_absolute() and str(PACKAGE) not in f]
-    libraries = [
-        (f, line) for f, line in theirs if not any(f"-packages/{n}/" in f for n in frameworks)
-    ]
-    libraries = [(f, line) for f, line in libraries if "-packages/" in f]
-    for file, line in reversed([each for each in theirs if _is_local(each[0])] or libraries):
-        return f"{_shortened(file)}:{line}"
+    theirs = [(file, line) for file, line in frames if is_model_code(file, frameworks)]
+    for file, line in reversed([each for each in theirs if is_local(each[0])] or theirs):
+        return f"{shortened(file)}:{line}"
     return UNKNOWN_PLACE
 
 
-def _shortened(file: str) -> str:
-    return os.path.relpath(file) if _is_local(file) else file.rpartition("-packages/")[2]
+def place_of_code(function: object) -> str:
+    code = getattr(function, "__code__", None)
+    frames = [(code.co_filename, code.co_firstlineno)] if isinstance(code, CodeType) else []
+    return place_of(frames)
+
+
+def shortened(file: str) -> str:
+    return str(_within_libraries(file) or os.path.relpath(file))
 
 
 def frames_of(error: BaseException) -> list[tuple[str, int | None]]:
@@ -106,6 +73,10 @@ def frames_in(printed: str) -> list[tuple[str, int]]:
     return [(file, int(line)) for file, line in re.findall(r'File "(.*?)", line (\d+)', printed)]
 
 
+class ModelFailed(CrosstrainError):
+    """The user's code raised the exception that is this one's `__context__`."""
+
+
 @contextmanager
 def showing_their_traceback() -> Iterator[None]:
     """Turn an error in the user's code into one that shows their frames, and none of ours."""
@@ -115,9 +86,9 @@ def showing_their_traceback() -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        shown = [each for each in frames if _is_local(each.filename)]
+        shown = [each for each in frames if is_local(each.filename)]
         for frame in shown:
-            frame.filename = _shortened(frame.filename)
+            frame.filename = shortened(frame.filename)
         lines = (*traceback.format_list(shown), *traceback.format_exception_only(error))
         shown_lines = textwrap.indent("".join(lines).rstrip(), "  ")
-        raise CrosstrainError(f"the model's own code failed:\n{shown_lines}") from None
+        raise ModelFailed(f"the model's own code failed:\n{shown_lines}") from None

@@ -9,6 +9,7 @@ from crosstrain.pipeline.keys import evaluation_key, experiment_keys, key_of
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.results.layout import Results
 from crosstrain.results.records import ImportRecord
+from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.parity import ParityJob
@@ -20,6 +21,11 @@ def settle(
     spec: JobSpec, of_file: Callable[[Path], str], device: Callable[[Setup], Device]
 ) -> JobSpec:
     """Fill in the files that other jobs have now written, and the kind of device for parity."""
+    if isinstance(spec.job, AuditJob) and spec.imported:
+        # Training clears its stamp, so the run need not be in its key.
+        record = ImportRecord.read(spec.imported)
+        content = key_of(spec.content, record.graph, sorted(record.sources.values()))
+        return spec.model_copy(update={"content": content})
     if spec.upstream or spec.imported:
         spec = _with_upstream(spec, of_file)
     if isinstance(spec.job, ParityJob):

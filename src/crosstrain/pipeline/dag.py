@@ -15,6 +15,7 @@ from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import Stamp, find_stamp
 from crosstrain.results.layout import folder_name
 from crosstrain.results.records import RunId
+from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.importing import ImportingJob
@@ -49,7 +50,9 @@ class Dag:
         if isinstance(job, EnvironmentJob) and self.site.uses_apptainer:
             rule = "image"
         run = None
-        if isinstance(job, WorkerJob) and rule != "model":
+        if isinstance(job, AuditJob):
+            run = job.run
+        elif isinstance(job, WorkerJob) and rule != "model":
             run = RunId(experiment=job.setup.name, framework=job.framework.name, seed=job.seed)
         stamp = self.stamp_of(rule, key, run)
         if stamp not in self.jobs:

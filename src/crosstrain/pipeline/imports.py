@@ -1,22 +1,27 @@
 """Plan the model stage of a model with imported layers."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from crosstrain.bundle import import_lock
 from crosstrain.errors import CrosstrainError, naming
+from crosstrain.importing.reads import changes_since, path_of
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.keys import ExperimentKeys, key_of
 from crosstrain.pipeline.sources import Sources
 from crosstrain.pipeline.stamps import find_stamp
-from crosstrain.results.layout import Results
+from crosstrain.results.layout import ModelFiles, Results
 from crosstrain.results.records import ImportRecord
+from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.study.experiments import Distribute, Execution
 from crosstrain.study.schema import Framework, Setup
+from crosstrain.training.parity.rehearsal import Batching
+from crosstrain.wording import listed
 
 if TYPE_CHECKING:  # A job's image has no YAML parser.
     from crosstrain.study.loading import LoadedStudy
@@ -50,7 +55,9 @@ class ImportPlan:
         results: Results,
         keys: ExperimentKeys,
         sources: Sources,
+        sharing: Iterable[Setup],
     ) -> None:
+        """`sharing` holds all the experiments that take this import."""
         place, layers = f"models.{setup.experiment.model}", imported_layers(setup.model)
         self._sources, self._record = sources, None
         with suppress(CrosstrainError):
@@ -60,6 +67,11 @@ class ImportPlan:
             framework = source_framework(setup)
             named = [sources.digest(file) for layer in layers.values() for file in layer.files]
             software = sources.software(framework).lock
+        self._named = {file for layer in layers.values() for file in layer.files}
+        shared = (each.experiment for each in sharing)
+        batchings = tuple(sorted({*map(Batching.of, shared)}, key=repr))
+        code = sources.code.digest(stage_modules("importing", framework.backend))
+        self.content = key_of(keys.model, named, seeds, code, software, repr(batchings))
         self.job = ImportingJob(
             study_file=loaded.file,
             setup=on_one_cpu(setup),
@@ -68,9 +80,9 @@ class ImportPlan:
             seeds=seeds,
             data=results.data(keys.data),
             graph=results.graph(keys.model),
+            batchings=batchings,
+            key=self.content,
         )
-        code = sources.code.digest(stage_modules("importing", framework.backend))
-        self.content = key_of(keys.model, named, seeds, code, software)
         pins = self._record.pins if self._record else {}
         self.downloads = [
             (
@@ -82,10 +94,25 @@ class ImportPlan:
         ]
 
     def is_done(self, stamp: Path) -> bool:
-        """Only the last import knows which of the user's other modules it read."""
+        """Only the last import knows what else the user's code read."""
         if not (self._record and find_stamp(stamp, self.content)):
             return False
-        try:
-            return all(self._sources.digest(f) == then for f, then in self._record.sources.items())
-        except CrosstrainError:
-            return False
+        differs, absent = changes_since(self._record, self._sources.unrecorded_digest)
+        if not self._named.isdisjoint(absent.values()):
+            # It cannot run without the files that the study names, so its record stands in.
+            return True
+        return not differs and absent.keys() <= {*self._record.reads.required}
+
+
+def refuse_absent_reads(job: AuditJob) -> None:
+    """Stop before a run trains if its audit could not make the original."""
+    file = ModelFiles(job.graph.parent).record
+    try:
+        required = ImportRecord.read(file).reads.required
+    except CrosstrainError:
+        return
+    if absent := [name for name in required if not path_of(name).exists()]:
+        raise CrosstrainError(
+            f"models.{job.setup.experiment.model}: its code reads {listed(absent)}, and a run's "
+            "audit needs that code to work; put back what is missing"
+        )

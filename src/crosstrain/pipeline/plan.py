@@ -3,12 +3,13 @@
 from functools import partial
 
 from crosstrain.bundle import PACKAGE
-from crosstrain.errors import CrosstrainError
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import sha256_of
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.dag import Dag
 from crosstrain.pipeline.health import plan_health
+from crosstrain.pipeline.imports import refuse_absent_reads
 from crosstrain.pipeline.keyed import KeyedStudy
 from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.planned import PlannedJob
@@ -20,6 +21,7 @@ from crosstrain.pipeline.stored_rounds import is_timed
 from crosstrain.pipeline.timing import TimingPlan
 from crosstrain.pipeline.upstream import starting_files
 from crosstrain.results.records import StudyIndex, TimingIndex
+from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.job import Job, SharedJob, WorkerJob
 from crosstrain.stages.parity import ParityJob
@@ -87,6 +89,9 @@ class Plan:
             for place, name in self._sources_read(planned.spec.job):
                 if error := self.sources.absent.get(name):
                     raise CrosstrainError(f"{place}: {error}")
+            if isinstance(planned.spec.job, AuditJob):
+                with naming(self.loaded.file):
+                    refuse_absent_reads(planned.spec.job)
 
     def _has_local_data(self, dataset: Dataset) -> bool:
         is_remote = all(part.is_remote for part in dataset.parts.values())
@@ -97,7 +102,7 @@ class Plan:
         study = self.loaded.file
         if isinstance(job, PrepareJob):
             return [(job.place, name) for name in source_names(job.dataset)]
-        if isinstance(job, ImportingJob):
+        if isinstance(job, ImportingJob | AuditJob):
             files = (f for each in imported_layers(job.setup.model).values() for f in each.files)
             return [(f"{study}: models: {file}", source_name(file)) for file in files]
         if not isinstance(job, WorkerJob):
@@ -138,8 +143,8 @@ class Plan:
             source=self.loaded.text,
             changes=changes,
         )
-        stages = ("prepare", "importing", "parity", "train", "evaluate", "timing", "health")
-        needs = self.of_stage(*stages)
+        of_runs = ("train", "evaluate", "audit")
+        needs = self.of_stage("prepare", "importing", "parity", *of_runs, "timing", "health")
         key = key_of(sorted(str(planned.spec.stamp) for planned in needs), index.extends)
         templates = (PACKAGE / "report").rglob("*")
         pages = sorted(

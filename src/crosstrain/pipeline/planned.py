@@ -50,7 +50,7 @@ class JobSpec(Record):
     @property
     def label(self) -> str:
         """It tells the jobs of one run apart, as the title does not."""
-        is_run = self.job.stage in ("train", "evaluate")
+        is_run = self.job.stage in ("train", "evaluate", "audit")
         return f"{self.job.stage} {self.title}" if is_run else self.title
 
 
@@ -73,6 +73,7 @@ def stamp_patterns(results: Results) -> dict[str, str]:
         "parity": f"{results.folder}/parity/{{experiment}}/{{framework}}/parity-{{key}}.key",
         "train": f"{results.folder}/runs/{_RUN}/train-{{key}}.key",
         "evaluate": f"{results.folder}/runs/{_RUN}/evaluate-{{key}}.key",
+        "audit": f"{results.folder}/runs/{_RUN}/audit-{{key}}.key",
         "timing": f"{results.timing('{key}').parent}/timing-{{key}}.key",
         "health": f"{results.health.parent}/health-{{key}}.key",
         # Among the runs, so that DVC moves it with the results that it vouches for.
@@ -82,7 +83,7 @@ def stamp_patterns(results: Results) -> dict[str, str]:
 
 def log_pattern(results: Results, stage: str) -> str:
     place = {"probe": "{experiment}/{framework}/", "train": f"{_RUN}/"}
-    place |= {"parity": place["probe"], "evaluate": place["train"]}
+    place |= {"parity": place["probe"], "evaluate": place["train"], "audit": place["train"]}
     return f"{results.folder}/logs/{place.get(stage, '')}{stage}-{{key}}.log"
 
 

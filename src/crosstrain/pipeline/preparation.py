@@ -89,8 +89,9 @@ def _plan_import(dag: Dag, keyed: KeyedExperiment, data: PlannedJob) -> PlannedJ
     study, setup = dag.study, keyed.setup
     if planned := dag.import_of(setup.name):
         return planned
+    sharing = [e.setup for e in study.experiments.values() if e.keys.model == keyed.keys.model]
     with naming(study.loaded.file):
-        wanted = ImportPlan(study.loaded, setup, study.results, keyed.keys, study.sources)
+        wanted = ImportPlan(study.loaded, setup, study.results, keyed.keys, study.sources, sharing)
     planned = dag.add(
         wanted.job,
         keyed.keys.model,

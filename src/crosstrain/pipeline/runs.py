@@ -2,15 +2,20 @@
 
 import itertools
 from functools import partial
+from typing import cast
 
+from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.dag import Dag
+from crosstrain.pipeline.imports import on_one_cpu
 from crosstrain.pipeline.keyed import KeyedExperiment, KeyedStudy
 from crosstrain.pipeline.keys import evaluation_key, key_of
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.pipeline.stamps import read_stamp
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import ParityRecord, RunId, RunRecord
+from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
+from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
 from crosstrain.stages.train import TrainJob
@@ -108,6 +113,29 @@ def plan_runs(dag: Dag, keyed: KeyedExperiment, check: PlannedJob, gates: list[P
         within = (frameworks.index(framework) - lap) % len(frameworks)
         before = len(loaded.study.frameworks) * (position + lap * len(loaded.setups))
         train.turn = evaluate.turn = 1 + before + within
+        if model := dag.import_of(setup.name):
+            _plan_audit(dag, run, train, model).turn = train.turn
+
+
+def _plan_audit(dag: Dag, run: RunId, train: PlannedJob, model: PlannedJob) -> PlannedJob:
+    training, framework = train.spec.job, cast(ImportingJob, model.spec.job).framework
+    assert isinstance(training, TrainJob)
+    job = AuditJob(
+        setup=on_one_cpu(training.setup),
+        framework=framework,
+        seed=run.seed,
+        data=training.data,
+        graph=training.graph,
+        run=run,
+        folder=training.run,
+    )
+    # The original reads the hub's files again, which only a pending import would fetch.
+    needs = [train, *(each for each in model.needs if each.stage == "download")]
+    code = dag.study.sources.code.digest(stage_modules("audit", framework.backend))
+    environment = dag.environment_of(job.setup, framework)
+    audit = dag.add(job, train.key, str(run), needs, environment, content=code)
+    audit.reads, audit.is_done = [train, model], partial(_is_current, dag, audit)
+    return audit
 
 
 def _train_job(study: KeyedStudy, run: RunId, framework: Framework) -> TrainJob:

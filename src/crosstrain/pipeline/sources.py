@@ -59,6 +59,10 @@ class Sources:
                 self._found[name] = self._recorded[name]
         return self._found[name]
 
+    def unrecorded_digest(self, file: Path) -> str:
+        """Digest a file whose path is to stay out of the results."""
+        return self._digests.of_file(file)
+
     def version(self, framework: Framework) -> str:
         """The framework package's version, as keys spell it."""
         if framework.python:

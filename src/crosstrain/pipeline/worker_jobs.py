@@ -17,6 +17,7 @@ from crosstrain.pipeline.stored_rounds import imports_of, is_current, overlappin
 from crosstrain.report.parity_table import describe_disagreement, write_parity_table
 from crosstrain.results.layout import ModelFiles, Results, RunFiles
 from crosstrain.results.records import ImportRecord, ParityRecord, RunRecord
+from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.health import HealthJob
 from crosstrain.stages.importing import ImportingJob
@@ -26,6 +27,7 @@ from crosstrain.stages.probe import ProbeJob
 from crosstrain.stages.timing import TimingJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.tracking import TENSORBOARD_FOLDER
+from crosstrain.training.parity.proof import describe_failure
 
 
 @singledispatch
@@ -41,14 +43,12 @@ def _import(job: ImportingJob, spec: JobSpec, allocation: Allocation) -> list[Pa
     if first := record.proof(job.setup.name).failure:
         write_parity_table(Results(spec.results), (), spec.imports)
         weights = "perturbed weights" if first.step else "its starting weights"
-        raise CrosstrainError(
-            f"{spec.study_file}: models.{job.setup.experiment.model}: the import and its original "
-            f'disagree, first at the module "{first.layer}": with {weights}, {first.quantity} '
-            f"differs by {first.error:.2g}, and the tolerance is {first.tolerance:g}."
-        )
+        place = f"{spec.study_file}: models.{job.setup.experiment.model}"
+        raise CrosstrainError(f"{place}: {describe_failure(first, f'with {weights}')}.")
     error = max(each.error for each in record.comparisons)
     events.note(f"it matches its original in float64, with a largest error of {error:.1g}")
-    return [job.graph, files.record, *map(files.weights, set(record.weights.values()))]
+    starts = map(files.weights, set(record.weights.values()))
+    return [job.graph, files.record, files.traces, *starts]
 
 
 @perform.register
@@ -97,6 +97,7 @@ def _train(job: TrainJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
         files.record,
         files.model,
         files.evaluation,
+        files.audit,
         files.mistakes,
         files.predictions,
         # A resumed run writes these again from its checkpoint. Trackers must not read old ones.
@@ -121,6 +122,15 @@ def _evaluate(job: EvaluateJob, spec: JobSpec, allocation: Allocation) -> list[P
     if RunRecord.read(files.record).status == "ok":
         run_workers(job, allocation)
     return [file for file in (files.evaluation, files.mistakes, files.predictions) if file.exists()]
+
+
+@perform.register
+def _audit(job: AuditJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
+    files = RunFiles(job.folder)
+    if RunRecord.read(files.record).status != "ok":
+        return []
+    run_workers(job, allocation)
+    return [files.audit]
 
 
 @perform.register

@@ -87,6 +87,10 @@ class ModelFiles:
     def record(self) -> Path:
         return self.folder / "import.json"
 
+    @property
+    def traces(self) -> Path:
+        return self.folder / "traces.json"
+
     def weights(self, digest: str) -> Path:
         return self.folder / f"start-{digest}.safetensors"
 

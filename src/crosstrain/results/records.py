@@ -316,6 +316,21 @@ class HubPin(Stored):
     """It holds each one's SHA-256."""
 
 
+class Reads(Record):
+    """What a model's code read besides its modules. None stands for what it did not find."""
+
+    variables: dict[str, str | None] = {}
+    files: dict[str, str | None] = {}
+    """A path has `${NAME}` in place of a variable's value."""
+    listings: dict[str, str | None] = {}
+    folder: str | None = None
+    """The digest of the working directory's path, where a move could change the others."""
+    required: tuple[str, ...] = ()
+    """The files and modules without which the code has been seen to fail."""
+    is_complete: bool = True
+    """False where the reads could not all be seen, so that the import runs every time."""
+
+
 class ImportRecord(Stored):
     backend: BackendName
     graph: str
@@ -324,6 +339,9 @@ class ImportRecord(Stored):
     """It holds the digest of each seed's starting weights."""
     sources: dict[Path, str]
     """It holds the digest of each local file that the import read."""
+    reads: Reads = Reads()
+    key: str = ""
+    """The content key of the job that wrote this record."""
     pins: dict[str, HubPin] = {}
     comparisons: tuple[Comparison, ...]
     versions: dict[str, str]
@@ -331,6 +349,24 @@ class ImportRecord(Stored):
     def proof(self, experiment: str) -> ParityRecord:
         names = {"experiment": experiment, "framework": self.backend, "reference": ORIGINAL}
         return ParityRecord.model_validate(names | {"comparisons": self.comparisons})
+
+
+class TracedLayer(Record):
+    """An imported layer as its proof saw it. Each graph is in the form of graph.json."""
+
+    before: str
+    """The layers that lead up to it."""
+    training: str | None
+    """None for a layer that is wholly frozen."""
+    evaluation: str
+    batch_axes: tuple[int, ...]
+    is_lazy: bool
+    scratch: tuple[str, ...]
+    to_input: bool
+
+
+class Traces(Stored):
+    layers: dict[str, TracedLayer]
 
 
 class AuditRecord(Stored):

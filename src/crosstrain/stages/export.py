@@ -16,12 +16,12 @@ from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph, Input
 from crosstrain.graph.operations import BATCH, order_of
 from crosstrain.importing import hub
 from crosstrain.importing.intake import Intake
+from crosstrain.importing.making import Source, make_original
 from crosstrain.models.model import imported_layers, name_layers
 from crosstrain.models.weights import Tensors, read_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.layout import folder_name
 from crosstrain.results.records import Manifest
-from crosstrain.stages.importing import Source, make_original
 from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.transforms import Preprocessing
 

@@ -1,40 +1,57 @@
 """The model stage for a model with imported layers, in their framework's environment."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from crosstrain import events
-from crosstrain.backends import load_part, start_backend
-from crosstrain.backends.api import NetworkSpec, ProcessGroup, State
-from crosstrain.backends.network import GraphNetwork
-from crosstrain.data.prepared import open_split, read_manifest
+from crosstrain.backends import load_part
+from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, sha256_of
-from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph, Init, Normalisation, Parameter
-from crosstrain.graph.operations import BATCH, order_of
-from crosstrain.importing import fragments, hub, user_code
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Normalisation
+from crosstrain.graph.operations import order_of
+from crosstrain.importing import fragments, hub, modules
 from crosstrain.importing.intake import Intake
+from crosstrain.importing.making import Maker, Source, values_of
 from crosstrain.importing.original import Original
-from crosstrain.importing.tracer import Symbol, Tracer
+from crosstrain.importing.reads import ReadWatch, changes_since
+from crosstrain.importing.tracing import Trace, trace
+from crosstrain.importing.user_code import ModelFailed
 from crosstrain.models.layer import LAYOUT, LayerBuilder
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.model import is_covered, name_layers
 from crosstrain.models.weights import Tensors, initial_value, write_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.layout import ModelFiles
-from crosstrain.results.records import Comparison, HubPin, ImportRecord, Manifest
+from crosstrain.results.records import (
+    Comparison,
+    HubPin,
+    ImportRecord,
+    Manifest,
+    TracedLayer,
+    Traces,
+)
 from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.training.parity.errors import worst_of
-from crosstrain.training.parity.proof import Proof, Trace
+from crosstrain.training.parity.feed import Feed, start_in_float64
+from crosstrain.training.parity.import_checks import ImportChecks
+from crosstrain.training.parity.proof import Proof
+from crosstrain.training.parity.rehearsal import Batching
 from crosstrain.training.specs import graph_of
 from crosstrain.training.transforms import Preprocessing
-from crosstrain.wording import counted
+from crosstrain.wording import counted, listed
 
-_EXAMPLES, _EXAMPLES_OF_A_LARGE_MODEL, _LARGE_FLOPS = 4, 2, 3e9
+_VARIES = (
+    "{} differs {}, and is not among the model's weights; register it as a buffer of floats or a "
+    "weight that does not train"
+)
 
 
 class ImportingJob(WorkerJob):
@@ -43,45 +60,44 @@ class ImportingJob(WorkerJob):
     stage: Literal["importing"] = "importing"
     study_file: Path
     seeds: tuple[int, ...]
+    batchings: tuple[Batching, ...] = ()
+    """Those of the other experiments that share the import."""
+    key: str = ""
 
 
-class Source(NamedTuple):
-    layer: Imported
-    intake: Intake
-    place: str
+class _StoredImportStands(Exception):
+    """The model's code lacks a file that it once read, and all else is as it was."""
 
 
-def intake_of(builder: LayerBuilder, x: str, manifest: Manifest) -> Intake:
-    return Intake(builder.shape(x)[1:], manifest.vocabulary if x == INPUTS else None)
-
-
-def make_original(source: Source, classes: int, seed: int) -> Original:
-    importer = load_part(source.layer.backend, "importer")
-    user_code.seed_python(seed)
-    with naming(source.place), user_code.showing_their_traceback():
-        return importer.Original(source.layer, source.layer.arguments(classes), source.intake, seed)
+def intake_of(before: Graph, manifest: Manifest) -> Intake:
+    """`before` holds the layers that lead up to an import."""
+    return Intake(before.out_shape, None if before.nodes else manifest.vocabulary)
 
 
 def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
     files, importer = ModelFiles(job.graph.parent), _Importer(job, worker)
-    with naming(job.study_file):
-        graph = graph_of(job.setup, importer.manifest, importer)
-        weights = {seed: importer.write_weights(graph, seed, files) for seed in job.seeds}
+    try:
+        with naming(job.study_file):
+            graph = graph_of(job.setup, importer.manifest, importer)
+            weights = {seed: importer.write_weights(graph, seed, files) for seed in job.seeds}
+    except _StoredImportStands:
+        return
     current = set(map(files.weights, weights.values()))
     for stale in set(files.folder.glob("*.safetensors")) - current:
         remove(stale)
     source = replace(graph.inputs[INPUTS], normalisation=importer.normalisation)
-    imports = {name: each.intake.shape for name, each in importer.sources.items()}
+    sources = {name: each.maker.source for name, each in importer.checks.items()}
+    imports = {name: each.intake.shape for name, each in sources.items()}
     replace(graph, inputs=graph.inputs | {INPUTS: source}, imports=imports).write(job.graph)
-    read = {
-        *user_code.local_files(),
-        *(f for each in importer.sources.values() for f in each.layer.files),
-    }
+    Traces(layers=importer.traced).write(files.traces)
+    read = {*modules.local_files(), *(f for each in sources.values() for f in each.layer.files)}
     ImportRecord(
         backend=job.framework.backend,
         graph=sha256_of(job.graph),
         weights=weights,
         sources={file: sha256_of(file) for file in sorted(read)},
+        reads=importer.watch.reads(read),
+        key=job.key,
         pins=importer.pins,
         comparisons=tuple(worst_of(sorted(importer.comparisons, key=lambda each: each.ok))),
         versions=importer.backend.versions,
@@ -90,11 +106,12 @@ def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
 
 @dataclass
 class _Importer:
-    """It is called for each imported layer while the model's graph is built."""
+    """Called for each imported layer while the model's graph is built."""
 
     job: ImportingJob
     worker: WorkerSpec
-    sources: dict[str, Source] = field(default_factory=dict)
+    checks: dict[str, ImportChecks] = field(default_factory=dict)
+    traced: dict[str, TracedLayer] = field(default_factory=dict)
     pins: dict[str, HubPin] = field(default_factory=dict)
     comparisons: list[Comparison] = field(default_factory=list)
     normalisation: Normalisation | None = None
@@ -102,69 +119,126 @@ class _Importer:
     _constants: dict[str, Tensors] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.manifest = read_manifest(self.job.data)
-        objective = objective_of(self.job.setup.experiment, self.manifest)
-        empty, threads = Graph({}, {}, (), {}), self.worker.placement.threads
-        self._spec = NetworkSpec(
-            empty, objective, preset="stock", precision="float64", threads=threads
+        job, placement = self.job, self.worker.placement
+        self.manifest, self.watch = read_manifest(job.data), ReadWatch(placement.settings)
+        objective = objective_of(job.setup.experiment, self.manifest)
+        self.backend, self._spec = start_in_float64(
+            job.framework.backend, objective, placement.threads
         )
-        self.backend = start_backend(self.job.framework.backend, self._spec, ProcessGroup())
 
     def __call__(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
         name, layout = builder.layer, load_part(layer.backend, "importer").Original.layout
         x = in_layout(builder, x, LAYOUT, layout)
-        source = self.sources[name] = Source(
-            layer, intake_of(builder, x, self.manifest), builder.place
-        )
+        before = builder.finish({OUTPUTS: x})
+        source = Source(layer, intake_of(before, self.manifest), builder.place)
         if layer.hub_model:
             self.pins[name] = hub.pin_of(layer.hub_model)
-        original = make_original(source, builder.outputs, self.job.seed)
-        self.normalisation = self.normalisation or original.normalisation
-        self._constants[name] = original.constants()
-        start = {own: each.value for own, each in original.tensors().items()}
-        self._weights |= {f"{name}.{own}": value for own, value in start.items()}
         with naming(source.place):
-            traces = _trace(original, name, source.intake)
-            is_large = traces[0].graph.training_flops > _LARGE_FLOPS
-            inputs = self._inputs(builder, x, _EXAMPLES_OF_A_LARGE_MODEL if is_large else _EXAMPLES)
-            proof = Proof(self.backend, self._spec, original, name, source.intake, inputs)
-            self.comparisons += proof.comparisons(traces, start)
-            if self.manifest.objective == "language_model" and proof.sees_ahead(traces[1], start):
-                events.warn(
-                    f"{source.place}: a token's output depends on the tokens after it, which it "
-                    "is to predict, so its loss means nothing; give its attention a causal mask"
-                )
+            with self._unless_a_file_is_absent():
+                maker = Maker.tried_out(source, builder.outputs, self.job.seed)
+            traces = self._proven_traces(maker, builder, before)
             training, evaluation = (self._finished(name, each.graph) for each in traces)
         held = {
             n for n in training.parameters | evaluation.parameters if self._is_frozen(builder, n)
         }
-        weights = {n for n, each in training.parameters.items() if each.kind != "statistic"}
-        is_whole = builder.is_frozen or (held and weights <= held)
         training, evaluation = (fragments.frozen(each, held) for each in (training, evaluation))
-        y = fragments.attach(builder, x, None if is_whole else training, evaluation)
+        y = fragments.attach(
+            builder, x, training if self.traced[name].training else None, evaluation
+        )
         events.note(f"imported {name}: {counted(len(training.nodes), 'operation')}")
         return in_layout(builder, y, layout, LAYOUT)
 
     def write_weights(self, graph: Graph, seed: int, files: ModelFiles) -> str:
         """Return their digest, which names the file, since pretrained ones serve every seed."""
         weights, digest = dict(self._weights), hashlib.sha256()
-        for name, source in self.sources.items() if seed != self.job.seed else ():
-            original = make_original(source, self._spec.objective.outputs, seed)
-            weights |= {f"{name}.{own}": each.value for own, each in original.tensors().items()}
-            for own, value in original.constants().items():
-                if not np.array_equal(value, self._constants[name].get(own, value), equal_nan=True):
-                    raise CrosstrainError(
-                        f"{source.place}: {own} differs from seed to seed, and is not among the "
-                        "model's weights; register it as a buffer of floats"
-                    )
+        for name, checks in self.checks.items() if seed != self.job.seed else ():
+            with naming(checks.maker.source.place):
+                weights |= {f"{name}.{n}": x for n, x in self._start_of(name, seed).items()}
         weights = {n: weights[n].astype(np.float32) for n in graph.parameters if n in weights}
         for name, value in weights.items():
             digest.update(name.encode() + value.tobytes())
         write_weights(files.weights(digest.hexdigest()[:16]), weights)
         return digest.hexdigest()[:16]
 
+    def _proven_traces(self, maker: Maker, builder: LayerBuilder, before: Graph) -> list[Trace]:
+        name, seed, original = builder.layer, self.job.seed, maker.fresh(self.job.seed)
+        self.normalisation = self.normalisation or original.normalisation
+        tensors, self._constants[name] = original.tensors(), original.constants()
+        del original
+        start = {own: each.value for own, each in tensors.items()}
+        self._weights |= {f"{name}.{own}": value for own, value in start.items()}
+        repeats = partial(self._check_constants, name, "each time that the model is made")
+        traces, refusals = trace(maker, seed, name, tensors, repeats)
+        used = traces[1:] if traces and self._is_wholly_frozen(builder, traces) else traces
+        to_input = bool(before.trainable) and maker.source.intake.dtype == "float"
+        proof = Proof(self.backend, self._spec, name, maker.source.intake, to_input)
+        watching = partial(self._watching, maker.source.layer)
+        checks = ImportChecks(maker, proof, self._feed(before), used, seed, start, watching)
+        batchings = {Batching.of(self.job.setup.experiment), *self.job.batchings}
+        self.comparisons += checks.comparisons(refusals, batchings, self.manifest)
+        self.checks[name] = checks
+        self.traced[name] = TracedLayer(
+            before=before.to_json(),
+            training=used[0].graph.to_json() if used[0].training else None,
+            evaluation=used[-1].graph.to_json(),
+            batch_axes=tuple(used[0].batch_axes),
+            is_lazy=maker.is_lazy,
+            scratch=maker.scratch,
+            to_input=to_input,
+        )
+        return traces
+
+    def _start_of(self, name: str, seed: int) -> Tensors:
+        checks = self.checks[name]
+        with checks.watching():
+            original = checks.maker.fresh(seed)
+        self._check_constants(name, "from seed to seed", original)
+        start = values_of(original)
+        del original
+        is_sound = all(each.ok for each in self.comparisons)
+        if is_sound and _is_called(checks.maker.source.layer) and not checks.holds_for(seed, start):
+            raise CrosstrainError(_VARIES.format("something in it", "from seed to seed"))
+        return start
+
+    def _check_constants(self, name: str, when: str, original: Original) -> None:
+        for own, value in original.constants().items():
+            if not np.array_equal(value, self._constants[name].get(own, value), equal_nan=True):
+                raise CrosstrainError(_VARIES.format(own, when))
+
+    def _watching(self, layer: Imported) -> AbstractContextManager[None]:
+        return self.watch.watching() if _is_called(layer) else nullcontext()
+
+    @contextmanager
+    def _unless_a_file_is_absent(self) -> Iterator[None]:
+        """Only running the code tells an optional file from one that was not pulled."""
+        try:
+            yield
+        except ModelFailed as error:
+            file = ModelFiles(self.job.graph.parent).record
+            with suppress(CrosstrainError):
+                stored = ImportRecord.read(file)
+                differs, absent = changes_since(stored, sha256_of)
+                is_lacking = isinstance(error.__context__, OSError | ImportError) or any(
+                    each.name in str(error) for each in absent.values()
+                )
+                if absent and is_lacking and not differs and stored.key == self.job.key:
+                    reads = stored.reads.model_copy(update={"required": tuple(absent)})
+                    stored.model_copy(update={"reads": reads}).write(file)
+                    events.note(f"{listed(absent)}: absent, so the stored import stands")
+                    raise _StoredImportStands from None
+            raise
+
     def _is_frozen(self, builder: LayerBuilder, tensor: str) -> bool:
         return builder.is_frozen or is_covered(tensor, self.job.setup.experiment.freeze)
+
+    def _is_wholly_frozen(self, builder: LayerBuilder, traces: list[Trace]) -> bool:
+        training, evaluation = (
+            e.graph.computing({OUTPUTS: e.graph.outputs[OUTPUTS]}) for e in traces
+        )
+        tensors = training.parameters | evaluation.parameters
+        held = {name for name in tensors if self._is_frozen(builder, name)}
+        weights = {n for n, each in training.parameters.items() if each.kind != "statistic"}
+        return builder.is_frozen or bool(held and weights <= held)
 
     def _finished(self, name: str, graph: Graph) -> Graph:
         graph = graph.computing({OUTPUTS: graph.outputs[OUTPUTS]})
@@ -178,73 +252,18 @@ class _Importer:
             )
         return fragments.without_softmax(graph)
 
-    def _inputs(self, builder: LayerBuilder, x: str, count: int) -> np.ndarray:
-        """Take the user's own examples through the layers before the import."""
-        examples = np.asarray(open_split(self.job.data, "train").inputs[:count])
+    def _feed(self, before: Graph) -> Feed:
+        typed = (each for name, each in before.parameters.items() if name not in self._weights)
+        weights = self._weights | {each.name: initial_value(each, self.job.seed) for each in typed}
         preprocessing = Preprocessing.of(self.job.setup, self.normalisation)
-        examples = preprocessing(np.resize(examples, (count, *examples.shape[1:])))
-        if x == INPUTS and self.manifest.vocabulary:
-            if builder.is_padded:
-                # The proof must see padding, whatever the first texts are like.
-                examples[0, -(-examples.shape[1] // 2) :] = PADDING
-            return examples
-        graph = builder.finish({OUTPUTS: x})
-        network = GraphNetwork(self.backend, replace(self._spec, graph=graph))
-        fresh = {n: each for n, each in graph.parameters.items() if n not in self._weights}
-        weights = self._weights | {
-            n: initial_value(each, self.job.seed) for n, each in fresh.items()
-        }
-        network.write_state(State({name: weights[name] for name in graph.parameters}))
-        return np.array(network.predict(examples))
+        spec = replace(self._spec, graph=before)
+        return Feed(self.backend, spec, self.job.data, preprocessing, weights)
+
+
+def _is_called(layer: Imported) -> bool:
+    return getattr(layer, "call", None) is not None
 
 
 def in_layout(builder: LayerBuilder, x: str, old: str, new: str) -> str:
     is_image = len(builder.shape(x)) == len(old)
     return builder.transpose(x, order=order_of(old, new)) if is_image and old != new else x
-
-
-def _trace(original: Original, name: str, intake: Intake) -> list[Trace]:
-    """Trace it in training and in evaluation, or refuse it with all that stands in the way."""
-    parameters = {
-        own: Parameter(
-            f"{name}.{own}",
-            each.value.shape,
-            "statistic" if each.is_statistic else "weight" if each.value.ndim > 1 else "bias",
-            Init("imported", 0.0),
-            f"{name}.{each.module}" if each.module else name,
-            each.trainable,
-            each.l2,
-        )
-        for own, each in original.tensors().items()
-    }
-    tracers = [Tracer(name, intake, parameters, training) for training in (True, False)]
-    # A first trace may set things up, which draws.
-    evaluated = original.trace(tracers[1], *tracers[1].arguments)
-    before = user_code.host_random_state()
-    outputs = [original.trace(tracers[0], *tracers[0].arguments), evaluated]
-    refusals = [each for tracer in tracers for each in tracer.refusals]
-    if user_code.host_random_state() != before:
-        refusals.append(("it draws from Python's or NumPy's generator as it runs", "the model"))
-    if refusals:
-        lines = (f"\n  {place}: {cause}" for cause, place in dict.fromkeys(refusals))
-        raise CrosstrainError(f"it cannot be carried exactly, so nothing trains:{''.join(lines)}")
-    return [_finish(*pair) for pair in zip(tracers, outputs, strict=True)]
-
-
-def _finish(tracer: Tracer, output: object) -> Trace:
-    if not isinstance(output, Symbol) or tracer.builder.shape(output.name)[:1] != (BATCH,):
-        raise CrosstrainError("it must return one tensor, with a row for each example")
-    graph = tracer.builder.finish({OUTPUTS: output.name})
-    learning = graph.differentiable_in(graph.trainable)
-    idle = {
-        n: replace(graph.parameters[n], trainable=False)
-        for n in graph.trainable
-        if n not in learning
-    }
-    modules = {
-        f"{tracer.name}.{m}": x.name for m, x in tracer.modules.items() if x.name in graph.types
-    }
-    order = {value: place for place, value in enumerate(graph.types)}
-    outputs = dict(sorted(modules.items(), key=lambda item: order[item[1]])) | graph.outputs
-    graph = replace(graph, parameters=graph.parameters | idle, outputs=outputs)
-    return Trace(graph, tracer.training, tracer.batch_axes)

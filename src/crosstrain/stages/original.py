@@ -18,10 +18,11 @@ from crosstrain.backends.program import Program, Values
 from crosstrain.data.prepared import read_manifest
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input
 from crosstrain.graph.operations import BATCH
+from crosstrain.importing.making import Source, make_original
 from crosstrain.models.layer import LAYOUT, LayerBuilder
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
-from crosstrain.stages.importing import Source, in_layout, intake_of, make_original
+from crosstrain.stages.importing import in_layout, intake_of
 from crosstrain.stages.job import WorkerJob
 from crosstrain.training.specs import graph_of
 
@@ -64,8 +65,8 @@ class OriginalNetwork:
         """End one graph at the imported layer, and let the other start from its output."""
         layout, prefix = load_part(layer.backend, "importer").Original.layout, f"{builder.layer}."
         x = in_layout(builder, x, LAYOUT, layout)
-        self._before = self._built(builder.finish({OUTPUTS: x}))
-        self._intake = intake_of(builder, x, self._manifest)
+        before = builder.finish({OUTPUTS: x})
+        self._before, self._intake = self._built(before), intake_of(before, self._manifest)
         source = Source(layer, self._intake, builder.place)
         trainable = self._spec.graph.trainable
         self._learning = {n.removeprefix(prefix) for n in trainable if n.startswith(prefix)}

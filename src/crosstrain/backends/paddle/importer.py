@@ -1,9 +1,8 @@
 """Import a Paddle model, through its static program. `imported_ops.py` has the operators."""
 
-import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +14,55 @@ from crosstrain.backends.api import Value
 from crosstrain.backends.paddle.imported_ops import CONSTANTS, OPERATORS
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
-from crosstrain.importing import original, user_code
+from crosstrain.graph.operations import DType, Shape
+from crosstrain.importing import modules, original, user_code
+from crosstrain.importing.gradients import GradientWatch
 from crosstrain.importing.intake import Intake
-from crosstrain.importing.original import Draws, Pass, Tensor
+from crosstrain.importing.modules import Generators
+from crosstrain.importing.original import INPUT, Draws, Pass, Tensor
 from crosstrain.importing.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
 
 
 class Original(original.Original):
-    def __init__(self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int) -> None:
+    generators = Generators(paddle.seed, lambda: str(paddle.get_rng_state("cpu")[0]))
+
+    def __init__(
+        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+    ) -> None:
         assert isinstance(layer, Called)
-        paddle.seed(seed)
         warnings.filterwarnings("ignore", "When training, we now always track global mean")
-        self.model = user_code.call(layer, args)
+        self._dtype, self.gradients = (
+            "float64" if exact else "float32",
+            GradientWatch(self.as_array),
+        )
+        with self._watching_hooks() if exact else nullcontext():
+            self.model = modules.call(layer, args, seed, self.generators)
         if not isinstance(self.model, paddle.nn.Layer):
             raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Layer")
+        if exact:
+            frozen = [each.stop_gradient for each in self.stored().values()]
+            self.model.to(dtype="float64")
+            for each, is_frozen in zip(self.stored().values(), frozen, strict=True):
+                each.stop_gradient = is_frozen
+
+    def call(self, *xs: np.ndarray) -> None:
         self.model.eval()
-        intake.try_out(lambda *xs: chosen_output(self.model(*map(paddle.to_tensor, xs))))
+        with _in_floats(self._dtype):
+            chosen_output(self.model(*self._tensors_of(xs)))
+
+    def variables(self) -> dict[str, Value]:
+        buffers = {n: each for n, each in self.model.named_buffers() if each.is_floating_point()}
+        return dict(self.model.named_parameters()) | buffers
+
+    def as_array(self, value: object) -> np.ndarray | None:
+        if not isinstance(value, paddle.Tensor):
+            return None
+        return value.numpy() if value._is_initialized() else np.zeros(0)
+
+    def fill(self, tensor: Value, value: float) -> None:
+        tensor.set_value(np.full(tensor.shape, value).astype(tensor.numpy().dtype))
 
     def tensors(self) -> dict[str, Tensor]:
         return {
@@ -44,33 +74,24 @@ class Original(original.Original):
                 # Paddle adds its coefficient times the weight to the gradient.
                 getattr(getattr(each, "regularizer", None), "_coeff", 0.0) / 2,
             )
-            for name, each in _stored(self.model).items()
+            for name, each in self.stored().items()
         }
 
     def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
-        model, outputs = self._with({}, "float64", tracer.training), dict[str, Value]()
-        tracer.refusals += _unsupported_settings(self.model)
-        names, modules = {each.name: name for name, each in _stored(model).items()}, _Modules(model)
+        model, outputs = self.model, dict[str, Value]()
+        tracer.refusals += _unsupported_settings(model)
+        names, owners = {each.name: name for name, each in self.stored().items()}, _Modules(model)
         _keep_outputs(model, outputs)
-
         given = {f"argument{number}": x for number, x in enumerate(xs)}
-        dtype = "int64" if tracer.dtype(xs[0]) == "int" else "float64"
-
-        def forward(arguments: list[Value]) -> Value:
-            return chosen_output(model(*arguments))
-
         try:
-            with _in_float64():
-                signature = [[paddle.static.InputSpec(x.shape, dtype, n) for n, x in given.items()]]
-                static = paddle.jit.to_static(forward, signature, full_graph=True)
-                program = static.get_concrete_program(*signature, is_train=tracer.training)[0]
+            program = self._program([x.shape for x in xs], tracer.dtype(xs[0]), tracer.training)
         except Exception as error:
             cause = str(error).strip().rpartition("\n")[2].strip()
             tracer.refusals.append((cause, _place(str(error))))
             return None
         values = paddle.autograd.backward_utils.ValueDict()
         for op in program.main_program.global_block().ops:
-            tracer.enter(modules.of(op))
+            tracer.enter(owners.of(op))
             inputs = [values[each] if each.initialized() else None for each in op.operands_source()]
             try:
                 results = _results(tracer, op, inputs, given, names)
@@ -92,41 +113,78 @@ class Original(original.Original):
         tracer.modules = {name: each for name, each in found.items() if isinstance(each, Symbol)}
         return values[paddle.utils.flatten(program.outputs)[0]]
 
+    def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
+        kind: DType = "float" if xs[0].dtype.kind == "f" else "int"
+        ops = self._program([x.shape for x in xs], kind, training).main_program.global_block().ops
+        return [(e.name(), *(x for x in e.attrs().values() if isinstance(x, float))) for e in ops]
+
     def run(
-        self, tensors: Tensors, xs: Sequence[np.ndarray], cotangent: np.ndarray, draw: Draws | None
+        self,
+        tensors: Tensors,
+        xs: Sequence[np.ndarray],
+        cotangent: np.ndarray | None,
+        draw: Draws | None,
+        to_input: bool = False,
     ) -> Pass:
-        model, outputs = self._with(tensors, "float64", draw is not None), dict[str, Value]()
-        _keep_outputs(model, outputs)
-        with user_code.showing_their_traceback(), _in_float64(), _exactly(draw):
-            output = chosen_output(model(*map(paddle.to_tensor, xs)))
-            if not output.stop_gradient:
-                output.backward(paddle.to_tensor(cotangent))
-        stored = _stored(model)
+        self.model.train() if draw else self.model.eval()
+        self._load(tensors)
+        source, *mask = self._tensors_of(xs)
+        source.stop_gradient, outputs = not to_input, dict[str, Value]()
+        with user_code.showing_their_traceback(), ExitStack() as stack:
+            for hook in _keep_outputs(self.model, outputs):
+                stack.callback(hook.remove)
+            for context in (_in_floats("float64"), _exactly(draw), self._watching_hooks()):
+                stack.enter_context(context)
+            output = chosen_output(self.model(source.clone(), *mask))
+            if cotangent is not None and not output.stop_gradient:
+                output.backward(paddle.to_tensor(cotangent).reshape(output.shape))
+        stored, gradients = self.stored(), {}
+        for name, each in (stored | {INPUT: source}).items():
+            if each.grad is not None:
+                gradients[name] = _dense(each.grad, each.shape)
+                each.clear_gradient(False)
         return Pass(
             output.numpy(),
             {name: each.numpy() for name, each in outputs.items()},
-            {name: each.grad.numpy() for name, each in stored.items() if each.grad is not None},
-            {name: each.numpy() for name, each in stored.items() if each.stop_gradient},
+            gradients,
+            original.changed(tensors, ((name, each.numpy()) for name, each in stored.items())),
         )
 
     def save(self, tensors: Tensors, stem: Path) -> None:
-        paddle.save(self._with(tensors, "float32", False).state_dict(), f"{stem}.pdparams")
+        self._load(tensors)
+        paddle.save(self.model.state_dict(), f"{stem}.pdparams")
 
-    def _with(self, tensors: Tensors, dtype: str, training: bool) -> Any:
-        model = copy.deepcopy(self.model).to(dtype=dtype)
-        for (name, each), own in zip(
-            _stored(model).items(), _stored(self.model).values(), strict=True
-        ):
-            each.stop_gradient = own.stop_gradient
+    def _load(self, tensors: Tensors) -> None:
+        for name, each in self.stored().items():
             if name in tensors:
-                each.set_value(tensors[name].astype(dtype))
+                each.set_value(tensors[name].astype(each.numpy().dtype))
+
+    def _tensors_of(self, xs: Sequence[np.ndarray]) -> list[Value]:
+        return [paddle.to_tensor(x.astype(self._dtype) if x.dtype.kind == "f" else x) for x in xs]
+
+    def _program(self, shapes: list[Shape], kind: DType, training: bool) -> Any:
+        model, dtype = self.model, "int64" if kind == "int" else "float64"
         model.train() if training else model.eval()
-        return model
+
+        def forward(arguments: list[Value]) -> Value:
+            return chosen_output(model(*arguments))
+
+        specs = [paddle.static.InputSpec(e, dtype, f"argument{n}") for n, e in enumerate(shapes)]
+        with _in_floats("float64"):
+            static = paddle.jit.to_static(forward, [specs], full_graph=True)
+            return static.get_concrete_program(specs, is_train=training)[0]
+
+    def _watching_hooks(self) -> AbstractContextManager[object]:
+        return self.gradients.watching(paddle.Tensor, "register_hook")
 
 
-def _stored(model: Any) -> dict[str, Value]:
-    buffers = {name: each for name, each in model.named_buffers() if each.is_floating_point()}
-    return dict(model.named_parameters()) | buffers
+def _dense(gradient: Value, shape: Shape) -> np.ndarray:
+    """A sparse embedding's gradient is a row for each id that was looked up."""
+    if not gradient.is_selected_rows():
+        return gradient.numpy()
+    dense = np.zeros(shape)
+    np.add.at(dense, gradient.rows(), gradient.numpy())
+    return dense
 
 
 def _unsupported_settings(model: Any) -> Iterator[tuple[str, str]]:
@@ -145,7 +203,7 @@ def _place(text: str) -> str:
     return user_code.place_of(user_code.frames_in(text), "paddle")
 
 
-def _keep_outputs(model: Any, outputs: dict[str, Value]) -> None:
+def _keep_outputs(model: Any, outputs: dict[str, Value]) -> list[Any]:
     def keep(name: str) -> Callable[..., None]:
         @paddle.jit.not_to_static
         def hook(_layer: Any, _inputs: Any, output: Any) -> None:
@@ -154,8 +212,7 @@ def _keep_outputs(model: Any, outputs: dict[str, Value]) -> None:
 
         return hook
 
-    for name, layer in model.named_sublayers():
-        layer.register_forward_post_hook(keep(name))
+    return [each.register_forward_post_hook(keep(name)) for name, each in model.named_sublayers()]
 
 
 class _Modules:
@@ -205,8 +262,8 @@ def _results(
 
 
 @contextmanager
-def _in_float64() -> Iterator[None]:
-    paddle.set_default_dtype("float64")
+def _in_floats(dtype: str) -> Iterator[None]:
+    paddle.set_default_dtype(dtype)
     try:
         yield
     finally:

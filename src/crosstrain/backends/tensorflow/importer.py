@@ -6,7 +6,7 @@ composites are noted, so that those stay whole.
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
@@ -16,37 +16,72 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src import backend as kernels
+from tensorflow.python.ops import custom_gradient
 
 from crosstrain.backends.api import Value
 from crosstrain.backends.tensorflow.imported_ops import FUNCTIONS, LAYERS, OPERATIONS, Handler
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
-from crosstrain.importing import original, user_code
+from crosstrain.importing import modules, original, user_code
+from crosstrain.importing.gradients import GradientWatch
 from crosstrain.importing.intake import Intake
-from crosstrain.importing.original import Draws, Pass, Tensor
+from crosstrain.importing.modules import Generators
+from crosstrain.importing.original import INPUT, Draws, Pass, Tensor
 from crosstrain.importing.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
 from crosstrain.models.layers.imported import Imported, Keras
 from crosstrain.models.weights import Tensors
 
 _SHAPE_READERS = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
 _CONTROL_FLOW = ("If", "StatelessIf", "While", "StatelessWhile", "Case", "StatelessCase")
+_TRAINING_METHODS = ("compute_loss", "losses", "train_step", "test_step")
 
 
 class Original(original.Original):
     layout = "NHWC"
+    generators = Generators(lambda seed: keras.utils.set_random_seed(seed % 2**32))
 
-    def __init__(self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int) -> None:
+    def __init__(
+        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+    ) -> None:
         assert isinstance(layer, Keras)
-        self._make, self._twin = partial(_make, layer, args, intake, seed), None
-        self.model = self._make("float32")
+        self._dtype, self.gradients = (
+            "float64" if exact else "float32",
+            GradientWatch(self.as_array),
+        )
+        # Keras numbers unnamed layers from the start of the process.
+        keras.backend.clear_session()
+        keras.config.disable_traceback_filtering()
+        self.generators.seed(seed)
+        with _in_floats(self._dtype):
+            if layer.file:
+                self.model = keras.saving.load_model(layer.file, compile=False, safe_mode=True)
+            else:
+                self.model = modules.call(layer, args, seed, self.generators)
+        if not isinstance(self.model, keras.Layer):
+            raise CrosstrainError(
+                f"call: it returned {type(self.model).__name__}, not a Keras model"
+            )
 
-    @property
-    def _exact(self) -> Any:
-        """It is the same model in float64, since a variable's type cannot change."""
-        if self._twin is None:
-            with user_code.showing_their_traceback():
-                self._twin = self._make("float64")
-        return self._twin
+    def call(self, *xs: np.ndarray) -> None:
+        with _in_floats(self._dtype):
+            called(self.model, self._tensors_of(xs), False)
+
+    def variables(self) -> dict[str, Value]:
+        return named_weights(self.model)
+
+    def as_array(self, value: object) -> np.ndarray | None:
+        if isinstance(value, keras.Variable | tf.Variable | tf.Tensor):
+            return np.zeros(0) if tf.is_symbolic_tensor(value) else np.asarray(value.numpy())
+        return None
+
+    def fill(self, tensor: Value, value: float) -> None:
+        if hasattr(tensor, "assign"):
+            tensor.assign(np.full(tensor.shape, value).astype(tensor.numpy().dtype))
+
+    def overridden_methods(self) -> Iterable[Callable[..., Any]]:
+        if not isinstance(self.model, keras.Model):
+            return ()
+        return original.overrides(self.model, keras.Model, _TRAINING_METHODS)
 
     def tensors(self) -> dict[str, Tensor]:
         learning = set(map(id, self.model.trainable_weights))
@@ -64,7 +99,7 @@ class Original(original.Original):
         }
 
     def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
-        model, notes = self._exact, _Notes()
+        model, notes = self.model, _Notes()
         tracer.refusals += _unsupported_settings(model)
 
         def forward(*inputs: Value) -> None:
@@ -86,30 +121,72 @@ class Original(original.Original):
         named = {id(each.value.handle): name for name, each in named_weights(model).items()}
         return _Reader(tracer, notes, named).read(traced.graph, xs)
 
+    def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
+        forward = tf.function(lambda *inputs: called(self.model, inputs, training), autograph=False)
+        types = (tf.float64 if x.dtype.kind == "f" else tf.int64 for x in xs)
+        signature = [tf.TensorSpec(x.shape, dtype) for x, dtype in zip(xs, types, strict=True)]
+        with _in_floats("float64"):
+            ops = forward.get_concrete_function(*signature).graph.get_operations()
+        return [
+            (op.type, *op.get_attr("value").double_val) if op.type == "Const" else op.type
+            for op in ops
+        ]
+
     def run(
-        self, tensors: Tensors, xs: Sequence[np.ndarray], cotangent: np.ndarray, draw: Draws | None
+        self,
+        tensors: Tensors,
+        xs: Sequence[np.ndarray],
+        cotangent: np.ndarray | None,
+        draw: Draws | None,
+        to_input: bool = False,
     ) -> Pass:
-        model, modules = self._exact, dict[str, Value]()
-        weights = named_weights(model)
+        model, outputs, given = self.model, dict[str, Value](), self._tensors_of(xs)
+        weights, learning = named_weights(model), set(map(id, model.trainable_weights))
         for name, each in weights.items():
-            each.assign(tensors[name])
-        with (
-            user_code.showing_their_traceback(),
-            _in_floats("float64"),
-            _keeping_outputs(modules),
-            _exactly(draw),
-            tf.GradientTape() as tape,
-        ):
-            output = called(model, list(map(tf.constant, xs)), draw is not None)
-        learning = set(map(id, model.trainable_weights))
-        variables = {name: each.value for name, each in weights.items() if id(each) in learning}
-        gradients = tape.gradient(output, variables, tf.constant(cotangent, output.dtype))
+            each.assign(tensors.get(name, each))
+        sources = {name: each.value for name, each in weights.items() if id(each) in learning}
+        sources |= {INPUT: given[0]} if to_input else {}
+        with user_code.showing_their_traceback():
+            with (
+                _in_floats("float64"),
+                _keeping_outputs(outputs),
+                _exactly(draw),
+                _replaced(custom_gradient, "_eager_mode_decorator", self._note_function),
+                tf.GradientTape() as tape,
+            ):
+                tape.watch(list(sources.values()))
+                output = called(model, given, draw is not None)
+            gradients = {}
+            if cotangent is not None:
+                weighting = tf.constant(cotangent, output.dtype, output.shape)
+                gradients = tape.gradient(output, sources, weighting)
         return Pass(
             output.numpy(),
-            {name: each.numpy() for name, each in modules.items()},
+            {name: each.numpy() for name, each in outputs.items()},
             {n: tf.convert_to_tensor(g).numpy() for n, g in gradients.items() if g is not None},
-            {name: each.numpy() for name, each in weights.items() if id(each) not in learning},
+            original.changed(tensors, ((n, np.asarray(e.numpy())) for n, e in weights.items())),
         )
+
+    def _tensors_of(self, xs: Sequence[np.ndarray]) -> list[Value]:
+        return [tf.constant(x.astype(self._dtype) if x.dtype.kind == "f" else x) for x in xs]
+
+    def _note_function(self, real: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """Keep a way to differentiate a `custom_gradient` by its own rule, and without it."""
+        floats = [n for n, x in enumerate(args) if tf.is_tensor(x) and x.dtype.is_floating]
+
+        def differentiate(arrays: list[np.ndarray], weight: Any, by_hand: bool) -> list[Any]:
+            xs = {n: tf.constant(x, args[n].dtype) for n, x in zip(floats, arrays, strict=True)}
+            given = [xs.get(n, x) for n, x in enumerate(args)]
+            with tf.GradientTape() as tape:
+                tape.watch(xs)
+                y = real(function, given, kwargs) if by_hand else function(*given, **kwargs)[0]
+            ys = tf.nest.flatten(y)
+            weights = [tf.constant(weight(each.shape), each.dtype) for each in ys]
+            found = tape.gradient(ys, list(xs.values()), weights, unconnected_gradients="zero")
+            return [tf.convert_to_tensor(each).numpy() for each in found]
+
+        self.gradients.note(function, lambda: [args[n].numpy() for n in floats], differentiate)
+        return real(function, args, kwargs)
 
     def save(self, tensors: Tensors, stem: Path) -> None:
         for name, each in named_weights(self.model).items():
@@ -119,22 +196,6 @@ class Original(original.Original):
         )
         model.built = True
         model.save_weights(f"{stem}.weights.h5")
-
-
-def _make(layer: Keras, args: dict[str, Any], intake: Intake, seed: int, dtype: str) -> Any:
-    # Keras numbers unnamed layers from the start of the process.
-    keras.backend.clear_session()
-    keras.config.disable_traceback_filtering()
-    keras.utils.set_random_seed(seed % 2**32)
-    with _in_floats(dtype):
-        if layer.file:
-            model = keras.saving.load_model(layer.file, compile=False, safe_mode=True)
-        else:
-            model = user_code.call(layer, args)
-        if not isinstance(model, keras.Layer):
-            raise CrosstrainError(f"call: it returned {type(model).__name__}, not a Keras model")
-        intake.try_out(lambda *xs: called(model, list(map(tf.constant, xs)), False), dtype)
-    return model
 
 
 def called(model: Any, xs: Sequence[Value], training: bool) -> Value:

@@ -1,46 +1,98 @@
 """Import a PyTorch model, through `torch.export`. `imported_ops.py` has the operators."""
 
-import copy
 import inspect
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from crosstrain.backends.api import Value
 from crosstrain.backends.torch import by_name
+from crosstrain.backends.torch.gradients import noting_functions, watching_hooks
 from crosstrain.backends.torch.imported_ops import OPERATORS, SHAPED_LIKE
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
-from crosstrain.importing import original, user_code
+from crosstrain.importing import modules, original, user_code
+from crosstrain.importing.gradients import GradientWatch
 from crosstrain.importing.intake import Intake
-from crosstrain.importing.original import Draws, Pass, Tensor
+from crosstrain.importing.modules import Generators
+from crosstrain.importing.original import INPUT, Draws, Pass, Tensor
 from crosstrain.importing.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
 
 _OUTPUT_NAMES = ("logits", "last_hidden_state")
+_LIGHTNING = ("training_step", "backward", "optimizer_step", "on_after_backward")
 
 
 class Original(original.Original):
-    def __init__(self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int) -> None:
-        torch.manual_seed(seed)
-        if isinstance(layer, Called):
-            self.model = user_code.call(layer, args)
-        else:
-            self.model, self.normalisation = by_name.load(layer, args, intake)
+    is_traced_in_float64 = False
+    generators = Generators(torch.manual_seed, lambda: torch.get_rng_state().numpy().tobytes())
+
+    def __init__(
+        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+    ) -> None:
+        self._exact, self.gradients = exact, GradientWatch(self.as_array)
+        self.generators.seed(seed)
+        with watching_hooks(self.gradients) if exact else nullcontext():
+            if isinstance(layer, Called):
+                self.model = modules.call(layer, args, seed, self.generators)
+            else:
+                self.model, self.normalisation = by_name.load(layer, args, intake)
         if not isinstance(self.model, torch.nn.Module):
             raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Module")
-        self.model.float().eval()
-        with torch.no_grad():
-            intake.try_out(lambda *xs: called(self.model, *map(torch.from_numpy, xs)))
+        self.model.float()
+        if exact:
+            self.model.double()
+
+    def call(self, *xs: np.ndarray) -> None:
+        self.model.eval()
+        dtype = torch.float64 if self._exact else torch.float32
+        given = (torch.tensor(x, dtype=dtype if x.dtype.kind == "f" else None) for x in xs)
+        with torch.no_grad(), ExitStack() as stack:
+            if self._exact:
+                stack.enter_context(_in_float64())
+                stack.enter_context(watching_hooks(self.gradients))
+            called(self.model, *given)
+
+    def variables(self) -> dict[str, Value]:
+        """A buffer of integers, or a mask of infinities, is taken as a constant."""
+        is_lazy, model = torch.nn.parameter.is_lazy, self.model
+        made = {name: x for name, x in model.named_buffers() if not is_lazy(x)}
+        buffers = {n: x for n, x in made.items() if x.is_floating_point() and x.isfinite().all()}
+        return {name: x for name, x in model.named_parameters() if not is_lazy(x)} | buffers
+
+    def unread_counters(self) -> dict[str, list[Value]]:
+        base = torch.nn.modules.batchnorm._NormBase
+        norms = (e for e in self.model.modules() if isinstance(e, base) and e.momentum is not None)
+        return {"num_batches_tracked": [each.num_batches_tracked for each in norms]}
+
+    def as_array(self, value: object) -> np.ndarray | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        if torch.nn.parameter.is_lazy(value) or value.is_meta:
+            return np.zeros(0)
+        dense = value.detach().to_dense()
+        return (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy(force=True)
+
+    def fill(self, tensor: Value, value: float) -> None:
+        tensor.data = torch.full(tensor.shape, value, dtype=torch.float64).to(tensor.dtype)
+
+    def generator_state(self, value: object) -> object:
+        is_own = isinstance(value, torch.Generator) and value is not torch.default_generator
+        return cast(Any, value).get_state().numpy().tobytes() if is_own else None
+
+    def overridden_methods(self) -> Iterable[Callable[..., Any]]:
+        bases = (each for each in type(self.model).__mro__ if each.__name__ == "LightningModule")
+        return [e for base in bases for e in original.overrides(self.model, base, _LIGHTNING)]
 
     def tensors(self) -> dict[str, Tensor]:
         return {
@@ -50,7 +102,7 @@ class Original(original.Original):
                 each.requires_grad,
                 not isinstance(each, torch.nn.Parameter),
             )
-            for name, each in _stored(self.model).items()
+            for name, each in self.stored().items()
         }
 
     def constants(self) -> Tensors:
@@ -58,7 +110,7 @@ class Original(original.Original):
         for path, module in self.model.named_modules():
             own = {name: x for name, x in vars(module).items() if isinstance(x, torch.Tensor)}
             found |= {f"{path}.{name}".lstrip("."): x for name, x in own.items() if x.is_leaf}
-        stored = _stored(self.model)
+        stored = self.stored()
         return {n: x.numpy(force=True).copy() for n, x in found.items() if n not in stored}
 
     def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
@@ -73,7 +125,7 @@ class Original(original.Original):
                 cause = DATA_DEPENDENT
             tracer.refusals.append((cause, user_code.place_of(user_code.frames_of(error), "torch")))
             return None
-        names = {id(each): name for name, each in _stored(self.model).items()}
+        names = {id(each): name for name, each in self.stored().items()}
         held = dict(model.named_parameters(remove_duplicate=False)) | program.constants
         held |= dict(model.named_buffers(remove_duplicate=False))
         inputs = []
@@ -85,58 +137,68 @@ class Original(original.Original):
                 inputs.append(next(given) if tensor is None else _widened(tensor.detach().clone()))
         return _Reader(tracer).read(program.graph_module, inputs)[0]
 
+    def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
+        self.model.train(training)
+        with FakeTensorMode(allow_non_fake_inputs=True), _in_float64(), _Outline() as outline:
+            types = (torch.float64 if x.dtype.kind == "f" else torch.int64 for x in xs)
+            called(
+                self.model, *(torch.empty(x.shape, dtype=t) for x, t in zip(xs, types, strict=True))
+            )
+        return outline.operations
+
     def run(
-        self, tensors: Tensors, xs: Sequence[np.ndarray], cotangent: np.ndarray, draw: Draws | None
+        self,
+        tensors: Tensors,
+        xs: Sequence[np.ndarray],
+        cotangent: np.ndarray | None,
+        draw: Draws | None,
+        to_input: bool = False,
     ) -> Pass:
-        model = self._with(tensors, torch.float64).train(draw is not None)
-        stored, modules = _stored(model), dict[str, np.ndarray]()
+        self.model.train(draw is not None)
+        stored, outputs = self._load(tensors), dict[str, np.ndarray]()
+        given = [_widened(torch.tensor(x)) for x in xs]
+        source = given[0].requires_grad_(to_input)
 
         def keep(name: str) -> Callable[..., None]:
             def hook(_module: Any, _inputs: Any, output: Any) -> None:
-                if isinstance(output, torch.Tensor) and name not in modules:
-                    modules[name] = output.numpy(force=True).copy()
+                if isinstance(output, torch.Tensor) and name not in outputs:
+                    outputs[name] = output.numpy(force=True).copy()
 
             return hook
 
-        for name, module in model.named_modules():
-            module.register_forward_hook(keep(name))
-        with user_code.showing_their_traceback(), _in_float64(draw):
-            output = called(model, *(torch.from_numpy(x.copy()) for x in xs))
-            if output.requires_grad:
-                output.backward(torch.from_numpy(cotangent))
-        return Pass(
-            output.numpy(force=True),
-            modules,
-            {name: each.grad.numpy() for name, each in stored.items() if each.grad is not None},
-            {
-                name: each.numpy(force=True)
-                for name, each in model.named_buffers()
-                if name in stored
-            },
-        )
+        with user_code.showing_their_traceback(), ExitStack() as stack:
+            for name, module in self.model.named_modules():
+                stack.enter_context(module.register_forward_hook(keep(name)))
+            stack.enter_context(watching_hooks(self.gradients))
+            stack.enter_context(noting_functions(self.gradients, _in_float64))
+            stack.enter_context(_in_float64(draw))
+            output = called(self.model, source.clone(), *given[1:])
+            if cotangent is not None and output.requires_grad:
+                output.backward(torch.from_numpy(cotangent).reshape(output.shape))
+        gradients = {}
+        for name, each in (stored | {INPUT: source}).items():
+            if each.grad is not None:
+                gradients[name], each.grad = each.grad.to_dense().numpy(), None
+        after = ((name, each.numpy(force=True)) for name, each in self._held(tensors).items())
+        return Pass(output.numpy(force=True), outputs, gradients, original.changed(tensors, after))
 
     def save(self, tensors: Tensors, stem: Path) -> None:
         from safetensors.torch import save_file
 
-        state = self._with(tensors, torch.float32).state_dict()
+        self._load(tensors)
+        state = self.model.state_dict()
         # That format holds no shared memory, so each name of a tied tensor gets a copy.
         copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in state.items()}
         save_file(copies, f"{stem}.safetensors", {"format": "pt"})
 
-    def _with(self, tensors: Tensors, dtype: Any) -> Any:
-        model = copy.deepcopy(self.model).to(dtype)
-        for name, each in _stored(model).items():
-            if name in tensors:
-                each.data = torch.tensor(tensors[name], dtype=dtype)
-        return model
+    def _held(self, names: Collection[str]) -> dict[str, Value]:
+        held = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        return {name: each for name, each in held.items() if name in names}
 
-
-def _stored(model: Any) -> dict[str, Value]:
-    """A buffer of integers, or a mask of infinities, is taken as a constant."""
-    buffers = {
-        n: x for n, x in model.named_buffers() if x.is_floating_point() and x.isfinite().all()
-    }
-    return dict(model.named_parameters()) | buffers
+    def _load(self, tensors: Tensors) -> dict[str, Value]:
+        for name, each in (held := self._held(tensors)).items():
+            each.data = torch.tensor(tensors[name], dtype=each.dtype)
+        return held
 
 
 def called(model: Any, x: Value, *mask: Value) -> Value:
@@ -182,6 +244,10 @@ class _Exactly(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
         result = op(*tree_map(_widened, args), **tree_map(_widened, kwargs or {}))
         name = op.overloadpacket.__name__.rstrip("_")
+        is_write = op._schema.is_mutable and op.overloadpacket.__name__.endswith("_")
+        if is_write and isinstance(args[0], torch.Tensor) and result is not args[0]:
+            # It wrote to a float64 copy.
+            result = args[0].copy_(result)
         if self._draw and name in ("bernoulli", "rand", "rand_like", "uniform"):
             drawn, given = self._draw(tuple(result.shape)), _arguments(op, args, kwargs or {})
             if name == "bernoulli":
@@ -194,6 +260,20 @@ class _Exactly(TorchDispatchMode):
                 values = low + (high - low) * draws.as_uniform(drawn)
             result.copy_(torch.as_tensor(values))
         return result
+
+
+class _Outline(TorchDispatchMode):
+    """Notes each operator, with the floats that it is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[object] = []
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
+        is_arithmetic = torch.Tag.pointwise in op.tags
+        numbers = [x for x in args if isinstance(x, int | float if is_arithmetic else float)]
+        self.operations.append((op.__name__, *numbers))
+        return op(*args, **kwargs or {})
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.timing import TimingJob
 
 # These seconds stand in until one such job has been seen to end. Training has no typical length.
-_TYPICAL_S = {"environment": 30, "importing": 30, "probe": 8, "parity": 8, "health": 60}
+_TYPICAL_S = {"environment": 30, "importing": 30, "probe": 8, "parity": 8, "audit": 8, "health": 60}
 _OTHERS_S = 2
 
 

@@ -1,0 +1,96 @@
+"""The audit: put a run's trained weights back into the original, and compare it with its graph."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from crosstrain import events
+from crosstrain.data.prepared import read_manifest
+from crosstrain.errors import naming
+from crosstrain.graph.graph import Graph
+from crosstrain.importing import hub
+from crosstrain.importing.making import Maker, Source, values_of
+from crosstrain.importing.tracing import Trace
+from crosstrain.importing.user_code import ModelFailed
+from crosstrain.models.model import imported_layers
+from crosstrain.models.weights import read_weights
+from crosstrain.objectives import objective_of
+from crosstrain.results.layout import ModelFiles, RunFiles
+from crosstrain.results.records import (
+    AuditRecord,
+    Comparison,
+    ImportRecord,
+    RunId,
+    TracedLayer,
+    Traces,
+)
+from crosstrain.stages.importing import intake_of
+from crosstrain.stages.job import WorkerJob, WorkerSpec
+from crosstrain.training.parity.errors import worst_of
+from crosstrain.training.parity.feed import Feed, start_in_float64
+from crosstrain.training.parity.proof import Proof, describe_failure
+from crosstrain.training.parity.rehearsal import Batching
+from crosstrain.training.transforms import Preprocessing
+
+_MOST_EXAMPLES, _MOST_BATCHES = 512, 16
+
+
+class AuditJob(WorkerJob):
+    """Its `framework` is the one that the model is written in, whichever trained the run."""
+
+    stage: Literal["audit"] = "audit"
+    run: RunId
+    folder: Path
+
+
+def run(job: AuditJob, worker: WorkerSpec, rank: int) -> None:
+    audit, comparisons, failure = _Audit(job, worker), list[Comparison](), None
+    for name, traced in Traces.read(ModelFiles(job.graph.parent).traces).layers.items():
+        steps = audit.steps(name, traced)
+        try:
+            comparisons += (each for step in steps for each in step)
+        except ModelFailed as error:
+            failure = f"with its trained weights, {' '.join(str(error).split())}"
+    if first := next((each for each in comparisons if not each.ok), None):
+        failure = describe_failure(first, "with its trained weights")
+    record = AuditRecord(comparisons=tuple(worst_of(comparisons)), failure=failure)
+    record.write(RunFiles(job.folder).audit)
+    if failure:
+        events.warn(f"the audit fails: {failure}")
+
+
+class _Audit:
+    def __init__(self, job: AuditJob, worker: WorkerSpec) -> None:
+        self._job, self._manifest, graph = job, read_manifest(job.data), Graph.read(job.graph)
+        self._weights = read_weights(RunFiles(job.folder).model, graph.parameters.values())
+        self._preprocessing = Preprocessing.of(job.setup, graph.normalisation)
+        objective = objective_of(job.setup.experiment, self._manifest)
+        threads = worker.placement.threads
+        self._backend, self._spec = start_in_float64(job.framework.backend, objective, threads)
+
+    def steps(self, name: str, traced: TracedLayer) -> Iterator[list[Comparison]]:
+        """Make the original at once, since a failure there says nothing about the run."""
+        job, before = self._job, Graph.from_json(traced.before)
+        layer, intake = imported_layers(job.setup.model)[name], intake_of(before, self._manifest)
+        if layer.hub_model:
+            pins = ImportRecord.read(ModelFiles(job.graph.parent).record).pins
+            hub.fetch(layer.hub_model, pins[name])
+        spec = replace(self._spec, graph=before)
+        feed = Feed(self._backend, spec, job.data, self._preprocessing, self._weights)
+        source = Source(layer, intake, f"models.{job.setup.experiment.model}")
+        maker = Maker(source, self._spec.objective.outputs, traced.is_lazy, traced.scratch)
+        with naming(source.place):
+            original = maker.fresh(job.seed, feed(2), exact=True)
+        tensors = {n: self._weights.get(f"{name}.{n}", x) for n, x in values_of(original).items()}
+        proof = Proof(self._backend, self._spec, name, intake, traced.to_input)
+        forms = ((traced.training, True), (traced.evaluation, False))
+        traces = [Trace(Graph.from_json(e), mode, traced.batch_axes) for e, mode in forms if e]
+        most = min(traces[0].affordable(), _MOST_EXAMPLES)
+        size = min(most, max(Batching.of(job.setup.experiment).training_sizes(self._manifest)))
+        backward = proof.goes_backward(traces[0]), False
+        return (
+            proof.step(original, trace, tensors, feed(size, n * size), n, back).comparisons
+            for n in range(min(most // size, _MOST_BATCHES))
+            for trace, back in zip(traces, backward, strict=False)
+        )
