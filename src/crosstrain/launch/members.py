@@ -24,6 +24,7 @@ from crosstrain.launch.supervisor import Supervisor
 from crosstrain.machine.cores import divide_cores, usable_cores
 from crosstrain.machine.gpus import Gpu
 from crosstrain.stages.job import WorkerJob, WorkerSpec
+from crosstrain.timing.caches import empty_caches
 
 CONTAINERS_VARIABLE = "CROSSTRAIN_CONTAINERS"
 """Under Apptainer it holds, by each member's position, how to enter its image and start there."""
@@ -36,6 +37,8 @@ class Member:
     allocation: Allocation
     gpus: Sequence[Gpu]
     """The job holds these, and a member takes the first few."""
+    is_cold: bool = False
+    """Its compilers start with empty disk caches."""
 
     @property
     def granted(self) -> int:
@@ -55,16 +58,20 @@ class Member:
         containers = json.loads(os.environ.get(CONTAINERS_VARIABLE, "{}"))
         for rank, cores in enumerate(divide_cores(self.cores, workers)):
             variables = worker_variables(spec, gpus[rank] if gpus else None, environment)
+            cold = empty_caches(scratch / "caches", variables) if self.is_cold else {}
+            variables |= cold
             if container := containers.get(str(self.position)):
                 # A container starts with none of the host's variables.
                 names = {*spec.placement.settings, *THREAD_VARIABLES, "CUDA_VISIBLE_DEVICES"}
+                names.update(cold)
                 own = [f"{name}={variables[name]}" for name in sorted(names & variables.keys())]
                 command = [*container[0], *own, *container[1], *worker_arguments(spec, rank, cores)]
                 processes.start(rank, command, os.environ, allocation.lock, is_launcher=True)
             else:
                 command, server = (
                     worker_command(spec, rank, cores),
-                    fork_server(spec, cores, variables),
+                    # A server has read the caches' variables already.
+                    None if cold else fork_server(spec, cores, variables),
                 )
                 processes.start(rank, command, variables, allocation.lock, server=server)
         return spec, Supervisor(roles_of(job), Rendezvous(scratch, workers), allocation.log)
