@@ -41,13 +41,15 @@ class EnergyMeter:
             self._joules += (now - last + wrap) / 1e6
 
     def read(self) -> float | None:
+        """Return the joules of the processors and any GPU, or None if either is unknown."""
         self.sample()
-        if not self._on_gpu:
-            return self._joules or None
-        now = _gpu_joules()
-        if now is None or self._gpu_start is None:
+        gpu = self.read_gpu() if self._on_gpu else 0.0
+        return self._joules + gpu if self._joules and gpu is not None else None
+
+    def read_gpu(self) -> float | None:
+        if self._gpu_start is None or (now := _gpu_joules()) is None:
             return None
-        return self._joules + now - self._gpu_start or None
+        return now - self._gpu_start or None
 
 
 def _gpu_joules() -> float | None:
@@ -90,14 +92,16 @@ class UsageMeter:
             (self._backend.peak_device_memory() or 0) / 2**20,
             # Workers on one host would each count its processors, so only a lone one reports.
             (self._energy.read() or 0) if self._workers == 1 else 0,
+            (self._energy.read_gpu() or 0) if self._workers == 1 else 0,
             self._foreign_share() / self._workers,
         ]
-        memory, device, energy, foreign = self._backend.total(np.array(own)).tolist()
+        memory, device, energy, gpu_energy, foreign = self._backend.total(np.array(own)).tolist()
         earlier = self._earlier
         return Usage(
             peak_memory_mb=max(memory, earlier.peak_memory_mb or 0),
             peak_device_memory_mb=max(device, earlier.peak_device_memory_mb or 0) or None,
             energy_j=energy + (earlier.energy_j or 0) or None,
+            gpu_energy_j=gpu_energy + (earlier.gpu_energy_j or 0) or None,
             foreign_cpu_share=None if np.isnan(foreign) else foreign,
         )
 

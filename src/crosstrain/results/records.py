@@ -169,6 +169,8 @@ class Usage(Record):
     peak_memory_mb: float | None = None
     peak_device_memory_mb: float | None = None
     energy_j: float | None = None
+    """Of the processors and any GPU together."""
+    gpu_energy_j: float | None = None
     foreign_cpu_share: float | None = None
     """The share of the run's cores that others took while it trained."""
 
@@ -390,6 +392,8 @@ class TimingIndex(Record):
     options: TimingOptions
     contenders: dict[str, dict[str, str]]
     """It holds a key for each experiment and framework. Those that share one are timed once."""
+    stock: dict[str, dict[str, str]] = {}
+    """For each `tuned` experiment that compares frameworks, each one's key under `stock`."""
     untimed: dict[str, str] = {}
     """It says why each other experiment cannot take turns."""
 
