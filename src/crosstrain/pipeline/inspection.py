@@ -14,7 +14,7 @@ from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.data.sample_sheet import write_sample_sheet
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
-from crosstrain.graph.operations import describe_shape
+from crosstrain.graph.operations import BATCH, describe_shape
 from crosstrain.models.layer import NamedLayer
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.model import ResNet, is_covered, name_layers
@@ -150,7 +150,8 @@ def _layer_rows(graph: Graph, layers: Iterable[NamedLayer], indent: str) -> Iter
 def _module_rows(graph: Graph, layer: NamedLayer, indent: str) -> Iterator[list[str]]:
     """Show an import by its modules, as deep as a short table allows."""
     inside = f"{layer.name}."
-    nodes = [n for n in graph.in_mode(training=True).nodes if n.layer.startswith(inside)]
+    trained = graph.in_mode(training=True).nodes
+    nodes = [n for n in trained if n.layer.startswith(inside)]
     tensors = [
         p for p in graph.parameters.values() if p.name.startswith(inside) and p.kind != "statistic"
     ]
@@ -165,13 +166,17 @@ def _module_rows(graph: Graph, layer: NamedLayer, indent: str) -> Iterator[list[
         return [indent + label, kind, describe_shape(graph.types[output].shape), *counts]
 
     def ends_at(depth: int) -> dict[str, str]:
-        paths = ((re.split(r"(?=[./])", n.layer[len(inside) :]), n.outputs[0]) for n in nodes)
+        # A module may end by moving its statistics, which have no row for each example.
+        batched = (n for n in nodes if graph.types[n.outputs[0]].shape[:1] == (BATCH,))
+        paths = ((re.split(r"(?=[./])", n.layer[len(inside) :]), n.outputs[0]) for n in batched)
         ends = {inside + "".join(parts[:depth]): value for parts, value in paths}
         return {
             m: value for m, value in ends.items() if any(is_covered(p.name, [m]) for p in tensors)
         }
 
-    yield row(layer.name, layer.layer.kind, layer.name, graph.layer_outputs[layer.name])
+    # The layer's first nodes only put its input in the framework's layout.
+    last = next(n for n in reversed(trained) if n.layer == layer.name)
+    yield row(layer.name, layer.layer.kind, layer.name, last.outputs[0])
     levels = [ends_at(depth) for depth in (3, 2, 1)]
     ends = next((each for each in levels if len(each) <= _MODULES_SHOWN), levels[-1])
     for module, value in list(ends.items())[:_MODULES_SHOWN]:
