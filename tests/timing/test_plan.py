@@ -24,9 +24,10 @@ def planned(tmp_path, monkeypatch):
     return plan
 
 
-def contenders(plan):
+def contenders(plan, twins=False):
     jobs = (planned.spec.job for planned in plan.of_stage("timing"))
-    return [[f"{each.setup.name}/{each.framework.name}" for each in job.members] for job in jobs]
+    own = ((each for each in job.members if each.is_stock_twin == twins) for job in jobs)
+    return [[f"{each.setup.name}/{each.framework.name}" for each in members] for members in own]
 
 
 @pytest.mark.parametrize(
@@ -66,6 +67,24 @@ def test_a_sweep_of_coefficients_shares_one_contender_but_for_zero(planned):
         decay={"optimizer": {"name": "adamw"}, "sweep": {"optimizer.weight_decay": [0, 0.1, 0.2]}},
     )
     assert len(contenders(plan)[0]) == 2 * 3
+
+
+def test_frameworks_under_tuned_also_contend_under_stock_in_the_same_job(planned):
+    plan = planned(BOTH)
+    (job,) = (each.spec.job for each in plan.of_stage("timing"))
+    presets = {each.key: each.setup.experiment.execution.preset for each in job.members}
+    assert [[presets[key] for key in each] for each in job.contrasts] == [
+        ["tuned"] * 2,
+        ["stock"] * 2,
+    ]
+    assert len(plan.of_stage("train")) == 2
+
+
+def test_an_experiment_that_is_stock_already_is_not_timed_twice(planned):
+    plan = planned(BOTH, plain={"execution": {"preset": "stock"}})
+    assert len(contenders(plan)[0]) == 4 and contenders(plan, twins=True) == [[]]
+    index = plan.report.spec.job.index.timing
+    assert index.stock == {"base": index.contenders["plain"]}
 
 
 def test_timing_false_and_a_study_with_nothing_to_compare_leave_it_out(planned):

@@ -34,8 +34,10 @@ def lab(tmp_path, monkeypatch):
     return Lab(tmp_path)
 
 
-def contender(lab, key="one", backend="paddle", layers=None, device="cpu", **changes):
-    execution = {"preset": "stock", "threads": 1, "device": device}
+def contender(
+    lab, key="one", backend="paddle", layers=None, device="cpu", compile=False, **changes
+):
+    execution = {"preset": "stock", "threads": 1, "device": device, "compile": compile}
     setup = lab.setup(tiny_study(layers=layers), execution=execution, **changes)
     return ContenderJob(
         key=key, **lab.shared(setup, backend, 0) | {"framework": framework_of(backend)}
@@ -101,6 +103,31 @@ def test_a_contender_that_fails_is_named_with_its_cause_and_the_way_out(lab):
     next(lab.folder.glob("data-*/train-images.npy")).write_bytes(b"")
     with pytest.raises(CrosstrainError, match=r"(?s)base/paddle: .* is damaged.*timing: false"):
         turns.time_contenders(job, allocation())
+
+
+def test_stock_twins_that_fail_are_left_out_and_stop_nothing(lab):
+    twins = (contender(lab, key).model_copy(update={"is_stock_twin": True}) for key in "ab")
+    job = timing_job(*twins)
+    next(lab.folder.glob("data-*/train-images.npy")).write_bytes(b"")
+    assert turns.time_contenders(job, allocation()).contenders == ()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "variable"),
+    [("jax", "JAX_COMPILATION_CACHE_DIR"), ("torch", "TORCHINDUCTOR_CACHE_DIR")],
+)
+def test_compile_time_is_taken_without_the_users_disk_cache(lab, monkeypatch, backend, variable):
+    cache = lab.folder / "compiled"
+    monkeypatch.setenv(variable, str(cache))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    layers = ["flatten", {"dense": {"units": "classes"}}]
+    job = contender(lab, "one", backend, layers, compile=backend == "torch")
+    _, timed = turns._try_out(job, Member(job, 0, allocation(), ()))
+    assert timed.is_cold and timed.compile_s > 0 and not cache.exists()
+    with ExitStack() as stack:
+        started(job, stack)
+    assert any(cache.iterdir())
 
 
 def test_a_contender_that_is_killed_between_turns_is_an_error_and_no_hang(lab):

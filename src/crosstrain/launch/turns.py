@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -25,9 +26,10 @@ from crosstrain.machine.cores import busy_seconds
 from crosstrain.machine.gpus import choose_device, claim_gpus
 from crosstrain.machine.memory import free_device_memory_mb, free_memory_mb
 from crosstrain.results.records import ORIGINAL
-from crosstrain.results.timing import Timed, TimingRecord, Work
+from crosstrain.results.timing import Timed, TimingRecord, Work, stock_name
 from crosstrain.stages.contender import SOCKET, ContenderJob
 from crosstrain.stages.timing import TimingJob
+from crosstrain.timing.caches import names_a_cache
 from crosstrain.timing.rounds import Entry, Rounds
 
 # Allocators hold more than they report, and a GPU's context is in no framework's count.
@@ -100,6 +102,8 @@ class Worker:
 
 
 def name_of(job: ContenderJob) -> str:
+    if job.is_stock_twin:
+        return stock_name(job.framework.name)
     return ORIGINAL if job.is_original else job.framework.name
 
 
@@ -113,9 +117,10 @@ def time_contenders(job: TimingJob, allocation: Allocation) -> TimingRecord:
         try:
             entries[each.key], timed[each.key] = _try_out(each, members[each.key])
         except CrosstrainError as error:
-            if not each.is_original:
+            if not (each.is_original or each.is_stock_twin):
                 raise CrosstrainError(f"{error}\n`timing: false` leaves this stage out.") from None
-            events.warn(f"the original cannot be timed, and is left out: {error}")
+            what = "the original" if each.is_original else "the stock preset"
+            events.warn(f"{what} cannot be timed, and is left out: {error}")
     launcher = _Launcher(members)
     rounds = Rounds(
         entries,
@@ -125,7 +130,8 @@ def time_contenders(job: TimingJob, allocation: Allocation) -> TimingRecord:
         free_memory_mb(),
         min(map(free_device_memory_mb, gpus), default=float("inf")),
     )
-    rounds.run()
+    if entries:
+        rounds.run()
     return TimingRecord(
         options=job.options,
         contenders=tuple(
@@ -141,6 +147,9 @@ def time_contenders(job: TimingJob, allocation: Allocation) -> TimingRecord:
 
 def _try_out(job: ContenderJob, member: Member) -> tuple[Entry, Timed]:
     """A launch alone gives a fair compile time, and keeps the profiler out of the rounds."""
+    compiles = job.setup.experiment.execution.is_compiled or choose_device(job.setup) == "gpu"
+    # Empty caches cost a new process, which a step that reads no cache is spared.
+    member = replace(member, is_cold=compiles or names_a_cache(os.environ))
     with ExitStack() as stack:
         worker = Worker(member, stack)
         warm, spec = worker.wait_until_warm(), worker.spec
@@ -159,6 +168,7 @@ def _try_out(job: ContenderJob, member: Member) -> tuple[Entry, Timed]:
         placement=spec.placement,
         versions=usage["versions"],
         compile_s=warm["compile_s"],
+        is_cold=True,
         kernel_shares=shares,
         turns=(),
     )

@@ -20,7 +20,8 @@ def overlapping(job: TimingJob, results: Results) -> Iterator[tuple[Path, Timing
         record = None
         with suppress(CrosstrainError):
             record = TimingRecord.read(file)
-        if record is None or not record.keys.isdisjoint(each.key for each in job.members):
+        keys = (each.key for each in job.members)
+        if record is None or file == job.record or not record.keys.isdisjoint(keys):
             yield file, record
 
 
@@ -36,7 +37,21 @@ def imports_of(job: TimingJob) -> dict[str, str]:
 def is_current(record: TimingRecord, job: TimingJob) -> bool:
     now = imports_of(job)
     is_same = all(now.get(key, digest) == digest for key, digest in record.imports.items())
-    return is_same and record.options == job.options
+    setups = {each.key: each.setup for each in job.members}
+    own = (each for each in record.contenders if each.key in setups)
+    was_warm = any(each.compiled_from_cache(setups[each.key]) for each in own)
+    return is_same and record.options == job.options and not was_warm
+
+
+def lacks_only_stock(job: TimingJob, results: Results) -> bool:
+    """Say whether stored rounds hold the study's own contenders, and none of their twins."""
+    twins = {each.key for each in job.members if each.is_stock_twin}
+    own = {each.key for each in job.members if not (each.is_stock_twin or each.is_original)}
+    # The job's own record lacks the twins only if they failed, as they would again.
+    return not job.record.exists() and any(
+        record and record.options == job.options and record.keys & (own | twins) == own
+        for _, record in overlapping(job, results)
+    )
 
 
 def is_timed(job: TimingJob, results: Results) -> bool:

@@ -2,8 +2,9 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from crosstrain.machine.gpus import visible_gpus
 from crosstrain.models.model import imported_layers
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.dag import Dag
@@ -11,6 +12,7 @@ from crosstrain.pipeline.imports import source_framework
 from crosstrain.pipeline.keys import key_of, speed_key
 from crosstrain.pipeline.sources import interpreter_name, source_name
 from crosstrain.pipeline.stamps import read_stamp
+from crosstrain.pipeline.stored_rounds import lacks_only_stock
 from crosstrain.results.records import ORIGINAL, RunId, TimingIndex
 from crosstrain.stages.contender import ContenderJob
 from crosstrain.stages.timing import TimingJob
@@ -27,47 +29,69 @@ class TimingPlan:
         self._dag, self._study, self._is_fresh = dag, dag.study, is_fresh
         self._loaded = loaded = dag.study.loaded
         self._contenders: dict[Name, ContenderJob] = {}
+        self._stock: dict[Name, ContenderJob] = {}
         self._untimed: dict[str, str] = {}
         self._options = loaded.study.timing or TimingOptions()
         for setup in loaded.setups if loaded.study.timing else ():
             if why := _why_untimed(setup):
                 self._untimed[setup.name] = why
                 continue
-            for framework in loaded.frameworks_of(setup):
+            frameworks = loaded.frameworks_of(setup)
+            is_tuned = setup.experiment.execution.preset == "tuned"
+            for framework in frameworks:
                 self._contenders[setup.name, framework.name] = self._contender(setup, framework)
+                if is_tuned and len(frameworks) > 1 and not loaded.study.benchmark:
+                    self._stock[setup.name, framework.name] = self._stock_twin(setup, framework)
             if _has_plain_loop(setup):
                 self._contenders.setdefault((setup.name, ORIGINAL), self._original(setup))
 
     @property
     def index(self) -> TimingIndex | None:
-        keys: dict[str, dict[str, str]] = defaultdict(dict)
-        for (experiment, framework), job in self._contenders.items():
-            keys[experiment][framework] = job.key
-        index = TimingIndex(options=self._options, contenders=keys, untimed=self._untimed)
+        index = TimingIndex(
+            options=self._options,
+            contenders=_keys_by_name(self._contenders),
+            stock=_keys_by_name(self._stock),
+            untimed=self._untimed,
+        )
         return index if self._loaded.study.timing else None
 
     def jobs(self) -> Iterator[tuple[str, TimingJob]]:
         """Yield a key and a job for each kind of machine that the contenders need."""
         first: dict[str, ContenderJob] = {}
-        for job in self._contenders.values():
+        for job in (*self._contenders.values(), *self._stock.values()):
             first.setdefault(job.key, job)
         by_machine: dict[object, dict[str, dict[str, float]]] = defaultdict(dict)
         for contrast in self._contrasts():
             machines = {self._machine(first[key]) for key in contrast}
             if len(machines) == 1 and all(self._can_run(first[key]) for key in contrast):
                 by_machine[machines.pop()][key_of(sorted(contrast))] = contrast
-        for contrasts in by_machine.values():
-            keys = {key for contrast in contrasts.values() for key in contrast}
-            key = key_of(sorted(keys), self._options.model_dump())
-            timing = TimingJob(
-                members=tuple(job for each, job in first.items() if each in keys),
-                contrasts=tuple(contrasts.values()),
-                options=self._options,
-                budget_share=1 / len(by_machine),
-                one_image=self._dag.site.uses_pods,
-                record=self._study.results.timing(key),
-            )
-            yield key, timing
+        share, results = 1 / max(1, len(by_machine)), self._study.results
+        for contrasts in (list(each.values()) for each in by_machine.values()):
+            key, whole = self._job(contrasts, first, share)
+            twins = {each.key for each in whole.members if each.is_stock_twin}
+            own = [each for each in contrasts if twins.isdisjoint(each)]
+            added = [each for each in contrasts if twins.issuperset(each)]
+            rest = (each for each in contrasts if each not in (*own, *added))
+            can_part = own and added and all(any(first[k].is_original for k in c) for c in rest)
+            if can_part and not self._is_fresh and lacks_only_stock(whole, results):
+                # Those rounds are right, and may be another machine's, so they are kept.
+                yield from (self._job(each, first, share) for each in (own, added))
+            else:
+                yield key, whole
+
+    def _job(
+        self, contrasts: Sequence[dict[str, float]], jobs: dict[str, ContenderJob], share: float
+    ) -> tuple[str, TimingJob]:
+        keys = {key for contrast in contrasts for key in contrast}
+        key = key_of(sorted(keys), self._options.model_dump())
+        return key, TimingJob(
+            members=tuple(job for each, job in jobs.items() if each in keys),
+            contrasts=tuple(contrasts),
+            options=self._options,
+            budget_share=share,
+            one_image=self._dag.site.uses_pods,
+            record=self._study.results.timing(key),
+        )
 
     def _contender(self, setup: Setup, framework: Framework) -> ContenderJob:
         keyed, version = self._study.experiments[setup.name], self._study.sources.version(framework)
@@ -84,6 +108,12 @@ class TimingPlan:
             data=keyed.data,
             graph=keyed.graph,
         )
+
+    def _stock_twin(self, setup: Setup, framework: Framework) -> ContenderJob:
+        """Its key is that of an experiment that differs only in being `stock`, if there is one."""
+        execution = setup.experiment.execution.model_copy(update={"preset": "stock"})
+        job = self._contender(_changed(setup, execution=execution), framework)
+        return job.model_copy(update={"is_stock_twin": True})
 
     def _original(self, setup: Setup) -> ContenderJob:
         kept = {"threads", "device", "deterministic", "resources"}
@@ -108,6 +138,10 @@ class TimingPlan:
             cached = {self._contenders[name].setup.experiment.cache_features for name in pair}
             if len(cached) == 1 and (is_asked or not all(map(self._predates_timing, pair))):
                 yield {keys[pair[0]]: 1, keys[pair[1]]: -1}
+                if pair[0][0] == pair[1][0] and pair[0] in self._stock:
+                    # The second may be the original, which has no presets.
+                    second = self._stock.get(pair[1], self._contenders[pair[1]])
+                    yield {self._stock[pair[0]].key: 1, second.key: -1}
 
     def _pairs(self) -> Iterator[tuple[Name, Name]]:
         loaded = self._loaded
@@ -127,7 +161,10 @@ class TimingPlan:
         return resources, self._dag.environment_of(job.setup, job.framework)
 
     def _can_run(self, job: ContenderJob) -> bool:
-        """A collaborator may lack the files or the interpreter that a contender needs."""
+        """A collaborator may lack the files, the interpreter or the GPU that a contender needs."""
+        wants_gpu = job.setup.experiment.execution.device == "gpu"
+        if job.is_stock_twin and wants_gpu and self._dag.site.is_local and not visible_gpus():
+            return False
         model = job.setup.model
         files = [each.local_file for each in pretrained_backbones(model)]
         if job.is_original:
@@ -143,6 +180,13 @@ class TimingPlan:
         stamps = (read_stamp(planned.spec.stamp) for planned in jobs)
         is_old = bool(jobs) and all(stamp and stamp.numerics == 1 for stamp in stamps)
         return is_old and not self._is_fresh and not any(planned.is_pending for planned in jobs)
+
+
+def _keys_by_name(jobs: dict[Name, ContenderJob]) -> dict[str, dict[str, str]]:
+    keys: dict[str, dict[str, str]] = defaultdict(dict)
+    for (experiment, framework), job in jobs.items():
+        keys[experiment][framework] = job.key
+    return keys
 
 
 def _changed(setup: Setup, **changes: object) -> Setup:

@@ -3,7 +3,7 @@
 from crosstrain.files import remove, write_atomically
 from crosstrain.results.layout import Results
 from crosstrain.results.records import StudyIndex
-from crosstrain.results.timing import read_timing
+from crosstrain.results.timing import read_timing, stock_name
 from crosstrain.tables import to_csv
 
 COLUMNS = ("experiment", "framework", "launch", "round", "samples", "seconds")
@@ -15,6 +15,9 @@ def write_timing_table(results: Results) -> None:
     for experiment, keys in index.contenders.items() if index else ():
         for framework, key in keys.items():
             names.setdefault(key, (experiment, framework))
+    for experiment, keys in index.stock.items() if index else ():
+        for framework, key in keys.items():
+            names.setdefault(key, (experiment, stock_name(framework)))
     rows = [
         (*names[timed.key], turn.launch, turn.round, turn.samples, turn.seconds)
         for record in (read_timing(results) if names else ())

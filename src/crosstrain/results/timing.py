@@ -4,10 +4,15 @@ from datetime import datetime
 from typing import Literal
 
 from crosstrain.results.layout import Results
-from crosstrain.results.records import Machine, Placement, Record, Stored
-from crosstrain.study.schema import TimingOptions
+from crosstrain.results.records import ORIGINAL, Machine, Placement, Record, Stored
+from crosstrain.study.schema import Setup, TimingOptions
 
 Work = Literal["training", "latency", "inference"]
+
+
+def stock_name(framework: str) -> str:
+    """Name a framework's `stock` contender in a `tuned` experiment."""
+    return f"{framework} (stock)"
 
 
 class Turn(Record):
@@ -32,9 +37,16 @@ class Timed(Record):
     versions: dict[str, str]
     compile_s: float
     """The first step took this much longer than a later one."""
+    is_cold: bool = False
+    """The compilers' disk caches were empty for that step. Version 0.2 did not empty them."""
     kernel_shares: dict[str, float]
     """Each kind of operation took this share of a profiled step."""
     turns: tuple[Turn, ...]
+
+    def compiled_from_cache(self, setup: Setup) -> bool:
+        """Only `torch.compile` has a disk cache by default, and parity or training filled it."""
+        is_compiled = setup.experiment.execution.compile and self.framework != ORIGINAL
+        return is_compiled and "torch" in self.versions and not self.is_cold
 
 
 class TimingRecord(Stored):

@@ -41,6 +41,8 @@ class ContenderJob(WorkerJob):
     key: str
     is_original: bool = False
     """It runs an imported model's own code, in a plain loop."""
+    is_stock_twin: bool = False
+    """It is a `tuned` experiment under `stock`, which no experiment of the study trains."""
 
 
 class Steps(Protocol):
