@@ -29,16 +29,19 @@ class Estimate:
         return replace(self, interval=(max(self.interval[0], low), min(self.interval[1], high)))
 
 
-def mean(values: Sequence[float], resolution: float = 0.0, strictness: float = 1) -> Estimate:
+def mean(
+    values: Sequence[float], resolution: float = 0.0, strictness: float = 1, bias: float = 0.0
+) -> Estimate:
     """`resolution` is the smallest step that a value can take, such as one test image.
 
-    The interval is made to miss, and the test to err, `strictness` times less often.
+    The interval is made to miss, and the test to err, `strictness` times less often. Both
+    allow for an error of up to `bias` that all the values share.
     """
     n = len(values)
     centre = math.fsum(values) / n
     if n < 2:
         return Estimate(centre, n)
-    return _student(centre, _standard_error(values, resolution), n - 1, n, strictness)
+    return _student(centre, _standard_error(values, resolution), n - 1, n, strictness, bias)
 
 
 def positive_mean(values: Sequence[float]) -> Estimate:
@@ -50,14 +53,17 @@ def positive_mean(values: Sequence[float]) -> Estimate:
 
 
 def difference(
-    first: Mapping[int, float], second: Mapping[int, float], resolution: float = 0.0
+    first: Mapping[int, float],
+    second: Mapping[int, float],
+    resolution: float = 0.0,
+    bias: float = 0.0,
 ) -> Estimate | None:
     """First minus second, paired by seed. Welch's method when there are too few pairs."""
     shared = sorted(first.keys() & second.keys())
     if len(shared) < 2 <= min(len(first), len(second)):
-        return unpaired(list(first.values()), list(second.values()), resolution)
+        return unpaired(list(first.values()), list(second.values()), resolution, bias=bias)
     if shared:
-        return mean([first[seed] - second[seed] for seed in shared], resolution)
+        return mean([first[seed] - second[seed] for seed in shared], resolution, bias=bias)
     if first and second:
         return Estimate(mean(list(first.values())).value - mean(list(second.values())).value, 1)
     return None
@@ -99,19 +105,26 @@ def _standard_error(values: Sequence[float], resolution: float) -> float:
 
 
 def unpaired(
-    first: Sequence[float], second: Sequence[float], resolution: float = 0.0, strictness: float = 1
+    first: Sequence[float],
+    second: Sequence[float],
+    resolution: float = 0.0,
+    strictness: float = 1,
+    bias: float = 0.0,
 ) -> Estimate:
     """First minus second, by Welch's method. Each side needs two values."""
     a, b = (_standard_error(values, resolution) ** 2 for values in (first, second))
     spread = a**2 / (len(first) - 1) + b**2 / (len(second) - 1)
     freedom = (a + b) ** 2 / spread if spread else len(first) + len(second) - 2
     centre = mean(first).value - mean(second).value
-    return _student(centre, math.sqrt(a + b), freedom, min(len(first), len(second)), strictness)
+    n = min(len(first), len(second))
+    return _student(centre, math.sqrt(a + b), freedom, n, strictness, bias)
 
 
-def _student(centre: float, error: float, freedom: float, n: int, strictness: float) -> Estimate:
-    half = _critical(freedom, strictness) * error
-    p = 2 * float(stdtr(freedom, -abs(centre) / error)) if error else float(centre == 0)
+def _student(
+    centre: float, error: float, freedom: float, n: int, strictness: float, bias: float
+) -> Estimate:
+    half, beyond = _critical(freedom, strictness) * error + bias, max(0.0, abs(centre) - bias)
+    p = 2 * float(stdtr(freedom, -beyond / error)) if error else float(beyond == 0)
     return Estimate(centre, n, (centre - half, centre + half), min(1.0, p * strictness))
 
 

@@ -103,11 +103,25 @@ class Study:
         self.parity.append((experiment, framework))
         return self
 
-    def time(self, speeds=None, noise=0.01, launches=6, seed=0, foreign=0.0, hardware="Test CPU"):
-        """Add rounds, at the runs' own speeds but for `speeds`, by (experiment, framework)."""
-        rng, contenders, keys = np.random.default_rng(seed), [], {}
-        for (experiment, framework), speed in (self._speeds | (speeds or {})).items():
-            key = keys.setdefault(experiment, {})[framework] = f"{experiment} {framework}"
+    def time(
+        self,
+        speeds=None,
+        noise=0.01,
+        launches=6,
+        seed=0,
+        foreign=0.0,
+        hardware="Test CPU",
+        stock=None,
+    ):
+        """Add rounds, at the runs' own speeds but for `speeds`, by (experiment, framework).
+
+        `stock` has the speeds of stock twins, in the same form.
+        """
+        rng, contenders, keys, twins = np.random.default_rng(seed), [], {}, {}
+        entries = [(keys, "", *each) for each in (self._speeds | (speeds or {})).items()]
+        entries += [(twins, " stock", *each) for each in (stock or {}).items()]
+        for named, preset, (experiment, framework), speed in entries:
+            key = named.setdefault(experiment, {})[framework] = f"{experiment} {framework}{preset}"
             turns = [
                 Turn(work=work, launch=launch, round=0, samples=size, seconds=size / rate)
                 for launch in range(launches)
@@ -139,7 +153,9 @@ class Study:
             foreign_cpu_shares=[foreign] * launches,
             finished_at=FINISHED_AT,
         ).write(self.results.timing("rounds"))
-        self.index["timing"] = records.TimingIndex(options=TimingOptions(), contenders=keys)
+        self.index["timing"] = records.TimingIndex(
+            options=TimingOptions(), contenders=keys, stock=twins
+        )
         return self
 
     def save(self):

@@ -56,6 +56,7 @@ def random_source(folder, draw, label):
             noise=draw.choice([0, 0.01, 0.5]),
             launches=draw.choice([2, 5]),
             foreign=draw.choice([0, 0.5]),
+            stock={(run.experiment, run.framework): 700 for run in study.runs},
         )
     return read_source(study.save(), label)
 

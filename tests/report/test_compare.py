@@ -80,6 +80,7 @@ def test_any_number_of_benchmarks_make_one_ranking_with_their_health(tmp_path, c
     [
         (1000, 0, 0, "No clear regression"),
         (930, 0, 0, "Within the noise"),
+        (860, 0, 1, "of its speed"),
         (750, 0, 1, "of its speed"),
         (750, 0.5, 2, "disturbed"),
     ],
@@ -104,7 +105,35 @@ def test_the_gate_sets_whole_launches_against_each_other(
 
     welch = stats.ttest_ind(logs(new), logs(old), equal_var=False).confidence_interval(0.975)
     ratio = json.loads((tmp_path / "c.json").read_text())["comparisons"][0]["speed_ratio"]
-    assert ratio["interval"] == pytest.approx([math.exp(end) for end in welch])
+    assert ratio["interval"] == pytest.approx([math.exp(welch[0]) * 0.9, math.exp(welch[1]) / 0.9])
+
+
+def compared(tmp_path, old, new, *options):
+    folders = [str(each.save().folder) for each in (old, new)]
+    status = main(["compare", *folders, "-o", str(tmp_path / "c.html"), *options])
+    return status, json.loads((tmp_path / "c.json").read_text())
+
+
+@pytest.mark.parametrize("has_rounds", [True, False])
+@pytest.mark.parametrize("drift", [0.92, 1.06, 1.1])
+def test_one_study_on_a_machine_that_drifted_is_not_told_from_itself(tmp_path, drift, has_rounds):
+    old, new = Study(tmp_path / "old").add(speeds=SPEEDS), Study(tmp_path / "new")
+    new.add(speeds=[drift * speed for speed in SPEEDS])
+    if has_rounds:
+        old.time(), new.time(seed=1)
+    status, found = compared(tmp_path, old, new, "--fail-on-regression", "5")
+    ratio = found["comparisons"][0]["speed_ratio"]
+    assert status == 0 and ratio["interval"][0] < 1 < ratio["interval"][1]
+    assert not ratio["clear"] and "×" not in found["verdict"][0]
+    assert "cannot be judged" in " ".join(found["verdict"]) or "within 18%" in found["verdict"][0]
+
+
+def test_a_fall_that_an_unsteady_machine_could_explain_neither_fails_nor_passes(tmp_path):
+    old, new = (Study(tmp_path / name).add(speeds=SPEEDS) for name in ("old", "new"))
+    old.time(noise=0.1, launches=40)
+    new.time({("base", "tensorflow"): 790}, noise=0.1, launches=40, seed=1)
+    status, found = compared(tmp_path, old, new, "--fail-on-regression", "5")
+    assert status == 2 and "drift could explain" in found["gate"]["obstacles"][0]
 
 
 def test_it_says_how_the_jobs_differ(compare):

@@ -27,14 +27,18 @@ def printed(capsys, monkeypatch):
 
 
 def test_it_follows_the_pages_order(tmp_path, printed):
-    headline, conditions, _, titles, first, second, _, parity, *_, last = printed(
+    headline, conditions, _, titles, first, second, _, tuned, parity, *_, last = printed(
         two_presets(tmp_path).time(noise=0)
     )
-    assert headline == "tensorflow trains 2.00× as fast as paddle; both reach 90.3% accuracy."
+    assert (
+        headline
+        == "Under stock, tensorflow trains 2.00× as fast as paddle; both reach 90.3% accuracy."
+    )
     assert "stock preset · Test CPU" in conditions
-    assert titles.split()[:3] == ["Rank", "Framework", "Speed"]
+    assert titles.split()[:3] == ["Rank", "Framework", "Speed,"]
     assert first.split()[:3] == ["1", "tensorflow", "2.00"]
-    assert second.split() == ["2", "paddle", "1.00", "90.30", "(88.81–91.79)", "1,005"]
+    assert second.split()[:5] == ["2", "paddle", "1.00", "1.00", "90.30"]
+    assert tuned.startswith("Under tuned")
     assert parity.startswith("Parity holds")
     assert last == f"Report: {tmp_path / 'report.html'}"
 

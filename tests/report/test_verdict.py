@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -44,8 +45,11 @@ def test_the_headline_has_the_winner_and_the_score_of_stock_and_the_next_line_it
 ):
     summary = two_presets(tmp_path).summary()
     low, high = np.exp(stats.ttest_rel(np.log(FAST), np.log(SLOW)).confidence_interval())
-    headline, conditions, parity, tuned, meaning = summary["verdict"]
-    assert headline == "tensorflow trains 2.00× as fast as paddle; both reach 90.3% accuracy."
+    headline, conditions, tuned, parity, meaning = summary["verdict"]
+    assert (
+        headline
+        == "Under stock, tensorflow trains 2.00× as fast as paddle; both reach 90.3% accuracy."
+    )
     assert "stock preset · Test CPU · 2 threads · float32 · 3 seeds" in conditions
     assert "from the seeds' own runs, since the study has no timing stage" in conditions
     assert parity.startswith("Parity holds")
@@ -62,7 +66,7 @@ def test_the_winners_are_named_whichever_comes_first_in_the_study(study):
     study.add("base", "tensorflow", SLOW, [0.95, 0.961, 0.94])
     lead = study.add("base", "paddle", FAST, [0.85, 0.86, 0.842]).summary()["verdict"][0]
     assert (
-        lead == "paddle trains 2.00× as fast as tensorflow; "
+        lead == "With crosstrain's rewrites (tuned), paddle trains 2.00× as fast as tensorflow; "
         "tensorflow reaches 95.0% accuracy, and paddle 85.1%."
     )
 
@@ -72,7 +76,9 @@ def test_four_frameworks_make_one_ranking_in_which_a_tie_shares_its_rank(tmp_pat
     stock, tuned, *_ = ([(r["rank"], r["name"]) for r in s["ranking"]] for s in summary["rankings"])
     assert stock == [(1, "torch"), (1, "tensorflow"), (3, "paddle"), (4, "jax")]
     assert tuned == [(1, "tensorflow"), (2, "jax"), (3, "paddle"), (4, "torch")]
-    assert summary["verdict"][0].startswith("torch and tensorflow train fastest, up to 3.3")
+    assert summary["verdict"][0].startswith(
+        "Under stock, torch and tensorflow train fastest, up to 3.3"
+    )
     assert len(summary["verdict"]) == 5
 
 
@@ -86,9 +92,7 @@ def test_no_reader_is_shown_a_ratio_under_one(tmp_path):
 def test_a_headline_keeps_to_25_words_whatever_the_names(study):
     for name, factor in (("a", 1), ("b", 2), ("c", 3)):
         study.add("base", name, [factor * speed for speed in SLOW])
-    assert study.summary()["verdict"][0].startswith(
-        "c trains fastest, 1.50× as fast as b and 3.00×"
-    )
+    assert "c trains fastest, 1.50× as fast as b and 3.00×" in study.summary()["verdict"][0]
     for words in (3, 30):
         study.index["display_names"] = {name: " ".join(name * words) for name in "abc"}
         assert len(study.summary()["verdict"][0].split()) <= 25
@@ -192,16 +196,15 @@ def test_equal_scores_get_no_interval_but_a_count_of_the_examples_that_differ(st
 
 
 def test_experiments_lead_with_their_scores_and_each_ones_difference_from_its_base(study):
-    study.add("a", speeds=SLOW, accuracies=[0.90, 0.91, 0.905])
-    study.add("b", speeds=SLOW, accuracies=[0.93, 0.941, 0.934], options={"extends": "a"})
-    summary = study.add(
-        "c", speeds=SLOW, accuracies=[0.8, 0.81, 0.805], options={"extends": "b"}
-    ).summary()
+    add = partial(study.add, speeds=SLOW, validation=0.0)
+    add("a", accuracies=[0.90, 0.91, 0.905])
+    add("b", accuracies=[0.93, 0.941, 0.934], options={"extends": "a"})
+    summary = add("c", accuracies=[0.8, 0.81, 0.805], options={"extends": "b"}).summary()
     assert (
         summary["verdict"][0]
-        == "b is the best of 3 experiments, at 93.5% test accuracy, 3.0 points above a."
+        == "b is the best of 3 experiments, at 93.5% validation accuracy, 3.0 points above a."
     )
-    rows = [(row[1], row[3], row[4].split()[:1]) for row in summary["overview"][1:]]
+    rows = [(row[1], row[4], row[5].split()[:1]) for row in summary["overview"][1:]]
     assert rows == [("b", "a", ["+3.00"]), ("a", "", []), ("c", "b", ["−13.00"])]
 
 
@@ -264,7 +267,9 @@ def test_cached_features_never_pass_for_the_whole_networks_speed(study):
     )
     summary = study.add("whole", speeds=FAST).add("whole", "paddle", SLOW).summary()
     assert "2.00×" in summary["verdict"][0]
-    assert "In frozen (cached features), tensorflow trains" in said(summary, "verdict")
+    assert "In frozen (cached features), with crosstrain's rewrites (tuned), tensorflow" in said(
+        summary, "verdict"
+    )
     assert "gflop_per_s" not in summary["experiments"]["frozen"]["paddle"]
     across = [each for each in summary["comparisons"] if each["between"] == "experiments"]
     assert [each["speed_ratio"] for each in across] == [None, None]
@@ -306,7 +311,7 @@ def test_a_headline_gives_no_score_for_contenders_that_always_diverged(study, su
         study.add("steep", framework, speeds, preset="stock", diverged=diverged)
         study.add("gentle", framework, speeds)
     headline = study.time(noise=0).summary()["verdict"][0]
-    assert headline == "tensorflow trains 2.00× as fast as paddle."
+    assert headline == "Under stock, tensorflow trains 2.00× as fast as paddle."
 
 
 def test_asynchrony_skipped_images_and_data_warnings_are_said(study):
@@ -325,9 +330,8 @@ def test_a_sweep_is_ranked_by_validation_and_not_by_test(study):
     assert summary["warnings"] == []
 
 
-def test_a_sweep_with_no_validation_split_warns_against_choosing_by_it(study):
-    summary = sweep(study, {1: (0.9, 0), 2: (0.9, 0), 3: (0.5, 0)}, validated=False)
-    assert "no validation split" in said(summary)
+def test_settings_that_the_seeds_cannot_tell_apart_share_the_lead(study):
+    summary = sweep(study, {1: (0.9, 0.9), 2: (0.9, 0.9), 3: (0.5, 0.5)})
     assert "and 1 other share the lead" in summary["verdict"][0]
 
 

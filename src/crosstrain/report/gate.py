@@ -33,7 +33,11 @@ class _Change:
     """This is the gain as a share of the old value, so a loss is negative."""
     higher_is_better: bool = True
     allowance: float = 0.0
-    """A loss must be this much further past the limit, for noise that no interval holds."""
+    """A measured loss of speed is beyond doubt only this much further past the limit."""
+    measured_loss: float | None = None
+    """For a speed, the least loss that its interval holds, without the machine's drift."""
+    needs_allowance: bool = False
+    """It is a regression only if it is past the allowance too."""
 
     @property
     def p(self) -> float:
@@ -42,8 +46,7 @@ class _Change:
         return self.relative.p / 2 if self.relative.value < 0 else 1 - self.relative.p / 2
 
     def is_past(self, limit: float) -> bool:
-        assert self.relative.interval
-        return not self.allowance or -self.relative.interval[1] > limit + self.allowance
+        return self.measured_loss is not None and self.measured_loss > limit + self.allowance
 
     def __str__(self) -> str:
         assert self.relative.interval
@@ -57,7 +60,8 @@ def judge(analysis: Analysis, limit_percent: float) -> Gate:
     regressions: list[str] = []
     doubts: list[str] = []
     changes: list[_Change] = []
-    obstacles = list(_unmatched(analysis))
+    obstacles = [f"{run.id} of {source.label} is unproven" for source, run in analysis.unproven]
+    obstacles += _unmatched(analysis)
     for comparison in analysis.comparisons:
         new, old = comparison.pairs[0]
         single = len(comparison.pairs) == 1
@@ -75,8 +79,13 @@ def judge(analysis: Analysis, limit_percent: float) -> Gate:
     for family in gather(changes, lambda change: change.what).values():
         for change, p in zip(family, statistics.holm([each.p for each in family]), strict=True):
             if -change.relative.value * 100 > limit_percent:
-                is_clear = p < ALPHA and change.is_past(limit_percent / 100)
-                (regressions if is_clear else doubts).append(str(change))
+                is_past = change.is_past(limit_percent / 100)
+                if p < ALPHA and (is_past or not change.needs_allowance):
+                    regressions.append(str(change))
+                elif is_past:
+                    obstacles.append(f"{change}, which the machine's drift could explain")
+                else:
+                    doubts.append(str(change))
     for source in analysis.sources[1:]:
         checks = source.health.checks if source.health else ()
         regressions += [f"{source.label} fails its check of {c.check}" for c in checks if not c.ok]
@@ -99,11 +108,16 @@ def _changes(comparison: Comparison) -> Iterator[_Change]:
     if len(pairs) > 1:
         name = f"{new.source} · {new.variant}, over its {len(pairs):,} experiments,"
     speed, score, metric = comparison.speed, comparison.score, comparison.metric
-    if speed and speed.p is not None:
-        # A folder's launches share the state that its machine was in for those few minutes.
-        allowance = speed.margin if speed.basis == "rounds" else 0.0
-        relative = statistics.mapped(speed.estimate, lambda ratio: ratio - 1)
-        yield _Change(name, "speed", relative, allowance=allowance)
+    if speed and speed.p is not None and speed.measured_interval:
+        yield _Change(
+            name,
+            "speed",
+            statistics.mapped(speed.estimate, lambda ratio: ratio - 1),
+            allowance=2 * new.timing_precision,
+            measured_loss=1 - speed.measured_interval[1],
+            # A folder's launches all lie within a few minutes, as its seeds do not.
+            needs_allowance=speed.basis == "rounds",
+        )
     if score and score.p is not None:
         scores = [
             old.estimates[metric.name].value for _, old in pairs if metric.name in old.estimates

@@ -37,6 +37,10 @@ def times(ratio: float) -> str:
     return f"{ratio:.2f}" if 0.1 <= ratio < 10 else amount(ratio)
 
 
+def within(margin: float) -> str:
+    return f"within {margin * 100:g}%"
+
+
 def scientific(value: float) -> str:
     return f"{value:.1e}" if value else "0"
 
@@ -85,7 +89,7 @@ class Measure:
 
 TIME_PARTS = {
     "startup_s": "Start-up",
-    "warmup_s": "Compile and warm-up",
+    "warmup_s": "Warm-up",
     "training_s": "Training",
     "input_wait_s": "Input wait",
     "evaluation_s": "Evaluation",
@@ -106,7 +110,8 @@ MEASURES = {
         Measure("latency_ms", "Latency at batch 1 (ms)", timed=True),
         Measure("inference_samples_per_s", "Inference samples/s", timed=True, sign=1),
         Measure("peak_device_memory_mb", "Device memory (MB)"),
-        Measure("energy_j", "Energy (J)", timed=True),
+        Measure("energy_j", "Energy of the processors and any GPU (J)", timed=True),
+        Measure("gpu_energy_j", "Energy of the GPU alone (J)", timed=True),
         Measure("wall_s", "Wall time (s)", timed=True),
         *(
             Measure(f"wall_{part}", f"{title} (s)", timed=True)

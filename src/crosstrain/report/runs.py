@@ -17,6 +17,7 @@ from crosstrain.report.measures import TIME_PARTS, measures_of
 from crosstrain.report.parity_table import read_proofs
 from crosstrain.results.layout import Results, RunFiles, damaged
 from crosstrain.results.records import (
+    AuditRecord,
     Evaluation,
     ParityRecord,
     RunId,
@@ -62,6 +63,12 @@ class Run:
     epoch_train_loss: Array
     is_outdated: bool
     """Other code or another lock made it than would train it now."""
+    audit_failure: str | None = None
+    """Where its trained model and the original part. Such a run has no figures."""
+
+    @property
+    def status(self) -> str:
+        return "unproven" if self.audit_failure else self.record.status
 
     @property
     def diverged(self) -> bool:
@@ -91,14 +98,35 @@ class Source:
     runs: tuple[Run, ...]
     parity: tuple[ParityRecord, ...]
     proofs: tuple[ParityRecord, ...] = ()
-    """They are of imports against their originals."""
+    """They are of imports against their originals, but for those that an audit overturned."""
     timing: tuple[TimingRecord, ...] = ()
     health: HealthRecord | None = None
 
-    def timed(self, experiment: str, framework: str) -> tuple[Timed, TimingRecord] | None:
-        keys = self.index.timing.contenders.get(experiment, {}) if self.index.timing else {}
+    @cached_property
+    def unproven(self) -> list[Run]:
+        return [run for run in self.runs if run.audit_failure]
+
+    def timed(
+        self, experiment: str, framework: str, *, as_stock: bool = False
+    ) -> tuple[Timed, TimingRecord] | None:
+        """Find a contender's rounds, or with `as_stock` those of its `stock` twin."""
+        if not (index := self.index.timing) or self.is_discredited(experiment, framework):
+            return None
+        key = (index.stock if as_stock else index.contenders).get(experiment, {}).get(framework)
         found = ((each, record) for record in self.timing for each in record.contenders)
-        return next((each for each in found if each[0].key == keys.get(framework)), None)
+        own = next((each for each in found if each[0].key == key), None)
+        return None if key in self._discredited else own
+
+    def is_discredited(self, experiment: str, framework: str) -> bool:
+        """Say whether its contender has an unproven run, in any experiment that shares it."""
+        keys = self.index.timing.contenders.get(experiment, {}) if self.index.timing else {}
+        return keys.get(framework) in self._discredited
+
+    @cached_property
+    def _discredited(self) -> set[str]:
+        keys = self.index.timing.contenders if self.index.timing else {}
+        found = (keys.get(run.id.experiment, {}).get(run.id.framework) for run in self.unproven)
+        return set(filter(None, found))
 
 
 def find_results(path: Path) -> Results:
@@ -123,12 +151,14 @@ def find_results(path: Path) -> Results:
 def read_source(results: Results, label: str = "") -> Source:
     index = StudyIndex.read(results.index)
     runs = [_read_run(run, results, index.software.get(run.framework)) for run in index.runs]
+    overturned = {index.imports.get(run.id.experiment) for run in runs if run.audit_failure}
+    proven = {name: key for name, key in index.imports.items() if key not in overturned}
     return Source(
         label,
         index,
         tuple(runs),
         tuple(ParityRecord.read(results.parity(*pair)) for pair in index.parity),
-        tuple(read_proofs(results, index.imports)),
+        tuple(read_proofs(results, proven)),
         tuple(read_timing(results) if index.timing else ()),
         HealthRecord.read(results.health) if index.benchmark else None,
     )
@@ -164,11 +194,22 @@ def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
         for name in measures_of(objective.reported)
         if (value := measured.get(name)) is not None and math.isfinite(value)
     }
+    failure = audit_failure(files)
+    figures = {} if failure else figures
     training = _windows(record.steps - len(loss), loss, score, samples, seconds)
     curves = (training, held_out, epochs, train_loss)
     is_outdated = software not in (None, record.keys.software)
     data = results.data(record.keys.data)
-    return Run(run, files, data, record, objective, evaluation, figures, *curves, is_outdated)
+    return Run(
+        run, files, data, record, objective, evaluation, figures, *curves, is_outdated, failure
+    )
+
+
+def audit_failure(files: RunFiles) -> str | None:
+    """A diverged run has no model, so an audit beside it is an earlier run's."""
+    if not (files.audit.exists() and files.evaluation.exists()):
+        return None
+    return AuditRecord.read(files.audit).failure
 
 
 def _read_columns(path: Path, *names: str) -> list[Array]:
@@ -192,10 +233,14 @@ def _read_columns(path: Path, *names: str) -> list[Array]:
 
 
 def _recorded(record: RunRecord) -> dict[str, float | None]:
+    usage = record.usage
+    # Version 0.2 stored the GPU's energy alone, or with the processors', under the one name.
+    is_whole = record.placement.device == "cpu" or usage.gpu_energy_j is not None
     return {
-        "peak_memory_mb": record.usage.peak_memory_mb,
-        "peak_device_memory_mb": record.usage.peak_device_memory_mb,
-        "energy_j": record.usage.energy_j,
+        "peak_memory_mb": usage.peak_memory_mb,
+        "peak_device_memory_mb": usage.peak_device_memory_mb,
+        "energy_j": usage.energy_j if is_whole else None,
+        "gpu_energy_j": usage.gpu_energy_j,
         "wall_s": record.timing.wall_s,
         **{f"wall_{part}": getattr(record.timing, part) for part in TIME_PARTS},
     }

@@ -33,7 +33,7 @@ def _run_row(run: Run) -> dict[str, Value]:
         "experiment": run.id.experiment,
         "framework": run.id.framework,
         "seed": run.id.seed,
-        "status": record.status,
+        "status": run.status,
         "hardware": record.machine.hardware,
         "preset": experiment.execution.preset,
         "parameters": record.parameters,
@@ -53,7 +53,7 @@ def _run_row(run: Run) -> dict[str, Value]:
 def curves_csv(runs: Sequence[Run]) -> str:
     leads = dict.fromkeys([SHARES[0].name, *(run.objective.metrics[0].name for run in runs)])
     rows: list[Sequence[Value]] = [[*_CURVE_COLUMNS, *(f"val_{x}" for x in ("loss", *leads))]]
-    for run in runs:
+    for run in (each for each in runs if not each.audit_failure):
         names = (str(run.id), run.id.experiment, run.id.framework, run.id.seed)
         scored, lead = run.held_out, run.objective.metrics[0].name
         for epoch, step, *losses, score in zip(

@@ -63,6 +63,10 @@ class Analysis:
     def runs(self) -> list[Run]:
         return [run for group in self.groups for run in group.runs]
 
+    @property
+    def unproven(self) -> list[tuple[Source, Run]]:
+        return [(source, run) for source in self.sources for run in source.unproven]
+
     @cached_property
     def leads(self) -> dict[Metric, list[Group]]:
         return gather(self.groups, lambda group: group.metric)
@@ -75,10 +79,14 @@ class Analysis:
     def timed_groups(self) -> list[Group]:
         """List each contender of the rounds once, under the first experiment that has it."""
         groups = (each for g in stock_first(self.groups) for each in (g, g.original) if each)
-        alike = gather(groups, lambda g: g.measured and (g.source, g.measured.timed.key))
+        twins = (g.stock for g in self.groups if g.stock and len(self.sources) == 1)
+        alike = gather((*groups, *twins), lambda g: g.measured and (g.source, g.measured.timed.key))
         firsts = [each[0] for key, each in alike.items() if key]
         experiments = gather(firsts, lambda group: group.experiment).values()
-        return [g for each in experiments for g in sorted(each, key=lambda g: g.is_original)]
+        ordered = (
+            sorted(each, key=lambda g: (not g.is_twin, g.is_original)) for each in experiments
+        )
+        return [group for each in ordered for group in each]
 
     @cached_property
     def featured(self) -> list[Group]:

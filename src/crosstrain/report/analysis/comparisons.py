@@ -36,6 +36,8 @@ class Comparison:
     """This is the difference in the leading metric, on the test split."""
     overall: bool = False
     """It covers every experiment that ran in these conditions."""
+    stock: "Comparison | None" = None
+    """For frameworks under `tuned`, the same pairs under `stock`."""
 
     @property
     def first(self) -> Group:
@@ -140,6 +142,8 @@ def title_of(group: Group, kind: Kind) -> str:
 
 def experiments_title(first: Group, count: int) -> str:
     several = f"{count:,} {first.conditions.preset} experiments"
+    if first.is_twin:
+        several = f"{count:,} experiments (stock)"
     return first.experiment_title if count == 1 else several
 
 
@@ -150,7 +154,7 @@ def compare_within(groups: Sequence[Group]) -> list[Comparison]:
     details += [
         compare_pairs("frameworks", [(each, each.original)]) for each in groups if each.original
     ]
-    return _corrected(overall) + _corrected(details)
+    return _corrected_with_stock(overall, details)
 
 
 def compare_sources(groups: Sequence[Group], baseline: str) -> list[Comparison]:
@@ -224,6 +228,31 @@ def _overall_and_details(
 
 def compare_pairs(kind: Kind, pairs: Sequence[Pair]) -> Comparison:
     return Comparison(kind, tuple(pairs), speed_ratio(pairs), score_difference(pairs))
+
+
+def _under_stock(comparison: Comparison) -> tuple[Pair, ...]:
+    """Give its pairs under `stock`, or none unless all have one. An original stays itself."""
+    sides = [(a.stock, b if b.is_original else b.stock) for a, b in comparison.pairs]
+    pairs = tuple((a, b) for a, b in sides if a and b)
+    return pairs if comparison.kind == "frameworks" and len(pairs) == len(sides) else ()
+
+
+def _corrected_with_stock(*families: Sequence[Comparison]) -> list[Comparison]:
+    """A `stock` ratio that the study lacks is tested in the family of its `tuned` one."""
+    known = {each.pairs for family in families for each in family}
+    own: list[Comparison] = []
+    by_pairs: dict[tuple[Pair, ...], Comparison] = {}
+    for family in families:
+        wanted = dict.fromkeys(p for p in map(_under_stock, family) if p and p not in known)
+        added = (Comparison("frameworks", pairs, speed_ratio(pairs), None) for pairs in wanted)
+        judged = _corrected([*family, *added])
+        own += judged[: len(family)]
+        by_pairs |= {each.pairs: each for each in judged}
+    stocks = (by_pairs.get(_under_stock(each)) for each in own)
+    return [
+        replace(each, stock=stock) if stock and stock.speed else each
+        for each, stock in zip(own, stocks, strict=True)
+    ]
 
 
 def _corrected(family: Sequence[Comparison]) -> list[Comparison]:

@@ -5,11 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import stdev
 from typing import Literal, TypeVar
 
 import numpy as np
 
 from crosstrain import statistics
+from crosstrain.machine.usage import DISTURBED_SHARE
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.analysis.measured import Measured
 from crosstrain.report.measures import measure_on
@@ -21,6 +23,8 @@ Pair = tuple[Group, Group]
 Outcome = Literal["faster", "slower", "equal", "undecided"]
 # A smaller difference between the logarithms of two speeds is rounding.
 _SPEED_RESOLUTION = 1e-6
+# A machine that lost this much of its cores to others still counts as undisturbed.
+_LEAST_DRIFT = -math.log(1 - DISTURBED_SHARE)
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,16 @@ class Ratio(Finding):
     is_equal: bool = False
     remark: str | None = None
     """It says why the seeds had to serve, or that both sides are one contender."""
+    drift: float = 0.0
+    """The logarithm's interval is this much longer each way, for two results folders' drift."""
+
+    @property
+    def measured_interval(self) -> tuple[float, float] | None:
+        """The interval without the allowance for drift."""
+        if not self.estimate.interval:
+            return None
+        (low, high), factor = self.estimate.interval, math.exp(self.drift)
+        return low * factor, high / factor
 
     @property
     def outcome(self) -> Outcome:
@@ -80,6 +94,11 @@ class Ratio(Finding):
             return "one seed cannot tell a difference from noise"
         if self.clear_alone:
             return f"the difference is not beyond chance among {self.family} tests"
+        if self.drift:
+            return (
+                "results that did not take turns cannot be judged this closely, since a machine's "
+                f"drift alone can make them differ by {math.expm1(self.drift):.0%}"
+            )
         if self.basis == "seeds":
             return "the speeds vary too much from seed to seed"
         return f"{self.estimate.n} launches left the interval too wide; raise timing.budget"
@@ -103,13 +122,16 @@ def speed_ratio(pairs: Sequence[Pair]) -> Ratio | None:
         return None
     estimate = statistics.mapped(logs.estimate, math.exp)
     margin = 2 * pairs[0][0].timing_precision
-    low, high = estimate.interval if estimate.interval and not logs.marks else (0, math.inf)
+    if logs.drift:
+        margin = math.ceil(100 * ((1 + margin) * math.exp(logs.drift) - 1)) / 100
+    ends = logs.estimate.interval if logs.estimate.interval and not logs.marks else (math.inf,)
     return replace(
         logs,
         estimate=estimate,
         by_seed=tuple(map(math.exp, logs.by_seed)),
         margin=margin,
-        is_equal=1 - margin <= low and high <= 1 + margin,
+        # On logarithms, since a reader may be shown the ratio either way round.
+        is_equal=max(map(abs, ends)) <= math.log1p(margin),
     )
 
 
@@ -140,9 +162,11 @@ def _from_rounds(pairs: Sequence[Pair]) -> Ratio | None:
     ]
     is_fair = min(map(len, quiet)) >= 2
     new, old = quiet if is_fair else whole
-    estimate = statistics.unpaired(new, old, _SPEED_RESOLUTION, STRICTNESS)
+    # Speed that wanders from launch to launch wanders at least as far between two sittings.
+    drift = max(_LEAST_DRIFT, 2 * math.hypot(stdev(new), stdev(old)))
+    estimate = statistics.unpaired(new, old, _SPEED_RESOLUTION, STRICTNESS, drift)
     marks = () if is_fair else ("disturbed",)
-    return Ratio(estimate, marks, experiments=len(timed), basis="rounds")
+    return Ratio(estimate, marks, experiments=len(timed), basis="rounds", drift=drift)
 
 
 def launch_means(groups: Sequence[Group]) -> dict[int, float]:
@@ -162,12 +186,14 @@ def _measured(group: Group) -> Measured:
 
 
 def _from_seeds(pairs: Sequence[Pair]) -> Ratio | None:
-    logs = _average([_log_speeds(a, b) for a, b in pairs if not (a.is_original or b.is_original)])
+    trained = [pair for pair in pairs if not any(g.is_original or g.is_twin for g in pair)]
+    drift = _LEAST_DRIFT if any(a.source != b.source for a, b in trained) else 0.0
+    logs = _average([_log_speeds(*pair) for pair in trained], drift)
     if logs is None:
         return None
     why = next(filter(None, (group.why_untimed for group in pairs[0])), None)
     remark = f"speed is from the seeds' own runs, since {why or 'they could not share a machine'}"
-    return Ratio(**vars(logs), remark=remark)
+    return Ratio(**vars(logs), remark=remark, drift=drift)
 
 
 @dataclass(frozen=True)
@@ -209,7 +235,7 @@ def score_difference(pairs: Sequence[Pair], split: str = "test") -> Finding | No
     return finding and replace(finding, estimate=finding.estimate.within(-width, width))
 
 
-def _average(samples: Sequence[_Sample]) -> Finding | None:
+def _average(samples: Sequence[_Sample], bias: float = 0.0) -> Finding | None:
     """Average within each seed first, since experiments that share a seed share their luck."""
     samples = [each for each in samples if each.first and each.second]
     samples = [each for each in samples if not each.marks] or samples
@@ -229,7 +255,7 @@ def _average(samples: Sequence[_Sample]) -> Finding | None:
         for sides in ([each.first for each in samples], [each.second for each in samples])
     )
     resolution = min(each.resolution for each in samples) / count
-    estimate = statistics.difference(first, second, resolution)
+    estimate = statistics.difference(first, second, resolution, bias)
     if estimate is None:
         return None
     return Finding(

@@ -98,6 +98,12 @@ class Group:
     original: "Group | None" = None
     """It stands for its imported model's own code, and only its `measured` is its own."""
     is_original: bool = False
+    stock: "Group | None" = None
+    """For a `tuned` group, the same under `stock`: another experiment, or else a twin."""
+    is_twin: bool = False
+    """It was timed under `stock` and never trained, so its runs are its `tuned` group's."""
+    is_discredited: bool = False
+    """An unproven run has taken its rounds out."""
 
     @property
     def record(self) -> RunRecord:
@@ -125,7 +131,8 @@ class Group:
     @property
     def experiment_title(self) -> str:
         values = self.experiment.removeprefix(self.record.setup.declared_as)
-        return self.index.display_names.get(self.experiment, self.sweep_title + values)
+        title = self.index.display_names.get(self.experiment, self.sweep_title + values)
+        return f"{title} (stock)" if self.is_twin else title
 
     @property
     def sweep_title(self) -> str:
@@ -149,6 +156,8 @@ class Group:
     @property
     def why_untimed(self) -> str | None:
         timing = self.index.timing
+        if self.is_discredited:
+            return "an unproven run takes the rounds out"
         if self.record.numerics == 1 and not self.measured:
             return "they are from a version that took no rounds"
         return timing.untimed.get(self.experiment) if timing else "the study has no timing stage"
@@ -270,14 +279,40 @@ def stock_first(groups: Iterable[Group]) -> list[Group]:
 
 
 def group_runs(sources: Sequence[Source]) -> list[Group]:
-    groups = [
-        group
-        for source in sources
-        for runs in gather(source.runs, lambda run: (run.id.experiment, run.id.framework)).values()
-        for group in _split_by_conditions(source, runs)
-    ]
+    """Unproven runs are in no group, and so in nothing that is concluded."""
+    groups: list[Group] = []
+    for source in sources:
+        proven = (run for run in source.runs if not run.audit_failure)
+        seeds = gather(proven, lambda run: (run.id.experiment, run.id.framework)).values()
+        groups += _with_stock(source, [g for e in seeds for g in _split_by_conditions(source, e)])
     experiments = gather(groups, lambda group: group.experiment).values()
     return [group for alike in experiments for group in alike]
+
+
+def _with_stock(source: Source, groups: Sequence[Group]) -> Iterator[Group]:
+    trained = {_but_for_preset(g): g for g in reversed(groups) if g.conditions.preset == "stock"}
+    for group in groups:
+        if group.conditions.preset == "stock":
+            yield group
+            continue
+        stock = trained.get(_but_for_preset(group))
+        rounds = source.timed(group.experiment, group.framework, as_stock=True)
+        if not stock and rounds and group.measured:
+            conditions = replace(group.conditions, preset="stock")
+            stock = replace(group, conditions=conditions, measured=Measured(*rounds), is_twin=True)
+        yield replace(group, stock=stock)
+
+
+def _but_for_preset(group: Group) -> Hashable:
+    experiment = group.record.setup.experiment
+    return (
+        group.framework,
+        group.record.keys.job,
+        replace(group.conditions, preset=""),
+        experiment.execution.model_dump_json(exclude={"preset"}),
+        experiment.distribute.model_dump_json(),
+        experiment.cache_features,
+    )
 
 
 def _split_by_conditions(source: Source, runs: Sequence[Run]) -> Iterator[Group]:
@@ -291,7 +326,8 @@ def _split_by_conditions(source: Source, runs: Sequence[Run]) -> Iterator[Group]
         measured = None
         # Of seeds that ran in several conditions, the rounds speak for one set at most.
         if rounds and (not names or conditions.match(rounds[0])):
-            measured = Measured(*rounds, stands_alone=bool(source.label or source.health))
+            is_warm = rounds[0].compiled_from_cache(alike[0].record.setup)
+            measured = Measured(*rounds, bool(source.label or source.health), not is_warm)
         group = Group(
             source.label,
             experiment,
@@ -303,6 +339,7 @@ def _split_by_conditions(source: Source, runs: Sequence[Run]) -> Iterator[Group]
             qualifier=", ".join(map(conditions.show, names)),
             extends=source.index.extends.get(alike[0].record.setup.declared_as),
             measured=measured,
+            is_discredited=source.is_discredited(experiment, framework),
         )
         if measured and of_original and framework != ORIGINAL:
             original = replace(

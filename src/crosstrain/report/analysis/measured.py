@@ -24,6 +24,8 @@ class Measured:
     """Contenders took turns with each other only if they share this."""
     stands_alone: bool = False
     """It is set against other machines, so its intervals must hold its own machine's drift."""
+    has_compile_time: bool = True
+    """False where a warm disk cache made the stored one too short."""
 
     @cached_property
     def logs(self) -> dict[int, float]:
@@ -45,7 +47,9 @@ class Measured:
             found["latency_ms"] = statistics.mapped(single, lambda rate: 1000 / rate)
         if batched := self._speed("inference"):
             found["inference_samples_per_s"] = batched
-        return found | {"compile_s": Estimate(self.timed.compile_s, 1)}
+        if self.has_compile_time:
+            found["compile_s"] = Estimate(self.timed.compile_s, 1)
+        return found
 
     def step_ms(self, batch_size: int) -> dict[str, float]:
         """A profiler slows a step, so its shares are applied to the step of the rounds."""

@@ -36,6 +36,8 @@ class Standing:
     """The fastest comes first."""
     comparisons: tuple[Comparison, ...]
     """They set each against each."""
+    tuned: "Standing | None" = None
+    """For frameworks under `stock`, the same contest under `tuned`."""
 
     @property
     def first(self) -> Group:
@@ -48,6 +50,16 @@ class Standing:
         scope = experiments_title(first, len(self.rungs[0].groups))
         scope = first.framework_title if self.kind == "experiments" else scope
         return f"{scope} (cached features)" if first.cached_features else scope
+
+    @property
+    def preset(self) -> str | None:
+        """None where the contestants differ in it."""
+        presets = {group.conditions.preset for rung in self.rungs for group in rung.groups}
+        return presets.pop() if len(presets) == 1 else None
+
+    @property
+    def ranks_rewrites(self) -> bool:
+        return self.kind == "frameworks" and self.preset == "tuned"
 
     @property
     def leaders(self) -> list[Rung]:
@@ -69,12 +81,7 @@ def rank_within(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> l
     """Frameworks come before ways of running one job, and `stock` before `tuned`."""
     timed = [group for group in groups if group.speed]
     experiments = gather(timed, lambda group: group.experiment).values()
-    alike = gather(
-        experiments,
-        lambda each: tuple(
-            (g.variant, g.conditions, g.cached_features, g.metric, g.parity_failed) for g in each
-        ),
-    )
+    alike = gather(experiments, lambda each: tuple(map(_terms, each)))
     frameworks = [
         _standing("frameworks", list(zip(*each, strict=True)), comparisons)
         for each in alike.values()
@@ -87,14 +94,53 @@ def rank_within(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> l
         for each in jobs.values()
         if len(each) > 1
     ]
-    return [*sorted(filter(None, frameworks), key=_prominence), *filter(None, ways)]
+    return [*_led_by_stock(list(filter(None, frameworks)), comparisons), *filter(None, ways)]
+
+
+def _terms(group: Group) -> tuple[object, ...]:
+    """Experiments share a standing if their groups agree in these."""
+    has_stock = bool(group.measured and group.stock)
+    how = (group.conditions, group.cached_features, group.parity_failed, has_stock)
+    return group.variant, group.metric, *how
+
+
+def _led_by_stock(standings: list[Standing], comparisons: Sequence[Comparison]) -> list[Standing]:
+    """Sort them, and put each `tuned` one straight after the same contest under `stock`."""
+
+    def groups_in(standing: Standing) -> frozenset[Group]:
+        return frozenset(group for rung in standing.rungs for group in rung.groups)
+
+    # The score is that of the tuned runs, where stock was only timed.
+    known = [
+        replace(each.stock, score=each.stock.score or each.score)
+        for each in comparisons
+        if each.stock
+    ]
+    leading = {groups_in(each): each for each in standings}
+    for tuned in standings:
+        sides = [tuple(g.stock for g in rung.groups if g.stock) for rung in tuned.rungs]
+        if any(len(side) < len(tuned.rungs[0].groups) for side in sides):
+            continue
+        stock = leading.get(frozenset(itertools.chain(*sides)))
+        stock = stock or _standing("frameworks", sides, known)
+        if stock and not stock.tuned:
+            del leading[groups_in(tuned)]
+            leading[groups_in(stock)] = replace(stock, tuned=tuned)
+    ordered = sorted(leading.values(), key=_prominence)
+    return [each for standing in ordered for each in (standing, standing.tuned) if each]
 
 
 def _prominence(standing: Standing) -> tuple[int, ...]:
     first = standing.first
-    doubts = (standing.is_unfair, first.cached_features, any(r.p is None for r in standing.ratios))
+    is_untested = any(ratio.p is None for ratio in standing.ratios)
     size = (-len(standing.rungs), -len(standing.rungs[0].groups))
-    return (*doubts, first.conditions.preset != "stock", *size)
+    return (
+        standing.is_unfair,
+        first.cached_features,
+        standing.preset != "stock",
+        is_untested,
+        *size,
+    )
 
 
 def rank_sources(comparisons: Sequence[Comparison]) -> list[Standing]:

@@ -35,11 +35,17 @@ class Ranking:
     sweep: str | None
     """It is None for a ranking of the experiments that a study writes out."""
     split: str
-    """A sweep uses the test split only when a setting has no validation split."""
+    """It is the test split only where a setting has no validation split."""
     places: tuple[Place, ...]
 
     @property
+    def is_ranked(self) -> bool:
+        """The test split picks nothing, so its places are in the study's order."""
+        return self.split == "validation"
+
+    @property
     def best(self) -> Group:
+        """In one that is not ranked, this is only the first."""
         return self.places[0].group
 
     @property
@@ -54,14 +60,13 @@ def rank_sweeps(groups: Sequence[Group]) -> list[Ranking]:
     named = {(g.source, g.experiment, g.framework, g.record.keys.data): g for g in groups}
     rankings = []
     for (source, sweep, framework, _), alike in sweeps.items():
-        validated = all(group.record.dataset.scoring_split == "validation" for group in alike)
-        ranking = _rank(sweep, alike, "validation" if validated else "test")
+        ranking = _rank(sweep, alike)
         parent = source, alike[0].extends or "", framework, alike[0].record.keys.data
-        base = named.get(parent, ranking.best)
+        base = named.get(parent, ranking.best if ranking.is_ranked else None)
         found = corrected(
             [
                 None
-                if place.group is base
+                if base is None or place.group is base
                 else score_difference([(place.group, base)], ranking.split)
                 for place in ranking.places
             ]
@@ -81,19 +86,26 @@ def rank_experiments(groups: Sequence[Group], comparisons: Sequence[Comparison])
     for alike in gather(unswept, lambda g: (g.source, g.framework, g.record.keys.data)).values():
         jobs, metrics = {g.record.keys.job for g in alike}, {g.metric for g in alike}
         if len(jobs) > 1 and len(metrics) == 1:
-            ranking = _rank(None, alike, "test")
+            ranking = _rank(None, alike)
+            against = [own.get(place.group) for place in ranking.places]
+            found = [each.score if each else None for each in against]
+            if ranking.is_ranked:
+                found = corrected(
+                    [score_difference(e.pairs, ranking.split) if e else None for e in against]
+                )
             places = (
-                replace(p, base=own[p.group].second, difference=own[p.group].score)
-                if p.group in own
-                else p
-                for p in ranking.places
+                replace(place, base=each.second if each else None, difference=difference)
+                for place, each, difference in zip(ranking.places, against, found, strict=True)
             )
             rankings.append(replace(ranking, places=tuple(places)))
     return rankings
 
 
-def _rank(sweep: str | None, groups: Sequence[Group], split: str) -> Ranking:
-    metric = groups[0].metric
+def _rank(sweep: str | None, groups: Sequence[Group]) -> Ranking:
+    metric, split = groups[0].metric, "validation"
+    if any(group.record.dataset.scoring_split != split for group in groups):
+        ordered = sorted(groups, key=lambda group: not group.finished)
+        return Ranking(sweep, "test", tuple(Place(group, None) for group in ordered))
 
     def merit(group: Group) -> tuple[float, float]:
         # The mean of the seeds that survived would flatter a setting that diverges.

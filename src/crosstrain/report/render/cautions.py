@@ -14,6 +14,7 @@ _OF_MACHINES = ("hardware", "processor", "device", "threads")
 
 def cautions(analysis: Analysis) -> list[str]:
     checks = (
+        _unproven,
         _parity,
         _unchecked,
         _sources,
@@ -26,6 +27,12 @@ def cautions(analysis: Analysis) -> list[str]:
         _data,
     )
     return list(dict.fromkeys(text for check in checks for text in check(analysis)))
+
+
+def _unproven(analysis: Analysis) -> Iterator[str]:
+    for source, run in analysis.unproven:
+        of_source = f" of {source.label}" if source.label else ""
+        yield f"{run.id}{of_source} is unproven, and is in no result: {run.audit_failure}"
 
 
 def _parity(analysis: Analysis) -> Iterator[str]:
@@ -143,7 +150,7 @@ def _conditions(analysis: Analysis) -> Iterator[str]:
             yield "The comparison of {} with {} crosses {}.".format(*each.titles, listed(crosses))
     elsewhere = [
         group
-        for group in analysis.groups
+        for group in dict.fromkeys(each for g in analysis.groups for each in (g, g.stock) if each)
         if group.measured and not group.conditions.match(group.measured.timed)
     ]
     if elsewhere and (measured := elsewhere[0].measured):
@@ -156,12 +163,11 @@ def _conditions(analysis: Analysis) -> Iterator[str]:
 
 
 def _sweeps(analysis: Analysis) -> Iterator[str]:
-    by_test = [r.best.sweep_title for r in analysis.rankings if r.sweep and r.split == "test"]
+    by_test = [r.best.sweep_title for r in analysis.rankings if r.sweep and not r.is_ranked]
     if by_test:
         yield (
-            f"There is no validation split, so {listed(by_test)} is ranked by the test split. Do "
-            "not choose a winner by it: that makes the winner's score too high. Add "
-            "split: {validation: 0.1} to the dataset."
+            f"There is no validation split, so {listed(by_test)} is not ranked: a winner chosen by "
+            "the test split would score too high. Add split: {validation: 0.1} to the dataset."
         )
 
 

@@ -150,8 +150,8 @@ def speed_chart(groups: Sequence[Group], colours: Mapping[str, str]) -> Chart | 
     speeds = {group: group.speed for group in groups if group.speed}
     if not speeds:
         return None
-    order = list(gather(speeds, lambda group: group.experiment))
-    rows = _Rows.of(sorted(speeds, key=lambda g: (order.index(g.experiment), -speeds[g].value)))
+    alike = gather(speeds, lambda group: group.experiment_title).values()
+    rows = _Rows.of([g for each in alike for g in sorted(each, key=lambda g: -speeds[g].value)])
     marked = [group for group in speeds if group.timing_marks and not group.measured]
     marks = listed(mark for group in marked for mark in group.timing_marks)
     title = "Samples a second" + (f" († {marks} runs)" if marks else "")

@@ -102,8 +102,9 @@ def plan_figures(analysis: Analysis) -> Figures:
     }
     steps = {group: group.step_ms for group in timed if group.step_ms}
     originals = [group for group in timed if group.is_original]
+    twins = [group for group in timed if group.is_twin]
     return Figures(
-        charts.speed_chart([*groups, *originals], colours),
+        charts.speed_chart([*twins, *groups, *originals], colours),
         list(filter(None, scores)),
         curve_charts(featured, charts.palette(analysis.groups)),
         charts.stacked_chart(

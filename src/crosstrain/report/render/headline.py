@@ -8,7 +8,7 @@ from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.groups import Group
 from crosstrain.report.analysis.standings import Standing
 from crosstrain.report.analysis.sweeps import Ranking, Scaling
-from crosstrain.report.measures import amount, notation, times
+from crosstrain.report.measures import amount, notation, times, within
 from crosstrain.study.sweeps import value_label
 from crosstrain.wording import counted, listed
 
@@ -24,7 +24,9 @@ def headline(analysis: Analysis) -> str:
 
 def _choices(analysis: Analysis) -> Iterator[str]:
     scored = analysis.scored_groups
-    if not scored:
+    if not scored and analysis.unproven:
+        yield "Every finished run is unproven, so there is no verdict"
+    elif not scored:
         yield (
             "Every run diverged, so try a lower learning rate"
             if analysis.groups
@@ -36,9 +38,12 @@ def _choices(analysis: Analysis) -> Iterator[str]:
         yield from best_setting(analysis.scored_rankings[0])
     elif analysis.standings:
         standing = analysis.standings[0]
+        said = fastest(standing)
         if not standing.is_unfair:
-            yield fastest(standing) + _scores(standing)
-        yield fastest(standing)
+            if standing.kind == "frameworks" and standing.preset:
+                said = f"{under(standing)}, {lowered(said)}"
+            yield said + _scores(standing)
+        yield said
     elif analysis.scalings:
         yield scaled(analysis.scalings[0])
     else:
@@ -49,6 +54,20 @@ def _choices(analysis: Analysis) -> Iterator[str]:
             yield f"{name} {reaches(group)}, and most often takes {confused[0]} for {confused[1]}"
         yield f"{name} {reaches(group)}"
         yield f"The model {reaches(group)}"
+
+
+def under(standing: Standing) -> str:
+    """Name the preset of a contest that leads a sentence, so that `tuned` passes for no more."""
+    if standing.ranks_rewrites:
+        return "With crosstrain's rewrites (tuned)"
+    return f"Under {standing.preset}"
+
+
+def lowered(sentence: str) -> str:
+    """Only a sentence's own first word is lowered, and never a name."""
+    word, _, rest = sentence.partition(" ")
+    own = ("All", "Which", "Whether", "The", "No", "Under", "With")
+    return f"{word.lower()} {rest}" if word in own else sentence
 
 
 def _score_of(group: Group, measure: str | None = None) -> str:
@@ -63,7 +82,7 @@ def fastest(standing: Standing) -> str:
         how = "run the same job" if standing.kind == "sources" else "compute the same thing"
         return f"{everyone} did not {how}, so this is no fair comparison"
     if all(ratio.is_equal for ratio in standing.ratios):
-        return f"{everyone} train equally fast, to within {standing.ratios[0].margin * 100:g}%"
+        return f"{everyone} train equally fast, to {within(max(r.margin for r in standing.ratios))}"
     assert first.over_slowest and first.over_next
     if len(leaders) == len(rungs) or first.over_slowest.outcome != "faster":
         which = everyone if len(rungs) == 2 else everyone.removeprefix("All ")
@@ -116,7 +135,37 @@ def _setting_of(group: Group) -> str:
     return ", ".join(f"{key}={value_label(value)}" for key, value in swept.items())
 
 
+def _without_winner(ranking: Ranking) -> Iterator[str]:
+    """An experiment's difference from its base is a test, and no choice among scores."""
+    metric = ranking.best.metric
+    scored = [place for place in ranking.places if ranking.measure in place.group.estimates]
+    groups = sorted((p.group for p in scored), key=lambda g: g.estimates[ranking.measure].value)
+    low, high = _score_of(groups[0]), _score_of(groups[-1])
+    reach = high if low == high else f"{low.removesuffix('%')}–{high}"
+    among = counted(len(ranking.places), "setting" if ranking.sweep else "experiment")
+    for place in scored if not ranking.sweep and len(ranking.places) == 2 else ():
+        if place.base and place.difference and place.difference.clear:
+            gap = _gap(place.difference.estimate.value, place.group)
+            yield (
+                f"{_setting_of(place.group)} reaches {_score_of(place.group)} test {metric.title}, "
+                f"{gap} {_setting_of(place.base)}"
+            )
+    yield (
+        f"No winner is named among {among}, since there is no validation split; "
+        f"test {metric.title} is {reach}"
+    )
+
+
+def _gap(gap: float, group: Group) -> str:
+    metric = group.metric
+    size = f"{abs(gap) * 100:.1f} points" if metric.is_share else notation(metric).show(abs(gap))
+    return f"{size} {'above' if gap > 0 else 'below'}"
+
+
 def best_setting(ranking: Ranking) -> Iterator[str]:
+    if not ranking.is_ranked:
+        yield from _without_winner(ranking)
+        return
     best, others = ranking.best, ranking.places[1:]
     score = f"{_score_of(best, ranking.measure)} {ranking.split} {best.metric.title}"
     tied = sum(not place.behind for place in others)
@@ -128,13 +177,9 @@ def best_setting(ranking: Ranking) -> Iterator[str]:
         base = ranking.places[0].base if lead and lead.clear else runner_up
         if base and ranking.measure in base.estimates:
             gap = best.estimates[ranking.measure].value - base.estimates[ranking.measure].value
-            written = notation(best.metric)
-            size = (
-                f"{abs(gap) * 100:.1f} points" if best.metric.is_share else written.show(abs(gap))
-            )
-            side = "above" if gap > 0 else "below"
             other = "the next" if base is runner_up and ranking.sweep else _setting_of(base)
-            yield f"{_setting_of(best)} is the best of {among}, at {score}, {size} {side} {other}"
+            apart = f"{_gap(gap, best)} {other}"
+            yield f"{_setting_of(best)} is the best of {among}, at {score}, {apart}"
         yield f"{_setting_of(best)} is the best of {among}, at {score}"
     elif all(place.behind is not False for place in others):
         yield f"{_setting_of(best)} scored best of {among}, at {score} on a single seed"

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.findings import Disagreement, Finding
@@ -16,8 +17,9 @@ from crosstrain.study.sweeps import value_label
 NAME_TITLES = {"source": "Results", "experiment": "Experiment", "framework": "Framework"}
 NOTE_TITLES = {NOTES: "Notes"}
 FEW_SEEDS = 5
+_TO_TARGET = "time_to_target_s"
 _SPEED = ("step_median_ms", "step_p95_ms", "gflop_per_s", "latency_ms", "inference_samples_per_s")
-_USAGE = ("peak_memory_mb", "peak_device_memory_mb", "energy_j")
+_USAGE = ("peak_memory_mb", "peak_device_memory_mb", "energy_j", "gpu_energy_j")
 
 
 def names_of(group: Group) -> Row:
@@ -38,6 +40,16 @@ def figures_of(group: Group) -> Row:
     }
 
 
+def _choosing_among(group: Group) -> Row:
+    """Give its figures for a table of settings, in which none from the test split may win."""
+    row, is_validated = figures_of(group), group.record.dataset.scoring_split == "validation"
+    for name, cell in row.items():
+        is_of_test = group.measures[name].is_score and not name.startswith("val_")
+        if isinstance(cell, Figure) and (is_of_test or (name == _TO_TARGET and not is_validated)):
+            row[name] = replace(cell, sign=0)
+    return row
+
+
 def titles_of(groups: Sequence[Group], names: Iterable[str]) -> dict[str, str]:
     titles = {name: each.title for group in groups for name, each in group.measures.items()}
     return {name: titles[name] for name in names if name in titles}
@@ -50,7 +62,7 @@ def leads(groups: Sequence[Group], prefix: str = "") -> list[str]:
 
 def _main(groups: Sequence[Group]) -> list[str]:
     speeds = (group.quoted_speed[0] for group in groups)
-    return [*leads(groups), *speeds, *leads(groups, "val_"), "train_s", "time_to_target_s"]
+    return [*leads(groups), *speeds, *leads(groups, "val_"), "train_s", _TO_TARGET]
 
 
 def mean_tables(groups: Sequence[Group]) -> list[Table]:
@@ -73,7 +85,7 @@ def _means(name: str, groups: Sequence[Group], titles: dict[str, str]) -> Table:
         (
             group.experiment if has_rivals else group.record.keys.data,
             names_of(group)
-            | figures_of(group)
+            | (figures_of(group) if has_rivals else _choosing_among(group))
             | {
                 "hardware": group.conditions.hardware,
                 "preset": group.conditions.preset,
@@ -159,14 +171,16 @@ def ranking_table(ranking: Ranking) -> Table:
     rows = with_best(
         (
             None,
-            figures_of(place.group)
+            _choosing_among(place.group)
             | _swept(place.group)
             | {
-                "rank": rank,
+                "rank": rank if ranking.is_ranked else None,
                 "name": None if keys else place.group.experiment_title,
                 "base": place.base.experiment_title if several and place.base else None,
                 "difference": gap_figure(place.difference, best),
-                "outcome": _against_base(place, bases, best if keys else None),
+                "outcome": _against_base(
+                    place, bases, best if keys and ranking.is_ranked else None
+                ),
                 NOTES: tuple(place.group.score_notes),
             },
         )
@@ -177,7 +191,10 @@ def ranking_table(ranking: Ranking) -> Table:
         "its base" if several else "the best" if base is best and keys else base.experiment_title
     )
     titles = {"rank": "Rank", "name": "Experiment"} | keys | titles_of([best], [ranking.measure])
-    titles |= {"base": "Base", "difference": gap_title(best), "outcome": f"Against {against}"}
+    if not ranking.sweep:
+        titles |= titles_of([best], [best.metric.name])
+    titles |= {"base": "Base", "difference": gap_title(best)}
+    titles |= {"outcome": f"Against {against}" if bases else "Outcome"}
     return Table.of("settings", titles | NOTE_TITLES, rows)
 
 
@@ -203,12 +220,12 @@ def sweep_table(rankings: Sequence[Ranking]) -> Table:
         (
             id(ranking),
             names_of(place.group)
-            | figures_of(place.group)
+            | _choosing_among(place.group)
             | _swept(place.group)
             | {
                 "experiment": place.group.sweep_title,
-                "rank": rank,
-                "standing": _against_best(rank, place),
+                "rank": rank if ranking.is_ranked else None,
+                "standing": _against_best(rank, place) if ranking.is_ranked else None,
                 NOTES: tuple(place.group.notes),
             },
         )
@@ -298,7 +315,7 @@ def diverged_table(analysis: Analysis) -> Table:
 
 def runs_table(analysis: Analysis) -> Table:
     measures = (*_main(analysis.groups), "test_loss", "peak_memory_mb")
-    rows = (
+    rows: Iterable[Row] = (
         names_of(group)
         | {
             name: Figure.single(
@@ -309,13 +326,17 @@ def runs_table(analysis: Analysis) -> Table:
             for name in measures
             if name in run.figures
         }
-        | {"seed": run.id.seed, "status": run.record.status, "marks": ", ".join(run.record.marks)}
+        | {"seed": run.id.seed, "status": run.status, "marks": ", ".join(run.record.marks)}
         for group in analysis.groups
         for run in group.runs
     )
+    unproven: list[Row] = [
+        dict(run.id) | {"source": source.label, "status": run.status}
+        for source, run in analysis.unproven
+    ]
     titles = (
         {"seed": "Seed", "status": "Status"}
         | titles_of(analysis.groups, measures)
         | {"marks": "Marks"}
     )
-    return Table.of("runs", NAME_TITLES | titles, rows)
+    return Table.of("runs", NAME_TITLES | titles, [*unproven, *rows])

@@ -8,7 +8,7 @@ from crosstrain.report.analysis.comparisons import Comparison
 from crosstrain.report.analysis.findings import Ratio
 from crosstrain.report.analysis.groups import CACHED_NOTE
 from crosstrain.report.analysis.standings import Rung, Standing
-from crosstrain.report.measures import MEASURES, amount, capitalised, percent, times
+from crosstrain.report.measures import MEASURES, amount, capitalised, percent, times, within
 from crosstrain.report.render.score_tables import (
     NAME_TITLES,
     NOTE_TITLES,
@@ -31,13 +31,15 @@ def ratio_figure(ratio: Ratio | None) -> Figure | None:
 
 def standing_table(standing: Standing, analysis: Analysis) -> Table:
     rows, slowest = [], standing.rungs[-1]
-    is_decided = len(standing.leaders) < len(standing.rungs) and not standing.is_unfair
+    tuned = standing.tuned
+    beside = {rung.title: _over_slowest(rung, tuned) for rung in tuned.rungs} if tuned else {}
     for rung in standing.rungs:
-        group, ratio = rung.groups[0], ratio_figure(rung.over_slowest) or Figure.single(1, times)
+        group = rung.groups[0]
         row: Row = {
             "rank": rung.rank,
             "name": rung.title,
-            "speed_ratio": replace(ratio, is_best=is_decided and rung.rank == 1),
+            "speed_ratio": _over_slowest(rung, standing),
+            "tuned_speed_ratio": beside.get(rung.title),
             "outcome": _over_next(rung, standing),
             "health": _health(analysis, group.source),
         }
@@ -56,7 +58,9 @@ def standing_table(standing: Standing, analysis: Analysis) -> Table:
     titles = {"rank": "Rank", "name": _CONTESTANTS[standing.kind]}
     if standing.kind == "sources" and standing.first.source == standing.first.conditions.hardware:
         titles["name"] = "Machine"
-    titles |= {"speed_ratio": f"Speed (× {slowest.title})"}
+    preset = f", {standing.preset}" if standing.kind == "frameworks" and standing.preset else ""
+    titles |= {"speed_ratio": f"Speed{preset} (× {slowest.title})"}
+    titles |= {"tuned_speed_ratio": f"Tuned (× {tuned.rungs[-1].title})"} if tuned else {}
     titles |= titles_of(
         [standing.first], (*leads([standing.first]), standing.first.quoted_speed[0])
     )
@@ -68,6 +72,16 @@ def standing_table(standing: Standing, analysis: Analysis) -> Table:
     return Table.of("ranking", titles | {"outcome": "Against the next"}, merged)
 
 
+def _over_slowest(rung: Rung, standing: Standing) -> Figure:
+    is_decided = len(standing.leaders) < len(standing.rungs) and not standing.is_unfair
+    figure = ratio_figure(rung.over_slowest) or Figure.single(1, times)
+    return replace(figure, is_best=is_decided and rung.rank == 1)
+
+
+def _outcome(ratio: Ratio) -> str:
+    return f"equal {within(ratio.margin)}" if ratio.is_equal else ratio.outcome
+
+
 def _over_next(rung: Rung, standing: Standing) -> str | None:
     """A lead that is clear shows in the ranks, so only the other outcomes are named."""
     ratio = rung.over_next
@@ -75,7 +89,7 @@ def _over_next(rung: Rung, standing: Standing) -> str | None:
         r.over_next is None or r.over_next.outcome == "faster" for r in standing.rungs
     ):
         return None
-    return ratio.outcome
+    return _outcome(ratio)
 
 
 def _health(analysis: Analysis, label: str) -> str | None:
@@ -90,11 +104,14 @@ def standings_table(analysis: Analysis) -> Table:
     """Put the standings of the leading kind in one table, for a paper."""
     standings = [s for s in analysis.standings if s.kind == analysis.standings[0].kind]
     tables = [standing_table(each, analysis) for each in standings]
+    # A tuned standing has rows of its own here, straight after its stock one.
+    tables = [table.without("tuned_speed_ratio") for table in tables]
     titles = {column.key: column.title for table in tables for column in table.columns}
     if len(tables) > 1:
-        titles = {"scope": "In"} | titles | {"speed_ratio": "Speed (× the slowest)"}
+        titles = {"scope": "In", "preset": "Preset"} | titles
+        titles |= {"speed_ratio": "Speed (× the slowest)"}
     rows = (
-        row | {"scope": standing.scope}
+        row | {"scope": standing.scope, "preset": standing.preset}
         for standing, table in zip(standings, tables, strict=True)
         for row in table.rows
     )
@@ -102,20 +119,23 @@ def standings_table(analysis: Analysis) -> Table:
 
 
 def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
-    titles = {"scope": "In", "first": "This", "second": "Against"}
+    titles = {"scope": "In", "preset": "Preset", "first": "This", "second": "Against"}
     titles |= {"speed_ratio": "Speed ratio (×)", "speed": "Speed"}
     for metric in dict.fromkeys(each.metric for each in comparisons):
         title, unit = capitalised(metric.title), " (points)" if metric.is_share else ""
         titles |= {f"{metric.name}_difference": f"{title} difference{unit}", metric.name: title}
-    rows = (_comparison(each.faster_first) for each in comparisons)
+    own = {each.pairs for each in comparisons}
+    shown: list[Comparison] = []
+    for each in comparisons:
+        shown += [each.stock, each] if each.stock and each.stock.pairs not in own else [each]
+    rows = (_comparison(each.faster_first) for each in shown)
     return Table.of("comparisons", titles | {"basis": "Timed by"} | NOTE_TITLES, rows)
 
 
 def _comparison(comparison: Comparison) -> Row:
     speed, score, metric = comparison.speed, comparison.score, comparison.metric
     outcomes = {"faster": f"{comparison.titles[0]} faster"}
-    if speed:
-        outcomes["equal"] = f"equal within {speed.margin * 100:g}%"
+    presets = {group.conditions.preset for group in comparison.pairs[0] if not group.is_original}
     # Where the two sides are meant to differ in a condition, saying so is no caveat.
     notes = [
         n
@@ -124,10 +144,11 @@ def _comparison(comparison: Comparison) -> Row:
     ]
     return {
         "scope": comparison.scope,
+        "preset": presets.pop() if len(presets) == 1 else None,
         "first": comparison.titles[0],
         "second": comparison.titles[1],
         "speed_ratio": ratio_figure(speed),
-        "speed": outcomes.get(speed.outcome, speed.outcome) if speed else None,
+        "speed": outcomes.get(speed.outcome, _outcome(speed)) if speed else None,
         "basis": speed.basis if speed else None,
         f"{metric.name}_difference": gap_figure(score, comparison.first),
         metric.name: judged(
@@ -141,7 +162,7 @@ def rounds_table(analysis: Analysis) -> Table:
     measures = {n: MEASURES[n] for n in ("samples_per_s", "latency_ms", "inference_samples_per_s")}
     rows = with_best(
         (
-            group.experiment,
+            (group.experiment, group.is_twin),
             names_of(group)
             | {
                 name: Figure(estimate, amount, sign=measures[name].sign if name in measures else 0)
@@ -152,7 +173,9 @@ def rounds_table(analysis: Analysis) -> Table:
         for group in analysis.timed_groups
         if group.measured
     )
-    titles = {name: each.title for name, each in measures.items()} | {"compile_s": "Compiling (s)"}
+    titles = {name: each.title for name, each in measures.items()} | {
+        "compile_s": "Compiling, cold (s)"
+    }
     return Table.of("rounds", NAME_TITLES | titles | NOTE_TITLES, rows)
 
 

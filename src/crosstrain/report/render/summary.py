@@ -117,11 +117,13 @@ def _group(group: Group) -> dict[str, Any]:
         },
         **({"rounds": _rounds(group)} if group.measured else {}),
         **({"original": _rounds(group.original)} if group.original else {}),
+        **({"stock": _rounds(group.stock)} if group.stock and group.stock.is_twin else {}),
     }
 
 
 def _comparison(comparison: Comparison) -> dict[str, Any]:
     speed, apart = comparison.speed, comparison.disagreement
+    stock = comparison.stock and comparison.stock.speed
     return {
         "between": comparison.kind,
         "first": comparison.names[0],
@@ -129,6 +131,7 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
         "experiments": list(dict.fromkeys(g.experiment for pair in comparison.pairs for g in pair)),
         "frameworks": list(dict.fromkeys(group.variant for group in comparison.pairs[0])),
         "speed_ratio": speed and _ratio(speed),
+        "stock_speed_ratio": stock and _ratio(stock),
         "basis": speed and speed.basis,
         "outcome": speed and speed.outcome,
         f"{comparison.metric.name}_difference": comparison.score and _finding(comparison.score),
@@ -147,6 +150,7 @@ def _standing(standing: Standing) -> dict[str, Any]:
     groups = [group for rung in standing.rungs for group in rung.groups]
     return {
         "between": standing.kind,
+        "preset": standing.preset,
         "experiments": list(dict.fromkeys(group.experiment for group in groups)),
         "frameworks": list(dict.fromkeys(group.variant for group in groups)),
         "ranking": [
@@ -170,11 +174,12 @@ def _finding(finding: Finding) -> dict[str, Any]:
 
 
 def _ranking(ranking: Ranking) -> dict[str, Any]:
+    places = ranking.places if ranking.is_ranked else ()
     return {
         "sweep": ranking.sweep,
         "framework": ranking.best.framework,
-        "ranked_by": ranking.measure,
-        "ranking": [place.group.experiment for place in ranking.places],
+        "ranked_by": ranking.measure if ranking.is_ranked else None,
+        "ranking": [place.group.experiment for place in places],
         "clear": all(place.behind for place in ranking.places[1:]),
     }
 

@@ -134,11 +134,12 @@ def with_best(rows: Iterable[tuple[Hashable, Row]]) -> list[Row]:
     for block in gather(keyed, lambda each: each[0]).values():
         for name in {name for _, row in block for name in row}:
             cells = [(row, c) for _, row in block if isinstance(c := row.get(name), Figure)]
-            if len({cell.text for _, cell in cells}) < 2 or any(c.marked for _, c in cells):
+            is_open = any(cell.marked or not cell.sign for _, cell in cells)
+            if is_open or len({cell.text for _, cell in cells}) < 2:
                 continue
             best = max((cell for _, cell in cells), key=lambda c: c.sign * c.estimate.value)
             for row, cell in cells:
-                row[name] = replace(cell, is_best=bool(cell.sign) and cell.text == best.text)
+                row[name] = replace(cell, is_best=cell.text == best.text)
     return [row for _, row in keyed]
 
 

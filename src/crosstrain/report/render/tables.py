@@ -37,7 +37,8 @@ def overview(analysis: Analysis) -> Table:
     if analysis.reader == "settings":
         table = score_tables.ranking_table(analysis.scored_rankings[0])
         left = len(table.rows) - LEADING_SETTINGS
-        shared = (f"{left:,} more settings rank below these",) if left > 0 else ()
+        where = "rank below these" if analysis.scored_rankings[0].is_ranked else "are in runs.csv"
+        shared = (f"{left:,} more settings {where}",) if left > 0 else ()
         return replace(table, rows=table.rows[:LEADING_SETTINGS], shared=shared)
     if analysis.scores and (len(analysis.sources) == 1 or not analysis.standings):
         return speed_tables.benchmark_table(analysis)

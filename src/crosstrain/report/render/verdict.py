@@ -1,6 +1,6 @@
 """The conclusions in words: the headline, its conditions, and what else was found."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from crosstrain.report.analysis import Analysis
@@ -9,8 +9,9 @@ from crosstrain.report.analysis.findings import Ratio, disagreement
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.analysis.standings import Standing
 from crosstrain.report.analysis.sweeps import Ranking
-from crosstrain.report.measures import amount, capitalised, notation, times
+from crosstrain.report.measures import amount, capitalised, notation, times, within
 from crosstrain.report.render import headline as words
+from crosstrain.report.render.headline import lowered
 from crosstrain.report.render.score_tables import examples_apart
 from crosstrain.wording import counted, listed
 
@@ -39,7 +40,10 @@ def verdict(analysis: Analysis) -> Verdict:
         ]
     grounds, tuned = list(_grounds(analysis)), list(_tuned(analysis))
     if standing:
-        findings = [*_doubts(standing), *grounds, *others, *tuned]
+        beside = (
+            [f"Under tuned, {lowered(words.fastest(standing.tuned))}"] if standing.tuned else []
+        )
+        findings = [*beside, *_doubts(standing), *grounds, *others, *tuned]
     else:
         findings = [*others, *tuned, *grounds]
     conditions = _conditions(_leading_groups(analysis), standing)
@@ -116,14 +120,15 @@ def _other_results(analysis: Analysis) -> Iterator[str]:
         standings = standings[1:]
     elif reader == "speed":
         scalings = scalings[1:]
-    standings = [each for each in standings if not _is_of_presets(each)]
+    told = [each.tuned for each in analysis.standings if each.tuned]
+    standings = [s for s in standings if not (_is_of_presets(s) or any(s is t for t in told))]
     # A preset's further standings say much the same as its first, so they come last.
     by_preset = gather(standings, lambda each: (each.kind, each.first.conditions.preset))
     yield from (_within(alike[0]) for alike in by_preset.values())
     yield from ranked
     for scaling in scalings:
         where = f"{scaling.sweep} in {scaling.baseline.contender}"
-        yield f"For {where}, {_lowered(words.scaled(scaling))}"
+        yield f"For {where}, {lowered(words.scaled(scaling))}"
     if reader == "model" and (scored := analysis.scored_groups):
         yield from (f"{group.label} {words.reaches(group)}" for group in scored[1:])
         unit, speed = scored[0].quoted_speed
@@ -137,15 +142,15 @@ def _other_results(analysis: Analysis) -> Iterator[str]:
 
 
 def _within(standing: Standing) -> str:
-    scope = standing.scope
-    where = f"Under {scope}" if scope == standing.first.conditions.preset else f"In {scope}"
-    return f"{where}, {_lowered(words.fastest(standing))}"
-
-
-def _lowered(sentence: str) -> str:
-    """Only a sentence's own first word is lowered, and never a name."""
-    word, _, rest = sentence.partition(" ")
-    return f"{word.lower()} {rest}" if word in ("All", "Which", "Whether", "The") else sentence
+    where = f"In {standing.scope}"
+    if standing.kind == "frameworks" and standing.preset:
+        preset = words.under(standing)
+        if standing.scope == standing.preset:
+            where = preset
+        elif not standing.first.is_twin:
+            where += f", {lowered(preset)}"
+    beside = f"; under tuned, {lowered(words.fastest(standing.tuned))}" if standing.tuned else ""
+    return f"{where}, {lowered(words.fastest(standing))}{beside}"
 
 
 def _marked(group: Group) -> str:
@@ -155,11 +160,13 @@ def _marked(group: Group) -> str:
 
 def _ranked(rankings: Sequence[Ranking], skip_first: bool) -> Iterator[str]:
     """Frameworks that agree on the best setting make one sentence."""
-    alike = gather(rankings, lambda each: (each.sweep, each.best.experiment)).values()
+    alike = gather(
+        rankings, lambda r: (r.sweep, r.best.experiment, r.is_ranked or r.best.contender)
+    ).values()
     for position, (first, *rest) in enumerate(alike):
         if position or not skip_first:
             where = listed(each.best.contender for each in (first, *rest))
-            yield f"In {where}, {_lowered(next(words.best_setting(first)))}"
+            yield f"In {where}, {lowered(next(words.best_setting(first)))}"
         elif rest:
             yield f"The same one comes first in {listed(each.best.contender for each in rest)}"
 
@@ -182,6 +189,7 @@ def _changes(comparisons: Sequence[Comparison]) -> Iterator[str]:
 
 def _against_originals(analysis: Analysis) -> Iterator[str]:
     found = [each for each in analysis.comparisons if each.second.is_original and each.speed]
+    found += [each.stock for each in found if each.stock]
     by_model = gather(found, lambda each: each.first.record.setup.experiment.model)
     for model, alike in by_model.items():
         fairest = max(alike, key=_fairness)
@@ -190,7 +198,7 @@ def _against_originals(analysis: Analysis) -> Iterator[str]:
         assert turned.speed
         a, b = (ours, theirs) if turned is fairest else (theirs, ours)
         said = {
-            "equal": f"{a} and {b} train equally fast",
+            "equal": f"{a} and {b} train equally fast, to {within(turned.speed.margin)}",
             "faster": f"{a} trains {times(turned.speed.estimate.value)}× as fast as {b}",
         }
         undecided = f"whether {a} or {b} is faster is undecided"
@@ -213,8 +221,16 @@ def _tuned(analysis: Analysis) -> Iterator[str]:
     presets = {group.conditions.preset for group in analysis.groups}
     if "tuned" not in presets or analysis.reader in ("model", "machines"):
         return
-    if presets == {"tuned"} and analysis.reader != "speed":
+    rewritten = [each for each in analysis.standings if each.ranks_rewrites]
+    if presets == {"tuned"} and analysis.reader != "speed" and not rewritten:
         return
+    if alone := [s for s in rewritten if not any(s is t.tuned for t in analysis.standings)]:
+        why = alone[0].first.why_untimed
+        yield (
+            f"The ratios for {listed(each.scope for each in alone)} rank crosstrain's rewrites, "
+            f"and not the frameworks: stock was not timed {f'since {why}' if why else 'with them'}"
+            ". To compare the frameworks, add an experiment with execution: {preset: stock}"
+        )
     own = [each for each in analysis.standings[1:] if _is_of_presets(each)]
     wins = [s.rungs[0].over_slowest for s in own if s.first.conditions.preset == "tuned"]
     gains = [each.estimate.value for each in wins if each and each.outcome == "faster"]
@@ -225,21 +241,49 @@ def _tuned(analysis: Analysis) -> Iterator[str]:
     yield f"The tuned preset {_TUNED}{gain}; stock is what your own port would get"
 
 
+def _proofs(analysis: Analysis) -> Iterator[str]:
+    proofs = [proof for source in analysis.sources for proof in source.proofs]
+    if not (errors := [each.error for proof in proofs for each in proof.comparisons]):
+        return
+    error = f"{max(errors):.1g}, in float64"
+    models = _models(analysis, {proof.experiment for proof in proofs})
+    if len(models) > 1:
+        yield (
+            f"The import is proven for {listed(models)}, each against its own original and not "
+            f"against each other: the largest error is {error}"
+        )
+    else:
+        which = f" for {listed(p.experiment for p in proofs)}" if analysis.unproven else ""
+        yield f"The import is proven{which}: its largest error against the original is {error}"
+
+
+def _models(analysis: Analysis, experiments: Collection[str]) -> list[str]:
+    setups = (run.record.setup for source in analysis.sources for run in source.runs)
+    return list(dict.fromkeys(e.experiment.model for e in setups if e.name in experiments))
+
+
 def _grounds(analysis: Analysis) -> Iterator[str]:
     """Say why to believe it. A failure of parity is a warning."""
-    errors = [c.error for source in analysis.sources for p in source.proofs for c in p.comparisons]
-    if errors:
-        error = f"{max(errors):.1g}, in float64"
-        yield f"The import is proven: its largest error against the original is {error}"
-    records = [record for source in analysis.sources for record in source.parity]
+    yield from _proofs(analysis)
+    records = [
+        r for s in analysis.sources for r in s.parity if r.experiment in analysis.experiments
+    ]
     if len(analysis.sources) > 1 or {record.outcome for record in records} != {"holds"}:
         return
-    count = len(gather(records, lambda record: record.experiment))
-    where = f" in {count:,} of {len(analysis.experiments):,} experiments"
-    text = "Parity holds: the frameworks computed the same thing" + (
-        where if count < len(analysis.experiments) else ""
+    checked, titles = (
+        {record.experiment for record in records},
+        analysis.sources[0].index.display_names,
     )
-    standing = next((each for each in analysis.standings if each.kind == "frameworks"), None)
+    names = listed(titles.get(n, n) for r in records for n in (r.reference, r.framework))
+    models = _models(analysis, checked)
+    what = f"the model {models[0]}" if len(models) == 1 else "each model"
+    text = f"Parity holds: {names} computed the same thing from crosstrain's graph of {what}"
+    if len(checked) < len(analysis.experiments):
+        text += f", in {len(checked):,} of {len(analysis.experiments):,} experiments"
+    if len(everyone := _models(analysis, analysis.experiments)) > 1:
+        text += f". The models {listed(everyone)} were not compared with each other"
+    trained = (s for s in analysis.standings if not s.first.is_twin)
+    standing = next((each for each in trained if each.kind == "frameworks"), None)
     apart = (
         [each.disagreement for each in standing.comparisons if each.disagreement]
         if standing
@@ -248,7 +292,8 @@ def _grounds(analysis: Analysis) -> Iterator[str]:
     if standing and apart and not analysis.scores:
         most = max(apart, key=lambda each: each.examples)
         bound = "at most " if len(apart) > 1 else ""
-        text += f". Their trained models disagree on {bound}{examples_apart(most)} test examples"
+        text += f". Once trained, the frameworks disagree on {bound}{examples_apart(most)}"
+        text += " test examples"
         if seeds := examples_apart(disagreement(standing.first, standing.first)):
             text += f", while two seeds disagree on {seeds.partition(' ')[0]}"
     yield text
