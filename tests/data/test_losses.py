@@ -3,12 +3,11 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
-import pillow_heif
 import pytest
 from data.originals import noise, picture, prepared, refusal
-from PIL import Image
 
 GREY, COLOUR = noise(8, 8, 1), noise(8, 8, 3)
 
@@ -138,11 +137,9 @@ def test_a_sound_file_of_another_kind_is_named_once_with_the_way_out(
 
 
 def test_an_iphone_s_photos_are_read_upright(tmp_path, folder_of):
-    pillow_heif.register_heif_opener()
+    """The file holds this picture on its side, with the EXIF orientation 6."""
     upright = np.zeros((64, 32, 3), np.uint8)
     upright[:32] = 200, 30, 30
-    (exif := Image.Exif())[0x0112] = 6
-    stored = picture(upright).transpose(Image.Transpose.ROTATE_90)
-    content = encoded(stored, "HEIF", exif=exif.tobytes(), quality=95)
+    content = Path(__file__).with_name("turned.heic").read_bytes()
     found = prepared(tmp_path, folder=folder_of(content, "HEIC")).inputs["test"][0]
     assert np.abs(found.astype(int) - upright).mean() < 4

@@ -93,8 +93,8 @@ def _open(file: IO[bytes]) -> Image.Image:
     file.seek(8)
     is_heic = file.read(4) in _HEIC_BRANDS
     if is_heic:
-        # Only now, since it loads two video codecs.
-        importlib.import_module("pillow_heif").register_heif_opener(decode_threads=1)
+        # Only now, since it loads a video codec.
+        importlib.import_module("pi_heif").register_heif_opener(decode_threads=1)
     try:
         return Image.open(file, formats=("HEIF", *_FORMATS) if is_heic else _FORMATS)
     except KeyError:  # This Pillow was built without the last formats, and no other matched.
