@@ -23,4 +23,4 @@ stages:
     metrics:
       - results/${name}/summary.json: {persist: true}
     plots:
-      - results/${name}/curves.csv: {persist: true, template: scatter, x: step, y: val_accuracy}
+      - results/${name}/curves.csv: {persist: true, template: scatter, x: step, y: val_loss}

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 Value = str | int | float | None
 
@@ -12,11 +12,13 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 
-def padded(rows: Sequence[Sequence[str]], alignment: str) -> Iterator[list[str]]:
+def padded(
+    rows: Sequence[Sequence[str]], alignment: str, width_of: Callable[[list[int]], int] = max
+) -> Iterator[list[str]]:
     """Pad each cell to its column's width. `alignment` has a < or a > for each column."""
     from rich.cells import cell_len  # A job's environment lacks it, and may write CSV.
 
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    widths = [width_of(list(map(cell_len, column))) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = []
         for cell, width, side in zip(row, widths, alignment, strict=True):
@@ -25,10 +27,12 @@ def padded(rows: Sequence[Sequence[str]], alignment: str) -> Iterator[list[str]]
         yield cells
 
 
-def in_columns(rows: Iterable[Sequence[str]], alignment: str) -> Iterator[str]:
+def in_columns(
+    rows: Iterable[Sequence[str]], alignment: str, width_of: Callable[[list[int]], int] = max
+) -> Iterator[str]:
     """Lines are never wrapped or cut, as rich's tables are, so that they can be searched."""
     table = [[_printable(cell) for cell in row] for row in rows]
-    return ("  ".join(cells).rstrip() for cells in padded(table, alignment))
+    return ("  ".join(cells).rstrip() for cells in padded(table, alignment, width_of))
 
 
 def _printable(name: str) -> str:

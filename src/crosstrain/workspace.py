@@ -12,6 +12,7 @@ RENDEZVOUS = WORKSPACE / "rendezvous"
 FAILURES = WORKSPACE / "failures"
 FEEDS = WORKSPACE / "feeds"
 DATA_DIGESTS = WORKSPACE / "data-digests.json"
+REREADINGS = WORKSPACE / "rereadings"
 CODE_DIGESTS = WORKSPACE / "code-digests.json"
 
 

@@ -68,6 +68,14 @@ UNCLEAR = {
         {"train": 8, "test": 2},
     ),
     "names alone": (["(cat|dog)_{}.jpg"], {"train": 8, "test": 2}),
+    "three folders down": (
+        ["north/2020/(cat|dog)/{}.jpg", "south/2021/(cat|dog)/{}.jpg"],
+        {"train": 16, "test": 4},
+    ),
+    "three folders down in each split": (
+        ["(train|test)/north/2020/cat/{}.jpg", "(train|test)/south/2021/dog/{}.jpg"],
+        {"train": 10, "test": 10},
+    ),
     "a level inside each split": (
         ["(train|test)/images/(cat|dog)/{}.jpg"],
         {"train": 10, "test": 10},
@@ -106,6 +114,40 @@ def test_a_plain_layout_is_read(tmp_path, case):
     assert counts(tmp_path, folder="d") == (PETS, PLAIN[case][1])
     warnings = prepared(tmp_path, folder="d").warnings
     assert ('same folders, "images", "masks"' in warnings) == (case == "per-class-masks")
+    assert ("`class_depth: 2`" in warnings) == (case == "breeds")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "(imgs|masks)/{}.png",
+        "(train|test)/(Images|ground_truth)/{}.png",
+        "(images|labels)/(train|test)/{}.png",
+        "(JPEGImages|SegmentationClass|SegmentationObject)/{}.png",
+        "(train|train_masks)/{}.png",
+        "(train_images|train_masks)/{}.png",
+    ],
+)
+def test_images_beside_masks_are_no_classes_unless_the_study_says_so(tmp_path, pattern):
+    write(pattern)
+    said = refusal(tmp_path, folder="d")
+    assert "masks of the images" in said and "class_depth: 1" in said
+
+
+def test_masks_under_any_name_are_known_by_their_pixels(tmp_path):
+    for number in range(4):
+        save(noise(16, 16, 3, seed=number), Path(f"d/Bilder/{number}.png"))
+        save(noise(16, 16, 1, seed=number) // 128 * 255, Path(f"d/Flächen/{number}_mask.png"))
+    assert '"Flächen" seems to hold the masks' in refusal(tmp_path, folder="d")
+    assert counts(tmp_path, folder="d", class_depth=1)[0] == ("Bilder", "Flächen")
+
+
+@pytest.mark.parametrize(
+    "names", ["with_mask|without_mask", "face|face_mask", "hat|mask", "mask_images|plain_images"]
+)
+def test_a_class_may_be_called_mask(tmp_path, names):
+    write(f"({names})/{{}}.png")
+    assert counts(tmp_path, folder="d")[0] == tuple(names.split("|"))
 
 
 def test_class_depth_says_it_outright_and_changes_no_key(tmp_path):

@@ -1,4 +1,4 @@
-"""`crosstrain init --data`."""
+"""`crosstrain init`."""
 
 import shutil
 from contextlib import chdir
@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from data.originals import noise, original, save, write_folder
-from harness.support import crosstrain, read_rows, write_npz
+from harness.support import REPOSITORY, crosstrain, read_rows, write_npz
 from harness.texts import running_text, write_table
 
 from crosstrain.cli import main
 from crosstrain.data.prepare import prepare
+from crosstrain.study.document import parse_yaml
 from crosstrain.study.loading import load_study
 
 
@@ -79,10 +80,38 @@ def test_it_writes_a_study_that_reads_the_data(
         assert (layer.kind, setup.objective) == (first_layer, objective)
         assert all(file.exists() for file in getattr(layer, "files", []))
         offline = setup.dataset.model_copy(update={"tokenizer": None})
-        assert (
-            prepare(offline, Path("out"), is_regression=objective == "regression").count("test")
-            == tested
-        )
+        manifest = prepare(offline, Path("out"), is_regression=objective == "regression")
+        assert manifest.count("test") == tested and manifest.count("validation")
+
+
+WORKLOADS = sorted(each.stem for each in (REPOSITORY / "config/studies").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("workload", [None, *WORKLOADS])
+def test_a_copy_of_a_bundled_study_differs_by_a_validation_split(tmp_path, workload):
+    assert main(["init", str(tmp_path), *(["--from", workload] if workload else [])]) == 0
+    bundled = REPOSITORY / "config" / (f"studies/{workload}.yaml" if workload else "config.yaml")
+    copy, expected = (
+        parse_yaml(f.read_text(), "study") for f in (tmp_path / "study.yaml", bundled)
+    )
+    for dataset in expected["datasets"].values():
+        dataset.setdefault("split", {})["validation"] = 0.1
+    assert copy["datasets"] == expected["datasets"]
+
+
+def test_data_with_no_example_to_spare_gets_a_study_that_can_be_prepared(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_folder(Path("d"), original(train=1, test=1))
+    assert main(["init", "--data", "d"]) == 0
+    (setup,) = load_study(Path("study.yaml")).setups
+    assert prepare(setup.dataset, Path("out")).count("train") == 2
+
+
+def test_images_beside_masks_get_no_study(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_folder(Path(), original(d=3), classes=("imgs", "masks"))
+    assert main(["init", "--data", "d"]) != 0
+    assert "masks of the images" in capsys.readouterr().err and not Path("study.yaml").exists()
 
 
 def test_data_that_could_be_read_in_several_ways_gets_no_study(tmp_path, monkeypatch, capsys):

@@ -144,7 +144,13 @@ def test_parquet_shards_keep_their_splits_and_their_classes_names(tmp_path, sour
     before = Digests(tmp_path / "memo").of_source(Dataset(parquet=source))
     write_shards(unlabelled=True)
     assert Digests(tmp_path / "memo").of_source(Dataset(parquet="data/train-*")) != before
-    assert "test-0.parquet: row 1: the label is -1" in refusal(tmp_path, parquet=source)
+    if isinstance(source, dict):
+        assert "test-0.parquet: row 1: the label is -1" in refusal(tmp_path, parquet=source)
+    else:
+        Digests(tmp_path / "memo").of_source(Dataset(parquet=source))
+        found = prepared(tmp_path, parquet=source)
+        assert [len(each) for each in found.labels.values()] == [5, 1]
+        assert "test-0.parquet has no labels, and is left out" in found.warnings
 
 
 def test_a_file_of_another_format_is_named_with_its_source(tmp_path):

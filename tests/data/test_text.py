@@ -10,7 +10,8 @@ from harness.texts import running_text, sentences, write_table, write_tokenizer
 from pydantic import ValidationError
 
 from crosstrain.data.digests import Digests
-from crosstrain.data.tokenizing import FromFile
+from crosstrain.data.tokenizing import Characters, FromFile
+from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
 
 TEXT = running_text(40)
@@ -108,6 +109,13 @@ def test_a_table_s_texts_get_special_tokens_and_are_cut_or_padded_at_their_end(t
     assert (found.inputs["train"] == -1).any()
     assert found.manifest.vocabulary.padding == 1
     assert re.search(r"\d+ of the 39 texts were cut short at 6 tokens", found.warnings)
+
+
+def test_a_character_beyond_the_cut_need_not_be_known():
+    tokenizer = Characters("ab")
+    assert (tokenizer.row("abba?", 4).tolist(), tokenizer.cut) == ([0, 1, 1, 0], 1)
+    with pytest.raises(CrosstrainError, match="'\\?'"):
+        tokenizer.row("abb?", 4)
 
 
 ROWS = ['"hi, ""you""\n there",a,train', "#tag,b,train", " spaced ,a,test"]

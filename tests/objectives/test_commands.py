@@ -67,7 +67,10 @@ def test_a_language_model_s_report_has_loss_perplexity_tokens_and_a_sample(langu
 def test_predict_continues_a_prompt_past_the_context(language):
     folder = language[0]
     (folder / "prompt.txt").write_text("owl the caf", encoding="utf-8")
-    typed, filed = rows_of("predict", RUN, "owl the caf", "prompt.txt", "--tokens", 12, cwd=folder)
+    long = "Z" + " owl the caf" * 4
+    prompts = "owl the caf", "prompt.txt", long
+    typed, filed, cut = rows_of("predict", RUN, *prompts, "--tokens", 12, cwd=folder)
+    assert cut["prompt"] == long
     assert typed == filed and len(typed["continuation"]) == 12
     assert typed["continuation"].startswith("é")
     for given, message in (("Zebra", "the character 'Z'"), ("promt.txt", "no such file")):

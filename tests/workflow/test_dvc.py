@@ -56,7 +56,7 @@ def test_a_collaborator_pulls_results_and_retrains_only_what_they_change(tmp_pat
     assert losses
     assert all("other" in name for name in losses)
     shell(b, "dvc plots show")
-    assert "val_accuracy" in (b / "dvc_plots/index.html").read_text()
+    assert "val_loss" in (b / "dvc_plots/index.html").read_text()
 
     shell(b, "git commit -qam faster")
     output = shell(b, f"dvc exp run --temp -S config/config.yaml:{LR}=0.02")

@@ -1,11 +1,12 @@
 """Write a first study that suits a dataset."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from crosstrain.data.sources.doubts import as_yaml
-from crosstrain.data.survey import Survey
+from crosstrain.data.survey import VALIDATION_SHARE, Survey
 from crosstrain.study.datasets import SOURCES
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -19,6 +20,7 @@ def starter_study(found: Survey, folder: Path) -> str:
     """Its paths start from `folder`, where the study is to be run."""
     dataset = {k: _moved(v, folder) if k in SOURCES else v for k, v in found.options.items()}
     about, options, layers, settings = _recipe(found)
+    options |= {"split": {"validation": found.validation}} if found.validation else {}
     size = 12 if found.kind == "running text" else 16 if found.examples < 2000 else 64
     epochs = min(_MOST_EPOCHS, -(-_STEPS * size // max(1, found.examples)))
     experiment: dict[str, Any] = {"dataset": "mine", "model": "net"}
@@ -41,6 +43,23 @@ def starter_study(found: Survey, folder: Path) -> str:
             "",
         ]
     )
+
+
+def with_validation(study: str) -> str:
+    """Give each dataset of a bundled study a validation split, and keep the study's comments."""
+    share = f"validation: {VALIDATION_SHARE}"
+
+    def extended(dataset: re.Match[str]) -> str:
+        first, _, rest = dataset[0].partition("\n")
+        if "split: {" in dataset[0]:
+            return dataset[0].replace("split: {", f"split: {{{share}, ")
+        if rest:
+            return f"{dataset[0]}    split: {{{share}}}\n"
+        return first.replace("}", f", split: {{{share}}}}}", 1) + "\n"
+
+    section = re.search(r"(?m)^datasets:\n(?:  .*\n)+", study)
+    assert section
+    return study.replace(section[0], re.sub(r"(?m)^  \w.*\n(?:    .*\n)*", extended, section[0]))
 
 
 def _moved(path: str | dict[str, str], folder: Path) -> Any:

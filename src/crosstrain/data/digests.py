@@ -14,6 +14,7 @@ from crosstrain.data.sources.naming import ListedImage, find_idx_files
 from crosstrain.data.sources.remote import remote_key
 from crosstrain.data.sources.tables.listing import TableListing
 from crosstrain.data.sources.tables.shards import open_tables, shards_of
+from crosstrain.data.sources.tables.withheld import withheld
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import ChangedMeanwhile, sha256_of, write_atomically
 from crosstrain.study.datasets import TABLES, Dataset
@@ -167,7 +168,10 @@ def _entries(dataset: Dataset) -> Iterator[Entry]:
     elif dataset.folder:
         yield from _listed(FolderListing(path, dataset.class_depth, split))
     else:
-        for table in open_tables(path, dataset, split):
+        tables = open_tables(path, dataset, split)
+        # Only a table that may list images is read here.
+        left_out = withheld(tables, may_skip=True) if dataset.may_have_images else []
+        for table in (each for each in tables if each not in left_out):
             own = [(table.split, str(table.file))]
             yield from _listed(TableListing(table, dataset.root)) if table.lists_files else own
 

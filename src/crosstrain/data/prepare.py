@@ -9,7 +9,7 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.data import checks, selection
-from crosstrain.data.prepared import MANIFEST, images_file, labels_file
+from crosstrain.data.prepared import MANIFEST, READERS, images_file, labels_file, open_split
 from crosstrain.data.running_text import read_pieces, write_windows
 from crosstrain.data.sources.naming import SPLITS
 from crosstrain.data.sources.readers import Reader
@@ -89,7 +89,7 @@ def _versions(tokenizer: Tokenizer | None) -> dict[str, str]:
         libraries.append("pillow")
     elif tokenizer.vocabulary.sha256:
         libraries.append("tokenizers")
-    return {name: version(name) for name in libraries}
+    return {name: version(name) for name in libraries} | {"readers": str(READERS)}
 
 
 def _fill(
@@ -127,6 +127,7 @@ def _fill(
         raise CrosstrainError(
             f"the examples have shape {shape}, but the model was trained on {like.shape}"
         )
+    floats = like.floats if like else source.floats
     manifest = Manifest(
         classes=() if source.targets else source.classes,
         targets=source.targets.names if source.targets else (),
@@ -135,6 +136,7 @@ def _fill(
         class_counts={name: tuple(counts[name].tolist()) for name in totals},
         skipped=skipped,
         versions=_versions(tokenizer),
+        floats=floats if open_split(folder, "test").inputs.dtype != np.uint8 else None,
     )
     warnings = [*source.warnings, *source.rows.losses()]
     if like is not None and len(manifest.targets) != len(like.targets):
@@ -159,7 +161,7 @@ def form_of(dataset: Dataset, like: Manifest | None) -> Form:
     if like is None or len(like.shape) == 1:
         return form
     height, width, channels = like.shape
-    return replace(form, size=(height, width), channels=channels)
+    return replace(form, size=(height, width), channels=channels, stored=like.floats or "bytes")
 
 
 def _write_splits(

@@ -9,17 +9,27 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.results.records import Manifest
 
 MANIFEST, TOKENIZER = "manifest.json", "tokenizer.json"
+READERS = 2
+"""The version of the readers, among a manifest's `versions`. Those of 0.2 are not named there."""
 
 
 @dataclass(frozen=True)
 class Examples:
     inputs: np.ndarray
-    """They are uint8 N×H×W×C images, float32 N×D feature vectors, or int32 N×T tokens."""
+    """N×H×W×C images in uint8 or float32, float32 N×D feature vectors, or int32 N×T tokens."""
     labels: np.ndarray
     """They are int64 indices of classes, float32 N×K targets, or each token's next one."""
 
     def __len__(self) -> int:
         return len(self.labels)
+
+
+def as_bytes(images: np.ndarray) -> np.ndarray:
+    """Make images fit to show. Floats outside 0–1 are stretched over their own range."""
+    if images.dtype == np.uint8:
+        return images
+    low, high = images.min(initial=0), images.max(initial=1)
+    return np.asarray(np.rint((images - low) / (high - low) * 255), np.uint8)
 
 
 def images_file(folder: Path, split: str) -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from crosstrain.data.prepared import Examples
+from crosstrain.data.prepared import Examples, as_bytes
 from crosstrain.files import replacing
 
 MAX_CLASSES = 100
@@ -31,7 +31,9 @@ def write_sample_sheet(examples: Examples, classes: tuple[str, ...], file: Path)
         # Spread over the class, since neighbouring files are often one burst of photos.
         picks = np.linspace(0, len(indices) - 1, min(COLUMNS, len(indices))).astype(int)
         for column, index in enumerate(indices[picks]):
-            sheet.paste(_thumbnail(examples.inputs[index]), (CAPTION + column * step, top))
+            sheet.paste(
+                _thumbnail(as_bytes(examples.inputs[index])), (CAPTION + column * step, top)
+            )
     with replacing(file) as scratch:
         sheet.save(scratch, "PNG")
 

@@ -15,13 +15,14 @@ from crosstrain.data.running_text import read_pieces
 from crosstrain.data.sources.doubts import UnclearLayout
 from crosstrain.data.sources.naming import has_idx_files, split_named
 from crosstrain.data.sources.readers import Reader
-from crosstrain.data.sources.source import TRAIN, Form
+from crosstrain.data.sources.source import TEST, TRAIN, VALIDATION, Form, class_counts
 from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES, unread_twin
 from crosstrain.data.tokenizing import Bytes
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.problems import validate
 
+VALIDATION_SHARE = 0.1
 _EXAMPLES_SEEN = 24
 _TEXT_COLUMNS = ("text", "sentence", "review", "content", "question", "title")
 
@@ -36,6 +37,8 @@ class Survey:
     shapes: frozenset[tuple[int, ...]] = frozenset()
     """They are those of a few examples."""
     is_regression: bool = False
+    validation: float = 0
+    """The share to draw for validation. It is 0 where the source has that split, or too few."""
 
 
 def survey(path: Path) -> Survey:
@@ -97,7 +100,10 @@ def _examined(options: dict[str, Any]) -> Survey:
     dataset = validate(Dataset, options, "--data")
     if dataset.text:
         length = sum(map(len, read_pieces(dataset.text, None)))
-        return Survey(options, "running text", int(0.8 * length) // (dataset.context or 1))
+        context = dataset.context or 1
+        share = next((s for s in (VALIDATION_SHARE, 0.2) if round(s * length) > context), 0)
+        windows = int((1 - dataset.split.test - share) * length) // context
+        return Survey(options, "running text", windows, validation=share)
     with tempfile.TemporaryDirectory() as scratch:
         reader = Reader(dataset, Path(scratch))
         try:
@@ -137,6 +143,12 @@ def _of_source(options: dict[str, Any], reader: Reader) -> Survey:
         raise failure
     examples = int((source.splits == TRAIN).sum())
     found = Survey(options, "images", examples, frozenset(shapes), is_regression)
+    # Each class keeps an example to train on, and the test split is drawn first.
+    spare = examples - (1 if is_regression else np.count_nonzero(class_counts(source, TRAIN)))
+    if TEST not in source.splits:
+        spare -= max(1, round(reader.dataset.split.test * examples))
+    if spare > 0 and VALIDATION not in source.splits:
+        found = replace(found, validation=VALIDATION_SHARE)
     if len(min(shapes)) == 1:
         return replace(found, kind="texts" if tokenizer else "features")
     return found

@@ -76,6 +76,10 @@ class Characters(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self._characters[each] for each in ids)
 
+    def _marked(self, text: str, length: int) -> tuple[np.ndarray, bool]:
+        """The text is cut first, since the model never sees an unknown character after that."""
+        return self.encode(text[:length]), len(text) > length
+
 
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")

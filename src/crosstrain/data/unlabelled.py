@@ -18,6 +18,7 @@ from crosstrain.data.sources.images import ImageRows, describe_broken
 from crosstrain.data.sources.naming import canonical, some_of
 from crosstrain.data.sources.npz import array_names, map_arrays, map_npy
 from crosstrain.data.sources.source import Form, Rows
+from crosstrain.data.sources.tables.numbers import Numbers
 from crosstrain.data.sources.tables.reading import TableRows
 from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES
 from crosstrain.data.sources.tables.table import Table
@@ -48,6 +49,8 @@ def read_unlabelled(
                         f"{rows.name(index)}: has shape {example.shape}, but the model was trained "
                         f"on {manifest.shape}"
                     )
+                if manifest.floats and example.dtype == np.uint8:
+                    example = example / np.float32(255)
                 yield rows.name(index), example
 
 
@@ -110,7 +113,8 @@ def _sources(
                 raise CrosstrainError(f"{path}: holds no images")
             images += found
         elif dataset.columns.features and path.suffix.lower() in TABLE_SUFFIXES:
-            rows = TableRows([_table(path, dataset)], None, 0)
+            tables = [_table(path, dataset)]
+            rows = TableRows(tables, Numbers(tables), None, 0)
             yield rows, len(rows.store(scratch / uuid.uuid4().hex, is_regression=True).labels)
         elif path.suffix.lower() in (".npy", ".npz"):
             yield from _images(images)
@@ -151,4 +155,6 @@ def _as_batch(array: Named, shape: tuple[int, ...]) -> Named:
         has_channels = len(found) == 3 and (found[2] in (1, 3) or found[0] == shape[2] > 1)
         is_flat = len(found) == 2 and found[1] == np.prod(shape)
         is_single = (len(found) == 2 and not is_flat) or has_channels or found == shape
+        # Series of three measurements have the shape of one colour image.
+        is_single &= (*found[1:], 1) != shape or found == shape
     return Named(array.name, array.values[None]) if is_single else array

@@ -39,7 +39,9 @@ def own_data(model: TrainedModel, scratch: Path) -> Path:
         with chdir(model.working_directory):
             _fetch(dataset, scratch)
             manifest = prepare(dataset, scratch / "data", **_as_trained(model))
-        found, expected = ((m.classes, m.shape, m.class_counts) for m in (manifest, model.manifest))
+        found, expected = (
+            (m.classes, m.shape, m.class_counts, m.floats) for m in (manifest, model.manifest)
+        )
         if found != expected:
             raise CrosstrainError("its source has changed, so its test split cannot be found again")
     except CrosstrainError as error:

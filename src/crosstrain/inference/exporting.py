@@ -18,7 +18,7 @@ from crosstrain.inference.trained import TrainedModel
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import source_framework
 from crosstrain.results.records import Record, Stored, Vocabulary
-from crosstrain.stages.export import SERVED_TYPES, ExportJob, Format
+from crosstrain.stages.export import ExportJob, Format
 from crosstrain.study.schema import BackendName, Framework
 
 DESCRIPTION = "export.json"
@@ -73,7 +73,7 @@ def export(
             format=format,
             classes=model.manifest.classes,
             input=InputForm(
-                dtype=SERVED_TYPES[model.manifest.kind],
+                dtype=model.manifest.dtype,
                 shape=(None, *model.manifest.shape),
                 fit=model.setup.dataset.fit if model.manifest.has_images else None,
             ),

@@ -1,5 +1,6 @@
 """Ask a trained model about new examples: their classes or targets, or how a prompt goes on."""
 
+import statistics
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from crosstrain.stages.predict import PredictJob, outputs_file
 from crosstrain.tables import Value, in_columns
 
 COLUMNS = ("input", "rank", "class", "probability")
+_ALWAYS_ALIGNED = 40
 Rows = list[tuple[Value, ...]]
 """The first is the header."""
 
@@ -51,16 +53,22 @@ def predict(
 def continue_prompts(
     model: TrainedModel, inputs: list[str], count: int, temperature: float, launch: Launch
 ) -> Rows:
-    tokenizer, prompts = model.tokenizer, []
+    tokenizer, prompts, unseen = model.tokenizer, [], []
     for text in (read_prompt(each, model.setup.dataset) for each in inputs):
-        prompts.append(tuple(tokenizer.encode(text).tolist()))
+        # The model sees only the end of a prompt, so what comes before may hold any character.
+        cut = -model.manifest.shape[0] if tokenizer.vocabulary.kind == "characters" else 0
+        unseen.append(text[:cut])
+        prompts.append(tuple(tokenizer.encode(text[cut:]).tolist()))
         if not prompts[-1]:
             raise CrosstrainError("a prompt is empty; give the model at least one token")
     with launch.scratch_folder() as scratch:
         fields = {"prompts": prompts, "tokens": count, "temperature": temperature}
         outputs = (row.tolist() for row in _perform(model, launch, scratch, **fields))
-        pairs = zip(prompts, outputs, strict=True)
-        return [("prompt", "continuation"), *(tokenizer.decode_both(*pair) for pair in pairs)]
+        rows: Rows = [("prompt", "continuation")]
+        for start, prompt, output in zip(unseen, prompts, outputs, strict=True):
+            seen, continuation = tokenizer.decode_both(prompt, output)
+            rows.append((start + seen, continuation))
+        return rows
 
 
 def _perform(
@@ -97,7 +105,15 @@ def _write_examples(examples: Iterable[tuple[str, np.ndarray]], path: Path) -> l
 def as_table(rows: Rows) -> Iterator[str]:
     digits = ".4f" if rows[0] == COLUMNS else ".6g"
     cells = ([f"{v:{digits}}" if isinstance(v, float) else str(v) for v in row] for row in rows)
-    return in_columns(cells, "".join("<" if isinstance(v, str) else ">" for v in rows[1]))
+    return in_columns(
+        cells, "".join("<" if isinstance(v, str) else ">" for v in rows[1]), _usual_width
+    )
+
+
+def _usual_width(lengths: list[int]) -> int:
+    """A long text overflows its column, or every other row would be padded to its length."""
+    most = max(_ALWAYS_ALIGNED, 2 * statistics.median(lengths))
+    return max(length for length in lengths if length <= most)
 
 
 def as_text(rows: Rows) -> str:

@@ -7,6 +7,7 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.models.model import imported_layers, matching, name_layers
 from crosstrain.models.weights import refuse_other_formats
 from crosstrain.pipeline.keys import ExperimentKeys, Inputs, experiment_keys, key_of
+from crosstrain.pipeline.misread import Rereading
 from crosstrain.pipeline.sources import Sources, source_name
 from crosstrain.pipeline.upstream import RunFinder, Upstream, starting_files
 from crosstrain.results.layout import Results
@@ -31,6 +32,7 @@ class KeyedStudy:
         self.loaded = loaded
         self.results = Results.of(loaded.study.name)
         self.sources = Sources(self.results)
+        self.rereading = Rereading(self.results, self.sources)
         self.runs = tuple(
             RunId(experiment=setup.name, framework=framework.name, seed=seed)
             for setup in loaded.setups
@@ -97,6 +99,7 @@ class KeyedStudy:
                 files[file] = files.get(file) or self.sources.digest(file)
         with naming(f"datasets.{setup.experiment.dataset}.{setup.dataset.source}"):
             inputs = Inputs(source=self.sources.digest(setup.dataset), files=files)
+            inputs = self.rereading.corrected(setup, inputs)
         keys = experiment_keys(setup, inputs)
         data, graph = self.results.data(keys.data), self.results.graph(keys.model)
         self.experiments[setup.name] = KeyedExperiment(setup, upstream, inputs, keys, data, graph)

@@ -54,6 +54,8 @@ class Inputs(Record):
 
     source: str
     """It is the digest of the dataset's source."""
+    was_misread: bool = False
+    """The data's usual key is taken by what an earlier version prepared wrongly."""
     files: dict[Path, str] = {}
     """It holds each file's digest or, in a plan, the key of the run that will write it."""
     graph: str | None = None
@@ -88,6 +90,8 @@ def evaluation_key(result: str, backend: str) -> str:
 
 def experiment_keys(setup: Setup, inputs: Inputs) -> ExperimentKeys:
     examples = _examples_key(setup, inputs.source)
+    if inputs.was_misread:
+        examples = key_of(examples, "read again")
     data = key_of(examples, *(_TFDS_READERS if setup.dataset.tfds else _READERS))
     whole = _described(setup, inputs.files)
     model = key_of(data, whole["model"], whole.get("freeze"), setup.experiment.input.size)

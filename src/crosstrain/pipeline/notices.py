@@ -45,8 +45,12 @@ def replacements(plan: Plan) -> Iterator[str]:
             e.is_pending for e in planned.reads if e.stage == "importing"
         ):
             with suppress(CrosstrainError):
-                result = RunRecord.read(RunFiles(job.run).record).keys.result
-                if result != job.keys.result and not (planned.spec.upstream and planned.redo):
+                keys = RunRecord.read(RunFiles(job.run).record).keys
+                if fault := plan.misread.get(keys.data):
+                    corrected.setdefault(fault, []).append(planned.spec.title)
+                elif keys.result != job.keys.result and not (
+                    planned.spec.upstream and planned.redo
+                ):
                     changed.append(planned.spec.title)
     for fault, titles in corrected.items():
         yield f"remaking {listed(titles)}, since a fault is now corrected: {fault}"

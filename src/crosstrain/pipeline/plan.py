@@ -47,7 +47,7 @@ class Plan:
         self.site, self.command = site or Site(), command
         keyed = KeyedStudy(loaded)
         self.results, self.sources = keyed.results, keyed.sources
-        self.experiments = keyed.experiments
+        self.experiments, self.misread = keyed.experiments, keyed.rereading.faults
         self._dag = dag = Dag(keyed, self.site)
         self.jobs, self.patterns = dag.jobs, dag.patterns
 

@@ -65,12 +65,16 @@ class Vocabulary(Record):
     """A model is given this id where a text has ended. Running text has none."""
 
 
+Floats = Literal["scaled", "as_given"]
+"""How H×W×C examples that bytes cannot hold are stored: as pixels from 0 to 1, or unchanged."""
+
+
 class Manifest(Stored):
     """Describes a prepared dataset."""
 
     classes: tuple[str, ...]
     shape: tuple[int, ...]
-    """(height, width, channels) for uint8 images, (features,) for float32 vectors, or (tokens,)."""
+    """(height, width, channels) for images, (features,) for float32 vectors, or (tokens,)."""
     class_counts: dict[str, tuple[int, ...]]
     """For train, test and, where there is one, validation. Without classes, each has one count."""
     targets: tuple[str, ...] = ()
@@ -81,6 +85,15 @@ class Manifest(Stored):
     warnings: tuple[str, ...] = ()
     versions: dict[str, str] = {}
     """The libraries that decoded and resized it."""
+    floats: Floats | None = None
+    """Set where the images are float32, and not uint8."""
+
+    @property
+    def dtype(self) -> str:
+        """The type of the prepared inputs."""
+        if self.vocabulary:
+            return "int32"
+        return "uint8" if self.has_images and not self.floats else "float32"
 
     @property
     def has_images(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.backends.api import Network
-from crosstrain.data.prepared import Examples, open_split, read_manifest
+from crosstrain.data.prepared import Examples, as_bytes, open_split, read_manifest
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import remove, write_atomically
 from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE, LanguageModel
@@ -86,7 +86,8 @@ def _median_seconds(network: Network, inputs: np.ndarray) -> float:
 
 def _pictures(examples: Examples, mistakes: tuple[Mistake, ...]) -> bytes:
     stride = -(-max(examples.inputs.shape[1:3]) // PICTURE_SIDE)
-    return _as_npy(examples.inputs[[each.index for each in mistakes], ::stride, ::stride])
+    pictures = examples.inputs[[each.index for each in mistakes], ::stride, ::stride]
+    return _as_npy(as_bytes(pictures))
 
 
 def _as_npy(values: np.ndarray) -> bytes:

@@ -27,7 +27,6 @@ from crosstrain.training.transforms import Preprocessing
 
 TOLERANCE = 1e-3
 """It is relative to the largest logit. Rounding stays far below, and a wrong layer far above."""
-SERVED_TYPES = {"image": "uint8", "features": "float32", "tokens": "int32"}
 Format = Literal["native", "onnx", "original"]
 
 
@@ -72,7 +71,7 @@ def _trial_examples(manifest: Manifest) -> np.ndarray:
     examples = random.integers(0, vocabulary.size if vocabulary else 256, (3, *manifest.shape))
     if vocabulary and vocabulary.padding is not None:
         examples[0, -(-manifest.shape[0] // 2) :] = PADDING
-    return examples.astype(SERVED_TYPES[manifest.kind])
+    return examples.astype(manifest.dtype)
 
 
 def write_onnx(graph_file: Path, weights: Path, folder: Path) -> None:
@@ -121,13 +120,13 @@ def _preprocess(builder: Builder, preprocessing: Preprocessing, manifest: Manife
     if manifest.vocabulary:
         # JAX has no 64-bit integers unless its user turns them on.
         return builder.cast(builder.declare(Input(INPUTS, shape, "int32", "tokens")), dtype="int")
-    if manifest.has_images:
+    if manifest.dtype == "uint8":
         pixels = builder.cast(
             builder.declare(Input(INPUTS, shape, "uint8", "image")), dtype="float"
         )
         x = builder.divide(pixels, builder.constant([255.0]))
     else:
-        x = builder.declare(Input(INPUTS, shape, "float", "features"))
+        x = builder.declare(Input(INPUTS, shape, "float", manifest.kind))
     x = builder.subtract(x, builder.constant(preprocessing.mean))
     x = builder.divide(x, builder.constant(preprocessing.std))
     if size := preprocessing.options.size:

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -132,8 +133,8 @@ class Columns(Section):
             raise ValueError("give only one of path, image, text and features")
         names = [self.path, self.image, self.text, *(self.features or ()), *(self.label or ())]
         names.append(self.split)
-        names = [name.strip().lower() for name in names if name]
-        if twice := [name for name in names if names.count(name) > 1]:
+        counts = Counter(name.strip().lower() for name in names if name)
+        if twice := [name for name, count in counts.items() if count > 1]:
             raise ValueError(f'the column "{twice[0]}" is named twice')
         return self
 

@@ -33,16 +33,16 @@ def add_init(commands: Commands) -> None:
 
 
 def _init(arguments: argparse.Namespace) -> None:
+    from crosstrain.cli.starter import starter_study, with_validation
+    from crosstrain.data.survey import survey
+
     folder, workload = arguments.folder, arguments.workload
     template = ROOT / "config" / (f"studies/{workload}.yaml" if workload else "config.yaml")
-    study = re.sub(r"(?m)^# yaml-language-server:.*\n", "", _read(template))
+    study = re.sub(r"(?m)^# yaml-language-server:.*\n", "", with_validation(_read(template)))
     study = re.sub(r"(?m)^# Run: .*", f"# Run: crosstrain run {STUDY}", study)
     pipeline = _read(ROOT / "dvc.yaml").replace("config/config.yaml", STUDY)
     code = template.with_suffix(".py")
     if arguments.data:
-        from crosstrain.cli.starter import starter_study
-        from crosstrain.data.survey import survey
-
         study = starter_study(found := survey(arguments.data), folder)
         code = ROOT / "config" / "studies" / "gpt.py" if found.kind == "running text" else code
     study = study.replace(f"config/studies/{code.name}", code.name)

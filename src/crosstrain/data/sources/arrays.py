@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,10 +11,13 @@ from crosstrain.data.sources.losses import dimness
 from crosstrain.data.sources.naming import SPLITS, canonical
 from crosstrain.data.sources.source import BLOCK, Form, Range, Source, Targets, sort_classes
 from crosstrain.errors import CrosstrainError
+from crosstrain.results.records import Floats
 
 BATCH_VALUES = 1 << 18
 # Resampling in floating point overshoots a little.
 _SLACK = 1e-3
+_SHORTEST_SIDE = 16
+"""An N×T×C array with a shorter side than this is a series, unless it is square."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,10 @@ class ExampleArray:
 
     name: str
     values: np.ndarray
-    scale: float = 1.0
+    scale: float | None = 1.0
+    """None if the values are in no range of pixels."""
     low: float = 0.0
+    floats: Floats | None = None
 
     @classmethod
     def of(cls, array: Named, pixel_range: Range | None = None) -> "ExampleArray":
@@ -45,11 +50,21 @@ class ExampleArray:
         if values.ndim == 2:
             _check_fits_float32(array)
             return cls(name, values)
-        if pixel_range is None:
-            return cls(name, _channels_last(values), _scale_of(array))
-        _range_of(array)  # It refuses NaN.
-        low, high = pixel_range
-        return cls(name, _channels_last(values), 255 / (high - low), low)
+        ordered = _channels_last(values)
+        if pixel_range is not None:
+            _range_of(array)  # It refuses NaN.
+            low, high = pixel_range
+            return cls(name, ordered, 255 / (high - low), low)
+        if (scale := _scale_of(array)) is None:
+            if values.ndim == 4 and ordered.shape[3] in (1, 3):
+                raise _not_pixels(array)
+            _check_fits_float32(array)
+            return cls(name, ordered, None, floats="as_given")
+        if _fits_bytes(values, scale):
+            return cls(name, ordered, scale)
+        sides = values.shape[1:]
+        is_series = len(sides) == 2 and min(sides) < min(_SHORTEST_SIDE, max(sides))
+        return cls(name, ordered, scale, floats="as_given" if is_series else "scaled")
 
     def take(self, indices: np.ndarray, form: Form) -> np.ndarray:
         batch: np.ndarray = self.values[indices]
@@ -60,7 +75,14 @@ class ExampleArray:
                     "are N×H×W or N×H×W×C"
                 )
             return batch.astype(np.float32)
-        if batch.dtype != np.uint8 or (self.low, self.scale) != (0, 1):
+        stored = form.stored or self.floats
+        if stored == "as_given":
+            batch = batch.astype(np.float32)
+        elif self.scale is None:
+            raise _not_pixels(Named(self.name, self.values))
+        elif stored == "scaled":
+            batch = (batch.astype(np.float32) - self.low) / (255 / self.scale)
+        elif batch.dtype != np.uint8 or (self.low, self.scale) != (0, 1):
             batch = (batch.astype(np.float32) - self.low) * self.scale
             batch = np.rint(batch).clip(0, 255).astype(np.uint8)
         if form.size in (None, batch.shape[1:3]) and form.channels in (None, batch.shape[3]):
@@ -104,6 +126,7 @@ class ArrayRows:
 
     def losses(self) -> list[str]:
         wide = [each for each in self._arrays if each.scale == 255 / 65535]
+        wide = [each for each in wide if each.floats != "as_given"]
         highest = max((_range_of(Named(each.name, each.values))[1] for each in wide), default=0)
         return list(dimness(int(highest)))
 
@@ -118,6 +141,8 @@ def source_of(
 ) -> Source:
     """`pairs` holds the examples and the labels of each split."""
     arrays = [ExampleArray.of(examples, pixel_range) for examples, _ in pairs.values()]
+    floats = _floats_of(arrays)
+    arrays = [replace(array, floats=floats) for array in arrays]
     counts = [len(array.values) for array in arrays]
     splits = np.repeat(np.array([SPLITS.index(split) for split in pairs], np.uint8), counts)
     labels = np.zeros(sum(counts), np.int32)
@@ -127,9 +152,11 @@ def source_of(
                 f"{examples.name} has {len(examples.values):,} examples, but {given.name} has "
                 f"shape {given.values.shape}; give one label for each example"
             )
+    corrections = ("values that bytes cannot hold were rounded",) if floats else ()
+    rows, doubts = ArrayRows(arrays), tuple(_doubts(arrays))
+    source = Source(("",), labels, splits, rows, doubts, floats=floats, corrections=corrections)
     if is_regression:
-        targets = _targets([given for _, given in pairs.values()])
-        return Source(("",), labels, splits, ArrayRows(arrays), tuple(_doubts(arrays)), targets)
+        return replace(source, targets=_targets([given for _, given in pairs.values()]))
     numbers: dict[str, int] = {}
     start = 0
     for _, given in pairs.values():
@@ -141,8 +168,18 @@ def source_of(
             labels[start : start + len(block)] = table[inverse]
             start += len(block)
     classes = sort_classes(labels, numbers)
-    warnings = (*_doubts(arrays), *_unused_columns(next(iter(pairs.values()))[1], classes))
-    return Source(classes, labels, splits, ArrayRows(arrays), warnings)
+    warnings = (*doubts, *_unused_columns(next(iter(pairs.values()))[1], classes))
+    return replace(source, classes=classes, warnings=warnings)
+
+
+def _floats_of(arrays: Sequence[ExampleArray]) -> Floats | None:
+    """Choose one storage for all splits."""
+    wanted = {array.floats for array in arrays} - {None}
+    if any(array.scale is None for array in arrays):
+        return "as_given"
+    if wanted == {"as_given"} and all(array.values.dtype != np.uint8 for array in arrays):
+        return "as_given"
+    return "scaled" if wanted else None
 
 
 def _targets(arrays: Sequence[Named]) -> Targets:
@@ -170,8 +207,8 @@ def _doubts(arrays: Sequence[ExampleArray]) -> Iterator[str]:
     first = arrays[0]
     if first.values.ndim == 4 and first.values.shape[3] > 4:
         yield f"{first.name} is read as N×H×W×C, with {first.values.shape[3]} channels"
-    if len({array.scale for array in arrays}) > 1:
-        ranges = ", ".join(f"{array.name} as 0–{255 / array.scale:.0f}" for array in arrays)
+    if first.floats != "as_given" and len({array.scale for array in arrays}) > 1:
+        ranges = ", ".join(f"{a.name} as 0–{255 / a.scale:.0f}" for a in arrays if a.scale)
         yield f"the splits use different ranges of pixel values; read {ranges}"
 
 
@@ -209,7 +246,7 @@ def _range_of(array: Named) -> tuple[float, float]:
     return low, high
 
 
-def _scale_of(array: Named) -> float:
+def _scale_of(array: Named) -> float | None:
     dtype = array.values.dtype
     if dtype == np.uint8:
         return 1.0
@@ -223,10 +260,29 @@ def _scale_of(array: Named) -> float:
             return 1.0
         if (dtype.kind, dtype.itemsize) == ("u", 2):
             return 255 / 65535
-    raise CrosstrainError(
+    return None
+
+
+def _fits_bytes(values: np.ndarray, scale: float) -> bool:
+    """Say whether every value is one of the 256 levels, up to the rounding of its type."""
+    if values.dtype.kind != "f" and scale >= 1:
+        return True
+    # The bound is relative, or a faint signal around zero would pass for black.
+    precision = 1e-3 if values.dtype.kind == "f" and values.itemsize == 2 else 1e-6
+    for start in range(0, len(values), step := _rows_per_batch(values)):
+        exact = values[start : start + step].astype(np.float64) * scale
+        levels = np.rint(exact).clip(0, 255)
+        if (np.abs(exact - levels) > precision * levels).any():
+            return False
+    return True
+
+
+def _not_pixels(array: Named) -> CrosstrainError:
+    low, high = _range_of(array)
+    return CrosstrainError(
         f"{array.name}: pixel values run from {low:g} to {high:g}; expected 0–1 or 0–255. Set "
-        f"`pixel_range: [{low:g}, {high:g}]`, or save the images unnormalised and normalise them "
-        "with the experiment's input"
+        f"`pixel_range: [{low:g}, {high:g}]` to round them to 256 levels, or save the images "
+        "unnormalised and normalise them with the experiment's input"
     )
 
 

@@ -8,15 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from crosstrain.data.sources.masks import images_and_masks
 from crosstrain.data.sources.naming import SPLITS, canonical, some_of, split_hinted
 from crosstrain.data.sources.tables.listing import TableListing
 from crosstrain.data.sources.tables.shards import FORMATS
-from crosstrain.data.sources.tree import Contents, drawn, has_images
+from crosstrain.data.sources.tree import Contents, drawn, first_with_images, has_images
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
 
 _TABLE_SUFFIXES = {".csv": "csv", ".tsv": "csv", ".txt": "csv", ".jsonl": "jsonl"}
 _NAMES_TRIED = 8
+_DEEP = 3
+"""Where all images are in folders this far down, any level may be the classes."""
 
 
 class Reading(NamedTuple):
@@ -116,6 +119,45 @@ def doubt_about(root: Contents, names: Sequence[str]) -> Doubt | None:
     readings.append(Reading("they are classes", {"folder": root.path, "class_depth": 1}))
     listed = some_of(list(map(canonical, names)))
     return Doubt(f"cannot tell whether {listed} are splits or classes, since {cause}", readings)
+
+
+def doubt_about_masks(root: Contents, names: Sequence[str]) -> Doubt | None:
+    if len(names) > _NAMES_TRIED or not (found := images_and_masks(root, names)):
+        return None
+    images, masks = map(canonical, found)
+    return Doubt(
+        f'"{masks}" seems to hold the masks of the images in "{images}", so they are no classes; '
+        "segmentation is not supported",
+        [Reading("they are classes after all", {"folder": root.path, "class_depth": 1})],
+    )
+
+
+def doubt_about_depth(root: Contents, names: Sequence[str]) -> Doubt | None:
+    if len(names) < 2:
+        return None
+    for depth in range(_DEEP - 1):
+        if any(_has_images_at(f"{root.path}/{name}", depth) for name in names):
+            return None
+    deepest = first_with_images(root.inside(names[0]))
+    folders = Path(deepest.path).relative_to(root.path).parts
+    example = canonical("/".join([*folders, *deepest.images[:1]]))
+    readings = [
+        Reading(
+            f'folders such as "{canonical("/".join(folders[:depth]))}" are the classes',
+            {"folder": root.path, "class_depth": depth},
+        )
+        for depth in range(len(folders), 0, -1)
+    ]
+    cause = f"all images, such as {example}, lie {_DEEP} or more folders down"
+    return Doubt(f"cannot tell which folders are the classes, since {cause}", readings)
+
+
+def _has_images_at(folder: str, depth: int) -> bool:
+    if not depth:
+        return has_images(folder, anywhere=False)
+    return any(
+        _has_images_at(f"{folder}/{each}", depth - 1) for each in Contents.of(folder).folders
+    )
 
 
 def tables_in(root: Contents) -> Iterator[tuple[dict[str, str], list[tuple[str, str]]]]:

@@ -1,10 +1,13 @@
-"""Bring one uint8 H×W×C image to a size and a number of channels."""
+"""Bring one uint8 or float32 H×W×C image to a size and a number of channels."""
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from crosstrain.data.sources.source import Form
 from crosstrain.errors import CrosstrainError
+
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
+"""Pillow's weights, which it applies to bytes only."""
 
 
 def conform(pixels: np.ndarray, form: Form) -> np.ndarray:
@@ -16,12 +19,14 @@ def conform(pixels: np.ndarray, form: Form) -> np.ndarray:
     if (found, form.channels) == (1, 3):
         return np.repeat(pixels, 3, axis=2)
     if (found, form.channels) == (3, 1):
+        if pixels.dtype != np.uint8:
+            return np.asarray(pixels @ _LUMA)
         return np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     raise CrosstrainError(f"images with {found} channels cannot be converted to {form.channels}")
 
 
 def _resized(pixels: np.ndarray, size: tuple[int, int], fit: str) -> np.ndarray:
-    if pixels.shape[2] == 3:
+    if pixels.shape[2] == 3 and pixels.dtype == np.uint8:
         return np.asarray(_fitted(Image.fromarray(pixels), size, fit))
     # One plane at a time, or Pillow would take a second or a fourth channel for opacity.
     planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0))

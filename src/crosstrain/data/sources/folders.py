@@ -12,6 +12,8 @@ from crosstrain.data.sources.doubts import (
     UnclearLayout,
     class_in_name,
     doubt_about,
+    doubt_about_depth,
+    doubt_about_masks,
     shared_subfolders,
     tables_in,
 )
@@ -108,6 +110,8 @@ class FolderListing:
         if self._depth is not None:
             return self._at_depth(root, splits, self._depth)
         if splits is None and (turned := self._classes_then_splits(root)):
+            if doubt := doubt_about_masks(root, root.with_images()):
+                raise UnclearLayout.of(root, doubt)
             return turned
         return {
             split: self._classes(root, each) for split, each in (splits or {"train": root}).items()
@@ -179,7 +183,11 @@ class FolderListing:
                 name: [f"{each}/{images}" for each in paths if Path(each, images).is_dir()] or paths
                 for name, paths in classes.items()
             }
-        if doubt := doubt_about(contents, names):
+        if doubt := (
+            doubt_about(contents, names)
+            or doubt_about_masks(contents, names)
+            or doubt_about_depth(contents, names)
+        ):
             if contents is not root or self._split:
                 # The splits are known, so it is only a matter of how deep the classes lie.
                 own = {} if self._split else {"folder": root.path}
@@ -190,6 +198,11 @@ class FolderListing:
                 ]
                 doubt = Doubt(doubt.cause, readings)
             raise UnclearLayout.of(root, doubt)
+        if _hold_only_groups(contents, names):
+            self._notes.append(
+                f"the classes are {some_of(list(map(canonical, names)), 3)}, which hold only "
+                "further folders; `class_depth: 2` takes those, and `class_depth: 1` confirms this"
+            )
         return classes
 
     def _folders_in(self, contents: Contents) -> Classes:
@@ -240,6 +253,12 @@ class FolderListing:
                 )
             readings.append(Reading("that is meant", {"folder": path, "class_depth": 1}))
         return Doubt(cause, readings)
+
+
+def _hold_only_groups(root: Contents, names: list[str]) -> bool:
+    if any(has_images(f"{root.path}/{name}", anywhere=False) for name in names):
+        return False
+    return len(names) > 1 and any(len(root.inside(name).with_images()) > 1 for name in names)
 
 
 def _are_splits(root: Contents, named: list[str]) -> bool:

@@ -20,6 +20,7 @@ from crosstrain.data.sources.tables.listing import TableListing
 from crosstrain.data.sources.tables.reading import read_tables
 from crosstrain.data.sources.tables.shards import open_tables, shards_of
 from crosstrain.data.sources.tables.table import Table
+from crosstrain.data.sources.tables.withheld import withheld
 from crosstrain.data.sources.tfds_export import read_export
 from crosstrain.data.tokenizing import Tokenizer
 from crosstrain.errors import CrosstrainError
@@ -35,14 +36,22 @@ class Reader:
     _origins: dict[Path, str] = field(default_factory=dict)
     """It holds the user's name for each file or folder that only crosstrain sees."""
     _warnings: list[str] = field(default_factory=list)
+    _left_out: dict[Path, str] = field(default_factory=dict)
+    """The split of each shard that has no labels."""
 
     def source(
         self, tokenizer: Tokenizer | None = None, is_regression: bool = False, trains: bool = True
     ) -> Source:
         source = self._source(tokenizer, is_regression, trains)
-        return replace(source, warnings=(*self._warnings, *source.warnings))
+        unlabelled = (
+            f"{file} has no labels, and is left out; the {split} split is drawn from the training "
+            f"data, as `split.{split}` says"
+            for file, split in self._left_out.items()
+        )
+        return replace(source, warnings=(*self._warnings, *unlabelled, *source.warnings))
 
-    def tables(self) -> dict[Table, TableListing]:
+    def tables(self, trains: bool = True) -> dict[Table, TableListing]:
+        """A dataset that `trains` does without held-out shards that have no labels."""
         found = {}
         for split, part in self.dataset.parts.items():
             path, root = self.locate(part), part.root
@@ -51,6 +60,9 @@ class Reader:
                 root = next(filter(Path.is_dir, (top / root for top in _unwrapped(within))), root)
             for table in open_tables(path, part, split):
                 found[table] = TableListing(table, root, within)
+        for table in withheld(list(found), may_skip=trains and "" in self.dataset.parts):
+            del found[table]
+            self._left_out[table.file] = table.split
         return found
 
     def locate(self, part: Dataset) -> Path:
@@ -78,7 +90,8 @@ class Reader:
         if dataset.tfds is not None:
             return read_export(_downloaded(dataset))
         if dataset.source in TABLES:
-            return read_tables(self.tables(), dataset, scratch, tokenizer, is_regression)
+            tables = self.tables(trains)
+            return read_tables(tables, dataset, scratch, tokenizer, is_regression, self._left_out)
         if dataset.source in ("npz", "sample"):
             return read_npz(self.locate(dataset), scratch, is_regression, dataset.pixel_range)
         paths = {split: self.locate(part) for split, part in dataset.parts.items()}

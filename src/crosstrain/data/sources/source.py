@@ -3,11 +3,12 @@
 from array import array
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from crosstrain.data.sources.naming import SPLITS, in_class_order
+from crosstrain.results.records import Floats
 
 TRAIN, VALIDATION, TEST = (SPLITS.index(name) for name in ("train", "validation", "test"))
 UNUSED = len(SPLITS)
@@ -25,6 +26,8 @@ class Form:
     channels: int | None = None
     pixel_range: Range | None = None
     background: str = "white"
+    stored: Floats | Literal["bytes"] | None = None
+    """How a trained model's own arrays were stored."""
 
 
 class Rows(Protocol):
@@ -61,6 +64,9 @@ class Source:
     warnings: tuple[str, ...] = ()
     targets: Targets | None = None
     """A regression has these. All its examples are of one class, so nothing is stratified."""
+    floats: Floats | None = None
+    corrections: tuple[str, ...] = ()
+    """The faults that version 0.2 made in reading this source."""
 
 
 class Labelling:

@@ -79,6 +79,15 @@ def has_images(folder: str, depth: int = 0, *, anywhere: bool = True) -> bool:
     return anywhere and depth < MAX_DEPTH and any(has_images(each, depth + 1) for each in inner)
 
 
+def first_with_images(contents: Contents) -> Contents:
+    """Descend to the first folder that has images of its own."""
+    for _ in range(MAX_DEPTH):
+        if contents.images or not (inner := contents.with_images()):
+            break
+        contents = contents.inside(inner[0])
+    return contents
+
+
 def drawn(folder: Contents, level: int = 0) -> Iterator[str]:
     images, indent = folder.images, "  " * (level + 1)
     others = [n for n in folder.names if n not in folder.folders and not is_image_name(n)]

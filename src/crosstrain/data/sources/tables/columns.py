@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from crosstrain.data.sources.naming import is_image_name, some_of, split_named
@@ -13,7 +14,11 @@ Cell = str | bytes
 _FILES = "file_name filename file filepath file_path image_path img_path image image_file img"
 _IDS = "image_name img_name image_id imageid img_id id name"
 _LABELS = "labels class class_name category target y"
-_INDICES = ("", "index", "unnamed: 0")
+_INDICES = ("", "index", "idx", "unnamed: 0")
+
+
+class Number(str):
+    """A cell that its file stores as a number, so that its point is surely a decimal one."""
 
 
 class Roles(NamedTuple):
@@ -58,7 +63,7 @@ class Wanted:
                 return None
         is_guess = False
         if labels and not columns.label and "label" not in names:
-            taken = (*inputs, split, *_INDICES, *_FILES.split(), *_IDS.split())
+            taken = {*inputs, split, *_INDICES, *_FILES.split(), *_IDS.split()}
             left = [n for n in names if n not in taken and not split_named(str(first[n]))]
             usual = [name for name in left if name in _LABELS.split()]
             labels, is_guess = tuple(usual or left), not usual
@@ -76,7 +81,7 @@ class Wanted:
             "`columns: {path: file, label: breed}` or `columns: {text: sentence, label: topic}`"
         )
 
-    @property
+    @cached_property
     def _inputs(self) -> tuple[str, ...]:
         columns, usual = self.dataset.columns, "text" if self.dataset.has_tokens else "path"
         return _lowered(

@@ -3,13 +3,15 @@
 import codecs
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, TextIO
 
 from crosstrain.data.sources.naming import is_image_name
-from crosstrain.data.sources.tables.table import Table
+from crosstrain.data.sources.tables import quoting
+from crosstrain.data.sources.tables.table import MissingColumns, Table
 from crosstrain.errors import CrosstrainError
 
 _SEPARATORS = ",;\t|"
@@ -37,20 +39,20 @@ class CsvFile(Table):
             encoding = self.dataset.encoding or self._encoding()
             with self.file.open(newline="", encoding=encoding) as text:
                 header = self._header(list(islice(text, _TITLE_LINES)))
-                text.seek(0)
-                # A text may hold line breaks, so only a strict reader can find its open quote.
-                rows = _reader(
-                    islice(text, header.line, None),
-                    header.separator,
-                    skipinitialspace=header.is_spaced or not has_texts,
-                    strict=has_texts,
-                )
-                line = header.line + 1
-                for row in rows:
+                self.separator, line = header.separator, header.line + 1
+                swallowed = quoting.Swallowed(header.names, self.roles, self.wanted, self.separator)
+                for row, lines in self._rows(text, header):
                     if cells := self._cells(row, header, line):
+                        swallowed.note(line, lines, cells)
                         yield line, cells
                         last = row[0]
-                    line = header.line + rows.line_num + 1
+                    line += len(lines)
+                if span := swallowed.first():
+                    raise self.error(
+                        span[0],
+                        f"a quote joins the rows down to line {span[-1]} into one; put quotes "
+                        "round a cell that starts with one, and double those inside it",
+                    )
         except csv.Error as error:
             if has_texts:
                 cause = "put quotes round a text that starts with one, and double those inside it"
@@ -58,6 +60,34 @@ class CsvFile(Table):
             raise CrosstrainError(f"{self.file}: not valid CSV ({error})") from None
         if re.fullmatch(r"(?i)\s*(grand )?(totals?|sum)\W*", last):
             self.warnings.append(f'{self.file}: its last row, "{last}", is read as an example')
+
+    def _rows(self, text: TextIO, header: _Header) -> Iterator[tuple[list[str], list[str]]]:
+        """Yield each row's cells, and the lines that it is written on."""
+        separator, has_texts = header.separator, bool(self.wanted.text)
+        is_spaced = header.is_spaced or not has_texts
+        text.seek(0)
+        above = list(islice(text, header.line))
+        # Whatever quotes the header quotes the cells too.
+        if separator in quoting.RARELY_QUOTED and not (above and '"' in above[-1]):
+            columns = quoting.Columns(header.names, separator, is_spaced, self.wanted.text)
+            if columns.have_bare_quotes(text):
+                if columns.differ_from_csv(self.roles.names):
+                    self.corrections.add("quotation marks in a file with no quoting were removed")
+                text.seek(0)
+                yield from ((columns.row(each), [each]) for each in islice(text, header.line, None))
+                return
+        text.seek(0)
+        lines: list[str] = []
+
+        def noted() -> Iterator[str]:
+            for each in islice(text, header.line, None):
+                lines.append(each)
+                yield each
+
+        # A text may hold line breaks, so only a strict reader can find its open quote.
+        for row in _reader(noted(), separator, skipinitialspace=is_spaced, strict=has_texts):
+            yield row, lines
+            lines = []
 
     def _cells(self, row: list[str], header: _Header, line: int) -> dict[str, str]:
         cells = [_cleaned(cell) for cell in row]
@@ -75,7 +105,7 @@ class CsvFile(Table):
         named = dict(zip(header.names, cells + [""] * len(header.names), strict=False))
         # An open quote swallows the rows below it, in whichever column it stands.
         for name, cell in named.items():
-            if name != self.wanted.text and ("\n" in cell or "\r" in cell):
+            if ("\n" in cell or "\r" in cell) and name != self.wanted.text:
                 below = header.separator.join(cell.splitlines()[1:]).split(header.separator)
                 if name in (*self.roles.names, "split") or any(map(is_image_name, below)):
                     raise self.error(line, f"a quote in the column {name} is not closed")
@@ -110,8 +140,10 @@ class CsvFile(Table):
 
     def _header(self, lines: list[str]) -> _Header:
         filled = [(number, line) for number, line in enumerate(lines, 1) if _cleaned(line)]
+        # A header of one name fits any separator.
+        is_tabbed = self.file.suffix.lower() == ".tsv"
         for number, line in filled:
-            for separator in _SEPARATORS:
+            for separator in ("\t", *_SEPARATORS) if is_tabbed else _SEPARATORS:
                 names = _names(line, separator)
                 if roles := self.wanted.by_name(names):
                     self.roles = roles
@@ -132,10 +164,11 @@ class CsvFile(Table):
                 if separator != " ":
                     found.append((len(cells), -number, cells))
         # The widest line, and of those the first, is likeliest to be meant as the header.
-        raise CrosstrainError(f"{self.file}: {self.wanted.lacking(max(found)[-1])}")
+        raise MissingColumns(f"{self.file}: {self.wanted.lacking(max(found)[-1])}")
 
     def _checked(self, header: _Header) -> _Header:
-        if twice := [name for name in self.roles.names if header.names.count(name) > 1]:
+        counts = Counter(header.names)
+        if twice := [name for name in self.roles.names if counts[name] > 1]:
             raise self.error(header.line, f"the column {twice[0]} is repeated; keep one")
         return header
 
@@ -152,7 +185,10 @@ def _reader(lines: Iterable[str], separator: str, **options: Any) -> Any:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    return list(map(_cleaned, next(_reader([line], separator, skipinitialspace=True), [])))
+    cells: list[str] = next(_reader([line], separator, skipinitialspace=True), [])
+    if separator in quoting.RARELY_QUOTED and cells and cells[-1].endswith(("\n", "\r")):
+        cells = line.split(separator)  # A quote was left open, so it is no quoting.
+    return list(map(_cleaned, cells))
 
 
 def _names(line: str, separator: str) -> list[str]:

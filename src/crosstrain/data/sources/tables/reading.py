@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from crosstrain.data.sources.blobs import Blobs, write_blobs
 from crosstrain.data.sources.images import ImageRows, source_of_files
 from crosstrain.data.sources.source import TEST, Form, Labelling, Source, Targets
 from crosstrain.data.sources.tables.listing import TableListing
+from crosstrain.data.sources.tables.numbers import Numbers
 from crosstrain.data.sources.tables.shards import unread_twin
 from crosstrain.data.sources.tables.table import Table
 from crosstrain.data.tokenizing import Tokenizer
@@ -27,26 +28,33 @@ def read_tables(
     scratch: Path,
     tokenizer: Tokenizer | None,
     is_regression: bool,
+    left_out: Collection[Path] = (),
 ) -> Source:
+    """`left_out` are the files that were found to have no labels."""
     tables = list(listings)
+    numbers = Numbers(tables, has_targets=is_regression)
     if tables[0].lists_files:
         images = (image for listing in listings.values() for image in listing)
         images = (each._replace(label="") if is_regression else each for each in images)
         source = source_of_files(images, scratch)
     else:
-        rows = TableRows(tables, tokenizer, dataset.max_tokens or MAX_TOKENS)
+        rows = TableRows(tables, numbers, tokenizer, dataset.max_tokens or MAX_TOKENS)
         source = rows.store(scratch / "rows", is_regression)
     warnings = tuple(dict.fromkeys(each for table in tables for each in table.warnings))
-    if TEST not in source.splits and (twin := unread_twin(tables[0].file)):
+    twin = None if TEST in source.splits else unread_twin(tables[0].file)
+    if twin and twin not in left_out:
         warnings += (
             f"{twin} is not read, and the test split is drawn from the training data; if it has "
             f"labels, set `{dataset.source}: {{train: {tables[0].file}, test: {twin}}}`",
         )
-    if not is_regression:
-        return replace(source, warnings=warnings)
-    numbers = (x for table in tables for row in table for x in table.numbers(row.line, row.labels))
-    values = np.fromiter(numbers, np.float32).reshape(len(source.labels), -1)
-    return replace(source, warnings=warnings, targets=Targets(tables[0].roles.labels, values))
+    if is_regression:
+        targets = (x for table in tables for row in table for x in numbers.targets(table, row))
+        values = np.fromiter(targets, np.float32).reshape(len(source.labels), -1)
+        source = replace(source, targets=Targets(tables[0].roles.labels, values))
+    corrections = {each for table in tables for each in table.corrections}
+    if left_out and is_regression:
+        corrections.add("withheld labels were taken for targets")
+    return replace(source, warnings=warnings, corrections=tuple(sorted(corrections)))
 
 
 @dataclass
@@ -54,6 +62,7 @@ class TableRows:
     """It holds rows that have their inputs in them, and reads all but images."""
 
     tables: Sequence[Table]
+    numbers: Numbers
     tokenizer: Tokenizer | None
     length: int
 
@@ -71,7 +80,7 @@ class TableRows:
                     elif not table.dataset.columns.features:
                         yield row.inputs[0] if isinstance(row.inputs[0], bytes) else b""
                     else:
-                        yield array("f", table.numbers(row.line, row.inputs)).tobytes()
+                        yield array("f", self.numbers.features(table, row)).tobytes()
 
         write_blobs(stem, blobs())
         self._stored = Blobs(stem)

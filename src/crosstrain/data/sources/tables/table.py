@@ -1,9 +1,9 @@
 """A table's rows, whatever the format of its file. Light, since the planner needs it."""
 
-import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +12,12 @@ from crosstrain.data.sources.tables.columns import Cell, Roles, Wanted
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
 
-_LARGEST_FLOAT32 = 3.4e38
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _OTHER_FORMATS = {b"PAR1": ("Parquet", "parquet"), b'{"': ("JSON Lines", "jsonl")}
+
+
+class MissingColumns(CrosstrainError):
+    """A table lacks the columns that are to be read."""
 
 
 class Row(NamedTuple):
@@ -34,6 +37,7 @@ class Table(ABC):
     """Iterate for the rows, in the file's order; `warnings` is complete after that."""
 
     unit = "line"
+    separator = ""
     roles: Roles
 
     def __init__(
@@ -43,6 +47,8 @@ class Table(ABC):
         self.file, self.dataset, self.split = file, dataset, split
         self.wanted = Wanted(dataset, is_labelled, has_splits=not split)
         self.warnings: list[str] = []
+        self.corrections: set[str] = set()
+        """The faults that version 0.2 made in reading this table."""
 
     @abstractmethod
     def records(self) -> Iterator[tuple[int, Mapping[str, Cell]]]:
@@ -50,19 +56,28 @@ class Table(ABC):
 
     def __iter__(self) -> Iterator[Row]:
         count, self.warnings = 0, []
-        try:
+        with self.reading():
             for line, cells in self.records():
                 roles, count = self.roles, count + 1
                 if count == 1:
                     self._warn_of_columns(cells)
+                labels = tuple(self.label(line, name, cells.get(name, "")) for name in roles.labels)
                 for column in (*roles.inputs, *roles.labels):
                     if not cells.get(column, "").strip():
                         raise self.error(
                             line, f"the {column} is empty; fill it in or remove the row"
                         )
                 inputs = tuple(cells[column] for column in roles.inputs)
-                labels = tuple(str(cells[column]) for column in roles.labels)
                 yield Row(line, self._split_of(line, cells), inputs, labels)
+        if not count:
+            kind = "images" if self.dataset.may_have_images else "examples"
+            raise CrosstrainError(f"{self.file}: lists no {kind}")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Explain why the file cannot be read."""
+        try:
+            yield
         except OSError as error:
             raise CrosstrainError(f"{self.file}: {error.strerror or error}") from None
         except UnicodeError:
@@ -70,27 +85,15 @@ class Table(ABC):
                 f"{self.file}: not {self.dataset.encoding or 'UTF-8'} text; name its `encoding`, "
                 "such as gbk for Chinese or shift_jis for Japanese"
             ) from None
-        if not count:
-            kind = "images" if self.dataset.may_have_images else "examples"
-            raise CrosstrainError(f"{self.file}: lists no {kind}")
+
+    def label(self, line: int, column: str, cell: Cell) -> str:
+        return cell if isinstance(cell, str) else str(cell)
 
     @property
     def lists_files(self) -> bool:
         if not self.dataset.may_have_images:
             return False
         return not self.dataset.parquet or isinstance(next(iter(self)).inputs[0], str)
-
-    def numbers(self, line: int, cells: tuple[str, ...]) -> Iterator[float]:
-        for cell in cells:
-            if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
-                raise self.error(line, f'"{cell}" may be a fraction or thousands; drop the comma')
-            try:
-                value = float(cell.replace(",", ".").replace("−", "-"))
-            except ValueError:
-                value = math.nan
-            if not abs(value) < _LARGEST_FLOAT32:
-                raise self.error(line, f'"{cell}" is not a finite number')
-            yield value
 
     def place(self, line: int) -> str:
         return f"{self.file}: {self.unit} {line}"
@@ -100,7 +103,7 @@ class Table(ABC):
 
     def choose_roles(self, first: Mapping[str, Cell]) -> None:
         if not (roles := self.wanted.by_name(list(first)) or self.wanted.by_look(first)):
-            raise CrosstrainError(f"{self.file}: {self.wanted.lacking(list(first))}")
+            raise MissingColumns(f"{self.file}: {self.wanted.lacking(list(first))}")
         self.roles = roles
 
     def refuse_other_formats(self) -> None:
@@ -129,9 +132,10 @@ class Table(ABC):
             )
         if self.roles.split or self.split:
             return
+        used = set(self.roles.names)
         for name, cell in first.items():
             is_flag = split_hinted(name) and str(cell[:5]).lower() in _FLAGS
-            if name not in self.roles.names and (is_flag or split_named(str(cell[:12]))):
+            if name not in used and (is_flag or split_named(str(cell[:12]))):
                 self.warnings.append(
                     f'the column "{name}" of {self.file} is ignored; to split by it, set '
                     f"`columns: {{split: {name}}}`"

@@ -4,9 +4,10 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
-from crosstrain.data.sources.tables.columns import Cell
+from crosstrain.data.sources.tables.columns import Cell, Number
 from crosstrain.data.sources.tables.table import Table
 from crosstrain.errors import CrosstrainError
 
@@ -18,13 +19,14 @@ class _TypedTable(Table):
         values = {name.strip().lower(): value for name, value in record.items()}
         if is_first:
             self.choose_roles({name: _cell(value) for name, value in values.items()})
-        for name in self.roles.names:
+        used = dict.fromkeys(self.roles.names)
+        for name in used:
             if isinstance(values.get(name), list):
                 raise self.error(line, f"the {name} is a list; give each row one value there")
         return {
             name: value if name == self.wanted.text and isinstance(value, str) else _cell(value)
             for name, value in values.items()
-            if is_first or name in self.roles.names
+            if is_first or name in used
         }
 
 
@@ -32,6 +34,8 @@ def _cell(value: Any) -> Cell:
     if isinstance(value, dict) and value.keys() & {"bytes", "path"}:
         # This is how Hugging Face stores an image.
         value = value.get("bytes") or value.get("path")
+    if isinstance(value, float | Decimal):
+        return Number(value)
     return value if isinstance(value, bytes) else "" if value is None else str(value).strip()
 
 
@@ -64,13 +68,10 @@ class ParquetFile(_TypedTable):
             with parquet.ParquetFile(
                 self.file, buffer_size=_BUFFER_BYTES, pre_buffer=False
             ) as file:
-                classes = _class_names(file.schema_arrow.metadata or {})
+                self._classes = _class_names(file.schema_arrow.metadata or {})
                 batches = file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
                 for number, record in enumerate((e for b in batches for e in b.to_pylist()), 1):
-                    cells = self.cells_of(number, record, number == 1)
-                    for column in classes.keys() & self.roles.labels:
-                        cells[column] = self._class(number, classes[column], str(cells[column]))
-                    yield number, cells
+                    yield number, self.cells_of(number, record, number == 1)
         except pyarrow.ArrowException as error:
             cause = str(error).partition("\n")[0]
             raise CrosstrainError(
@@ -78,10 +79,13 @@ class ParquetFile(_TypedTable):
                 "run git lfs pull"
             ) from None
 
-    def _class(self, row: int, names: list[str], number: str) -> str:
+    def label(self, line: int, column: str, cell: Cell) -> str:
+        number, names = super().label(line, column, cell), self._classes.get(column)
+        if names is None:
+            return number
         if not (number.isdecimal() and int(number) < len(names)):
             raise self.error(
-                row,
+                line,
                 f"the label is {number or 'empty'}, which stands for none, as in a test split "
                 "whose answers are withheld; leave this file out",
             )
