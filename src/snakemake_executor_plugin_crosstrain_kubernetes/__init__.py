@@ -32,6 +32,17 @@ common_settings = CommonSettings(
 
 
 class Executor(Base):  # type: ignore[misc]
+    @property
+    def batchapi(self) -> Any:
+        return self._batchapi
+
+    @batchapi.setter
+    def batchapi(self, api: Any) -> None:
+        """Amend each Job here, since the official plugin builds and submits it in one method."""
+        create = api.create_namespaced_job
+        api.create_namespaced_job = lambda space, job: create(space, pods.tolerating_any_value(job))
+        self._batchapi = api
+
     def run_job(self, job: Any) -> None:
         self.container_image = job.container_img_url.removeprefix("docker://")
         try:

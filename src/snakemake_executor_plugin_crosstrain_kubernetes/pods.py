@@ -1,10 +1,17 @@
-"""What Kubernetes says of a Job and its pod, in its own words."""
+"""What Kubernetes says of a Job and its pod, in its own words, and what a pod tolerates."""
 
 from collections.abc import Iterator
 from typing import Any
 
 # A pod in one of these states waits for ever.
 _STUCK = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
+
+
+def tolerating_any_value(job: Any) -> Any:
+    """The official plugin tolerates a GPU node's taint only with GKE's value, `present`."""
+    for toleration in job.spec.template.spec.tolerations or ():
+        toleration.operator, toleration.value = "Exists", None
+    return job
 
 
 def state_of(pod: Any) -> Any:

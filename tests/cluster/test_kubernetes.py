@@ -256,6 +256,8 @@ def test_each_job_is_accepted_with_its_image_and_resources(tmp_path, registry, c
         disk | {"cpu": "2", "memory": "3G", "nvidia.com/gpu": "1"},
         {"node.kubernetes.io/instance-type": "big"},
     )
+    tolerations = [each for pod in pods.values() for each in pod.tolerations or ()]
+    assert {(e.operator, e.value) for e in tolerations if "gpu" in e.key} == {("Exists", None)}
     small = disk | {"cpu": "1", "memory": "8G"}
     assert granted("base/paddle/seed0/train") == (images["paddle"], small, None)
     assert granted("report") == (images["workflow"], small | {"memory": "4G"}, None)

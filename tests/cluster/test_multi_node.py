@@ -1,9 +1,14 @@
 """One run on two real Slurm nodes, which have their own host names and addresses."""
 
 import json
+import sys
 
 import numpy as np
+import psutil
 import pytest
+from harness.clusters import running, wait_for
+from harness.gpus import stand_in_gpus
+from harness.group_lab import JobLab
 from harness.support import REPOSITORY, crosstrain, run, tiny_study, write_npz, write_study
 from safetensors.numpy import load_file
 
@@ -56,6 +61,31 @@ def test_parameter_servers_share_two_nodes(tmp_path, slurm):
     results = run_on(slurm, tmp_path, study)
     assert_used_both_nodes(slurm, results, "base", "tensorflow")
     assert job_of(slurm, "base", "tensorflow")["NumTasks"] == "6"
+
+
+def test_an_agent_that_is_killed_on_its_node_is_named(tmp_path, slurm):
+    lab, log = JobLab(tmp_path), tmp_path / "log"
+    write_npz(tmp_path / "data.npz")
+    study = tiny_study(epochs=100_000, distribute=ON_TWO_NODES, execution={"threads": 1})
+    outcome = lab.train(lab.setup(study), "paddle")
+    with running(
+        slurm.on_head("salloc", "-N2", "-n2", "--mem=8G", *lab.command(), cwd=tmp_path), log
+    ) as job:
+        wait_for(
+            lambda: job.poll() is not None or list(outcome.checkpoints.glob("step-*")), "a run"
+        )
+        assert job.poll() is None, log.read_text()
+        on_nodes = psutil.Process(slurm.init).children(recursive=True)
+        next(each for each in on_nodes if each.cmdline()[-2:] == ["--agent", "--rank=1"]).kill()
+        assert job.wait(120) == 1
+    assert "error: worker 1 was lost with its agent (srun: Killed)" in log.read_text()
+
+
+@pytest.mark.parametrize(("asked", "count"), [([], "0"), (["--gpus=1"], "1")])
+def test_a_job_takes_only_the_gpus_that_slurm_gave_it(tmp_path, slurm, asked, count):
+    script = "from crosstrain.machine.gpus import visible_gpus; print(len(visible_gpus()))"
+    command = slurm.on_head("srun", "--quiet", *asked, sys.executable, "-c", script)
+    assert run(command, cwd=REPOSITORY, env=stand_in_gpus(tmp_path, 2)).stdout.strip() == count
 
 
 def test_each_node_is_granted_a_gpu_and_runs_its_worker_in_a_container(tmp_path, slurm, containers):

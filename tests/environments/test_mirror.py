@@ -139,6 +139,22 @@ def test_a_mirror_whose_certificate_is_not_given_is_not_trusted(mirror, tmp_path
         publish().build()
 
 
+@pytest.mark.parametrize(("name", "table"), [("pyproject.toml", "[tool.uv]\n"), ("uv.toml", "")])
+def test_uv_reads_the_users_own_settings_and_not_those_round_the_working_directory(
+    mirror, tmp_path, monkeypatch, name, table
+):
+    settings, publish = mirror
+    configure(tmp_path, {key: settings[key] for key in ("cert", "proxy")})
+    (own := tmp_path / "XDG_CONFIG_HOME/uv/uv.toml").parent.mkdir()
+    own.write_text(f'index-url = "{settings["index-url"]}"\n')
+    # The cache is inside this project too.
+    (tmp_path / name).write_text(f'{table}required-version = "==0.1"\n')
+    (tmp_path / "study").mkdir()
+    monkeypatch.chdir(tmp_path / "study")
+    (environment := publish()).build()
+    subprocess.run([environment.python, "-I", "-c", "import private"], check=True)
+
+
 def test_uvs_own_settings_win(mirror, tmp_path, monkeypatch):
     configure(tmp_path, mirror[0])
     monkeypatch.setenv("UV_INDEX_URL", "https://other.invalid")

@@ -11,15 +11,19 @@ from crosstrain.stages.job import WorkerJob
 from crosstrain.study.schema import Framework
 
 
-def settings(folder, execution, **conf):
+def command(folder, execution, master="yarn", **conf):
     write_npz(folder / "data.npz")
-    distribute = {"workers": 2, "launcher": "spark", "spark": {"master": "yarn", "conf": conf}}
+    distribute = {"workers": 2, "launcher": "spark", "spark": {"master": master, "conf": conf}}
     setup = JobLab(folder).setup(tiny_study(execution=execution, distribute=distribute))
     framework = Framework(name="paddle", backend="paddle")
     job = WorkerJob(
         stage="train", setup=setup, framework=framework, seed=0, data=folder, graph=folder
     )
-    return dict(part.split("=", 1) for part in spark.launcher(job).command([]) if "=" in part)
+    return spark.launcher(job).command([])
+
+
+def settings(folder, execution, **conf):
+    return dict(part.split("=", 1) for part in command(folder, execution, **conf) if "=" in part)
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +31,12 @@ def spark_home(tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/spark-submit").touch()
     monkeypatch.setenv("SPARK_HOME", str(tmp_path))
+
+
+@pytest.mark.parametrize(("master", "visible"), [("yarn", ""), ("local[2]", None)])
+def test_an_executor_on_a_cluster_sees_no_gpu_until_it_is_given_one(tmp_path, master, visible):
+    request = json.loads(bytes.fromhex(command(tmp_path, {}, master)[-1]))
+    assert request["variables"].get("CUDA_VISIBLE_DEVICES") == visible
 
 
 def test_yarn_is_asked_for_the_workers_memory_and_gpu(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from harness.gpus import stand_in_gpus
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.machine.gpus import claim_gpus, survey_gpus, visible_gpus
+from crosstrain.machine.gpus import GRANT_VARIABLES, claim_gpus, survey_gpus, visible_gpus
 
 HOLDER = """
 import sys
@@ -19,7 +19,8 @@ sys.stdin.read()
 def machine(tmp_path, monkeypatch):
     def fit(count, allowed=None, **how):
         monkeypatch.setenv("PATH", stand_in_gpus(tmp_path, count, **how)["PATH"])
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name in GRANT_VARIABLES:
+            monkeypatch.delenv(name, raising=False)
         if allowed is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", allowed)
         survey_gpus.cache_clear()
@@ -35,6 +36,25 @@ def machine(tmp_path, monkeypatch):
 def test_visible_devices_are_read_as_cuda_reads_them(machine, allowed, indices):
     machine(3, allowed)
     assert "".join(gpu.index for gpu in visible_gpus()) == indices
+
+
+@pytest.mark.parametrize(
+    ("count", "variables", "indices"),
+    [
+        (3, {}, ""),
+        (3, {"CUDA_VISIBLE_DEVICES": "NoDevFiles"}, ""),
+        (3, {"CUDA_VISIBLE_DEVICES": "1", "SLURM_JOB_GPUS": "1,2"}, "1"),
+        (3, {"SLURM_JOB_GPUS": "1,2"}, "12"),
+        (3, {"SLURM_JOB_GPUS": "1,2", "SLURM_STEP_GPUS": "2"}, "2"),
+        (2, {"SLURM_JOB_GPUS": "5,7"}, "01"),
+    ],
+)
+def test_a_slurm_job_takes_only_what_it_was_given(machine, monkeypatch, count, variables, indices):
+    machine(count)
+    for name, value in (variables | {"SLURM_JOB_ID": "7"}).items():
+        monkeypatch.setenv(name, value)
+    assert "".join(gpu.index for gpu in visible_gpus()) == indices
+    assert variables or survey_gpus().why_none == "Slurm gave job 7 no GPU on this node"
 
 
 def test_a_mig_slice_keeps_its_own_name(machine):

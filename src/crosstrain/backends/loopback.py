@@ -2,7 +2,7 @@
 
 The frameworks' servers listen on every interface, whatever address they are given, and none checks
 who connects. So their sockets are tied to the loopback device as soon as they appear,
-which Linux allows any user since 5.7.
+which Linux allows any user since 5.7. launch/firewall/ guards a group on several machines.
 """
 
 import ipaddress
@@ -19,7 +19,7 @@ from crosstrain.backends.api import ProcessGroup
 
 LOOPBACK = "127.0.0.1"
 _DEVICE = "lo"
-_DESCRIPTORS = Path("/proc/self/fd")
+DESCRIPTORS = Path("/proc/self/fd")
 _POLL_S = 0.001
 
 
@@ -59,8 +59,8 @@ def confining(process_group: ProcessGroup) -> Iterator[None]:
 def _confine(port: int) -> bool:
     """Whether something listens on the port."""
     listens = False
-    for descriptor in _DESCRIPTORS.iterdir():
-        with _borrowed(descriptor) as found:
+    for descriptor in DESCRIPTORS.iterdir():
+        with borrowed(descriptor) as found:
             if found is None or found.getsockname()[1] != port:
                 continue
             if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
@@ -81,7 +81,7 @@ def _drop_if_foreign(connection: socket.socket) -> None:
 
 
 @contextmanager
-def _borrowed(descriptor: Path) -> Iterator[socket.socket | None]:
+def borrowed(descriptor: Path) -> Iterator[socket.socket | None]:
     """A copy of it, if it is an internet socket."""
     copy = None
     with suppress(OSError):

@@ -1,6 +1,7 @@
 """Write a graph as an ONNX model, and run it in ONNX Runtime, in an environment of their own."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from crosstrain.models.weights import Tensors
 
 OPSET = 20
 _DTYPES = {"float": "float32", "int": "int64"}
-_SAME = "identity abs sign exp log sqrt erf sin cos tanh relu sigmoid add where equal less softmax"
+_SAME = "identity abs sign exp log sqrt erf sin cos tanh sigmoid add where equal less softmax"
 _RENAMED = {
     **{name: name.title() for name in _SAME.split()},
     "stop_gradient": "Identity",
@@ -30,6 +31,25 @@ _RENAMED = {
     "less_equal": "LessOrEqual",
     "hard_swish": "HardSwish",
     "log_softmax": "LogSoftmax",
+    "straight_through": "Mul",
+}
+# ONNX Runtime computes on few types. These operations only move values, so they take any.
+_MOVES = """
+    identity stop_gradient cast reshape transpose split slice take flatten one_hot constant arange
+"""
+# These are exact on integers, and get them in 64 bits. All others get floats.
+_EXACT = """
+    negative abs sign add subtract multiply remainder maximum where equal less less_equal relu relu6
+    sum max argmax concat pad matmul linear bias_add segment_sum sum_of_squares straight_through
+    bitwise_and
+"""
+_OWN_TYPE = "constant arange cast equal less less_equal argmax one_hot"
+# The place and the type of an input that chooses among values.
+_SELECTORS: dict[str, tuple[int, DType]] = {
+    "where": (0, "bool"),
+    "take": (1, "int"),
+    "segment_sum": (1, "int"),
+    "one_hot": (0, "int"),
 }
 
 
@@ -42,7 +62,8 @@ def save(graph: Graph, weights: Tensors, file: Path) -> None:
     for node in graph.nodes:
         writer.write(node)
     for label, value in graph.outputs.items():
-        writer.nodes.append(helper.make_node("Identity", [writer.names[value]], [label]))
+        result = writer.typed(value, graph.types[value].dtype)
+        writer.nodes.append(helper.make_node("Identity", [result], [label]))
     ends = (
         [_described(name, *graph.types[v]) for name, v in each.items()]
         for each in ({INPUTS: INPUTS}, graph.outputs)
@@ -71,17 +92,45 @@ def _described(name: str, shape: Shape, dtype: DType) -> Any:
 class _Writer:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.names = graph, {INPUTS: INPUTS}
+        self.dtypes = {name: each.dtype for name, each in graph.types.items()}
+        """What each value is in the model: the sine of an integer is a float."""
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
     def write(self, node: Node) -> None:
         self.shapes = [self.graph.types[name].shape for name in node.inputs]
-        inputs = [self.names[name] for name in node.inputs]
+        wanted = self._input_types(node)
+        self.dtype: DType = wanted[0] if wanted else "float"
+        inputs = list(map(self.typed, node.inputs, wanted))
         if node.op in _RENAMED:
             made = self(_RENAMED[node.op], *inputs)
         else:
             made = _OPERATIONS[node.op](self, *inputs, **node.attributes)
         self.names.update(zip(node.outputs, [made] if isinstance(made, str) else made, strict=True))
+        self._settle_types(node, wanted)
+
+    def typed(self, value: str, dtype: DType) -> str:
+        name = self.names[value]
+        return name if self.dtypes[value] == dtype else self("Cast", name, to=_element_type(dtype))
+
+    def _input_types(self, node: Node) -> list[DType]:
+        given = {place: self.dtypes[name] for place, name in enumerate(node.inputs)}
+        selector = dict([_SELECTORS[node.op]] if node.op in _SELECTORS else [])
+        if node.op not in _MOVES.split():
+            are_whole = not any("float" in t for place, t in given.items() if place not in selector)
+            common: DType = "int" if are_whole and _is_exact(node) else "float"
+            given = dict.fromkeys(given, common)
+        return list((given | selector).values())
+
+    def _settle_types(self, node: Node, inputs: list[DType]) -> None:
+        if node.op in _OWN_TYPE.split():
+            return
+        found = inputs[int(node.op == "where")]
+        for value in node.outputs:
+            declared, self.dtypes[value] = self.dtypes[value], found
+            # Narrow integers wrap round, but the frameworks sum them in 64 bits.
+            if found == "int" and "float" not in declared and node.op != "sum":
+                self.names[value], self.dtypes[value] = self.typed(value, declared), declared
 
     def __call__(self, op: str, *inputs: Any, count: int | None = None, **attributes: Any) -> Any:
         """An input that is not a value's name becomes a constant."""
@@ -103,6 +152,38 @@ class _Writer:
 
     def along(self, vector: str, axis: int) -> str:
         return self("Reshape", vector, [-1, *[1] * (len(self.shapes[0]) - axis - 1)])
+
+
+def _is_exact(node: Node) -> bool:
+    if node.op == "power":
+        return float(node.attributes["exponent"]).is_integer() and node.attributes["exponent"] > 0
+    return node.op in _EXACT.split()
+
+
+def _remainder(w: _Writer, a: str, b: str) -> str:
+    """The result has the divisor's sign, which ONNX's Mod gives for integers alone."""
+    if w.dtype == "int":
+        return w("Mod", a, b)
+    rest = w("Mod", a, b, fmod=1)
+    is_opposite = w("Less", w("Mul", w("Sign", rest), w("Sign", b)), 0.0)
+    return w("Where", is_opposite, w("Add", rest, b), rest)
+
+
+def _power(w: _Writer, x: str, exponent: float) -> str:
+    if w.dtype != "int":
+        return w("Pow", x, float(exponent))
+    # Pow goes through floats, which lose a large integer's last digits.
+    return reduce(partial(w, "Mul"), [x] * int(exponent))
+
+
+def _segment_sum(w: _Writer, x: str, index: str, count: int) -> str:
+    shape = w("Concat", [count], w("Shape", x, start=1), axis=0)
+    zeros = w("Expand", w.constant(0, w.dtype), shape)
+    return w("ScatterND", zeros, w("Unsqueeze", index, [1]), x, reduction="add")
+
+
+def _pad(w: _Writer, x: str, widths: Any, value: float = 0.0) -> str:
+    return w("Pad", x, np.ravel(widths, "F"), w.constant(value, w.dtype))
 
 
 def _window(strides: Any, pads: Any, **_: Any) -> dict[str, Any]:
@@ -146,17 +227,20 @@ def _conv(w: _Writer, *xs: str, dilations: Any, groups: int, **window: Any) -> s
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "constant": lambda w, value, shape, dtype: w.constant(value, dtype),
+    "arange": lambda w, length: w("Range", 0, length, 1),
     "cast": lambda w, x, dtype: w("Cast", x, to=_element_type(dtype)),
     "rsqrt": lambda w, x: w("Reciprocal", w("Sqrt", x)),
-    "power": lambda w, x, exponent: w("Pow", x, float(exponent)),
-    "remainder": lambda w, a, b: w("Sub", a, w("Mul", w("Floor", w("Div", a, b)), b)),
-    "relu6": lambda w, x: w("Clip", x, 0.0, 6.0),
+    "power": _power,
+    "remainder": _remainder,
+    "relu": lambda w, x: w("Max", x, 0) if w.dtype == "int" else w("Relu", x),
+    "relu6": lambda w, x: w("Clip", x, w.constant(0, w.dtype), w.constant(6, w.dtype)),
     "leaky_relu": lambda w, x, slope: w("LeakyRelu", x, alpha=float(slope)),
     "silu": lambda w, x: w("Mul", x, w("Sigmoid", x)),
     "gelu": lambda w, x, approximate: w("Gelu", x, approximate="tanh" if approximate else "none"),
     "sum": _reduction("ReduceSum"),
     "mean": _reduction("ReduceMean"),
     "max": _reduction("ReduceMax"),
+    "sum_of_squares": lambda w, x: w("ReduceSum", w("Mul", x, x), keepdims=0),
     "argmax": lambda w, x, axis: w("ArgMax", x, axis=axis, keepdims=0),
     "one_hot": lambda w, x, depth: w("OneHot", x, depth, [0.0, 1.0]),
     "reshape": lambda w, x, shape: w("Reshape", x, np.array([max(n, -1) for n in shape], np.int64)),
@@ -164,8 +248,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "concat": lambda w, *xs, axis: w("Concat", *xs, axis=axis),
     "split": lambda w, x, axis, lengths: w("Split", x, lengths, axis=axis, count=len(lengths)),
     "slice": lambda w, x, axis, start, stop, step=1: w("Slice", x, [start], [stop], [axis], [step]),
-    "pad": lambda w, x, widths, value=0.0: w("Pad", x, np.ravel(widths, "F"), float(value)),
+    "pad": _pad,
     "take": lambda w, x, index, axis: w("Gather", x, index, axis=axis),
+    "segment_sum": _segment_sum,
     "matmul": _matmul,
     "linear": _linear,
     "conv2d": _conv,

@@ -12,13 +12,17 @@ from pathlib import Path
 from crosstrain.environments.builders import PROXY_VARIABLES, run_tool
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root
+from crosstrain.machine.gpus import GRANT_VARIABLES
+from crosstrain.workspace import INVOCATION_VARIABLE
 
 _CERTIFICATES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
 # All that a job takes from the host's environment: its devices, and its way to the network.
 _PASSED = (
     *_CERTIFICATES,
-    *("CUDA_VISIBLE_DEVICES", "OPENBLAS_CORETYPE", "TMPDIR", "NO_COLOR"),
+    *GRANT_VARIABLES,
+    *("OPENBLAS_CORETYPE", "TMPDIR", "NO_COLOR", INVOCATION_VARIABLE),
     *PROXY_VARIABLES,
+    "CROSSTRAIN_PEER_NETWORKS",
     *("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET"),
 )
 _OPTIONS = ("CLEANENV", "NO_EVAL", "NO_PRIVS", "NV", "MOUNT")

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from crosstrain.environments.mirror import uv_settings
 from crosstrain.errors import CrosstrainError
+from crosstrain.scratch import scratch_folder
 
 _PROGRAMS = ("docker", "podman", "buildah")
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
@@ -32,8 +33,8 @@ class ImageBuilder:
             command.append("--layers")
         for name, value in arguments.items():
             command += ["--build-arg", f"{name}={value}"]
-        with tempfile.TemporaryDirectory(prefix="crosstrain-") as private:
-            run_tool([*command, *_secrets(Path(private)), str(context)], log)
+        with scratch_folder() as private:
+            run_tool([*command, *_secrets(private), str(context)], log)
 
     def export(self, tag: str, scratch: Path, log: Path | None) -> str:
         """Write the image out, uncompressed, and return its address for Apptainer."""

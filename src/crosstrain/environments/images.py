@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import shutil
-import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +27,7 @@ from crosstrain.files import (
 from crosstrain.locks import hold, locked
 from crosstrain.machine.description import digest_file
 from crosstrain.results.records import Stored
+from crosstrain.scratch import scratch_folder
 
 DOCKERFILE = ROOT / "docker" / "Dockerfile"
 PINS = Path("images.json")
@@ -96,8 +96,7 @@ class Image:
     def build(self, builder: ImageBuilder, log: Path | None = None) -> None:
         digest, base = self.environment.digest, base_image()
         arguments = {"LOCK_DIGEST": digest} | ({"BASE_IMAGE": base} if base else {})
-        with tempfile.TemporaryDirectory(prefix="crosstrain-") as folder:
-            context = Path(folder)
+        with scratch_folder() as context:
             shutil.copyfile(lock_file("bootstrap"), context / "bootstrap.txt")
             self.environment.requirements.write(context / f"{digest}.txt", context / "unhashed.txt")
             builder.build(DOCKERFILE, context, self.tag, arguments, log)

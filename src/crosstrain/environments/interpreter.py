@@ -15,7 +15,7 @@ from crosstrain import events
 from crosstrain.backends import load_info
 from crosstrain.backends.info import Device
 from crosstrain.bundle import ENTRY
-from crosstrain.environments.mirror import uv_settings
+from crosstrain.environments.mirror import NO_PROJECT, uv_settings
 from crosstrain.environments.requirements import job_lines
 from crosstrain.environments.virtual import JOB_IMPORTS, Environment
 from crosstrain.errors import CrosstrainError
@@ -108,8 +108,8 @@ class Interpreter:
         wanted = job_lines(self.installed.packages.keys() & {"numpy"})
         (lock := self.folder / "hashed.txt").write_text("\n".join(wanted), encoding="utf-8")
         into = ("--python", _located(self.python), "--target", self.folder, "--compile-bytecode")
-        install = (find_uv_bin(), "pip", "install", "--no-deps", *into, "--requirement", lock)
-        done = _run(*install, env=os.environ | uv_settings())
+        install = ("pip", "install", "--no-deps", *into, "--requirement", lock)
+        done = _run(find_uv_bin(), *NO_PROJECT, *install, env=os.environ | uv_settings())
         if done.returncode:
             raise CrosstrainError(
                 f"{self.python} lacks packages that crosstrain's jobs import, and they cannot be "

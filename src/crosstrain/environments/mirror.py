@@ -16,6 +16,11 @@ _VARIABLES = {
     "trusted-host": ("UV_INSECURE_HOST",),
 }
 _PROXIES = ("HTTPS_PROXY", "HTTP_PROXY")
+NO_PROJECT = ("--project", os.sep)
+"""Keeps uv from any pyproject.toml or uv.toml round the working directory.
+
+--no-config would also drop the user's and the system's uv.toml, which may name a mirror.
+"""
 
 
 def uv_settings() -> dict[str, str]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from crosstrain import events
 from crosstrain.backends.info import Device
 from crosstrain.bundle import ENTRY, environment_name, import_lock, lock_file
-from crosstrain.environments.mirror import uv_settings
+from crosstrain.environments.mirror import NO_PROJECT, uv_settings
 from crosstrain.environments.requirements import Requirements
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, describe_download, remove
@@ -173,7 +173,7 @@ class Environment:
     def _uv(self, *arguments: str | Path) -> None:
         from uv import find_uv_bin
 
-        command = [find_uv_bin(), "--no-progress", *map(str, arguments)]
+        command = [find_uv_bin(), *NO_PROJECT, "--no-progress", *map(str, arguments)]
         done = subprocess.run(
             command, capture_output=True, text=True, env=os.environ | uv_settings()
         )

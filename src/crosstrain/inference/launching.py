@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -18,6 +17,7 @@ from crosstrain.inference.trained import TrainedModel
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.launch.ranks import DEFAULT_THREADS
+from crosstrain.scratch import scratch_folder
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.export import ExportJob
 from crosstrain.stages.predict import PredictJob
@@ -92,10 +92,10 @@ class Launch:
             workspace.create_workspace()
             shared = workspace.WORKSPACE.absolute()
         with (
-            tempfile.TemporaryDirectory(prefix="crosstrain-", dir=shared) as folder,
+            scratch_folder(shared) as folder,
             redirect_stdout(sys.stderr),
         ):
-            yield Path(folder)
+            yield folder
 
     def _adapt(self, setup: Setup) -> Setup:
         trained = setup.experiment

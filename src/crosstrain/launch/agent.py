@@ -11,6 +11,8 @@ from pathlib import Path
 
 from crosstrain import events
 from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError
+from crosstrain.launch.firewall import peers
+from crosstrain.launch.firewall.gate import install_gate
 from crosstrain.launch.processes import Exit, Processes, on_stop_signals
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.rendezvous import Rendezvous
@@ -98,7 +100,7 @@ class _Agent:
         spec, gpu = self._settle()
         command, host = worker_command(spec, self._rank), socket.gethostname()
         if not self._request.on_one_machine:
-            command.append(f"--host={host}")
+            command += [f"--host={host}", *self._shut_out_strangers()]
         events.send(events.Event("output", f"on {host}"))
         with Processes() as worker, on_stop_signals(worker.terminate):
             worker.start(self._rank, command, worker_variables(spec, gpu))
@@ -113,6 +115,14 @@ class _Agent:
                     self._check_supervisor()
                     if not told_to_stop and (told_to_stop := bool(self._rendezvous.posted("stop"))):
                         worker.terminate()
+
+    def _shut_out_strangers(self) -> list[str]:
+        """Return the worker's options for it. No rank listens before all have arrived."""
+        peers.announce_machine(self._rendezvous, self._rank)
+        if peers.trusts_everyone():
+            return []
+        is_gated = install_gate(lambda: peers.announced_networks(self._rendezvous))
+        return [] if is_gated else ["--watch-ports"]
 
     def _settle(self) -> tuple[WorkerSpec, Gpu | None]:
         """The first worker's machine is the run's, so a coordinator records that one's."""

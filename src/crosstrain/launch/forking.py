@@ -17,19 +17,18 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from crosstrain.bundle import OWN_COMMAND
 from crosstrain.events import CHANNEL_VARIABLE
-from crosstrain.files import remove
-from crosstrain.locks import locked, take_lock
+from crosstrain.locks import locked
+from crosstrain.scratch import is_abandoned, remove_abandoned, scratch_folder
 
 FOLDER_VARIABLE = "CROSSTRAIN_FORK_SERVERS"
 JOBS = "jobs"
@@ -44,12 +43,13 @@ def allow_fork_servers() -> None:
     """Let the jobs that this process starts use fork servers, which end when it does."""
     if sys.platform != "linux":
         return
-    folder = Path(tempfile.mkdtemp(prefix="crosstrain-"))
-    take_lock(folder / "owner")
+    stack = ExitStack()
+    folder = stack.enter_context(scratch_folder())
     os.environ[FOLDER_VARIABLE] = str(folder)
     # A server outlives the job that started it, and must stay in this process's tree.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    atexit.register(_dismiss, folder)
+    stack.callback(_dismiss, folder)
+    atexit.register(stack.close)
 
 
 def _dismiss(folder: Path) -> None:
@@ -61,7 +61,6 @@ def _dismiss(folder: Path) -> None:
             pid = int(connection.recv(32) or 0)
             if pid:
                 os.waitpid(pid, 0)
-    remove(folder)
 
 
 def _socket() -> socket.socket:
@@ -228,11 +227,9 @@ def _resident_library_pages() -> Iterator[int]:
 
 
 def _has_owner(folder: Path) -> bool:
-    if not folder.exists():
-        return False
-    if (lock := take_lock(folder / "owner")) is not None:
-        remove(folder)
-    return lock is None
+    if is_abandoned(folder):
+        remove_abandoned()
+    return folder.exists() and not is_abandoned(folder)
 
 
 def _as_requested(

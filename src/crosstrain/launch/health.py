@@ -1,9 +1,7 @@
 """Run the health job: each framework on every GPU at once, or on all cores."""
 
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from crosstrain import events
 from crosstrain.launch.local import Allocation
@@ -12,6 +10,7 @@ from crosstrain.launch.processes import Processes
 from crosstrain.machine.cores import divide_cores
 from crosstrain.machine.gpus import Gpu, choose_device, claim_gpus, visible_gpus
 from crosstrain.results.timing import HealthRecord
+from crosstrain.scratch import scratch_folder
 from crosstrain.stages import health
 from crosstrain.stages.stress import Readings, StressJob
 
@@ -45,7 +44,7 @@ def _read(
     count, started = len(gpus) or 1, {}
     with ExitStack() as stack:
         for number, cores in enumerate(divide_cores(allocation.cores, count)):
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="crosstrain-")))
+            scratch = stack.enter_context(scratch_folder())
             own = job.model_copy(update={"output": scratch / "readings.json"})
             share = replace(allocation, threads=max(1, allocation.threads // count), cores=cores)
             processes = stack.enter_context(Processes())

@@ -1,8 +1,6 @@
 """Run a job in its framework's environment, and see it to its end."""
 
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 from crosstrain import events
 from crosstrain.launch import slurm, spark
@@ -21,6 +19,7 @@ from crosstrain.launch.specs import (
 )
 from crosstrain.launch.supervisor import Supervisor
 from crosstrain.machine.cores import divide_cores
+from crosstrain.scratch import scratch_folder
 from crosstrain.stages.job import AnyWorkerJob
 
 
@@ -63,8 +62,8 @@ def _run_locally(job: AnyWorkerJob, allocation: Allocation) -> None:
     threads = threads_of_each(allocation.threads, shares)
     _warn_of_few_cores(job, allocation.threads, shares)
     request = WorkerRequest(job=job, threads=threads, hardware=allocation.hardware)
-    with tempfile.TemporaryDirectory(prefix="crosstrain-") as scratch, Processes() as processes:
-        rendezvous = Rendezvous(Path(scratch), len(roles))
+    with scratch_folder() as scratch, Processes() as processes:
+        rendezvous = Rendezvous(scratch, len(roles))
         spec, gpus = assign(request, workers, allocation.started_at, rendezvous.folder)
         for rank, role in enumerate(roles):
             own = spare if role.worker is None else cores[role.worker]

@@ -1,8 +1,8 @@
 """The supervisor's side of a process group that Slurm or Spark starts."""
 
 import os
+import re
 import shlex
-import shutil
 import time
 import uuid
 from collections import deque
@@ -20,12 +20,14 @@ from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.launch.specs import WorkerRequest
 from crosstrain.launch.supervisor import Absent, Supervisor, describe_exit
+from crosstrain.scratch import owning, remove_abandoned
 
 COMMAND_VARIABLE = "CROSSTRAIN_AGENT_COMMAND"
 """A rule whose workers run in a container sets it to the command that starts crosstrain there."""
 _WINDING_UP_S = 20.0
 # A launcher can end before a shared file system shows the last thing that its agents wrote.
 _LAST_WORDS_S = 2.0
+_ROLL_CALL_S = 6.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Launcher:
     command: Callable[[list[str]], list[str]]
     """It runs the given command once for each rank, with `--rank=N` added."""
     threads: int
+    task_ended: re.Pattern[str]
+    """It matches the launcher's line about an agent that died, with its `rank` and `how`."""
     variables: dict[str, str] = field(default_factory=dict)
     on_one_machine: bool = False
 
@@ -44,28 +48,32 @@ def run_remotely(launcher: Launcher, request: WorkerRequest, log: JobLog, lock: 
     rendezvous = Rendezvous((workspace.RENDEZVOUS / uuid.uuid4().hex[:12]).absolute(), len(roles))
     file = rendezvous.folder / "request.json"
     start = shlex.split(os.environ.get(COMMAND_VARIABLE, "")) or OWN_COMMAND
-    try:
+    remove_abandoned(workspace.RENDEZVOUS)
+    with owning(rendezvous.folder):
         write_atomically(file, request.model_dump_json(exclude_none=True))
         with agent.Heartbeat(rendezvous, "supervisor", 0), Processes() as process:
             command = launcher.command([*start, "worker", str(file), "--agent"])
             process.start(0, command, os.environ | launcher.variables, lock, is_launcher=True)
-            group = _RemoteGroup(launcher.name, process, rendezvous, log)
+            group = _RemoteGroup(launcher, process, rendezvous, log)
             try:
                 Supervisor(roles, rendezvous, log).follow(group)
             finally:
                 group.dismiss()
-    finally:
-        shutil.rmtree(rendezvous.folder, ignore_errors=True)
 
 
 class _RemoteGroup:
-    def __init__(self, name: str, process: Processes, rendezvous: Rendezvous, log: JobLog) -> None:
-        self._name, self._process, self._rendezvous, self._log = name, process, rendezvous, log
+    def __init__(
+        self, launcher: Launcher, process: Processes, rendezvous: Rendezvous, log: JobLog
+    ) -> None:
+        self._name, self._task_ended = launcher.name, launcher.task_ended
+        self._process, self._rendezvous, self._log = process, rendezvous, log
         self._heartbeats = agent.Listener(rendezvous, "alive")
         self._feeds = [agent.feed_of_rank(rendezvous, r) for r in range(rendezvous.world_size)]
         self._ended: set[int] = set()
         self._said: deque[str] = deque(maxlen=TAIL_LINES)
         self._launcher_end: tuple[int, float] | None = None
+        self._first_death: tuple[int, str] | None = None
+        self._has_failed = False
 
     def events(self, seconds: float) -> Iterator[Said | Exit]:
         self._hear_launcher(seconds)
@@ -74,6 +82,10 @@ class _RemoteGroup:
         for rank, feed in enumerate(self._feeds):
             yield from (Said(rank, event) for event in feed.read())
         self._ended |= exits.keys()
+        if not self._has_failed and any(map(int, exits.values())):
+            self._has_failed = True
+            self._call_the_roll()
+        self._blame_dead_agent()
         yield from (Exit(rank, int(status)) for rank, status in exits.items())
         if lost := [rank for rank in self._heartbeats.silent() if rank not in self._ended]:
             raise Absent(lost[0], f"has given no sign of life for {agent.SILENCE_S:.0f} s")
@@ -83,6 +95,27 @@ class _RemoteGroup:
                 said = "".join(f"\n  | {line}" for line in self._said)
                 how = describe_exit(status) if status else "ended"
                 raise TransientError(f"{self._name} {how} before its workers were done:{said}")
+
+    def _call_the_roll(self) -> None:
+        """A rank that fails may only have lost a peer, whose agent did not live to say so."""
+        before, deadline = self._rendezvous.posted("alive"), time.monotonic() + _ROLL_CALL_S
+        while True:
+            now, exits = self._rendezvous.posted("alive"), self._rendezvous.posted("exit")
+            silent = [r for r, beat in before.items() if now.get(r) == beat and r not in exits]
+            self._blame_dead_agent()
+            if not silent or self._first_death:
+                return
+            if time.monotonic() > deadline:
+                raise Absent(min(silent), "was lost with its agent, which gives no sign of life")
+            self._hear_launcher(agent.TICK_S)
+
+    def _blame_dead_agent(self) -> None:
+        """Only the first counts, since the launcher then kills the others."""
+        if self._first_death:
+            rank, how = self._first_death
+            # One that never started is better explained by all that the launcher said.
+            if rank in self._rendezvous.posted("alive").keys() - self._rendezvous.posted("exit"):
+                raise Absent(rank, f"was lost with its agent ({self._name}: {how})")
 
     def started(self) -> bool:
         return bool(self._heartbeats.heard)
@@ -107,6 +140,8 @@ class _RemoteGroup:
                 self._launcher_end = news.status, time.monotonic()
             else:
                 self._log.line(f"[{self._name}] {news.event.text}")
+                if not self._first_death and (found := self._task_ended.search(news.event.text)):
+                    self._first_death = int(found["rank"]), found["how"]
                 # The frames of a Java stack trace would push its cause out.
                 if not news.event.text.startswith("\t"):
                     self._said.append(news.event.text)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
 
@@ -10,15 +11,18 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.files import replacing
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.remote import Launcher
+from crosstrain.machine.gpus import GRANT_VARIABLES
 from crosstrain.stages.job import WorkerJob
 from crosstrain.study.schema import Setup
 
 # A container is shown neither its task's number nor the GPUs that Slurm gave it on this node.
-_TASK = (
-    'if [ "${CUDA_VISIBLE_DEVICES+set}" ]; then '
-    'export APPTAINERENV_CUDA_VISIBLE_DEVICES="$CUDA_VISIBLE_DEVICES"; fi; '
-    'exec "$@" --rank="$SLURM_PROCID"'
+_PASS_ON = (
+    'if [ "${NAME+set}" ]; then export APPTAINERENV_NAME="$NAME"; else unset APPTAINERENV_NAME; fi'
 )
+_TASK = "; ".join(
+    [*(_PASS_ON.replace("NAME", n) for n in GRANT_VARIABLES), 'exec "$@" --rank="$SLURM_PROCID"']
+)
+_TASK_ENDED = re.compile(r"^srun: error: \S+ tasks? (?P<rank>\d+)\S* (?P<how>.+)")
 
 
 def require_allocation(setup: Setup) -> None:
@@ -27,6 +31,12 @@ def require_allocation(setup: Setup) -> None:
             f"{setup.place}.distribute.launcher: slurm, but this is no Slurm job; run the study "
             "with `--profile slurm`, or inside `salloc` or `sbatch`"
         )
+
+
+def forget_own_gpus() -> None:
+    """Jobs inherit the submitting host's variables, and would take its GPUs for a grant."""
+    for name in set(GRANT_VARIABLES) - {"SLURM_JOB_ID"}:
+        os.environ.pop(name, None)
 
 
 def keep_configuration() -> None:
@@ -52,5 +62,8 @@ def launcher(job: WorkerJob, granted: int) -> Launcher:
     options += ["--distribution=cyclic"]
     options += ["--kill-on-bad-exit", "--label", "--mpi=none", "--export=ALL"]
     return Launcher(
-        "srun", lambda each: ["srun", *options, "sh", "-c", _TASK, "sh", *each], threads
+        "srun",
+        lambda each: ["srun", *options, "sh", "-c", _TASK, "sh", *each],
+        threads,
+        _TASK_ENDED,
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from crosstrain.stages.job import WorkerJob
 _DRIVER = Path(__file__).with_name("spark_driver.py")
 _FIND_GPUS = Path(__file__).with_name("spark_gpus.sh")
 _PASSED_ON = ("CROSSTRAIN_", "APPTAINER", "SINGULARITY")
+_TASK_ENDED = re.compile(r"the agent of rank (?P<rank>\d+) (?P<how>ended with status -?\d+)")
 
 
 def launcher(job: WorkerJob) -> Launcher:
@@ -54,6 +56,9 @@ def launcher(job: WorkerJob) -> Launcher:
         options += ["--conf", f"{name}={value}"]
     passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     passed["CROSSTRAIN_CACHE"] = str(cache_root())
+    if not on_one_machine:
+        # An executor sees its node's GPUs, but may use only those that the driver then names.
+        passed |= dict.fromkeys(("CUDA_VISIBLE_DEVICES", "APPTAINERENV_CUDA_VISIBLE_DEVICES"), "")
 
     def command(each: list[str]) -> list[str]:
         request = {"command": each, "count": count, "cwd": str(Path.cwd()), "variables": passed}
@@ -61,7 +66,7 @@ def launcher(job: WorkerJob) -> Launcher:
         return [submit, *options, str(_DRIVER), json.dumps(request).encode().hex()]
 
     threads = min(experiment.execution.thread_limit or int(cpus), int(cpus))
-    return Launcher("spark-submit", command, threads, variables, on_one_machine)
+    return Launcher("spark-submit", command, threads, _TASK_ENDED, variables, on_one_machine)
 
 
 def _resources(job: WorkerJob) -> dict[str, str]:

@@ -21,7 +21,8 @@ def main(request: Any) -> None:
         done = subprocess.run(command, cwd=request["cwd"], env=variables, capture_output=True)
         if done.returncode:
             said = done.stderr.decode(errors="replace")[-2000:]
-            raise RuntimeError(f"crosstrain ended with status {done.returncode}: {said}")
+            agent = f"the agent of rank {context.partitionId()}"
+            raise RuntimeError(f"{agent} ended with status {done.returncode}: {said}")
         return []
 
     with SparkContext() as spark:

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from crosstrain.launch.processes import spawn
 from crosstrain.machine.description import describe_machine
 from crosstrain.machine.gpus import choose_device, visible_gpus
 from crosstrain.results.records import as_written
+from crosstrain.scratch import scratch_folder
 from crosstrain.stages.train import TrainJob
 from crosstrain.tracking import Watch
 
@@ -96,7 +96,7 @@ def tracked(job: TrainJob, results: Path, hardware: str | None) -> Iterator[None
         try:
             environment = Environment.bundled("tracking")
             environment.build()
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="crosstrain-")))
+            scratch = stack.enter_context(scratch_folder())
             for watch in _watches(job, results, hardware):
                 sidecars.append(Sidecar(environment.command, watch, scratch))
                 stack.callback(sidecars[-1].wait)

@@ -4,14 +4,12 @@ import json
 import os
 import signal
 import socket
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import IO, Any, NoReturn
 
 import psutil
@@ -27,6 +25,7 @@ from crosstrain.machine.gpus import choose_device, claim_gpus
 from crosstrain.machine.memory import free_device_memory_mb, free_memory_mb
 from crosstrain.results.records import ORIGINAL
 from crosstrain.results.timing import Timed, TimingRecord, Work, stock_name
+from crosstrain.scratch import scratch_folder
 from crosstrain.stages.contender import SOCKET, ContenderJob
 from crosstrain.stages.timing import TimingJob
 from crosstrain.timing.caches import names_a_cache
@@ -41,7 +40,7 @@ class Worker:
     """It is one launch of a contender, with all of its ranks. They are stopped between turns."""
 
     def __init__(self, member: Member, stack: ExitStack) -> None:
-        self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="crosstrain-")))
+        self.scratch = stack.enter_context(scratch_folder())
         self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(str(self.scratch / SOCKET))
         self._listener.listen()

@@ -1,5 +1,6 @@
 """A worker process's life: join the process group, run the job, and leave together."""
 
+import os
 import traceback
 import warnings
 from pathlib import Path
@@ -8,6 +9,8 @@ from crosstrain import events
 from crosstrain.backends import load_part
 from crosstrain.backends.loopback import LOOPBACK
 from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError, TransientError, explained
+from crosstrain.launch.firewall.peers import announced_networks
+from crosstrain.launch.firewall.watch import start_watch
 from crosstrain.launch.ranks import uses_servers
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.results.records import RunRecord
@@ -25,7 +28,7 @@ def preload(backend: str | None) -> None:
         record.model_rebuild()
 
 
-def run_worker(file: Path, rank: int, host: str | None) -> int:
+def run_worker(file: Path, rank: int, host: str | None, watches_ports: bool) -> int:
     """Return the process's exit status."""
     events.connect()
     warnings.filterwarnings("ignore", "No ccache found")
@@ -34,7 +37,8 @@ def run_worker(file: Path, rank: int, host: str | None) -> int:
         if spec.world_size == 1:
             _perform(spec, rank)
         else:
-            _perform_in_group(spec, Rendezvous(file.parent, spec.world_size), rank, host)
+            rendezvous = Rendezvous(file.parent, spec.world_size)
+            _perform_in_group(spec, rendezvous, rank, host, watches_ports)
     except CrosstrainError as error:
         events.error(str(error))
         return TRANSIENT_STATUS if isinstance(error, TransientError) else 1
@@ -50,11 +54,17 @@ def run_worker(file: Path, rank: int, host: str | None) -> int:
 
 
 def _perform_in_group(
-    spec: WorkerSpec, rendezvous: Rendezvous, rank: int, host: str | None
+    spec: WorkerSpec, rendezvous: Rendezvous, rank: int, host: str | None, watches_ports: bool
 ) -> None:
     # The slow import comes first, so that all connect at once and no port lies free for long.
     load_part(spec.job.framework.backend, "backend")
     addresses = rendezvous.arrive(rank, host or LOOPBACK)
+    if watches_ports:
+        start_watch(announced_networks(rendezvous))
+    # gRPC would ask any proxy for the peers. Downloads do not read this, and keep their proxy.
+    os.environ["no_grpc_proxy"] = ",".join(  # noqa: SIM112
+        sorted({address.rpartition(":")[0] for address in addresses})
+    )
     try:
         _perform(spec.model_copy(update={"addresses": addresses}), rank)
     except Stopped:

@@ -19,6 +19,8 @@ from crosstrain.study.schema import Framework, Setup
 
 _QUERY = ("--query-gpu=index,uuid,name,driver_version,compute_cap", "--format=csv,noheader")
 _POLL_S = 0.2
+GRANT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+"""These say which of a machine's GPUs a process may use."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,20 @@ def survey_gpus() -> Survey:
     if not gpus:
         return Survey(why_none="nvidia-smi lists no GPU")
     if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return Survey(gpus)
+        return _granted_by_slurm(gpus) if os.environ.get("SLURM_JOB_ID") else Survey(gpus)
     if chosen := _allowed(gpus, allowed):
         return Survey(chosen)
     return Survey(why_none=f'CUDA_VISIBLE_DEVICES="{allowed}" hides every GPU')
+
+
+def _granted_by_slurm(gpus: tuple[Gpu, ...]) -> Survey:
+    """Slurm unsets CUDA_VISIBLE_DEVICES in a job with no GPU, and may not hide the cards."""
+    granted = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS") or ""
+    # Where it hides the others, those that are left are numbered anew.
+    are_all = granted and len(granted.split(",")) == len(gpus)
+    if chosen := gpus if are_all else _allowed(gpus, granted):
+        return Survey(chosen)
+    return Survey(why_none=f"Slurm gave job {os.environ['SLURM_JOB_ID']} no GPU on this node")
 
 
 def _allowed(gpus: tuple[Gpu, ...], names: str) -> tuple[Gpu, ...]:

@@ -24,6 +24,7 @@ from crosstrain.locks import take_lock
 from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline import notices
 from crosstrain.pipeline.deployment import prepare_site
+from crosstrain.pipeline.embedding import refuse_embedding
 from crosstrain.pipeline.leftovers import hold_what_jobs_need
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import environments_of
@@ -31,10 +32,12 @@ from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import clear_stamps, read_stamp
 from crosstrain.pipeline.stored_rounds import overlapping
 from crosstrain.pipeline.watching.messages import quieten
+from crosstrain.pipeline.watching.orphans import tie_jobs_to_this_process
 from crosstrain.pipeline.watching.watcher import Watcher
 from crosstrain.report.timing_table import write_timing_table
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import RunRecord
+from crosstrain.scratch import claim, remove_abandoned
 from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.timing import TimingJob
 from crosstrain.stages.train import TrainJob
@@ -135,6 +138,7 @@ def begin(workflow: Any) -> Plan:
 
 def _begin(workflow: Any) -> Plan:
     quieten(workflow.output_settings)
+    refuse_embedding(workflow)
     options = Options.of(workflow)
     loaded = load_study(options.study_file, options.overrides)
     with notices.hinting_at_folder(loaded):
@@ -155,6 +159,11 @@ def _plan(workflow: Any, options: Options, loaded: LoadedStudy) -> Plan:
     # Before anything asks what is pending, which is settled once.
     if leads and options.fresh:
         plan.start_afresh()
+    # Before the site is prepared, since that passes variables on to containers.
+    if writes and plan.site.is_local:
+        tie_jobs_to_this_process()
+    if plan.site.executor == "slurm":
+        slurm.forget_own_gpus()
     prepare_site(plan, workflow)
     if not leads:
         slurm.keep_configuration()
@@ -164,6 +173,9 @@ def _plan(workflow: Any, options: Options, loaded: LoadedStudy) -> Plan:
     for line in () if options.fresh else (*notices.replacements(plan), *notices.stale_label(plan)):
         print(line, file=sys.stderr)
     if writes:
+        claim(Path(workflow.snakemake_tmp_dir))
+        remove_abandoned()
+        remove_abandoned(workspace.RENDEZVOUS)
         if not plan.site.uses_apptainer:
             announce(environments_of(plan.pending()))
         hold_what_jobs_need(plan)

@@ -33,7 +33,9 @@ def _stage(arguments: argparse.Namespace) -> int:
         return status
     from crosstrain.launch.processes import end_with_parent
     from crosstrain.pipeline.execution import run_job
+    from crosstrain.pipeline.watching.orphans import end_with_invocation
 
+    end_with_invocation()
     if arguments.parent:
         end_with_parent(arguments.parent)
     return run_job(arguments.job, arguments.threads, arguments.log)
@@ -53,6 +55,7 @@ def add_worker(commands: Commands) -> None:
     parser.add_argument("--parent", type=int, help="end when this process does")
     parser.add_argument("--cores", type=int, nargs="*", help="run on these")
     parser.add_argument("--host", help="this machine's name, to its peers; default: loopback only")
+    parser.add_argument("--watch-ports", action="store_true", help="since its agent cannot")
     parser.add_argument("--agent", action="store_true", help="start the worker for Slurm or Spark")
     parser.add_argument("--serve", metavar="BACKEND", help="be its fork server, or that of `jobs`")
 
@@ -74,7 +77,7 @@ def _worker(arguments: argparse.Namespace) -> None:
 
     if arguments.serve:
         _serve(arguments.spec, arguments.serve)
-    status = run_worker(arguments.spec, arguments.rank, arguments.host)
+    status = run_worker(arguments.spec, arguments.rank, arguments.host, arguments.watch_ports)
     # A framework takes most of a second to unload, and may wait for a peer that is gone.
     sys.stdout.flush()
     os._exit(status)

@@ -30,7 +30,7 @@ class Stop:
 
     def _handle(self, number: int, _: object) -> None:
         if self.asked_at is None:
-            self.asked_at, self._jobs = time.monotonic(), _local_jobs()
+            self.asked_at, self._jobs = time.monotonic(), local_jobs()
             self._send(signal.SIGTERM)
             # Snakemake then cancels what it has submitted.
             raise KeyboardInterrupt
@@ -55,7 +55,7 @@ def _relay(wakeups: int, main_thread: int) -> None:
     signal.pthread_kill(main_thread, number)
 
 
-def _local_jobs() -> list[psutil.Process]:
+def local_jobs() -> list[psutil.Process]:
     """A launcher has a group of its own, and is left to its job, since it kills its workers."""
     found = []
     for process in psutil.Process().children(recursive=True):
