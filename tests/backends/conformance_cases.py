@@ -119,6 +119,7 @@ FUNCTIONS = {
     "abs": np.abs,
     "sign": np.sign,
     "exp": np.exp,
+    "expm1": np.expm1,
     "erf": erf,
     "sin": np.sin,
     "cos": np.cos,
@@ -132,7 +133,7 @@ FUNCTIONS = {
     "softmax": lambda x: np.exp(log_softmax(x)),
     "sum_of_squares": lambda x: (x**2).sum(),
 }
-OF_POSITIVES = {"log": np.log, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5}
+OF_POSITIVES = {"log": np.log, "log1p": np.log1p, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5}
 OF_TWO = {name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "maximum")}
 COMPARISONS = {name: getattr(np, name) for name in ("equal", "less", "less_equal")}
 KINKS = np.array([[-1.0, 0, 3, 6, 7]])
@@ -165,6 +166,10 @@ CASES = [
     Case("arange", [], lambda: np.arange(5), {"length": 5}),
     Case("remainder", [RNG.integers(2**61, size=6), np.array(2**31 - 1)], np.remainder),
     Case("power", [positive(3, 4)], lambda x: x**1.5, {"exponent": 1.5}),
+    Case("power", [KINKS], lambda x: x**0, {"exponent": 0.0}, 0 * KINKS),
+    Case("pow", [positive(3, 4), normal(4)], np.power),
+    Case("bitwise_and", [np.arange(-4, 8), np.array([6])], np.bitwise_and),
+    Case("abs", [KINKS], np.abs, gradient=np.sign(KINKS)),
     Case("stop_gradient", [KINKS], lambda x: x, gradient=0 * KINKS),
     Case("straight_through", [normal(3, 4), MASK * 1.0], np.multiply, gradient=np.ones((3, 4))),
     Case("where", [MASK > 0, normal(3, 4), normal(3, 4)], np.where),

@@ -153,7 +153,8 @@ class Lab:
         # A process's first job fixes these.
         fixed = experiment.execution.model_dump_json(include={"preset", "deterministic"})
         layers = imported_layers(job.setup.model).values() if isinstance(job, ImportingJob) else ()
-        lock = import_lock(backend) if any(e.kind == "huggingface" for e in layers) else None
+        is_by_name = any(each.kind == "huggingface" or each.lock for each in layers)
+        lock = import_lock(backend) if is_by_name else None
         key = (backend, tuple(settings.items()), (fixed, experiment.execution.is_compiled, lock))
         self._queue[key].append({"worker_spec": described, "patch": patch})
 

@@ -8,8 +8,11 @@ from crosstrain.backends.base import Preferences
 from crosstrain.backends.operations import Operations
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import OUTPUTS, Graph
+from crosstrain.graph.lookups import guarded
 from crosstrain.graph.operations import DType
 from crosstrain.graph.rewrites import convolutions, pool_first, sequences
+from crosstrain.graph.rewrites.autocast import autocast
+from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.layouts import in_layouts
 from crosstrain.graph.rewrites.modes import in_mixed_precision
 
@@ -30,6 +33,7 @@ def lowered(spec: NetworkSpec, wants: Preferences, ops: Operations) -> Lowered:
     graph = spec.ordered
     layers = {LAYER + name: value for name, value in graph.layer_outputs.items()}
     graph = replace(graph, outputs=graph.outputs | layers)
+    graph = guarded(in_exact_forms(graph))
     examples = spec.shard_size(wants.shards)
     graph, methods = convolutions.as_products(graph, wants.convolutions, examples)
     notes = [convolutions.DESCRIPTIONS[method] for method in methods]
@@ -39,7 +43,8 @@ def lowered(spec: NetworkSpec, wants: Preferences, ops: Operations) -> Lowered:
             notes.append(sequences.DESCRIPTIONS[rewrite])
     graph = in_layouts(graph, wants.layouts)
     if spec.is_mixed:
-        graph = in_mixed_precision(graph, cast(DType, spec.precision.removeprefix("mixed_")))
+        mixed = autocast if spec.graph.imports else in_mixed_precision
+        graph = mixed(graph, cast(DType, spec.precision.removeprefix("mixed_")))
     notes += (note for op, note in ops.tuned_kernels.items() if any(graph.of_op(op)))
     return Lowered(graph, methods, tuning_of(spec, wants.shards, *notes, *wants.notes))
 

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from crosstrain.backends.operations import causal_bias
 from crosstrain.graph.graph import INPUTS, Graph, Node
 from crosstrain.graph.operations import DType, Shape
+from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.layouts import Layouts, in_layouts
 from crosstrain.graph.rewrites.modes import for_evaluation
 from crosstrain.models.weights import Tensors
@@ -28,6 +29,8 @@ _RENAMED = {
     "multiply": "Mul",
     "divide": "Div",
     "maximum": "Max",
+    "pow": "Pow",
+    "bitwise_and": "BitwiseAnd",
     "less_equal": "LessOrEqual",
     "hard_swish": "HardSwish",
     "log_softmax": "LogSoftmax",
@@ -54,7 +57,7 @@ _SELECTORS: dict[str, tuple[int, DType]] = {
 
 
 def save(graph: Graph, weights: Tensors, file: Path) -> None:
-    graph = in_layouts(for_evaluation(graph), Layouts("NCHW", "OIHW", "IO"))
+    graph = in_layouts(in_exact_forms(for_evaluation(graph)), Layouts("NCHW", "OIHW", "IO"))
     writer = _Writer(graph)
     for name, each in graph.parameters.items():
         order = each.order or range(len(each.shape))
@@ -212,7 +215,17 @@ def _attention(
     scores = w("Mul", w("MatMul", query, w.swapped(key, 1)), scale)
     if causal:
         scores = w("Add", scores, causal_bias(w.shapes[0][-2], w.shapes[1][-2]))
-    return w("MatMul", w("Softmax", w("Add", scores, *bias) if bias else scores), value)
+    if not bias:
+        return w("MatMul", w("Softmax", scores), value)
+    is_hidden = w("Equal", w("ReduceMax", *bias, [-1]), -np.inf)
+    return w("MatMul", w("Where", is_hidden, 0.0, w("Softmax", w("Add", scores, *bias))), value)
+
+
+def _log1p(w: _Writer, x: str) -> str:
+    """ONNX has none. The second term puts back what the sum rounded away."""
+    total = w("Add", x, 1.0)
+    lost = w("Div", w("Sub", x, w("Sub", total, 1.0)), total)
+    return w("Add", w("Log", total), w("Where", w("IsNaN", lost), 0.0, lost))
 
 
 def _matmul(
@@ -229,6 +242,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "constant": lambda w, value, shape, dtype: w.constant(value, dtype),
     "arange": lambda w, length: w("Range", 0, length, 1),
     "cast": lambda w, x, dtype: w("Cast", x, to=_element_type(dtype)),
+    "log1p": _log1p,
+    "expm1": lambda w, x: w("Mul", w("Tanh", w("Mul", x, 0.5)), w("Add", w("Exp", x), 1.0)),
+    "arange": lambda w, length: w.constant(np.arange(length), "int"),
     "rsqrt": lambda w, x: w("Reciprocal", w("Sqrt", x)),
     "power": _power,
     "remainder": _remainder,

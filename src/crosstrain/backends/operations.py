@@ -42,7 +42,9 @@ class Operations:
     abs: Primitive
     sign: Primitive
     exp: Primitive
+    expm1: Primitive
     log: Primitive
+    log1p: Primitive
     sqrt: Primitive
     rsqrt: Primitive
     erf: Primitive
@@ -108,7 +110,14 @@ class Operations:
         return a % b
 
     def power(self, x: Value, exponent: float) -> Value:
+        # Some frameworks give the gradient of 0 ** 0 as 0 times an infinity.
+        return x**exponent if exponent else self.where(x == 0, self.stop_gradient(x) + 1, x) ** 0.0
+
+    def pow(self, x: Value, exponent: Value) -> Value:
         return x**exponent
+
+    def bitwise_and(self, a: Value, b: Value) -> Value:
+        return a & b
 
     def equal(self, a: Value, b: Value) -> Value:
         return a == b
@@ -194,11 +203,21 @@ class Operations:
         scale: float,
         causal: bool = False,
     ) -> Value:
-        scores = self.matmul(query, key, transpose_b=True) * scale
+        """The bias is in float32 in every precision. A row that it wholly hides gives zeros."""
+        if self.spec.is_mixed:
+            # The product could overflow before it is scaled.
+            scores = self.cast(self.matmul(query * scale, key, transpose_b=True), "float")
+        else:
+            scores = self.matmul(query, key, transpose_b=True) * scale
         if causal:
             hidden = causal_bias(*scores.shape[-2:])
-            scores = scores + self.cast_like(self.constant(hidden, hidden.shape, "float"), scores)
-        return self.matmul(self.softmax(scores + bias[0] if bias else scores), value)
+            scores = scores + self.constant(hidden, hidden.shape, "float")
+        if not bias:
+            return self.matmul(self.cast_like(self.softmax(scores), value), value)
+        largest = self.max(self.stop_gradient(bias[0]), (len(bias[0].shape) - 1,), True)
+        sees = largest != -math.inf
+        shares = self.softmax(scores + self.where(sees, bias[0], self.cast_like(sees, largest)))
+        return self.matmul(self.cast_like(shares, value), value) * self.cast_like(sees, value)
 
     def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
         """Name the kernel that `attention` calls for arguments of these shapes, if it is one."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from crosstrain.graph.graph import Graph, Input, Node, Parameter
 from crosstrain.graph.operations import RESULTS, DType, Shape, Type
+from crosstrain.graph.tags import Tag
 
 Rule = Callable[["Builder", Node, Mapping[str, str]], str | tuple[str, ...] | None]
 """Is given a node and the values' new names so far. Returns its outputs, or None to copy it."""
@@ -20,6 +22,8 @@ class Builder:
     def __init__(self) -> None:
         self.layer = ""
         """The one that new nodes belong to."""
+        self.tags: tuple[Tag, ...] = ()
+        """Those that new nodes get."""
         self.types: dict[str, Type] = {}
         self.updates: dict[str, str] = {}
         self._inputs: dict[str, Input] = {}
@@ -48,8 +52,15 @@ class Builder:
         results = found if isinstance(found, list) else [found]
         names = tuple(f"%{len(self.types) + number}" for number in range(len(results)))
         self.types.update(zip(names, results, strict=True))
-        self._nodes.append(Node(op, inputs, names, attributes, self.layer))
+        self._nodes.append(Node(op, inputs, names, attributes, self.layer, self.tags))
         return names if isinstance(found, list) else names[0]
+
+    @property
+    def last(self) -> Node | None:
+        return self._nodes[-1] if self._nodes else None
+
+    def tag_last(self, tag: Tag) -> None:
+        self._nodes[-1] = replace(self._nodes[-1], tags=(*self._nodes[-1].tags, tag))
 
     def constant(self, value: Any, dtype: DType = "float") -> str:
         return self.node("constant", value=value, shape=np.shape(value), dtype=dtype)
@@ -67,10 +78,11 @@ class Builder:
         sources: dict[str, Input | Parameter] = {**graph.inputs, **graph.parameters}
         names |= {name: self.declare(each) for name, each in sources.items() if name not in names}
         for node in graph.nodes:
-            self.layer = node.layer
+            self.layer, self.tags = node.layer, node.tags
             made = rule and rule(self, node, names)
             made = made or self.node(node.op, *(names[x] for x in node.inputs), **node.attributes)
             names.update(zip(node.outputs, (made,) if isinstance(made, str) else made, strict=True))
+        self.tags = ()
         self.updates |= {name: names[value] for name, value in graph.updates.items()}
         return names
 

@@ -1,5 +1,6 @@
 """The graph, its parts, and its stored form."""
 
+import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from typing import Any, Literal
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import write_atomically
 from crosstrain.graph.operations import BATCH, RESULTS, DType, Shape, Type, flops
+from crosstrain.graph.tags import Tag
 
 FORMAT_VERSION = 1
 INPUTS, OUTPUTS = "inputs", "outputs"
@@ -62,6 +64,7 @@ class Node:
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     layer: str
+    tags: tuple[Tag, ...] = ()
 
     def results(self, types: dict[str, Type]) -> dict[str, Type]:
         found = RESULTS[self.op](*(types[name] for name in self.inputs), **self.attributes)
@@ -194,7 +197,22 @@ class Graph:
 
     def to_json(self) -> str:
         stored = {"format_version": FORMAT_VERSION, **asdict(self)}
+        for node in stored["nodes"]:
+            if not node["tags"]:
+                del node["tags"]
         return json.dumps(stored, ensure_ascii=False, default=lambda array: array.tolist())
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the graph's file, were its nodes without tags."""
+        plain = replace(self, nodes=tuple(replace(node, tags=()) for node in self.nodes))
+        return hashlib.sha256(f"{plain.to_json()}\n".encode()).hexdigest()
+
+    def tags_digest(self, without: Iterable[Tag] = ()) -> str:
+        """The SHA-256 of its tags and their places, or nothing if it has none."""
+        kept = (sorted(set(node.tags).difference(without)) for node in self.nodes)
+        found = [(place, tags) for place, tags in enumerate(kept) if tags]
+        return hashlib.sha256(json.dumps(found).encode()).hexdigest() if found else ""
 
     def write(self, path: Path) -> None:
         write_atomically(path, self.to_json() + "\n")

@@ -122,17 +122,19 @@ def _keep(x: Type, layout: str, letters: str) -> Type:
 
 
 _FUNCTIONS = """
-    identity stop_gradient negative abs sign exp log sqrt rsqrt erf sin cos tanh power
+    identity stop_gradient negative abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh power
     relu relu6 leaky_relu sigmoid silu gelu hard_swish
 """
 _ELEMENTWISE: dict[str, Any] = {
     **dict.fromkeys((*_FUNCTIONS.split(), "dropout"), _like_first),
     **dict.fromkeys(("add", "subtract", "multiply", "divide", "remainder"), _arithmetic),
-    **dict.fromkeys(("maximum", "where"), _arithmetic),
+    **dict.fromkeys(("maximum", "where", "pow", "bitwise_and"), _arithmetic),
     **dict.fromkeys(("equal", "less", "less_equal"), _comparison),
     "cast": lambda x, dtype: Type(x.shape, dtype),
 }
 ELEMENTWISE = frozenset(_ELEMENTWISE)
+PRODUCTS = ("conv2d", "linear", "matmul", "attention")
+NORMS = ("batch_norm", "batch_norm_training", "layer_norm")
 
 RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
     **_ELEMENTWISE,

@@ -10,10 +10,11 @@ from crosstrain.graph import draws
 from crosstrain.importing.tracer import Symbol, Tracer, Unsupported, compact
 
 
-def clip(t: Tracer, x: Symbol, low: Any, high: Any) -> Symbol:
-    """A value that is on a bound keeps its gradient."""
-    x = x if low is None else t.where(x < low, low, x)
-    return x if high is None else t.where(x > high, high, x)
+def clip(t: Tracer, x: Symbol, low: Any, high: Any, share: float) -> Symbol:
+    """A value that is on a bound keeps this `share` of its gradient: all, half or none."""
+    with t.tagging("inclusive", share == 0), t.tagging("halving", share == 0.5):
+        x = x if low is None else t.where(x < low, low, x)
+        return x if high is None else t.where(x > high, high, x)
 
 
 def floor(t: Tracer, x: Symbol) -> Symbol:
@@ -24,11 +25,36 @@ def not_equal(t: Tracer, a: Any, b: Any) -> Symbol:
     return t.elementwise("equal", t.elementwise("equal", a, b), 0)
 
 
-def power(t: Tracer, x: Any, exponent: Any) -> Symbol:
+def logical(t: Tracer, op: str, a: Any, b: Any) -> Symbol:
+    """`op` is `multiply` for "and", and `add` for "or"."""
+    truths = (x if t.is_binary(x) else t.cast(x, "bool") for x in _symbol_first(a, b))
+    return t.cast(t.elementwise(op, *truths), "bool")
+
+
+def bitwise(t: Tracer, op: str, a: Any, b: Any) -> Symbol:
+    if t.is_binary(a) and t.is_binary(b):
+        return logical(t, op, a, b)
+    a, b = t.cast(a, "int"), t.cast(b, "int")
+    both = t.elementwise("bitwise_and", a, b)
+    return both if op == "multiply" else a - both + b
+
+
+def _symbol_first(a: Any, b: Any) -> tuple[Any, Any]:
+    """Order two operands as Python's operators do."""
+    return (a, b) if isinstance(a, Symbol) else (b, a)
+
+
+def power(t: Tracer, x: Any, exponent: Any, positive_base: bool = False) -> Symbol:
+    """With `positive_base`, only a positive x gives the exponent a gradient."""
     if isinstance(exponent, Symbol) or np.size(exponent) != 1:
-        return t.apply("exp", exponent * t.apply("log", t.cast(x, "float")))
+        with t.tagging("power"), t.tagging("positive_base", positive_base):
+            return t.apply("exp", exponent * t.apply("log", t.cast(x, "float")))
     exponent = float(np.asarray(exponent).item())
-    return x * x if exponent == 2 else t.apply("power", x, exponent=exponent)
+    return x * x if exponent == 2 else t.apply("power", t.cast(x, "float"), exponent=exponent)
+
+
+def log1p(t: Tracer, x: Symbol) -> Symbol:
+    return t.tagged("log1p", t.apply("log", t.cast(x, "float") + 1))
 
 
 def hard_sigmoid(t: Tracer, x: Symbol, slope: float = 1 / 6, offset: float = 0.5) -> Symbol:
@@ -36,8 +62,10 @@ def hard_sigmoid(t: Tracer, x: Symbol, slope: float = 1 / 6, offset: float = 0.5
 
 
 def elu(t: Tracer, x: Symbol, alpha: float = 1.0, inner: float = 1.0) -> Symbol:
+    is_linear = x > 0
     # The branch that is not taken must not overflow, or its gradient would not be a number.
-    return t.where(x > 0, x, (t.apply("exp", t.where(x > 0, 0.0, x) * inner) - 1) * alpha)
+    curved = t.tagged("expm1", t.apply("exp", t.where(x > 0, 0.0, x) * inner) - 1)
+    return t.where(is_linear, x, curved * alpha)
 
 
 def selu(t: Tracer, x: Symbol) -> Symbol:
@@ -46,7 +74,7 @@ def selu(t: Tracer, x: Symbol) -> Symbol:
 
 def softplus(t: Tracer, x: Symbol, beta: float = 1.0, threshold: float = 20.0) -> Symbol:
     is_linear = x * beta > threshold
-    curved = t.apply("log", t.apply("exp", t.where(is_linear, 0.0, x) * beta) + 1) / beta
+    curved = log1p(t, t.apply("exp", t.where(is_linear, 0.0, x) * beta)) / beta
     return t.where(is_linear, x, curved)
 
 
@@ -187,7 +215,7 @@ def _contract(t: Tracer, a: tuple[str, Any], b: tuple[str, Any], needed: str) ->
 
 def attention(t: Tracer, qkv: Sequence[Any], bias: Any, scale: float, rate: float) -> Symbol:
     """`bias` is added to the scores or, if it is of booleans, says which keys are seen."""
-    query, key, value = qkv
+    (query, key, value), is_causal = qkv, False
     if bias is not None and t.dtype(bias) == "bool":
         is_causal = not isinstance(bias, Symbol) and np.array_equal(
             compact(bias).squeeze(), np.tri(query.shape[-2], key.shape[-2], dtype=bool)
@@ -200,7 +228,10 @@ def attention(t: Tracer, qkv: Sequence[Any], bias: Any, scale: float, rate: floa
             bias = t.unsqueeze(down, 1) >= across
         bias = t.where(bias, 0.0, -math.inf)
     if not rate:
-        return t.apply("attention", *qkv, *([] if bias is None else [bias]), scale=scale)
+        y = t.apply("attention", *qkv, *([] if bias is None else [bias]), scale=scale)
+        return y if bias is None else t.tagged("masked", y)
     scores = matmul(t, query, key, transpose_b=True) * scale
     shares = t.apply("softmax", scores if bias is None else scores + bias)
+    if bias is not None and not is_causal:
+        t.tagged("masked", shares)
     return matmul(t, dropout(t, shares, rate), value)

@@ -5,8 +5,9 @@ and a length that the prime divides is known to follow the batch.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,14 @@ import numpy as np
 from crosstrain.graph import draws
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, Input, Parameter
-from crosstrain.graph.operations import BATCH, DType, Shape
+from crosstrain.graph.operations import BATCH, PRODUCTS, DType, Shape
+from crosstrain.graph.tags import WRAPPING, Tag
 from crosstrain.importing.intake import Intake
 
 _PRIMES = (1009, 1013, 1019, 1021, 1031, 1033)
 DATA_DEPENDENT = "control flow that depends on the data"
+_KEEPING_VALUES = ("cast", "reshape", "transpose", "slice", "split", "take")
+_OVERFLOWING = ("add", "subtract", "multiply", "negative", "abs", "sum", "power", "cast")
 
 
 class Unsupported(Exception):
@@ -31,6 +35,10 @@ class Symbol:
 
     tracer: "Tracer"
     name: str
+    is_float32: bool = False
+    """The original has cast it, or what it follows from, to float32 since the last product."""
+    is_cast: bool = False
+    """Since that cast, its values have only been moved about."""
     __array_ufunc__ = None
 
     @property
@@ -91,6 +99,8 @@ class Tracer:
         self.name, self.training, self._parameters = name, training, parameters
         lengths = [*intake.shape, *(n for each in parameters.values() for n in each.shape)]
         self.batch = next(p for p in _PRIMES if all(n % p for n in lengths if n))
+        self._binary: set[str] = set()
+        """The values that are known to hold only 0 and 1."""
         self.builder = Builder()
         self.builder.layer = f"{name}.input"
         self.input = self._declare(Input(INPUTS, (BATCH, *intake.shape), intake.dtype, "features"))
@@ -121,8 +131,70 @@ class Tracer:
         return self._declare(self._parameters[name])
 
     def apply(self, op: str, *xs: Any, **attributes: Any) -> Any:
-        made = self.builder.node(op, *(self.lift(x).name for x in xs), **attributes)
-        return Symbol(self, made) if isinstance(made, str) else [Symbol(self, x) for x in made]
+        inputs = [self.lift(x) for x in xs]
+        made = self.builder.node(op, *(x.name for x in inputs), **attributes)
+        names = [made] if isinstance(made, str) else made
+        is_float32 = "float32" in self.builder.tags
+        is_cast = any(x.is_float32 for x in inputs)
+        if op in PRODUCTS:
+            # Some code turns autocast off only when it is on, which leaves a trace just its casts.
+            is_cast &= all(x.is_cast for x in xs if isinstance(x, Symbol))
+        if is_cast and not is_float32:
+            self.builder.tag_last("float32")
+            is_float32 = True
+        factors = inputs if op == "multiply" else inputs[:1] if op in _KEEPING_VALUES else []
+        if factors and all(map(self.is_binary, factors)):
+            self._binary.update(names)
+        is_float32 &= self.builder.types[names[0]].dtype == "float"
+        stays_cast = op in _KEEPING_VALUES and inputs[0].is_cast
+        results = [Symbol(self, name, is_float32, stays_cast) for name in names]
+        return results[0] if isinstance(made, str) else results
+
+    def tagged(self, tag: Tag, x: Symbol) -> Symbol:
+        """Tag the node that has just made `x`."""
+        self.builder.tag_last(tag)
+        return x
+
+    @contextmanager
+    def tagging(self, tag: Tag, applies: bool = True) -> Iterator[None]:
+        """Give this tag to the nodes that are made meanwhile, or keep it from them."""
+        outer = self.builder.tags
+        others = tuple(each for each in outer if each != tag)
+        self.builder.tags = (*others, tag) if applies else others
+        try:
+            yield
+        finally:
+            self.builder.tags = outer
+
+    def computed(self, operation: Callable[[], Any], dtype: str) -> Any:
+        """Trace one of the original's operations, whose result has the type of this name."""
+        before = self.builder.last
+        with self.tagging("integer", "int" in dtype):
+            result = operation()
+        last, own = self.builder.last, dtype.rpartition(".")[2]
+        is_new = isinstance(result, Symbol) and last is not before
+        if last and is_new and last.outputs == (result.name,) and not self.is_binary(result):
+            narrow: list[Tag] = ["bool", *WRAPPING]
+            for tag in narrow:
+                if tag == own and last.op in _OVERFLOWING:
+                    self.builder.tag_last(tag)
+        return result
+
+    def converted(self, x: Any, dtype: str) -> Any:
+        """Trace a cast that the original asks for, to the type of this name."""
+        y = self.cast(x, dtype_named(dtype))
+        if not isinstance(y, Symbol):
+            return y
+        if self.dtype(y) == "float":
+            return replace(y, is_float32=True, is_cast=True)
+        # The sum is a node for `computed` to tag, so that the value wraps round.
+        is_narrowed = y is x and dtype.endswith(("int8", "int16")) and not self.is_binary(y)
+        return y + 0 if is_narrowed else y
+
+    def is_binary(self, x: Any) -> bool:
+        if isinstance(x, Symbol):
+            return self.dtype(x) == "bool" or x.name in self._binary
+        return bool(np.isin(compact(np.asarray(x)), (0, 1)).all())
 
     def lift(self, x: Any) -> Symbol:
         return x if isinstance(x, Symbol) else self.expand(self._constant(x), np.shape(x))
@@ -158,11 +230,12 @@ class Tracer:
 
     def expand(self, x: Any, shape: Sequence[int]) -> Symbol:
         x = self.reshape(x, (1,) * (len(shape) - x.ndim) + tuple(x.shape))
-        dtype = self.dtype(x)
+        dtype, is_binary = self.dtype(x), self.is_binary(x)
         for axis, length in enumerate(shape):
             if x.shape[axis] != length:
                 along = [length if each == axis else 1 for each in range(len(shape))]
                 x = self.apply("add", self.cast(x, "float"), self._zeros(length, along))
+                self._binary.update([x.name] if is_binary else [])
         return self.cast(x, dtype)
 
     def reshape(self, x: Any, shape: Sequence[int]) -> Symbol:
@@ -232,7 +305,8 @@ class Tracer:
         pieces = self.split(x, axis, [1] * x.shape[axis]) if x.shape[axis] > 1 else [x]
         return [self.reshape(each, x.shape[:axis] + x.shape[axis + 1 :]) for each in pieces]
 
-    def take(self, x: Any, index: Any, axis: int) -> Symbol:
+    def take(self, x: Any, index: Any, axis: int, from_end: bool = False) -> Symbol:
+        """With `from_end`, the original counts a negative index from the end."""
         axis = self.own_axis(x, axis)
         if index is self._ids:
             # Some kernels read past a table's end, and say nothing.
@@ -240,6 +314,8 @@ class Tracer:
         if not isinstance(index, Symbol):
             index = np.asarray(index, np.int64) % x.shape[axis]
         taken = self.apply("take", x, self.reshape(self.cast(index, "int"), (-1,)), axis=axis)
+        if from_end and isinstance(index, Symbol):
+            self.builder.tag_last("from_end")
         return self.reshape(taken, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
 
     def own_axis(self, x: Any, axis: int) -> int:
@@ -273,7 +349,9 @@ class Tracer:
         values = compact(np.asarray(x))
         if any(length and length % self.batch == 0 for length in values.shape):
             raise Unsupported("a constant differs from one example of a batch to the next")
-        return Symbol(self, self.builder.constant(values.tolist(), self.dtype(values)))
+        name = self.builder.constant(values.tolist(), self.dtype(values))
+        self._binary.update([name] if self.is_binary(values) else [])
+        return Symbol(self, name)
 
     def _zeros(self, length: int, shape: Sequence[int]) -> Symbol:
         if length % self.batch:
@@ -281,6 +359,7 @@ class Tracer:
         # Only an input knows the batch's size.
         flat = self.reshape(self.input, (self.batch, -1))
         zeros = self.apply("stop_gradient", self.cast(self.slice(flat, 1, slice(1)), "float")) * 0
+        self.builder.tag_last("zeros")
         return self.reshape(self.expand(zeros, (self.batch, length // self.batch)), shape)
 
 

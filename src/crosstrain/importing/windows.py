@@ -118,9 +118,9 @@ def adaptive_pool(
         length = x.shape[axis]
         bins = [slice(n * length // size, -(-(n + 1) * length // size)) for n in range(size)]
         if op == "max":
-            x = t.concat(
-                [t.reduce(op, t.slice(x, axis, each), [axis], True) for each in bins], axis
-            )
+            with t.tagging("first_tie" if axis == list(sizes)[-1] else "first_row"):
+                parts = [t.reduce(op, t.slice(x, axis, each), [axis], True) for each in bins]
+                x = t.concat(parts, axis)
         else:
             x = mix(t, x, axis, np.stack([np.eye(length)[each].mean(0) for each in bins]))
     return x
@@ -133,7 +133,9 @@ def mix(t: Tracer, x: Any, axis: int, matrix: np.ndarray) -> Symbol:
         return t.lift(x)
     if np.array_equal(matrix, np.eye(x.shape[axis])[sources]):
         return t.take(x, sources, axis)
-    return t.move(matmul(t, t.move(x, axis, -1), matrix, transpose_b=True), -1, axis)
+    # In the original this is no product, so autocast does not narrow it.
+    with t.tagging("float32"):
+        return t.move(matmul(t, t.move(x, axis, -1), matrix, transpose_b=True), -1, axis)
 
 
 def pad(

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from crosstrain.backends.info import Device
 from crosstrain.errors import CrosstrainError
+from crosstrain.pipeline.graph_keys import graph_key
 from crosstrain.pipeline.keys import evaluation_key, experiment_keys, key_of
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.results.layout import Results
-from crosstrain.results.records import ImportRecord
+from crosstrain.results.records import ImportRecord, Keys
 from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.job import WorkerJob
@@ -40,15 +41,20 @@ def _with_upstream(spec: JobSpec, of_file: Callable[[Path], str]) -> JobSpec:
     real = {each.named: each.digest(results, of_file) for each in spec.upstream}
     inputs = spec.inputs.model_copy(update={"files": spec.inputs.files | real})
     backend, experiment = job.framework.backend, job.setup.experiment
-    version, content = spec.version, spec.content
+    version, content, software, graph = spec.version, spec.content, spec.software, inputs.graph
+
+    def keys_with(graph: str | None) -> Keys:
+        own = experiment_keys(job.setup, inputs.model_copy(update={"graph": graph}))
+        return own.of_run(backend, version, job.seed, software)
+
     if spec.imported:
         record = ImportRecord.read(spec.imported)
         if job.seed not in record.weights:
             raise CrosstrainError(f"{spec.imported}: it has no weights for seed {job.seed}")
-        inputs = inputs.model_copy(update={"graph": record.graph})
         version = key_of(version, record.weights[job.seed])
-        content = key_of(content, record.graph, version)
-    keys = experiment_keys(job.setup, inputs).of_run(backend, version, job.seed, spec.software)
+        graph = graph_key(record, job, keys_with)
+        content = key_of(content, graph, version)
+    keys = keys_with(graph)
 
     moved = {each.named: each.locate(results) for each in spec.upstream}
     if experiment.resume_from in moved:

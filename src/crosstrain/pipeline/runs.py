@@ -12,7 +12,7 @@ from crosstrain.pipeline.keys import evaluation_key, key_of
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.pipeline.stamps import read_stamp
 from crosstrain.results.layout import RunFiles
-from crosstrain.results.records import ParityRecord, RunId, RunRecord
+from crosstrain.results.records import ParityRecord, RunId
 from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.importing import ImportingJob
@@ -167,9 +167,7 @@ def _has_trained(dag: Dag, planned: PlannedJob) -> bool:
     assert isinstance(planned.spec.job, TrainJob)
     stamp = dag.current_stamp(planned)
     if stamp and stamp.numerics < NUMERICS:
-        run = RunRecord.read(RunFiles(planned.spec.job.run).record)
-        how = (run.backend, run.setup, run.dataset, run.placement, run.steps)
-        planned.fault = Trained(run.numerics, *how).fault
+        planned.fault = Trained.of(RunFiles(planned.spec.job.run), planned.spec.job.data).fault
         planned.redo = planned.fault is not None
     return stamp is not None and not planned.redo
 

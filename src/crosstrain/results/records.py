@@ -349,7 +349,11 @@ class Reads(Record):
 class ImportRecord(Stored):
     backend: BackendName
     graph: str
-    """It is the digest of graph.json."""
+    """The digest of graph.json, without its nodes' tags."""
+    tags: str = ""
+    """The digest of the tags that count in float32, if there are any."""
+    mixed_tags: str = ""
+    """The digest of all the tags, which count in mixed precision."""
     weights: dict[int, str]
     """It holds the digest of each seed's starting weights."""
     sources: dict[Path, str]

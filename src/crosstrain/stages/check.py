@@ -16,12 +16,16 @@ from crosstrain.graph.graph import Graph
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
 from crosstrain.models.layers.imported import HuggingFace
 from crosstrain.models.model import imported_layers
-from crosstrain.results.records import Manifest, Record
+from crosstrain.models.weights import Tensors
+from crosstrain.results.layout import ModelFiles
+from crosstrain.results.records import ImportRecord, Manifest, Record
 from crosstrain.stages.job import Job
 from crosstrain.study.schema import Setup
 from crosstrain.training.checkpoint_folder import given_checkpoint
+from crosstrain.training.ids import check_ids
 from crosstrain.training.schedule import Schedule
-from crosstrain.training.specs import given_weights, optimizer_groups
+from crosstrain.training.specs import given_weights, optimizer_groups, starting_weights
+from crosstrain.training.transforms import Preprocessing
 
 # A row of steps.csv and its copy in the last checkpoint, and a file's header or a run's record.
 _STEP_BYTES, _HEADER_BYTES = 170, 4000
@@ -46,15 +50,17 @@ class CheckJob(Job):
 
 def run(job: CheckJob) -> list[Path]:
     problems: dict[str, None] = {}
+    looked_up = set[tuple[object, ...]]()
     for each in job.experiments:
         try:
             with naming(job.study_file):
-                check_experiment(
-                    each.setup,
-                    read_manifest(each.data),
-                    Graph.read(each.graph),
-                    with_files=each.has_files,
-                )
+                graph, manifest = Graph.read(each.graph), read_manifest(each.data)
+                check_experiment(each.setup, manifest, graph, with_files=each.has_files)
+                experiment = each.setup.experiment
+                way = (each.graph, each.data, experiment.input, experiment.weights)
+                if graph.imports and way not in looked_up:
+                    looked_up.add(way)
+                    _check_ids(each, graph)
         except CrosstrainError as error:
             problems[str(error)] = None
     if problems:
@@ -86,6 +92,16 @@ def check_experiment(
     if with_files:
         given_checkpoint(setup, graph, optimizer_groups(setup, graph), schedule)
         given_weights(setup, graph)
+
+
+def _check_ids(checked: Checked, graph: Graph) -> None:
+    def weights() -> Tensors:
+        seed = min(ImportRecord.read(ModelFiles(checked.graph.parent).record).weights)
+        return starting_weights(checked.setup, graph, seed, checked.graph)
+
+    preprocessing = Preprocessing.of(checked.setup, graph.normalisation)
+    with naming(checked.setup.place):
+        check_ids(graph, checked.data, preprocessing, weights if checked.has_files else None)
 
 
 def _check_input(setup: Setup, manifest: Manifest) -> None:

@@ -17,6 +17,7 @@ from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE, LanguageMod
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import Evaluation, Mistake, Sample
 from crosstrain.stages.job import InferenceJob, WorkerSpec
+from crosstrain.training.ids import check_ids
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.transforms import Preprocessing
 
@@ -39,6 +40,7 @@ def run(job: EvaluateJob, worker: WorkerSpec, rank: int) -> None:
         backend, network, objective, Preprocessing.of(job.setup, spec.graph.normalisation), size
     )
     splits = {s: open_split(job.data, s) for s in ("test", "validation") if manifest.count(s)}
+    check_ids(spec.graph, job.data, scorer.transform, lambda: network.read_state().weights, splits)
     judged = {split: np.asarray(scorer.judge(examples)) for split, examples in splits.items()}
     if rank:
         return

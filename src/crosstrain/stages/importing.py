@@ -17,6 +17,7 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, sha256_of
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Normalisation
 from crosstrain.graph.operations import order_of
+from crosstrain.graph.tags import PRECISION
 from crosstrain.importing import fragments, hub, modules
 from crosstrain.importing.intake import Intake
 from crosstrain.importing.making import Maker, Source, values_of
@@ -39,6 +40,7 @@ from crosstrain.results.records import (
     Traces,
 )
 from crosstrain.stages.job import WorkerJob, WorkerSpec
+from crosstrain.training.ids import check_ids, followed_by
 from crosstrain.training.parity.errors import worst_of
 from crosstrain.training.parity.feed import Feed, start_in_float64
 from crosstrain.training.parity.import_checks import ImportChecks
@@ -88,12 +90,15 @@ def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
     source = replace(graph.inputs[INPUTS], normalisation=importer.normalisation)
     sources = {name: each.maker.source for name, each in importer.checks.items()}
     imports = {name: each.intake.shape for name, each in sources.items()}
-    replace(graph, inputs=graph.inputs | {INPUTS: source}, imports=imports).write(job.graph)
+    graph = replace(graph, inputs=graph.inputs | {INPUTS: source}, imports=imports)
+    graph.write(job.graph)
     Traces(layers=importer.traced).write(files.traces)
     read = {*modules.local_files(), *(f for each in sources.values() for f in each.layer.files)}
     ImportRecord(
         backend=job.framework.backend,
-        graph=sha256_of(job.graph),
+        graph=graph.digest,
+        tags=graph.tags_digest(without=PRECISION),
+        mixed_tags=graph.tags_digest(),
         weights=weights,
         sources={file: sha256_of(file) for file in sorted(read)},
         reads=importer.watch.reads(read),
@@ -169,6 +174,10 @@ class _Importer:
         self._weights |= {f"{name}.{own}": value for own, value in start.items()}
         repeats = partial(self._check_constants, name, "each time that the model is made")
         traces, refusals = trace(maker, seed, name, tensors, repeats)
+        if traces:
+            preprocessing = Preprocessing.of(self.job.setup, self.normalisation)
+            whole = followed_by(before, traces[1].graph)
+            check_ids(whole, self.job.data, preprocessing, lambda: self._weights)
         used = traces[1:] if traces and self._is_wholly_frozen(builder, traces) else traces
         to_input = bool(before.trainable) and maker.source.intake.dtype == "float"
         proof = Proof(self.backend, self._spec, name, maker.source.intake, to_input)

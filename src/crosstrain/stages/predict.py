@@ -8,6 +8,7 @@ import numpy as np
 from crosstrain import events
 from crosstrain.backends.api import share_of
 from crosstrain.data.prepared import images_file
+from crosstrain.graph.lookups import Lookups
 from crosstrain.objectives.language_model import LanguageModel
 from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.batches import ahead
@@ -33,22 +34,29 @@ def outputs_file(folder: Path, rank: int) -> Path:
 def run(job: PredictJob, worker: WorkerSpec, rank: int) -> None:
     spec, _, network = job.restore(worker, rank)
     file, workers = outputs_file(job.output, rank), worker.process_group(rank).world_size
+    lookups = Lookups(spec.graph, lambda: network.read_state().weights)
+
+    def predict_checked(window: np.ndarray) -> np.ndarray:
+        lookups.check(window, np.asarray, "the text so far")
+        return network.predict(window)
+
     if isinstance(spec.objective, LanguageModel):
         prompts, rows = job.prompts[share_of(len(job.prompts), rank, workers)], []
         for prompt in prompts:
             how = prompt, job.tokens, job.temperature, job.seed
-            rows.append(spec.objective.continuation(network.predict, *how))
+            rows.append(spec.objective.continuation(predict_checked, *how))
             events.progress(len(rows), len(prompts), "predicting")
         np.save(file, np.array(rows, np.int32))
         return
     images = np.load(images_file(job.data, "test"), mmap_mode="r")
+    preprocess = Preprocessing.of(job.setup, spec.graph.normalisation)
+    lookups.check(images, preprocess, "the input")
     images = images[share_of(len(images), rank, workers)]
     outputs = np.lib.format.open_memmap(
         file, "w+", np.float32, (len(images), spec.objective.outputs)
     )
     size = job.setup.experiment.scoring_batch_size
     batches = [slice(at, min(at + size, len(images))) for at in range(0, len(images), size)]
-    preprocess = Preprocessing.of(job.setup, spec.graph.normalisation)
     inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)
     for span, batch in zip(batches, inputs, strict=True):
         outputs[span] = network.predict(batch).reshape(len(batch), -1)

@@ -5,15 +5,24 @@ again, and all others stand. tests/release fails on any other change to the numb
 """
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from crosstrain.results.records import Manifest, Placement
+from crosstrain.data.prepared import MANIFEST
+from crosstrain.errors import CrosstrainError
+from crosstrain.graph.graph import Graph, Node
+from crosstrain.models.model import imported_layers
+from crosstrain.results.layout import RunFiles
+from crosstrain.results.records import Manifest, Placement, RunRecord
 from crosstrain.study.schema import Setup
+from crosstrain.training.ids import check_ids
 from crosstrain.training.schedule import Schedule
 from crosstrain.training.specs import graph_of
+from crosstrain.training.transforms import Preprocessing
 
-NUMERICS = 2
+NUMERICS = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,18 @@ class Trained:
     dataset: Manifest
     placement: Placement
     steps: int
+    graph: str | None = None
+    """An imported model's, as it was trained."""
+    data: Path | None = None
+    """The folder of the prepared data."""
+    gave_nan: bool = False
+
+    @classmethod
+    def of(cls, files: RunFiles, data: Path) -> "Trained":
+        run = RunRecord.read(files.record)
+        how = (run.backend, run.setup, run.dataset, run.placement, run.steps)
+        gave_nan = run.status == "diverged" or (bool(run.graph) and _scored_nan(files))
+        return cls(run.numerics, *how, run.graph, data, gave_nan)
 
     @property
     def fault(self) -> str | None:
@@ -41,6 +62,12 @@ class _Correction:
     touches: Callable[[Trained], bool]
 
 
+def _scored_nan(files: RunFiles) -> bool:
+    """Say whether an example that training never saw gave a loss that is not a number."""
+    texts = (f.read_text(encoding="utf-8") for f in (files.epochs, files.evaluation) if f.exists())
+    return any(re.search(r'(?m),nan(,|$)|"loss": *(null|"?NaN)', text) for text in texts)
+
+
 def _normalised_a_single_value_in_paddle(run: Trained) -> bool:
     experiment = run.setup.experiment
     on_its_kernel = experiment.execution.preset == "stock" or run.placement.device == "gpu"
@@ -54,8 +81,71 @@ def _normalised_a_single_value_in_paddle(run: Trained) -> bool:
     return any(math.prod(shape[1:-1]) == 1 for shape in shapes)
 
 
+def _ran_an_import_in_16_bits(run: Trained) -> bool:
+    is_mixed = run.setup.experiment.precision.startswith("mixed_")
+    return is_mixed and bool(imported_layers(run.setup.model))
+
+
+def _gave_a_needless_nan(run: Trained) -> bool:
+    """Look for the forms of a power, a `std`, a softplus, and masked attention."""
+    if not (run.gave_nan and run.graph):
+        return False
+    graph = Graph.from_json(run.graph)
+    makers = {node.outputs[0]: node for node in graph.nodes}
+
+    def follows(node: Node, op: str, *earlier: str) -> bool:
+        before = [makers[value] for value in node.inputs if value in makers]
+        if node.op != op:
+            return node.op == "reshape" and any(follows(n, op, *earlier) for n in before)
+        return not earlier or any(follows(each, *earlier) for each in before)
+
+    forms = (
+        ("exp", "multiply", "log"),
+        ("sqrt", "divide", "sum", "multiply"),
+        ("log", "add", "exp"),
+        ("dropout", "softmax", "add"),
+    )
+    is_masked = any(len(node.inputs) > 3 for node in graph.of_op("attention"))
+    has_form = any(follows(node, *form) for node in graph.nodes for form in forms)
+    return has_form or (is_masked and run.backend != "torch")
+
+
+def _clamped_an_id(run: Trained) -> bool:
+    """The others stopped at such an id, unless TensorFlow ran on a GPU or under XLA."""
+    is_lenient = run.placement.device == "gpu" or run.setup.experiment.execution.xla
+    clamps = run.backend == "jax" or (run.backend == "tensorflow" and is_lenient)
+    if not (clamps and run.graph and run.data and (run.data / MANIFEST).exists()):
+        return False
+    graph = Graph.from_json(run.graph)
+    try:
+        check_ids(graph, run.data, Preprocessing.of(run.setup, graph.normalisation))
+    except CrosstrainError:
+        return True
+    return False
+
+
+def _learnt_through_integers(run: Trained) -> bool:
+    if not (run.backend == "paddle" and run.graph):
+        return False
+    graph = Graph.from_json(run.graph)
+    reached, through = set(graph.trainable), []
+    for node in graph.nodes:
+        if node.op == "stop_gradient" or graph.types[node.outputs[0]].dtype == "bool":
+            continue
+        inputs = node.inputs[:1] if node.op == "take" else node.inputs
+        if node.op not in ("argmax", "one_hot") and not reached.isdisjoint(inputs):
+            reached.update(node.outputs)
+            if node.op == "cast" and graph.types[inputs[0]].dtype == "int":
+                through.append(node.outputs[0])
+    return bool(graph.differentiable_in(through))
+
+
 _CORRECTIONS = (
     _Correction(
         2, "Paddle skipped batch norm for a batch of one", _normalised_a_single_value_in_paddle
     ),
+    _Correction(3, "an import's float32 sections ran in 16 bits", _ran_an_import_in_16_bits),
+    _Correction(3, "an import gave NaN where its original may not", _gave_a_needless_nan),
+    _Correction(3, "an id outside an import's table was clamped", _clamped_an_id),
+    _Correction(3, "Paddle passed a gradient back through integers", _learnt_through_integers),
 )

@@ -17,10 +17,11 @@ class Operations(operations.Operations):
     """`leaky_relu` keeps its default form, since JAX's has a gradient of 1 at 0."""
 
     stop_gradient = staticmethod(lax.stop_gradient)
-    abs = staticmethod(jnp.abs)
     sign = staticmethod(jnp.sign)
     exp = staticmethod(jnp.exp)
+    expm1 = staticmethod(jnp.expm1)
     log = staticmethod(jnp.log)
+    log1p = staticmethod(jnp.log1p)
     sqrt = staticmethod(jnp.sqrt)
     rsqrt = staticmethod(lax.rsqrt)
     erf = staticmethod(lax.erf)
@@ -56,6 +57,10 @@ class Operations(operations.Operations):
 
     def cast_like(self, x: Value, other: Value) -> Value:
         return x.astype(other.dtype)
+
+    def abs(self, x: Value) -> Value:
+        # JAX's own has a gradient of 1 at 0.
+        return x * jnp.sign(x)
 
     def sum(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
         return x.sum(axes, keepdims=keep)
@@ -150,7 +155,8 @@ class Operations(operations.Operations):
         scale: float,
         causal: bool = False,
     ) -> Value:
-        if not self.fused_attention(*(x.shape for x in (query, key, value, *bias))):
+        is_wide = query.dtype == jnp.float32
+        if is_wide or not self.fused_attention(*(x.shape for x in (query, key, value, *bias))):
             return super().attention(query, key, value, *bias, scale=scale, causal=causal)
         turned = (x.swapaxes(1, 2) for x in (query, key, value))
         how = {"scale": scale, "is_causal": causal, "implementation": "cudnn"}

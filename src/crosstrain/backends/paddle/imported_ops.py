@@ -51,6 +51,12 @@ def _reduction(name: str, t: Tracer, op: Any, x: Symbol, axes: Any) -> Symbol:
     return t.reduce(name, x, _numbers(axes) or range(x.ndim), op.attrs()["keepdim"])
 
 
+def _clip(t: Tracer, _: Any, x: Symbol, low: Any, high: Any) -> Symbol:
+    """A value that is on a bound keeps its gradient."""
+    with t.tagging("exclusive"):
+        return t.where(x <= low, low, t.where(x >= high, high, x))
+
+
 def _scale(t: Tracer, op: Any, x: Any, factor: Any) -> Any:
     options, factor = op.attrs(), np.reshape(factor, ())
     bias, is_after = options["bias"], options["bias_after_scale"]
@@ -222,7 +228,8 @@ OPERATORS: dict[str, Handler] = {
     },
     **{name: partial(_reduction, name) for name in ("sum", "mean")},
     **{f"{mode}_interp": partial(_resize, mode) for mode in ("nearest", "bilinear", "bicubic")},
-    **dict.fromkeys(("max", "amax"), partial(_reduction, "max")),
+    "amax": lambda t, op, x: _reduction("max", t, op, x, op.attrs()["axis"]),
+    "max": partial(_reduction, "max"),
     **dict.fromkeys(("reshape", "flatten", "squeeze", "unsqueeze"), _reshape),
     **dict.fromkeys(("conv2d", "depthwise_conv2d"), _conv),
     **dict.fromkeys(("pool2d", "max_pool2d_with_index"), _pool),
@@ -232,7 +239,7 @@ OPERATORS: dict[str, Handler] = {
     "expand": _expand,
     "expand_as": lambda t, _, x, other: t.expand(x, other.shape),
     "assign": lambda t, _, x: x,
-    "cast": lambda t, op, x: t.cast(x, _dtype(op)),
+    "cast": lambda t, op, x: t.converted(x, op.result(0).dtype.name.lower()),
     "add": lambda t, _, a, b: a + b,
     "subtract": lambda t, _, a, b: a - b,
     "multiply": lambda t, _, a, b: a * b,
@@ -252,7 +259,7 @@ OPERATORS: dict[str, Handler] = {
     "triu": partial(_triangle, False),
     "embedding": _embedding,
     "where": lambda t, _, condition, a, b: t.where(condition, a, b),
-    "clip": lambda t, _, x, low, high: t.where(x <= low, low, t.where(x >= high, high, x)),
+    "clip": _clip,
     "gelu": lambda t, op, x: t.apply("gelu", x, approximate=op.attrs()["approximate"]),
     "leaky_relu": _leaky_relu,
     "prelu": _prelu,
@@ -286,7 +293,7 @@ OPERATORS: dict[str, Handler] = {
         else np.stack(xs, op.attrs()["axis"])
     ),
     "unbind": lambda t, op, x: tuple(t.unbind(x, op.attrs()["axis"])),
-    "index_select": lambda t, op, x, index: t.take(x, index, op.attrs()["axis"]),
+    "index_select": lambda t, op, x, index: t.take(x, index, op.attrs()["axis"], from_end=True),
     "flip": lambda t, op, x: windows.flip(t, x, op.attrs()["axis"]),
     "roll": lambda t, op, x, shifts: windows.roll(t, x, _numbers(shifts), op.attrs()["axis"]),
     "tile": lambda t, _, x, counts: windows.tile(

@@ -11,6 +11,7 @@ import paddle
 from paddle import _C_ops
 
 from crosstrain.backends.api import Value
+from crosstrain.backends.paddle.float32_sections import noting_float32_sections
 from crosstrain.backends.paddle.imported_ops import CONSTANTS, OPERATORS
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
@@ -84,7 +85,8 @@ class Original(original.Original):
         _keep_outputs(model, outputs)
         given = {f"argument{number}": x for number, x in enumerate(xs)}
         try:
-            program = self._program([x.shape for x in xs], tracer.dtype(xs[0]), tracer.training)
+            with noting_float32_sections() as in_float32:
+                program = self._program([x.shape for x in xs], tracer.dtype(xs[0]), tracer.training)
         except Exception as error:
             cause = str(error).strip().rpartition("\n")[2].strip()
             tracer.refusals.append((cause, _place(str(error))))
@@ -94,7 +96,8 @@ class Original(original.Original):
             tracer.enter(owners.of(op))
             inputs = [values[each] if each.initialized() else None for each in op.operands_source()]
             try:
-                results = _results(tracer, op, inputs, given, names)
+                with tracer.tagging("float32", in_float32.get(op.id(), False)):
+                    results = _results(tracer, op, inputs, given, names)
             except Unsupported as error:
                 # A branch has no place of its own, but its condition has.
                 is_branch = op.name() in ("pd_op.if", "pd_op.while")
@@ -258,7 +261,9 @@ def _results(
     handler = CONSTANTS.get(name) or OPERATORS.get(name)
     if handler is None:
         raise Unsupported
-    return handler(tracer, op, *inputs)
+    is_tensor = op.num_results() and op.result(0).is_dense_tensor_type()
+    dtype = op.result(0).dtype.name.lower() if is_tensor else ""
+    return tracer.computed(lambda: handler(tracer, op, *inputs), dtype)
 
 
 @contextmanager

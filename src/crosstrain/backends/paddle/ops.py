@@ -27,7 +27,9 @@ class Operations(operations.Operations):
     abs = staticmethod(paddle.abs)
     sign = staticmethod(paddle.sign)
     exp = staticmethod(paddle.exp)
+    expm1 = staticmethod(paddle.expm1)
     log = staticmethod(paddle.log)
+    log1p = staticmethod(paddle.log1p)
     sqrt = staticmethod(paddle.sqrt)
     rsqrt = staticmethod(paddle.rsqrt)
     erf = staticmethod(paddle.erf)
@@ -48,7 +50,8 @@ class Operations(operations.Operations):
         return paddle.to_tensor(np.asarray(value, self.dtype(dtype)))
 
     def cast(self, x: Value, dtype: DType) -> Value:
-        return x.astype(self.dtype(dtype))
+        # Paddle would pass a gradient back through integers.
+        return (x if "float" in dtype else x.detach()).astype(self.dtype(dtype))
 
     def cast_like(self, x: Value, other: Value) -> Value:
         return x if x.dtype == other.dtype else x.astype(other.dtype)
@@ -147,7 +150,8 @@ class Operations(operations.Operations):
         scale: float,
         causal: bool = False,
     ) -> Value:
-        if not self.fused_attention(*(x.shape for x in (query, key, value, *bias))):
+        is_wide = query.dtype == paddle.float32
+        if is_wide or not self.fused_attention(*(x.shape for x in (query, key, value, *bias))):
             return super().attention(query, key, value, *bias, scale=scale, causal=causal)
         # The kernel has the usual scale built in.
         scaled = query * (scale * math.sqrt(query.shape[-1]))

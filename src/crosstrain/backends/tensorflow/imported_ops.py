@@ -13,7 +13,7 @@ import numpy as np
 from crosstrain.graph import draws
 from crosstrain.graph.operations import Pads, same_pads
 from crosstrain.importing import functions, windows
-from crosstrain.importing.tracer import Symbol, Tracer, Unsupported, dtype_named
+from crosstrain.importing.tracer import Symbol, Tracer, Unsupported
 from crosstrain.importing.windows import pair
 
 Handler = Callable[..., Any]
@@ -174,7 +174,7 @@ OPERATIONS: dict[str, Handler] = {
     **dict.fromkeys(("Add", "AddV2", "AddN"), lambda t, _, *xs: reduce(lambda a, b: a + b, xs)),
     "IdentityN": lambda t, _, *xs: list(xs),
     "Min": lambda t, op, x, axes: -_reduction("max", t, op, -x, axes),
-    "Cast": lambda t, op, x: t.cast(x, dtype_named(op.outputs[0].dtype.name)),
+    "Cast": lambda t, op, x: _cast(t, op, x),
     "Sub": lambda t, _, a, b: a - b,
     "Mul": lambda t, _, a, b: a * b,
     "RealDiv": lambda t, _, a, b: a / b,
@@ -182,8 +182,8 @@ OPERATIONS: dict[str, Handler] = {
     "Reciprocal": lambda t, _, x: 1 / x,
     "Square": lambda t, _, x: x * x,
     "SquaredDifference": lambda t, _, a, b: functions.power(t, a - b, 2),
-    "Pow": lambda t, _, x, exponent: functions.power(t, x, exponent),
-    "Log1p": lambda t, _, x: t.apply("log", x + 1),
+    "Pow": lambda t, _, x, exponent: functions.power(t, x, exponent, positive_base=True),
+    "Log1p": lambda t, _, x: functions.log1p(t, x),
     "Erfc": lambda t, _, x: 1 - t.apply("erf", x),
     "Floor": lambda t, _, x: functions.floor(t, x),
     # A tie's gradient goes to the first.
@@ -196,12 +196,12 @@ OPERATIONS: dict[str, Handler] = {
     "Equal": lambda t, _, a, b: t.elementwise("equal", a, b),
     "NotEqual": lambda t, _, a, b: functions.not_equal(t, a, b),
     "LogicalNot": lambda t, _, x: t.elementwise("equal", x, 0),
-    "LogicalAnd": lambda t, _, a, b: t.cast(a * b, "bool"),
-    "LogicalOr": lambda t, _, a, b: t.cast(a + b, "bool"),
+    "LogicalAnd": lambda t, _, a, b: functions.logical(t, "multiply", a, b),
+    "LogicalOr": lambda t, _, a, b: functions.logical(t, "add", a, b),
     "SelectV2": lambda t, _, condition, a, b: t.where(condition, a, b),
     "LeakyRelu": lambda t, op, x: t.apply("leaky_relu", x, slope=op.get_attr("alpha")),
     "Elu": lambda t, _, x: functions.elu(t, x),
-    "Selu": lambda t, _, x: functions.selu(t, x),
+    "Selu": lambda t, _, x: _selu(t, x),
     "Softplus": lambda t, _, x: functions.softplus(t, x, threshold=34.0),
     "Softsign": lambda t, _, x: x / (t.apply("abs", x) + 1),
     "BiasAdd": _bias_add,
@@ -232,6 +232,18 @@ OPERATIONS: dict[str, Handler] = {
         t, x, widths, op.get_attr("mode").decode().lower()
     ),
 }
+
+
+def _cast(t: Tracer, op: Any, x: Symbol) -> Symbol:
+    """The model is traced in float64, so a cast to that is one to its layer's own type."""
+    name = op.outputs[0].dtype.name
+    return t.cast(x, "float") if name == "float64" else t.converted(x, name)
+
+
+def _selu(t: Tracer, x: Symbol) -> Symbol:
+    """TensorFlow's gradient at 0 is that of the linear side."""
+    with t.tagging("inclusive"):
+        return functions.selu(t, x)
 
 
 def _divide_or_zero(t: Tracer, a: Any, b: Any) -> Symbol:

@@ -19,6 +19,7 @@ from keras.src import backend as kernels
 from tensorflow.python.ops import custom_gradient
 
 from crosstrain.backends.api import Value
+from crosstrain.backends.tensorflow.float32_sections import float32_layers, note_request
 from crosstrain.backends.tensorflow.imported_ops import FUNCTIONS, LAYERS, OPERATIONS, Handler
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
@@ -99,7 +100,7 @@ class Original(original.Original):
         }
 
     def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
-        model, notes = self.model, _Notes()
+        model, notes = self.model, _Notes(float32_layers(self.model))
         tracer.refusals += _unsupported_settings(model)
 
         def forward(*inputs: Value) -> None:
@@ -226,6 +227,7 @@ def _in_floats(dtype: str) -> Iterator[None]:
 
     def layer(real: Any, self: Any, *given: Any, **named: Any) -> None:
         real(self, *given, **named | {"dtype": dtype})
+        note_request(self, named.get("dtype"))
 
     def source(real: Any, self: Any, *given: Any, **named: Any) -> None:
         is_float = "float" in str(named.get("dtype") or "float")
@@ -315,7 +317,9 @@ class _Composite(NamedTuple):
 class _Notes:
     """It holds what Keras did during a trace, by the names or numbers of the operations."""
 
-    def __init__(self) -> None:
+    def __init__(self, float32_layers: set[int]) -> None:
+        self._float32_layers = float32_layers
+        self.in_float32: set[int] = set()
         self.output: Value = None
         self.composites: dict[str, _Composite] = {}
         self.inside_composites: set[int] = set()
@@ -354,6 +358,8 @@ class _Notes:
     def _layer(self, real: Any, layer: Any, *given: Any, **named: Any) -> Any:
         first, output = _operations_so_far(), real(layer, *given, **named)
         for number in range(first, _operations_so_far()):
+            if number not in self.layers and id(layer) in self._float32_layers:
+                self.in_float32.add(number)
             self.layers.setdefault(number, layer.path or layer.name)
         return output
 
@@ -384,8 +390,11 @@ class _Reader:
         for number, op in self._needed(graph):
             tracer.enter(notes.layers.get(number, op.type))
             name = notes.composites[op.name].name if op.name in notes.composites else op.type
+            # Keras casts only between layers, so what follows a cast in one stays in float32.
+            dtype = op.outputs[0].dtype.name if op.outputs else ""
             try:
-                results = self._results(op)
+                with tracer.tagging("float32", number in notes.in_float32 or dtype == "float32"):
+                    results = tracer.computed(partial(self._results, op), dtype)
             except Unsupported as error:
                 place = _place((each.filename, each.lineno) for each in op.traceback)
                 if place == user_code.UNKNOWN_PLACE and number in notes.layers:

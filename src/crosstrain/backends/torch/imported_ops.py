@@ -49,6 +49,24 @@ def _swap(t: Tracer, x: Any, a: int, b: int) -> Symbol:
     return t.transpose(x, order)
 
 
+def _midpoint(t: Tracer, a: Any, b: Any) -> Symbol:
+    return t.tagged("midpoint", (a + b) * 0.5)
+
+
+def _clamp(t: Tracer, x: Symbol, low: Any, high: Any) -> Symbol:
+    """The gradient on a bound differs between PyTorch's versions, so PyTorch is asked for it."""
+    has_tensor = any(isinstance(each, Symbol | np.ndarray) for each in (low, high))
+    with torch.enable_grad():
+        zero = torch.zeros(1, requires_grad=True)
+        (share,) = torch.autograd.grad(zero.clamp(torch.zeros(1) if has_tensor else 0), zero)
+    return functions.clip(t, x, low, high, share.item())
+
+
+def _scaled(x: Any, factor: float) -> Any:
+    """With a factor of 0 PyTorch ignores the term, which may be uninitialised."""
+    return x * factor if factor else np.zeros(()) if isinstance(x, Symbol) else np.zeros(x.shape)
+
+
 _SAME = "abs sign exp log sqrt rsqrt erf sin cos tanh relu relu6 sigmoid silu"
 _RENAMED = {"neg": "negative", "hardswish": "hard_swish", "detach": "stop_gradient"}
 for _name, _op in ({name: name for name in _SAME.split()} | _RENAMED).items():
@@ -63,7 +81,7 @@ OPERATORS |= {
     "lerp": lambda t, _, a, b, share: a + (b - a) * share,
     "reciprocal": lambda t, _, x: 1 / x,
     "square": lambda t, _, x: x * x,
-    "log1p": lambda t, _, x: t.apply("log", x + 1),
+    "log1p": lambda t, _, x: functions.log1p(t, x),
     "pow": lambda t, _, x, exponent: functions.power(t, x, exponent),
     "floor": lambda t, _, x: functions.floor(t, x),
     "eq": lambda t, _, a, b: t.elementwise("equal", a, b),
@@ -72,16 +90,18 @@ OPERATORS |= {
     "le": lambda t, _, a, b: a <= b,
     "gt": lambda t, _, a, b: a > b,
     "ge": lambda t, _, a, b: a >= b,
-    "and": lambda t, _, a, b: t.cast(a * b, "bool"),
-    "or": lambda t, _, a, b: t.cast(a + b, "bool"),
-    "bitwise_not": lambda t, _, x: t.elementwise("equal", x, 0),
+    "and": lambda t, _, a, b: functions.bitwise(t, "multiply", a, b),
+    "or": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
+    "logical_and": lambda t, _, a, b: functions.logical(t, "multiply", a, b),
+    "logical_or": lambda t, _, a, b: functions.logical(t, "add", a, b),
+    "logical_not": lambda t, _, x: t.elementwise("equal", x, 0),
     "where": lambda t, _, condition, a, b: t.where(condition, a, b),
     "masked_fill": lambda t, _, x, mask, value: t.where(mask, value, x),
-    "maximum": lambda t, _, a, b: t.where(a > b, a, t.where(a < b, b, (a + b) * 0.5)),
-    "minimum": lambda t, _, a, b: t.where(a < b, a, t.where(a > b, b, (a + b) * 0.5)),
-    "clamp": lambda t, _, x, low, high: functions.clip(t, x, low, high),
-    "clamp_min": lambda t, _, x, low: functions.clip(t, x, low, None),
-    "clamp_max": lambda t, _, x, high: functions.clip(t, x, None, high),
+    "maximum": lambda t, _, a, b: t.where(a > b, a, t.where(a < b, b, _midpoint(t, a, b))),
+    "minimum": lambda t, _, a, b: t.where(a < b, a, t.where(a > b, b, _midpoint(t, a, b))),
+    "clamp": lambda t, _, x, low, high: _clamp(t, x, low, high),
+    "clamp_min": lambda t, _, x, low: _clamp(t, x, low, None),
+    "clamp_max": lambda t, _, x, high: _clamp(t, x, None, high),
     "gelu": lambda t, _, x, form: t.apply("gelu", x, approximate=form == "tanh"),
     "leaky_relu": lambda t, _, x, slope: t.apply("leaky_relu", x, slope=slope),
     "prelu": lambda t, _, x, slope: functions.prelu(t, x, slope, 1),
@@ -113,7 +133,9 @@ OPERATORS |= {
     "repeat": lambda t, _, x, counts: windows.tile(t, x, counts),
     "tile": lambda t, _, x, counts: windows.tile(t, x, [1] * (x.ndim - len(counts)) + counts),
     "einsum": lambda t, _, equation, xs, __: functions.einsum(t, equation, xs),
-    "baddbmm": lambda t, _, c, a, b, beta, alpha: functions.matmul(t, a, b) * alpha + c * beta,
+    "baddbmm": lambda t, _, c, a, b, beta, alpha: (
+        functions.matmul(t, a, b) * alpha + _scaled(c, beta)
+    ),
     "layer_norm": lambda t, _, x, shape, *rest: functions.layer_norm(t, x, len(shape), *rest[:3]),
     "group_norm": lambda t, _, x, groups, *rest: functions.group_norm(t, x, groups, *rest[:3]),
 }
@@ -125,17 +147,26 @@ OPERATORS |= {
         "minimum": ["min.other"],
         "transpose": ["swapaxes", "swapdims"],
         "cat": ["concat", "concatenate"],
-        "bitwise_not": ["logical_not"],
-        "and": ["logical_and", "bitwise_and"],
-        "or": ["logical_or", "bitwise_or"],
+        "and": ["bitwise_and"],
+        "or": ["bitwise_or"],
     }.items()
     for alias in aliases
 }
 
 
-@_for("contiguous", "clone", "alias", "lift_fresh_copy", "to", "to_copy", "type_as")
-def _cast(t: Tracer, made: Any, x: Any, *_: Any) -> Any:
+@_for("contiguous", "clone", "alias", "lift_fresh_copy")
+def _copy(t: Tracer, made: Any, x: Any, *_: Any) -> Any:
     return t.cast(x, dtype_named(str(made.dtype)))
+
+
+@_for("to", "to_copy", "type_as")
+def _cast(t: Tracer, made: Any, x: Any, *_: Any) -> Any:
+    return t.converted(x, str(made.dtype))
+
+
+@_for("bitwise_not")
+def _invert(t: Tracer, made: Any, x: Symbol) -> Symbol:
+    return t.elementwise("equal", x, 0) if made.dtype == torch.bool else -1 - x
 
 
 @_for("view", "unsafe_view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
@@ -187,7 +218,7 @@ def _index(t: Tracer, _: Any, x: Any, indices: list[Any]) -> Symbol:
         return _within_each_example(t, x, indices[1])
     if len(given) > 1 or t.dtype(given[0][1]) == "bool":
         raise Unsupported("it takes a mask, or more than one tensor of indices")
-    return t.take(x, given[0][1], given[0][0])
+    return t.take(x, given[0][1], given[0][0], from_end=True)
 
 
 def _is_each_example(t: Tracer, x: Any, index: Any) -> bool:
@@ -199,7 +230,8 @@ def _is_each_example(t: Tracer, x: Any, index: Any) -> bool:
 def _within_each_example(t: Tracer, x: Any, index: Any) -> Symbol:
     """It is `x[arange(batch), index]`, as masks are spread and last tokens are picked."""
     if isinstance(index, Symbol) and index.shape == (t.batch,):
-        chosen = t.apply("one_hot", t.cast(index % x.shape[1], "int"), depth=x.shape[1]) > 0
+        places = t.cast(t.tagged("from_end", index % x.shape[1]), "int")
+        chosen = t.apply("one_hot", places, depth=x.shape[1]) > 0
         chosen = t.reshape(chosen, (*chosen.shape, *[1] * (x.ndim - 2)))
         return t.cast(t.reduce("sum", t.where(chosen, x, 0.0), [1], False), t.dtype(x))
     if isinstance(index, Symbol) or index.ndim < 2 or len(compact(index)) > 1:
@@ -249,7 +281,7 @@ def _variance(t: Tracer, _: Any, x: Symbol, axes: Any, correction: Any, keep: bo
 
 @_for("std.correction", "std.dim")
 def _deviation(t: Tracer, *given: Any) -> Symbol:
-    return t.apply("sqrt", _variance(t, *given))
+    return t.tagged("deviation", t.apply("sqrt", _variance(t, *given)))
 
 
 @_for("var_mean.correction", "var_mean.dim")
@@ -283,7 +315,7 @@ def _addmm(t: Tracer, _: Any, c: Any, a: Any, b: Any, beta: float, alpha: float)
     if (beta, alpha, c.shape) == (1, 1, b.shape[1:]):
         t.own_axis(b, 1)
         return t.apply("linear", a, b, c, weight_layout="IO")
-    return functions.matmul(t, a, b) * alpha + c * beta
+    return functions.matmul(t, a, b) * alpha + _scaled(c, beta)
 
 
 @_for("conv1d", "conv2d")

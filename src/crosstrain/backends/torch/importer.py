@@ -352,7 +352,8 @@ class _Reader:
             ]
             return results if args[0] else held
         if name == "wrap_with_autocast":
-            return self.read(args[4], args[5:])
+            with tracer.tagging("float32", not args[2] or args[1] == torch.float32):
+                return self.read(args[4], args[5:])
         if operation.startswith(("_assert", "sym_constrain")):
             return None
         if not hasattr(node.target, "_schema"):
@@ -370,7 +371,10 @@ class _Reader:
         if handler is None:
             raise Unsupported
         given = tree_map(_as_numpy, _arguments(node.target, args, kwargs))
-        return handler(tracer, node.meta.get("val"), *given)
+        made = node.meta.get("val")
+        return tracer.computed(
+            lambda: handler(tracer, made, *given), str(getattr(made, "dtype", ""))
+        )
 
 
 def _as_numpy(value: Any) -> Any:

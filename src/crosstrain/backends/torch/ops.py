@@ -21,7 +21,9 @@ class Operations(operations.Operations):
     abs = staticmethod(torch.abs)
     sign = staticmethod(torch.sign)
     exp = staticmethod(torch.exp)
+    expm1 = staticmethod(torch.expm1)
     log = staticmethod(torch.log)
+    log1p = staticmethod(torch.log1p)
     sqrt = staticmethod(torch.sqrt)
     rsqrt = staticmethod(torch.rsqrt)
     erf = staticmethod(torch.erf)
@@ -172,6 +174,10 @@ class Operations(operations.Operations):
         scale: float,
         causal: bool = False,
     ) -> Value:
+        if bias and bias[0].dtype != query.dtype:
+            # The least float32 would become -inf, and so hide what it only weighs down.
+            bounded = bias[0].clamp(min=torch.finfo(query.dtype).min / 2)
+            bias = (bias[0].where(bias[0].isinf(), bounded).to(query.dtype),)
         return functional.scaled_dot_product_attention(
             query, key, value, *bias, is_causal=causal, scale=scale
         )

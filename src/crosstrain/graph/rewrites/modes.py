@@ -6,9 +6,7 @@ from functools import cache
 
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input, Node
-from crosstrain.graph.operations import DType
-
-_NORMS = ("batch_norm", "batch_norm_training", "layer_norm")
+from crosstrain.graph.operations import NORMS, DType
 
 
 def for_evaluation(graph: Graph) -> Graph:
@@ -27,7 +25,7 @@ def for_evaluation(graph: Graph) -> Graph:
 
 
 def in_mixed_precision(graph: Graph, dtype: DType) -> Graph:
-    """It computes in 16 bits. Its inputs, outputs and norms' parameters stay as they are."""
+    """Run typed layers in 16 bits, but for inputs, outputs and the norms' parameters."""
 
     @cache
     def narrow(builder: Builder, value: str) -> str:
@@ -35,13 +33,8 @@ def in_mixed_precision(graph: Graph, dtype: DType) -> Graph:
 
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | tuple[str, ...]:
         inputs = [names[value] for value in node.inputs]
-        count = 1 if node.op in _NORMS else len(inputs)
+        count = 1 if node.op in NORMS else len(inputs)
         inputs[:count] = (narrow(builder, value) for value in inputs[:count])
-        # An import may compute a norm's weight, or have a constant for it.
-        inputs[count:] = (
-            x if builder.types[x].dtype == "float" else builder.cast(x, dtype="float")
-            for x in inputs[count:]
-        )
         return builder.node(node.op, *inputs, **node.attributes)
 
     return rewritten(graph, rule, lambda builder, value: builder.cast(value, dtype="float"))
@@ -65,4 +58,5 @@ def split_frozen_prefix(graph: Graph) -> tuple[Graph, Graph]:
     masks = {name: each for name, each in graph.inputs.items() if name != INPUTS}
     rest = replace(graph, inputs=masks, nodes=graph.nodes[length:])
     names = builder.copy(rest, given={features: given})
-    return prefix, builder.finish({OUTPUTS: names[graph.outputs[OUTPUTS]]})
+    trained = builder.finish({OUTPUTS: names[graph.outputs[OUTPUTS]]})
+    return prefix, replace(trained, imports=graph.imports)

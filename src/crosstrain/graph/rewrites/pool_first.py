@@ -30,9 +30,10 @@ def pool_first(graph: Graph) -> Graph:
         if before and before.op == "conv2d" and len(before.inputs) == 3:
             *factors, bias = (names[value] for value in before.inputs)
             builder.layer, axis = before.layer, before.attributes["layout"].index("C")
+            builder.tags = before.tags
             x = builder.conv2d(*factors, **before.attributes)
             delayed.append((before.layer, "bias_add", [bias], {"axis": axis}))
-        builder.layer = pool.layer
+        builder.layer, builder.tags = pool.layer, pool.tags
         x = builder.max_pool(x, **pool.attributes)
         for builder.layer, op, others, attributes in reversed(delayed):
             x = builder.node(op, x, *others, **attributes)

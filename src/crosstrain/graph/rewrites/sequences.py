@@ -81,6 +81,7 @@ def tokens_read(graph: Graph) -> Graph:
                 count = len(node.inputs) if node.op in ELEMENTWISE else 1
                 whole = (names[each] for each in node.inputs[count:])
                 inputs = *map(narrowed, node.inputs[:count]), *whole
+                builder.tags = node.tags
                 return builder.node(node.op, *inputs, **node.attributes)
             if len(shape) < 2 or shape[-2] == 1:  # It is the same for every token.
                 return names[value]

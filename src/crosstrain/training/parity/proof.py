@@ -12,6 +12,7 @@ from crosstrain.backends.base import Backend
 from crosstrain.backends.program import Program, Values
 from crosstrain.graph import draws
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
+from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.layouts import in_layouts
 from crosstrain.importing.intake import Intake
 from crosstrain.importing.original import INPUT, Draws, Original, Pass
@@ -157,7 +158,7 @@ class Proof:
         cotangent: np.ndarray | None,
     ) -> Pass:
         backend, ops, cut = self.backend, self.backend.ops, len(self.name) + 1
-        graph = in_layouts(graph, backend.preferences(self.spec).layouts)
+        graph = in_layouts(in_exact_forms(graph), backend.preferences(self.spec).layouts)
         orders = {n: each.order or range(len(each.shape)) for n, each in graph.parameters.items()}
         state = {
             name: backend.variable(

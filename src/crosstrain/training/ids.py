@@ -1,0 +1,42 @@
+"""Stop at an example whose id is outside a model's table, before a framework is given it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from crosstrain.data.prepared import open_split, read_manifest
+from crosstrain.graph.builder import Builder
+from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph
+from crosstrain.graph.lookups import Lookups, Weights
+from crosstrain.training.batches import Transform
+
+SPLITS = ("train", "validation", "test")
+
+
+def check_ids(
+    graph: Graph,
+    data: Path,
+    transform: Transform,
+    weights: Weights | None = None,
+    splits: Iterable[str] = SPLITS,
+) -> None:
+    """Check every example of a prepared dataset. A graph that looks nothing up reads none."""
+    if not (lookups := Lookups(graph, weights)):
+        return
+    manifest = read_manifest(data)
+    if vocabulary := manifest.vocabulary:
+        tokens = np.arange(0 if vocabulary.padding is None else PADDING, vocabulary.size)
+        if lookups.takes_every_token(tokens, manifest.shape):
+            return
+    for split in filter(manifest.count, splits):
+        lookups.check(open_split(data, split).inputs, transform, f"the {split} split")
+
+
+def followed_by(before: Graph, traced: Graph) -> Graph:
+    """Join the layers ahead of an import and one of its traces, to check ids before its proof."""
+    builder = Builder()
+    x = builder.copy(replace(before, updates={}))[before.outputs[OUTPUTS]]
+    names = builder.copy(traced, given={INPUTS: x})
+    return builder.finish({OUTPUTS: names[traced.outputs[OUTPUTS]]})

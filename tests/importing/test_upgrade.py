@@ -1,0 +1,65 @@
+"""Which of an import's runs a change to its tags, or a corrected fault, makes again."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from release.projects import RESULTS, RUNS, unpack
+
+from crosstrain.files import sha256_of
+from crosstrain.graph.graph import OUTPUTS, Graph
+from crosstrain.graph.tags import PRECISION
+from crosstrain.importing import functions
+from crosstrain.importing.intake import Intake
+from crosstrain.importing.tracer import Tracer
+from crosstrain.results.layout import RunFiles
+from crosstrain.training.numerics import NUMERICS, Trained
+
+
+def traced(form):
+    t = Tracer("net", Intake((3,)), {}, training=False)
+    return t.builder.finish({OUTPUTS: form(t, t.input).name})
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return unpack("precisions", tmp_path_factory.mktemp("release"), "0.2")
+
+
+def trained(project, name):
+    return Trained.of(RunFiles(project / RUNS / name / "torch/seed0"), project)
+
+
+def test_a_stored_graphs_digest_is_still_its_files(project):
+    files = list((project / RESULTS).rglob("graph.json"))
+    assert files and [Graph.read(each).digest for each in files] == list(map(sha256_of, files))
+
+
+def test_a_cast_counts_only_in_mixed_precision():
+    plain = traced(lambda t, x: x * x)
+    cast = Graph.from_json(traced(lambda t, x: t.converted(x, "float32") * x).to_json())
+    assert plain.digest == cast.digest
+    assert plain.tags_digest() == cast.tags_digest(without=PRECISION) != cast.tags_digest()
+
+
+def test_only_an_imports_mixed_run_was_wrong(project):
+    runs = {name: trained(project, name) for name in ("full", "mixed", "typed")}
+    assert [name for name, each in runs.items() if each.fault] == ["mixed"]
+    assert replace(runs["mixed"], numerics=NUMERICS).fault is None
+
+
+def test_a_nan_is_remade_only_where_a_corrected_form_may_have_caused_it(project):
+    run, power = trained(project, "full"), traced(lambda t, x: functions.power(t, x, x)).to_json()
+    assert replace(run, graph=power, gave_nan=True).fault
+    assert not replace(run, graph=power).fault
+    assert not replace(run, gave_nan=True).fault
+
+
+def test_a_test_loss_that_is_nan_counts_as_one(tmp_path):
+    project = unpack("precisions", tmp_path, "0.2")
+    assert not trained(project, "full").gave_nan
+    file = RunFiles(project / RUNS / "full/torch/seed0").evaluation
+    scores = json.loads(file.read_text())
+    scores["test"]["loss"] = "NaN"
+    file.write_text(json.dumps(scores))
+    assert trained(project, "full").gave_nan
