@@ -99,6 +99,8 @@ def setup_of(entry: Entry, folder: Path, preset: str) -> Setup:
     np.savez(folder / "data.npz", **arrays)
     experiment = {"dataset": "noise", "model": "net", "batch_size": BATCH, "epochs": 1}
     experiment |= {"optimizer": {"name": "sgd", "lr": 1e-4}, "execution": {"preset": preset}}
+    # Or a Hugging Face model's images would be brought to the size that it was trained on.
+    experiment |= {"input": {"size": side}} if "huggingface" in layers[0] else {}
     study = {"name": "zoo", "frameworks": list(BACKENDS), "seeds": [0]}
     study |= {"datasets": {"noise": {"npz": str(folder / "data.npz")}}}
     study |= {"models": {"net": {"layers": layers}}, "experiments": {"zoo": experiment}}

@@ -130,4 +130,5 @@ def test_a_harmful_habit_is_refused_by_its_cause(imports, kind, name):
     [said] = re.findall(rf"models\.{name}\.layers\[0\]: .*(?:\n .*)*", printed)
     lines = (ORIGINALS / f"habits_{kind}.py").read_text().splitlines()
     number = next((n for n, line in enumerate(lines, 1) if line.endswith(f"# {name}")), None)
-    assert re.search(HARMFUL[kind][name].format(line=f"habits_{kind}.py:{number}"), said, re.S), said
+    cause = HARMFUL[kind][name].format(line=f"habits_{kind}.py:{number}")
+    assert re.search(cause, said, re.S), said

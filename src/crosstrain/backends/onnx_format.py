@@ -244,7 +244,6 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "cast": lambda w, x, dtype: w("Cast", x, to=_element_type(dtype)),
     "log1p": _log1p,
     "expm1": lambda w, x: w("Mul", w("Tanh", w("Mul", x, 0.5)), w("Add", w("Exp", x), 1.0)),
-    "arange": lambda w, length: w.constant(np.arange(length), "int"),
     "rsqrt": lambda w, x: w("Reciprocal", w("Sqrt", x)),
     "power": _power,
     "remainder": _remainder,

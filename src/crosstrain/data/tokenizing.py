@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from crosstrain.data.padding import own_padding
 from crosstrain.data.prepared import TOKENIZER
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import PADDING
@@ -14,7 +15,6 @@ from crosstrain.locks import hold
 from crosstrain.results.records import Vocabulary
 from crosstrain.study.datasets import Dataset
 
-_PAD_TOKENS = ("[PAD]", "<pad>", "<|endoftext|>", "</s>")
 _SETTLED = 256
 """No token depends on text that is this many tokens further on."""
 
@@ -96,24 +96,23 @@ class Bytes(Tokenizer):
 
 
 class FromFile(Tokenizer):
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, commit: str | None = None) -> None:
         import tokenizers
 
         try:
             self._content = file.read_bytes()
             spec = tokenizers.Tokenizer.from_str(self._content.decode("utf-8-sig"))
-            named = spec.padding.pad_id if spec.padding else None
             # A file may come with these on, which would cut running text short in silence.
             spec.padding = spec.truncation = None
             self._own = own = spec.compile()
         except Exception as error:  # The library has no error of its own.
             raise CrosstrainError(f"{file}: cannot be read as a tokenizer ({error})") from None
-        pads = named, *map(own.token_to_id, _PAD_TOKENS), 0
         self.vocabulary = Vocabulary(
             kind="file",
             size=max(own.get_vocab().values(), default=0) + 1,
             sha256=hashlib.sha256(self._content).hexdigest(),
-            padding=next(each for each in pads if each is not None),
+            padding=own_padding(file),
+            commit=commit,
         )
         self._truncation, self._special = tokenizers.Truncation, len(own.encode(""))
 
@@ -165,11 +164,11 @@ def make_tokenizer(dataset: Dataset, texts: Iterable[str]) -> Tokenizer:
     return Characters("".join(sorted(characters)))
 
 
-def find_tokenizer(vocabulary: Vocabulary, dataset: Dataset, prepared: Path | None) -> Tokenizer:
-    """Return the tokenizer that a model was trained with."""
+def find_tokenizer(vocabulary: Vocabulary, dataset: Dataset, folder: Path | None) -> Tokenizer:
+    """Return the tokenizer that a model was trained with. `folder` may hold a copy."""
     if vocabulary.kind != "file":
         return Characters(vocabulary.characters) if vocabulary.characters else Bytes()
-    for file in (prepared and prepared / TOKENIZER, _named_file(dataset)):
+    for file in (folder and folder / TOKENIZER, _named_file(dataset)):
         if file and file.is_file():
             found = FromFile(file)
             if found.vocabulary.sha256 == vocabulary.sha256:

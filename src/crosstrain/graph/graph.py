@@ -20,7 +20,9 @@ INPUTS, OUTPUTS = "inputs", "outputs"
 """The names of a model's own input and output."""
 PADDING = -1
 """Among a model's input tokens, it stands where a text has ended."""
-Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
+_Floats = tuple[float, ...]
+Normalisation = tuple[_Floats, _Floats] | tuple[_Floats, _Floats, tuple[int, ...]]
+"""A mean and a deviation, and the channels' order for a model that takes another than RGB."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ import numpy as np
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import PADDING
 from crosstrain.graph.operations import DType, Shape
-from crosstrain.results.records import Vocabulary
+from crosstrain.models.model import name_layers
+from crosstrain.results.records import Manifest, Vocabulary
+from crosstrain.study.schema import Setup
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,23 @@ class Intake:
     """It is one example's, in the framework's layout."""
     vocabulary: Vocabulary | None = None
     """It is set where the model takes tokens."""
+    classes: tuple[str, ...] = ()
+    """The dataset's, in the order of the logits."""
+    takes_default_pixels: bool = False
+    """Whether the model gets the dataset's images, with no `input.mean` or `input.std`."""
+    has_chosen_size: bool = False
+    """Whether the study sets the images' size."""
+
+    @classmethod
+    def of(cls, setup: Setup, manifest: Manifest, layer: str, shape: Shape) -> "Intake":
+        is_first, options = layer == name_layers(setup.model)[0].name, setup.experiment.input
+        return cls(
+            shape,
+            manifest.vocabulary if is_first else None,
+            manifest.classes,
+            is_first and manifest.kind == "image" and not (options.mean or options.std),
+            bool(options.size or setup.dataset.size),
+        )
 
     @property
     def dtype(self) -> DType:

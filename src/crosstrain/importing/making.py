@@ -1,14 +1,14 @@
 """Make a true original: a new model from the user's own code for each use."""
 
 import gc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from crosstrain.backends import load_part
 from crosstrain.errors import naming
 from crosstrain.importing.intake import Intake
+from crosstrain.importing.loading import Loading
 from crosstrain.importing.original import Original, changed
 from crosstrain.importing.user_code import showing_their_traceback
 from crosstrain.models.layers.imported import Imported
@@ -16,6 +16,7 @@ from crosstrain.models.weights import Tensors
 
 
 class Source(NamedTuple):
+    kind: type[Original]
     layer: Imported
     intake: Intake
     place: str
@@ -29,6 +30,7 @@ class Maker:
     """Whether the model makes or sets its weights in its first call."""
     scratch: tuple[str, ...] = ()
     """The buffers that each call replaces, such as a stored attention map."""
+    loading: Loading = field(default_factory=Loading)
 
     @classmethod
     def tried_out(cls, source: Source, classes: int, seed: int) -> Self:
@@ -43,11 +45,7 @@ class Maker:
         before = {name: each for name, each in before.items() if name not in original.scratch}
         after = values_of(original)
         is_lazy = before.keys() != after.keys() or bool(changed(before, after.items()))
-        return cls(source, classes, is_lazy, original.scratch)
-
-    @property
-    def kind(self) -> type[Original]:
-        return load_part(self.source.layer.backend, "importer").Original
+        return cls(source, classes, is_lazy, original.scratch, original.loading)
 
     def fresh(
         self, seed: int, first_batch: np.ndarray | None = None, *, exact: bool = False
@@ -57,7 +55,7 @@ class Maker:
         # A large model that is no longer used lives on in its reference cycles.
         gc.collect()
         with showing_their_traceback():
-            original = self.kind(layer, layer.arguments(self.classes), intake, seed, exact)
+            original = self.source.kind(layer, layer.arguments(self.classes), intake, seed, exact)
             original.scratch = self.scratch
             if self.is_lazy:
                 given = intake.zeros(2) if first_batch is None else first_batch

@@ -12,10 +12,10 @@ import numpy as np
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
-from crosstrain.graph.graph import Normalisation
 from crosstrain.graph.operations import Shape
 from crosstrain.importing.gradients import GradientWatch
 from crosstrain.importing.intake import Intake
+from crosstrain.importing.loading import Loading
 from crosstrain.importing.modules import Generators
 from crosstrain.importing.tracer import Symbol, Tracer
 from crosstrain.models.layers.imported import Imported
@@ -71,8 +71,8 @@ class Original(ABC):
     layout = "NCHW"
     """The layout in which the model takes and gives images."""
     is_traced_in_float64 = True
-    normalisation: Normalisation | None = None
-    """The mean and the deviation that a pretrained model expects."""
+    loading = Loading()
+    """What a pretrained model expects. Finding that out may call the model."""
     scratch: Collection[str] = ()
     """The buffers that each pass replaces, which are state for purity to judge, and no weights."""
     generators: Generators

@@ -97,8 +97,10 @@ class Purity:
             for step in sorted({*_LATE_STEPS, *(self._milestones(before) if counts else ())}):
                 if not self._holds_at(step, tried, first):
                     return [self._remembering(tried)]
-            numbers = differences(before, self._state()).items()
-            moving = {n: e for n, e in numbers if e.kind == "number" and n in before}
+            moved = differences(before, self._state()).items()
+            # A history's new entries are no counters.
+            own = ((n, e) for n, e in moved if n in before or not n.endswith("]"))
+            moving = {n: e for n, e in own if e.kind == "number"}
         return []
 
     def _holds_at(self, step: int, names: Iterable[str], first: list[Pass]) -> bool:

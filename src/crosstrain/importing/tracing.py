@@ -47,7 +47,7 @@ def trace(
     parameters = {own: _parameter(name, own, each) for own, each in tensors.items()}
 
     def attempt(training: bool, is_set_up: bool) -> tuple[Tracer, object]:
-        original = maker.fresh(seed, exact=maker.kind.is_traced_in_float64)
+        original = maker.fresh(seed, exact=maker.source.kind.is_traced_in_float64)
         check(original)
         if is_set_up:
             with showing_their_traceback():

@@ -1,5 +1,6 @@
 """Write a trained model in its framework's own format, with a description beside it."""
 
+import json
 import shutil
 import subprocess
 from contextlib import suppress
@@ -18,7 +19,7 @@ from crosstrain.inference.trained import TrainedModel
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import source_framework
 from crosstrain.results.records import Record, Stored, Vocabulary
-from crosstrain.stages.export import ExportJob, Format
+from crosstrain.stages.export import LABELS, ExportJob, Format
 from crosstrain.study.schema import BackendName, Framework
 
 DESCRIPTION = "export.json"
@@ -59,19 +60,22 @@ def export(
         if format == "original":
             source = _source_of(model, python)
             framework = source.backend
-            fields |= {"framework": source, "folder": model.working_directory}
+            fields |= {"framework": source, "folder": model.working_directory, "pins": model.pins}
         launch = Launch(framework, "cpu", preset="stock", python=python)
         launch.perform(ExportJob, model, scratch, draft, scratch, **fields)
         if format == "onnx":
             _write_onnx(scratch / "graph.json", model.weights, draft)
         if model.manifest.vocabulary:
             model.tokenizer.save(draft)
+        classes = model.manifest.classes
+        if (scratch / LABELS).exists():
+            classes = tuple(json.loads((scratch / LABELS).read_bytes()))
         served = Builder()
         given = served.declare(Input(OUTPUTS, (BATCH, *model.graph.out_shape), "float", "features"))
         description = ExportRecord(
             framework=framework,
             format=format,
-            classes=model.manifest.classes,
+            classes=classes,
             input=InputForm(
                 dtype=model.manifest.dtype,
                 shape=(None, *model.manifest.shape),

@@ -12,11 +12,13 @@ from crosstrain.data.tokenizing import Tokenizer, find_tokenizer
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
 from crosstrain.importing import hub
+from crosstrain.models.hub_model import HubModel
 from crosstrain.models.weights import read_weights, refuse_other_formats
 from crosstrain.objectives import objective_of
 from crosstrain.objectives.objective import Objective
+from crosstrain.pipeline.pins import pins_of
 from crosstrain.results.layout import Results, RunFiles
-from crosstrain.results.records import Manifest, RunRecord
+from crosstrain.results.records import HubPin, Manifest, RunRecord
 from crosstrain.study.schema import BackendName, Setup
 from crosstrain.training.checkpoints import read_checkpoint
 from crosstrain.training.specs import graph_of
@@ -46,11 +48,23 @@ class TrainedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         assert self.manifest.vocabulary
-        dataset, prepared = self.setup.dataset, self.prepared_data
+        dataset, folder = self.setup.dataset, self.prepared_data
+        vocabulary = self.manifest.vocabulary
         with chdir(self.working_directory):
-            if not prepared and dataset.hub_tokenizer:
-                hub.fetch(dataset.hub_tokenizer, None)
-            return find_tokenizer(self.manifest.vocabulary, dataset, prepared)
+            if not folder and (model := dataset.hub_tokenizer):
+                folder = hub.fetch(model, hub.tokenizer_pin(model, vocabulary, self._commit(model)))
+            return find_tokenizer(vocabulary, dataset, folder)
+
+    @cached_property
+    def pins(self) -> dict[str, HubPin]:
+        """What each imported layer read from the hub, while the run is among its results."""
+        if self.results and self.data_key:
+            return pins_of(self.results, self.setup, self.data_key)
+        return {}
+
+    def _commit(self, model: HubModel) -> str | None:
+        own = (pin.commit for pin in self.pins.values() if pin.repository == model.repository)
+        return next(own, None)
 
     @property
     def prepared_data(self) -> Path | None:

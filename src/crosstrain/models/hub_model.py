@@ -10,12 +10,15 @@ from pydantic.dataclasses import dataclass
 
 from crosstrain.files import cache_root
 
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+"""The files beside a tokenizer.json that may name its padding, the most specific first."""
+
 
 @dataclass(frozen=True, config=ConfigDict(defer_build=True))
 class HubModel:
     repository: str
     revision: str | None = None
-    part: Literal["weights", "config", "tokenizer"] = "weights"
+    part: Literal["weights", "config", "tokenizer_files"] = "weights"
 
     @property
     def needs_timm(self) -> bool:
@@ -27,7 +30,21 @@ class HubModel:
         key = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
         return cache_root() / "pretrained" / f"hub-{key}"
 
+    def is_of(self, other: "HubModel") -> bool:
+        """Say whether both are parts of one revision of one repository."""
+        revisions = {each.revision or "main" for each in (self, other)}
+        return self.repository == other.repository and len(revisions) == 1
+
 
 def is_repository(name: str) -> bool:
     """Any other name is a folder's."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name).is_dir()
+
+
+def describe_hub_error(error: BaseException) -> str:
+    """The client wraps a refusal or a network's failure in an error that does not mention it."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    said = {" ".join(str(each).split()): type(each).__name__ for each in chain}
+    return "".join(f"\n  {kind}: {text}" for text, kind in said.items())

@@ -6,6 +6,7 @@ from pathlib import Path
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, remove, sha256_of
 from crosstrain.locks import hold, locked
+from crosstrain.models.hub_model import describe_hub_error
 from crosstrain.models.layer import walk
 from crosstrain.models.model import Model, ResNet, name_layers
 
@@ -83,7 +84,7 @@ def _download(weights: HubWeights) -> None:
     except Exception as error:  # The client's errors share no base but this one.
         address = f"https://huggingface.co/{weights.repository}/resolve/{weights.revision}/{FILE}"
         raise CrosstrainError(
-            f"cannot fetch {weights.repository} ({type(error).__name__}: {error}).\n"
+            f"cannot fetch {weights.repository}:{describe_hub_error(error)}\n"
             f"Without a network, download {address} elsewhere, then save it as {weights.path} or "
             "name it in the study: `pretrained: FILE`."
         ) from None

@@ -11,6 +11,7 @@ from crosstrain.importing.reads import changes_since, path_of
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.keys import ExperimentKeys, key_of
+from crosstrain.pipeline.pins import pins_of
 from crosstrain.pipeline.sources import Sources
 from crosstrain.pipeline.stamps import find_stamp
 from crosstrain.results.layout import ModelFiles, Results
@@ -72,18 +73,19 @@ class ImportPlan:
         batchings = tuple(sorted({*map(Batching.of, shared)}, key=repr))
         code = sources.code.digest(stage_modules("importing", framework.backend))
         self.content = key_of(keys.model, named, seeds, code, software, repr(batchings))
+        pins = pins_of(results, setup, keys.data)
         self.job = ImportingJob(
             study_file=loaded.file,
             setup=on_one_cpu(setup),
             framework=framework,
             seed=seeds[0],
             seeds=seeds,
+            pins=pins,
             data=results.data(keys.data),
             graph=results.graph(keys.model),
             batchings=batchings,
             key=self.content,
         )
-        pins = self._record.pins if self._record else {}
         self.downloads = [
             (
                 DownloadJob(place=f"{loaded.file}: {place}", hub_model=model, pin=pins.get(name)),

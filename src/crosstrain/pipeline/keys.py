@@ -94,7 +94,6 @@ def experiment_keys(setup: Setup, inputs: Inputs) -> ExperimentKeys:
         examples = key_of(examples, "read again")
     data = key_of(examples, *(_TFDS_READERS if setup.dataset.tfds else _READERS))
     whole = _described(setup, inputs.files)
-    model = key_of(data, whole["model"], whole.get("freeze"), setup.experiment.input.size)
     if inputs.graph:
         # How the study and the code spell a model no longer matters.
         whole["model"] = inputs.graph
@@ -108,9 +107,18 @@ def experiment_keys(setup: Setup, inputs: Inputs) -> ExperimentKeys:
         result=key_of(data, whole),
         trajectory=key_of(data, _without_empty(trajectory)),
         job=key_of(examples, _without(whole, _BOOKKEEPING + _MANNER)),
-        model=model,
+        model=model_key(setup, data),
         parity=key_of(data, _without_empty(path), PARITY_VERSION),
     )
+
+
+def model_key(setup: Setup, data: str) -> str:
+    options, imports = setup.experiment.input, imported_layers(setup.model).values()
+    # These kinds find out for themselves how to scale their pixels, unless the study says how.
+    adapts = any(each.kind in ("keras", "huggingface") for each in imports)
+    scaled = ["scaled by the study"] if adapts and (options.mean or options.std) else []
+    freeze = list(setup.experiment.freeze) or None
+    return key_of(data, _layers(setup), freeze, options.size, *scaled)
 
 
 def speed_key(setup: Setup, data: str) -> str:
@@ -166,9 +174,12 @@ def _described(setup: Setup, files: dict[Path, str]) -> dict[str, Any]:
         (each.name, files[each.local_file] if each.local_file else HUB_WEIGHTS[each.kind].sha256)
         for each in pretrained_backbones(setup.model)
     ]
+    return _without_empty(described) | {"model": _layers(setup), "pretrained": backbones}
+
+
+def _layers(setup: Setup) -> dict[str, Any]:
     layers = setup.model.model_dump(mode="json", exclude_defaults=True)
-    layers = layers if imported_layers(setup.model) else _without_key(layers, "pretrained")
-    return _without_empty(described) | {"model": layers, "pretrained": backbones}
+    return layers if imported_layers(setup.model) else _without_key(layers, "pretrained")
 
 
 def _schedule_spans_run(setup: Setup) -> bool:

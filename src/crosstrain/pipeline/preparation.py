@@ -1,11 +1,13 @@
 """Plan all that comes before parity: downloads, data, models, and the check of how they fit."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from crosstrain.data.sources.remote import download_folder
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import naming
+from crosstrain.importing import hub
 from crosstrain.models.hub_model import HubModel
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.pipeline.code import stage_modules
@@ -14,6 +16,8 @@ from crosstrain.pipeline.imports import ImportPlan
 from crosstrain.pipeline.keyed import KeyedExperiment
 from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.planned import PlannedJob
+from crosstrain.pipeline.stamps import read_stamp
+from crosstrain.pipeline.tokenizers import changed_padding, tokenizer_downloads
 from crosstrain.stages.check import Checked, CheckJob
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.model import ModelJob
@@ -62,17 +66,24 @@ def _plan_data(dag: Dag, keyed: KeyedExperiment) -> PlannedJob:
         folder, fetch = download_folder(part), DownloadJob(place=place, dataset=part)
         title = f"download {name}"
         needs.append(dag.add(fetch, key_of(folder.name), title, [], tfds, is_done=folder.exists))
-    if tokenizer := dataset.hub_tokenizer:
-        fetch = DownloadJob(place=f"{place}.tokenizer", hub_model=tokenizer)
-        needs.append(_plan_hub(dag, fetch, tokenizer))
+    tokenizer, fetched = None, list[PlannedJob]()
+    for tokenizer in tokenizer_downloads(dag.study.results, keyed, f"{place}.tokenizer"):
+        assert tokenizer.hub_model
+        fetched = [_plan_hub(dag, tokenizer, tokenizer.hub_model, fetched)]
     job = PrepareJob(
         place=place,
         dataset=dataset,
         is_regression=keyed.setup.objective == "regression",
         digest=keyed.inputs.source,
         folder=keyed.data,
+        tokenizer=tokenizer,
     )
-    return dag.add(job, keyed.keys.data, f"prepare {name}", needs)
+    key, title, needs = keyed.keys.data, f"prepare {name}", [*needs, *fetched]
+    stamp = dag.stamp_of("prepare", key)
+    if not stamp.exists() or (padding := changed_padding(keyed, tokenizer)) is None:
+        return dag.add(job, key, title, needs, is_done=lambda: bool(read_stamp(stamp)))
+    # The arrays do not hold the padding's id, so only a graph that does retrains its runs.
+    return dag.add(job, key, title, needs, content=key_of(key, padding))
 
 
 def _plan_model(dag: Dag, keyed: KeyedExperiment, data: PlannedJob) -> PlannedJob:
@@ -104,10 +115,14 @@ def _plan_import(dag: Dag, keyed: KeyedExperiment, data: PlannedJob) -> PlannedJ
     return planned
 
 
-def _plan_hub(dag: Dag, job: DownloadJob, model: HubModel) -> PlannedJob:
+def _plan_hub(
+    dag: Dag, job: DownloadJob, model: HubModel, needs: Sequence[PlannedJob] = ()
+) -> PlannedJob:
     timm = Environment.bundled("torch-import") if model.needs_timm else None
     title = f"download {model.repository}"
-    return dag.add(job, key_of(model.folder.name), title, [], timm, is_done=model.folder.exists)
+    key = key_of(model.folder.name, job.pin and job.pin.commit, repr(job.beside))
+    is_cached = partial(hub.cached, model, job.pin, job.beside)
+    return dag.add(job, key, title, list(needs), timm, is_done=lambda: bool(is_cached()))
 
 
 def _plan_backbones(dag: Dag, setup: Setup) -> list[PlannedJob]:

@@ -63,6 +63,8 @@ class Vocabulary(Record):
     """It is that of tokenizer.json, of which the prepared dataset has a copy."""
     padding: int | None = None
     """A model is given this id where a text has ended. Running text has none."""
+    commit: str | None = None
+    """For a tokenizer from the hub, the commit that it was read at."""
 
 
 Floats = Literal["scaled", "as_given"]
@@ -362,6 +364,8 @@ class ImportRecord(Stored):
     key: str = ""
     """The content key of the job that wrote this record."""
     pins: dict[str, HubPin] = {}
+    must_train: dict[str, str] = {}
+    """The tensors of a new head that replaces a trained one, each with the reason."""
     comparisons: tuple[Comparison, ...]
     versions: dict[str, str]
 

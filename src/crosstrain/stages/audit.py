@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain import events
+from crosstrain.backends import load_original
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import naming
 from crosstrain.graph.graph import Graph
 from crosstrain.importing import hub
+from crosstrain.importing.intake import Intake
 from crosstrain.importing.making import Maker, Source, values_of
 from crosstrain.importing.tracing import Trace
 from crosstrain.importing.user_code import ModelFailed
@@ -25,7 +27,6 @@ from crosstrain.results.records import (
     TracedLayer,
     Traces,
 )
-from crosstrain.stages.importing import intake_of
 from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.training.parity.errors import worst_of
 from crosstrain.training.parity.feed import Feed, start_in_float64
@@ -72,13 +73,16 @@ class _Audit:
     def steps(self, name: str, traced: TracedLayer) -> Iterator[list[Comparison]]:
         """Make the original at once, since a failure there says nothing about the run."""
         job, before = self._job, Graph.from_json(traced.before)
-        layer, intake = imported_layers(job.setup.model)[name], intake_of(before, self._manifest)
+        layer = imported_layers(job.setup.model)[name]
+        intake = Intake.of(job.setup, self._manifest, name, before.out_shape)
         if layer.hub_model:
             pins = ImportRecord.read(ModelFiles(job.graph.parent).record).pins
             hub.fetch(layer.hub_model, pins[name])
         spec = replace(self._spec, graph=before)
         feed = Feed(self._backend, spec, job.data, self._preprocessing, self._weights)
-        source = Source(layer, intake, f"models.{job.setup.experiment.model}")
+        source = Source(
+            load_original(layer.backend), layer, intake, f"models.{job.setup.experiment.model}"
+        )
         maker = Maker(source, self._spec.objective.outputs, traced.is_lazy, traced.scratch)
         with naming(source.place):
             original = maker.fresh(job.seed, feed(2), exact=True)

@@ -14,8 +14,6 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import size_of
 from crosstrain.graph.graph import Graph
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
-from crosstrain.models.layers.imported import HuggingFace
-from crosstrain.models.model import imported_layers
 from crosstrain.models.weights import Tensors
 from crosstrain.results.layout import ModelFiles
 from crosstrain.results.records import ImportRecord, Manifest, Record
@@ -56,11 +54,15 @@ def run(job: CheckJob) -> list[Path]:
             with naming(job.study_file):
                 graph, manifest = Graph.read(each.graph), read_manifest(each.data)
                 check_experiment(each.setup, manifest, graph, with_files=each.has_files)
+                if not graph.imports:
+                    continue
+                record = ImportRecord.read(ModelFiles(each.graph.parent).record)
+                _check_new_head(each.setup, manifest, graph, record.must_train)
                 experiment = each.setup.experiment
                 way = (each.graph, each.data, experiment.input, experiment.weights)
-                if graph.imports and way not in looked_up:
+                if way not in looked_up:
                     looked_up.add(way)
-                    _check_ids(each, graph)
+                    _check_ids(each, graph, min(record.weights))
         except CrosstrainError as error:
             problems[str(error)] = None
     if problems:
@@ -78,7 +80,13 @@ def check_experiment(
     setup: Setup, manifest: Manifest, graph: Graph, *, with_files: bool = True
 ) -> None:
     _check_input(setup, manifest)
-    experiment = setup.experiment
+    experiment, channels = setup.experiment, manifest.shape[-1]
+    if manifest.has_images and not Preprocessing.of(setup, graph.normalisation).fits(channels):
+        raise CrosstrainError(
+            f"{setup.place}.input: the model's own mean and deviation are for other channels than "
+            f"the images' {channels}; set the dataset's `channels: 3`, or give `input` a `mean` "
+            "and a `std`"
+        )
     schedule = Schedule(experiment, manifest.count("train"))
     if schedule.total_steps and not graph.trainable:
         raise CrosstrainError(
@@ -94,9 +102,8 @@ def check_experiment(
         given_weights(setup, graph)
 
 
-def _check_ids(checked: Checked, graph: Graph) -> None:
+def _check_ids(checked: Checked, graph: Graph, seed: int) -> None:
     def weights() -> Tensors:
-        seed = min(ImportRecord.read(ModelFiles(checked.graph.parent).record).weights)
         return starting_weights(checked.setup, graph, seed, checked.graph)
 
     preprocessing = Preprocessing.of(checked.setup, graph.normalisation)
@@ -129,11 +136,19 @@ def _check_tokens(setup: Setup) -> None:
     for key in ("input", "augment"):
         if getattr(setup.experiment, key).model_dump(exclude_defaults=True):
             raise CrosstrainError(f"{setup.place}.{key}: does not apply to text")
-    for layer in imported_layers(setup.model).values():
-        if isinstance(layer, HuggingFace) and layer.pretrained and not setup.dataset.tokenizer:
-            events.warn(
-                f"datasets.{setup.experiment.dataset}: it is read as characters, which a "
-                f"pretrained model never saw; set `tokenizer: {layer.model}`"
+
+
+def _check_new_head(
+    setup: Setup, manifest: Manifest, graph: Graph, must_train: dict[str, str]
+) -> None:
+    experiment = setup.experiment
+    if experiment.weights or experiment.resume_from:
+        return
+    trained = graph.trainable if Schedule(experiment, manifest.count("train")).total_steps else ()
+    for tensor, cause in must_train.items():
+        if tensor not in trained:
+            raise CrosstrainError(
+                f"{setup.place}: it would score a new head that it does not train, since {cause}"
             )
 
 

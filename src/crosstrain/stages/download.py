@@ -17,6 +17,8 @@ class DownloadJob(Job):
     backbone: str | None = None
     hub_model: HubModel | None = None
     pin: HubPin | None = None
+    beside: HubModel | None = None
+    """With no pin yet, a tokenizer takes the commit that the cache holds of this, its model."""
 
 
 def run(job: DownloadJob) -> list[Path]:
@@ -25,7 +27,7 @@ def run(job: DownloadJob) -> list[Path]:
         if job.hub_model:
             from crosstrain.importing import hub
 
-            hub.fetch(job.hub_model, job.pin)
+            hub.fetch(job.hub_model, job.pin, job.beside)
         elif job.dataset is None:
             from crosstrain.models.pretrained import HUB_WEIGHTS, fetch_weights
 

@@ -1,5 +1,6 @@
 """The worker behind `crosstrain export`."""
 
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -7,27 +8,32 @@ from typing import Literal
 
 import numpy as np
 
-from crosstrain.backends import load_part
+from crosstrain.backends import load_original, load_part
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
+from crosstrain.files import write_atomically
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph, Input
 from crosstrain.graph.operations import BATCH, order_of
 from crosstrain.importing import hub
 from crosstrain.importing.intake import Intake
 from crosstrain.importing.making import Source, make_original
-from crosstrain.models.model import imported_layers, name_layers
-from crosstrain.models.weights import Tensors, read_weights
+from crosstrain.models.model import imported_layers
+from crosstrain.models.weights import Tensors, read_weights, write_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.layout import folder_name
-from crosstrain.results.records import Manifest
+from crosstrain.results.records import HubPin, Manifest
 from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.transforms import Preprocessing
 
 TOLERANCE = 1e-3
 """It is relative to the largest logit. Rounding stays far below, and a wrong layer far above."""
 Format = Literal["native", "onnx", "original"]
+OTHER_LAYERS = "other-layers.safetensors"
+"""`--original` writes here the tensors that belong to no imported layer, such as a new head."""
+LABELS = "labels.json"
+"""Beside the job's manifest, the names of an original's logits, if they are not the classes."""
 
 
 class ExportJob(InferenceJob):
@@ -37,6 +43,7 @@ class ExportJob(InferenceJob):
     format: Format = "native"
     folder: Path = Path()
     """The study's paths start from it."""
+    pins: dict[str, HubPin] = {}
 
 
 def run(job: ExportJob, worker: WorkerSpec, rank: int) -> None:
@@ -95,15 +102,18 @@ def _check(found: np.ndarray, expected: np.ndarray) -> None:
 def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, manifest: Manifest) -> None:
     classes = objective_of(job.setup.experiment, manifest).outputs
     os.chdir(job.folder)
+    imported = {n for n, each in graph.parameters.items() if each.init.distribution == "imported"}
+    if others := {name: value for name, value in weights.items() if name not in imported}:
+        write_weights(job.output / OTHER_LAYERS, others)
+    if not _picks_its_logits(graph):
+        # The head is then in the classes' own order, as in every run of version 0.2.
+        manifest = manifest.model_copy(update={"classes": ()})
     for name, layer in imported_layers(job.setup.model).items():
         if layer.hub_model:
-            hub.fetch(layer.hub_model, None)
-        is_first = name == name_layers(job.setup.model)[0].name
-        intake = Intake(graph.imports[name], manifest.vocabulary if is_first else None)
-        source = Source(layer, intake, f"the layer {name}")
-        own = {
-            n.removeprefix(f"{name}."): w for n, w in weights.items() if n.startswith(f"{name}.")
-        }
+            hub.fetch(layer.hub_model, job.pins.get(name))
+        intake = Intake.of(job.setup, manifest, name, graph.imports[name])
+        source = Source(load_original(layer.backend), layer, intake, f"the layer {name}")
+        own = {n.removeprefix(f"{name}."): weights[n] for n in imported if n.startswith(f"{name}.")}
         original = make_original(source, classes, job.seed)
         shapes = {tensor: each.value.shape for tensor, each in original.tensors().items()}
         if changed := [n for n, value in own.items() if shapes.get(n) != value.shape]:
@@ -112,6 +122,14 @@ def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, manifest: Ma
                 f'"{changed[0]}" in the shape that was trained'
             )
         original.save(own, job.output / folder_name(name))
+        if manifest.classes and (labels := original.loading.labels):
+            write_atomically(job.data / LABELS, json.dumps(labels))
+
+
+def _picks_its_logits(graph: Graph) -> bool:
+    """Say whether a classifier's classes were matched to the rows of its trained head."""
+    taken = (graph.types[e.inputs[0]] for e in graph.of_op("take") if e.attributes["axis"] == 1)
+    return any(len(shape) == 2 and dtype == "float" for shape, dtype in taken)
 
 
 def _preprocess(builder: Builder, preprocessing: Preprocessing, manifest: Manifest) -> str:
@@ -127,8 +145,11 @@ def _preprocess(builder: Builder, preprocessing: Preprocessing, manifest: Manife
         x = builder.divide(pixels, builder.constant([255.0]))
     else:
         x = builder.declare(Input(INPUTS, shape, "float", manifest.kind))
-    x = builder.subtract(x, builder.constant(preprocessing.mean))
-    x = builder.divide(x, builder.constant(preprocessing.std))
+    # Three equal values also serve for grey images, which broadcasting would make three channels.
+    x = builder.subtract(x, builder.constant(preprocessing.mean[: shape[-1]]))
+    x = builder.divide(x, builder.constant(preprocessing.std[: shape[-1]]))
+    if order := preprocessing.channels:
+        x = builder.take(x, builder.constant(order, "int"), axis=3)
     if size := preprocessing.options.size:
         rows, columns = (_resizing(preprocessing, manifest.shape[n], size[n]) for n in (0, 1))
         x = builder.transpose(x, order=order_of("NHWC", "NCHW"))
@@ -143,6 +164,6 @@ def _resizing(preprocessing: Preprocessing, old: int, new: int) -> np.ndarray:
     The frameworks' resize operations each round their sampling points in their own way.
     """
     options = preprocessing.options.model_copy(update={"size": (new, 1)})
-    resize = replace(preprocessing, options=options, mean=(0.0,), std=(1.0,))
+    resize = replace(preprocessing, options=options, mean=(0.0,), std=(1.0,), channels=None)
     identity = 255 * np.eye(old, dtype=np.uint8)[:, :, None, None]
     return np.ascontiguousarray(resize(identity)[:, :, 0, 0].T)

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from crosstrain import events
-from crosstrain.backends import load_part
+from crosstrain.backends import load_original
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, sha256_of
@@ -35,7 +35,6 @@ from crosstrain.results.records import (
     Comparison,
     HubPin,
     ImportRecord,
-    Manifest,
     TracedLayer,
     Traces,
 )
@@ -65,15 +64,12 @@ class ImportingJob(WorkerJob):
     batchings: tuple[Batching, ...] = ()
     """Those of the other experiments that share the import."""
     key: str = ""
+    pins: dict[str, HubPin] = {}
+    """What an earlier import of this model read from the hub."""
 
 
 class _StoredImportStands(Exception):
     """The model's code lacks a file that it once read, and all else is as it was."""
-
-
-def intake_of(before: Graph, manifest: Manifest) -> Intake:
-    """`before` holds the layers that lead up to an import."""
-    return Intake(before.out_shape, None if before.nodes else manifest.vocabulary)
 
 
 def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
@@ -104,6 +100,7 @@ def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
         reads=importer.watch.reads(read),
         key=job.key,
         pins=importer.pins,
+        must_train=importer.must_train,
         comparisons=tuple(worst_of(sorted(importer.comparisons, key=lambda each: each.ok))),
         versions=importer.backend.versions,
     ).write(files.record)
@@ -118,6 +115,7 @@ class _Importer:
     checks: dict[str, ImportChecks] = field(default_factory=dict)
     traced: dict[str, TracedLayer] = field(default_factory=dict)
     pins: dict[str, HubPin] = field(default_factory=dict)
+    must_train: dict[str, str] = field(default_factory=dict)
     comparisons: list[Comparison] = field(default_factory=list)
     normalisation: Normalisation | None = None
     _weights: Tensors = field(default_factory=dict)
@@ -132,15 +130,18 @@ class _Importer:
         )
 
     def __call__(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
-        name, layout = builder.layer, load_part(layer.backend, "importer").Original.layout
-        x = in_layout(builder, x, LAYOUT, layout)
+        name, kind = builder.layer, load_original(layer.backend)
+        x = in_layout(builder, x, LAYOUT, kind.layout)
         before = builder.finish({OUTPUTS: x})
-        source = Source(layer, intake_of(before, self.manifest), builder.place)
+        intake = Intake.of(self.job.setup, self.manifest, name, before.out_shape)
+        source = Source(kind, layer, intake, builder.place)
         if layer.hub_model:
+            hub.fetch(layer.hub_model, self.job.pins.get(name))
             self.pins[name] = hub.pin_of(layer.hub_model)
         with naming(source.place):
             with self._unless_a_file_is_absent():
                 maker = Maker.tried_out(source, builder.outputs, self.job.seed)
+            self._take_note(name, maker)
             traces = self._proven_traces(maker, builder, before)
             training, evaluation = (self._finished(name, each.graph) for each in traces)
         held = {
@@ -151,7 +152,7 @@ class _Importer:
             builder, x, training if self.traced[name].training else None, evaluation
         )
         events.note(f"imported {name}: {counted(len(training.nodes), 'operation')}")
-        return in_layout(builder, y, layout, LAYOUT)
+        return in_layout(builder, y, kind.layout, LAYOUT)
 
     def write_weights(self, graph: Graph, seed: int, files: ModelFiles) -> str:
         """Return their digest, which names the file, since pretrained ones serve every seed."""
@@ -165,9 +166,15 @@ class _Importer:
         write_weights(files.weights(digest.hexdigest()[:16]), weights)
         return digest.hexdigest()[:16]
 
+    def _take_note(self, name: str, maker: Maker) -> None:
+        loading = maker.loading
+        self.normalisation = self.normalisation or loading.normalisation
+        self.must_train |= {f"{name}.{own}": why for own, why in loading.must_train.items()}
+        for note in loading.notes:
+            events.note(f"{maker.source.place}: {note}")
+
     def _proven_traces(self, maker: Maker, builder: LayerBuilder, before: Graph) -> list[Trace]:
         name, seed, original = builder.layer, self.job.seed, maker.fresh(self.job.seed)
-        self.normalisation = self.normalisation or original.normalisation
         tensors, self._constants[name] = original.tensors(), original.constants()
         del original
         start = {own: each.value for own, each in tensors.items()}

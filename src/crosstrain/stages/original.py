@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from crosstrain.backends import load_part
+from crosstrain.backends import load_original, load_part
 from crosstrain.backends.api import Batch, NetworkSpec, State, StepResult, Update, Value
 from crosstrain.backends.base import Backend
 from crosstrain.backends.lowering import LOSS
@@ -18,11 +18,15 @@ from crosstrain.backends.program import Program, Values
 from crosstrain.data.prepared import read_manifest
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input
 from crosstrain.graph.operations import BATCH
+from crosstrain.importing import hub
+from crosstrain.importing.intake import Intake
 from crosstrain.importing.making import Source, make_original
 from crosstrain.models.layer import LAYOUT, LayerBuilder
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
-from crosstrain.stages.importing import in_layout, intake_of
+from crosstrain.results.layout import ModelFiles
+from crosstrain.results.records import ImportRecord
+from crosstrain.stages.importing import in_layout
 from crosstrain.stages.job import WorkerJob
 from crosstrain.training.specs import graph_of
 
@@ -36,7 +40,8 @@ class OriginalNetwork:
         self._backend, self._spec, self._seed, self._weights = backend, spec, job.seed, weights
         experiment = job.setup.experiment.model_copy(update={"freeze": ()})
         setup = job.setup.model_copy(update={"experiment": experiment})
-        self._manifest = read_manifest(job.data)
+        self._manifest, self._setup = read_manifest(job.data), setup
+        self._pins = ImportRecord.read(ModelFiles(job.graph.parent).record).pins
         self._after = after = self._built(graph_of(setup, self._manifest, self._leave_out))
         state, before = self._before.state | after.state, self._before
         self._trained = before.training(OUTPUTS), after.training(LOSS)
@@ -63,11 +68,13 @@ class OriginalNetwork:
 
     def _leave_out(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
         """End one graph at the imported layer, and let the other start from its output."""
-        layout, prefix = load_part(layer.backend, "importer").Original.layout, f"{builder.layer}."
+        layout, prefix = load_original(layer.backend).layout, f"{builder.layer}."
         x = in_layout(builder, x, LAYOUT, layout)
-        before = builder.finish({OUTPUTS: x})
-        self._before, self._intake = self._built(before), intake_of(before, self._manifest)
-        source = Source(layer, self._intake, builder.place)
+        self._before = self._built(before := builder.finish({OUTPUTS: x}))
+        self._intake = Intake.of(self._setup, self._manifest, builder.layer, before.out_shape)
+        if layer.hub_model:
+            hub.fetch(layer.hub_model, self._pins[builder.layer])
+        source = Source(load_original(layer.backend), layer, self._intake, builder.place)
         trainable = self._spec.graph.trainable
         self._learning = {n.removeprefix(prefix) for n in trainable if n.startswith(prefix)}
         original = make_original(source, builder.outputs, self._seed)

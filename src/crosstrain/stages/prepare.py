@@ -5,6 +5,7 @@ from typing import Literal
 
 from crosstrain import workspace
 from crosstrain.errors import naming
+from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.job import Job
 from crosstrain.study.datasets import Dataset
 
@@ -17,13 +18,24 @@ class PrepareJob(Job):
     digest: str
     """The source had this digest when the study was planned."""
     folder: Path
+    tokenizer: DownloadJob | None = None
+    """The job that fetched the dataset's tokenizer, if that is from the hub."""
 
 
 def run(job: PrepareJob) -> list[Path]:
     from crosstrain.data.digests import Digests
     from crosstrain.data.prepare import prepare
+    from crosstrain.data.prepared import TOKENIZER
+    from crosstrain.data.tokenizing import FromFile
+    from crosstrain.importing import hub
 
     with naming(job.place):
         confirm = Digests(workspace.DATA_DIGESTS).watch(job.dataset, job.digest)
-        prepare(job.dataset, job.folder, is_regression=job.is_regression, confirm=confirm)
+        own = None
+        if job.tokenizer and (model := job.tokenizer.hub_model):
+            folder = hub.fetch(model, job.tokenizer.pin, job.tokenizer.beside)
+            own = FromFile(folder / TOKENIZER, hub.pin_of(model).commit)
+        prepare(
+            job.dataset, job.folder, is_regression=job.is_regression, tokenizer=own, confirm=confirm
+        )
     return list(job.folder.iterdir())

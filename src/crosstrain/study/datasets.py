@@ -177,7 +177,10 @@ class Dataset(Section):
     encoding: str | None = None
     """Of a text file, a table or an archive's names, such as gbk."""
     tokenizer: Annotated[str, Field(min_length=1)] | None = None
-    """`characters` (the default), `bytes`, a Hugging Face repository or a tokenizer.json."""
+    """`characters`, `bytes`, a tokenizer.json or a Hugging Face REPOSITORY[@REVISION].
+
+    Defaults to a pretrained model's own, or else to `characters`.
+    """
     context: Count | None = None
     """How many tokens of running text the model sees at once."""
     max_tokens: Count | None = None
@@ -316,4 +319,7 @@ class Dataset(Section):
         name = self.tokenizer
         if name is None or name in BUILT_IN_TOKENIZERS or name.endswith(".json"):
             return None
-        return HubModel(name, part="tokenizer") if is_repository(name) else None
+        repository, _, revision = name.partition("@")
+        if Path(name).is_dir() or not is_repository(repository):
+            return None
+        return HubModel(repository, revision or None, "tokenizer_files")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from crosstrain.errors import CrosstrainError, naming, suggest
+from crosstrain.models.layers.imported import HuggingFace
 from crosstrain.models.model import Model
 from crosstrain.sections import as_list, respelled
 from crosstrain.study import sweeps
@@ -202,11 +203,30 @@ def _setup(
         declared_as=declared_as,
         swept=swept,
         experiment=experiment,
-        dataset=dataset,
+        dataset=_with_tokenizer(dataset, model, f"datasets.{experiment.dataset}.tokenizer"),
         model=model,
     )
     _check_objective(setup)
     return setup
+
+
+def _with_tokenizer(dataset: Dataset, model: Model, place: str) -> Dataset:
+    """A pretrained model brings its own, and a tokenizer of its repository takes its revision."""
+    layer = model.layers[0].layer
+    if not (dataset.has_tokens and isinstance(layer, HuggingFace)):
+        return dataset
+    if dataset.tokenizer != layer.model and (dataset.tokenizer or not layer.pretrained):
+        return dataset
+    is_revised = layer.hub_model and layer.revision not in (None, "main")
+    name = f"{layer.model}@{layer.revision}" if is_revised else layer.model
+    own = dataset.model_copy(update={"tokenizer": name})
+    file = own.tokenizer_file
+    if not dataset.tokenizer and file and file.parent.is_dir() and not file.exists():
+        raise CrosstrainError(
+            f"{place}: a pretrained model needs its own tokenizer, and {layer.model} has no "
+            f"{file.name}; name a repository, a file, `characters` or `bytes`"
+        )
+    return own
 
 
 def _check_objective(setup: Setup) -> None:

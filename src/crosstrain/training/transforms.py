@@ -32,14 +32,22 @@ class Preprocessing:
     options: Input
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    channels: tuple[int, ...] | None = None
+    """The order in which the model takes them, once they are scaled."""
 
     @classmethod
     def of(cls, setup: Setup, expected: Normalisation | None = None) -> "Preprocessing":
         """`expected` is a pretrained import's own mean and deviation."""
         options = setup.experiment.input
         pretrained = bool(pretrained_backbones(setup.model))
-        mean, std = expected or ((IMAGENET_MEAN, IMAGENET_STD) if pretrained else ((0.0,), (1.0,)))
-        return cls(options, options.mean or mean, options.std or std)
+        own = expected or ((IMAGENET_MEAN, IMAGENET_STD) if pretrained else ((0.0,), (1.0,)))
+        channels = own[2] if len(own) == 3 else None
+        return cls(options, options.mean or own[0], options.std or own[1], channels)
+
+    def fits(self, channels: int) -> bool:
+        """Values for other channels than the data's would fall on its pixels in stripes."""
+        fits = (len(each) == channels or len(set(each)) == 1 for each in (self.mean, self.std))
+        return all(fits) and (not self.channels or len(self.channels) == channels)
 
     def __call__(self, examples: np.ndarray) -> np.ndarray:
         if examples.dtype.kind == "i":  # They are tokens.
@@ -59,6 +67,8 @@ class Preprocessing:
         if any(std != 1 for std in self.std):
             values /= storage.put(_repeated(self.std, length))
         values = storage.reshape(values, shape)
+        if self.channels:
+            values = storage.take(values, storage.put(np.array(self.channels)), 3)
         if self.options.size:
             resize = _bilinear if self.options.resize == "bilinear" else _nearest
             # The width goes first, while there are few rows to gather from.

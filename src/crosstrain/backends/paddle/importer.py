@@ -34,10 +34,8 @@ class Original(original.Original):
     ) -> None:
         assert isinstance(layer, Called)
         warnings.filterwarnings("ignore", "When training, we now always track global mean")
-        self._dtype, self.gradients = (
-            "float64" if exact else "float32",
-            GradientWatch(self.as_array),
-        )
+        self._dtype = "float64" if exact else "float32"
+        self.gradients = GradientWatch(self.as_array)
         with self._watching_hooks() if exact else nullcontext():
             self.model = modules.call(layer, args, seed, self.generators)
         if not isinstance(self.model, paddle.nn.Layer):

@@ -8,7 +8,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from keras.src import backend as kernels
 from tensorflow.python.ops import custom_gradient
 
 from crosstrain.backends.api import Value
+from crosstrain.backends.tensorflow import pixels
 from crosstrain.backends.tensorflow.float32_sections import float32_layers, note_request
 from crosstrain.backends.tensorflow.imported_ops import FUNCTIONS, LAYERS, OPERATIONS, Handler
 from crosstrain.errors import CrosstrainError
@@ -26,6 +27,7 @@ from crosstrain.graph import draws
 from crosstrain.importing import modules, original, user_code
 from crosstrain.importing.gradients import GradientWatch
 from crosstrain.importing.intake import Intake
+from crosstrain.importing.loading import Loading
 from crosstrain.importing.modules import Generators
 from crosstrain.importing.original import INPUT, Draws, Pass, Tensor
 from crosstrain.importing.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
@@ -45,10 +47,8 @@ class Original(original.Original):
         self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
     ) -> None:
         assert isinstance(layer, Keras)
-        self._dtype, self.gradients = (
-            "float64" if exact else "float32",
-            GradientWatch(self.as_array),
-        )
+        self._dtype, self._intake = "float64" if exact else "float32", intake
+        self.gradients = GradientWatch(self.as_array)
         # Keras numbers unnamed layers from the start of the process.
         keras.backend.clear_session()
         keras.config.disable_traceback_filtering()
@@ -62,6 +62,11 @@ class Original(original.Original):
             raise CrosstrainError(
                 f"call: it returned {type(self.model).__name__}, not a Keras model"
             )
+
+    @cached_property
+    def loading(self) -> Loading:  # type: ignore[override]
+        with user_code.showing_their_traceback():
+            return pixels.expected(self.call, self._intake)
 
     def call(self, *xs: np.ndarray) -> None:
         with _in_floats(self._dtype):

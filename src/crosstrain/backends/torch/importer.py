@@ -46,7 +46,7 @@ class Original(original.Original):
             if isinstance(layer, Called):
                 self.model = modules.call(layer, args, seed, self.generators)
             else:
-                self.model, self.normalisation = by_name.load(layer, args, intake)
+                self.model, self.loading = by_name.load(layer, args, intake)
         if not isinstance(self.model, torch.nn.Module):
             raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Module")
         self.model.float()
