@@ -28,7 +28,7 @@ def preload(backend: str | None) -> None:
         record.model_rebuild()
 
 
-def run_worker(file: Path, rank: int, host: str | None, watches_ports: bool) -> int:
+def run_worker(file: Path, rank: int, host: str | None, watches_ports: bool = False) -> int:
     """Return the process's exit status."""
     events.connect()
     warnings.filterwarnings("ignore", "No ccache found")
