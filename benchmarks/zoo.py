@@ -1,4 +1,4 @@
-"""Import well-known models, prove each, and train it for two steps in every framework.
+"""Import well-known models, prove each, train it for two steps in every framework, and audit it.
 
 README.md has the table. A model that has passed is not tried again until its folder goes.
 """
@@ -25,7 +25,8 @@ from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import on_one_cpu, source_framework
 from crosstrain.results.layout import ModelFiles, RunFiles
-from crosstrain.results.records import ImportRecord, Keys
+from crosstrain.results.records import AuditRecord, ImportRecord, Keys, RunId
+from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.loading import resolve_study
@@ -107,6 +108,16 @@ def setup_of(entry: Entry, folder: Path, preset: str) -> Setup:
     return resolve_study(study, Path("zoo")).setups[0]
 
 
+def audit(setup: Setup, run: RunFiles, shared: dict[str, Any], log: JobLog) -> None:
+    if not run.audit.exists():
+        own = {"setup": on_one_cpu(setup), "framework": source_framework(setup)}
+        name = RunId(experiment=setup.name, framework=run.folder.name, seed=0)
+        job = AuditJob(run=name, folder=run.folder, **own, **shared)
+        run_workers(job, Allocation(1, log, time.time()))
+    if failure := AuditRecord.read(run.audit).failure:
+        raise CrosstrainError(f"the audit fails: {failure}")
+
+
 def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
     setup, log = setup_of(ZOO[name], folder, options.preset), JobLog(name, folder / "log")
@@ -131,6 +142,8 @@ def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, A
         if not run.record.exists():
             job = TrainJob(keys=Keys(**dict.fromkeys(Keys.model_fields, "zoo")), **own, **shared)
             run_workers(job, Allocation(1, log, time.time()))
+        if backend == options.frameworks[0]:
+            audit(setup, run, shared, log)
         for weights in run.folder.rglob("*.safetensors"):
             weights.unlink()
         with run.steps.open() as file:

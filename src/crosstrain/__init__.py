@@ -4,4 +4,4 @@ The public surface is the command line, the study file and the result files. Not
 from this package is public.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"

@@ -64,10 +64,10 @@ def twelve_bits(pixels):
     ],
     ids=["grey", "colour tiff", "colour png"],
 )
-def test_twelve_bits_in_sixteen_warn_and_pixel_range_keeps_them(
+def test_twelve_bits_in_sixteen_are_refused_and_pixel_range_keeps_them(
     tmp_path, folder_of, content, pixels
 ):
-    assert "`pixel_range: [0, 4095]`" in prepared(tmp_path, folder=folder_of(content)).warnings
+    assert "`pixel_range: [0, 4095]`" in refusal(tmp_path, folder=folder_of(content))
     found = prepared(tmp_path, folder=folder_of(content), pixel_range=[0, 4095])
     np.testing.assert_array_equal(found.inputs["test"][0], pixels)
     assert "pixel_range" not in found.warnings
@@ -101,16 +101,17 @@ PAGES = {"save_all": True, "append_images": [picture(GREY)] * 2}
         (encoded(picture(GREY), "TIFF", **PAGES), "only the first of several pages"),
         (tiff(noise(8, 8, 4), extra=2), "the last band is taken as transparency"),
         (tiff(noise(8, 8, 4), extra=0), "a fourth band is left out"),
-        (encoded(picture(WHITE), "PNG"), "all is blank once laid over the background"),
     ],
-    ids=range(4),
+    ids=range(3),
 )
 def test_pixels_that_are_lost_get_a_warning(tmp_path, folder_of, content, words):
     assert f"in 6 of 6 images, {words}" in prepared(tmp_path, folder=folder_of(content)).warnings
 
 
 def test_the_options_that_the_warnings_name_keep_the_pixels(tmp_path, folder_of):
-    found = prepared(tmp_path, folder=folder_of(encoded(picture(WHITE), "PNG")), background="black")
+    white = folder_of(encoded(picture(WHITE), "PNG"))
+    assert "in 6 of 6 images, all is blank" in refusal(tmp_path, folder=white)
+    found = prepared(tmp_path, folder=white, background="black")
     np.testing.assert_array_equal(found.inputs["test"][0], GREY.repeat(3, 2))
     wide = folder_of(encoded(picture(noise(4, 12, 3)), "PNG"))
     assert "`fit: pad`" in prepared(tmp_path, folder=wide, size=4, fit="crop").warnings

@@ -80,9 +80,10 @@ def test_a_doubtful_number_is_refused_with_its_line(tmp_path, cell, message):
         targets_of(tmp_path, f"a;label\n1;2\n2;{cell}\n", columns={"features": "a"})
 
 
-def test_a_row_of_totals_gets_a_warning(tmp_path, capsys):
-    targets_of(tmp_path, "id,a,label\nx,1,2\ny,2,3\nTotal,3,5\n", columns={"features": "a"})
-    assert 'its last row, "Total", is read as an example' in capsys.readouterr().out
+def test_a_row_of_totals_is_refused(tmp_path):
+    with pytest.raises(CrosstrainError, match="line 4: this last row seems to hold totals"):
+        targets_of(tmp_path, "id,a,label\nx,1,2\ny,2,3\nTotal,3,5\n", columns={"features": "a"})
+    targets_of(tmp_path, "id,a,label\nsum,1,2\ny,2,3\nsum,3,5\n", columns={"features": "a"})
 
 
 def test_its_split_is_not_stratified_and_its_data_has_a_key_of_its_own(tmp_path):

@@ -9,6 +9,7 @@ from harness.synthetic import Study
 from crosstrain.cli import main
 from crosstrain.errors import CrosstrainError
 from crosstrain.report.aggregate import write_report
+from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import AuditRecord, Comparison, ImportRecord, StudyIndex
 from crosstrain.stages import report
 
@@ -27,6 +28,8 @@ def imported(study, **keys):
         ImportRecord(
             backend="paddle", graph="g", weights={}, sources={}, comparisons=[AGREES], versions={}
         ).write(study.results.import_record(key))
+    for folder in study.results.folder.glob("runs/*/*/seed*"):
+        AuditRecord(comparisons=(), failure=None).write(RunFiles(folder).audit)
     return study
 
 
@@ -61,10 +64,12 @@ def test_the_report_is_written_without_it_and_then_the_job_fails(study, tmp_path
     assert comparison["speed_ratio"]["mean"] == pytest.approx(2)
 
 
-def test_audits_that_pass_change_nothing(study):
-    before = study.summary()
-    audit(study, "base", "paddle", 2, failure=None)
-    assert study.summary() == before and "The import is proven" in " ".join(before["verdict"])
+def test_an_import_is_proven_only_if_every_run_has_passed_its_audit(study):
+    assert "The import is proven" in " ".join(study.summary()["verdict"])
+    study.results.run("base", "paddle", 2).audit.unlink()
+    summary = study.summary()
+    assert "The import is proven" not in " ".join(summary["verdict"])
+    assert "The runs of base have not been audited" in summary["warnings"][0]
 
 
 def test_with_every_run_unproven_there_is_no_verdict(study):

@@ -2,7 +2,7 @@
 
 The frameworks' servers listen on every interface, whatever address they are given, and none checks
 who connects. So their sockets are tied to the loopback device as soon as they appear,
-which Linux allows any user since 5.7. launch/firewall/ guards a group on several machines.
+which Linux allows any user since 5.7. launch/firewall/ guards any other group.
 """
 
 import ipaddress
@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from crosstrain import events
 from crosstrain.backends.api import ProcessGroup
 
 LOOPBACK = "127.0.0.1"
@@ -32,6 +31,9 @@ def confining(process_group: ProcessGroup) -> Iterator[None]:
     if sys.platform == "linux":
         # These two libraries can be told.
         os.environ.update(GLOO_SOCKET_IFNAME=_DEVICE, NCCL_SOCKET_IFNAME=_DEVICE)
+    if not can_confine():
+        yield
+        return
     port = int(process_group.addresses[process_group.rank].rpartition(":")[2])
     ended = threading.Event()
 
@@ -47,13 +49,14 @@ def confining(process_group: ProcessGroup) -> Iterator[None]:
     finally:
         ended.set()
         watcher.join()
-    try:
-        _confine(port)
-    except OSError as error:
-        events.warn(
-            f"the framework listens on port {port} of every interface, and this system "
-            f"cannot keep it to loopback ({error.strerror}); train behind a firewall"
-        )
+    _confine(port)
+
+
+def can_confine() -> bool:
+    with suppress(OSError, AttributeError), socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, _DEVICE.encode())
+        return True
+    return False
 
 
 def _confine(port: int) -> bool:

@@ -138,7 +138,7 @@ def _fill(
         versions=_versions(tokenizer),
         floats=floats if open_split(folder, "test").inputs.dtype != np.uint8 else None,
     )
-    warnings = [*source.warnings, *source.rows.losses()]
+    warnings = [*source.warnings, *source.rows.losses(trains=like is None)]
     if like is not None and len(manifest.targets) != len(like.targets):
         raise CrosstrainError(
             f"it has {counted(len(manifest.targets), 'target')}, and the model {len(like.targets)}"

@@ -98,6 +98,11 @@ def _source_of(model: TrainedModel, python: Path | None) -> Framework:
     """Return the framework that the model was written in."""
     if not imported_layers(model.setup.model):
         raise CrosstrainError("--original: this run's model has no imported layer")
+    if model.audit_failure:
+        raise CrosstrainError(
+            "--original: this run failed its audit, so its weights would compute something else "
+            "in the original; export it without that option"
+        )
     source = source_framework(model.setup)
     if python:
         return source.model_copy(update={"lock": None, "python": python})

@@ -1,5 +1,6 @@
 """Open what RUN names: a run's folder, its weights or a checkpoint."""
 
+import sys
 from contextlib import chdir
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +19,7 @@ from crosstrain.objectives import objective_of
 from crosstrain.objectives.objective import Objective
 from crosstrain.pipeline.pins import pins_of
 from crosstrain.results.layout import Results, RunFiles
-from crosstrain.results.records import HubPin, Manifest, RunRecord
+from crosstrain.results.records import AuditRecord, HubPin, Manifest, RunRecord
 from crosstrain.study.schema import BackendName, Setup
 from crosstrain.training.checkpoints import read_checkpoint
 from crosstrain.training.specs import graph_of
@@ -35,6 +36,7 @@ class TrainedModel:
     """They are the study's, unless the model was moved out of them."""
     data_key: str | None
     stored_graph: str | None
+    audit_failure: str | None = None
 
     @cached_property
     def graph(self) -> Graph:
@@ -120,6 +122,8 @@ def _of_run(folder: Path, weights: Path) -> TrainedModel:
         )
     if not weights.exists():
         raise CrosstrainError(f"{weights}: missing; fetch it with `dvc pull`, or run the study")
+    if failure := AuditRecord.read(files.audit).failure if files.audit.exists() else None:
+        print(f"warning: {folder} failed its audit: {failure}", file=sys.stderr)
     return TrainedModel(
         weights.absolute(),
         record.setup,
@@ -129,6 +133,7 @@ def _of_run(folder: Path, weights: Path) -> TrainedModel:
         _results_around(folder, "runs"),
         record.keys.data,
         record.graph,
+        failure,
     )
 
 

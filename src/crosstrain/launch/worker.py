@@ -3,13 +3,14 @@
 import os
 import traceback
 import warnings
+from ipaddress import ip_network
 from pathlib import Path
 
 from crosstrain import events
 from crosstrain.backends import load_part
-from crosstrain.backends.loopback import LOOPBACK
+from crosstrain.backends.loopback import LOOPBACK, can_confine
 from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError, TransientError, explained
-from crosstrain.launch.firewall.peers import announced_networks
+from crosstrain.launch.firewall.peers import LOOPBACK_NETWORKS, announced_networks, trusts_everyone
 from crosstrain.launch.firewall.watch import start_watch
 from crosstrain.launch.ranks import uses_servers
 from crosstrain.launch.rendezvous import Rendezvous
@@ -61,6 +62,8 @@ def _perform_in_group(
     addresses = rendezvous.arrive(rank, host or LOOPBACK)
     if watches_ports:
         start_watch(announced_networks(rendezvous))
+    elif not (host or can_confine() or trusts_everyone()):
+        start_watch(list(map(ip_network, LOOPBACK_NETWORKS)))
     # gRPC would ask any proxy for the peers. Downloads do not read this, and keep their proxy.
     os.environ["no_grpc_proxy"] = ",".join(  # noqa: SIM112
         sorted({address.rpartition(":")[0] for address in addresses})

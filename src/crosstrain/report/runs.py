@@ -67,6 +67,11 @@ class Run:
     """Where its trained model and the original part. Such a run has no figures."""
 
     @property
+    def passed_audit(self) -> bool:
+        """A diverged run has no model to audit."""
+        return self.diverged or (self.files.audit.exists() and not self.audit_failure)
+
+    @property
     def status(self) -> str:
         return "unproven" if self.audit_failure else self.record.status
 
@@ -98,7 +103,7 @@ class Source:
     runs: tuple[Run, ...]
     parity: tuple[ParityRecord, ...]
     proofs: tuple[ParityRecord, ...] = ()
-    """They are of imports against their originals, but for those that an audit overturned."""
+    """They are of imports against their originals, where every run has passed its audit."""
     timing: tuple[TimingRecord, ...] = ()
     health: HealthRecord | None = None
 
@@ -151,8 +156,8 @@ def find_results(path: Path) -> Results:
 def read_source(results: Results, label: str = "") -> Source:
     index = StudyIndex.read(results.index)
     runs = [_read_run(run, results, index.software.get(run.framework)) for run in index.runs]
-    overturned = {index.imports.get(run.id.experiment) for run in runs if run.audit_failure}
-    proven = {name: key for name, key in index.imports.items() if key not in overturned}
+    doubted = {index.imports.get(run.id.experiment) for run in runs if not run.passed_audit}
+    proven = {name: key for name, key in index.imports.items() if key not in doubted}
     return Source(
         label,
         index,

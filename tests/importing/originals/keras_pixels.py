@@ -108,7 +108,7 @@ def make(name):
 
 def error_of(name, preprocess):
     layer, intake = Keras(call=f"{__file__}:make"), Intake(SHAPE, takes_default_pixels=True)
-    normalisation = Original(layer, {"name": name}, intake, 0).loading.normalisation
+    normalisation = Original(layer, {"name": name}, intake, 0, False).loading.normalisation
     pixels = np.random.default_rng(0).integers(0, 256, (2, *SHAPE), np.uint8)
     found = Preprocessing(Input(), *normalisation or ((0.0,), (1.0,)))(pixels)
     expected = preprocess(pixels.astype(np.float32))

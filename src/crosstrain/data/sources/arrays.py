@@ -124,7 +124,7 @@ class ArrayRows:
                 inside = indices[(indices >= start) & (indices < start + len(array.values))]
                 yield from array.batches(inside - start, form)
 
-    def losses(self) -> list[str]:
+    def losses(self, trains: bool) -> list[str]:
         wide = [each for each in self._arrays if each.scale == 255 / 65535]
         wide = [each for each in wide if each.floats != "as_given"]
         highest = max((_range_of(Named(each.name, each.values))[1] for each in wide), default=0)

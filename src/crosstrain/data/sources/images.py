@@ -93,8 +93,8 @@ class ImageRows:
         if problems:
             raise CrosstrainError("\n".join(problems))
 
-    def losses(self) -> list[str]:
-        return list(self._losses.warnings())
+    def losses(self, trains: bool) -> list[str]:
+        return list(self._losses.warnings(trains))
 
     def is_grey(self) -> bool:
         # WebP and palettes store grey as colour, so a few such files do not make a set coloured.

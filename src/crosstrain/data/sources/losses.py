@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
+from crosstrain.errors import CrosstrainError
+
 _NARROW_BITS = 14
 """Cameras and scanners store up to this many bits in 16-bit files."""
 _AS_ARRAYS = "to keep all of it, save the images as N×H×W×C arrays in an `npz`"
@@ -34,12 +36,20 @@ class Losses:
         self.counts += other.counts
         self.highest = max(self.highest, other.highest)
 
-    def warnings(self) -> Iterator[str]:
-        """A few odd images are to be expected, so it takes over a tenth of them."""
-        yield from dimness(self.highest)
+    def warnings(self, trains: bool) -> Iterator[str]:
+        """A few odd images are to be expected, so it takes over a tenth of them.
+
+        Images that a model `trains` on are refused where next to nothing is left of them.
+        """
+        found = dict.fromkeys(dimness(self.highest), True)
         for loss in Loss:
             if self.counts[loss] > self.images / 10:
-                yield f"in {self.counts[loss]:,} of {self.images:,} images, {loss.value}"
+                text = f"in {self.counts[loss]:,} of {self.images:,} images, {loss.value}"
+                found[text] = loss is Loss.BLANK
+        for text, is_ruinous in found.items():
+            if is_ruinous and trains:
+                raise CrosstrainError(text)
+            yield text
 
 
 def dimness(highest: int) -> Iterator[str]:

@@ -40,8 +40,8 @@ class Rows(Protocol):
     def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
         """Yield the examples at these ascending indices, in batches of one shape."""
 
-    def losses(self) -> list[str]:
-        """Warn of what reading threw away."""
+    def losses(self, trains: bool) -> list[str]:
+        """Warn of what reading threw away. Refuse what is ruined, if a model `trains` on it."""
 
     def is_grey(self) -> bool:
         """Say whether all that was read has three equal channels that stand for one."""

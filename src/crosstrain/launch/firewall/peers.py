@@ -12,12 +12,12 @@ from crosstrain.launch.rendezvous import Rendezvous
 
 Network = IPv4Network | IPv6Network
 NETWORKS_VARIABLE = "CROSSTRAIN_PEER_NETWORKS"
-_LOOPBACK = ("127.0.0.0/8", "::1")
+LOOPBACK_NETWORKS = ("127.0.0.0/8", "::1")
 
 
 def announce_machine(rendezvous: Rendezvous, rank: int) -> None:
     """Post every address of this machine, since its routes may choose any as a source."""
-    networks = (*_LOOPBACK, *_own_addresses(), *map(str, trusted_networks()))
+    networks = (*LOOPBACK_NETWORKS, *_own_addresses(), *map(str, trusted_networks()))
     rendezvous.post("machine", rank, " ".join(networks))
 
 

@@ -33,6 +33,13 @@ def _unproven(analysis: Analysis) -> Iterator[str]:
     for source, run in analysis.unproven:
         of_source = f" of {source.label}" if source.label else ""
         yield f"{run.id}{of_source} is unproven, and is in no result: {run.audit_failure}"
+    for source in analysis.sources:
+        imported = (run for run in source.runs if run.id.experiment in source.index.imports)
+        if names := [e.id.experiment for e in imported if not (e.passed_audit or e.audit_failure)]:
+            yield (
+                f"The runs of {listed(names)} have not been audited, so nothing shows that they "
+                "trained the original model. Run the study again to prove them."
+            )
 
 
 def _parity(analysis: Analysis) -> Iterator[str]:

@@ -14,6 +14,7 @@ from crosstrain.data.sources.tables import quoting
 from crosstrain.data.sources.tables.table import MissingColumns, Table
 from crosstrain.errors import CrosstrainError
 
+_TOTALS = re.compile(r"(?i)\s*(grand )?(totals?|sum)\W*")
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 50
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
@@ -34,7 +35,7 @@ class CsvFile(Table):
     def records(self) -> Iterator[tuple[int, dict[str, str]]]:
         self.refuse_other_formats()
         csv.field_size_limit(_LONGEST_CELL)
-        line, last, has_texts = 0, "", bool(self.wanted.text)
+        line, last, totals, has_texts = 0, 0, [], bool(self.wanted.text)
         try:
             encoding = self.dataset.encoding or self._encoding()
             with self.file.open(newline="", encoding=encoding) as text:
@@ -45,7 +46,8 @@ class CsvFile(Table):
                     if cells := self._cells(row, header, line):
                         swallowed.note(line, lines, cells)
                         yield line, cells
-                        last = row[0]
+                        last = line
+                        totals += [line] if _TOTALS.fullmatch(row[0]) else []
                     line += len(lines)
                 if span := swallowed.first():
                     raise self.error(
@@ -58,8 +60,11 @@ class CsvFile(Table):
                 cause = "put quotes round a text that starts with one, and double those inside it"
                 raise self.error(line, f"a quote is not closed; {cause}") from None
             raise CrosstrainError(f"{self.file}: not valid CSV ({error})") from None
-        if re.fullmatch(r"(?i)\s*(grand )?(totals?|sum)\W*", last):
-            self.warnings.append(f'{self.file}: its last row, "{last}", is read as an example')
+        if len(totals) == 1 and totals[0] == last:
+            raise self.error(
+                last,
+                "this last row seems to hold totals; remove it or, if it is an example, move it up",
+            )
 
     def _rows(self, text: TextIO, header: _Header) -> Iterator[tuple[list[str], list[str]]]:
         """Yield each row's cells, and the lines that it is written on."""

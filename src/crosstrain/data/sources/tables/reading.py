@@ -101,7 +101,7 @@ class TableRows:
             for start in range(0, len(block), _ROWS_AT_ONCE):
                 yield np.stack([self._example(i) for i in block[start : start + _ROWS_AT_ONCE]])
 
-    def losses(self) -> list[str]:
+    def losses(self, trains: bool) -> list[str]:
         return []
 
     def is_grey(self) -> bool:
