@@ -207,8 +207,8 @@ ids, labels = map(torch.tensor, json.load(open("batch.json")))
 batch = {"input_ids": ids, "attention_mask": (ids != 1).long()}
 """
 TUNING = """
-optimizer = torch.optim.Adam(model.parameters(), 0.02)
-for _ in range(200):
+optimizer = torch.optim.Adam(model.parameters(), 0.005)
+for _ in range(500):
     optimizer.zero_grad()
     model(**batch, labels=labels).loss.backward()
     optimizer.step()

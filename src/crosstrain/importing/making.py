@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -53,6 +54,7 @@ class Maker:
         """Only a lazy model is called, on `first_batch`. With `exact`, it is in float64."""
         layer, intake = self.source.layer, self.source.intake
         # A large model that is no longer used lives on in its reference cycles.
+        _spare_the_framework_from_collection()
         gc.collect()
         with showing_their_traceback():
             original = self.source.kind(layer, layer.arguments(self.classes), intake, seed, exact)
@@ -81,6 +83,12 @@ def make_original(source: Source, classes: int, seed: int) -> Original:
     """Make one for a use that follows the import, which has shown that any first batch serves."""
     with naming(source.place):
         return Maker.tried_out(source, classes, seed).fresh(seed)
+
+
+@cache
+def _spare_the_framework_from_collection() -> None:
+    """Going through a framework's own objects takes longer than making a small model."""
+    gc.freeze()
 
 
 def values_of(original: Original) -> Tensors:

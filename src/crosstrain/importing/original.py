@@ -4,7 +4,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from crosstrain.importing.intake import Intake
 from crosstrain.importing.loading import Loading
 from crosstrain.importing.modules import Generators
 from crosstrain.importing.tracer import Symbol, Tracer
+from crosstrain.importing.user_code import ModelFailed
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
 
@@ -78,6 +79,7 @@ class Original(ABC):
     generators: Generators
     gradients: GradientWatch
     """The hooks and hand-written gradients that `run` has met."""
+    _may_widen, _has_widened = True, False
 
     @abstractmethod
     def __init__(
@@ -131,7 +133,6 @@ class Original(ABC):
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         """List the operations that inputs of these shapes would take, without computing them."""
 
-    @abstractmethod
     def run(
         self,
         tensors: Tensors,
@@ -144,6 +145,29 @@ class Original(ABC):
 
         With a `cotangent` it goes backward too, as far as the input if `to_input`.
         """
+        try:
+            return self._run(tensors, xs, cotangent, draw, to_input)
+        except ModelFailed:
+            if not (self._has_widened and self._may_widen):
+                raise
+            # Its float32 section has tensors of its own, which do not mix with float64.
+            self._may_widen = False
+            return self._run(tensors, xs, cotangent, draw and replace(draw), to_input)
+
+    def widens(self, is_float32: bool) -> bool:
+        """Say whether a cast is to stay in float64, since its rounding would pass for a fault."""
+        self._has_widened |= is_float32
+        return is_float32 and self._may_widen
+
+    @abstractmethod
+    def _run(
+        self,
+        tensors: Tensors,
+        xs: Sequence[np.ndarray],
+        cotangent: np.ndarray | None,
+        draw: Draws | None,
+        to_input: bool,
+    ) -> Pass: ...
 
     @abstractmethod
     def save(self, tensors: Tensors, stem: Path) -> None:

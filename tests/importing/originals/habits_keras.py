@@ -23,7 +23,8 @@ class CachedMask(Plain):
 
     def middle(self, h):
         if self.mask is None:
-            self.mask = ops.convert_to_tensor(np.tri(8), h.dtype)
+            with tf.init_scope():
+                self.mask = ops.convert_to_tensor(np.tri(8), h.dtype)
         return h @ self.mask
 
 

@@ -13,6 +13,7 @@ from keras import applications, layers
 
 from crosstrain.backends.tensorflow.importer import Original
 from crosstrain.importing.intake import Intake
+from crosstrain.importing.making import Maker, Source
 from crosstrain.models.layers.imported import Keras
 from crosstrain.study.experiments import Input
 from crosstrain.training.transforms import Preprocessing
@@ -107,8 +108,12 @@ def make(name):
 
 
 def error_of(name, preprocess):
-    layer, intake = Keras(call=f"{__file__}:make"), Intake(SHAPE, takes_default_pixels=True)
-    normalisation = Original(layer, {"name": name}, intake, 0, False).loading.normalisation
+    layer, intake = (
+        Keras(call=f"{__file__}:make", args={"name": name}),
+        Intake(SHAPE, takes_default_pixels=True),
+    )
+    maker = Maker.tried_out(Source(Original, layer, intake, name), 3, 0)
+    normalisation = maker.loading.normalisation
     pixels = np.random.default_rng(0).integers(0, 256, (2, *SHAPE), np.uint8)
     found = Preprocessing(Input(), *normalisation or ((0.0,), (1.0,)))(pixels)
     expected = preprocess(pixels.astype(np.float32))

@@ -18,9 +18,8 @@ def build():
 
 def restored():
     """A model that is read from its configuration names float32 for every layer."""
-    model = keras.Sequential([keras.Input((4,)), layers.Dense(8, name="narrow")])
-    model.add(layers.Dense(3, name="head"))
-    config = model.get_config()
+    x = keras.Input((4,))
+    config = keras.Model(x, layers.Dense(3)(layers.Dense(8)(x))).get_config()
     for each in config["layers"][1:]:
         each["config"]["dtype"] = "float32"
-    return keras.Sequential.from_config(config)
+    return keras.Model.from_config(config)

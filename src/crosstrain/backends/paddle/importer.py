@@ -3,8 +3,10 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -116,16 +118,18 @@ class Original(original.Original):
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         kind: DType = "float" if xs[0].dtype.kind == "f" else "int"
-        ops = self._program([x.shape for x in xs], kind, training).main_program.global_block().ops
+        # The operations live only as long as their program.
+        program = self._program([x.shape for x in xs], kind, training)
+        ops = program.main_program.global_block().ops
         return [(e.name(), *(x for x in e.attrs().values() if isinstance(x, float))) for e in ops]
 
-    def run(
+    def _run(
         self,
         tensors: Tensors,
         xs: Sequence[np.ndarray],
         cotangent: np.ndarray | None,
         draw: Draws | None,
-        to_input: bool = False,
+        to_input: bool,
     ) -> Pass:
         self.model.train() if draw else self.model.eval()
         self._load(tensors)
@@ -136,6 +140,7 @@ class Original(original.Original):
                 stack.callback(hook.remove)
             for context in (_in_floats("float64"), _exactly(draw), self._watching_hooks()):
                 stack.enter_context(context)
+            stack.enter_context(patch.object(_C_ops, "cast", partial(self._cast, _C_ops.cast)))
             output = chosen_output(self.model(source.clone(), *mask))
             if cotangent is not None and not output.stop_gradient:
                 output.backward(paddle.to_tensor(cotangent).reshape(output.shape))
@@ -154,6 +159,9 @@ class Original(original.Original):
     def save(self, tensors: Tensors, stem: Path) -> None:
         self._load(tensors)
         paddle.save(self.model.state_dict(), f"{stem}.pdparams")
+
+    def _cast(self, real: Any, x: Value, dtype: Any) -> Value:
+        return real(x, paddle.float64 if self.widens(dtype == paddle.float32) else dtype)
 
     def _load(self, tensors: Tensors) -> None:
         for name, each in self.stored().items():

@@ -138,13 +138,13 @@ class Original(original.Original):
             for op in ops
         ]
 
-    def run(
+    def _run(
         self,
         tensors: Tensors,
         xs: Sequence[np.ndarray],
         cotangent: np.ndarray | None,
         draw: Draws | None,
-        to_input: bool = False,
+        to_input: bool,
     ) -> Pass:
         model, outputs, given = self.model, dict[str, Value](), self._tensors_of(xs)
         weights, learning = named_weights(model), set(map(id, model.trainable_weights))
@@ -157,6 +157,7 @@ class Original(original.Original):
                 _in_floats("float64"),
                 _keeping_outputs(outputs),
                 _exactly(draw),
+                _replaced(tf, "cast", self._cast),
                 _replaced(custom_gradient, "_eager_mode_decorator", self._note_function),
                 tf.GradientTape() as tape,
             ):
@@ -172,6 +173,9 @@ class Original(original.Original):
             {n: tf.convert_to_tensor(g).numpy() for n, g in gradients.items() if g is not None},
             original.changed(tensors, ((n, np.asarray(e.numpy())) for n, e in weights.items())),
         )
+
+    def _cast(self, real: Any, x: Value, dtype: Any, name: str | None = None) -> Value:
+        return real(x, tf.float64 if self.widens(tf.float32 == dtype) else dtype, name)
 
     def _tensors_of(self, xs: Sequence[np.ndarray]) -> list[Value]:
         return [tf.constant(x.astype(self._dtype) if x.dtype.kind == "f" else x) for x in xs]

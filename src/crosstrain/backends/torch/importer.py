@@ -146,13 +146,13 @@ class Original(original.Original):
             )
         return outline.operations
 
-    def run(
+    def _run(
         self,
         tensors: Tensors,
         xs: Sequence[np.ndarray],
         cotangent: np.ndarray | None,
         draw: Draws | None,
-        to_input: bool = False,
+        to_input: bool,
     ) -> Pass:
         self.model.train(draw is not None)
         stored, outputs = self._load(tensors), dict[str, np.ndarray]()

@@ -61,10 +61,8 @@ class CsvFile(Table):
                 raise self.error(line, f"a quote is not closed; {cause}") from None
             raise CrosstrainError(f"{self.file}: not valid CSV ({error})") from None
         if len(totals) == 1 and totals[0] == last:
-            raise self.error(
-                last,
-                "this last row seems to hold totals; remove it or, if it is an example, move it up",
-            )
+            advice = "remove it or, if it is an example, move it up"
+            raise self.error(last, f"this last row seems to hold totals; {advice}")
 
     def _rows(self, text: TextIO, header: _Header) -> Iterator[tuple[list[str], list[str]]]:
         """Yield each row's cells, and the lines that it is written on."""
