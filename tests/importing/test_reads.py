@@ -11,7 +11,7 @@ from harness.lab import Lab
 from harness.support import crosstrain, tiny_study, trained, write_npz, write_study
 from safetensors.numpy import save_file
 
-from crosstrain.files import sha256_of
+from crosstrain.files import cache_root, sha256_of
 from crosstrain.importing.reads import changes_since
 from crosstrain.results.records import ImportRecord
 
@@ -74,7 +74,7 @@ def differs(imported, tmp_path, monkeypatch):
     """Ask it in a copy of the project, which has thus been moved."""
     monkeypatch.chdir(shutil.copytree(imported[0], tmp_path, dirs_exist_ok=True))
     monkeypatch.setenv("TOKEN", SECRET)
-    return lambda: changes_since(ImportRecord.read(imported[1]), sha256_of).any
+    return lambda: changes_since(ImportRecord.read(imported[1]), sha256_of).possible
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_the_record_gives_no_secret_away(imported):
     assert "${TOKEN}/licence" in stored
     assert SECRET not in stored
     assert hashlib.sha256(SECRET.encode()).hexdigest()[:12] not in stored
-    assert str(imported[0]) not in stored
+    assert not [name for name in json.loads(stored)["reads"]["files"] if name[0] == "/"]
 
 
 @pytest.mark.slow
@@ -117,8 +117,10 @@ def test_runs_are_remade_only_if_the_model_has_changed(tmp_path):
     project = write_project(tmp_path / "first")
     write_study(project, STUDY)
 
+    variables = dict(os.environ)
+
     def invoke(*options, token=SECRET, **how):
-        how |= {"cwd": project, "env": os.environ | {"TOKEN": token}}
+        how |= {"cwd": project, "env": variables | {"TOKEN": token}}
         return crosstrain("run", "study.yaml", "--cores", "2", *options, **how).stdout
 
     assert trained(invoke()) == {"base/paddle/seed0"}
@@ -134,6 +136,13 @@ def test_runs_are_remade_only_if_the_model_has_changed(tmp_path):
     project = shutil.move(project, tmp_path / "second")
     (project / "best.safetensors").unlink()
     shutil.rmtree(project / ".crosstrain")
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/envs").symlink_to(cache_root() / "envs")
+    variables["CROSSTRAIN_CACHE"] = str(tmp_path / "cache")
     assert not trained(invoke(token="theirs"))
+    assert "Nothing to be done" in invoke(token="theirs")
     assert json.loads((project / "results/tiny/summary.json").read_text())["experiments"]["base"]
-    assert "best.safetensors" in invoke("--set", "experiments.base.epochs=3", succeeds=False)
+    said = invoke("--set", "experiments.base.epochs=3", token="theirs", succeeds=False)
+    assert "its code reads best.safetensors" in said
+    (project / "config.json").write_text('{"gain": 2}')
+    assert "the model's own code failed" in invoke(token="theirs", succeeds=False)

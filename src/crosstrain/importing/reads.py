@@ -27,7 +27,7 @@ from crosstrain.results.records import ImportRecord, Reads
 _OF_A_JOB = re.compile(r"TE?MP(DIR)?|\w+_(NUM|MAXIMUM)_THREADS|SHLVL|_")
 _NOT_FILES = ("/proc", "/sys")
 # The plain digest of a smaller file could be matched to a guess at a password in it.
-_LARGEST_SECRET = 4096
+_LARGEST_SECRET, _KEYED = 4096, "hmac:"
 
 
 class _PathTemplate(Template):
@@ -39,6 +39,8 @@ class ReadWatch:
     own_settings: Collection[str]
     """The variables that crosstrain itself has set for this process."""
     _environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    _search_path: set[Path] = field(default_factory=lambda: set(map(Path, sys.path)))
+    """The interpreter's own, in which a user would not put a missing module."""
     _variables: set[str] = field(default_factory=set)
     _accesses: list[Access] = field(default_factory=list)
     _is_complete: bool = True
@@ -86,6 +88,8 @@ class ReadWatch:
             is_temporary = access.existed and not os.path.lexists(path)
             if is_temporary or path in written or path in sources or not _is_the_users(path):
                 continue
+            if not path.is_file() and self._search_path & {path, path.parent}:
+                continue
             if path.is_dir() and access.is_open:
                 listings[_as_template(path, hidden)] = _listing_digest(path)
             elif not Path.cwd().is_relative_to(path.resolve()):
@@ -98,34 +102,63 @@ class ReadWatch:
             listings=dict(sorted(listings.items())),
             folder=_variable_digest(str(Path.cwd())) if is_bound else None,
             is_complete=self._is_complete,
+            digest_key=_keyed(b""),
         )
 
 
 class Changes(NamedTuple):
-    any: bool
-    """Whether anything differs, other than by being absent."""
+    certain: bool
+    """Whether anything is known to differ, other than by being absent."""
+    possible: bool
+    """Also true where that cannot be told, as under another user's key."""
     absent: dict[str, Path]
     """The files that are gone, as after `dvc pull`, by their names in the record."""
 
 
 def changes_since(record: ImportRecord, of_file: Callable[[Path], str]) -> Changes:
-    reads = record.reads
-    changed = [_variable_digest(os.getenv(n)) != then for n, then in reads.variables.items()]
-    changed.append(bool(reads.folder) and reads.folder != _variable_digest(str(Path.cwd())))
-    recorded: list[tuple[Mapping[Any, str | None], Callable[[Path], str | None]]] = [
-        (record.sources, lambda path: of_file(path) if path.is_file() else None),
-        (reads.files, lambda path: _file_digest(path, of_file)),
-        (reads.listings, _listing_digest),
+    then, now = record.reads, read_again(record.reads, of_file)
+    sources = {file: of_file(file) if file.is_file() else None for file in record.sources}
+    pairs: list[tuple[Mapping[Any, str | None], Mapping[Any, str | None]]] = [
+        (record.sources, sources),
+        (then.files, now.files),
+        (then.listings, now.listings),
     ]
     absent = {}
-    for digests, digest in recorded:
-        for name, then in digests.items():
-            path = name if isinstance(name, Path) else path_of(name)
-            if (now := digest(path)) is None and then is not None:
-                absent[str(name)] = path
+    changed = [
+        now.variables[n] or old for n, old in then.variables.items() if now.variables[n] != old
+    ]
+    for before, after in pairs:
+        for name in (name for name, old in before.items() if after[name] != old):
+            if after[name] is None:
+                absent[str(name)] = name if isinstance(name, Path) else path_of(name)
             else:
-                changed.append(now != then)
-    return Changes(any(changed) or not reads.is_complete, absent)
+                changed.append(before[name])
+    is_comparable = then.digest_key == now.digest_key
+    certain = any(is_comparable or not (each or "").startswith(_KEYED) for each in changed)
+    is_unsure = then.folder != now.folder or not then.is_complete
+    return Changes(certain, bool(changed) or is_unsure, absent)
+
+
+def read_again(reads: Reads, of_file: Callable[[Path], str]) -> Reads:
+    """Digest the same variables and files as they are here and now."""
+    now = {
+        "variables": {name: _variable_digest(os.getenv(name)) for name in reads.variables},
+        "files": {name: _file_digest(path_of(name), of_file) for name in reads.files},
+        "listings": {name: _listing_digest(path_of(name)) for name in reads.listings},
+        "folder": reads.folder and _variable_digest(str(Path.cwd())),
+        "digest_key": _keyed(b""),
+    }
+    return reads.model_copy(update=now)
+
+
+def adopted(reads: Reads, absent: Collection[str]) -> Reads:
+    """Take over a record whose import cannot run here, so that later changes are noticed."""
+    now = read_again(reads, sha256_of)
+    kept = {
+        part: getattr(now, part) | {n: e for n, e in getattr(reads, part).items() if n in absent}
+        for part in ("files", "listings")
+    }
+    return now.model_copy(update=kept | {"required": tuple(absent)})
 
 
 def _is_asked_by_the_model() -> bool:
@@ -188,4 +221,4 @@ def _keyed(content: bytes) -> str:
             draft.write(secrets.token_bytes())
             draft.flush()
             os.link(draft.name, file)
-    return hmac.new(file.read_bytes(), content, "sha256").hexdigest()
+    return _KEYED + hmac.new(file.read_bytes(), content, "sha256").hexdigest()

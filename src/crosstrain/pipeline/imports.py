@@ -99,7 +99,7 @@ class ImportPlan:
         """Only the last import knows what else the user's code read."""
         if not (self._record and find_stamp(stamp, self.content)):
             return False
-        differs, absent = changes_since(self._record, self._sources.unrecorded_digest)
+        _, differs, absent = changes_since(self._record, self._sources.unrecorded_digest)
         if not self._named.isdisjoint(absent.values()):
             # It cannot run without the files that the study names, so its record stands in.
             return True

@@ -342,6 +342,8 @@ class Reads(Record):
     listings: dict[str, str | None] = {}
     folder: str | None = None
     """The digest of the working directory's path, where a move could change the others."""
+    digest_key: str = ""
+    """Tells apart the keys under which variables and small files are digested."""
     required: tuple[str, ...] = ()
     """The files and modules without which the code has been seen to fail."""
     is_complete: bool = True

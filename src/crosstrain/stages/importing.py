@@ -22,7 +22,7 @@ from crosstrain.importing import fragments, hub, modules
 from crosstrain.importing.intake import Intake
 from crosstrain.importing.making import Maker, Source, values_of
 from crosstrain.importing.original import Original
-from crosstrain.importing.reads import ReadWatch, changes_since
+from crosstrain.importing.reads import ReadWatch, adopted, changes_since
 from crosstrain.importing.tracing import Trace, trace
 from crosstrain.importing.user_code import ModelFailed
 from crosstrain.models.layer import LAYOUT, LayerBuilder
@@ -233,12 +233,12 @@ class _Importer:
             file = ModelFiles(self.job.graph.parent).record
             with suppress(CrosstrainError):
                 stored = ImportRecord.read(file)
-                differs, absent = changes_since(stored, sha256_of)
+                differs, _, absent = changes_since(stored, sha256_of)
                 is_lacking = isinstance(error.__context__, OSError | ImportError) or any(
                     each.name in str(error) for each in absent.values()
                 )
                 if absent and is_lacking and not differs and stored.key == self.job.key:
-                    reads = stored.reads.model_copy(update={"required": tuple(absent)})
+                    reads = adopted(stored.reads, absent)
                     stored.model_copy(update={"reads": reads}).write(file)
                     events.note(f"{listed(absent)}: absent, so the stored import stands")
                     raise _StoredImportStands from None
