@@ -79,11 +79,16 @@ HARMFUL = {
 }
 
 
+def is_large(name):
+    return name.startswith("Large")
+
+
 def cases(table):
     for kind, names in table.items():
-        marks = [pytest.mark.xdist_group(f"habits-{kind}")]
-        marks += [pytest.mark.slow] if kind != "paddle" else []
-        yield from (pytest.param(kind, name, marks=marks) for name in names)
+        for name in names:
+            marks = [pytest.mark.xdist_group(f"habits-{kind}-{is_large(name)}")]
+            marks += [pytest.mark.slow] if kind != "paddle" or is_large(name) else []
+            yield pytest.param(kind, name, marks=marks)
 
 
 def write_table(folder, train):
@@ -100,12 +105,13 @@ def study_of(kind, name):
 @pytest.fixture(scope="module")
 def imports(tmp_path_factory):
     @cache
-    def of(kind, table):
+    def of(kind, table, large):
         lab = Lab(tmp_path_factory.mktemp("habits"), threads=1)
         shutil.copy(ORIGINALS / f"habits_{kind}.py", lab.folder)
         # Batches of 16 end with one example for the harmful models, and with 7 of the test split.
         write_table(lab.folder, 33 if table == "harmful" else 35)
         names = (HARMFUL if table == "harmful" else HARMLESS)[kind]
+        names = [name for name in names if is_large(name) == large]
         files = {n: lab.import_model(lab.setup(study_of(kind, n)), seeds=(0, 1)) for n in names}
         return files, lab.run()
 
@@ -114,7 +120,7 @@ def imports(tmp_path_factory):
 
 @pytest.mark.parametrize(("kind", "name"), list(cases(HARMLESS)))
 def test_a_harmless_habit_imports(imports, kind, name):
-    files, printed = imports(kind, "harmless")
+    files, printed = imports(kind, "harmless", is_large(name))
     assert files[name].record.exists(), printed
     record = ImportRecord.read(files[name].record)
     assert record.proof(name).failure is None
@@ -125,7 +131,7 @@ def test_a_harmless_habit_imports(imports, kind, name):
 
 @pytest.mark.parametrize(("kind", "name"), list(cases(HARMFUL)))
 def test_a_harmful_habit_is_refused_by_its_cause(imports, kind, name):
-    files, printed = imports(kind, "harmful")
+    files, printed = imports(kind, "harmful", is_large(name))
     assert not files[name].record.exists()
     [said] = re.findall(rf"models\.{name}\.layers\[0\]: .*(?:\n .*)*", printed)
     lines = (ORIGINALS / f"habits_{kind}.py").read_text().splitlines()

@@ -128,6 +128,10 @@ def test_runs_are_remade_only_if_the_model_has_changed(tmp_path):
     output = invoke(token="another")
     assert "imported backbone" in output and not trained(output)
     write_weights(project, 2)
+    inspected = crosstrain(
+        "inspect", "study.yaml", cwd=project, env=variables | {"TOKEN": "another"}
+    )
+    assert "imported backbone" in inspected.stdout
     assert trained(invoke()) == {"base/paddle/seed0"}
     files = [file for file in project.glob("*/**/*") if file.is_file()]
     assert not [file for file in files if SECRET.encode() in file.read_bytes()]

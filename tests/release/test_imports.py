@@ -40,6 +40,7 @@ def test_language_models_keep_their_runs(tmp_path):
     assert not changed(right, project)
 
 
+@pytest.mark.slow
 def test_a_model_that_was_wrongly_called_proven_is_refused_and_its_run_still_opens(tmp_path):
     project = unpack("counting", tmp_path, "0.2")
     before = results_of(project, "counting")

@@ -12,11 +12,11 @@ from functools import cache
 from pathlib import Path
 from types import CodeType
 
-from crosstrain.bundle import PACKAGE
+from crosstrain.bundle import BACKENDS, PACKAGE
 from crosstrain.errors import CrosstrainError
 
 UNKNOWN_PLACE = "the model"
-FRAMEWORKS = ("torch", "paddle", "tensorflow", "keras")
+FRAMEWORKS = (*BACKENDS, "keras")
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
 _STANDARD = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib")))
 _INSTALLED = (*_LIBRARIES, *_STANDARD, str(PACKAGE))

@@ -22,6 +22,7 @@ from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.pipeline.stamps import clear_stamps, find_stamp, write_stamp
 from crosstrain.pipeline.worker_jobs import judge_parity, perform
+from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.job import SharedJob, WorkerJob, load_stage
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
@@ -78,7 +79,8 @@ def _run(spec: JobSpec, threads: int, log: JobLog) -> None:
         lock, started_at = take_lock(lock_file, wait=True), time.time()
     with naming(spec.study_file):
         spec = settle(spec, sha256_of, choose_device)
-    if done := find_stamp(spec.stamp, spec.content):
+    # What a model's code reads is in no key, so an import that was planned always runs.
+    if not isinstance(spec.job, ImportingJob) and (done := find_stamp(spec.stamp, spec.content)):
         if isinstance(spec.job, ParityJob):
             judge_parity(spec.job, spec)
         done.path.replace(spec.stamp)
