@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import filterfalse
 from pathlib import Path
 from string import Template
@@ -214,11 +215,19 @@ def _variable_digest(value: str | None) -> str | None:
 
 def _keyed(content: bytes) -> str:
     """Digest it with a key that stays in the user's cache, so that results give nothing away."""
-    file = cache_root() / f"digest-key-{os.getuid()}"
-    if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=file.parent) as draft, suppress(FileExistsError):
-            draft.write(secrets.token_bytes())
-            draft.flush()
-            os.link(draft.name, file)
-    return _KEYED + hmac.new(file.read_bytes(), content, "sha256").hexdigest()
+    return _KEYED + hmac.new(_key_in(cache_root()), content, "sha256").hexdigest()
+
+
+@cache
+def _key_in(folder: Path) -> bytes:
+    """Where none can be kept, the key is this process's alone, and the import runs again."""
+    file, new = folder / f"digest-key-{os.getuid()}", secrets.token_bytes()
+    with suppress(OSError):
+        if not file.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=folder) as draft, suppress(FileExistsError):
+                draft.write(new)
+                draft.flush()
+                os.link(draft.name, file)
+        return file.read_bytes()
+    return new

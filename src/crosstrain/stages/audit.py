@@ -35,6 +35,8 @@ from crosstrain.training.parity.rehearsal import Batching
 from crosstrain.training.transforms import Preprocessing
 
 _MOST_EXAMPLES, _MOST_BATCHES = 512, 16
+# A pass costs this much whatever its size.
+_NODES_A_SECOND, _WEIGHTS_A_SECOND = 1000, 2e7
 
 
 class AuditJob(WorkerJob):
@@ -92,9 +94,12 @@ class _Audit:
         traces = [Trace(Graph.from_json(e), mode, traced.batch_axes) for e, mode in forms if e]
         most = min(traces[0].affordable(), _MOST_EXAMPLES)
         size = min(most, max(Batching.of(job.setup.experiment).training_sizes(self._manifest)))
+        graph = traces[0].graph
+        overhead = len(graph.nodes) / _NODES_A_SECOND + graph.parameter_count / _WEIGHTS_A_SECOND
+        count = max(1, min(most // size, _MOST_BATCHES, int(1 / (overhead or 1))))
         backward = proof.goes_backward(traces[0]), False
         return (
             proof.step(original, trace, tensors, feed(size, n * size), n, back).comparisons
-            for n in range(min(most // size, _MOST_BATCHES))
+            for n in range(count)
             for trace, back in zip(traces, backward, strict=False)
         )
