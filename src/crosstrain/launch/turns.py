@@ -77,7 +77,10 @@ class Worker:
         return self.ask("turn", work, steps, lead_in)
 
     def cpu_seconds(self) -> float:
-        return sum(sum(psutil.Process(pid).cpu_times()[:4]) for pid, _ in self._ranks.values())
+        try:
+            return sum(sum(psutil.Process(pid).cpu_times()[:4]) for pid, _ in self._ranks.values())
+        except psutil.NoSuchProcess:
+            self._fail()
 
     def _answer(self, lines: IO[str]) -> Any:
         try:

@@ -79,7 +79,7 @@ class Plan:
         return [planned for planned in self.jobs.values() if planned in found]
 
     def start_afresh(self) -> None:
-        for planned in self.of_stage("prepare", "parity", "train", "timing", "health"):
+        for planned in self.of_stage("prepare", "importing", "parity", "train", "timing", "health"):
             job = planned.spec.job
             planned.redo = not isinstance(job, PrepareJob) or self._has_local_data(job.dataset)
 

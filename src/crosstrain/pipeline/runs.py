@@ -1,9 +1,11 @@
 """Plan an experiment's runs, and the parity checks that gate them."""
 
 import itertools
+from contextlib import suppress
 from functools import partial
 from typing import cast
 
+from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.dag import Dag
 from crosstrain.pipeline.imports import on_one_cpu
@@ -115,6 +117,9 @@ def plan_runs(dag: Dag, keyed: KeyedExperiment, check: PlannedJob, gates: list[P
         train.turn = evaluate.turn = 1 + before + within
         if model := dag.import_of(setup.name):
             _plan_audit(dag, run, train, model).turn = train.turn
+            # Now, since nothing asks whether a run is done while its import is pending.
+            with suppress(CrosstrainError):
+                _redo_if_wrong(train)
 
 
 def _plan_audit(dag: Dag, run: RunId, train: PlannedJob, model: PlannedJob) -> PlannedJob:
@@ -164,12 +169,17 @@ def _train_job(study: KeyedStudy, run: RunId, framework: Framework) -> TrainJob:
 
 
 def _has_trained(dag: Dag, planned: PlannedJob) -> bool:
-    assert isinstance(planned.spec.job, TrainJob)
     stamp = dag.current_stamp(planned)
     if stamp and stamp.numerics < NUMERICS:
-        planned.fault = Trained.of(RunFiles(planned.spec.job.run), planned.spec.job.data).fault
-        planned.redo = planned.fault is not None
+        _redo_if_wrong(planned)
     return stamp is not None and not planned.redo
+
+
+def _redo_if_wrong(planned: PlannedJob) -> None:
+    job = planned.spec.job
+    assert isinstance(job, TrainJob)
+    planned.fault = Trained.of(RunFiles(job.run), job.data).fault
+    planned.redo = planned.fault is not None
 
 
 def _is_current(dag: Dag, planned: PlannedJob) -> bool:

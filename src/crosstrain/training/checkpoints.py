@@ -110,7 +110,7 @@ class Header(Record):
     def fault(self) -> str | None:
         made = self.origin
         how = (made.framework.backend, made.setup, made.dataset, made.placement)
-        return Trained(made.numerics, *how, self.position.step).fault
+        return Trained(made.numerics, *how, self.position.step, made.graph).fault
 
 
 @dataclass(frozen=True)
