@@ -49,12 +49,13 @@ def assert_proven(files, printed):
 
 
 def test_the_proof_holds_and_tokens_that_do_not_fit_are_refused(imported):
-    for name in ("topics", "language"):
-        assert_proven(imported.files[name], imported.printed)
+    assert_proven(imported.files["topics"], imported.printed)
     assert "has 60 tokens, and ids from 41 up are past the model's table" in imported.printed
     assert "context is 8 tokens, and the model has only 5 positions" in imported.printed
     # Only the PyTorch one has no causal mask.
-    assert ("depends on the tokens after it" in imported.printed) == (imported.kind == "torch")
+    assert ("the model sees its targets" in imported.printed) == (imported.kind == "torch")
+    if imported.kind != "torch":
+        assert_proven(imported.files["language"], imported.printed)
 
 
 @pytest.mark.slow
