@@ -1,5 +1,6 @@
 """Import a Paddle model, through its static program. `imported_ops.py` has the operators."""
 
+import pickle
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -29,7 +30,8 @@ from crosstrain.models.weights import Tensors
 
 
 class Original(original.Original):
-    generators = Generators(paddle.seed, lambda: str(paddle.get_rng_state("cpu")[0]))
+    # Pickled, since a state's text holds an address in memory.
+    generators = Generators(paddle.seed, lambda: pickle.dumps(paddle.get_rng_state("cpu")))
 
     def __init__(
         self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
