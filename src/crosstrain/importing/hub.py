@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from crosstrain import events
+from crosstrain.data.prepared import TOKENIZER
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.files import describe_download, remove, sha256_of
 from crosstrain.locks import hold, locked
 from crosstrain.models.hub_model import TOKENIZER_SETTINGS, HubModel, describe_hub_error
 from crosstrain.results.records import HubPin, Vocabulary
 
-_PIN, _TOKENIZER = "pin.json", "tokenizer.json"
+_PIN = "pin.json"
 # Neither code nor a pickle is ever fetched.
 _CONFIGS = ["config.json", "preprocessor_config.json"]
 _FILES = {
     "config": _CONFIGS,
     "weights": [*_CONFIGS, "model*.safetensors*"],
-    "tokenizer_files": [_TOKENIZER, *TOKENIZER_SETTINGS],
+    "tokenizer_files": [TOKENIZER, *TOKENIZER_SETTINGS],
 }
 _fetched: dict[HubModel, Path] = {}
 
@@ -65,7 +66,7 @@ def pin_of(model: HubModel) -> HubPin:
 
 def tokenizer_pin(model: HubModel, known: Vocabulary | None, commit: str | None) -> HubPin:
     """Pin the tokenizer that a study has read, or else the one at its model's `commit`."""
-    files = {_TOKENIZER: known.sha256} if known and known.sha256 else {}
+    files = {TOKENIZER: known.sha256} if known and known.sha256 else {}
     commit = (known and known.commit) or commit or model.revision or "main"
     return HubPin(repository=model.repository, commit=commit, files=files)
 
@@ -131,9 +132,9 @@ def _download(model: HubModel, pin: HubPin | None, folder: Path) -> None:
         raise _not_as_pinned(model, pin)
     if model.part == "weights" and not any(name.endswith(".safetensors") for name in found.files):
         raise CrosstrainError(f"{repository} has no safetensors weights, and nothing is unpickled")
-    if model.part == "tokenizer_files" and _TOKENIZER not in found.files:
+    if model.part == "tokenizer_files" and TOKENIZER not in found.files:
         raise CrosstrainError(
-            f"{repository} has no {_TOKENIZER}; set the dataset's `tokenizer` to a repository or "
+            f"{repository} has no {TOKENIZER}; set the dataset's `tokenizer` to a repository or "
             "a folder with the same tokens, such as that of the model that it was tuned from"
         )
     found.write(scratch / _PIN)

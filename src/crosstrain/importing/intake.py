@@ -50,10 +50,10 @@ class Intake:
         mask = cast(x > PADDING, "int") if cast else (x > PADDING).astype(np.int64)
         return x + (1 - mask) * (self.vocabulary.padding - PADDING), mask
 
-    def zeros(self, count: int, float_type: str = "float32") -> np.ndarray:
-        return np.zeros((count, *self.shape), np.int64 if self.vocabulary else float_type)
+    def zeros(self, count: int) -> np.ndarray:
+        return np.zeros((count, *self.shape), np.int64 if self.vocabulary else np.float32)
 
-    def try_out(self, call: Callable[..., object], float_type: str = "float32") -> None:
+    def try_out(self, call: Callable[..., object]) -> None:
         """Call a model on arrays, and say so if it is the tokens that do not fit it."""
 
         def fails(length: int, token: int) -> bool:
@@ -64,7 +64,7 @@ class Intake:
             return False
 
         try:
-            call(*self.arguments(self.zeros(2, float_type)))
+            call(*self.arguments(self.zeros(2)))
         except Exception:
             if not self.vocabulary or fails(2, 0):
                 raise

@@ -4,10 +4,8 @@ A data key says nothing of how the source was read, and must stay as it is where
 So a source that 0.2 prepared is read once more, and the readers say whether 0.2 erred on it.
 """
 
-import tempfile
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
 from crosstrain import workspace
 from crosstrain.data.prepared import read_manifest
@@ -18,6 +16,7 @@ from crosstrain.pipeline.keys import Inputs, experiment_keys
 from crosstrain.pipeline.sources import Sources, source_names
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import Manifest, RunRecord
+from crosstrain.scratch import scratch_folder
 from crosstrain.study.datasets import TABLES, Dataset
 from crosstrain.study.schema import Setup
 
@@ -79,8 +78,8 @@ def _fault_in(setup: Setup, key: str) -> str:
         return memo.read_text(encoding="utf-8")
     workspace.create_workspace()
     # Not in the system's temporary folder, which may be too small to unpack an archive in.
-    with tempfile.TemporaryDirectory(dir=workspace.WORKSPACE) as scratch:
-        reader = Reader(setup.dataset, Path(scratch))
+    with scratch_folder(workspace.WORKSPACE.absolute()) as scratch:
+        reader = Reader(setup.dataset, scratch)
         try:
             tokenizer = Bytes() if setup.dataset.has_tokens else None
             source = reader.source(tokenizer, setup.objective == "regression")

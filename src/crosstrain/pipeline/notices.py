@@ -40,10 +40,7 @@ def replacements(plan: Plan) -> Iterator[str]:
         assert isinstance(job, TrainJob)
         if planned.fault:
             corrected.setdefault(planned.fault, []).append(planned.spec.title)
-        # Only an import itself can tell whether an edit changed its model.
-        elif planned.is_pending and not any(
-            e.is_pending for e in planned.reads if e.stage == "importing"
-        ):
+        elif planned.is_pending and not planned.awaits_import:
             with suppress(CrosstrainError):
                 keys = RunRecord.read(RunFiles(job.run).record).keys
                 if fault := plan.misread.get(keys.data):

@@ -89,9 +89,7 @@ class Plan:
             for place, name in self._sources_read(planned.spec.job):
                 if error := self.sources.absent.get(name):
                     raise CrosstrainError(f"{place}: {error}")
-            # While its import is pending, an audit may well turn out to be current.
-            is_imported = not any(e.is_pending for e in planned.reads if e.stage == "importing")
-            if isinstance(planned.spec.job, AuditJob) and is_imported:
+            if isinstance(planned.spec.job, AuditJob) and not planned.awaits_import:
                 with naming(self.loaded.file):
                     refuse_absent_reads(planned.spec.job)
 

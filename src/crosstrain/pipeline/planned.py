@@ -120,6 +120,11 @@ class PlannedJob:
         )
 
     @property
+    def awaits_import(self) -> bool:
+        """Until its import has run, nothing can tell whether this job has work to do."""
+        return any(each.is_pending for each in self.reads if each.stage == "importing")
+
+    @property
     def waits_for(self) -> list["PlannedJob"]:
         """A finished job needs nothing, so that no new file time or missing input can rerun it."""
         return [planned for planned in self.needs if planned.is_pending] if self.is_pending else []

@@ -170,7 +170,8 @@ def _train_job(study: KeyedStudy, run: RunId, framework: Framework) -> TrainJob:
 
 def _has_trained(dag: Dag, planned: PlannedJob) -> bool:
     stamp = dag.current_stamp(planned)
-    if stamp and stamp.numerics < NUMERICS:
+    # An import's runs were judged as they were planned.
+    if stamp and stamp.numerics < NUMERICS and not planned.spec.imported:
         _redo_if_wrong(planned)
     return stamp is not None and not planned.redo
 

@@ -68,13 +68,14 @@ class OriginalNetwork:
 
     def _leave_out(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
         """End one graph at the imported layer, and let the other start from its output."""
-        layout, prefix = load_original(layer.backend).layout, f"{builder.layer}."
+        kind = load_original(layer.backend)
+        layout, prefix = kind.layout, f"{builder.layer}."
         x = in_layout(builder, x, LAYOUT, layout)
         self._before = self._built(before := builder.finish({OUTPUTS: x}))
         self._intake = Intake.of(self._setup, self._manifest, builder.layer, before.out_shape)
         if layer.hub_model:
             hub.fetch(layer.hub_model, self._pins[builder.layer])
-        source = Source(load_original(layer.backend), layer, self._intake, builder.place)
+        source = Source(kind, layer, self._intake, builder.place)
         trainable = self._spec.graph.trainable
         self._learning = {n.removeprefix(prefix) for n in trainable if n.startswith(prefix)}
         original = make_original(source, builder.outputs, self._seed)

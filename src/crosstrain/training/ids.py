@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from crosstrain.data.prepared import open_split, read_manifest
+from crosstrain.data.sources.naming import SPLITS
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph
 from crosstrain.graph.lookups import Lookups, Weights
 from crosstrain.training.batches import Transform
-
-SPLITS = ("train", "validation", "test")
 
 
 def check_ids(
