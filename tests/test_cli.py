@@ -1,8 +1,11 @@
+import os
 import re
+import socket
+import subprocess
 import sys
 
 import pytest
-from harness.support import crosstrain, run
+from harness.support import TOOLS, crosstrain, run, tiny_study, write_npz, write_study
 
 from crosstrain.cli import build_parser, main
 
@@ -59,3 +62,17 @@ def test_clean_deletes_only_its_own_parts_of_the_cache(tmp_path, monkeypatch, ca
     assert (tmp_path / "downloads/file").exists()
     assert main(["clean", "--cache"]) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_line_is_one_write_so_that_no_job_prints_inside_it(tmp_path):
+    write_npz(tmp_path / "data.npz")
+    write_study(tmp_path, tiny_study())
+    # This kind of socket keeps each write apart.
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        command = [TOOLS / "crosstrain", "run", "study.yaml", "--dry-run", "--verbose"]
+        environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+        with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=theirs, stderr=theirs):
+            theirs.close()
+            writes = list(iter(lambda: ours.recv(1 << 20), b""))
+    assert b"Building DAG of jobs...\n" in writes

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from crosstrain import __version__
 from crosstrain.cli.commands import benchmark, internal, machine, models, run, studies
 from crosstrain.errors import CrosstrainError, explained
+from crosstrain.streams import write_whole_lines
 
 _COMMANDS = (
     benchmark.add_benchmark,
@@ -49,6 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    write_whole_lines()
     parser = build_parser()
     arguments, unknown = parser.parse_known_args(argv)
     if "passed_on" in arguments:

@@ -4,6 +4,8 @@ import logging
 import re
 from typing import Any
 
+from crosstrain.streams import write_whole_lines
+
 LOGGER = logging.getLogger("snakemake.logging")
 # Each only repeats that a job has failed, which the job or its scheduler has explained.
 _ECHOES = re.compile(
@@ -23,6 +25,7 @@ def event_of(record: logging.LogRecord) -> str | None:
 
 def quieten(settings: Any) -> None:
     """`settings` are Snakemake's for its output."""
+    write_whole_lines()
     for handler in LOGGER.handlers:
         if settings.verbose:
             for each in handler.filters:
