@@ -15,7 +15,7 @@ from pathlib import Path
 
 from crosstrain import workspace
 from crosstrain.bundle import BACKENDS, ROOT
-from crosstrain.pipeline.deployment import host_command
+from crosstrain.pipeline.commands import host_command
 from crosstrain.pipeline.plan import Plan
 from crosstrain.results.records import ParityRecord
 from crosstrain.study.loading import load_study

@@ -13,7 +13,7 @@ from typing import Any
 
 from crosstrain import workspace
 from crosstrain.bundle import ROOT
-from crosstrain.pipeline.deployment import host_command
+from crosstrain.pipeline.commands import host_command
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.study.document import read_document

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from crosstrain import hub
 from crosstrain.bundle import BACKENDS
 from crosstrain.data.prepare import prepare
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
-from crosstrain.importing import hub
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.models.model import imported_layers

@@ -19,10 +19,10 @@ from crosstrain.backends.info import KEEP_FREED_MEMORY, KernelOptions
 from crosstrain.bundle import ROOT
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
+from crosstrain.launch.job import WorkerSpec
 from crosstrain.machine.description import describe_machine, processor
 from crosstrain.results.records import Placement
 from crosstrain.results.timing import Work
-from crosstrain.stages.job import WorkerSpec
 from crosstrain.study.schema import Framework
 
 RELEASE = "9d53f48"

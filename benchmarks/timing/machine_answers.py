@@ -13,15 +13,15 @@ from crosstrain.data.digests import Digests
 from crosstrain.data.prepare import prepare
 from crosstrain.environments.virtual import Environment
 from crosstrain.pipeline.keys import Inputs, experiment_keys
-from crosstrain.stages.stress import Workload
 from crosstrain.study.loading import load_study
+from crosstrain.timing.stress import Workload
 from crosstrain.training.specs import graph_of
 
 COMPUTE = """
 import json, sys
 sys.path.insert(0, sys.argv[1])
 from crosstrain.results.records import Placement
-from crosstrain.stages.stress import KNOWN_BATCH, Training, Workload
+from crosstrain.timing.stress import KNOWN_BATCH, Training, Workload
 how = Placement(device="cpu", threads=2), KNOWN_BATCH
 exact = {"precision": "float64", "preset": "stock"}
 print(json.dumps({

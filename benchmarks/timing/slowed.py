@@ -8,7 +8,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[2] / "src"))
 
 from crosstrain.cli import main
-from crosstrain.stages import contender
+from crosstrain.timing import contender
 
 SLOWDOWN = 0.1
 

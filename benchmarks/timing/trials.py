@@ -23,15 +23,15 @@ from crosstrain.launch.forking import allow_fork_servers
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.local import Allocation
 from crosstrain.launch.members import Member
-from crosstrain.launch.turns import time_contenders
 from crosstrain.machine.cores import usable_cores
 from crosstrain.report.analysis.measured import over_launches
-from crosstrain.stages.contender import ContenderJob
-from crosstrain.stages.timing import TimingJob
 from crosstrain.statistics import ALPHA, Estimate
 from crosstrain.study.loading import load_study
 from crosstrain.study.schema import Framework, TimingOptions
+from crosstrain.timing.contender import ContenderJob
+from crosstrain.timing.job import TimingJob
 from crosstrain.timing.speeds import combined, log_speeds
+from crosstrain.timing.turns import time_contenders
 from crosstrain.training.specs import graph_of
 
 NAMES = ("first", "twin", "slowed")

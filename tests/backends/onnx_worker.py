@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from conformance_cases import CASES, Case
 
-from crosstrain.backends import onnx_format
+from crosstrain.exporters import onnx
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, Input
 
@@ -52,8 +52,8 @@ def exported(case, inputs):
     is_whole = builder.types[made].dtype == "int" and all(x.dtype != float for x in case.inputs)
     result = made if is_whole else builder.cast(made, dtype="float")
     graph = builder.finish({"result": result, "same": builder.identity(names[0])})
-    onnx_format.save(graph, {}, Path("model.onnx"))
-    return onnx_format.load_and_run(Path("model.onnx"), first), builder.types[made].dtype
+    onnx.save(graph, {}, Path("model.onnx"))
+    return onnx.load_and_run(Path("model.onnx"), first), builder.types[made].dtype
 
 
 def check(case, dtype):

@@ -1,4 +1,4 @@
-"""A backend is its folder: nothing else lists it, and nothing else imports its framework."""
+"""A framework is its backend, importer and exporter: nothing else lists it or imports it."""
 
 import ast
 
@@ -20,9 +20,11 @@ def imported(tree):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_only_its_folder_imports_a_framework_and_its_info_does_not(backend):
     importers = {name for name, tree in MODULES.items() if backend in imported(tree)}
-    own = {name for name in importers if name.startswith(f"backends/{backend}/")}
+    folder = "keras" if backend == "tensorflow" else backend
+    places = (f"backends/{backend}/", f"importers/{folder}/", f"exporters/{backend}.py")
+    own = {name for name in importers if name.startswith(places)}
     assert importers == own
-    assert {f"backends/{backend}/{name}.py" for name in ("ops", "backend", "export")} <= own
+    assert {f"backends/{backend}/{name}.py" for name in ("ops", "backend")} | {places[2]} <= own
     assert f"backends/{backend}/info.py" not in own
     assert lock_file(backend).exists()
 

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from crosstrain.backends import _started, load_part
 from crosstrain.cli import main
 from crosstrain.launch import worker
-from crosstrain.stages.job import AnyWorkerJob
+from crosstrain.launch.job import AnyWorkerJob
 from crosstrain.training.loop import Stopped
 from harness import patches
 

@@ -17,6 +17,7 @@ from crosstrain.backends.info import KernelOptions
 from crosstrain.bundle import import_lock
 from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
+from crosstrain.launch.job import WorkerSpec
 from crosstrain.launch.specs import kernel_settings
 from crosstrain.machine.description import describe_machine
 from crosstrain.models.model import imported_layers
@@ -26,7 +27,6 @@ from crosstrain.results.layout import ModelFiles, RunFiles
 from crosstrain.results.records import Evaluation, Keys, ParityRecord, Placement, RunRecord
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.importing import ImportingJob
-from crosstrain.stages.job import WorkerSpec
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
 from crosstrain.stages.train import TrainJob

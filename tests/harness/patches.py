@@ -17,7 +17,7 @@ import numpy as np
 from crosstrain.backends.api import State
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.graph.builder import rewritten
-from crosstrain.importing.tracer import Tracer
+from crosstrain.importers.tracer import Tracer
 from crosstrain.training.batches import Batches
 from crosstrain.training.checkpoint_folder import CheckpointFolder
 

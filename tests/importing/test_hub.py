@@ -10,10 +10,10 @@ from harness.support import write_study
 from harness.texts import topic_study, write_table
 from huggingface_hub import constants, hf_api
 
+from crosstrain import hub
 from crosstrain.data.padding import own_padding
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
-from crosstrain.importing import hub
 from crosstrain.models.hub_model import HubModel
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.stamps import write_stamp

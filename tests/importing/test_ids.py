@@ -8,8 +8,8 @@ from harness.support import tiny_study
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import OUTPUTS, Init, Parameter
 from crosstrain.graph.lookups import Lookups, guarded
-from crosstrain.importing.intake import Intake
-from crosstrain.importing.tracer import Tracer
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.tracer import Tracer
 from crosstrain.results.records import Vocabulary
 from crosstrain.stages import check as check_stage
 from crosstrain.stages.check import Checked, CheckJob

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import INPUTS, Graph
-from crosstrain.importing.labels import labels_of, rows_of
+from crosstrain.importers.labels import labels_of, rows_of
 from crosstrain.models.pretrained import IMAGENET_MEAN, IMAGENET_STD
 from crosstrain.pipeline.keys import model_key
 from crosstrain.results.records import ImportRecord

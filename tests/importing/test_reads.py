@@ -12,7 +12,7 @@ from harness.support import crosstrain, tiny_study, trained, write_npz, write_st
 from safetensors.numpy import save_file
 
 from crosstrain.files import cache_root, sha256_of
-from crosstrain.importing.reads import changes_since
+from crosstrain.importers.reads import changes_since
 from crosstrain.results.records import ImportRecord
 
 pytestmark = pytest.mark.xdist_group("reads")

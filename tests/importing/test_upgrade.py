@@ -9,9 +9,9 @@ from release.projects import RESULTS, RUNS, unpack
 from crosstrain.files import sha256_of
 from crosstrain.graph.graph import OUTPUTS, Graph
 from crosstrain.graph.tags import PRECISION
-from crosstrain.importing import functions
-from crosstrain.importing.intake import Intake
-from crosstrain.importing.tracer import Tracer
+from crosstrain.importers import functions
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.tracer import Tracer
 from crosstrain.results.layout import RunFiles
 from crosstrain.training.numerics import NUMERICS, Trained
 

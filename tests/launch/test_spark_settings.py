@@ -7,7 +7,7 @@ from harness.group_lab import JobLab
 from harness.support import tiny_study, write_npz
 
 from crosstrain.launch import spark
-from crosstrain.stages.job import WorkerJob
+from crosstrain.launch.job import WorkerJob
 from crosstrain.study.schema import Framework
 
 

@@ -8,9 +8,9 @@ from crosstrain.report.analysis import analyse
 from crosstrain.report.render.latex import as_latex
 from crosstrain.report.render.tables import paper_tables
 from crosstrain.report.runs import read_source
-from crosstrain.report.timing_table import write_timing_table
 from crosstrain.results.records import TimingIndex
 from crosstrain.study.schema import TimingOptions
+from crosstrain.timing.table import write_timing_table
 
 
 def rivals(folder, *experiments, **how):

@@ -11,9 +11,9 @@ from harness.support import read_rows, run, tiny_study, write_npz
 from crosstrain.bundle import MACHINE_STUDIES
 from crosstrain.data.digests import Digests
 from crosstrain.pipeline.keys import Inputs, experiment_keys
-from crosstrain.stages import health
-from crosstrain.stages.stress import Readings, StressJob, Workload
 from crosstrain.study.loading import load_study
+from crosstrain.timing import health
+from crosstrain.timing.stress import Readings, StressJob, Workload
 
 ANSWERS = json.loads((MACHINE_STUDIES / "answers.json").read_text())["losses"]
 

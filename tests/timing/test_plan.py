@@ -4,8 +4,8 @@ import pytest
 from harness.support import tiny_study, write_npz, write_study
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.pipeline.deployment import Site
 from crosstrain.pipeline.plan import Plan
-from crosstrain.pipeline.site import Site
 from crosstrain.study.loading import load_study
 
 BOTH = ("tensorflow", "paddle")

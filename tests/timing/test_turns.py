@@ -11,14 +11,14 @@ from harness.lab import Lab
 from harness.support import tiny_study, write_npz
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.launch import turns
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.local import Allocation
 from crosstrain.launch.members import Member
 from crosstrain.machine import memory
-from crosstrain.stages.contender import ContenderJob
-from crosstrain.stages.timing import TimingJob
 from crosstrain.study.schema import TimingOptions
+from crosstrain.timing import turns
+from crosstrain.timing.contender import ContenderJob
+from crosstrain.timing.job import TimingJob
 from crosstrain.timing.speeds import log_speeds
 
 WIDE = [{"conv": {"filters": 64, "kernel": 3}}, "relu"] * 2 + [
@@ -172,7 +172,7 @@ def test_an_original_runs_its_own_code_between_the_studys_layers(lab, kind):
 
 def test_the_job_needs_only_what_a_frameworks_image_has(tmp_path):
     (tmp_path / "job.py").write_text(
-        "import crosstrain.pipeline.execution, crosstrain.launch.turns"
+        "import crosstrain.pipeline.execution, crosstrain.timing.turns"
     )
     run_script(Target("paddle"), "job.py", cwd=tmp_path)
 

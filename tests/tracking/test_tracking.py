@@ -23,12 +23,11 @@ from harness.trained_run import python_of
 
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
-from crosstrain.launch import trackers
-from crosstrain.launch.trackers import Sidecar, tracked
 from crosstrain.results.records import Keys
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.loading import resolve_study
-from crosstrain.tracking import Watch
+from crosstrain.tracking import Watch, sidecars
+from crosstrain.tracking.sidecars import Sidecar, tracked
 
 pytestmark = pytest.mark.xdist_group("tracking")
 
@@ -176,7 +175,7 @@ def stand_in(folder, script):
 
 
 def test_a_tracker_that_hangs_is_ended(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(trackers, "STARTUP_PATIENCE_S", 0.1)
+    monkeypatch.setattr(sidecars, "STARTUP_PATIENCE_S", 0.1)
     before = psutil.Process().children()
     stand_in(tmp_path, "import time; time.sleep(600)")
     assert "did not finish within 0.3 s, and was ended" in capsys.readouterr().out

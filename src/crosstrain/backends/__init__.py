@@ -11,14 +11,9 @@ if TYPE_CHECKING:
     from crosstrain.backends.api import NetworkSpec, ProcessGroup
     from crosstrain.backends.base import Backend
     from crosstrain.backends.info import Info
-    from crosstrain.importing.original import Original
+    from crosstrain.importers.original import Original
 
 _started: dict[str, "Backend"] = {}
-
-
-def load_original(backend: str) -> "type[Original]":
-    """Load the class that holds a user's model in this framework."""
-    return cast("type[Original]", load_part(backend, "importer").Original)
 
 
 def load_part(backend: str, part: str) -> ModuleType:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from crosstrain.data.sources.doubts import as_yaml
+from crosstrain.data.sources.ambiguities import as_yaml
 from crosstrain.data.survey import VALIDATION_SHARE, Survey
 from crosstrain.study.datasets import SOURCES
 

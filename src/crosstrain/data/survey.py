@@ -12,7 +12,7 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.data.running_text import read_pieces
-from crosstrain.data.sources.doubts import UnclearLayout
+from crosstrain.data.sources.ambiguities import UnclearLayout
 from crosstrain.data.sources.naming import has_idx_files, split_named
 from crosstrain.data.sources.readers import Reader
 from crosstrain.data.sources.source import TEST, TRAIN, VALIDATION, Form, class_counts

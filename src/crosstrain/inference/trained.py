@@ -8,11 +8,11 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from crosstrain import hub
 from crosstrain.data.prepared import MANIFEST
 from crosstrain.data.tokenizing import Tokenizer, find_tokenizer
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
-from crosstrain.importing import hub
 from crosstrain.models.hub_model import HubModel
 from crosstrain.models.weights import read_weights, refuse_other_formats
 from crosstrain.objectives import objective_of

@@ -13,12 +13,12 @@ from crosstrain import events
 from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError
 from crosstrain.launch.firewall import peers
 from crosstrain.launch.firewall.gate import install_gate
+from crosstrain.launch.job import WorkerSpec
 from crosstrain.launch.processes import Exit, Processes, on_stop_signals
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.launch.specs import WorkerRequest, assign, worker_command, worker_variables
 from crosstrain.machine.gpus import Gpu
-from crosstrain.stages.job import WorkerSpec
 
 SILENCE_S = 60.0
 """An agent and its supervisor each give the other up after this long without a sign of life."""

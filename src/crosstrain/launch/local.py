@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from crosstrain import events
 from crosstrain.launch import slurm, spark
+from crosstrain.launch.job import AnyWorkerJob
 from crosstrain.launch.joblog import JobLog
 from crosstrain.launch.processes import Processes
 from crosstrain.launch.ranks import launcher_of, local_processes, roles_of, worker_count
@@ -20,7 +21,6 @@ from crosstrain.launch.specs import (
 from crosstrain.launch.supervisor import Supervisor
 from crosstrain.machine.cores import divide_cores
 from crosstrain.scratch import scratch_folder
-from crosstrain.stages.job import AnyWorkerJob
 
 
 @dataclass(frozen=True)

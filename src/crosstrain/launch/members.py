@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from crosstrain.launch.job import WorkerJob, WorkerSpec
 from crosstrain.launch.local import Allocation, threads_of_each
 from crosstrain.launch.processes import Processes
 from crosstrain.launch.ranks import roles_of, threads_wanted, worker_count
@@ -23,7 +24,6 @@ from crosstrain.launch.specs import (
 from crosstrain.launch.supervisor import Supervisor
 from crosstrain.machine.cores import divide_cores, usable_cores
 from crosstrain.machine.gpus import Gpu
-from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.timing.caches import empty_caches
 
 CONTAINERS_VARIABLE = "CROSSTRAIN_CONTAINERS"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from crosstrain.backends.roles import ServerRanks
+from crosstrain.launch.job import WorkerJob
 from crosstrain.machine.gpus import visible_gpus
-from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.train import TrainJob
 
 # Parity checks and exports are one process's work, whatever the experiment's `distribute` says.

@@ -9,10 +9,10 @@ import shutil
 from crosstrain import workspace
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import replacing
+from crosstrain.launch.job import WorkerJob
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.remote import Launcher
 from crosstrain.machine.gpus import GRANT_VARIABLES
-from crosstrain.stages.job import WorkerJob
 from crosstrain.study.schema import Setup
 
 # A container is shown neither its task's number nor the GPUs that Slurm gave it on this node.

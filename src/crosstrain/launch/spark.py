@@ -11,9 +11,9 @@ from crosstrain.backends.loopback import LOOPBACK
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root
+from crosstrain.launch.job import WorkerJob
 from crosstrain.launch.ranks import WORKER_MEMORY_MB, roles_of
 from crosstrain.launch.remote import Launcher
-from crosstrain.stages.job import WorkerJob
 
 _DRIVER = Path(__file__).with_name("spark_driver.py")
 _FIND_GPUS = Path(__file__).with_name("spark_gpus.sh")

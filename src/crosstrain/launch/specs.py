@@ -11,11 +11,11 @@ from crosstrain.environments.interpreter import environment_of
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.forking import ForkServer
+from crosstrain.launch.job import AnyWorkerJob, WorkerSpec
 from crosstrain.launch.ranks import roles_of, worker_count
 from crosstrain.machine.description import describe_machine, processor
 from crosstrain.machine.gpus import Gpu, choose_device, claim_gpus, refuse_unsuited_gpus
 from crosstrain.results.records import Placement, Record
-from crosstrain.stages.job import AnyWorkerJob, WorkerSpec
 from crosstrain.study.experiments import Experiment
 from crosstrain.study.schema import Framework, Setup
 

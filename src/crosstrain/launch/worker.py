@@ -12,10 +12,10 @@ from crosstrain.backends.loopback import LOOPBACK, can_confine
 from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError, TransientError, explained
 from crosstrain.launch.firewall.peers import LOOPBACK_NETWORKS, announced_networks, trusts_everyone
 from crosstrain.launch.firewall.watch import start_watch
+from crosstrain.launch.job import WorkerSpec, load_stage
 from crosstrain.launch.ranks import uses_servers
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.results.records import RunRecord
-from crosstrain.stages.job import WorkerSpec, load_stage
 from crosstrain.training.loop import Stopped
 
 

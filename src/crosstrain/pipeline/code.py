@@ -11,14 +11,20 @@ from typing import Any
 
 from crosstrain.bundle import PACKAGE
 from crosstrain.files import write_atomically
+from crosstrain.launch.job import module_of
 
 
 def stage_modules(stage: str, backend: str | None = None) -> tuple[str, ...]:
     servers = ("stages.train_on_servers",) if stage == "train" else ()
     if backend is None:
-        return (f"stages.{stage}",)
+        return (module_of(stage),)
     files = sorted(path.stem for path in (PACKAGE / "backends" / backend).glob("*.py"))
-    return (f"stages.{stage}", *servers, *(f"backends.{backend}.{name}" for name in files))
+    own = [f"backends.{backend}.{name}" for name in files]
+    if stage in ("importing", "audit"):
+        own += sorted(
+            f"importers.{f.parent.name}.importer" for f in PACKAGE.glob("importers/*/importer.py")
+        )
+    return (module_of(stage), *servers, *own)
 
 
 class Code:

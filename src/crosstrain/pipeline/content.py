@@ -5,6 +5,7 @@ from pathlib import Path
 
 from crosstrain.backends.info import Device
 from crosstrain.errors import CrosstrainError
+from crosstrain.launch.job import WorkerJob
 from crosstrain.pipeline.graph_keys import graph_key
 from crosstrain.pipeline.keys import evaluation_key, experiment_keys, key_of
 from crosstrain.pipeline.planned import JobSpec
@@ -12,7 +13,6 @@ from crosstrain.results.layout import Results
 from crosstrain.results.records import ImportRecord, Keys
 from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
-from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.schema import Setup

@@ -6,12 +6,13 @@ from pathlib import Path
 from crosstrain.environments.images import Image
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
+from crosstrain.launch.job import Job, SharedJob, WorkerJob
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.content import settle
+from crosstrain.pipeline.deployment import Site
 from crosstrain.pipeline.keyed import KeyedStudy
 from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.planned import JobSpec, PlannedJob, stamp_patterns, uses_interpreter
-from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import Stamp, find_stamp
 from crosstrain.results.layout import folder_name
 from crosstrain.results.records import RunId
@@ -19,7 +20,6 @@ from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.importing import ImportingJob
-from crosstrain.stages.job import Job, SharedJob, WorkerJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.schema import Framework, Setup

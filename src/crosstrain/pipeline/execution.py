@@ -9,6 +9,7 @@ from pathlib import Path
 from crosstrain import events, workspace
 from crosstrain.errors import CrosstrainError, TransientError, naming
 from crosstrain.files import sha256_of, write_atomically
+from crosstrain.launch.job import SharedJob, WorkerJob, load_stage
 from crosstrain.launch.joblog import JobLog, feed_of
 from crosstrain.launch.local import Allocation
 from crosstrain.launch.ranks import threads_wanted
@@ -23,7 +24,6 @@ from crosstrain.pipeline.planned import JobSpec
 from crosstrain.pipeline.stamps import clear_stamps, find_stamp, write_stamp
 from crosstrain.pipeline.worker_jobs import judge_parity, perform
 from crosstrain.stages.importing import ImportingJob
-from crosstrain.stages.job import SharedJob, WorkerJob, load_stage
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
 

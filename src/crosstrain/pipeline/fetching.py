@@ -7,12 +7,12 @@ from crosstrain import workspace
 from crosstrain.environments.images import Image
 from crosstrain.environments.interpreter import Interpreter
 from crosstrain.environments.virtual import Environment, announce
+from crosstrain.launch.job import members_of
 from crosstrain.pipeline import notices
-from crosstrain.pipeline.deployment import host_command
+from crosstrain.pipeline.commands import host_command
+from crosstrain.pipeline.deployment import Site
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import environments_of
-from crosstrain.pipeline.site import Site
-from crosstrain.stages.job import members_of
 from crosstrain.study.loading import LoadedStudy
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.launch.job import WorkerJob
 from crosstrain.pipeline.keys import key_of
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import ImportRecord, Keys, RunRecord
 from crosstrain.stages.evaluate import EvaluateJob
-from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.training.numerics import Trained
 

@@ -6,8 +6,8 @@ from crosstrain.bundle import MACHINE_STUDIES
 from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.keyed import KeyedStudy
 from crosstrain.pipeline.keys import key_of
-from crosstrain.stages.health import HealthJob
-from crosstrain.stages.stress import StressJob, Workload
+from crosstrain.timing.health import HealthJob
+from crosstrain.timing.stress import StressJob, Workload
 
 
 def plan_health(study: KeyedStudy) -> tuple[str, HealthJob]:

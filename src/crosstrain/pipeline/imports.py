@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from crosstrain.bundle import import_lock
 from crosstrain.errors import CrosstrainError, naming
-from crosstrain.importing.reads import changes_since, path_of
+from crosstrain.importers.proof.rehearsal import Batching
+from crosstrain.importers.reads import changes_since, path_of
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.keys import ExperimentKeys, key_of
@@ -21,7 +22,6 @@ from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.study.experiments import Distribute, Execution
 from crosstrain.study.schema import Framework, Setup
-from crosstrain.training.parity.rehearsal import Batching
 from crosstrain.wording import listed
 
 if TYPE_CHECKING:  # A job's image has no YAML parser.

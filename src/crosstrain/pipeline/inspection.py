@@ -18,7 +18,7 @@ from crosstrain.graph.operations import BATCH, describe_shape
 from crosstrain.models.layer import NamedLayer
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.model import ResNet, is_covered, name_layers
-from crosstrain.pipeline.deployment import host_command
+from crosstrain.pipeline.commands import host_command
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.report.terminal import plain

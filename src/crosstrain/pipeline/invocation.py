@@ -18,31 +18,31 @@ from crosstrain.errors import CrosstrainError, explained, naming
 from crosstrain.files import remove, write_atomically
 from crosstrain.launch import slurm
 from crosstrain.launch.forking import allow_fork_servers
+from crosstrain.launch.job import WorkerJob
 from crosstrain.launch.ranks import launcher_of
 from crosstrain.launch.specs import refuse_unsupported
 from crosstrain.locks import take_lock
 from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline import notices
-from crosstrain.pipeline.deployment import prepare_site
+from crosstrain.pipeline.commands import prepare_site
+from crosstrain.pipeline.deployment import Site
 from crosstrain.pipeline.embedding import refuse_embedding
 from crosstrain.pipeline.leftovers import hold_what_jobs_need
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import environments_of
-from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.stamps import clear_stamps, read_stamp
-from crosstrain.pipeline.stored_rounds import overlapping
 from crosstrain.pipeline.watching.messages import quieten
 from crosstrain.pipeline.watching.orphans import tie_jobs_to_this_process
 from crosstrain.pipeline.watching.watcher import Watcher
-from crosstrain.report.timing_table import write_timing_table
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import RunRecord
 from crosstrain.scratch import claim, remove_abandoned
-from crosstrain.stages.job import WorkerJob
-from crosstrain.stages.timing import TimingJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.document import parse_yaml
 from crosstrain.study.loading import LoadedStudy, load_study
+from crosstrain.timing.job import TimingJob
+from crosstrain.timing.stored_rounds import overlapping
+from crosstrain.timing.table import write_timing_table
 
 DEFAULT_STUDY = ROOT / "config" / "config.yaml"
 

@@ -9,6 +9,7 @@ from crosstrain.data.sources.remote import download_folder
 from crosstrain.environments.images import Image
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import PARTIAL_SUFFIX, cache_root, remove
+from crosstrain.launch.job import WorkerJob
 from crosstrain.locks import hold, hold_file, take_lock
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.plan import Plan
@@ -16,7 +17,6 @@ from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import RunRecord
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
-from crosstrain.stages.job import WorkerJob
 from crosstrain.stages.prepare import PrepareJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.training.checkpoint_folder import unused_journals

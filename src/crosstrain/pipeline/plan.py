@@ -5,9 +5,11 @@ from functools import partial
 from crosstrain.bundle import PACKAGE
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import sha256_of
+from crosstrain.launch.job import Job, SharedJob, WorkerJob
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.dag import Dag
+from crosstrain.pipeline.deployment import Site
 from crosstrain.pipeline.health import plan_health
 from crosstrain.pipeline.imports import refuse_absent_reads
 from crosstrain.pipeline.keyed import KeyedStudy
@@ -15,15 +17,12 @@ from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.pipeline.preparation import plan_check
 from crosstrain.pipeline.runs import plan_parity, plan_runs
-from crosstrain.pipeline.site import Site
 from crosstrain.pipeline.sources import interpreter_name, source_name, source_names
-from crosstrain.pipeline.stored_rounds import is_timed
 from crosstrain.pipeline.timing import TimingPlan
 from crosstrain.pipeline.upstream import starting_files
 from crosstrain.results.records import StudyIndex, TimingIndex
 from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.importing import ImportingJob
-from crosstrain.stages.job import Job, SharedJob, WorkerJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.prepare import PrepareJob
 from crosstrain.stages.probe import ProbeJob
@@ -31,6 +30,7 @@ from crosstrain.stages.report import ReportJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.loading import LoadedStudy
+from crosstrain.timing.stored_rounds import is_timed
 
 
 class Plan:

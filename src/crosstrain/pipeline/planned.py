@@ -9,13 +9,13 @@ from pathlib import Path
 from crosstrain import workspace
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import write_atomically
+from crosstrain.launch.job import AnyJob, Job, WorkerJob
 from crosstrain.pipeline.keys import Inputs
 from crosstrain.pipeline.stamps import find_stamp
 from crosstrain.pipeline.upstream import Upstream
 from crosstrain.results.layout import Results
 from crosstrain.results.records import Record, Software
 from crosstrain.stages.environment import EnvironmentJob
-from crosstrain.stages.job import AnyJob, Job, WorkerJob
 
 _RUN = "{experiment}/{framework}/seed{seed}"
 

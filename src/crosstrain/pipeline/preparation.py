@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from crosstrain import hub
 from crosstrain.data.sources.remote import download_folder
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import naming
-from crosstrain.importing import hub
 from crosstrain.models.hub_model import HubModel
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.pipeline.code import stage_modules

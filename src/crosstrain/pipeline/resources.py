@@ -5,6 +5,7 @@ from functools import cache
 from math import ceil
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.launch.job import SharedJob, WorkerJob, members_of
 from crosstrain.launch.ranks import (
     DEFAULT_THREADS,
     EVERY_CORE,
@@ -15,13 +16,12 @@ from crosstrain.launch.ranks import (
     threads_wanted,
     worker_count,
 )
+from crosstrain.pipeline.deployment import Site, has_gres_gpu
 from crosstrain.pipeline.planned import PlannedJob
-from crosstrain.pipeline.site import Site, has_gres_gpu
 from crosstrain.pipeline.snakemake import as_resources
-from crosstrain.stages.job import SharedJob, WorkerJob, members_of
 from crosstrain.stages.prepare import PrepareJob
-from crosstrain.stages.timing import TimingJob
 from crosstrain.study.schema import Setup
+from crosstrain.timing.job import TimingJob
 
 Value = int | str | None
 _MEMORY_MB = {"prepare": 4000, "model": 2000, "check": 2000, "report": 4000}

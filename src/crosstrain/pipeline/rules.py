@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.pipeline.deployment import command_of, container_of
+from crosstrain.pipeline.commands import command_of, container_of
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob, log_pattern
 from crosstrain.pipeline.resources import (

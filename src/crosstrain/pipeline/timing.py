@@ -12,13 +12,13 @@ from crosstrain.pipeline.imports import source_framework
 from crosstrain.pipeline.keys import key_of, speed_key
 from crosstrain.pipeline.sources import interpreter_name, source_name
 from crosstrain.pipeline.stamps import read_stamp
-from crosstrain.pipeline.stored_rounds import lacks_only_stock
 from crosstrain.results.records import ORIGINAL, RunId, TimingIndex
-from crosstrain.stages.contender import ContenderJob
-from crosstrain.stages.timing import TimingJob
 from crosstrain.study.baselines import baselines, fewest_workers
 from crosstrain.study.experiments import Execution
 from crosstrain.study.schema import Framework, Setup, TimingOptions
+from crosstrain.timing.contender import ContenderJob
+from crosstrain.timing.job import TimingJob
+from crosstrain.timing.stored_rounds import lacks_only_stock
 
 Name = tuple[str, str]
 """It holds an experiment and a framework."""

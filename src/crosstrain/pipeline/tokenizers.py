@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
+from crosstrain import hub
 from crosstrain.data.padding import own_padding
 from crosstrain.data.prepared import TOKENIZER, read_manifest
 from crosstrain.errors import CrosstrainError
-from crosstrain.importing import hub
 from crosstrain.models.hub_model import HubModel
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.keyed import KeyedExperiment

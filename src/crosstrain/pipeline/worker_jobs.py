@@ -8,26 +8,26 @@ from pathlib import Path
 from crosstrain import events
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import as_keyed, remove, remove_partials
-from crosstrain.launch.health import check_health
+from crosstrain.importers.proof.comparison import describe_failure
+from crosstrain.launch.job import Job
 from crosstrain.launch.local import Allocation, run_workers
-from crosstrain.launch.trackers import tracked
-from crosstrain.launch.turns import time_contenders
 from crosstrain.pipeline.planned import JobSpec
-from crosstrain.pipeline.stored_rounds import imports_of, is_current, overlapping
 from crosstrain.report.parity_table import describe_disagreement, write_parity_table
 from crosstrain.results.layout import ModelFiles, Results, RunFiles
 from crosstrain.results.records import ImportRecord, ParityRecord, RunRecord
 from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
-from crosstrain.stages.health import HealthJob
 from crosstrain.stages.importing import ImportingJob
-from crosstrain.stages.job import Job
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
-from crosstrain.stages.timing import TimingJob
 from crosstrain.stages.train import TrainJob
+from crosstrain.timing.health import HealthJob
+from crosstrain.timing.health_checks import check_health
+from crosstrain.timing.job import TimingJob
+from crosstrain.timing.stored_rounds import imports_of, is_current, overlapping
+from crosstrain.timing.turns import time_contenders
 from crosstrain.tracking import TENSORBOARD_FOLDER
-from crosstrain.training.parity.proof import describe_failure
+from crosstrain.tracking.sidecars import tracked
 
 
 @singledispatch

@@ -20,9 +20,9 @@ from crosstrain.report.render.tables import PAPER_TABLES, paper_tables
 from crosstrain.report.render.verdict import verdict
 from crosstrain.report.runs import Source, read_source
 from crosstrain.report.sheets import curves_csv, runs_csv
-from crosstrain.report.timing_table import write_timing_table
 from crosstrain.results.layout import Results
 from crosstrain.results.records import ORIGINAL
+from crosstrain.timing.table import write_timing_table
 
 _TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
 # A user's own files in these folders are left alone.

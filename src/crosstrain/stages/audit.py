@@ -5,16 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from crosstrain import events
-from crosstrain.backends import load_original
+from crosstrain import events, hub
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import naming
 from crosstrain.graph.graph import Graph
-from crosstrain.importing import hub
-from crosstrain.importing.intake import Intake
-from crosstrain.importing.making import Maker, Source, values_of
-from crosstrain.importing.tracing import Trace
-from crosstrain.importing.user_code import ModelFailed
+from crosstrain.importers import original_class
+from crosstrain.importers.factory import Maker, Source, values_of
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.proof.comparison import Proof, describe_failure
+from crosstrain.importers.proof.feed import Feed, start_in_float64
+from crosstrain.importers.proof.rehearsal import Batching
+from crosstrain.importers.tracing import Trace
+from crosstrain.importers.user_code import ModelFailed
+from crosstrain.launch.job import WorkerJob, WorkerSpec
 from crosstrain.models.model import imported_layers
 from crosstrain.models.weights import read_weights
 from crosstrain.objectives import objective_of
@@ -27,11 +30,7 @@ from crosstrain.results.records import (
     TracedLayer,
     Traces,
 )
-from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.training.parity.errors import worst_of
-from crosstrain.training.parity.feed import Feed, start_in_float64
-from crosstrain.training.parity.proof import Proof, describe_failure
-from crosstrain.training.parity.rehearsal import Batching
 from crosstrain.training.transforms import Preprocessing
 
 _MOST_EXAMPLES, _MOST_BATCHES = 512, 16
@@ -83,7 +82,7 @@ class _Audit:
         spec = replace(self._spec, graph=before)
         feed = Feed(self._backend, spec, job.data, self._preprocessing, self._weights)
         source = Source(
-            load_original(layer.backend), layer, intake, f"models.{job.setup.experiment.model}"
+            original_class(layer), layer, intake, f"models.{job.setup.experiment.model}"
         )
         maker = Maker(source, self._spec.objective.outputs, traced.is_lazy, traced.scratch)
         with naming(source.place):

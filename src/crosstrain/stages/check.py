@@ -14,10 +14,10 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import size_of
 from crosstrain.graph.graph import Graph
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
+from crosstrain.launch.job import Job
 from crosstrain.models.weights import Tensors
 from crosstrain.results.layout import ModelFiles
 from crosstrain.results.records import ImportRecord, Manifest, Record
-from crosstrain.stages.job import Job
 from crosstrain.study.schema import Setup
 from crosstrain.training.checkpoint_folder import given_checkpoint
 from crosstrain.training.ids import check_ids

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain.errors import naming
+from crosstrain.launch.job import Job
 from crosstrain.models.hub_model import HubModel
 from crosstrain.results.records import HubPin
-from crosstrain.stages.job import Job
 from crosstrain.study.datasets import Dataset
 
 
@@ -25,7 +25,7 @@ def run(job: DownloadJob) -> list[Path]:
     # Imports are local, since each environment has only its own stage's dependencies.
     with naming(job.place):
         if job.hub_model:
-            from crosstrain.importing import hub
+            from crosstrain import hub
 
             hub.fetch(job.hub_model, job.pin, job.beside)
         elif job.dataset is None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain.environments.virtual import Environment
-from crosstrain.stages.job import Job
+from crosstrain.launch.job import Job
 
 
 class EnvironmentJob(Job):

@@ -13,10 +13,10 @@ from crosstrain.backends.api import Network
 from crosstrain.data.prepared import Examples, as_bytes, open_split, read_manifest
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import remove, write_atomically
+from crosstrain.launch.job import InferenceJob, WorkerSpec
 from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE, LanguageModel
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import Evaluation, Mistake, Sample
-from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.ids import check_ids
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.transforms import Preprocessing

@@ -1,5 +1,6 @@
 """The worker behind `crosstrain export`."""
 
+import importlib
 import json
 import os
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from crosstrain.backends import load_original, load_part
+from crosstrain import hub
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
@@ -16,15 +17,15 @@ from crosstrain.files import write_atomically
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph, Input
 from crosstrain.graph.operations import BATCH, order_of
-from crosstrain.importing import hub
-from crosstrain.importing.intake import Intake
-from crosstrain.importing.making import Source, make_original
+from crosstrain.importers import original_class
+from crosstrain.importers.factory import Source, make_original
+from crosstrain.importers.input_spec import Intake
+from crosstrain.launch.job import InferenceJob, WorkerSpec
 from crosstrain.models.model import imported_layers
 from crosstrain.models.weights import Tensors, read_weights, write_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.layout import folder_name
 from crosstrain.results.records import HubPin, Manifest
-from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.transforms import Preprocessing
 
 TOLERANCE = 1e-3
@@ -68,7 +69,7 @@ def run(job: ExportJob, worker: WorkerSpec, rank: int) -> None:
         return
     served = GraphNetwork(backend, replace(spec, graph=builder.finish(outputs)))
     served.write_state(network.read_state())
-    exporter = load_part(job.framework.backend, "export")
+    exporter = importlib.import_module(f"crosstrain.exporters.{job.framework.backend}")
     exporter.save(served, list(outputs), job.output)
     _check(exporter.load_and_run(job.output, list(outputs), examples), expected)
 
@@ -82,12 +83,12 @@ def _trial_examples(manifest: Manifest) -> np.ndarray:
 
 
 def write_onnx(graph_file: Path, weights: Path, folder: Path) -> None:
-    from crosstrain.backends import onnx_format
+    from crosstrain.exporters import onnx
 
     graph, file = Graph.read(graph_file), folder / "model.onnx"
-    onnx_format.save(graph, read_weights(weights, graph.parameters.values()), file)
+    onnx.save(graph, read_weights(weights, graph.parameters.values()), file)
     with np.load(graph_file.with_suffix(".npz")) as trial:
-        _check(onnx_format.load_and_run(file, trial["examples"]), trial["expected"])
+        _check(onnx.load_and_run(file, trial["examples"]), trial["expected"])
 
 
 def _check(found: np.ndarray, expected: np.ndarray) -> None:
@@ -112,7 +113,7 @@ def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, manifest: Ma
         if layer.hub_model:
             hub.fetch(layer.hub_model, job.pins.get(name))
         intake = Intake.of(job.setup, manifest, name, graph.imports[name])
-        source = Source(load_original(layer.backend), layer, intake, f"the layer {name}")
+        source = Source(original_class(layer), layer, intake, f"the layer {name}")
         own = {n.removeprefix(f"{name}."): weights[n] for n in imported if n.startswith(f"{name}.")}
         original = make_original(source, classes, job.seed)
         shapes = {tensor: each.value.shape for tensor, each in original.tensors().items()}

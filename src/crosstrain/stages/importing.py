@@ -10,21 +10,25 @@ from typing import Literal
 
 import numpy as np
 
-from crosstrain import events
-from crosstrain.backends import load_original
+from crosstrain import events, hub
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, sha256_of
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Normalisation
 from crosstrain.graph.operations import order_of
 from crosstrain.graph.tags import PRECISION
-from crosstrain.importing import fragments, hub, modules
-from crosstrain.importing.intake import Intake
-from crosstrain.importing.making import Maker, Source, values_of
-from crosstrain.importing.original import Original
-from crosstrain.importing.reads import ReadWatch, adopted, changes_since
-from crosstrain.importing.tracing import Trace, trace
-from crosstrain.importing.user_code import ModelFailed
+from crosstrain.importers import fragments, modules, original_class
+from crosstrain.importers.factory import Maker, Source, values_of
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.original import Original
+from crosstrain.importers.proof.checks import ImportChecks
+from crosstrain.importers.proof.comparison import Proof
+from crosstrain.importers.proof.feed import Feed, start_in_float64
+from crosstrain.importers.proof.rehearsal import Batching
+from crosstrain.importers.reads import ReadWatch, adopted, changes_since
+from crosstrain.importers.tracing import Trace, trace
+from crosstrain.importers.user_code import ModelFailed
+from crosstrain.launch.job import WorkerJob, WorkerSpec
 from crosstrain.models.layer import LAYOUT, LayerBuilder
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.model import is_covered, name_layers
@@ -38,13 +42,8 @@ from crosstrain.results.records import (
     TracedLayer,
     Traces,
 )
-from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.training.ids import check_ids, followed_by
 from crosstrain.training.parity.errors import worst_of
-from crosstrain.training.parity.feed import Feed, start_in_float64
-from crosstrain.training.parity.import_checks import ImportChecks
-from crosstrain.training.parity.proof import Proof
-from crosstrain.training.parity.rehearsal import Batching
 from crosstrain.training.specs import graph_of
 from crosstrain.training.transforms import Preprocessing
 from crosstrain.wording import counted, listed
@@ -130,7 +129,7 @@ class _Importer:
         )
 
     def __call__(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
-        name, kind = builder.layer, load_original(layer.backend)
+        name, kind = builder.layer, original_class(layer)
         x = in_layout(builder, x, LAYOUT, kind.layout)
         before = builder.finish({OUTPUTS: x})
         intake = Intake.of(self.job.setup, self.manifest, name, before.out_shape)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import naming
-from crosstrain.stages.job import Job
+from crosstrain.launch.job import Job
 from crosstrain.study.schema import Setup
 from crosstrain.training.specs import graph_of
 

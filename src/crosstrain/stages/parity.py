@@ -11,8 +11,8 @@ from crosstrain.backends import start_backend
 from crosstrain.backends.api import Network, ProcessGroup
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
+from crosstrain.launch.job import WorkerJob, WorkerSpec
 from crosstrain.results.records import Comparison, ParityRecord
-from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.training.parity.conditioning import explained_errors
 from crosstrain.training.parity.errors import QUANTITIES, errors, tolerance_of, worst_of
 from crosstrain.training.parity.probes import (

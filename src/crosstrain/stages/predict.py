@@ -9,8 +9,8 @@ from crosstrain import events
 from crosstrain.backends.api import share_of
 from crosstrain.data.prepared import images_file
 from crosstrain.graph.lookups import Lookups
+from crosstrain.launch.job import InferenceJob, WorkerSpec
 from crosstrain.objectives.language_model import LanguageModel
-from crosstrain.stages.job import InferenceJob, WorkerSpec
 from crosstrain.training.batches import ahead
 from crosstrain.training.transforms import Preprocessing
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from crosstrain import workspace
 from crosstrain.errors import naming
+from crosstrain.launch.job import Job
 from crosstrain.stages.download import DownloadJob
-from crosstrain.stages.job import Job
 from crosstrain.study.datasets import Dataset
 
 
@@ -23,11 +23,11 @@ class PrepareJob(Job):
 
 
 def run(job: PrepareJob) -> list[Path]:
+    from crosstrain import hub
     from crosstrain.data.digests import Digests
     from crosstrain.data.prepare import prepare
     from crosstrain.data.prepared import TOKENIZER
     from crosstrain.data.tokenizing import FromFile
-    from crosstrain.importing import hub
 
     with naming(job.place):
         confirm = Digests(workspace.DATA_DIGESTS).watch(job.dataset, job.digest)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from crosstrain.backends import start_backend
 from crosstrain.backends.api import ProcessGroup
-from crosstrain.stages.job import WorkerJob, WorkerSpec
+from crosstrain.launch.job import WorkerJob, WorkerSpec
 from crosstrain.training.parity.probes import write_probes
 from crosstrain.training.parity.trial import trials
 

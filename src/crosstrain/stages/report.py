@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.launch.job import Job
 from crosstrain.results.layout import Results
 from crosstrain.results.records import StudyIndex
-from crosstrain.stages.job import Job
 from crosstrain.wording import counted
 
 

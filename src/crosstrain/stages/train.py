@@ -20,11 +20,11 @@ from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.files import as_keyed
 from crosstrain.graph.graph import Graph
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
+from crosstrain.launch.job import WorkerJob, WorkerSpec
 from crosstrain.machine.usage import DISTURBED_SHARE, UsageMeter
 from crosstrain.models.weights import Tensors, write_weights
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import Keys, Mark, ParityRecord, RunRecord, Timing, Usage
-from crosstrain.stages.job import WorkerJob, WorkerSpec
 from crosstrain.study.schema import Tracking
 from crosstrain.training import loop
 from crosstrain.training.batches import Batches, Transform

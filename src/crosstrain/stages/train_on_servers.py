@@ -14,9 +14,9 @@ from crosstrain.backends.network import build_network
 from crosstrain.backends.roles import COORDINATOR, EVALUATOR, ServerRanks
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.graph.graph import Graph
+from crosstrain.launch.job import WorkerSpec
 from crosstrain.machine.usage import UsageMeter
 from crosstrain.results.records import Placement, Usage
-from crosstrain.stages.job import WorkerSpec
 from crosstrain.stages.train import Trainer, TrainJob
 from crosstrain.training.batches import Batches
 from crosstrain.training.scoring import Scorer

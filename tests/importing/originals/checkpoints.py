@@ -11,10 +11,10 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from crosstrain.backends.torch import by_name
+from crosstrain import hub
 from crosstrain.errors import CrosstrainError
-from crosstrain.importing import hub
-from crosstrain.importing.intake import Intake
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.torch import by_name
 from crosstrain.models.layers.imported import HuggingFace, Timm
 from crosstrain.results.records import Vocabulary
 from crosstrain.study.experiments import Input

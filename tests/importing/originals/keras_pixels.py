@@ -11,9 +11,9 @@ import keras
 import numpy as np
 from keras import applications, layers
 
-from crosstrain.backends.tensorflow.importer import Original
-from crosstrain.importing.intake import Intake
-from crosstrain.importing.making import Maker, Source
+from crosstrain.importers.factory import Maker, Source
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.keras.importer import Original
 from crosstrain.models.layers.imported import Keras
 from crosstrain.study.experiments import Input
 from crosstrain.training.transforms import Preprocessing

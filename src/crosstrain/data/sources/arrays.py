@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crosstrain.data.sources.fitting import conform
-from crosstrain.data.sources.losses import dimness
 from crosstrain.data.sources.naming import SPLITS, canonical
+from crosstrain.data.sources.pixel_checks import dimness
 from crosstrain.data.sources.source import BLOCK, Form, Range, Source, Targets, sort_classes
 from crosstrain.errors import CrosstrainError
 from crosstrain.results.records import Floats

@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-from crosstrain.data.sources.losses import Loss, Losses
+from crosstrain.data.sources.pixel_checks import Loss, Losses
 from crosstrain.data.sources.source import Form, Range
 from crosstrain.wording import counted
 

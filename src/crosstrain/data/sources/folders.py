@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from crosstrain.data.sources.doubts import (
+from crosstrain.data.sources.ambiguities import (
     Doubt,
     Reading,
     UnclearLayout,

@@ -14,9 +14,9 @@ from crosstrain import events
 from crosstrain.data.sources.blobs import Blobs, write_blobs
 from crosstrain.data.sources.decoding import DAMAGED, EMPTY, MISSING, UNKNOWN, Broken, decode
 from crosstrain.data.sources.fitting import conform
-from crosstrain.data.sources.losses import Loss, Losses
 from crosstrain.data.sources.naming import ListedImage, canonical
 from crosstrain.data.sources.parallel import in_parallel
+from crosstrain.data.sources.pixel_checks import Loss, Losses
 from crosstrain.data.sources.source import Form, Labelling, Source
 from crosstrain.errors import CrosstrainError
 from crosstrain.wording import counted

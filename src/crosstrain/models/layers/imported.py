@@ -15,7 +15,9 @@ from crosstrain.sections import FilePath, respelled
 
 class Imported(Layer):
     backend: ClassVar[str]
-    """It is the one whose importer reads this kind."""
+    """The backend in whose environment the model runs."""
+    importer: ClassVar[str]
+    """The folder of `importers/` that reads the model."""
     args: Annotated[dict[str, Any], BeforeValidator(lambda raw: respelled(raw, as_text=False))] = {}
     """Keyword arguments. The value `classes` becomes the number of classes, targets or tokens."""
     lock: FilePath | None = None
@@ -85,15 +87,15 @@ class Called(Imported):
 
 
 class Torch(Called):
-    kind = backend = "torch"
+    kind = backend = importer = "torch"
 
 
 class Paddle(Called):
-    kind = backend = "paddle"
+    kind = backend = importer = "paddle"
 
 
 class Keras(Called):
-    kind, backend = "keras", "tensorflow"
+    kind, backend, importer = "keras", "tensorflow", "keras"
     file: FilePath | None = None
     """A saved .keras or .h5 model, in place of `call`."""
 
@@ -103,7 +105,7 @@ class Keras(Called):
 
 
 class Timm(Imported):
-    kind, backend = "timm", "torch"
+    kind, backend, importer = "timm", "torch", "torch"
     model: Annotated[str, Field(min_length=1)]
     """A name from `timm.list_models()`."""
     pretrained: bool = False
@@ -114,7 +116,7 @@ class Timm(Imported):
 
 
 class HuggingFace(Imported):
-    kind, backend = "huggingface", "torch"
+    kind, backend, importer = "huggingface", "torch", "torch"
     model: Annotated[str, Field(min_length=1)]
     """A repository on the hub, or a folder."""
     revision: str | None = None

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from crosstrain.events import Event
+from crosstrain.launch.job import WorkerJob
 from crosstrain.pipeline.planned import PlannedJob
-from crosstrain.stages.job import WorkerJob
-from crosstrain.stages.timing import TimingJob
+from crosstrain.timing.job import TimingJob
 
 # These seconds stand in until one such job has been seen to end. Training has no typical length.
 _TYPICAL_S = {"environment": 30, "importing": 30, "probe": 8, "parity": 8, "audit": 8, "health": 60}

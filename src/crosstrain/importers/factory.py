@@ -1,0 +1,95 @@
+"""Make a true original: a new model from the user's own code for each use."""
+
+import gc
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from crosstrain.errors import naming
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.loading import Loading
+from crosstrain.importers.original import Original, changed
+from crosstrain.importers.user_code import showing_their_traceback
+from crosstrain.models.layers.imported import Imported
+from crosstrain.models.weights import Tensors
+
+
+class Source(NamedTuple):
+    kind: type[Original]
+    layer: Imported
+    intake: Intake
+    place: str
+
+
+@dataclass(frozen=True)
+class Maker:
+    source: Source
+    classes: int
+    is_lazy: bool = False
+    """Whether the model makes or sets its weights in its first call."""
+    scratch: tuple[str, ...] = ()
+    """The buffers that each call replaces, such as a stored attention map."""
+    loading: Loading = field(default_factory=Loading)
+
+    @classmethod
+    def tried_out(cls, source: Source, classes: int, seed: int) -> Self:
+        """Spend one model on finding out whether it fits its inputs, and whether it is lazy."""
+        original = cls(source, classes).fresh(seed)
+        before = values_of(original)
+        with showing_their_traceback():
+            source.intake.try_out(original.call)
+            held = original.variables()
+            original.call(*source.intake.arguments(source.intake.zeros(2)))
+        original.scratch = tuple(n for n, x in original.variables().items() if held.get(n) is not x)
+        before = {name: each for name, each in before.items() if name not in original.scratch}
+        after = values_of(original)
+        is_lazy = before.keys() != after.keys() or bool(changed(before, after.items()))
+        return cls(source, classes, is_lazy, original.scratch, original.loading)
+
+    def fresh(
+        self, seed: int, first_batch: np.ndarray | None = None, *, exact: bool = False
+    ) -> Original:
+        """Only a lazy model is called, on `first_batch`. With `exact`, it is in float64."""
+        layer, intake = self.source.layer, self.source.intake
+        # A large model that is no longer used lives on in its reference cycles.
+        _spare_the_framework_from_collection()
+        gc.collect()
+        with showing_their_traceback():
+            original = self.source.kind(layer, layer.arguments(self.classes), intake, seed, exact)
+            original.scratch = self.scratch
+            if self.is_lazy:
+                given = intake.zeros(2) if first_batch is None else first_batch
+                original.call(*intake.arguments(given))
+        return original
+
+    def set_from_data(self, seed: int, batches: tuple[np.ndarray, np.ndarray]) -> list[str]:
+        """List the tensors whose starting values depend on a lazy model's first batch."""
+        if not self.is_lazy:
+            return []
+        first = values_of(self.fresh(seed, batches[0]))
+
+        def differing(batch: np.ndarray) -> Tensors:
+            return changed(first, values_of(self.fresh(seed, batch)).items())
+
+        # One that differs after the same batch too comes from a generator without a seed.
+        names = differing(batches[1])
+        unseeded = differing(batches[0]) if names else {}
+        return [name for name in names if name not in unseeded]
+
+
+def make_original(source: Source, classes: int, seed: int) -> Original:
+    """Make one for a use that follows the import, which has shown that any first batch serves."""
+    with naming(source.place):
+        return Maker.tried_out(source, classes, seed).fresh(seed)
+
+
+@cache
+def _spare_the_framework_from_collection() -> None:
+    """Going through a framework's own objects takes longer than making a small model."""
+    gc.freeze()
+
+
+def values_of(original: Original) -> Tensors:
+    return {name: each.value for name, each in original.tensors().items()}

@@ -1,0 +1,1 @@
+"""The importer of Keras models."""

@@ -1,0 +1,489 @@
+"""Import a Keras model, through TensorFlow's trace of it. `ops.py` has the operations.
+
+The trace has the inside of every layer, the user's own too. While it is made, calls of Keras's
+composites are noted, so that those stay whole.
+"""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial, wraps
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src import backend as kernels
+from tensorflow.python.ops import custom_gradient
+
+from crosstrain.backends.api import Value
+from crosstrain.errors import CrosstrainError
+from crosstrain.graph import draws
+from crosstrain.importers import modules, original, user_code
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.keras import pixels
+from crosstrain.importers.keras.float32_sections import float32_layers, note_request
+from crosstrain.importers.keras.ops import FUNCTIONS, LAYERS, OPERATIONS, Handler
+from crosstrain.importers.loading import Loading
+from crosstrain.importers.modules import Generators
+from crosstrain.importers.original import INPUT, Draws, Pass, Tensor
+from crosstrain.importers.proof.gradients import GradientWatch
+from crosstrain.importers.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
+from crosstrain.models.layers.imported import Imported, Keras
+from crosstrain.models.weights import Tensors
+
+_SHAPE_READERS = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
+_CONTROL_FLOW = ("If", "StatelessIf", "While", "StatelessWhile", "Case", "StatelessCase")
+_TRAINING_METHODS = ("compute_loss", "losses", "train_step", "test_step")
+
+
+class Original(original.Original):
+    layout = "NHWC"
+    generators = Generators(lambda seed: keras.utils.set_random_seed(seed % 2**32))
+
+    def __init__(
+        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+    ) -> None:
+        assert isinstance(layer, Keras)
+        self._dtype, self._intake = "float64" if exact else "float32", intake
+        self.gradients = GradientWatch(self.as_array)
+        # Keras numbers unnamed layers from the start of the process.
+        keras.backend.clear_session()
+        keras.config.disable_traceback_filtering()
+        self.generators.seed(seed)
+        with _in_floats(self._dtype):
+            if layer.file:
+                self.model = keras.saving.load_model(layer.file, compile=False, safe_mode=True)
+            else:
+                self.model = modules.call(layer, args, seed, self.generators)
+        if not isinstance(self.model, keras.Layer):
+            raise CrosstrainError(
+                f"call: it returned {type(self.model).__name__}, not a Keras model"
+            )
+
+    @cached_property
+    def loading(self) -> Loading:  # type: ignore[override]
+        with user_code.showing_their_traceback():
+            return pixels.expected(self.call, self._intake)
+
+    def call(self, *xs: np.ndarray) -> None:
+        with _in_floats(self._dtype):
+            called(self.model, self._tensors_of(xs), False)
+
+    def variables(self) -> dict[str, Value]:
+        return named_weights(self.model)
+
+    def as_array(self, value: object) -> np.ndarray | None:
+        if isinstance(value, keras.Variable | tf.Variable | tf.Tensor):
+            return np.zeros(0) if tf.is_symbolic_tensor(value) else np.asarray(value.numpy())
+        return None
+
+    def fill(self, tensor: Value, value: float) -> None:
+        if hasattr(tensor, "assign"):
+            tensor.assign(np.full(tensor.shape, value).astype(tensor.numpy().dtype))
+
+    def overridden_methods(self) -> Iterable[Callable[..., Any]]:
+        if not isinstance(self.model, keras.Model):
+            return ()
+        return original.overrides(self.model, keras.Model, _TRAINING_METHODS)
+
+    def tensors(self) -> dict[str, Tensor]:
+        learning = set(map(id, self.model.trainable_weights))
+        norms = (e for e in self.model._flatten_layers() if hasattr(e, "moving_variance"))
+        statistics = {id(x) for each in norms for x in (each.moving_mean, each.moving_variance)}
+        return {
+            name: Tensor(
+                np.asarray(each.numpy(), np.float32),
+                name.rpartition("/")[0],
+                id(each) in learning,
+                id(each) in statistics,
+                _l2_of(each.regularizer) or 0.0 if id(each) in learning else 0.0,
+            )
+            for name, each in named_weights(self.model).items()
+        }
+
+    def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
+        model, notes = self.model, _Notes(float32_layers(self.model))
+        tracer.refusals += _unsupported_settings(model)
+
+        def forward(*inputs: Value) -> None:
+            notes.output = called(model, inputs, tracer.training)
+            if any(each._losses for each in model._flatten_layers()):
+                tracer.refusals.append(("it adds a loss of its own", "the model"))
+
+        try:
+            with notes.taken(), _in_floats("float64"):
+                dtype = tf.int64 if tracer.dtype(xs[0]) == "int" else tf.float64
+                signature = [tf.TensorSpec(x.shape, dtype) for x in xs]
+                traced = tf.function(forward, autograph=False).get_concrete_function(*signature)
+        except Exception as error:
+            cause = f"{error}".strip().partition("\n")[0]
+            if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
+                cause = DATA_DEPENDENT
+            tracer.refusals.append((cause, _place(user_code.frames_of(error))))
+            return None
+        named = {id(each.value.handle): name for name, each in named_weights(model).items()}
+        return _Reader(tracer, notes, named).read(traced.graph, xs)
+
+    def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
+        forward = tf.function(lambda *inputs: called(self.model, inputs, training), autograph=False)
+        types = (tf.float64 if x.dtype.kind == "f" else tf.int64 for x in xs)
+        signature = [tf.TensorSpec(x.shape, dtype) for x, dtype in zip(xs, types, strict=True)]
+        with _in_floats("float64"):
+            ops = forward.get_concrete_function(*signature).graph.get_operations()
+        return [
+            (op.type, *op.get_attr("value").double_val) if op.type == "Const" else op.type
+            for op in ops
+        ]
+
+    def _run(
+        self,
+        tensors: Tensors,
+        xs: Sequence[np.ndarray],
+        cotangent: np.ndarray | None,
+        draw: Draws | None,
+        to_input: bool,
+    ) -> Pass:
+        model, outputs, given = self.model, dict[str, Value](), self._tensors_of(xs)
+        weights, learning = named_weights(model), set(map(id, model.trainable_weights))
+        for name, each in weights.items():
+            each.assign(tensors.get(name, each))
+        sources = {name: each.value for name, each in weights.items() if id(each) in learning}
+        sources |= {INPUT: given[0]} if to_input else {}
+        with user_code.showing_their_traceback():
+            with (
+                _in_floats("float64"),
+                _keeping_outputs(outputs),
+                _exactly(draw),
+                _replaced(tf, "cast", self._cast),
+                _replaced(custom_gradient, "_eager_mode_decorator", self._note_function),
+                tf.GradientTape() as tape,
+            ):
+                tape.watch(list(sources.values()))
+                output = called(model, given, draw is not None)
+            gradients = {}
+            if cotangent is not None:
+                weighting = tf.constant(cotangent, output.dtype, output.shape)
+                gradients = tape.gradient(output, sources, weighting)
+        return Pass(
+            output.numpy(),
+            {name: each.numpy() for name, each in outputs.items()},
+            {n: tf.convert_to_tensor(g).numpy() for n, g in gradients.items() if g is not None},
+            original.changed(tensors, ((n, np.asarray(e.numpy())) for n, e in weights.items())),
+        )
+
+    def _cast(self, real: Any, x: Value, dtype: Any, name: str | None = None) -> Value:
+        return real(x, tf.float64 if self.widens(tf.float32 == dtype) else dtype, name)
+
+    def _tensors_of(self, xs: Sequence[np.ndarray]) -> list[Value]:
+        return [tf.constant(x.astype(self._dtype) if x.dtype.kind == "f" else x) for x in xs]
+
+    def _note_function(self, real: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """Keep a way to differentiate a `custom_gradient` by its own rule, and without it."""
+        floats = [n for n, x in enumerate(args) if tf.is_tensor(x) and x.dtype.is_floating]
+
+        def differentiate(arrays: list[np.ndarray], weight: Any, by_hand: bool) -> list[Any]:
+            xs = {n: tf.constant(x, args[n].dtype) for n, x in zip(floats, arrays, strict=True)}
+            given = [xs.get(n, x) for n, x in enumerate(args)]
+            with tf.GradientTape() as tape:
+                tape.watch(xs)
+                y = real(function, given, kwargs) if by_hand else function(*given, **kwargs)[0]
+            ys = tf.nest.flatten(y)
+            weights = [tf.constant(weight(each.shape), each.dtype) for each in ys]
+            found = tape.gradient(ys, list(xs.values()), weights, unconnected_gradients="zero")
+            return [tf.convert_to_tensor(each).numpy() for each in found]
+
+        self.gradients.note(function, lambda: [args[n].numpy() for n in floats], differentiate)
+        return real(function, args, kwargs)
+
+    def save(self, tensors: Tensors, stem: Path) -> None:
+        for name, each in named_weights(self.model).items():
+            each.assign(tensors.get(name, each))
+        model = (
+            self.model if isinstance(self.model, keras.Model) else keras.Sequential([self.model])
+        )
+        model.built = True
+        model.save_weights(f"{stem}.weights.h5")
+
+
+def called(model: Any, xs: Sequence[Value], training: bool) -> Value:
+    """A functional model takes a list. With one input, it must find the padding for itself."""
+    is_functional = isinstance(model, keras.Sequential | keras.Function)
+    if is_functional:
+        xs = [list(xs)] if model.built and len(model.inputs) == len(xs) > 1 else xs[:1]
+    return original.only_output(model(*xs, training=training), tf.nest.flatten)
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Calls of the function go to `wrapper`, with the real one as their first argument."""
+    real = getattr(owner, name)
+    stand_in: Any = wraps(real)(lambda *given, **named: wrapper(real, *given, **named))
+    # Keras reads the names of a layer's arguments.
+    stand_in.__signature__ = inspect.signature(real)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(owner, name, real)
+
+
+@contextmanager
+def _in_floats(dtype: str) -> Iterator[None]:
+    """Every layer that is made computes in this type, whichever its code or its file asks for."""
+
+    def layer(real: Any, self: Any, *given: Any, **named: Any) -> None:
+        real(self, *given, **named | {"dtype": dtype})
+        note_request(self, named.get("dtype"))
+
+    def source(real: Any, self: Any, *given: Any, **named: Any) -> None:
+        is_float = "float" in str(named.get("dtype") or "float")
+        real(self, *given, **named | {"dtype": dtype} if is_float else named)
+
+    keras.config.set_floatx(dtype)
+    with (
+        _replaced(keras.Layer, "__init__", layer),
+        _replaced(keras.layers.InputLayer, "__init__", source),
+    ):
+        yield
+
+
+@contextmanager
+def _exactly(draw: Draws | None) -> Iterator[None]:
+    """Hand the model its graph's draws, and spare its GELU TensorFlow's float32 constants."""
+
+    def dropout(
+        _: Any, inputs: Value, rate: float, noise_shape: Any = None, seed: Any = None
+    ) -> Value:
+        if not draw or rate in (0, 1):
+            return inputs * (1 - rate)
+        shape = [n or own for n, own in zip(noise_shape or inputs.shape, inputs.shape, strict=True)]
+        return inputs * (draws.is_below(draw(tuple(shape)), 1 - rate) / (1 - rate))
+
+    def uniform(_: Any, shape: Any, minval: Any = 0.0, maxval: Any = 1.0, **__: Any) -> Value:
+        assert draw
+        return (
+            tf.constant(draws.as_uniform(draw(tuple(map(int, shape))))) * (maxval - minval) + minval
+        )
+
+    def gelu(real: Any, x: Value, approximate: bool = True) -> Value:
+        return real(x, True) if approximate else 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
+
+    with (
+        _replaced(kernels.random, "dropout", dropout),
+        _replaced(kernels.random, "uniform", uniform),
+        _replaced(tf.random, "uniform", uniform),
+        _replaced(kernels.ops.nn, "gelu", gelu),
+    ):
+        yield
+
+
+def _keeping_outputs(outputs: dict[str, Value]) -> Any:
+    def call(real: Any, self: Any, *given: Any, **named: Any) -> Any:
+        if tf.is_tensor(output := real(self, *given, **named)):
+            outputs.setdefault(self.path or self.name, output)
+        return output
+
+    return _replaced(keras.Layer, "__call__", call)
+
+
+def named_weights(model: Any) -> dict[str, Any]:
+    seen, found = Counter[str](), {}
+    for each in model.weights:
+        if "float" in each.dtype:
+            seen[each.path] += 1
+            found[each.path if seen[each.path] == 1 else f"{each.path}_{seen[each.path]}"] = each
+    return found
+
+
+def _l2_of(regularizer: Any) -> float | None:
+    """Return None for any other kind of regulariser."""
+    kinds = (keras.regularizers.L2, keras.regularizers.L1L2)
+    is_l2 = type(regularizer) in kinds and not getattr(regularizer, "l1", 0)
+    return float(regularizer.l2) if is_l2 else None
+
+
+def _unsupported_settings(model: Any) -> Iterator[tuple[str, str]]:
+    for name, each in named_weights(model).items():
+        if each.regularizer and _l2_of(each.regularizer) is None:
+            yield "a regulariser other than L2", name
+        if each.constraint:
+            yield "a constraint", name
+
+
+def _place(frames: Any) -> str:
+    return user_code.place_of(frames, "tensorflow", "keras")
+
+
+class _Composite(NamedTuple):
+    name: str
+    handler: Handler
+    arguments: list[Any]
+
+
+class _Notes:
+    """It holds what Keras did during a trace, by the names or numbers of the operations."""
+
+    def __init__(self, float32_layers: set[int]) -> None:
+        self._float32_layers = float32_layers
+        self.in_float32: set[int] = set()
+        self.output: Value = None
+        self.composites: dict[str, _Composite] = {}
+        self.inside_composites: set[int] = set()
+        self.modules: dict[str, Value] = {}
+        self.layers: dict[int, str] = {}
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        owners = {"uniform": [kernels.random, tf.random], "dropout": [kernels.random]}
+        with ExitStack() as stack:
+            # Keras compiles some convolutions apart, which would hide them from this trace.
+            stack.callback(tf.config.run_functions_eagerly, False)
+            tf.config.run_functions_eagerly(True)
+            for name, handler in FUNCTIONS.items():
+                for owner in owners.get(name, [kernels.ops.nn]):
+                    stack.enter_context(_replaced(owner, name, partial(self._call, name, handler)))
+            for name, handler in LAYERS.items():
+                note = partial(self._call, name, handler)
+                stack.enter_context(_replaced(getattr(keras.layers, name), "call", note))
+            stack.enter_context(_keeping_outputs(self.modules))
+            stack.enter_context(_replaced(keras.Layer, "__call__", self._layer))
+            yield
+
+    def _call(self, name: str, handler: Handler, real: Any, *given: Any, **named: Any) -> Value:
+        bound = inspect.signature(real).bind(*given, **named)
+        bound.apply_defaults()
+        arguments = list(tf.nest.map_structure(_as_tensor, list(bound.arguments.values())))
+        if "seed" in bound.arguments:
+            # The trace is never run, and making a seed would draw from Python's generator.
+            bound.arguments["seed"] = 0
+        first, output = _operations_so_far(), tf.identity(real(*bound.args, **bound.kwargs))
+        self.inside_composites.update(range(first, _operations_so_far()))
+        self.composites[output.op.name] = _Composite(name, handler, arguments)
+        return output
+
+    def _layer(self, real: Any, layer: Any, *given: Any, **named: Any) -> Any:
+        first, output = _operations_so_far(), real(layer, *given, **named)
+        for number in range(first, _operations_so_far()):
+            if number not in self.layers and id(layer) in self._float32_layers:
+                self.in_float32.add(number)
+            self.layers.setdefault(number, layer.path or layer.name)
+        return output
+
+
+def _operations_so_far() -> int:
+    return tf.compat.v1.get_default_graph().num_operations()
+
+
+def _as_tensor(value: Any) -> Any:
+    return tf.convert_to_tensor(value.value) if isinstance(value, keras.Variable) else value
+
+
+class _Reader:
+    """It goes through a trace. What no input or weight reaches, it computes."""
+
+    def __init__(self, tracer: Tracer, notes: _Notes, named: dict[int, str]) -> None:
+        self._tracer, self._notes, self._named = tracer, notes, named
+        self._values: dict[str, Any] = {}
+
+    def read(self, graph: Any, xs: Sequence[Symbol]) -> Any:
+        tracer, notes, values = self._tracer, self._notes, self._values
+        values.update(zip((each.name for each in graph.inputs), xs, strict=False))
+        for outer, inner in graph.captures:
+            if id(outer) in self._named:
+                values[inner.name] = tracer.parameter(self._named[id(outer)])
+            elif outer.dtype != tf.resource:
+                values[inner.name] = outer.numpy()
+        for number, op in self._needed(graph):
+            tracer.enter(notes.layers.get(number, op.type))
+            name = notes.composites[op.name].name if op.name in notes.composites else op.type
+            # Keras casts only between layers, so what follows a cast in one stays in float32.
+            dtype = op.outputs[0].dtype.name if op.outputs else ""
+            try:
+                with tracer.tagging("float32", number in notes.in_float32 or dtype == "float32"):
+                    results = tracer.computed(partial(self._results, op), dtype)
+            except Unsupported as error:
+                place = _place((each.filename, each.lineno) for each in op.traceback)
+                if place == user_code.UNKNOWN_PLACE and number in notes.layers:
+                    place = f"the layer {notes.layers[number]}"
+                shapes = ([n or 1 for n in y.shape] if y.shape.rank else [] for y in op.outputs)
+                results = tracer.refuse(name, error, place, map(tuple, shapes))
+            results = results if isinstance(results, list) else [results]
+            values.update(zip((each.name for each in op.outputs), results, strict=False))
+        outputs = {name: values.get(each.name) for name, each in notes.modules.items()}
+        tracer.modules = {name: each for name, each in outputs.items() if isinstance(each, Symbol)}
+        return values[notes.output.name]
+
+    def _inputs(self, op: Any) -> list[Value]:
+        if composite := self._notes.composites.get(op.name):
+            return [
+                each for each in tf.nest.flatten(composite.arguments) if tf.is_symbolic_tensor(each)
+            ]
+        return list(op.inputs)
+
+    def _needed(self, graph: Any) -> list[Any]:
+        """A draw that nothing reads still takes its turn, and a write to a weight is refused."""
+        notes, found = self._notes, []
+        needed = {notes.output.op.name}
+        needed |= {
+            name for name, each in notes.composites.items() if each.name in ("dropout", "uniform")
+        }
+        for number, op in reversed(list(enumerate(graph.get_operations()))):
+            writes = op.type.endswith("VariableOp") and op.type.startswith("Assign")
+            if op.name in needed or (writes and number not in notes.inside_composites):
+                needed.update(each.op.name for each in self._inputs(op))
+                if not (op.outputs and op.outputs[0].name in self._values):
+                    found.append((number, op))
+        return found[::-1]
+
+    def _value(self, given: Any) -> Any:
+        if tf.is_symbolic_tensor(given):
+            return self._values[given.name]
+        return given.numpy() if tf.is_tensor(given) else given
+
+    def _results(self, op: Any) -> Any:
+        if composite := self._notes.composites.get(op.name):
+            arguments = tf.nest.map_structure(self._value, composite.arguments)
+            if composite.name in LAYERS:
+                own = (x for x in vars(arguments[0]).items() if isinstance(x[1], keras.Variable))
+                weights = {
+                    name: self._tracer.parameter(self._named[id(x.value.handle)]) for name, x in own
+                }
+                arguments.insert(1, weights)
+            return composite.handler(self._tracer, *arguments)
+        inputs = list(map(self._value, op.inputs))
+        if op.type == "Const":
+            return tf.make_ndarray(op.get_attr("value"))
+        if op.type in _CONTROL_FLOW:
+            raise Unsupported(DATA_DEPENDENT)
+        if op.type.startswith("Assign"):
+            raise Unsupported("it changes a variable of the model")
+        if op.type in _SHAPE_READERS:
+            return _of_shape(op)
+        varies = op.op_def.is_stateful or "Placeholder" in op.type
+        if not (varies or any(isinstance(x, Symbol) for x in inputs)):
+            return _computed(op, inputs)
+        if op.type not in OPERATIONS:
+            raise Unsupported
+        return OPERATIONS[op.type](self._tracer, op, *inputs)
+
+
+def _of_shape(op: Any) -> np.ndarray:
+    shape, dtype = op.inputs[0].shape, op.outputs[0].dtype.as_numpy_dtype
+    if op.type.endswith("Like"):
+        return np.broadcast_to(dtype(op.type == "OnesLike"), shape)
+    return np.array({"Shape": shape, "Size": np.prod(shape), "Rank": len(shape)}[op.type], dtype)
+
+
+def _computed(op: Any, inputs: list[Any]) -> list[np.ndarray]:
+    function = getattr(tf.raw_ops, op.type)
+    left = map(tf.constant, inputs, (x.dtype for x in op.inputs))
+    named, wanted = {}, inspect.signature(function).parameters
+    # The function's inputs come first, in order, and a few have other names than the operation's.
+    for name, each in zip(wanted, op.op_def.input_arg, strict=False):
+        count = op.get_attr(each.number_attr) if each.number_attr else None
+        named[name] = next(left) if count is None else [next(left) for _ in range(count)]
+    named |= {each.name: op.get_attr(each.name) for each in op.op_def.attr if each.name in wanted}
+    return [np.asarray(each) for each in tf.nest.flatten(function(**named))]

@@ -1,0 +1,197 @@
+"""A user's model in its own framework, which a backend's `importer.py` subclasses."""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.graph import draws
+from crosstrain.graph.operations import Shape
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.loading import Loading
+from crosstrain.importers.modules import Generators
+from crosstrain.importers.proof.gradients import GradientWatch
+from crosstrain.importers.tracer import Symbol, Tracer
+from crosstrain.importers.user_code import ModelFailed
+from crosstrain.models.layers.imported import Imported
+from crosstrain.models.weights import Tensors
+
+INPUT = "<input>"
+Refusal = tuple[str, str]
+"""A cause, and its place in the user's code."""
+
+
+class Tensor(NamedTuple):
+    value: np.ndarray
+    module: str
+    trainable: bool
+    is_statistic: bool = False
+    l2: float = 0.0
+
+
+@dataclass
+class Pass:
+    """What one forward and backward pass gave, under the model's own names."""
+
+    output: np.ndarray
+    modules: Tensors
+    gradients: Tensors
+    """The input's is under INPUT."""
+    statistics: Tensors
+    """The tensors that the pass changed."""
+
+
+@dataclass
+class Draws:
+    """It hands the original, call by call, the draws that its graph makes from the same keys."""
+
+    name: str
+    keys: np.ndarray
+    batch_axes: Sequence[int]
+    count: int = field(default=0, init=False)
+
+    def __call__(self, shape: Shape) -> np.ndarray:
+        number, self.count = self.count, self.count + 1
+        axis = self.batch_axes[number] if number < len(self.batch_axes) else 0
+        index = np.arange(-(-math.prod(shape) // len(self.keys)))
+        drawn = draws.draws(self.keys[:, :1], self.keys[:, 1:], index, f"{self.name}/{number}")
+        moved = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
+        return np.moveaxis(np.resize(drawn, moved), 0, axis) if shape else drawn[0, 0]
+
+
+class Original(ABC):
+    """A model that the user's code has just made. Nothing here copies it."""
+
+    model: Any
+    layout = "NCHW"
+    """The layout in which the model takes and gives images."""
+    is_traced_in_float64 = True
+    loading = Loading()
+    """What a pretrained model expects. Finding that out may call the model."""
+    scratch: Collection[str] = ()
+    """The buffers that each pass replaces, which are state for purity to judge, and no weights."""
+    generators: Generators
+    gradients: GradientWatch
+    """The hooks and hand-written gradients that `run` has met."""
+    _may_widen, _has_widened = True, False
+
+    @abstractmethod
+    def __init__(
+        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+    ) -> None:
+        """Seed the framework and make the model, in float64 if `exact`, without calling it."""
+
+    @abstractmethod
+    def call(self, *xs: np.ndarray) -> None:
+        """Call the model once in evaluation mode, as a model with lazy weights needs."""
+
+    @abstractmethod
+    def tensors(self) -> dict[str, Tensor]:
+        """Copy the weights and statistics. Tied ones have the first name that the model gives."""
+
+    @abstractmethod
+    def variables(self) -> dict[str, Any]:
+        """List the framework's own objects for the weights and the buffers of floats."""
+
+    def stored(self) -> dict[str, Any]:
+        """List those that `tensors` copies."""
+        return {name: each for name, each in self.variables().items() if name not in self.scratch}
+
+    def constants(self) -> Tensors:
+        """List the arrays that a trace takes as they are, which every seed must then share."""
+        return {}
+
+    def unread_counters(self) -> dict[str, list[Any]]:
+        """List, by attribute, the counters that the framework's layers keep and never read."""
+        return {}
+
+    @abstractmethod
+    def as_array(self, value: object) -> np.ndarray | None:
+        """Give the values of one of the framework's tensors, or None for any other object."""
+
+    @abstractmethod
+    def fill(self, tensor: Any, value: float) -> None: ...
+
+    def generator_state(self, value: object) -> object:
+        """Give the state of one of the framework's generators, or None for any other object."""
+        return None
+
+    def overridden_methods(self) -> Iterable[Callable[..., Any]]:
+        """List the model's own versions of the methods by which its framework would train it."""
+        return ()
+
+    @abstractmethod
+    def trace(self, tracer: Tracer, *xs: Symbol) -> Any: ...
+
+    @abstractmethod
+    def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
+        """List the operations that inputs of these shapes would take, without computing them."""
+
+    def run(
+        self,
+        tensors: Tensors,
+        xs: Sequence[np.ndarray],
+        cotangent: np.ndarray | None,
+        draw: Draws | None,
+        to_input: bool = False,
+    ) -> Pass:
+        """Load the tensors and run the model in float64, in training mode if `draw` is given.
+
+        With a `cotangent` it goes backward too, as far as the input if `to_input`.
+        """
+        try:
+            return self._run(tensors, xs, cotangent, draw, to_input)
+        except ModelFailed:
+            if not (self._has_widened and self._may_widen):
+                raise
+            # Its float32 section has tensors of its own, which do not mix with float64.
+            self._may_widen = False
+            return self._run(tensors, xs, cotangent, draw and replace(draw), to_input)
+
+    def widens(self, is_float32: bool) -> bool:
+        """Say whether a cast is to stay in float64, since its rounding would pass for a fault."""
+        self._has_widened |= is_float32
+        return is_float32 and self._may_widen
+
+    @abstractmethod
+    def _run(
+        self,
+        tensors: Tensors,
+        xs: Sequence[np.ndarray],
+        cotangent: np.ndarray | None,
+        draw: Draws | None,
+        to_input: bool,
+    ) -> Pass: ...
+
+    @abstractmethod
+    def save(self, tensors: Tensors, stem: Path) -> None:
+        """Write the model's weights with these in place of its own, as its framework loads them."""
+
+
+def changed(before: Tensors, after: Iterable[tuple[str, np.ndarray]]) -> Tensors:
+    return {
+        name: value.copy()
+        for name, value in after
+        if name in before and not np.array_equal(value, before[name], equal_nan=True)
+    }
+
+
+def overrides(model: object, base: type, names: Iterable[str]) -> list[Callable[..., Any]]:
+    """List the model's own functions that stand in place of these methods of `base`."""
+    own = ((name, inspect.getattr_static(model, name, None)) for name in names)
+    found = (each for name, each in own if each is not inspect.getattr_static(base, name, None))
+    return [getattr(each, "fget", each) for each in found if each]
+
+
+def only_output(output: Any, flatten: Callable[[Any], list[Any]]) -> Any:
+    """`flatten` is the framework's own, which lists the tensors in any structure."""
+    outputs = flatten(output.get("logits", output) if isinstance(output, dict) else output)
+    if len(outputs) != 1:
+        raise CrosstrainError(f"it returns {len(outputs)} tensors; return one, or name it `logits`")
+    return outputs[0]

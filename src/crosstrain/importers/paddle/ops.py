@@ -1,0 +1,306 @@
+"""Paddle's operators, as the graph's. A function takes the tracer, the operator and its inputs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+
+from crosstrain.graph import draws
+from crosstrain.graph.operations import DType, Pads, same_pads
+from crosstrain.importers import functions, windows
+from crosstrain.importers.tracer import Symbol, Tracer, Unsupported, dtype_named
+from crosstrain.importers.windows import pair
+
+Handler = Callable[..., Any]
+
+
+def _dtype(op: Any) -> DType:
+    return dtype_named(op.result(0).dtype.name.lower())
+
+
+def _full(t: Tracer, op: Any, value: Any, shape: Any) -> Any:
+    return t.cast(np.broadcast_to(np.reshape(value, ()), shape), _dtype(op))
+
+
+def _numbers(given: Any) -> list[Any]:
+    return [
+        np.asarray(each).item() for each in (given if isinstance(given, tuple) else np.ravel(given))
+    ]
+
+
+def _function(name: str, t: Tracer, _: Any, x: Any) -> Symbol:
+    return t.apply(name, x)
+
+
+def _reshape(t: Tracer, op: Any, x: Any, *given: Any) -> Any:
+    shape = op.result(0).shape
+    if op.name().startswith("pd_op.reshape"):
+        # Paddle does not know a length that the model computed.
+        shape = [length or x.shape[axis] for axis, length in enumerate(_numbers(given[0]))]
+    return t.reshape(x, shape) if isinstance(x, Symbol) else np.reshape(x, shape)
+
+
+def _expand(t: Tracer, _: Any, x: Any, shape: Any) -> Symbol:
+    lengths = _numbers(shape)
+    return t.expand(x, [x.shape[a - len(lengths)] if n < 0 else n for a, n in enumerate(lengths)])
+
+
+def _reduction(name: str, t: Tracer, op: Any, x: Symbol, axes: Any) -> Symbol:
+    return t.reduce(name, x, _numbers(axes) or range(x.ndim), op.attrs()["keepdim"])
+
+
+def _clip(t: Tracer, _: Any, x: Symbol, low: Any, high: Any) -> Symbol:
+    """A value that is on a bound keeps its gradient."""
+    with t.tagging("exclusive"):
+        return t.where(x <= low, low, t.where(x >= high, high, x))
+
+
+def _scale(t: Tracer, op: Any, x: Any, factor: Any) -> Any:
+    options, factor = op.attrs(), np.reshape(factor, ())
+    bias, is_after = options["bias"], options["bias_after_scale"]
+    y = x * factor if is_after else (x + bias) * factor
+    return t.cast(y + bias if is_after and bias else y, _dtype(op))
+
+
+def _pads(op: Any, x: Any, span: Any) -> Pads:
+    options = op.attrs()
+    if options["padding_algorithm"] == "SAME":
+        area = x.shape[2:] if options["data_format"] == "NCHW" else x.shape[1:3]
+        return same_pads(area, pair(span), pair(options["strides"]))
+    given = options["paddings"] if options["padding_algorithm"] == "EXPLICIT" else [0, 0]
+    return (*pair(given[:2]), *pair(given[2:])) if len(given) == 4 else windows.both_sides(given)
+
+
+def _conv(t: Tracer, op: Any, x: Any, kernel: Any) -> Symbol:
+    options = op.attrs()
+    # Paddle takes no dilation with SAME.
+    dilations = 1 if options["padding_algorithm"] == "SAME" else options["dilations"]
+    window = options["strides"], _pads(op, x, kernel.shape[2:]), dilations
+    return windows.conv(t, x, kernel, None, (options["data_format"], "OIHW"), *window)
+
+
+def _conv_transposed(t: Tracer, op: Any, x: Any, kernel: Any, _: Any) -> Symbol:
+    options, layout = op.attrs(), op.attrs()["data_format"]
+    if options["groups"] > 1 or options["padding_algorithm"] == "SAME":
+        raise Unsupported("it has groups, or SAME padding")
+    area = pair([op.result(0).shape[layout.index(letter)] for letter in "HW"])
+    window = options["strides"], _pads(op, x, 1)[::2], area, options["dilations"]
+    return windows.conv_transposed(t, x, kernel, layout, *window)
+
+
+def _pool(t: Tracer, op: Any, x: Symbol, size: Any = None) -> Any:
+    options = op.attrs()
+    layout = options.get("data_format", "NCHW")
+    size = options["kernel_size"] if size is None else _numbers(size)
+    is_mean = options.get("pooling_type") == "avg"
+    if options["adaptive"] or options["global_pooling"]:
+        sizes = zip(map(layout.index, "HW"), size if options["adaptive"] else (1, 1), strict=True)
+        return windows.adaptive_pool(t, "mean" if is_mean else "max", x, dict(sizes))
+    if "padding_algorithm" not in options:
+        raise Unsupported("it returns indices")
+    how = {
+        "rounds_up": options["ceil_mode"],
+        "counts_padding": is_mean and not options["exclusive"],
+    }
+    window = size, options["strides"], _pads(op, x, size)
+    return windows.pool(t, "avg_pool" if is_mean else "max_pool", x, layout, *window, **how)
+
+
+def _batch_norm(t: Tracer, op: Any, x: Symbol, mean: Any, variance: Any, *affine: Any) -> Symbol:
+    options = op.attrs()
+    is_stored = options["use_global_stats"] or (
+        options["is_test"] and not options["trainable_statistics"]
+    )
+    axis = 1 if options["data_format"] == "NCHW" else -1
+    momentum = None if is_stored else options["momentum"]
+    return functions.batch_norm(t, x, affine, (mean, variance), axis, options["epsilon"], momentum)
+
+
+def _layer_norm(t: Tracer, op: Any, x: Symbol, weight: Any, bias: Any) -> Symbol:
+    options = op.attrs()
+    return functions.layer_norm(
+        t, x, x.ndim - options["begin_norm_axis"], weight, bias, options["epsilon"]
+    )
+
+
+def _group_norm(t: Tracer, op: Any, x: Symbol, weight: Any, bias: Any) -> Symbol:
+    options = op.attrs()
+    axis = -1 if options.get("data_format", "NCHW").endswith("C") else 1
+    groups = options.get("groups", x.shape[axis])
+    y = functions.group_norm(t, t.move(x, axis, 1), groups, weight, bias, options["epsilon"])
+    return t.move(y, 1, axis)
+
+
+def _dropout(t: Tracer, op: Any, x: Symbol, _: Any, rate: Any = None) -> Symbol:
+    options = op.attrs()
+    rate = float(np.float32(options["p"] if rate is None else _numbers(rate)[0]))
+    y = x if options["is_test"] else functions.dropout(t, x, rate)
+    return y if options["mode"] == "upscale_in_train" else y * (1 - rate)
+
+
+def _uniform(t: Tracer, op: Any, shape: Any, low: Any, high: Any) -> Symbol:
+    (low,), (high,) = _numbers(low), _numbers(high)
+    return draws.as_uniform(t.draw(_numbers(shape))) * (high - low) + low
+
+
+def _slice(t: Tracer, op: Any, x: Any, *bounds: Any) -> Any:
+    for axis, *part in zip(op.attrs()["axes"], *map(_numbers, bounds), strict=True):
+        if isinstance(x, Symbol):
+            x = t.slice(x, axis, slice(*part))
+        else:
+            x = x[(*[slice(None)] * axis, slice(*part))]
+    return _reshape(t, op, x)
+
+
+def _split(t: Tracer, op: Any, x: Symbol, *rest: Any) -> tuple[Symbol, ...]:
+    (axis,), parts = _numbers(rest[-1]), op.result(0).type().as_vec_type().as_list()
+    return tuple(t.split(x, axis, (each.shape[axis] for each in parts)))
+
+
+def _pad(t: Tracer, op: Any, x: Symbol, widths: Any) -> Symbol:
+    options = op.attrs()
+    inner = np.reshape(_numbers(widths), (3, 2))[::-1].tolist()
+    pairs = (
+        [(0, 0), (0, 0), *inner] if options["data_format"] == "NCDHW" else [(0, 0), *inner, (0, 0)]
+    )
+    return windows.pad(t, x, pairs, windows.PAD_MODES[options["mode"]], options["pad_value"])
+
+
+def _resize(mode: str, t: Tracer, op: Any, x: Symbol, *_: Any) -> Symbol:
+    """Resizing is linear, so what Paddle makes of an identity is its matrix."""
+    options = op.attrs()
+    how = {
+        "mode": mode,
+        "align_corners": options["align_corners"],
+        "align_mode": options["align_mode"],
+    }
+    for axis in map(options["data_format"].index, "HW"):
+        lines = np.eye(x.shape[axis])[:, None, :, None].repeat(x.shape[axis], 3)
+        with paddle.base.dygraph.guard():
+            size = [op.result(0).shape[axis]] * 2
+            resized = paddle.nn.functional.interpolate(paddle.to_tensor(lines), size, **how).numpy()
+        x = windows.mix(t, x, axis, resized[:, 0, :, 0].T)
+    return x
+
+
+def _prelu(t: Tracer, op: Any, x: Symbol, slope: Any) -> Symbol:
+    return functions.prelu(t, x, slope, -1 if op.attrs()["data_format"].endswith("C") else 1)
+
+
+def _leaky_relu(t: Tracer, op: Any, x: Symbol) -> Symbol:
+    """Unlike the graph's, its gradient at 0 is 1."""
+    return t.where(x >= 0, x, x * op.attrs()["negative_slope"])
+
+
+def _matmul(t: Tracer, op: Any, a: Any, b: Any) -> Symbol:
+    return functions.matmul(t, a, b, op.attrs()["transpose_x"], op.attrs()["transpose_y"])
+
+
+def _embedding(t: Tracer, op: Any, index: Any, table: Any) -> Symbol:
+    """Paddle gives zeros for the padding's id, whatever its row holds."""
+    rows, padding = t.take(table, index, 0), op.attrs()["padding_idx"]
+    return rows if padding < 0 else rows * t.unsqueeze(functions.not_equal(t, index, padding), -1)
+
+
+def _triangle(is_lower: bool, t: Tracer, op: Any, x: Any) -> Any:
+    lower = np.tri(x.shape[-2], x.shape[-1], op.attrs()["diagonal"] - (not is_lower), dtype=bool)
+    where = t.where if isinstance(x, Symbol) else np.where
+    return t.cast(where(lower == is_lower, x, 0), _dtype(op))
+
+
+CONSTANTS: dict[str, Handler] = {
+    "full": lambda t, op: _full(t, op, op.attrs()["value"], op.attrs()["shape"]),
+    "full_int_array": lambda t, op: np.array(op.attrs()["value"], np.int64),
+    "full_like": lambda t, op, x, value: _full(t, op, value, x.shape),
+    "full_with_tensor": lambda t, op, value, shape: _full(t, op, value, _numbers(shape)),
+    "assign_value": lambda t, op, *_: np.reshape(op.attrs()["values"], op.result(0).shape),
+    "arange": lambda t, op, *bounds: np.arange(*(_numbers(each)[0] for each in bounds)),
+    **dict.fromkeys(("shape", "shape64"), lambda t, _, x: np.array(x.shape)),
+}
+_SAME = "abs sign exp log sqrt rsqrt erf sin cos tanh relu relu6 sigmoid silu"
+_RENAMED = {"swish": "silu", "hardswish": "hard_swish", "share_data": "stop_gradient"}
+OPERATORS: dict[str, Handler] = {
+    **{
+        name: partial(_function, own)
+        for name, own in ({n: n for n in _SAME.split()} | _RENAMED).items()
+    },
+    **{name: partial(_reduction, name) for name in ("sum", "mean")},
+    **{f"{mode}_interp": partial(_resize, mode) for mode in ("nearest", "bilinear", "bicubic")},
+    "amax": lambda t, op, x: _reduction("max", t, op, x, op.attrs()["axis"]),
+    "max": partial(_reduction, "max"),
+    **dict.fromkeys(("reshape", "flatten", "squeeze", "unsqueeze"), _reshape),
+    **dict.fromkeys(("conv2d", "depthwise_conv2d"), _conv),
+    **dict.fromkeys(("pool2d", "max_pool2d_with_index"), _pool),
+    **dict.fromkeys(("group_norm", "instance_norm"), _group_norm),
+    **dict.fromkeys(("slice", "strided_slice"), _slice),
+    **dict.fromkeys(("split", "split_with_num"), _split),
+    "expand": _expand,
+    "expand_as": lambda t, _, x, other: t.expand(x, other.shape),
+    "assign": lambda t, _, x: x,
+    "cast": lambda t, op, x: t.converted(x, op.result(0).dtype.name.lower()),
+    "add": lambda t, _, a, b: a + b,
+    "subtract": lambda t, _, a, b: a - b,
+    "multiply": lambda t, _, a, b: a * b,
+    "divide": lambda t, _, a, b: a / b,
+    "scale": _scale,
+    "square": lambda t, _, x: x * x,
+    "pow": lambda t, op, x: functions.power(t, x, op.attrs()["y"]),
+    "elementwise_pow": lambda t, _, x, exponent: functions.power(t, x, exponent),
+    "floor": lambda t, _, x: functions.floor(t, x),
+    "less_than": lambda t, _, a, b: a < b,
+    "less_equal": lambda t, _, a, b: a <= b,
+    "greater_than": lambda t, _, a, b: a > b,
+    "greater_equal": lambda t, _, a, b: a >= b,
+    "equal": lambda t, _, a, b: t.elementwise("equal", a, b),
+    "not_equal": lambda t, _, a, b: functions.not_equal(t, a, b),
+    "tril": partial(_triangle, True),
+    "triu": partial(_triangle, False),
+    "embedding": _embedding,
+    "where": lambda t, _, condition, a, b: t.where(condition, a, b),
+    "clip": _clip,
+    "gelu": lambda t, op, x: t.apply("gelu", x, approximate=op.attrs()["approximate"]),
+    "leaky_relu": _leaky_relu,
+    "prelu": _prelu,
+    "elu": lambda t, op, x: functions.elu(t, x, op.attrs()["alpha"]),
+    "selu": lambda t, op, x: functions.elu(t, x, op.attrs()["alpha"]) * op.attrs()["scale"],
+    "softplus": lambda t, op, x: functions.softplus(
+        t, x, op.attrs()["beta"], op.attrs()["threshold"]
+    ),
+    "mish": lambda t, _, x: functions.mish(t, x),
+    "hardsigmoid": lambda t, op, x: functions.hard_sigmoid(
+        t, x, op.attrs()["slope"], op.attrs()["offset"]
+    ),
+    "softmax": lambda t, op, x: functions.softmax(t, x, op.attrs()["axis"]),
+    "log_softmax": lambda t, op, x: functions.softmax(t, x, op.attrs()["axis"], "log_softmax"),
+    "matmul": _matmul,
+    "bmm": lambda t, _, a, b: functions.matmul(t, a, b),
+    "linear_v2": lambda t, op, x, weight, bias: (
+        functions.matmul(t, x, weight, False, op.attrs().get("transpose_weight", False)) + bias
+    ),
+    "einsum": lambda t, op, xs: functions.einsum(t, op.attrs()["equation"], xs),
+    "conv2d_transpose": _conv_transposed,
+    "batch_norm": _batch_norm,
+    "layer_norm": _layer_norm,
+    "dropout": _dropout,
+    "uniform": _uniform,
+    "transpose": lambda t, op, x: t.transpose(x, op.attrs()["perm"]),
+    "concat": lambda t, _, xs, axis: t.concat(xs, _numbers(axis)[0]),
+    "stack": lambda t, op, xs: (
+        t.stack(xs, op.attrs()["axis"])
+        if any(isinstance(x, Symbol) for x in xs)
+        else np.stack(xs, op.attrs()["axis"])
+    ),
+    "unbind": lambda t, op, x: tuple(t.unbind(x, op.attrs()["axis"])),
+    "index_select": lambda t, op, x, index: t.take(x, index, op.attrs()["axis"], from_end=True),
+    "flip": lambda t, op, x: windows.flip(t, x, op.attrs()["axis"]),
+    "roll": lambda t, op, x, shifts: windows.roll(t, x, _numbers(shifts), op.attrs()["axis"]),
+    "tile": lambda t, _, x, counts: windows.tile(
+        t, x, [*[1] * x.ndim, *_numbers(counts)][-max(x.ndim, len(counts)) :]
+    ),
+    "pad": lambda t, op, x, value: windows.pad(
+        t, x, np.reshape(op.attrs()["paddings"], (-1, 2)).tolist(), value=_numbers(value)[0]
+    ),
+    "pad3d": _pad,
+}

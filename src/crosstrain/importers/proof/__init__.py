@@ -1,0 +1,1 @@
+"""Prove that an import computes what its original does. docs/proof.md gives the method."""

@@ -1,0 +1,105 @@
+"""All that an imported layer must pass before it trains: purity, the proof and the rehearsal."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import numpy as np
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.importers.factory import Maker
+from crosstrain.importers.original import Original, Refusal
+from crosstrain.importers.proof.comparison import Proof, perturbed
+from crosstrain.importers.proof.feed import Feed
+from crosstrain.importers.proof.lookahead import sees_ahead
+from crosstrain.importers.proof.purity import Purity
+from crosstrain.importers.proof.rehearsal import Batching, Rehearsal
+from crosstrain.importers.tracing import Trace
+from crosstrain.importers.user_code import ModelFailed
+from crosstrain.models.weights import Tensors
+from crosstrain.results.records import Comparison, Manifest
+
+_EXAMPLES = 4
+_WRITES = "the model changes it as it runs, and only a batch norm's statistics are carried"
+_FROM_DATA = "the model sets it from its first batch; set it in `call` instead"
+
+
+@dataclass(frozen=True)
+class ImportChecks:
+    maker: Maker
+    proof: Proof
+    feed: Feed
+    traces: Sequence[Trace]
+    """Those that a run takes, with that of training first. There are none after a refusal."""
+    seed: int
+    start: Tensors
+    watching: Callable[[], AbstractContextManager[None]]
+    """Records what the model's code reads."""
+
+    def comparisons(
+        self, refusals: Sequence[Refusal], batchings: Collection[Batching], manifest: Manifest
+    ) -> list[Comparison]:
+        """Raise an error for a refusal. A disagreement in the proof is among the results."""
+        runs_own_code = self._check_purity(refusals)
+        found = self.proof.comparisons(self._fresh, self.traces, self.start, self._batch(0))
+        if not all(each.ok for each in found):
+            return found
+        trained = {n for each in batchings for n in each.training_sizes(manifest)}
+        scored = {n for each in batchings for n in each.scoring_sizes(manifest)}
+        sizes = (trained, scored) if len(self.traces) > 1 else (trained | scored,)
+        rehearsal = Rehearsal(self.proof, self._fresh, self.feed, self.start, runs_own_code)
+        found += rehearsal.comparisons(*zip(self.traces, sizes, strict=True))
+        if manifest.objective == "language_model":
+            self._refuse_lookahead()
+        return found
+
+    def holds_for(self, seed: int, tensors: Tensors) -> bool:
+        """Say whether the graph also stands for the model that another seed makes."""
+        original, inputs = self._fresh(seed), self.feed(2)
+        steps = (self.proof.step(original, each, tensors, inputs, 0, False) for each in self.traces)
+        return all(each.holds for each in steps)
+
+    def _check_purity(self, refusals: Sequence[Refusal]) -> bool:
+        """Also say whether any code but a framework's runs in a pass."""
+        batches, found = (self._batch(0), self._batch(1)), list(refusals)
+        trains = not self.traces or self.traces[0].training
+        try:
+            found += ((_FROM_DATA, name) for name in self.maker.set_from_data(self.seed, batches))
+            with self.watching():
+                original = self.maker.fresh(self.seed, batches[0], exact=True)
+                purity = Purity(original, self.proof.intake, self.start, batches, trains)
+                found += purity.refusals()
+        except ModelFailed:
+            if not found:
+                raise
+        else:
+            prefix = f"{self.proof.name}."
+            carried = {n.removeprefix(prefix) for e in self.traces for n in e.graph.updates}
+            # Without a graph, a batch norm's statistics cannot be told from other buffers.
+            kept = {n for n, each in original.tensors().items() if each.is_statistic}
+            found += (
+                (_WRITES, n) for n in sorted(purity.written - (carried if self.traces else kept))
+            )
+        if found:
+            lines = (f"\n  {place}: {cause}" for cause, place in dict.fromkeys(found))
+            raise CrosstrainError(
+                f"it cannot be carried exactly, so nothing trains:{''.join(lines)}"
+            )
+        return bool(purity.code)
+
+    def _refuse_lookahead(self) -> None:
+        # A branch that starts at zero would hide it.
+        tensors = perturbed(self.proof.name, self.traces[0].graph, self.start)
+        if any(sees_ahead(self.proof, each, tensors, self.feed(1)[0]) for each in self.traces):
+            raise CrosstrainError(
+                "the model sees its targets: a token's output depends on the tokens after it, "
+                "which it is to predict, so nothing trains. Give its attention a causal mask, and "
+                "pad its convolutions on the left only."
+            )
+
+    def _fresh(self, seed: int | None = None) -> Original:
+        return self.maker.fresh(self.seed if seed is None else seed, self._batch(0), exact=True)
+
+    def _batch(self, number: int) -> np.ndarray:
+        count = min(_EXAMPLES, self.traces[0].affordable()) if self.traces else 2
+        return self.feed(count, number * count)

@@ -1,0 +1,233 @@
+"""Prove an import: compare its graph with the original itself, in float64."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from crosstrain.backends.api import NetworkSpec, Value
+from crosstrain.backends.base import Backend
+from crosstrain.backends.program import Program, Values
+from crosstrain.graph import draws
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
+from crosstrain.graph.rewrites.exact import in_exact_forms
+from crosstrain.graph.rewrites.layouts import in_layouts
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.original import INPUT, Draws, Original, Pass
+from crosstrain.importers.tracing import Trace
+from crosstrain.models.draws import generator
+from crosstrain.models.weights import Tensors
+from crosstrain.results.records import Comparison
+from crosstrain.training.parity.probes import gradient_norm, norm
+
+TOLERANCE = 1e-6
+_NUDGE = 0.1
+_ROUNDING = 1e-12
+
+
+class Step(NamedTuple):
+    """One pass of the original, and how its graph compared."""
+
+    comparisons: list[Comparison]
+    original: Pass
+
+    @property
+    def holds(self) -> bool:
+        return all(each.ok for each in self.comparisons)
+
+
+@dataclass(frozen=True)
+class Proof:
+    backend: Backend
+    spec: NetworkSpec
+    name: str
+    intake: Intake
+    to_input: bool = False
+    """Whether layers before the import learn, so that its input's gradient matters."""
+
+    def comparisons(
+        self,
+        fresh: Callable[[], Original],
+        traces: Sequence[Trace],
+        start: Tensors,
+        inputs: np.ndarray,
+    ) -> list[Comparison]:
+        """Step 0 has the starting weights, and step 1 others, since a zero hides its branch."""
+        found, backward = [], self.goes_backward(traces[0])
+        for step, tensors in enumerate((start, perturbed(self.name, traces[0].graph, start))):
+            original = fresh()
+            for trace in traces:
+                found += self.step(original, trace, tensors, inputs, step, backward).comparisons
+        return found
+
+    def goes_backward(self, trace: Trace) -> bool:
+        """Say whether a run that trains through this trace needs any of its gradients."""
+        return trace.training or self.to_input
+
+    def step(
+        self,
+        original: Original,
+        trace: Trace,
+        tensors: Tensors,
+        inputs: np.ndarray,
+        number: int,
+        backward: bool,
+    ) -> Step:
+        step = self._step(original, trace, tensors, inputs, number, backward)
+        failing = {each.quantity for each in step.comparisons if not each.ok}
+        outputs = (each.error for each in step.comparisons if "logits" in each.quantity)
+        rounds = any(_ROUNDING < error <= TOLERANCE for error in outputs)
+        if rounds and failing and all("gradient" in each for each in failing):
+            # A kernel's float32 constant can tip a ReLU. A fault stays when the weights move.
+            random = generator(number, "tipped")
+            moved = {n: x * random.normal(1, 1e-5, x.shape) for n, x in tensors.items()}
+            return self._step(original, trace, moved, inputs, number, backward)
+        return step
+
+    def outputs(self, trace: Trace, tensors: Tensors, inputs: np.ndarray) -> np.ndarray:
+        """Run the graph alone, with the same draws for every example."""
+        return self._run(trace.graph, tensors, inputs, np.ones((len(inputs), 2), int), None).output
+
+    def _step(
+        self,
+        original: Original,
+        trace: Trace,
+        tensors: Tensors,
+        inputs: np.ndarray,
+        number: int,
+        backward: bool,
+    ) -> Step:
+        graph, random, count = trace.graph, generator(number, "proof's pass"), len(inputs)
+        keys = random.integers(draws.PRIME, size=(count, 2))
+        cotangent = random.standard_normal((count, *graph.out_shape)) if backward else None
+        tensors = {name: value.astype(np.float64, copy=False) for name, value in tensors.items()}
+        draw = Draws(self.name, keys, trace.batch_axes) if trace.training else None
+        to_input = self.to_input and backward
+        theirs = original.run(tensors, self.intake.arguments(inputs), cotangent, draw, to_input)
+        ours = self._run(graph, tensors, inputs, keys, cotangent)
+        comparisons = [
+            Comparison(
+                quantity=f"{'' if trace.training else 'predict_'}{quantity}_float64",
+                error=error,
+                tolerance=TOLERANCE,
+                ok=error <= TOLERANCE,
+                layer=layer,
+                step=number,
+                examples=count,
+            )
+            for quantity, layer, error in self._errors(graph, tensors, ours, theirs)
+        ]
+        return Step(comparisons, replace(theirs, modules={}))
+
+    def _errors(
+        self, graph: Graph, tensors: Tensors, ours: Pass, theirs: Pass
+    ) -> Iterator[tuple[str, str, float]]:
+        """Yield them in the order of computation, so the first to fail is where the fault is."""
+        # A `squeeze()` drops the axis of a batch of one.
+        is_squeezed = len(ours.output) == 1 and theirs.output.size == ours.output.size
+        wanted = theirs.output.reshape(ours.output.shape) if is_squeezed else theirs.output
+        last = error_of(ours.output, wanted, 0)
+        # A module may write over its output later, so these only say where a failure began.
+        for module in ours.modules if last > TOLERANCE else ():
+            if module in theirs.modules:
+                error = error_of(ours.modules[module], theirs.modules[module], 0)
+                yield "layer_output", f"{self.name}.{module}", error
+        yield "logits", self.name, last
+        for name in (n for n in tensors if n in theirs.statistics or n in ours.statistics):
+            got, wanted = (each.statistics.get(name, tensors[name]) for each in (ours, theirs))
+            yield "batch_norm_statistics", self._layer(graph, name), error_of(got, wanted, 1e-3)
+        # The gradient of a bias before a batch norm is zero, and all of one past a sure softmax.
+        floor = max(0.01 * gradient_norm(theirs.gradients), TOLERANCE * math.sqrt(ours.output.size))
+        for name in reversed([INPUT, *tensors]):
+            if known := [each.gradients[name] for each in (ours, theirs) if name in each.gradients]:
+                got, wanted = (each.gradients.get(name, 0 * known[0]) for each in (ours, theirs))
+                yield "gradient", self._layer(graph, name), error_of(got, wanted, floor)
+
+    def _layer(self, graph: Graph, name: str) -> str:
+        full = f"{self.name}.{name}"
+        return graph.parameters[full].layer if full in graph.parameters else full
+
+    def _run(
+        self,
+        graph: Graph,
+        tensors: Tensors,
+        inputs: np.ndarray,
+        keys: np.ndarray,
+        cotangent: np.ndarray | None,
+    ) -> Pass:
+        backend, ops, cut = self.backend, self.backend.ops, len(self.name) + 1
+        graph = in_layouts(in_exact_forms(graph), backend.preferences(self.spec).layouts)
+        orders = {n: each.order or range(len(each.shape)) for n, each in graph.parameters.items()}
+        state = {
+            name: backend.variable(
+                name, np.array(tensors[name[cut:]].transpose(order), float, order="C")
+            )
+            for name, order in orders.items()
+        }
+        program = Program(graph, ops)
+        inputs = inputs.astype(float) if inputs.dtype.kind == "f" else inputs
+        given = {INPUTS: backend.put(inputs), draws.KEYS: backend.put(keys)}
+        learning = {name: state[name] for name in graph.trainable}
+        if self.to_input and graph.differentiable_in([INPUTS]):
+            learning[INPUTS] = backend.variable(INPUTS, inputs)
+
+        def forward(own: Values) -> tuple[Value, tuple[Values, Values]]:
+            (outputs,), moved = program(state | own, [given | own])
+            weighted = outputs[OUTPUTS] * backend.put(
+                np.ones(1) if cotangent is None else cotangent
+            )
+            return ops.sum(weighted, tuple(range(1 + len(graph.out_shape)))), (outputs, moved)
+
+        gradients, (outputs, moved) = (
+            backend.differentiate(forward, learning)
+            if learning and cotangent is not None
+            else ({}, forward({})[1])
+        )
+        seen = {label: backend.fetch(value) for label, value in outputs.items()}
+        found = {INPUT: backend.fetch(gradients.pop(INPUTS))} if INPUTS in gradients else {}
+        for name, gradient in gradients.items():
+            found[name[cut:]] = backend.fetch(gradient).transpose(np.argsort(orders[name]))
+        return Pass(
+            seen.pop(OUTPUTS),
+            {label[cut:]: value for label, value in seen.items()},
+            found,
+            {name[cut:]: backend.fetch(value) for name, value in moved.items()},
+        )
+
+
+def perturbed(layer: str, graph: Graph, start: Tensors) -> Tensors:
+    random, changed = generator(0, "proof"), dict(start)
+    norms = list(graph.of_op("batch_norm", "batch_norm_training"))
+    means, variances = ({node.inputs[at] for node in norms} for at in (3, 4))
+    for name, value in start.items():
+        full = f"{layer}.{name}"
+        if full in variances:
+            changed[name] = (value + _NUDGE) * random.uniform(0.5, 1.5, value.shape)
+        elif full in means or (
+            full in graph.parameters and graph.parameters[full].kind != "statistic"
+        ):
+            noise = random.standard_normal(value.shape)
+            changed[name] = np.asarray(value + _NUDGE * typical_size(value) * noise, np.float32)
+    return changed
+
+
+def typical_size(value: np.ndarray) -> float:
+    """A matrix that starts at zero is given the size that keeps its outputs' scale."""
+    least = math.sqrt(max(value.shape, default=1) / max(1, value.size))
+    return max(norm(value) / math.sqrt(max(1, value.size)), least / value.ndim if value.ndim else 1)
+
+
+def error_of(ours: np.ndarray, theirs: np.ndarray, floor: float) -> float:
+    if ours.shape != theirs.shape or not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
+        return math.inf
+    return norm(ours - theirs) / max(norm(theirs), floor, 1e-300)
+
+
+def describe_failure(first: Comparison, circumstances: str) -> str:
+    return (
+        f'the import and its original disagree, first at the module "{first.layer}": '
+        f"{circumstances}, {first.quantity} differs by {first.error:.2g}, and the tolerance is "
+        f"{first.tolerance:g}"
+    )

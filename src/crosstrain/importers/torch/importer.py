@@ -1,0 +1,398 @@
+"""Import a PyTorch model, through `torch.export`. `ops.py` has the operators."""
+
+import inspect
+import operator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from crosstrain.backends.api import Value
+from crosstrain.errors import CrosstrainError
+from crosstrain.graph import draws
+from crosstrain.importers import modules, original, user_code
+from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.modules import Generators
+from crosstrain.importers.original import INPUT, Draws, Pass, Tensor
+from crosstrain.importers.proof.gradients import GradientWatch
+from crosstrain.importers.torch import by_name
+from crosstrain.importers.torch.gradients import noting_functions, watching_hooks
+from crosstrain.importers.torch.ops import OPERATORS, SHAPED_LIKE
+from crosstrain.importers.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
+from crosstrain.models.layers.imported import Called, Imported
+from crosstrain.models.weights import Tensors
+
+_OUTPUT_NAMES = ("logits", "last_hidden_state")
+_LIGHTNING = ("training_step", "backward", "optimizer_step", "on_after_backward")
+
+
+class Original(original.Original):
+    is_traced_in_float64 = False
+    generators = Generators(torch.manual_seed, lambda: torch.get_rng_state().numpy().tobytes())
+
+    def __init__(
+        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+    ) -> None:
+        self._exact, self.gradients = exact, GradientWatch(self.as_array)
+        self.generators.seed(seed)
+        with watching_hooks(self.gradients) if exact else nullcontext():
+            if isinstance(layer, Called):
+                self.model = modules.call(layer, args, seed, self.generators)
+            else:
+                self.model, self.loading = by_name.load(layer, args, intake)
+        if not isinstance(self.model, torch.nn.Module):
+            raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Module")
+        self.model.float()
+        if exact:
+            self.model.double()
+
+    def call(self, *xs: np.ndarray) -> None:
+        self.model.eval()
+        dtype = torch.float64 if self._exact else torch.float32
+        given = (torch.tensor(x, dtype=dtype if x.dtype.kind == "f" else None) for x in xs)
+        with torch.no_grad(), ExitStack() as stack:
+            if self._exact:
+                stack.enter_context(_in_float64())
+                stack.enter_context(watching_hooks(self.gradients))
+            called(self.model, *given)
+
+    def variables(self) -> dict[str, Value]:
+        """A buffer of integers, or a mask of infinities, is taken as a constant."""
+        is_lazy, model = torch.nn.parameter.is_lazy, self.model
+        made = {name: x for name, x in model.named_buffers() if not is_lazy(x)}
+        buffers = {n: x for n, x in made.items() if x.is_floating_point() and x.isfinite().all()}
+        return {name: x for name, x in model.named_parameters() if not is_lazy(x)} | buffers
+
+    def unread_counters(self) -> dict[str, list[Value]]:
+        base = torch.nn.modules.batchnorm._NormBase
+        norms = (e for e in self.model.modules() if isinstance(e, base) and e.momentum is not None)
+        return {"num_batches_tracked": [each.num_batches_tracked for each in norms]}
+
+    def as_array(self, value: object) -> np.ndarray | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        if torch.nn.parameter.is_lazy(value) or value.is_meta:
+            return np.zeros(0)
+        dense = value.detach().to_dense()
+        return (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy(force=True)
+
+    def fill(self, tensor: Value, value: float) -> None:
+        tensor.data = torch.full(tensor.shape, value, dtype=torch.float64).to(tensor.dtype)
+
+    def generator_state(self, value: object) -> object:
+        is_own = isinstance(value, torch.Generator) and value is not torch.default_generator
+        return cast(Any, value).get_state().numpy().tobytes() if is_own else None
+
+    def overridden_methods(self) -> Iterable[Callable[..., Any]]:
+        bases = (each for each in type(self.model).__mro__ if each.__name__ == "LightningModule")
+        return [e for base in bases for e in original.overrides(self.model, base, _LIGHTNING)]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            name: Tensor(
+                each.numpy(force=True).copy(),
+                name.rpartition(".")[0],
+                each.requires_grad,
+                not isinstance(each, torch.nn.Parameter),
+            )
+            for name, each in self.stored().items()
+        }
+
+    def constants(self) -> Tensors:
+        found = dict(self.model.named_buffers())
+        for path, module in self.model.named_modules():
+            own = {name: x for name, x in vars(module).items() if isinstance(x, torch.Tensor)}
+            found |= {f"{path}.{name}".lstrip("."): x for name, x in own.items() if x.is_leaf}
+        stored = self.stored()
+        return {n: x.numpy(force=True).copy() for n, x in found.items() if n not in stored}
+
+    def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
+        model, given = _Chosen(self.model).train(tracer.training), iter(xs)
+        dtype = torch.int64 if tracer.dtype(xs[0]) == "int" else torch.float32
+        stand_ins = tuple(torch.empty(x.shape, dtype=dtype) for x in xs)
+        try:
+            program = torch.export.export(model, stand_ins, strict=False)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            if re.search("data.dependent", f"{type(error).__name__} {cause}", re.IGNORECASE):
+                cause = DATA_DEPENDENT
+            tracer.refusals.append((cause, user_code.place_of(user_code.frames_of(error), "torch")))
+            return None
+        names = {id(each): name for name, each in self.stored().items()}
+        held = dict(model.named_parameters(remove_duplicate=False)) | program.constants
+        held |= dict(model.named_buffers(remove_duplicate=False))
+        inputs = []
+        for spec in program.graph_signature.input_specs:
+            tensor = held[spec.target] if spec.target else None
+            if id(tensor) in names:
+                inputs.append(tracer.parameter(names[id(tensor)]))
+            else:
+                inputs.append(next(given) if tensor is None else _widened(tensor.detach().clone()))
+        return _Reader(tracer).read(program.graph_module, inputs)[0]
+
+    def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
+        self.model.train(training)
+        with FakeTensorMode(allow_non_fake_inputs=True), _in_float64(), _Outline() as outline:
+            types = (torch.float64 if x.dtype.kind == "f" else torch.int64 for x in xs)
+            called(
+                self.model, *(torch.empty(x.shape, dtype=t) for x, t in zip(xs, types, strict=True))
+            )
+        return outline.operations
+
+    def _run(
+        self,
+        tensors: Tensors,
+        xs: Sequence[np.ndarray],
+        cotangent: np.ndarray | None,
+        draw: Draws | None,
+        to_input: bool,
+    ) -> Pass:
+        self.model.train(draw is not None)
+        stored, outputs = self._load(tensors), dict[str, np.ndarray]()
+        given = [_widened(torch.tensor(x)) for x in xs]
+        source = given[0].requires_grad_(to_input)
+
+        def keep(name: str) -> Callable[..., None]:
+            def hook(_module: Any, _inputs: Any, output: Any) -> None:
+                if isinstance(output, torch.Tensor) and name not in outputs:
+                    outputs[name] = output.numpy(force=True).copy()
+
+            return hook
+
+        with user_code.showing_their_traceback(), ExitStack() as stack:
+            for name, module in self.model.named_modules():
+                stack.enter_context(module.register_forward_hook(keep(name)))
+            stack.enter_context(watching_hooks(self.gradients))
+            stack.enter_context(noting_functions(self.gradients, _in_float64))
+            stack.enter_context(_in_float64(draw))
+            output = called(self.model, source.clone(), *given[1:])
+            if cotangent is not None and output.requires_grad:
+                output.backward(torch.from_numpy(cotangent).reshape(output.shape))
+        gradients = {}
+        for name, each in (stored | {INPUT: source}).items():
+            if each.grad is not None:
+                gradients[name], each.grad = each.grad.to_dense().numpy(), None
+        after = ((name, each.numpy(force=True)) for name, each in self._held(tensors).items())
+        return Pass(output.numpy(force=True), outputs, gradients, original.changed(tensors, after))
+
+    def save(self, tensors: Tensors, stem: Path) -> None:
+        from safetensors.torch import save_file
+
+        self._load(tensors)
+        state = self.model.state_dict()
+        # That format holds no shared memory, so each name of a tied tensor gets a copy.
+        copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in state.items()}
+        save_file(copies, f"{stem}.safetensors", {"format": "pt"})
+
+    def _held(self, names: Collection[str]) -> dict[str, Value]:
+        held = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        return {name: each for name, each in held.items() if name in names}
+
+    def _load(self, tensors: Tensors) -> dict[str, Value]:
+        for name, each in (held := self._held(tensors)).items():
+            each.data = torch.tensor(tensors[name], dtype=each.dtype)
+        return held
+
+
+def called(model: Any, x: Value, *mask: Value) -> Value:
+    # Among the arguments of Hugging Face's models, the mask is not always the second.
+    is_named = mask and "attention_mask" in inspect.signature(model.forward).parameters
+    output = model(x, attention_mask=mask[0]) if is_named else model(x, *mask)
+    for name in _OUTPUT_NAMES:
+        named = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+        output = output if named is None else named
+    if isinstance(output, list | tuple) and len(output) == 1:
+        (output,) = output
+    if not isinstance(output, torch.Tensor):
+        raise CrosstrainError(
+            f"it returns {type(output).__name__}; return one tensor, or name it `logits`"
+        )
+    return output
+
+
+class _Chosen(torch.nn.Module):
+    """It returns only the output that `called` picks, so that no other is exported."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *xs: Value) -> Value:
+        return called(self.model, *xs)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.double()
+    return torch.float64 if value is torch.float32 else value
+
+
+class _Exactly(TorchDispatchMode):
+    """It keeps a model that casts to float32 in float64, and hands it its graph's draws."""
+
+    def __init__(self, draw: Draws | None) -> None:
+        super().__init__()
+        self._draw = draw
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
+        result = op(*tree_map(_widened, args), **tree_map(_widened, kwargs or {}))
+        name = op.overloadpacket.__name__.rstrip("_")
+        is_write = op._schema.is_mutable and op.overloadpacket.__name__.endswith("_")
+        if is_write and isinstance(args[0], torch.Tensor) and result is not args[0]:
+            # It wrote to a float64 copy.
+            result = args[0].copy_(result)
+        if self._draw and name in ("bernoulli", "rand", "rand_like", "uniform"):
+            drawn, given = self._draw(tuple(result.shape)), _arguments(op, args, kwargs or {})
+            if name == "bernoulli":
+                chance = given[0] if op.__name__ == "bernoulli.default" else given[1]
+                values = draws.is_below(
+                    drawn, float(torch.as_tensor(chance, dtype=torch.float64).flatten()[0])
+                )
+            else:
+                low, high = given[1:3] if name == "uniform" else (0, 1)
+                values = low + (high - low) * draws.as_uniform(drawn)
+            result.copy_(torch.as_tensor(values))
+        return result
+
+
+class _Outline(TorchDispatchMode):
+    """Notes each operator, with the floats that it is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[object] = []
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
+        is_arithmetic = torch.Tag.pointwise in op.tags
+        numbers = [x for x in args if isinstance(x, int | float if is_arithmetic else float)]
+        self.operations.append((op.__name__, *numbers))
+        return op(*args, **kwargs or {})
+
+
+@contextmanager
+def _in_float64(draw: Draws | None = None) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float64)
+        stack.enter_context(_Exactly(draw))
+        yield
+
+
+def _arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """List all of an operator's arguments in its schema's order, with their defaults."""
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+class _Reader:
+    """It goes through an exported graph. What no input or weight reaches, it computes."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._calls: dict[str, str] = {}
+
+    def read(self, module: Any, inputs: list[Any]) -> Any:
+        values, given = dict[Any, Any](), iter(inputs)
+        for node in module.graph.nodes:
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "output":
+                return args[0]
+            if node.op == "placeholder":
+                values[node] = next(given)
+            elif node.op == "get_attr":
+                values[node] = getattr(module, node.target)
+            else:
+                values[node] = self._call(node, args, kwargs)
+        return None
+
+    def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
+        tracer, name = self._tracer, getattr(node.target, "__name__", str(node.target))
+        stack = {call: path for call, (path, _) in node.meta.get("nn_module_stack", {}).items()}
+        paths = {
+            call: path.removeprefix("model.")
+            for call, path in stack.items()
+            if path.startswith("model.")
+        }
+        tracer.enter([name.partition(".")[0], *paths.values()][-1])
+        try:
+            result = self._result(node, name, args, kwargs)
+        except Unsupported as error:
+            frames = user_code.frames_in(node.meta.get("stack_trace") or "")
+            place = user_code.place_of(frames, "torch")
+            made = node.meta.get("val")
+            shapes = [
+                [n if isinstance(n, int) else 1 for n in getattr(x, "shape", ())]
+                for x in tree_leaves(made)
+            ]
+            stand_ins = tracer.refuse(name.partition(".")[0], error, place, map(tuple, shapes))
+            return stand_ins if isinstance(made, list | tuple) else stand_ins[0]
+        if isinstance(result, Symbol):
+            # A module's output is the last thing that its first call computes.
+            first = (
+                path for call, path in paths.items() if self._calls.setdefault(path, call) == call
+            )
+            tracer.modules.update(dict.fromkeys(first, result))
+        return result
+
+    def _result(self, node: Any, name: str, args: Any, kwargs: Any) -> Any:
+        tracer, operation = self._tracer, name.partition(".")[0]
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if name == "wrap_with_set_grad_enabled":
+            results = self.read(args[1], args[2:])
+            held = [
+                tracer.apply("stop_gradient", x) if isinstance(x, Symbol) else x for x in results
+            ]
+            return results if args[0] else held
+        if name == "wrap_with_autocast":
+            with tracer.tagging("float32", not args[2] or args[1] == torch.float32):
+                return self.read(args[4], args[5:])
+        if operation.startswith(("_assert", "sym_constrain")):
+            return None
+        if not hasattr(node.target, "_schema"):
+            raise Unsupported("it depends on the data" if name in ("cond", "while_loop") else "")
+        if operation in SHAPED_LIKE and isinstance(args[0], Symbol):
+            args = (torch.empty(args[0].shape, dtype=node.args[0].meta["val"].dtype), *args[1:])
+        is_constant = not any(isinstance(each, Symbol) for each in tree_leaves((args, kwargs)))
+        if is_constant and torch.Tag.nondeterministic_seeded not in node.target.tags:
+            with _in_float64():
+                return node.target(*args, **kwargs)
+        if node.target._schema.is_mutable and operation.endswith("_"):
+            _refuse_shared_write(node)
+        plain = operation.strip("_")
+        handler = OPERATORS.get(f"{plain}.{name.partition('.')[2]}") or OPERATORS.get(plain)
+        if handler is None:
+            raise Unsupported
+        given = tree_map(_as_numpy, _arguments(node.target, args, kwargs))
+        made = node.meta.get("val")
+        return tracer.computed(
+            lambda: handler(tracer, made, *given), str(getattr(made, "dtype", ""))
+        )
+
+
+def _as_numpy(value: Any) -> Any:
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+
+
+def _refuse_shared_write(write: Any) -> None:
+    """Later readers of the tensor itself are given the new value. Its other views would not be."""
+
+    def base(node: Any) -> Any:
+        returns = getattr(getattr(node.target, "_schema", None), "returns", ())
+        is_view = node.target is operator.getitem or any(each.alias_info for each in returns)
+        return base(node.args[0]) if is_view and hasattr(node.args[0], "target") else node
+
+    nodes, root = list(write.graph.nodes), base(write)
+    if root.op == "placeholder" and root is not [n for n in nodes if n.op == "placeholder"][-1]:
+        raise Unsupported("it changes a weight or a buffer of the model")
+    place = nodes.index(write)
+    views = {node for node in nodes[:place] if base(node) is root}
+    if any(not views.isdisjoint(node.all_input_nodes) for node in nodes[place + 1 :]):
+        raise Unsupported("it writes in place to a tensor that is read again through another view")

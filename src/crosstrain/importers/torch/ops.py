@@ -1,0 +1,492 @@
+"""PyTorch's operators, as the graph's.
+
+Each function takes the tracer, a stand-in with the result's shape and type, and then the operator's
+arguments in the order of its schema. An operator that works in place has its plain twin's entry.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from crosstrain.graph import draws
+from crosstrain.graph.operations import Pads
+from crosstrain.importers import functions, windows
+from crosstrain.importers.tracer import Symbol, Tracer, Unsupported, compact, dtype_named
+from crosstrain.importers.windows import both_sides
+
+Handler = Callable[..., Any]
+OPERATORS: dict[str, Handler] = {}
+SHAPED_LIKE = {
+    *("new_empty", "new_zeros", "new_ones", "new_full"),
+    *("empty_like", "zeros_like", "ones_like", "full_like"),
+}
+"""These take only a shape or a type from their first argument."""
+_LAYOUTS = ("NCHW", "OIHW")
+
+
+def _for(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        OPERATORS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+def _function(op: str, t: Tracer, _: Any, x: Any, *__: Any) -> Symbol:
+    return t.apply(op, t.cast(x, "float"))
+
+
+def _axes(x: Any, axes: Any) -> list[int]:
+    return np.ravel(axes).tolist() if axes is not None and np.size(axes) else list(range(x.ndim))
+
+
+def _swap(t: Tracer, x: Any, a: int, b: int) -> Symbol:
+    order = list(range(x.ndim))
+    order[a], order[b] = order[b], order[a]
+    return t.transpose(x, order)
+
+
+def _midpoint(t: Tracer, a: Any, b: Any) -> Symbol:
+    return t.tagged("midpoint", (a + b) * 0.5)
+
+
+def _clamp(t: Tracer, x: Symbol, low: Any, high: Any) -> Symbol:
+    """The gradient on a bound differs between PyTorch's versions, so PyTorch is asked for it."""
+    has_tensor = any(isinstance(each, Symbol | np.ndarray) for each in (low, high))
+    with torch.enable_grad():
+        zero = torch.zeros(1, requires_grad=True)
+        (share,) = torch.autograd.grad(zero.clamp(torch.zeros(1) if has_tensor else 0), zero)
+    return functions.clip(t, x, low, high, share.item())
+
+
+def _scaled(x: Any, factor: float) -> Any:
+    """With a factor of 0 PyTorch ignores the term, which may be uninitialised."""
+    return x * factor if factor else np.zeros(()) if isinstance(x, Symbol) else np.zeros(x.shape)
+
+
+_SAME = "abs sign exp log sqrt rsqrt erf sin cos tanh relu relu6 sigmoid silu"
+_RENAMED = {"neg": "negative", "hardswish": "hard_swish", "detach": "stop_gradient"}
+for _name, _op in ({name: name for name in _SAME.split()} | _RENAMED).items():
+    OPERATORS[_name] = partial(_function, _op)
+
+OPERATORS |= {
+    "add": lambda t, _, a, b, alpha: a + (b if alpha == 1 else b * alpha),
+    "sub": lambda t, _, a, b, alpha: a - (b if alpha == 1 else b * alpha),
+    "rsub": lambda t, _, a, b, alpha: b - a * alpha,
+    "mul": lambda t, _, a, b: a * b,
+    "addcmul": lambda t, _, a, b, c, value: a + b * c * value,
+    "lerp": lambda t, _, a, b, share: a + (b - a) * share,
+    "reciprocal": lambda t, _, x: 1 / x,
+    "square": lambda t, _, x: x * x,
+    "log1p": lambda t, _, x: functions.log1p(t, x),
+    "pow": lambda t, _, x, exponent: functions.power(t, x, exponent),
+    "floor": lambda t, _, x: functions.floor(t, x),
+    "eq": lambda t, _, a, b: t.elementwise("equal", a, b),
+    "ne": lambda t, _, a, b: functions.not_equal(t, a, b),
+    "lt": lambda t, _, a, b: a < b,
+    "le": lambda t, _, a, b: a <= b,
+    "gt": lambda t, _, a, b: a > b,
+    "ge": lambda t, _, a, b: a >= b,
+    "and": lambda t, _, a, b: functions.bitwise(t, "multiply", a, b),
+    "or": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
+    "logical_and": lambda t, _, a, b: functions.logical(t, "multiply", a, b),
+    "logical_or": lambda t, _, a, b: functions.logical(t, "add", a, b),
+    "logical_not": lambda t, _, x: t.elementwise("equal", x, 0),
+    "where": lambda t, _, condition, a, b: t.where(condition, a, b),
+    "masked_fill": lambda t, _, x, mask, value: t.where(mask, value, x),
+    "maximum": lambda t, _, a, b: t.where(a > b, a, t.where(a < b, b, _midpoint(t, a, b))),
+    "minimum": lambda t, _, a, b: t.where(a < b, a, t.where(a > b, b, _midpoint(t, a, b))),
+    "clamp": lambda t, _, x, low, high: _clamp(t, x, low, high),
+    "clamp_min": lambda t, _, x, low: _clamp(t, x, low, None),
+    "clamp_max": lambda t, _, x, high: _clamp(t, x, None, high),
+    "gelu": lambda t, _, x, form: t.apply("gelu", x, approximate=form == "tanh"),
+    "leaky_relu": lambda t, _, x, slope: t.apply("leaky_relu", x, slope=slope),
+    "prelu": lambda t, _, x, slope: functions.prelu(t, x, slope, 1),
+    "hardsigmoid": lambda t, _, x: functions.hard_sigmoid(t, x),
+    "elu": lambda t, _, x, alpha, scale, inner: functions.elu(t, x, alpha, inner) * scale,
+    "celu": lambda t, _, x, alpha: functions.elu(t, x, alpha, 1 / alpha),
+    "selu": lambda t, _, x: functions.selu(t, x),
+    "softplus": lambda t, _, x, beta, threshold: functions.softplus(t, x, beta, threshold),
+    "mish": lambda t, _, x: functions.mish(t, x),
+    "log_sigmoid": lambda t, _, x: -functions.softplus(t, -x),
+    "softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis),
+    "log_softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis, "log_softmax"),
+    "permute": lambda t, _, x, order: t.transpose(x, order),
+    "transpose": lambda t, _, x, a, b: _swap(t, x, a, b),
+    "t": lambda t, _, x: _swap(t, x, 0, -1),
+    "mT": lambda t, _, x: _swap(t, x, -2, -1),
+    "numpy_T": lambda t, _, x: t.transpose(x, range(x.ndim)[::-1]),
+    "movedim.int": lambda t, _, x, source, target: t.move(x, source, target),
+    "cat": lambda t, _, xs, axis: t.concat(xs, axis),
+    "stack": lambda t, _, xs, axis: t.stack(xs, axis),
+    "slice": lambda t, _, x, axis, *bounds: t.slice(x, axis, slice(*bounds)),
+    "narrow": lambda t, _, x, axis, start, n: t.slice(x, axis, slice(start, start + n or None)),
+    "select": lambda t, _, x, axis, index: t.select(x, axis, index),
+    "unbind": lambda t, _, x, axis: t.unbind(x, axis),
+    "index_select": lambda t, _, x, axis, index: t.take(x, index, axis),
+    "embedding": lambda t, _, table, index, *options: _embedding(t, table, index, *options),
+    "flip": lambda t, _, x, axes: windows.flip(t, x, axes),
+    "roll": lambda t, _, x, shifts, axes: windows.roll(t, x, shifts, axes),
+    "repeat": lambda t, _, x, counts: windows.tile(t, x, counts),
+    "tile": lambda t, _, x, counts: windows.tile(t, x, [1] * (x.ndim - len(counts)) + counts),
+    "einsum": lambda t, _, equation, xs, __: functions.einsum(t, equation, xs),
+    "baddbmm": lambda t, _, c, a, b, beta, alpha: (
+        functions.matmul(t, a, b) * alpha + _scaled(c, beta)
+    ),
+    "layer_norm": lambda t, _, x, shape, *rest: functions.layer_norm(t, x, len(shape), *rest[:3]),
+    "group_norm": lambda t, _, x, groups, *rest: functions.group_norm(t, x, groups, *rest[:3]),
+}
+OPERATORS |= {
+    alias: OPERATORS[name]
+    for name, aliases in {
+        "clamp": ["clip"],
+        "maximum": ["max.other"],
+        "minimum": ["min.other"],
+        "transpose": ["swapaxes", "swapdims"],
+        "cat": ["concat", "concatenate"],
+        "and": ["bitwise_and"],
+        "or": ["bitwise_or"],
+    }.items()
+    for alias in aliases
+}
+
+
+@_for("contiguous", "clone", "alias", "lift_fresh_copy")
+def _copy(t: Tracer, made: Any, x: Any, *_: Any) -> Any:
+    return t.cast(x, dtype_named(str(made.dtype)))
+
+
+@_for("to", "to_copy", "type_as")
+def _cast(t: Tracer, made: Any, x: Any, *_: Any) -> Any:
+    return t.converted(x, str(made.dtype))
+
+
+@_for("bitwise_not")
+def _invert(t: Tracer, made: Any, x: Symbol) -> Symbol:
+    return t.elementwise("equal", x, 0) if made.dtype == torch.bool else -1 - x
+
+
+@_for("view", "unsafe_view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
+@_for("squeeze", "unsqueeze")
+def _reshape(t: Tracer, made: Any, x: Any, *_: Any) -> Symbol:
+    return t.reshape(x, made.shape)
+
+
+@_for("expand", "expand_as", "broadcast_to")
+def _expand(t: Tracer, made: Any, x: Any, *_: Any) -> Symbol:
+    return t.expand(x, made.shape)
+
+
+@_for("chunk", "split", "split_with_sizes", "tensor_split", "unsafe_chunk")
+def _split(t: Tracer, made: Any, x: Symbol, _: Any, axis: int) -> list[Symbol]:
+    return t.split(x, axis, (each.shape[axis] for each in made))
+
+
+@_for("div", "true_divide")
+def _divide(t: Tracer, _: Any, a: Any, b: Any, rounding: str | None = None) -> Symbol:
+    if rounding:
+        raise Unsupported("it rounds")
+    return t.elementwise("divide", a, b)
+
+
+@_for("hardtanh")
+def _hardtanh(t: Tracer, _: Any, x: Symbol, low: float, high: float) -> Symbol:
+    if (low, high) == (0, 6):
+        return t.apply("relu6", x)
+    return t.where(x <= low, float(low), t.where(x >= high, float(high), x))
+
+
+@_for("glu")
+def _glu(t: Tracer, made: Any, x: Symbol, axis: int) -> Symbol:
+    value, gate = t.split(x, axis, [made.shape[axis]] * 2)
+    return value * t.apply("sigmoid", gate)
+
+
+@_for("repeat_interleave.self_int")
+def _repeat_each(t: Tracer, _: Any, x: Symbol, count: int, axis: int | None, __: Any) -> Symbol:
+    x, axis = (t.reshape(x, (-1,)), 0) if axis is None else (x, axis)
+    return t.take(x, np.repeat(np.arange(x.shape[axis]), count), axis)
+
+
+@_for("index")
+def _index(t: Tracer, _: Any, x: Any, indices: list[Any]) -> Symbol:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if [axis for axis, _ in given] == [0, 1] and _is_each_example(t, x, indices[0]):
+        return _within_each_example(t, x, indices[1])
+    if len(given) > 1 or t.dtype(given[0][1]) == "bool":
+        raise Unsupported("it takes a mask, or more than one tensor of indices")
+    return t.take(x, given[0][1], given[0][0], from_end=True)
+
+
+def _is_each_example(t: Tracer, x: Any, index: Any) -> bool:
+    if isinstance(index, Symbol) or not x.shape[0] == len(np.atleast_1d(index)) == t.batch:
+        return False
+    return np.array_equal(compact(index).ravel(), np.arange(t.batch))
+
+
+def _within_each_example(t: Tracer, x: Any, index: Any) -> Symbol:
+    """It is `x[arange(batch), index]`, as masks are spread and last tokens are picked."""
+    if isinstance(index, Symbol) and index.shape == (t.batch,):
+        places = t.cast(t.tagged("from_end", index % x.shape[1]), "int")
+        chosen = t.apply("one_hot", places, depth=x.shape[1]) > 0
+        chosen = t.reshape(chosen, (*chosen.shape, *[1] * (x.ndim - 2)))
+        return t.cast(t.reduce("sum", t.where(chosen, x, 0.0), [1], False), t.dtype(x))
+    if isinstance(index, Symbol) or index.ndim < 2 or len(compact(index)) > 1:
+        raise Unsupported("each example has indices of its own")
+    return t.cast(t.take(t.cast(x, "float"), index[0], 1), t.dtype(x))
+
+
+def _embedding(
+    t: Tracer, table: Any, index: Any, padding: int, by_frequency: bool, _: Any
+) -> Symbol:
+    if by_frequency:
+        raise Unsupported("it scales its gradient by frequency")
+    rows = t.take(table, index, 0)
+    if padding < 0:
+        return rows
+    is_padding = t.unsqueeze(t.elementwise("equal", index, padding), -1)
+    return t.where(is_padding, t.apply("stop_gradient", rows), rows)
+
+
+def _reduction(op: str, t: Tracer, _: Any, x: Symbol, *given: Any) -> Symbol:
+    axes, keep = given[:2] if len(given) > 1 else (None, False)
+    return t.reduce(op, x, _axes(x, axes), keep)
+
+
+OPERATORS |= {name: partial(_reduction, name.removeprefix("a")) for name in ("sum", "mean", "amax")}
+OPERATORS["amin"] = lambda t, made, x, *given: -_reduction("max", t, made, -x, *given)
+OPERATORS["argmax"] = lambda t, made, x, axis, _: t.reshape(_argmax(t, x, axis), made.shape)
+
+
+def _argmax(t: Tracer, x: Symbol, axis: int) -> Symbol:
+    return t.apply("argmax", t.cast(x, "float"), axis=t.own_axis(x, axis or 0))
+
+
+@_for("max.dim")
+def _first_largest(t: Tracer, made: Any, x: Symbol, axis: int, _: bool) -> list[Symbol]:
+    """Unlike `amax`, it gives a tie's whole gradient to the first."""
+    index = _argmax(t, x, axis)
+    chosen = t.apply("one_hot", index, depth=x.shape[axis]) > 0
+    largest = t.reduce("sum", t.where(chosen, t.move(x, axis, -1), 0.0), [-1], False)
+    return [t.reshape(each, made[0].shape) for each in (largest, index)]
+
+
+@_for("var.correction", "var.dim")
+def _variance(t: Tracer, _: Any, x: Symbol, axes: Any, correction: Any, keep: bool) -> Symbol:
+    return functions.variance(t, x, _axes(x, axes), keep, 1 if correction is None else correction)
+
+
+@_for("std.correction", "std.dim")
+def _deviation(t: Tracer, *given: Any) -> Symbol:
+    return t.tagged("deviation", t.apply("sqrt", _variance(t, *given)))
+
+
+@_for("var_mean.correction", "var_mean.dim")
+def _variance_and_mean(t: Tracer, made: Any, x: Symbol, axes: Any, *rest: Any) -> list[Symbol]:
+    return [_variance(t, made, x, axes, *rest), t.reduce("mean", x, _axes(x, axes), rest[1])]
+
+
+@_for("linalg_vector_norm", "norm.ScalarOpt_dim")
+def _norm(t: Tracer, _: Any, x: Symbol, order: float, axes: Any, keep: bool, *__: Any) -> Symbol:
+    if order not in (1, 2):
+        raise Unsupported("its order is not 1 or 2")
+    total = t.reduce("sum", x * x if order == 2 else t.apply("abs", x), _axes(x, axes), keep)
+    # PyTorch gives the norm of zeros a gradient of zero.
+    return total if order == 1 else t.apply("sqrt", t.where(total > 0, total, 1.0)) * (total > 0)
+
+
+@_for("matmul", "mm", "bmm")
+def _matmul(t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
+    return functions.matmul(t, a, b)
+
+
+@_for("linear")
+def _linear(t: Tracer, _: Any, x: Any, weight: Any, bias: Any) -> Symbol:
+    if x.ndim == 1:
+        return t.select(_linear(t, _, t.unsqueeze(x, 0), weight, bias), 0, 0)
+    return t.apply("linear", x, weight, *([] if bias is None else [bias]), weight_layout="OI")
+
+
+@_for("addmm")
+def _addmm(t: Tracer, _: Any, c: Any, a: Any, b: Any, beta: float, alpha: float) -> Symbol:
+    if (beta, alpha, c.shape) == (1, 1, b.shape[1:]):
+        t.own_axis(b, 1)
+        return t.apply("linear", a, b, c, weight_layout="IO")
+    return functions.matmul(t, a, b) * alpha + _scaled(c, beta)
+
+
+@_for("conv1d", "conv2d")
+def _conv(t: Tracer, _: Any, x: Any, kernel: Any, bias: Any, strides: Any, *rest: Any) -> Symbol:
+    padding, dilations, _groups = rest
+    pads: Pads = both_sides(0 if isinstance(padding, str) else padding)
+    if padding == "same":
+        spans = (np.array(windows.pair(kernel.shape[2:])) - 1) * windows.pair(dilations)
+        pads = spans[0] // 2, spans[0] - spans[0] // 2, spans[1] // 2, spans[1] - spans[1] // 2
+    return windows.conv(t, x, kernel, bias, _LAYOUTS, strides, pads, dilations)
+
+
+@_for("conv_transpose2d")
+def _conv_transposed(t: Tracer, made: Any, x: Any, kernel: Any, bias: Any, *rest: Any) -> Symbol:
+    strides, padding, _, groups, dilations = rest
+    if groups > 1:
+        raise Unsupported("it has groups")
+    window = strides, windows.pair(padding), made.shape[2:], dilations
+    y = windows.conv_transposed(t, x, kernel, "NCHW", *window)
+    return y if bias is None else t.apply("bias_add", y, bias, axis=1)
+
+
+def _pool(op: Any, t: Tracer, made: Any, x: Symbol, size: Any, strides: Any, *rest: Any) -> Symbol:
+    padding, *options = rest
+    if x.ndim == 3:
+        window = [1, *size], [1, *(strides or size)], [0, *padding]
+        return t.select(_pool(op, t, made, t.unsqueeze(x, 2), *window, *options), 2, 0)
+    if op == "max_pool":
+        dilations, rounds_up = options
+        is_plain, counts_padding = max(dilations) == 1, False
+    else:
+        rounds_up, counts_padding, *divisor = options
+        is_plain = not any(divisor)
+    if not is_plain:
+        raise Unsupported("it has a dilation, or a divisor of its own")
+    how = {"rounds_up": rounds_up, "counts_padding": counts_padding}
+    return windows.pool(t, op, x, "NCHW", size, strides or size, both_sides(padding), **how)
+
+
+def _adaptive(op: Any, t: Tracer, _: Any, x: Symbol, sizes: Sequence[int]) -> Any:
+    y = windows.adaptive_pool(t, op, x, dict(zip(range(-len(sizes), 0), sizes, strict=True)))
+    return y if op == "mean" else [y, None]
+
+
+for _rank in ("1d", "2d"):
+    OPERATORS |= {f"{op}{_rank}": partial(_pool, op) for op in ("max_pool", "avg_pool")}
+    OPERATORS[f"adaptive_avg_pool{_rank}"] = partial(_adaptive, "mean")
+    OPERATORS[f"adaptive_max_pool{_rank}"] = partial(_adaptive, "max")
+
+
+def _resize(op: Any, t: Tracer, made: Any, x: Symbol, _: Any, *options: Any) -> Symbol:
+    """Resizing is linear, so what PyTorch makes of an identity is its matrix."""
+    *flags, scales = options
+    for axis in (2, 3):
+        # An image of one row would take another path, so each line of the identity is a square.
+        lines = torch.eye(x.shape[axis], dtype=torch.float64)[:, None, :, None]
+        images = lines.expand(-1, 1, -1, x.shape[axis]).contiguous()
+        size = None if scales else [made.shape[axis]] * 2
+        resized = op(images, size, *flags, scales and [scales[axis - 2]] * 2)
+        x = windows.mix(t, x, axis, resized[:, 0, :, 0].T.numpy())
+    return x
+
+
+for _kind in ("nearest2d", "bilinear2d", "bicubic2d"):
+    _own = f"upsample_{_kind}"
+    _other = "_upsample_nearest_exact2d" if _kind == "nearest2d" else f"_{_own}_aa"
+    for _name in (_own, _other):
+        OPERATORS[f"{_name.lstrip('_')}.vec"] = partial(_resize, getattr(torch.ops.aten, _name).vec)
+
+
+@_for("pixel_shuffle")
+def _pixel_shuffle(t: Tracer, made: Any, x: Symbol, factor: int) -> Symbol:
+    blocks = t.reshape(x, (x.shape[0], -1, factor, factor, *x.shape[2:]))
+    return t.reshape(t.transpose(blocks, (0, 1, 4, 2, 5, 3)), made.shape)
+
+
+@_for("pixel_unshuffle")
+def _pixel_unshuffle(t: Tracer, made: Any, x: Symbol, factor: int) -> Symbol:
+    blocks = t.reshape(x, (*x.shape[:2], made.shape[2], factor, made.shape[3], factor))
+    return t.reshape(t.transpose(blocks, (0, 1, 3, 5, 2, 4)), made.shape)
+
+
+@_for("channel_shuffle")
+def _channel_shuffle(t: Tracer, _: Any, x: Symbol, groups: int) -> Symbol:
+    return t.take(x, np.arange(x.shape[1]).reshape(groups, -1).T.ravel(), 1)
+
+
+@_for("unfold")
+def _unfold(t: Tracer, made: Any, x: Symbol, axis: int, size: int, step: int) -> Symbol:
+    axis %= x.ndim
+    index = np.arange(made.shape[axis])[:, None] * step + np.arange(size)
+    return t.move(t.take(x, index, axis), axis + 1, -1)
+
+
+@_for("pad")
+def _pad(t: Tracer, _: Any, x: Symbol, widths: list[int], mode: str, value: Any) -> Symbol:
+    pairs = np.reshape(widths + [0] * (2 * x.ndim - len(widths)), (-1, 2))[::-1].tolist()
+    return windows.pad(t, x, pairs, windows.PAD_MODES[mode], value)
+
+
+OPERATORS["constant_pad_nd"] = lambda t, _, x, widths, v: _pad(t, _, x, widths, "constant", v)
+
+
+@_for("batch_norm")
+def _batch_norm(t: Tracer, _: Any, x: Symbol, weight: Any, bias: Any, *rest: Any) -> Symbol:
+    mean, variance, training, momentum, epsilon, _cudnn = rest
+    if mean is None and all(length % t.batch for length in x.shape):
+        # It is over a weight, as in weight standardisation.
+        y = t.move(functions.layer_norm(t, t.move(x, 1, 0), x.ndim - 1, None, None, epsilon), 0, 1)
+        y = y if weight is None else y * functions.along(t, weight, x, 1)
+        return y if bias is None else y + functions.along(t, bias, x, 1)
+    kept = 1 - momentum if training else None
+    return functions.batch_norm(t, x, (weight, bias), (mean, variance), 1, epsilon, kept, True)
+
+
+@_for("instance_norm")
+def _instance_norm(t: Tracer, _: Any, x: Symbol, weight: Any, bias: Any, *rest: Any) -> Symbol:
+    if rest[0] is not None:
+        raise Unsupported("it keeps running statistics")
+    return functions.group_norm(t, x, x.shape[1], weight, bias, rest[4])
+
+
+@_for("rms_norm")
+def _rms_norm(t: Tracer, _: Any, x: Symbol, shape: list[int], weight: Any, epsilon: Any) -> Symbol:
+    if epsilon is None:
+        raise Unsupported("its epsilon follows the precision; give it `eps`")
+    y = x * t.apply("rsqrt", t.reduce("mean", x * x, range(-len(shape), 0), True) + epsilon)
+    return y if weight is None else y * weight
+
+
+@_for("weight_norm")
+def _weight_norm(t: Tracer, _: Any, direction: Symbol, length: Symbol, axis: int) -> Symbol:
+    others = [each for each in range(direction.ndim) if each != axis]
+    return direction * (
+        length * t.apply("rsqrt", t.reduce("sum", direction * direction, others, True))
+    )
+
+
+@_for("scaled_dot_product_attention")
+def _attention(
+    t: Tracer, _: Any, query: Any, key: Any, value: Any, mask: Any, *rest: Any
+) -> Symbol:
+    rate, is_causal, scale, shares_heads = rest
+    if shares_heads:
+        heads = np.repeat(np.arange(key.shape[-3]), query.shape[-3] // key.shape[-3])
+        key, value = (t.take(each, heads, -3) for each in (key, value))
+    mask = np.tri(query.shape[-2], key.shape[-2], dtype=bool) if is_causal else mask
+    return functions.attention(t, (query, key, value), mask, scale or query.shape[-1] ** -0.5, rate)
+
+
+@_for("dropout")
+def _dropout(t: Tracer, _: Any, x: Symbol, rate: float, training: bool) -> Symbol:
+    return functions.dropout(t, t.lift(x), rate) if training else x
+
+
+@_for("feature_dropout")
+def _channel_dropout(t: Tracer, _: Any, x: Symbol, rate: float, training: bool) -> Symbol:
+    return functions.dropout(t, x, rate, (*x.shape[:2], *[1] * (x.ndim - 2))) if training else x
+
+
+@_for("bernoulli")
+def _bernoulli(t: Tracer, made: Any, x: Any, chance: Any = None, *_: Any) -> Symbol:
+    chance = x if chance is None else chance
+    if isinstance(chance, Symbol) or np.ptp(chance):
+        raise Unsupported("its probability is not one number")
+    return t.cast(draws.is_below(t.draw(made.shape), float(np.max(chance))), "float")
+
+
+@_for("rand", "rand_like")
+def _uniform(t: Tracer, made: Any, *_: Any) -> Symbol:
+    return draws.as_uniform(t.draw(made.shape))
+
+
+OPERATORS["uniform"] = lambda t, made, _, low, high, __: _uniform(t, made) * (high - low) + low

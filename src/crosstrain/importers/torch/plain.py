@@ -1,0 +1,56 @@
+"""A plain training loop round a user's own PyTorch model, to time it beside its import."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from crosstrain.backends.api import NetworkSpec, Value
+from crosstrain.backends.program import Values
+from crosstrain.importers.torch.importer import Original, called
+from crosstrain.study.optimizers import Optimizer, Sgd
+
+
+class Loop:
+    def __init__(self, original: Original, spec: NetworkSpec, learning: Collection[str]) -> None:
+        self._model = original.model.to("cuda" if spec.device == "gpu" else "cpu")
+        for name, each in self._model.named_parameters():
+            each.requires_grad_(name in learning)
+
+    def call(self, xs: Sequence[Value], training: bool) -> Value:
+        if self._model.training != training:
+            self._model.train(training)
+        return called(self._model, *xs)
+
+    def trainer(
+        self,
+        optimizer: Optimizer,
+        state: Values,
+        trainable: Collection[str],
+        loss: Callable[[Values, Values], Value],
+    ) -> Callable[[Values], Value]:
+        tensors = [each for each in self._model.parameters() if each.requires_grad]
+        tensors += [state[name].requires_grad_() for name in trainable]
+        own = (
+            torch.optim.SGD(
+                tensors,
+                0,
+                optimizer.momentum,
+                weight_decay=optimizer.weight_decay,
+                nesterov=optimizer.nesterov and optimizer.momentum > 0,
+            )
+            if isinstance(optimizer, Sgd)
+            else torch.optim.AdamW(tensors, 0, weight_decay=optimizer.decay)
+        )
+
+        def step(arrays: Values) -> Value:
+            own.zero_grad()
+            (value := loss(state, arrays)).backward()
+            if optimizer.clip_norm:
+                torch.nn.utils.clip_grad_norm_(tensors, optimizer.clip_norm)
+            own.step()
+            return value.detach()
+
+        return step
+
+    def predictor(self, outputs: Callable[[Values], Value]) -> Callable[[Values], Value]:
+        return torch.no_grad()(outputs)

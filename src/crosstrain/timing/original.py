@@ -1,0 +1,103 @@
+"""An imported model's own code as a contender, in a plain loop of its own framework.
+
+The layers round it and the loss are that framework's standard operations.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from crosstrain import hub
+from crosstrain.backends.api import Batch, NetworkSpec, State, StepResult, Update, Value
+from crosstrain.backends.base import Backend
+from crosstrain.backends.lowering import LOSS
+from crosstrain.backends.network import GraphNetwork
+from crosstrain.backends.program import Program, Values
+from crosstrain.data.prepared import read_manifest
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input
+from crosstrain.graph.operations import BATCH
+from crosstrain.importers import load_importer, original_class
+from crosstrain.importers.factory import Source, make_original
+from crosstrain.importers.input_spec import Intake
+from crosstrain.launch.job import WorkerJob
+from crosstrain.models.layer import LAYOUT, LayerBuilder
+from crosstrain.models.layers.imported import Imported
+from crosstrain.models.weights import Tensors
+from crosstrain.results.layout import ModelFiles
+from crosstrain.results.records import ImportRecord
+from crosstrain.stages.importing import in_layout
+from crosstrain.training.specs import graph_of
+
+_IMPORTED = "imported"
+
+
+class OriginalNetwork:
+    def __init__(
+        self, job: WorkerJob, backend: Backend, spec: NetworkSpec, weights: Tensors
+    ) -> None:
+        self._backend, self._spec, self._seed, self._weights = backend, spec, job.seed, weights
+        experiment = job.setup.experiment.model_copy(update={"freeze": ()})
+        setup = job.setup.model_copy(update={"experiment": experiment})
+        self._manifest, self._setup = read_manifest(job.data), setup
+        self._pins = ImportRecord.read(ModelFiles(job.graph.parent).record).pins
+        self._after = after = self._built(graph_of(setup, self._manifest, self._leave_out))
+        state, before = self._before.state | after.state, self._before
+        self._trained = before.training(OUTPUTS), after.training(LOSS)
+        evaluated = before.evaluation(OUTPUTS), after.evaluation(OUTPUTS)
+        trainable = [name for name in state if name in spec.graph.trainable]
+        loss = partial(self._forward, self._trained, bool(self._learning))
+        self._step = self._loop.trainer(spec.groups[0].optimizer, state, trainable, loss)
+        self._predict = self._loop.predictor(partial(self._forward, evaluated, False, state))
+
+    def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
+        types = {name: each for p in self._trained for name, each in p.graph.inputs.items()}
+        arrays = {
+            name: self._backend.put(
+                value.astype(self._after.ops.dtype(types[name].dtype), copy=False)
+            )
+            for name, value in batch.arrays.items()
+            if name in types
+        }
+        fetch = self._backend.fetch_later(self._step(arrays))
+        return lambda: StepResult(fetch().item(), 0.0, ())
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        return self._backend.fetch(self._predict({INPUTS: self._backend.put(inputs)}))
+
+    def _leave_out(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
+        """End one graph at the imported layer, and let the other start from its output."""
+        kind = original_class(layer)
+        layout, prefix = kind.layout, f"{builder.layer}."
+        x = in_layout(builder, x, LAYOUT, layout)
+        self._before = self._built(before := builder.finish({OUTPUTS: x}))
+        self._intake = Intake.of(self._setup, self._manifest, builder.layer, before.out_shape)
+        if layer.hub_model:
+            hub.fetch(layer.hub_model, self._pins[builder.layer])
+        source = Source(kind, layer, self._intake, builder.place)
+        trainable = self._spec.graph.trainable
+        self._learning = {n.removeprefix(prefix) for n in trainable if n.startswith(prefix)}
+        original = make_original(source, builder.outputs, self._seed)
+        self._loop = load_importer(layer, "plain").Loop(original, self._spec, self._learning)
+        y = self._call(self._backend.put(self._intake.zeros(2)), False)
+        given = builder.declare(Input(_IMPORTED, (BATCH, *y.shape[1:]), "float", "features"))
+        return in_layout(builder, given, layout, LAYOUT)
+
+    def _call(self, x: Value, training: bool) -> Value:
+        return self._loop.call(self._intake.arguments(x, self._backend.ops.cast), training)
+
+    def _built(self, graph: Graph) -> GraphNetwork:
+        network = GraphNetwork(self._backend, replace(self._spec, graph=graph, groups=()))
+        network.write_state(State({name: self._weights[name] for name in graph.parameters}))
+        return network
+
+    def _forward(
+        self, programs: tuple[Program, Program], training: bool, state: Values, arrays: Values
+    ) -> Value:
+        def result(program: Program, given: Values) -> Value:
+            (outputs,), _ = program(state, [given])
+            return next(iter(outputs.values()))
+
+        y = self._call(result(programs[0], arrays), training)
+        return result(programs[1], arrays | {_IMPORTED: y})

@@ -1,0 +1,203 @@
+"""Run the timing job: keep the contenders' workers alive, and wake one at a time."""
+
+import json
+import os
+import signal
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import IO, Any, NoReturn
+
+import psutil
+
+from crosstrain import events
+from crosstrain.errors import CrosstrainError
+from crosstrain.launch.local import Allocation
+from crosstrain.launch.members import Member
+from crosstrain.launch.processes import Processes
+from crosstrain.launch.ranks import worker_count
+from crosstrain.machine.cores import busy_seconds
+from crosstrain.machine.gpus import choose_device, claim_gpus
+from crosstrain.machine.memory import free_device_memory_mb, free_memory_mb
+from crosstrain.results.records import ORIGINAL
+from crosstrain.results.timing import Timed, TimingRecord, Work, stock_name
+from crosstrain.scratch import scratch_folder
+from crosstrain.timing.caches import names_a_cache
+from crosstrain.timing.contender import SOCKET, ContenderJob
+from crosstrain.timing.job import TimingJob
+from crosstrain.timing.rounds import Entry, Rounds
+
+# Allocators hold more than they report, and a GPU's context is in no framework's count.
+_HEADROOM, _CONTEXT_MB = 1.25, 700
+_PROFILED_TURNS = 3
+
+
+class Worker:
+    """It is one launch of a contender, with all of its ranks. They are stopped between turns."""
+
+    def __init__(self, member: Member, stack: ExitStack) -> None:
+        self.scratch = stack.enter_context(scratch_folder())
+        self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        self._listener.bind(str(self.scratch / SOCKET))
+        self._listener.listen()
+        self._listener.settimeout(0.25)
+        self._stack, self._processes = stack, stack.enter_context(Processes())
+        self.spec, self._supervisor = member.start(self._processes, self.scratch)
+        self._ranks: dict[int, tuple[int, IO[str]]] = {}
+
+    def wait_until_warm(self) -> dict[str, float]:
+        connections: list[IO[str]] = []
+        while len(connections) < self.spec.world_size:
+            if self._processes.any_ended():
+                self._fail()
+            with suppress(TimeoutError):
+                connection = self._stack.enter_context(self._listener.accept()[0])
+                connections.append(connection.makefile("rw", buffering=1))
+        for lines in connections:
+            rank, pid, figures = self._answer(lines)
+            self._ranks[rank] = pid, lines
+        self._signal(signal.SIGSTOP)
+        return figures
+
+    def ask(self, *request: object) -> Any:
+        """Return the first rank's answer. A framework's idle threads spin, unless it is stopped."""
+        self._signal(signal.SIGCONT)
+        with suppress(OSError):
+            for _, lines in self._ranks.values():
+                print(json.dumps(request), file=lines, flush=True)
+        answers = {rank: self._answer(lines) for rank, (_, lines) in self._ranks.items()}
+        self._signal(signal.SIGSTOP)
+        return answers[0]
+
+    def turn(self, work: Work, steps: int, lead_in: bool) -> tuple[int, float] | None:
+        return self.ask("turn", work, steps, lead_in)
+
+    def cpu_seconds(self) -> float:
+        try:
+            return sum(sum(psutil.Process(pid).cpu_times()[:4]) for pid, _ in self._ranks.values())
+        except psutil.NoSuchProcess:
+            self._fail()
+
+    def _answer(self, lines: IO[str]) -> Any:
+        try:
+            return json.loads(lines.readline())
+        except (OSError, ValueError):
+            self._fail()
+
+    def _signal(self, number: signal.Signals) -> None:
+        for pid, _ in self._ranks.values():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _fail(self) -> NoReturn:
+        job = self.spec.job
+        assert isinstance(job, ContenderJob)
+        try:
+            self._supervisor.follow(self._processes)
+        except CrosstrainError as error:
+            raise CrosstrainError(f"{job.setup.name}/{name_of(job)}: {error}") from None
+        raise CrosstrainError(f"{job.setup.name}/{name_of(job)}: the worker ended early")
+
+
+def name_of(job: ContenderJob) -> str:
+    if job.is_stock_twin:
+        return stock_name(job.framework.name)
+    return ORIGINAL if job.is_original else job.framework.name
+
+
+def time_contenders(job: TimingJob, allocation: Allocation) -> TimingRecord:
+    on_gpus = [worker_count(each) for each in job.members if choose_device(each.setup) == "gpu"]
+    gpus = claim_gpus(max(on_gpus)) if on_gpus else ()
+    members = {each.key: Member(each, n, allocation, gpus) for n, each in enumerate(job.members)}
+    entries: dict[str, Entry] = {}
+    timed: dict[str, Timed] = {}
+    for each in job.members:
+        try:
+            entries[each.key], timed[each.key] = _try_out(each, members[each.key])
+        except CrosstrainError as error:
+            if not (each.is_original or each.is_stock_twin):
+                raise CrosstrainError(f"{error}\n`timing: false` leaves this stage out.") from None
+            what = "the original" if each.is_original else "the stock preset"
+            events.warn(f"{what} cannot be timed, and is left out: {error}")
+    launcher = _Launcher(members)
+    rounds = Rounds(
+        entries,
+        [each for each in job.contrasts if each.keys() <= entries.keys()],
+        job.options.model_copy(update={"budget": job.options.budget * job.budget_share}),
+        launcher.launch,
+        free_memory_mb(),
+        min(map(free_device_memory_mb, gpus), default=float("inf")),
+    )
+    if entries:
+        rounds.run()
+    return TimingRecord(
+        options=job.options,
+        contenders=tuple(
+            each.model_copy(update={"turns": tuple(rounds.turns[key])})
+            for key, each in timed.items()
+        ),
+        together=rounds.together,
+        foreign_cpu_shares=launcher.foreign_shares(),
+        one_image=job.one_image,
+        finished_at=datetime.now(UTC).replace(microsecond=0),
+    )
+
+
+def _try_out(job: ContenderJob, member: Member) -> tuple[Entry, Timed]:
+    """A launch alone gives a fair compile time, and keeps the profiler out of the rounds."""
+    compiles = job.setup.experiment.execution.is_compiled or choose_device(job.setup) == "gpu"
+    # Empty caches cost a new process, which a step that reads no cache is spared.
+    member = replace(member, is_cold=compiles or names_a_cache(os.environ))
+    with ExitStack() as stack:
+        worker = Worker(member, stack)
+        warm, spec = worker.wait_until_warm(), worker.spec
+        entry = Entry(warm["step_s"])
+        worker.turn("inference", 0, False)
+        usage = worker.ask("usage")
+        steps = entry.steps * _PROFILED_TURNS if entry.lead_in else 1
+        shares = worker.ask("profile", steps, str(worker.scratch))
+    on_gpu = usage["device_memory_mb"] * _HEADROOM + _CONTEXT_MB
+    memory = usage["memory_mb"] * _HEADROOM * spec.world_size
+    return Entry(entry.step_s, memory, on_gpu if spec.placement.device == "gpu" else 0), Timed(
+        key=job.key,
+        experiment=job.setup.name,
+        framework=name_of(job),
+        machine=spec.machine,
+        placement=spec.placement,
+        versions=usage["versions"],
+        compile_s=warm["compile_s"],
+        is_cold=True,
+        kernel_shares=shares,
+        turns=(),
+    )
+
+
+class _Launcher:
+    def __init__(self, members: Mapping[str, Member]) -> None:
+        self._members = members
+        self._cores = {core for member in members.values() for core in member.cores}
+        self._foreign_s: dict[int, float] = defaultdict(float)
+        self._offered_s: dict[int, float] = defaultdict(float)
+
+    @contextmanager
+    def launch(self, number: int, keys: Sequence[str]) -> Iterator[dict[str, Worker]]:
+        with ExitStack() as stack:
+            workers = {key: Worker(self._members[key], stack) for key in keys}
+            for worker in workers.values():
+                worker.wait_until_warm()
+
+            def foreign_s() -> float:
+                own = time.process_time() + sum(each.cpu_seconds() for each in workers.values())
+                return busy_seconds(self._cores) - own
+
+            start, before = time.perf_counter(), foreign_s()
+            yield workers
+            self._foreign_s[number] += foreign_s() - before
+            self._offered_s[number] += (time.perf_counter() - start) * max(1, len(self._cores))
+
+    def foreign_shares(self) -> tuple[float, ...]:
+        return tuple(max(0.0, self._foreign_s[n] / each) for n, each in self._offered_s.items())
