@@ -30,7 +30,7 @@ from crosstrain.launch.processes import end_with_parent
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.machine.description import describe_machine, processor
 from crosstrain.results.records import Manifest, Placement
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.specs import graph_of, network_spec, starting_weights
 
 STUDIES = {"pool-cnn": (28, 28, 1), "convnet": (28, 28, 1), "simplecnn": (32, 32, 3)}
@@ -57,17 +57,17 @@ def run_worker(folder: Path, backend: str, rank: int, workers: int) -> None:
     rendezvous = Rendezvous(folder, workers)
     process_group = ProcessGroup(rank, rendezvous.arrive(rank, LOOPBACK))
     for name, shape in STUDIES.items():
-        setup = Setup.model_validate_json((folder / f"{name}.json").read_bytes())
+        config = ExperimentConfig.model_validate_json((folder / f"{name}.json").read_bytes())
         manifest = Manifest(classes=tuple(map(str, range(CLASSES))), shape=shape, class_counts={})
-        graph = graph_of(setup, manifest)
-        spec = network_spec(setup, manifest, graph, Placement(device="cpu", threads=1))
+        graph = graph_of(config, manifest)
+        spec = network_spec(config, manifest, graph, Placement(device="cpu", threads=1))
         session = start_backend(backend, spec, process_group)
         lone = copy.copy(session)
         lone.process_group = ProcessGroup()
         together, alone = build_network(session, spec), build_network(lone, spec)
         for network in (together, alone):
-            network.write_state(State(starting_weights(setup, graph, 0)))
-        whole = random_batch(spec, setup.experiment.batch_size)
+            network.write_state(State(starting_weights(config, graph, 0)))
+        whole = random_batch(spec, config.experiment.batch_size)
         share = whole.rows(share_of(len(whole), rank, workers))
 
         def step(network: Any, batch: Batch) -> Case:
@@ -109,8 +109,8 @@ def run_workers(backend: str, cores: list[int]) -> None:
     variables |= {"PYTHONPATH": str(PACKAGE.parent), "PYTHONWARNINGS": "ignore"}
     with tempfile.TemporaryDirectory() as scratch:
         for name in STUDIES:
-            setup = load_study(ROOT / "config" / "studies" / f"{name}.yaml").setups[0]
-            Path(scratch, f"{name}.json").write_text(setup.model_dump_json(exclude_none=True))
+            config = load_study(ROOT / "config" / "studies" / f"{name}.yaml").configs[0]
+            Path(scratch, f"{name}.json").write_text(config.model_dump_json(exclude_none=True))
         members = []
         for rank, core in enumerate(cores):
             task = json.dumps([os.getpid(), core, scratch, backend, rank, len(cores)])

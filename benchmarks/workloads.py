@@ -68,17 +68,17 @@ CHECKS = (
 
 def write_study(check: Check, options: argparse.Namespace) -> tuple[Path, Results]:
     file = ROOT / "config" / "studies" / f"{check.study}.yaml"
-    (setup,) = (each for each in load_study(file).setups if each.name == check.experiment)
-    document, experiment = read_document(file), as_written(setup.experiment) | check.changes
+    (config,) = (each for each in load_study(file).configs if each.name == check.experiment)
+    document, experiment = read_document(file), as_written(config.experiment) | check.changes
     experiment["execution"]["threads"] = options.threads
-    if setup.dataset.tfds == "mnist":
+    if config.dataset.tfds == "mnist":
         offline = {"manual_dir": str(options.mnist.resolve())} if options.mnist.exists() else {}
         dataset: dict[str, Any] = {"tfds": "mnist", **offline}
-    elif setup.dataset.tfds:
+    elif config.dataset.tfds:
         dataset = {"folder": str(options.images.resolve())}
     else:
-        dataset = document["datasets"][setup.experiment.dataset]
-        supply_downloads(setup.dataset, options.files)
+        dataset = document["datasets"][config.experiment.dataset]
+        supply_downloads(config.dataset, options.files)
     dataset |= {"limit": check.limit}
     has_several = sum(each.study == check.study for each in CHECKS) > 1
     name = f"{check.study}-{check.experiment}" if has_several else check.study
@@ -90,7 +90,7 @@ def write_study(check: Check, options: argparse.Namespace) -> tuple[Path, Result
         "models": json.loads(models),
         "seeds": options.seeds,
         "timing": False,
-        "datasets": {setup.experiment.dataset: dataset},
+        "datasets": {config.experiment.dataset: dataset},
         "experiments": {check.experiment: experiment},
     }
     options.directory.mkdir(parents=True, exist_ok=True)
@@ -109,9 +109,9 @@ def supply_downloads(dataset: Dataset, folder: Path) -> None:
 
 def peer_accuracy(script: str, results: Results) -> float:
     record = RunRecord.read(next(results.folder.rglob("run.json")))
-    (layer,) = imported_layers(record.setup.model).values()
+    (layer,) = imported_layers(record.config.model).values()
     weight = initial_value(Graph.from_json(record.graph).parameters["dense1.weight"], record.seed)
-    epochs, count = range(record.setup.experiment.epochs), record.dataset.count("train")
+    epochs, count = range(record.config.experiment.epochs), record.dataset.count("train")
     orders = np.int64([example_order(count, record.seed, epoch) for epoch in epochs])
     np.savez(given := results.folder / "peer.npz", weight=weight, orders=orders)
     arguments = [results.data(record.keys.data), layer.hub_model.folder, given]

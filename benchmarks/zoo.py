@@ -30,7 +30,7 @@ from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.loading import resolve_study
-from crosstrain.study.schema import Framework, Setup
+from crosstrain.study.schema import ExperimentConfig, Framework
 
 HEAD = {"dense": {"units": "classes"}}
 BATCH = 4
@@ -91,7 +91,7 @@ ZOO: dict[str, Entry] = {
 }
 
 
-def setup_of(entry: Entry, folder: Path, preset: str) -> Setup:
+def setup_of(entry: Entry, folder: Path, preset: str) -> ExperimentConfig:
     (side, layers), random = entry, np.random.default_rng(0)
     arrays = {}
     for split, count in (("train", 2 * BATCH), ("test", BATCH)):
@@ -105,13 +105,13 @@ def setup_of(entry: Entry, folder: Path, preset: str) -> Setup:
     study = {"name": "zoo", "frameworks": list(BACKENDS), "seeds": [0]}
     study |= {"datasets": {"noise": {"npz": str(folder / "data.npz")}}}
     study |= {"models": {"net": {"layers": layers}}, "experiments": {"zoo": experiment}}
-    return resolve_study(study, Path("zoo")).setups[0]
+    return resolve_study(study, Path("zoo")).configs[0]
 
 
-def audit(setup: Setup, run: RunFiles, shared: dict[str, Any], log: JobLog) -> None:
+def audit(config: ExperimentConfig, run: RunFiles, shared: dict[str, Any], log: JobLog) -> None:
     if not run.audit.exists():
-        own = {"setup": on_one_cpu(setup), "framework": source_framework(setup)}
-        name = RunId(experiment=setup.name, framework=run.folder.name, seed=0)
+        own = {"config": on_one_cpu(config), "framework": source_framework(config)}
+        name = RunId(experiment=config.name, framework=run.folder.name, seed=0)
         job = AuditJob(run=name, folder=run.folder, **own, **shared)
         run_workers(job, Allocation(1, log, time.time()))
     if failure := AuditRecord.read(run.audit).failure:
@@ -120,13 +120,13 @@ def audit(setup: Setup, run: RunFiles, shared: dict[str, Any], log: JobLog) -> N
 
 def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
-    setup, log = setup_of(ZOO[name], folder, options.preset), JobLog(name, folder / "log")
+    config, log = setup_of(ZOO[name], folder, options.preset), JobLog(name, folder / "log")
     shared = {"seed": 0, "data": folder / "data", "graph": folder / "graph.json"}
     if not (files := ModelFiles(folder)).record.exists():
-        prepare(setup.dataset, folder / "data")
-        for model in filter(None, (e.hub_model for e in imported_layers(setup.model).values())):
+        prepare(config.dataset, folder / "data")
+        for model in filter(None, (e.hub_model for e in imported_layers(config.model).values())):
             hub.fetch(model, None)
-        own = {"setup": on_one_cpu(setup), "framework": source_framework(setup), "seeds": (0,)}
+        own = {"config": on_one_cpu(config), "framework": source_framework(config), "seeds": (0,)}
         run_workers(
             ImportingJob(study_file=Path(name), **own, **shared), Allocation(1, log, time.time())
         )
@@ -137,13 +137,13 @@ def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, A
     losses = {}
     for backend in options.frameworks:
         run = RunFiles(folder / backend)
-        own = {"setup": setup, "framework": Framework(name=backend, backend=backend)}
+        own = {"config": config, "framework": Framework(name=backend, backend=backend)}
         own |= {"run": run.folder, "checkpoints": run.folder / "checkpoints"}
         if not run.record.exists():
             job = TrainJob(keys=Keys(**dict.fromkeys(Keys.model_fields, "zoo")), **own, **shared)
             run_workers(job, Allocation(1, log, time.time()))
         if backend == options.frameworks[0]:
-            audit(setup, run, shared, log)
+            audit(config, run, shared, log)
         for weights in run.folder.rglob("*.safetensors"):
             weights.unlink()
         with run.steps.open() as file:

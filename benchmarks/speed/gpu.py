@@ -84,7 +84,7 @@ def main() -> None:
             for backend, framework in frameworks.items():
                 for label, execution in WAYS.items():
                     own = replace(plain, execution=execution | {"device": options.device})
-                    refused = load_info(backend).refusal(own.setup().experiment, options.device)
+                    refused = load_info(backend).refusal(own.config().experiment, options.device)
                     if not refused and not (backend == "jax" and "compile" in execution):
                         speeds[backend + label], record = own_speed(own, framework)
                         print(record.versions, record.tuning, file=sys.stderr)

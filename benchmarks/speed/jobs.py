@@ -28,7 +28,7 @@ from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.document import read_document
 from crosstrain.study.loading import resolve_study
-from crosstrain.study.schema import Framework, Setup
+from crosstrain.study.schema import ExperimentConfig, Framework
 from crosstrain.training.specs import graph_of
 
 CLASSES, CHARACTERS = 10, string.ascii_letters + string.digits + ".,!"
@@ -51,7 +51,7 @@ class Workload:
     """The one epoch has so many."""
     execution: dict[str, Any] = field(default_factory=lambda: {"device": "cpu"})
 
-    def setup(self, preset: str = "tuned") -> Setup:
+    def config(self, preset: str = "tuned") -> ExperimentConfig:
         file, is_text = self._own / "data", len(self.shape) == 1
         text = {"text": f"{file}.txt", "context": self.shape[0], "split": {"test": 0.01}}
         experiment = self.experiment | {"dataset": "noise", "model": "net", "epochs": 1}
@@ -63,7 +63,7 @@ class Workload:
             "models": {"net": {"layers": self.layers}},
             "experiments": {"it": experiment | {"execution": self.execution | {"preset": preset}}},
         }
-        return resolve_study(study, self._own / "study.yaml").setups[0]
+        return resolve_study(study, self._own / "study.yaml").configs[0]
 
     @property
     def batch_size(self) -> int:
@@ -72,25 +72,25 @@ class Workload:
     @cached_property
     def graph(self) -> Graph:
         """Prepare the data too, and import the model if it is PyTorch's."""
-        setup, data, file = self.setup(), self._own / "prepared", self._own / "graph.json"
+        config, data, file = self.config(), self._own / "prepared", self._own / "graph.json"
         if not file.exists():
             self._write_noise()
             with redirect_stdout(io.StringIO()), sent_to(lambda _: None):
-                prepare(setup.dataset, data)
-                if imported_layers(setup.model):
-                    own = {"setup": on_one_cpu(setup), "framework": source_framework(setup)}
+                prepare(config.dataset, data)
+                if imported_layers(config.model):
+                    own = {"config": on_one_cpu(config), "framework": source_framework(config)}
                     job = ImportingJob(
                         **own, seed=0, seeds=(0,), data=data, graph=file, study_file=file
                     )
                     run_workers(job, Allocation(2, JobLog(self.name, None), time.time()))
                 else:
-                    graph_of(setup, read_manifest(data)).write(file)
+                    graph_of(config, read_manifest(data)).write(file)
         return Graph.read(file)
 
     def train_job(self, framework: Framework, preset: str, run: Path) -> TrainJob:
         assert self.graph
         return TrainJob(
-            setup=self.setup(preset),
+            config=self.config(preset),
             framework=framework,
             seed=0,
             data=self._own / "prepared",
@@ -102,19 +102,19 @@ class Workload:
 
     def for_peers(self) -> dict[str, Any]:
         """In plain JSON, since the peers use nothing of crosstrain."""
-        setup, classes = self.setup(), self.graph.out_shape[-1]
+        config, classes = self.config(), self.graph.out_shape[-1]
         request = {
             "shape": self.graph.in_shape,
             "classes": classes,
             "batch_size": self.batch_size,
-            "lr": setup.experiment.optimizer.lr,
-            "clip_norm": setup.experiment.optimizer.clip_norm,
+            "lr": config.experiment.optimizer.lr,
+            "clip_norm": config.experiment.optimizer.clip_norm,
             "steps": self.steps,
         }
-        for layer in imported_layers(setup.model).values():
+        for layer in imported_layers(config.model).values():
             call = self.layers[0]["torch"]["call"]
             return request | {"call": call, "arguments": layer.arguments(classes)}
-        return request | {"layers": list(_plain(name_layers(setup.model), self.graph))}
+        return request | {"layers": list(_plain(name_layers(config.model), self.graph))}
 
     @property
     def _own(self) -> Path:

@@ -36,12 +36,12 @@ def main() -> None:
     environment.build()
     with tempfile.TemporaryDirectory() as scratch:
         for file in sorted(MACHINE_STUDIES.glob("*.yaml")):
-            for setup in load_study(file).setups:
-                source = Digests(Path(scratch, "digests")).of_source(setup.dataset)
-                key = experiment_keys(setup, Inputs(source=source)).job
+            for config in load_study(file).configs:
+                source = Digests(Path(scratch, "digests")).of_source(config.dataset)
+                key = experiment_keys(config, Inputs(source=source)).job
                 data, graph = Path(scratch, key), Path(scratch, f"{key}.json")
-                graph_of(setup, prepare(setup.dataset, data)).write(graph)
-                workload = Workload(setup=setup, data=data, graph=graph)
+                graph_of(config, prepare(config.dataset, data)).write(graph)
+                workload = Workload(config=config, data=data, graph=graph)
                 workloads[key] = workload.model_dump_json(exclude_none=True)
         command = [environment.python, "-c", COMPUTE, PACKAGE.parent]
         losses = json.loads(

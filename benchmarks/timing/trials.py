@@ -36,12 +36,12 @@ from crosstrain.training.specs import graph_of
 
 NAMES = ("first", "twin", "slowed")
 CONTRASTS = ({"first": 1, "twin": -1}, {"first": 1, "slowed": -1})
-SETUP = load_study(ROOT / "config" / "config.yaml").setups[0]
+CONFIG = load_study(ROOT / "config" / "config.yaml").configs[0]
 
 
 def trial(options: argparse.Namespace) -> tuple[list[Estimate], float]:
     allow_fork_servers()
-    shared = {"setup": SETUP, "seed": 0, "data": Path("data"), "graph": Path("graph.json")}
+    shared = {"config": CONFIG, "seed": 0, "data": Path("data"), "graph": Path("graph.json")}
     job = TimingJob(
         members=tuple(
             ContenderJob(
@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--loads", nargs="+", choices=("idle", "busy"), default=("idle", "busy"))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="crosstrain-") as scratch, chdir(scratch):
-        graph_of(SETUP, prepare(SETUP.dataset, Path("data"))).write(Path("graph.json"))
+        graph_of(CONFIG, prepare(CONFIG.dataset, Path("data"))).write(Path("graph.json"))
         print(
             "| the core | taken by others | twins called different | slowdown found "
             "| its size | median interval | median launches |\n" + "| --- " * 7 + "|"

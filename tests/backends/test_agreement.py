@@ -88,8 +88,8 @@ def records(tmp_path_factory):
             augment={"flip": True, "crop": 2},
         ) | {"datasets": {"toy": {"npz": f"{case}.npz"}}}
         for preset in PRESETS:
-            setup = lab.setup(study, execution={"preset": preset})
-            records[case, preset] = lab.compare(setup, seed=case), study
+            config = lab.config(study, execution={"preset": preset})
+            records[case, preset] = lab.compare(config, seed=case), study
     lab.run()
     return records
 
@@ -132,8 +132,8 @@ def test_backends_agree_on_a_model_that_no_fast_path_takes(tmp_path):
     lab = Lab(tmp_path)
     write_npz(tmp_path / "data.npz", shape=(14, 13, 3))
     study = tiny_study(layers=SMOOTH_LAYERS, batch_size=32)
-    setups = [lab.setup(study, execution={"preset": p}) for p in PRESETS]
-    records, trained = [lab.compare(setup) for setup in setups], lab.train(setups[0], "paddle")
+    configs = [lab.config(study, execution={"preset": p}) for p in PRESETS]
+    records, trained = [lab.compare(config) for config in configs], lab.train(configs[0], "paddle")
     lab.run()
     assert [(read().outcome, read().notes) for read in records] == [("holds", ())] * 2
     assert "convolutions as products in the Fourier domain" in trained.record.tuning

@@ -16,14 +16,14 @@ STUDY = tiny_study(layers=[GPT], batch_size=12, epochs=1) | {"datasets": {"toy":
 def test_fused_attention_holds_parity(tmp_path, is_fast):
     lab = Lab(tmp_path, device=GPU, reference="torch")
     fast = {"precision": "mixed_bfloat16", "execution": {"deterministic": False}}
-    setup = lab.setup(STUDY, **fast if is_fast else {})
+    config = lab.config(STUDY, **fast if is_fast else {})
     lab.device = "cpu"
-    lab.import_model(setup)
+    lab.import_model(config)
     printed, lab.device = lab.run(), GPU
     able = [name for name in PRESENT if GPU == "gpu" or not is_fast or name != "paddle"]
-    probe = lab.probe(setup)
-    records = [lab.against(probe, setup, framework=name) for name in able if name != "torch"]
-    runs = {name: [lab.train(setup, name) for _ in range(2)] for name in able}
+    probe = lab.probe(config)
+    records = [lab.against(probe, config, framework=name) for name in able if name != "torch"]
+    runs = {name: [lab.train(config, name) for _ in range(2)] for name in able}
     printed += lab.run()
     assert [read().outcome for read in records] == ["holds"] * len(records), printed
     for name, (first, again) in runs.items():

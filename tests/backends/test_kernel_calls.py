@@ -47,7 +47,7 @@ for area in (4, 4), (4, 14), (14, 4), (5, 5), (14, 14):
 def test_only_tuned_gives_pytorch_channels_last(tmp_path, channels):
     layers = [{"conv": {"filters": 4, "kernel": 3}}, "flatten", {"dense": {"units": "classes"}}]
     manifest = Manifest(classes=("a", "b"), shape=(8, 8, channels), class_counts={})
-    graph_of(Lab(tmp_path).setup(tiny_study(layers=layers)), manifest).write(
+    graph_of(Lab(tmp_path).config(tiny_study(layers=layers)), manifest).write(
         tmp_path / "graph.json"
     )
     (tmp_path / "script.py").write_text(LAYOUTS)

@@ -13,8 +13,8 @@ def outcomes(request, tmp_path_factory):
     lab, outcomes = Lab(tmp_path_factory.mktemp("traces"), device=device), {}
     for trace in TRACES:
         for preset in PRESETS:
-            setup = trace_setup(lab, trace, execution={"preset": preset})
-            outcomes[trace, preset] = lab.train(setup, backend, evaluate=True)
+            config = trace_setup(lab, trace, execution={"preset": preset})
+            outcomes[trace, preset] = lab.train(config, backend, evaluate=True)
     outcomes["printed"] = lab.run()
     return outcomes
 

@@ -39,16 +39,16 @@ def test_parity_holds_and_catches_a_fault_in_each_framework(tmp_path, device, pr
     lab = Lab(tmp_path, device=device)
     write_npz(tmp_path / "data.npz", train=45)
     presets = PRESETS if precision == "float32" else ["tuned"]
-    setups = [lab.setup(STUDY, precision=precision, execution={"preset": p}) for p in presets]
-    able = [name for name in PRESENT if not load_info(name).refusal(setups[0].experiment, device)]
+    configs = [lab.config(STUDY, precision=precision, execution={"preset": p}) for p in presets]
+    able = [name for name in PRESENT if not load_info(name).refusal(configs[0].experiment, device)]
     if len(able) < 2:
         pytest.skip("fewer than two frameworks here have this precision")
     lab.reference, *others = able
     sound = []
-    for setup in setups:
-        probe = lab.probe(setup)
-        sound += [lab.against(probe, setup, framework=name) for name in others]
-    faulty = [lab.against(probe, setup, ["dropout_left_unscaled"], framework=n) for n in others]
+    for config in configs:
+        probe = lab.probe(config)
+        sound += [lab.against(probe, config, framework=name) for name in others]
+    faulty = [lab.against(probe, config, ["dropout_left_unscaled"], framework=n) for n in others]
     lab.run()
     for record in (read() for read in sound):
         assert (record.outcome, record.device) == ("holds", device), (
@@ -65,9 +65,9 @@ def test_one_run_passes_through_every_framework_and_ends_as_an_unbroken_one(tmp_
     lab, start = Lab(tmp_path), {}
     write_npz(tmp_path / "data.npz")
     study = tiny_study(layers=[LAYERS[0], *LAYERS[2:]], augment={"flip": True}, batch_size=20)
-    unbroken = lab.train(lab.setup(study, epochs=3), order[0])
+    unbroken = lab.train(lab.config(study, epochs=3), order[0])
     for leg, framework in enumerate(order, 1):
-        outcome = lab.train(lab.setup(study, epochs=3, max_steps=3 * leg, **start), framework)
+        outcome = lab.train(lab.config(study, epochs=3, max_steps=3 * leg, **start), framework)
         assert ("resuming from step" in lab.run()) == bool(start)
         start = {"resume_from": str(outcome.checkpoints / f"step-{3 * leg:08d}.safetensors")}
     assert_same_training(outcome, unbroken.losses, unbroken.weights)

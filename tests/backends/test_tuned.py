@@ -102,8 +102,8 @@ def folder(tmp_path_factory):
     for name, case in CASES.items():
         optimizer = {"name": "adamw", "lr": 0.01, "epsilon": 1e-3, "weight_decay": 0.1}
         options = {"optimizer": optimizer, "freeze": case.get("freeze", []), "batch_size": 192}
-        setup = Lab(folder).setup(tiny_study(layers=case["layers"], **options))
-        cases[name] = {"setup": setup.model_dump(mode="json", exclude_none=True)}
+        config = Lab(folder).config(tiny_study(layers=case["layers"], **options))
+        cases[name] = {"config": config.model_dump(mode="json", exclude_none=True)}
         cases[name] |= {extra: extra in case for extra in ("float32", "both_stock")}
         cases[name]["shape"] = case["shape"]
     (folder / "cases.json").write_text(json.dumps(cases))

@@ -56,13 +56,13 @@ def test_predictions_do_not_depend_on_the_size_of_a_training_batch():
 
 
 def test_parity_on_one_worker_checks_the_rewrites_that_several_will_train_with(tmp_path):
-    setup = Lab(tmp_path).setup(
+    config = Lab(tmp_path).config(
         tiny_study(batch_size=64, micro_batches=2), distribute={"workers": 4}
     )
     manifest = Manifest(classes=("a", "b"), shape=(8, 8, 1), class_counts={})
     for workers in (1, 4):
         placement = Placement(device="cpu", threads=1, workers=workers)
-        assert network_spec(setup, manifest, graph_of(setup, manifest), placement).share_size == 8
+        assert network_spec(config, manifest, graph_of(config, manifest), placement).share_size == 8
 
 
 def sliced(*bounds, also_pooled=False):

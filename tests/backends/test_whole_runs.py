@@ -56,10 +56,10 @@ def runs(request, tmp_path_factory):
     write_data(folder)
 
     def train(name, after=None, patch=None, **changes):
-        setup = lab.setup(STUDY, **changes)
-        if not load_info(backend).refusal(setup.experiment, device):
+        config = lab.config(STUDY, **changes)
+        if not load_info(backend).refusal(config.experiment, device):
             checkpoints = found[after].checkpoints if after else None
-            found[name] = lab.train(setup, backend, checkpoints=checkpoints, patch=patch)
+            found[name] = lab.train(config, backend, checkpoints=checkpoints, patch=patch)
 
     train("straight")
     train("stopped", patch=["sigterm_at", 6])
@@ -159,7 +159,7 @@ def test_a_job_that_is_killed_goes_on_to_the_same_bytes(target, tmp_path):
     lab = JobLab(tmp_path, device=target.device)
     write_data(tmp_path)
     options = {"epochs": 150, "checkpoint_every": 40, "execution": {"device": target.device}}
-    killed, unbroken = (lab.train(lab.setup(STUDY, **options), target.backend) for _ in range(2))
+    killed, unbroken = (lab.train(lab.config(STUDY, **options), target.backend) for _ in range(2))
     with lab.started(0) as job:
         wait_until(lambda: job.poll() is not None or any(killed.checkpoints.glob("step-*")))
         assert job.poll() is None, job.stdout.read()

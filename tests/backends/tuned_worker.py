@@ -14,7 +14,7 @@ from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Init, Input, Parameter
 from crosstrain.graph.operations import BATCH
 from crosstrain.results.records import Manifest, Placement
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.specs import graph_of, network_spec, starting_weights
 
 EXAMPLES, CLASSES = 11, 3
@@ -71,13 +71,13 @@ def exercise(network, weights, batch):
 backend, folder = sys.argv[1], Path(sys.argv[2])
 for name, case in json.loads((folder / "cases.json").read_text()).items():
     case["shape"] = tuple(case["shape"])
-    setup = Setup.model_validate(case["setup"])
+    config = ExperimentConfig.model_validate(case["config"])
     classes = tuple(map(str, range(CLASSES)))
     manifest = Manifest(classes=classes, shape=case["shape"], class_counts={})
-    graph = transformer(case["shape"]) if name == "transformer" else graph_of(setup, manifest)
-    tuned = network_spec(setup, manifest, graph, Placement(device="cpu", threads=3))
+    graph = transformer(case["shape"]) if name == "transformer" else graph_of(config, manifest)
+    tuned = network_spec(config, manifest, graph, Placement(device="cpu", threads=3))
     started = start_backend(backend, tuned, ProcessGroup())
-    weights = starting_weights(setup, graph, 0)
+    weights = starting_weights(config, graph, 0)
     wide = replace(tuned, precision="float64")
     ways = {"stock": replace(wide, preset="stock", threads=1), "tuned": wide}
     if backend != "paddle" and not (backend == "tensorflow" and case["both_stock"]):

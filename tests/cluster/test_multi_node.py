@@ -67,7 +67,7 @@ def test_an_agent_that_is_killed_on_its_node_is_named(tmp_path, slurm):
     lab, log = JobLab(tmp_path), tmp_path / "log"
     write_npz(tmp_path / "data.npz")
     study = tiny_study(epochs=100_000, distribute=ON_TWO_NODES, execution={"threads": 1})
-    outcome = lab.train(lab.setup(study), "paddle")
+    outcome = lab.train(lab.config(study), "paddle")
     with running(
         slurm.on_head("salloc", "-N2", "-n2", "--mem=8G", *lab.command(), cwd=tmp_path), log
     ) as job:

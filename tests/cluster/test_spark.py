@@ -33,7 +33,7 @@ def test_two_executors_match_the_reference_trace(tmp_path, framework):
 def test_a_worker_that_dies_on_its_executor_fails_the_job_and_leaves_nothing(tmp_path):
     lab = JobLab(tmp_path)
     write_npz(tmp_path / "data.npz")
-    outcome = lab.train(lab.setup(tiny_study(epochs=100_000, distribute=ON_SPARK)), "paddle")
+    outcome = lab.train(lab.config(tiny_study(epochs=100_000, distribute=ON_SPARK)), "paddle")
     with lab.started() as job:
         wait_until(lambda: job.poll() is not None or list(outcome.checkpoints.glob("step-*")), 900)
         assert job.poll() is None, job.communicate()[0]

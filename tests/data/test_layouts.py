@@ -159,11 +159,11 @@ def test_class_depth_says_it_outright_and_changes_no_key(tmp_path):
     keys = set()
     for options in ({}, {"class_depth": 1}):
         study = tiny_study() | {"datasets": {"toy": {"folder": "d"} | options}}
-        (setup,) = resolve_study(study, Path("study.yaml")).setups
+        (config,) = resolve_study(study, Path("study.yaml")).configs
         if not options:
             write("dog/july/{}.jpg")
-        digest = Digests(tmp_path / "memo").of_source(setup.dataset)
-        keys.add(experiment_keys(setup, Inputs(source=digest)))
+        digest = Digests(tmp_path / "memo").of_source(config.dataset)
+        keys.add(experiment_keys(config, Inputs(source=digest)))
     assert len(keys) == 1
 
 

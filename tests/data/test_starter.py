@@ -75,11 +75,11 @@ def test_it_writes_a_study_that_reads_the_data(
     monkeypatch.chdir(tmp_path)
     assert main(["init", "my study", "--data", write()]) == 0
     with chdir("my study"):
-        (setup,) = load_study(Path("study.yaml")).setups
-        layer = setup.model.layers[0].layer
-        assert (layer.kind, setup.objective) == (first_layer, objective)
+        (config,) = load_study(Path("study.yaml")).configs
+        layer = config.model.layers[0].layer
+        assert (layer.kind, config.objective) == (first_layer, objective)
         assert all(file.exists() for file in getattr(layer, "files", []))
-        offline = setup.dataset.model_copy(update={"tokenizer": None})
+        offline = config.dataset.model_copy(update={"tokenizer": None})
         manifest = prepare(offline, Path("out"), is_regression=objective == "regression")
         assert manifest.count("test") == tested and manifest.count("validation")
 
@@ -103,8 +103,8 @@ def test_data_with_no_example_to_spare_gets_a_study_that_can_be_prepared(tmp_pat
     monkeypatch.chdir(tmp_path)
     write_folder(Path("d"), original(train=1, test=1))
     assert main(["init", "--data", "d"]) == 0
-    (setup,) = load_study(Path("study.yaml")).setups
-    assert prepare(setup.dataset, Path("out")).count("train") == 2
+    (config,) = load_study(Path("study.yaml")).configs
+    assert prepare(config.dataset, Path("out")).count("train") == 2
 
 
 def test_images_beside_masks_get_no_study(tmp_path, monkeypatch, capsys):

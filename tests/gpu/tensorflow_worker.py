@@ -14,7 +14,7 @@ from crosstrain.backends.api import NetworkSpec, ProcessGroup
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.backends.tensorflow.backend import Backend, cluster_resolver
 from crosstrain.results.records import Manifest, Placement
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.specs import graph_of, network_spec
 
 BARE = NetworkSpec(None, None)
@@ -58,11 +58,11 @@ def lacking(nodes):
 def kernels():
     backend, nodes = Backend(BARE, ProcessGroup()), []
     manifest = Manifest(classes=tuple("abc"), shape=(12, 12, 3), class_counts={"train": (1, 1, 1)})
-    setups = map(Setup.model_validate, json.loads(Path("setups.json").read_text()))
+    configs = map(ExperimentConfig.model_validate, json.loads(Path("setups.json").read_text()))
     precisions = ("float32", "float64", "mixed_float16", "mixed_bfloat16")
-    for setup, preset, precision in itertools.product(setups, ("stock", "tuned"), precisions):
+    for config, preset, precision in itertools.product(configs, ("stock", "tuned"), precisions):
         placement = Placement(device="gpu", threads=1)
-        spec = network_spec(setup, manifest, graph_of(setup, manifest), placement)
+        spec = network_spec(config, manifest, graph_of(config, manifest), placement)
         network = GraphNetwork(backend, replace(spec, preset=preset, precision=precision))
         for function in (network._train, network._predict):
             nodes += nodes_of(function.get_concrete_function())

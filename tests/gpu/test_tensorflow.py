@@ -36,8 +36,10 @@ def test_a_strategy_of_several_workers_picks_the_runs_device(tmp_path):
 @pytest.mark.kernels
 def test_every_operation_of_the_step_has_a_gpu_kernel_for_its_types(tmp_path):
     lab = Lab(tmp_path)
-    setups = [trace_setup(lab, trace) for trace in TRACES] + [lab.setup(tiny_study(layers=LAYERS))]
-    described = [setup.model_dump(mode="json", exclude_none=True) for setup in setups]
+    configs = [trace_setup(lab, trace) for trace in TRACES] + [
+        lab.config(tiny_study(layers=LAYERS))
+    ]
+    described = [config.model_dump(mode="json", exclude_none=True) for config in configs]
     (tmp_path / "setups.json").write_text(json.dumps(described))
     found = ask(tmp_path, "gpu", "kernels")
     assert {"Conv2D", "FusedBatchNormGradV3", "GatherV2", "Bitcast"} <= set(found["seen"])

@@ -53,7 +53,7 @@ class GroupLab(Lab):
         return log.path.read_text()
 
     def add(self, job, patch=None):
-        distribute = job.setup.experiment.distribute
+        distribute = job.config.experiment.distribute
         self._teams[job.framework.backend, distribute.model_dump_json()].append((job, patch))
 
 

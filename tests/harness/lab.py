@@ -70,43 +70,43 @@ class Lab:
         self._queue = defaultdict(list)
         self._count, self._imports = 0, {}
 
-    def setup(self, study, **changes):
+    def config(self, study, **changes):
         """The study's last experiment, with `changes` to its keys."""
         *_, name = study["experiments"]
         changed = study["experiments"] | {name: study["experiments"][name] | changes}
-        return resolve_study(study | {"experiments": changed}, Path("study.yaml")).setups[-1]
+        return resolve_study(study | {"experiments": changed}, Path("study.yaml")).configs[-1]
 
-    def train(self, setup, framework, seed=0, *, checkpoints=None, evaluate=False, patch=None):
+    def train(self, config, framework, seed=0, *, checkpoints=None, evaluate=False, patch=None):
         output = self._new_folder()
         outcome = Outcome(RunFiles(output), checkpoints or output / "checkpoints")
-        shared = self.shared(setup, framework, seed)
+        shared = self.shared(config, framework, seed)
         keys = Keys(**dict.fromkeys(Keys.model_fields, key_of(framework, str(shared["data"]))))
         self.add(TrainJob(**shared, run=output, checkpoints=outcome.checkpoints, keys=keys), patch)
         if evaluate:
             self.add(EvaluateJob(**shared, weights=outcome.files.model, output=output))
         return outcome
 
-    def import_model(self, setup, seeds=(0,), patch=None):
+    def import_model(self, config, seeds=(0,), patch=None):
         """Work on this model that is queued after the next `run` takes this graph."""
-        files, own = ModelFiles(self._new_folder()), source_framework(setup)
-        self._imports[_model_key(setup)] = files.folder / "graph.json"
-        shared = self.shared(on_one_cpu(setup), own.backend, seeds[0])
+        files, own = ModelFiles(self._new_folder()), source_framework(config)
+        self._imports[_model_key(config)] = files.folder / "graph.json"
+        shared = self.shared(on_one_cpu(config), own.backend, seeds[0])
         self.add(ImportingJob(**shared, seeds=seeds, study_file="study.yaml"), patch)
         return files
 
-    def compare(self, setup, seed=0, *, patch=None):
+    def compare(self, config, seed=0, *, patch=None):
         """Check Paddle, with `patch` applied, against the reference."""
-        return self.against(self.probe(setup, seed=seed), setup, patch, seed=seed)
+        return self.against(self.probe(config, seed=seed), config, patch, seed=seed)
 
-    def probe(self, setup, patch=None, *, seed=0):
+    def probe(self, config, patch=None, *, seed=0):
         """It is slow, so one probe may serve many checks."""
         file = self._new_folder() / "probe.npz"
-        self.add(ProbeJob(**self.shared(setup, self.reference, seed), probe=file), patch)
+        self.add(ProbeJob(**self.shared(config, self.reference, seed), probe=file), patch)
         return file
 
-    def against(self, probe, setup, patch=None, *, seed=0, framework="paddle"):
+    def against(self, probe, config, patch=None, *, seed=0, framework="paddle"):
         """Return a reader of the record."""
-        record, shared = self._new_folder() / "parity.json", self.shared(setup, framework, seed)
+        record, shared = self._new_folder() / "parity.json", self.shared(config, framework, seed)
         self.add(ParityJob(**shared, probe=probe, reference=self.reference, record=record), patch)
         return lambda: ParityRecord.read(record)
 
@@ -129,19 +129,19 @@ class Lab:
         self._count += 1
         return self.folder / f"work{self._count}"
 
-    def shared(self, setup, framework, seed):
-        data = self.folder / f"data-{key_of(setup.dataset.model_dump_json(), setup.objective)}"
+    def shared(self, config, framework, seed):
+        data = self.folder / f"data-{key_of(config.dataset.model_dump_json(), config.objective)}"
         if not data.exists():
             with chdir(self.folder):
-                prepare(setup.dataset, data, is_regression=setup.objective == "regression")
+                prepare(config.dataset, data, is_regression=config.objective == "regression")
         chosen = framework_of(framework)
-        if not (graph := self._imports.get(_model_key(setup))):
+        if not (graph := self._imports.get(_model_key(config))):
             graph = self._new_folder() / "graph.json"
-            graph_of(setup, read_manifest(data)).write(graph)
-        return {"setup": setup, "framework": chosen, "seed": seed, "data": data, "graph": graph}
+            graph_of(config, read_manifest(data)).write(graph)
+        return {"config": config, "framework": chosen, "seed": seed, "data": data, "graph": graph}
 
     def add(self, job, patch=None):
-        backend, experiment = job.framework.backend, job.setup.experiment
+        backend, experiment = job.framework.backend, job.config.experiment
         settings = kernel_settings(backend, KernelOptions.of(experiment, self.device, self.threads))
         worker_spec = WorkerSpec(
             job=job,
@@ -152,15 +152,15 @@ class Lab:
         described = worker_spec.model_dump(mode="json", exclude_none=True)
         # A process's first job fixes these.
         fixed = experiment.execution.model_dump_json(include={"preset", "deterministic"})
-        layers = imported_layers(job.setup.model).values() if isinstance(job, ImportingJob) else ()
+        layers = imported_layers(job.config.model).values() if isinstance(job, ImportingJob) else ()
         is_by_name = any(each.kind == "huggingface" or each.lock for each in layers)
         lock = import_lock(backend) if is_by_name else None
         key = (backend, tuple(settings.items()), (fixed, experiment.execution.is_compiled, lock))
         self._queue[key].append({"worker_spec": described, "patch": patch})
 
 
-def _model_key(setup):
-    return setup.model, setup.experiment.freeze, setup.dataset
+def _model_key(config):
+    return config.model, config.experiment.freeze, config.dataset
 
 
 TRACES = sorted(path.parent for path in (REPOSITORY / "tests/reference").glob("*/study.yaml"))
@@ -169,7 +169,7 @@ TRACES = sorted(path.parent for path in (REPOSITORY / "tests/reference").glob("*
 def trace_setup(lab, trace, **changes):
     study = read_document(trace / "study.yaml")
     study["datasets"]["sample"]["npz"] = str(trace / "data.npz")
-    return lab.setup(study, weights=str(trace / "initial.safetensors"), **changes)
+    return lab.config(study, weights=str(trace / "initial.safetensors"), **changes)
 
 
 def assert_same_training(outcome, losses, weights):

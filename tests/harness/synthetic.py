@@ -45,16 +45,16 @@ class Study:
         seeds = how.pop("seeds", range(len(speeds)))
         marks, diverged = how.pop("marks", {}), how.pop("diverged", ())
         keys = ("options", "swept", "preset", "epochs")
-        setup = self._declare(experiment, **{key: how.pop(key) for key in keys if key in how})
+        config = self._declare(experiment, **{key: how.pop(key) for key in keys if key in how})
         # No study file can hold the most hostile names, but a folder of results can.
-        setup = setup.model_copy(update=how.pop("forged", {}))
-        experiment = setup.name
+        config = config.model_copy(update=how.pop("forged", {}))
+        experiment = config.name
         self._speeds[experiment, framework] = statistics.geometric_mean(speeds)
         for seed, speed, accuracy in zip(seeds, speeds, accuracies, strict=True):
             self.runs.append(records.RunId(experiment=experiment, framework=framework, seed=seed))
             files = self.results.run(experiment, framework, seed)
             run = {"marks": marks.get(seed, ()), "diverged": seed in diverged}
-            _write_run(files, self.runs[-1], setup, speed, accuracy, **run, **how)
+            _write_run(files, self.runs[-1], config, speed, accuracy, **run, **how)
         return self
 
     def _declare(self, name, options=None, swept=None, preset="tuned", epochs=3):
@@ -82,7 +82,7 @@ class Study:
         }
         loaded = resolve_study(document, self.results.folder / "study.yaml")
         self.parents = loaded.parents
-        return next(setup for setup in loaded.setups if setup.declared_as == name)
+        return next(config for config in loaded.configs if config.declared_as == name)
 
     def check_parity(self, experiment="base", framework="paddle", error=1e-7):
         comparisons = [
@@ -251,7 +251,7 @@ def everything(folder, rates=(0.001, 0.01, 0.1), batches=(32, 64)):
 def _write_run(
     files,
     run,
-    setup,
+    config,
     speed,
     accuracy,
     *,
@@ -273,7 +273,7 @@ def _write_run(
     **dataset,
 ):
     """`validation` is that split's accuracy less the test split's, or None for no such split."""
-    batch, epochs = setup.experiment.batch_size, setup.experiment.epochs
+    batch, epochs = config.experiment.batch_size, config.experiment.epochs
     steps = 7 if diverged else epochs * steps_per_epoch
     seconds = [WARMUP_S, *[batch / speed] * (steps - 1)][:steps]
     scored = accuracy + (validation or 0)
@@ -286,7 +286,7 @@ def _write_run(
     parts = {"startup_s": 3.0, "warmup_s": sum(seconds[:1]), "training_s": sum(seconds[1:])}
     parts |= {"input_wait_s": 0.0, "evaluation_s": 0.5, "checkpoint_s": 0.1}
     records.RunRecord(
-        setup=setup,
+        config=config,
         framework=run.framework,
         backend="paddle" if run.framework == "paddle" else "tensorflow",
         seed=run.seed,
@@ -303,7 +303,7 @@ def _write_run(
         machine=_machine(hardware, cpu),
         placement=records.Placement(device="cpu", threads=threads, workers=workers),
         versions={run.framework: "1.0", "python": "3.11"},
-        tuning=("pools before the bias",) if setup.experiment.execution.preset == "tuned" else (),
+        tuning=("pools before the bias",) if config.experiment.execution.preset == "tuned" else (),
         timing=records.Timing(wall_s=sum(parts.values()), **parts),
         usage=records.Usage(peak_memory_mb=500 + run.seed),
         marks=marks,

@@ -27,7 +27,7 @@ def imported(request, tmp_path_factory):
     x, y = np.tile(POINTS, (8, 1)), np.arange(8) % 2
     np.savez(lab.folder / "data.npz", x_train=x, y_train=y, x_test=x + 0.25, y_test=y)
     layers = [{kind: {"call": f"edges_{kind}.py:Edges"}}, {"dense": {"units": "classes"}}]
-    files = lab.import_model(lab.setup(tiny_study(layers=layers)))
+    files = lab.import_model(lab.config(tiny_study(layers=layers)))
     printed = lab.run()
     assert files.record.exists(), printed
     run_script(Target(SOURCES[kind]), f"edges_{kind}.py", cwd=lab.folder, threads=1)

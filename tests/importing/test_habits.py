@@ -112,7 +112,7 @@ def imports(tmp_path_factory):
         write_table(lab.folder, 33 if table == "harmful" else 35)
         names = (HARMFUL if table == "harmful" else HARMLESS)[kind]
         names = [name for name in names if is_large(name) == large]
-        files = {n: lab.import_model(lab.setup(study_of(kind, n)), seeds=(0, 1)) for n in names}
+        files = {n: lab.import_model(lab.config(study_of(kind, n)), seeds=(0, 1)) for n in names}
         return files, lab.run()
 
     return of

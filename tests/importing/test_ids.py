@@ -8,7 +8,7 @@ from harness.support import tiny_study
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import OUTPUTS, Init, Parameter
 from crosstrain.graph.lookups import Lookups, guarded
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.tracer import Tracer
 from crosstrain.results.records import Vocabulary
 from crosstrain.stages import check as check_stage
@@ -35,7 +35,7 @@ def graph_looking_up(ids_of, *, from_end=False, vocabulary=None):
         name: Parameter(name, shape, "weight", Init("imported", 0), "net", trainable)
         for name, (shape, trainable) in shapes.items()
     }
-    t = Tracer("net", Intake((3,), vocabulary), parameters, training=False)
+    t = Tracer("net", InputSpec((3,), vocabulary), parameters, training=False)
     t.enter("table")
     ids = t.cast(ids_of(t, t.input), "int")
     return t.builder.finish({OUTPUTS: t.take(t.parameter("table"), ids, 0, from_end).name})
@@ -97,25 +97,25 @@ def test_the_import_evaluate_and_predict_each_stop_at_it(tmp_path):
     bad = x + 0.1
     bad[7, 0] = 9
     study = tiny_study(layers=[{"paddle": {"call": "model.py:Net"}}], epochs=1)
-    setups = {}
+    configs = {}
     for name, test in (("data", x + 0.1), ("bad", bad)):
         np.savez(tmp_path / f"{name}.npz", x_train=x, y_train=y, x_test=test, y_test=y)
-        setups[name] = lab.setup(study | {"datasets": {"toy": {"npz": f"{name}.npz"}}})
-    stopped = lab.import_model(setups["bad"])
-    lab.import_model(setups["data"])
+        configs[name] = lab.config(study | {"datasets": {"toy": {"npz": f"{name}.npz"}}})
+    stopped = lab.import_model(configs["bad"])
+    lab.import_model(configs["data"])
     message = "backbone.table: the id 9 is outside its table of 5 rows, in example 8 of"
     assert f"{message} the test split" in lab.run()
     assert not stopped.record.exists()
 
-    weights = lab.train(setups["data"], "jax").files.model
-    shared = lab.shared(setups["data"], "jax", 0) | {"weights": weights, "output": tmp_path}
-    shared["data"] = lab.shared(setups["bad"], "jax", 0)["data"]
+    weights = lab.train(configs["data"], "jax").files.model
+    shared = lab.shared(configs["data"], "jax", 0) | {"weights": weights, "output": tmp_path}
+    shared["data"] = lab.shared(configs["bad"], "jax", 0)["data"]
     lab.add(EvaluateJob(**shared))
     lab.add(PredictJob(**shared))
     printed = lab.run()
     assert f"{message} the test split" in printed and f"{message} the input" in printed
 
-    found = {key: shared[key] for key in ("setup", "data", "graph")}
+    found = {key: shared[key] for key in ("config", "data", "graph")}
     checked = (Checked(**found, has_files=True, runs={}),)
     with pytest.raises(CrosstrainError, match=f"experiments.base: {message} the test split"):
         check_stage.run(CheckJob(study_file="study.yaml", results=tmp_path, experiments=checked))

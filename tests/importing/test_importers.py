@@ -66,11 +66,11 @@ def imported(request, tmp_path_factory):
     write_npz(lab.folder / "data.npz", train=40, shape=(8, 8, 3))
     first, files = SOUND[kind][0], {}
     for fault in FAULTS:
-        files[fault] = lab.import_model(lab.setup(study_of(kind, first)), patch=fault)
+        files[fault] = lab.import_model(lab.config(study_of(kind, first)), patch=fault)
     for name in (*SOUND[kind], "Unsupported", "Branching", *REFUSED[kind]):
-        files[name] = lab.import_model(lab.setup(study_of(kind, name)), seeds=(0, 1))
+        files[name] = lab.import_model(lab.config(study_of(kind, name)), seeds=(0, 1))
     for name, freeze in (("partly", ["backbone.norm", "*.head?bias"]), ("wholly", ["backbone"])):
-        files[name] = lab.import_model(lab.setup(study_of(kind, first, freeze=freeze)))
+        files[name] = lab.import_model(lab.config(study_of(kind, first, freeze=freeze)))
     return SimpleNamespace(kind=kind, lab=lab, files=files, printed=lab.run())
 
 
@@ -161,10 +161,10 @@ def test_all_that_cannot_be_carried_is_refused_at_once_with_its_line(imported):
 def test_it_trains_alike_in_every_framework_and_preset_with_its_dropout(imported):
     lab, outcomes = imported.lab, {}
     for name in SOUND[imported.kind]:
-        setups = [
-            lab.setup(study_of(imported.kind, name, execution={"preset": p})) for p in PRESETS
+        configs = [
+            lab.config(study_of(imported.kind, name, execution={"preset": p})) for p in PRESETS
         ]
-        outcomes[name] = [lab.train(setup, each) for setup in setups for each in BACKENDS]
+        outcomes[name] = [lab.train(config, each) for config in configs for each in BACKENDS]
     printed = lab.run()
     for first, *others in outcomes.values():
         assert first.files.record.exists(), printed
@@ -190,8 +190,8 @@ def test_a_saved_keras_model_comes_with_its_weights_and_its_preprocessing(tmp_pa
     write_npz(tmp_path / "data.npz", shape=(8, 8, 3))
     script = "".join(SAVING.format(file=n, preprocesses=n.endswith("keras")) for n in names)
     run([python_of("tensorflow"), "-c", script], cwd=tmp_path)
-    setups = (lab.setup(tiny_study(layers=[{"keras": {"file": name}}])) for name in names)
-    folders = list(map(lab.import_model, setups))
+    configs = (lab.config(tiny_study(layers=[{"keras": {"file": name}}])) for name in names)
+    folders = list(map(lab.import_model, configs))
     printed = lab.run()
     for files in folders:
         assert files.record.exists(), printed

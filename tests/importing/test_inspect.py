@@ -21,11 +21,11 @@ def test_an_imported_layers_row_has_its_output_shape(tmp_path, monkeypatch):
     (tmp_path / "model.py").write_text(SOURCE)
     layers = [{"paddle": {"call": f"model.py:{n}", "name": n}} for n in ("features", "head")]
     lab = Lab(tmp_path)
-    setup = lab.setup(tiny_study(layers=layers))
-    lab.import_model(setup)
+    config = lab.config(tiny_study(layers=layers))
+    lab.import_model(config)
     lab.run()
-    graph = Graph.read(lab.shared(setup, "paddle", 0)["graph"])
-    table = "\n".join(_describe_model("net", graph, [setup]))
+    graph = Graph.read(lab.shared(config, "paddle", 0)["graph"])
+    table = "\n".join(_describe_model("net", graph, [config]))
     assert re.findall(r"(?m)^  (\w+) +paddle +(\S+)", table) == [
         ("features", "6×6×4"),
         ("head", "3"),

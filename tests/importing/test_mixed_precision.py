@@ -34,7 +34,7 @@ def lab_with(folder, kind):
 
 def first_losses(lab, study, frameworks, precisions=MIXED):
     outcomes = {
-        (framework, precision): lab.train(lab.setup(study, precision=precision), framework)
+        (framework, precision): lab.train(lab.config(study, precision=precision), framework)
         for framework in frameworks
         for precision in precisions
     }
@@ -53,8 +53,8 @@ def own_losses(lab, data, count, *arguments, lock=None):
     return json.loads(printed.splitlines()[-1])
 
 
-def proven(lab, setup):
-    files = lab.import_model(setup)
+def proven(lab, config):
+    files = lab.import_model(config)
     printed = lab.run()
     assert files.record.exists(), printed
     assert ImportRecord.read(files.record).proof("").failure is None
@@ -64,8 +64,8 @@ def proven(lab, setup):
 def test_float32_sections_masks_draws_and_ids_give_the_originals_loss(tmp_path):
     lab = lab_with(tmp_path, "torch")
     study = tiny_study(layers=[{"torch": {"call": "sections_torch.py:Sections"}}], **PLAIN)
-    proven(lab, setup := lab.setup(study))
-    theirs = own_losses(lab, lab.shared(setup, "torch", 0)["data"], 16)
+    proven(lab, config := lab.config(study))
+    theirs = own_losses(lab, lab.shared(config, "torch", 0)["data"], 16)
     for (framework, precision), loss in first_losses(lab, study, FRAMEWORKS).items():
         assert loss == pytest.approx(theirs[precision], rel=3e-3), (framework, precision)
 
@@ -76,8 +76,8 @@ def test_a_llamas_loss_is_within_a_hundredth_of_the_originals(tmp_path):
     args = {"vocabulary": "classes"}
     layer = {"call": "sections_torch.py:llama", "args": args, "lock": str(lock)}
     study = language_study([{"torch": layer}], context=512, batch_size=2, **PLAIN)
-    proven(lab, setup := lab.setup(study))
-    data = lab.shared(setup, "torch", 0)["data"]
+    proven(lab, config := lab.config(study))
+    data = lab.shared(config, "torch", 0)["data"]
     theirs = own_losses(lab, data, 2, str(read_manifest(data).vocabulary.size), lock=lock)
     for (framework, precision), loss in first_losses(lab, study, FRAMEWORKS).items():
         assert loss == pytest.approx(theirs[precision], rel=0.01), (framework, precision)
@@ -93,7 +93,7 @@ def product_types(graph):
 def test_keras_and_paddle_keep_their_float32_layers_and_casts(tmp_path, kind, name):
     lab = lab_with(tmp_path, kind)
     study = tiny_study(layers=[{kind: {"call": f"sections_{kind}.py:{name}"}}], **PLAIN)
-    graph = proven(lab, lab.setup(study))
+    graph = proven(lab, lab.config(study))
     assert product_types(graph) == {"wide": "float", "narrow": "float16", "head": "float16"}
     full, mixed = first_losses(lab, study, ["torch"], ("float32", "mixed_float16")).values()
     assert mixed == pytest.approx(full, rel=3e-3)
@@ -102,4 +102,4 @@ def test_keras_and_paddle_keep_their_float32_layers_and_casts(tmp_path, kind, na
 def test_a_restored_keras_model_is_not_taken_to_ask_for_float32(tmp_path):
     lab = lab_with(tmp_path, "keras")
     study = tiny_study(layers=[{"keras": {"call": "sections_keras.py:restored"}}])
-    assert list(product_types(proven(lab, lab.setup(study))).values()) == ["float16"] * 2
+    assert list(product_types(proven(lab, lab.config(study))).values()) == ["float16"] * 2

@@ -52,11 +52,11 @@ def imports(tmp_path_factory):
 
     def of(file, *seeds):
         study = tiny_study(layers=[{"paddle": {"call": f"{file}:make"}}])
-        return lab.import_model(lab.setup(study), seeds)
+        return lab.import_model(lab.config(study), seeds)
 
     files = {(f, s): of(f, *s) for f in ("seeded.py", "built.py") for s in ((0, 1, 2), (2, 3))}
     files["package"] = of("nets/vision/model.py", 0)
-    files |= {e: lab.import_model(lab.setup(language(e))) for e in ("past", "all", "blocks")}
+    files |= {e: lab.import_model(lab.config(language(e))) for e in ("past", "all", "blocks")}
     return files, lab.run()
 
 

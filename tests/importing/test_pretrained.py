@@ -64,10 +64,10 @@ def test_a_mean_for_three_channels_is_refused_on_grey_images(tmp_path):
     write_npz(tmp_path / "data.npz")
 
     def check(normalisation, **options):
-        job = lab.shared(setup := lab.setup(tiny_study(), input=options), "paddle", 0)
+        job = lab.shared(config := lab.config(tiny_study(), input=options), "paddle", 0)
         graph = Graph.read(job["graph"])
         inputs = {INPUTS: replace(graph.inputs[INPUTS], normalisation=normalisation)}
-        check_experiment(setup, read_manifest(job["data"]), replace(graph, inputs=inputs))
+        check_experiment(config, read_manifest(job["data"]), replace(graph, inputs=inputs))
 
     check(((0.5,) * 3, (0.5,) * 3))
     check((IMAGENET_MEAN, IMAGENET_STD), mean=0.45, std=0.22)
@@ -79,7 +79,7 @@ def test_a_mean_for_three_channels_is_refused_on_grey_images(tmp_path):
 def test_an_import_that_finds_its_own_scaling_is_not_shared_with_one_that_is_told(tmp_path):
     lab, study = Lab(tmp_path), tiny_study(layers=[{"keras": {"file": "saved.keras"}}])
     inputs = ({}, {"std": 0.5}, {"mean": 0.1})
-    default, one, other = (model_key(lab.setup(study, input=each), "") for each in inputs)
+    default, one, other = (model_key(lab.config(study, input=each), "") for each in inputs)
     assert default != one == other
 
 
@@ -296,8 +296,8 @@ def test_a_models_own_resizing_and_padding_are_in_its_proven_graph(tmp_path):
     write_table(tmp_path / "table.csv", 45)
     write_tokenizer(tmp_path / "decoder/tokenizer.json")
     own, decoder = ({"model": str(tmp_path / name)} for name in ("own", "decoder"))
-    images = lab.setup(tiny_study(layers=[{"huggingface": own}, "first_token", head], epochs=0))
-    texts = lab.setup(topic_study([{"huggingface": decoder | {"head": "classification"}}], None))
+    images = lab.config(tiny_study(layers=[{"huggingface": own}, "first_token", head], epochs=0))
+    texts = lab.config(topic_study([{"huggingface": decoder | {"head": "classification"}}], None))
     imports = [lab.import_model(each) for each in (images, texts)]
     printed = lab.run()
     for files in imports:

@@ -61,7 +61,7 @@ def write_project(folder):
 @pytest.fixture(scope="module")
 def imported(tmp_path_factory):
     lab = Lab(write_project(tmp_path_factory.mktemp("reads") / "ml-packages/project"), threads=1)
-    files = lab.import_model(lab.setup(STUDY))
+    files = lab.import_model(lab.config(STUDY))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKEN", SECRET)
         printed = lab.run()

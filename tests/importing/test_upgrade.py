@@ -10,14 +10,14 @@ from crosstrain.files import sha256_of
 from crosstrain.graph.graph import OUTPUTS, Graph
 from crosstrain.graph.tags import PRECISION
 from crosstrain.importers import functions
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.tracer import Tracer
 from crosstrain.results.layout import RunFiles
 from crosstrain.training.numerics import NUMERICS, Trained
 
 
 def traced(form):
-    t = Tracer("net", Intake((3,)), {}, training=False)
+    t = Tracer("net", InputSpec((3,)), {}, training=False)
     return t.builder.finish({OUTPUTS: form(t, t.input).name})
 
 

@@ -30,7 +30,7 @@ main()
 def test_a_killed_agents_rank_is_named_and_not_the_peer_that_lost_it(tmp_path, names_tasks, cause):
     lab = JobLab(tmp_path)
     write_npz(tmp_path / "data.npz")
-    outcome = lab.train(lab.setup(tiny_study(epochs=100_000, distribute=ON_SLURM)), "paddle")
+    outcome = lab.train(lab.config(tiny_study(epochs=100_000, distribute=ON_SLURM)), "paddle")
     (tmp_path / "agent.py").write_text(ON_LOOPBACK)
     variables = os.environ | {
         "PATH": f"{stand_in_srun(tmp_path)}:{os.environ['PATH']}",
@@ -57,7 +57,7 @@ def test_workers_find_each_other_without_the_users_proxy(tmp_path, target):
 
     lab = JobLab(tmp_path)
     write_npz(tmp_path / "data.npz")
-    outcome = lab.train(lab.setup(tiny_study(distribute={"workers": 2})), target.backend)
+    outcome = lab.train(lab.config(tiny_study(distribute={"workers": 2})), target.backend)
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Proxy) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         address = "http://{}:{}".format(*proxy.server_address)

@@ -38,18 +38,21 @@ TRAIN, TEST = 15, 2
 def outcomes(request, tmp_path_factory):
     framework, lab = request.param.backend, GroupLab(tmp_path_factory.mktemp("all-reduce"))
     write_npz(lab.folder / "data.npz", train=TRAIN, test=TEST)
-    found = {"folder": lab.folder, "alone": lab.train(lab.setup(AWKWARD), framework, evaluate=True)}
+    found = {
+        "folder": lab.folder,
+        "alone": lab.train(lab.config(AWKWARD), framework, evaluate=True),
+    }
     relay = lab.folder / "relay"
     for workers, preset in zip(SIZES, PRESETS, strict=True):
         process_group = {"distribute": {"workers": workers}, "execution": {"preset": preset}}
         for trace in TRACES:
             for each in PRESETS if workers == 2 else [preset]:
-                setup = trace_setup(lab, trace, **process_group | {"execution": {"preset": each}})
-                found[trace, workers, each] = lab.train(setup, framework, evaluate=True)
-        setup = lab.setup(AWKWARD, **process_group)
-        found["awkward", workers] = lab.train(setup, framework, evaluate=True)
+                config = trace_setup(lab, trace, **process_group | {"execution": {"preset": each}})
+                found[trace, workers, each] = lab.train(config, framework, evaluate=True)
+        config = lab.config(AWKWARD, **process_group)
+        found["awkward", workers] = lab.train(config, framework, evaluate=True)
         stop = ("sigterm_at", 5) if workers == SIZES[0] else None
-        found["relay"] = lab.train(setup, framework, checkpoints=relay, patch=stop)
+        found["relay"] = lab.train(config, framework, checkpoints=relay, patch=stop)
     found["printed"] = lab.run()
     return found
 

@@ -21,7 +21,7 @@ def test_only_variables_that_steer_a_framework_are_recorded(tmp_path, monkeypatc
         monkeypatch.setenv(name, "mine")
     loaded = resolve_study(tiny_study([framework], execution={"device": "cpu"}), Path())
     places = {"data": tmp_path, "graph": tmp_path, "probe": tmp_path}
-    job = ProbeJob(setup=loaded.setups[0], framework=loaded.study.frameworks[0], seed=0, **places)
+    job = ProbeJob(config=loaded.configs[0], framework=loaded.study.frameworks[0], seed=0, **places)
     worker_spec, _ = assign(WorkerRequest(job=job, threads=1), 1, 0.0, tmp_path)
     recorded = {name for name, value in worker_spec.placement.settings.items() if value == "mine"}
     assert recorded == {own, "MKL_CBWR"}

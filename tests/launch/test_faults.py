@@ -20,8 +20,8 @@ from crosstrain.machine.cores import divide_cores
 def test_a_run_survives_a_dead_worker_a_dead_supervisor_and_a_request_to_stop(tmp_path):
     lab = JobLab(tmp_path)
     write_npz(tmp_path / "data.npz")
-    setup = lab.setup(tiny_study(epochs=100_000, distribute={"workers": 2}))
-    outcome = lab.train(setup, "paddle")
+    config = lab.config(tiny_study(epochs=100_000, distribute={"workers": 2}))
+    outcome = lab.train(config, "paddle")
 
     def saved():
         return max((int(f.stem[5:]) for f in outcome.checkpoints.glob("step-*")), default=0)

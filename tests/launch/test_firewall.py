@@ -145,7 +145,7 @@ def assert_only_peers_connect(folder, framework, distribute, variables=()):
     write_npz(folder / "data.npz")
     distribute = {"workers": 2, "launcher": "slurm"} | distribute
     study = tiny_study(epochs=100_000, distribute=distribute, execution={"threads": 1})
-    outcome = lab.train(lab.setup(study), framework)
+    outcome = lab.train(lab.config(study), framework)
     variables = (
         os.environ
         | dict(variables)

@@ -31,8 +31,8 @@ def test_one_worker_on_two_servers_continues_a_reference_trace_exactly(tmp_path)
     begun = lab.train(trace_setup(lab, trace, max_steps=4), "paddle")
     run(lab.command(), cwd=tmp_path)
     changes = {"distribute": SERVED | {"servers": 2}, "execution": {"preset": "stock"}}
-    setup = trace_setup(lab, trace, **changes)
-    outcome = lab.train(setup, "tensorflow", checkpoints=begun.checkpoints)
+    config = trace_setup(lab, trace, **changes)
+    outcome = lab.train(config, "tensorflow", checkpoints=begun.checkpoints)
     assert "resuming from step 4" in run(lab.command(), cwd=tmp_path).stdout
 
     expected = json.loads((trace / "expected.json").read_text())
@@ -48,7 +48,7 @@ def test_two_workers_learn_and_leave_the_files_of_any_run(tmp_path):
     write_npz(tmp_path / "data.npz", train=100)
     layers = ["flatten", {"dropout": {"rate": 0.1}}, {"dense": {"units": "classes"}}]
     study = tiny_study(layers=layers, epochs=8, augment={"flip": True}, checkpoint_every=10)
-    outcome = lab.train(lab.setup(study, distribute=SERVED | {"workers": 2}), "tensorflow")
+    outcome = lab.train(lab.config(study, distribute=SERVED | {"workers": 2}), "tensorflow")
     run(lab.command(), cwd=tmp_path)
 
     steps, epochs = read_rows(outcome.files.steps), read_rows(outcome.files.epochs)
@@ -80,9 +80,9 @@ def test_paddle_is_refused_before_any_job_starts(tmp_path):
     ],
 )
 def test_what_servers_cannot_do_is_refused_by_its_key(tmp_path, changes, key):
-    setup = JobLab(tmp_path).setup(tiny_study(distribute=SERVED), **changes)
+    config = JobLab(tmp_path).config(tiny_study(distribute=SERVED), **changes)
     with pytest.raises(CrosstrainError, match=f"experiments.base.{key}: .*parameter servers"):
-        refuse_unsupported(setup, Framework(name="tensorflow", backend="tensorflow"), None)
+        refuse_unsupported(config, Framework(name="tensorflow", backend="tensorflow"), None)
 
 
 def test_the_servers_code_is_in_a_runs_digest():

@@ -14,10 +14,10 @@ from crosstrain.study.schema import Framework
 def command(folder, execution, master="yarn", **conf):
     write_npz(folder / "data.npz")
     distribute = {"workers": 2, "launcher": "spark", "spark": {"master": master, "conf": conf}}
-    setup = JobLab(folder).setup(tiny_study(execution=execution, distribute=distribute))
+    config = JobLab(folder).config(tiny_study(execution=execution, distribute=distribute))
     framework = Framework(name="paddle", backend="paddle")
     job = WorkerJob(
-        stage="train", setup=setup, framework=framework, seed=0, data=folder, graph=folder
+        stage="train", config=config, framework=framework, seed=0, data=folder, graph=folder
     )
     return spark.launcher(job).command([])
 

@@ -22,11 +22,11 @@ def manifest(shape=(8, 8, 1), classes=10):
 
 
 def setup_of(layers=None, **experiment):
-    return resolve_study(tiny_study(layers=layers, **experiment), Path("study.yaml")).setups[0]
+    return resolve_study(tiny_study(layers=layers, **experiment), Path("study.yaml")).configs[0]
 
 
-def weights_of(setup, seed=0, **data):
-    return starting_weights(setup, graph_of(setup, manifest(**data)), seed)
+def weights_of(config, seed=0, **data):
+    return starting_weights(config, graph_of(config, manifest(**data)), seed)
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def weights_of(setup, seed=0, **data):
     ],
 )
 def test_workloads_have_the_parameters_of_their_originals(study, shape, parameters):
-    setup = load_study(REPOSITORY / f"config/studies/{study}.yaml").setups[0]
-    assert graph_of(setup, manifest(shape)).parameter_count == parameters
+    config = load_study(REPOSITORY / f"config/studies/{study}.yaml").configs[0]
+    assert graph_of(config, manifest(shape)).parameter_count == parameters
 
 
 def test_unnamed_layers_are_counted_by_kind_depth_first():
@@ -84,8 +84,8 @@ def test_flops_leave_out_the_gradients_that_nothing_needs():
 )
 def test_a_model_that_does_not_fit_is_refused_with_the_place(layers, experiment, message):
     with pytest.raises(CrosstrainError) as caught:
-        setup = setup_of(layers, **experiment)
-        check_experiment(setup, manifest(), graph_of(setup, manifest()))
+        config = setup_of(layers, **experiment)
+        check_experiment(config, manifest(), graph_of(config, manifest()))
     assert message in str(caught.value)
 
 
@@ -105,8 +105,8 @@ def truncated(deviation_after_cut):
     ],
 )
 def test_fresh_weights_follow_their_distribution(init, expected):
-    setup = setup_of([{"conv": {"filters": 128, "kernel": 3, "init": init}}, "batch_norm", *HEAD])
-    weights = weights_of(setup, shape=(3, 3, 64))
+    config = setup_of([{"conv": {"filters": 128, "kernel": 3, "init": init}}, "batch_norm", *HEAD])
+    weights = weights_of(config, shape=(3, 3, 64))
     assert stats.kstest(weights["conv1.weight"].ravel(), expected.cdf).pvalue > 0.01
     starts = {name.partition(".")[2]: set(v) for name, v in weights.items() if "norm" in name}
     assert starts == {"weight": {1}, "bias": {0}, "running_mean": {0}, "running_var": {1}}

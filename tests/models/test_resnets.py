@@ -23,7 +23,7 @@ def test_both_backends_reproduce_timms_features(tmp_path):
         study = tiny_study(layers=layers, freeze=["backbone.*"], cache_features=True, epochs=0)
         for framework in FRAMEWORKS:
             features = str(tmp_path / f"{kind}-{framework}")
-            lab.train(lab.setup(study), framework, patch=["features_kept_in", features])
+            lab.train(lab.config(study), framework, patch=["features_kept_in", features])
     lab.run()
     for kind in HUB_WEIGHTS:
         for framework in FRAMEWORKS:

@@ -16,8 +16,8 @@ RESNET = ["resnet18", "global_avg_pool", {"dropout": {"rate": 0.1}}, {"dense": {
 
 
 def graph(layers=RESNET, **experiment):
-    setup = resolve_study(tiny_study(layers=layers, **experiment), "study.yaml").setups[0]
-    return graph_of(setup, MANIFEST)
+    config = resolve_study(tiny_study(layers=layers, **experiment), "study.yaml").configs[0]
+    return graph_of(config, MANIFEST)
 
 
 def test_a_graph_reads_back_as_it_was_written(tmp_path):

@@ -36,24 +36,24 @@ def found(tmp_path_factory):
     write_all(lab.folder)
     oracle = [python_of("torch-import"), "-B", REPOSITORY / "tests/reference/text_oracle.py"]
     run([*oracle, json.dumps(STUDY), lab.folder], cwd=lab.folder)
-    lab.import_model(setup := lab.setup(STUDY))
+    lab.import_model(config := lab.config(STUDY))
     printed, trained = lab.run(), {}
     team = GroupLab.beside(lab)
     for framework in BACKENDS:
         for preset in PRESETS:
-            alone = lab.setup(STUDY, execution={"preset": preset})
+            alone = lab.config(STUDY, execution={"preset": preset})
             trained[framework, preset] = lab.train(alone, framework, evaluate=True)
-        both = team.setup(STUDY, distribute={"workers": 2})
+        both = team.config(STUDY, distribute={"workers": 2})
         trained[framework, "two workers"] = team.train(both, framework, evaluate=True)
-        begun = lab.train(lab.setup(STUDY, checkpoint_every=4, keep_checkpoints="all"), framework)
+        begun = lab.train(lab.config(STUDY, checkpoint_every=4, keep_checkpoints="all"), framework)
         start = str(begun.checkpoints / "step-00000004.safetensors")
-        trained[framework, "resumed"] = lab.train(lab.setup(STUDY, resume_from=start), framework)
-    probe = lab.probe(setup)
+        trained[framework, "resumed"] = lab.train(lab.config(STUDY, resume_from=start), framework)
+    probe = lab.probe(config)
     records = {
-        name: lab.against(probe, setup, framework=name) for name in set(BACKENDS) - {lab.reference}
+        name: lab.against(probe, config, framework=name) for name in set(BACKENDS) - {lab.reference}
     }
-    records |= {fault: lab.against(probe, setup, [fault]) for fault in FAULTS}
-    mixed = lab.setup(STUDY, precision="mixed_bfloat16")
+    records |= {fault: lab.against(probe, config, [fault]) for fault in FAULTS}
+    mixed = lab.config(STUDY, precision="mixed_bfloat16")
     records["mixed"] = lab.against(lab.probe(mixed), mixed, framework="torch")
     printed += lab.run() + team.run()
     return SimpleNamespace(folder=lab.folder, trained=trained, records=records, printed=printed)

@@ -32,9 +32,9 @@ def test_training_on_images_is_gradient_descent_on_the_mean_squared_error(tmp_pa
     weight, bias = random.standard_normal((2, 9), np.float32), np.zeros(2, np.float32)
     save_file({"dense1.weight": weight, "dense1.bias": bias}, tmp_path / "start.safetensors")
     outcomes = [
-        lab.train(setup, target.backend, evaluate=True)
+        lab.train(config, target.backend, evaluate=True)
         for preset in PRESETS
-        for setup in [lab.setup(STUDY, weights="start.safetensors", execution={"preset": preset})]
+        for config in [lab.config(STUDY, weights="start.safetensors", execution={"preset": preset})]
     ]
     lab.run()
     x, losses = images.reshape(40, 9) / 255, []
@@ -90,10 +90,10 @@ def test_its_split_is_not_stratified_and_its_data_has_a_key_of_its_own(tmp_path)
     table = "a,label\n" + "".join(f"{n},{n}\n" for n in range(20))
     train, test = targets_of(tmp_path, table, columns={"features": "a"})
     assert (len(test), sorted(train + test)) == (4, list(range(20)))
-    setups = (
-        Lab(tmp_path).setup(STUDY, objective=o) for o in ("regression", "classification", None)
+    configs = (
+        Lab(tmp_path).config(STUDY, objective=o) for o in ("regression", "classification", None)
     )
-    own, named, usual = (experiment_keys(each, Inputs(source="")) for each in setups)
+    own, named, usual = (experiment_keys(each, Inputs(source="")) for each in configs)
     assert named == usual and own.data != usual.data
 
 
@@ -107,4 +107,4 @@ def test_its_split_is_not_stratified_and_its_data_has_a_key_of_its_own(tmp_path)
 )
 def test_an_option_of_another_objective_is_refused(tmp_path, changes, message):
     with pytest.raises(CrosstrainError, match=message):
-        Lab(tmp_path).setup(STUDY, **changes)
+        Lab(tmp_path).config(STUDY, **changes)

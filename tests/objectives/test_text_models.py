@@ -38,9 +38,9 @@ def imported(request, tmp_path_factory):
         "small table": topic_study([encoder(kind, tokens=41), "token_mean", HEAD]),
         "few positions": language_study([encoder(kind, positions=5), HEAD]),
     }
-    setups = {name: lab.setup(study) for name, study in studies.items()}
-    files = {name: lab.import_model(setup) for name, setup in setups.items()}
-    return SimpleNamespace(kind=kind, lab=lab, setups=setups, files=files, printed=lab.run())
+    configs = {name: lab.config(study) for name, study in studies.items()}
+    files = {name: lab.import_model(config) for name, config in configs.items()}
+    return SimpleNamespace(kind=kind, lab=lab, configs=configs, files=files, printed=lab.run())
 
 
 def assert_proven(files, printed):
@@ -60,10 +60,10 @@ def test_the_proof_holds_and_tokens_that_do_not_fit_are_refused(imported):
 
 @pytest.mark.slow
 def test_it_trains_alike_everywhere_with_its_dropout_and_counted_padding_is_caught(imported):
-    lab, setup = imported.lab, imported.setups["topics"]
-    first, *others = (lab.train(setup, framework) for framework in BACKENDS)
-    probe = lab.probe(setup)
-    sound, faulty = (lab.against(probe, setup, each) for each in (None, ["padding_in_the_mean"]))
+    lab, config = imported.lab, imported.configs["topics"]
+    first, *others = (lab.train(config, framework) for framework in BACKENDS)
+    probe = lab.probe(config)
+    sound, faulty = (lab.against(probe, config, each) for each in (None, ["padding_in_the_mean"]))
     printed = lab.run()
     assert first.files.record.exists(), printed
     for other in others:
@@ -83,7 +83,7 @@ CONFIGS = {
 
 @pytest.mark.slow
 def test_hugging_face_models_match_their_originals_and_hold_parity(tmp_path):
-    lab, setups = Lab(tmp_path), []
+    lab, configs = Lab(tmp_path), []
     write_all(tmp_path)
     for name, config in CONFIGS.items():
         (tmp_path / name).mkdir()
@@ -93,18 +93,18 @@ def test_hugging_face_models_match_their_originals_and_hold_parity(tmp_path):
         options = {"model": f"./{name}", "pretrained": False, "head": head, "args": args}
         return [{"huggingface": options}]
 
-    setups += [lab.setup(language_study(layer(n, "language_model"))) for n in ("gpt2", "llama")]
-    setups += [lab.setup(topic_study(layer(n, "classification"))) for n in ("gpt2", "distilbert")]
-    setups += [lab.setup(topic_study([*layer("bert", "none"), "first_token", HEAD]))]
-    imports = list(map(lab.import_model, setups))
+    configs += [lab.config(language_study(layer(n, "language_model"))) for n in ("gpt2", "llama")]
+    configs += [lab.config(topic_study(layer(n, "classification"))) for n in ("gpt2", "distilbert")]
+    configs += [lab.config(topic_study([*layer("bert", "none"), "first_token", HEAD]))]
+    imports = list(map(lab.import_model, configs))
     short = layer("llama", "language_model", max_position_embeddings=6)
-    lab.import_model(lab.setup(language_study(short)))
+    lab.import_model(lab.config(language_study(short)))
     printed = lab.run()
     assert "context is 8 tokens, and the model has only 6 positions" in printed
     assert "depends on the tokens after it" not in printed
     for files in imports:
         assert_proven(files, printed)
     lab.reference = "torch"
-    records = [lab.compare(setup) for setup in setups]
+    records = [lab.compare(config) for config in configs]
     printed = lab.run()
-    assert [read().outcome for read in records] == ["holds"] * len(setups), printed
+    assert [read().outcome for read in records] == ["holds"] * len(configs), printed

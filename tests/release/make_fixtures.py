@@ -79,7 +79,7 @@ def study_of(experiments, frameworks=("paddle",), seeds=(0,)):
     }
 
 
-class Maker:
+class OriginalFactory:
     def __init__(self, checkout, scratch):
         self.checkout, self.scratch = checkout, scratch
         self.program = checkout / ".venv/bin/crosstrain"
@@ -255,7 +255,7 @@ def making(commit, kind):
 
 
 def main():
-    with making(COMMIT, Maker) as maker:
+    with making(COMMIT, OriginalFactory) as maker:
         maker.finished()
         maker.longer()
         maker.three_seeds()

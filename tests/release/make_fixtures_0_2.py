@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 from harness.support import write_study
-from release.make_fixtures import BASE, HERE, Maker, making, study_of
+from release.make_fixtures import BASE, HERE, OriginalFactory, making, study_of
 
 COMMIT = "66408bc"
 TIMING = {"precision": 0.4, "budget": 3}
@@ -34,7 +34,7 @@ def study_with(models, frameworks=("paddle",), seeds=(0,), timing=False, **chang
     return study_of(experiments, frameworks, seeds) | {"models": models, "timing": timing}
 
 
-class Maker02(Maker):
+class Maker02(OriginalFactory):
     def start(self, folder, study):
         folder = super().start(folder, study)
         for file in (HERE / "originals").glob("*.py"):

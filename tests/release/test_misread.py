@@ -31,7 +31,7 @@ def plan():
 
 
 def to_train(planned):
-    return {each.spec.job.setup.name for each in planned.of_stage("train") if each.is_pending}
+    return {each.spec.job.config.name for each in planned.of_stage("train") if each.is_pending}
 
 
 def remove_sources(project):

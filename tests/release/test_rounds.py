@@ -29,7 +29,7 @@ def test_only_stock_is_left_to_time_and_nothing_to_train(project, monkeypatch):
     pending = Plan(load_study(project / "study.yaml"), "").pending()
     assert {each.stage for each in pending}.isdisjoint({"prepare", "train", "evaluate"})
     (job,) = (each.spec.job for each in pending if each.stage == "timing")
-    assert [each.setup.experiment.execution.preset for each in job.members] == ["stock"] * 2
+    assert [each.config.experiment.execution.preset for each in job.members] == ["stock"] * 2
 
 
 @pytest.mark.slow

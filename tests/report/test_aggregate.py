@@ -201,7 +201,7 @@ def test_results_that_kept_no_study_file_give_one_that_loads_as_the_same_experim
     study = Study(tmp_path).add("plain", options={"augment": {"flip": True}})
     source = read_source(study.add("grid,x", swept={"model.conv1.filters": 7}).save())
     (tmp_path / "study.yaml").write_text(study_text(source))
-    for ours, each in zip(load_study(tmp_path / "study.yaml").setups, source.runs, strict=True):
-        theirs = each.record.setup
+    for ours, each in zip(load_study(tmp_path / "study.yaml").configs, source.runs, strict=True):
+        theirs = each.record.config
         assert (ours.name, ours.model, ours.dataset) == (theirs.name, theirs.model, theirs.dataset)
         assert ours.experiment.augment == theirs.experiment.augment

@@ -8,7 +8,7 @@ from harness.support import REPOSITORY, tiny_study
 from crosstrain.errors import CrosstrainError
 from crosstrain.results.records import as_written
 from crosstrain.study.loading import load_study, resolve_study
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.study.sweeps import set_value
 
 BUNDLED = sorted((REPOSITORY / "config").rglob("*.yaml"))
@@ -19,7 +19,7 @@ def resolve(changes=(), **experiments):
     study["experiments"] |= experiments
     for key, value in dict(changes).items():
         set_value(study, key, value, key)
-    return {setup.name: setup for setup in resolve_study(study, Path("study.yaml")).setups}
+    return {config.name: config for config in resolve_study(study, Path("study.yaml")).configs}
 
 
 @pytest.mark.parametrize(
@@ -69,23 +69,23 @@ def test_a_mistake_is_named_with_its_place(key, value, message):
 def test_extends_merges_mappings_replaces_lists_and_removes_nulls():
     base = {"experiments.base.freeze": ["a", "b"], "experiments.base.optimizer.epsilon": 0.1}
     child = {"extends": "base", "freeze": ["c"], "optimizer": {"name": "sgd", "epsilon": None}}
-    setups = resolve(base, child=child, grandchild={"extends": "child", "epochs": 7})
-    experiment = setups["grandchild"].experiment
+    configs = resolve(base, child=child, grandchild={"extends": "child", "epochs": 7})
+    experiment = configs["grandchild"].experiment
     assert (experiment.optimizer.name, experiment.optimizer.lr) == ("sgd", 0.01)
     assert (experiment.freeze, experiment.epochs, experiment.batch_size) == (("c",), 7, 16)
-    assert setups["base"].experiment.optimizer.epsilon == 0.1
+    assert configs["base"].experiment.optimizer.epsilon == 0.1
 
 
 def test_a_sweep_names_each_combination_with_its_keys_sorted():
     sweep = {"optimizer.lr": [0.1, 1e-5], "batch_size": [64]}
-    setups = resolve(grid={"extends": "base", "sweep": [sweep, {"epochs": [9]}, sweep]})
-    assert list(setups)[1:] == [
+    configs = resolve(grid={"extends": "base", "sweep": [sweep, {"epochs": [9]}, sweep]})
+    assert list(configs)[1:] == [
         "grid,batch_size=64,optimizer.lr=0.1",
         "grid,batch_size=64,optimizer.lr=1e-05",
         "grid,epochs=9",
     ]
-    assert setups["grid,batch_size=64,optimizer.lr=1e-05"].experiment.optimizer.lr == 1e-5
-    assert setups["grid,epochs=9"].experiment.batch_size == 16
+    assert configs["grid,batch_size=64,optimizer.lr=1e-05"].experiment.optimizer.lr == 1e-5
+    assert configs["grid,epochs=9"].experiment.batch_size == 16
 
 
 def test_a_sweep_reaches_layers_and_dataset_options_of_its_own_experiments_only():
@@ -102,5 +102,5 @@ def test_a_batch_size_per_worker_grows_with_the_workers():
 
 @pytest.mark.parametrize("file", BUNDLED, ids=lambda file: file.name)
 def test_a_bundled_study_is_valid_and_survives_being_stored(file):
-    for setup in load_study(file).setups:
-        assert Setup.model_validate_json(json.dumps(as_written(setup))) == setup
+    for config in load_study(file).configs:
+        assert ExperimentConfig.model_validate_json(json.dumps(as_written(config))) == config

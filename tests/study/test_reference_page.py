@@ -34,7 +34,7 @@ def test_the_pages_tables_name_nothing_that_the_schema_lacks():
 
 def test_the_pages_example_is_a_valid_study():
     example = parse_yaml(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1], "the page")
-    assert len(resolve_study(example, Path("study.yaml")).setups) == 3
+    assert len(resolve_study(example, Path("study.yaml")).configs) == 3
 
 
 def test_the_committed_schema_is_current():

@@ -31,7 +31,7 @@ def test_text_arrives_as_typed_and_numbers_stay_numbers(tmp_path, text):
     distribute: {{launcher: spark, spark: {{master: local, conf: {{a: {text}}}}}}}
     """
     loaded = load(tmp_path, text, more)
-    parent, child = loaded.setups
+    parent, child = loaded.configs
     experiment = child.experiment
     assert {
         *(loaded.study.name, loaded.study.hardware, parent.name, str(child.dataset.npz)),
@@ -49,17 +49,17 @@ def test_text_arrives_as_typed_and_numbers_stay_numbers(tmp_path, text):
 def test_a_checksum_that_looks_like_a_number_is_kept(tmp_path, digest):
     study = STUDY.replace("npz: @", f"npz: a, url: 'http://127.0.0.1/a', sha256: {digest}")
     (tmp_path / "study.yaml").write_text(study.replace("@", "a"))
-    assert load_study(tmp_path / "study.yaml").setups[0].dataset.sha256 == digest
+    assert load_study(tmp_path / "study.yaml").configs[0].dataset.sha256 == digest
 
 
 def test_an_experiment_can_be_called_true(tmp_path):
     loaded = load(tmp_path, "a", "  true: {extends: a}\n  last: {extends: true}\n")
-    assert [setup.name for setup in loaded.setups] == ["a", "child", "true", "last"]
+    assert [config.name for config in loaded.configs] == ["a", "child", "true", "last"]
 
 
 def test_a_sweep_names_text_as_typed_and_numbers_by_value(tmp_path):
     sweep = "    sweep: {dataset.npz: [01, 1], optimizer.lr: [1e-3, 0.001]}"
-    assert [(s.name, str(s.dataset.npz)) for s in load(tmp_path, "a", sweep).setups[1:]] == [
+    assert [(s.name, str(s.dataset.npz)) for s in load(tmp_path, "a", sweep).configs[1:]] == [
         ("child,dataset.npz=01,optimizer.lr=0.001", "01"),
         ("child,dataset.npz=1,optimizer.lr=0.001", "1"),
     ]

@@ -18,14 +18,14 @@ from crosstrain.timing.stress import Readings, StressJob, Workload
 ANSWERS = json.loads((MACHINE_STUDIES / "answers.json").read_text())["losses"]
 
 
-def answers_of(setup, folder):
-    source = Digests(folder / "digests").of_source(setup.dataset)
-    return ANSWERS[experiment_keys(setup, Inputs(source=source)).job]
+def answers_of(config, folder):
+    source = Digests(folder / "digests").of_source(config.dataset)
+    return ANSWERS[experiment_keys(config, Inputs(source=source)).job]
 
 
-def stress(lab, setups, backend="paddle", patch=None, load_s=0):
+def stress(lab, configs, backend="paddle", patch=None, load_s=0):
     """Return a reader of the readings."""
-    shared = [lab.shared(setup, backend, 0) for setup in setups]
+    shared = [lab.shared(config, backend, 0) for config in configs]
     workloads = [Workload(**{k: each[k] for k in Workload.model_fields}) for each in shared]
     output = shared[0]["graph"].with_name("readings.json")
     lab.add(StressJob(**shared[0], workloads=workloads, load_s=load_s, output=output), patch)
@@ -33,18 +33,18 @@ def stress(lab, setups, backend="paddle", patch=None, load_s=0):
 
 
 def test_both_devices_workloads_have_their_answers(tmp_path):
-    setups = [s for file in MACHINE_STUDIES.glob("*.yaml") for s in load_study(file).setups]
-    assert len({tuple(answers_of(setup, tmp_path)) for setup in setups}) == len(ANSWERS) == 6
+    configs = [s for file in MACHINE_STUDIES.glob("*.yaml") for s in load_study(file).configs]
+    assert len({tuple(answers_of(config, tmp_path)) for config in configs}) == len(ANSWERS) == 6
 
 
 @pytest.mark.parametrize("target", targets("health", quick=("paddle",)))
 def test_the_stored_answers_hold_and_a_slightly_wrong_product_is_caught(tmp_path, target):
     lab = Lab(tmp_path, device=target.device)
-    setups = load_study(MACHINE_STUDIES / f"{target.device}.yaml").setups
-    sound = stress(lab, setups, target.backend)
-    faulty = stress(lab, setups[-1:], target.backend, ["inexact_inputs"])
+    configs = load_study(MACHINE_STUDIES / f"{target.device}.yaml").configs
+    sound = stress(lab, configs, target.backend)
+    faulty = stress(lab, configs[-1:], target.backend, ["inexact_inputs"])
     lab.run()
-    answers = {setup.name: answers_of(setup, tmp_path) for setup in setups}
+    answers = {config.name: answers_of(config, tmp_path) for config in configs}
     assert health.check_arithmetic({"sound": sound()}, answers).ok
     assert 1 < sound().product_gflop_per_s < 1e6
     check = health.check_arithmetic({"sound": sound(), "faulty": faulty()}, answers)
@@ -62,13 +62,13 @@ def test_a_loss_that_is_no_number_fails():
 def readings(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("health"))
     write_npz(lab.folder / "data.npz")
-    setups = [lab.setup(tiny_study())]
+    configs = [lab.config(tiny_study())]
     found = {
-        "steady": stress(lab, setups, patch=["paced", 0.05, 0], load_s=2),
-        "twin": stress(lab, setups, patch=["paced", 0.05, 0], load_s=2),
-        "fading": stress(lab, setups, patch=["paced", 0.02, 0.002], load_s=2),
-        "slow": stress(lab, setups, patch=["paced", 0.08, 0], load_s=2),
-        "flaky": stress(lab, setups, patch=["one_random_bit"]),
+        "steady": stress(lab, configs, patch=["paced", 0.05, 0], load_s=2),
+        "twin": stress(lab, configs, patch=["paced", 0.05, 0], load_s=2),
+        "fading": stress(lab, configs, patch=["paced", 0.02, 0.002], load_s=2),
+        "slow": stress(lab, configs, patch=["paced", 0.08, 0], load_s=2),
+        "flaky": stress(lab, configs, patch=["one_random_bit"]),
     }
     lab.run()
     return {name: read() for name, read in found.items()}

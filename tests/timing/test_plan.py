@@ -4,7 +4,7 @@ import pytest
 from harness.support import tiny_study, write_npz, write_study
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.pipeline.deployment import Site
+from crosstrain.pipeline.deployment import Deployment
 from crosstrain.pipeline.plan import Plan
 from crosstrain.study.loading import load_study
 
@@ -16,10 +16,10 @@ def planned(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_npz(tmp_path / "data.npz")
 
-    def plan(frameworks=("paddle",), site=None, top=None, **experiments):
+    def plan(frameworks=("paddle",), deployment=None, top=None, **experiments):
         study = tiny_study(frameworks) | {"timing": True} | (top or {})
         study["experiments"] |= {n: {"extends": "base"} | e for n, e in experiments.items()}
-        return Plan(load_study(write_study(tmp_path, study)), "", site)
+        return Plan(load_study(write_study(tmp_path, study)), "", deployment)
 
     return plan
 
@@ -27,7 +27,7 @@ def planned(tmp_path, monkeypatch):
 def contenders(plan, twins=False):
     jobs = (planned.spec.job for planned in plan.of_stage("timing"))
     own = ((each for each in job.members if each.is_stock_twin == twins) for job in jobs)
-    return [[f"{each.setup.name}/{each.framework.name}" for each in members] for members in own]
+    return [[f"{each.config.name}/{each.framework.name}" for each in members] for members in own]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_sweep_of_coefficients_shares_one_contender_but_for_zero(planned):
 def test_frameworks_under_tuned_also_contend_under_stock_in_the_same_job(planned):
     plan = planned(BOTH)
     (job,) = (each.spec.job for each in plan.of_stage("timing"))
-    presets = {each.key: each.setup.experiment.execution.preset for each in job.members}
+    presets = {each.key: each.config.experiment.execution.preset for each in job.members}
     assert [[presets[key] for key in each] for each in job.contrasts] == [
         ["tuned"] * 2,
         ["stock"] * 2,
@@ -101,7 +101,9 @@ def test_each_kind_of_machine_gets_one_job_and_its_share_of_the_budget(planned):
 
 
 def test_a_pod_holds_one_framework(planned):
-    plan = planned(BOTH, Site(executor="kubernetes"), stock={"execution": {"preset": "stock"}})
+    plan = planned(
+        BOTH, Deployment(executor="kubernetes"), stock={"execution": {"preset": "stock"}}
+    )
     assert contenders(plan) == [
         ["base/tensorflow", "stock/tensorflow"],
         ["base/paddle", "stock/paddle"],

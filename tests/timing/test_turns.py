@@ -38,9 +38,9 @@ def contender(
     lab, key="one", backend="paddle", layers=None, device="cpu", compile=False, **changes
 ):
     execution = {"preset": "stock", "threads": 1, "device": device, "compile": compile}
-    setup = lab.setup(tiny_study(layers=layers), execution=execution, **changes)
+    config = lab.config(tiny_study(layers=layers), execution=execution, **changes)
     return ContenderJob(
-        key=key, **lab.shared(setup, backend, 0) | {"framework": framework_of(backend)}
+        key=key, **lab.shared(config, backend, 0) | {"framework": framework_of(backend)}
     )
 
 
@@ -151,7 +151,7 @@ def test_an_original_runs_its_own_code_between_the_studys_layers(lab, kind):
     Path("model.py").write_text(SOURCES[kind])
     layers = [{"conv": {"filters": 4, "kernel": 1}}, {kind: {"call": "model.py:make"}}]
     layers += ["flatten", {"dropout": {"rate": 0.1}}, {"dense": {"units": "classes"}}]
-    lab.import_model(lab.setup(tiny_study(layers=layers)))
+    lab.import_model(lab.config(tiny_study(layers=layers)))
     lab.run()
     backend = "tensorflow" if kind == "keras" else kind
     job = contender(lab, "own", backend, layers).model_copy(update={"is_original": True})

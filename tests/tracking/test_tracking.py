@@ -122,7 +122,7 @@ def training(folder, **changes):
     document = tiny_study() | {"tracking": {"tensorboard": True}} | changes
     loaded = resolve_study(document, folder / "study.yaml")
     return TrainJob(
-        setup=loaded.setups[0],
+        config=loaded.configs[0],
         framework=loaded.study.frameworks[0],
         seed=0,
         data=folder,

@@ -17,7 +17,7 @@ STUDY = resolve_study(tiny_study(), "study.yaml")
 
 def origin(workers):
     return Origin(
-        setup=STUDY.setups[0],
+        config=STUDY.configs[0],
         dataset=Manifest(classes=("a", "b"), shape=(8, 8, 1), class_counts={"train": (32, 32)}),
         framework=STUDY.study.frameworks[0],
         seed=0,
@@ -56,4 +56,4 @@ def test_default_checkpoints_take_a_small_share(tmp_path, megabytes, training_s,
     [(130, 0, {0, 1, 2, 8}), (128, 0, {0, 1, 2}), (130, 10, {10, 11, 17}), (130, 8, {8, 9})],
 )
 def test_the_first_step_of_each_batch_size_is_warmup(examples, first, expected):
-    assert warmup_steps(Schedule(STUDY.setups[0].experiment, examples), first) == expected
+    assert warmup_steps(Schedule(STUDY.configs[0].experiment, examples), first) == expected

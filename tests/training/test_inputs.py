@@ -23,17 +23,17 @@ LAYERS = ["flatten", {"dropout": {"rate": 0.25}}, {"dense": {"units": "classes"}
 
 
 def setup_of(layers=LAYERS, **experiment):
-    return resolve_study(tiny_study(layers=layers, **experiment), Path("study.yaml")).setups[0]
+    return resolve_study(tiny_study(layers=layers, **experiment), Path("study.yaml")).configs[0]
 
 
 def batches(seed=0, process_group=None, **experiment):
     """Each image is a class of its own, so that a label says which one it is."""
-    setup = setup_of(**experiment)
+    config = setup_of(**experiment)
     manifest = Manifest(classes=tuple(map(str, range(50))), shape=(6, 9, 3), class_counts={})
-    spec = NetworkSpec(graph_of(setup, manifest), objective_of(setup.experiment, manifest))
+    spec = NetworkSpec(graph_of(config, manifest), objective_of(config.experiment, manifest))
     examples = Examples(IMAGES, np.arange(50))
     return Batches(
-        examples, np.asarray, setup.experiment, spec, seed, process_group or ProcessGroup()
+        examples, np.asarray, config.experiment, spec, seed, process_group or ProcessGroup()
     )
 
 

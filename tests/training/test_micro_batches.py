@@ -25,16 +25,16 @@ def outcomes(tmp_path_factory):
     write_npz(lab.folder / "data.npz", train=34)
     for preset in PRESETS:
         for parts in (1, 5):
-            setup = lab.setup(PLAIN, micro_batches=parts, execution={"preset": preset})
-            found[preset, parts] = lab.train(setup, "paddle")
+            config = lab.config(PLAIN, micro_batches=parts, execution={"preset": preset})
+            found[preset, parts] = lab.train(config, "paddle")
     normed = tiny_study(layers=[CONV, "batch_norm", "relu", *HEAD], optimizer=OPTIMIZER)
-    setup = lab.setup(normed, micro_batches=3)
-    probe = lab.probe(setup)
-    found["parity"] = lab.against(probe, setup)
-    unclipped = lab.setup(normed, micro_batches=3, optimizer=OPTIMIZER | {"clip_norm": 1e9})
+    config = lab.config(normed, micro_batches=3)
+    probe = lab.probe(config)
+    found["parity"] = lab.against(probe, config)
+    unclipped = lab.config(normed, micro_batches=3, optimizer=OPTIMIZER | {"clip_norm": 1e9})
     found["unclipped"] = lab.against(probe, unclipped)
-    found["whole"] = lab.against(probe, setup, ["forgetting_earlier_parts"])
-    half = lab.setup(
+    found["whole"] = lab.against(probe, config, ["forgetting_earlier_parts"])
+    half = lab.config(
         PLAIN, micro_batches=2, precision="mixed_float16", input={"std": 0.01}, epochs=8
     )
     found["half"] = lab.train(half, "tensorflow")
@@ -66,4 +66,4 @@ def test_an_overflow_in_float16_does_not_stay_in_the_sums(outcomes):
 def test_a_group_cannot_have_a_norm_of_its_own(tmp_path):
     optimizer = {"name": "sgd", "lr": 1, "groups": {"dense1": OPTIMIZER}}
     with pytest.raises(CrosstrainError, match="one norm over all groups"):
-        Lab(tmp_path).setup(PLAIN, optimizer=optimizer)
+        Lab(tmp_path).config(PLAIN, optimizer=optimizer)

@@ -59,22 +59,22 @@ def records(tmp_path_factory):
     )
     for preset in PRESETS:
         study = tiny_study(layers=LAYERS, execution={"preset": preset}, **SIZES)
-        setup = lab.setup(study)
-        probe = lab.probe(setup)
+        config = lab.config(study)
+        probe = lab.probe(config)
         for fault in (*FAULTS, ("float32_gradients_wrong_once",), None):
-            records[preset, fault] = lab.against(probe, setup, fault)
+            records[preset, fault] = lab.against(probe, config, fault)
         for fault in REFERENCE_FAULTS:
-            records[preset, "reference", fault] = lab.against(lab.probe(setup, fault), setup)
-    records["explodes"] = lab.compare(lab.setup(study, optimizer={"name": "sgd", "lr": 1e30}))
-    records["frozen"] = lab.compare(lab.setup(study, freeze=["*"], epochs=0))
+            records[preset, "reference", fault] = lab.against(lab.probe(config, fault), config)
+    records["explodes"] = lab.compare(lab.config(study, optimizer={"name": "sgd", "lr": 1e30}))
+    records["frozen"] = lab.compare(lab.config(study, freeze=["*"], epochs=0))
     records["share"] = lab.compare(
-        lab.setup(study, distribute={"workers": 2}), patch=["train_at_twice_the_rate", 20]
+        lab.config(study, distribute={"workers": 2}), patch=["train_at_twice_the_rate", 20]
     )
     large = tiny_study(layers=["batch_norm", *DENSE], batch_size=30, execution={"preset": "stock"})
-    setup = lab.setup(large | {"datasets": {"toy": {"npz": "large.npz"}}})
-    probe = lab.probe(setup)
-    records["large"] = lab.against(probe, setup)
-    records["large and faulty"] = lab.against(probe, setup, ["float32_logits_reversed"])
+    config = lab.config(large | {"datasets": {"toy": {"npz": "large.npz"}}})
+    probe = lab.probe(config)
+    records["large"] = lab.against(probe, config)
+    records["large and faulty"] = lab.against(probe, config, ["float32_logits_reversed"])
     lab.run()
     return records
 
@@ -146,7 +146,7 @@ def test_the_reference_workloads_raise_no_false_alarm_on_any_seed(tmp_path):
     for name in ("pool-cnn", "convnet", "lenet", "simplecnn"):
         study = read_document(REPOSITORY / f"config/studies/{name}.yaml")
         study["datasets"] = {key: mnist if key == "mnist" else cifar for key in study["datasets"]}
-        records |= {(name, seed): lab.compare(lab.setup(study), seed) for seed in study["seeds"]}
+        records |= {(name, seed): lab.compare(lab.config(study), seed) for seed in study["seeds"]}
     lab.run()
     for run, read in records.items():
         record = read()

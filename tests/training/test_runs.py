@@ -46,7 +46,7 @@ def runs(tmp_path_factory):
     def train(framework, *, after=None, patch=None, **changes):
         checkpoints = after.checkpoints if after else None
         return lab.train(
-            lab.setup(STUDY, **changes), framework, checkpoints=checkpoints, patch=patch
+            lab.config(STUDY, **changes), framework, checkpoints=checkpoints, patch=patch
         )
 
     for framework, own in runs.items():
@@ -140,8 +140,8 @@ def test_a_checkpoint_of_another_optimizer_is_refused_before_training(runs):
     straight = runs["paddle"].straight
     changes = {"resume_from": str(step_file(straight, 4)), "optimizer": {"name": "sgd", "lr": 1}}
     with pytest.raises(CrosstrainError, match=r"resume_from: .* its optimizer state is not"):
-        setup, manifest = runs["lab"].setup(STUDY, **changes), straight.record.dataset
-        check_experiment(setup, manifest, graph_of(setup, manifest))
+        config, manifest = runs["lab"].config(STUDY, **changes), straight.record.dataset
+        check_experiment(config, manifest, graph_of(config, manifest))
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(runs):
@@ -182,8 +182,8 @@ def test_a_loss_that_is_not_finite_ends_the_run_and_names_the_step(runs, framewo
 @each_framework
 def test_frozen_layers_keep_their_weights_and_statistics(runs, framework):
     frozen = runs[framework].frozen
-    setup = frozen.record.setup
-    start = starting_weights(setup, graph_of(setup, frozen.record.dataset), seed=0)
+    config = frozen.record.config
+    start = starting_weights(config, graph_of(config, frozen.record.dataset), seed=0)
     moved = {name for name, value in frozen.weights.items() if (value != start[name]).any()}
     assert moved == {"dense1.weight", "dense1.bias"}
     assert frozen.record.trainable_parameters == 72 * 3 + 3

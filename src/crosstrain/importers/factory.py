@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from crosstrain.errors import naming
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.loading import Loading
 from crosstrain.importers.original import Original, changed
 from crosstrain.importers.user_code import showing_their_traceback
@@ -16,16 +16,16 @@ from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     kind: type[Original]
     layer: Imported
-    intake: Intake
+    input_spec: InputSpec
     place: str
 
 
 @dataclass(frozen=True)
-class Maker:
-    source: Source
+class OriginalFactory:
+    source: ModelSource
     classes: int
     is_lazy: bool = False
     """Whether the model makes or sets its weights in its first call."""
@@ -34,14 +34,14 @@ class Maker:
     loading: Loading = field(default_factory=Loading)
 
     @classmethod
-    def tried_out(cls, source: Source, classes: int, seed: int) -> Self:
+    def tried_out(cls, source: ModelSource, classes: int, seed: int) -> Self:
         """Spend one model on finding out whether it fits its inputs, and whether it is lazy."""
         original = cls(source, classes).fresh(seed)
         before = values_of(original)
         with showing_their_traceback():
-            source.intake.try_out(original.call)
+            source.input_spec.try_out(original.call)
             held = original.variables()
-            original.call(*source.intake.arguments(source.intake.zeros(2)))
+            original.call(*source.input_spec.arguments(source.input_spec.zeros(2)))
         original.scratch = tuple(n for n, x in original.variables().items() if held.get(n) is not x)
         before = {name: each for name, each in before.items() if name not in original.scratch}
         after = values_of(original)
@@ -52,16 +52,18 @@ class Maker:
         self, seed: int, first_batch: np.ndarray | None = None, *, exact: bool = False
     ) -> Original:
         """Only a lazy model is called, on `first_batch`. With `exact`, it is in float64."""
-        layer, intake = self.source.layer, self.source.intake
+        layer, input_spec = self.source.layer, self.source.input_spec
         # A large model that is no longer used lives on in its reference cycles.
         _spare_the_framework_from_collection()
         gc.collect()
         with showing_their_traceback():
-            original = self.source.kind(layer, layer.arguments(self.classes), intake, seed, exact)
+            original = self.source.kind(
+                layer, layer.arguments(self.classes), input_spec, seed, exact
+            )
             original.scratch = self.scratch
             if self.is_lazy:
-                given = intake.zeros(2) if first_batch is None else first_batch
-                original.call(*intake.arguments(given))
+                given = input_spec.zeros(2) if first_batch is None else first_batch
+                original.call(*input_spec.arguments(given))
         return original
 
     def set_from_data(self, seed: int, batches: tuple[np.ndarray, np.ndarray]) -> list[str]:
@@ -79,10 +81,10 @@ class Maker:
         return [name for name in names if name not in unseeded]
 
 
-def make_original(source: Source, classes: int, seed: int) -> Original:
+def make_original(source: ModelSource, classes: int, seed: int) -> Original:
     """Make one for a use that follows the import, which has shown that any first batch serves."""
     with naming(source.place):
-        return Maker.tried_out(source, classes, seed).fresh(seed)
+        return OriginalFactory.tried_out(source, classes, seed).fresh(seed)
 
 
 @cache

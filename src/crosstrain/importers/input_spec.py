@@ -12,11 +12,11 @@ from crosstrain.graph.graph import PADDING
 from crosstrain.graph.operations import DType, Shape
 from crosstrain.models.model import name_layers
 from crosstrain.results.records import Manifest, Vocabulary
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputSpec:
     shape: Shape
     """It is one example's, in the framework's layout."""
     vocabulary: Vocabulary | None = None
@@ -29,14 +29,16 @@ class Intake:
     """Whether the study sets the images' size."""
 
     @classmethod
-    def of(cls, setup: Setup, manifest: Manifest, layer: str, shape: Shape) -> "Intake":
-        is_first, options = layer == name_layers(setup.model)[0].name, setup.experiment.input
+    def of(
+        cls, config: ExperimentConfig, manifest: Manifest, layer: str, shape: Shape
+    ) -> "InputSpec":
+        is_first, options = layer == name_layers(config.model)[0].name, config.experiment.input
         return cls(
             shape,
             manifest.vocabulary if is_first else None,
             manifest.classes,
             is_first and manifest.kind == "image" and not (options.mean or options.std),
-            bool(options.size or setup.dataset.size),
+            bool(options.size or config.dataset.size),
         )
 
     @property

@@ -13,7 +13,7 @@ import numpy as np
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.operations import Shape
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.loading import Loading
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.proof.gradients import GradientWatch
@@ -83,7 +83,7 @@ class Original(ABC):
 
     @abstractmethod
     def __init__(
-        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+        self, layer: Imported, args: dict[str, Any], input_spec: InputSpec, seed: int, exact: bool
     ) -> None:
         """Seed the framework and make the model, in float64 if `exact`, without calling it."""
 

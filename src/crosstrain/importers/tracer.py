@@ -17,7 +17,7 @@ from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, Input, Parameter
 from crosstrain.graph.operations import BATCH, PRODUCTS, DType, Shape
 from crosstrain.graph.tags import WRAPPING, Tag
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 
 _PRIMES = (1009, 1013, 1019, 1021, 1031, 1033)
 DATA_DEPENDENT = "control flow that depends on the data"
@@ -93,19 +93,21 @@ class Tracer:
     """Axes may be negative, as in NumPy."""
 
     def __init__(
-        self, name: str, intake: Intake, parameters: dict[str, Parameter], training: bool
+        self, name: str, input_spec: InputSpec, parameters: dict[str, Parameter], training: bool
     ) -> None:
         """`name` is the imported layer's, and `parameters` are under the model's own names."""
         self.name, self.training, self._parameters = name, training, parameters
-        lengths = [*intake.shape, *(n for each in parameters.values() for n in each.shape)]
+        lengths = [*input_spec.shape, *(n for each in parameters.values() for n in each.shape)]
         self.batch = next(p for p in _PRIMES if all(n % p for n in lengths if n))
         self._binary: set[str] = set()
         """The values that are known to hold only 0 and 1."""
         self.builder = Builder()
         self.builder.layer = f"{name}.input"
-        self.input = self._declare(Input(INPUTS, (BATCH, *intake.shape), intake.dtype, "features"))
-        self.arguments: tuple[Symbol, ...] = intake.arguments(self.input, self.cast)
-        self._intake, self._ids = intake, self.arguments[0]
+        self.input = self._declare(
+            Input(INPUTS, (BATCH, *input_spec.shape), input_spec.dtype, "features")
+        )
+        self.arguments: tuple[Symbol, ...] = input_spec.arguments(self.input, self.cast)
+        self._input_spec, self._ids = input_spec, self.arguments[0]
         self.modules: dict[str, Symbol] = {}
         """It holds what each of the model's modules returned from its first call."""
         self.refusals: list[tuple[str, str]] = []
@@ -310,7 +312,7 @@ class Tracer:
         axis = self.own_axis(x, axis)
         if index is self._ids:
             # Some kernels read past a table's end, and say nothing.
-            self._intake.check_table(x.shape[axis])
+            self._input_spec.check_table(x.shape[axis])
         if not isinstance(index, Symbol):
             index = np.asarray(index, np.int64) % x.shape[axis]
         taken = self.apply("take", x, self.reshape(self.cast(index, "int"), (-1,)), axis=axis)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import OUTPUTS, Graph, Init, Parameter
 from crosstrain.graph.operations import BATCH
-from crosstrain.importers.factory import Maker
+from crosstrain.importers.factory import OriginalFactory
 from crosstrain.importers.original import Original, Refusal, Tensor
 from crosstrain.importers.tracer import Symbol, Tracer
 from crosstrain.importers.user_code import showing_their_traceback
@@ -33,7 +33,7 @@ class Trace:
 
 
 def trace(
-    maker: Maker,
+    factory: OriginalFactory,
     seed: int,
     name: str,
     tensors: Mapping[str, Tensor],
@@ -43,16 +43,16 @@ def trace(
 
     `check` is shown each original before it is traced.
     """
-    intake = maker.source.intake
+    input_spec = factory.source.input_spec
     parameters = {own: _parameter(name, own, each) for own, each in tensors.items()}
 
     def attempt(training: bool, is_set_up: bool) -> tuple[Tracer, object]:
-        original = maker.fresh(seed, exact=maker.source.kind.is_traced_in_float64)
+        original = factory.fresh(seed, exact=factory.source.kind.is_traced_in_float64)
         check(original)
         if is_set_up:
             with showing_their_traceback():
-                original.call(*intake.arguments(intake.zeros(2)))
-        tracer = Tracer(name, intake, parameters, training)
+                original.call(*input_spec.arguments(input_spec.zeros(2)))
+        tracer = Tracer(name, input_spec, parameters, training)
         return tracer, original.trace(tracer, *tracer.arguments)
 
     # What a model does only once, such as printing, may be beyond a trace. The other checks still

@@ -33,7 +33,7 @@ _INHERITED: dict[str, Any] = {
 def own_data(model: TrainedModel, scratch: Path) -> Path:
     if model.prepared_data:
         return model.prepared_data
-    dataset = model.setup.dataset
+    dataset = model.config.dataset
     events.warn("the run's prepared data is not here, so its source is read as it is now")
     try:
         with chdir(model.working_directory):
@@ -46,7 +46,7 @@ def own_data(model: TrainedModel, scratch: Path) -> Path:
             raise CrosstrainError("its source has changed, so its test split cannot be found again")
     except CrosstrainError as error:
         raise CrosstrainError(
-            f"datasets.{model.setup.experiment.dataset}: {error}\n"
+            f"datasets.{model.config.experiment.dataset}: {error}\n"
             "To score on other data, give --data."
         ) from None
     return scratch / "data"
@@ -54,7 +54,7 @@ def own_data(model: TrainedModel, scratch: Path) -> Path:
 
 def other_data(model: TrainedModel, source: str, scratch: Path) -> Path:
     """`source` is a path, or a dataset as a study would write it."""
-    dataset = parse_dataset(source, trained_on := model.setup.dataset)
+    dataset = parse_dataset(source, trained_on := model.config.dataset)
     with naming("--data"):
         _fetch(dataset, scratch)
         # Only now: a study could not give `fit` without a size, which here is the manifest's.
@@ -75,7 +75,7 @@ def _as_trained(model: TrainedModel) -> dict[str, Any]:
 
 
 def _may_hold_training_images(model: TrainedModel, dataset: Dataset, scored: Manifest) -> bool:
-    own = model.setup.dataset.path
+    own = model.config.dataset.path
     if not (own and dataset.path):
         return False
     is_inside = dataset.path.resolve().is_relative_to((model.working_directory / own).resolve())

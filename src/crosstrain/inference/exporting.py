@@ -79,7 +79,7 @@ def export(
             input=InputForm(
                 dtype=model.manifest.dtype,
                 shape=(None, *model.manifest.shape),
-                fit=model.setup.dataset.fit if model.manifest.has_images else None,
+                fit=model.config.dataset.fit if model.manifest.has_images else None,
             ),
             targets=model.manifest.targets,
             vocabulary=model.manifest.vocabulary,
@@ -96,14 +96,14 @@ def export(
 
 def _source_of(model: TrainedModel, python: Path | None) -> Framework:
     """Return the framework that the model was written in."""
-    if not imported_layers(model.setup.model):
+    if not imported_layers(model.config.model):
         raise CrosstrainError("--original: this run's model has no imported layer")
     if model.audit_failure:
         raise CrosstrainError(
             "--original: this run failed its audit, so its weights would compute something else "
             "in the original; export it without that option"
         )
-    source = source_framework(model.setup)
+    source = source_framework(model.config)
     if python:
         return source.model_copy(update={"lock": None, "python": python})
     own = {key: getattr(source, key) for key in ("lock", "python")}

@@ -22,7 +22,7 @@ from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.export import ExportJob
 from crosstrain.stages.predict import PredictJob
 from crosstrain.study.experiments import Distribute, Execution, Preset, Spark
-from crosstrain.study.schema import BackendName, Framework, Setup
+from crosstrain.study.schema import BackendName, ExperimentConfig, Framework
 
 # A batch that suited a rack of GPUs may not fit this machine.
 LARGEST_DEFAULT_BATCH = 256
@@ -63,7 +63,7 @@ class Launch:
         framework = Framework(name=backend, backend=backend, python=self.python)
         job = kind(
             **{"framework": framework} | fields,
-            setup=self._adapt(model.setup),
+            config=self._adapt(model.config),
             seed=model.seed,
             data=data,
             graph=scratch / "graph.json",
@@ -97,8 +97,8 @@ class Launch:
         ):
             yield folder
 
-    def _adapt(self, setup: Setup) -> Setup:
-        trained = setup.experiment
+    def _adapt(self, config: ExperimentConfig) -> ExperimentConfig:
+        trained = config.experiment
         usual = min(trained.scoring_batch_size, LARGEST_DEFAULT_BATCH)
         preset = self.preset or trained.execution.preset
         changes = {
@@ -110,7 +110,7 @@ class Launch:
             "eval_batch_size": self.batch_size or usual,
             "cache_features": False,
         }
-        return setup.model_copy(update={"experiment": trained.model_copy(update=changes)})
+        return config.model_copy(update={"experiment": trained.model_copy(update=changes)})
 
 
 class _QuietLog(JobLog):

@@ -30,10 +30,10 @@ def predict(
     manifest = model.manifest
     with launch.scratch_folder() as scratch, explaining_full_disk(scratch):
         if manifest.vocabulary:
-            examples = read_texts(inputs, model.setup.dataset, model.tokenizer, manifest.shape[0])
+            examples = read_texts(inputs, model.config.dataset, model.tokenizer, manifest.shape[0])
         else:
             examples = read_unlabelled(
-                list(map(Path, inputs)), model.setup.dataset, manifest, skips_broken=skips_broken
+                list(map(Path, inputs)), model.config.dataset, manifest, skips_broken=skips_broken
             )
         if not (names := _write_examples(examples, images_file(scratch, "test"))):
             raise CrosstrainError(f"{inputs[0]}: holds no examples")
@@ -54,7 +54,7 @@ def continue_prompts(
     model: TrainedModel, inputs: list[str], count: int, temperature: float, launch: Launch
 ) -> Rows:
     tokenizer, prompts, unseen = model.tokenizer, [], []
-    for text in (read_prompt(each, model.setup.dataset) for each in inputs):
+    for text in (read_prompt(each, model.config.dataset) for each in inputs):
         # The model sees only the end of a prompt, so what comes before may hold any character.
         cut = -model.manifest.shape[0] if tokenizer.vocabulary.kind == "characters" else 0
         unseen.append(text[:cut])

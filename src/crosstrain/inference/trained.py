@@ -20,7 +20,7 @@ from crosstrain.objectives.objective import Objective
 from crosstrain.pipeline.pins import pins_of
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import AuditRecord, HubPin, Manifest, RunRecord
-from crosstrain.study.schema import BackendName, Setup
+from crosstrain.study.schema import BackendName, ExperimentConfig
 from crosstrain.training.checkpoints import read_checkpoint
 from crosstrain.training.specs import graph_of
 
@@ -28,7 +28,7 @@ from crosstrain.training.specs import graph_of
 @dataclass(frozen=True)
 class TrainedModel:
     weights: Path
-    setup: Setup
+    config: ExperimentConfig
     manifest: Manifest
     backend: BackendName
     seed: int
@@ -41,16 +41,16 @@ class TrainedModel:
     @cached_property
     def graph(self) -> Graph:
         stored = self.stored_graph
-        return Graph.from_json(stored) if stored else graph_of(self.setup, self.manifest)
+        return Graph.from_json(stored) if stored else graph_of(self.config, self.manifest)
 
     @property
     def objective(self) -> Objective:
-        return objective_of(self.setup.experiment, self.manifest)
+        return objective_of(self.config.experiment, self.manifest)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         assert self.manifest.vocabulary
-        dataset, folder = self.setup.dataset, self.prepared_data
+        dataset, folder = self.config.dataset, self.prepared_data
         vocabulary = self.manifest.vocabulary
         with chdir(self.working_directory):
             if not folder and (model := dataset.hub_tokenizer):
@@ -61,7 +61,7 @@ class TrainedModel:
     def pins(self) -> dict[str, HubPin]:
         """What each imported layer read from the hub, while the run is among its results."""
         if self.results and self.data_key:
-            return pins_of(self.results, self.setup, self.data_key)
+            return pins_of(self.results, self.config, self.data_key)
         return {}
 
     def _commit(self, model: HubModel) -> str | None:
@@ -126,7 +126,7 @@ def _of_run(folder: Path, weights: Path) -> TrainedModel:
         print(f"warning: {folder} failed its audit: {failure}", file=sys.stderr)
     return TrainedModel(
         weights.absolute(),
-        record.setup,
+        record.config,
         record.dataset,
         record.backend,
         record.seed,
@@ -158,13 +158,13 @@ def _of_checkpoint(path: Path) -> TrainedModel:
     origin, trajectory = read_checkpoint(path).header.origin, path.resolve().parent
     results, data_key = _results_around(trajectory.parent, "checkpoints"), None
     if results:
-        file = results.run(origin.setup.name, origin.framework.name, origin.seed).record
+        file = results.run(origin.config.name, origin.framework.name, origin.seed).record
         # The run may have been trained again since, on other data.
         if file.exists() and (keys := RunRecord.read(file).keys).trajectory == trajectory.name:
             data_key = keys.data
     return TrainedModel(
         path.absolute(),
-        origin.setup,
+        origin.config,
         origin.dataset,
         origin.framework.backend,
         origin.seed,

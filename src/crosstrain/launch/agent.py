@@ -139,7 +139,7 @@ class _Agent:
         theirs = WorkerSpec.model_validate_json(posted[first])
         if own and own.placement.device != theirs.placement.device:
             raise CrosstrainError(
-                f"{own.job.setup.place}.execution.device: auto means {own.placement.device} "
+                f"{own.job.config.place}.execution.device: auto means {own.placement.device} "
                 f"here, but {theirs.placement.device} for worker 0; set it to cpu or gpu"
             )
         return own or theirs, gpus[0] if gpus else None

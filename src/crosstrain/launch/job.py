@@ -16,7 +16,7 @@ from crosstrain.data.prepared import read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.models.weights import read_weights
 from crosstrain.results.records import Machine, Placement, Record
-from crosstrain.study.schema import Framework, Setup
+from crosstrain.study.schema import ExperimentConfig, Framework
 from crosstrain.training.specs import network_spec
 
 
@@ -44,7 +44,7 @@ def _as_its_type(raw: Any) -> Any:
 class WorkerJob(Job):
     """It runs in a framework's environment, as `run(job, worker, rank)` in each worker."""
 
-    setup: Setup
+    config: ExperimentConfig
     framework: Framework
     seed: int
     data: Path
@@ -62,7 +62,7 @@ class InferenceJob(WorkerJob):
         """Build a network with the saved weights, ready to predict."""
         graph, manifest = Graph.read(self.graph), read_manifest(self.data)
         weights = read_weights(self.weights, graph.parameters.values())
-        spec = replace(network_spec(self.setup, manifest, graph, worker.placement), groups=())
+        spec = replace(network_spec(self.config, manifest, graph, worker.placement), groups=())
         backend = start_backend(self.framework.backend, spec, worker.process_group(rank))
         network = build_network(backend, spec)
         network.write_state(State(weights))

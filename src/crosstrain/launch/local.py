@@ -42,7 +42,7 @@ def run_workers(job: AnyWorkerJob, allocation: Allocation) -> None:
     if launcher == "local":
         _run_locally(job, allocation)
         return
-    refuse_unsupported(job.setup, job.framework, None)
+    refuse_unsupported(job.config, job.framework, None)
     remote = slurm.launcher(job, allocation.threads) if launcher == "slurm" else spark.launcher(job)
     request = WorkerRequest(
         job=job,
@@ -79,7 +79,7 @@ def threads_of_each(granted: int, shares: int) -> int:
 
 
 def _warn_of_few_cores(job: AnyWorkerJob, granted: int, shares: int) -> None:
-    threads, wanted = threads_of_each(granted, shares), job.setup.experiment.execution.thread_limit
+    threads, wanted = threads_of_each(granted, shares), job.config.experiment.execution.thread_limit
     if local_processes(job) > granted:
         count = len(roles_of(job))
         events.warn(f"{count} processes share {granted} core(s), so their speed means little")

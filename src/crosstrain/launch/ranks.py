@@ -28,21 +28,21 @@ def _is_sharded(job: WorkerJob) -> bool:
 
 
 def uses_servers(job: WorkerJob) -> bool:
-    strategy = job.setup.experiment.distribute.strategy
+    strategy = job.config.experiment.distribute.strategy
     return isinstance(job, TrainJob) and strategy == "parameter_server"
 
 
 def worker_count(job: WorkerJob) -> int:
     if not _is_sharded(job):
         return 1
-    experiment = job.setup.experiment
+    experiment = job.config.experiment
     if experiment.distribute.workers != "auto":
         return experiment.distribute.workers
     return 1 if experiment.execution.device == "cpu" else max(1, len(visible_gpus()))
 
 
 def launcher_of(job: WorkerJob) -> Literal["local", "slurm", "spark"]:
-    launcher = job.setup.experiment.distribute.launcher if _is_sharded(job) else "local"
+    launcher = job.config.experiment.distribute.launcher if _is_sharded(job) else "local"
     # A Slurm job of one task is an ordinary job, whose worker needs no step of its own.
     return "local" if launcher == "slurm" and len(roles_of(job)) == 1 else launcher
 
@@ -52,7 +52,7 @@ def roles_of(job: WorkerJob) -> tuple[Role, ...]:
     workers = [Role(f"worker {index}", index) for index in range(worker_count(job))]
     if not uses_servers(job):
         return tuple(workers)
-    roles = ServerRanks(len(workers), job.setup.experiment.distribute.servers or 1)
+    roles = ServerRanks(len(workers), job.config.experiment.distribute.servers or 1)
     servers = [Role(f"server {index}") for index in range(roles.server_count)]
     return (Role("coordinator"), Role("evaluator"), *workers, *servers)
 
@@ -65,7 +65,7 @@ def local_processes(job: WorkerJob) -> int:
 
 
 def threads_wanted(job: WorkerJob, processes: int | None = None) -> int:
-    execution = job.setup.experiment.execution
+    execution = job.config.experiment.execution
     if execution.threads == "all":
         return EVERY_CORE
     return (execution.threads or DEFAULT_THREADS) * (processes or local_processes(job))

@@ -13,7 +13,7 @@ from crosstrain.launch.job import WorkerJob
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.remote import Launcher
 from crosstrain.machine.gpus import GRANT_VARIABLES
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 # A container is shown neither its task's number nor the GPUs that Slurm gave it on this node.
 _PASS_ON = (
@@ -25,10 +25,10 @@ _TASK = "; ".join(
 _TASK_ENDED = re.compile(r"^srun: error: \S+ tasks? (?P<rank>\d+)\S* (?P<how>.+)")
 
 
-def require_allocation(setup: Setup) -> None:
+def require_allocation(config: ExperimentConfig) -> None:
     if not (os.environ.get("SLURM_JOB_ID") and shutil.which("srun")):
         raise CrosstrainError(
-            f"{setup.place}.distribute.launcher: slurm, but this is no Slurm job; run the study "
+            f"{config.place}.distribute.launcher: slurm, but this is no Slurm job; run the study "
             "with `--profile slurm`, or inside `salloc` or `sbatch`"
         )
 
@@ -56,7 +56,7 @@ def launcher(job: WorkerJob, granted: int) -> Launcher:
     if not shutil.which("srun"):
         raise CrosstrainError("the slurm launcher needs `srun` on PATH, as a login node has it")
     of_task = int(os.environ.get("SLURM_CPUS_PER_TASK", granted))
-    threads = min(job.setup.experiment.execution.thread_limit or of_task, of_task)
+    threads = min(job.config.experiment.execution.thread_limit or of_task, of_task)
     options = [f"--ntasks={len(roles_of(job))}", f"--cpus-per-task={threads}"]
     # Round the nodes, so that each has its share of the workers, who alone take GPUs.
     options += ["--distribution=cyclic"]

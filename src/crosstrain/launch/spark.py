@@ -22,8 +22,8 @@ _TASK_ENDED = re.compile(r"the agent of rank (?P<rank>\d+) (?P<how>ended with st
 
 
 def launcher(job: WorkerJob) -> Launcher:
-    experiment, count = job.setup.experiment, len(roles_of(job))
-    spark, place = experiment.distribute.spark, f"{job.setup.place}.distribute.spark"
+    experiment, count = job.config.experiment, len(roles_of(job))
+    spark, place = experiment.distribute.spark, f"{job.config.place}.distribute.spark"
     assert spark
     given = {name: str(v).lower() if isinstance(v, bool) else v for name, v in spark.conf.items()}
     cpus = given.get("spark.task.cpus", str(experiment.execution.thread_limit or 1))
@@ -31,7 +31,7 @@ def launcher(job: WorkerJob) -> Launcher:
         raise CrosstrainError(f'{place}.conf: spark.task.cpus is "{cpus}", and must be a count')
     submit, python, variables = _find_spark(place)
     conf = {
-        "spark.app.name": f"crosstrain {job.setup.name}",
+        "spark.app.name": f"crosstrain {job.config.name}",
         "spark.pyspark.python": python,
         "spark.log.level": "WARN",
         "spark.task.cpus": cpus,
@@ -71,7 +71,7 @@ def launcher(job: WorkerJob) -> Launcher:
 
 def _resources(job: WorkerJob) -> dict[str, str]:
     """The worker is no part of the executor's heap, and YARN kills a container that outgrows it."""
-    execution = job.setup.experiment.execution
+    execution = job.config.experiment.execution
     memory = execution.resources.get("mem_mb") or execution.resources.get("mem", WORKER_MEMORY_MB)
     size = str(memory).lower().replace(" ", "").replace("i", "")
     conf = {"spark.executor.memoryOverhead": f"{size}m" if size.isdecimal() else size}

@@ -17,7 +17,7 @@ from crosstrain.machine.description import describe_machine, processor
 from crosstrain.machine.gpus import Gpu, choose_device, claim_gpus, refuse_unsuited_gpus
 from crosstrain.results.records import Placement, Record
 from crosstrain.study.experiments import Experiment
-from crosstrain.study.schema import Framework, Setup
+from crosstrain.study.schema import ExperimentConfig, Framework
 
 # Snakemake sets these for a job on the host, and the rounding of some kernels follows them.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -33,14 +33,16 @@ class WorkerRequest(Record):
     on_one_machine: bool = True
 
 
-def refuse_unsupported(setup: Setup, framework: Framework, device: Device | None) -> None:
-    if why := load_info(framework.backend).refusal(setup.experiment, device):
+def refuse_unsupported(
+    config: ExperimentConfig, framework: Framework, device: Device | None
+) -> None:
+    if why := load_info(framework.backend).refusal(config.experiment, device):
         raise CrosstrainError(
-            f"{setup.place}.{why}. Change it, or leave {framework.name} out of this experiment's "
+            f"{config.place}.{why}. Change it, or leave {framework.name} out of this experiment's "
             "`frameworks`."
         )
-    if why := _refusal_on_servers(setup.experiment):
-        raise CrosstrainError(f"{setup.place}.{why}; leave one of the two out")
+    if why := _refusal_on_servers(config.experiment):
+        raise CrosstrainError(f"{config.place}.{why}; leave one of the two out")
 
 
 def _refusal_on_servers(experiment: Experiment) -> str | None:
@@ -81,11 +83,11 @@ def assign(
 ) -> tuple[WorkerSpec, tuple[Gpu, ...]]:
     """Also returns a GPU for each worker here, if the work is for GPUs, from any `held`."""
     job, threads = request.job, request.threads
-    device = choose_device(job.setup)
-    refuse_unsupported(job.setup, job.framework, device)
+    device = choose_device(job.config)
+    refuse_unsupported(job.config, job.framework, device)
     if device == "gpu":
-        refuse_unsuited_gpus(job.setup, job.framework)
-    options = KernelOptions.of(job.setup.experiment, device, threads)
+        refuse_unsuited_gpus(job.config, job.framework)
+    options = KernelOptions.of(job.config.experiment, device, threads)
     settings = kernel_settings(job.framework.backend, options, environment)
     waiting_since = time.time()
     gpus = (tuple(held[:workers_here]) or claim_gpus(workers_here)) if device == "gpu" else ()

@@ -15,7 +15,7 @@ from crosstrain.backends import load_info
 from crosstrain.backends.info import Device
 from crosstrain.errors import CrosstrainError
 from crosstrain.locks import take_lock
-from crosstrain.study.schema import Framework, Setup
+from crosstrain.study.schema import ExperimentConfig, Framework
 
 _QUERY = ("--query-gpu=index,uuid,name,driver_version,compute_cap", "--format=csv,noheader")
 _POLL_S = 0.2
@@ -88,13 +88,13 @@ def visible_gpus() -> tuple[Gpu, ...]:
     return survey_gpus().gpus
 
 
-def choose_device(setup: Setup) -> Device:
-    wanted = setup.experiment.execution.device
+def choose_device(config: ExperimentConfig) -> Device:
+    wanted = config.experiment.execution.device
     if wanted == "cpu":
         return "cpu"
     if wanted == "gpu" and not visible_gpus():
         raise CrosstrainError(
-            f"{setup.place}.execution.device: gpu, but this machine has none to use: "
+            f"{config.place}.execution.device: gpu, but this machine has none to use: "
             f"{survey_gpus().why_none}. Run it where there is one, or set `device: auto`."
         )
     return "gpu" if visible_gpus() else "cpu"
@@ -116,13 +116,13 @@ def why_unsuited(gpu: Gpu, backend: str) -> str | None:
     return None
 
 
-def refuse_unsuited_gpus(setup: Setup, framework: Framework) -> None:
+def refuse_unsuited_gpus(config: ExperimentConfig, framework: Framework) -> None:
     """Falling back on the CPU would compare one framework's CPU with another's GPU."""
     if framework.lock or framework.python:
         return
     for why in filter(None, (why_unsuited(gpu, framework.backend) for gpu in visible_gpus())):
         raise CrosstrainError(
-            f"{setup.place}.execution.device: {why}. Set `device: cpu`, hide the card with "
+            f"{config.place}.execution.device: {why}. Set `device: cpu`, hide the card with "
             f"CUDA_VISIBLE_DEVICES, or give {framework.name} a `lock` or `python` that suits it."
         )
 

@@ -24,7 +24,7 @@ from crosstrain.launch.specs import THREAD_VARIABLES
 from crosstrain.machine.description import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
 from crosstrain.machine.gpus import refuse_unsuited_gpus, visible_gpus
 from crosstrain.models.model import imported_layers
-from crosstrain.pipeline.deployment import Site
+from crosstrain.pipeline.deployment import Deployment
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob, uses_interpreter
 from crosstrain.pipeline.resources import asked_by, gpus_of
@@ -37,32 +37,34 @@ from crosstrain.study.datasets import TABLES
 _image = cache(Image)
 
 
-def prepare_site(plan: Plan, workflow: Any) -> None:
-    site = plan.site
+def prepare_deployment(plan: Plan, workflow: Any) -> None:
+    deployment = plan.deployment
     with naming(plan.loaded.file):
-        for setup in plan.loaded.setups:
-            asked_by(setup)
+        for config in plan.loaded.configs:
+            asked_by(config)
         for job in (each for planned in plan.pending() for each in members_of(planned.spec.job)):
-            if site.uses_pods and uses_interpreter(job):
+            if deployment.uses_pods and uses_interpreter(job):
                 raise CrosstrainError(
                     "frameworks: a pod runs crosstrain's own image, which has no interpreter of "
                     "yours; on Kubernetes, give a `lock` in place of `python`"
                 )
             # Here it comes before the download of the GPU's environment.
-            if site.is_local and site.asks_for_gpu(job.setup):
-                refuse_unsuited_gpus(job.setup, job.framework)
+            if deployment.is_local and deployment.asks_for_gpu(job.config):
+                refuse_unsuited_gpus(job.config, job.framework)
     _image(Environment.bundled("workflow")).tag  # noqa: B018 (refuses a bad setting at once)
-    if site.is_local and "gpu" not in workflow.global_resources and visible_gpus():
+    if deployment.is_local and "gpu" not in workflow.global_resources and visible_gpus():
         workflow.register_resource("gpu", len(visible_gpus()))
-    if site.uses_pods:
-        if site.uses_apptainer:
+    if deployment.uses_pods:
+        if deployment.uses_apptainer:
             raise CrosstrainError("a pod is a container already: leave Apptainer out on Kubernetes")
         volumes = use_pod_executor()
         if not workflow.output_settings.dryrun:
             _refuse_unshared([*_paths_read(plan), *_paths_written(plan)], volumes)
-            pods = (planned for planned in plan.pending() if not _stays_on_host(planned, site))
+            pods = (
+                planned for planned in plan.pending() if not _stays_on_host(planned, deployment)
+            )
             _refuse_unpinned({_image(planned.environment) for planned in pods})
-    elif site.uses_apptainer:
+    elif deployment.uses_apptainer:
         apptainer.configure(_paths_read(plan), _paths_written(plan), with_gpu=bool(visible_gpus()))
 
 
@@ -91,25 +93,25 @@ def _refuse_unpinned(images: Iterable[Image]) -> None:
         )
 
 
-def container_of(planned: PlannedJob, site: Site) -> str | None:
+def container_of(planned: PlannedJob, deployment: Deployment) -> str | None:
     """None only for the jobs that make the others' software, or start workers elsewhere."""
     if isinstance(planned.spec.job, EnvironmentJob) or uses_interpreter(planned.spec.job):
         return None
     image = _image(planned.environment)
-    if not site.uses_apptainer:
-        return f"docker://{image.reference}" if site.uses_pods else f"docker://{image.tag}"
-    if not site.leads:
+    if not deployment.uses_apptainer:
+        return f"docker://{image.reference}" if deployment.uses_pods else f"docker://{image.tag}"
+    if not deployment.leads:
         for each in (planned.environment, *filter(None, planned.member_environments)):
             _image(each).make_sif()
     return None if _launches_workers(planned) else str(_link_to(image.sif))
 
 
-def command_of(planned: PlannedJob, site: Site, threads: int) -> list[str]:
+def command_of(planned: PlannedJob, deployment: Deployment, threads: int) -> list[str]:
     job = planned.spec.job
-    if isinstance(job, EnvironmentJob) and site.uses_apptainer:
+    if isinstance(job, EnvironmentJob) and deployment.uses_apptainer:
         lock = [] if job.lock == lock_file(job.name) else [f"--lock={job.lock}"]
         return [*OWN_COMMAND, "images", "--sif", job.name, *lock]
-    if _stays_on_host(planned, site):
+    if _stays_on_host(planned, deployment):
         return host_command(planned)
     variables = dict.fromkeys(THREAD_VARIABLES, str(threads)) | {
         # Snakemake makes the working directory the home, which the frameworks would litter.
@@ -117,13 +119,13 @@ def command_of(planned: PlannedJob, site: Site, threads: int) -> list[str]:
         "CROSSTRAIN_CACHE": str(cache_root()),
         COMMIT_VARIABLE: working_commit() or "",
     }
-    if site.uses_pods:
+    if deployment.uses_pods:
         variables[IMAGE_VARIABLE] = _image(planned.environment).pushed_digest or ""
-        if not gpus_of(planned, site):
+        if not gpus_of(planned, deployment):
             # The CUDA base lets a pod see its node's GPUs, even those given to other pods.
             variables["CUDA_VISIBLE_DEVICES"] = ""
     settings = [f"{name}={value}" for name, value in variables.items()]
-    if isinstance(job, SharedJob) and not site.uses_pods:
+    if isinstance(job, SharedJob) and not deployment.uses_pods:
         containers = {
             position: (
                 [*apptainer.entering(_image(each).sif), "env", *settings],
@@ -134,7 +136,7 @@ def command_of(planned: PlannedJob, site: Site, threads: int) -> list[str]:
         }
         return ["env", f"{CONTAINERS_VARIABLE}={json.dumps(containers)}", *host_command(planned)]
     inside = ["env", *settings, *planned.environment.command_in_image]
-    if site.uses_pods or not _launches_workers(planned):
+    if deployment.uses_pods or not _launches_workers(planned):
         return [*inside, "stage", str(planned.job_file)]
     # srun and spark-submit are the host's, so only the agents go into containers.
     agent = shlex.join([*apptainer.entering(_image(planned.environment).sif), *inside])
@@ -157,11 +159,11 @@ def _launches_workers(planned: PlannedJob) -> bool:
     )
 
 
-def _stays_on_host(planned: PlannedJob, site: Site) -> bool:
+def _stays_on_host(planned: PlannedJob, deployment: Deployment) -> bool:
     job = planned.spec.job
-    if site.uses_pods:
+    if deployment.uses_pods:
         return isinstance(job, EnvironmentJob | DownloadJob)
-    return isinstance(job, EnvironmentJob) or uses_interpreter(job) or not site.uses_apptainer
+    return isinstance(job, EnvironmentJob) or uses_interpreter(job) or not deployment.uses_apptainer
 
 
 @cache
@@ -185,7 +187,7 @@ def _paths_written(plan: Plan) -> list[Path]:
 def _paths_read(plan: Plan) -> Iterator[Path]:
     yield from (PACKAGE, lock_file("job").parent)
     yield from (framework.lock for framework in plan.study.frameworks if framework.lock)
-    for dataset in {setup.dataset: None for setup in plan.loaded.setups}:
+    for dataset in {config.dataset: None for config in plan.loaded.configs}:
         if dataset.manual_dir:
             yield dataset.manual_dir
         for path in dataset.local_files:
@@ -193,9 +195,9 @@ def _paths_read(plan: Plan) -> Iterator[Path]:
             folders = (path.parent if is_beside else path, *path.parents)
             # A path may be a glob, or lead into an archive.
             yield from _with_linked(next(filter(Path.exists, folders)))
-    for setup in plan.loaded.setups:
-        yield from (file for _, file in starting_files(setup))
-        for layer in imported_layers(setup.model).values():
+    for config in plan.loaded.configs:
+        yield from (file for _, file in starting_files(config))
+        for layer in imported_layers(config.model).values():
             yield from filter(None, [layer.lock, *(file.parent for file in layer.files)])
 
 

@@ -15,11 +15,11 @@ from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.train import TrainJob
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 
 def settle(
-    spec: JobSpec, of_file: Callable[[Path], str], device: Callable[[Setup], Device]
+    spec: JobSpec, of_file: Callable[[Path], str], device: Callable[[ExperimentConfig], Device]
 ) -> JobSpec:
     """Fill in the files that other jobs have now written, and the kind of device for parity."""
     if isinstance(spec.job, AuditJob) and spec.imported:
@@ -30,7 +30,7 @@ def settle(
     if spec.upstream or spec.imported:
         spec = _with_upstream(spec, of_file)
     if isinstance(spec.job, ParityJob):
-        content = key_of(spec.content, sorted(spec.job.digests.values()), device(spec.job.setup))
+        content = key_of(spec.content, sorted(spec.job.digests.values()), device(spec.job.config))
         spec = spec.model_copy(update={"content": content})
     return spec
 
@@ -40,11 +40,11 @@ def _with_upstream(spec: JobSpec, of_file: Callable[[Path], str]) -> JobSpec:
     assert isinstance(job, WorkerJob) and spec.inputs and spec.version and spec.software
     real = {each.named: each.digest(results, of_file) for each in spec.upstream}
     inputs = spec.inputs.model_copy(update={"files": spec.inputs.files | real})
-    backend, experiment = job.framework.backend, job.setup.experiment
+    backend, experiment = job.framework.backend, job.config.experiment
     version, content, software, graph = spec.version, spec.content, spec.software, inputs.graph
 
     def keys_with(graph: str | None) -> Keys:
-        own = experiment_keys(job.setup, inputs.model_copy(update={"graph": graph}))
+        own = experiment_keys(job.config, inputs.model_copy(update={"graph": graph}))
         return own.of_run(backend, version, job.seed, software)
 
     if spec.imported:
@@ -63,7 +63,7 @@ def _with_upstream(spec: JobSpec, of_file: Callable[[Path], str]) -> JobSpec:
         weights = experiment.weights.model_copy(update={"file": moved[experiment.weights.file]})
         experiment = experiment.model_copy(update={"weights": weights})
     changes: dict[str, object] = {
-        "setup": job.setup.model_copy(update={"experiment": experiment}),
+        "config": job.config.model_copy(update={"experiment": experiment}),
         "digests": {moved.get(file, file): digest for file, digest in inputs.files.items()},
     }
     if isinstance(job, TrainJob):

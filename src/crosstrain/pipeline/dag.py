@@ -9,7 +9,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.launch.job import Job, SharedJob, WorkerJob
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.content import settle
-from crosstrain.pipeline.deployment import Site
+from crosstrain.pipeline.deployment import Deployment
 from crosstrain.pipeline.keyed import KeyedStudy
 from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.planned import JobSpec, PlannedJob, stamp_patterns, uses_interpreter
@@ -22,12 +22,12 @@ from crosstrain.stages.environment import EnvironmentJob
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.train import TrainJob
-from crosstrain.study.schema import Framework, Setup
+from crosstrain.study.schema import ExperimentConfig, Framework
 
 
 class Dag:
-    def __init__(self, study: KeyedStudy, site: Site) -> None:
-        self.study, self.site = study, site
+    def __init__(self, study: KeyedStudy, deployment: Deployment) -> None:
+        self.study, self.deployment = study, deployment
         self.patterns = stamp_patterns(study.results)
         self.jobs: dict[Path, PlannedJob] = {}
         self.training: dict[RunId, PlannedJob] = {}
@@ -47,13 +47,13 @@ class Dag:
     ) -> PlannedJob:
         """A job that is there already is returned as it is. None is the workflow's environment."""
         rule = "model" if isinstance(job, ImportingJob) else job.stage
-        if isinstance(job, EnvironmentJob) and self.site.uses_apptainer:
+        if isinstance(job, EnvironmentJob) and self.deployment.uses_apptainer:
             rule = "image"
         run = None
         if isinstance(job, AuditJob):
             run = job.run
         elif isinstance(job, WorkerJob) and rule != "model":
-            run = RunId(experiment=job.setup.name, framework=job.framework.name, seed=job.seed)
+            run = RunId(experiment=job.config.name, framework=job.framework.name, seed=job.seed)
         stamp = self.stamp_of(rule, key, run)
         if stamp not in self.jobs:
             reads = self._started_from(run.experiment) if run else []
@@ -68,21 +68,21 @@ class Dag:
         """Add what must be built before the job starts."""
         if isinstance(job, EnvironmentJob | SharedJob) or uses_interpreter(job):
             return []
-        if self.site.uses_apptainer:
+        if self.deployment.uses_apptainer:
             return [self._add_environment(environment or self._workflow)]
-        if environment is None or (self.site.uses_pods and not isinstance(job, DownloadJob)):
+        if environment is None or (self.deployment.uses_pods and not isinstance(job, DownloadJob)):
             return []
         wanted = [environment]
         # A local job builds this for itself, but a compute node may have no network.
-        if isinstance(job, TrainJob) and job.tracking and not self.site.is_local:
+        if isinstance(job, TrainJob) and job.tracking and not self.deployment.is_local:
             wanted.append(Environment.bundled("tracking"))
         return [self._add_environment(each) for each in wanted]
 
-    def environment_of(self, setup: Setup, framework: Framework) -> Environment | None:
+    def environment_of(self, config: ExperimentConfig, framework: Framework) -> Environment | None:
         """A job whose node turns out to need the other one builds that for itself."""
         if framework.python:
             return None
-        return Environment.of(framework, self.site.expected_device(setup))
+        return Environment.of(framework, self.deployment.expected_device(config))
 
     def import_of(self, experiment: str) -> PlannedJob | None:
         """Return the job that imports the experiment's model, if one has been added."""
@@ -100,7 +100,7 @@ class Dag:
     def current_stamp(self, planned: PlannedJob) -> Stamp | None:
         """Find the stamp of what the job would make from its inputs as they are now."""
         try:
-            spec = settle(planned.spec, self.study.sources.digest, self.site.expected_device)
+            spec = settle(planned.spec, self.study.sources.digest, self.deployment.expected_device)
         except CrosstrainError:
             return None
         return find_stamp(spec.stamp, spec.content)
@@ -141,7 +141,7 @@ class Dag:
 
     def _add_environment(self, environment: Environment) -> PlannedJob:
         if environment not in self._environments:
-            sif = Image(environment).sif if self.site.uses_apptainer else None
+            sif = Image(environment).sif if self.deployment.uses_apptainer else None
             self._environments[environment] = self.add(
                 EnvironmentJob(name=environment.name, lock=environment.lock),
                 key_of((sif or environment.folder).name),

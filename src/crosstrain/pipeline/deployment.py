@@ -6,13 +6,13 @@ from typing import Any
 from crosstrain.backends.info import Device
 from crosstrain.machine.gpus import visible_gpus
 from crosstrain.pipeline.snakemake import POD_EXECUTORS, running_arguments
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 _GPU_REQUESTS = ("gpu", "gpu_model")
 
 
 @dataclass(frozen=True)
-class Site:
+class Deployment:
     executor: str = "local"
     leads: bool = True
     """False in a cluster job, which parses the Snakefile again on its node."""
@@ -21,7 +21,7 @@ class Site:
     """Whether `device: auto` asks a cluster for a GPU."""
 
     @classmethod
-    def of(cls, workflow: Any) -> "Site":
+    def of(cls, workflow: Any) -> "Deployment":
         named = running_arguments().executor if workflow.is_main_process else None
         executor = "local" if named in (None, "dryrun", "touch") else str(named)
         methods = {method.name for method in workflow.deployment_settings.deployment_method}
@@ -41,8 +41,8 @@ class Site:
     def uses_pods(self) -> bool:
         return self.executor in POD_EXECUTORS
 
-    def asks_for_gpu(self, setup: Setup) -> bool:
-        execution = setup.experiment.execution
+    def asks_for_gpu(self, config: ExperimentConfig) -> bool:
+        execution = config.experiment.execution
         if execution.device != "auto":
             return execution.device == "gpu"
         if self.is_local:
@@ -50,14 +50,14 @@ class Site:
         asked = execution.resources
         if asked.get("gpu") == 0:
             return False
-        return self.gives_gpus or any(map(asked.get, _GPU_REQUESTS)) or has_gres_gpu(setup)
+        return self.gives_gpus or any(map(asked.get, _GPU_REQUESTS)) or has_gres_gpu(config)
 
-    def expected_device(self, setup: Setup) -> Device:
+    def expected_device(self, config: ExperimentConfig) -> Device:
         """The submitting host goes by what it asks for, and a node by what it has."""
-        if self.leads or setup.experiment.execution.device != "auto":
-            return "gpu" if self.asks_for_gpu(setup) else "cpu"
+        if self.leads or config.experiment.execution.device != "auto":
+            return "gpu" if self.asks_for_gpu(config) else "cpu"
         return "gpu" if visible_gpus() else "cpu"
 
 
-def has_gres_gpu(setup: Setup) -> bool:
-    return str(setup.experiment.execution.resources.get("gres", "")).startswith("gpu")
+def has_gres_gpu(config: ExperimentConfig) -> bool:
+    return str(config.experiment.execution.resources.get("gres", "")).startswith("gpu")

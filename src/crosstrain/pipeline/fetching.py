@@ -10,7 +10,7 @@ from crosstrain.environments.virtual import Environment, announce
 from crosstrain.launch.job import members_of
 from crosstrain.pipeline import notices
 from crosstrain.pipeline.commands import host_command
-from crosstrain.pipeline.deployment import Site
+from crosstrain.pipeline.deployment import Deployment
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import environments_of
 from crosstrain.study.loading import LoadedStudy
@@ -19,18 +19,18 @@ from crosstrain.study.loading import LoadedStudy
 def fetch(loaded: LoadedStudy, in_containers: bool, for_gpus: bool) -> None:
     """What finished runs needed is fetched too, since `--fresh` or a new seed needs it again."""
     workspace.create_workspace()
-    site = Site(
+    deployment = Deployment(
         "remote" if for_gpus else "local", uses_apptainer=in_containers, gives_gpus=for_gpus
     )
     with notices.hinting_at_folder(loaded):
-        plan = Plan(loaded, "", site)
+        plan = Plan(loaded, "", deployment)
     downloads = [each for each in plan.of_stage("download") if each.is_pending]
     wanted = environments_of(plan.jobs.values())
     # Downloads run on this host, and trackers and Spark beside the containers.
     on_host = [each.environment for each in downloads if each.environment.name != "workflow"]
     if plan.study.tracking.tensorboard or plan.study.tracking.wandb:
         on_host.append(Environment.bundled("tracking"))
-    if any(setup.experiment.distribute.spark for setup in loaded.setups):
+    if any(config.experiment.distribute.spark for config in loaded.configs):
         on_host.append(Environment.bundled("spark"))
     on_host += [] if in_containers else wanted
     announce(on_host)

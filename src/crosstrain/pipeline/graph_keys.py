@@ -19,7 +19,7 @@ def graph_key(record: ImportRecord, job: WorkerJob, keys_with: Callable[[str], K
     Version 0.2 had no tags. Its float32 runs keep their keys, and `training/numerics.py` says which
     of them were wrong.
     """
-    if job.setup.experiment.precision.startswith("mixed_"):
+    if job.config.experiment.precision.startswith("mixed_"):
         return key_of(record.graph, record.mixed_tags) if record.mixed_tags else record.graph
     if not record.tags:
         return record.graph

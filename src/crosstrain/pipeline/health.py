@@ -19,7 +19,7 @@ def plan_health(study: KeyedStudy) -> tuple[str, HealthJob]:
                 f"{study.loaded.file}: benchmark: {name} is none of the fixed workloads, so its "
                 "score would match no other machine's; for workloads of your own, leave the key out"
             )
-        workloads.append(Workload(setup=keyed.setup, data=keyed.data, graph=keyed.graph))
+        workloads.append(Workload(config=keyed.config, data=keyed.data, graph=keyed.graph))
         answers[name] = stored[keyed.keys.job]
     frameworks = study.loaded.study.frameworks
     members = tuple(

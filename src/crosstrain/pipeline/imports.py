@@ -21,16 +21,16 @@ from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.study.experiments import Distribute, Execution
-from crosstrain.study.schema import Framework, Setup
+from crosstrain.study.schema import ExperimentConfig, Framework
 from crosstrain.wording import listed
 
 if TYPE_CHECKING:  # A job's image has no YAML parser.
     from crosstrain.study.loading import LoadedStudy
 
 
-def source_framework(setup: Setup) -> Framework:
+def source_framework(config: ExperimentConfig) -> Framework:
     """Name the framework and the environment that a model's imported layers are written for."""
-    wanted = {(e.backend, e.lock, e.python) for e in imported_layers(setup.model).values()}
+    wanted = {(e.backend, e.lock, e.python) for e in imported_layers(config.model).values()}
     if len(wanted) > 1:
         raise CrosstrainError(
             "its imported layers are read in one process, so they must share one framework, and "
@@ -41,31 +41,31 @@ def source_framework(setup: Setup) -> Framework:
     return Framework(name=backend, backend=backend, lock=lock, python=python)
 
 
-def on_one_cpu(setup: Setup) -> Setup:
+def on_one_cpu(config: ExperimentConfig) -> ExperimentConfig:
     """The experiment's own way of running is for training, and its framework may refuse it."""
     execution = Execution(preset="stock", device="cpu")
     changes = {"execution": execution, "distribute": Distribute(), "precision": "float32"}
-    return setup.model_copy(update={"experiment": setup.experiment.model_copy(update=changes)})
+    return config.model_copy(update={"experiment": config.experiment.model_copy(update=changes)})
 
 
 class ImportPlan:
     def __init__(
         self,
         loaded: "LoadedStudy",
-        setup: Setup,
+        config: ExperimentConfig,
         results: Results,
         keys: ExperimentKeys,
         sources: Sources,
-        sharing: Iterable[Setup],
+        sharing: Iterable[ExperimentConfig],
     ) -> None:
         """`sharing` holds all the experiments that take this import."""
-        place, layers = f"models.{setup.experiment.model}", imported_layers(setup.model)
+        place, layers = f"models.{config.experiment.model}", imported_layers(config.model)
         self._sources, self._record = sources, None
         with suppress(CrosstrainError):
             self._record = ImportRecord.read(results.import_record(keys.model))
         seeds = tuple(sorted(loaded.study.seeds))
         with naming(place):
-            framework = source_framework(setup)
+            framework = source_framework(config)
             named = [sources.digest(file) for layer in layers.values() for file in layer.files]
             software = sources.software(framework).lock
         self._named = {file for layer in layers.values() for file in layer.files}
@@ -73,10 +73,10 @@ class ImportPlan:
         batchings = tuple(sorted({*map(Batching.of, shared)}, key=repr))
         code = sources.code.digest(stage_modules("importing", framework.backend))
         self.content = key_of(keys.model, named, seeds, code, software, repr(batchings))
-        pins = pins_of(results, setup, keys.data)
+        pins = pins_of(results, config, keys.data)
         self.job = ImportingJob(
             study_file=loaded.file,
-            setup=on_one_cpu(setup),
+            config=on_one_cpu(config),
             framework=framework,
             seed=seeds[0],
             seeds=seeds,
@@ -115,6 +115,6 @@ def refuse_absent_reads(job: AuditJob) -> None:
         return
     if absent := [name for name in required if not path_of(name).exists()]:
         raise CrosstrainError(
-            f"models.{job.setup.experiment.model}: its code reads {listed(absent)}, and a run's "
+            f"models.{job.config.experiment.model}: its code reads {listed(absent)}, and a run's "
             "audit needs that code to work; put back what is missing"
         )

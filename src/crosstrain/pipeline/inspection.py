@@ -25,7 +25,7 @@ from crosstrain.report.terminal import plain
 from crosstrain.results.layout import folder_name
 from crosstrain.results.records import Manifest
 from crosstrain.study.loading import load_study
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.tables import padded
 from crosstrain.wording import counted
 
@@ -46,13 +46,13 @@ def inspect_study(file: Path) -> None:
             console.print(plain(console, line), soft_wrap=True)
         console.print()
 
-    users: dict[tuple[str, str], list[Setup]] = defaultdict(list)
-    for setup in loaded.setups:
-        users[setup.experiment.dataset, plan.experiments[setup.name].keys.data].append(setup)
-    for (name, key), setups in users.items():
+    users: dict[tuple[str, str], list[ExperimentConfig]] = defaultdict(list)
+    for config in loaded.configs:
+        users[config.experiment.dataset, plan.experiments[config.name].keys.data].append(config)
+    for (name, key), configs in users.items():
         folder = plan.results.data(key)
         manifest = read_manifest(folder)
-        show(_describe_dataset(name, manifest, setups))
+        show(_describe_dataset(name, manifest, configs))
         if manifest.has_images and manifest.classes:
             # A sweep over a dataset's options makes several of one name.
             is_swept = sum(other == name for other, _ in users) > 1
@@ -60,9 +60,9 @@ def inspect_study(file: Path) -> None:
             picture = plan.results.folder / "samples" / f"{stem}.png"
             write_sample_sheet(open_split(folder, "train"), manifest.classes, picture)
             show([f"Samples: {picture}"])
-        models: dict[tuple[str, str], list[Setup]] = defaultdict(list)
-        for setup in setups:
-            models[setup.experiment.model, plan.experiments[setup.name].keys.model].append(setup)
+        models: dict[tuple[str, str], list[ExperimentConfig]] = defaultdict(list)
+        for config in configs:
+            models[config.experiment.model, plan.experiments[config.name].keys.model].append(config)
         for (model, graph), alike in models.items():
             show(_describe_model(model, Graph.read(plan.results.graph(graph)), alike))
 
@@ -85,8 +85,10 @@ def _prepare_data(plan: Plan) -> None:
         perform(planned)
 
 
-def _describe_dataset(name: str, manifest: Manifest, setups: Sequence[Setup]) -> Iterator[str]:
-    yield f"Dataset {name}: {_summary(manifest)} ({_used_by(setups)})"
+def _describe_dataset(
+    name: str, manifest: Manifest, configs: Sequence[ExperimentConfig]
+) -> Iterator[str]:
+    yield f"Dataset {name}: {_summary(manifest)} ({_used_by(configs)})"
     splits = manifest.class_counts
     rows = [
         [str(number), label, *(f"{counts[number]:,}" for counts in splits.values())]
@@ -111,13 +113,13 @@ def _summary(manifest: Manifest) -> str:
     return ", ".join(parts)
 
 
-def _describe_model(name: str, graph: Graph, setups: Sequence[Setup]) -> Iterator[str]:
-    yield f"Model {name} ({_used_by(setups)})"
+def _describe_model(name: str, graph: Graph, configs: Sequence[ExperimentConfig]) -> Iterator[str]:
+    yield f"Model {name} ({_used_by(configs)})"
     flops = sum(map(graph.flops_of, graph.in_mode(training=True).nodes))
     rows = [
         ["layer", "kind", "output shape", "parameters", "FLOPs"],
         ["input", "", describe_shape(graph.in_shape), "", ""],
-        *_layer_rows(graph, name_layers(setups[0].model), ""),
+        *_layer_rows(graph, name_layers(configs[0].model), ""),
         ["total", "", "", f"{graph.parameter_count:,}", f"{flops:,}"],
     ]
     yield from _table(rows, "<<<>>")
@@ -185,9 +187,9 @@ def _module_rows(graph: Graph, layer: NamedLayer, indent: str) -> Iterator[list[
         yield [f"{indent}  and {len(ends) - _MODULES_SHOWN:,} more", "", "", "", ""]
 
 
-def _used_by(setups: Sequence[Setup]) -> str:
-    names = "; ".join(setup.name for setup in setups[:_NAMES_SHOWN])
-    more = len(setups) - _NAMES_SHOWN
+def _used_by(configs: Sequence[ExperimentConfig]) -> str:
+    names = "; ".join(config.name for config in configs[:_NAMES_SHOWN])
+    more = len(configs) - _NAMES_SHOWN
     return f"for {names}" + (f" and {more:,} more" if more > 0 else "")
 
 

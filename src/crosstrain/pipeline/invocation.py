@@ -24,8 +24,8 @@ from crosstrain.launch.specs import refuse_unsupported
 from crosstrain.locks import take_lock
 from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline import notices
-from crosstrain.pipeline.commands import prepare_site
-from crosstrain.pipeline.deployment import Site
+from crosstrain.pipeline.commands import prepare_deployment
+from crosstrain.pipeline.deployment import Deployment
 from crosstrain.pipeline.embedding import refuse_embedding
 from crosstrain.pipeline.leftovers import hold_what_jobs_need
 from crosstrain.pipeline.plan import Plan
@@ -120,7 +120,7 @@ def preview_alone(study: Path, changes: dict[str, str], folder: Path, *, is_fres
     os.chdir(folder)
     loaded = load_study(options.study_file, options.overrides)
     with notices.hinting_at_folder(loaded):
-        plan = Plan(loaded, options.command, Site(), changes, is_fresh)
+        plan = Plan(loaded, options.command, Deployment(), changes, is_fresh)
         if is_fresh:
             plan.start_afresh()
         plan.refuse_absent_files()
@@ -155,16 +155,16 @@ def _plan(workflow: Any, options: Options, loaded: LoadedStudy) -> Plan:
             f"another invocation is already running in {Path.cwd()}, and two would overwrite each "
             "other's results. Wait for it or stop it: there is nothing to unlock."
         )
-    plan = Plan(loaded, options.command, Site.of(workflow), options.changes, options.fresh)
+    plan = Plan(loaded, options.command, Deployment.of(workflow), options.changes, options.fresh)
     # Before anything asks what is pending, which is settled once.
     if leads and options.fresh:
         plan.start_afresh()
     # Before the site is prepared, since that passes variables on to containers.
-    if writes and plan.site.is_local:
+    if writes and plan.deployment.is_local:
         tie_jobs_to_this_process()
-    if plan.site.executor == "slurm":
+    if plan.deployment.executor == "slurm":
         slurm.forget_own_gpus()
-    prepare_site(plan, workflow)
+    prepare_deployment(plan, workflow)
     if not leads:
         slurm.keep_configuration()
         return plan
@@ -176,13 +176,13 @@ def _plan(workflow: Any, options: Options, loaded: LoadedStudy) -> Plan:
         claim(Path(workflow.snakemake_tmp_dir))
         remove_abandoned()
         remove_abandoned(workspace.RENDEZVOUS)
-        if not plan.site.uses_apptainer:
+        if not plan.deployment.uses_apptainer:
             announce(environments_of(plan.pending()))
         hold_what_jobs_need(plan)
         plan.results.create_tracked_folders()
         plan.sources.save()
         _withdraw_outdated(plan, options.fresh)
-        if plan.site.is_local and not plan.site.uses_apptainer and plan.pending():
+        if plan.deployment.is_local and not plan.deployment.uses_apptainer and plan.pending():
             allow_fork_servers()
         atexit.register(_sum_up, workflow, plan, Watcher(workflow, plan), Path.cwd())
     else:
@@ -194,14 +194,18 @@ def _refuse_what_cannot_run(plan: Plan, starts_jobs: bool) -> None:
     with naming(plan.loaded.file):
         for planned in plan.pending():
             if isinstance(job := planned.spec.job, WorkerJob):
-                experiment = job.setup.experiment
-                if starts_jobs and launcher_of(job) == "slurm" and plan.site.executor != "slurm":
-                    slurm.require_allocation(job.setup)
+                experiment = job.config.experiment
+                if (
+                    starts_jobs
+                    and launcher_of(job) == "slurm"
+                    and plan.deployment.executor != "slurm"
+                ):
+                    slurm.require_allocation(job.config)
                 known = experiment.execution.device == "cpu" or (
-                    plan.site.is_local and experiment.distribute.launcher == "local"
+                    plan.deployment.is_local and experiment.distribute.launcher == "local"
                 )
-                device = choose_device(job.setup) if known else None
-                refuse_unsupported(job.setup, job.framework, device)
+                device = choose_device(job.config) if known else None
+                refuse_unsupported(job.config, job.framework, device)
 
 
 def _withdraw_outdated(plan: Plan, fresh: bool) -> None:

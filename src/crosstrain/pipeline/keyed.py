@@ -13,12 +13,12 @@ from crosstrain.pipeline.upstream import RunFinder, Upstream, starting_files
 from crosstrain.results.layout import Results
 from crosstrain.results.records import Keys, RunId, Software
 from crosstrain.study.loading import LoadedStudy
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 
 @dataclass(frozen=True)
 class KeyedExperiment:
-    setup: Setup
+    config: ExperimentConfig
     upstream: tuple[Upstream, ...]
     inputs: Inputs
     keys: ExperimentKeys
@@ -34,21 +34,21 @@ class KeyedStudy:
         self.sources = Sources(self.results)
         self.rereading = Rereading(self.results, self.sources)
         self.runs = tuple(
-            RunId(experiment=setup.name, framework=framework.name, seed=seed)
-            for setup in loaded.setups
-            for framework in loaded.frameworks_of(setup)
+            RunId(experiment=config.name, framework=framework.name, seed=seed)
+            for config in loaded.configs
+            for framework in loaded.frameworks_of(config)
             for seed in sorted(loaded.study.seeds)
         )
         self.parity_pairs = tuple(
-            (setup.name, framework.name)
-            for setup in loaded.setups
-            for framework in loaded.frameworks_of(setup)[1:]
+            (config.name, framework.name)
+            for config in loaded.configs
+            for framework in loaded.frameworks_of(config)[1:]
         )
         self.versions: dict[str, str] = {}
         self.software: dict[str, Software] = {}
         self.experiments: dict[str, KeyedExperiment] = {}
         """Each comes after those whose runs it starts from."""
-        self._setups = {setup.name: setup for setup in loaded.setups}
+        self._configs = {config.name: config for config in loaded.configs}
         self._backends = {framework.name: framework.backend for framework in frameworks}
         self._finder = RunFinder(self.results, self.runs)
         with naming(loaded.file):
@@ -56,14 +56,14 @@ class KeyedStudy:
                 with naming(f"frameworks[{position}].{'python' if framework.python else 'lock'}"):
                     self.versions[framework.name] = self.sources.version(framework)
                     self.software[framework.name] = self.sources.software(framework)
-            for setup in loaded.setups:
-                _check_names(setup)
-            for setup in loaded.setups:
-                self._key(setup, ())
+            for config in loaded.configs:
+                _check_names(config)
+            for config in loaded.configs:
+                self._key(config, ())
         self.imports = {
             name: keyed.keys.model
             for name, keyed in self.experiments.items()
-            if imported_layers(keyed.setup.model)
+            if imported_layers(keyed.config.model)
         }
         """It holds the model's key for each experiment whose model is imported."""
         self.pinned_steps: dict[RunId, set[int]] = {}
@@ -76,40 +76,40 @@ class KeyedStudy:
         keys, name = self.experiments[run.experiment].keys, run.framework
         return keys.of_run(self._backends[name], self.versions[name], run.seed, self.software[name])
 
-    def lacks_files(self, setup: Setup) -> bool:
-        return any(source_name(file) in self.sources.absent for _, file in starting_files(setup))
+    def lacks_files(self, config: ExperimentConfig) -> bool:
+        return any(source_name(file) in self.sources.absent for _, file in starting_files(config))
 
-    def _key(self, setup: Setup, downstream: tuple[str, ...]) -> None:
-        if setup.name in self.experiments:
+    def _key(self, config: ExperimentConfig, downstream: tuple[str, ...]) -> None:
+        if config.name in self.experiments:
             return
-        upstream, files = self._finder.upstream_of(setup), {}
+        upstream, files = self._finder.upstream_of(config), {}
         for each in upstream:
-            chain = (*downstream, setup.name)
+            chain = (*downstream, config.name)
             if each.run.experiment in chain:
                 circle = " -> ".join((*chain, each.run.experiment))
                 raise CrosstrainError(
                     f"{each.place}: experiments start from each other's runs in a cycle: {circle}; "
                     "to use a file as it is, copy it out of the results"
                 )
-            self._key(self._setups[each.run.experiment], chain)
+            self._key(self._configs[each.run.experiment], chain)
             files[each.named] = key_of(self.run_keys(each.run).result, each.step)
-        for place, file in starting_files(setup):
+        for place, file in starting_files(config):
             with naming(place):
                 refuse_other_formats(file)
                 files[file] = files.get(file) or self.sources.digest(file)
-        with naming(f"datasets.{setup.experiment.dataset}.{setup.dataset.source}"):
-            inputs = Inputs(source=self.sources.digest(setup.dataset), files=files)
-            inputs = self.rereading.corrected(setup, inputs)
-        keys = experiment_keys(setup, inputs)
+        with naming(f"datasets.{config.experiment.dataset}.{config.dataset.source}"):
+            inputs = Inputs(source=self.sources.digest(config.dataset), files=files)
+            inputs = self.rereading.corrected(config, inputs)
+        keys = experiment_keys(config, inputs)
         data, graph = self.results.data(keys.data), self.results.graph(keys.model)
-        self.experiments[setup.name] = KeyedExperiment(setup, upstream, inputs, keys, data, graph)
+        self.experiments[config.name] = KeyedExperiment(config, upstream, inputs, keys, data, graph)
 
 
-def _check_names(setup: Setup) -> None:
-    experiment, model = setup.experiment, setup.model
+def _check_names(config: ExperimentConfig) -> None:
+    experiment, model = config.experiment, config.model
     with naming(f"models.{experiment.model}"):
         name_layers(model)
-    matching(model, experiment.freeze, f"{setup.place}.freeze")
-    matching(model, experiment.optimizer.groups, f"{setup.place}.optimizer.groups")
+    matching(model, experiment.freeze, f"{config.place}.freeze")
+    matching(model, experiment.optimizer.groups, f"{config.place}.optimizer.groups")
     if experiment.weights:
-        matching(model, experiment.weights.skip, f"{setup.place}.weights.skip")
+        matching(model, experiment.weights.skip, f"{config.place}.weights.skip")

@@ -12,7 +12,7 @@ from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
 from crosstrain.results.records import Keys, Record, Software
 from crosstrain.study.datasets import SOURCES
 from crosstrain.study.optimizers import Decaying
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 PARITY_VERSION = 2
 """Raise it when the check covers more, so that every experiment is checked again."""
@@ -88,49 +88,49 @@ def evaluation_key(result: str, backend: str) -> str:
     return key_of(result, spelt(backend, "evaluation"))
 
 
-def experiment_keys(setup: Setup, inputs: Inputs) -> ExperimentKeys:
-    examples = _examples_key(setup, inputs.source)
+def experiment_keys(config: ExperimentConfig, inputs: Inputs) -> ExperimentKeys:
+    examples = _examples_key(config, inputs.source)
     if inputs.was_misread:
         examples = key_of(examples, "read again")
-    data = key_of(examples, *(_TFDS_READERS if setup.dataset.tfds else _READERS))
-    whole = _described(setup, inputs.files)
+    data = key_of(examples, *(_TFDS_READERS if config.dataset.tfds else _READERS))
+    whole = _described(config, inputs.files)
     if inputs.graph:
         # How the study and the code spell a model no longer matters.
         whole["model"] = inputs.graph
-    path = _without(whole, _BOOKKEEPING + (() if _schedule_spans_run(setup) else _LENGTH))
+    path = _without(whole, _BOOKKEEPING + (() if _schedule_spans_run(config) else _LENGTH))
     path["execution"] = _without(whole.get("execution", {}), ("resources",))
     # Synchronous workers change nothing that is learned. Asynchronous ones do.
-    is_synchronous = setup.experiment.distribute.strategy == "all_reduce"
+    is_synchronous = config.experiment.distribute.strategy == "all_reduce"
     trajectory = _without(path, ("distribute",)) if is_synchronous else path
     return ExperimentKeys(
         data=data,
         result=key_of(data, whole),
         trajectory=key_of(data, _without_empty(trajectory)),
         job=key_of(examples, _without(whole, _BOOKKEEPING + _MANNER)),
-        model=model_key(setup, data),
+        model=model_key(config, data),
         parity=key_of(data, _without_empty(path), PARITY_VERSION),
     )
 
 
-def model_key(setup: Setup, data: str) -> str:
-    options, imports = setup.experiment.input, imported_layers(setup.model).values()
+def model_key(config: ExperimentConfig, data: str) -> str:
+    options, imports = config.experiment.input, imported_layers(config.model).values()
     # These kinds find out for themselves how to scale their pixels, unless the study says how.
     adapts = any(each.kind in ("keras", "huggingface") for each in imports)
     scaled = ["scaled by the study"] if adapts and (options.mean or options.std) else []
-    freeze = list(setup.experiment.freeze) or None
-    return key_of(data, _layers(setup), freeze, options.size, *scaled)
+    freeze = list(config.experiment.freeze) or None
+    return key_of(data, _layers(config), freeze, options.size, *scaled)
 
 
-def speed_key(setup: Setup, data: str) -> str:
+def speed_key(config: ExperimentConfig, data: str) -> str:
     """It is the same for experiments that differ only in what cannot change a step's time."""
-    experiment = setup.experiment.model_dump(
+    experiment = config.experiment.model_dump(
         mode="json", exclude_defaults=True, exclude=set(_LABELS)
     )
-    layers = setup.model.model_dump(mode="json", exclude_defaults=True)
+    layers = config.model.model_dump(mode="json", exclude_defaults=True)
     # A fraction among an imported model's arguments may well be its width.
     imports = [
         each.model_dump(mode="json", exclude_defaults=True)
-        for each in imported_layers(setup.model).values()
+        for each in imported_layers(config.model).values()
     ]
     return key_of(data, _costs(experiment), _costs(layers), imports)
 
@@ -145,23 +145,23 @@ def _costs(value: Any) -> Any:
     return bool(value) if isinstance(value, float) else value
 
 
-def _examples_key(setup: Setup, digest: str) -> str:
-    dataset, located = setup.dataset, {*SOURCES, "manual_dir", "url", "sha256"}
+def _examples_key(config: ExperimentConfig, digest: str) -> str:
+    dataset, located = config.dataset, {*SOURCES, "manual_dir", "url", "sha256"}
     # The digest covers what these select, so saying outright what was read before trains nothing.
     located |= {"root", "class_depth"}
     if dataset.tokenizer_file or dataset.tokenizer == "characters":
         located.add("tokenizer")
     options = dataset.model_dump(mode="json", exclude_defaults=True, exclude=located)
-    options |= {"objective": setup.objective} if setup.objective == "regression" else {}
+    options |= {"objective": config.objective} if config.objective == "regression" else {}
     return key_of(dataset.source, digest, _without_empty(options))
 
 
-def _described(setup: Setup, files: dict[Path, str]) -> dict[str, Any]:
+def _described(config: ExperimentConfig, files: dict[Path, str]) -> dict[str, Any]:
     """Describe the experiment and its model, with each file's content in place of its path.
 
     Defaults are left out, so that a new option changes no key.
     """
-    experiment = setup.experiment
+    experiment = config.experiment
     described = experiment.model_dump(mode="json", exclude_defaults=True, exclude=set(_LABELS))
     if groups := described["optimizer"].get("groups"):
         # The first match wins, so here the order of keys matters.
@@ -172,18 +172,18 @@ def _described(setup: Setup, files: dict[Path, str]) -> dict[str, Any]:
         described["resume_from"] = files[experiment.resume_from]
     backbones = [
         (each.name, files[each.local_file] if each.local_file else HUB_WEIGHTS[each.kind].sha256)
-        for each in pretrained_backbones(setup.model)
+        for each in pretrained_backbones(config.model)
     ]
-    return _without_empty(described) | {"model": _layers(setup), "pretrained": backbones}
+    return _without_empty(described) | {"model": _layers(config), "pretrained": backbones}
 
 
-def _layers(setup: Setup) -> dict[str, Any]:
-    layers = setup.model.model_dump(mode="json", exclude_defaults=True)
-    return layers if imported_layers(setup.model) else _without_key(layers, "pretrained")
+def _layers(config: ExperimentConfig) -> dict[str, Any]:
+    layers = config.model.model_dump(mode="json", exclude_defaults=True)
+    return layers if imported_layers(config.model) else _without_key(layers, "pretrained")
 
 
-def _schedule_spans_run(setup: Setup) -> bool:
-    optimizer = setup.experiment.optimizer
+def _schedule_spans_run(config: ExperimentConfig) -> bool:
+    optimizer = config.experiment.optimizer
     schedules = (each.schedule for each in (optimizer, *optimizer.groups.values()))
     return any(isinstance(schedule, Decaying) and schedule.steps is None for schedule in schedules)
 

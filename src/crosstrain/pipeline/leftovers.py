@@ -46,16 +46,16 @@ def hold_what_jobs_need(plan: Plan) -> None:
             if job.dataset.hub_tokenizer:
                 hold(job.dataset.hub_tokenizer.folder)
         elif isinstance(job, WorkerJob):
-            for backbone in pretrained_backbones(job.setup.model):
+            for backbone in pretrained_backbones(job.config.model):
                 hold(backbone.file)
-            if job.setup.experiment.cache_features:
+            if job.config.experiment.cache_features:
                 hold(cache_root() / "features" / _EVERY_ENTRY)
-            if job.setup.experiment.distribute.spark:
+            if job.config.experiment.distribute.spark:
                 hold(Environment.bundled("spark").folder)
             if isinstance(job, TrainJob) and job.tracking:
                 environments.append(Environment.bundled("tracking"))
         for each in environments:
-            hold(Image(each).sif if plan.site.uses_apptainer else each.folder)
+            hold(Image(each).sif if plan.deployment.uses_apptainer else each.folder)
 
 
 def clear_cache_part(part: Path) -> list[Path]:
@@ -89,11 +89,11 @@ def old_checkpoints(results: Results) -> Iterator[Path]:
     folders = sorted(results.folder.glob("runs/*/*/seed*"))
     records = [RunRecord.read(file) for f in folders if (file := RunFiles(f).record).exists()]
     for record in records:
-        folder = results.checkpoints(record.setup.name, record.framework, record.seed)
+        folder = results.checkpoints(record.config.name, record.framework, record.seed)
         old = []
         for file in sorted(folder.glob("*/step-*.safetensors")):
             is_current = file.parent.name == record.keys.trajectory
-            keeps_all = record.setup.experiment.keep_checkpoints == "all"
+            keeps_all = record.config.experiment.keep_checkpoints == "all"
             # One from a longer run stays too, since raising `epochs` again would use it.
             if not (is_current and (keeps_all or file.stem >= f"step-{record.steps:08d}")):
                 old.append(file)
@@ -106,7 +106,7 @@ def files_in_use(results: Results) -> set[Path]:
     """List what the study's experiments start from, which may be another run's checkpoint."""
     used = set()
     for file in results.folder.glob("runs/*/*/seed*/run.json"):
-        experiment = RunRecord.read(file).setup.experiment
+        experiment = RunRecord.read(file).config.experiment
         paths = (experiment.resume_from, experiment.weights and experiment.weights.file)
         used |= {path.resolve() for path in paths if path}
     return used

@@ -18,7 +18,7 @@ from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import Manifest, RunRecord
 from crosstrain.scratch import scratch_folder
 from crosstrain.study.datasets import TABLES, Dataset
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 
 class Rereading:
@@ -27,14 +27,14 @@ class Rereading:
         self.faults: dict[str, str] = {}
         """What was wrong with the data of each key that is given up."""
 
-    def corrected(self, setup: Setup, inputs: Inputs) -> Inputs:
-        if not _may_have_been_misread(setup.dataset):
+    def corrected(self, config: ExperimentConfig, inputs: Inputs) -> Inputs:
+        if not _may_have_been_misread(config.dataset):
             return inputs
         moved = inputs.model_copy(update={"was_misread": True})
-        usual, new = (experiment_keys(setup, each).data for each in (inputs, moved))
+        usual, new = (experiment_keys(config, each).data for each in (inputs, moved))
         manifest = self._manifest(usual)
         is_old = manifest is not None and "readers" not in manifest.versions
-        if is_old and self._is_here(setup.dataset) and (fault := _fault_in(setup, usual)):
+        if is_old and self._is_here(config.dataset) and (fault := _fault_in(config, usual)):
             self.faults[usual] = fault
             return moved
         # The source may be absent by now, or the wrong data deleted.
@@ -69,7 +69,7 @@ def _may_have_been_misread(dataset: Dataset) -> bool:
     return dataset.source in ("npz", "idx", *TABLES)
 
 
-def _fault_in(setup: Setup, key: str) -> str:
+def _fault_in(config: ExperimentConfig, key: str) -> str:
     """Name what 0.2 got wrong, if anything. A source that is now refused stops the study."""
     from crosstrain.data.sources.readers import Reader
     from crosstrain.data.tokenizing import Bytes
@@ -79,10 +79,10 @@ def _fault_in(setup: Setup, key: str) -> str:
     workspace.create_workspace()
     # Not in the system's temporary folder, which may be too small to unpack an archive in.
     with scratch_folder(workspace.WORKSPACE.absolute()) as scratch:
-        reader = Reader(setup.dataset, scratch)
+        reader = Reader(config.dataset, scratch)
         try:
-            tokenizer = Bytes() if setup.dataset.has_tokens else None
-            source = reader.source(tokenizer, setup.objective == "regression")
+            tokenizer = Bytes() if config.dataset.has_tokens else None
+            source = reader.source(tokenizer, config.objective == "regression")
         except CrosstrainError as error:
             raise CrosstrainError(reader.as_the_user_knows_it(str(error))) from None
     write_atomically(memo, fault := "; ".join(source.corrections))

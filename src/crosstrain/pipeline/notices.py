@@ -104,10 +104,10 @@ def hinting_at_folder(loaded: LoadedStudy) -> Iterator[None]:
 
 def _named_files(loaded: LoadedStudy) -> Iterator[Path]:
     yield from (each.lock for each in loaded.study.frameworks if each.lock)
-    for setup in loaded.setups:
-        yield from setup.dataset.local_files
-        yield from (file for _, file in starting_files(setup))
-        yield from (file for each in imported_layers(setup.model).values() for file in each.files)
+    for config in loaded.configs:
+        yield from config.dataset.local_files
+        yield from (file for _, file in starting_files(config))
+        yield from (file for each in imported_layers(config.model).values() for file in each.files)
 
 
 def _earlier_command(plan: Plan) -> str | None:

@@ -9,19 +9,19 @@ from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.keys import model_key
 from crosstrain.results.layout import Results
 from crosstrain.results.records import HubPin, ImportRecord, RunRecord
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 
-def pins_of(results: Results, setup: Setup, data_key: str) -> dict[str, HubPin]:
+def pins_of(results: Results, config: ExperimentConfig, data_key: str) -> dict[str, HubPin]:
     """Give each layer the pin of its own import, or else that of a run with the same model.
 
     So other data, or other frozen layers, do not bring another commit with them.
     """
-    wanted = {name: e.hub_model for name, e in imported_layers(setup.model).items() if e.hub_model}
-    found = _pinned(results, setup, data_key) if wanted else {}
+    wanted = {name: e.hub_model for name, e in imported_layers(config.model).items() if e.hub_model}
+    found = _pinned(results, config, data_key) if wanted else {}
     if any(model not in found for model in wanted.values()):
         for run in earlier_runs(results):
-            found = _pinned(results, run.setup, run.keys.data) | found
+            found = _pinned(results, run.config, run.keys.data) | found
     return {name: found[model] for name, model in wanted.items() if model in found}
 
 
@@ -33,12 +33,12 @@ def earlier_runs(results: Results) -> Iterator[RunRecord]:
                 yield RunRecord.read(file)
 
 
-def _pinned(results: Results, setup: Setup, data_key: str) -> dict[HubModel, HubPin]:
+def _pinned(results: Results, config: ExperimentConfig, data_key: str) -> dict[HubModel, HubPin]:
     # Version 0.2 kept a model's import in one place, however the study scaled its pixels.
-    unscaled = setup.experiment.input.model_copy(update={"mean": None, "std": None})
-    experiment = setup.experiment.model_copy(update={"input": unscaled})
-    layers = imported_layers(setup.model).items()
-    for each in (setup, setup.model_copy(update={"experiment": experiment})):
+    unscaled = config.experiment.input.model_copy(update={"mean": None, "std": None})
+    experiment = config.experiment.model_copy(update={"input": unscaled})
+    layers = imported_layers(config.model).items()
+    for each in (config, config.model_copy(update={"experiment": experiment})):
         with suppress(CrosstrainError):
             pins = ImportRecord.read(results.import_record(model_key(each, data_key))).pins
             return {e.hub_model: pins[name] for name, e in layers if e.hub_model and name in pins}

@@ -9,7 +9,7 @@ from crosstrain.launch.job import Job, SharedJob, WorkerJob
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.dag import Dag
-from crosstrain.pipeline.deployment import Site
+from crosstrain.pipeline.deployment import Deployment
 from crosstrain.pipeline.health import plan_health
 from crosstrain.pipeline.imports import refuse_absent_reads
 from crosstrain.pipeline.keyed import KeyedStudy
@@ -38,17 +38,17 @@ class Plan:
         self,
         loaded: LoadedStudy,
         command: str,
-        site: Site | None = None,
+        deployment: Deployment | None = None,
         changes: dict[str, str] | None = None,
         is_fresh: bool = False,
     ) -> None:
         """The report gives `command`, and the `changes` of its `--set`, for running it again."""
         self.loaded, self.study = loaded, loaded.study
-        self.site, self.command = site or Site(), command
+        self.deployment, self.command = deployment or Deployment(), command
         keyed = KeyedStudy(loaded)
         self.results, self.sources = keyed.results, keyed.sources
         self.experiments, self.misread = keyed.experiments, keyed.rereading.faults
-        self._dag = dag = Dag(keyed, self.site)
+        self._dag = dag = Dag(keyed, self.deployment)
         self.jobs, self.patterns = dag.jobs, dag.patterns
 
         self.check = plan_check(dag)
@@ -58,7 +58,7 @@ class Plan:
             plan_runs(dag, experiment, self.check, gates[name])
         timing = TimingPlan(dag, is_fresh)
         for key, job in timing.jobs():
-            needs = [gate for member in job.members for gate in gates[member.setup.name]]
+            needs = [gate for member in job.members for gate in gates[member.config.name]]
             self._plan_shared(job, key, needs).is_done = partial(is_timed, job, self.results)
         if self.study.benchmark:
             key, checks = plan_health(keyed)
@@ -103,25 +103,25 @@ class Plan:
         if isinstance(job, PrepareJob):
             return [(job.place, name) for name in source_names(job.dataset)]
         if isinstance(job, ImportingJob | AuditJob):
-            files = (f for each in imported_layers(job.setup.model).values() for f in each.files)
+            files = (f for each in imported_layers(job.config.model).values() for f in each.files)
             return [(f"{study}: models: {file}", source_name(file)) for file in files]
         if not isinstance(job, WorkerJob):
             return []
         found = []
         if isinstance(job, TrainJob | ProbeJob | ParityJob):
-            found = [(f"{study}: {at}", source_name(f)) for at, f in starting_files(job.setup)]
+            found = [(f"{study}: {at}", source_name(f)) for at, f in starting_files(job.config)]
         python = f"{study}: frameworks[{self.study.frameworks.index(job.framework)}].python"
         return [*found, (python, interpreter_name(job.framework))]
 
     def _plan_shared(self, job: SharedJob, key: str, gates: list[PlannedJob]) -> PlannedJob:
         dag, needs = self._dag, [self.check, *gates]
-        environments = [dag.environment_of(each.setup, each.framework) for each in job.members]
-        imports = [model for each in job.members if (model := dag.import_of(each.setup.name))]
+        environments = [dag.environment_of(each.config, each.framework) for each in job.members]
+        imports = [model for each in job.members if (model := dag.import_of(each.config.name))]
         for member, environment in zip(job.members, environments, strict=True):
             needs += dag.add_software(member, environment)
         # An original reads the hub's files again, which only a pending import would fetch.
         needs += [each for model in imports for each in model.needs if each.stage == "download"]
-        own = environments[0] if self.site.uses_pods else None
+        own = environments[0] if self.deployment.uses_pods else None
         planned = dag.add(job, key, job.stage, list(dict.fromkeys([*needs, *imports])), own)
         planned.reads, planned.member_environments = imports, tuple(environments)
         planned.turn = 1 + max(each.turn for each in self.jobs.values())

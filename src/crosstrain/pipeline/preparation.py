@@ -22,7 +22,7 @@ from crosstrain.stages.check import Checked, CheckJob
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.model import ModelJob
 from crosstrain.stages.prepare import PrepareJob
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 
 def plan_check(dag: Dag) -> PlannedJob:
@@ -36,14 +36,14 @@ def plan_check(dag: Dag) -> PlannedJob:
     needs: list[PlannedJob] = []
     checked = []
     for name, keyed in study.experiments.items():
-        data, lacks_files = _plan_data(dag, keyed), study.lacks_files(keyed.setup)
+        data, lacks_files = _plan_data(dag, keyed), study.lacks_files(keyed.config)
         plan_model = _plan_import if name in study.imports else _plan_model
         needs += [data, plan_model(dag, keyed, data)]
         if not lacks_files:
-            needs += _plan_backbones(dag, keyed.setup)
+            needs += _plan_backbones(dag, keyed.config)
         checked.append(
             Checked(
-                setup=keyed.setup,
+                config=keyed.config,
                 data=keyed.data,
                 graph=keyed.graph,
                 has_files=not (keyed.upstream or lacks_files),
@@ -59,7 +59,7 @@ def plan_check(dag: Dag) -> PlannedJob:
 
 
 def _plan_data(dag: Dag, keyed: KeyedExperiment) -> PlannedJob:
-    dataset, name = keyed.setup.dataset, keyed.setup.experiment.dataset
+    dataset, name = keyed.config.dataset, keyed.config.experiment.dataset
     place, needs = f"{dag.study.loaded.file}: datasets.{name}", []
     for part in (each for each in dataset.parts.values() if each.is_remote):
         tfds = Environment.bundled("tfds") if part.tfds else None
@@ -73,7 +73,7 @@ def _plan_data(dag: Dag, keyed: KeyedExperiment) -> PlannedJob:
     job = PrepareJob(
         place=place,
         dataset=dataset,
-        is_regression=keyed.setup.objective == "regression",
+        is_regression=keyed.config.objective == "regression",
         digest=keyed.inputs.source,
         folder=keyed.data,
         tokenizer=tokenizer,
@@ -87,28 +87,28 @@ def _plan_data(dag: Dag, keyed: KeyedExperiment) -> PlannedJob:
 
 
 def _plan_model(dag: Dag, keyed: KeyedExperiment, data: PlannedJob) -> PlannedJob:
-    study, key, setup = dag.study, keyed.keys.model, keyed.setup
-    job = ModelJob(study_file=study.loaded.file, setup=setup, data=keyed.data, graph=keyed.graph)
+    study, key, config = dag.study, keyed.keys.model, keyed.config
+    job = ModelJob(study_file=study.loaded.file, config=config, data=keyed.data, graph=keyed.graph)
     # A graph is cheap, so new code makes it again. No run's key depends on it.
     content = key_of(key, study.sources.code.digest(stage_modules("model")))
-    planned = dag.add(job, key, f"model {setup.experiment.model}", [data], content=content)
+    planned = dag.add(job, key, f"model {config.experiment.model}", [data], content=content)
     planned.reads = [data]
     return planned
 
 
 def _plan_import(dag: Dag, keyed: KeyedExperiment, data: PlannedJob) -> PlannedJob:
-    study, setup = dag.study, keyed.setup
-    if planned := dag.import_of(setup.name):
+    study, config = dag.study, keyed.config
+    if planned := dag.import_of(config.name):
         return planned
-    sharing = [e.setup for e in study.experiments.values() if e.keys.model == keyed.keys.model]
+    sharing = [e.config for e in study.experiments.values() if e.keys.model == keyed.keys.model]
     with naming(study.loaded.file):
-        wanted = ImportPlan(study.loaded, setup, study.results, keyed.keys, study.sources, sharing)
+        wanted = ImportPlan(study.loaded, config, study.results, keyed.keys, study.sources, sharing)
     planned = dag.add(
         wanted.job,
         keyed.keys.model,
-        f"model {setup.experiment.model}",
+        f"model {config.experiment.model}",
         [data, *(_plan_hub(dag, job, model) for job, model in wanted.downloads)],
-        dag.environment_of(wanted.job.setup, wanted.job.framework),
+        dag.environment_of(wanted.job.config, wanted.job.framework),
         content=wanted.content,
     )
     planned.reads, planned.is_done = [data], partial(wanted.is_done, planned.spec.stamp)
@@ -125,8 +125,8 @@ def _plan_hub(
     return dag.add(job, key, title, list(needs), timm, is_done=lambda: bool(is_cached()))
 
 
-def _plan_backbones(dag: Dag, setup: Setup) -> list[PlannedJob]:
-    place = f"{dag.study.loaded.file}: models.{setup.experiment.model}"
+def _plan_backbones(dag: Dag, config: ExperimentConfig) -> list[PlannedJob]:
+    place = f"{dag.study.loaded.file}: models.{config.experiment.model}"
     return [
         dag.add(
             DownloadJob(place=place, backbone=backbone.kind),
@@ -135,6 +135,6 @@ def _plan_backbones(dag: Dag, setup: Setup) -> list[PlannedJob]:
             needs=[],
             is_done=backbone.file.exists,
         )
-        for backbone in pretrained_backbones(setup.model)
+        for backbone in pretrained_backbones(config.model)
         if backbone.local_file is None
     ]

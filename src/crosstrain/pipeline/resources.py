@@ -16,11 +16,11 @@ from crosstrain.launch.ranks import (
     threads_wanted,
     worker_count,
 )
-from crosstrain.pipeline.deployment import Site, has_gres_gpu
+from crosstrain.pipeline.deployment import Deployment, has_gres_gpu
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.pipeline.snakemake import as_resources
 from crosstrain.stages.prepare import PrepareJob
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.timing.job import TimingJob
 
 Value = int | str | None
@@ -31,46 +31,46 @@ _OF_GPUS = ("gpu", "gpu_model", "gpu_manufacturer")
 _OF_NODES = ("mpi", "nodes", "tasks", "tasks_per_node", "tasks_per_gpu", "gres")
 
 
-def _processes(job: WorkerJob, site: Site) -> int:
-    return _workers_by_request(job, site) or local_processes(job)
+def _processes(job: WorkerJob, deployment: Deployment) -> int:
+    return _workers_by_request(job, deployment) or local_processes(job)
 
 
-def _workers_by_request(job: WorkerJob, site: Site) -> int | None:
-    if site.is_local or job.setup.experiment.distribute.workers != "auto":
+def _workers_by_request(job: WorkerJob, deployment: Deployment) -> int | None:
+    if deployment.is_local or job.config.experiment.distribute.workers != "auto":
         return None
     # The submitting host and the node must agree, and the first sees none of the node's GPUs.
-    return int(asked_by(job.setup).get("gpu") or 1)
+    return int(asked_by(job.config).get("gpu") or 1)
 
 
-def threads_of(planned: PlannedJob, site: Site) -> int:
+def threads_of(planned: PlannedJob, deployment: Deployment) -> int:
     """Snakemake lowers this to `--cores`."""
     job = planned.spec.job
-    if isinstance(job, SharedJob) and site.is_local:
+    if isinstance(job, SharedJob) and deployment.is_local:
         # It takes every core, so that no other job runs beside it.
         return EVERY_CORE
     own = DEFAULT_THREADS if isinstance(job, PrepareJob) else 1
-    return max((_threads(member, site) for member in members_of(job)), default=own)
+    return max((_threads(member, deployment) for member in members_of(job)), default=own)
 
 
-def _threads(job: WorkerJob, site: Site) -> int:
-    processes, cores = _processes(job, site), asked_by(job.setup).get("cpus_per_task")
-    if job.setup.experiment.execution.threads != "all" or site.is_local:
+def _threads(job: WorkerJob, deployment: Deployment) -> int:
+    processes, cores = _processes(job, deployment), asked_by(job.config).get("cpus_per_task")
+    if job.config.experiment.execution.threads != "all" or deployment.is_local:
         return threads_wanted(job, processes)
     return cores if isinstance(cores, int) and cores > 0 else DEFAULT_THREADS * processes
 
 
-def memory_of(planned: PlannedJob, site: Site, attempt: int) -> int:
+def memory_of(planned: PlannedJob, deployment: Deployment, attempt: int) -> int:
     """In MB. A retry gets half as much again, once, in case memory was what it lacked."""
     job = planned.spec.job
     if isinstance(job, SharedJob):
         # Contenders that do not all fit take turns by launch.
-        first = WORKER_MEMORY_MB * max(_processes(member, site) for member in job.members)
+        first = WORKER_MEMORY_MB * max(_processes(member, deployment) for member in job.members)
     elif not isinstance(job, WorkerJob):
         first = _MEMORY_MB[planned.stage]
-    elif _spans_nodes(job, site):
+    elif _spans_nodes(job, deployment):
         first = WORKER_MEMORY_MB * _tasks_per_node(job)
     else:
-        first = WORKER_MEMORY_MB * _processes(job, site)
+        first = WORKER_MEMORY_MB * _processes(job, deployment)
     return first if attempt == 1 else first * 3 // 2
 
 
@@ -82,26 +82,26 @@ def runtime_of(planned: PlannedJob) -> int:
     return _MINUTES.get(planned.stage, _OTHER_MINUTES) + rounds
 
 
-def gpus_of(planned: PlannedJob, site: Site) -> int:
-    return max((_gpus(member, site) for member in members_of(planned.spec.job)), default=0)
+def gpus_of(planned: PlannedJob, deployment: Deployment) -> int:
+    return max((_gpus(member, deployment) for member in members_of(planned.spec.job)), default=0)
 
 
-def _gpus(job: WorkerJob, site: Site) -> int:
-    if not site.asks_for_gpu(job.setup):
+def _gpus(job: WorkerJob, deployment: Deployment) -> int:
+    if not deployment.asks_for_gpu(job.config):
         return 0
     # Spark's executors have GPUs of their own.
     if launcher_of(job) == "spark":
         return 0
     here = worker_count(job) if launcher_of(job) == "local" else 1
-    return _workers_by_request(job, site) or here
+    return _workers_by_request(job, deployment) or here
 
 
-def asked_by(setup: Setup) -> dict[str, Value]:
+def asked_by(config: ExperimentConfig) -> dict[str, Value]:
     """`execution.resources`, in the names and units that Snakemake keeps them in."""
     try:
-        return _standardised(tuple(setup.experiment.execution.resources.items()))
+        return _standardised(tuple(config.experiment.execution.resources.items()))
     except CrosstrainError as error:
-        raise CrosstrainError(f"{setup.place}.execution.resources: {error}") from None
+        raise CrosstrainError(f"{config.place}.execution.resources: {error}") from None
 
 
 @cache
@@ -119,47 +119,47 @@ def _standardised(written: tuple[tuple[str, int | str], ...]) -> dict[str, Value
         raise CrosstrainError(str(error).partition("\n")[0]) from None
 
 
-def resource_names(setups: Iterable[Setup]) -> set[str]:
+def resource_names(configs: Iterable[ExperimentConfig]) -> set[str]:
     """The resources that `resource_of` decides."""
     names = {*_OF_GPUS, "nodes"}
-    for setup in setups:
-        names.update(asked_by(setup))
-        if setup.experiment.distribute.launcher == "slurm":
+    for config in configs:
+        names.update(asked_by(config))
+        if config.experiment.distribute.launcher == "slurm":
             names.update(_OF_NODES)
     return names
 
 
 def resource_of(
-    planned: PlannedJob, site: Site, name: str, of_site: Callable[[str], Value]
+    planned: PlannedJob, deployment: Deployment, name: str, of_site: Callable[[str], Value]
 ) -> Value:
     """One resource of a job: the experiment's value, or else the site's. None leaves it out."""
     if not (members := members_of(planned.spec.job)):
         return None if name in _OF_GPUS else of_site(name)
     # The members of a shared job all ask for the same.
     job = members[0]
-    asked, gpus = asked_by(job.setup), gpus_of(planned, site)
-    if _spans_nodes(job, site):
+    asked, gpus = asked_by(job.config), gpus_of(planned, deployment)
+    if _spans_nodes(job, deployment):
         model = asked.get("gpu_model") or of_site("gpu_model")
         if name in (spread := _spread(job, with_gpus=gpus > 0, model=model)):
             return spread[name]
     elif name == "nodes":
         # Slurm would be free to take the GPUs of local workers from several nodes.
-        return None if site.is_local or site.uses_pods else 1
+        return None if deployment.is_local or deployment.uses_pods else 1
     if name not in _OF_GPUS:
         return asked[name] if name in asked else of_site(name)
     # Slurm refuses a job that asks for its GPUs in two ways.
-    if not gpus or (not site.is_local and has_gres_gpu(job.setup)):
+    if not gpus or (not deployment.is_local and has_gres_gpu(job.config)):
         return None
     defaults: dict[str, Value] = {"gpu": gpus, "gpu_manufacturer": "nvidia"}
     return asked.get(name) or defaults.get(name) or of_site(name)
 
 
-def _spans_nodes(job: WorkerJob, site: Site) -> bool:
-    return launcher_of(job) == "slurm" and not site.is_local
+def _spans_nodes(job: WorkerJob, deployment: Deployment) -> bool:
+    return launcher_of(job) == "slurm" and not deployment.is_local
 
 
 def _nodes(job: WorkerJob) -> int:
-    asked = asked_by(job.setup).get("nodes")
+    asked = asked_by(job.config).get("nodes")
     return min(int(asked), len(roles_of(job))) if asked else worker_count(job)
 
 
@@ -179,7 +179,7 @@ def _spread(job: WorkerJob, with_gpus: bool, model: Value) -> dict[str, Value]:
         "tasks_per_node": each if each > 1 else None,
         "tasks_per_gpu": 0,
     }
-    if with_gpus and not has_gres_gpu(job.setup):
+    if with_gpus and not has_gres_gpu(job.config):
         parts = ("gpu", model, ceil(worker_count(job) / nodes))
         spread["gres"] = ":".join(str(part) for part in parts if part)
     return spread

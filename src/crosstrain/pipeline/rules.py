@@ -56,17 +56,17 @@ class Stage:
 
     def inputs(self, wildcards: Wildcards) -> list[str]:
         # A cluster job was started once its inputs were there, and its node may see others.
-        awaited = self.planned(wildcards).waits_for if self.plan.site.leads else []
+        awaited = self.planned(wildcards).waits_for if self.plan.deployment.leads else []
         return [declared_stamp(planned) for planned in awaited]
 
     def command(self, wildcards: Wildcards, threads: int) -> str:
-        return shlex.join(command_of(self.planned(wildcards), self.plan.site, threads))
+        return shlex.join(command_of(self.planned(wildcards), self.plan.deployment, threads))
 
     def threads(self, wildcards: Wildcards) -> int:
-        return threads_of(self.planned(wildcards), self.plan.site)
+        return threads_of(self.planned(wildcards), self.plan.deployment)
 
     def memory(self, wildcards: Wildcards, attempt: int) -> int:
-        return memory_of(self.planned(wildcards), self.plan.site, attempt)
+        return memory_of(self.planned(wildcards), self.plan.deployment, attempt)
 
     def runtime(self, wildcards: Wildcards) -> int:
         return runtime_of(self.planned(wildcards))
@@ -76,7 +76,7 @@ class Stage:
         return -self.planned(wildcards).turn
 
     def image(self, wildcards: Wildcards) -> str | None:
-        return container_of(self.planned(wildcards), self.plan.site)
+        return container_of(self.planned(wildcards), self.plan.deployment)
 
 
 def apply_study_resources(workflow: Any, plan: Plan) -> None:
@@ -86,7 +86,7 @@ def apply_study_resources(workflow: Any, plan: Plan) -> None:
     experiment sets a resource, it would take the site's default away from the others.
     """
     _time_where_it_trains(workflow)
-    names = resource_names(plan.loaded.setups)
+    names = resource_names(plan.loaded.configs)
     for rule in workflow.rules:
         if rule.name in plan.patterns:
             stage = Stage(plan, rule.name)
@@ -115,6 +115,6 @@ def _resource(stage: Stage, name: str, of_site: dict[str, Any]) -> Callable[...,
             value: Value = resource.evaluate(wildcards, async_run=async_run, **known).value
             return value
 
-        return resource_of(stage.planned(wildcards), stage.plan.site, name, given)
+        return resource_of(stage.planned(wildcards), stage.plan.deployment, name, given)
 
     return choose

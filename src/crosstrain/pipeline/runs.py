@@ -27,8 +27,8 @@ from crosstrain.training.numerics import NUMERICS, Trained
 
 def plan_parity(dag: Dag, keyed: KeyedExperiment, check: PlannedJob) -> list[PlannedJob]:
     """Return a gate for each framework but the first."""
-    study, setup = dag.study, keyed.setup
-    first, *others = study.loaded.frameworks_of(setup)
+    study, config = dag.study, keyed.config
+    first, *others = study.loaded.frameworks_of(config)
     if not others:
         return []
     # The lowest seed, so that neither adding nor reordering seeds repeats the check.
@@ -39,12 +39,12 @@ def plan_parity(dag: Dag, keyed: KeyedExperiment, check: PlannedJob) -> list[Pla
         return key_of(keyed.keys.parity, seed, framework.name, framework.backend, version)
 
     def add(job: ProbeJob | ParityJob, key: str, needs: list[PlannedJob]) -> PlannedJob:
-        title = f"parity {setup.name}/{job.framework.name}"
-        return dag.add(job, key, title, [check, *needs], dag.environment_of(setup, job.framework))
+        title = f"parity {config.name}/{job.framework.name}"
+        return dag.add(job, key, title, [check, *needs], dag.environment_of(config, job.framework))
 
-    probed = RunId(experiment=setup.name, framework=first.name, seed=seed)
+    probed = RunId(experiment=config.name, framework=first.name, seed=seed)
     shared = {
-        "setup": setup,
+        "config": config,
         "seed": seed,
         "data": keyed.data,
         "graph": keyed.graph,
@@ -55,7 +55,7 @@ def plan_parity(dag: Dag, keyed: KeyedExperiment, check: PlannedJob) -> list[Pla
     # One that an earlier invocation left may be of other weights, or of another device.
     probe.is_done = lambda: False
     gates: list[PlannedJob] = []
-    records = [study.results.parity(setup.name, other.name) for other in others]
+    records = [study.results.parity(config.name, other.name) for other in others]
     for other, record in zip(others, records, strict=True):
         # The last waits for the rest, since it takes all to tell which one stands apart.
         earlier, judges = (list(gates), records) if other == others[-1] else ([], [])
@@ -72,15 +72,15 @@ def _has_parity(dag: Dag, gate: PlannedJob) -> bool:
     assert isinstance(job, ParityJob)
     loaded = dag.study.loaded
     runs = (
-        RunId(experiment=job.setup.name, framework=framework.name, seed=seed)
-        for framework in loaded.frameworks_of(job.setup)
+        RunId(experiment=job.config.name, framework=framework.name, seed=seed)
+        for framework in loaded.frameworks_of(job.config)
         for seed in loaded.study.seeds
     )
     if any(dag.training[run].is_pending for run in runs):
         # What trains must be vouched for on the kind of device that it trains on.
         found = _is_current(dag, gate)
     else:
-        cannot_run = dag.study.lacks_files(job.setup) and job.record.exists()
+        cannot_run = dag.study.lacks_files(job.config) and job.record.exists()
         found = cannot_run or read_stamp(gate.spec.stamp) is not None
     # A disagreement that was let through with a warning must stop a stricter study.
     if found and gate.spec.stops_on_disagreement:
@@ -89,17 +89,17 @@ def _has_parity(dag: Dag, gate: PlannedJob) -> bool:
 
 
 def plan_runs(dag: Dag, keyed: KeyedExperiment, check: PlannedJob, gates: list[PlannedJob]) -> None:
-    loaded, setup = dag.study.loaded, keyed.setup
-    frameworks = loaded.frameworks_of(setup)
-    position = [each.name for each in loaded.setups].index(setup.name)
+    loaded, config = dag.study.loaded, keyed.config
+    frameworks = loaded.frameworks_of(config)
+    position = [each.name for each in loaded.configs].index(config.name)
     for (lap, seed), framework in itertools.product(enumerate(loaded.study.seeds), frameworks):
-        run = RunId(experiment=setup.name, framework=framework.name, seed=seed)
-        environment = dag.environment_of(setup, framework)
+        run = RunId(experiment=config.name, framework=framework.name, seed=seed)
+        environment = dag.environment_of(config, framework)
         training = _train_job(dag.study, run, framework)
         train = dag.add(training, training.keys.result, str(run), [check, *gates], environment)
         train.is_done, dag.training[run] = partial(_has_trained, dag, train), train
         evaluating = EvaluateJob(
-            setup=setup,
+            config=config,
             framework=framework,
             seed=seed,
             data=keyed.data,
@@ -113,9 +113,9 @@ def plan_runs(dag: Dag, keyed: KeyedExperiment, check: PlannedJob, gates: list[P
         # Frameworks take turns, and a different one leads each seed, so that a machine whose
         # speed drifts favours none of them.
         within = (frameworks.index(framework) - lap) % len(frameworks)
-        before = len(loaded.study.frameworks) * (position + lap * len(loaded.setups))
+        before = len(loaded.study.frameworks) * (position + lap * len(loaded.configs))
         train.turn = evaluate.turn = 1 + before + within
-        if model := dag.import_of(setup.name):
+        if model := dag.import_of(config.name):
             _plan_audit(dag, run, train, model).turn = train.turn
             # Now, since nothing asks whether a run is done while its import is pending.
             with suppress(CrosstrainError):
@@ -126,7 +126,7 @@ def _plan_audit(dag: Dag, run: RunId, train: PlannedJob, model: PlannedJob) -> P
     training, framework = train.spec.job, cast(ImportingJob, model.spec.job).framework
     assert isinstance(training, TrainJob)
     job = AuditJob(
-        setup=on_one_cpu(training.setup),
+        config=on_one_cpu(training.config),
         framework=framework,
         seed=run.seed,
         data=training.data,
@@ -137,7 +137,7 @@ def _plan_audit(dag: Dag, run: RunId, train: PlannedJob, model: PlannedJob) -> P
     # The original reads the hub's files again, which only a pending import would fetch.
     needs = [train, *(each for each in model.needs if each.stage == "download")]
     code = dag.study.sources.code.digest(stage_modules("audit", framework.backend))
-    environment = dag.environment_of(job.setup, framework)
+    environment = dag.environment_of(job.config, framework)
     audit = dag.add(job, train.key, str(run), needs, environment, content=code)
     audit.reads, audit.is_done = [train, model], partial(_is_current, dag, audit)
     return audit
@@ -145,14 +145,14 @@ def _plan_audit(dag: Dag, run: RunId, train: PlannedJob, model: PlannedJob) -> P
 
 def _train_job(study: KeyedStudy, run: RunId, framework: Framework) -> TrainJob:
     keyed, keys = study.experiments[run.experiment], study.run_keys(run)
-    experiment, tracking = keyed.setup.experiment, study.loaded.study.tracking
+    experiment, tracking = keyed.config.experiment, study.loaded.study.tracking
     names = (run.experiment, run.framework, run.seed)
-    compared = study.loaded.frameworks_of(keyed.setup)[1:]
+    compared = study.loaded.frameworks_of(keyed.config)[1:]
     asks_for_checkpoints = (
         "checkpoint_every" in experiment.model_fields_set or experiment.keep_checkpoints == "all"
     )
     return TrainJob(
-        setup=keyed.setup,
+        config=keyed.config,
         framework=framework,
         seed=run.seed,
         data=keyed.data,

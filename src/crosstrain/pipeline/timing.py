@@ -15,7 +15,7 @@ from crosstrain.pipeline.stamps import read_stamp
 from crosstrain.results.records import ORIGINAL, RunId, TimingIndex
 from crosstrain.study.baselines import baselines, fewest_workers
 from crosstrain.study.experiments import Execution
-from crosstrain.study.schema import Framework, Setup, TimingOptions
+from crosstrain.study.schema import ExperimentConfig, Framework, TimingOptions
 from crosstrain.timing.contender import ContenderJob
 from crosstrain.timing.job import TimingJob
 from crosstrain.timing.stored_rounds import lacks_only_stock
@@ -32,18 +32,18 @@ class TimingPlan:
         self._stock: dict[Name, ContenderJob] = {}
         self._untimed: dict[str, str] = {}
         self._options = loaded.study.timing or TimingOptions()
-        for setup in loaded.setups if loaded.study.timing else ():
-            if why := _why_untimed(setup):
-                self._untimed[setup.name] = why
+        for config in loaded.configs if loaded.study.timing else ():
+            if why := _why_untimed(config):
+                self._untimed[config.name] = why
                 continue
-            frameworks = loaded.frameworks_of(setup)
-            is_tuned = setup.experiment.execution.preset == "tuned"
+            frameworks = loaded.frameworks_of(config)
+            is_tuned = config.experiment.execution.preset == "tuned"
             for framework in frameworks:
-                self._contenders[setup.name, framework.name] = self._contender(setup, framework)
+                self._contenders[config.name, framework.name] = self._contender(config, framework)
                 if is_tuned and len(frameworks) > 1 and not loaded.study.benchmark:
-                    self._stock[setup.name, framework.name] = self._stock_twin(setup, framework)
-            if _has_plain_loop(setup):
-                self._contenders.setdefault((setup.name, ORIGINAL), self._original(setup))
+                    self._stock[config.name, framework.name] = self._stock_twin(config, framework)
+            if _has_plain_loop(config):
+                self._contenders.setdefault((config.name, ORIGINAL), self._original(config))
 
     @property
     def index(self) -> TimingIndex | None:
@@ -89,37 +89,40 @@ class TimingPlan:
             contrasts=tuple(contrasts),
             options=self._options,
             budget_share=share,
-            one_image=self._dag.site.uses_pods,
+            one_image=self._dag.deployment.uses_pods,
             record=self._study.results.timing(key),
         )
 
-    def _contender(self, setup: Setup, framework: Framework) -> ContenderJob:
-        keyed, version = self._study.experiments[setup.name], self._study.sources.version(framework)
-        if keyed.upstream or self._study.lacks_files(setup):
+    def _contender(self, config: ExperimentConfig, framework: Framework) -> ContenderJob:
+        keyed, version = (
+            self._study.experiments[config.name],
+            self._study.sources.version(framework),
+        )
+        if keyed.upstream or self._study.lacks_files(config):
             # Other weights take the same time, and these may not exist yet.
-            setup = _changed(setup, weights=None)
+            config = _changed(config, weights=None)
         return ContenderJob(
             key=key_of(
-                speed_key(setup, keyed.keys.data), framework.name, framework.backend, version
+                speed_key(config, keyed.keys.data), framework.name, framework.backend, version
             ),
-            setup=_changed(setup, resume_from=None),
+            config=_changed(config, resume_from=None),
             framework=framework,
             seed=min(self._loaded.study.seeds),
             data=keyed.data,
             graph=keyed.graph,
         )
 
-    def _stock_twin(self, setup: Setup, framework: Framework) -> ContenderJob:
+    def _stock_twin(self, config: ExperimentConfig, framework: Framework) -> ContenderJob:
         """Its key is that of an experiment that differs only in being `stock`, if there is one."""
-        execution = setup.experiment.execution.model_copy(update={"preset": "stock"})
-        job = self._contender(_changed(setup, execution=execution), framework)
+        execution = config.experiment.execution.model_copy(update={"preset": "stock"})
+        job = self._contender(_changed(config, execution=execution), framework)
         return job.model_copy(update={"is_stock_twin": True})
 
-    def _original(self, setup: Setup) -> ContenderJob:
+    def _original(self, config: ExperimentConfig) -> ContenderJob:
         kept = {"threads", "device", "deterministic", "resources"}
-        own = setup.experiment.execution.model_dump(include=kept)
-        plain = _changed(setup, execution=Execution(preset="stock", **own))
-        job = self._contender(plain, source_framework(setup))
+        own = config.experiment.execution.model_dump(include=kept)
+        plain = _changed(config, execution=Execution(preset="stock", **own))
+        job = self._contender(plain, source_framework(config))
         return job.model_copy(update={"key": key_of(job.key, ORIGINAL), "is_original": True})
 
     def _contrasts(self) -> Iterator[dict[str, float]]:
@@ -135,7 +138,7 @@ class TimingPlan:
         for pair in self._pairs():
             if not (keys.keys() >= set(pair) and keys[pair[0]] != keys[pair[1]]):
                 continue
-            cached = {self._contenders[name].setup.experiment.cache_features for name in pair}
+            cached = {self._contenders[name].config.experiment.cache_features for name in pair}
             if len(cached) == 1 and (is_asked or not all(map(self._predates_timing, pair))):
                 yield {keys[pair[0]]: 1, keys[pair[1]]: -1}
                 if pair[0][0] == pair[1][0] and pair[0] in self._stock:
@@ -149,23 +152,23 @@ class TimingPlan:
             yield from itertools.combinations(names, 2)
         data = {name: keyed.keys.data for name, keyed in self._study.experiments.items()}
         for framework in loaded.study.frameworks:
-            setups = [each for each in loaded.setups if framework in loaded.frameworks_of(each)]
-            for name, base in (*baselines(setups, loaded.parents, data), *fewest_workers(setups)):
+            configs = [each for each in loaded.configs if framework in loaded.frameworks_of(each)]
+            for name, base in (*baselines(configs, loaded.parents, data), *fewest_workers(configs)):
                 yield (name, framework.name), (base, framework.name)
 
     def _machine(self, job: ContenderJob) -> object:
         """A GPU's machine has a processor too, but a pod holds one image."""
-        resources = tuple(sorted(job.setup.experiment.execution.resources.items()))
-        if not self._dag.site.uses_pods:
+        resources = tuple(sorted(job.config.experiment.execution.resources.items()))
+        if not self._dag.deployment.uses_pods:
             return resources
-        return resources, self._dag.environment_of(job.setup, job.framework)
+        return resources, self._dag.environment_of(job.config, job.framework)
 
     def _can_run(self, job: ContenderJob) -> bool:
         """A collaborator may lack the files, the interpreter or the GPU that a contender needs."""
-        wants_gpu = job.setup.experiment.execution.device == "gpu"
-        if job.is_stock_twin and wants_gpu and self._dag.site.is_local and not visible_gpus():
+        wants_gpu = job.config.experiment.execution.device == "gpu"
+        if job.is_stock_twin and wants_gpu and self._dag.deployment.is_local and not visible_gpus():
             return False
-        model = job.setup.model
+        model = job.config.model
         files = [each.local_file for each in pretrained_backbones(model)]
         if job.is_original:
             files += [file for layer in imported_layers(model).values() for file in layer.files]
@@ -189,12 +192,12 @@ def _keys_by_name(jobs: dict[Name, ContenderJob]) -> dict[str, dict[str, str]]:
     return keys
 
 
-def _changed(setup: Setup, **changes: object) -> Setup:
-    return setup.model_copy(update={"experiment": setup.experiment.model_copy(update=changes)})
+def _changed(config: ExperimentConfig, **changes: object) -> ExperimentConfig:
+    return config.model_copy(update={"experiment": config.experiment.model_copy(update=changes)})
 
 
-def _why_untimed(setup: Setup) -> str | None:
-    experiment = setup.experiment
+def _why_untimed(config: ExperimentConfig) -> str | None:
+    experiment = config.experiment
     if experiment.distribute.launcher != "local":
         return "its workers run on several machines"
     if experiment.distribute.strategy != "all_reduce":
@@ -202,9 +205,9 @@ def _why_untimed(setup: Setup) -> str | None:
     return "it does not train" if 0 in (experiment.epochs, experiment.max_steps) else None
 
 
-def _has_plain_loop(setup: Setup) -> bool:
+def _has_plain_loop(config: ExperimentConfig) -> bool:
     """Say whether a plain loop round the original would do the same work as the experiment."""
-    experiment = setup.experiment
+    experiment = config.experiment
     is_plain = experiment.precision in ("float32", "tf32") and experiment.distribute.workers == 1
     is_whole = experiment.micro_batches == 1 and not experiment.cache_features
-    return is_plain and is_whole and len(imported_layers(setup.model)) == 1
+    return is_plain and is_whole and len(imported_layers(config.model)) == 1

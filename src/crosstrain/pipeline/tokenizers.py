@@ -18,7 +18,7 @@ from crosstrain.stages.download import DownloadJob
 
 def tokenizer_downloads(results: Results, keyed: KeyedExperiment, place: str) -> list[DownloadJob]:
     """The last one is the tokenizer's. One before it is that of the model whose commit it takes."""
-    if not (tokenizer := keyed.setup.dataset.hub_tokenizer):
+    if not (tokenizer := keyed.config.dataset.hub_tokenizer):
         return []
     model, commit = _own_model(results, keyed, tokenizer)
     known = _vocabulary(keyed.data) or _of_earlier_runs(results, keyed)
@@ -31,7 +31,7 @@ def tokenizer_downloads(results: Results, keyed: KeyedExperiment, place: str) ->
 
 def changed_padding(keyed: KeyedExperiment, download: DownloadJob | None) -> int | None:
     """Give the id that the tokenizer's settings name, if the prepared data has another."""
-    file = keyed.setup.dataset.tokenizer_file
+    file = keyed.config.dataset.tokenizer_file
     if download and download.hub_model:
         folder = hub.cached(download.hub_model, download.pin, download.beside)
         file = folder and folder / TOKENIZER
@@ -48,9 +48,9 @@ def _own_model(
     results: Results, keyed: KeyedExperiment, tokenizer: HubModel
 ) -> tuple[HubModel | None, str | None]:
     """Find the model of the same repository, and the commit that its import pinned."""
-    for name, layer in imported_layers(keyed.setup.model).items():
+    for name, layer in imported_layers(keyed.config.model).items():
         if (model := layer.hub_model) and model.is_of(tokenizer):
-            pin = pins_of(results, keyed.setup, keyed.keys.data).get(name)
+            pin = pins_of(results, keyed.config, keyed.keys.data).get(name)
             return model, pin.commit if pin else None
     return None, None
 
@@ -63,6 +63,6 @@ def _vocabulary(data: Path) -> Vocabulary | None:
 
 def _of_earlier_runs(results: Results, keyed: KeyedExperiment) -> Vocabulary | None:
     """A run outlives its prepared data, and its key has only the tokenizer's name."""
-    name = keyed.setup.dataset.tokenizer
-    alike = (run for run in earlier_runs(results) if run.setup.dataset.tokenizer == name)
+    name = keyed.config.dataset.tokenizer
+    alike = (run for run in earlier_runs(results) if run.config.dataset.tokenizer == name)
     return next((run.dataset.vocabulary for run in alike), None)

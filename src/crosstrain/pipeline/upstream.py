@@ -7,7 +7,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.results.layout import Results, RunFiles, checkpoint_name, checkpoint_step
 from crosstrain.results.records import Record, RunId, RunRecord
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 
 class Upstream(Record):
@@ -40,13 +40,13 @@ class Upstream(Record):
             ) from None
 
 
-def starting_files(setup: Setup) -> list[tuple[str, Path]]:
+def starting_files(config: ExperimentConfig) -> list[tuple[str, Path]]:
     """List the local files that an experiment starts from, each with its place in the study."""
-    experiment = setup.experiment
+    experiment = config.experiment
     files = [
-        (f"{setup.place}.weights", experiment.weights.file if experiment.weights else None),
-        (f"{setup.place}.resume_from", experiment.resume_from),
-        *((f"models.{experiment.model}", b.local_file) for b in pretrained_backbones(setup.model)),
+        (f"{config.place}.weights", experiment.weights.file if experiment.weights else None),
+        (f"{config.place}.resume_from", experiment.resume_from),
+        *((f"models.{experiment.model}", b.local_file) for b in pretrained_backbones(config.model)),
     ]
     return [(place, file) for place, file in files if file]
 
@@ -58,11 +58,11 @@ class RunFinder:
         self._results, self._runs = results, runs
         self._folders: dict[Path, RunId] = {}
 
-    def upstream_of(self, setup: Setup) -> tuple[Upstream, ...]:
-        found = (self._find(place, file, setup) for place, file in starting_files(setup))
+    def upstream_of(self, config: ExperimentConfig) -> tuple[Upstream, ...]:
+        found = (self._find(place, file, config) for place, file in starting_files(config))
         return tuple(filter(None, found))
 
-    def _find(self, place: str, file: Path, setup: Setup) -> Upstream | None:
+    def _find(self, place: str, file: Path, config: ExperimentConfig) -> Upstream | None:
         # The file itself may be a link: the user's to a run, or DVC's into its cache.
         for path in (file.parent.resolve() / file.name, file.resolve()):
             step = checkpoint_step(path)
@@ -70,7 +70,7 @@ class RunFinder:
                 continue
             run = self._run_in(path.parent if step is None else path.parent.parent)
             # An experiment's own checkpoint can only be one of its earlier settings.
-            if run and (step is None or run.experiment != setup.name):
+            if run and (step is None or run.experiment != config.name):
                 return Upstream(place=place, named=file, run=run, step=step)
         return None
 

@@ -40,10 +40,10 @@ def _import(job: ImportingJob, spec: JobSpec, allocation: Allocation) -> list[Pa
     files = ModelFiles(job.graph.parent)
     run_workers(job, allocation)
     record = ImportRecord.read(files.record)
-    if first := record.proof(job.setup.name).failure:
+    if first := record.proof(job.config.name).failure:
         write_parity_table(Results(spec.results), (), spec.imports)
         weights = "perturbed weights" if first.step else "its starting weights"
-        place = f"{spec.study_file}: models.{job.setup.experiment.model}"
+        place = f"{spec.study_file}: models.{job.config.experiment.model}"
         raise CrosstrainError(f"{place}: {describe_failure(first, f'with {weights}')}.")
     error = max(each.error for each in record.comparisons)
     events.note(f"it matches its original in float64, with a largest error of {error:.1g}")
@@ -106,7 +106,7 @@ def _train(job: TrainJob, spec: JobSpec, allocation: Allocation) -> list[Path]:
         job.run / TENSORBOARD_FOLDER,
     ):
         remove(old)
-    if not job.setup.experiment.execution.profile:
+    if not job.config.experiment.execution.profile:
         remove(files.profile)
     remove_partials(job.run)
     before = time.time()

@@ -77,7 +77,7 @@ def _pdf_of(drawn: str, svg: Path) -> bytes:
 def _named(source: Source, names: Mapping[str, str]) -> Source:
     known = {ORIGINAL: None}
     for run in source.runs:
-        known |= dict.fromkeys((run.id.framework, run.id.experiment, run.record.setup.declared_as))
+        known |= dict.fromkeys((run.id.framework, run.id.experiment, run.record.config.declared_as))
     for name in names:
         if name not in known:
             raise CrosstrainError(f'--name: "{name}" is not in this study; {suggest(name, known)}')

@@ -172,13 +172,13 @@ def read_source(results: Results, label: str = "") -> Source:
 def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
     files = results.run(run.experiment, run.framework, run.seed)
     record = RunRecord.read(files.record)
-    objective = objective_of(record.setup.experiment, record.dataset)
+    objective = objective_of(record.config.experiment, record.dataset)
     lead = objective.metrics[0].name
     evaluation = objective.evaluation_type.read(files.evaluation) if record.status == "ok" else None
     loss, score, samples, seconds, warmup = _read_columns(
         files.steps, "loss", lead, "samples", "seconds", "warmup"
     )
-    if record.numerics == 1 and record.setup.experiment.execution.xla:
+    if record.numerics == 1 and record.config.experiment.execution.xla:
         # These runs counted the compiling of each further batch size as training.
         warmup[np.unique(samples, return_index=True)[1]] = 1
     epochs, train_loss, *scores = _read_columns(

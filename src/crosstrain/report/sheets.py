@@ -20,15 +20,15 @@ _CURVE_COLUMNS = ("run", "experiment", "framework", "seed", "epoch", "step", "tr
 def runs_csv(runs: Sequence[Run]) -> str:
     rows = [_run_row(run) for run in runs]
     fixed = [*_CONTRACT_COLUMNS, *(column for row in rows for column in row), *_OTHER_SCORES]
-    setups = {run.id.experiment: run.record.setup for run in runs}
-    settings = {name: settings_of(setup) for name, setup in setups.items()}
-    columns = list(dict.fromkeys([*fixed, *differing(list(setups.values())), *ALWAYS_SHOWN]))
+    configs = {run.id.experiment: run.record.config for run in runs}
+    settings = {name: settings_of(config) for name, config in configs.items()}
+    columns = list(dict.fromkeys([*fixed, *differing(list(configs.values())), *ALWAYS_SHOWN]))
     filled = (settings[run.id.experiment] | row for run, row in zip(runs, rows, strict=True))
     return to_csv([columns, *([row.get(column) for column in columns] for row in filled)])
 
 
 def _run_row(run: Run) -> dict[str, Value]:
-    record, experiment = run.record, run.record.setup.experiment
+    record, experiment = run.record, run.record.config.experiment
     return {
         "experiment": run.id.experiment,
         "framework": run.id.framework,

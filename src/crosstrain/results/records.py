@@ -5,20 +5,26 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, SerializeAsAny, ValidationError, field_serializer
+from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, ValidationError, field_serializer
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
 from crosstrain.results.layout import damaged
 from crosstrain.sections import Section
 from crosstrain.study.experiments import ObjectiveName
-from crosstrain.study.schema import BackendName, Setup, TimingOptions
+from crosstrain.study.schema import BackendName, ExperimentConfig, TimingOptions
 
 FORMAT_VERSION = 1
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
+    model_config = ConfigDict(
+        frozen=True,
+        ser_json_inf_nan="strings",
+        defer_build=True,
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
 
 
 class Stored(Record):
@@ -202,7 +208,7 @@ Mark = Literal[
 
 
 class RunRecord(Stored):
-    setup: Setup
+    config: ExperimentConfig = Field(alias="setup")
     framework: str
     backend: BackendName
     seed: int
@@ -231,9 +237,9 @@ class RunRecord(Stored):
     """It is an imported model's, which cannot be built again from the study alone."""
     finished_at: datetime | None = None
 
-    @field_serializer("setup")
-    def _as_written(self, setup: Setup) -> dict[str, Any]:
-        return as_written(setup)
+    @field_serializer("config")
+    def _as_written(self, config: ExperimentConfig) -> dict[str, Any]:
+        return as_written(config)
 
 
 class Scores(Record):

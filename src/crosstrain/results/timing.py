@@ -5,7 +5,7 @@ from typing import Literal
 
 from crosstrain.results.layout import Results
 from crosstrain.results.records import ORIGINAL, Machine, Placement, Record, Stored
-from crosstrain.study.schema import Setup, TimingOptions
+from crosstrain.study.schema import ExperimentConfig, TimingOptions
 
 Work = Literal["training", "latency", "inference"]
 
@@ -43,9 +43,9 @@ class Timed(Record):
     """Each kind of operation took this share of a profiled step."""
     turns: tuple[Turn, ...]
 
-    def compiled_from_cache(self, setup: Setup) -> bool:
+    def compiled_from_cache(self, config: ExperimentConfig) -> bool:
         """Only `torch.compile` has a disk cache by default, and parity or training filled it."""
-        is_compiled = setup.experiment.execution.compile and self.framework != ORIGINAL
+        is_compiled = config.experiment.execution.compile and self.framework != ORIGINAL
         return is_compiled and "torch" in self.versions and not self.is_cold
 
 

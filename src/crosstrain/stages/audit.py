@@ -10,10 +10,10 @@ from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import naming
 from crosstrain.graph.graph import Graph
 from crosstrain.importers import original_class
-from crosstrain.importers.factory import Maker, Source, values_of
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.factory import ModelSource, OriginalFactory, values_of
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.proof.comparison import Proof, describe_failure
-from crosstrain.importers.proof.feed import Feed, start_in_float64
+from crosstrain.importers.proof.feed import ExampleFeed, start_in_float64
 from crosstrain.importers.proof.rehearsal import Batching
 from crosstrain.importers.tracing import Trace
 from crosstrain.importers.user_code import ModelFailed
@@ -66,33 +66,35 @@ class _Audit:
     def __init__(self, job: AuditJob, worker: WorkerSpec) -> None:
         self._job, self._manifest, graph = job, read_manifest(job.data), Graph.read(job.graph)
         self._weights = read_weights(RunFiles(job.folder).model, graph.parameters.values())
-        self._preprocessing = Preprocessing.of(job.setup, graph.normalisation)
-        objective = objective_of(job.setup.experiment, self._manifest)
+        self._preprocessing = Preprocessing.of(job.config, graph.normalisation)
+        objective = objective_of(job.config.experiment, self._manifest)
         threads = worker.placement.threads
         self._backend, self._spec = start_in_float64(job.framework.backend, objective, threads)
 
     def steps(self, name: str, traced: TracedLayer) -> Iterator[list[Comparison]]:
         """Make the original at once, since a failure there says nothing about the run."""
         job, before = self._job, Graph.from_json(traced.before)
-        layer = imported_layers(job.setup.model)[name]
-        intake = Intake.of(job.setup, self._manifest, name, before.out_shape)
+        layer = imported_layers(job.config.model)[name]
+        input_spec = InputSpec.of(job.config, self._manifest, name, before.out_shape)
         if layer.hub_model:
             pins = ImportRecord.read(ModelFiles(job.graph.parent).record).pins
             hub.fetch(layer.hub_model, pins[name])
         spec = replace(self._spec, graph=before)
-        feed = Feed(self._backend, spec, job.data, self._preprocessing, self._weights)
-        source = Source(
-            original_class(layer), layer, intake, f"models.{job.setup.experiment.model}"
+        feed = ExampleFeed(self._backend, spec, job.data, self._preprocessing, self._weights)
+        source = ModelSource(
+            original_class(layer), layer, input_spec, f"models.{job.config.experiment.model}"
         )
-        maker = Maker(source, self._spec.objective.outputs, traced.is_lazy, traced.scratch)
+        factory = OriginalFactory(
+            source, self._spec.objective.outputs, traced.is_lazy, traced.scratch
+        )
         with naming(source.place):
-            original = maker.fresh(job.seed, feed(2), exact=True)
+            original = factory.fresh(job.seed, feed(2), exact=True)
         tensors = {n: self._weights.get(f"{name}.{n}", x) for n, x in values_of(original).items()}
-        proof = Proof(self._backend, self._spec, name, intake, traced.to_input)
+        proof = Proof(self._backend, self._spec, name, input_spec, traced.to_input)
         forms = ((traced.training, True), (traced.evaluation, False))
         traces = [Trace(Graph.from_json(e), mode, traced.batch_axes) for e, mode in forms if e]
         most = min(traces[0].affordable(), _MOST_EXAMPLES)
-        size = min(most, max(Batching.of(job.setup.experiment).training_sizes(self._manifest)))
+        size = min(most, max(Batching.of(job.config.experiment).training_sizes(self._manifest)))
         graph = traces[0].graph
         overhead = len(graph.nodes) / _NODES_A_SECOND + graph.parameter_count / _WEIGHTS_A_SECOND
         count = max(1, min(most // size, _MOST_BATCHES, int(1 / (overhead or 1))))

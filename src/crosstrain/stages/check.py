@@ -18,7 +18,7 @@ from crosstrain.launch.job import Job
 from crosstrain.models.weights import Tensors
 from crosstrain.results.layout import ModelFiles
 from crosstrain.results.records import ImportRecord, Manifest, Record
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.checkpoint_folder import given_checkpoint
 from crosstrain.training.ids import check_ids
 from crosstrain.training.schedule import Schedule
@@ -30,7 +30,7 @@ _STEP_BYTES, _HEADER_BYTES = 170, 4000
 
 
 class Checked(Record):
-    setup: Setup
+    config: ExperimentConfig
     data: Path
     graph: Path
     has_files: bool
@@ -53,12 +53,12 @@ def run(job: CheckJob) -> list[Path]:
         try:
             with naming(job.study_file):
                 graph, manifest = Graph.read(each.graph), read_manifest(each.data)
-                check_experiment(each.setup, manifest, graph, with_files=each.has_files)
+                check_experiment(each.config, manifest, graph, with_files=each.has_files)
                 if not graph.imports:
                     continue
                 record = ImportRecord.read(ModelFiles(each.graph.parent).record)
-                _check_new_head(each.setup, manifest, graph, record.must_train)
-                experiment = each.setup.experiment
+                _check_new_head(each.config, manifest, graph, record.must_train)
+                experiment = each.config.experiment
                 way = (each.graph, each.data, experiment.input, experiment.weights)
                 if way not in looked_up:
                     looked_up.add(way)
@@ -77,83 +77,85 @@ def run(job: CheckJob) -> list[Path]:
 
 
 def check_experiment(
-    setup: Setup, manifest: Manifest, graph: Graph, *, with_files: bool = True
+    config: ExperimentConfig, manifest: Manifest, graph: Graph, *, with_files: bool = True
 ) -> None:
-    _check_input(setup, manifest)
-    experiment, channels = setup.experiment, manifest.shape[-1]
-    if manifest.has_images and not Preprocessing.of(setup, graph.normalisation).fits(channels):
+    _check_input(config, manifest)
+    experiment, channels = config.experiment, manifest.shape[-1]
+    if manifest.has_images and not Preprocessing.of(config, graph.normalisation).fits(channels):
         raise CrosstrainError(
-            f"{setup.place}.input: the model's own mean and deviation are for other channels than "
+            f"{config.place}.input: the model's own mean and deviation are for other channels than "
             f"the images' {channels}; set the dataset's `channels: 3`, or give `input` a `mean` "
             "and a `std`"
         )
     schedule = Schedule(experiment, manifest.count("train"))
     if schedule.total_steps and not graph.trainable:
         raise CrosstrainError(
-            f"{setup.place}: no tensor is left to train; to score weights as they are, set "
+            f"{config.place}: no tensor is left to train; to score weights as they are, set "
             "`epochs: 0`"
         )
     if experiment.cache_features:
-        _check_feature_cache(setup, graph)
+        _check_feature_cache(config, graph)
     if experiment.distribute.launcher == "local":
-        _check_memory(setup, graph)
+        _check_memory(config, graph)
     if with_files:
-        given_checkpoint(setup, graph, optimizer_groups(setup, graph), schedule)
-        given_weights(setup, graph)
+        given_checkpoint(config, graph, optimizer_groups(config, graph), schedule)
+        given_weights(config, graph)
 
 
 def _check_ids(checked: Checked, graph: Graph, seed: int) -> None:
     def weights() -> Tensors:
-        return starting_weights(checked.setup, graph, seed, checked.graph)
+        return starting_weights(checked.config, graph, seed, checked.graph)
 
-    preprocessing = Preprocessing.of(checked.setup, graph.normalisation)
-    with naming(checked.setup.place):
+    preprocessing = Preprocessing.of(checked.config, graph.normalisation)
+    with naming(checked.config.place):
         check_ids(graph, checked.data, preprocessing, weights if checked.has_files else None)
 
 
-def _check_input(setup: Setup, manifest: Manifest) -> None:
-    options = setup.experiment.input
-    augment = setup.experiment.augment
+def _check_input(config: ExperimentConfig, manifest: Manifest) -> None:
+    options = config.experiment.input
+    augment = config.experiment.augment
     if manifest.vocabulary:
-        _check_tokens(setup)
+        _check_tokens(config)
         return
     channels = manifest.shape[-1]
     is_image = manifest.has_images
     for key, values in (("mean", options.mean), ("std", options.std)):
         if values is not None and len(values) not in (1, channels):
             raise CrosstrainError(
-                f"{setup.place}.input.{key}: {len(values)} values, but the data has {channels} "
+                f"{config.place}.input.{key}: {len(values)} values, but the data has {channels} "
                 + ("channel(s)" if is_image else "features")
             )
     if not is_image and (options.size or augment.flip or augment.crop):
         key = "input.size" if options.size else "augment"
-        raise CrosstrainError(f"{setup.place}.{key}: needs images, and the data is feature vectors")
+        raise CrosstrainError(
+            f"{config.place}.{key}: needs images, and the data is feature vectors"
+        )
     if is_image and augment.crop > max(manifest.shape[:2]):
-        raise CrosstrainError(f"{setup.place}.augment.crop: is larger than the images")
+        raise CrosstrainError(f"{config.place}.augment.crop: is larger than the images")
 
 
-def _check_tokens(setup: Setup) -> None:
+def _check_tokens(config: ExperimentConfig) -> None:
     for key in ("input", "augment"):
-        if getattr(setup.experiment, key).model_dump(exclude_defaults=True):
-            raise CrosstrainError(f"{setup.place}.{key}: does not apply to text")
+        if getattr(config.experiment, key).model_dump(exclude_defaults=True):
+            raise CrosstrainError(f"{config.place}.{key}: does not apply to text")
 
 
 def _check_new_head(
-    setup: Setup, manifest: Manifest, graph: Graph, must_train: dict[str, str]
+    config: ExperimentConfig, manifest: Manifest, graph: Graph, must_train: dict[str, str]
 ) -> None:
-    experiment = setup.experiment
+    experiment = config.experiment
     if experiment.weights or experiment.resume_from:
         return
     trained = graph.trainable if Schedule(experiment, manifest.count("train")).total_steps else ()
     for tensor, cause in must_train.items():
         if tensor not in trained:
             raise CrosstrainError(
-                f"{setup.place}: it would score a new head that it does not train, since {cause}"
+                f"{config.place}: it would score a new head that it does not train, since {cause}"
             )
 
 
-def _check_feature_cache(setup: Setup, graph: Graph) -> None:
-    augment, place = setup.experiment.augment, f"{setup.place}.cache_features"
+def _check_feature_cache(config: ExperimentConfig, graph: Graph) -> None:
+    augment, place = config.experiment.augment, f"{config.place}.cache_features"
     if augment.flip or augment.crop:
         raise CrosstrainError(f"{place}: `augment` makes the features differ from step to step")
     if not split_frozen_prefix(graph)[0].parameters:
@@ -162,17 +164,17 @@ def _check_feature_cache(setup: Setup, graph: Graph) -> None:
         )
 
 
-def _slot_count(setup: Setup, graph: Graph) -> int:
-    groups = optimizer_groups(setup, graph)
+def _slot_count(config: ExperimentConfig, graph: Graph) -> int:
+    groups = optimizer_groups(config, graph)
     return sum(len(g.slots) * graph.parameters[name].size for g in groups for name in g.tensors)
 
 
-def _check_memory(setup: Setup, graph: Graph) -> None:
+def _check_memory(config: ExperimentConfig, graph: Graph) -> None:
     # Weights, gradients and optimizer state, each four bytes. A real run needs more than this.
-    needed = 4 * (graph.parameter_count + graph.trainable_count + _slot_count(setup, graph))
+    needed = 4 * (graph.parameter_count + graph.trainable_count + _slot_count(config, graph))
     if needed > (memory := psutil.virtual_memory().total):
         raise CrosstrainError(
-            f"models.{setup.experiment.model}: its {graph.parameter_count:,} parameters need at "
+            f"models.{config.experiment.model}: its {graph.parameter_count:,} parameters need at "
             f"least {needed / 2**30:,.0f} GiB of memory to train, and this machine has "
             f"{memory / 2**30:,.0f} GiB"
         )
@@ -180,13 +182,13 @@ def _check_memory(setup: Setup, graph: Graph) -> None:
 
 def bytes_needed(experiment: Checked, checkpoint_folders: Iterable[Path]) -> int:
     """Size the runs with these checkpoint folders, less what those hold already."""
-    setup, manifest = experiment.setup, read_manifest(experiment.data)
+    config, manifest = experiment.config, read_manifest(experiment.data)
     graph = Graph.read(experiment.graph)
-    schedule = Schedule(setup.experiment, manifest.count("train"))
+    schedule = Schedule(config.experiment, manifest.count("train"))
     weights = 4 * sum(tensor.size for tensor in graph.parameters.values()) + _HEADER_BYTES
-    slots = 4 * _slot_count(setup, graph)
-    written = -(-schedule.total_steps // schedule.in_steps(setup.experiment.checkpoint_every))
-    keep = setup.experiment.keep_checkpoints
+    slots = 4 * _slot_count(config, graph)
+    written = -(-schedule.total_steps // schedule.in_steps(config.experiment.checkpoint_every))
+    keep = config.experiment.keep_checkpoints
     checkpoints = (written if keep == "all" else min(written, keep)) * (weights + slots)
     results = weights + _HEADER_BYTES + _STEP_BYTES * schedule.total_steps
     held = (size_of(folder) if folder.exists() else 0 for folder in checkpoint_folders)

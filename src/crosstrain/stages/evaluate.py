@@ -35,9 +35,9 @@ class EvaluateJob(InferenceJob):
 def run(job: EvaluateJob, worker: WorkerSpec, rank: int) -> None:
     spec, backend, network = job.restore(worker, rank)
     manifest, objective = read_manifest(job.data), spec.objective
-    size = job.setup.experiment.scoring_batch_size
+    size = job.config.experiment.scoring_batch_size
     scorer = Scorer(
-        backend, network, objective, Preprocessing.of(job.setup, spec.graph.normalisation), size
+        backend, network, objective, Preprocessing.of(job.config, spec.graph.normalisation), size
     )
     splits = {s: open_split(job.data, s) for s in ("test", "validation") if manifest.count(s)}
     check_ids(spec.graph, job.data, scorer.transform, lambda: network.read_state().weights, splits)

@@ -18,8 +18,8 @@ from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph, Input
 from crosstrain.graph.operations import BATCH, order_of
 from crosstrain.importers import original_class
-from crosstrain.importers.factory import Source, make_original
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.factory import ModelSource, make_original
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.launch.job import InferenceJob, WorkerSpec
 from crosstrain.models.model import imported_layers
 from crosstrain.models.weights import Tensors, read_weights, write_weights
@@ -55,7 +55,7 @@ def run(job: ExportJob, worker: WorkerSpec, rank: int) -> None:
         _save_originals(job, graph, weights, manifest)
         return
     spec, backend, network = job.restore(worker, rank)
-    preprocessing = Preprocessing.of(job.setup, graph.normalisation)
+    preprocessing = Preprocessing.of(job.config, graph.normalisation)
     examples = _trial_examples(manifest)
     expected = network.predict(preprocessing(examples))
 
@@ -101,7 +101,7 @@ def _check(found: np.ndarray, expected: np.ndarray) -> None:
 
 
 def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, manifest: Manifest) -> None:
-    classes = objective_of(job.setup.experiment, manifest).outputs
+    classes = objective_of(job.config.experiment, manifest).outputs
     os.chdir(job.folder)
     imported = {n for n, each in graph.parameters.items() if each.init.distribution == "imported"}
     if others := {name: value for name, value in weights.items() if name not in imported}:
@@ -109,11 +109,11 @@ def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, manifest: Ma
     if not _picks_its_logits(graph):
         # The head is then in the classes' own order, as in every run of version 0.2.
         manifest = manifest.model_copy(update={"classes": ()})
-    for name, layer in imported_layers(job.setup.model).items():
+    for name, layer in imported_layers(job.config.model).items():
         if layer.hub_model:
             hub.fetch(layer.hub_model, job.pins.get(name))
-        intake = Intake.of(job.setup, manifest, name, graph.imports[name])
-        source = Source(original_class(layer), layer, intake, f"the layer {name}")
+        input_spec = InputSpec.of(job.config, manifest, name, graph.imports[name])
+        source = ModelSource(original_class(layer), layer, input_spec, f"the layer {name}")
         own = {n.removeprefix(f"{name}."): weights[n] for n in imported if n.startswith(f"{name}.")}
         original = make_original(source, classes, job.seed)
         shapes = {tensor: each.value.shape for tensor, each in original.tensors().items()}

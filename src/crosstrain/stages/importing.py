@@ -18,12 +18,12 @@ from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Normalisation
 from crosstrain.graph.operations import order_of
 from crosstrain.graph.tags import PRECISION
 from crosstrain.importers import fragments, modules, original_class
-from crosstrain.importers.factory import Maker, Source, values_of
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.factory import ModelSource, OriginalFactory, values_of
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.original import Original
 from crosstrain.importers.proof.checks import ImportChecks
 from crosstrain.importers.proof.comparison import Proof
-from crosstrain.importers.proof.feed import Feed, start_in_float64
+from crosstrain.importers.proof.feed import ExampleFeed, start_in_float64
 from crosstrain.importers.proof.rehearsal import Batching
 from crosstrain.importers.reads import ReadWatch, adopted, changes_since
 from crosstrain.importers.tracing import Trace, trace
@@ -75,7 +75,7 @@ def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
     files, importer = ModelFiles(job.graph.parent), _Importer(job, worker)
     try:
         with naming(job.study_file):
-            graph = graph_of(job.setup, importer.manifest, importer)
+            graph = graph_of(job.config, importer.manifest, importer)
             weights = {seed: importer.write_weights(graph, seed, files) for seed in job.seeds}
     except _StoredImportStands:
         return
@@ -83,8 +83,8 @@ def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
     for stale in set(files.folder.glob("*.safetensors")) - current:
         remove(stale)
     source = replace(graph.inputs[INPUTS], normalisation=importer.normalisation)
-    sources = {name: each.maker.source for name, each in importer.checks.items()}
-    imports = {name: each.intake.shape for name, each in sources.items()}
+    sources = {name: each.factory.source for name, each in importer.checks.items()}
+    imports = {name: each.input_spec.shape for name, each in sources.items()}
     graph = replace(graph, inputs=graph.inputs | {INPUTS: source}, imports=imports)
     graph.write(job.graph)
     Traces(layers=importer.traced).write(files.traces)
@@ -123,7 +123,7 @@ class _Importer:
     def __post_init__(self) -> None:
         job, placement = self.job, self.worker.placement
         self.manifest, self.watch = read_manifest(job.data), ReadWatch(placement.settings)
-        objective = objective_of(job.setup.experiment, self.manifest)
+        objective = objective_of(job.config.experiment, self.manifest)
         self.backend, self._spec = start_in_float64(
             job.framework.backend, objective, placement.threads
         )
@@ -132,16 +132,16 @@ class _Importer:
         name, kind = builder.layer, original_class(layer)
         x = in_layout(builder, x, LAYOUT, kind.layout)
         before = builder.finish({OUTPUTS: x})
-        intake = Intake.of(self.job.setup, self.manifest, name, before.out_shape)
-        source = Source(kind, layer, intake, builder.place)
+        input_spec = InputSpec.of(self.job.config, self.manifest, name, before.out_shape)
+        source = ModelSource(kind, layer, input_spec, builder.place)
         if layer.hub_model:
             hub.fetch(layer.hub_model, self.job.pins.get(name))
             self.pins[name] = hub.pin_of(layer.hub_model)
         with naming(source.place):
             with self._unless_a_file_is_absent():
-                maker = Maker.tried_out(source, builder.outputs, self.job.seed)
-            self._take_note(name, maker)
-            traces = self._proven_traces(maker, builder, before)
+                factory = OriginalFactory.tried_out(source, builder.outputs, self.job.seed)
+            self._take_note(name, factory)
+            traces = self._proven_traces(factory, builder, before)
             training, evaluation = (self._finished(name, each.graph) for each in traces)
         held = {
             n for n in training.parameters | evaluation.parameters if self._is_frozen(builder, n)
@@ -157,7 +157,7 @@ class _Importer:
         """Return their digest, which names the file, since pretrained ones serve every seed."""
         weights, digest = dict(self._weights), hashlib.sha256()
         for name, checks in self.checks.items() if seed != self.job.seed else ():
-            with naming(checks.maker.source.place):
+            with naming(checks.factory.source.place):
                 weights |= {f"{name}.{n}": x for n, x in self._start_of(name, seed).items()}
         weights = {n: weights[n].astype(np.float32) for n in graph.parameters if n in weights}
         for name, value in weights.items():
@@ -165,31 +165,33 @@ class _Importer:
         write_weights(files.weights(digest.hexdigest()[:16]), weights)
         return digest.hexdigest()[:16]
 
-    def _take_note(self, name: str, maker: Maker) -> None:
-        loading = maker.loading
+    def _take_note(self, name: str, factory: OriginalFactory) -> None:
+        loading = factory.loading
         self.normalisation = self.normalisation or loading.normalisation
         self.must_train |= {f"{name}.{own}": why for own, why in loading.must_train.items()}
         for note in loading.notes:
-            events.note(f"{maker.source.place}: {note}")
+            events.note(f"{factory.source.place}: {note}")
 
-    def _proven_traces(self, maker: Maker, builder: LayerBuilder, before: Graph) -> list[Trace]:
-        name, seed, original = builder.layer, self.job.seed, maker.fresh(self.job.seed)
+    def _proven_traces(
+        self, factory: OriginalFactory, builder: LayerBuilder, before: Graph
+    ) -> list[Trace]:
+        name, seed, original = builder.layer, self.job.seed, factory.fresh(self.job.seed)
         tensors, self._constants[name] = original.tensors(), original.constants()
         del original
         start = {own: each.value for own, each in tensors.items()}
         self._weights |= {f"{name}.{own}": value for own, value in start.items()}
         repeats = partial(self._check_constants, name, "each time that the model is made")
-        traces, refusals = trace(maker, seed, name, tensors, repeats)
+        traces, refusals = trace(factory, seed, name, tensors, repeats)
         if traces:
-            preprocessing = Preprocessing.of(self.job.setup, self.normalisation)
+            preprocessing = Preprocessing.of(self.job.config, self.normalisation)
             whole = followed_by(before, traces[1].graph)
             check_ids(whole, self.job.data, preprocessing, lambda: self._weights)
         used = traces[1:] if traces and self._is_wholly_frozen(builder, traces) else traces
-        to_input = bool(before.trainable) and maker.source.intake.dtype == "float"
-        proof = Proof(self.backend, self._spec, name, maker.source.intake, to_input)
-        watching = partial(self._watching, maker.source.layer)
-        checks = ImportChecks(maker, proof, self._feed(before), used, seed, start, watching)
-        batchings = {Batching.of(self.job.setup.experiment), *self.job.batchings}
+        to_input = bool(before.trainable) and factory.source.input_spec.dtype == "float"
+        proof = Proof(self.backend, self._spec, name, factory.source.input_spec, to_input)
+        watching = partial(self._watching, factory.source.layer)
+        checks = ImportChecks(factory, proof, self._feed(before), used, seed, start, watching)
+        batchings = {Batching.of(self.job.config.experiment), *self.job.batchings}
         self.comparisons += checks.comparisons(refusals, batchings, self.manifest)
         self.checks[name] = checks
         self.traced[name] = TracedLayer(
@@ -197,8 +199,8 @@ class _Importer:
             training=used[0].graph.to_json() if used[0].training else None,
             evaluation=used[-1].graph.to_json(),
             batch_axes=tuple(used[0].batch_axes),
-            is_lazy=maker.is_lazy,
-            scratch=maker.scratch,
+            is_lazy=factory.is_lazy,
+            scratch=factory.scratch,
             to_input=to_input,
         )
         return traces
@@ -206,12 +208,16 @@ class _Importer:
     def _start_of(self, name: str, seed: int) -> Tensors:
         checks = self.checks[name]
         with checks.watching():
-            original = checks.maker.fresh(seed)
+            original = checks.factory.fresh(seed)
         self._check_constants(name, "from seed to seed", original)
         start = values_of(original)
         del original
         is_sound = all(each.ok for each in self.comparisons)
-        if is_sound and _is_called(checks.maker.source.layer) and not checks.holds_for(seed, start):
+        if (
+            is_sound
+            and _is_called(checks.factory.source.layer)
+            and not checks.holds_for(seed, start)
+        ):
             raise CrosstrainError(_VARIES.format("something in it", "from seed to seed"))
         return start
 
@@ -244,7 +250,7 @@ class _Importer:
             raise
 
     def _is_frozen(self, builder: LayerBuilder, tensor: str) -> bool:
-        return builder.is_frozen or is_covered(tensor, self.job.setup.experiment.freeze)
+        return builder.is_frozen or is_covered(tensor, self.job.config.experiment.freeze)
 
     def _is_wholly_frozen(self, builder: LayerBuilder, traces: list[Trace]) -> bool:
         training, evaluation = (
@@ -257,7 +263,7 @@ class _Importer:
 
     def _finished(self, name: str, graph: Graph) -> Graph:
         graph = graph.computing({OUTPUTS: graph.outputs[OUTPUTS]})
-        is_last = name == name_layers(self.job.setup.model)[-1].name
+        is_last = name == name_layers(self.job.config.model)[-1].name
         if not (is_last and self._spec.objective.takes_logits):
             return graph
         if (last := fragments.last_operation(graph)) and last.op == "sigmoid":
@@ -267,12 +273,12 @@ class _Importer:
             )
         return fragments.without_softmax(graph)
 
-    def _feed(self, before: Graph) -> Feed:
+    def _feed(self, before: Graph) -> ExampleFeed:
         typed = (each for name, each in before.parameters.items() if name not in self._weights)
         weights = self._weights | {each.name: initial_value(each, self.job.seed) for each in typed}
-        preprocessing = Preprocessing.of(self.job.setup, self.normalisation)
+        preprocessing = Preprocessing.of(self.job.config, self.normalisation)
         spec = replace(self._spec, graph=before)
-        return Feed(self.backend, spec, self.job.data, preprocessing, weights)
+        return ExampleFeed(self.backend, spec, self.job.data, preprocessing, weights)
 
 
 def _is_called(layer: Imported) -> bool:

@@ -47,7 +47,7 @@ class Findings:
 
 
 def run(job: ParityJob, worker: WorkerSpec, rank: int) -> None:
-    both = trials(job.setup, job.data, job.graph, job.seed, worker.placement)
+    both = trials(job.config, job.data, job.graph, job.seed, worker.placement)
     backend = start_backend(job.framework.backend, both[0].spec, ProcessGroup())
     with read_probes(job.probe) as probes:
         own, exact = (Findings(trial, probes[trial.spec.precision]) for trial in both)
@@ -59,7 +59,7 @@ def run(job: ParityJob, worker: WorkerSpec, rank: int) -> None:
             notes = [*_excuse_lost_precision(own, exact_network), *_excuse_tipped(own)]
     comparisons = sorted(worst_of(own.comparisons + exact.comparisons), key=_telling_first)
     ParityRecord(
-        experiment=job.setup.name,
+        experiment=job.config.name,
         framework=job.framework.name,
         reference=job.reference,
         comparisons=tuple(comparisons),

@@ -49,13 +49,13 @@ def run(job: PredictJob, worker: WorkerSpec, rank: int) -> None:
         np.save(file, np.array(rows, np.int32))
         return
     images = np.load(images_file(job.data, "test"), mmap_mode="r")
-    preprocess = Preprocessing.of(job.setup, spec.graph.normalisation)
+    preprocess = Preprocessing.of(job.config, spec.graph.normalisation)
     lookups.check(images, preprocess, "the input")
     images = images[share_of(len(images), rank, workers)]
     outputs = np.lib.format.open_memmap(
         file, "w+", np.float32, (len(images), spec.objective.outputs)
     )
-    size = job.setup.experiment.scoring_batch_size
+    size = job.config.experiment.scoring_batch_size
     batches = [slice(at, min(at + size, len(images))) for at in range(0, len(images), size)]
     inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)
     for span, batch in zip(batches, inputs, strict=True):

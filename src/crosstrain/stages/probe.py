@@ -18,6 +18,6 @@ class ProbeJob(WorkerJob):
 
 
 def run(job: ProbeJob, worker: WorkerSpec, rank: int) -> None:
-    both = trials(job.setup, job.data, job.graph, job.seed, worker.placement)
+    both = trials(job.config, job.data, job.graph, job.seed, worker.placement)
     backend = start_backend(job.framework.backend, both[0].spec, ProcessGroup())
     write_probes(job.probe, backend, both)

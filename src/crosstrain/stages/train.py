@@ -56,17 +56,17 @@ class TrainJob(WorkerJob):
 
 
 def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
-    setup, manifest, graph = job.setup, read_manifest(job.data), Graph.read(job.graph)
-    experiment, group = setup.experiment, worker.process_group(rank)
+    config, manifest, graph = job.config, read_manifest(job.data), Graph.read(job.graph)
+    experiment, group = config.experiment, worker.process_group(rank)
     frozen, trained = split_frozen_prefix(graph) if experiment.cache_features else (None, graph)
-    spec = network_spec(setup, manifest, trained, worker.placement)
+    spec = network_spec(config, manifest, trained, worker.placement)
     backend = start_backend(job.framework.backend, spec, group)
     network = build_network(backend, spec)
     trainer = Trainer(job, worker, rank, graph, spec, network, backend.total)
     trainer.attention = attention_kernels(graph, backend.ops)
 
     examples, held_out = (open_split(job.data, each) for each in ("train", manifest.scoring_split))
-    preprocessing, l2_loss = Preprocessing.of(setup, graph.normalisation), 0.0
+    preprocessing, l2_loss = Preprocessing.of(config, graph.normalisation), 0.0
     transform: Transform = preprocessing
     if frozen:
         keys, machine = job.keys, worker.machine
@@ -99,7 +99,7 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
 
     meter = UsageMeter(backend, worker.placement, trainer.earlier_usage)
     trainer.train(
-        lambda ledger: loop.train(trainer, ledger, network, batches.at, score),
+        lambda train_state: loop.train(trainer, train_state, network, batches.at, score),
         meter,
         backend.versions,
         l2_loss,
@@ -122,9 +122,9 @@ class Trainer:
         """It starts from the run's checkpoint, if there is one. `total` sums over the workers."""
         self.job, self.graph, self.spec, self.network = job, graph, spec, network
         self._writes, self._total, self._keys = rank == 0, total, job.keys
-        self._stopwatch, experiment = Stopwatch(worker.started_at), job.setup.experiment
+        self._stopwatch, experiment = Stopwatch(worker.started_at), job.config.experiment
         self._origin = Origin(
-            setup=job.setup,
+            config=job.config,
             dataset=read_manifest(job.data),
             framework=job.framework,
             seed=job.seed,
@@ -156,13 +156,15 @@ class Trainer:
         network.write_state(replace(state, weights={n: state.weights[n] for n in inside}))
 
     def _restore(self) -> State:
-        setup, origin = self.job.setup, self._origin
+        config, origin = self.job.config, self._origin
         checkpoint = self._folder.newest(origin, self.schedule.total_steps)
         if checkpoint is None:
             with as_keyed(self.job.digests):
-                checkpoint = given_checkpoint(setup, self.graph, self.spec.groups, self.schedule)
+                checkpoint = given_checkpoint(config, self.graph, self.spec.groups, self.schedule)
                 if checkpoint is None:
-                    return State(starting_weights(setup, self.graph, self.job.seed, self.job.graph))
+                    return State(
+                        starting_weights(config, self.graph, self.job.seed, self.job.graph)
+                    )
         header = checkpoint.header
         self.position, self._history = header.position, checkpoint.history
         events.note(f"resuming from step {self.position.step}")
@@ -185,7 +187,7 @@ class Trainer:
 
     def train(
         self,
-        drive: Callable[[loop.Ledger], None],
+        drive: Callable[[loop.TrainState], None],
         meter: UsageMeter,
         versions: dict[str, str],
         constant_l2_loss: float = 0.0,
@@ -196,11 +198,13 @@ class Trainer:
             self._history.write_to(self.files, self.spec.objective.metrics)
         scored_on, self._meter = self._origin.dataset.scoring_split, meter
         progress = (self._history, self.position, self._stopwatch)
-        self._ledger = loop.Ledger(self.spec, self.schedule, scored_on, *progress, constant_l2_loss)
+        self._train_state = loop.TrainState(
+            self.spec, self.schedule, scored_on, *progress, constant_l2_loss
+        )
         try:
             with self.profiler or nullcontext():
                 self._stopwatch.lap("startup")
-                drive(self._ledger)
+                drive(self._train_state)
             weights = dict(self._state().weights)
             if not all(np.isfinite(value).all() for value in weights.values()):
                 raise loop.Diverged(max(0, self._history.tally.step - 1))
@@ -218,7 +222,7 @@ class Trainer:
         return done % self._every == 0 or done in self._kept_steps
 
     def save(self, *, stops: bool = False) -> None:
-        position = self._ledger.position
+        position = self._train_state.position
         if not stops and self._spares(position.step):
             return
         self._history.flush()
@@ -270,7 +274,7 @@ class Trainer:
         usage = self.earlier_usage if self._finished_timing else usage
         own_versions = {"python": platform.python_version(), "numpy": np.__version__}
         RunRecord(
-            setup=self.job.setup,
+            config=self.job.config,
             framework=self.job.framework.name,
             backend=self.job.framework.backend,
             seed=self.job.seed,

@@ -29,9 +29,9 @@ _USAGE_INTERVAL_S = 1.0
 
 def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     assert worker.scratch
-    setup, placement, group = job.setup, worker.placement, worker.process_group(rank)
-    ranks = ServerRanks(placement.workers, setup.experiment.distribute.servers or 1)
-    spec = network_spec(setup, read_manifest(job.data), Graph.read(job.graph), placement)
+    config, placement, group = job.config, worker.placement, worker.process_group(rank)
+    ranks = ServerRanks(placement.workers, config.experiment.distribute.servers or 1)
+    spec = network_spec(config, read_manifest(job.data), Graph.read(job.graph), placement)
     queue = EvaluatorQueue(worker.scratch)
     servers = load_part(job.framework.backend, "servers")
     if rank == COORDINATOR:
@@ -41,8 +41,8 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
             trainer.marks.add("asynchronous")
             trainer.attention = attention_kernels(spec.graph, backend.ops)
             trainer.train(
-                lambda ledger: train_asynchronously(
-                    trainer, ledger, backend.network, backend.order, queue, ranks.worker_count
+                lambda train_state: train_asynchronously(
+                    trainer, train_state, backend.network, backend.order, queue, ranks.worker_count
                 ),
                 _ClusterMeter(backend, placement, trainer.earlier_usage, queue, ranks),
                 backend.versions,
@@ -58,8 +58,8 @@ def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
         backend, score = _evaluator(job, spec, queue)
     else:
         examples = open_split(job.data, "train")
-        transform = Preprocessing.of(setup, spec.graph.normalisation)
-        batches = Batches(examples, transform, setup.experiment, spec, job.seed)
+        transform = Preprocessing.of(config, spec.graph.normalisation)
+        batches = Batches(examples, transform, config.experiment, spec, job.seed)
         backend = servers.Server(spec, group, ranks, batches.at)
     meter, due = UsageMeter(backend, placement, Usage()), 0.0
     for _ in queue.while_open():
@@ -76,8 +76,8 @@ def _evaluator(
     # The GPUs are the workers'.
     spec = replace(spec, groups=(), device="cpu", precision="float32")
     backend = start_backend(job.framework.backend, spec, ProcessGroup())
-    network, size = build_network(backend, spec), job.setup.experiment.scoring_batch_size
-    transform = Preprocessing.of(job.setup, spec.graph.normalisation)
+    network, size = build_network(backend, spec), job.config.experiment.scoring_batch_size
+    transform = Preprocessing.of(job.config, spec.graph.normalisation)
     scorer = Scorer(backend, network, spec.objective, transform, size)
     held_out = open_split(job.data, read_manifest(job.data).scoring_split)
 

@@ -2,46 +2,46 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 WORKERS = "distribute.workers"
 
 
-def learned_settings(setup: Setup) -> dict[str, object]:
+def learned_settings(config: ExperimentConfig) -> dict[str, object]:
     """Pick the swept values that change what is learned, rather than only how fast."""
     return {
         key: value
-        for key, value in setup.swept.items()
+        for key, value in config.swept.items()
         if key.partition(".")[0] not in ("execution", "distribute")
     }
 
 
 def baselines(
-    setups: Sequence[Setup], parents: Mapping[str, str], data: Mapping[str, str]
+    configs: Sequence[ExperimentConfig], parents: Mapping[str, str], data: Mapping[str, str]
 ) -> Iterator[tuple[str, str]]:
     """Pair one framework's experiments with their bases. `data` has each one's data key.
 
     Rankings and scaling cover the sweeps that this leaves out.
     """
     first_of_sweep: dict[tuple[str, str], str] = {}
-    for setup in setups:
-        name = setup.name
-        if setup.swept:
-            setting = repr((learned_settings(setup), setup.swept.get(WORKERS)))
-            base = first_of_sweep.setdefault((setup.declared_as, setting), name)
+    for config in configs:
+        name = config.name
+        if config.swept:
+            setting = repr((learned_settings(config), config.swept.get(WORKERS)))
+            base = first_of_sweep.setdefault((config.declared_as, setting), name)
         else:
-            alike = [e.name for e in setups if not e.swept and data[e.name] == data[name]]
+            alike = [e.name for e in configs if not e.swept and data[e.name] == data[name]]
             base = parents[name] if parents.get(name) in alike else alike[0]
         # The first experiment may extend a later one, and their pair must not appear twice.
         if name not in (base, parents.get(base)):
             yield name, base
 
 
-def fewest_workers(setups: Sequence[Setup]) -> Iterator[tuple[str, str]]:
+def fewest_workers(configs: Sequence[ExperimentConfig]) -> Iterator[tuple[str, str]]:
     """Pair each setting of a sweep of workers with the one that has the fewest."""
     first: dict[tuple[str, str], str] = {}
-    counted = [each for each in setups if isinstance(each.swept.get(WORKERS), int)]
-    for setup in sorted(counted, key=lambda each: each.swept[WORKERS]):
-        others = repr({key: value for key, value in setup.swept.items() if key != WORKERS})
-        if (base := first.setdefault((setup.declared_as, others), setup.name)) != setup.name:
-            yield setup.name, base
+    counted = [each for each in configs if isinstance(each.swept.get(WORKERS), int)]
+    for config in sorted(counted, key=lambda each: each.swept[WORKERS]):
+        others = repr({key: value for key, value in config.swept.items() if key != WORKERS})
+        if (base := first.setdefault((config.declared_as, others), config.name)) != config.name:
+            yield config.name, base

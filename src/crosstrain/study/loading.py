@@ -16,7 +16,7 @@ from crosstrain.study.datasets import TABLES, Dataset
 from crosstrain.study.document import read_document, read_text
 from crosstrain.study.experiments import Experiment
 from crosstrain.study.problems import validate
-from crosstrain.study.schema import Framework, Setup, Study
+from crosstrain.study.schema import ExperimentConfig, Framework, Study
 
 MAX_RUNS = 20_000
 
@@ -25,14 +25,14 @@ MAX_RUNS = 20_000
 class LoadedStudy:
     file: Path
     study: Study
-    setups: tuple[Setup, ...]
+    configs: tuple[ExperimentConfig, ...]
     parents: dict[str, str]
     """The experiment that each one `extends`."""
     text: str | None = None
     """It is the file's, before any override."""
 
-    def frameworks_of(self, setup: Setup) -> list[Framework]:
-        chosen = setup.experiment.frameworks
+    def frameworks_of(self, config: ExperimentConfig) -> list[Framework]:
+        chosen = config.experiment.frameworks
         return [each for each in self.study.frameworks if chosen is None or each.name in chosen]
 
 
@@ -71,17 +71,17 @@ def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
 
     datasets = dict(zip(study.datasets, document["datasets"].values(), strict=True))
     models = dict(zip(study.models, document["models"].values(), strict=True))
-    setups: list[Setup] = []
+    configs: list[ExperimentConfig] = []
     for (name, experiment), raw in zip(study.experiments.items(), merged.values(), strict=True):
         grid = sweeps.combinations(experiment.sweep, f"experiments.{name}.sweep")
-        if (len(setups) + len(grid)) * len(study.seeds) * len(study.frameworks) > MAX_RUNS:
+        if (len(configs) + len(grid)) * len(study.seeds) * len(study.frameworks) > MAX_RUNS:
             raise CrosstrainError(f"experiments.{name}: a study has at most {MAX_RUNS:,} runs")
-        build = partial(_setup, name, raw, study=study, datasets=datasets, models=models)
+        build = partial(_config, name, raw, study=study, datasets=datasets, models=models)
         built = (_named_setup(swept, build) for swept in grid)
-        setups += {setup.name: setup for setup in built}.values()
-    _refuse_clashes(setup.name for setup in setups)
+        configs += {config.name: config for config in built}.values()
+    _refuse_clashes(config.name for config in configs)
     known = [*(each.name for each in study.frameworks), *study.experiments, "original"]
-    known += [setup.name for setup in setups]
+    known += [config.name for config in configs]
     for name in study.display_names:
         _check_reference(f"display_names.{name}", name, known)
     names = dict(zip(declared, study.experiments, strict=True))
@@ -90,24 +90,26 @@ def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
         for name, raw in declared.items()
         if raw.get("extends") is not None
     }
-    return LoadedStudy(file, study, tuple(setups), parents)
+    return LoadedStudy(file, study, tuple(configs), parents)
 
 
-def _named_setup(swept: dict[str, Any], build: Callable[[dict[str, Any]], Setup]) -> Setup:
+def _named_setup(
+    swept: dict[str, Any], build: Callable[[dict[str, Any]], ExperimentConfig]
+) -> ExperimentConfig:
     """A swept 01 is named as text only where the number gives another experiment, as in a path."""
-    setup = build(swept)
+    config = build(swept)
 
     def is_text(key: str) -> bool:
         try:
             other = build(swept | {key: numbers[key]})
         except CrosstrainError:
             return True
-        return other.model_copy(update={"name": setup.name}) != setup
+        return other.model_copy(update={"name": config.name}) != config
 
     numbers, texts = respelled(swept, as_text=False), respelled(swept, as_text=True)
     named = numbers | {k: text for k, text in texts.items() if text != numbers[k] and is_text(k)}
-    name = sweeps.swept_name(setup.declared_as, named)
-    return setup.model_copy(update={"name": name, "swept": named})
+    name = sweeps.swept_name(config.declared_as, named)
+    return config.model_copy(update={"name": name, "swept": named})
 
 
 def _parent(extends: Any, declared: dict[str, Any]) -> str:
@@ -168,14 +170,14 @@ def _with_first_values(raw: Any, name: str) -> Any:
     return _with_values(raw, dict(sorted(first.items())), name)
 
 
-def _setup(
+def _config(
     declared_as: str,
     raw: dict[str, Any],
     swept: dict[str, Any],
     study: Study,
     datasets: dict[str, Any],
     models: dict[str, Any],
-) -> Setup:
+) -> ExperimentConfig:
     name = sweeps.swept_name(declared_as, swept)
     place = f"experiments.{name}"
     unswept = {key: value for key, value in raw.items() if key != "sweep"}
@@ -198,7 +200,7 @@ def _setup(
                 sweeps.set_layer_option(raw_model, inner, copy.deepcopy(value), key_place)
                 model = validate(Model, raw_model, f"{place}.model")
         dataset = validate(Dataset, raw_dataset, f"{place}.dataset")
-    setup = Setup(
+    config = ExperimentConfig(
         name=name,
         declared_as=declared_as,
         swept=swept,
@@ -206,8 +208,8 @@ def _setup(
         dataset=_with_tokenizer(dataset, model, f"datasets.{experiment.dataset}.tokenizer"),
         model=model,
     )
-    _check_objective(setup)
-    return setup
+    _check_objective(config)
+    return config
 
 
 def _with_tokenizer(dataset: Dataset, model: Model, place: str) -> Dataset:
@@ -229,16 +231,16 @@ def _with_tokenizer(dataset: Dataset, model: Model, place: str) -> Dataset:
     return own
 
 
-def _check_objective(setup: Setup) -> None:
-    experiment, dataset, objective = setup.experiment, setup.dataset, setup.objective
+def _check_objective(config: ExperimentConfig) -> None:
+    experiment, dataset, objective = config.experiment, config.dataset, config.objective
     if (objective == "language_model") != bool(dataset.text):
         raise CrosstrainError(
-            f"{setup.place}.objective: language_model and a `text` dataset go together; to "
+            f"{config.place}.objective: language_model and a `text` dataset go together; to "
             "classify texts, give a table with `columns: {text: NAME}`"
         )
     if objective == "regression" and dataset.source not in ("npz", *TABLES):
         raise CrosstrainError(
-            f"{setup.place}.objective: regression reads its targets from an npz or a table"
+            f"{config.place}.objective: regression reads its targets from an npz or a table"
         )
     if objective != "regression" and len(dataset.columns.label or ()) > 1:
         raise CrosstrainError(
@@ -248,7 +250,7 @@ def _check_objective(setup: Setup) -> None:
     refused += ["label_smoothing"] if objective == "regression" else []
     for key in refused:
         if getattr(experiment, key):
-            raise CrosstrainError(f"{setup.place}.{key}: does not apply to {objective}")
+            raise CrosstrainError(f"{config.place}.{key}: does not apply to {objective}")
 
 
 def _check_reference(place: str, name: str, known: Iterable[str]) -> None:

@@ -120,7 +120,7 @@ class Study(Section):
         return frameworks
 
 
-class Setup(Section):
+class ExperimentConfig(Section):
     """One experiment after `extends` and `sweep`, with its own copy of the dataset and model."""
 
     name: str

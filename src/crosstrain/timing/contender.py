@@ -65,14 +65,14 @@ def run(job: ContenderJob, worker: WorkerSpec, rank: int) -> None:
 
 class Contender:
     def __init__(self, job: ContenderJob, worker: WorkerSpec, rank: int) -> None:
-        setup, manifest, graph = job.setup, read_manifest(job.data), Graph.read(job.graph)
-        experiment, group = setup.experiment, worker.process_group(rank)
+        config, manifest, graph = job.config, read_manifest(job.data), Graph.read(job.graph)
+        experiment, group = config.experiment, worker.process_group(rank)
         trained = split_frozen_prefix(graph)[1] if experiment.cache_features else graph
-        self._spec = spec = network_spec(setup, manifest, trained, worker.placement)
+        self._spec = spec = network_spec(config, manifest, trained, worker.placement)
         self._backend = backend = start_backend(job.framework.backend, spec, group)
         self._network = _network(job, backend, spec, graph)
         examples = open_split(job.data, "train")
-        preprocessing = Preprocessing.of(setup, graph.normalisation)
+        preprocessing = Preprocessing.of(config, graph.normalisation)
         transform: Transform = preprocessing
         self._examples: np.ndarray | None = None
         if experiment.cache_features:
@@ -145,7 +145,7 @@ class Contender:
 
 
 def _network(job: ContenderJob, backend: Backend, spec: NetworkSpec, graph: Graph) -> Steps:
-    weights = starting_weights(job.setup, graph, job.seed, job.graph)
+    weights = starting_weights(job.config, graph, job.seed, job.graph)
     if job.is_original:
         from crosstrain.timing.original import OriginalNetwork
 

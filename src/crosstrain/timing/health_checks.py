@@ -16,7 +16,7 @@ from crosstrain.timing.stress import Readings, StressJob
 
 
 def check_health(job: health.HealthJob, allocation: Allocation) -> HealthRecord:
-    device = choose_device(job.members[0].setup)
+    device = choose_device(job.members[0].config)
     gpus = claim_gpus(len(visible_gpus())) if device == "gpu" else ()
     first: dict[str, Readings] = {}
     second: dict[str, Readings] = {}

@@ -19,8 +19,8 @@ from crosstrain.data.prepared import read_manifest
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input
 from crosstrain.graph.operations import BATCH
 from crosstrain.importers import load_importer, original_class
-from crosstrain.importers.factory import Source, make_original
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.factory import ModelSource, make_original
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.launch.job import WorkerJob
 from crosstrain.models.layer import LAYOUT, LayerBuilder
 from crosstrain.models.layers.imported import Imported
@@ -38,11 +38,11 @@ class OriginalNetwork:
         self, job: WorkerJob, backend: Backend, spec: NetworkSpec, weights: Tensors
     ) -> None:
         self._backend, self._spec, self._seed, self._weights = backend, spec, job.seed, weights
-        experiment = job.setup.experiment.model_copy(update={"freeze": ()})
-        setup = job.setup.model_copy(update={"experiment": experiment})
-        self._manifest, self._setup = read_manifest(job.data), setup
+        experiment = job.config.experiment.model_copy(update={"freeze": ()})
+        config = job.config.model_copy(update={"experiment": experiment})
+        self._manifest, self._config = read_manifest(job.data), config
         self._pins = ImportRecord.read(ModelFiles(job.graph.parent).record).pins
-        self._after = after = self._built(graph_of(setup, self._manifest, self._leave_out))
+        self._after = after = self._built(graph_of(config, self._manifest, self._leave_out))
         state, before = self._before.state | after.state, self._before
         self._trained = before.training(OUTPUTS), after.training(LOSS)
         evaluated = before.evaluation(OUTPUTS), after.evaluation(OUTPUTS)
@@ -72,20 +72,22 @@ class OriginalNetwork:
         layout, prefix = kind.layout, f"{builder.layer}."
         x = in_layout(builder, x, LAYOUT, layout)
         self._before = self._built(before := builder.finish({OUTPUTS: x}))
-        self._intake = Intake.of(self._setup, self._manifest, builder.layer, before.out_shape)
+        self._input_spec = InputSpec.of(
+            self._config, self._manifest, builder.layer, before.out_shape
+        )
         if layer.hub_model:
             hub.fetch(layer.hub_model, self._pins[builder.layer])
-        source = Source(kind, layer, self._intake, builder.place)
+        source = ModelSource(kind, layer, self._input_spec, builder.place)
         trainable = self._spec.graph.trainable
         self._learning = {n.removeprefix(prefix) for n in trainable if n.startswith(prefix)}
         original = make_original(source, builder.outputs, self._seed)
         self._loop = load_importer(layer, "plain").Loop(original, self._spec, self._learning)
-        y = self._call(self._backend.put(self._intake.zeros(2)), False)
+        y = self._call(self._backend.put(self._input_spec.zeros(2)), False)
         given = builder.declare(Input(_IMPORTED, (BATCH, *y.shape[1:]), "float", "features"))
         return in_layout(builder, given, layout, LAYOUT)
 
     def _call(self, x: Value, training: bool) -> Value:
-        return self._loop.call(self._intake.arguments(x, self._backend.ops.cast), training)
+        return self._loop.call(self._input_spec.arguments(x, self._backend.ops.cast), training)
 
     def _built(self, graph: Graph) -> GraphNetwork:
         network = GraphNetwork(self._backend, replace(self._spec, graph=graph, groups=()))

@@ -28,7 +28,7 @@ def overlapping(job: TimingJob, results: Results) -> Iterator[tuple[Path, Timing
 def imports_of(job: TimingJob) -> dict[str, str]:
     """A contender's key is known before its model is imported, so it cannot hold these."""
     found = {}
-    for member in (each for each in job.members if imported_layers(each.setup.model)):
+    for member in (each for each in job.members if imported_layers(each.config.model)):
         record = ImportRecord.read(ModelFiles(member.graph.parent).record)
         found[member.key] = key_of(record.graph, sorted(record.sources.values()))
     return found
@@ -37,9 +37,9 @@ def imports_of(job: TimingJob) -> dict[str, str]:
 def is_current(record: TimingRecord, job: TimingJob) -> bool:
     now = imports_of(job)
     is_same = all(now.get(key, digest) == digest for key, digest in record.imports.items())
-    setups = {each.key: each.setup for each in job.members}
-    own = (each for each in record.contenders if each.key in setups)
-    was_warm = any(each.compiled_from_cache(setups[each.key]) for each in own)
+    configs = {each.key: each.config for each in job.members}
+    own = (each for each in record.contenders if each.key in configs)
+    was_warm = any(each.compiled_from_cache(configs[each.key]) for each in own)
     return is_same and record.options == job.options and not was_warm
 
 

@@ -19,7 +19,7 @@ from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.launch.job import WorkerJob, WorkerSpec
 from crosstrain.results.records import Placement, Record, Stored
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.batches import Batches
 from crosstrain.training.specs import network_spec, starting_weights
 from crosstrain.training.transforms import Preprocessing
@@ -30,7 +30,7 @@ _SIDES = {"cpu": 2048, "gpu": 8192}
 
 
 class Workload(Record):
-    setup: Setup
+    config: ExperimentConfig
     data: Path
     graph: Path
 
@@ -62,17 +62,17 @@ class Training:
         batch_size: int | None = None,
         **changes: Any,
     ) -> None:
-        setup, graph = workload.setup, Graph.read(workload.graph)
+        config, graph = workload.config, Graph.read(workload.graph)
         self.spec = replace(
-            network_spec(setup, read_manifest(workload.data), graph, placement), **changes
+            network_spec(config, read_manifest(workload.data), graph, placement), **changes
         )
         self.backend = start_backend(backend, self.spec, ProcessGroup())
         self.network: Network = build_network(self.backend, self.spec)
-        self.network.write_state(State(starting_weights(setup, graph, 0)))
-        self.size = batch_size or setup.experiment.batch_size
-        experiment = setup.experiment.model_copy(update={"batch_size": self.size})
+        self.network.write_state(State(starting_weights(config, graph, 0)))
+        self.size = batch_size or config.experiment.batch_size
+        experiment = config.experiment.model_copy(update={"batch_size": self.size})
         examples = open_split(workload.data, "train")
-        batches = Batches(examples, Preprocessing.of(setup), experiment, self.spec, 0)
+        batches = Batches(examples, Preprocessing.of(config), experiment, self.spec, 0)
         self._batches = [batches.at(step) for step in range(STEPS)]
 
     def losses(self) -> tuple[float, ...]:
@@ -91,12 +91,12 @@ class Training:
 
 def run(job: StressJob, worker: WorkerSpec, rank: int) -> None:
     name, placement = job.framework.backend, worker.placement
-    own = Training(name, Workload(setup=job.setup, data=job.data, graph=job.graph), placement)
+    own = Training(name, Workload(config=job.config, data=job.data, graph=job.graph), placement)
     own.losses()
     weights = own.network.read_state().weights.values()
     digest = hashlib.sha256(b"".join(each.tobytes() for each in weights)).hexdigest()
     losses = {
-        w.setup.name: Training(name, w, placement, KNOWN_BATCH).losses() for w in job.workloads
+        w.config.name: Training(name, w, placement, KNOWN_BATCH).losses() for w in job.workloads
     }
     rate = _product_rate(own.backend) if job.workloads else 0.0
     loads = [Training(name, each, placement) for each in job.workloads] if job.load_s else []

@@ -99,8 +99,8 @@ class Worker:
         try:
             self._supervisor.follow(self._processes)
         except CrosstrainError as error:
-            raise CrosstrainError(f"{job.setup.name}/{name_of(job)}: {error}") from None
-        raise CrosstrainError(f"{job.setup.name}/{name_of(job)}: the worker ended early")
+            raise CrosstrainError(f"{job.config.name}/{name_of(job)}: {error}") from None
+        raise CrosstrainError(f"{job.config.name}/{name_of(job)}: the worker ended early")
 
 
 def name_of(job: ContenderJob) -> str:
@@ -110,7 +110,7 @@ def name_of(job: ContenderJob) -> str:
 
 
 def time_contenders(job: TimingJob, allocation: Allocation) -> TimingRecord:
-    on_gpus = [worker_count(each) for each in job.members if choose_device(each.setup) == "gpu"]
+    on_gpus = [worker_count(each) for each in job.members if choose_device(each.config) == "gpu"]
     gpus = claim_gpus(max(on_gpus)) if on_gpus else ()
     members = {each.key: Member(each, n, allocation, gpus) for n, each in enumerate(job.members)}
     entries: dict[str, Entry] = {}
@@ -149,7 +149,7 @@ def time_contenders(job: TimingJob, allocation: Allocation) -> TimingRecord:
 
 def _try_out(job: ContenderJob, member: Member) -> tuple[Entry, Timed]:
     """A launch alone gives a fair compile time, and keeps the profiler out of the rounds."""
-    compiles = job.setup.experiment.execution.is_compiled or choose_device(job.setup) == "gpu"
+    compiles = job.config.experiment.execution.is_compiled or choose_device(job.config) == "gpu"
     # Empty caches cost a new process, which a step that reads no cache is spared.
     member = replace(member, is_cold=compiles or names_a_cache(os.environ))
     with ExitStack() as stack:
@@ -164,7 +164,7 @@ def _try_out(job: ContenderJob, member: Member) -> tuple[Entry, Timed]:
     memory = usage["memory_mb"] * _HEADROOM * spec.world_size
     return Entry(entry.step_s, memory, on_gpu if spec.placement.device == "gpu" else 0), Timed(
         key=job.key,
-        experiment=job.setup.name,
+        experiment=job.config.name,
         framework=name_of(job),
         machine=spec.machine,
         placement=spec.placement,

@@ -112,13 +112,13 @@ def tracked(job: TrainJob, results: Path, hardware: str | None) -> Iterator[None
 
 def _watches(job: TrainJob, results: Path, hardware: str | None) -> Iterator[Watch]:
     assert job.tracking
-    gpu = visible_gpus()[0] if choose_device(job.setup) == "gpu" else None
+    gpu = visible_gpus()[0] if choose_device(job.config) == "gpu" else None
     machine = describe_machine(hardware, gpu)
     watch = Watch(
         tracker="tensorboard",
         run=job.run,
         results=results,
-        name=f"{job.setup.name}/{job.framework.name}/seed{job.seed}",
+        name=f"{job.config.name}/{job.framework.name}/seed{job.seed}",
         hardware=machine.hardware,
         config={"study": results.name, "hardware": machine.hardware, **_config(job)},
         patience_s=FINISH_PATIENCE_S,
@@ -130,19 +130,19 @@ def _watches(job: TrainJob, results: Path, hardware: str | None) -> Iterator[Wat
 
 
 def _config(job: TrainJob) -> dict[str, Any]:
-    setup = job.setup
-    experiment, data = as_written(setup.experiment), as_written(setup.dataset)
+    config = job.config
+    experiment, data = as_written(config.experiment), as_written(config.dataset)
     # These may hold credentials, and the config leaves the machine.
     data.pop("url", None)
     experiment["distribute"].pop("spark", None)
     del experiment["sweep"]
     return {
-        "experiment": setup.name,
+        "experiment": config.name,
         "framework": job.framework.name,
         "seed": job.seed,
         **experiment,
         "data": data,
-        "layers": as_written(setup.model)["layers"],
+        "layers": as_written(config.model)["layers"],
         "key": job.keys.result,
     }
 

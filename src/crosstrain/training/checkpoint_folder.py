@@ -15,7 +15,7 @@ from crosstrain.graph.graph import Graph
 from crosstrain.models.weights import read_weights
 from crosstrain.results.layout import checkpoint_name, checkpoint_step
 from crosstrain.results.records import Timing
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.checkpoints import (
     Checkpoint,
     DamagedCheckpoint,
@@ -125,10 +125,10 @@ def unused_journals(folder: Path, leaving: Collection[Path] = ()) -> list[Path]:
 
 
 def given_checkpoint(
-    setup: Setup, graph: Graph, groups: tuple[Group, ...], schedule: Schedule
+    config: ExperimentConfig, graph: Graph, groups: tuple[Group, ...], schedule: Schedule
 ) -> Checkpoint | None:
     """Read the experiment's `resume_from`, once it is known to fit."""
-    path, place = setup.experiment.resume_from, f"{setup.place}.resume_from"
+    path, place = config.experiment.resume_from, f"{config.place}.resume_from"
     if path is None:
         return None
     try:
@@ -138,7 +138,7 @@ def given_checkpoint(
         raise CrosstrainError(f"{place}: {error}") from None
     header = checkpoint.header
     slots = {f"{name}:{slot}" for group in groups for name in group.tensors for slot in group.slots}
-    before = Schedule(header.origin.setup.experiment, header.origin.dataset.count("train"))
+    before = Schedule(header.origin.config.experiment, header.origin.dataset.count("train"))
     if set(checkpoint.state.weights) != set(graph.parameters):
         cause = "it holds layers that this model lacks"
     elif differing := sorted(slots ^ set(checkpoint.state.slots)):

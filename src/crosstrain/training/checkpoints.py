@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import field_serializer
+from pydantic import Field, field_serializer
 from safetensors import SafetensorError, safe_open
 
 from crosstrain.backends.api import State
@@ -25,7 +25,7 @@ from crosstrain.results.records import (
     Usage,
     as_written,
 )
-from crosstrain.study.schema import Framework, Setup
+from crosstrain.study.schema import ExperimentConfig, Framework
 from crosstrain.training.history import EpochRow, History, Tally
 from crosstrain.training.numerics import Trained
 
@@ -51,7 +51,7 @@ class LossScale(Record):
 class Origin(Record):
     """It says what a checkpoint was trained on, and by what."""
 
-    setup: Setup
+    config: ExperimentConfig = Field(alias="setup")
     dataset: Manifest
     framework: Framework
     seed: int
@@ -62,13 +62,13 @@ class Origin(Record):
     graph: str | None = None
     """It is an imported model's, which cannot be built again from the study alone."""
 
-    @field_serializer("setup")
-    def _as_written(self, setup: Setup) -> dict[str, Any]:
-        return as_written(setup)
+    @field_serializer("config")
+    def _as_written(self, config: ExperimentConfig) -> dict[str, Any]:
+        return as_written(config)
 
     def is_timed_like(self, other: "Origin") -> bool:
         def conditions(origin: Origin) -> tuple[object, ...]:
-            machine, experiment = origin.machine, origin.setup.experiment
+            machine, experiment = origin.machine, origin.config.experiment
             how = (
                 experiment.execution.preset,
                 experiment.precision,
@@ -109,7 +109,7 @@ class Header(Record):
     @property
     def fault(self) -> str | None:
         made = self.origin
-        how = (made.framework.backend, made.setup, made.dataset, made.placement)
+        how = (made.framework.backend, made.config, made.dataset, made.placement)
         return Trained(made.numerics, *how, self.position.step, made.graph).fault
 
 

@@ -47,7 +47,7 @@ class Control(Protocol):
 
 def train(
     control: Control,
-    ledger: "Ledger",
+    train_state: "TrainState",
     network: Network,
     batch_at: Callable[[int], Batch],
     score: Callable[[], tuple[float, ...] | None],
@@ -55,28 +55,30 @@ def train(
     """`score` gives the held-out loss and metrics, or None if it was asked to stop."""
 
     def end_epoch() -> None:
-        if not ledger.is_scored:
+        if not train_state.is_scored:
             means = score()
-            ledger.stopwatch.lap("evaluation")
+            train_state.stopwatch.lap("evaluation")
             if means is None:
                 control.save(stops=True)
             else:
-                ledger.add_epoch(ledger.history.tally, means)
+                train_state.add_epoch(train_state.history.tally, means)
 
-    spec, steps = ledger.spec, ledger.steps_left
+    spec, steps = train_state.spec, train_state.steps_left
     lag = steps_in_flight(spec)
-    if ledger.ends_epoch(steps.start):
+    if train_state.ends_epoch(steps.start):
         end_epoch()
     with closing(batches_ahead(batch_at, steps, spec)) as batches:
         for step in steps:
             control.before_step(step)
-            batch = ledger.wait_for(step, batches.__next__)
-            ledger.launch(step, network.train(batch, ledger.update(step, control.asked_to_stop)))
+            batch = train_state.wait_for(step, batches.__next__)
+            train_state.launch(
+                step, network.train(batch, train_state.update(step, control.asked_to_stop))
+            )
             done, saves = step + 1, control.is_checkpoint(step + 1)
-            ledger.settle(0 if saves or ledger.must_settle(done) else lag)
-            if ledger.stopping:
+            train_state.settle(0 if saves or train_state.must_settle(done) else lag)
+            if train_state.stopping:
                 control.save(stops=True)
-            if ledger.ends_epoch(done):
+            if train_state.ends_epoch(done):
                 end_epoch()
             if saves:
                 control.save()
@@ -105,7 +107,7 @@ class _Launched(NamedTuple):
     input_wait_s: float
 
 
-class Ledger:
+class TrainState:
     """It keeps a run's position, history and clock as its steps are launched and end."""
 
     def __init__(

@@ -16,7 +16,7 @@ from crosstrain.graph.graph import Graph, Node
 from crosstrain.models.model import imported_layers
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import Manifest, Placement, RunRecord
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.ids import check_ids
 from crosstrain.training.schedule import Schedule
 from crosstrain.training.specs import graph_of
@@ -31,7 +31,7 @@ class Trained:
 
     numerics: int
     backend: str
-    setup: Setup
+    config: ExperimentConfig
     dataset: Manifest
     placement: Placement
     steps: int
@@ -44,7 +44,7 @@ class Trained:
     @classmethod
     def of(cls, files: RunFiles, data: Path) -> "Trained":
         run = RunRecord.read(files.record)
-        how = (run.backend, run.setup, run.dataset, run.placement, run.steps)
+        how = (run.backend, run.config, run.dataset, run.placement, run.steps)
         gave_nan = run.status == "diverged" or (bool(run.graph) and _scored_nan(files))
         return cls(run.numerics, *how, run.graph, data, gave_nan)
 
@@ -69,21 +69,21 @@ def _scored_nan(files: RunFiles) -> bool:
 
 
 def _normalised_a_single_value_in_paddle(run: Trained) -> bool:
-    experiment = run.setup.experiment
+    experiment = run.config.experiment
     on_its_kernel = experiment.execution.preset == "stock" or run.placement.device == "gpu"
     if not (run.backend == "paddle" and on_its_kernel and run.placement.workers == 1):
         return False
     schedule = Schedule(experiment, run.dataset.count("train"))
     if not run.steps or schedule.batch_size(min(run.steps, schedule.steps_per_epoch) - 1) != 1:
         return False
-    graph = graph_of(run.setup, run.dataset)
+    graph = graph_of(run.config, run.dataset)
     shapes = (graph.types[node.inputs[0]].shape for node in graph.of_op("batch_norm_training"))
     return any(math.prod(shape[1:-1]) == 1 for shape in shapes)
 
 
 def _ran_an_import_in_16_bits(run: Trained) -> bool:
-    is_mixed = run.setup.experiment.precision.startswith("mixed_")
-    return is_mixed and bool(imported_layers(run.setup.model))
+    is_mixed = run.config.experiment.precision.startswith("mixed_")
+    return is_mixed and bool(imported_layers(run.config.model))
 
 
 def _gave_a_needless_nan(run: Trained) -> bool:
@@ -112,13 +112,13 @@ def _gave_a_needless_nan(run: Trained) -> bool:
 
 def _clamped_an_id(run: Trained) -> bool:
     """The others stopped at such an id, unless TensorFlow ran on a GPU or under XLA."""
-    is_lenient = run.placement.device == "gpu" or run.setup.experiment.execution.xla
+    is_lenient = run.placement.device == "gpu" or run.config.experiment.execution.xla
     clamps = run.backend == "jax" or (run.backend == "tensorflow" and is_lenient)
     if not (clamps and run.graph and run.data and (run.data / MANIFEST).exists()):
         return False
     graph = Graph.from_json(run.graph)
     try:
-        check_ids(graph, run.data, Preprocessing.of(run.setup, graph.normalisation))
+        check_ids(graph, run.data, Preprocessing.of(run.config, graph.normalisation))
     except CrosstrainError:
         return True
     return False

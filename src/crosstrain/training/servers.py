@@ -14,14 +14,14 @@ from crosstrain.files import write_atomically
 from crosstrain.models.weights import Tensors, write_weights
 from crosstrain.results.records import Usage
 from crosstrain.training.history import Tally
-from crosstrain.training.loop import Control, Ledger
+from crosstrain.training.loop import Control, TrainState
 
 POLL_S = 0.05
 
 
 def train_asynchronously(
     control: Control,
-    ledger: Ledger,
+    train_state: TrainState,
     network: Network,
     order: Callable[[int, int, Update], Callable[[], StepResult]],
     queue: "EvaluatorQueue",
@@ -35,35 +35,35 @@ def train_asynchronously(
 
     def collect() -> None:
         if being_scored:
-            ledger.add_epoch(being_scored.pop(), queue.collect())
+            train_state.add_epoch(being_scored.pop(), queue.collect())
 
     def end_epoch() -> None:
-        if not (ledger.is_scored or ledger.history.tally in being_scored):
+        if not (train_state.is_scored or train_state.history.tally in being_scored):
             collect()
             queue.submit(dict(network.read_state(with_slots=False).weights))
-            being_scored.append(ledger.history.tally)
-            ledger.stopwatch.lap("evaluation")
+            being_scored.append(train_state.history.tally)
+            train_state.stopwatch.lap("evaluation")
 
     def save(stops: bool) -> None:
         # A resumed run can score the checkpoint's own weights again, but no earlier ones.
-        if ledger.history.tally not in being_scored:
+        if train_state.history.tally not in being_scored:
             collect()
         control.save(stops=stops)
 
-    if ledger.ends_epoch(ledger.steps_left.start):
+    if train_state.ends_epoch(train_state.steps_left.start):
         end_epoch()
-    for step in ledger.steps_left:
+    for step in train_state.steps_left:
         control.before_step(step)
-        update = ledger.update(step, control.asked_to_stop)
-        ledger.launch(step, order(step, ledger.schedule.batch_size(step), update))
+        update = train_state.update(step, control.asked_to_stop)
+        train_state.launch(step, order(step, train_state.schedule.batch_size(step), update))
         done, saves = step + 1, control.is_checkpoint(step + 1)
         # One step at each worker, and one more waiting for it.
-        ledger.settle(0 if saves or ledger.must_settle(done) else 2 * workers - 1)
+        train_state.settle(0 if saves or train_state.must_settle(done) else 2 * workers - 1)
         if being_scored and queue.has_score:
             collect()
-        if ledger.stopping:
+        if train_state.stopping:
             save(stops=True)
-        if ledger.ends_epoch(done):
+        if train_state.ends_epoch(done):
             end_epoch()
         if saves:
             save(stops=False)

@@ -15,11 +15,13 @@ from crosstrain.objectives import objective_of
 from crosstrain.results.layout import ModelFiles
 from crosstrain.results.records import ImportRecord, Manifest, Placement
 from crosstrain.study.experiments import Experiment
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 
-def graph_of(setup: Setup, manifest: Manifest, importer: Importer | None = None) -> Graph:
-    experiment, place = setup.experiment, f"models.{setup.experiment.model}"
+def graph_of(
+    config: ExperimentConfig, manifest: Manifest, importer: Importer | None = None
+) -> Graph:
+    experiment, place = config.experiment, f"models.{config.experiment.model}"
     shape, objective = manifest.shape, objective_of(experiment, manifest)
     if experiment.input.size and manifest.has_images:
         shape = (*experiment.input.size, shape[2])
@@ -27,9 +29,9 @@ def graph_of(setup: Setup, manifest: Manifest, importer: Importer | None = None)
         INPUTS, (BATCH, *shape), "int" if manifest.vocabulary else "float", manifest.kind
     )
     is_padded = bool(manifest.vocabulary and manifest.vocabulary.padding is not None)
-    frozen = matching(setup.model, experiment.freeze, f"{setup.place}.freeze")
-    graph = build_graph(setup.model, source, objective.outputs, frozen, place, importer, is_padded)
-    matching_tensors(setup.model, graph, experiment.freeze, f"{setup.place}.freeze")
+    frozen = matching(config.model, experiment.freeze, f"{config.place}.freeze")
+    graph = build_graph(config.model, source, objective.outputs, frozen, place, importer, is_padded)
+    matching_tensors(config.model, graph, experiment.freeze, f"{config.place}.freeze")
     if needed := objective.misfit(graph.out_shape):
         raise CrosstrainError(
             f"{place}: its last layer, {graph.nodes[-1].layer}, gives the shape "
@@ -39,12 +41,12 @@ def graph_of(setup: Setup, manifest: Manifest, importer: Importer | None = None)
     return graph
 
 
-def optimizer_groups(setup: Setup, graph: Graph) -> tuple[Group, ...]:
+def optimizer_groups(config: ExperimentConfig, graph: Graph) -> tuple[Group, ...]:
     """The experiment's own optimizer is first, with the tensors that no group takes."""
-    optimizer, left = setup.experiment.optimizer, list(graph.trainable)
+    optimizer, left = config.experiment.optimizer, list(graph.trainable)
     groups = []
     for glob, other in optimizer.groups.items():
-        own = matching_tensors(setup.model, graph, [glob], f"{setup.place}.optimizer.groups")
+        own = matching_tensors(config.model, graph, [glob], f"{config.place}.optimizer.groups")
         groups.append(Group(other, tuple(name for name in left if name in own)))
         left = [name for name in left if name not in groups[-1].tensors]
     return tuple(
@@ -63,21 +65,21 @@ def _by_decay(group: Group, graph: Graph) -> tuple[Group, ...]:
 
 
 def network_spec(
-    setup: Setup, manifest: Manifest, graph: Graph, placement: Placement
+    config: ExperimentConfig, manifest: Manifest, graph: Graph, placement: Placement
 ) -> NetworkSpec:
-    execution = setup.experiment.execution
+    execution = config.experiment.execution
     return NetworkSpec(
         graph,
-        objective_of(setup.experiment, manifest),
-        optimizer_groups(setup, graph),
+        objective_of(config.experiment, manifest),
+        optimizer_groups(config, graph),
         execution.preset,
-        setup.experiment.precision,
+        config.experiment.precision,
         placement.device,
         placement.threads,
         execution.is_compiled,
         execution.deterministic,
-        setup.experiment.micro_batches > 1,
-        _share_size(setup.experiment),
+        config.experiment.micro_batches > 1,
+        _share_size(config.experiment),
     )
 
 
@@ -87,21 +89,21 @@ def _share_size(experiment: Experiment) -> int:
     return -(-experiment.batch_size // parts)
 
 
-def given_weights(setup: Setup, graph: Graph) -> Tensors:
+def given_weights(config: ExperimentConfig, graph: Graph) -> Tensors:
     """Read weights from the experiment's `weights`, and then from pretrained backbones."""
     weights: Tensors = {}
-    if source := setup.experiment.weights:
-        skipped = matching_tensors(setup.model, graph, source.skip, f"{setup.place}.weights.skip")
+    if source := config.experiment.weights:
+        skipped = matching_tensors(config.model, graph, source.skip, f"{config.place}.weights.skip")
         wanted = [each for each in graph.parameters.values() if each.name not in skipped]
         try:
             # The user's own file of an imported model's weights lacks the layer's name.
             weights = read_weights(source.file, wanted, prefix=f"{next(iter(graph.imports), '')}.")
         except CrosstrainError as error:
             raise CrosstrainError(
-                f"{setup.place}.weights: {error}\n"
+                f"{config.place}.weights: {error}\n"
                 "To start some layers afresh, list them: `weights: {file: ..., skip: [layer]}`."
             ) from None
-    for backbone in pretrained_backbones(setup.model):
+    for backbone in pretrained_backbones(config.model):
         hold(backbone.file)
         inside = (each for each in graph.parameters.values() if each.layer in backbone.layers)
         wanted = [each for each in inside if each.name not in weights]
@@ -110,10 +112,10 @@ def given_weights(setup: Setup, graph: Graph) -> Tensors:
 
 
 def starting_weights(
-    setup: Setup, graph: Graph, seed: int, stored_at: Path | None = None
+    config: ExperimentConfig, graph: Graph, seed: int, stored_at: Path | None = None
 ) -> Tensors:
     """`stored_at` is the graph's file, beside which an import left its own starting weights."""
-    given = given_weights(setup, graph)
+    given = given_weights(config, graph)
     if graph.imports and stored_at:
         files, parameters = ModelFiles(stored_at.parent), graph.parameters.values()
         wanted = [

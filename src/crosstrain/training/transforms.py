@@ -13,7 +13,7 @@ from crosstrain.graph.graph import Normalisation
 from crosstrain.models.draws import generator
 from crosstrain.models.pretrained import IMAGENET_MEAN, IMAGENET_STD, pretrained_backbones
 from crosstrain.study.experiments import Augment, Input
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 
 
 class Storage(NamedTuple):
@@ -36,10 +36,10 @@ class Preprocessing:
     """The order in which the model takes them, once they are scaled."""
 
     @classmethod
-    def of(cls, setup: Setup, expected: Normalisation | None = None) -> "Preprocessing":
+    def of(cls, config: ExperimentConfig, expected: Normalisation | None = None) -> "Preprocessing":
         """`expected` is a pretrained import's own mean and deviation."""
-        options = setup.experiment.input
-        pretrained = bool(pretrained_backbones(setup.model))
+        options = config.experiment.input
+        pretrained = bool(pretrained_backbones(config.model))
         own = expected or ((IMAGENET_MEAN, IMAGENET_STD) if pretrained else ((0.0,), (1.0,)))
         channels = own[2] if len(own) == 3 else None
         return cls(options, options.mean or own[0], options.std or own[1], channels)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from crosstrain import hub
 from crosstrain.errors import CrosstrainError
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.torch import by_name
 from crosstrain.models.layers.imported import HuggingFace, Timm
 from crosstrain.results.records import Vocabulary
@@ -44,9 +44,9 @@ def saved(model, change=None):
     return folder
 
 
-def load(folder, intake, head="none", **args):
+def load(folder, input_spec, head="none", **args):
     layer = HuggingFace(model=str(folder), head=head, args=args)
-    model, loading = by_name.load(layer, layer.arguments(len(intake.classes)), intake)
+    model, loading = by_name.load(layer, layer.arguments(len(input_spec.classes)), input_spec)
     return model.eval(), loading
 
 
@@ -57,8 +57,8 @@ def outcome(found, expected, loading):
 
 def classifier(own, change=None, classes=MOODS, rows=(0, 1, 2), **args):
     """With no `rows`, only the body is to be the checkpoint's."""
-    intake = Intake((4,), Vocabulary(kind="file", size=60, padding=1), tuple(classes))
-    model, loading = load(saved(own, change), intake, "classification", **args)
+    input_spec = InputSpec((4,), Vocabulary(kind="file", size=60, padding=1), tuple(classes))
+    model, loading = load(saved(own, change), input_spec, "classification", **args)
     found = model(IDS, attention_mask=MASK)["logits"]
     assert found.shape == (1, len(classes))
     if rows is None:
@@ -67,13 +67,15 @@ def classifier(own, change=None, classes=MOODS, rows=(0, 1, 2), **args):
     return outcome(found, own(ids, attention_mask=MASK).logits[:, list(rows)], loading)
 
 
-def images(processor, side=8, size=(8, 8), **intake):
+def images(processor, side=8, size=(8, 8), **input_spec):
     folder = saved(own := vit(side))
     if isinstance(processor, dict):
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     else:
         processor.save_pretrained(folder)
-    model, loading = load(folder, Intake((3, *size), **{"takes_default_pixels": True} | intake))
+    model, loading = load(
+        folder, InputSpec((3, *size), **{"takes_default_pixels": True} | input_spec)
+    )
     pixels = np.random.default_rng(0).integers(0, 256, (1, *size, 3), np.uint8)
     given = Preprocessing(Input(), *loading.normalisation or ((0.0,), (1.0,)))(pixels)
     seen = []
@@ -89,7 +91,7 @@ def images(processor, side=8, size=(8, 8), **intake):
 def timm(channels=3, **args):
     layer = Timm(model="resnet18.a1_in1k", pretrained=True, args=args)
     hub.fetch(layer.hub_model, None)
-    return {"notes": " ".join(by_name.load(layer, args, Intake((channels, 32, 32)))[1].notes)}
+    return {"notes": " ".join(by_name.load(layer, args, InputSpec((channels, 32, 32)))[1].notes)}
 
 
 def prefixed(prefix):
@@ -111,7 +113,7 @@ def decoder():
 
 
 def body(own, change=None):
-    model, loading = load(saved(own, change), Intake((3, 8, 8)))
+    model, loading = load(saved(own, change), InputSpec((3, 8, 8)))
     pixels = torch.rand(1, 3, 8, 8)
     return outcome(model(pixels)[0], own(pixels)[0], loading)
 

@@ -11,8 +11,8 @@ import keras
 import numpy as np
 from keras import applications, layers
 
-from crosstrain.importers.factory import Maker, Source
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.factory import OriginalFactory
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.keras.importer import Original
 from crosstrain.models.layers.imported import Keras
 from crosstrain.study.experiments import Input
@@ -108,11 +108,11 @@ def make(name):
 
 
 def error_of(name, preprocess):
-    layer, intake = (
+    layer, input_spec = (
         Keras(call=f"{__file__}:make", args={"name": name}),
-        Intake(SHAPE, takes_default_pixels=True),
+        InputSpec(SHAPE, takes_default_pixels=True),
     )
-    maker = Maker.tried_out(Source(Original, layer, intake, name), 3, 0)
+    maker = OriginalFactory.tried_out(Source(Original, layer, input_spec, name), 3, 0)
     normalisation = maker.loading.normalisation
     pixels = np.random.default_rng(0).integers(0, 256, (2, *SHAPE), np.uint8)
     found = Preprocessing(Input(), *normalisation or ((0.0,), (1.0,)))(pixels)

@@ -30,7 +30,7 @@ class Reading(NamedTuple):
     """`crosstrain init` may choose it, since its user sees the study before it runs."""
 
 
-class Doubt(NamedTuple):
+class Ambiguity(NamedTuple):
     cause: str
     readings: list[Reading]
     """The likeliest is first."""
@@ -40,13 +40,13 @@ class UnclearLayout(CrosstrainError):
     readings: Sequence[Reading] = ()
 
     @classmethod
-    def of(cls, root: Contents, doubt: Doubt) -> "UnclearLayout":
-        lines = [f"{root.path}: {doubt.cause}", *drawn(root)]
-        for condition, options, _ in doubt.readings:
+    def of(cls, root: Contents, ambiguity: Ambiguity) -> "UnclearLayout":
+        lines = [f"{root.path}: {ambiguity.cause}", *drawn(root)]
+        for condition, options, _ in ambiguity.readings:
             lines += [f"  If {condition}, give the dataset:"]
             lines += [f"      {key}: {as_yaml(value)}" for key, value in options.items()]
         error = cls("\n".join(lines))
-        error.readings = doubt.readings
+        error.readings = ambiguity.readings
         return error
 
 
@@ -78,7 +78,7 @@ def shared_subfolders(root: Contents, names: Sequence[str]) -> list[str]:
     return sorted(shared) if len(shared) > max(1, min(map(len, inner)) / 2) else []
 
 
-def doubt_about(root: Contents, names: Sequence[str]) -> Doubt | None:
+def doubt_about(root: Contents, names: Sequence[str]) -> Ambiguity | None:
     """`names` are the folders in `root` that would become classes."""
     shared, few = shared_subfolders(root, names), 1 < len(names) <= len(SPLITS)
     if not shared and not 1 < len(names) <= _NAMES_TRIED:
@@ -118,21 +118,21 @@ def doubt_about(root: Contents, names: Sequence[str]) -> Doubt | None:
         readings.insert(0 if only == "images" else len(readings), alone)
     readings.append(Reading("they are classes", {"folder": root.path, "class_depth": 1}))
     listed = some_of(list(map(canonical, names)))
-    return Doubt(f"cannot tell whether {listed} are splits or classes, since {cause}", readings)
+    return Ambiguity(f"cannot tell whether {listed} are splits or classes, since {cause}", readings)
 
 
-def doubt_about_masks(root: Contents, names: Sequence[str]) -> Doubt | None:
+def doubt_about_masks(root: Contents, names: Sequence[str]) -> Ambiguity | None:
     if len(names) > _NAMES_TRIED or not (found := images_and_masks(root, names)):
         return None
     images, masks = map(canonical, found)
-    return Doubt(
+    return Ambiguity(
         f'"{masks}" seems to hold the masks of the images in "{images}", so they are no classes; '
         "segmentation is not supported",
         [Reading("they are classes after all", {"folder": root.path, "class_depth": 1})],
     )
 
 
-def doubt_about_depth(root: Contents, names: Sequence[str]) -> Doubt | None:
+def doubt_about_depth(root: Contents, names: Sequence[str]) -> Ambiguity | None:
     if len(names) < 2:
         return None
     for depth in range(_DEEP - 1):
@@ -149,7 +149,7 @@ def doubt_about_depth(root: Contents, names: Sequence[str]) -> Doubt | None:
         for depth in range(len(folders), 0, -1)
     ]
     cause = f"all images, such as {example}, lie {_DEEP} or more folders down"
-    return Doubt(f"cannot tell which folders are the classes, since {cause}", readings)
+    return Ambiguity(f"cannot tell which folders are the classes, since {cause}", readings)
 
 
 def _has_images_at(folder: str, depth: int) -> bool:

@@ -153,8 +153,10 @@ def source_of(
                 f"shape {given.values.shape}; give one label for each example"
             )
     corrections = ("values that bytes cannot hold were rounded",) if floats else ()
-    rows, doubts = ArrayRows(arrays), tuple(_doubts(arrays))
-    source = Source(("",), labels, splits, rows, doubts, floats=floats, corrections=corrections)
+    rows, ambiguities = ArrayRows(arrays), tuple(_doubts(arrays))
+    source = Source(
+        ("",), labels, splits, rows, ambiguities, floats=floats, corrections=corrections
+    )
     if is_regression:
         return replace(source, targets=_targets([given for _, given in pairs.values()]))
     numbers: dict[str, int] = {}
@@ -168,7 +170,7 @@ def source_of(
             labels[start : start + len(block)] = table[inverse]
             start += len(block)
     classes = sort_classes(labels, numbers)
-    warnings = (*doubts, *_unused_columns(next(iter(pairs.values()))[1], classes))
+    warnings = (*ambiguities, *_unused_columns(next(iter(pairs.values()))[1], classes))
     return replace(source, classes=classes, warnings=warnings)
 
 

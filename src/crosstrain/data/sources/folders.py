@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from crosstrain.data.sources.ambiguities import (
-    Doubt,
+    Ambiguity,
     Reading,
     UnclearLayout,
     class_in_name,
@@ -69,8 +69,8 @@ class FolderListing:
                         raise CrosstrainError(f"{path}: no class comes before its name's number")
                     filled[split].add(own)
                     yield ListedImage(split, own, path)
-        if doubt := self._meaningless(root, filled):
-            raise UnclearLayout.of(root, doubt)
+        if ambiguity := self._meaningless(root, filled):
+            raise UnclearLayout.of(root, ambiguity)
         if empty := sorted(set().union(*layout.values()) - {""}.union(*filled.values())):
             self._notes.append(f"empty classes, with no image, were left out: {some_of(empty)}")
 
@@ -110,8 +110,8 @@ class FolderListing:
         if self._depth is not None:
             return self._at_depth(root, splits, self._depth)
         if splits is None and (turned := self._classes_then_splits(root)):
-            if doubt := doubt_about_masks(root, root.with_images()):
-                raise UnclearLayout.of(root, doubt)
+            if ambiguity := doubt_about_masks(root, root.with_images()):
+                raise UnclearLayout.of(root, ambiguity)
             return turned
         return {
             split: self._classes(root, each) for split, each in (splits or {"train": root}).items()
@@ -183,7 +183,7 @@ class FolderListing:
                 name: [f"{each}/{images}" for each in paths if Path(each, images).is_dir()] or paths
                 for name, paths in classes.items()
             }
-        if doubt := (
+        if ambiguity := (
             doubt_about(contents, names)
             or doubt_about_masks(contents, names)
             or doubt_about_depth(contents, names)
@@ -193,11 +193,11 @@ class FolderListing:
                 own = {} if self._split else {"folder": root.path}
                 readings = [
                     Reading(each.condition, own | {"class_depth": each.options["class_depth"]})
-                    for each in doubt.readings
+                    for each in ambiguity.readings
                     if "class_depth" in each.options
                 ]
-                doubt = Doubt(doubt.cause, readings)
-            raise UnclearLayout.of(root, doubt)
+                ambiguity = Ambiguity(ambiguity.cause, readings)
+            raise UnclearLayout.of(root, ambiguity)
         if _hold_only_groups(contents, names):
             self._notes.append(
                 f"the classes are {some_of(list(map(canonical, names)), 3)}, which hold only "
@@ -217,7 +217,7 @@ class FolderListing:
             classes[canonical(name)].append(f"{contents.path}/{name}")
         return classes
 
-    def _meaningless(self, root: Contents, filled: dict[str, set[str]]) -> Doubt | None:
+    def _meaningless(self, root: Contents, filled: dict[str, set[str]]) -> Ambiguity | None:
         """`filled` holds each split's classes that have an image."""
         trained, path = filled.get("train", set()), root.path
         alien = [split for split, own in filled.items() if trained and trained.isdisjoint(own)]
@@ -252,7 +252,7 @@ class FolderListing:
                     Reading("the classes lie deeper", {"folder": path, "class_depth": 2})
                 )
             readings.append(Reading("that is meant", {"folder": path, "class_depth": 1}))
-        return Doubt(cause, readings)
+        return Ambiguity(cause, readings)
 
 
 def _hold_only_groups(root: Contents, names: list[str]) -> bool:

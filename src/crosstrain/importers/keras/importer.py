@@ -22,7 +22,7 @@ from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.importers import modules, original, user_code
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.keras import pixels
 from crosstrain.importers.keras.float32_sections import float32_layers, note_request
 from crosstrain.importers.keras.ops import FUNCTIONS, LAYERS, OPERATIONS, Handler
@@ -44,10 +44,10 @@ class Original(original.Original):
     generators = Generators(lambda seed: keras.utils.set_random_seed(seed % 2**32))
 
     def __init__(
-        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+        self, layer: Imported, args: dict[str, Any], input_spec: InputSpec, seed: int, exact: bool
     ) -> None:
         assert isinstance(layer, Keras)
-        self._dtype, self._intake = "float64" if exact else "float32", intake
+        self._dtype, self._input_spec = "float64" if exact else "float32", input_spec
         self.gradients = GradientWatch(self.as_array)
         # Keras numbers unnamed layers from the start of the process.
         keras.backend.clear_session()
@@ -66,7 +66,7 @@ class Original(original.Original):
     @cached_property
     def loading(self) -> Loading:  # type: ignore[override]
         with user_code.showing_their_traceback():
-            return pixels.expected(self.call, self._intake)
+            return pixels.expected(self.call, self._input_spec)
 
     def call(self, *xs: np.ndarray) -> None:
         with _in_floats(self._dtype):

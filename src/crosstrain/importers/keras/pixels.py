@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from crosstrain.graph.graph import Normalisation
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.loading import Loading
 from crosstrain.models.pretrained import IMAGENET_MEAN, IMAGENET_STD
 
@@ -62,11 +62,11 @@ class _Arrived(BaseException):
     """Ends a pass. Keras rewords any `Exception`."""
 
 
-def expected(model: Callable[[np.ndarray], object], intake: Intake) -> Loading:
+def expected(model: Callable[[np.ndarray], object], input_spec: InputSpec) -> Loading:
     """The model must serve nothing else, since a pass may change it."""
-    if not intake.takes_default_pixels:
+    if not input_spec.takes_default_pixels:
         return Loading()
-    images = intake.zeros(2)
+    images = input_spec.zeros(2)
     images[1] = 1
     if not (arrival := _first_learning(model, images)):
         return Loading()

@@ -18,7 +18,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.operations import DType, Shape
 from crosstrain.importers import modules, original, user_code
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.original import INPUT, Draws, Pass, Tensor
 from crosstrain.importers.paddle.float32_sections import noting_float32_sections
@@ -34,7 +34,7 @@ class Original(original.Original):
     generators = Generators(paddle.seed, lambda: pickle.dumps(paddle.get_rng_state("cpu")))
 
     def __init__(
-        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+        self, layer: Imported, args: dict[str, Any], input_spec: InputSpec, seed: int, exact: bool
     ) -> None:
         assert isinstance(layer, Called)
         warnings.filterwarnings("ignore", "When training, we now always track global mean")

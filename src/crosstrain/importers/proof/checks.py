@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.importers.factory import Maker
+from crosstrain.importers.factory import OriginalFactory
 from crosstrain.importers.original import Original, Refusal
 from crosstrain.importers.proof.comparison import Proof, perturbed
-from crosstrain.importers.proof.feed import Feed
+from crosstrain.importers.proof.feed import ExampleFeed
 from crosstrain.importers.proof.lookahead import sees_ahead
 from crosstrain.importers.proof.purity import Purity
 from crosstrain.importers.proof.rehearsal import Batching, Rehearsal
@@ -26,9 +26,9 @@ _FROM_DATA = "the model sets it from its first batch; set it in `call` instead"
 
 @dataclass(frozen=True)
 class ImportChecks:
-    maker: Maker
+    factory: OriginalFactory
     proof: Proof
-    feed: Feed
+    feed: ExampleFeed
     traces: Sequence[Trace]
     """Those that a run takes, with that of training first. There are none after a refusal."""
     seed: int
@@ -64,10 +64,10 @@ class ImportChecks:
         batches, found = (self._batch(0), self._batch(1)), list(refusals)
         trains = not self.traces or self.traces[0].training
         try:
-            found += ((_FROM_DATA, name) for name in self.maker.set_from_data(self.seed, batches))
+            found += ((_FROM_DATA, name) for name in self.factory.set_from_data(self.seed, batches))
             with self.watching():
-                original = self.maker.fresh(self.seed, batches[0], exact=True)
-                purity = Purity(original, self.proof.intake, self.start, batches, trains)
+                original = self.factory.fresh(self.seed, batches[0], exact=True)
+                purity = Purity(original, self.proof.input_spec, self.start, batches, trains)
                 found += purity.refusals()
         except ModelFailed:
             if not found:
@@ -98,7 +98,7 @@ class ImportChecks:
             )
 
     def _fresh(self, seed: int | None = None) -> Original:
-        return self.maker.fresh(self.seed if seed is None else seed, self._batch(0), exact=True)
+        return self.factory.fresh(self.seed if seed is None else seed, self._batch(0), exact=True)
 
     def _batch(self, number: int) -> np.ndarray:
         count = min(_EXAMPLES, self.traces[0].affordable()) if self.traces else 2

@@ -14,7 +14,7 @@ from crosstrain.graph import draws
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
 from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.layouts import in_layouts
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.original import INPUT, Draws, Original, Pass
 from crosstrain.importers.tracing import Trace
 from crosstrain.models.draws import generator
@@ -43,7 +43,7 @@ class Proof:
     backend: Backend
     spec: NetworkSpec
     name: str
-    intake: Intake
+    input_spec: InputSpec
     to_input: bool = False
     """Whether layers before the import learn, so that its input's gradient matters."""
 
@@ -105,7 +105,7 @@ class Proof:
         tensors = {name: value.astype(np.float64, copy=False) for name, value in tensors.items()}
         draw = Draws(self.name, keys, trace.batch_axes) if trace.training else None
         to_input = self.to_input and backward
-        theirs = original.run(tensors, self.intake.arguments(inputs), cotangent, draw, to_input)
+        theirs = original.run(tensors, self.input_spec.arguments(inputs), cotangent, draw, to_input)
         ours = self._run(graph, tensors, inputs, keys, cotangent)
         comparisons = [
             Comparison(

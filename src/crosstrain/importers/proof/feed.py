@@ -24,7 +24,7 @@ def start_in_float64(name: str, objective: Objective, threads: int) -> tuple[Bac
     return start_backend(name, spec, ProcessGroup()), spec
 
 
-class Feed:
+class ExampleFeed:
     def __init__(
         self,
         backend: Backend,

@@ -23,7 +23,7 @@ import numpy as np
 
 from crosstrain.graph import draws
 from crosstrain.importers import modules, user_code
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.original import Draws, Original, Pass, Refusal
 from crosstrain.importers.proof.gradients import COTANGENT_SIZES
 from crosstrain.importers.proof.state import Slot, differences, state_of
@@ -45,7 +45,7 @@ _OVERRIDES = "it overrides {}, but the experiment sets the loss and the training
 class Purity:
     original: Original
     """A new one, which the check leaves unfit for any other use."""
-    intake: Intake
+    input_spec: InputSpec
     tensors: Tensors
     batches: tuple[np.ndarray, np.ndarray]
     trains: bool
@@ -147,7 +147,7 @@ class Purity:
 
     def _passes(self, examples: np.ndarray, size: float = 1.0) -> list[Pass]:
         """Take a pass in each mode, always from the same tensors and with the same draws."""
-        xs, run = self.intake.arguments(examples), self.original.run
+        xs, run = self.input_spec.arguments(examples), self.original.run
         passes = [run(self.tensors, xs, None, None)]
         if self.trains:
             random = np.random.default_rng(0)

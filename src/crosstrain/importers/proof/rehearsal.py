@@ -90,7 +90,7 @@ class Rehearsal:
         return sorted(sizes, reverse=True)
 
     def _outline(self, original: Original, trace: Trace, size: int) -> list[object] | None:
-        one = self.proof.intake.arguments(self.examples(1, 0))
+        one = self.proof.input_spec.arguments(self.examples(1, 0))
         try:
             shaped = [np.broadcast_to(x, (size, *x.shape[1:])) for x in one]
             return original.outline(shaped, trace.training)

@@ -11,21 +11,21 @@ import torch
 
 from crosstrain import hub
 from crosstrain.errors import CrosstrainError, suggest
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.loading import Loading
 from crosstrain.importers.torch import checkpoint, image_processor
 from crosstrain.models.layers.imported import HuggingFace, Imported, Timm
 from crosstrain.wording import listed
 
 
-def load(layer: Imported, args: dict[str, Any], intake: Intake) -> tuple[Any, Loading]:
+def load(layer: Imported, args: dict[str, Any], input_spec: InputSpec) -> tuple[Any, Loading]:
     if isinstance(layer, Timm):
-        return _from_timm(layer, args, intake)
+        return _from_timm(layer, args, input_spec)
     assert isinstance(layer, HuggingFace)
-    return _from_transformers(layer, args, intake)
+    return _from_transformers(layer, args, input_spec)
 
 
-def _from_timm(layer: Timm, args: dict[str, Any], intake: Intake) -> tuple[Any, Loading]:
+def _from_timm(layer: Timm, args: dict[str, Any], input_spec: InputSpec) -> tuple[Any, Loading]:
     import timm
 
     name, args = layer.model.removeprefix("timm/"), {"num_classes": 0} | args
@@ -37,7 +37,7 @@ def _from_timm(layer: Timm, args: dict[str, Any], intake: Intake) -> tuple[Any, 
     with _missing_tensors() as missing:
         model = timm.create_model(name, True, pretrained_cfg_overlay=file, **args)
     config = model.pretrained_cfg
-    _check_channels(args.get("in_chans", config["input_size"][0]), intake)
+    _check_channels(args.get("in_chans", config["input_size"][0]), input_spec)
     heads = config.get("classifier") or ()
     # All of `head` is the head, though timm names only its last layer, `head.fc`.
     tops = {each.partition(".")[0] for each in ([heads] if isinstance(heads, str) else heads)}
@@ -66,7 +66,7 @@ def _missing_tensors() -> Iterator[list[str]]:
 
 
 def _from_transformers(
-    layer: HuggingFace, args: dict[str, Any], intake: Intake
+    layer: HuggingFace, args: dict[str, Any], input_spec: InputSpec
 ) -> tuple[Any, Loading]:
     import transformers
 
@@ -77,8 +77,8 @@ def _from_transformers(
     # Setting the number of labels would lose their names.
     keeps_labels = layer.pretrained and layer.head == "classification"
     _configure(config, {k: v for k, v in args.items() if k != "num_labels" or not keeps_labels})
-    _fit(config, intake)
-    classified = "Sequence" if intake.vocabulary else "Image"
+    _fit(config, input_spec)
+    classified = "Sequence" if input_spec.vocabulary else "Image"
     heads = {
         "classification": f"For{classified}Classification",
         "language_model": "ForCausalLM",
@@ -88,14 +88,16 @@ def _from_transformers(
         model, loading = kind.from_config(config, trust_remote_code=False), Loading()
     elif keeps_labels:
         outputs = args["num_labels"]
-        model, loading = checkpoint.load_classifier(kind, folder, config, outputs, intake.classes)
+        model, loading = checkpoint.load_classifier(
+            kind, folder, config, outputs, input_spec.classes
+        )
     else:
         model, loading = checkpoint.load(kind, folder, config)
     # A decoder's classifier, which is its `score`, finds a text's last token by the padding.
     if layer.pretrained or hasattr(model, "score"):
-        _pad_with_its_own_id(model, intake)
+        _pad_with_its_own_id(model, input_spec)
     if layer.pretrained:
-        loading = replace(loading, normalisation=image_processor.follow(model, folder, intake))
+        loading = replace(loading, normalisation=image_processor.follow(model, folder, input_spec))
     return model, loading
 
 
@@ -116,25 +118,25 @@ def _by_row(labels: Any) -> dict[int, str]:
     return {int(row): str(name) for row, name in rows.items()}
 
 
-def _fit(config: Any, intake: Intake) -> None:
+def _fit(config: Any, input_spec: InputSpec) -> None:
     if positions := getattr(config, "max_position_embeddings", None):
-        intake.check_length(positions)
-    if intake.vocabulary and getattr(config, "pad_token_id", 0) is None:
-        config.pad_token_id = intake.vocabulary.padding
+        input_spec.check_length(positions)
+    if input_spec.vocabulary and getattr(config, "pad_token_id", 0) is None:
+        config.pad_token_id = input_spec.vocabulary.padding
     if channels := getattr(config, "num_channels", None):
-        _check_channels(channels, intake)
+        _check_channels(channels, input_spec)
 
 
-def _check_channels(channels: int, intake: Intake) -> None:
-    if len(intake.shape) == 3 and (intake.shape[0], channels) == (1, 3):
+def _check_channels(channels: int, input_spec: InputSpec) -> None:
+    if len(input_spec.shape) == 3 and (input_spec.shape[0], channels) == (1, 3):
         raise CrosstrainError(
             "the model takes three channels, and the images are grey; set the dataset's "
             "`channels: 3`"
         )
 
 
-def _pad_with_its_own_id(model: Any, intake: Intake) -> None:
-    vocabulary, own = intake.vocabulary, getattr(model.config, "pad_token_id", None)
+def _pad_with_its_own_id(model: Any, input_spec: InputSpec) -> None:
+    vocabulary, own = input_spec.vocabulary, getattr(model.config, "pad_token_id", None)
     if not vocabulary or vocabulary.padding in (None, own) or own is None:
         return
     if not 0 <= own < model.get_input_embeddings().num_embeddings:

@@ -14,7 +14,7 @@ import torch
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Normalisation
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 
 FILE = "preprocessor_config.json"
 _SIDE = 16
@@ -22,22 +22,22 @@ _UNSIZED = {"do_resize": False, "do_center_crop": False}
 _UNSCALED = {"do_rescale": False, "do_normalize": False}
 
 
-def follow(model: Any, folder: Path, intake: Intake) -> Normalisation | None:
+def follow(model: Any, folder: Path, input_spec: InputSpec) -> Normalisation | None:
     """Make the model resize its images, and return how they are to be scaled."""
-    if intake.vocabulary or not (folder / FILE).exists():
+    if input_spec.vocabulary or not (folder / FILE).exists():
         return None
     settings = json.loads((folder / FILE).read_bytes())
     stated = _stated(settings)
-    if not intake.takes_default_pixels:
+    if not input_spec.takes_default_pixels:
         return stated
-    processor, channels = _processor(folder), intake.shape[0]
+    processor, channels = _processor(folder), input_spec.shape[0]
     lengths = [len(each) for each in stated or () if len(each) > 1]
     normalisation = _scaling(processor, lengths[0] if lengths else channels, stated)
     # Images that have the model's size were prepared for it.
     own_size = np.resize(getattr(model.config, "image_size", None) or 0, 2).tolist()
-    is_sized = intake.has_chosen_size or list(intake.shape[1:]) == own_size
+    is_sized = input_spec.has_chosen_size or list(input_spec.shape[1:]) == own_size
     resizes = not is_sized and settings.keys() & {"size", "crop_size"}
-    if resizes and (matrices := _resizing(processor, intake.shape)):
+    if resizes and (matrices := _resizing(processor, input_spec.shape)):
         _resize_first(model, *matrices, normalisation or ((0.0,), (1.0,)))
     return normalisation
 

@@ -18,7 +18,7 @@ from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.importers import modules, original, user_code
-from crosstrain.importers.input_spec import Intake
+from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.original import INPUT, Draws, Pass, Tensor
 from crosstrain.importers.proof.gradients import GradientWatch
@@ -38,7 +38,7 @@ class Original(original.Original):
     generators = Generators(torch.manual_seed, lambda: torch.get_rng_state().numpy().tobytes())
 
     def __init__(
-        self, layer: Imported, args: dict[str, Any], intake: Intake, seed: int, exact: bool
+        self, layer: Imported, args: dict[str, Any], input_spec: InputSpec, seed: int, exact: bool
     ) -> None:
         self._exact, self.gradients = exact, GradientWatch(self.as_array)
         self.generators.seed(seed)
@@ -46,7 +46,7 @@ class Original(original.Original):
             if isinstance(layer, Called):
                 self.model = modules.call(layer, args, seed, self.generators)
             else:
-                self.model, self.loading = by_name.load(layer, args, intake)
+                self.model, self.loading = by_name.load(layer, args, input_spec)
         if not isinstance(self.model, torch.nn.Module):
             raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Module")
         self.model.float()

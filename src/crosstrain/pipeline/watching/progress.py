@@ -104,7 +104,7 @@ def _kinds(planned: PlannedJob) -> list[tuple[str, ...]]:
     job = planned.spec.job
     if not isinstance(job, WorkerJob):
         return [(job.stage,)]
-    experiment = (job.stage, job.setup.name)
+    experiment = (job.stage, job.config.name)
     return [(*experiment, job.framework.name), experiment, (job.stage,)]
 
 

@@ -9,10 +9,10 @@ from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.comparisons import Comparison, compare_sources, compare_within
 from crosstrain.report.analysis.groups import Group, gather, group_runs, stock_first
 from crosstrain.report.analysis.scores import Score, score_machines
-from crosstrain.report.analysis.standings import Standing, rank_sources, rank_within
+from crosstrain.report.analysis.standings import SpeedRanking, rank_sources, rank_within
 from crosstrain.report.analysis.sweeps import (
-    Ranking,
     Scaling,
+    ScoreRanking,
     measure_scaling,
     rank_experiments,
     rank_sweeps,
@@ -29,10 +29,10 @@ class Analysis:
     sources: Sequence[Source]
     groups: Sequence[Group]
     comparisons: Sequence[Comparison]
-    rankings: Sequence[Ranking]
+    rankings: Sequence[ScoreRanking]
     """Those of sweeps come first."""
     scalings: Sequence[Scaling]
-    standings: Sequence[Standing]
+    standings: Sequence[SpeedRanking]
     """The one that a reader most needs comes first."""
     scores: Sequence[Score]
 
@@ -56,7 +56,7 @@ class Analysis:
         return [group for group in self.groups if group.metric.name in group.estimates]
 
     @property
-    def scored_rankings(self) -> list[Ranking]:
+    def scored_rankings(self) -> list[ScoreRanking]:
         return [each for each in self.rankings if each.measure in each.best.estimates]
 
     @property
@@ -93,7 +93,7 @@ class Analysis:
         """Choose as many whole experiments as one figure can hold, each sweep's best first."""
         rank: dict[str, tuple[int, int]] = {}
         ranked = [[place.group for place in each.places] for each in self.rankings]
-        declared = gather(self.groups, lambda g: (g.record.setup.declared_as, g.contender))
+        declared = gather(self.groups, lambda g: (g.record.config.declared_as, g.contender))
         for order, groups in enumerate((*ranked, *declared.values())):
             for position, group in enumerate(groups):
                 rank.setdefault(group.experiment, (position, order))

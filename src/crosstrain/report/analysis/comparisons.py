@@ -175,7 +175,9 @@ def _experiment_pairs(groups: Sequence[Group]) -> Iterator[Pair]:
         firsts = {name: each[0] for name, each in by_name.items()}
         parents = {name: each.extends for name, each in firsts.items() if each.extends}
         data = {name: each.record.keys.data for name, each in firsts.items()}
-        for name, base in baselines([each.record.setup for each in firsts.values()], parents, data):
+        for name, base in baselines(
+            [each.record.config for each in firsts.values()], parents, data
+        ):
             yield from _closest(by_name[name], by_name[base])
 
 

@@ -43,7 +43,7 @@ class Conditions:
 
     @classmethod
     def of(cls, record: RunRecord) -> "Conditions":
-        machine, placement, experiment = record.machine, record.placement, record.setup.experiment
+        machine, placement, experiment = record.machine, record.placement, record.config.experiment
         return cls(
             machine.hardware,
             _processor(machine, placement),
@@ -130,13 +130,13 @@ class Group:
 
     @property
     def experiment_title(self) -> str:
-        values = self.experiment.removeprefix(self.record.setup.declared_as)
+        values = self.experiment.removeprefix(self.record.config.declared_as)
         title = self.index.display_names.get(self.experiment, self.sweep_title + values)
         return f"{title} (stock)" if self.is_twin else title
 
     @property
     def sweep_title(self) -> str:
-        name = self.record.setup.declared_as
+        name = self.record.config.declared_as
         return self.index.display_names.get(name, name)
 
     @property
@@ -183,7 +183,7 @@ class Group:
     @property
     def step_ms(self) -> dict[str, float]:
         """Divide a step of the rounds among the kinds of operation."""
-        size = min(self.record.setup.experiment.batch_size, self.record.dataset.count("train"))
+        size = min(self.record.config.experiment.batch_size, self.record.dataset.count("train"))
         return self.measured.step_ms(size) if self.measured else {}
 
     @property
@@ -304,7 +304,7 @@ def _with_stock(source: Source, groups: Sequence[Group]) -> Iterator[Group]:
 
 
 def _but_for_preset(group: Group) -> Hashable:
-    experiment = group.record.setup.experiment
+    experiment = group.record.config.experiment
     return (
         group.framework,
         group.record.keys.job,
@@ -326,7 +326,7 @@ def _split_by_conditions(source: Source, runs: Sequence[Run]) -> Iterator[Group]
         measured = None
         # Of seeds that ran in several conditions, the rounds speak for one set at most.
         if rounds and (not names or conditions.match(rounds[0])):
-            is_warm = rounds[0].compiled_from_cache(alike[0].record.setup)
+            is_warm = rounds[0].compiled_from_cache(alike[0].record.config)
             measured = Measured(*rounds, bool(source.label or source.health), not is_warm)
         group = Group(
             source.label,
@@ -337,7 +337,7 @@ def _split_by_conditions(source: Source, runs: Sequence[Run]) -> Iterator[Group]
             parity_failed=(experiment, framework) in failed,
             index=source.index,
             qualifier=", ".join(map(conditions.show, names)),
-            extends=source.index.extends.get(alike[0].record.setup.declared_as),
+            extends=source.index.extends.get(alike[0].record.config.declared_as),
             measured=measured,
             is_discredited=source.is_discredited(experiment, framework),
         )

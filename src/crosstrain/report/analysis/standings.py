@@ -20,7 +20,7 @@ Side = tuple[Group, ...]
 
 
 @dataclass(frozen=True)
-class Rung:
+class RankedEntry:
     groups: Side
     title: str
     rank: int
@@ -30,31 +30,31 @@ class Rung:
 
 
 @dataclass(frozen=True)
-class Standing:
+class SpeedRanking:
     kind: Kind
-    rungs: tuple[Rung, ...]
+    entries: tuple[RankedEntry, ...]
     """The fastest comes first."""
     comparisons: tuple[Comparison, ...]
     """They set each against each."""
-    tuned: "Standing | None" = None
+    tuned: "SpeedRanking | None" = None
     """For frameworks under `stock`, the same contest under `tuned`."""
 
     @property
     def first(self) -> Group:
-        return self.rungs[0].groups[0]
+        return self.entries[0].groups[0]
 
     @property
     def scope(self) -> str:
         """Say what the contestants have in common."""
         first = self.first
-        scope = experiments_title(first, len(self.rungs[0].groups))
+        scope = experiments_title(first, len(self.entries[0].groups))
         scope = first.framework_title if self.kind == "experiments" else scope
         return f"{scope} (cached features)" if first.cached_features else scope
 
     @property
     def preset(self) -> str | None:
         """None where the contestants differ in it."""
-        presets = {group.conditions.preset for rung in self.rungs for group in rung.groups}
+        presets = {group.conditions.preset for entry in self.entries for group in entry.groups}
         return presets.pop() if len(presets) == 1 else None
 
     @property
@@ -62,8 +62,8 @@ class Standing:
         return self.kind == "frameworks" and self.preset == "tuned"
 
     @property
-    def leaders(self) -> list[Rung]:
-        return [rung for rung in self.rungs if rung.rank == 1]
+    def leaders(self) -> list[RankedEntry]:
+        return [entry for entry in self.entries if entry.rank == 1]
 
     @property
     def ratios(self) -> list[Ratio]:
@@ -77,7 +77,7 @@ class Standing:
         return failed or (differ and not self.first.index.benchmark)
 
 
-def rank_within(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> list[Standing]:
+def rank_within(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> list[SpeedRanking]:
     """Frameworks come before ways of running one job, and `stock` before `tuned`."""
     timed = [group for group in groups if group.speed]
     experiments = gather(timed, lambda group: group.experiment).values()
@@ -87,7 +87,7 @@ def rank_within(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> l
         for each in alike.values()
         if len({group.framework for group in each[0]}) > 1
     ]
-    unscaled = [group for group in timed if WORKERS not in group.record.setup.swept]
+    unscaled = [group for group in timed if WORKERS not in group.record.config.swept]
     jobs = gather(unscaled, lambda g: (g.variant, g.record.keys.job, g.cached_features))
     ways = [
         _standing("experiments", [(group,) for group in each], comparisons)
@@ -104,11 +104,13 @@ def _terms(group: Group) -> tuple[object, ...]:
     return group.variant, group.metric, *how
 
 
-def _led_by_stock(standings: list[Standing], comparisons: Sequence[Comparison]) -> list[Standing]:
+def _led_by_stock(
+    standings: list[SpeedRanking], comparisons: Sequence[Comparison]
+) -> list[SpeedRanking]:
     """Sort them, and put each `tuned` one straight after the same contest under `stock`."""
 
-    def groups_in(standing: Standing) -> frozenset[Group]:
-        return frozenset(group for rung in standing.rungs for group in rung.groups)
+    def groups_in(standing: SpeedRanking) -> frozenset[Group]:
+        return frozenset(group for entry in standing.entries for group in entry.groups)
 
     # The score is that of the tuned runs, where stock was only timed.
     known = [
@@ -118,8 +120,8 @@ def _led_by_stock(standings: list[Standing], comparisons: Sequence[Comparison]) 
     ]
     leading = {groups_in(each): each for each in standings}
     for tuned in standings:
-        sides = [tuple(g.stock for g in rung.groups if g.stock) for rung in tuned.rungs]
-        if any(len(side) < len(tuned.rungs[0].groups) for side in sides):
+        sides = [tuple(g.stock for g in entry.groups if g.stock) for entry in tuned.entries]
+        if any(len(side) < len(tuned.entries[0].groups) for side in sides):
             continue
         stock = leading.get(frozenset(itertools.chain(*sides)))
         stock = stock or _standing("frameworks", sides, known)
@@ -130,10 +132,10 @@ def _led_by_stock(standings: list[Standing], comparisons: Sequence[Comparison]) 
     return [each for standing in ordered for each in (standing, standing.tuned) if each]
 
 
-def _prominence(standing: Standing) -> tuple[int, ...]:
+def _prominence(standing: SpeedRanking) -> tuple[int, ...]:
     first = standing.first
     is_untested = any(ratio.p is None for ratio in standing.ratios)
-    size = (-len(standing.rungs), -len(standing.rungs[0].groups))
+    size = (-len(standing.entries), -len(standing.entries[0].groups))
     return (
         standing.is_unfair,
         first.cached_features,
@@ -143,7 +145,7 @@ def _prominence(standing: Standing) -> tuple[int, ...]:
     )
 
 
-def rank_sources(comparisons: Sequence[Comparison]) -> list[Standing]:
+def rank_sources(comparisons: Sequence[Comparison]) -> list[SpeedRanking]:
     """Rank them over all that each has in common with the baseline."""
     pairs = [pair for each in comparisons if each.speed for pair in each.pairs if pair[0].speed]
     by_source = gather(pairs, lambda pair: pair[0].source).values()
@@ -155,7 +157,9 @@ def rank_sources(comparisons: Sequence[Comparison]) -> list[Standing]:
     return list(filter(None, [_standing("sources", sides, comparisons)]))
 
 
-def _standing(kind: Kind, sides: Sequence[Side], known: Sequence[Comparison]) -> Standing | None:
+def _standing(
+    kind: Kind, sides: Sequence[Side], known: Sequence[Comparison]
+) -> SpeedRanking | None:
     """A comparison that the study has already keeps its judgement, so that the two never clash."""
     by_pairs = {each.pairs: each for each in reversed(known)}
     found: dict[tuple[int, int], Comparison] = {}
@@ -175,8 +179,8 @@ def _standing(kind: Kind, sides: Sequence[Side], known: Sequence[Comparison]) ->
         return None
     ratios |= {(b, a): ratio.inverse for (a, b), ratio in ratios.items()}
     order = sorted(range(len(sides)), key=lambda n: -ratios[n, 0].estimate.value if n else -1)
-    rungs = (
-        Rung(
+    entries = (
+        RankedEntry(
             sides[n],
             title_of(sides[n][0], kind),
             1 + sum(ratios[n, other].outcome == "slower" for other in order if other != n),
@@ -185,4 +189,4 @@ def _standing(kind: Kind, sides: Sequence[Side], known: Sequence[Comparison]) ->
         )
         for n, below in zip(order, [*order[1:], order[-1]], strict=True)
     )
-    return Standing(kind, tuple(rungs), tuple(found.values()))
+    return SpeedRanking(kind, tuple(entries), tuple(found.values()))

@@ -21,7 +21,7 @@ from crosstrain.study.sweeps import swept_name
 
 
 @dataclass(frozen=True)
-class Place:
+class ScoreEntry:
     group: Group
     behind: bool | None
     """Whether it is clearly behind the best. None for the best, and with too few seeds to tell."""
@@ -31,12 +31,12 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Ranking:
+class ScoreRanking:
     sweep: str | None
     """It is None for a ranking of the experiments that a study writes out."""
     split: str
     """It is the test split only where a setting has no validation split."""
-    places: tuple[Place, ...]
+    places: tuple[ScoreEntry, ...]
 
     @property
     def is_ranked(self) -> bool:
@@ -53,10 +53,10 @@ class Ranking:
         return measure_on(self.split, self.best.metric)
 
 
-def rank_sweeps(groups: Sequence[Group]) -> list[Ranking]:
+def rank_sweeps(groups: Sequence[Group]) -> list[ScoreRanking]:
     """A setting's base is the experiment that the sweep extends, or else the best setting."""
-    swept = [group for group in groups if learned_settings(group.record.setup)]
-    sweeps = gather(swept, lambda g: (g.source, g.record.setup.declared_as, g.framework, g.metric))
+    swept = [group for group in groups if learned_settings(group.record.config)]
+    sweeps = gather(swept, lambda g: (g.source, g.record.config.declared_as, g.framework, g.metric))
     named = {(g.source, g.experiment, g.framework, g.record.keys.data): g for g in groups}
     rankings = []
     for (source, sweep, framework, _), alike in sweeps.items():
@@ -78,10 +78,12 @@ def rank_sweeps(groups: Sequence[Group]) -> list[Ranking]:
     return [each for each in rankings if len(each.places) > 1]
 
 
-def rank_experiments(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> list[Ranking]:
+def rank_experiments(
+    groups: Sequence[Group], comparisons: Sequence[Comparison]
+) -> list[ScoreRanking]:
     """Rank each framework's unswept experiments on one dataset, if they learn different things."""
     own = {each.first: each for each in comparisons if each.kind == "experiments"}
-    unswept = [group for group in groups if not group.record.setup.swept]
+    unswept = [group for group in groups if not group.record.config.swept]
     rankings = []
     for alike in gather(unswept, lambda g: (g.source, g.framework, g.record.keys.data)).values():
         jobs, metrics = {g.record.keys.job for g in alike}, {g.metric for g in alike}
@@ -101,11 +103,11 @@ def rank_experiments(groups: Sequence[Group], comparisons: Sequence[Comparison])
     return rankings
 
 
-def _rank(sweep: str | None, groups: Sequence[Group]) -> Ranking:
+def _rank(sweep: str | None, groups: Sequence[Group]) -> ScoreRanking:
     metric, split = groups[0].metric, "validation"
     if any(group.record.dataset.scoring_split != split for group in groups):
         ordered = sorted(groups, key=lambda group: not group.finished)
-        return Ranking(sweep, "test", tuple(Place(group, None) for group in ordered))
+        return ScoreRanking(sweep, "test", tuple(ScoreEntry(group, None) for group in ordered))
 
     def merit(group: Group) -> tuple[float, float]:
         # The mean of the seeds that survived would flatter a setting that diverges.
@@ -113,8 +115,11 @@ def _rank(sweep: str | None, groups: Sequence[Group]) -> Ranking:
         return group.diverged / len(group.runs), -metric.sign * score.value if score else math.inf
 
     best, *rest = sorted(groups, key=merit)
-    places = [Place(best, None), *(Place(each, _behind(best, each, split)) for each in rest)]
-    return Ranking(sweep, split, tuple(places))
+    places = [
+        ScoreEntry(best, None),
+        *(ScoreEntry(each, _behind(best, each, split)) for each in rest),
+    ]
+    return ScoreRanking(sweep, split, tuple(places))
 
 
 def _behind(best: Group, other: Group, split: str) -> bool | None:
@@ -160,7 +165,7 @@ def measure_scaling(groups: Sequence[Group]) -> list[Scaling]:
     swept = [
         group
         for group in groups
-        if WORKERS in group.record.setup.swept and "samples_per_s" in group.estimates
+        if WORKERS in group.record.config.swept and "samples_per_s" in group.estimates
     ]
     sweeps = gather(
         swept, lambda g: (_name(g), g.source, g.framework, _but_for_workers(g), g.cached_features)
@@ -169,9 +174,9 @@ def measure_scaling(groups: Sequence[Group]) -> list[Scaling]:
 
 
 def _name(group: Group) -> str:
-    setup = group.record.setup
-    others = {key: value for key, value in setup.swept.items() if key != WORKERS}
-    return swept_name(setup.declared_as, others)
+    config = group.record.config
+    others = {key: value for key, value in config.swept.items() if key != WORKERS}
+    return swept_name(config.declared_as, others)
 
 
 def _but_for_workers(group: Group) -> object:
@@ -188,5 +193,5 @@ def _scaling(sweep: str, groups: Sequence[Group]) -> Scaling:
         for group in rest
         if (finding := speed_ratio([(group, baseline)]))
     ]
-    batches = {group.record.setup.experiment.batch_size for group in groups}
+    batches = {group.record.config.experiment.batch_size for group in groups}
     return Scaling(sweep, "strong" if len(batches) == 1 else "weak", tuple(points))

@@ -113,14 +113,14 @@ def _sources(analysis: Analysis) -> Iterator[str]:
 
 
 def _changes(new: Group, old: Group) -> str:
-    before, after = (settings_of(group.record.setup) for group in (old, new))
+    before, after = (settings_of(group.record.config) for group in (old, new))
     changes = [
         f"{key} {before.get(key, 'unset')} became {after.get(key, 'unset')}"
-        for key in differing([old.record.setup, new.record.setup])
+        for key in differing([old.record.config, new.record.config])
         if not key.startswith(_NOT_THE_JOB) and before.get(key) != after.get(key)
     ]
     for part in ("model", "dataset"):
-        if getattr(old.record.setup, part) != getattr(new.record.setup, part):
+        if getattr(old.record.config, part) != getattr(new.record.config, part):
             changes.append(f"the {part}")
     return listed(changes) or "the contents of their data or weights"
 
@@ -227,7 +227,7 @@ def _marks(analysis: Analysis) -> Iterator[str]:
 
 def _data(analysis: Analysis) -> Iterator[str]:
     for group in analysis.groups:
-        name, manifest = group.record.setup.experiment.dataset, group.record.dataset
+        name, manifest = group.record.config.experiment.dataset, group.record.dataset
         if manifest.skipped:
             yield f"Dataset {name}: skipped {counted(len(manifest.skipped), 'broken image')}."
         for warning in manifest.warnings:

@@ -11,7 +11,7 @@ from typing import Any
 
 from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.sweeps import Ranking, Scaling
+from crosstrain.report.analysis.sweeps import Scaling, ScoreRanking
 from crosstrain.report.measures import capitalised, notation
 from crosstrain.statistics import Estimate
 from crosstrain.study.sweeps import value_label
@@ -227,7 +227,7 @@ def stacked_chart(
 
 
 def sweep_chart(
-    name: str, key: str, rankings: Sequence[Ranking], colours: Mapping[str, str]
+    name: str, key: str, rankings: Sequence[ScoreRanking], colours: Mapping[str, str]
 ) -> Chart:
     """Every setting's score against one swept key."""
     measure, metric = rankings[0].measure, rankings[0].best.metric
@@ -235,9 +235,9 @@ def sweep_chart(
         place.group
         for ranking in rankings
         for place in ranking.places
-        if key in place.group.record.setup.swept and measure in place.group.estimates
+        if key in place.group.record.config.swept and measure in place.group.estimates
     ]
-    swept = [group.record.setup.swept[key] for group in groups]
+    swept = [group.record.config.swept[key] for group in groups]
     numeric = all(isinstance(value, int | float) for value in swept)
     ticks = list(dict.fromkeys(map(value_label, sorted(swept, key=None if numeric else str))))
     labels = [label for label in colours if any(group.contender == label for group in groups)]

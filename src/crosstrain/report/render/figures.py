@@ -12,7 +12,7 @@ from crosstrain.objectives.classification import ClassEvaluation
 from crosstrain.objectives.regression import ErrorEvaluation
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.groups import Group, gather, stock_first
-from crosstrain.report.analysis.sweeps import Ranking
+from crosstrain.report.analysis.sweeps import ScoreRanking
 from crosstrain.report.measures import TIME_PARTS
 from crosstrain.report.render import charts
 from crosstrain.report.render.charts import Chart
@@ -49,7 +49,7 @@ THEME = {
 @dataclass(frozen=True)
 class Sweep:
     name: str
-    rankings: list[Ranking]
+    rankings: list[ScoreRanking]
     charts: list[Chart]
 
 
@@ -119,9 +119,9 @@ def plan_figures(analysis: Analysis) -> Figures:
     )
 
 
-def _sweep(name: str, rankings: list[Ranking], colours: dict[str, str]) -> Sweep:
+def _sweep(name: str, rankings: list[ScoreRanking], colours: dict[str, str]) -> Sweep:
     groups = [place.group for each in rankings for place in each.places if place.group.finished]
-    keys = sorted({key for group in groups for key in group.record.setup.swept})
+    keys = sorted({key for group in groups for key in group.record.config.swept})
     drawn = [
         charts.sweep_chart(f"{name}-{position}", key, rankings, colours)
         for position, key in enumerate(keys, 1)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from crosstrain.objectives.classification import ClassEvaluation
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.groups import Group
-from crosstrain.report.analysis.standings import Standing
-from crosstrain.report.analysis.sweeps import Ranking, Scaling
+from crosstrain.report.analysis.standings import SpeedRanking
+from crosstrain.report.analysis.sweeps import Scaling, ScoreRanking
 from crosstrain.report.measures import amount, notation, times, within
 from crosstrain.study.sweeps import value_label
 from crosstrain.wording import counted, listed
@@ -48,7 +48,7 @@ def _choices(analysis: Analysis) -> Iterator[str]:
         yield scaled(analysis.scalings[0])
     else:
         group = scored[0]
-        model = group.record.setup.experiment.model
+        model = group.record.config.experiment.model
         name = group.label if len(scored) > 1 else f"The model {model}"
         if confused := _most_confused(group):
             yield f"{name} {reaches(group)}, and most often takes {confused[0]} for {confused[1]}"
@@ -56,7 +56,7 @@ def _choices(analysis: Analysis) -> Iterator[str]:
         yield f"The model {reaches(group)}"
 
 
-def under(standing: Standing) -> str:
+def under(standing: SpeedRanking) -> str:
     """Name the preset of a contest that leads a sentence, so that `tuned` passes for no more."""
     if standing.ranks_rewrites:
         return "With crosstrain's rewrites (tuned)"
@@ -75,52 +75,57 @@ def _score_of(group: Group, measure: str | None = None) -> str:
     return f"{value:.1%}" if group.metric.is_share else amount(value)
 
 
-def fastest(standing: Standing) -> str:
-    rungs, leaders = standing.rungs, standing.leaders
-    first, last, everyone = rungs[0], rungs[-1], _all_of(standing)
+def fastest(standing: SpeedRanking) -> str:
+    entries, leaders = standing.entries, standing.leaders
+    first, last, everyone = entries[0], entries[-1], _all_of(standing)
     if standing.is_unfair:
         how = "run the same job" if standing.kind == "sources" else "compute the same thing"
         return f"{everyone} did not {how}, so this is no fair comparison"
     if all(ratio.is_equal for ratio in standing.ratios):
         return f"{everyone} train equally fast, to {within(max(r.margin for r in standing.ratios))}"
     assert first.over_slowest and first.over_next
-    if len(leaders) == len(rungs) or first.over_slowest.outcome != "faster":
-        which = everyone if len(rungs) == 2 else everyone.removeprefix("All ")
-        return f"Which of {which} trains {'faster' if len(rungs) == 2 else 'fastest'} is undecided"
+    if len(leaders) == len(entries) or first.over_slowest.outcome != "faster":
+        which = everyone if len(entries) == 2 else everyone.removeprefix("All ")
+        return (
+            f"Which of {which} trains {'faster' if len(entries) == 2 else 'fastest'} is undecided"
+        )
     over_last = f"{times(first.over_slowest.estimate.value)}× as fast as {last.title}"
     if len(leaders) > 1:
         return f"{listed(each.title for each in leaders)} train fastest, up to {over_last}"
-    if len(rungs) == 2:
+    if len(entries) == 2:
         return f"{first.title} trains {over_last}"
-    over_next = f"{times(first.over_next.estimate.value)}× as fast as {rungs[1].title}"
+    over_next = f"{times(first.over_next.estimate.value)}× as fast as {entries[1].title}"
     return f"{first.title} trains fastest, {over_next} and {over_last}"
 
 
-def _all_of(standing: Standing) -> str:
-    if len(standing.rungs) == 2:
-        return " and ".join(rung.title for rung in standing.rungs)
+def _all_of(standing: SpeedRanking) -> str:
+    if len(standing.entries) == 2:
+        return " and ".join(entry.title for entry in standing.entries)
     nouns = {"frameworks": "frameworks", "experiments": "experiments", "sources": "results"}
-    return f"All {len(standing.rungs)} {nouns[standing.kind]}"
+    return f"All {len(standing.entries)} {nouns[standing.kind]}"
 
 
-def _scores(standing: Standing) -> str:
+def _scores(standing: SpeedRanking) -> str:
     """Say what the contestants scored, as the rest of a sentence."""
-    if (count := len(standing.rungs[0].groups)) > 1:
+    if (count := len(standing.entries[0].groups)) > 1:
         return f", on average over {count:,} experiments"
     metric = standing.first.metric
     # The rounds time even a contender whose every run diverged.
-    if not all(metric.name in rung.groups[0].estimates for rung in standing.rungs):
+    if not all(metric.name in entry.groups[0].estimates for entry in standing.entries):
         return ""
-    rungs = sorted(
-        standing.rungs, key=lambda rung: -metric.sign * rung.groups[0].estimates[metric.name].value
+    entries = sorted(
+        standing.entries,
+        key=lambda entry: -metric.sign * entry.groups[0].estimates[metric.name].value,
     )
-    best, worst = (_score_of(rung.groups[0]) for rung in (rungs[0], rungs[-1]))
+    best, worst = (_score_of(entry.groups[0]) for entry in (entries[0], entries[-1]))
     if any(each.better for each in standing.comparisons):
-        return f"; {rungs[0].title} reaches {best} {metric.title}, and {rungs[-1].title} {worst}"
+        return (
+            f"; {entries[0].title} reaches {best} {metric.title}, and {entries[-1].title} {worst}"
+        )
     low, high = (worst, best) if metric.higher_is_better else (best, worst)
     reach = best if best == worst else f"{low.removesuffix('%')}–{high}"
-    reached = _with_loss(rungs[0].groups[0], f"{reach} {metric.title}")
-    return f"; {'both' if len(rungs) == 2 else 'all'} reach {reached}"
+    reached = _with_loss(entries[0].groups[0], f"{reach} {metric.title}")
+    return f"; {'both' if len(entries) == 2 else 'all'} reach {reached}"
 
 
 def _with_loss(group: Group, score: str) -> str:
@@ -129,13 +134,13 @@ def _with_loss(group: Group, score: str) -> str:
 
 
 def _setting_of(group: Group) -> str:
-    swept = group.record.setup.swept
+    swept = group.record.config.swept
     if not swept or group.experiment in group.index.display_names:
         return group.experiment_title
     return ", ".join(f"{key}={value_label(value)}" for key, value in swept.items())
 
 
-def _without_winner(ranking: Ranking) -> Iterator[str]:
+def _without_winner(ranking: ScoreRanking) -> Iterator[str]:
     """An experiment's difference from its base is a test, and no choice among scores."""
     metric = ranking.best.metric
     scored = [place for place in ranking.places if ranking.measure in place.group.estimates]
@@ -162,7 +167,7 @@ def _gap(gap: float, group: Group) -> str:
     return f"{size} {'above' if gap > 0 else 'below'}"
 
 
-def best_setting(ranking: Ranking) -> Iterator[str]:
+def best_setting(ranking: ScoreRanking) -> Iterator[str]:
     if not ranking.is_ranked:
         yield from _without_winner(ranking)
         return

@@ -133,11 +133,11 @@ class Recipe:
 
     @classmethod
     def of(cls, source: Source) -> "Recipe":
-        setups = [run.record.setup for run in source.runs]
-        files = [file for each in setups for file in each.dataset.local_files]
-        files += [each.experiment.weights.file for each in setups if each.experiment.weights]
+        configs = [run.record.config for run in source.runs]
+        files = [file for each in configs for file in each.dataset.local_files]
+        files += [each.experiment.weights.file for each in configs if each.experiment.weights]
         files += [
-            f for s in setups for layer in imported_layers(s.model).values() for f in layer.files
+            f for s in configs for layer in imported_layers(s.model).values() for f in layer.files
         ]
         changes = [
             x for key, value in source.index.changes.items() for x in ("--set", f"{key}={value}")
@@ -179,7 +179,7 @@ def _machines(analysis: Analysis) -> list[Card]:
             "Ran on": listed(
                 f"{r.placement.device} with {counted(r.placement.threads, 'thread')}" for r in used
             ),
-            "Precision": listed(record.setup.experiment.precision for record in used),
+            "Precision": listed(record.config.experiment.precision for record in used),
             "Libraries": ", ".join(versions),
             "Image": listed(r.machine.image for r in used if r.machine.image),
             "Commit": listed(r.machine.commit for r in used if r.machine.commit),
@@ -194,7 +194,7 @@ def _machines(analysis: Analysis) -> list[Card]:
 def _dataset(groups: list[Group]) -> Card:
     manifest, skipped = groups[0].record.dataset, groups[0].record.dataset.skipped
     splits, vocabulary = ("train", "validation", "test"), manifest.vocabulary
-    tokenizer = groups[0].record.setup.dataset.tokenizer or "characters"
+    tokenizer = groups[0].record.config.dataset.tokenizer or "characters"
     facts = {
         "Samples": ", ".join(f"{manifest.count(s):,} {s}" for s in splits if manifest.count(s)),
         "Shape": " × ".join(map(str, manifest.shape)),
@@ -202,14 +202,14 @@ def _dataset(groups: list[Group]) -> Card:
         "Targets": listed(manifest.targets),
         "Tokenizer": f"{tokenizer}, with {vocabulary.size:,} tokens" if vocabulary else None,
         "Models": listed(
-            f"{g.record.setup.experiment.model} ({g.record.parameters:,} parameters)"
+            f"{g.record.config.experiment.model} ({g.record.parameters:,} parameters)"
             for g in groups
         ),
         "Prepared with": ", ".join(f"{name} {v}" for name, v in manifest.versions.items()),
         "Skipped": counted(len(skipped), "broken image") if skipped else None,
     }
     more = [f"… and {len(skipped) - MAX_SKIPPED:,} more"] if len(skipped) > MAX_SKIPPED else []
-    title = f"Dataset {groups[0].record.setup.experiment.dataset}"
+    title = f"Dataset {groups[0].record.config.experiment.dataset}"
     return Card(title, facts, (*skipped[:MAX_SKIPPED], *more))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.findings import Disagreement, Finding
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.sweeps import Place, Ranking
+from crosstrain.report.analysis.sweeps import ScoreEntry, ScoreRanking
 from crosstrain.report.measures import MEASURES, TIME_PARTS, capitalised, notation, scientific
 from crosstrain.report.render.table import NOTES, Figure, Row, Table, with_best
 from crosstrain.report.settings import ALWAYS_SHOWN, differing, settings_of
@@ -162,12 +162,12 @@ def differences_table(analysis: Analysis) -> Table:
     return Table.of("differences", titles, rows)
 
 
-def ranking_table(ranking: Ranking) -> Table:
+def ranking_table(ranking: ScoreRanking) -> Table:
     """Give a ranking's scores, and each one's difference from its base."""
     best, places = ranking.best, ranking.places
     bases = {place.base for place in places if place.base}
     several = len(bases) > 1
-    keys = {key: key for place in places for key in place.group.record.setup.swept}
+    keys = {key: key for place in places for key in place.group.record.config.swept}
     rows = with_best(
         (
             None,
@@ -199,10 +199,10 @@ def ranking_table(ranking: Ranking) -> Table:
 
 
 def _swept(group: Group) -> Row:
-    return {key: value_label(value) for key, value in group.record.setup.swept.items()}
+    return {key: value_label(value) for key, value in group.record.config.swept.items()}
 
 
-def _against_base(place: Place, bases: set[Group], best: Group | None) -> str | None:
+def _against_base(place: ScoreEntry, bases: set[Group], best: Group | None) -> str | None:
     if not place.group.finished:
         return "diverged"
     if place.difference is None:
@@ -214,7 +214,7 @@ def _against_base(place: Place, bases: set[Group], best: Group | None) -> str | 
     return judged(place.difference, "better" if is_gain else "worse")
 
 
-def sweep_table(rankings: Sequence[Ranking]) -> Table:
+def sweep_table(rankings: Sequence[ScoreRanking]) -> Table:
     places = [(each, *at) for each in rankings if each.sweep for at in enumerate(each.places, 1)]
     rows = with_best(
         (
@@ -231,14 +231,14 @@ def sweep_table(rankings: Sequence[Ranking]) -> Table:
         )
         for ranking, rank, place in places
     )
-    swept = {key: key for *_, place in places for key in place.group.record.setup.swept}
+    swept = {key: key for *_, place in places for key in place.group.record.config.swept}
     best = [ranking.best for ranking in rankings]
     scores = titles_of(best, (*leads(best, "val_"), *leads(best), "samples_per_s"))
     titles = {"rank": "Rank"} | swept | scores | {"standing": "Against the best"} | NOTE_TITLES
     return Table.of("sweeps", NAME_TITLES | titles, rows)
 
 
-def _against_best(rank: int, place: Place) -> str:
+def _against_best(rank: int, place: ScoreEntry) -> str:
     if not place.group.finished:
         return "diverged"
     words = {True: "behind", False: "no clear difference", None: "one seed"}
@@ -247,11 +247,11 @@ def _against_best(rank: int, place: Place) -> str:
 
 def experiments_table(analysis: Analysis) -> Table:
     """Give the main settings, and all that differ. A sweep's values share one row."""
-    setups = [groups[0].record.setup for groups in analysis.experiments.values()]
-    keys = list(dict.fromkeys([*ALWAYS_SHOWN, "execution.preset", *differing(setups)]))
+    configs = [groups[0].record.config for groups in analysis.experiments.values()]
+    keys = list(dict.fromkeys([*ALWAYS_SHOWN, "execution.preset", *differing(configs)]))
     rows: list[Row] = []
-    for groups in gather(analysis.groups, lambda group: group.record.setup.declared_as).values():
-        tables = [settings_of(group.record.setup) for group in groups]
+    for groups in gather(analysis.groups, lambda group: group.record.config.declared_as).values():
+        tables = [settings_of(group.record.config) for group in groups]
         values = {key: dict.fromkeys(t[key] for t in tables if key in t) for key in keys}
         row: Row = {key: ", ".join(each) for key, each in values.items()}
         rows.append(row | {"experiment": groups[0].sweep_title})

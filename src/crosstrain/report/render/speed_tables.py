@@ -7,7 +7,7 @@ from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.comparisons import Comparison
 from crosstrain.report.analysis.findings import Ratio
 from crosstrain.report.analysis.groups import CACHED_NOTE
-from crosstrain.report.analysis.standings import Rung, Standing
+from crosstrain.report.analysis.standings import RankedEntry, SpeedRanking
 from crosstrain.report.measures import MEASURES, amount, capitalised, percent, times, within
 from crosstrain.report.render.score_tables import (
     NAME_TITLES,
@@ -29,24 +29,24 @@ def ratio_figure(ratio: Ratio | None) -> Figure | None:
     return Figure(ratio.estimate, times, bool(ratio.marks), ratio.by_seed) if ratio else None
 
 
-def standing_table(standing: Standing, analysis: Analysis) -> Table:
-    rows, slowest = [], standing.rungs[-1]
+def standing_table(standing: SpeedRanking, analysis: Analysis) -> Table:
+    rows, slowest = [], standing.entries[-1]
     tuned = standing.tuned
-    beside = {rung.title: _over_slowest(rung, tuned) for rung in tuned.rungs} if tuned else {}
-    for rung in standing.rungs:
-        group = rung.groups[0]
+    beside = {entry.title: _over_slowest(entry, tuned) for entry in tuned.entries} if tuned else {}
+    for entry in standing.entries:
+        group = entry.groups[0]
         row: Row = {
-            "rank": rung.rank,
-            "name": rung.title,
-            "speed_ratio": _over_slowest(rung, standing),
-            "tuned_speed_ratio": beside.get(rung.title),
-            "outcome": _over_next(rung, standing),
+            "rank": entry.rank,
+            "name": entry.title,
+            "speed_ratio": _over_slowest(entry, standing),
+            "tuned_speed_ratio": beside.get(entry.title),
+            "outcome": _over_next(entry, standing),
             "health": _health(analysis, group.source),
         }
         for score in (each for each in analysis.scores if each.groups[0].source == group.source):
             row[f"score_{score.groups[0].framework}"] = Figure(score.estimate, amount, sign=1)
         unit, speed = group.quoted_speed
-        if len(rung.groups) == 1 and speed and not analysis.scores:
+        if len(entry.groups) == 1 and speed and not analysis.scores:
             row[unit] = Figure.single(speed.value, amount)
             for name, own in figures_of(group).items():
                 if name in leads([group]) and isinstance(own, Figure):
@@ -60,7 +60,7 @@ def standing_table(standing: Standing, analysis: Analysis) -> Table:
         titles["name"] = "Machine"
     preset = f", {standing.preset}" if standing.kind == "frameworks" and standing.preset else ""
     titles |= {"speed_ratio": f"Speed{preset} (× {slowest.title})"}
-    titles |= {"tuned_speed_ratio": f"Tuned (× {tuned.rungs[-1].title})"} if tuned else {}
+    titles |= {"tuned_speed_ratio": f"Tuned (× {tuned.entries[-1].title})"} if tuned else {}
     titles |= titles_of(
         [standing.first], (*leads([standing.first]), standing.first.quoted_speed[0])
     )
@@ -72,21 +72,21 @@ def standing_table(standing: Standing, analysis: Analysis) -> Table:
     return Table.of("ranking", titles | {"outcome": "Against the next"}, merged)
 
 
-def _over_slowest(rung: Rung, standing: Standing) -> Figure:
-    is_decided = len(standing.leaders) < len(standing.rungs) and not standing.is_unfair
-    figure = ratio_figure(rung.over_slowest) or Figure.single(1, times)
-    return replace(figure, is_best=is_decided and rung.rank == 1)
+def _over_slowest(entry: RankedEntry, standing: SpeedRanking) -> Figure:
+    is_decided = len(standing.leaders) < len(standing.entries) and not standing.is_unfair
+    figure = ratio_figure(entry.over_slowest) or Figure.single(1, times)
+    return replace(figure, is_best=is_decided and entry.rank == 1)
 
 
 def _outcome(ratio: Ratio) -> str:
     return f"equal {within(ratio.margin)}" if ratio.is_equal else ratio.outcome
 
 
-def _over_next(rung: Rung, standing: Standing) -> str | None:
+def _over_next(entry: RankedEntry, standing: SpeedRanking) -> str | None:
     """A lead that is clear shows in the ranks, so only the other outcomes are named."""
-    ratio = rung.over_next
+    ratio = entry.over_next
     if ratio is None or all(
-        r.over_next is None or r.over_next.outcome == "faster" for r in standing.rungs
+        r.over_next is None or r.over_next.outcome == "faster" for r in standing.entries
     ):
         return None
     return _outcome(ratio)
@@ -207,7 +207,7 @@ def scaling_table(analysis: Analysis) -> Table:
             "scaling": scaling.kind,
             "workers": point.group.conditions.workers,
             "threads": point.group.conditions.threads,
-            "batch_size": point.group.record.setup.experiment.batch_size,
+            "batch_size": point.group.record.config.experiment.batch_size,
             "samples_per_s": Figure(point.group.speed, amount) if point.group.speed else None,
             "speed_up": Figure(point.speed_up, times, bool(point.finding.marks)),
             "efficiency": Figure(point.efficiency, percent, bool(point.finding.marks)),

@@ -10,8 +10,8 @@ from crosstrain.report.analysis.comparisons import Comparison
 from crosstrain.report.analysis.findings import Finding, Ratio
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.analysis.scores import Score
-from crosstrain.report.analysis.standings import Standing
-from crosstrain.report.analysis.sweeps import Ranking, Scaling
+from crosstrain.report.analysis.standings import SpeedRanking
+from crosstrain.report.analysis.sweeps import Scaling, ScoreRanking
 from crosstrain.report.render.table import as_text, footnote_lines
 from crosstrain.report.render.tables import overview
 from crosstrain.report.render.verdict import Verdict
@@ -145,9 +145,9 @@ def _ratio(ratio: Ratio) -> dict[str, Any]:
     return _finding(ratio) | judgement | {"margin": ratio.margin, "reason": ratio.reason}
 
 
-def _standing(standing: Standing) -> dict[str, Any]:
+def _standing(standing: SpeedRanking) -> dict[str, Any]:
     name = {"frameworks": "variant", "experiments": "experiment", "sources": "source"}
-    groups = [group for rung in standing.rungs for group in rung.groups]
+    groups = [group for entry in standing.entries for group in entry.groups]
     return {
         "between": standing.kind,
         "preset": standing.preset,
@@ -155,11 +155,11 @@ def _standing(standing: Standing) -> dict[str, Any]:
         "frameworks": list(dict.fromkeys(group.variant for group in groups)),
         "ranking": [
             {
-                "rank": rung.rank,
-                "name": getattr(rung.groups[0], name[standing.kind]),
-                "speed_ratio": rung.over_slowest and _ratio(rung.over_slowest),
+                "rank": entry.rank,
+                "name": getattr(entry.groups[0], name[standing.kind]),
+                "speed_ratio": entry.over_slowest and _ratio(entry.over_slowest),
             }
-            for rung in standing.rungs
+            for entry in standing.entries
         ],
     }
 
@@ -173,7 +173,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _ranking(ranking: Ranking) -> dict[str, Any]:
+def _ranking(ranking: ScoreRanking) -> dict[str, Any]:
     places = ranking.places if ranking.is_ranked else ()
     return {
         "sweep": ranking.sweep,

@@ -49,5 +49,5 @@ def mistaken_texts(group: Group) -> list[MistakenText]:
 def _tokenizer(run: Run) -> Tokenizer | None:
     if vocabulary := run.record.dataset.vocabulary:
         with suppress(CrosstrainError):
-            return find_tokenizer(vocabulary, run.record.setup.dataset, run.data)
+            return find_tokenizer(vocabulary, run.record.config.dataset, run.data)
     return None

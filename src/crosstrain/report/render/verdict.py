@@ -7,8 +7,8 @@ from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.comparisons import Comparison
 from crosstrain.report.analysis.findings import Ratio, disagreement
 from crosstrain.report.analysis.groups import Group, gather
-from crosstrain.report.analysis.standings import Standing
-from crosstrain.report.analysis.sweeps import Ranking
+from crosstrain.report.analysis.standings import SpeedRanking
+from crosstrain.report.analysis.sweeps import ScoreRanking
 from crosstrain.report.measures import amount, capitalised, notation, times, within
 from crosstrain.report.render import headline as words
 from crosstrain.report.render.headline import lowered
@@ -54,11 +54,11 @@ def _leading_groups(analysis: Analysis) -> Sequence[Group]:
     if analysis.reader == "settings":
         return [place.group for place in analysis.scored_rankings[0].places]
     if analysis.standings:
-        return [group for rung in analysis.standings[0].rungs for group in rung.groups]
+        return [group for entry in analysis.standings[0].entries for group in entry.groups]
     return [p.group for p in analysis.scalings[0].points] if analysis.scalings else analysis.groups
 
 
-def _conditions(groups: Sequence[Group], standing: Standing | None) -> str:
+def _conditions(groups: Sequence[Group], standing: SpeedRanking | None) -> str:
     """Name what all of the leading results have in common."""
     if not groups:
         return ""
@@ -70,8 +70,8 @@ def _conditions(groups: Sequence[Group], standing: Standing | None) -> str:
     def condition(name: str) -> str:
         return shared(group.conditions.show(name) for group in groups)
 
-    model = shared(group.record.setup.experiment.model for group in groups)
-    dataset = shared(group.record.setup.experiment.dataset for group in groups)
+    model = shared(group.record.config.experiment.model for group in groups)
+    dataset = shared(group.record.config.experiment.dataset for group in groups)
     timed = (g.measured.timed.machine.hardware for g in groups if standing and g.measured)
     hardware = shared(timed) or condition("hardware")
     parts = [
@@ -96,7 +96,7 @@ def _basis(ratio: Ratio) -> str:
     return f"Speed is from short rounds over {ratio.estimate.n} launches"
 
 
-def _doubts(standing: Standing) -> Iterator[str]:
+def _doubts(standing: SpeedRanking) -> Iterator[str]:
     undecided = [each for each in standing.comparisons if each.speed and each.speed.reason]
     for reason, alike in gather(undecided, lambda each: each.speed and each.speed.reason).items():
         pairs = listed(" against ".join(each.faster_first.titles) for each in alike)
@@ -141,7 +141,7 @@ def _other_results(analysis: Analysis) -> Iterator[str]:
     yield from map(_within, standings)
 
 
-def _within(standing: Standing) -> str:
+def _within(standing: SpeedRanking) -> str:
     where = f"In {standing.scope}"
     if standing.kind == "frameworks" and standing.preset:
         preset = words.under(standing)
@@ -158,7 +158,7 @@ def _marked(group: Group) -> str:
     return f" ({', '.join(marks)})" if marks else ""
 
 
-def _ranked(rankings: Sequence[Ranking], skip_first: bool) -> Iterator[str]:
+def _ranked(rankings: Sequence[ScoreRanking], skip_first: bool) -> Iterator[str]:
     """Frameworks that agree on the best setting make one sentence."""
     alike = gather(
         rankings, lambda r: (r.sweep, r.best.experiment, r.is_ranked or r.best.contender)
@@ -190,7 +190,7 @@ def _changes(comparisons: Sequence[Comparison]) -> Iterator[str]:
 def _against_originals(analysis: Analysis) -> Iterator[str]:
     found = [each for each in analysis.comparisons if each.second.is_original and each.speed]
     found += [each.stock for each in found if each.stock]
-    by_model = gather(found, lambda each: each.first.record.setup.experiment.model)
+    by_model = gather(found, lambda each: each.first.record.config.experiment.model)
     for model, alike in by_model.items():
         fairest = max(alike, key=_fairness)
         ours = f"{fairest.first.framework_title} under {fairest.first.conditions.preset}"
@@ -212,8 +212,8 @@ def _fairness(comparison: Comparison) -> tuple[bool, bool]:
     return rival.record.backend in libraries, rival.conditions.preset == "stock"
 
 
-def _is_of_presets(standing: Standing) -> bool:
-    presets = sorted(rung.groups[0].conditions.preset for rung in standing.rungs)
+def _is_of_presets(standing: SpeedRanking) -> bool:
+    presets = sorted(entry.groups[0].conditions.preset for entry in standing.entries)
     return standing.kind == "experiments" and presets == ["stock", "tuned"]
 
 
@@ -232,7 +232,7 @@ def _tuned(analysis: Analysis) -> Iterator[str]:
             ". To compare the frameworks, add an experiment with execution: {preset: stock}"
         )
     own = [each for each in analysis.standings[1:] if _is_of_presets(each)]
-    wins = [s.rungs[0].over_slowest for s in own if s.first.conditions.preset == "tuned"]
+    wins = [s.entries[0].over_slowest for s in own if s.first.conditions.preset == "tuned"]
     gains = [each.estimate.value for each in wins if each and each.outcome == "faster"]
     gain = ""
     if own and len(gains) == len(own):
@@ -258,8 +258,8 @@ def _proofs(analysis: Analysis) -> Iterator[str]:
 
 
 def _models(analysis: Analysis, experiments: Collection[str]) -> list[str]:
-    setups = (run.record.setup for source in analysis.sources for run in source.runs)
-    return list(dict.fromkeys(e.experiment.model for e in setups if e.name in experiments))
+    configs = (run.record.config for source in analysis.sources for run in source.runs)
+    return list(dict.fromkeys(e.experiment.model for e in configs if e.name in experiments))
 
 
 def _grounds(analysis: Analysis) -> Iterator[str]:

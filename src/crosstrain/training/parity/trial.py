@@ -13,7 +13,7 @@ from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.models.weights import Tensors, read_weights
 from crosstrain.results.records import Placement
-from crosstrain.study.schema import Setup
+from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.batches import Batches
 from crosstrain.training.schedule import Schedule
 from crosstrain.training.specs import network_spec, starting_weights
@@ -57,22 +57,22 @@ def in_float64(step: TrialStep) -> TrialStep:
 
 
 def trials(
-    setup: Setup, data: Path, graph_file: Path, seed: int, placement: Placement
+    config: ExperimentConfig, data: Path, graph_file: Path, seed: int, placement: Placement
 ) -> tuple[Trial, Trial]:
     """The first is in the run's own precision, and the second in float64."""
     manifest, graph = read_manifest(data), Graph.read(graph_file)
     if is_large := graph.parameter_count > LARGE_MODEL_PARAMETERS:
         # Tensors of two precisions come and go, and would leave gigabytes of holes in the heap.
         hand_back_freed_memory()
-    experiment = setup.experiment
-    own = network_spec(setup, manifest, graph, placement)
+    experiment = config.experiment
+    own = network_spec(config, manifest, graph, placement)
     if experiment.resume_from:
         weights = read_weights(experiment.resume_from, graph.parameters.values())
     else:
-        weights = starting_weights(setup, graph, seed, graph_file)
+        weights = starting_weights(config, graph, seed, graph_file)
     examples, examples_count = open_split(data, "train"), manifest.count("train")
     schedule = Schedule(experiment, examples_count)
-    transform = Preprocessing.of(setup, graph.normalisation)
+    transform = Preprocessing.of(config, graph.normalisation)
     scale = FLOAT16_LOSS_SCALE if own.precision == "mixed_float16" else 1.0
 
     def update(step: int) -> Update:
