@@ -29,7 +29,7 @@ from crosstrain.environments.virtual import Environment
 from crosstrain.launch.processes import end_with_parent
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.machine.description import describe_machine, processor
-from crosstrain.results.records import Manifest, Placement
+from crosstrain.results.records import Manifest, WorkerPlacement
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.specs import graph_of, network_spec, starting_weights
 
@@ -60,7 +60,7 @@ def run_worker(folder: Path, backend: str, rank: int, workers: int) -> None:
         config = ExperimentConfig.model_validate_json((folder / f"{name}.json").read_bytes())
         manifest = Manifest(classes=tuple(map(str, range(CLASSES))), shape=shape, class_counts={})
         graph = graph_of(config, manifest)
-        spec = network_spec(config, manifest, graph, Placement(device="cpu", threads=1))
+        spec = network_spec(config, manifest, graph, WorkerPlacement(device="cpu", threads=1))
         session = start_backend(backend, spec, process_group)
         lone = copy.copy(session)
         lone.process_group = ProcessGroup()

@@ -91,7 +91,7 @@ ZOO: dict[str, Entry] = {
 }
 
 
-def setup_of(entry: Entry, folder: Path, preset: str) -> ExperimentConfig:
+def config_of(entry: Entry, folder: Path, preset: str) -> ExperimentConfig:
     (side, layers), random = entry, np.random.default_rng(0)
     arrays = {}
     for split, count in (("train", 2 * BATCH), ("test", BATCH)):
@@ -120,7 +120,7 @@ def audit(config: ExperimentConfig, run: RunFiles, shared: dict[str, Any], log: 
 
 def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
-    config, log = setup_of(ZOO[name], folder, options.preset), JobLog(name, folder / "log")
+    config, log = config_of(ZOO[name], folder, options.preset), JobLog(name, folder / "log")
     shared = {"seed": 0, "data": folder / "data", "graph": folder / "graph.json"}
     if not (files := ModelFiles(folder)).record.exists():
         prepare(config.dataset, folder / "data")

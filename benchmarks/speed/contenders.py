@@ -21,7 +21,7 @@ from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
 from crosstrain.launch.job import WorkerSpec
 from crosstrain.machine.description import describe_machine, processor
-from crosstrain.results.records import Placement
+from crosstrain.results.records import WorkerPlacement
 from crosstrain.results.timing import Work
 from crosstrain.study.schema import Framework
 
@@ -153,7 +153,9 @@ def _assign(contender: Contender, workload: Workload, folder: Path, threads: int
     worker_spec = WorkerSpec(
         job=job,
         machine=describe_machine(None, None),
-        placement=Placement(device="cpu", threads=threads, settings=contender.variables(threads)),
+        placement=WorkerPlacement(
+            device="cpu", threads=threads, settings=contender.variables(threads)
+        ),
         started_at=time.time(),
     )
     described = worker_spec.model_dump(mode="json", exclude_defaults=True)

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from harness.backends import targets
-from harness.lab import PRESETS, TRACES, Lab, trace_setup
+from harness.lab import PRESETS, TRACES, Lab, trace_config
 from safetensors.numpy import load_file
 
 
@@ -13,7 +13,7 @@ def outcomes(request, tmp_path_factory):
     lab, outcomes = Lab(tmp_path_factory.mktemp("traces"), device=device), {}
     for trace in TRACES:
         for preset in PRESETS:
-            config = trace_setup(lab, trace, execution={"preset": preset})
+            config = trace_config(lab, trace, execution={"preset": preset})
             outcomes[trace, preset] = lab.train(config, backend, evaluate=True)
     outcomes["printed"] = lab.run()
     return outcomes

@@ -11,7 +11,7 @@ from crosstrain.graph.operations import BATCH
 from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
 from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
 from crosstrain.graph.rewrites.windows import Window
-from crosstrain.results.records import Manifest, Placement
+from crosstrain.results.records import Manifest, WorkerPlacement
 from crosstrain.training.specs import graph_of, network_spec
 
 
@@ -61,7 +61,7 @@ def test_parity_on_one_worker_checks_the_rewrites_that_several_will_train_with(t
     )
     manifest = Manifest(classes=("a", "b"), shape=(8, 8, 1), class_counts={})
     for workers in (1, 4):
-        placement = Placement(device="cpu", threads=1, workers=workers)
+        placement = WorkerPlacement(device="cpu", threads=1, workers=workers)
         assert network_spec(config, manifest, graph_of(config, manifest), placement).share_size == 8
 
 

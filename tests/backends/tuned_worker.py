@@ -13,7 +13,7 @@ from crosstrain.backends.network import build_network
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Init, Input, Parameter
 from crosstrain.graph.operations import BATCH
-from crosstrain.results.records import Manifest, Placement
+from crosstrain.results.records import Manifest, WorkerPlacement
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.specs import graph_of, network_spec, starting_weights
 
@@ -75,7 +75,7 @@ for name, case in json.loads((folder / "cases.json").read_text()).items():
     classes = tuple(map(str, range(CLASSES)))
     manifest = Manifest(classes=classes, shape=case["shape"], class_counts={})
     graph = transformer(case["shape"]) if name == "transformer" else graph_of(config, manifest)
-    tuned = network_spec(config, manifest, graph, Placement(device="cpu", threads=3))
+    tuned = network_spec(config, manifest, graph, WorkerPlacement(device="cpu", threads=3))
     started = start_backend(backend, tuned, ProcessGroup())
     weights = starting_weights(config, graph, 0)
     wide = replace(tuned, precision="float64")

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from harness.group_lab import JobLab, has_ended, wait_until
-from harness.lab import assert_same_training, trace_setup
+from harness.lab import assert_same_training, trace_config
 from harness.support import REPOSITORY, run, tiny_study, write_npz
 from safetensors.numpy import load_file
 
@@ -22,7 +22,7 @@ WORKER_SPEC = re.compile(r"worker-\d\.json")
 @pytest.mark.parametrize("framework", BACKENDS)
 def test_two_executors_match_the_reference_trace(tmp_path, framework):
     lab = JobLab(tmp_path)
-    outcome = lab.train(trace_setup(lab, TRACE, distribute=ON_SPARK), framework)
+    outcome = lab.train(trace_config(lab, TRACE, distribute=ON_SPARK), framework)
     run(lab.command(), cwd=tmp_path)
     expected = json.loads((TRACE / "expected.json").read_text())
     assert_same_training(outcome, expected["step_losses"], load_file(TRACE / "final.safetensors"))

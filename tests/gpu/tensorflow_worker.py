@@ -13,7 +13,7 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 from crosstrain.backends.api import NetworkSpec, ProcessGroup
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.backends.tensorflow.backend import Backend, cluster_resolver
-from crosstrain.results.records import Manifest, Placement
+from crosstrain.results.records import Manifest, WorkerPlacement
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.specs import graph_of, network_spec
 
@@ -61,7 +61,7 @@ def kernels():
     configs = map(ExperimentConfig.model_validate, json.loads(Path("setups.json").read_text()))
     precisions = ("float32", "float64", "mixed_float16", "mixed_bfloat16")
     for config, preset, precision in itertools.product(configs, ("stock", "tuned"), precisions):
-        placement = Placement(device="gpu", threads=1)
+        placement = WorkerPlacement(device="gpu", threads=1)
         spec = network_spec(config, manifest, graph_of(config, manifest), placement)
         network = GraphNetwork(backend, replace(spec, preset=preset, precision=precision))
         for function in (network._train, network._predict):

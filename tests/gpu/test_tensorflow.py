@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from harness.backends import Target, run_script
-from harness.lab import TRACES, Lab, trace_setup
+from harness.lab import TRACES, Lab, trace_config
 from harness.support import tiny_study
 
 WORKER = Path(__file__).with_name("tensorflow_worker.py")
@@ -36,7 +36,7 @@ def test_a_strategy_of_several_workers_picks_the_runs_device(tmp_path):
 @pytest.mark.kernels
 def test_every_operation_of_the_step_has_a_gpu_kernel_for_its_types(tmp_path):
     lab = Lab(tmp_path)
-    configs = [trace_setup(lab, trace) for trace in TRACES] + [
+    configs = [trace_config(lab, trace) for trace in TRACES] + [
         lab.config(tiny_study(layers=LAYERS))
     ]
     described = [config.model_dump(mode="json", exclude_none=True) for config in configs]

@@ -24,7 +24,7 @@ from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import on_one_cpu, source_framework
 from crosstrain.pipeline.keys import key_of
 from crosstrain.results.layout import ModelFiles, RunFiles
-from crosstrain.results.records import Evaluation, Keys, ParityRecord, Placement, RunRecord
+from crosstrain.results.records import Evaluation, Keys, ParityRecord, RunRecord, WorkerPlacement
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.parity import ParityJob
@@ -146,7 +146,7 @@ class Lab:
         worker_spec = WorkerSpec(
             job=job,
             machine=describe_machine(None, None),
-            placement=Placement(device=self.device, threads=self.threads, settings=settings),
+            placement=WorkerPlacement(device=self.device, threads=self.threads, settings=settings),
             started_at=time.time(),
         )
         described = worker_spec.model_dump(mode="json", exclude_none=True)
@@ -166,7 +166,7 @@ def _model_key(config):
 TRACES = sorted(path.parent for path in (REPOSITORY / "tests/reference").glob("*/study.yaml"))
 
 
-def trace_setup(lab, trace, **changes):
+def trace_config(lab, trace, **changes):
     study = read_document(trace / "study.yaml")
     study["datasets"]["sample"]["npz"] = str(trace / "data.npz")
     return lab.config(study, weights=str(trace / "initial.safetensors"), **changes)

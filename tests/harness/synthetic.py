@@ -139,7 +139,7 @@ class Study:
                     experiment=experiment,
                     framework=framework,
                     machine=_machine(hardware, None),
-                    placement=records.Placement(device="cpu", threads=2),
+                    placement=records.WorkerPlacement(device="cpu", threads=2),
                     versions={},
                     compile_s=1.5,
                     kernel_shares=shares,
@@ -301,7 +301,7 @@ def _write_run(
             result="r", trajectory="t", job=job or run.experiment, data=data, code="c", lock="l"
         ),
         machine=_machine(hardware, cpu),
-        placement=records.Placement(device="cpu", threads=threads, workers=workers),
+        placement=records.WorkerPlacement(device="cpu", threads=threads, workers=workers),
         versions={run.framework: "1.0", "python": "3.11"},
         tuning=("pools before the bias",) if config.experiment.execution.preset == "tuned" else (),
         timing=records.Timing(wall_s=sum(parts.values()), **parts),

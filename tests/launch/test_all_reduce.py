@@ -5,7 +5,7 @@ import json
 import pytest
 from harness.backends import targets
 from harness.group_lab import GroupLab
-from harness.lab import PRESETS, TRACES, assert_same_training, trace_setup
+from harness.lab import PRESETS, TRACES, assert_same_training, trace_config
 from harness.support import read_rows, tiny_study, write_npz
 from safetensors.numpy import load_file
 
@@ -47,7 +47,7 @@ def outcomes(request, tmp_path_factory):
         process_group = {"distribute": {"workers": workers}, "execution": {"preset": preset}}
         for trace in TRACES:
             for each in PRESETS if workers == 2 else [preset]:
-                config = trace_setup(lab, trace, **process_group | {"execution": {"preset": each}})
+                config = trace_config(lab, trace, **process_group | {"execution": {"preset": each}})
                 found[trace, workers, each] = lab.train(config, framework, evaluate=True)
         config = lab.config(AWKWARD, **process_group)
         found["awkward", workers] = lab.train(config, framework, evaluate=True)

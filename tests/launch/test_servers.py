@@ -4,7 +4,7 @@ import json
 
 import pytest
 from harness.group_lab import JobLab
-from harness.lab import assert_same_training, trace_setup
+from harness.lab import assert_same_training, trace_config
 from harness.support import (
     REPOSITORY,
     crosstrain,
@@ -28,10 +28,10 @@ SERVED = {"strategy": "parameter_server"}
 def test_one_worker_on_two_servers_continues_a_reference_trace_exactly(tmp_path):
     """With one worker no gradient is stale, so the independent trace is the right answer."""
     lab, trace = JobLab(tmp_path), REPOSITORY / "tests/reference/residual-batch-norm-groups"
-    begun = lab.train(trace_setup(lab, trace, max_steps=4), "paddle")
+    begun = lab.train(trace_config(lab, trace, max_steps=4), "paddle")
     run(lab.command(), cwd=tmp_path)
     changes = {"distribute": SERVED | {"servers": 2}, "execution": {"preset": "stock"}}
-    config = trace_setup(lab, trace, **changes)
+    config = trace_config(lab, trace, **changes)
     outcome = lab.train(config, "tensorflow", checkpoints=begun.checkpoints)
     assert "resuming from step 4" in run(lab.command(), cwd=tmp_path).stdout
 

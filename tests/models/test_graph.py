@@ -21,7 +21,7 @@ def manifest(shape=(8, 8, 1), classes=10):
     return Manifest(classes=tuple(map(str, range(classes))), shape=shape, class_counts=counts)
 
 
-def setup_of(layers=None, **experiment):
+def config_of(layers=None, **experiment):
     return resolve_study(tiny_study(layers=layers, **experiment), Path("study.yaml")).configs[0]
 
 
@@ -49,15 +49,15 @@ def test_unnamed_layers_are_counted_by_kind_depth_first():
     conv = {"conv": {"filters": 1, "kernel": 1}}
     named = {"conv": {"filters": 1, "kernel": 1, "name": "own"}}
     block = {"residual": {"shortcut": [conv], "layers": [named, conv, "relu"]}}
-    graph = graph_of(setup_of([conv, block, conv, *HEAD]), manifest())
+    graph = graph_of(config_of([conv, block, conv, *HEAD]), manifest())
     names = "conv1 own conv2 relu1 conv3 residual1 conv4 flatten1 dense1"
     assert list(graph.layer_outputs) == names.split()
 
 
 def test_flops_leave_out_the_gradients_that_nothing_needs():
     conv, dense = 2 * 6 * 6 * 4 * 9, 2 * 36 * 10
-    assert graph_of(setup_of(), manifest()).training_flops == 2 * conv + 3 * dense
-    assert graph_of(setup_of(freeze=["conv1"]), manifest()).training_flops == conv + 2 * dense
+    assert graph_of(config_of(), manifest()).training_flops == 2 * conv + 3 * dense
+    assert graph_of(config_of(freeze=["conv1"]), manifest()).training_flops == conv + 2 * dense
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_flops_leave_out_the_gradients_that_nothing_needs():
 )
 def test_a_model_that_does_not_fit_is_refused_with_the_place(layers, experiment, message):
     with pytest.raises(CrosstrainError) as caught:
-        config = setup_of(layers, **experiment)
+        config = config_of(layers, **experiment)
         check_experiment(config, manifest(), graph_of(config, manifest()))
     assert message in str(caught.value)
 
@@ -105,7 +105,7 @@ def truncated(deviation_after_cut):
     ],
 )
 def test_fresh_weights_follow_their_distribution(init, expected):
-    config = setup_of([{"conv": {"filters": 128, "kernel": 3, "init": init}}, "batch_norm", *HEAD])
+    config = config_of([{"conv": {"filters": 128, "kernel": 3, "init": init}}, "batch_norm", *HEAD])
     weights = weights_of(config, shape=(3, 3, 64))
     assert stats.kstest(weights["conv1.weight"].ravel(), expected.cdf).pvalue > 0.01
     starts = {name.partition(".")[2]: set(v) for name, v in weights.items() if "norm" in name}
@@ -114,19 +114,21 @@ def test_fresh_weights_follow_their_distribution(init, expected):
 
 
 def test_skipped_layers_start_afresh_and_the_rest_come_from_the_file(tmp_path):
-    other = weights_of(setup_of(), seed=1, classes=3)
+    other = weights_of(config_of(), seed=1, classes=3)
     save_file(other, tmp_path / "w.safetensors")
-    weights = weights_of(setup_of(weights={"file": str(tmp_path / "w.safetensors"), "skip": "d*"}))
+    weights = weights_of(config_of(weights={"file": str(tmp_path / "w.safetensors"), "skip": "d*"}))
     np.testing.assert_array_equal(weights["conv1.weight"], other["conv1.weight"])
-    np.testing.assert_array_equal(weights["dense1.weight"], weights_of(setup_of())["dense1.weight"])
+    np.testing.assert_array_equal(
+        weights["dense1.weight"], weights_of(config_of())["dense1.weight"]
+    )
 
 
 def test_a_missing_or_misshapen_tensor_is_named(tmp_path):
-    stored = weights_of(setup_of(), classes=3)
+    stored = weights_of(config_of(), classes=3)
     del stored["conv1.bias"]
     save_file(stored, tmp_path / "w.safetensors")
     with pytest.raises(CrosstrainError) as caught:
-        weights_of(setup_of(weights=str(tmp_path / "w.safetensors")))
+        weights_of(config_of(weights=str(tmp_path / "w.safetensors")))
     assert '"conv1.bias" is missing' in str(caught.value)
     assert '"dense1.weight" has the shape 3×36, but the model needs 10×36' in str(caught.value)
 

@@ -165,7 +165,10 @@ def test_the_manual_describes_every_column_and_key(tmp_path):
         if isinstance(kind, type)
     ]
     names = {
-        name for kind in kinds if issubclass(kind, records.Record) for name in kind.model_fields
+        field.alias or name
+        for kind in kinds
+        if issubclass(kind, records.Record)
+        for name, field in kind.model_fields.items()
     }
     names = {f"wall_{name}" if name in TIME_PARTS else name for name in names}
     names |= {*rows_of(Study(tmp_path).add())[0]}

@@ -4,7 +4,7 @@ from harness.support import tiny_study
 
 from crosstrain.backends.api import State
 from crosstrain.machine.description import describe_machine
-from crosstrain.results.records import Manifest, Placement, Timing, Usage
+from crosstrain.results.records import Manifest, Timing, Usage, WorkerPlacement
 from crosstrain.study.loading import resolve_study
 from crosstrain.training.checkpoint_folder import CheckpointFolder
 from crosstrain.training.checkpoints import Header, Origin, Position
@@ -22,7 +22,7 @@ def origin(workers):
         framework=STUDY.study.frameworks[0],
         seed=0,
         machine=describe_machine(None, None),
-        placement=Placement(device="cpu", threads=1, workers=workers),
+        placement=WorkerPlacement(device="cpu", threads=1, workers=workers),
     )
 
 

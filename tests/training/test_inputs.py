@@ -22,13 +22,13 @@ IMAGES = np.random.default_rng(0).integers(1, 256, (50, 6, 9, 3), dtype=np.uint8
 LAYERS = ["flatten", {"dropout": {"rate": 0.25}}, {"dense": {"units": "classes"}}]
 
 
-def setup_of(layers=LAYERS, **experiment):
+def config_of(layers=LAYERS, **experiment):
     return resolve_study(tiny_study(layers=layers, **experiment), Path("study.yaml")).configs[0]
 
 
 def batches(seed=0, process_group=None, **experiment):
     """Each image is a class of its own, so that a label says which one it is."""
-    config = setup_of(**experiment)
+    config = config_of(**experiment)
     manifest = Manifest(classes=tuple(map(str, range(50))), shape=(6, 9, 3), class_counts={})
     spec = NetworkSpec(graph_of(config, manifest), objective_of(config.experiment, manifest))
     examples = Examples(IMAGES, np.arange(50))
@@ -87,7 +87,7 @@ def test_the_workers_shares_make_up_the_one_worker_batch():
 @pytest.mark.parametrize("method", ["bilinear", "nearest"])
 def test_enlarging_a_batch_matches_pillow(method):
     options = {"size": [16, 20], "resize": method, "mean": [0.1, 0.2, 0.3], "std": 0.5}
-    resized = Preprocessing.of(setup_of(input=options))(IMAGES[:1])[0]
+    resized = Preprocessing.of(config_of(input=options))(IMAGES[:1])[0]
     for channel, mean in enumerate(options["mean"]):
         plane = Image.fromarray(IMAGES[0, ..., channel].astype(np.float32))
         expected = np.asarray(plane.resize((20, 16), Image.Resampling[method.upper()]))
@@ -96,7 +96,7 @@ def test_enlarging_a_batch_matches_pillow(method):
 
 def test_a_pretrained_backbone_supplies_only_the_statistics_that_the_study_leaves_out():
     layers = [{"resnet18": {"pretrained": True}}, *LAYERS]
-    preprocessing = Preprocessing.of(setup_of(layers, input={"mean": 0}))
+    preprocessing = Preprocessing.of(config_of(layers, input={"mean": 0}))
     assert (preprocessing.mean, preprocessing.std) == ((0,), (0.229, 0.224, 0.225))
 
 
@@ -112,7 +112,7 @@ def test_a_pretrained_backbone_supplies_only_the_statistics_that_the_study_leave
 )
 def test_a_schedule_multiplies_the_rate(schedule, factors):
     optimizer = {"name": "sgd", "lr": 2, "schedule": schedule}
-    experiment = setup_of(optimizer=optimizer, max_steps=6).experiment
+    experiment = config_of(optimizer=optimizer, max_steps=6).experiment
     rates = [Schedule(experiment, 50).rate(experiment.optimizer, s) for s in range(len(factors))]
     assert rates == pytest.approx([2 * factor for factor in factors])
 

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from crosstrain.backends.api import NetworkSpec, ProcessGroup
     from crosstrain.backends.base import Backend
     from crosstrain.backends.info import Info
-    from crosstrain.importers.original import Original
 
 _started: dict[str, "Backend"] = {}
 

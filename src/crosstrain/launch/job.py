@@ -15,7 +15,7 @@ from crosstrain.backends.network import build_network
 from crosstrain.data.prepared import read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.models.weights import read_weights
-from crosstrain.results.records import Machine, Placement, Record
+from crosstrain.results.records import Machine, Record, WorkerPlacement
 from crosstrain.study.schema import ExperimentConfig, Framework
 from crosstrain.training.specs import network_spec
 
@@ -88,7 +88,7 @@ def members_of(job: Job) -> tuple[WorkerJob, ...]:
 class WorkerSpec(Record):
     job: AnyWorkerJob
     machine: Machine
-    placement: Placement
+    placement: WorkerPlacement
     started_at: float
     """The job began then, in seconds since the epoch, so that start-up can be timed."""
     world_size: int = 1

@@ -15,7 +15,7 @@ from crosstrain.launch.job import AnyWorkerJob, WorkerSpec
 from crosstrain.launch.ranks import roles_of, worker_count
 from crosstrain.machine.description import describe_machine, processor
 from crosstrain.machine.gpus import Gpu, choose_device, claim_gpus, refuse_unsuited_gpus
-from crosstrain.results.records import Placement, Record
+from crosstrain.results.records import Record, WorkerPlacement
 from crosstrain.study.experiments import Experiment
 from crosstrain.study.schema import ExperimentConfig, Framework
 
@@ -96,7 +96,7 @@ def assign(
     worker_spec = WorkerSpec(
         job=job,
         machine=describe_machine(request.hardware, gpus[0] if gpus else None),
-        placement=Placement(
+        placement=WorkerPlacement(
             device=device, threads=threads, workers=worker_count(job), settings=settings
         ),
         started_at=started_at,

@@ -12,7 +12,7 @@ import psutil
 
 from crosstrain.backends.base import Backend
 from crosstrain.machine.cores import busy_seconds, usable_cores
-from crosstrain.results.records import Placement, Usage
+from crosstrain.results.records import Usage, WorkerPlacement
 
 POWERCAP = Path("/sys/class/powercap")
 DISTURBED_SHARE = 0.1
@@ -70,7 +70,7 @@ def _gpu_joules() -> float | None:
 
 
 class UsageMeter:
-    def __init__(self, backend: Backend, placement: Placement, earlier: Usage) -> None:
+    def __init__(self, backend: Backend, placement: WorkerPlacement, earlier: Usage) -> None:
         self._backend = backend
         self._workers = backend.process_group.world_size
         self._earlier = earlier

@@ -142,7 +142,7 @@ class Machine(Record):
     commit: str | None = None
 
 
-class Placement(Record):
+class WorkerPlacement(Record):
     device: Literal["cpu", "gpu"]
     threads: int
     """For each worker."""
@@ -224,7 +224,7 @@ class RunRecord(Stored):
     keys: Keys
     numerics: int = 1
     machine: Machine
-    placement: Placement
+    placement: WorkerPlacement
     versions: dict[str, str]
     tuning: tuple[str, ...] = ()
     """What the `tuned` preset did."""

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from crosstrain.results.layout import Results
-from crosstrain.results.records import ORIGINAL, Machine, Placement, Record, Stored
+from crosstrain.results.records import ORIGINAL, Machine, Record, Stored, WorkerPlacement
 from crosstrain.study.schema import ExperimentConfig, TimingOptions
 
 Work = Literal["training", "latency", "inference"]
@@ -33,7 +33,7 @@ class Timed(Record):
     """It is the first of the experiments that share this contender."""
     framework: str
     machine: Machine
-    placement: Placement
+    placement: WorkerPlacement
     versions: dict[str, str]
     compile_s: float
     """The first step took this much longer than a later one."""

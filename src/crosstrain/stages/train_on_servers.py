@@ -16,7 +16,7 @@ from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.launch.job import WorkerSpec
 from crosstrain.machine.usage import UsageMeter
-from crosstrain.results.records import Placement, Usage
+from crosstrain.results.records import Usage, WorkerPlacement
 from crosstrain.stages.train import Trainer, TrainJob
 from crosstrain.training.batches import Batches
 from crosstrain.training.scoring import Scorer
@@ -93,7 +93,7 @@ class _ClusterMeter(UsageMeter):
     def __init__(
         self,
         backend: Backend,
-        placement: Placement,
+        placement: WorkerPlacement,
         earlier: Usage,
         queue: EvaluatorQueue,
         ranks: ServerRanks,

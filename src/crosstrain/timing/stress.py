@@ -18,7 +18,7 @@ from crosstrain.backends.network import build_network
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.launch.job import WorkerJob, WorkerSpec
-from crosstrain.results.records import Placement, Record, Stored
+from crosstrain.results.records import Record, Stored, WorkerPlacement
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.batches import Batches
 from crosstrain.training.specs import network_spec, starting_weights
@@ -58,7 +58,7 @@ class Training:
         self,
         backend: str,
         workload: Workload,
-        placement: Placement,
+        placement: WorkerPlacement,
         batch_size: int | None = None,
         **changes: Any,
     ) -> None:

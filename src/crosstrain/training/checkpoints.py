@@ -18,11 +18,11 @@ from crosstrain.results.records import (
     Machine,
     Manifest,
     Mark,
-    Placement,
     Record,
     Software,
     Timing,
     Usage,
+    WorkerPlacement,
     as_written,
 )
 from crosstrain.study.schema import ExperimentConfig, Framework
@@ -56,7 +56,7 @@ class Origin(Record):
     framework: Framework
     seed: int
     machine: Machine
-    placement: Placement
+    placement: WorkerPlacement
     numerics: int = 1
     software: Software = Software(code="unrecorded", lock="unrecorded")
     graph: str | None = None

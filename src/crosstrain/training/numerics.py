@@ -15,7 +15,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph, Node
 from crosstrain.models.model import imported_layers
 from crosstrain.results.layout import RunFiles
-from crosstrain.results.records import Manifest, Placement, RunRecord
+from crosstrain.results.records import Manifest, RunRecord, WorkerPlacement
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.ids import check_ids
 from crosstrain.training.schedule import Schedule
@@ -33,7 +33,7 @@ class Trained:
     backend: str
     config: ExperimentConfig
     dataset: Manifest
-    placement: Placement
+    placement: WorkerPlacement
     steps: int
     graph: str | None = None
     """An imported model's, as it was trained."""

@@ -13,7 +13,7 @@ from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.models.weights import Tensors, initial_value, read_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.layout import ModelFiles
-from crosstrain.results.records import ImportRecord, Manifest, Placement
+from crosstrain.results.records import ImportRecord, Manifest, WorkerPlacement
 from crosstrain.study.experiments import Experiment
 from crosstrain.study.schema import ExperimentConfig
 
@@ -65,7 +65,7 @@ def _by_decay(group: Group, graph: Graph) -> tuple[Group, ...]:
 
 
 def network_spec(
-    config: ExperimentConfig, manifest: Manifest, graph: Graph, placement: Placement
+    config: ExperimentConfig, manifest: Manifest, graph: Graph, placement: WorkerPlacement
 ) -> NetworkSpec:
     execution = config.experiment.execution
     return NetworkSpec(

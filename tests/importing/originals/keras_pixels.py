@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import applications, layers
 
-from crosstrain.importers.factory import OriginalFactory
+from crosstrain.importers.factory import ModelSource, OriginalFactory
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.keras.importer import Original
 from crosstrain.models.layers.imported import Keras
@@ -112,7 +112,7 @@ def error_of(name, preprocess):
         Keras(call=f"{__file__}:make", args={"name": name}),
         InputSpec(SHAPE, takes_default_pixels=True),
     )
-    maker = OriginalFactory.tried_out(Source(Original, layer, input_spec, name), 3, 0)
+    maker = OriginalFactory.tried_out(ModelSource(Original, layer, input_spec, name), 3, 0)
     normalisation = maker.loading.normalisation
     pixels = np.random.default_rng(0).integers(0, 256, (2, *SHAPE), np.uint8)
     found = Preprocessing(Input(), *normalisation or ((0.0,), (1.0,)))(pixels)

@@ -11,7 +11,7 @@ from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.measured import Measured
 from crosstrain.report.measures import Measure, measures_of
 from crosstrain.report.runs import Run, Source
-from crosstrain.results.records import ORIGINAL, Machine, Placement, RunRecord, StudyIndex
+from crosstrain.results.records import ORIGINAL, Machine, RunRecord, StudyIndex, WorkerPlacement
 from crosstrain.results.timing import Timed
 from crosstrain.statistics import Estimate
 from crosstrain.study.schema import TimingOptions
@@ -64,7 +64,7 @@ class Conditions:
         return counted(value, name.removesuffix("s")) if isinstance(value, int) else str(value)
 
 
-def _processor(machine: Machine, placement: Placement) -> str:
+def _processor(machine: Machine, placement: WorkerPlacement) -> str:
     return (placement.device == "gpu" and machine.gpu) or machine.cpu
 
 

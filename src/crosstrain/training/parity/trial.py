@@ -12,7 +12,7 @@ from crosstrain.backends.info import hand_back_freed_memory
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.models.weights import Tensors, read_weights
-from crosstrain.results.records import Placement
+from crosstrain.results.records import WorkerPlacement
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.batches import Batches
 from crosstrain.training.schedule import Schedule
@@ -57,7 +57,7 @@ def in_float64(step: TrialStep) -> TrialStep:
 
 
 def trials(
-    config: ExperimentConfig, data: Path, graph_file: Path, seed: int, placement: Placement
+    config: ExperimentConfig, data: Path, graph_file: Path, seed: int, placement: WorkerPlacement
 ) -> tuple[Trial, Trial]:
     """The first is in the run's own precision, and the second in float64."""
     manifest, graph = read_manifest(data), Graph.read(graph_file)
