@@ -51,7 +51,9 @@ def main() -> int:
             if planned.stage in ("train", "evaluate", "timing", "report"):
                 continue
             start = time.perf_counter()
-            job = subprocess.Popen([*host_command(planned), "--threads", options.threads])
+            job = subprocess.Popen(
+                [*host_command(planned.job_file, planned.spec.job), "--threads", options.threads]
+            )
             _, status, usage = os.wait4(job.pid, 0)
             peaks.append(usage.ru_maxrss * 1024 / 1e9)
             print(f"{planned.spec.title}: {peaks[-1]:.1f} GB, {time.perf_counter() - start:.0f} s")

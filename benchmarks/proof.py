@@ -48,7 +48,11 @@ def resnet50() -> tuple[dict[str, Any], int]:
 
 def seconds(planned: PlannedJob) -> float:
     start = time.perf_counter()
-    subprocess.run([*host_command(planned), "--threads", THREADS], stdout=sys.stderr, check=True)
+    subprocess.run(
+        [*host_command(planned.job_file, planned.spec.job), "--threads", THREADS],
+        stdout=sys.stderr,
+        check=True,
+    )
     return time.perf_counter() - start
 
 

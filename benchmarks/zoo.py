@@ -20,12 +20,12 @@ from crosstrain.bundle import BACKENDS
 from crosstrain.data.prepare import prepare
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
-from crosstrain.launch.joblog import JobLog
-from crosstrain.launch.local import Allocation, run_workers
+from crosstrain.launch.group import run_group
+from crosstrain.launch.job import Placement
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import on_one_cpu, source_framework
 from crosstrain.results.layout import ModelFiles, RunFiles
-from crosstrain.results.records import AuditRecord, ImportRecord, Keys, RunId
+from crosstrain.results.records import AuditRecord, ImportRecord, Keys
 from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.train import TrainJob
@@ -108,28 +108,25 @@ def config_of(entry: Entry, folder: Path, preset: str) -> ExperimentConfig:
     return resolve_study(study, Path("zoo")).configs[0]
 
 
-def audit(config: ExperimentConfig, run: RunFiles, shared: dict[str, Any], log: JobLog) -> None:
+def audit(config: ExperimentConfig, run: RunFiles, shared: dict[str, Any]) -> None:
     if not run.audit.exists():
         own = {"config": on_one_cpu(config), "framework": source_framework(config)}
-        name = RunId(experiment=config.name, framework=run.folder.name, seed=0)
-        job = AuditJob(run=name, folder=run.folder, **own, **shared)
-        run_workers(job, Allocation(1, log, time.time()))
+        job = AuditJob(folder=run.folder, **own, **shared)
+        run_group(job, Placement(1))
     if failure := AuditRecord.read(run.audit).failure:
         raise CrosstrainError(f"the audit fails: {failure}")
 
 
 def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
-    config, log = config_of(ZOO[name], folder, options.preset), JobLog(name, folder / "log")
+    config = config_of(ZOO[name], folder, options.preset)
     shared = {"seed": 0, "data": folder / "data", "graph": folder / "graph.json"}
     if not (files := ModelFiles(folder)).record.exists():
         prepare(config.dataset, folder / "data")
         for model in filter(None, (e.hub_model for e in imported_layers(config.model).values())):
             hub.fetch(model, None)
         own = {"config": on_one_cpu(config), "framework": source_framework(config), "seeds": (0,)}
-        run_workers(
-            ImportingJob(study_file=Path(name), **own, **shared), Allocation(1, log, time.time())
-        )
+        run_group(ImportingJob(study_file=Path(name), **own, **shared), Placement(1))
     record = ImportRecord.read(files.record)
     if failure := record.proof(name).failure:
         files.record.unlink()
@@ -138,12 +135,12 @@ def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, A
     for backend in options.frameworks:
         run = RunFiles(folder / backend)
         own = {"config": config, "framework": Framework(name=backend, backend=backend)}
-        own |= {"run": run.folder, "checkpoints": run.folder / "checkpoints"}
+        own |= {"folder": run.folder, "checkpoints": run.folder / "checkpoints"}
         if not run.record.exists():
             job = TrainJob(keys=Keys(**dict.fromkeys(Keys.model_fields, "zoo")), **own, **shared)
-            run_workers(job, Allocation(1, log, time.time()))
+            run_group(job, Placement(1))
         if backend == options.frameworks[0]:
-            audit(config, run, shared, log)
+            audit(config, run, shared)
         for weights in run.folder.rglob("*.safetensors"):
             weights.unlink()
         with run.steps.open() as file:

@@ -6,7 +6,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import redirect_stdout
 from dataclasses import replace
 from importlib.util import find_spec
@@ -19,8 +18,8 @@ from tables import table
 from crosstrain.backends import load_info
 from crosstrain.bundle import BACKENDS
 from crosstrain.environments.interpreter import environment_of
-from crosstrain.launch.joblog import JobLog
-from crosstrain.launch.local import Allocation, run_workers
+from crosstrain.launch.group import run_group
+from crosstrain.launch.job import Placement
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import RunRecord
 from crosstrain.study.schema import Framework
@@ -41,7 +40,7 @@ def own_speed(workload: Workload, framework: Framework) -> tuple[float, RunRecor
     folder = Path(tempfile.mkdtemp(dir=workload.folder))
     job = workload.train_job(framework, "tuned", folder)
     with redirect_stdout(sys.stderr):
-        run_workers(job, Allocation(4, JobLog(framework.name, None), time.time()))
+        run_group(job, Placement(4))
     files = RunFiles(folder)
     with files.steps.open() as file:
         rows = [row for row in csv.DictReader(file) if row["warmup"] == "0"]

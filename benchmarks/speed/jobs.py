@@ -3,7 +3,6 @@
 import io
 import random
 import string
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
@@ -18,8 +17,8 @@ from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
 from crosstrain.events import sent_to
 from crosstrain.graph.graph import Graph
-from crosstrain.launch.joblog import JobLog
-from crosstrain.launch.local import Allocation, run_workers
+from crosstrain.launch.group import run_group
+from crosstrain.launch.job import Placement
 from crosstrain.models.layer import NamedLayer
 from crosstrain.models.model import ResNet, imported_layers, name_layers
 from crosstrain.pipeline.imports import on_one_cpu, source_framework
@@ -82,7 +81,7 @@ class Workload:
                     job = ImportingJob(
                         **own, seed=0, seeds=(0,), data=data, graph=file, study_file=file
                     )
-                    run_workers(job, Allocation(2, JobLog(self.name, None), time.time()))
+                    run_group(job, Placement(2))
                 else:
                     graph_of(config, read_manifest(data)).write(file)
         return Graph.read(file)
@@ -95,7 +94,7 @@ class Workload:
             seed=0,
             data=self._own / "prepared",
             graph=self._own / "graph.json",
-            run=run,
+            folder=run,
             checkpoints=run / "checkpoints",
             keys=Keys(**dict.fromkeys(Keys.model_fields, "bench")),
         )

@@ -44,7 +44,7 @@ def train(request: Request, turns: Turns) -> None:
         build, session.build = session.build, build_timed
     else:
         from crosstrain.launch.worker import run_worker
-        from crosstrain.stages import train as stage
+        from crosstrain.stages import trainer as stage
 
         build, stage.build_network = stage.build_network, build_timed
     if request["without"]:

@@ -10,8 +10,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import chdir
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,9 +20,8 @@ from crosstrain.data.prepare import prepare
 from crosstrain.environments.virtual import Environment
 from crosstrain.events import sent_to
 from crosstrain.launch.forking import allow_fork_servers
-from crosstrain.launch.joblog import JobLog
-from crosstrain.launch.local import Allocation
-from crosstrain.launch.members import Member
+from crosstrain.launch.group import start_group
+from crosstrain.launch.job import Placement
 from crosstrain.machine.cores import usable_cores
 from crosstrain.report.analysis.measured import over_launches
 from crosstrain.statistics import ALPHA, Estimate
@@ -55,17 +54,20 @@ def trial(options: argparse.Namespace) -> tuple[list[Estimate], float]:
         one_image=False,
         record=Path(),
     )
-    start, script = Member.start, str(Path(__file__).with_name("slowed.py"))
+    script = str(Path(__file__).with_name("slowed.py"))
 
-    def apart(member: Member, *arguments: object) -> object:
+    @contextmanager
+    def apart(member: ContenderJob, placement: Placement) -> Iterator[object]:
         """Each has a fork server of its own, as two frameworks would, and so its own luck."""
-        own = property(lambda self: [str(self.python), "-I", script, member.job.framework.name])
-        with patch.object(Environment, "command", own):
-            return start(member, *arguments)
+        own = property(lambda self: [str(self.python), "-I", script, member.framework.name])
+        with ExitStack() as stack:
+            with patch.object(Environment, "command", own):
+                group = stack.enter_context(start_group(member, placement))
+            yield group
 
-    allocation = Allocation(1, JobLog("trial", None), time.time(), cores=(options.core,))
-    with patch.object(Member, "start", apart), sent_to(lambda _: None):
-        record = time_contenders(job, allocation)
+    placement = Placement(1, cores=(options.core,))
+    with patch("crosstrain.timing.turns.start_group", apart), sent_to(lambda _: None):
+        record = time_contenders(job, placement)
     speeds = {each.key: log_speeds(each.turns) for each in record.contenders}
     ratios = [over_launches(combined(each, speeds).values()) for each in CONTRASTS]
     return ratios, statistics.mean(record.foreign_cpu_shares)

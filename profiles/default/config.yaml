@@ -1,10 +1,9 @@
 # Snakemake finds this by itself, and it beats --profile key by key. So cores, executor, retries
 # and default resources do not belong here.
 
-# Keys in the stamps' names decide what reruns, and not Snakemake's metadata, which DVC does not carry.
+# The keys in the stamps decide what reruns, and not Snakemake's metadata, which DVC does not carry.
 rerun-triggers: [mtime]
 rerun-incomplete: true
-drop-metadata: true
 # The workflow takes a lock of its own, which a kill releases.
 nolock: true
 # One experiment's failure does not stop the others.

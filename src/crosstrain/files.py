@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import os
 import shutil
 import sys
@@ -125,3 +126,7 @@ def size_of(path: Path) -> int:
     if not path.is_dir():
         return path.lstat().st_size
     return sum(Path(folder, n).lstat().st_size for folder, _, names in os.walk(path) for n in names)
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

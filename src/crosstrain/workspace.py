@@ -4,7 +4,7 @@ from pathlib import Path
 
 WORKSPACE = Path(".crosstrain")
 JOBS = WORKSPACE / "jobs"
-STAMPS = WORKSPACE / "stamps"
+STUDIES = WORKSPACE / "studies"
 LOCKS = WORKSPACE / "locks"
 INVOCATION_LOCK = LOCKS / "invocation"
 OPTIONS = WORKSPACE / "options"

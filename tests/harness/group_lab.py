@@ -13,8 +13,9 @@ import psutil
 from crosstrain.bundle import OWN_COMMAND
 from crosstrain.environments.interpreter import environment_of
 from crosstrain.environments.virtual import Environment
+from crosstrain.launch.group import run_group
+from crosstrain.launch.job import Placement
 from crosstrain.launch.joblog import JobLog
-from crosstrain.launch.local import Allocation, run_workers
 from crosstrain.pipeline.planned import JobSpec
 from harness.lab import Lab
 from harness.support import IMPORT_PATH, REPOSITORY
@@ -49,7 +50,7 @@ class GroupLab(Lab):
                 queue = self._teams.pop(next(iter(self._teams)))
                 described = [(w.model_dump(mode="json", exclude_none=True), p) for w, p in queue]
                 file.write_text(json.dumps(described))
-                run_workers(queue[0][0], Allocation(4, log, time.time()))
+                run_group(queue[0][0], Placement(4))
         return log.path.read_text()
 
     def add(self, job, patch=None):
@@ -67,7 +68,8 @@ class JobLab(Lab):
     def add(self, job, patch=None):
         environment_of(job.framework, self.device).build()
         name = self.folder / f"job{len(self.jobs)}"
-        job = JobSpec(job=job, title="run", stamp=name / "k.key", results=name, study_file=name)
+        job = job.model_copy(update={"results": name})
+        job = JobSpec(job=job, title="run", stamp=name / "job.stamp", study_file=name)
         name.with_suffix(".json").write_text(job.model_dump_json(exclude_none=True))
         self.jobs.append(name.with_suffix(".json"))
 

@@ -17,12 +17,12 @@ from crosstrain.backends.info import KernelOptions
 from crosstrain.bundle import import_lock
 from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
+from crosstrain.files import key_of
 from crosstrain.launch.job import WorkerSpec
 from crosstrain.launch.specs import kernel_settings
 from crosstrain.machine.description import describe_machine
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import on_one_cpu, source_framework
-from crosstrain.pipeline.keys import key_of
 from crosstrain.results.layout import ModelFiles, RunFiles
 from crosstrain.results.records import Evaluation, Keys, ParityRecord, RunRecord, WorkerPlacement
 from crosstrain.stages.evaluate import EvaluateJob
@@ -81,7 +81,9 @@ class Lab:
         outcome = Outcome(RunFiles(output), checkpoints or output / "checkpoints")
         shared = self.shared(config, framework, seed)
         keys = Keys(**dict.fromkeys(Keys.model_fields, key_of(framework, str(shared["data"]))))
-        self.add(TrainJob(**shared, run=output, checkpoints=outcome.checkpoints, keys=keys), patch)
+        self.add(
+            TrainJob(**shared, folder=output, checkpoints=outcome.checkpoints, keys=keys), patch
+        )
         if evaluate:
             self.add(EvaluateJob(**shared, weights=outcome.files.model, output=output))
         return outcome

@@ -254,7 +254,7 @@ def batch_norm_fused(backend):
 
 
 def examples_reside(backend):
-    return mock.patch("crosstrain.stages.train.should_reside", lambda *_: True)
+    return mock.patch("crosstrain.stages.trainer.should_reside", lambda *_: True)
 
 
 def _tracing(change):

@@ -14,11 +14,11 @@ from crosstrain import hub
 from crosstrain.data.padding import own_padding
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
+from crosstrain.launch.job import Placement
 from crosstrain.models.hub_model import HubModel
 from crosstrain.pipeline.plan import Plan
-from crosstrain.pipeline.stamps import write_stamp
 from crosstrain.results.records import ImportRecord
-from crosstrain.stages import download, prepare
+from crosstrain.results.stamps import write_stamp
 from crosstrain.study.loading import load_study
 
 MODEL = HubModel(NAME)
@@ -64,8 +64,9 @@ def prepared(plan):
     (planned,) = plan.of_stage("prepare")
     for each in plan.of_stage("download"):
         if each.is_pending:
-            download.run(each.spec.job)
-    write_stamp(planned.spec.stamp, planned.spec.content, prepare.run(planned.spec.job))
+            each.spec.job.run(Placement())
+    files = planned.spec.job.run(Placement())
+    write_stamp(planned.spec.stamp, planned.spec.key, planned.spec.content, files)
     return read_manifest(planned.spec.job.folder).vocabulary
 
 

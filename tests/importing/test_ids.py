@@ -10,8 +10,8 @@ from crosstrain.graph.graph import OUTPUTS, Init, Parameter
 from crosstrain.graph.lookups import Lookups, guarded
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.tracer import Tracer
+from crosstrain.launch.job import Placement
 from crosstrain.results.records import Vocabulary
-from crosstrain.stages import check as check_stage
 from crosstrain.stages.check import Checked, CheckJob
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.predict import PredictJob
@@ -118,4 +118,4 @@ def test_the_import_evaluate_and_predict_each_stop_at_it(tmp_path):
     found = {key: shared[key] for key in ("config", "data", "graph")}
     checked = (Checked(**found, has_files=True, runs={}),)
     with pytest.raises(CrosstrainError, match=f"experiments.base: {message} the test split"):
-        check_stage.run(CheckJob(study_file="study.yaml", results=tmp_path, experiments=checked))
+        CheckJob(study_file="study.yaml", results=tmp_path, experiments=checked).run(Placement())

@@ -13,7 +13,8 @@ from crosstrain.importers import functions
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.tracer import Tracer
 from crosstrain.results.layout import RunFiles
-from crosstrain.training.numerics import NUMERICS, Trained
+from crosstrain.results.stamps import NUMERICS
+from crosstrain.training.numerics import Trained
 
 
 def traced(form):

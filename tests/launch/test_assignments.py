@@ -6,7 +6,8 @@ from harness.support import tiny_study
 from crosstrain.backends.info import KernelOptions
 from crosstrain.bundle import BACKENDS
 from crosstrain.environments.virtual import Environment
-from crosstrain.launch.specs import WorkerRequest, assign, kernel_settings, worker_variables
+from crosstrain.launch.job import Placement
+from crosstrain.launch.specs import assign, kernel_settings, worker_variables
 from crosstrain.stages.probe import ProbeJob
 from crosstrain.study.loading import resolve_study
 
@@ -22,7 +23,7 @@ def test_only_variables_that_steer_a_framework_are_recorded(tmp_path, monkeypatc
     loaded = resolve_study(tiny_study([framework], execution={"device": "cpu"}), Path())
     places = {"data": tmp_path, "graph": tmp_path, "probe": tmp_path}
     job = ProbeJob(config=loaded.configs[0], framework=loaded.study.frameworks[0], seed=0, **places)
-    worker_spec, _ = assign(WorkerRequest(job=job, threads=1), 1, 0.0, tmp_path)
+    worker_spec, _ = assign(job, Placement(), 1, 1, tmp_path)
     recorded = {name for name, value in worker_spec.placement.settings.items() if value == "mine"}
     assert recorded == {own, "MKL_CBWR"}
     assert worker_variables(worker_spec, None).keys() >= set(PRIVATE)

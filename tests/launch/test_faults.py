@@ -62,11 +62,11 @@ PREAMBLE = "import os, sys, time; from crosstrain import events; events.connect(
 def supervise(folder, *scripts):
     """Each script is a member. Returns the failure, once the processes are gone."""
     members = [Role(f"worker {rank}", rank) for rank in range(len(scripts))]
-    rendezvous, log = Rendezvous(folder, len(scripts)), JobLog("run", folder / "log")
-    with pytest.raises(CrosstrainError) as failure, Processes() as processes:
+    log = JobLog("run", folder / "log")
+    with pytest.raises(CrosstrainError) as failure, log.capturing(), Processes() as processes:
         for rank, script in enumerate(scripts):
             processes.start(rank, [sys.executable, "-uc", f"{PREAMBLE}\n{script}"], {})
-        supervisor.Supervisor(members, rendezvous, log).follow(processes)
+        supervisor.Supervisor(members, folder, processes).wait()
     assert all(process.poll() is not None for process in processes._started)
     return str(failure.value)
 

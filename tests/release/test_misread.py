@@ -44,7 +44,7 @@ def test_only_the_runs_on_misread_data_are_remade_and_the_terminal_says_why(proj
     for _ in ("read", "remembered"):
         planned = plan()
         assert to_train(planned) == WRONG
-        said = "\n".join(replacements(planned))
+        said = "\n".join(replacements(planned, planned.pending()))
         assert all(word in said for word in ("rounded", "quotation marks", "thousands"))
         assert "settings or inputs have changed" not in said
     assert {name for name, each in planned.experiments.items() if each.data.exists()} == RIGHT

@@ -15,9 +15,9 @@ from crosstrain.report.aggregate import write_report
 from crosstrain.report.measures import TIME_PARTS
 from crosstrain.report.render.table import Figure, Table, as_csv, as_markdown
 from crosstrain.report.runs import read_source
-from crosstrain.report.settings import study_text
 from crosstrain.report.sheets import runs_csv
 from crosstrain.results import records, timing
+from crosstrain.results.migrations import study_text
 from crosstrain.statistics import Estimate
 from crosstrain.study.loading import load_study
 
@@ -203,7 +203,9 @@ def test_the_report_command_remakes_all_from_the_results_alone(tmp_path, capsys)
 def test_results_that_kept_no_study_file_give_one_that_loads_as_the_same_experiments(tmp_path):
     study = Study(tmp_path).add("plain", options={"augment": {"flip": True}})
     source = read_source(study.add("grid,x", swept={"model.conv1.filters": 7}).save())
-    (tmp_path / "study.yaml").write_text(study_text(source))
+    (tmp_path / "study.yaml").write_text(
+        study_text(source.index, [each.record for each in source.runs])
+    )
     for ours, each in zip(load_study(tmp_path / "study.yaml").configs, source.runs, strict=True):
         theirs = each.record.config
         assert (ours.name, ours.model, ours.dataset) == (theirs.name, theirs.model, theirs.dataset)

@@ -5,8 +5,8 @@ import json
 import pytest
 from harness.synthetic import Study
 
+from crosstrain.launch.caches import empty_caches, names_a_cache
 from crosstrain.machine import usage
-from crosstrain.timing.caches import empty_caches, names_a_cache
 
 
 def edit(file, change):

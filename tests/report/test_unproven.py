@@ -8,6 +8,7 @@ from harness.synthetic import Study
 
 from crosstrain.cli import main
 from crosstrain.errors import CrosstrainError
+from crosstrain.launch.job import Placement
 from crosstrain.report.aggregate import write_report
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import AuditRecord, Comparison, ImportRecord, StudyIndex
@@ -48,7 +49,7 @@ def test_the_report_is_written_without_it_and_then_the_job_fails(study, tmp_path
     results = study.save()
     job = report.ReportJob(results=results.folder, index=StudyIndex.read(results.index))
     with pytest.raises(CrosstrainError, match=f"base/paddle/seed2: {FAILURE}"):
-        report.run(job)
+        job.run(Placement())
     *others, last = read_rows(results.runs_table)
     assert {row["status"] for row in others} == {"ok"}
     assert (last["status"], last["accuracy"], last["samples_per_s"]) == ("unproven", "", "")

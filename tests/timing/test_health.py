@@ -12,7 +12,7 @@ from crosstrain.bundle import MACHINE_STUDIES
 from crosstrain.data.digests import Digests
 from crosstrain.pipeline.keys import Inputs, experiment_keys
 from crosstrain.study.loading import load_study
-from crosstrain.timing import health
+from crosstrain.timing import health_checks
 from crosstrain.timing.stress import Readings, StressJob, Workload
 
 ANSWERS = json.loads((MACHINE_STUDIES / "answers.json").read_text())["losses"]
@@ -45,9 +45,9 @@ def test_the_stored_answers_hold_and_a_slightly_wrong_product_is_caught(tmp_path
     faulty = stress(lab, configs[-1:], target.backend, ["inexact_inputs"])
     lab.run()
     answers = {config.name: answers_of(config, tmp_path) for config in configs}
-    assert health.check_arithmetic({"sound": sound()}, answers).ok
+    assert health_checks.check_arithmetic({"sound": sound()}, answers).ok
     assert 1 < sound().product_gflop_per_s < 1e6
-    check = health.check_arithmetic({"sound": sound(), "faulty": faulty()}, answers)
+    check = health_checks.check_arithmetic({"sound": sound(), "faulty": faulty()}, answers)
     assert not check.ok and check.detail.endswith("see dense in faulty")
 
 
@@ -55,7 +55,7 @@ def test_a_loss_that_is_no_number_fails():
     readings = Readings(
         digest="", losses={"a": (1, float("nan"))}, product_gflop_per_s=1, speeds=()
     )
-    assert not health.check_arithmetic({"x": readings}, {"a": (1, 1)}).ok
+    assert not health_checks.check_arithmetic({"x": readings}, {"a": (1, 1)}).ok
 
 
 @pytest.fixture(scope="module")
@@ -76,21 +76,21 @@ def readings(tmp_path_factory):
 
 @pytest.mark.xdist_group("health")
 def test_a_rerun_that_differs_by_one_bit_of_one_input_fails(readings):
-    assert health.check_rerun({"x": readings["steady"]}, {"x": readings["twin"]}).ok
-    assert not health.check_rerun({"x": readings["steady"]}, {"x": readings["flaky"]}).ok
+    assert health_checks.check_rerun({"x": readings["steady"]}, {"x": readings["twin"]}).ok
+    assert not health_checks.check_rerun({"x": readings["steady"]}, {"x": readings["flaky"]}).ok
 
 
 @pytest.mark.xdist_group("health")
 def test_speed_that_fades_under_load_fails(readings):
-    assert health.check_load({"steady": readings["steady"]}, 2).ok
-    check = health.check_load({name: readings[name] for name in ("steady", "fading")}, 2)
+    assert health_checks.check_load({"steady": readings["steady"]}, 2).ok
+    check = health_checks.check_load({name: readings[name] for name in ("steady", "fading")}, 2)
     assert not check.ok and "fading ran at" in check.detail
 
 
 @pytest.mark.xdist_group("health")
 def test_one_slow_gpu_fails(readings):
-    assert health.check_alike({name: readings[name] for name in ("steady", "twin")}).ok
-    check = health.check_alike({name: readings[name] for name in ("steady", "slow", "twin")})
+    assert health_checks.check_alike({name: readings[name] for name in ("steady", "twin")}).ok
+    check = health_checks.check_alike({name: readings[name] for name in ("steady", "slow", "twin")})
     assert not check.ok and check.detail.startswith("slow ran at")
 
 

@@ -11,9 +11,7 @@ from harness.lab import Lab
 from harness.support import tiny_study, write_npz
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.launch.joblog import JobLog
-from crosstrain.launch.local import Allocation
-from crosstrain.launch.members import Member
+from crosstrain.launch.job import Placement
 from crosstrain.machine import memory
 from crosstrain.study.schema import TimingOptions
 from crosstrain.timing import turns
@@ -44,12 +42,12 @@ def contender(
     )
 
 
-def allocation():
-    return Allocation(2, JobLog("timing", Path("timing.log")), time.time())
+def placement():
+    return Placement(2)
 
 
 def started(job, stack):
-    worker = turns.Worker(Member(job, 0, allocation(), ()), stack)
+    worker = turns.Worker(job, placement(), stack)
     worker.wait_until_warm()
     return worker
 
@@ -92,7 +90,7 @@ def test_a_worker_takes_its_turns_takes_no_cpu_between_them_and_profiles_itself(
 def test_one_and_two_workers_that_lack_the_memory_take_turns_by_launch(lab, monkeypatch):
     monkeypatch.setattr(turns, "free_memory_mb", lambda: 100)
     job = timing_job(contender(lab), contender(lab, "two", distribute={"workers": 2}))
-    record = turns.time_contenders(job, allocation())
+    record = turns.time_contenders(job, placement())
     assert not record.together
     assert [each.placement.workers for each in record.contenders] == [1, 2]
     assert [list(log_speeds(each.turns)) for each in record.contenders] == [[0, 1]] * 2
@@ -102,14 +100,14 @@ def test_a_contender_that_fails_is_named_with_its_cause_and_the_way_out(lab):
     job = timing_job(contender(lab), contender(lab, "two"))
     next(lab.folder.glob("data-*/train-images.npy")).write_bytes(b"")
     with pytest.raises(CrosstrainError, match=r"(?s)base/paddle: .* is damaged.*timing: false"):
-        turns.time_contenders(job, allocation())
+        turns.time_contenders(job, placement())
 
 
 def test_stock_twins_that_fail_are_left_out_and_stop_nothing(lab):
     twins = (contender(lab, key).model_copy(update={"is_stock_twin": True}) for key in "ab")
     job = timing_job(*twins)
     next(lab.folder.glob("data-*/train-images.npy")).write_bytes(b"")
-    assert turns.time_contenders(job, allocation()).contenders == ()
+    assert turns.time_contenders(job, placement()).contenders == ()
 
 
 @pytest.mark.slow
@@ -123,7 +121,7 @@ def test_compile_time_is_taken_without_the_users_disk_cache(lab, monkeypatch, ba
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     layers = ["flatten", {"dense": {"units": "classes"}}]
     job = contender(lab, "one", backend, layers, compile=backend == "torch")
-    _, timed = turns._try_out(job, Member(job, 0, allocation(), ()))
+    _, timed = turns._try_out(job, placement())
     assert timed.is_cold and timed.compile_s > 0 and not cache.exists()
     with ExitStack() as stack:
         started(job, stack)

@@ -127,7 +127,7 @@ def training(folder, **changes):
         seed=0,
         data=folder,
         graph=folder,
-        run=folder,
+        folder=folder,
         checkpoints=folder,
         keys=Keys(**dict.fromkeys(Keys.model_fields, "key")),
         tracking=loaded.study.tracking,

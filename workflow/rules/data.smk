@@ -1,40 +1,52 @@
-download_stage = Stage(plan, "download")
-prepare_stage = Stage(plan, "prepare")
+DOWNLOAD = NOTES / "downloads/{download}/download.stamp"
 
 
 rule download:
-    """Fetch a dataset or pretrained weights. Local, since compute nodes often have no network."""
+    """Fetch a dataset or a model into the cache. Local, since nodes often have no network."""
     input:
-        download_stage.inputs,
+        unpack(
+            study.download.reads(
+                environment=ENVIRONMENT,
+                download=DOWNLOAD,
+            )
+        ),
     output:
-        download_stage.stamp,
+        stamp=DOWNLOAD,
     log:
-        download_stage.log,
+        LOGS / "download-{download}.log",
     localrule: True
     container:
-        download_stage.image
-    threads: download_stage.threads
+        study.download.container
     params:
-        command=download_stage.command,
+        crosstrain=study.download.crosstrain,
+        job=study.download.job,
     shell:
-        "{params.command} --threads {threads} --log {log:q}"
+        "{params.crosstrain} stage download {params.job} --log {log:q}"
 
 
 rule prepare:
     """Decode, split and resize a dataset into arrays that are mapped from disk."""
     input:
-        prepare_stage.inputs,
+        unpack(
+            study.prepare.reads(
+                environment=ENVIRONMENT,
+                download=rules.download.output.stamp,
+            )
+        ),
+        source=study.prepare.local_files,
     output:
-        prepare_stage.stamp,
+        manifest=RESULTS / "data/{data}/manifest.json",
+        stamp=RESULTS / "data/{data}/prepare.stamp",
     log:
-        prepare_stage.log,
+        LOGS / "prepare-{data}.log",
     container:
-        prepare_stage.image
-    threads: prepare_stage.threads
+        study.prepare.container
+    threads: 4
     resources:
-        mem_mb=prepare_stage.memory,
-        runtime=prepare_stage.runtime,
+        mem_mb=more_on_retry(4000),
+        runtime=120,
     params:
-        command=prepare_stage.command,
+        crosstrain=study.prepare.crosstrain,
+        job=study.prepare.job,
     shell:
-        "{params.command} --threads {threads} --log {log:q}"
+        "{params.crosstrain} stage prepare {params.job} --threads {threads} --log {log:q}"

@@ -1,36 +1,37 @@
-environment_stage = Stage(plan, "environment")
-image_stage = Stage(plan, "image")
-
-
 rule environment:
     """Build a hash-locked environment into the cache."""
     input:
-        environment_stage.inputs,
+        lock=study.environment.local_files,
     output:
-        environment_stage.stamp,
+        stamp=NOTES / "environments/{environment}/environment.stamp",
     log:
-        environment_stage.log,
+        LOGS / "environment-{environment}.log",
     localrule: True
     container:
-        environment_stage.image
-    threads: environment_stage.threads
+        study.environment.container
     params:
-        command=environment_stage.command,
+        crosstrain=study.environment.crosstrain,
+        job=study.environment.job,
     shell:
-        "{params.command} --threads {threads} --log {log:q}"
+        "{params.crosstrain} stage environment {params.job} --log {log:q}"
 
 
 rule image:
     """Build or pull that environment as an Apptainer image, when jobs run in containers."""
+    input:
+        lock=study.image.local_files,
     output:
-        touch(image_stage.stamp),
+        stamp=touch(NOTES / "images/{environment}/image.stamp"),
     log:
-        image_stage.log,
+        LOGS / "image-{environment}.log",
     localrule: True
     container:
-        image_stage.image
-    threads: image_stage.threads
+        study.image.container
     params:
-        command=image_stage.command,
+        crosstrain=study.image.crosstrain,
+        names=study.image.image_names,
     shell:
-        "{params.command} --log {log:q}"
+        "{params.crosstrain} images --sif {params.names:q} --log {log:q}"
+
+
+ENVIRONMENT = (rules.image if study.uses_images else rules.environment).output.stamp

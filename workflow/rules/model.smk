@@ -1,42 +1,54 @@
-model_stage = Stage(plan, "model")
-check_stage = Stage(plan, "check")
-
-
 rule model:
-    """Turn a model's layers into the graph that all later stages read."""
+    """Turn a model's layers, or a user's own model, into the graph that later rules read."""
     input:
-        model_stage.inputs,
+        unpack(
+            study.model.reads(
+                environment=ENVIRONMENT,
+                download=rules.download.output.stamp,
+                prepare=rules.prepare.output.manifest,
+            )
+        ),
+        code=study.model.local_files,
     output:
-        model_stage.stamp,
+        graph=RESULTS / "data/models/{model}/graph.json",
+        stamp=RESULTS / "data/models/{model}/model.stamp",
     log:
-        model_stage.log,
+        LOGS / "model-{model}.log",
     container:
-        model_stage.image
-    threads: model_stage.threads
+        study.model.container
+    threads: study.model.threads
     resources:
-        mem_mb=model_stage.memory,
-        runtime=model_stage.runtime,
+        mem_mb=study.model.memory,
+        runtime=60,
     params:
-        command=model_stage.command,
+        crosstrain=study.model.crosstrain,
+        job=study.model.job,
     shell:
-        "{params.command} --threads {threads} --log {log:q}"
+        "{params.crosstrain} stage model {params.job} --threads {threads} --log {log:q}"
 
 
 rule check:
     """Fit every model, weight file and checkpoint to its data before anything trains."""
     input:
-        check_stage.inputs,
+        unpack(
+            study.check.reads(
+                environment=ENVIRONMENT,
+                download=rules.download.output.stamp,
+                prepare=rules.prepare.output.manifest,
+                model=rules.model.output.graph,
+            )
+        ),
     output:
-        check_stage.stamp,
+        stamp=NOTES / "check.stamp",
     log:
-        check_stage.log,
+        LOGS / "check.log",
     container:
-        check_stage.image
-    threads: check_stage.threads
+        study.check.container
     resources:
-        mem_mb=check_stage.memory,
-        runtime=check_stage.runtime,
+        mem_mb=more_on_retry(2000),
+        runtime=15,
     params:
-        command=check_stage.command,
+        crosstrain=study.check.crosstrain,
+        job=study.check.job,
     shell:
-        "{params.command} --threads {threads} --log {log:q}"
+        "{params.crosstrain} stage check {params.job} --log {log:q}"

@@ -1,42 +1,66 @@
-probe_stage = Stage(plan, "probe")
-parity_stage = Stage(plan, "parity")
+# `train` is an input only where an experiment starts from another one's run.
+PARITY = RESULTS / "parity/{experiment}/{framework}"
 
 
 rule probe:
     """Record what an experiment's first framework computes in a few steps."""
     input:
-        probe_stage.inputs,
+        unpack(
+            study.probe.reads(
+                environment=ENVIRONMENT,
+                prepare=rules.prepare.output.manifest,
+                model=rules.model.output.graph,
+                check=rules.check.output.stamp,
+                train=RUN / "model.safetensors",
+            )
+        ),
+        weights=study.probe.local_files,
     output:
-        temp(probe_stage.stamp),
+        probe=temp(NOTES / "probes/{experiment}/{framework}/probe.npz"),
+        stamp=NOTES / "probes/{experiment}/{framework}/probe.stamp",
     log:
-        probe_stage.log,
+        LOGS / "{experiment}/{framework}/probe.log",
     container:
-        probe_stage.image
-    threads: probe_stage.threads
+        study.probe.container
+    threads: study.probe.threads
     resources:
-        mem_mb=probe_stage.memory,
-        runtime=probe_stage.runtime,
+        mem_mb=study.probe.memory,
+        runtime=60,
     params:
-        command=probe_stage.command,
+        crosstrain=study.probe.crosstrain,
+        job=study.probe.job,
     shell:
-        "{params.command} --threads {threads} --log {log:q}"
+        "{params.crosstrain} stage probe {params.job} --threads {threads} --log {log:q}"
 
 
 rule parity:
     """Repeat those steps in another framework and compare. A disagreement blocks training."""
     input:
-        parity_stage.inputs,
+        unpack(
+            study.parity.reads(
+                environment=ENVIRONMENT,
+                prepare=rules.prepare.output.manifest,
+                model=rules.model.output.graph,
+                check=rules.check.output.stamp,
+                train=RUN / "model.safetensors",
+                probe=rules.probe.output.probe,
+                parity=PARITY / "parity.json",
+            )
+        ),
+        weights=study.parity.local_files,
     output:
-        parity_stage.stamp,
+        record=PARITY / "parity.json",
+        stamp=PARITY / "parity.stamp",
     log:
-        parity_stage.log,
+        LOGS / "{experiment}/{framework}/parity.log",
     container:
-        parity_stage.image
-    threads: parity_stage.threads
+        study.parity.container
+    threads: study.parity.threads
     resources:
-        mem_mb=parity_stage.memory,
-        runtime=parity_stage.runtime,
+        mem_mb=study.parity.memory,
+        runtime=60,
     params:
-        command=parity_stage.command,
+        crosstrain=study.parity.crosstrain,
+        job=study.parity.job,
     shell:
-        "{params.command} --threads {threads} --log {log:q}"
+        "{params.crosstrain} stage parity {params.job} --threads {threads} --log {log:q}"

@@ -1,21 +1,36 @@
-report_stage = Stage(plan, "report")
-
-
 rule report:
     """Aggregate the runs into tables, figures and the page."""
     input:
-        report_stage.inputs,
+        unpack(
+            study.report.reads(
+                environment=ENVIRONMENT,
+                prepare=rules.prepare.output.manifest,
+                model=rules.model.output.graph,
+                parity=rules.parity.output.record,
+                train=rules.train.output.record,
+                evaluate=rules.evaluate.output.scores,
+                audit=rules.audit.output.record,
+                timing=rules.timing.output.rounds,
+                health=rules.health.output.record,
+            )
+        ),
     output:
-        report_stage.stamp,
+        page=report(RESULTS / "report.html", category="Study"),
+        runs=report(RESULTS / "runs.csv", category="Study"),
+        summary=RESULTS / "summary.json",
+        curves=RESULTS / "curves.csv",
+        parity=RESULTS / "parity.csv",
+        study=RESULTS / "study.json",
+        stamp=RESULTS / "runs/report.stamp",
     log:
-        report_stage.log,
+        LOGS / "report.log",
     container:
-        report_stage.image
-    threads: report_stage.threads
+        study.report.container
     resources:
-        mem_mb=report_stage.memory,
-        runtime=report_stage.runtime,
+        mem_mb=more_on_retry(4000),
+        runtime=30,
     params:
-        command=report_stage.command,
+        crosstrain=study.report.crosstrain,
+        job=study.report.job,
     shell:
-        "{params.command} --threads {threads} --log {log:q}"
+        "{params.crosstrain} stage report {params.job} --log {log:q}"

@@ -1,44 +1,60 @@
-timing_stage = Stage(plan, "timing")
-health_stage = Stage(plan, "health")
-
-
 rule timing:
     """Let the contenders of each speed comparison take turns, until its ratio is precise."""
     input:
-        timing_stage.inputs,
+        unpack(
+            study.timing.reads(
+                environment=ENVIRONMENT,
+                download=rules.download.output.stamp,
+                prepare=rules.prepare.output.manifest,
+                model=rules.model.output.graph,
+                check=rules.check.output.stamp,
+                parity=rules.parity.output.record,
+            )
+        ),
     output:
-        timing_stage.stamp,
+        rounds=RESULTS / "runs/timing/{contest}/timing.json",
+        stamp=RESULTS / "runs/timing/{contest}/timing.stamp",
     log:
-        timing_stage.log,
-    priority: timing_stage.priority
+        LOGS / "timing-{contest}.log",
+    priority: study.timing.priority
     container:
-        timing_stage.image
-    threads: timing_stage.threads
+        study.timing.container
+    threads: study.timing.threads
     resources:
-        mem_mb=timing_stage.memory,
-        runtime=timing_stage.runtime,
+        mem_mb=study.timing.memory,
+        runtime=study.timing.minutes,
     params:
-        command=timing_stage.command,
+        crosstrain=study.timing.crosstrain,
+        job=study.timing.job,
     shell:
-        "{params.command} --threads {threads} --log {log:q}"
+        "{params.crosstrain} stage timing {params.job} --threads {threads} --log {log:q}"
 
 
 rule health:
     """Check a machine's arithmetic and steadiness, for `crosstrain benchmark`."""
     input:
-        health_stage.inputs,
+        unpack(
+            study.health.reads(
+                environment=ENVIRONMENT,
+                prepare=rules.prepare.output.manifest,
+                model=rules.model.output.graph,
+                check=rules.check.output.stamp,
+            )
+        ),
     output:
-        health_stage.stamp,
+        record=RESULTS / "runs/health/health.json",
+        stamp=RESULTS / "runs/health/health.stamp",
     log:
-        health_stage.log,
-    priority: health_stage.priority
+        LOGS / "health.log",
+    priority: study.health.priority
     container:
-        health_stage.image
-    threads: health_stage.threads
+        study.health.container
+    threads: study.health.threads
     resources:
-        mem_mb=health_stage.memory,
-        runtime=health_stage.runtime,
+        mem_mb=study.health.memory,
+        runtime=60,
     params:
-        command=health_stage.command,
+        crosstrain=study.health.crosstrain,
+        job=study.health.job,
     shell:
-        "{params.command} --threads {threads} --log {log:q}"
+        "{params.crosstrain} stage health {params.job} --threads {threads} --log {log:q}"

@@ -31,7 +31,6 @@ _COMMANDS = (
     internal.add_stage,
     internal.add_tracker,
     internal.add_worker,
-    internal.add_onnx,
 )
 
 

@@ -7,20 +7,33 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from crosstrain import hub
 from crosstrain.errors import naming
+from crosstrain.importers import original_class
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.loading import Loading
 from crosstrain.importers.original import Original, changed
 from crosstrain.importers.user_code import showing_their_traceback
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
+from crosstrain.results.records import HubPin
 
 
 class ModelSource(NamedTuple):
+    """All that it takes to make an imported layer's original."""
+
     kind: type[Original]
     layer: Imported
     input_spec: InputSpec
     place: str
+
+    @classmethod
+    def fetched(
+        cls, layer: Imported, input_spec: InputSpec, place: str, pin: HubPin | None
+    ) -> "ModelSource":
+        if layer.hub_model:
+            hub.fetch(layer.hub_model, pin)
+        return cls(original_class(layer), layer, input_spec, place)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Node
+from crosstrain.graph.operations import order_of
 from crosstrain.graph.rewrites.modes import for_evaluation
-from crosstrain.models.layer import as_float32
+from crosstrain.models.layer import LayerBuilder, as_float32
 
 _SHAPING = ("identity", "reshape")
 
@@ -77,3 +78,8 @@ def _structure(graph: Graph) -> list[object]:
     numbers = {v: n for n, v in enumerate(value for node in graph.nodes for value in node.outputs)}
     nodes = [(n.op, [numbers.get(v, v) for v in n.inputs], n.attributes) for n in graph.nodes]
     return [*nodes, numbers.get(graph.outputs[OUTPUTS])]
+
+
+def in_layout(builder: LayerBuilder, x: str, old: str, new: str) -> str:
+    is_image = len(builder.shape(x)) == len(old)
+    return builder.transpose(x, order=order_of(old, new)) if is_image and old != new else x

@@ -1,8 +1,6 @@
 """Find or prepare the labelled data that `crosstrain evaluate` scores on."""
 
 import os
-import subprocess
-import sys
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,9 @@ from crosstrain.data.sources.remote import download_folder
 from crosstrain.data.sources.tables.shards import TABLE_SUFFIXES
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
+from crosstrain.files import write_atomically
 from crosstrain.inference.trained import TrainedModel
+from crosstrain.pipeline.commands import run_here
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.results.records import Manifest
 from crosstrain.stages.download import DownloadJob
@@ -120,16 +120,10 @@ def _fetch_with_tfds(dataset: Dataset, scratch: Path) -> None:
     """Run the workflow's own download job, since TFDS has an environment to itself."""
     if dataset.manual_dir:
         dataset = dataset.model_copy(update={"manual_dir": dataset.manual_dir.absolute()})
-    job = JobSpec(
-        job=DownloadJob(place=f"TFDS: {dataset.tfds}", dataset=dataset),
-        title="download",
-        stamp=scratch / "download-tfds.key",
-        results=scratch,
-        study_file=Path("TFDS"),
-    )
-    (scratch / "job.json").write_text(job.model_dump_json(exclude_none=True), encoding="utf-8")
-    environment = Environment.bundled("tfds")
-    environment.build()
-    command = [*environment.command, "stage", "job.json"]
-    if subprocess.run(command, cwd=scratch, stdout=sys.stderr, check=False).returncode:
-        raise CrosstrainError(f"tfds: {dataset.tfds} could not be fetched")
+    job = DownloadJob(place=f"TFDS: {dataset.tfds}", dataset=dataset)
+    spec = JobSpec(job=job, title="download", stamp=Path("download.stamp"), study_file=Path("TFDS"))
+    with chdir(scratch):
+        write_atomically(file := Path("job.json"), spec.model_dump_json(exclude_none=True))
+        Environment.bundled("tfds").build()
+        if not run_here(file, job):
+            raise CrosstrainError(f"tfds: {dataset.tfds} could not be fetched")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,13 @@ from crosstrain.files import explaining_full_disk, remove
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import OUTPUTS, Input
 from crosstrain.graph.operations import BATCH
-from crosstrain.inference.launching import Launch
+from crosstrain.inference.launching import Launch, run_quietly
 from crosstrain.inference.trained import TrainedModel
+from crosstrain.launch.job import Placement
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import source_framework
 from crosstrain.results.records import Record, Stored, Vocabulary
-from crosstrain.stages.export import LABELS, ExportJob, Format
+from crosstrain.stages.export import LABELS, ExportJob, Format, OnnxJob
 from crosstrain.study.schema import BackendName, Framework
 
 DESCRIPTION = "export.json"
@@ -62,9 +62,12 @@ def export(
             framework = source.backend
             fields |= {"framework": source, "folder": model.working_directory, "pins": model.pins}
         launch = Launch(framework, "cpu", preset="stock", python=python)
-        launch.perform(ExportJob, model, scratch, draft, scratch, **fields)
+        job = launch.perform(ExportJob, model, scratch, draft, scratch, **fields)
         if format == "onnx":
-            _write_onnx(scratch / "graph.json", model.weights, draft)
+            run_quietly(
+                OnnxJob.model_validate(dict(job)),
+                Placement(environment=Environment.bundled("onnx")),
+            )
         if model.manifest.vocabulary:
             model.tokenizer.save(draft)
         classes = model.manifest.classes
@@ -114,13 +117,6 @@ def _source_of(model: TrainedModel, python: Path | None) -> Framework:
         if v and (model.working_directory / v).exists()
     }
     return source.model_copy(update=moved)
-
-
-def _write_onnx(*files: Path) -> None:
-    (environment := Environment.bundled("onnx")).build()
-    done = subprocess.run([*environment.command, "onnx", *files], capture_output=True, text=True)
-    if done.returncode:
-        raise CrosstrainError(done.stderr.strip().removeprefix("error: "))
 
 
 def _earlier_export(folder: Path) -> list[Path]:

@@ -2,25 +2,27 @@
 
 import os
 import sys
-import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from rich.console import Console
+from rich.progress import Progress
+
 from crosstrain import workspace
 from crosstrain.environments.interpreter import environment_of
 from crosstrain.errors import CrosstrainError
-from crosstrain.events import Event
+from crosstrain.events import Event, sent_to
 from crosstrain.inference.trained import TrainedModel
-from crosstrain.launch.joblog import JobLog
-from crosstrain.launch.local import Allocation, run_workers
+from crosstrain.launch.group import run_group
+from crosstrain.launch.job import Placement, WorkerJob
+from crosstrain.launch.joblog import TAIL_LINES
 from crosstrain.launch.ranks import DEFAULT_THREADS
 from crosstrain.scratch import scratch_folder
-from crosstrain.stages.evaluate import EvaluateJob
-from crosstrain.stages.export import ExportJob
-from crosstrain.stages.predict import PredictJob
+from crosstrain.stages.restored import InferenceJob
 from crosstrain.study.experiments import Distribute, Execution, Preset, Spark
 from crosstrain.study.schema import BackendName, ExperimentConfig, Framework
 
@@ -51,13 +53,13 @@ class Launch:
 
     def perform(
         self,
-        kind: type[EvaluateJob | PredictJob | ExportJob],
+        kind: type[InferenceJob],
         model: TrainedModel,
         data: Path,
         output: Path,
         scratch: Path,
         **fields: Any,
-    ) -> None:
+    ) -> InferenceJob:
         """`fields` are the job's own, or replace those that all jobs have."""
         backend = self.framework or model.backend
         framework = Framework(name=backend, backend=backend, python=self.python)
@@ -71,18 +73,11 @@ class Launch:
             output=output,
         )
         model.graph.write(job.graph)
-        log, threads = _QuietLog(backend, None), _cores()
         if self.launcher != "local":
             # The other machines may have no network, and other cores than this one.
             environment_of(framework, "gpu" if self.device == "gpu" else "cpu").build()
-            threads = DEFAULT_THREADS
-        try:
-            run_workers(job, Allocation(threads, log, time.time()))
-        except CrosstrainError as error:
-            said = "".join(f"\n  | {line}" for line in log.tail)
-            raise CrosstrainError(f"{error}{said}") from None
-        finally:
-            log.end_progress()
+        run_quietly(job, Placement(_cores() if self.launcher == "local" else DEFAULT_THREADS))
+        return job
 
     @contextmanager
     def scratch_folder(self) -> Iterator[Path]:
@@ -113,14 +108,27 @@ class Launch:
         return config.model_copy(update={"experiment": trained.model_copy(update=changes)})
 
 
-class _QuietLog(JobLog):
-    """It keeps a framework's chatter for the case that it fails."""
+def run_quietly(job: WorkerJob, placement: Placement) -> None:
+    """Show warnings and progress, and keep the framework's output for the case that it fails."""
+    console, tail = Console(stderr=True), deque[str](maxlen=TAIL_LINES)
+    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("", total=None, visible=False)
 
-    def hear(self, event: Event) -> None:
-        if event.kind in ("warning", "progress"):
-            super().hear(event)
-        else:
-            self.tail.append(str(event))
+    def hear(event: Event) -> None:
+        if event.kind == "progress":
+            bar.update(
+                task, description=event.text, completed=event.done, total=event.total, visible=True
+            )
+            return
+        tail.append(str(event))
+        if event.kind == "warning":
+            print(f"{job.framework.backend}: {event}", file=sys.stderr)
+
+    try:
+        with bar, sent_to(hear):
+            run_group(job, placement)
+    except CrosstrainError as error:
+        raise CrosstrainError(f"{error}" + "".join(f"\n  | {line}" for line in tail)) from None
 
 
 def _cores() -> int:

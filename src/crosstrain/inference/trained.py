@@ -18,8 +18,9 @@ from crosstrain.models.weights import read_weights, refuse_other_formats
 from crosstrain.objectives import objective_of
 from crosstrain.objectives.objective import Objective
 from crosstrain.pipeline.pins import pins_of
+from crosstrain.results.diverged import audit_failure
 from crosstrain.results.layout import Results, RunFiles
-from crosstrain.results.records import AuditRecord, HubPin, Manifest, RunRecord
+from crosstrain.results.records import HubPin, Manifest, RunRecord
 from crosstrain.study.schema import BackendName, ExperimentConfig
 from crosstrain.training.checkpoints import read_checkpoint
 from crosstrain.training.specs import graph_of
@@ -122,7 +123,7 @@ def _of_run(folder: Path, weights: Path) -> TrainedModel:
         )
     if not weights.exists():
         raise CrosstrainError(f"{weights}: missing; fetch it with `dvc pull`, or run the study")
-    if failure := AuditRecord.read(files.audit).failure if files.audit.exists() else None:
+    if failure := audit_failure(files, record):
         print(f"warning: {folder} failed its audit: {failure}", file=sys.stderr)
     return TrainedModel(
         weights.absolute(),

@@ -13,17 +13,27 @@ from crosstrain import events
 from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError
 from crosstrain.launch.firewall import peers
 from crosstrain.launch.firewall.gate import install_gate
-from crosstrain.launch.job import WorkerSpec
+from crosstrain.launch.job import AnyWorkerJob, Placement, WorkerSpec
 from crosstrain.launch.processes import Exit, Processes, on_stop_signals
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.rendezvous import Rendezvous
-from crosstrain.launch.specs import WorkerRequest, assign, worker_command, worker_variables
+from crosstrain.launch.specs import assign, worker_arguments, worker_command, worker_variables
 from crosstrain.machine.gpus import Gpu
+from crosstrain.results.records import Record
 
 SILENCE_S = 60.0
 """An agent and its supervisor each give the other up after this long without a sign of life."""
 TICK_S = 0.25
 _BEAT_S = 1.0
+
+
+class Request(Record):
+    """What is settled before it is known which machines do the work."""
+
+    job: AnyWorkerJob
+    threads: int
+    hardware: str | None = None
+    on_one_machine: bool = True
 
 
 class Heartbeat:
@@ -76,7 +86,7 @@ class _Dismissed(Exception):
 
 
 def run_agent(file: Path, rank: int) -> None:
-    request = WorkerRequest.model_validate_json(file.read_bytes())
+    request = Request.model_validate_json(file.read_bytes())
     rendezvous = Rendezvous(file.parent, len(roles_of(request.job)))
     with (
         suppress(_Dismissed),
@@ -92,13 +102,16 @@ def run_agent(file: Path, rank: int) -> None:
 
 
 class _Agent:
-    def __init__(self, request: WorkerRequest, rendezvous: Rendezvous, rank: int) -> None:
+    def __init__(self, request: Request, rendezvous: Rendezvous, rank: int) -> None:
         self._request, self._rendezvous, self._rank = request, rendezvous, rank
         self._supervisor = Listener(rendezvous, "supervisor")
 
     def run(self) -> int:
         spec, gpu = self._settle()
-        command, host = worker_command(spec, self._rank), socket.gethostname()
+        command, host = (
+            worker_command(spec, worker_arguments(spec, self._rank)),
+            socket.gethostname(),
+        )
         if not self._request.on_one_machine:
             command += [f"--host={host}", *self._shut_out_strangers()]
         events.send(events.Event("output", f"on {host}"))
@@ -130,7 +143,9 @@ class _Agent:
         first = next(rank for rank, role in enumerate(roles) if role.worker == 0)
         own, gpus = None, tuple[Gpu, ...]()
         if roles[self._rank].worker is not None:
-            own, gpus = assign(self._request, 1, time.time(), self._rendezvous.folder)
+            request, folder = self._request, self._rendezvous.folder
+            placement = Placement(hardware=request.hardware)
+            own, gpus = assign(request.job, placement, request.threads, 1, folder)
         if own and self._rank == first:
             self._rendezvous.post("first", first, own.model_dump_json(exclude_none=True))
         while not (posted := self._rendezvous.posted("first")):

@@ -1,102 +1,170 @@
-"""What all jobs share, and where a worker process finds itself."""
+"""A job says what to do, a placement says where, and a worker's spec joins the two."""
 
-import importlib
-from dataclasses import replace
+import time
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import ModuleType
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, SerializeAsAny
+from pydantic import BeforeValidator, ImportString, SerializeAsAny, TypeAdapter, computed_field
 
-from crosstrain.backends import start_backend
-from crosstrain.backends.api import Network, NetworkSpec, ProcessGroup, State
-from crosstrain.backends.base import Backend
-from crosstrain.backends.network import build_network
-from crosstrain.data.prepared import read_manifest
-from crosstrain.graph.graph import Graph
-from crosstrain.models.weights import read_weights
+from crosstrain.backends.api import ProcessGroup
+from crosstrain.environments.virtual import Environment
+from crosstrain.files import cache_root
+from crosstrain.machine.cores import usable_cores
+from crosstrain.machine.gpus import Gpu
+from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.results.records import Machine, Record, WorkerPlacement
+from crosstrain.study.datasets import Dataset
 from crosstrain.study.schema import ExperimentConfig, Framework
-from crosstrain.training.specs import network_spec
+from crosstrain.training.specs import starting_files
+
+# Snakemake sets these for a job on the host, and the rounding of some kernels follows them.
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+EVERY_FEATURE = "every"
+"""Stands for all cached features, whose names only the job that makes them can work out."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The resources that a job was given, and passes on to its workers."""
+
+    threads: int = 1
+    cores: tuple[int, ...] = ()
+    """Empty when the job is not pinned."""
+    gpus: tuple[Gpu, ...] = ()
+    """GPUs that the job already holds. Without any, its workers claim their own."""
+    environment: Environment | None = None
+    """Defaults to that of the job's framework."""
+    variables: dict[str, str] = field(default_factory=dict)
+    has_cold_caches: bool = False
+    hardware: str | None = None
+    started_at: float = field(default_factory=time.time)
+    lock: int | None = None
+    """Workers inherit this descriptor, so the lock is held for as long as any of them lives."""
+
+    def limited_to(self, threads: int) -> "Placement":
+        """Give one of a shared job's members what a job of its own would get."""
+        granted = min(threads, self.threads)
+        return replace(
+            self,
+            threads=granted,
+            cores=(self.cores or usable_cores())[:granted],
+            variables=dict.fromkeys(THREAD_VARIABLES, str(granted)),
+        )
 
 
 class Job(Record):
-    """It is complete, with no need of the study. Its stage's module has its type and its `run`."""
+    """A piece of work, complete without the study. Each stage has a subclass."""
 
-    stage: str
+    stage: ClassVar[str]
+    results: Path = Path()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def kind(self) -> str:
+        return f"{type(self).__module__}:{type(self).__name__}"
+
+    def run(self, placement: Placement) -> list[Path]:
+        """Do the work, and return the files that the job's stamp vouches for."""
+        raise NotImplementedError
+
+    def verify(self) -> None:
+        """Raise if the job's results must stop the study, whether they are new or stored."""
+
+    @property
+    def worker_jobs(self) -> "tuple[WorkerJob, ...]":
+        return ()
+
+    @property
+    def local_files(self) -> list[tuple[str, Path | Dataset]]:
+        """The user's files that the job reads, each with its place in the study."""
+        return []
+
+    @property
+    def cache_entries(self) -> list[Path]:
+        """What the job needs from the cache, besides its own environment."""
+        return []
 
 
-def module_of(stage: str) -> str:
-    in_timing = {"timing": "job", "contender": "contender", "health": "health", "stress": "stress"}
-    return f"timing.{in_timing[stage]}" if stage in in_timing else f"stages.{stage}"
-
-
-def load_stage(stage: str) -> ModuleType:
-    return importlib.import_module(f"crosstrain.{module_of(stage)}")
-
-
-def _as_its_type(raw: Any) -> Any:
+def _as_its_kind(raw: Any) -> Any:
     if not isinstance(raw, dict):
         return raw
-    return getattr(load_stage(raw["stage"]), f"{raw['stage'].title()}Job").model_validate(raw)
+    return TypeAdapter(ImportString).validate_python(raw["kind"]).model_validate(raw)
 
 
 class WorkerJob(Job):
-    """It runs in a framework's environment, as `run(job, worker, rank)` in each worker."""
+    """A job whose workers run in a framework's environment."""
 
+    is_sharded: ClassVar[bool] = False
+    """Whether the experiment's `distribute` applies. Otherwise there is one local worker."""
     config: ExperimentConfig
     framework: Framework
     seed: int
     data: Path
-    """This folder holds the prepared dataset."""
+    """The folder of the prepared dataset."""
     graph: Path
+
+    def compute(self, worker: "WorkerSpec", rank: int) -> None:
+        """Do one worker's part, in that worker's process."""
+        raise NotImplementedError
+
+    @property
+    def uses_servers(self) -> bool:
+        return False
+
+    @property
+    def worker_jobs(self) -> "tuple[WorkerJob, ...]":
+        return (self,)
+
+    @property
+    def cache_entries(self) -> list[Path]:
+        experiment = self.config.experiment
+        entries = [backbone.file for backbone in pretrained_backbones(self.config.model)]
+        if experiment.cache_features:
+            entries.append(cache_root() / "features" / EVERY_FEATURE)
+        if experiment.distribute.spark:
+            entries.append(Environment.bundled("spark").folder)
+        return entries
+
+
+class StartingJob(WorkerJob):
+    """A job that reads an experiment's starting weights."""
+
     digests: dict[Path, str] = {}
-    """The starting files had these digests when the job was keyed."""
+    """The digests that the starting files had when the job was keyed."""
+
+    @property
+    def local_files(self) -> list[tuple[str, Path | Dataset]]:
+        return [*starting_files(self.config)]
 
 
-class InferenceJob(WorkerJob):
-    weights: Path
-    output: Path
-
-    def restore(self, worker: "WorkerSpec", rank: int) -> tuple[NetworkSpec, Backend, Network]:
-        """Build a network with the saved weights, ready to predict."""
-        graph, manifest = Graph.read(self.graph), read_manifest(self.data)
-        weights = read_weights(self.weights, graph.parameters.values())
-        spec = replace(network_spec(self.config, manifest, graph, worker.placement), groups=())
-        backend = start_backend(self.framework.backend, spec, worker.process_group(rank))
-        network = build_network(backend, spec)
-        network.write_state(State(weights))
-        return spec, backend, network
-
-
-AnyJob = Annotated[SerializeAsAny[Job], BeforeValidator(_as_its_type)]
-AnyWorkerJob = Annotated[SerializeAsAny[WorkerJob], BeforeValidator(_as_its_type)]
+AnyJob = Annotated[SerializeAsAny[Job], BeforeValidator(_as_its_kind)]
+AnyWorkerJob = Annotated[SerializeAsAny[WorkerJob], BeforeValidator(_as_its_kind)]
 
 
 class SharedJob(Job):
-    """Its members may need different frameworks, and their workers all run on its one machine."""
+    """A job whose members, of several frameworks, all run on its one machine."""
 
     members: tuple[AnyWorkerJob, ...]
 
-
-def members_of(job: Job) -> tuple[WorkerJob, ...]:
-    if isinstance(job, SharedJob):
-        return job.members
-    return (job,) if isinstance(job, WorkerJob) else ()
+    @property
+    def worker_jobs(self) -> tuple[WorkerJob, ...]:
+        return self.members
 
 
 class WorkerSpec(Record):
+    """All that a worker is told."""
+
     job: AnyWorkerJob
     machine: Machine
     placement: WorkerPlacement
     started_at: float
-    """The job began then, in seconds since the epoch, so that start-up can be timed."""
+    """When the job began, in seconds since the epoch, so that start-up can be timed."""
     world_size: int = 1
-    """The process group has this many ranks."""
     addresses: tuple[str, ...] = ()
-    """Each rank has one, which is filled in at the rendezvous."""
+    """One for each rank, filled in at the rendezvous."""
     scratch: Path | None = None
-    """All ranks see this folder, which is removed when they have ended."""
+    """A folder that all ranks see, and that is removed when they have ended."""
 
     def process_group(self, rank: int) -> ProcessGroup:
         return ProcessGroup(rank, self.addresses)

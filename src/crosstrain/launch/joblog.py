@@ -7,15 +7,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
 
 from crosstrain import workspace
 from crosstrain.events import Event, Feed, sent_to
 
 TAIL_LINES = 25
-_BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
 
 
 def feed_of(job_file: Path) -> Path:
@@ -28,7 +24,6 @@ class JobLog(io.TextIOBase):
         self.title, self.path, self._feed = title, path, feed
         self.tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._terminal = sys.stderr
-        self._bar: tqdm[Any] | None = None
         self._unfinished = ""
         self._writing = threading.RLock()
         if path:
@@ -60,8 +55,6 @@ class JobLog(io.TextIOBase):
                     self.line(text)
             if self._feed and event.kind != "output":
                 self._feed.write(event._replace(text=event.text.partition("\n")[0]))
-            elif event.kind == "progress":
-                self._show_progress(event.done, event.total, event.text)
 
     def line(self, text: str, *, shown: bool = False) -> None:
         # Neither a full disk nor a closed terminal may hide the job's own outcome.
@@ -69,36 +62,7 @@ class JobLog(io.TextIOBase):
             self.tail.append(text)
             if self.path is None or shown:
                 # One write with its newline, or the lines of two jobs could run together.
-                tqdm.write(f"{self.title}: {text}\n", self._terminal, end="")
+                print(f"{self.title}: {text}\n", end="", file=self._terminal, flush=True)
             if self.path:
                 with self.path.open("a", encoding="utf-8", errors="replace") as file:
                     file.write(text + "\n")
-
-    def _show_progress(self, done: int, total: int, text: str) -> None:
-        if not self._terminal.isatty():
-            return
-        if self._bar is None or self._bar.total != total or done < self._bar.n:
-            self.end_progress()
-            self._bar = tqdm(
-                total=total,
-                initial=done,
-                file=self._terminal,
-                leave=False,
-                dynamic_ncols=True,
-                bar_format=_BAR,
-            )
-        # The end of the title tells runs apart, and the figures must fit beside it.
-        room = max(0, (self._bar.ncols or 80) - len(text) - 28)
-        title = (
-            f"{self.title[len(self.title) - room :]}: "
-            if room < len(self.title)
-            else f"{self.title}: "
-        )
-        self._bar.set_description_str((title if room else "") + text, refresh=False)
-        self._bar.update(done - self._bar.n)
-        self._bar.refresh()
-
-    def end_progress(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None

@@ -6,10 +6,7 @@ from typing import Literal
 from crosstrain.backends.roles import ServerRanks
 from crosstrain.launch.job import WorkerJob
 from crosstrain.machine.gpus import visible_gpus
-from crosstrain.stages.train import TrainJob
 
-# Parity checks and exports are one process's work, whatever the experiment's `distribute` says.
-_SHARDED_STAGES = ("train", "evaluate", "predict", "contender")
 DEFAULT_THREADS = 4
 WORKER_MEMORY_MB = 8000
 EVERY_CORE = 2**16
@@ -23,17 +20,8 @@ class Role:
     """It numbers the workers, and is None for a rank that takes no steps, and so has no GPU."""
 
 
-def _is_sharded(job: WorkerJob) -> bool:
-    return job.stage in _SHARDED_STAGES
-
-
-def uses_servers(job: WorkerJob) -> bool:
-    strategy = job.config.experiment.distribute.strategy
-    return isinstance(job, TrainJob) and strategy == "parameter_server"
-
-
 def worker_count(job: WorkerJob) -> int:
-    if not _is_sharded(job):
+    if not job.is_sharded:
         return 1
     experiment = job.config.experiment
     if experiment.distribute.workers != "auto":
@@ -42,7 +30,7 @@ def worker_count(job: WorkerJob) -> int:
 
 
 def launcher_of(job: WorkerJob) -> Literal["local", "slurm", "spark"]:
-    launcher = job.config.experiment.distribute.launcher if _is_sharded(job) else "local"
+    launcher = job.config.experiment.distribute.launcher if job.is_sharded else "local"
     # A Slurm job of one task is an ordinary job, whose worker needs no step of its own.
     return "local" if launcher == "slurm" and len(roles_of(job)) == 1 else launcher
 
@@ -50,7 +38,7 @@ def launcher_of(job: WorkerJob) -> Literal["local", "slurm", "spark"]:
 def roles_of(job: WorkerJob) -> tuple[Role, ...]:
     """List the job's processes in order of rank."""
     workers = [Role(f"worker {index}", index) for index in range(worker_count(job))]
-    if not uses_servers(job):
+    if not job.uses_servers:
         return tuple(workers)
     roles = ServerRanks(len(workers), job.config.experiment.distribute.servers or 1)
     servers = [Role(f"server {index}") for index in range(roles.server_count)]
@@ -61,7 +49,7 @@ def local_processes(job: WorkerJob) -> int:
     """Count the shares of the job's threads and memory. Ranks that take no steps share one."""
     if launcher_of(job) != "local":
         return 1
-    return worker_count(job) + (1 if uses_servers(job) else 0)
+    return worker_count(job) + (1 if job.uses_servers else 0)
 
 
 def threads_wanted(job: WorkerJob, processes: int | None = None) -> int:

@@ -7,18 +7,19 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from crosstrain import workspace
+from crosstrain import events, workspace
 from crosstrain.bundle import OWN_COMMAND
 from crosstrain.errors import TransientError
 from crosstrain.files import write_atomically
 from crosstrain.launch import agent
-from crosstrain.launch.joblog import TAIL_LINES, JobLog
+from crosstrain.launch.job import Placement, WorkerJob
+from crosstrain.launch.joblog import TAIL_LINES
 from crosstrain.launch.processes import Exit, Processes, Said
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.rendezvous import Rendezvous
-from crosstrain.launch.specs import WorkerRequest
 from crosstrain.launch.supervisor import Absent, Supervisor, describe_exit
 from crosstrain.scratch import owning, remove_abandoned
 
@@ -42,31 +43,38 @@ class Launcher:
     on_one_machine: bool = False
 
 
-def run_remotely(launcher: Launcher, request: WorkerRequest, log: JobLog, lock: int | None) -> None:
-    roles = roles_of(request.job)
+@contextmanager
+def start_remotely(
+    launcher: Launcher, job: WorkerJob, placement: Placement
+) -> Iterator[Supervisor]:
     # In the working directory, which every machine must see in any case.
-    rendezvous = Rendezvous((workspace.RENDEZVOUS / uuid.uuid4().hex[:12]).absolute(), len(roles))
-    file = rendezvous.folder / "request.json"
+    folder, roles = (workspace.RENDEZVOUS / uuid.uuid4().hex[:12]).absolute(), roles_of(job)
+    rendezvous, file = Rendezvous(folder, len(roles)), folder / "request.json"
+    request = agent.Request(
+        job=job,
+        threads=launcher.threads,
+        hardware=placement.hardware,
+        on_one_machine=launcher.on_one_machine,
+    )
     start = shlex.split(os.environ.get(COMMAND_VARIABLE, "")) or OWN_COMMAND
     remove_abandoned(workspace.RENDEZVOUS)
-    with owning(rendezvous.folder):
+    with owning(folder):
         write_atomically(file, request.model_dump_json(exclude_none=True))
         with agent.Heartbeat(rendezvous, "supervisor", 0), Processes() as process:
             command = launcher.command([*start, "worker", str(file), "--agent"])
-            process.start(0, command, os.environ | launcher.variables, lock, is_launcher=True)
-            group = _RemoteGroup(launcher, process, rendezvous, log)
+            variables = os.environ | launcher.variables
+            process.start(0, command, variables, placement.lock, is_launcher=True)
+            group = _RemoteGroup(launcher, process, rendezvous)
             try:
-                Supervisor(roles, rendezvous, log).follow(group)
+                yield Supervisor(roles, folder, group)
             finally:
                 group.dismiss()
 
 
 class _RemoteGroup:
-    def __init__(
-        self, launcher: Launcher, process: Processes, rendezvous: Rendezvous, log: JobLog
-    ) -> None:
+    def __init__(self, launcher: Launcher, process: Processes, rendezvous: Rendezvous) -> None:
         self._name, self._task_ended = launcher.name, launcher.task_ended
-        self._process, self._rendezvous, self._log = process, rendezvous, log
+        self._process, self._rendezvous = process, rendezvous
         self._heartbeats = agent.Listener(rendezvous, "alive")
         self._feeds = [agent.feed_of_rank(rendezvous, r) for r in range(rendezvous.world_size)]
         self._ended: set[int] = set()
@@ -120,6 +128,9 @@ class _RemoteGroup:
     def started(self) -> bool:
         return bool(self._heartbeats.heard)
 
+    def any_ended(self) -> bool:
+        return bool(self._ended)
+
     def terminate(self) -> None:
         self._rendezvous.post("stop", 0)
         if not self.started():
@@ -139,7 +150,7 @@ class _RemoteGroup:
             if isinstance(news, Exit):
                 self._launcher_end = news.status, time.monotonic()
             else:
-                self._log.line(f"[{self._name}] {news.event.text}")
+                events.send(events.Event("output", f"[{self._name}] {news.event.text}"))
                 if not self._first_death and (found := self._task_ended.search(news.event.text)):
                     self._first_death = int(found["rank"]), found["how"]
                 # The frames of a Java stack trace would push its cause out.

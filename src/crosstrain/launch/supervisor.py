@@ -5,11 +5,13 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
+from crosstrain import events
 from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError, TransientError
 from crosstrain.events import Event
-from crosstrain.launch.joblog import TAIL_LINES, JobLog
+from crosstrain.launch.joblog import TAIL_LINES
 from crosstrain.launch.processes import Exit, Said, on_stop_signals
 from crosstrain.launch.ranks import Role
 from crosstrain.launch.rendezvous import Rendezvous
@@ -34,6 +36,8 @@ class Launched(Protocol):
     def started(self) -> bool:
         """Say whether any rank has started. Until then the group is queued, and is not late."""
 
+    def any_ended(self) -> bool: ...
+
     def terminate(self) -> None:
         """Ask every rank to save a checkpoint and end."""
 
@@ -52,25 +56,25 @@ class _Process:
 
 
 class Supervisor:
-    def __init__(self, roles: Iterable[Role], rendezvous: Rendezvous, log: JobLog) -> None:
+    def __init__(self, roles: Iterable[Role], rendezvous: Path, launched: Launched) -> None:
         self._processes = [_Process(role.name) for role in roles]
-        self._rendezvous, self._log = rendezvous, log
+        self._rendezvous, self.launched = Rendezvous(rendezvous, len(self._processes)), launched
         self._exits: list[Exit] = []
         self._started_at: float | None = None
         self._all_arrived = len(self._processes) == 1
 
-    def follow(self, launched: Launched) -> None:
+    def wait(self) -> None:
         """Signals are passed on, since the workers save a checkpoint before they end."""
         try:
-            with on_stop_signals(launched.terminate):
-                self._wait(launched)
+            with on_stop_signals(self.launched.terminate):
+                self._follow(self.launched)
         except Absent as absence:
             self._log_errors()
             raise self._processes[absence.rank].failure(absence.cause) from None
         if failures := [each for each in self._exits if each.status]:
             raise self._explain(min(failures, key=self._innocence))
 
-    def _wait(self, launched: Launched) -> None:
+    def _follow(self, launched: Launched) -> None:
         give_up = float("inf")
         while len(self._exits) < len(self._processes) and time.monotonic() < give_up:
             for event in launched.events(_TICK_S):
@@ -91,15 +95,15 @@ class Supervisor:
         if event.kind != "progress":
             process.tail.append(str(event))
         if rank == 0:
-            self._log.hear(event)
+            events.send(event)
         elif event.kind != "progress":
-            self._log.hear(Event("output", f"[{process.name}] {event}"))
+            events.send(Event("output", f"[{process.name}] {event}"))
 
     def _log_errors(self, but: str | None = None) -> None:
         """The one that explains the failure is left out, since the job logs that as its own."""
         for process in self._processes:
             if process.error and process.error != but:
-                self._log.hear(Event("output", f"[{process.name}] error: {process.error}"))
+                events.send(Event("output", f"[{process.name}] error: {process.error}"))
 
     def _check_arrivals(self) -> None:
         arrived = self._rendezvous.posted("address")

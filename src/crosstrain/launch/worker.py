@@ -12,21 +12,9 @@ from crosstrain.backends.loopback import LOOPBACK, can_confine
 from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError, TransientError, explained
 from crosstrain.launch.firewall.peers import LOOPBACK_NETWORKS, announced_networks, trusts_everyone
 from crosstrain.launch.firewall.watch import start_watch
-from crosstrain.launch.job import WorkerSpec, load_stage
-from crosstrain.launch.ranks import uses_servers
+from crosstrain.launch.job import WorkerSpec
 from crosstrain.launch.rendezvous import Rendezvous
-from crosstrain.results.records import RunRecord
 from crosstrain.training.loop import Stopped
-
-
-def preload(backend: str | None) -> None:
-    """Do for a fork server all that its children would repeat, short of starting the framework."""
-    if backend:
-        load_part(backend, "backend")
-    for stage in ("train", "evaluate", "contender"):
-        getattr(load_stage(stage), f"{stage.title()}Job").model_rebuild()
-    for record in (WorkerSpec, RunRecord):
-        record.model_rebuild()
 
 
 def run_worker(file: Path, rank: int, host: str | None, watches_ports: bool = False) -> int:
@@ -77,5 +65,4 @@ def _perform_in_group(
 
 
 def _perform(spec: WorkerSpec, rank: int) -> None:
-    job = spec.job
-    load_stage("train_on_servers" if uses_servers(job) else job.stage).run(job, spec, rank)
+    spec.job.compute(spec, rank)

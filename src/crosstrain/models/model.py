@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model
@@ -217,3 +218,8 @@ def build_graph(
         )
     builder = LayerBuilder(outputs, frozen, place, importer, is_padded)
     return builder.finish({OUTPUTS: builder.chain(name_layers(model), builder.declare(source))})
+
+
+def model_files(model: Model) -> list[tuple[str, Path]]:
+    """List the files that a model's imported layers name, each with its place in the study."""
+    return [(f"models: {f}", f) for each in imported_layers(model).values() for f in each.files]

@@ -23,6 +23,10 @@ FORMAT_VERSION = 1
 _METADATA = {"crosstrain_format_version": str(FORMAT_VERSION)}
 
 
+DIVERGED = b'{"status": "diverged"'
+"""The start of the file that a diverged run has in place of its model."""
+
+
 def write_weights(path: Path, weights: Tensors) -> None:
     write_tensors(path, weights, _METADATA)
 
@@ -36,7 +40,9 @@ def refuse_other_formats(path: Path) -> None:
     saving = "nothing is unpickled, so save its tensors with safetensors.{}.save_file"
     if start[8:9] == b"{":
         return
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(DIVERGED):
+        kind, way_out = "the note of a run that diverged and left no model", "use a checkpoint"
+    elif start.startswith(b"version https://git-lfs"):
         kind, way_out = "a Git LFS pointer", "run git lfs pull"
     elif start.startswith(b"\x89HDF") or (start.startswith(b"PK") and path.suffix == ".keras"):
         kind, way_out = "a Keras file", keras

@@ -11,20 +11,19 @@ from typing import Any
 
 from crosstrain.bundle import PACKAGE
 from crosstrain.files import write_atomically
-from crosstrain.launch.job import module_of
+
+# These decide where a job runs and who watches, and never what it computes.
+_NOT_DIGESTED = ("launch", "tracking")
 
 
+@cache
 def stage_modules(stage: str, backend: str | None = None) -> tuple[str, ...]:
-    servers = ("stages.train_on_servers",) if stage == "train" else ()
-    if backend is None:
-        return (module_of(stage),)
-    files = sorted(path.stem for path in (PACKAGE / "backends" / backend).glob("*.py"))
-    own = [f"backends.{backend}.{name}" for name in files]
-    if stage in ("importing", "audit"):
-        own += sorted(
-            f"importers.{f.parent.name}.importer" for f in PACKAGE.glob("importers/*/importer.py")
-        )
-    return (module_of(stage), *servers, *own)
+    """List the modules that a stage starts from. A backend's are loaded by name."""
+    own = {"timing": "timing.job", "health": "timing.health"}.get(stage, f"stages.{stage}")
+    patterns = [f"backends/{backend}/*.py"] if backend else []
+    patterns += ["importers/*/importer.py"] if stage in ("importing", "audit") else []
+    files = sorted(file for pattern in patterns for file in PACKAGE.glob(pattern))
+    return own, *(".".join(file.relative_to(PACKAGE).with_suffix("").parts) for file in files)
 
 
 class Code:
@@ -50,7 +49,8 @@ class Code:
         waiting = list(modules)
         while waiting:
             module = waiting.pop()
-            if module not in found and (path := self._file(module)):
+            is_new = module not in found and not module.startswith(_NOT_DIGESTED)
+            if is_new and (path := self._file(module)):
                 found[module], imports = self._read(path)
                 waiting += [*imports, module.rpartition(".")[0]]
         return found

@@ -1,118 +1,52 @@
-"""How a job is started at a site: on the host, under Apptainer, or in a pod."""
+"""How a rule starts crosstrain: on the host, under Apptainer, or in a pod."""
 
 import json
 import os
 import shlex
+import subprocess
+import sys
 import uuid
-from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from crosstrain import workspace
-from crosstrain.bundle import OWN_COMMAND, PACKAGE, lock_file
+from crosstrain.bundle import OWN_COMMAND
 from crosstrain.environments import apptainer
-from crosstrain.environments.images import PINS, Image, registry
-from crosstrain.environments.virtual import Environment
-from crosstrain.errors import CrosstrainError, naming
+from crosstrain.environments.images import Image
 from crosstrain.files import cache_root
-from crosstrain.launch.job import SharedJob, WorkerJob, members_of
-from crosstrain.launch.members import CONTAINERS_VARIABLE
+from crosstrain.launch.group import CONTAINERS_VARIABLE, member_name
+from crosstrain.launch.job import THREAD_VARIABLES, Job, SharedJob, WorkerJob
 from crosstrain.launch.ranks import launcher_of
 from crosstrain.launch.remote import COMMAND_VARIABLE
-from crosstrain.launch.specs import THREAD_VARIABLES
 from crosstrain.machine.description import COMMIT_VARIABLE, IMAGE_VARIABLE, working_commit
-from crosstrain.machine.gpus import refuse_unsuited_gpus, visible_gpus
-from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.deployment import Deployment
-from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob, uses_interpreter
-from crosstrain.pipeline.resources import asked_by, gpus_of
-from crosstrain.pipeline.snakemake import use_pod_executor
-from crosstrain.pipeline.upstream import starting_files
+from crosstrain.pipeline.resources import gpus_of
+from crosstrain.pipeline.staleness import FILLING_THE_CACHE
 from crosstrain.stages.download import DownloadJob
 from crosstrain.stages.environment import EnvironmentJob
-from crosstrain.study.datasets import TABLES
 
-_image = cache(Image)
-
-
-def prepare_deployment(plan: Plan, workflow: Any) -> None:
-    deployment = plan.deployment
-    with naming(plan.loaded.file):
-        for config in plan.loaded.configs:
-            asked_by(config)
-        for job in (each for planned in plan.pending() for each in members_of(planned.spec.job)):
-            if deployment.uses_pods and uses_interpreter(job):
-                raise CrosstrainError(
-                    "frameworks: a pod runs crosstrain's own image, which has no interpreter of "
-                    "yours; on Kubernetes, give a `lock` in place of `python`"
-                )
-            # Here it comes before the download of the GPU's environment.
-            if deployment.is_local and deployment.asks_for_gpu(job.config):
-                refuse_unsuited_gpus(job.config, job.framework)
-    _image(Environment.bundled("workflow")).tag  # noqa: B018 (refuses a bad setting at once)
-    if deployment.is_local and "gpu" not in workflow.global_resources and visible_gpus():
-        workflow.register_resource("gpu", len(visible_gpus()))
-    if deployment.uses_pods:
-        if deployment.uses_apptainer:
-            raise CrosstrainError("a pod is a container already: leave Apptainer out on Kubernetes")
-        volumes = use_pod_executor()
-        if not workflow.output_settings.dryrun:
-            _refuse_unshared([*_paths_read(plan), *_paths_written(plan)], volumes)
-            pods = (
-                planned for planned in plan.pending() if not _stays_on_host(planned, deployment)
-            )
-            _refuse_unpinned({_image(planned.environment) for planned in pods})
-    elif deployment.uses_apptainer:
-        apptainer.configure(_paths_read(plan), _paths_written(plan), with_gpu=bool(visible_gpus()))
-
-
-def _refuse_unshared(paths: Iterable[Path], volumes: list[Path]) -> None:
-    for path in filter(Path.exists, paths):
-        for place in (Path(os.path.normpath(path.absolute())), path.resolve()):
-            if not any(place.is_relative_to(volume) for volume in volumes):
-                raise CrosstrainError(
-                    f"{place}: the pods cannot see this, since it is on no shared volume "
-                    f"({', '.join(map(str, volumes)) or 'none is named'}). The working directory, "
-                    "$CROSSTRAIN_CACHE, the data and crosstrain itself must be on one of "
-                    "--kubernetes-persistent-volumes CLAIM:PATH, mounted here at the same path."
-                )
-
-
-def _refuse_unpinned(images: Iterable[Image]) -> None:
-    if not registry():
-        raise CrosstrainError(
-            "Kubernetes pulls its images from a registry: set CROSSTRAIN_REGISTRY, and run "
-            "`crosstrain images --push`"
-        )
-    if missing := sorted(image.tag for image in images if not image.pushed_digest):
-        raise CrosstrainError(
-            f"{PINS} has no digest for {', '.join(missing)}. Run `crosstrain images --push` "
-            "(with --lock for a lock of your own), and keep the file that it writes here."
-        )
+image_of = cache(Image)
 
 
 def container_of(planned: PlannedJob, deployment: Deployment) -> str | None:
     """None only for the jobs that make the others' software, or start workers elsewhere."""
     if isinstance(planned.spec.job, EnvironmentJob) or uses_interpreter(planned.spec.job):
         return None
-    image = _image(planned.environment)
+    image = image_of(planned.environment)
     if not deployment.uses_apptainer:
         return f"docker://{image.reference}" if deployment.uses_pods else f"docker://{image.tag}"
     if not deployment.leads:
         for each in (planned.environment, *filter(None, planned.member_environments)):
-            _image(each).make_sif()
+            image_of(each).make_sif()
     return None if _launches_workers(planned) else str(_link_to(image.sif))
 
 
 def command_of(planned: PlannedJob, deployment: Deployment, threads: int) -> list[str]:
+    """Give the words that stand for `crosstrain` in a job's command."""
     job = planned.spec.job
-    if isinstance(job, EnvironmentJob) and deployment.uses_apptainer:
-        lock = [] if job.lock == lock_file(job.name) else [f"--lock={job.lock}"]
-        return [*OWN_COMMAND, "images", "--sif", job.name, *lock]
-    if _stays_on_host(planned, deployment):
-        return host_command(planned)
+    if stays_on_host(job, deployment):
+        return _on_host(job)
     variables = dict.fromkeys(THREAD_VARIABLES, str(threads)) | {
         # Snakemake makes the working directory the home, which the frameworks would litter.
         "HOME": str(cache_root() / "home"),
@@ -120,36 +54,43 @@ def command_of(planned: PlannedJob, deployment: Deployment, threads: int) -> lis
         COMMIT_VARIABLE: working_commit() or "",
     }
     if deployment.uses_pods:
-        variables[IMAGE_VARIABLE] = _image(planned.environment).pushed_digest or ""
+        variables[IMAGE_VARIABLE] = image_of(planned.environment).pushed_digest or ""
         if not gpus_of(planned, deployment):
             # The CUDA base lets a pod see its node's GPUs, even those given to other pods.
             variables["CUDA_VISIBLE_DEVICES"] = ""
     settings = [f"{name}={value}" for name, value in variables.items()]
     if isinstance(job, SharedJob) and not deployment.uses_pods:
         containers = {
-            position: (
-                [*apptainer.entering(_image(each).sif), "env", *settings],
+            member_name(member): (
+                [*apptainer.entering(image_of(each).sif), "env", *settings],
                 each.command_in_image,
             )
-            for position, each in enumerate(planned.member_environments)
+            for member, each in zip(job.members, planned.member_environments, strict=True)
             if each
         }
-        return ["env", f"{CONTAINERS_VARIABLE}={json.dumps(containers)}", *host_command(planned)]
+        return ["env", f"{CONTAINERS_VARIABLE}={json.dumps(containers)}", *_on_host(job)]
     inside = ["env", *settings, *planned.environment.command_in_image]
     if deployment.uses_pods or not _launches_workers(planned):
-        return [*inside, "stage", str(planned.job_file)]
+        return inside
     # srun and spark-submit are the host's, so only the agents go into containers.
-    agent = shlex.join([*apptainer.entering(_image(planned.environment).sif), *inside])
-    return ["env", f"{COMMAND_VARIABLE}={agent}", *host_command(planned)]
+    agent = shlex.join([*apptainer.entering(image_of(planned.environment).sif), *inside])
+    return ["env", f"{COMMAND_VARIABLE}={agent}", *_on_host(job)]
 
 
-def host_command(planned: PlannedJob) -> list[str]:
+def _on_host(job: Job) -> list[str]:
     # A download imports TFDS or timm itself. The frameworks are imported by a job's workers.
-    needs_its_own = (
-        isinstance(planned.spec.job, DownloadJob) and planned.environment.name != "workflow"
-    )
-    start = planned.environment.command if needs_its_own else OWN_COMMAND
-    return [*start, "stage", str(planned.job_file)]
+    own = job.environment if isinstance(job, DownloadJob) else None
+    return [*(own.command if own else OWN_COMMAND)]
+
+
+def host_command(job_file: Path, job: Job) -> list[str]:
+    return [*_on_host(job), "stage", str(job_file)]
+
+
+def run_here(job_file: Path, job: Job) -> bool:
+    """Run a job without Snakemake, and say whether it succeeded."""
+    command = [*host_command(job_file, job), "--threads", str(os.cpu_count() or 1)]
+    return not subprocess.run(command, stdout=sys.stderr, check=False).returncode
 
 
 def _launches_workers(planned: PlannedJob) -> bool:
@@ -159,11 +100,10 @@ def _launches_workers(planned: PlannedJob) -> bool:
     )
 
 
-def _stays_on_host(planned: PlannedJob, deployment: Deployment) -> bool:
-    job = planned.spec.job
+def stays_on_host(job: Job, deployment: Deployment) -> bool:
     if deployment.uses_pods:
-        return isinstance(job, EnvironmentJob | DownloadJob)
-    return isinstance(job, EnvironmentJob) or uses_interpreter(job) or not deployment.uses_apptainer
+        return job.stage in FILLING_THE_CACHE
+    return job.stage == "environment" or uses_interpreter(job) or not deployment.uses_apptainer
 
 
 @cache
@@ -176,36 +116,3 @@ def _link_to(sif: Path) -> Path:
         draft.symlink_to(sif)
         draft.replace(link)
     return link
-
-
-def _paths_written(plan: Plan) -> list[Path]:
-    """Each may be a link to another disk."""
-    (cache_root() / "home").mkdir(parents=True, exist_ok=True)
-    return [Path.cwd(), cache_root(), plan.results.folder.parent, plan.results.folder]
-
-
-def _paths_read(plan: Plan) -> Iterator[Path]:
-    yield from (PACKAGE, lock_file("job").parent)
-    yield from (framework.lock for framework in plan.study.frameworks if framework.lock)
-    for dataset in {config.dataset: None for config in plan.loaded.configs}:
-        if dataset.manual_dir:
-            yield dataset.manual_dir
-        for path in dataset.local_files:
-            is_beside = dataset.source in TABLES and path != dataset.root
-            folders = (path.parent if is_beside else path, *path.parents)
-            # A path may be a glob, or lead into an archive.
-            yield from _with_linked(next(filter(Path.exists, folders)))
-    for config in plan.loaded.configs:
-        yield from (file for _, file in starting_files(config))
-        for layer in imported_layers(config.model).values():
-            yield from filter(None, [layer.lock, *(file.parent for file in layer.files)])
-
-
-def _with_linked(source: Path, depth: int = 2) -> Iterator[Path]:
-    """A dataset's splits and classes are often links to folders that are kept elsewhere."""
-    yield source
-    if depth and source.is_dir():
-        for entry in os.scandir(source):
-            if entry.is_dir():
-                found = _with_linked(Path(entry.path), depth - 1)
-                yield from (path for path in found if path.is_symlink())

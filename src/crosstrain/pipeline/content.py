@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from crosstrain.backends.info import Device
 from crosstrain.errors import CrosstrainError
+from crosstrain.files import key_of
 from crosstrain.launch.job import WorkerJob
-from crosstrain.pipeline.graph_keys import graph_key
-from crosstrain.pipeline.keys import evaluation_key, experiment_keys, key_of
-from crosstrain.pipeline.planned import JobSpec
-from crosstrain.results.layout import Results
-from crosstrain.results.records import ImportRecord, Keys
+from crosstrain.pipeline.keys import evaluation_key, experiment_keys
+from crosstrain.pipeline.planned import JobSpec, RunInputs
+from crosstrain.results.layout import ModelFiles, Results
+from crosstrain.results.records import ImportRecord
 from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.parity import ParityJob
@@ -22,41 +23,35 @@ def settle(
     spec: JobSpec, of_file: Callable[[Path], str], device: Callable[[ExperimentConfig], Device]
 ) -> JobSpec:
     """Fill in the files that other jobs have now written, and the kind of device for parity."""
-    if isinstance(spec.job, AuditJob) and spec.imported:
-        # Training clears its stamp, so the run need not be in its key.
-        record = ImportRecord.read(spec.imported)
+    if isinstance(spec.job, AuditJob):
+        # Training removes the audit's stamp, so the run need not be in its key.
+        record = ImportRecord.read(ModelFiles(spec.job.graph.parent).record)
         content = key_of(spec.content, record.graph, sorted(record.sources.values()))
         return spec.model_copy(update={"content": content})
-    if spec.upstream or spec.imported:
-        spec = _with_upstream(spec, of_file)
+    if spec.unsettled:
+        spec = _with_upstream(spec, spec.unsettled, of_file)
     if isinstance(spec.job, ParityJob):
         content = key_of(spec.content, sorted(spec.job.digests.values()), device(spec.job.config))
         spec = spec.model_copy(update={"content": content})
     return spec
 
 
-def _with_upstream(spec: JobSpec, of_file: Callable[[Path], str]) -> JobSpec:
-    job, results = spec.job, Results(spec.results)
-    assert isinstance(job, WorkerJob) and spec.inputs and spec.version and spec.software
-    real = {each.named: each.digest(results, of_file) for each in spec.upstream}
-    inputs = spec.inputs.model_copy(update={"files": spec.inputs.files | real})
-    backend, experiment = job.framework.backend, job.config.experiment
-    version, content, software, graph = spec.version, spec.content, spec.software, inputs.graph
-
-    def keys_with(graph: str | None) -> Keys:
-        own = experiment_keys(job.config, inputs.model_copy(update={"graph": graph}))
-        return own.of_run(backend, version, job.seed, software)
-
-    if spec.imported:
-        record = ImportRecord.read(spec.imported)
+def _with_upstream(spec: JobSpec, run: RunInputs, of_file: Callable[[Path], str]) -> JobSpec:
+    job, results = cast(WorkerJob, spec.job), Results(spec.job.results)
+    real = {each.named: each.digest(results, of_file) for each in run.upstream}
+    inputs = run.inputs.model_copy(update={"files": run.inputs.files | real})
+    experiment, version, content, graph = job.config.experiment, run.version, spec.content, None
+    if run.imported:
+        record = ImportRecord.read(run.imported)
         if job.seed not in record.weights:
-            raise CrosstrainError(f"{spec.imported}: it has no weights for seed {job.seed}")
-        version = key_of(version, record.weights[job.seed])
-        graph = graph_key(record, job, keys_with)
+            raise CrosstrainError(f"{run.imported}: it has no weights for seed {job.seed}")
+        version, graph = key_of(version, record.weights[job.seed]), record.graph
+        if experiment.precision.startswith("mixed_") and record.mixed_tags:
+            graph = key_of(graph, record.mixed_tags)
         content = key_of(content, graph, version)
-    keys = keys_with(graph)
-
-    moved = {each.named: each.locate(results) for each in spec.upstream}
+    own = experiment_keys(job.config, inputs, graph)
+    keys = own.of_run(job.framework.backend, version, job.seed, run.software)
+    moved = {each.named: each.locate(results) for each in run.upstream}
     if experiment.resume_from in moved:
         experiment = experiment.model_copy(update={"resume_from": moved[experiment.resume_from]})
     if experiment.weights and experiment.weights.file in moved:
@@ -70,5 +65,5 @@ def _with_upstream(spec: JobSpec, of_file: Callable[[Path], str]) -> JobSpec:
         changes |= {"keys": keys, "checkpoints": job.checkpoints.with_name(keys.trajectory)}
         content = keys.result
     elif isinstance(job, EvaluateJob):
-        content = evaluation_key(keys.result, backend)
+        content = evaluation_key(keys.result, job.framework.backend)
     return spec.model_copy(update={"job": job.model_copy(update=changes), "content": content})

@@ -1,13 +1,12 @@
 """Where and how Snakemake was told to run the jobs. None of this reaches a key."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from crosstrain.backends.info import Device
 from crosstrain.machine.gpus import visible_gpus
-from crosstrain.pipeline.snakemake import POD_EXECUTORS, running_arguments
 from crosstrain.study.schema import ExperimentConfig
 
+POD_EXECUTORS = ("kubernetes", "crosstrain-kubernetes")
 _GPU_REQUESTS = ("gpu", "gpu_model")
 
 
@@ -19,19 +18,6 @@ class Deployment:
     uses_apptainer: bool = False
     gives_gpus: bool = False
     """Whether `device: auto` asks a cluster for a GPU."""
-
-    @classmethod
-    def of(cls, workflow: Any) -> "Deployment":
-        named = running_arguments().executor if workflow.is_main_process else None
-        executor = "local" if named in (None, "dryrun", "touch") else str(named)
-        methods = {method.name for method in workflow.deployment_settings.deployment_method}
-        defaults = workflow.resource_settings.default_resources or {}
-        return cls(
-            executor="remote" if workflow.remote_exec else executor,
-            leads=workflow.is_main_process,
-            uses_apptainer="APPTAINER" in methods,
-            gives_gpus="gpu" in defaults and defaults["gpu"] != 0,
-        )
 
     @property
     def is_local(self) -> bool:

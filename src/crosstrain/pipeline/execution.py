@@ -4,14 +4,14 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from crosstrain import events, workspace
 from crosstrain.errors import CrosstrainError, TransientError, naming
-from crosstrain.files import sha256_of, write_atomically
-from crosstrain.launch.job import SharedJob, WorkerJob, load_stage
+from crosstrain.files import key_of, sha256_of, write_atomically
+from crosstrain.launch.job import Placement, SharedJob
 from crosstrain.launch.joblog import JobLog, feed_of
-from crosstrain.launch.local import Allocation
 from crosstrain.launch.ranks import threads_wanted
 from crosstrain.locks import take_lock
 from crosstrain.machine.cores import claim_cores
@@ -19,13 +19,8 @@ from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline.code import Code
 from crosstrain.pipeline.content import settle
 from crosstrain.pipeline.failures import Failure, describe, note_of
-from crosstrain.pipeline.keys import key_of
 from crosstrain.pipeline.planned import JobSpec
-from crosstrain.pipeline.stamps import clear_stamps, find_stamp, write_stamp
-from crosstrain.pipeline.worker_jobs import judge_parity, perform
-from crosstrain.stages.importing import ImportingJob
-from crosstrain.stages.parity import ParityJob
-from crosstrain.stages.probe import ProbeJob
+from crosstrain.results.stamps import read_stamp, remove_stamp, write_stamp
 
 
 def run_job(job_file: Path, threads: int, log_file: Path | None) -> int:
@@ -34,13 +29,11 @@ def run_job(job_file: Path, threads: int, log_file: Path | None) -> int:
     log = JobLog(spec.title, log_file, events.Feed(feed_of(job_file)) if is_watched else None)
     try:
         with log.capturing():
-            _run(spec, threads, log)
+            _run(spec, threads)
     except Exception as error:
         failure = _failure(spec, log, error)
     else:
         return 0
-    finally:
-        log.end_progress()
     with suppress(CrosstrainError, OSError):
         if log_file:
             write_atomically(note_of(job_file), failure.model_dump_json())
@@ -65,7 +58,7 @@ def _failure(spec: JobSpec, log: JobLog, error: Exception) -> Failure:
     return failure.model_copy(update={"cause": cause + end})
 
 
-def _run(spec: JobSpec, threads: int, log: JobLog) -> None:
+def _run(spec: JobSpec, threads: int) -> None:
     # All that this process has done so far is import, so its CPU time is its age.
     started_at = time.time() - time.process_time()
     if spec.code and Code(workspace.CODE_DIGESTS).digest(spec.modules) != spec.code:
@@ -79,23 +72,18 @@ def _run(spec: JobSpec, threads: int, log: JobLog) -> None:
         lock, started_at = take_lock(lock_file, wait=True), time.time()
     with naming(spec.study_file):
         spec = settle(spec, sha256_of, choose_device)
-    # What a model's code reads is in no key, so an import that was planned always runs.
-    if not isinstance(spec.job, ImportingJob) and (done := find_stamp(spec.stamp, spec.content)):
-        if isinstance(spec.job, ParityJob):
-            judge_parity(spec.job, spec)
-        done.path.replace(spec.stamp)
-        spec.stamp.touch()
+    job, stamp = spec.job, read_stamp(spec.stamp)
+    if stamp and stamp.content == spec.content:
+        job.verify()
+        replace(stamp, key=spec.key).write(spec.stamp)
         return
-    job = spec.job
     if isinstance(job, SharedJob):
         # It was given more cores than it uses, to keep other jobs away.
         threads = min(threads, max(map(threads_wanted, job.members)))
     cores = tuple(claim_cores(threads))
-    clear_stamps(spec.stamp)
-    if isinstance(job, WorkerJob | SharedJob):
-        allocation = Allocation(threads, log, started_at, spec.hardware, cores, lock)
-        files = perform(job, spec, allocation)
-    else:
-        files = load_stage(job.stage).run(job)
-    if not isinstance(spec.job, ProbeJob):
-        write_stamp(spec.stamp, spec.content, files)
+    remove_stamp(spec.stamp)
+    files = job.run(
+        Placement(threads, cores, hardware=spec.hardware, started_at=started_at, lock=lock)
+    )
+    job.verify()
+    write_stamp(spec.stamp, spec.key, spec.content, files)

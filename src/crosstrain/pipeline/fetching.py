@@ -1,15 +1,13 @@
 """Put all that a study takes from the network into the cache."""
 
-import subprocess
 import sys
 
 from crosstrain import workspace
 from crosstrain.environments.images import Image
 from crosstrain.environments.interpreter import Interpreter
 from crosstrain.environments.virtual import Environment, announce
-from crosstrain.launch.job import members_of
 from crosstrain.pipeline import notices
-from crosstrain.pipeline.commands import host_command
+from crosstrain.pipeline.commands import run_here
 from crosstrain.pipeline.deployment import Deployment
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import environments_of
@@ -38,9 +36,9 @@ def fetch(loaded: LoadedStudy, in_containers: bool, for_gpus: bool) -> None:
         environment.build()
     for environment in wanted if in_containers else ():
         Image(environment).make_sif()
-    for job in (each for planned in plan.jobs.values() for each in members_of(planned.spec.job)):
+    for job in (each for planned in plan.jobs.values() for each in planned.spec.job.worker_jobs):
         if job.framework.python:
             Interpreter(job.framework.backend, job.framework.python).build()
     for planned in downloads:
-        if status := subprocess.run(host_command(planned), check=False).returncode:
-            sys.exit(status)
+        if not run_here(planned.job_file, planned.spec.job):
+            sys.exit(1)

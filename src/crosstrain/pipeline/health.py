@@ -4,8 +4,8 @@ import json
 
 from crosstrain.bundle import MACHINE_STUDIES
 from crosstrain.errors import CrosstrainError
+from crosstrain.files import key_of
 from crosstrain.pipeline.keyed import KeyedStudy
-from crosstrain.pipeline.keys import key_of
 from crosstrain.timing.health import HealthJob
 from crosstrain.timing.stress import StressJob, Workload
 

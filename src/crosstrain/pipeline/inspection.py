@@ -1,8 +1,6 @@
 """Show what a study would train on, and what it would train. Prepared data is kept."""
 
-import os
 import re
-import subprocess
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,9 +16,9 @@ from crosstrain.graph.operations import BATCH, describe_shape
 from crosstrain.models.layer import NamedLayer
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.model import ResNet, is_covered, name_layers
-from crosstrain.pipeline.commands import host_command
+from crosstrain.pipeline.commands import run_here
 from crosstrain.pipeline.plan import Plan
-from crosstrain.pipeline.planned import PlannedJob
+from crosstrain.pipeline.planned import with_needs
 from crosstrain.report.terminal import plain
 from crosstrain.results.layout import folder_name
 from crosstrain.results.records import Manifest
@@ -69,20 +67,11 @@ def inspect_study(file: Path) -> None:
 
 def _prepare_data(plan: Plan) -> None:
     """Run the workflow's own jobs, so that a later run finds them done."""
-    done: set[PlannedJob] = set()
-
-    def perform(planned: PlannedJob) -> None:
-        if not planned.is_pending or planned in done:
-            return
-        for needed in planned.waits_for:
-            perform(needed)
-        command = [*host_command(planned), "--threads", str(os.cpu_count() or 1)]
-        if subprocess.run(command, check=False).returncode:
+    needed = with_needs(plan.of_stage("prepare", "model", "importing"))
+    plan.staleness.withdraw(plan.jobs.values(), needed)
+    for planned in filter(needed.__contains__, plan.jobs.values()):
+        if not run_here(planned.job_file, planned.spec.job):
             raise CrosstrainError(f"{plan.loaded.file}: nothing to inspect until that is put right")
-        done.add(planned)
-
-    for planned in plan.of_stage("prepare", "model", "importing"):
-        perform(planned)
 
 
 def _describe_dataset(

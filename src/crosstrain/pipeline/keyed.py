@@ -2,18 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from crosstrain.errors import CrosstrainError, naming
+from crosstrain.files import key_of
 from crosstrain.models.model import imported_layers, matching, name_layers
 from crosstrain.models.weights import refuse_other_formats
-from crosstrain.pipeline.keys import ExperimentKeys, Inputs, experiment_keys, key_of
+from crosstrain.pipeline.keys import ExperimentKeys, Inputs, experiment_keys
 from crosstrain.pipeline.misread import Rereading
+from crosstrain.pipeline.planned import RunInputs
 from crosstrain.pipeline.sources import Sources, source_name
-from crosstrain.pipeline.upstream import RunFinder, Upstream, starting_files
+from crosstrain.pipeline.upstream import RunFinder, Upstream
 from crosstrain.results.layout import Results
 from crosstrain.results.records import Keys, RunId, Software
 from crosstrain.study.loading import LoadedStudy
-from crosstrain.study.schema import ExperimentConfig
+from crosstrain.study.schema import ExperimentConfig, Framework
+from crosstrain.training.specs import starting_files
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class KeyedExperiment:
     keys: ExperimentKeys
     data: Path
     graph: Path
+
+    def job_fields(self, framework: Framework, seed: int) -> dict[str, Any]:
+        """The fields that all of the experiment's worker jobs have."""
+        places = {"data": self.data, "graph": self.graph, "results": self.data.parents[1]}
+        return {"config": self.config, "framework": framework, "seed": seed, **places}
 
 
 class KeyedStudy:
@@ -76,6 +85,18 @@ class KeyedStudy:
         keys, name = self.experiments[run.experiment].keys, run.framework
         return keys.of_run(self._backends[name], self.versions[name], run.seed, self.software[name])
 
+    def unsettled(self, experiment: str, framework: str) -> RunInputs | None:
+        keyed, imported = self.experiments[experiment], self.imports.get(experiment)
+        if not (keyed.upstream or imported):
+            return None
+        return RunInputs(
+            inputs=keyed.inputs,
+            upstream=keyed.upstream,
+            imported=self.results.import_record(imported) if imported else None,
+            version=self.versions[framework],
+            software=self.software[framework],
+        )
+
     def lacks_files(self, config: ExperimentConfig) -> bool:
         return any(source_name(file) in self.sources.absent for _, file in starting_files(config))
 
@@ -95,8 +116,9 @@ class KeyedStudy:
             files[each.named] = key_of(self.run_keys(each.run).result, each.step)
         for place, file in starting_files(config):
             with naming(place):
-                refuse_other_formats(file)
-                files[file] = files.get(file) or self.sources.digest(file)
+                if file not in files:
+                    refuse_other_formats(file)
+                    files[file] = self.sources.digest(file)
         with naming(f"datasets.{config.experiment.dataset}.{config.dataset.source}"):
             inputs = Inputs(source=self.sources.digest(config.dataset), files=files)
             inputs = self.rereading.corrected(config, inputs)

@@ -1,14 +1,14 @@
 """Keys: what a result depends on, and nothing about where, when or by which code it was made."""
 
-import hashlib
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from crosstrain.files import key_of
 from crosstrain.models.model import KINDS, imported_layers
 from crosstrain.models.pretrained import HUB_WEIGHTS, pretrained_backbones
+from crosstrain.results.migrations import READERS, TFDS_READERS, spelt
 from crosstrain.results.records import Keys, Record, Software
 from crosstrain.study.datasets import SOURCES
 from crosstrain.study.optimizers import Decaying
@@ -17,18 +17,6 @@ from crosstrain.study.schema import ExperimentConfig
 PARITY_VERSION = 2
 """Raise it when the check covers more, so that every experiment is checked again."""
 
-# Version 0.1 had digests of its code and locks where keys now have versions. They stay as the
-# spelling of those first versions, so that its results and checkpoints keep their keys.
-_READERS = ("49f44cc11e0972ec", ["ad5038d6602c865e"])
-_TFDS_READERS = ("60f867b1f6702c70", ["ad5038d6602c865e", "0c60e317b70ec220"])
-_SPELLING = {
-    "tensorflow training": "a365a91e21ca996b",
-    "tensorflow evaluation": "76c8487394861428",
-    "tensorflow 2.22.0": "8f95f268b5818853",
-    "paddle training": "0b95ab9d7c72548b",
-    "paddle evaluation": "290b8e6e84f5745e",
-    "paddle 3.3.1": "1269a1961bded0e1",
-}
 
 # The objective is in the data's key.
 _LABELS = ("dataset", "model", "objective", "frameworks", "extends", "sweep")
@@ -41,14 +29,6 @@ _NO_COST = (
 )
 
 
-def key_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def spelt(backend: str, version: str) -> str:
-    return _SPELLING.get(f"{backend} {version}", version)
-
-
 class Inputs(Record):
     """It stands for the content of all that an experiment reads."""
 
@@ -58,8 +38,6 @@ class Inputs(Record):
     """The data's usual key is taken by what an earlier version prepared wrongly."""
     files: dict[Path, str] = {}
     """It holds each file's digest or, in a plan, the key of the run that will write it."""
-    graph: str | None = None
-    """It is the digest of an imported model's graph, once the model stage has written that."""
 
 
 @dataclass(frozen=True)
@@ -88,15 +66,18 @@ def evaluation_key(result: str, backend: str) -> str:
     return key_of(result, spelt(backend, "evaluation"))
 
 
-def experiment_keys(config: ExperimentConfig, inputs: Inputs) -> ExperimentKeys:
+def experiment_keys(
+    config: ExperimentConfig, inputs: Inputs, graph: str | None = None
+) -> ExperimentKeys:
+    """`graph` identifies an imported model, once the model stage has run."""
     examples = _examples_key(config, inputs.source)
     if inputs.was_misread:
         examples = key_of(examples, "read again")
-    data = key_of(examples, *(_TFDS_READERS if config.dataset.tfds else _READERS))
+    data = key_of(examples, *(TFDS_READERS if config.dataset.tfds else READERS))
     whole = _described(config, inputs.files)
-    if inputs.graph:
+    if graph:
         # How the study and the code spell a model no longer matters.
-        whole["model"] = inputs.graph
+        whole["model"] = graph
     path = _without(whole, _BOOKKEEPING + (() if _schedule_spans_run(config) else _LENGTH))
     path["execution"] = _without(whole.get("execution", {}), ("resources",))
     # Synchronous workers change nothing that is learned. Asynchronous ones do.

@@ -1,53 +1,51 @@
 """What an invocation says before it starts: the runs to train, what they replace, and hints."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.model import imported_layers
+from crosstrain.models.model import model_files
 from crosstrain.pipeline.plan import Plan
-from crosstrain.pipeline.upstream import starting_files
+from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import RunRecord, StudyIndex
 from crosstrain.stages.check import CheckJob, bytes_needed, describe_need
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.loading import LoadedStudy
+from crosstrain.training.specs import starting_files
 from crosstrain.wording import counted, listed
 
 
-def preview(plan: Plan) -> Iterator[str]:
-    runs, check = plan.of_stage("train"), plan.check.spec.job
+def preview(plan: Plan, scheduled: Collection[PlannedJob]) -> Iterator[str]:
+    runs = [run for run in plan.of_stage("train") if run in scheduled or not run.is_pending]
     yield f"{sum(run.is_pending for run in runs)} of {len(runs)} runs to train:"
     yield from (f"  {'train' if run.is_pending else 'done '}  {run.spec.title}" for run in runs)
-    assert isinstance(check, CheckJob)
-    if any(run.is_pending for run in runs) and all(
-        e.graph.exists() and e.data.exists() for e in check.experiments
-    ):
+    experiments = cast(CheckJob, plan.check.spec.job).experiments
+    stamps = {run.spec.stamp for run in runs if run.is_pending}
+    if stamps and all(each.graph.exists() and each.data.exists() for each in experiments):
         needed = sum(
-            bytes_needed(each, (c for s, c in each.runs.items() if plan.jobs[s].is_pending))
-            for each in check.experiments
+            bytes_needed(each, (folder for s, (_, folder) in each.runs.items() if s in stamps))
+            for each in experiments
         )
         yield f"disk: {describe_need(needed, plan.results.folder)}"
 
 
-def replacements(plan: Plan) -> Iterator[str]:
+def replacements(plan: Plan, scheduled: Collection[PlannedJob]) -> Iterator[str]:
     corrected: dict[str, list[str]] = {}
     changed = []
-    for planned in plan.of_stage("train"):
-        job = planned.spec.job
-        assert isinstance(job, TrainJob)
-        if planned.fault:
-            corrected.setdefault(planned.fault, []).append(planned.spec.title)
+    for planned in filter(scheduled.__contains__, plan.of_stage("train")):
+        job = cast(TrainJob, planned.spec.job)
+        if fault := plan.staleness.fault(planned):
+            corrected.setdefault(fault, []).append(planned.spec.title)
         elif planned.is_pending and not planned.awaits_import:
             with suppress(CrosstrainError):
-                keys = RunRecord.read(RunFiles(job.run).record).keys
+                keys = RunRecord.read(RunFiles(job.folder).record).keys
                 if fault := plan.misread.get(keys.data):
                     corrected.setdefault(fault, []).append(planned.spec.title)
-                elif keys.result != job.keys.result and not (
-                    planned.spec.upstream and planned.redo
-                ):
+                elif keys.result != job.keys.result:
                     changed.append(planned.spec.title)
     for fault, titles in corrected.items():
         yield f"remaking {listed(titles)}, since a fault is now corrected: {fault}"
@@ -59,7 +57,7 @@ def replacements(plan: Plan) -> Iterator[str]:
             f"the change and run {f'`{earlier}`' if earlier else 'the study'} again: the "
             "checkpoints are kept."
         )
-    elif earlier and plan.report.is_pending and _study_in(earlier) != _study_in(plan.command):
+    elif earlier and plan.report in scheduled and _study_in(earlier) != _study_in(plan.command):
         yield (
             f"replacing the report in {plan.results.folder}, which is of another study with the "
             f"same name. Its runs are kept: to get it back, run `{earlier}` again."
@@ -74,7 +72,7 @@ def stale_label(plan: Plan) -> Iterator[str]:
         with suppress(CrosstrainError):
             if not planned.is_pending:
                 labels.append(
-                    RunRecord.read(RunFiles(planned.spec.job.run).record).machine.hardware
+                    RunRecord.read(RunFiles(planned.spec.job.folder).record).machine.hardware
                 )
     if others := [f'"{label}"' for label in labels if label != plan.study.hardware]:
         yield (
@@ -107,7 +105,7 @@ def _named_files(loaded: LoadedStudy) -> Iterator[Path]:
     for config in loaded.configs:
         yield from config.dataset.local_files
         yield from (file for _, file in starting_files(config))
-        yield from (file for each in imported_layers(config.model).values() for file in each.files)
+        yield from (file for _, file in model_files(config.model))
 
 
 def _earlier_command(plan: Plan) -> str | None:

@@ -5,7 +5,7 @@ from functools import cache
 from math import ceil
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.launch.job import SharedJob, WorkerJob, members_of
+from crosstrain.launch.job import SharedJob, WorkerJob
 from crosstrain.launch.ranks import (
     DEFAULT_THREADS,
     EVERY_CORE,
@@ -17,16 +17,12 @@ from crosstrain.launch.ranks import (
     worker_count,
 )
 from crosstrain.pipeline.deployment import Deployment, has_gres_gpu
+from crosstrain.pipeline.engine.arguments import standardised
+from crosstrain.pipeline.engine.workflow import Value
 from crosstrain.pipeline.planned import PlannedJob
-from crosstrain.pipeline.snakemake import as_resources
-from crosstrain.stages.prepare import PrepareJob
 from crosstrain.study.schema import ExperimentConfig
-from crosstrain.timing.job import TimingJob
 
-Value = int | str | None
-_MEMORY_MB = {"prepare": 4000, "model": 2000, "check": 2000, "report": 4000}
-_MINUTES = {"prepare": 120, "model": 15, "check": 15, "train": 240, "report": 30}
-_OTHER_MINUTES = 60
+_MEMORY_WITHOUT_WORKERS_MB = 2000
 _OF_GPUS = ("gpu", "gpu_model", "gpu_manufacturer")
 _OF_NODES = ("mpi", "nodes", "tasks", "tasks_per_node", "tasks_per_gpu", "gres")
 
@@ -48,8 +44,7 @@ def threads_of(planned: PlannedJob, deployment: Deployment) -> int:
     if isinstance(job, SharedJob) and deployment.is_local:
         # It takes every core, so that no other job runs beside it.
         return EVERY_CORE
-    own = DEFAULT_THREADS if isinstance(job, PrepareJob) else 1
-    return max((_threads(member, deployment) for member in members_of(job)), default=own)
+    return max((_threads(member, deployment) for member in job.worker_jobs), default=1)
 
 
 def _threads(job: WorkerJob, deployment: Deployment) -> int:
@@ -59,31 +54,17 @@ def _threads(job: WorkerJob, deployment: Deployment) -> int:
     return cores if isinstance(cores, int) and cores > 0 else DEFAULT_THREADS * processes
 
 
-def memory_of(planned: PlannedJob, deployment: Deployment, attempt: int) -> int:
-    """In MB. A retry gets half as much again, once, in case memory was what it lacked."""
-    job = planned.spec.job
-    if isinstance(job, SharedJob):
-        # Contenders that do not all fit take turns by launch.
-        first = WORKER_MEMORY_MB * max(_processes(member, deployment) for member in job.members)
-    elif not isinstance(job, WorkerJob):
-        first = _MEMORY_MB[planned.stage]
-    elif _spans_nodes(job, deployment):
-        first = WORKER_MEMORY_MB * _tasks_per_node(job)
-    else:
-        first = WORKER_MEMORY_MB * _processes(job, deployment)
-    return first if attempt == 1 else first * 3 // 2
-
-
-def runtime_of(planned: PlannedJob) -> int:
-    """In minutes. Training that needs longer goes on from its checkpoint in a retry."""
-    job = planned.spec.job
-    # Launching takes about as long again as the rounds.
-    rounds = ceil(3 * job.options.budget / 60) if isinstance(job, TimingJob) else 0
-    return _MINUTES.get(planned.stage, _OTHER_MINUTES) + rounds
+def memory_of(planned: PlannedJob, deployment: Deployment) -> int:
+    """In MB. Contenders that do not all fit take turns by launch, so the largest decides."""
+    counts = (
+        _tasks_per_node(job) if _spans_nodes(job, deployment) else _processes(job, deployment)
+        for job in planned.spec.job.worker_jobs
+    )
+    return WORKER_MEMORY_MB * max(counts, default=0) or _MEMORY_WITHOUT_WORKERS_MB
 
 
 def gpus_of(planned: PlannedJob, deployment: Deployment) -> int:
-    return max((_gpus(member, deployment) for member in members_of(planned.spec.job)), default=0)
+    return max((_gpus(member, deployment) for member in planned.spec.job.worker_jobs), default=0)
 
 
 def _gpus(job: WorkerJob, deployment: Deployment) -> int:
@@ -114,7 +95,7 @@ def _standardised(written: tuple[tuple[str, int | str], ...]) -> dict[str, Value
         if name == "nodes" and not (isinstance(value, int) and value >= 1):
             raise CrosstrainError("nodes is a count of at least 1")
     try:
-        return {name: each.value for name, each in as_resources(dict(written)).items()}
+        return standardised(dict(written))
     except Exception as error:  # Snakemake's errors for a size or a time share no base class.
         raise CrosstrainError(str(error).partition("\n")[0]) from None
 
@@ -133,7 +114,7 @@ def resource_of(
     planned: PlannedJob, deployment: Deployment, name: str, of_site: Callable[[str], Value]
 ) -> Value:
     """One resource of a job: the experiment's value, or else the site's. None leaves it out."""
-    if not (members := members_of(planned.spec.job)):
+    if not (members := planned.spec.job.worker_jobs):
         return None if name in _OF_GPUS else of_site(name)
     # The members of a shared job all ask for the same.
     job = members[0]

@@ -1,120 +1,156 @@
-"""What a rule needs to know about its stage, as the functions that Snakemake calls."""
+"""What the rules in workflow/ ask of the package: each job's wildcards, resources and command."""
 
 import shlex
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from crosstrain import workspace
+from crosstrain.bundle import lock_file
 from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.commands import command_of, container_of
-from crosstrain.pipeline.plan import Plan
-from crosstrain.pipeline.planned import PlannedJob, log_pattern
-from crosstrain.pipeline.resources import (
-    Value,
-    memory_of,
-    resource_names,
-    resource_of,
-    runtime_of,
-    threads_of,
-)
-from crosstrain.pipeline.snakemake import as_resources
+from crosstrain.pipeline.engine import events
+from crosstrain.pipeline.engine.workflow import Engine, Value, ancient
+from crosstrain.pipeline.invocation import Invocation, exiting_on_error
+from crosstrain.pipeline.options import Options
+from crosstrain.pipeline.planned import PlannedJob
+from crosstrain.pipeline.resources import memory_of, resource_names, resource_of, threads_of
+from crosstrain.stages.environment import EnvironmentJob
+from crosstrain.timing.job import TimingJob
 
-Wildcards = Any
-_PREVIEW_KEY = "again{}"
+Wildcards = Mapping[str, str]
+_invocations: dict[str, Invocation] = {}
 
 
-def declared_stamp(planned: PlannedJob) -> str:
-    """A dry run deletes nothing, so it asks for an outdated stamp under a name that is absent."""
-    stamp = str(planned.spec.stamp)
-    if planned.is_pending and planned.spec.stamp.exists():
-        return stamp.replace(planned.key, _PREVIEW_KEY.format(planned.key))
-    return stamp
+def more_on_retry(megabytes: int) -> Callable[..., int]:
+    """A retry gets half as much again, once, in case memory was what the job lacked."""
+    return lambda wildcards, attempt: megabytes if attempt == 1 else megabytes * 3 // 2
 
 
-@dataclass(frozen=True)
-class Stage:
-    plan: Plan
-    name: str
+class Study:
+    """The planned study. Each rule's name is an attribute, which gives that rule's `Jobs`."""
 
-    @property
-    def stamp(self) -> str:
-        return self.plan.patterns[self.name]
+    def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
+        with exiting_on_error():
+            self._engine = engine = Engine(workflow)
+            if engine.has_prefix:
+                raise CrosstrainError(
+                    "crosstrain's results are in results/NAME, so its `module` takes no `prefix`; "
+                    "set the study's `name` instead"
+                )
+            if not engine.is_embedded:
+                events.quieten(is_verbose=engine.is_verbose, is_dry=engine.is_dry)
+            workspace.create_workspace()
+            options = Options.of(engine, config)
+            # Each `use rule` parses the module again.
+            if repr(options) not in _invocations:
+                _invocations[repr(options)] = Invocation(engine, options)
+        self.plan = _invocations[repr(options)].plan
+        self.results, self.notes = self.plan.results.folder, self.plan.dag.notes
+        self.uses_images = self.plan.deployment.uses_apptainer
 
-    @property
-    def log(self) -> str:
-        return log_pattern(self.plan.results, self.name)
+    def __getattr__(self, rule: str) -> "Jobs":
+        setattr(self, rule, jobs := Jobs(self, rule))
+        return jobs
 
-    def planned(self, wildcards: Wildcards) -> PlannedJob:
-        key = wildcards.key.removeprefix(_PREVIEW_KEY.format(""))
-        stamp = Path(self.stamp.format(**dict(wildcards.items()) | {"key": key}))
-        if stamp not in self.plan.jobs:
-            raise CrosstrainError(
-                f"{stamp}: the study has no such job now; if it was edited meanwhile, run it again"
-            )
-        return self.plan.jobs[stamp]
+    @cached_property
+    def pending(self) -> set[PlannedJob]:
+        return set(self.plan.pending())
 
-    def inputs(self, wildcards: Wildcards) -> list[str]:
-        # A cluster job was started once its inputs were there, and its node may see others.
-        awaited = self.planned(wildcards).waits_for if self.plan.deployment.leads else []
-        return [declared_stamp(planned) for planned in awaited]
+    def add_resources(self) -> None:
+        """Add GPUs and each experiment's `execution.resources` to the rules defined so far."""
+        rules, names = self._engine.rules(), resource_names(self.plan.loaded.configs)
+        if {"train", "timing"} <= rules.keys():
+            # What a site sets for training, such as a partition with GPUs, holds for timing too.
+            self._engine.share_resources(rules["train"], rules["timing"])
+        for name, rule in rules.items():
+            choices = {each: partial(getattr(self, name).resource, each) for each in names}
+            self._engine.choose_resources(rule, choices)
 
-    def command(self, wildcards: Wildcards, threads: int) -> str:
-        return shlex.join(command_of(self.planned(wildcards), self.plan.deployment, threads))
+
+class Jobs:
+    """One rule's jobs. Each method is a function for Snakemake to call with a job's wildcards."""
+
+    def __init__(self, study: Study, rule: str) -> None:
+        self._study, self._rule, self._deployment = study, rule, study.plan.deployment
+        own = (each for each in study.plan.jobs.values() if each.rule == rule)
+        self._jobs = {frozenset(each.wildcards.items()): each for each in own}
+
+    def _planned(self, wildcards: Wildcards) -> PlannedJob:
+        if not (planned := self._jobs.get(frozenset(wildcards.items()))):
+            with exiting_on_error():
+                stamp = self._study.plan.dag.stamp_of(self._rule, dict(wildcards.items()))
+                raise CrosstrainError(
+                    f"{stamp.parent}: the study has no such `{self._rule}` job; `crosstrain run "
+                    "--dry-run` lists its runs"
+                )
+        return planned
+
+    def reads(self, **outputs: str | Path) -> Callable[[Wildcards], dict[str, list[str]]]:
+        """Fill in other rules' outputs, named by their rules, for the jobs that a job needs.
+
+        All are `ancient`, since keys decide what is out of date, and file times do not.
+        """
+        patterns = {rule: str(output) for rule, output in outputs.items()}
+
+        def inputs(wildcards: Wildcards) -> dict[str, list[str]]:
+            planned, found = self._planned(wildcards), {rule: list[str]() for rule in patterns}
+            # A cluster job was started once its inputs were there, and its node may see others.
+            for needed in planned.needs if self._deployment.leads else ():
+                rule = "environment" if needed.rule == "image" else needed.rule
+                file = patterns[rule].format_map(needed.wildcards)
+                if self._is_input(planned, needed, file):
+                    found[rule].append(ancient(file))
+            return found
+
+        return inputs
+
+    def _is_input(self, planned: PlannedJob, needed: PlannedJob, file: str) -> bool:
+        """Leave out an absent file that would have Snakemake rerun a job that is done."""
+        if needed.is_pending and (planned.is_pending or needed not in self._study.pending):
+            return True
+        return Path(file).exists()
+
+    def local_files(self, wildcards: Wildcards) -> list[str]:
+        """List the user's own files that a job reads. After `dvc pull`, they may be absent."""
+        sources = (each for _, each in self._planned(wildcards).spec.job.local_files)
+        files = (
+            f for each in sources for f in ([each] if isinstance(each, Path) else each.local_files)
+        )
+        results = self._study.results.absolute()
+        own = (file for file in files if not file.absolute().is_relative_to(results))
+        return [ancient(file) for file in own if self._deployment.leads and file.exists()]
+
+    def crosstrain(self, wildcards: Wildcards, threads: int) -> str:
+        return shlex.join(command_of(self._planned(wildcards), self._deployment, threads))
+
+    def job(self, wildcards: Wildcards, threads: int) -> str:
+        # Snakemake reruns a job whose parameter has changed, unless that depends on `threads`.
+        return str(self._planned(wildcards).job_file)
+
+    def image_names(self, wildcards: Wildcards) -> list[str]:
+        job = cast(EnvironmentJob, self._planned(wildcards).spec.job)
+        return [job.name] if job.lock == lock_file(job.name) else [job.name, f"--lock={job.lock}"]
+
+    def container(self, wildcards: Wildcards) -> str | None:
+        return container_of(self._planned(wildcards), self._deployment)
 
     def threads(self, wildcards: Wildcards) -> int:
-        return threads_of(self.planned(wildcards), self.plan.deployment)
+        return threads_of(self._planned(wildcards), self._deployment)
 
     def memory(self, wildcards: Wildcards, attempt: int) -> int:
-        return memory_of(self.planned(wildcards), self.plan.deployment, attempt)
+        first = memory_of(self._planned(wildcards), self._deployment)
+        return more_on_retry(first)(wildcards, attempt)
 
-    def runtime(self, wildcards: Wildcards) -> int:
-        return runtime_of(self.planned(wildcards))
+    def minutes(self, wildcards: Wildcards) -> int:
+        """An hour, and time for the rounds. Launching takes about as long again as they do."""
+        return 60 + ceil(3 * cast(TimingJob, self._planned(wildcards).spec.job).options.budget / 60)
 
     def priority(self, wildcards: Wildcards) -> int:
         """Below the 0 of the rules that have none, so all checks pass before anything is timed."""
-        return -self.planned(wildcards).turn
+        return -self._planned(wildcards).turn
 
-    def image(self, wildcards: Wildcards) -> str | None:
-        return container_of(self.planned(wildcards), self.plan.deployment)
-
-
-def apply_study_resources(workflow: Any, plan: Plan) -> None:
-    """Add GPUs and `execution.resources` to the rules, once they are all defined.
-
-    A `resources:` block cannot do this: a site's set-resources would beat it, and where one
-    experiment sets a resource, it would take the site's default away from the others.
-    """
-    _time_where_it_trains(workflow)
-    names = resource_names(plan.loaded.configs)
-    for rule in workflow.rules:
-        if rule.name in plan.patterns:
-            stage = Stage(plan, rule.name)
-            of_site = {name: rule.resources.get(name) for name in names}
-            chosen = {name: _resource(stage, name, of_site) for name in names}
-            rule.resources.update(as_resources(chosen))
-
-
-def _time_where_it_trains(workflow: Any) -> None:
-    """What a site sets for `train`, such as a partition with GPUs, holds for `timing` too."""
-    given = workflow.resource_settings.overwrite_resources
-    train, timing = map(workflow.get_rule, ("train", "timing"))
-    for name in set(given.get("train", ())).difference(given.get("timing", ())):
-        timing.resources[name] = train.resources[name]
-
-
-def _resource(stage: Stage, name: str, of_site: dict[str, Any]) -> Callable[..., Value]:
-    def choose(
-        wildcards: Wildcards, input: Any, attempt: int, threads: int, async_run: Any
-    ) -> Value:
-        known = {"input": input, "attempt": attempt, "threads": threads, "rulename": stage.name}
-
-        def given(wanted: str) -> Value:
-            if (resource := of_site[wanted]) is None:
-                return None
-            value: Value = resource.evaluate(wildcards, async_run=async_run, **known).value
-            return value
-
-        return resource_of(stage.planned(wildcards), stage.plan.deployment, name, given)
-
-    return choose
+    def resource(self, name: str, wildcards: Wildcards, of_site: Callable[[str], Value]) -> Value:
+        return resource_of(self._planned(wildcards), self._deployment, name, of_site)

@@ -1,91 +1,69 @@
 """Plan an experiment's runs, and the parity checks that gate them."""
 
 import itertools
-from contextlib import suppress
-from functools import partial
-from typing import cast
 
-from crosstrain.errors import CrosstrainError
+from crosstrain.files import key_of
+from crosstrain.launch.job import WorkerJob
 from crosstrain.pipeline.code import stage_modules
-from crosstrain.pipeline.dag import Dag
-from crosstrain.pipeline.imports import on_one_cpu
+from crosstrain.pipeline.dag import Dag, run_wildcards
+from crosstrain.pipeline.imports import on_one_cpu, source_framework
 from crosstrain.pipeline.keyed import KeyedExperiment, KeyedStudy
-from crosstrain.pipeline.keys import evaluation_key, key_of
+from crosstrain.pipeline.keys import evaluation_key
 from crosstrain.pipeline.planned import PlannedJob
-from crosstrain.pipeline.stamps import read_stamp
-from crosstrain.results.layout import RunFiles
-from crosstrain.results.records import ParityRecord, RunId
+from crosstrain.results.layout import RunFiles, folder_name
+from crosstrain.results.records import RunId
 from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
-from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.probe import ProbeJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.schema import Framework
-from crosstrain.training.numerics import NUMERICS, Trained
 
 
 def plan_parity(dag: Dag, keyed: KeyedExperiment, check: PlannedJob) -> list[PlannedJob]:
     """Return a gate for each framework but the first."""
-    study, config = dag.study, keyed.config
-    first, *others = study.loaded.frameworks_of(config)
+    study, name = dag.study, keyed.config.name
+    first, *others = study.loaded.frameworks_of(keyed.config)
     if not others:
         return []
     # The lowest seed, so that neither adding nor reordering seeds repeats the check.
-    seed = min(study.loaded.study.seeds)
+    seed, digests = min(study.loaded.study.seeds), keyed.inputs.files
 
     def key_for(framework: Framework) -> str:
         version = study.versions[framework.name]
         return key_of(keyed.keys.parity, seed, framework.name, framework.backend, version)
 
-    def add(job: ProbeJob | ParityJob, key: str, needs: list[PlannedJob]) -> PlannedJob:
-        title = f"parity {config.name}/{job.framework.name}"
-        return dag.add(job, key, title, [check, *needs], dag.environment_of(config, job.framework))
+    def wildcards(framework: Framework) -> dict[str, str]:
+        return {"experiment": folder_name(name), "framework": folder_name(framework.name)}
 
-    probed = RunId(experiment=config.name, framework=first.name, seed=seed)
-    shared = {
-        "config": config,
-        "seed": seed,
-        "data": keyed.data,
-        "graph": keyed.graph,
-        "digests": keyed.inputs.files,
-        "probe": dag.stamp_of("probe", key_for(first), probed),
-    }
-    probe = add(ProbeJob.model_validate(shared | {"framework": first}), key_for(first), [])
-    # One that an earlier invocation left may be of other weights, or of another device.
-    probe.is_done = lambda: False
-    gates: list[PlannedJob] = []
-    records = [study.results.parity(config.name, other.name) for other in others]
+    def add(
+        job: WorkerJob, key: str, needs: list[PlannedJob], reads: list[PlannedJob]
+    ) -> PlannedJob:
+        title = f"parity {name}/{job.framework.name}"
+        return _add(dag, job, key, title, wildcards(job.framework), [check, *needs], reads)
+
+    file = dag.stamp_of("probe", wildcards(first)).with_suffix(".npz")
+    probing = ProbeJob(**keyed.job_fields(first, seed), digests=digests, probe=file)
+    probe, gates = add(probing, key_for(first), [], []), list[PlannedJob]()
+    records = tuple(study.results.parity(name, other.name) for other in others)
     for other, record in zip(others, records, strict=True):
         # The last waits for the rest, since it takes all to tell which one stands apart.
-        earlier, judges = (list(gates), records) if other == others[-1] else ([], [])
-        own = {"framework": other, "reference": first.name, "record": record, "judges": judges}
-        job = ParityJob.model_validate(shared | own)
-        gate = add(job, key_of(probe.key, key_for(other)), [probe, *earlier])
-        gate.reads, gate.is_done = gate.reads + earlier, partial(_has_parity, dag, gate)
-        gates.append(gate)
+        is_last = other == others[-1]
+        job = ParityJob(
+            **keyed.job_fields(other, seed),
+            digests=digests,
+            probe=file,
+            reference=first.name,
+            record=record,
+            judges=records if is_last else (),
+            stops_on_disagreement=study.loaded.study.parity.on_failure == "stop",
+            pairs=study.parity_pairs,
+            imports=study.imports,
+        )
+        gates.append(
+            add(job, key_of(probe.spec.key, key_for(other)), [probe], gates if is_last else [])
+        )
     return gates
-
-
-def _has_parity(dag: Dag, gate: PlannedJob) -> bool:
-    job = gate.spec.job
-    assert isinstance(job, ParityJob)
-    loaded = dag.study.loaded
-    runs = (
-        RunId(experiment=job.config.name, framework=framework.name, seed=seed)
-        for framework in loaded.frameworks_of(job.config)
-        for seed in loaded.study.seeds
-    )
-    if any(dag.training[run].is_pending for run in runs):
-        # What trains must be vouched for on the kind of device that it trains on.
-        found = _is_current(dag, gate)
-    else:
-        cannot_run = dag.study.lacks_files(job.config) and job.record.exists()
-        found = cannot_run or read_stamp(gate.spec.stamp) is not None
-    # A disagreement that was let through with a warning must stop a stricter study.
-    if found and gate.spec.stops_on_disagreement:
-        return ParityRecord.read(job.record).failure is None
-    return found
 
 
 def plan_runs(dag: Dag, keyed: KeyedExperiment, check: PlannedJob, gates: list[PlannedJob]) -> None:
@@ -94,53 +72,71 @@ def plan_runs(dag: Dag, keyed: KeyedExperiment, check: PlannedJob, gates: list[P
     position = [each.name for each in loaded.configs].index(config.name)
     for (lap, seed), framework in itertools.product(enumerate(loaded.study.seeds), frameworks):
         run = RunId(experiment=config.name, framework=framework.name, seed=seed)
-        environment = dag.environment_of(config, framework)
-        training = _train_job(dag.study, run, framework)
-        train = dag.add(training, training.keys.result, str(run), [check, *gates], environment)
-        train.is_done, dag.training[run] = partial(_has_trained, dag, train), train
-        evaluating = EvaluateJob(
-            config=config,
-            framework=framework,
-            seed=seed,
-            data=keyed.data,
-            graph=keyed.graph,
-            weights=RunFiles(training.run).model,
-            output=training.run,
+        job, names = _train_job(dag.study, run, framework), (str(run), run_wildcards(run))
+        train = dag.training[run] = _add(dag, job, job.keys.result, *names, [check, *gates], [])
+        weights = RunFiles(job.folder).model
+        scoring = EvaluateJob(
+            **keyed.job_fields(framework, seed), weights=weights, output=job.folder
         )
-        key = evaluation_key(training.keys.result, framework.backend)
-        evaluate = dag.add(evaluating, key, str(run), [check, train], environment)
-        evaluate.reads, evaluate.is_done = [train], partial(_is_current, dag, evaluate)
+        key = evaluation_key(job.keys.result, framework.backend)
+        own = [train, _add(dag, scoring, key, *names, [check], [train])]
+        if config.name in dag.study.imports:
+            own.append(_plan_audit(dag, keyed, train, job))
         # Frameworks take turns, and a different one leads each seed, so that a machine whose
         # speed drifts favours none of them.
         within = (frameworks.index(framework) - lap) % len(frameworks)
         before = len(loaded.study.frameworks) * (position + lap * len(loaded.configs))
-        train.turn = evaluate.turn = 1 + before + within
-        if model := dag.import_of(config.name):
-            _plan_audit(dag, run, train, model).turn = train.turn
-            # Now, since nothing asks whether a run is done while its import is pending.
-            with suppress(CrosstrainError):
-                _redo_if_wrong(train)
+        for planned in own:
+            planned.turn = 1 + before + within
 
 
-def _plan_audit(dag: Dag, run: RunId, train: PlannedJob, model: PlannedJob) -> PlannedJob:
-    training, framework = train.spec.job, cast(ImportingJob, model.spec.job).framework
-    assert isinstance(training, TrainJob)
-    job = AuditJob(
-        config=on_one_cpu(training.config),
-        framework=framework,
-        seed=run.seed,
-        data=training.data,
-        graph=training.graph,
-        run=run,
-        folder=training.run,
+def _add(
+    dag: Dag,
+    job: WorkerJob,
+    key: str,
+    title: str,
+    wildcards: dict[str, str],
+    needs: list[PlannedJob],
+    reads: list[PlannedJob],
+) -> PlannedJob:
+    """Add a job that reads its experiment's data, graph and starting weights."""
+    study, name = dag.study, job.config.name
+    data, model = dag.data_and_model(name)
+    starts = [dag.training[each.run] for each in study.experiments[name].upstream]
+    return dag.add(
+        job,
+        key,
+        title,
+        wildcards,
+        [data, model, *needs],
+        reads=[*reads, *starts, *([model] if name in study.imports else [])],
+        environment=dag.environment_of(job.config, job.framework),
+        unsettled=study.unsettled(name, job.framework.name),
     )
-    # The original reads the hub's files again, which only a pending import would fetch.
-    needs = [train, *(each for each in model.needs if each.stage == "download")]
-    code = dag.study.sources.code.digest(stage_modules("audit", framework.backend))
-    environment = dag.environment_of(job.config, framework)
-    audit = dag.add(job, train.key, str(run), needs, environment, content=code)
-    audit.reads, audit.is_done = [train, model], partial(_is_current, dag, audit)
-    return audit
+
+
+def _plan_audit(
+    dag: Dag, keyed: KeyedExperiment, train: PlannedJob, trained: TrainJob
+) -> PlannedJob:
+    framework, (data, model) = source_framework(keyed.config), dag.data_and_model(keyed.config.name)
+    fields = keyed.job_fields(framework, trained.seed) | {"config": on_one_cpu(keyed.config)}
+    job = AuditJob(**fields, folder=trained.folder)
+    return dag.add(
+        job,
+        train.spec.key,
+        train.spec.title,
+        train.wildcards,
+        [data, *downloads_of(model)],
+        reads=[train, model],
+        environment=dag.environment_of(job.config, framework),
+        content=dag.study.sources.code.digest(stage_modules("audit", framework.backend)),
+        unsettled=train.spec.unsettled,
+    )
+
+
+def downloads_of(model: PlannedJob) -> list[PlannedJob]:
+    """An original reads the hub's files again, which only a pending import would fetch."""
+    return [each for each in model.needs if each.stage == "download"]
 
 
 def _train_job(study: KeyedStudy, run: RunId, framework: Framework) -> TrainJob:
@@ -152,13 +148,9 @@ def _train_job(study: KeyedStudy, run: RunId, framework: Framework) -> TrainJob:
         "checkpoint_every" in experiment.model_fields_set or experiment.keep_checkpoints == "all"
     )
     return TrainJob(
-        config=keyed.config,
-        framework=framework,
-        seed=run.seed,
-        data=keyed.data,
-        graph=keyed.graph,
+        **keyed.job_fields(framework, run.seed),
         digests=keyed.inputs.files,
-        run=study.results.run(*names).folder,
+        folder=study.results.run(*names).folder,
         checkpoints=study.results.checkpoints(*names) / keys.trajectory,
         keys=keys,
         tracking=tracking if tracking.tensorboard or tracking.wandb else None,
@@ -166,22 +158,3 @@ def _train_job(study: KeyedStudy, run: RunId, framework: Framework) -> TrainJob:
         pinned_steps=tuple(sorted(study.pinned_steps.get(run, ()))),
         parity=tuple(study.results.parity(run.experiment, each.name) for each in compared),
     )
-
-
-def _has_trained(dag: Dag, planned: PlannedJob) -> bool:
-    stamp = dag.current_stamp(planned)
-    # An import's runs were judged as they were planned.
-    if stamp and stamp.numerics < NUMERICS and not planned.spec.imported:
-        _redo_if_wrong(planned)
-    return stamp is not None and not planned.redo
-
-
-def _redo_if_wrong(planned: PlannedJob) -> None:
-    job = planned.spec.job
-    assert isinstance(job, TrainJob)
-    planned.fault = Trained.of(RunFiles(job.run), job.data).fault
-    planned.redo = planned.fault is not None
-
-
-def _is_current(dag: Dag, planned: PlannedJob) -> bool:
-    return dag.current_stamp(planned) is not None

@@ -12,10 +12,10 @@ from crosstrain.data.digests import Digests, MissingSource, how_read, joint_dige
 from crosstrain.environments.interpreter import Interpreter, MissingInterpreter
 from crosstrain.environments.requirements import lock_lines
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import write_atomically
+from crosstrain.files import key_of, write_atomically
 from crosstrain.pipeline.code import Code, stage_modules
-from crosstrain.pipeline.keys import key_of, spelt
 from crosstrain.results.layout import Results
+from crosstrain.results.migrations import spelt
 from crosstrain.results.records import Software
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.schema import Framework
@@ -110,8 +110,9 @@ def source_name(source: Dataset | Path) -> str:
     return f"{source.source}:{source.path}{how_read(source)}"
 
 
-def source_names(dataset: Dataset) -> list[str]:
-    return list(map(source_name, sources_of(dataset).values() or [dataset]))
+def source_names(source: Dataset | Path) -> list[str]:
+    several = () if isinstance(source, Path) else sources_of(source).values()
+    return list(map(source_name, several or [source]))
 
 
 def _lock_digest(framework: Framework) -> str:

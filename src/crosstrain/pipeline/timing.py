@@ -4,21 +4,21 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from crosstrain.files import key_of
 from crosstrain.machine.gpus import visible_gpus
-from crosstrain.models.model import imported_layers
+from crosstrain.models.model import imported_layers, model_files
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.dag import Dag
 from crosstrain.pipeline.imports import source_framework
-from crosstrain.pipeline.keys import key_of, speed_key
+from crosstrain.pipeline.keys import speed_key
 from crosstrain.pipeline.sources import interpreter_name, source_name
-from crosstrain.pipeline.stamps import read_stamp
 from crosstrain.results.records import ORIGINAL, RunId, TimingIndex
+from crosstrain.results.stamps import read_stamp
 from crosstrain.study.baselines import baselines, fewest_workers
 from crosstrain.study.experiments import Execution
 from crosstrain.study.schema import ExperimentConfig, Framework, TimingOptions
 from crosstrain.timing.contender import ContenderJob
 from crosstrain.timing.job import TimingJob
-from crosstrain.timing.stored_rounds import lacks_only_stock
 
 Name = tuple[str, str]
 """It holds an experiment and a framework."""
@@ -65,7 +65,7 @@ class TimingPlan:
             machines = {self._machine(first[key]) for key in contrast}
             if len(machines) == 1 and all(self._can_run(first[key]) for key in contrast):
                 by_machine[machines.pop()][key_of(sorted(contrast))] = contrast
-        share, results = 1 / max(1, len(by_machine)), self._study.results
+        share = 1 / max(1, len(by_machine))
         for contrasts in (list(each.values()) for each in by_machine.values()):
             key, whole = self._job(contrasts, first, share)
             twins = {each.key for each in whole.members if each.is_stock_twin}
@@ -73,7 +73,7 @@ class TimingPlan:
             added = [each for each in contrasts if twins.issuperset(each)]
             rest = (each for each in contrasts if each not in (*own, *added))
             can_part = own and added and all(any(first[k].is_original for k in c) for c in rest)
-            if can_part and not self._is_fresh and lacks_only_stock(whole, results):
+            if can_part and not self._is_fresh and whole.lacks_only_stock():
                 # Those rounds are right, and may be another machine's, so they are kept.
                 yield from (self._job(each, first, share) for each in (own, added))
             else:
@@ -91,6 +91,7 @@ class TimingPlan:
             budget_share=share,
             one_image=self._dag.deployment.uses_pods,
             record=self._study.results.timing(key),
+            results=self._study.results.folder,
         )
 
     def _contender(self, config: ExperimentConfig, framework: Framework) -> ContenderJob:
@@ -105,11 +106,8 @@ class TimingPlan:
             key=key_of(
                 speed_key(config, keyed.keys.data), framework.name, framework.backend, version
             ),
-            config=_changed(config, resume_from=None),
-            framework=framework,
-            seed=min(self._loaded.study.seeds),
-            data=keyed.data,
-            graph=keyed.graph,
+            **keyed.job_fields(framework, min(self._loaded.study.seeds))
+            | {"config": _changed(config, resume_from=None)},
         )
 
     def _stock_twin(self, config: ExperimentConfig, framework: Framework) -> ContenderJob:
@@ -171,7 +169,7 @@ class TimingPlan:
         model = job.config.model
         files = [each.local_file for each in pretrained_backbones(model)]
         if job.is_original:
-            files += [file for layer in imported_layers(model).values() for file in layer.files]
+            files += [file for _, file in model_files(model)]
         names = {interpreter_name(job.framework), *(source_name(f) for f in files if f)}
         return names.isdisjoint(self._study.sources.absent)
 

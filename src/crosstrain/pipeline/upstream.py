@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.results.layout import Results, RunFiles, checkpoint_name, checkpoint_step
 from crosstrain.results.records import Record, RunId, RunRecord
 from crosstrain.study.schema import ExperimentConfig
+from crosstrain.training.specs import starting_files
 
 
 class Upstream(Record):
@@ -38,17 +38,6 @@ class Upstream(Record):
                 "settings. Name a step that it kept, or train it again with --fresh; to use a file "
                 "as it is, copy it out of the results."
             ) from None
-
-
-def starting_files(config: ExperimentConfig) -> list[tuple[str, Path]]:
-    """List the local files that an experiment starts from, each with its place in the study."""
-    experiment = config.experiment
-    files = [
-        (f"{config.place}.weights", experiment.weights.file if experiment.weights else None),
-        (f"{config.place}.resume_from", experiment.resume_from),
-        *((f"models.{experiment.model}", b.local_file) for b in pretrained_backbones(config.model)),
-    ]
-    return [(place, file) for place, file in files if file]
 
 
 class RunFinder:

@@ -31,13 +31,14 @@ def read_proofs(results: Results, imports: Mapping[str, str]) -> list[ParityReco
 
 
 def write_parity_table(
-    results: Results, records: Iterable[Path], imports: Mapping[str, str]
+    results: Results, pairs: Iterable[tuple[str, str]], imports: Mapping[str, str]
 ) -> None:
     # Held to the end of this job, so that a job beside it cannot write an older view afterwards.
     take_lock(workspace.LOCKS / "parity-table", wait=True)
     rows: list[Sequence[Value]] = [COLUMNS]
-    pairs = (ParityRecord.read(path) for path in records if path.exists())
-    for record in (*read_proofs(results, imports), *pairs):
+    files = (results.parity(*pair) for pair in pairs)
+    records = map(ParityRecord.read, filter(Path.exists, files))
+    for record in (*read_proofs(results, imports), *records):
         names = (record.experiment, record.framework)
         for each in record.comparisons:
             figures = (f"{each.error:.3g}", f"{each.tolerance:g}", str(each.ok).lower())

@@ -15,9 +15,10 @@ from crosstrain.objectives import objective_of
 from crosstrain.objectives.objective import Objective
 from crosstrain.report.measures import TIME_PARTS, measures_of
 from crosstrain.report.parity_table import read_proofs
+from crosstrain.results.diverged import audit_failure
 from crosstrain.results.layout import Results, RunFiles, damaged
+from crosstrain.results.migrations import warmup_flags, whole_energy
 from crosstrain.results.records import (
-    AuditRecord,
     Evaluation,
     ParityRecord,
     RunId,
@@ -178,9 +179,7 @@ def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
     loss, score, samples, seconds, warmup = _read_columns(
         files.steps, "loss", lead, "samples", "seconds", "warmup"
     )
-    if record.numerics == 1 and record.config.experiment.execution.xla:
-        # These runs counted the compiling of each further batch size as training.
-        warmup[np.unique(samples, return_index=True)[1]] = 1
+    warmup = warmup_flags(record, warmup, samples)
     epochs, train_loss, *scores = _read_columns(
         files.epochs, "epoch", "train_loss", "step", "elapsed_s", "val_loss", f"val_{lead}"
     )
@@ -199,7 +198,7 @@ def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
         for name in measures_of(objective.reported)
         if (value := measured.get(name)) is not None and math.isfinite(value)
     }
-    failure = audit_failure(files)
+    failure = audit_failure(files, record)
     figures = {} if failure else figures
     training = _windows(record.steps - len(loss), loss, score, samples, seconds)
     curves = (training, held_out, epochs, train_loss)
@@ -208,13 +207,6 @@ def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
     return Run(
         run, files, data, record, objective, evaluation, figures, *curves, is_outdated, failure
     )
-
-
-def audit_failure(files: RunFiles) -> str | None:
-    """A diverged run has no model, so an audit beside it is an earlier run's."""
-    if not (files.audit.exists() and files.evaluation.exists()):
-        return None
-    return AuditRecord.read(files.audit).failure
 
 
 def _read_columns(path: Path, *names: str) -> list[Array]:
@@ -239,12 +231,10 @@ def _read_columns(path: Path, *names: str) -> list[Array]:
 
 def _recorded(record: RunRecord) -> dict[str, float | None]:
     usage = record.usage
-    # Version 0.2 stored the GPU's energy alone, or with the processors', under the one name.
-    is_whole = record.placement.device == "cpu" or usage.gpu_energy_j is not None
     return {
         "peak_memory_mb": usage.peak_memory_mb,
         "peak_device_memory_mb": usage.peak_device_memory_mb,
-        "energy_j": usage.energy_j if is_whole else None,
+        "energy_j": whole_energy(record),
         "gpu_energy_j": usage.gpu_energy_j,
         "wall_s": record.timing.wall_s,
         **{f"wall_{part}": getattr(record.timing, part) for part in TIME_PARTS},

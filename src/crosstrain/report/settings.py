@@ -1,14 +1,10 @@
-"""An experiment's settings under their dotted keys, and a study file that would run them."""
+"""An experiment's settings under their dotted keys."""
 
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ruamel.yaml import YAML
-
 from crosstrain.models.layer import walk
 from crosstrain.models.model import name_layers
-from crosstrain.report.runs import Source
 from crosstrain.results.records import as_written
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.study.sweeps import value_label
@@ -43,30 +39,3 @@ def differing(configs: Sequence[ExperimentConfig]) -> list[str]:
     return list(
         dict.fromkeys([*sorted({key for config in configs for key in config.swept}), *found])
     )
-
-
-def study_text(source: Source) -> str:
-    """Version 0.1 kept no copy of the file, so there it is written from the runs' records."""
-    if source.index.source:
-        return source.index.source
-    records = [run.record for run in source.runs]
-    backends = {record.framework: record.backend for record in records}
-    study: dict[str, Any] = {
-        "name": source.index.name,
-        "frameworks": [n if n == b else {"name": n, "backend": b} for n, b in backends.items()],
-        "seeds": sorted({record.seed for record in records}),
-        **{section: {} for section in ("datasets", "models", "experiments")},
-    }
-    for config in (record.config for record in records):
-        experiment = config.experiment.model_dump(mode="json", exclude_defaults=True)
-        for part in ("dataset", "model"):
-            section, value = study[f"{part}s"], getattr(config, part)
-            written = value.model_dump(mode="json", exclude_defaults=True)
-            # A sweep gives an experiment a dataset or a model of its own under the same name.
-            if section.setdefault(experiment[part], written) != written:
-                section[config.name], experiment[part] = written, config.name
-        study["experiments"][config.name] = experiment
-    yaml = YAML(typ="safe", pure=True)
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.dump(study, text := io.StringIO())
-    return text.getvalue()

@@ -4,8 +4,8 @@ from datetime import datetime
 from typing import Literal
 
 from crosstrain.results.layout import Results
-from crosstrain.results.records import ORIGINAL, Machine, Record, Stored, WorkerPlacement
-from crosstrain.study.schema import ExperimentConfig, TimingOptions
+from crosstrain.results.records import Machine, Record, Stored, WorkerPlacement
+from crosstrain.study.schema import TimingOptions
 
 Work = Literal["training", "latency", "inference"]
 
@@ -42,11 +42,6 @@ class Timed(Record):
     kernel_shares: dict[str, float]
     """Each kind of operation took this share of a profiled step."""
     turns: tuple[Turn, ...]
-
-    def compiled_from_cache(self, config: ExperimentConfig) -> bool:
-        """Only `torch.compile` has a disk cache by default, and parity or training filled it."""
-        is_compiled = config.experiment.execution.compile and self.framework != ORIGINAL
-        return is_compiled and "torch" in self.versions and not self.is_cold
 
 
 class TimingRecord(Stored):

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-from crosstrain import events, hub
+from crosstrain import events
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import naming
 from crosstrain.graph.graph import Graph
-from crosstrain.importers import original_class
 from crosstrain.importers.factory import ModelSource, OriginalFactory, values_of
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.proof.comparison import Proof, describe_failure
@@ -17,19 +15,21 @@ from crosstrain.importers.proof.feed import ExampleFeed, start_in_float64
 from crosstrain.importers.proof.rehearsal import Batching
 from crosstrain.importers.tracing import Trace
 from crosstrain.importers.user_code import ModelFailed
-from crosstrain.launch.job import WorkerJob, WorkerSpec
-from crosstrain.models.model import imported_layers
+from crosstrain.launch.group import run_group
+from crosstrain.launch.job import Placement, WorkerJob, WorkerSpec
+from crosstrain.models.model import imported_layers, model_files
 from crosstrain.models.weights import read_weights
 from crosstrain.objectives import objective_of
+from crosstrain.results.diverged import mark_if_diverged
 from crosstrain.results.layout import ModelFiles, RunFiles
 from crosstrain.results.records import (
     AuditRecord,
     Comparison,
     ImportRecord,
-    RunId,
     TracedLayer,
     Traces,
 )
+from crosstrain.study.datasets import Dataset
 from crosstrain.training.parity.errors import worst_of
 from crosstrain.training.transforms import Preprocessing
 
@@ -41,25 +41,33 @@ _NODES_A_SECOND, _WEIGHTS_A_SECOND = 1000, 2e7
 class AuditJob(WorkerJob):
     """Its `framework` is the one that the model is written in, whichever trained the run."""
 
-    stage: Literal["audit"] = "audit"
-    run: RunId
+    stage = "audit"
     folder: Path
 
+    def compute(self, worker: WorkerSpec, rank: int) -> None:
+        audit, comparisons, failure = _Audit(self, worker), list[Comparison](), None
+        for name, traced in Traces.read(ModelFiles(self.graph.parent).traces).layers.items():
+            steps = audit.steps(name, traced)
+            try:
+                comparisons += (each for step in steps for each in step)
+            except ModelFailed as error:
+                failure = f"with its trained weights, {' '.join(str(error).split())}"
+        if first := next((each for each in comparisons if not each.ok), None):
+            failure = describe_failure(first, "with its trained weights")
+        record = AuditRecord(comparisons=tuple(worst_of(comparisons)), failure=failure)
+        record.write(RunFiles(self.folder).audit)
+        if failure:
+            events.warn(f"the audit fails: {failure}")
 
-def run(job: AuditJob, worker: WorkerSpec, rank: int) -> None:
-    audit, comparisons, failure = _Audit(job, worker), list[Comparison](), None
-    for name, traced in Traces.read(ModelFiles(job.graph.parent).traces).layers.items():
-        steps = audit.steps(name, traced)
-        try:
-            comparisons += (each for step in steps for each in step)
-        except ModelFailed as error:
-            failure = f"with its trained weights, {' '.join(str(error).split())}"
-    if first := next((each for each in comparisons if not each.ok), None):
-        failure = describe_failure(first, "with its trained weights")
-    record = AuditRecord(comparisons=tuple(worst_of(comparisons)), failure=failure)
-    record.write(RunFiles(job.folder).audit)
-    if failure:
-        events.warn(f"the audit fails: {failure}")
+    def run(self, placement: Placement) -> list[Path]:
+        files = RunFiles(self.folder)
+        if not mark_if_diverged(files, files.audit):
+            run_group(self, placement)
+        return [files.audit]
+
+    @property
+    def local_files(self) -> list[tuple[str, Path | Dataset]]:
+        return [*model_files(self.config.model)]
 
 
 class _Audit:
@@ -76,13 +84,11 @@ class _Audit:
         job, before = self._job, Graph.from_json(traced.before)
         layer = imported_layers(job.config.model)[name]
         input_spec = InputSpec.of(job.config, self._manifest, name, before.out_shape)
-        if layer.hub_model:
-            pins = ImportRecord.read(ModelFiles(job.graph.parent).record).pins
-            hub.fetch(layer.hub_model, pins[name])
+        pin = ImportRecord.read(ModelFiles(job.graph.parent).record).pins.get(name)
         spec = replace(self._spec, graph=before)
         feed = ExampleFeed(self._backend, spec, job.data, self._preprocessing, self._weights)
-        source = ModelSource(
-            original_class(layer), layer, input_spec, f"models.{job.config.experiment.model}"
+        source = ModelSource.fetched(
+            layer, input_spec, f"models.{job.config.experiment.model}", pin
         )
         factory = OriginalFactory(
             source, self._spec.objective.outputs, traced.is_lazy, traced.scratch

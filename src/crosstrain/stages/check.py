@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
 
 import psutil
 from rich.filesize import decimal
@@ -14,10 +13,11 @@ from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import size_of
 from crosstrain.graph.graph import Graph
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
-from crosstrain.launch.job import Job
+from crosstrain.launch.job import Job, Placement
 from crosstrain.models.weights import Tensors
 from crosstrain.results.layout import ModelFiles
 from crosstrain.results.records import ImportRecord, Manifest, Record
+from crosstrain.results.stamps import read_stamp
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.checkpoint_folder import given_checkpoint
 from crosstrain.training.ids import check_ids
@@ -35,45 +35,44 @@ class Checked(Record):
     graph: Path
     has_files: bool
     """It is false while its starting files are absent, or are yet to be written by another run."""
-    runs: dict[Path, Path]
-    """It holds each run's checkpoint folder, by its stamp."""
+    runs: dict[Path, tuple[str, Path]]
+    """Each run's key and checkpoint folder, by its stamp."""
+
+    def untrained(self) -> list[Path]:
+        stamps = ((read_stamp(path), *run) for path, run in self.runs.items())
+        return [folder for stamp, key, folder in stamps if not (stamp and stamp.key == key)]
 
 
 class CheckJob(Job):
-    stage: Literal["check"] = "check"
+    stage = "check"
     study_file: Path
-    results: Path
     experiments: tuple[Checked, ...]
 
-
-def run(job: CheckJob) -> list[Path]:
-    problems: dict[str, None] = {}
-    looked_up = set[tuple[object, ...]]()
-    for each in job.experiments:
-        try:
-            with naming(job.study_file):
-                graph, manifest = Graph.read(each.graph), read_manifest(each.data)
-                check_experiment(each.config, manifest, graph, with_files=each.has_files)
-                if not graph.imports:
-                    continue
-                record = ImportRecord.read(ModelFiles(each.graph.parent).record)
-                _check_new_head(each.config, manifest, graph, record.must_train)
-                experiment = each.config.experiment
-                way = (each.graph, each.data, experiment.input, experiment.weights)
-                if way not in looked_up:
-                    looked_up.add(way)
-                    _check_ids(each, graph, min(record.weights))
-        except CrosstrainError as error:
-            problems[str(error)] = None
-    if problems:
-        raise CrosstrainError("\n".join(list(problems)[:10]))
-    needed = sum(
-        bytes_needed(each, (folder for stamp, folder in each.runs.items() if not stamp.exists()))
-        for each in job.experiments
-    )
-    if needed:
-        events.note(describe_need(needed, job.results))
-    return []
+    def run(self, placement: Placement) -> list[Path]:
+        problems: dict[str, None] = {}
+        looked_up = set[tuple[object, ...]]()
+        for each in self.experiments:
+            try:
+                with naming(self.study_file):
+                    graph, manifest = Graph.read(each.graph), read_manifest(each.data)
+                    check_experiment(each.config, manifest, graph, with_files=each.has_files)
+                    if not graph.imports:
+                        continue
+                    record = ImportRecord.read(ModelFiles(each.graph.parent).record)
+                    _check_new_head(each.config, manifest, graph, record.must_train)
+                    experiment = each.config.experiment
+                    way = (each.graph, each.data, experiment.input, experiment.weights)
+                    if way not in looked_up:
+                        looked_up.add(way)
+                        _check_ids(each, graph, min(record.weights))
+            except CrosstrainError as error:
+                problems[str(error)] = None
+        if problems:
+            raise CrosstrainError("\n".join(list(problems)[:10]))
+        needed = sum(bytes_needed(each, each.untrained()) for each in self.experiments)
+        if needed:
+            events.note(describe_need(needed, self.results))
+        return []
 
 
 def check_experiment(

@@ -1,17 +1,20 @@
 """Fetch a dataset or pretrained weights into the cache."""
 
 from pathlib import Path
-from typing import Literal
 
+from crosstrain import hub
+from crosstrain.data.sources.remote import download_folder
+from crosstrain.environments.virtual import Environment
 from crosstrain.errors import naming
-from crosstrain.launch.job import Job
+from crosstrain.launch.job import Job, Placement
 from crosstrain.models.hub_model import HubModel
+from crosstrain.models.pretrained import HUB_WEIGHTS, fetch_weights
 from crosstrain.results.records import HubPin
 from crosstrain.study.datasets import Dataset
 
 
 class DownloadJob(Job):
-    stage: Literal["download"] = "download"
+    stage = "download"
     place: str
     dataset: Dataset | None = None
     backbone: str | None = None
@@ -20,24 +23,41 @@ class DownloadJob(Job):
     beside: HubModel | None = None
     """With no pin yet, a tokenizer takes the commit that the cache holds of this, its model."""
 
+    def run(self, placement: Placement) -> list[Path]:
+        # Imports are local, since each environment has only its own stage's dependencies.
+        with naming(self.place):
+            if self.hub_model:
+                hub.fetch(self.hub_model, self.pin, self.beside)
+            elif self.dataset is None:
+                fetch_weights(HUB_WEIGHTS[str(self.backbone)])
+            elif self.dataset.tfds:
+                from crosstrain.data.sources import tfds
 
-def run(job: DownloadJob) -> list[Path]:
-    # Imports are local, since each environment has only its own stage's dependencies.
-    with naming(job.place):
-        if job.hub_model:
-            from crosstrain import hub
+                tfds.fetch(self.dataset)
+            else:
+                from crosstrain.data.sources import downloads
 
-            hub.fetch(job.hub_model, job.pin, job.beside)
-        elif job.dataset is None:
-            from crosstrain.models.pretrained import HUB_WEIGHTS, fetch_weights
+                downloads.fetch(self.dataset)
+        return []
 
-            fetch_weights(HUB_WEIGHTS[str(job.backbone)])
-        elif job.dataset.tfds:
-            from crosstrain.data.sources import tfds
+    @property
+    def cache_entries(self) -> list[Path]:
+        if self.hub_model:
+            return [self.hub_model.folder]
+        return [
+            download_folder(self.dataset) if self.dataset else HUB_WEIGHTS[str(self.backbone)].path
+        ]
 
-            tfds.fetch(job.dataset)
-        else:
-            from crosstrain.data.sources import downloads
+    @property
+    def is_cached(self) -> bool:
+        if self.hub_model:
+            return bool(hub.cached(self.hub_model, self.pin, self.beside))
+        return self.cache_entries[0].exists()
 
-            downloads.fetch(job.dataset)
-    return []
+    @property
+    def environment(self) -> Environment | None:
+        """None for the workflow's own. TFDS and timm each have one to themselves."""
+        if self.dataset and self.dataset.tfds:
+            return Environment.bundled("tfds")
+        needs_timm = self.hub_model and self.hub_model.needs_timm
+        return Environment.bundled("torch-import") if needs_timm else None

@@ -4,7 +4,7 @@ import io
 import statistics
 import time
 from contextlib import suppress
-from typing import Literal
+from pathlib import Path
 
 import numpy as np
 
@@ -13,10 +13,13 @@ from crosstrain.backends.api import Network
 from crosstrain.data.prepared import Examples, as_bytes, open_split, read_manifest
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import remove, write_atomically
-from crosstrain.launch.job import InferenceJob, WorkerSpec
+from crosstrain.launch.group import run_group
+from crosstrain.launch.job import Placement, WorkerSpec
 from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE, LanguageModel
+from crosstrain.results.diverged import mark_if_diverged
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import Evaluation, Mistake, Sample
+from crosstrain.stages.restored import InferenceJob
 from crosstrain.training.ids import check_ids
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.transforms import Preprocessing
@@ -29,41 +32,55 @@ TIMING_SECONDS = 0.1
 class EvaluateJob(InferenceJob):
     """Its `output` is the folder for the scores."""
 
-    stage: Literal["evaluate"] = "evaluate"
+    stage = "evaluate"
+    is_sharded = True
 
+    def compute(self, worker: WorkerSpec, rank: int) -> None:
+        spec, backend, network = self.restore(worker, rank)
+        manifest, objective = read_manifest(self.data), spec.objective
+        size = self.config.experiment.scoring_batch_size
+        scorer = Scorer(
+            backend,
+            network,
+            objective,
+            Preprocessing.of(self.config, spec.graph.normalisation),
+            size,
+        )
+        splits = {s: open_split(self.data, s) for s in ("test", "validation") if manifest.count(s)}
+        check_ids(
+            spec.graph, self.data, scorer.transform, lambda: network.read_state().weights, splits
+        )
+        judged = {split: np.asarray(scorer.judge(examples)) for split, examples in splits.items()}
+        if rank:
+            return
 
-def run(job: EvaluateJob, worker: WorkerSpec, rank: int) -> None:
-    spec, backend, network = job.restore(worker, rank)
-    manifest, objective = read_manifest(job.data), spec.objective
-    size = job.config.experiment.scoring_batch_size
-    scorer = Scorer(
-        backend, network, objective, Preprocessing.of(job.config, spec.graph.normalisation), size
-    )
-    splits = {s: open_split(job.data, s) for s in ("test", "validation") if manifest.count(s)}
-    check_ids(spec.graph, job.data, scorer.transform, lambda: network.read_state().weights, splits)
-    judged = {split: np.asarray(scorer.judge(examples)) for split, examples in splits.items()}
-    if rank:
-        return
+        files, test = RunFiles(self.output), splits["test"]
+        scores = {s: objective.scores(judged[s], np.asarray(splits[s].labels)) for s in splits}
+        mistakes = objective.mistakes(judged["test"], np.asarray(test.labels), MISTAKES_KEPT)
+        remove(files.mistakes)
+        if manifest.has_images and manifest.classes:
+            write_atomically(files.mistakes, _pictures(test, mistakes))
+        write_atomically(files.predictions, _as_npy(objective.predictions(judged["test"])))
+        full = scorer.transform(np.asarray(test.inputs[:size]))
+        Evaluation(
+            classes=manifest.classes,
+            test=scores["test"],
+            validation=scores.get("validation"),
+            mistakes=mistakes,
+            sample=_sample(objective, network, test)
+            if isinstance(objective, LanguageModel)
+            else None,
+            inference_samples_per_s=len(full) / _median_seconds(network, full),
+            latency_ms=1000 * _median_seconds(network, full[:1]),
+        ).write(files.evaluation)
+        lead, found = objective.metrics[0], scores["test"]
+        events.status(f"test {lead.title} {found.value(lead.name):.4f}, loss {found.loss:.4f}")
 
-    files, test = RunFiles(job.output), splits["test"]
-    scores = {s: objective.scores(judged[s], np.asarray(splits[s].labels)) for s in splits}
-    mistakes = objective.mistakes(judged["test"], np.asarray(test.labels), MISTAKES_KEPT)
-    remove(files.mistakes)
-    if manifest.has_images and manifest.classes:
-        write_atomically(files.mistakes, _pictures(test, mistakes))
-    write_atomically(files.predictions, _as_npy(objective.predictions(judged["test"])))
-    full = scorer.transform(np.asarray(test.inputs[:size]))
-    Evaluation(
-        classes=manifest.classes,
-        test=scores["test"],
-        validation=scores.get("validation"),
-        mistakes=mistakes,
-        sample=_sample(objective, network, test) if isinstance(objective, LanguageModel) else None,
-        inference_samples_per_s=len(full) / _median_seconds(network, full),
-        latency_ms=1000 * _median_seconds(network, full[:1]),
-    ).write(files.evaluation)
-    lead, found = objective.metrics[0], scores["test"]
-    events.status(f"test {lead.title} {found.value(lead.name):.4f}, loss {found.loss:.4f}")
+    def run(self, placement: Placement) -> list[Path]:
+        files = RunFiles(self.output)
+        if not mark_if_diverged(files, files.evaluation, files.predictions):
+            run_group(self, placement)
+        return list(filter(Path.exists, (files.evaluation, files.mistakes, files.predictions)))
 
 
 def _sample(objective: LanguageModel, network: Network, test: Examples) -> Sample | None:

@@ -9,23 +9,22 @@ from typing import Literal
 
 import numpy as np
 
-from crosstrain import hub
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
+from crosstrain.exporters.preprocessing import preprocessed
 from crosstrain.files import write_atomically
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph, Input
-from crosstrain.graph.operations import BATCH, order_of
-from crosstrain.importers import original_class
+from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph
 from crosstrain.importers.factory import ModelSource, make_original
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.launch.job import InferenceJob, WorkerSpec
+from crosstrain.launch.job import WorkerSpec
 from crosstrain.models.model import imported_layers
 from crosstrain.models.weights import Tensors, read_weights, write_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.layout import folder_name
 from crosstrain.results.records import HubPin, Manifest
+from crosstrain.stages.restored import InferenceJob
 from crosstrain.training.transforms import Preprocessing
 
 TOLERANCE = 1e-3
@@ -40,38 +39,37 @@ LABELS = "labels.json"
 class ExportJob(InferenceJob):
     """Its `data` holds only a manifest, and its `output` is the folder for the files."""
 
-    stage: Literal["export"] = "export"
+    stage = "export"
     format: Format = "native"
     folder: Path = Path()
     """The study's paths start from it."""
     pins: dict[str, HubPin] = {}
 
+    def compute(self, worker: WorkerSpec, rank: int) -> None:
+        manifest, graph = read_manifest(self.data), Graph.read(self.graph)
+        weights = read_weights(self.weights, graph.parameters.values())
+        self.output.mkdir(parents=True, exist_ok=True)
+        if self.format == "original":
+            _save_originals(self, graph, weights, manifest)
+            return
+        spec, backend, network = self.restore(worker, rank)
+        preprocessing = Preprocessing.of(self.config, graph.normalisation)
+        examples = _trial_examples(manifest)
+        expected = network.predict(preprocessing(examples))
 
-def run(job: ExportJob, worker: WorkerSpec, rank: int) -> None:
-    manifest, graph = read_manifest(job.data), Graph.read(job.graph)
-    weights = read_weights(job.weights, graph.parameters.values())
-    job.output.mkdir(parents=True, exist_ok=True)
-    if job.format == "original":
-        _save_originals(job, graph, weights, manifest)
-        return
-    spec, backend, network = job.restore(worker, rank)
-    preprocessing = Preprocessing.of(job.config, graph.normalisation)
-    examples = _trial_examples(manifest)
-    expected = network.predict(preprocessing(examples))
-
-    builder = Builder()
-    names = builder.copy(graph, given={INPUTS: _preprocess(builder, preprocessing, manifest)})
-    outputs = spec.objective.build_served(builder, names[graph.outputs[OUTPUTS]])
-    if job.format == "onnx":
-        # The ONNX libraries have an environment of their own, in which `write_onnx` goes on.
-        builder.finish(outputs).write(job.graph)
-        np.savez(job.graph.with_suffix(".npz"), examples=examples, expected=expected)
-        return
-    served = GraphNetwork(backend, replace(spec, graph=builder.finish(outputs)))
-    served.write_state(network.read_state())
-    exporter = importlib.import_module(f"crosstrain.exporters.{job.framework.backend}")
-    exporter.save(served, list(outputs), job.output)
-    _check(exporter.load_and_run(job.output, list(outputs), examples), expected)
+        builder = Builder()
+        names = builder.copy(graph, given={INPUTS: preprocessed(builder, preprocessing, manifest)})
+        outputs = spec.objective.build_served(builder, names[graph.outputs[OUTPUTS]])
+        if self.format == "onnx":
+            # The ONNX libraries have an environment of their own, in which `OnnxJob` goes on.
+            builder.finish(outputs).write(self.graph)
+            np.savez(self.graph.with_suffix(".npz"), examples=examples, expected=expected)
+            return
+        served = GraphNetwork(backend, replace(spec, graph=builder.finish(outputs)))
+        served.write_state(network.read_state())
+        exporter = importlib.import_module(f"crosstrain.exporters.{self.framework.backend}")
+        exporter.save(served, list(outputs), self.output)
+        _check(exporter.load_and_run(self.output, list(outputs), examples), expected)
 
 
 def _trial_examples(manifest: Manifest) -> np.ndarray:
@@ -82,13 +80,18 @@ def _trial_examples(manifest: Manifest) -> np.ndarray:
     return examples.astype(manifest.dtype)
 
 
-def write_onnx(graph_file: Path, weights: Path, folder: Path) -> None:
-    from crosstrain.exporters import onnx
+class OnnxJob(InferenceJob):
+    """Write the graph that an `ExportJob` has left as an ONNX model."""
 
-    graph, file = Graph.read(graph_file), folder / "model.onnx"
-    onnx.save(graph, read_weights(weights, graph.parameters.values()), file)
-    with np.load(graph_file.with_suffix(".npz")) as trial:
-        _check(onnx.load_and_run(file, trial["examples"]), trial["expected"])
+    stage = "onnx"
+
+    def compute(self, worker: WorkerSpec, rank: int) -> None:
+        from crosstrain.exporters import onnx
+
+        graph, file = Graph.read(self.graph), self.output / "model.onnx"
+        onnx.save(graph, read_weights(self.weights, graph.parameters.values()), file)
+        with np.load(self.graph.with_suffix(".npz")) as trial:
+            _check(onnx.load_and_run(file, trial["examples"]), trial["expected"])
 
 
 def _check(found: np.ndarray, expected: np.ndarray) -> None:
@@ -110,10 +113,8 @@ def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, manifest: Ma
         # The head is then in the classes' own order, as in every run of version 0.2.
         manifest = manifest.model_copy(update={"classes": ()})
     for name, layer in imported_layers(job.config.model).items():
-        if layer.hub_model:
-            hub.fetch(layer.hub_model, job.pins.get(name))
         input_spec = InputSpec.of(job.config, manifest, name, graph.imports[name])
-        source = ModelSource(original_class(layer), layer, input_spec, f"the layer {name}")
+        source = ModelSource.fetched(layer, input_spec, f"the layer {name}", job.pins.get(name))
         own = {n.removeprefix(f"{name}."): weights[n] for n in imported if n.startswith(f"{name}.")}
         original = make_original(source, classes, job.seed)
         shapes = {tensor: each.value.shape for tensor, each in original.tensors().items()}
@@ -131,40 +132,3 @@ def _picks_its_logits(graph: Graph) -> bool:
     """Say whether a classifier's classes were matched to the rows of its trained head."""
     taken = (graph.types[e.inputs[0]] for e in graph.of_op("take") if e.attributes["axis"] == 1)
     return any(len(shape) == 2 and dtype == "float" for shape, dtype in taken)
-
-
-def _preprocess(builder: Builder, preprocessing: Preprocessing, manifest: Manifest) -> str:
-    """An exported model takes examples as they are stored, so it does this for itself."""
-    shape = (BATCH, *manifest.shape)
-    if manifest.vocabulary:
-        # JAX has no 64-bit integers unless its user turns them on.
-        return builder.cast(builder.declare(Input(INPUTS, shape, "int32", "tokens")), dtype="int")
-    if manifest.dtype == "uint8":
-        pixels = builder.cast(
-            builder.declare(Input(INPUTS, shape, "uint8", "image")), dtype="float"
-        )
-        x = builder.divide(pixels, builder.constant([255.0]))
-    else:
-        x = builder.declare(Input(INPUTS, shape, "float", manifest.kind))
-    # Three equal values also serve for grey images, which broadcasting would make three channels.
-    x = builder.subtract(x, builder.constant(preprocessing.mean[: shape[-1]]))
-    x = builder.divide(x, builder.constant(preprocessing.std[: shape[-1]]))
-    if order := preprocessing.channels:
-        x = builder.take(x, builder.constant(order, "int"), axis=3)
-    if size := preprocessing.options.size:
-        rows, columns = (_resizing(preprocessing, manifest.shape[n], size[n]) for n in (0, 1))
-        x = builder.transpose(x, order=order_of("NHWC", "NCHW"))
-        x = builder.matmul(builder.constant(rows), builder.matmul(x, builder.constant(columns.T)))
-        x = builder.transpose(x, order=order_of("NCHW", "NHWC"))
-    return x
-
-
-def _resizing(preprocessing: Preprocessing, old: int, new: int) -> np.ndarray:
-    """Resizing is linear, so what the training's own code makes of an identity is its matrix.
-
-    The frameworks' resize operations each round their sampling points in their own way.
-    """
-    options = preprocessing.options.model_copy(update={"size": (new, 1)})
-    resize = replace(preprocessing, options=options, mean=(0.0,), std=(1.0,), channels=None)
-    identity = 255 * np.eye(old, dtype=np.uint8)[:, :, None, None]
-    return np.ascontiguousarray(resize(identity)[:, :, 0, 0].T)

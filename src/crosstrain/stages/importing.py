@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -15,26 +14,28 @@ from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, sha256_of
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Normalisation
-from crosstrain.graph.operations import order_of
 from crosstrain.graph.tags import PRECISION
 from crosstrain.importers import fragments, modules, original_class
 from crosstrain.importers.factory import ModelSource, OriginalFactory, values_of
+from crosstrain.importers.fragments import in_layout
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.original import Original
 from crosstrain.importers.proof.checks import ImportChecks
-from crosstrain.importers.proof.comparison import Proof
+from crosstrain.importers.proof.comparison import Proof, describe_failure
 from crosstrain.importers.proof.feed import ExampleFeed, start_in_float64
 from crosstrain.importers.proof.rehearsal import Batching
 from crosstrain.importers.reads import ReadWatch, adopted, changes_since
 from crosstrain.importers.tracing import Trace, trace
 from crosstrain.importers.user_code import ModelFailed
-from crosstrain.launch.job import WorkerJob, WorkerSpec
+from crosstrain.launch.group import run_group
+from crosstrain.launch.job import Placement, WorkerJob, WorkerSpec
 from crosstrain.models.layer import LAYOUT, LayerBuilder
 from crosstrain.models.layers.imported import Imported
-from crosstrain.models.model import is_covered, name_layers
+from crosstrain.models.model import is_covered, model_files, name_layers
 from crosstrain.models.weights import Tensors, initial_value, write_weights
 from crosstrain.objectives import objective_of
-from crosstrain.results.layout import ModelFiles
+from crosstrain.report.parity_table import write_parity_table
+from crosstrain.results.layout import ModelFiles, Results
 from crosstrain.results.records import (
     Comparison,
     HubPin,
@@ -42,6 +43,7 @@ from crosstrain.results.records import (
     TracedLayer,
     Traces,
 )
+from crosstrain.study.datasets import Dataset
 from crosstrain.training.ids import check_ids, followed_by
 from crosstrain.training.parity.errors import worst_of
 from crosstrain.training.specs import graph_of
@@ -57,7 +59,7 @@ _VARIES = (
 class ImportingJob(WorkerJob):
     """Its `framework` is the one that the model is written in."""
 
-    stage: Literal["importing"] = "importing"
+    stage = "importing"
     study_file: Path
     seeds: tuple[int, ...]
     batchings: tuple[Batching, ...] = ()
@@ -65,44 +67,65 @@ class ImportingJob(WorkerJob):
     key: str = ""
     pins: dict[str, HubPin] = {}
     """What an earlier import of this model read from the hub."""
+    experiments: tuple[str, ...] = ()
+    """All that share the import."""
+    imports: dict[str, str] = {}
+    """All of the study's, for parity.csv."""
+
+    def compute(self, worker: WorkerSpec, rank: int) -> None:
+        files, importer = ModelFiles(self.graph.parent), _Importer(self, worker)
+        try:
+            with naming(self.study_file):
+                graph = graph_of(self.config, importer.manifest, importer)
+                weights = {seed: importer.write_weights(graph, seed, files) for seed in self.seeds}
+        except _StoredImportStands:
+            return
+        current = set(map(files.weights, weights.values()))
+        for stale in set(files.folder.glob("*.safetensors")) - current:
+            remove(stale)
+        source = replace(graph.inputs[INPUTS], normalisation=importer.normalisation)
+        sources = {name: each.factory.source for name, each in importer.checks.items()}
+        imports = {name: each.input_spec.shape for name, each in sources.items()}
+        graph = replace(graph, inputs=graph.inputs | {INPUTS: source}, imports=imports)
+        graph.write(self.graph)
+        Traces(layers=importer.traced).write(files.traces)
+        read = {*modules.local_files(), *(f for each in sources.values() for f in each.layer.files)}
+        ImportRecord(
+            backend=self.framework.backend,
+            graph=graph.digest,
+            tags=graph.tags_digest(without=PRECISION),
+            mixed_tags=graph.tags_digest(),
+            weights=weights,
+            sources={file: sha256_of(file) for file in sorted(read)},
+            reads=importer.watch.reads(read),
+            key=self.key,
+            pins=importer.pins,
+            must_train=importer.must_train,
+            comparisons=tuple(worst_of(sorted(importer.comparisons, key=lambda each: each.ok))),
+            versions=importer.backend.versions,
+        ).write(files.record)
+
+    def run(self, placement: Placement) -> list[Path]:
+        files = ModelFiles(self.graph.parent)
+        run_group(self, placement)
+        record = ImportRecord.read(files.record)
+        if first := record.proof(self.config.name).failure:
+            write_parity_table(Results(self.results), (), self.imports)
+            weights = "perturbed weights" if first.step else "its starting weights"
+            place = f"{self.study_file}: models.{self.config.experiment.model}"
+            raise CrosstrainError(f"{place}: {describe_failure(first, f'with {weights}')}.")
+        error = max(each.error for each in record.comparisons)
+        events.note(f"it matches its original in float64, with a largest error of {error:.1g}")
+        starts = map(files.weights, set(record.weights.values()))
+        return [self.graph, files.record, files.traces, *starts]
+
+    @property
+    def local_files(self) -> list[tuple[str, Path | Dataset]]:
+        return [*model_files(self.config.model)]
 
 
 class _StoredImportStands(Exception):
     """The model's code lacks a file that it once read, and all else is as it was."""
-
-
-def run(job: ImportingJob, worker: WorkerSpec, rank: int) -> None:
-    files, importer = ModelFiles(job.graph.parent), _Importer(job, worker)
-    try:
-        with naming(job.study_file):
-            graph = graph_of(job.config, importer.manifest, importer)
-            weights = {seed: importer.write_weights(graph, seed, files) for seed in job.seeds}
-    except _StoredImportStands:
-        return
-    current = set(map(files.weights, weights.values()))
-    for stale in set(files.folder.glob("*.safetensors")) - current:
-        remove(stale)
-    source = replace(graph.inputs[INPUTS], normalisation=importer.normalisation)
-    sources = {name: each.factory.source for name, each in importer.checks.items()}
-    imports = {name: each.input_spec.shape for name, each in sources.items()}
-    graph = replace(graph, inputs=graph.inputs | {INPUTS: source}, imports=imports)
-    graph.write(job.graph)
-    Traces(layers=importer.traced).write(files.traces)
-    read = {*modules.local_files(), *(f for each in sources.values() for f in each.layer.files)}
-    ImportRecord(
-        backend=job.framework.backend,
-        graph=graph.digest,
-        tags=graph.tags_digest(without=PRECISION),
-        mixed_tags=graph.tags_digest(),
-        weights=weights,
-        sources={file: sha256_of(file) for file in sorted(read)},
-        reads=importer.watch.reads(read),
-        key=job.key,
-        pins=importer.pins,
-        must_train=importer.must_train,
-        comparisons=tuple(worst_of(sorted(importer.comparisons, key=lambda each: each.ok))),
-        versions=importer.backend.versions,
-    ).write(files.record)
 
 
 @dataclass
@@ -133,9 +156,8 @@ class _Importer:
         x = in_layout(builder, x, LAYOUT, kind.layout)
         before = builder.finish({OUTPUTS: x})
         input_spec = InputSpec.of(self.job.config, self.manifest, name, before.out_shape)
-        source = ModelSource(kind, layer, input_spec, builder.place)
+        source = ModelSource.fetched(layer, input_spec, builder.place, self.job.pins.get(name))
         if layer.hub_model:
-            hub.fetch(layer.hub_model, self.job.pins.get(name))
             self.pins[name] = hub.pin_of(layer.hub_model)
         with naming(source.place):
             with self._unless_a_file_is_absent():
@@ -283,8 +305,3 @@ class _Importer:
 
 def _is_called(layer: Imported) -> bool:
     return getattr(layer, "call", None) is not None
-
-
-def in_layout(builder: LayerBuilder, x: str, old: str, new: str) -> str:
-    is_image = len(builder.shape(x)) == len(old)
-    return builder.transpose(x, order=order_of(old, new)) if is_image and old != new else x

@@ -5,13 +5,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
+from crosstrain import events
 from crosstrain.backends import start_backend
 from crosstrain.backends.api import Network, ProcessGroup
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
-from crosstrain.launch.job import WorkerJob, WorkerSpec
+from crosstrain.errors import CrosstrainError
+from crosstrain.files import as_keyed, remove
+from crosstrain.launch.group import run_group
+from crosstrain.launch.job import Placement, StartingJob, WorkerSpec
+from crosstrain.report.parity_table import describe_disagreement, write_parity_table
+from crosstrain.results.layout import Results
 from crosstrain.results.records import Comparison, ParityRecord
 from crosstrain.training.parity.conditioning import explained_errors
 from crosstrain.training.parity.errors import QUANTITIES, errors, tolerance_of, worst_of
@@ -26,15 +31,67 @@ from crosstrain.training.parity.probes import (
 from crosstrain.training.parity.trial import Trial, trials
 
 
-class ParityJob(WorkerJob):
+class ParityJob(StartingJob):
     """It is another framework's half of a parity check."""
 
-    stage: Literal["parity"] = "parity"
+    stage = "parity"
     probe: Path
     reference: str
     record: Path
     judges: tuple[Path, ...] = ()
     """An experiment's last such job is given all of its records, for the verdict."""
+    stops_on_disagreement: bool = True
+    pairs: tuple[tuple[str, str], ...] = ()
+    imports: dict[str, str] = {}
+    """parity.csv is made from the records of all the study's pairs and imports."""
+
+    def compute(self, worker: WorkerSpec, rank: int) -> None:
+        both = trials(self.config, self.data, self.graph, self.seed, worker.placement)
+        backend = start_backend(self.framework.backend, both[0].spec, ProcessGroup())
+        with read_probes(self.probe) as probes:
+            own, exact = (Findings(trial, probes[trial.spec.precision]) for trial in both)
+            _compare_trial(backend, own)
+            gc.collect()  # A network holds itself, through its compiled steps.
+            exact_network = _compare_trial(backend, exact)
+            notes = []
+            if all(each.ok for each in exact.comparisons):
+                notes = [*_excuse_lost_precision(own, exact_network), *_excuse_tipped(own)]
+        comparisons = sorted(worst_of(own.comparisons + exact.comparisons), key=_telling_first)
+        ParityRecord(
+            experiment=self.config.name,
+            framework=self.framework.name,
+            reference=self.reference,
+            comparisons=tuple(comparisons),
+            notes=tuple(notes),
+            device=worker.placement.device,
+            unfinished=own.unfinished or exact.unfinished,
+        ).write(self.record)
+
+    def run(self, placement: Placement) -> list[Path]:
+        remove(self.record)
+        with as_keyed(self.digests):
+            run_group(self, placement)
+        write_parity_table(Results(self.results), self.pairs, self.imports)
+        record = ParityRecord.read(self.record)
+        for note in record.notes:
+            events.warn(note)
+        if record.outcome == "holds":
+            events.note(f"parity with {record.reference} holds")
+        elif record.outcome == "inconclusive":
+            events.warn(f"parity with {record.reference} is inconclusive: {record.reason}")
+        return [self.record]
+
+    def verify(self) -> None:
+        records = [ParityRecord.read(file) for file in self.judges]
+        if not any(record.failure for record in records):
+            return
+        if self.stops_on_disagreement:
+            raise CrosstrainError(
+                f"{describe_disagreement(records)}\nThis experiment does not train. "
+                f"{Results(self.results).parity_table} has every figure; "
+                "`parity: {on_failure: warn}` would train it all the same."
+            )
+        events.warn(describe_disagreement(records))
 
 
 @dataclass
@@ -44,29 +101,6 @@ class Findings:
     """These are the first framework's."""
     comparisons: list[Comparison] = field(default_factory=list)
     unfinished: str | None = None
-
-
-def run(job: ParityJob, worker: WorkerSpec, rank: int) -> None:
-    both = trials(job.config, job.data, job.graph, job.seed, worker.placement)
-    backend = start_backend(job.framework.backend, both[0].spec, ProcessGroup())
-    with read_probes(job.probe) as probes:
-        own, exact = (Findings(trial, probes[trial.spec.precision]) for trial in both)
-        _compare_trial(backend, own)
-        gc.collect()  # A network holds itself, through its compiled steps.
-        exact_network = _compare_trial(backend, exact)
-        notes = []
-        if all(each.ok for each in exact.comparisons):
-            notes = [*_excuse_lost_precision(own, exact_network), *_excuse_tipped(own)]
-    comparisons = sorted(worst_of(own.comparisons + exact.comparisons), key=_telling_first)
-    ParityRecord(
-        experiment=job.config.name,
-        framework=job.framework.name,
-        reference=job.reference,
-        comparisons=tuple(comparisons),
-        notes=tuple(notes),
-        device=worker.placement.device,
-        unfinished=own.unfinished or exact.unfinished,
-    ).write(job.record)
 
 
 def _telling_first(comparison: Comparison) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """The worker behind `crosstrain predict`."""
 
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -9,8 +8,9 @@ from crosstrain import events
 from crosstrain.backends.api import share_of
 from crosstrain.data.prepared import images_file
 from crosstrain.graph.lookups import Lookups
-from crosstrain.launch.job import InferenceJob, WorkerSpec
+from crosstrain.launch.job import WorkerSpec
 from crosstrain.objectives.language_model import LanguageModel
+from crosstrain.stages.restored import InferenceJob
 from crosstrain.training.batches import ahead
 from crosstrain.training.transforms import Preprocessing
 
@@ -21,44 +21,44 @@ class PredictJob(InferenceJob):
     Its `output` is a folder. Each worker has a file there, since machines cannot share one.
     """
 
-    stage: Literal["predict"] = "predict"
+    stage = "predict"
+    is_sharded = True
     prompts: tuple[tuple[int, ...], ...] = ()
     tokens: int = 0
     temperature: float = 0.0
 
+    def compute(self, worker: WorkerSpec, rank: int) -> None:
+        spec, _, network = self.restore(worker, rank)
+        file, workers = outputs_file(self.output, rank), worker.process_group(rank).world_size
+        lookups = Lookups(spec.graph, lambda: network.read_state().weights)
+
+        def predict_checked(window: np.ndarray) -> np.ndarray:
+            lookups.check(window, np.asarray, "the text so far")
+            return network.predict(window)
+
+        if isinstance(spec.objective, LanguageModel):
+            prompts, rows = self.prompts[share_of(len(self.prompts), rank, workers)], []
+            for prompt in prompts:
+                how = prompt, self.tokens, self.temperature, self.seed
+                rows.append(spec.objective.continuation(predict_checked, *how))
+                events.progress(len(rows), len(prompts), "predicting")
+            np.save(file, np.array(rows, np.int32))
+            return
+        images = np.load(images_file(self.data, "test"), mmap_mode="r")
+        preprocess = Preprocessing.of(self.config, spec.graph.normalisation)
+        lookups.check(images, preprocess, "the input")
+        images = images[share_of(len(images), rank, workers)]
+        outputs = np.lib.format.open_memmap(
+            file, "w+", np.float32, (len(images), spec.objective.outputs)
+        )
+        size = self.config.experiment.scoring_batch_size
+        batches = [slice(at, min(at + size, len(images))) for at in range(0, len(images), size)]
+        inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)
+        for span, batch in zip(batches, inputs, strict=True):
+            outputs[span] = network.predict(batch).reshape(len(batch), -1)
+            events.progress(span.stop, len(images), "predicting")
+        outputs.flush()
+
 
 def outputs_file(folder: Path, rank: int) -> Path:
     return folder / f"outputs-{rank}.npy"
-
-
-def run(job: PredictJob, worker: WorkerSpec, rank: int) -> None:
-    spec, _, network = job.restore(worker, rank)
-    file, workers = outputs_file(job.output, rank), worker.process_group(rank).world_size
-    lookups = Lookups(spec.graph, lambda: network.read_state().weights)
-
-    def predict_checked(window: np.ndarray) -> np.ndarray:
-        lookups.check(window, np.asarray, "the text so far")
-        return network.predict(window)
-
-    if isinstance(spec.objective, LanguageModel):
-        prompts, rows = job.prompts[share_of(len(job.prompts), rank, workers)], []
-        for prompt in prompts:
-            how = prompt, job.tokens, job.temperature, job.seed
-            rows.append(spec.objective.continuation(predict_checked, *how))
-            events.progress(len(rows), len(prompts), "predicting")
-        np.save(file, np.array(rows, np.int32))
-        return
-    images = np.load(images_file(job.data, "test"), mmap_mode="r")
-    preprocess = Preprocessing.of(job.config, spec.graph.normalisation)
-    lookups.check(images, preprocess, "the input")
-    images = images[share_of(len(images), rank, workers)]
-    outputs = np.lib.format.open_memmap(
-        file, "w+", np.float32, (len(images), spec.objective.outputs)
-    )
-    size = job.config.experiment.scoring_batch_size
-    batches = [slice(at, min(at + size, len(images))) for at in range(0, len(images), size)]
-    inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)
-    for span, batch in zip(batches, inputs, strict=True):
-        outputs[span] = network.predict(batch).reshape(len(batch), -1)
-        events.progress(span.stop, len(images), "predicting")
-    outputs.flush()

@@ -17,7 +17,8 @@ from crosstrain.graph.graph import Graph
 from crosstrain.launch.job import WorkerSpec
 from crosstrain.machine.usage import UsageMeter
 from crosstrain.results.records import Usage, WorkerPlacement
-from crosstrain.stages.train import Trainer, TrainJob
+from crosstrain.stages.train import TrainJob
+from crosstrain.stages.trainer import Trainer
 from crosstrain.training.batches import Batches
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.servers import EvaluatorQueue, train_asynchronously
@@ -27,7 +28,7 @@ from crosstrain.training.transforms import Preprocessing
 _USAGE_INTERVAL_S = 1.0
 
 
-def run(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
+def train(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     assert worker.scratch
     config, placement, group = job.config, worker.placement, worker.process_group(rank)
     ranks = ServerRanks(placement.workers, config.experiment.distribute.servers or 1)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -31,36 +31,36 @@ from crosstrain.training.schedule import Schedule
 from crosstrain.training.specs import network_spec, starting_weights
 from crosstrain.training.transforms import Preprocessing
 
-SOCKET = "turns.socket"
 _WARMUP_S, _PREDICTING_S = 0.1, 0.015
 _CACHED_BATCHES = 16
 
 
 class ContenderJob(WorkerJob):
-    stage: Literal["contender"] = "contender"
+    stage = "contender"
+    is_sharded = True
     key: str
+    address: Path = Path()
+    """The socket at which the timing job asks for turns."""
     is_original: bool = False
     """It runs an imported model's own code, in a plain loop."""
     is_stock_twin: bool = False
     """It is a `tuned` experiment under `stock`, which no experiment of the study trains."""
+
+    def compute(self, worker: WorkerSpec, rank: int) -> None:
+        """Each line from the job names a method and its arguments, and gets one line in answer."""
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(self.address))
+            contender, lines = Contender(self, worker, rank), connection.makefile("rw", buffering=1)
+            print(json.dumps([rank, os.getpid(), contender.warm_up()]), file=lines, flush=True)
+            for line in lines:
+                method, *arguments = json.loads(line)
+                print(json.dumps(getattr(contender, method)(*arguments)), file=lines, flush=True)
 
 
 class Steps(Protocol):
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]: ...
 
     def predict(self, inputs: np.ndarray) -> np.ndarray: ...
-
-
-def run(job: ContenderJob, worker: WorkerSpec, rank: int) -> None:
-    """Each line from the job names a method and its arguments, and gets one line in answer."""
-    assert worker.scratch
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(str(worker.scratch / SOCKET))
-        contender, lines = Contender(job, worker, rank), connection.makefile("rw", buffering=1)
-        print(json.dumps([rank, os.getpid(), contender.warm_up()]), file=lines, flush=True)
-        for line in lines:
-            method, *arguments = json.loads(line)
-            print(json.dumps(getattr(contender, method)(*arguments)), file=lines, flush=True)
 
 
 class Contender:
@@ -89,7 +89,7 @@ class Contender:
         self._size, self._numbers = schedule.batch_size(0), itertools.count(1)
         steps = (n for n in itertools.count() if schedule.batch_size(n) == self._size)
         self._batches: Iterator[Batch] = batches_ahead(batches.at, steps, spec)
-        self._warm = cache(self._predict)
+        self._warm, self._worker = cache(self._predict), worker
 
     def warm_up(self) -> dict[str, Any]:
         first, later = self._train(1), [self._train(1)]
@@ -118,6 +118,8 @@ class Contender:
             "memory_mb": peak_memory_mb(),
             "device_memory_mb": (self._backend.peak_device_memory() or 0) / 2**20,
             "versions": self._backend.versions,
+            "machine": self._worker.machine.model_dump(),
+            "placement": self._worker.placement.model_dump(),
         }
 
     def profile(self, steps: int, folder: str) -> dict[str, float]:

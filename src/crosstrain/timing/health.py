@@ -1,72 +1,66 @@
-"""The health stage's job, and how its workers' readings are judged."""
+"""The health stage: each framework runs on every GPU at once, or on all cores."""
 
-import math
-import statistics
-from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-from crosstrain.launch.job import SharedJob
-from crosstrain.results.timing import Check
+from crosstrain import events
+from crosstrain.launch.group import start_group
+from crosstrain.launch.job import Placement, SharedJob
+from crosstrain.launch.ranks import threads_wanted
+from crosstrain.machine.cores import divide_cores
+from crosstrain.machine.gpus import choose_device, claim_gpus, visible_gpus
+from crosstrain.results.timing import HealthRecord
+from crosstrain.scratch import scratch_folder
+from crosstrain.timing import health_checks
 from crosstrain.timing.stress import Readings, StressJob
-from crosstrain.wording import listed
 
 LOAD_S = {"cpu": 40.0, "gpu": 120.0}
-TOLERANCE = 1e-4
-LEAST_HELD, LEAST_ALIKE = 0.85, 0.9
 
 
 class HealthJob(SharedJob):
-    stage: Literal["health"] = "health"
+    stage = "health"
     members: tuple[StressJob, ...]
     answers: dict[str, tuple[float, ...]]
     record: Path
 
-
-def check_arithmetic(
-    readings: Mapping[str, Readings], answers: Mapping[str, Sequence[float]]
-) -> Check:
-    errors = {
-        f"{workload} in {who}": max(
-            # A loss that is not a number must not pass for a small error.
-            math.inf if math.isnan(got) else abs(got / wanted - 1)
-            for got, wanted in zip(losses, answers[workload], strict=True)
-        )
-        for who, each in readings.items()
-        for workload, losses in each.losses.items()
-    }
-    wrong = [name for name, error in errors.items() if error > TOLERANCE]
-    worst = max(errors.values())
-    detail = f"the largest error against the stored float64 losses is {worst:.1g}"
-    detail += f", and {TOLERANCE:g} is allowed" + (f": see {listed(wrong)}" if wrong else "")
-    return Check(check="arithmetic", ok=not wrong, detail=detail)
-
-
-def check_rerun(first: Mapping[str, Readings], second: Mapping[str, Readings]) -> Check:
-    differing = [who for who in first if first[who].digest != second[who].digest]
-    detail = f"a second process trained other bytes in {listed(differing)}"
-    same = "a second process trained the same bytes in every framework"
-    return Check(check="rerun", ok=not differing, detail=detail if differing else same)
+    def run(self, placement: Placement) -> list[Path]:
+        device = choose_device(self.members[0].config)
+        gpus = claim_gpus(len(visible_gpus())) if device == "gpu" else ()
+        placement = replace(placement, gpus=gpus)
+        first: dict[str, Readings] = {}
+        second: dict[str, Readings] = {}
+        for position, member in enumerate(self.members):
+            events.status(f"checking {member.framework.name}")
+            load_s = 0 if position else LOAD_S[device]
+            first |= _read(member.model_copy(update={"load_s": load_s}), placement)
+            second |= _read(member.model_copy(update={"workloads": ()}), placement)
+        loaded = {who: each for who, each in first.items() if each.speeds}
+        checks = [
+            health_checks.check_arithmetic(first, self.answers),
+            health_checks.check_rerun(first, second),
+            health_checks.check_load(loaded, LOAD_S[device]),
+        ]
+        if len(gpus) > 1:
+            checks.append(health_checks.check_alike(loaded))
+        # The rounds ran on the first GPU.
+        rates = [each.product_gflop_per_s for each in first.values()][:: len(gpus) or 1]
+        HealthRecord(checks=tuple(checks), product_gflop_per_s=max(rates)).write(self.record)
+        return [self.record]
 
 
-def check_load(readings: Mapping[str, Readings], seconds: float) -> Check:
-    """Heat lowers even the best speed, while a passing neighbour leaves that alone."""
-
-    def held(speeds: Sequence[float]) -> float:
-        part = max(1, len(speeds) // 4)
-        return max(speeds[-part:]) / max(speeds[:part])
-
-    least, who = min((held(each.speeds), who) for who, each in readings.items())
-    detail = f"after {seconds:g} s of load, {who} ran at {least:.0%} of its first speed"
-    detail += f", and {LEAST_HELD:.0%} is needed"
-    return Check(check="sustained speed", ok=least >= LEAST_HELD, detail=detail)
-
-
-def check_alike(readings: Mapping[str, Readings]) -> Check:
-    speeds = {who: statistics.median(each.speeds) for who, each in readings.items()}
-    slowest, fastest = min(speeds, key=speeds.__getitem__), max(speeds, key=speeds.__getitem__)
-    share = speeds[slowest] / speeds[fastest]
-    detail = (
-        f"{slowest} ran at {share:.0%} of the speed of {fastest}, and {LEAST_ALIKE:.0%} is needed"
-    )
-    return Check(check="GPUs alike", ok=share >= LEAST_ALIKE, detail=detail)
+def _read(job: StressJob, placement: Placement) -> dict[str, Readings]:
+    gpus, started = placement.gpus, {}
+    count = len(gpus) or 1
+    with ExitStack() as stack:
+        for number, cores in enumerate(divide_cores(placement.cores, count)):
+            output = stack.enter_context(scratch_folder()) / "readings.json"
+            threads = max(1, placement.threads // count)
+            share = replace(placement, threads=threads, cores=cores, gpus=gpus[number:])
+            own = job.model_copy(update={"output": output})
+            group = stack.enter_context(start_group(own, share.limited_to(threads_wanted(job))))
+            where = f" on GPU {gpus[number].index}" if gpus else ""
+            started[job.framework.name + where] = output, group
+        for _, group in started.values():
+            group.wait()
+        return {who: Readings.read(output) for who, (output, _) in started.items()}

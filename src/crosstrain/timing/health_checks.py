@@ -1,56 +1,61 @@
-"""Run the health job: each framework on every GPU at once, or on all cores."""
+"""Judge the readings of a health check's workers."""
 
-from contextlib import ExitStack
-from dataclasses import replace
+import math
+import statistics
+from collections.abc import Mapping, Sequence
 
-from crosstrain import events
-from crosstrain.launch.local import Allocation
-from crosstrain.launch.members import Member
-from crosstrain.launch.processes import Processes
-from crosstrain.machine.cores import divide_cores
-from crosstrain.machine.gpus import Gpu, choose_device, claim_gpus, visible_gpus
-from crosstrain.results.timing import HealthRecord
-from crosstrain.scratch import scratch_folder
-from crosstrain.timing import health
-from crosstrain.timing.stress import Readings, StressJob
+from crosstrain.results.timing import Check
+from crosstrain.timing.stress import Readings
+from crosstrain.wording import listed
+
+TOLERANCE = 1e-4
+LEAST_HELD, LEAST_ALIKE = 0.85, 0.9
 
 
-def check_health(job: health.HealthJob, allocation: Allocation) -> HealthRecord:
-    device = choose_device(job.members[0].config)
-    gpus = claim_gpus(len(visible_gpus())) if device == "gpu" else ()
-    first: dict[str, Readings] = {}
-    second: dict[str, Readings] = {}
-    for position, member in enumerate(job.members):
-        events.status(f"checking {member.framework.name}")
-        load_s = 0 if position else health.LOAD_S[device]
-        first |= _read(member.model_copy(update={"load_s": load_s}), position, allocation, gpus)
-        second |= _read(member.model_copy(update={"workloads": ()}), position, allocation, gpus)
-    loaded = {who: each for who, each in first.items() if each.speeds}
-    checks = [
-        health.check_arithmetic(first, job.answers),
-        health.check_rerun(first, second),
-        health.check_load(loaded, health.LOAD_S[device]),
-    ]
-    if len(gpus) > 1:
-        checks.append(health.check_alike(loaded))
-    # The rounds ran on the first GPU.
-    rates = [each.product_gflop_per_s for each in first.values()][:: len(gpus) or 1]
-    return HealthRecord(checks=tuple(checks), product_gflop_per_s=max(rates))
+def check_arithmetic(
+    readings: Mapping[str, Readings], answers: Mapping[str, Sequence[float]]
+) -> Check:
+    errors = {
+        f"{workload} in {who}": max(
+            # A loss that is not a number must not pass for a small error.
+            math.inf if math.isnan(got) else abs(got / wanted - 1)
+            for got, wanted in zip(losses, answers[workload], strict=True)
+        )
+        for who, each in readings.items()
+        for workload, losses in each.losses.items()
+    }
+    wrong = [name for name, error in errors.items() if error > TOLERANCE]
+    worst = max(errors.values())
+    detail = f"the largest error against the stored float64 losses is {worst:.1g}"
+    detail += f", and {TOLERANCE:g} is allowed" + (f": see {listed(wrong)}" if wrong else "")
+    return Check(check="arithmetic", ok=not wrong, detail=detail)
 
 
-def _read(
-    job: StressJob, position: int, allocation: Allocation, gpus: tuple[Gpu, ...]
-) -> dict[str, Readings]:
-    count, started = len(gpus) or 1, {}
-    with ExitStack() as stack:
-        for number, cores in enumerate(divide_cores(allocation.cores, count)):
-            scratch = stack.enter_context(scratch_folder())
-            own = job.model_copy(update={"output": scratch / "readings.json"})
-            share = replace(allocation, threads=max(1, allocation.threads // count), cores=cores)
-            processes = stack.enter_context(Processes())
-            _, supervisor = Member(own, position, share, gpus[number:]).start(processes, scratch)
-            where = f" on GPU {gpus[number].index}" if gpus else ""
-            started[job.framework.name + where] = own.output, processes, supervisor
-        for _, processes, supervisor in started.values():
-            supervisor.follow(processes)
-        return {who: Readings.read(output) for who, (output, *_) in started.items()}
+def check_rerun(first: Mapping[str, Readings], second: Mapping[str, Readings]) -> Check:
+    differing = [who for who in first if first[who].digest != second[who].digest]
+    detail = f"a second process trained other bytes in {listed(differing)}"
+    same = "a second process trained the same bytes in every framework"
+    return Check(check="rerun", ok=not differing, detail=detail if differing else same)
+
+
+def check_load(readings: Mapping[str, Readings], seconds: float) -> Check:
+    """Heat lowers even the best speed, while a passing neighbour leaves that alone."""
+
+    def held(speeds: Sequence[float]) -> float:
+        part = max(1, len(speeds) // 4)
+        return max(speeds[-part:]) / max(speeds[:part])
+
+    least, who = min((held(each.speeds), who) for who, each in readings.items())
+    detail = f"after {seconds:g} s of load, {who} ran at {least:.0%} of its first speed"
+    detail += f", and {LEAST_HELD:.0%} is needed"
+    return Check(check="sustained speed", ok=least >= LEAST_HELD, detail=detail)
+
+
+def check_alike(readings: Mapping[str, Readings]) -> Check:
+    speeds = {who: statistics.median(each.speeds) for who, each in readings.items()}
+    slowest, fastest = min(speeds, key=speeds.__getitem__), max(speeds, key=speeds.__getitem__)
+    share = speeds[slowest] / speeds[fastest]
+    detail = (
+        f"{slowest} ran at {share:.0%} of the speed of {fastest}, and {LEAST_ALIKE:.0%} is needed"
+    )
+    return Check(check="GPUs alike", ok=share >= LEAST_ALIKE, detail=detail)

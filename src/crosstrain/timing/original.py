@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from crosstrain import hub
 from crosstrain.backends.api import Batch, NetworkSpec, State, StepResult, Update, Value
 from crosstrain.backends.base import Backend
 from crosstrain.backends.lowering import LOSS
@@ -20,6 +19,7 @@ from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input
 from crosstrain.graph.operations import BATCH
 from crosstrain.importers import load_importer, original_class
 from crosstrain.importers.factory import ModelSource, make_original
+from crosstrain.importers.fragments import in_layout
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.launch.job import WorkerJob
 from crosstrain.models.layer import LAYOUT, LayerBuilder
@@ -27,7 +27,6 @@ from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
 from crosstrain.results.layout import ModelFiles
 from crosstrain.results.records import ImportRecord
-from crosstrain.stages.importing import in_layout
 from crosstrain.training.specs import graph_of
 
 _IMPORTED = "imported"
@@ -75,9 +74,8 @@ class OriginalNetwork:
         self._input_spec = InputSpec.of(
             self._config, self._manifest, builder.layer, before.out_shape
         )
-        if layer.hub_model:
-            hub.fetch(layer.hub_model, self._pins[builder.layer])
-        source = ModelSource(kind, layer, self._input_spec, builder.place)
+        pin = self._pins.get(builder.layer)
+        source = ModelSource.fetched(layer, self._input_spec, builder.place, pin)
         trainable = self._spec.graph.trainable
         self._learning = {n.removeprefix(prefix) for n in trainable if n.startswith(prefix)}
         original = make_original(source, builder.outputs, self._seed)

@@ -7,7 +7,7 @@ import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -38,10 +38,29 @@ class Workload(Record):
 class StressJob(WorkerJob):
     """Its own experiment is the one whose bytes a rerun must repeat."""
 
-    stage: Literal["stress"] = "stress"
+    stage = "stress"
     workloads: tuple[Workload, ...] = ()
     load_s: float = 0.0
     output: Path = Path()
+
+    def compute(self, worker: WorkerSpec, rank: int) -> None:
+        name, placement = self.framework.backend, worker.placement
+        own = Training(
+            name, Workload(config=self.config, data=self.data, graph=self.graph), placement
+        )
+        own.losses()
+        weights = own.network.read_state().weights.values()
+        digest = hashlib.sha256(b"".join(each.tobytes() for each in weights)).hexdigest()
+        losses = {
+            w.config.name: Training(name, w, placement, KNOWN_BATCH).losses()
+            for w in self.workloads
+        }
+        rate = _product_rate(own.backend) if self.workloads else 0.0
+        loads = [Training(name, each, placement) for each in self.workloads] if self.load_s else []
+        speeds = tuple(_under_load(loads, self.load_s)) if loads else ()
+        Readings(digest=digest, losses=losses, product_gflop_per_s=rate, speeds=speeds).write(
+            self.output
+        )
 
 
 class Readings(Stored):
@@ -87,23 +106,6 @@ class Training:
             self.network.train(self._batches[count % STEPS], still)()
             count += 1
         return count * self.size / seconds
-
-
-def run(job: StressJob, worker: WorkerSpec, rank: int) -> None:
-    name, placement = job.framework.backend, worker.placement
-    own = Training(name, Workload(config=job.config, data=job.data, graph=job.graph), placement)
-    own.losses()
-    weights = own.network.read_state().weights.values()
-    digest = hashlib.sha256(b"".join(each.tobytes() for each in weights)).hexdigest()
-    losses = {
-        w.config.name: Training(name, w, placement, KNOWN_BATCH).losses() for w in job.workloads
-    }
-    rate = _product_rate(own.backend) if job.workloads else 0.0
-    loads = [Training(name, each, placement) for each in job.workloads] if job.load_s else []
-    speeds = tuple(_under_load(loads, job.load_s)) if loads else ()
-    Readings(digest=digest, losses=losses, product_gflop_per_s=rate, speeds=speeds).write(
-        job.output
-    )
 
 
 def _under_load(loads: list[Training], seconds: float) -> Iterator[float]:

@@ -6,30 +6,31 @@ import signal
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import IO, Any, NoReturn
+from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
 from crosstrain import events
 from crosstrain.errors import CrosstrainError
-from crosstrain.launch.local import Allocation
-from crosstrain.launch.members import Member
-from crosstrain.launch.processes import Processes
-from crosstrain.launch.ranks import worker_count
+from crosstrain.launch.caches import names_a_cache
+from crosstrain.launch.group import start_group
+from crosstrain.launch.job import Placement
+from crosstrain.launch.ranks import threads_wanted, worker_count
 from crosstrain.machine.cores import busy_seconds
 from crosstrain.machine.gpus import choose_device, claim_gpus
 from crosstrain.machine.memory import free_device_memory_mb, free_memory_mb
 from crosstrain.results.records import ORIGINAL
 from crosstrain.results.timing import Timed, TimingRecord, Work, stock_name
 from crosstrain.scratch import scratch_folder
-from crosstrain.timing.caches import names_a_cache
-from crosstrain.timing.contender import SOCKET, ContenderJob
-from crosstrain.timing.job import TimingJob
+from crosstrain.timing.contender import ContenderJob
 from crosstrain.timing.rounds import Entry, Rounds
+
+if TYPE_CHECKING:
+    from crosstrain.timing.job import TimingJob
 
 # Allocators hold more than they report, and a GPU's context is in no framework's count.
 _HEADROOM, _CONTEXT_MB = 1.25, 700
@@ -39,20 +40,23 @@ _PROFILED_TURNS = 3
 class Worker:
     """It is one launch of a contender, with all of its ranks. They are stopped between turns."""
 
-    def __init__(self, member: Member, stack: ExitStack) -> None:
+    def __init__(self, job: ContenderJob, placement: Placement, stack: ExitStack) -> None:
+        self._job, self._stack = job, stack
         self.scratch = stack.enter_context(scratch_folder())
         self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-        self._listener.bind(str(self.scratch / SOCKET))
+        self._listener.bind(str(address := self.scratch / "turns.socket"))
         self._listener.listen()
         self._listener.settimeout(0.25)
-        self._stack, self._processes = stack, stack.enter_context(Processes())
-        self.spec, self._supervisor = member.start(self._processes, self.scratch)
+        told = job.model_copy(update={"address": address})
+        self._group = stack.enter_context(
+            start_group(told, placement.limited_to(threads_wanted(job)))
+        )
         self._ranks: dict[int, tuple[int, IO[str]]] = {}
 
     def wait_until_warm(self) -> dict[str, float]:
         connections: list[IO[str]] = []
-        while len(connections) < self.spec.world_size:
-            if self._processes.any_ended():
+        while len(connections) < worker_count(self._job):
+            if self._group.launched.any_ended():
                 self._fail()
             with suppress(TimeoutError):
                 connection = self._stack.enter_context(self._listener.accept()[0])
@@ -94,10 +98,9 @@ class Worker:
                 os.kill(pid, number)
 
     def _fail(self) -> NoReturn:
-        job = self.spec.job
-        assert isinstance(job, ContenderJob)
+        job = self._job
         try:
-            self._supervisor.follow(self._processes)
+            self._group.wait()
         except CrosstrainError as error:
             raise CrosstrainError(f"{job.config.name}/{name_of(job)}: {error}") from None
         raise CrosstrainError(f"{job.config.name}/{name_of(job)}: the worker ended early")
@@ -109,21 +112,21 @@ def name_of(job: ContenderJob) -> str:
     return ORIGINAL if job.is_original else job.framework.name
 
 
-def time_contenders(job: TimingJob, allocation: Allocation) -> TimingRecord:
+def time_contenders(job: "TimingJob", placement: Placement) -> TimingRecord:
     on_gpus = [worker_count(each) for each in job.members if choose_device(each.config) == "gpu"]
     gpus = claim_gpus(max(on_gpus)) if on_gpus else ()
-    members = {each.key: Member(each, n, allocation, gpus) for n, each in enumerate(job.members)}
+    placement = replace(placement, gpus=gpus)
     entries: dict[str, Entry] = {}
     timed: dict[str, Timed] = {}
     for each in job.members:
         try:
-            entries[each.key], timed[each.key] = _try_out(each, members[each.key])
+            entries[each.key], timed[each.key] = _try_out(each, placement)
         except CrosstrainError as error:
             if not (each.is_original or each.is_stock_twin):
                 raise CrosstrainError(f"{error}\n`timing: false` leaves this stage out.") from None
             what = "the original" if each.is_original else "the stock preset"
             events.warn(f"{what} cannot be timed, and is left out: {error}")
-    launcher = _Launcher(members)
+    launcher = _Launcher(job.members, placement)
     rounds = Rounds(
         entries,
         [each for each in job.contrasts if each.keys() <= entries.keys()],
@@ -147,27 +150,29 @@ def time_contenders(job: TimingJob, allocation: Allocation) -> TimingRecord:
     )
 
 
-def _try_out(job: ContenderJob, member: Member) -> tuple[Entry, Timed]:
+def _try_out(job: ContenderJob, placement: Placement) -> tuple[Entry, Timed]:
     """A launch alone gives a fair compile time, and keeps the profiler out of the rounds."""
     compiles = job.config.experiment.execution.is_compiled or choose_device(job.config) == "gpu"
     # Empty caches cost a new process, which a step that reads no cache is spared.
-    member = replace(member, is_cold=compiles or names_a_cache(os.environ))
+    placement = replace(placement, has_cold_caches=compiles or names_a_cache(os.environ))
     with ExitStack() as stack:
-        worker = Worker(member, stack)
-        warm, spec = worker.wait_until_warm(), worker.spec
+        worker = Worker(job, placement, stack)
+        warm = worker.wait_until_warm()
         entry = Entry(warm["step_s"])
         worker.turn("inference", 0, False)
         usage = worker.ask("usage")
         steps = entry.steps * _PROFILED_TURNS if entry.lead_in else 1
         shares = worker.ask("profile", steps, str(worker.scratch))
     on_gpu = usage["device_memory_mb"] * _HEADROOM + _CONTEXT_MB
-    memory = usage["memory_mb"] * _HEADROOM * spec.world_size
-    return Entry(entry.step_s, memory, on_gpu if spec.placement.device == "gpu" else 0), Timed(
+    memory = usage["memory_mb"] * _HEADROOM * worker_count(job)
+    return Entry(
+        entry.step_s, memory, on_gpu if usage["placement"]["device"] == "gpu" else 0
+    ), Timed(
         key=job.key,
         experiment=job.config.name,
         framework=name_of(job),
-        machine=spec.machine,
-        placement=spec.placement,
+        machine=usage["machine"],
+        placement=usage["placement"],
         versions=usage["versions"],
         compile_s=warm["compile_s"],
         is_cold=True,
@@ -177,16 +182,16 @@ def _try_out(job: ContenderJob, member: Member) -> tuple[Entry, Timed]:
 
 
 class _Launcher:
-    def __init__(self, members: Mapping[str, Member]) -> None:
-        self._members = members
-        self._cores = {core for member in members.values() for core in member.cores}
+    def __init__(self, members: Sequence[ContenderJob], placement: Placement) -> None:
+        self._members, self._placement = {each.key: each for each in members}, placement
+        self._cores = set(placement.limited_to(max(map(threads_wanted, members))).cores)
         self._foreign_s: dict[int, float] = defaultdict(float)
         self._offered_s: dict[int, float] = defaultdict(float)
 
     @contextmanager
     def launch(self, number: int, keys: Sequence[str]) -> Iterator[dict[str, Worker]]:
         with ExitStack() as stack:
-            workers = {key: Worker(self._members[key], stack) for key in keys}
+            workers = {key: Worker(self._members[key], self._placement, stack) for key in keys}
             for worker in workers.values():
                 worker.wait_until_warm()
 

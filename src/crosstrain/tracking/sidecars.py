@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from crosstrain import events
 from crosstrain.environments.virtual import Environment
@@ -17,8 +17,10 @@ from crosstrain.machine.description import describe_machine
 from crosstrain.machine.gpus import choose_device, visible_gpus
 from crosstrain.results.records import as_written
 from crosstrain.scratch import scratch_folder
-from crosstrain.stages.train import TrainJob
 from crosstrain.tracking import Watch
+
+if TYPE_CHECKING:
+    from crosstrain.stages.train import TrainJob
 
 STARTUP_PATIENCE_S = 30.0
 FINISH_PATIENCE_S = 120.0
@@ -86,7 +88,7 @@ class Sidecar:
 
 
 @contextmanager
-def tracked(job: TrainJob, results: Path, hardware: str | None) -> Iterator[None]:
+def tracked(job: "TrainJob", results: Path, hardware: str | None) -> Iterator[None]:
     """Entering waits until the trackers have started up, so that this disturbs no timing."""
     if job.tracking is None:
         yield
@@ -110,13 +112,13 @@ def tracked(job: TrainJob, results: Path, hardware: str | None) -> Iterator[None
         yield
 
 
-def _watches(job: TrainJob, results: Path, hardware: str | None) -> Iterator[Watch]:
+def _watches(job: "TrainJob", results: Path, hardware: str | None) -> Iterator[Watch]:
     assert job.tracking
     gpu = visible_gpus()[0] if choose_device(job.config) == "gpu" else None
     machine = describe_machine(hardware, gpu)
     watch = Watch(
         tracker="tensorboard",
-        run=job.run,
+        run=job.folder,
         results=results,
         name=f"{job.config.name}/{job.framework.name}/seed{job.seed}",
         hardware=machine.hardware,
@@ -129,7 +131,7 @@ def _watches(job: TrainJob, results: Path, hardware: str | None) -> Iterator[Wat
         yield watch.model_copy(update={"tracker": "wandb", "wandb": job.tracking.wandb})
 
 
-def _config(job: TrainJob) -> dict[str, Any]:
+def _config(job: "TrainJob") -> dict[str, Any]:
     config = job.config
     experiment, data = as_written(config.experiment), as_written(config.dataset)
     # These may hold credentials, and the config leaves the machine.

@@ -1,7 +1,7 @@
-"""The version of what crosstrain computes, and the wrong results that each version corrected.
+"""The wrong results that each version of the numerics corrected.
 
-Raise it only to correct a wrong result, and say here which runs that fault touched. Those are made
-again, and all others stand. tests/release fails on any other change to the numbers.
+Raise `NUMERICS` only to correct a wrong result, and say here which runs that fault touched. Those
+are made again, and all others stand. tests/release fails on any other change to the numbers.
 """
 
 import math
@@ -21,8 +21,6 @@ from crosstrain.training.ids import check_ids
 from crosstrain.training.schedule import Schedule
 from crosstrain.training.specs import graph_of
 from crosstrain.training.transforms import Preprocessing
-
-NUMERICS = 3
 
 
 @dataclass(frozen=True)

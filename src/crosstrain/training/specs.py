@@ -126,3 +126,14 @@ def starting_weights(
         name: given[name] if name in given else initial_value(parameter, seed)
         for name, parameter in graph.parameters.items()
     }
+
+
+def starting_files(config: ExperimentConfig) -> list[tuple[str, Path]]:
+    """List the local files that an experiment starts from, each with its place in the study."""
+    experiment = config.experiment
+    files = [
+        (f"{config.place}.weights", experiment.weights.file if experiment.weights else None),
+        (f"{config.place}.resume_from", experiment.resume_from),
+        *((f"models.{experiment.model}", b.local_file) for b in pretrained_backbones(config.model)),
+    ]
+    return [(place, file) for place, file in files if file]

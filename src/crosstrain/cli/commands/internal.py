@@ -1,6 +1,7 @@
 """The commands that crosstrain starts for itself, which `--help` does not list."""
 
 import argparse
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -15,9 +16,10 @@ def add_stage(commands: Commands) -> None:
         "stage",
         _stage,
         summary="run one planned job by hand, as its rule does (for debugging)",
-        example="crosstrain stage .crosstrain/jobs/train-0123456789abcdef.json --threads 2",
+        example="crosstrain stage train .crosstrain/jobs/train-0123456789abcdef.json --threads 2",
         is_listed=False,
     )
+    parser.add_argument("stage", nargs="?", help="the rule's name, for whoever reads the command")
     parser.add_argument(
         "job", type=Path, help="`crosstrain run -p --verbose` shows each job's file"
     )
@@ -85,19 +87,31 @@ def _worker(arguments: argparse.Namespace) -> None:
 
 def _serve(address: Path, loads: str) -> NoReturn:
     from crosstrain.cli import main
-    from crosstrain.launch.forking import JOBS, serve
-    from crosstrain.launch.worker import preload
+    from crosstrain.launch.forking import serve
 
-    def load() -> None:
-        if loads == JOBS:
-            import crosstrain.pipeline.execution  # noqa: F401
-            from crosstrain.pipeline.planned import JobSpec
-
-            JobSpec.model_rebuild()
-        preload(None if loads == JOBS else loads)
-
-    serve(address, load, main)
+    serve(address, lambda: _preload(loads), main)
     os._exit(0)
+
+
+def _preload(loads: str) -> None:
+    """Do for a fork server all that its children would repeat, short of starting the framework."""
+    from crosstrain.backends import load_part
+    from crosstrain.launch.forking import JOBS
+    from crosstrain.launch.job import WorkerSpec
+    from crosstrain.results.records import RunRecord
+    from crosstrain.stages.evaluate import EvaluateJob
+    from crosstrain.stages.train import TrainJob
+    from crosstrain.timing.contender import ContenderJob
+
+    if loads == JOBS:
+        from crosstrain.pipeline.planned import JobSpec
+
+        JobSpec.model_rebuild()
+    else:
+        load_part(loads, "backend")
+        importlib.import_module("crosstrain.stages.train_on_servers")
+    for record in (TrainJob, EvaluateJob, ContenderJob, WorkerSpec, RunRecord):
+        record.model_rebuild()
 
 
 def add_tracker(commands: Commands) -> None:
@@ -124,22 +138,3 @@ def _tracker(arguments: argparse.Namespace) -> int:
         events.error(f"{type(error).__name__}: {error}")
         return 1
     return 0
-
-
-def add_onnx(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "onnx",
-        _onnx,
-        summary="write a graph as an ONNX model (internal: `export` starts it)",
-        example="crosstrain onnx graph.json model.safetensors exported",
-        is_listed=False,
-    )
-    for name in ("graph", "weights", "folder"):
-        parser.add_argument(name, type=Path)
-
-
-def _onnx(arguments: argparse.Namespace) -> None:
-    from crosstrain.stages.export import write_onnx
-
-    write_onnx(arguments.graph, arguments.weights, arguments.folder)

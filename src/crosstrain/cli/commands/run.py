@@ -9,7 +9,7 @@ from typing import Any
 from crosstrain.bundle import ROOT
 from crosstrain.cli.commands import Commands, add_command
 from crosstrain.errors import CrosstrainError, suggest
-from crosstrain.pipeline.snakemake import finds_profile, parse_arguments, run_snakemake
+from crosstrain.pipeline.engine.arguments import finds_profile, parse_arguments, run_snakemake
 
 
 def add_run(commands: Commands) -> None:
@@ -58,7 +58,7 @@ def _add_study(parser: argparse.ArgumentParser) -> None:
 
 def _fetch(arguments: argparse.Namespace) -> None:
     from crosstrain.pipeline.fetching import fetch
-    from crosstrain.pipeline.invocation import parse_changes
+    from crosstrain.pipeline.options import parse_changes
     from crosstrain.study.loading import load_study
 
     changes = parse_changes(dict(map(_split_change, arguments.set)))
@@ -77,7 +77,8 @@ def _run(arguments: argparse.Namespace) -> None:
 
 def run_study(study: Path, changes: dict[str, str], options: list[str], config: list[str]) -> None:
     """`options` and `config` are Snakemake's, which ends this process."""
-    from crosstrain.pipeline.invocation import parse_changes, preview_alone, save_options
+    from crosstrain.pipeline.invocation import preview_alone
+    from crosstrain.pipeline.options import Options, parse_changes, save_options
     from crosstrain.study.loading import load_study
 
     load_study(study, parse_changes(changes))
@@ -89,7 +90,7 @@ def run_study(study: Path, changes: dict[str, str], options: list[str], config: 
     if folder.exists() and not os.access(folder, os.W_OK):
         if not parsed.dryrun:
             raise CrosstrainError(f"{folder.absolute()}: this folder cannot be written to")
-        preview_alone(study, changes, folder, is_fresh="fresh=true" in config)
+        preview_alone(Options(study.absolute(), changes, "fresh=true" in config), folder)
         return
     if parsed.executor in (None, "local") and parsed.cores is None and parsed.jobs is None:
         options = ["--cores", "all", *options]

@@ -1,21 +1,18 @@
 """Hear from Snakemake which jobs start and end, and from each job's feed how far it is."""
 
-import logging
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from crosstrain import workspace
 from crosstrain.events import Event, Feed
 from crosstrain.files import remove
 from crosstrain.launch.joblog import feed_of
+from crosstrain.pipeline.engine.workflow import EngineJob
 from crosstrain.pipeline.failures import Failure, collect, describe
-from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob
-from crosstrain.pipeline.rules import Stage
-from crosstrain.pipeline.watching.messages import LOGGER, event_of
 from crosstrain.pipeline.watching.progress import StudyProgress
 from crosstrain.pipeline.watching.stopping import Stop
 from crosstrain.pipeline.watching.views import PlainView, open_view
@@ -23,109 +20,60 @@ from crosstrain.pipeline.watching.views import PlainView, open_view
 _TICK_S = 0.5
 
 
-class Watcher(logging.Handler):
-    """Its lock, which `logging` holds for each message, guards the progress and the view too."""
-
-    def __init__(self, workflow: Any, plan: Plan) -> None:
-        super().__init__()
-        self._workflow, self._plan, self._home = workflow, plan, Path.cwd()
-        self._jobs: dict[int, tuple[Any, PlannedJob]] = {}
+class Watcher:
+    def __init__(self, jobs: Mapping[Path, PlannedJob], *, shows_progress: bool) -> None:
+        """`jobs` are those that will run, by their stamps."""
+        self._jobs, self._progress = jobs, StudyProgress(jobs.values())
         self._feeds: dict[PlannedJob, Feed] = {}
         self._failures: dict[PlannedJob, Failure] = {}
-        self._progress = StudyProgress([])
+        self._lock, self._stop, self._ended = threading.RLock(), Stop(), threading.Event()
         self._view: PlainView | None = None
-        self._stop, self._ended = Stop(), threading.Event()
         remove(workspace.FAILURES)
         remove(workspace.FEEDS)
-        LOGGER.addHandler(self)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        event, fields = event_of(record), vars(record)
-        if event == "run_info" and not self._jobs:
-            self._begin()
-        elif found := self._jobs.get(fields.get("jobid", fields.get("job_id", -1))):
-            job, planned = found
-            # Neither a closed terminal nor a full disk may stop the study.
-            with suppress(OSError):
-                if event == "job_info":
-                    self._progress.start(planned, is_queued=not job.is_local)
-                elif event == "job_finished" and planned in self._progress.running:
-                    self._finish(planned)
-                elif event == "job_error":
-                    self._fail(job, planned, fields["rule_msg"] or "", fields["log"])
-
-    def _begin(self) -> None:
-        for job in self._workflow.dag.needrun_jobs():
-            if job.rule.name in self._plan.patterns:
-                planned = Stage(self._plan, job.rule.name).planned(job.wildcards)
-                self._jobs[job.jobid] = job, planned
-        self._progress = StudyProgress(planned for _, planned in self._jobs.values())
         self._stop.listen()
-        settings = self._workflow.output_settings
         # Without a feed, a job prints for itself.
-        if (
-            not (settings.verbose or self._workflow.touch)
-            and self._workflow.scheduler.print_progress
-        ):
+        if shows_progress:
             workspace.FEEDS.mkdir()
             self._view = open_view(self._progress)
             threading.Thread(target=self._tick, daemon=True).start()
 
-    def _tick(self) -> None:
-        while not self._ended.wait(_TICK_S):
-            assert self.lock
-            with self.lock, suppress(OSError):
-                for planned in self._progress.running:
-                    self._read_feed(planned)
+    def started(self, job: EngineJob) -> None:
+        with self._lock:
+            self._progress.start(self._jobs[job.stamp], is_queued=not job.is_local)
+
+    def finished(self, job: EngineJob) -> None:
+        # Neither a closed terminal nor a full disk may stop the study.
+        with self._lock, suppress(OSError):
+            if running := self._progress.running.get(planned := self._jobs[job.stamp]):
+                self._read_feed(planned)
+                self._progress.finish(planned)
+                self._failures.pop(planned, None)
                 if self._view:
-                    self._view.refresh(is_stopping=self._stop.asked_at is not None)
+                    self._view.finished(running)
 
-    def _read_feed(self, planned: PlannedJob) -> None:
-        feed = self._feeds.setdefault(planned, Feed(self._home / feed_of(planned.job_file)))
-        for event in feed.read():
-            self._progress.running[planned].hear(event, self._progress.clock())
-            if event.kind in ("note", "warning"):
-                self._say(planned.spec.title, event)
-
-    def _say(self, title: str, event: Event) -> None:
-        view = self._view or PlainView(self._progress)
-        view.say(f"{title}: {event}", "yellow" if event.kind == "warning" else "")
-
-    def _finish(self, planned: PlannedJob) -> None:
-        self._read_feed(planned)
-        running = self._progress.running[planned]
-        self._progress.finish(planned)
-        self._failures.pop(planned, None)
-        if self._view:
-            self._view.finished(running)
-
-    def _fail(self, job: Any, planned: PlannedJob, message: str, logs: list[str]) -> None:
-        if planned in self._progress.running:
-            self._read_feed(planned)
-            del self._progress.running[planned]
-        if self._stop.asked_at is not None:
-            return
-        paths = [Path(str(job.log[0])), *map(Path, filter(None, logs[1:]))]
-        self._failures[planned] = failure = collect(
-            planned.spec.label, planned.job_file, message, paths
-        )
-        if failure.is_final:
-            # Snakemake asks nothing before it tries again, but stops at its last attempt.
-            job.attempt = job.restart_times + 1
-        if job.attempt <= job.restart_times:
-            again = f"trying again ({job.attempt} of {job.restart_times})"
-            self._say(failure.job, Event("warning", f"{again}: {failure.text}"))
-            return
-        self._progress.give_up(planned)
-        if any(each.stage == "train" for each in self._progress.waiting):
-            self._say(failure.job, Event("warning", "failed; the cause follows at the end"))
+    def failed(self, job: EngineJob, message: str, logs: list[Path]) -> None:
+        with self._lock, suppress(OSError):
+            if (planned := self._jobs[job.stamp]) in self._progress.running:
+                self._read_feed(planned)
+                del self._progress.running[planned]
+            if self._stop.asked_at is not None:
+                return
+            failure = collect(planned.spec.label, planned.job_file, message, [job.log, *logs])
+            self._failures[planned], (attempt, retries) = failure, job.attempts
+            if attempt <= retries and not failure.is_final:
+                again = f"trying again ({attempt} of {retries}): {failure.text}"
+                self._say(failure.job, Event("warning", again))
+                return
+            job.give_up()
+            self._progress.give_up(planned)
+            if any(each.stage == "train" for each in self._progress.waiting):
+                self._say(failure.job, Event("warning", "failed; the cause follows at the end"))
 
     def conclude(self) -> None:
         """Take the view down, and say what went wrong."""
         self._stop.wait()
         self._ended.set()
-        assert self.lock
-        with self.lock:
+        with self._lock:
             view, self._view = self._view, None
         if view:
             view.close()
@@ -138,3 +86,22 @@ class Watcher(logging.Handler):
             lines += saved or ["Stopped. The same command goes on from here."]
         for line in lines:
             print(line, file=sys.stderr)
+
+    def _tick(self) -> None:
+        while not self._ended.wait(_TICK_S):
+            with self._lock, suppress(OSError):
+                for planned in self._progress.running:
+                    self._read_feed(planned)
+                if self._view:
+                    self._view.refresh(is_stopping=self._stop.asked_at is not None)
+
+    def _read_feed(self, planned: PlannedJob) -> None:
+        feed = self._feeds.setdefault(planned, Feed(feed_of(planned.job_file)))
+        for event in feed.read():
+            self._progress.running[planned].hear(event, self._progress.clock())
+            if event.kind in ("note", "warning"):
+                self._say(planned.spec.title, event)
+
+    def _say(self, title: str, event: Event) -> None:
+        view = self._view or PlainView(self._progress)
+        view.say(f"{title}: {event}", "yellow" if event.kind == "warning" else "")

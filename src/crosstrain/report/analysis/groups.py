@@ -11,6 +11,7 @@ from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.measured import Measured
 from crosstrain.report.measures import Measure, measures_of
 from crosstrain.report.runs import Run, Source
+from crosstrain.results.migrations import compiled_from_cache
 from crosstrain.results.records import ORIGINAL, Machine, RunRecord, StudyIndex, WorkerPlacement
 from crosstrain.results.timing import Timed
 from crosstrain.statistics import Estimate
@@ -326,7 +327,7 @@ def _split_by_conditions(source: Source, runs: Sequence[Run]) -> Iterator[Group]
         measured = None
         # Of seeds that ran in several conditions, the rounds speak for one set at most.
         if rounds and (not names or conditions.match(rounds[0])):
-            is_warm = rounds[0].compiled_from_cache(alike[0].record.config)
+            is_warm = compiled_from_cache(rounds[0], alike[0].record.config)
             measured = Measured(*rounds, bool(source.label or source.health), not is_warm)
         group = Group(
             source.label,

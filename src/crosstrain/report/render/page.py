@@ -23,7 +23,7 @@ from crosstrain.report.render.table import NAMES, Figure, text_of
 from crosstrain.report.render.texts import mistaken_texts, sample_of
 from crosstrain.report.render.verdict import Verdict
 from crosstrain.report.runs import Source
-from crosstrain.report.settings import study_text
+from crosstrain.results.migrations import study_text
 from crosstrain.results.records import RunRecord
 from crosstrain.wording import counted, listed
 
@@ -145,7 +145,7 @@ class Recipe:
         command = shlex.join(["crosstrain", "run", "study.yaml", *changes])
         return cls(
             "crosstrain benchmark" if source.index.benchmark else command,
-            study_text(source),
+            study_text(source.index, [run.record for run in source.runs]),
             tuple(dict.fromkeys(str(each) for each in files if each)),
         )
 

@@ -1,7 +1,4 @@
-"""The only importer of Snakemake, whose minor version pyproject.toml pins for this module's sake.
-
-Each function imports what it needs, since Snakemake is slow to load and jobs do not have it.
-"""
+"""Snakemake's command line, and the executor that it names."""
 
 import io
 import sys
@@ -13,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from crosstrain.errors import CrosstrainError
-
-POD_EXECUTORS = ("kubernetes", "crosstrain-kubernetes")
 
 
 def parse_arguments(options: list[str]) -> Any:
@@ -49,12 +44,6 @@ def finds_profile(name: str) -> bool:
     return bool(get_profile_dir(name))
 
 
-def as_resources(values: Mapping[str, Any]) -> Any:
-    from snakemake.resources import Resources
-
-    return Resources.from_mapping(values)
-
-
 def running_arguments() -> Any:
     """Return the arguments, profiles included, of the Snakemake that is parsing the Snakefile."""
     from snakemake import __version__, cli
@@ -83,3 +72,10 @@ def use_pod_executor() -> list[Path]:
     plugins.register_plugin("snakemake_executor_plugin_kubernetes", ours)
     settings = plugins.get_plugin(arguments.executor).get_settings(arguments)
     return [volume.path for volume in settings.persistent_volumes]
+
+
+def standardised(resources: Mapping[str, int | str]) -> dict[str, int | str | None]:
+    """Give resources in the names and units that Snakemake keeps them in."""
+    from snakemake.resources import Resources
+
+    return {name: each.value for name, each in Resources.from_mapping(resources).items()}
