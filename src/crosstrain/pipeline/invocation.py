@@ -68,7 +68,8 @@ class Invocation:
     def _due(self, in_dag: list[Path], forced: list[Path]) -> list[Path]:
         jobs = self.plan.jobs
         self.plan.staleness.force([jobs[stamp] for stamp in forced])
-        wanted = (jobs[stamp] for stamp in in_dag if jobs[stamp].rule not in ON_DEMAND)
+        wanted = [jobs[each] for each in in_dag if jobs[each].rule not in ON_DEMAND]
+        wanted += (jobs[stamp] for stamp in forced)
         return [planned.spec.stamp for planned in with_needs(wanted)]
 
     @contextmanager
@@ -79,7 +80,7 @@ class Invocation:
             with exiting_on_error(), notices.hinting_at_folder(plan.loaded):
                 if engine.starts_jobs:
                     _lock_working_directory()
-                # As when a user's rule asks for a file that an earlier version did not write.
+                # Stamping an earlier version's results again would not give these outputs.
                 lacking = (job.stamp for job in jobs if job.lacks_outputs)
                 plan.staleness.force([plan.jobs[each] for each in filter(read_stamp, lacking)])
                 announce_plan(

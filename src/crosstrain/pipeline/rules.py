@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any, cast
@@ -55,10 +55,6 @@ class Study:
         setattr(self, rule, jobs := Jobs(self, rule))
         return jobs
 
-    @cached_property
-    def pending(self) -> set[PlannedJob]:
-        return set(self.plan.pending())
-
     def add_resources(self) -> None:
         """Add GPUs and each experiment's `execution.resources` to the rules defined so far."""
         rules, names = self._engine.rules(), resource_names(self.plan.loaded.configs)
@@ -101,17 +97,12 @@ class Jobs:
             for needed in planned.needs if self._deployment.leads else ():
                 rule = "environment" if needed.rule == "image" else needed.rule
                 file = patterns[rule].format_map(needed.wildcards)
-                if self._is_input(planned, needed, file):
+                # A job of an earlier version may be done without having written it.
+                if needed.is_pending or Path(file).exists():
                     found[rule].append(ancient(file))
             return found
 
         return inputs
-
-    def _is_input(self, planned: PlannedJob, needed: PlannedJob, file: str) -> bool:
-        """Leave out an absent file that would have Snakemake rerun a job that is done."""
-        if needed.is_pending and (planned.is_pending or needed not in self._study.pending):
-            return True
-        return Path(file).exists()
 
     def local_files(self, wildcards: Wildcards) -> list[str]:
         """List the user's own files that a job reads. After `dvc pull`, they may be absent."""

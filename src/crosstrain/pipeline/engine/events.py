@@ -78,7 +78,7 @@ class _Quiet(logging.Filter):
         event, text = _event_of(record), str(record.msg)
         # Commands such as --summary execute nothing, and their answer is a message too.
         self._executes |= event == "workflow_started"
-        if text.startswith(_ASIDES) or "missing provenance" in text:
+        if text.startswith(_ASIDES):
             return False
         if not self._executes or event == "shellcmd" or text.startswith("Nothing to be done"):
             return True

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ class EngineJob:
     """A job of Snakemake's whose rule has a stamp."""
 
     stamp: Path
-    _job: Any
+    job: Any
 
     @classmethod
     def among(cls, jobs: Any, stamps: Collection[Path]) -> "list[EngineJob]":
@@ -30,28 +29,28 @@ class EngineJob:
 
     @property
     def number(self) -> int:
-        return self._job.jobid
+        return self.job.jobid
 
     @property
     def is_local(self) -> bool:
-        return self._job.is_local
+        return self.job.is_local
 
     @property
     def log(self) -> Path:
-        return Path(self._job.log[0])
+        return Path(self.job.log[0])
 
     @property
     def lacks_outputs(self) -> bool:
-        return not all(Path(each).exists() for each in self._job.output if each != str(self.stamp))
+        return not all(Path(each).exists() for each in self.job.output if each != str(self.stamp))
 
     @property
     def attempts(self) -> tuple[int, int]:
         """The number of this attempt, and how many may follow the first."""
-        return self._job.attempt, self._job.restart_times
+        return self.job.attempt, self.job.restart_times
 
     def give_up(self) -> None:
         # Snakemake asks nothing before it tries again, but stops at its last attempt.
-        self._job.attempt = self._job.restart_times + 1
+        self.job.attempt = self.job.restart_times + 1
 
 
 class Engine:
@@ -165,24 +164,40 @@ class Engine:
     def schedule_with(
         self, stamps: Collection[Path], due: Callable[[list[Path], list[Path]], Collection[Path]]
     ) -> None:
-        """Run the jobs that `due` names, given those in the DAG and those that the user forces."""
+        """Of these jobs, run just those that `due` names, given those in the DAG and those forced.
+
+        Snakemake decides about all other jobs as usual, from which of these will run.
+        """
         from snakemake.dag import DAG
 
         real, forced = DAG.update_needrun, list[list[Path]]()
 
         async def update_needrun(dag: Any, *given: Any, **named: Any) -> None:
-            jobs = EngineJob.among(dag.jobs, stamps)
+            jobs = {each.job: each.stamp for each in EngineJob.among(dag.jobs, stamps)}
             if not forced:
-                is_forced = [
-                    e._job.rule in dag.forcerules or dag.forcefiles & {*e._job.output} for e in jobs
-                ]
-                forced.append(
-                    [] if self.forces_all else [e.stamp for e in compress(jobs, is_forced)]
-                )
-            dag.forcefiles.update(map(str, due([each.stamp for each in jobs], forced[0])))
+                forced.append([jobs[job] for job in jobs if self._is_asked_for(dag, job, jobs)])
+            wanted = set(due(list(jobs.values()), forced[0]))
+            dag.forcefiles.update(map(str, wanted))
+            idle = {job for job in jobs if jobs[job] not in wanted} - dag._finished
+            # Snakemake would skip all below a job that runs, even an idle one's readers.
+            edges, dag.depending = dag.depending, dag.depending.copy()
+            for producer, readers in edges.items():
+                dag.depending[producer] = {
+                    e: files for e, files in readers.items() if e not in jobs
+                }
+            dag._finished |= idle
             await real(dag, *given, **named)
+            dag._finished -= idle
+            dag.depending, dag._len = edges, len(dag._finished | dag._needrun)
 
         DAG.update_needrun = update_needrun
+
+    def _is_asked_for(self, dag: Any, job: Any, own: Collection[Any]) -> bool:
+        """Say whether the user forces a job, or wants a file of it that is absent."""
+        wanted = dag.targetfiles.intersection(job.output)
+        is_forced = job.rule in dag.forcerules or not dag.forcefiles.isdisjoint(wanted)
+        wanted.update(*(files for reader, files in dag.depending[job].items() if reader not in own))
+        return (is_forced and not self.forces_all) or not all(Path(e).exists() for e in wanted)
 
     def leave_outputs_to_jobs(self, stamps: Collection[Path]) -> None:
         """Keep Snakemake from deleting these jobs' outputs, before they run or after they fail.
