@@ -7,12 +7,12 @@ import pytest
 from release.projects import RESULTS, RUNS, unpack
 
 from crosstrain.files import sha256_of
+from crosstrain.graph import functions
 from crosstrain.graph.graph import OUTPUTS, Graph
-from crosstrain.graph.tags import PRECISION
-from crosstrain.importers import functions
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.tracer import Tracer
-from crosstrain.results.layout import RunFiles
+from crosstrain.results.layout import ModelFiles, RunFiles
+from crosstrain.results.migrations import inherited_digests
 from crosstrain.results.stamps import NUMERICS
 from crosstrain.training.numerics import Trained
 
@@ -31,16 +31,20 @@ def trained(project, name):
     return Trained.of(RunFiles(project / RUNS / name / "torch/seed0"), project)
 
 
-def test_a_stored_graphs_digest_is_still_its_files(project):
+def test_a_stored_graph_is_still_keyed_by_its_files_digest(project):
     files = list((project / RESULTS).rglob("graph.json"))
-    assert files and [Graph.read(each).digest for each in files] == list(map(sha256_of, files))
+    assert files
+    for file in files:
+        graph = Graph.read(file)
+        found = inherited_digests(graph, ModelFiles(file.parent), [])
+        assert found == {graph.digest: sha256_of(file)}
 
 
 def test_a_cast_counts_only_in_mixed_precision():
     plain = traced(lambda t, x: x * x)
     cast = Graph.from_json(traced(lambda t, x: t.converted(x, "float32") * x).to_json())
     assert plain.digest == cast.digest
-    assert plain.tags_digest() == cast.tags_digest(without=PRECISION) != cast.tags_digest()
+    assert plain.precision_digest != cast.precision_digest
 
 
 def test_only_an_imports_mixed_run_was_wrong(project):

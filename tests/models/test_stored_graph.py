@@ -29,7 +29,7 @@ def test_a_graph_reads_back_as_it_was_written(tmp_path):
 
 
 def test_a_graph_of_a_later_version_is_refused(tmp_path):
-    (tmp_path / "graph.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "graph.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(CrosstrainError, match="newer crosstrain"):
         Graph.read(tmp_path / "graph.json")
 

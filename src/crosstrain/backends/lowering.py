@@ -33,7 +33,7 @@ def lowered(spec: NetworkSpec, wants: Preferences, ops: Operations) -> Lowered:
     graph = spec.ordered
     layers = {LAYER + name: value for name, value in graph.layer_outputs.items()}
     graph = replace(graph, outputs=graph.outputs | layers)
-    graph = guarded(in_exact_forms(graph))
+    graph = guarded(in_exact_forms(graph, ops.kernels))
     examples = spec.shard_size(wants.shards)
     graph, methods = convolutions.as_products(graph, wants.convolutions, examples)
     notes = [convolutions.DESCRIPTIONS[method] for method in methods]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstrain.backends.api import NetworkSpec, Value
-from crosstrain.graph.operations import DType, Shape, order_of
+from crosstrain.graph.operations import HIGH_LEVEL, DType, Shape, order_of
 
 Primitive = Callable[..., Value]
 
@@ -82,6 +82,11 @@ class Operations:
     def tuned_kernels(self) -> dict[str, str]:
         """For each operation that `tuned` computes in a way of its own, say how."""
         return {}
+
+    @property
+    def kernels(self) -> list[str]:
+        """The high-level operations that a backend has methods for. Autocast needs the others."""
+        return [] if self.spec.is_mixed else [op for op in HIGH_LEVEL if hasattr(self, op)]
 
     def dtype(self, name: DType) -> str:
         return {"float": self.spec.dtype, "int": "int64"}.get(name, name)

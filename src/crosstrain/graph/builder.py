@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from crosstrain.graph.graph import Graph, Input, Node, Parameter
-from crosstrain.graph.operations import RESULTS, DType, Shape, Type
+from crosstrain.graph.graph import Graph, Input, Node, Parameter, Scope
+from crosstrain.graph.operations import RESULTS, DType, Shape, Type, results_of
 from crosstrain.graph.tags import Tag
 
 Rule = Callable[["Builder", Node, Mapping[str, str]], str | tuple[str, ...] | None]
@@ -20,10 +20,10 @@ class Builder:
     """Each operation is a method, which takes the names of values and returns its result's."""
 
     def __init__(self) -> None:
+        # New nodes get these three.
         self.layer = ""
-        """The one that new nodes belong to."""
         self.tags: tuple[Tag, ...] = ()
-        """Those that new nodes get."""
+        self.scope = Scope()
         self.types: dict[str, Type] = {}
         self.updates: dict[str, str] = {}
         self._inputs: dict[str, Input] = {}
@@ -48,11 +48,11 @@ class Builder:
 
     def node(self, op: str, *inputs: str, **attributes: Any) -> Any:
         """Returns a name, or a tuple of them for an operation with several results."""
-        found = RESULTS[op](*(self.types[name] for name in inputs), **attributes)
+        found = results_of(op, (self.types[name] for name in inputs), attributes)
         results = found if isinstance(found, list) else [found]
         names = tuple(f"%{len(self.types) + number}" for number in range(len(results)))
         self.types.update(zip(names, results, strict=True))
-        self._nodes.append(Node(op, inputs, names, attributes, self.layer, self.tags))
+        self._nodes.append(Node(op, inputs, names, attributes, self.layer, self.tags, self.scope))
         return names if isinstance(found, list) else names[0]
 
     @property
@@ -74,15 +74,15 @@ class Builder:
         self, graph: Graph, rule: Rule | None = None, given: Mapping[str, str] | None = None
     ) -> dict[str, str]:
         """Add a graph's nodes, and return each value's new name. `given` stands in for inputs."""
-        names = dict(given or {})
+        names, outer = dict(given or {}), self.scope
         sources: dict[str, Input | Parameter] = {**graph.inputs, **graph.parameters}
         names |= {name: self.declare(each) for name, each in sources.items() if name not in names}
         for node in graph.nodes:
-            self.layer, self.tags = node.layer, node.tags
+            self.layer, self.tags, self.scope = node.layer, node.tags, node.scope
             made = rule and rule(self, node, names)
             made = made or self.node(node.op, *(names[x] for x in node.inputs), **node.attributes)
             names.update(zip(node.outputs, (made,) if isinstance(made, str) else made, strict=True))
-        self.tags = ()
+        self.tags, self.scope = (), outer
         self.updates |= {name: names[value] for name, value in graph.updates.items()}
         return names
 

@@ -8,14 +8,14 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import write_atomically
-from crosstrain.graph.operations import BATCH, RESULTS, DType, Shape, Type, flops
-from crosstrain.graph.tags import Tag
+from crosstrain.graph.operations import BATCH, DType, Shape, Type, flops, results_of
+from crosstrain.graph.tags import PRECISION, Tag
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INPUTS, OUTPUTS = "inputs", "outputs"
 """The names of a model's own input and output."""
 PADDING = -1
@@ -59,6 +59,15 @@ class Parameter:
         return math.prod(self.shape)
 
 
+class Scope(NamedTuple):
+    """Where a node comes from in the user's model."""
+
+    modules: tuple[tuple[str, str], ...] = ()
+    """The path and the class of each module round it, the outermost first."""
+    line: str | None = None
+    """Such as `model.py:12`, or a typed layer's place in the study."""
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     op: str
@@ -67,9 +76,10 @@ class Node:
     attributes: dict[str, Any]
     layer: str
     tags: tuple[Tag, ...] = ()
+    scope: Scope = field(default_factory=Scope)
 
     def results(self, types: dict[str, Type]) -> dict[str, Type]:
-        found = RESULTS[self.op](*(types[name] for name in self.inputs), **self.attributes)
+        found = results_of(self.op, (types[name] for name in self.inputs), self.attributes)
         return dict(zip(self.outputs, found if isinstance(found, list) else [found], strict=True))
 
 
@@ -147,6 +157,11 @@ class Graph:
     def trainable_count(self) -> int:
         return sum(self.parameters[name].size for name in self.trainable)
 
+    @cached_property
+    def classes(self) -> dict[str, str]:
+        """The class of each module that has a node, by its path."""
+        return {path: kind for node in self.nodes for path, kind in node.scope.modules}
+
     def of_op(self, *ops: str) -> Iterator[Node]:
         return (node for node in self.nodes if node.op in ops)
 
@@ -198,23 +213,36 @@ class Graph:
         )
 
     def to_json(self) -> str:
-        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
-        for node in stored["nodes"]:
-            if not node["tags"]:
-                del node["tags"]
+        scopes = {scope: n for n, scope in enumerate(dict.fromkeys(e.scope for e in self.nodes))}
+        nodes = [vars(node) | {"scope": scopes[node.scope]} for node in self.nodes]
+        parts = asdict(replace(self, nodes=())) | {"nodes": nodes, "scopes": list(scopes)}
+        stored = {"format_version": FORMAT_VERSION} | parts
         return json.dumps(stored, ensure_ascii=False, default=lambda array: array.tolist())
 
     @property
     def digest(self) -> str:
-        """The SHA-256 of the graph's file, were its nodes without tags."""
-        plain = replace(self, nodes=tuple(replace(node, tags=()) for node in self.nodes))
-        return hashlib.sha256(f"{plain.to_json()}\n".encode()).hexdigest()
+        """Digest what the graph computes in float32, wherever its code stands."""
+        tags = (tuple(sorted(set(node.tags) - PRECISION)) for node in self.nodes)
+        nodes = (
+            replace(e, tags=own, scope=Scope()) for e, own in zip(self.nodes, tags, strict=True)
+        )
+        return hashlib.sha256(replace(self, nodes=tuple(nodes)).to_json().encode()).hexdigest()
 
-    def tags_digest(self, without: Iterable[Tag] = ()) -> str:
-        """The SHA-256 of its tags and their places, or nothing if it has none."""
-        kept = (sorted(set(node.tags).difference(without)) for node in self.nodes)
-        found = [(place, tags) for place, tags in enumerate(kept) if tags]
+    @property
+    def precision_digest(self) -> str:
+        """Digest the tags that count only in a mixed precision. Empty if there are none."""
+        found = [
+            (n, sorted(own)) for n, e in enumerate(self.nodes) if (own := PRECISION & {*e.tags})
+        ]
         return hashlib.sha256(json.dumps(found).encode()).hexdigest() if found else ""
+
+    @property
+    def structure(self) -> list[object]:
+        """What is left without the names of values, and without layers, tags and scopes."""
+        numbers = {v: n for n, v in enumerate(v for node in self.nodes for v in node.outputs)}
+        nodes = [(e.op, [numbers.get(v, v) for v in e.inputs], e.attributes) for e in self.nodes]
+        ends = (self.outputs, self.updates)
+        return [*nodes, *({name: numbers.get(v, v) for name, v in each.items()} for each in ends)]
 
     def write(self, path: Path) -> None:
         write_atomically(path, self.to_json() + "\n")
@@ -229,13 +257,14 @@ class Graph:
         stored = _with_tuples(json.loads(text))
         if stored["format_version"] > FORMAT_VERSION:
             raise CrosstrainError("this graph comes from a newer crosstrain; upgrade it")
+        scopes = [*(Scope(*each) for each in stored.get("scopes", ())), Scope()]
         return cls(
             {name: Input(**each) for name, each in stored["inputs"].items()},
             {
                 name: Parameter(**each | {"init": Init(**each["init"])})
                 for name, each in stored["parameters"].items()
             },
-            tuple(Node(**each) for each in stored["nodes"]),
+            tuple(Node(**e | {"scope": scopes[e.get("scope", -1)]}) for e in stored["nodes"]),
             stored["outputs"],
             stored["updates"],
             stored.get("imports", {}),

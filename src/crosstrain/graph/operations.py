@@ -4,7 +4,7 @@ backends/operations.py says what each one computes.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 Shape = tuple[int, ...]
@@ -171,6 +171,26 @@ RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
 }
 
 
+class HighLevel(NamedTuple):
+    """An operation of `high_level.py`, whose types and FLOPs are those of its default form."""
+
+    write: Callable[..., Any]
+    result: Callable[..., Type]
+    flops: Callable[..., int]
+    is_product: bool
+
+
+HIGH_LEVEL: dict[str, HighLevel] = {}
+
+
+def results_of(op: str, inputs: Iterable[Type], attributes: Mapping[str, Any]) -> Type | list[Type]:
+    return (RESULTS.get(op) or HIGH_LEVEL[op].result)(*inputs, **attributes)
+
+
+def is_product(op: str) -> bool:
+    return op in PRODUCTS or (op in HIGH_LEVEL and HIGH_LEVEL[op].is_product)
+
+
 def flops(op: str, inputs: Sequence[Type], result: Type, attributes: dict[str, Any]) -> int:
     """For one example, forward. Only convolutions and matrix products count."""
     if op in ("conv2d", "linear"):
@@ -182,5 +202,5 @@ def flops(op: str, inputs: Sequence[Type], result: Type, attributes: dict[str, A
         keys, width = inputs[1].shape[-2:]
         depth = keys + keys * width // result.shape[-1]
     else:
-        return 0
+        return HIGH_LEVEL[op].flops(*inputs, **attributes) if op in HIGH_LEVEL else 0
     return 2 * abs(depth * math.prod(result.shape))

@@ -1,7 +1,6 @@
 """What an import knows of a node beyond its operation.
 
-`rewrites/exact.py` and `rewrites/autocast.py` act on these. They are no part of a graph's digest,
-so that learning more about an original retrains only the runs whose numbers it changes.
+`rewrites/exact.py` and `rewrites/autocast.py` act on these.
 """
 
 from typing import Literal

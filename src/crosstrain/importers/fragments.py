@@ -54,7 +54,7 @@ def attach(builder: Builder, x: str, training: Graph | None, evaluation: Graph) 
 
     if training is None:
         ends = [add(evaluation)]
-    elif _structure(for_evaluation(training)) == _structure(evaluation):
+    elif for_evaluation(training).structure == replace(evaluation, updates={}).structure:
         ends = [add(training)]
     else:
         # A tensor that only evaluation reads cannot be trained.
@@ -72,12 +72,6 @@ def _rounded(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[st
     }
     inputs = (names[value] for value in node.inputs)
     return builder.node(node.op, *inputs, **node.attributes | short) if short else None
-
-
-def _structure(graph: Graph) -> list[object]:
-    numbers = {v: n for n, v in enumerate(value for node in graph.nodes for value in node.outputs)}
-    nodes = [(n.op, [numbers.get(v, v) for v in n.inputs], n.attributes) for n in graph.nodes]
-    return [*nodes, numbers.get(graph.outputs[OUTPUTS])]
 
 
 def in_layout(builder: LayerBuilder, x: str, old: str, new: str) -> str:

@@ -13,11 +13,12 @@ import numpy as np
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.operations import Shape
+from crosstrain.graph.symbols import Symbol
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.loading import Loading
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.proof.gradients import GradientWatch
-from crosstrain.importers.tracer import Symbol, Tracer
+from crosstrain.importers.tracer import Tracer
 from crosstrain.importers.user_code import ModelFailed
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors

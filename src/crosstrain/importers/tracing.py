@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import OUTPUTS, Graph, Init, Parameter
+from crosstrain.graph.high_level import in_default_forms
 from crosstrain.graph.operations import BATCH
+from crosstrain.graph.symbols import Symbol
 from crosstrain.importers.factory import OriginalFactory
 from crosstrain.importers.original import Original, Refusal, Tensor
-from crosstrain.importers.tracer import Symbol, Tracer
+from crosstrain.importers.tracer import Tracer
 from crosstrain.importers.user_code import showing_their_traceback
 
 # One pass of a check may take about a second. An activation costs as much as so many FLOPs.
@@ -26,7 +28,7 @@ class Trace:
 
     def affordable(self, backward: bool = True) -> int:
         """Count the examples that one pass of a check can take."""
-        sizes = (math.prod(each.shape) for each in self.graph.types.values())
+        sizes = (math.prod(each.shape) for each in in_default_forms(self.graph).types.values())
         values = sum(-size for size in sizes if size < 0)
         cost = 3 * sum(map(self.graph.flops_of, self.graph.nodes)) + _FLOPS_A_VALUE * values
         return max(2, int(_FLOPS_A_PASS * (1 if backward else 3) / max(cost, 1)))

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import Init, Parameter
+from crosstrain.graph.graph import Init, Parameter, Scope
 from crosstrain.graph.operations import Shape, describe_shape
 from crosstrain.sections import Section
 
@@ -82,13 +82,14 @@ class LayerBuilder(Builder):
         return f"{self._place}.{self._open[-1][0].place}"
 
     def chain(self, layers: Iterable[NamedLayer], x: str) -> str:
-        outer = self.layer
+        outer, scope = self.layer, self.scope
         for each in layers:
             self._open.append((each, self.shape(x)))
             self.layer = each.name
+            self.scope = Scope((*scope.modules, (each.name, each.layer.kind)), self.place)
             x = each.layer.build(self, x)
             self._open.pop()
-        self.layer = outer
+        self.layer, self.scope = outer, scope
         return x
 
     def branch(self, option: str, x: str) -> str:

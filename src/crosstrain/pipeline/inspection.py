@@ -171,7 +171,7 @@ def _module_rows(graph: Graph, layer: NamedLayer, indent: str) -> Iterator[list[
     levels = [ends_at(depth) for depth in (3, 2, 1)]
     ends = next((each for each in levels if len(each) <= _MODULES_SHOWN), levels[-1])
     for module, value in list(ends.items())[:_MODULES_SHOWN]:
-        yield row(f"  {module.removeprefix(inside)}", "", module, value)
+        yield row(f"  {module.removeprefix(inside)}", graph.classes.get(module, ""), module, value)
     if len(ends) > _MODULES_SHOWN:
         yield [f"{indent}  and {len(ends) - _MODULES_SHOWN:,} more", "", "", "", ""]
 

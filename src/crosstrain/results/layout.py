@@ -88,6 +88,10 @@ class ModelFiles:
         return self.folder / "import.json"
 
     @property
+    def graph(self) -> Path:
+        return self.folder / "graph.json"
+
+    @property
     def traces(self) -> Path:
         return self.folder / "traces.json"
 

@@ -4,17 +4,22 @@ Both releases call themselves 0.1.0, so everything here goes by the stored data.
 """
 
 import csv
+import hashlib
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import safe_open
 
-from crosstrain.results.layout import RunFiles
-from crosstrain.results.records import ORIGINAL, RunRecord, StudyIndex
+from crosstrain.errors import CrosstrainError
+from crosstrain.graph.graph import Graph
+from crosstrain.graph.high_level import in_default_forms
+from crosstrain.results.layout import ModelFiles, RunFiles
+from crosstrain.results.records import ORIGINAL, ImportRecord, RunRecord, StudyIndex
 from crosstrain.results.timing import Timed
 from crosstrain.study.schema import ExperimentConfig
 
@@ -124,3 +129,28 @@ def study_text(index: StudyIndex, records: Sequence[RunRecord]) -> str:
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump(study, text := io.StringIO())
     return text.getvalue()
+
+
+def inherited_digests(graph: Graph, files: ModelFiles, runs: Iterable[Path]) -> dict[str, str]:
+    """Map an import's digest to the one that version 0.2 keyed its runs by, if it is that model.
+
+    A graph of format 1 holds the default forms of today's high-level operations, and has neither
+    tags nor scopes. It is looked for beside the import, and in the records of these `runs`.
+    """
+    with suppress(CrosstrainError):
+        if (known := ImportRecord.read(files.record).inherited) is not None:
+            return known
+    texts = [files.graph.read_text(encoding="utf-8").rstrip()] if files.graph.exists() else []
+    for file in runs:
+        with suppress(CrosstrainError):
+            texts.append(RunRecord.read(file).graph or "")
+
+    def essence(each: Graph) -> object:
+        return each.structure, each.inputs, each.parameters, each.imports
+
+    for text in dict.fromkeys(each for each in texts if each.startswith('{"format_version": 1')):
+        with suppress(ValueError):
+            lowered = Graph.from_json(in_default_forms(graph).to_json())
+            if essence(Graph.from_json(text)) == essence(lowered):
+                return {graph.digest: hashlib.sha256(f"{text}\n".encode()).hexdigest()}
+    return {}

@@ -359,11 +359,11 @@ class Reads(Record):
 class ImportRecord(Stored):
     backend: BackendName
     graph: str
-    """The digest of graph.json, without its nodes' tags."""
-    tags: str = ""
-    """The digest of the tags that count in float32, if there are any."""
+    """The digest that keys its runs: the graph's own, or the one that it has inherited."""
+    inherited: dict[str, str] | None = None
+    """The digests that an earlier version gave the same graphs."""
     mixed_tags: str = ""
-    """The digest of all the tags, which count in mixed precision."""
+    """The digest of the tags that count only in a mixed precision."""
     weights: dict[int, str]
     """It holds the digest of each seed's starting weights."""
     sources: dict[Path, str]

@@ -14,7 +14,6 @@ from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, sha256_of
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Normalisation
-from crosstrain.graph.tags import PRECISION
 from crosstrain.importers import fragments, modules, original_class
 from crosstrain.importers.factory import ModelSource, OriginalFactory, values_of
 from crosstrain.importers.fragments import in_layout
@@ -35,7 +34,8 @@ from crosstrain.models.model import is_covered, model_files, name_layers
 from crosstrain.models.weights import Tensors, initial_value, write_weights
 from crosstrain.objectives import objective_of
 from crosstrain.report.parity_table import write_parity_table
-from crosstrain.results.layout import ModelFiles, Results
+from crosstrain.results.layout import ModelFiles, Results, folder_name
+from crosstrain.results.migrations import inherited_digests
 from crosstrain.results.records import (
     Comparison,
     HubPin,
@@ -87,14 +87,17 @@ class ImportingJob(WorkerJob):
         sources = {name: each.factory.source for name, each in importer.checks.items()}
         imports = {name: each.input_spec.shape for name, each in sources.items()}
         graph = replace(graph, inputs=graph.inputs | {INPUTS: source}, imports=imports)
+        folders = (self.results / "runs" / folder_name(name) for name in self.experiments)
+        runs = (file for folder in folders for file in folder.glob("*/seed*/run.json"))
+        inherited = inherited_digests(graph, files, runs)
         graph.write(self.graph)
         Traces(layers=importer.traced).write(files.traces)
         read = {*modules.local_files(), *(f for each in sources.values() for f in each.layer.files)}
         ImportRecord(
             backend=self.framework.backend,
-            graph=graph.digest,
-            tags=graph.tags_digest(without=PRECISION),
-            mixed_tags=graph.tags_digest(),
+            graph=inherited.get(graph.digest, graph.digest),
+            inherited=inherited,
+            mixed_tags=graph.precision_digest,
             weights=weights,
             sources={file: sha256_of(file) for file in sorted(read)},
             reads=importer.watch.reads(read),

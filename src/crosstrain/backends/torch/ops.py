@@ -220,6 +220,12 @@ class Operations(operations.Operations):
         )
         return y.movedim(1, axis), mean, variance * ((count - 1) / count)
 
+    def group_norm(self, *values: Value, operands: Sequence[str], **attributes: Any) -> Value:
+        given = attributes | dict(zip(operands, values, strict=True))
+        x, affine = given["x"], (given["weight"], given["bias"])
+        weight, bias = (x.new_tensor(e["array"]) if isinstance(e, dict) else e for e in affine)
+        return torch.group_norm(x, given["groups"], weight, bias, given["epsilon"])
+
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod

@@ -1,12 +1,13 @@
 """Replace an import's tagged nodes by forms that also hold at zeros, ties and extremes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 import numpy as np
 
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import Graph, Node
+from crosstrain.graph.high_level import in_default_forms
 from crosstrain.graph.tags import WRAPPING, Tag
 
 _COMPARISONS = ("equal", "less", "less_equal")
@@ -16,7 +17,9 @@ _OF_INTEGERS = {
 }
 
 
-def in_exact_forms(graph: Graph) -> Graph:
+def in_exact_forms(graph: Graph, kernels: Container[str] = ()) -> Graph:
+    """`kernels` are the high-level operations that are not to be written out first."""
+    graph = in_default_forms(graph, kernels)
     if not any(set(node.tags) - {"float32"} for node in graph.nodes):
         return graph
     return rewritten(rewritten(graph, _Forms(graph).rule), _Integers().rule)

@@ -21,6 +21,7 @@ from tensorflow.python.ops import custom_gradient
 from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
+from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import modules, original, user_code
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.keras import pixels
@@ -30,7 +31,7 @@ from crosstrain.importers.loading import Loading
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.original import INPUT, Draws, Pass, Tensor
 from crosstrain.importers.proof.gradients import GradientWatch
-from crosstrain.importers.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
+from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
 from crosstrain.models.layers.imported import Imported, Keras
 from crosstrain.models.weights import Tensors
 
@@ -333,7 +334,8 @@ class _Notes:
         self.composites: dict[str, _Composite] = {}
         self.inside_composites: set[int] = set()
         self.modules: dict[str, Value] = {}
-        self.layers: dict[int, str] = {}
+        self.layers: dict[int, list[tuple[str, str]]] = {}
+        """The path and the class of each layer round an operation, the outermost first."""
 
     @contextmanager
     def taken(self) -> Iterator[None]:
@@ -369,7 +371,9 @@ class _Notes:
         for number in range(first, _operations_so_far()):
             if number not in self.layers and id(layer) in self._float32_layers:
                 self.in_float32.add(number)
-            self.layers.setdefault(number, layer.path or layer.name)
+            self.layers.setdefault(number, []).insert(
+                0, (layer.path or layer.name, type(layer).__name__)
+            )
         return output
 
 
@@ -397,7 +401,8 @@ class _Reader:
             elif outer.dtype != tf.resource:
                 values[inner.name] = outer.numpy()
         for number, op in self._needed(graph):
-            tracer.enter(notes.layers.get(number, op.type))
+            place = _place((each.filename, each.lineno) for each in op.traceback)
+            tracer.enter(op.type, notes.layers.get(number, ()), place)
             name = notes.composites[op.name].name if op.name in notes.composites else op.type
             # Keras casts only between layers, so what follows a cast in one stays in float32.
             dtype = op.outputs[0].dtype.name if op.outputs else ""
@@ -405,9 +410,8 @@ class _Reader:
                 with tracer.tagging("float32", number in notes.in_float32 or dtype == "float32"):
                     results = tracer.computed(partial(self._results, op), dtype)
             except Unsupported as error:
-                place = _place((each.filename, each.lineno) for each in op.traceback)
                 if place == user_code.UNKNOWN_PLACE and number in notes.layers:
-                    place = f"the layer {notes.layers[number]}"
+                    place = f"the layer {notes.layers[number][-1][0]}"
                 shapes = ([n or 1 for n in y.shape] if y.shape.rank else [] for y in op.outputs)
                 results = tracer.refuse(name, error, place, map(tuple, shapes))
             results = results if isinstance(results, list) else [results]

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from crosstrain.graph import draws
+from crosstrain.graph import draws, functions, windows
 from crosstrain.graph.operations import Pads, same_pads
-from crosstrain.importers import functions, windows
-from crosstrain.importers.tracer import Symbol, Tracer, Unsupported
-from crosstrain.importers.windows import pair
+from crosstrain.graph.symbols import Symbol, Unsupported
+from crosstrain.graph.windows import pair
+from crosstrain.importers import stateful
+from crosstrain.importers.tracer import Tracer
 
 Handler = Callable[..., Any]
 
@@ -133,18 +134,18 @@ def _gather(t: Tracer, op: Any, x: Any, index: Any, axis: Any = 0) -> Symbol:
 
 def _resize(t: Tracer, op: Any, x: Symbol, _: Any) -> Symbol:
     """As TensorFlow does, it works out where to sample in float32."""
+    matrices, is_nearest = {}, op.type == "ResizeNearestNeighbor"
     for axis in (1, 2):
         old, new = x.shape[axis], op.outputs[0].shape[axis]
         if op.get_attr("align_corners") or not op.get_attr("half_pixel_centers"):
             raise Unsupported("it does not sample at the pixels' centres")
         places = (np.arange(new, dtype=np.float32) + np.float32(0.5)) * np.float32(old / new)
-        if op.type == "ResizeNearestNeighbor":
-            matrix = np.eye(old)[np.minimum(places.astype(int), old - 1)]
+        if is_nearest:
+            matrices[axis] = np.eye(old)[np.minimum(places.astype(int), old - 1)]
         else:
             distances = np.clip(places - np.float32(0.5), 0, old - 1)[:, None] - np.arange(old)
-            matrix = np.maximum(1 - abs(distances), 0)
-        x = windows.mix(t, x, axis, matrix)
-    return x
+            matrices[axis] = np.maximum(1 - abs(distances), 0)
+    return windows.resize(t, x, "nearest" if is_nearest else "bilinear", matrices)
 
 
 def _patches(t: Tracer, op: Any, x: Symbol) -> Symbol:
@@ -253,7 +254,7 @@ def _divide_or_zero(t: Tracer, a: Any, b: Any) -> Symbol:
 
 def _dropout(t: Tracer, x: Symbol, rate: float, shape: Any, _: Any) -> Symbol:
     lengths = [int(n or own) for n, own in zip(shape or x.shape, x.shape, strict=True)]
-    return functions.dropout(t, x, rate, lengths)
+    return stateful.dropout(t, x, rate, lengths)
 
 
 def _uniform(t: Tracer, shape: Any, low: Any, high: Any, dtype: Any, *_: Any) -> Symbol:
@@ -281,7 +282,7 @@ def _batch_norm(t: Tracer, layer: Any, weights: Any, x: Symbol, training: Any, m
     affine = weights.get("gamma"), weights.get("beta")
     statistics = weights["moving_mean"], weights["moving_variance"]
     momentum = layer.momentum if training and layer.trainable else None
-    return functions.batch_norm(t, x, affine, statistics, layer.axis, layer.epsilon, momentum)
+    return stateful.batch_norm(t, x, affine, statistics, layer.axis, layer.epsilon, momentum)
 
 
 def _layer_norm(t: Tracer, layer: Any, weights: Any, x: Symbol) -> Symbol:

@@ -17,6 +17,7 @@ from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.operations import DType, Shape
+from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import modules, original, user_code
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.modules import Generators
@@ -24,7 +25,7 @@ from crosstrain.importers.original import INPUT, Draws, Pass, Tensor
 from crosstrain.importers.paddle.float32_sections import noting_float32_sections
 from crosstrain.importers.paddle.ops import CONSTANTS, OPERATORS
 from crosstrain.importers.proof.gradients import GradientWatch
-from crosstrain.importers.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
+from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
 
@@ -95,16 +96,16 @@ class Original(original.Original):
             return None
         values = paddle.autograd.backward_utils.ValueDict()
         for op in program.main_program.global_block().ops:
-            tracer.enter(owners.of(op))
+            # A branch has no place of its own, but its condition has.
+            is_branch = op.name() in ("pd_op.if", "pd_op.while")
+            made = op.operand_source(0).get_defining_op() if is_branch else op
+            place = _place("\n".join(made.callstack if made.has_attr("op_callstack") else ()))
+            tracer.enter(op.name().partition(".")[2], owners.of(op), place)
             inputs = [values[each] if each.initialized() else None for each in op.operands_source()]
             try:
                 with tracer.tagging("float32", in_float32.get(op.id(), False)):
                     results = _results(tracer, op, inputs, given, names)
             except Unsupported as error:
-                # A branch has no place of its own, but its condition has.
-                is_branch = op.name() in ("pd_op.if", "pd_op.while")
-                made = op.operand_source(0).get_defining_op() if is_branch else op
-                place = _place("\n".join(made.callstack))
                 shapes = (
                     tuple(y.shape) if y.is_dense_tensor_type() else ()
                     for y in op.results()
@@ -230,22 +231,22 @@ class _Modules:
     """It tells which module made each operation of a program."""
 
     def __init__(self, model: Any) -> None:
-        self._owners: dict[int, str] = {}
-        self._open: list[str] = []
+        self._owners: dict[int, list[tuple[str, str]]] = {}
+        self._open: list[tuple[str, str]] = []
         for name, layer in model.named_sublayers():
-            layer.register_forward_pre_hook(self._hook(name))
+            layer.register_forward_pre_hook(self._hook((name, type(layer).__name__)))
             layer.register_forward_post_hook(self._hook(None))
 
-    def of(self, op: Any) -> str:
-        return self._owners.get(op.id()) or op.name().partition(".")[2]
+    def of(self, op: Any) -> list[tuple[str, str]]:
+        return self._owners.get(op.id(), [])
 
-    def _hook(self, entered: str | None) -> Callable[..., None]:
+    def _hook(self, entered: tuple[str, str] | None) -> Callable[..., None]:
         @paddle.jit.not_to_static
         def hook(*_: Any) -> None:
             for op in reversed(paddle.static.default_main_program().global_block().ops):
                 if op.id() in self._owners:
                     break
-                self._owners[op.id()] = self._open[-1] if self._open else ""
+                self._owners[op.id()] = self._open
             self._open = [*self._open, entered] if entered else self._open[:-1]
 
         return hook

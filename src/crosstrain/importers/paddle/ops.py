@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import paddle
 
-from crosstrain.graph import draws
+from crosstrain.graph import draws, functions, windows
 from crosstrain.graph.operations import DType, Pads, same_pads
-from crosstrain.importers import functions, windows
-from crosstrain.importers.tracer import Symbol, Tracer, Unsupported, dtype_named
-from crosstrain.importers.windows import pair
+from crosstrain.graph.symbols import Symbol, Unsupported
+from crosstrain.graph.windows import pair
+from crosstrain.importers import stateful
+from crosstrain.importers.tracer import Tracer, dtype_named
 
 Handler = Callable[..., Any]
 
@@ -115,7 +116,7 @@ def _batch_norm(t: Tracer, op: Any, x: Symbol, mean: Any, variance: Any, *affine
     )
     axis = 1 if options["data_format"] == "NCHW" else -1
     momentum = None if is_stored else options["momentum"]
-    return functions.batch_norm(t, x, affine, (mean, variance), axis, options["epsilon"], momentum)
+    return stateful.batch_norm(t, x, affine, (mean, variance), axis, options["epsilon"], momentum)
 
 
 def _layer_norm(t: Tracer, op: Any, x: Symbol, weight: Any, bias: Any) -> Symbol:
@@ -136,7 +137,7 @@ def _group_norm(t: Tracer, op: Any, x: Symbol, weight: Any, bias: Any) -> Symbol
 def _dropout(t: Tracer, op: Any, x: Symbol, _: Any, rate: Any = None) -> Symbol:
     options = op.attrs()
     rate = float(np.float32(options["p"] if rate is None else _numbers(rate)[0]))
-    y = x if options["is_test"] else functions.dropout(t, x, rate)
+    y = x if options["is_test"] else stateful.dropout(t, x, rate)
     return y if options["mode"] == "upscale_in_train" else y * (1 - rate)
 
 
@@ -170,7 +171,7 @@ def _pad(t: Tracer, op: Any, x: Symbol, widths: Any) -> Symbol:
 
 def _resize(mode: str, t: Tracer, op: Any, x: Symbol, *_: Any) -> Symbol:
     """Resizing is linear, so what Paddle makes of an identity is its matrix."""
-    options = op.attrs()
+    options, matrices = op.attrs(), {}
     how = {
         "mode": mode,
         "align_corners": options["align_corners"],
@@ -181,8 +182,8 @@ def _resize(mode: str, t: Tracer, op: Any, x: Symbol, *_: Any) -> Symbol:
         with paddle.base.dygraph.guard():
             size = [op.result(0).shape[axis]] * 2
             resized = paddle.nn.functional.interpolate(paddle.to_tensor(lines), size, **how).numpy()
-        x = windows.mix(t, x, axis, resized[:, 0, :, 0].T)
-    return x
+        matrices[axis] = resized[:, 0, :, 0].T
+    return windows.resize(t, x, mode, matrices)
 
 
 def _prelu(t: Tracer, op: Any, x: Symbol, slope: Any) -> Symbol:

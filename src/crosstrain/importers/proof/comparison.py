@@ -158,7 +158,9 @@ class Proof:
         cotangent: np.ndarray | None,
     ) -> Pass:
         backend, ops, cut = self.backend, self.backend.ops, len(self.name) + 1
-        graph = in_layouts(in_exact_forms(graph), backend.preferences(self.spec).layouts)
+        graph = in_layouts(
+            in_exact_forms(graph, ops.kernels), backend.preferences(self.spec).layouts
+        )
         orders = {n: each.order or range(len(each.shape)) for n, each in graph.parameters.items()}
         state = {
             name: backend.variable(

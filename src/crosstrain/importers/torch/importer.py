@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
+from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import modules, original, user_code
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.modules import Generators
@@ -25,7 +26,7 @@ from crosstrain.importers.proof.gradients import GradientWatch
 from crosstrain.importers.torch import by_name
 from crosstrain.importers.torch.gradients import noting_functions, watching_hooks
 from crosstrain.importers.torch.ops import OPERATORS, SHAPED_LIKE
-from crosstrain.importers.tracer import DATA_DEPENDENT, Symbol, Tracer, Unsupported
+from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
 
@@ -314,18 +315,16 @@ class _Reader:
 
     def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
         tracer, name = self._tracer, getattr(node.target, "__name__", str(node.target))
-        stack = {call: path for call, (path, _) in node.meta.get("nn_module_stack", {}).items()}
-        paths = {
-            call: path.removeprefix("model.")
-            for call, path in stack.items()
+        stack = {
+            call: (path.removeprefix("model."), str(kind).rpartition(".")[2])
+            for call, (path, kind) in node.meta.get("nn_module_stack", {}).items()
             if path.startswith("model.")
         }
-        tracer.enter([name.partition(".")[0], *paths.values()][-1])
+        place = user_code.place_of(user_code.frames_in(node.meta.get("stack_trace") or ""), "torch")
+        tracer.enter(name.partition(".")[0], list(stack.values()), place)
         try:
             result = self._result(node, name, args, kwargs)
         except Unsupported as error:
-            frames = user_code.frames_in(node.meta.get("stack_trace") or "")
-            place = user_code.place_of(frames, "torch")
             made = node.meta.get("val")
             shapes = [
                 [n if isinstance(n, int) else 1 for n in getattr(x, "shape", ())]
@@ -336,7 +335,9 @@ class _Reader:
         if isinstance(result, Symbol):
             # A module's output is the last thing that its first call computes.
             first = (
-                path for call, path in paths.items() if self._calls.setdefault(path, call) == call
+                path
+                for call, (path, _) in stack.items()
+                if self._calls.setdefault(path, call) == call
             )
             tracer.modules.update(dict.fromkeys(first, result))
         return result

@@ -4,6 +4,7 @@ Each function takes the tracer, a stand-in with the result's shape and type, and
 arguments in the order of its schema. An operator that works in place has its plain twin's entry.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from crosstrain.graph import draws
+from crosstrain.graph import draws, functions, windows
 from crosstrain.graph.operations import Pads
-from crosstrain.importers import functions, windows
-from crosstrain.importers.tracer import Symbol, Tracer, Unsupported, compact, dtype_named
-from crosstrain.importers.windows import both_sides
+from crosstrain.graph.symbols import Symbol, Unsupported, compact
+from crosstrain.graph.windows import both_sides
+from crosstrain.importers import stateful
+from crosstrain.importers.tracer import Tracer, dtype_named
 
 Handler = Callable[..., Any]
 OPERATORS: dict[str, Handler] = {}
@@ -110,6 +112,10 @@ OPERATORS |= {
     "celu": lambda t, _, x, alpha: functions.elu(t, x, alpha, 1 / alpha),
     "selu": lambda t, _, x: functions.selu(t, x),
     "softplus": lambda t, _, x, beta, threshold: functions.softplus(t, x, beta, threshold),
+    "glu": lambda t, _, x, axis: functions.glu(t, x, axis),
+    "weight_norm": lambda t, _, *given: functions.weight_norm(t, *given),
+    "pixel_shuffle": lambda t, _, x, factor: windows.pixel_shuffle(t, x, factor),
+    "pixel_unshuffle": lambda t, _, x, factor: windows.pixel_unshuffle(t, x, factor),
     "mish": lambda t, _, x: functions.mish(t, x),
     "log_sigmoid": lambda t, _, x: -functions.softplus(t, -x),
     "softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis),
@@ -197,12 +203,6 @@ def _hardtanh(t: Tracer, _: Any, x: Symbol, low: float, high: float) -> Symbol:
     if (low, high) == (0, 6):
         return t.apply("relu6", x)
     return t.where(x <= low, float(low), t.where(x >= high, float(high), x))
-
-
-@_for("glu")
-def _glu(t: Tracer, made: Any, x: Symbol, axis: int) -> Symbol:
-    value, gate = t.split(x, axis, [made.shape[axis]] * 2)
-    return value * t.apply("sigmoid", gate)
 
 
 @_for("repeat_interleave.self_int")
@@ -368,15 +368,15 @@ for _rank in ("1d", "2d"):
 
 def _resize(op: Any, t: Tracer, made: Any, x: Symbol, _: Any, *options: Any) -> Symbol:
     """Resizing is linear, so what PyTorch makes of an identity is its matrix."""
-    *flags, scales = options
+    (*flags, scales), matrices = options, {}
     for axis in (2, 3):
         # An image of one row would take another path, so each line of the identity is a square.
         lines = torch.eye(x.shape[axis], dtype=torch.float64)[:, None, :, None]
         images = lines.expand(-1, 1, -1, x.shape[axis]).contiguous()
         size = None if scales else [made.shape[axis]] * 2
         resized = op(images, size, *flags, scales and [scales[axis - 2]] * 2)
-        x = windows.mix(t, x, axis, resized[:, 0, :, 0].T.numpy())
-    return x
+        matrices[axis] = resized[:, 0, :, 0].T.numpy()
+    return windows.resize(t, x, re.sub(r"_?upsample_|2d|\.vec", "", op.__name__), matrices)
 
 
 for _kind in ("nearest2d", "bilinear2d", "bicubic2d"):
@@ -384,18 +384,6 @@ for _kind in ("nearest2d", "bilinear2d", "bicubic2d"):
     _other = "_upsample_nearest_exact2d" if _kind == "nearest2d" else f"_{_own}_aa"
     for _name in (_own, _other):
         OPERATORS[f"{_name.lstrip('_')}.vec"] = partial(_resize, getattr(torch.ops.aten, _name).vec)
-
-
-@_for("pixel_shuffle")
-def _pixel_shuffle(t: Tracer, made: Any, x: Symbol, factor: int) -> Symbol:
-    blocks = t.reshape(x, (x.shape[0], -1, factor, factor, *x.shape[2:]))
-    return t.reshape(t.transpose(blocks, (0, 1, 4, 2, 5, 3)), made.shape)
-
-
-@_for("pixel_unshuffle")
-def _pixel_unshuffle(t: Tracer, made: Any, x: Symbol, factor: int) -> Symbol:
-    blocks = t.reshape(x, (*x.shape[:2], made.shape[2], factor, made.shape[3], factor))
-    return t.reshape(t.transpose(blocks, (0, 1, 3, 5, 2, 4)), made.shape)
 
 
 @_for("channel_shuffle")
@@ -428,7 +416,7 @@ def _batch_norm(t: Tracer, _: Any, x: Symbol, weight: Any, bias: Any, *rest: Any
         y = y if weight is None else y * functions.along(t, weight, x, 1)
         return y if bias is None else y + functions.along(t, bias, x, 1)
     kept = 1 - momentum if training else None
-    return functions.batch_norm(t, x, (weight, bias), (mean, variance), 1, epsilon, kept, True)
+    return stateful.batch_norm(t, x, (weight, bias), (mean, variance), 1, epsilon, kept, True)
 
 
 @_for("instance_norm")
@@ -442,16 +430,7 @@ def _instance_norm(t: Tracer, _: Any, x: Symbol, weight: Any, bias: Any, *rest: 
 def _rms_norm(t: Tracer, _: Any, x: Symbol, shape: list[int], weight: Any, epsilon: Any) -> Symbol:
     if epsilon is None:
         raise Unsupported("its epsilon follows the precision; give it `eps`")
-    y = x * t.apply("rsqrt", t.reduce("mean", x * x, range(-len(shape), 0), True) + epsilon)
-    return y if weight is None else y * weight
-
-
-@_for("weight_norm")
-def _weight_norm(t: Tracer, _: Any, direction: Symbol, length: Symbol, axis: int) -> Symbol:
-    others = [each for each in range(direction.ndim) if each != axis]
-    return direction * (
-        length * t.apply("rsqrt", t.reduce("sum", direction * direction, others, True))
-    )
+    return functions.rms_norm(t, x, len(shape), weight, epsilon)
 
 
 @_for("scaled_dot_product_attention")
@@ -463,17 +442,17 @@ def _attention(
         heads = np.repeat(np.arange(key.shape[-3]), query.shape[-3] // key.shape[-3])
         key, value = (t.take(each, heads, -3) for each in (key, value))
     mask = np.tri(query.shape[-2], key.shape[-2], dtype=bool) if is_causal else mask
-    return functions.attention(t, (query, key, value), mask, scale or query.shape[-1] ** -0.5, rate)
+    return stateful.attention(t, (query, key, value), mask, scale or query.shape[-1] ** -0.5, rate)
 
 
 @_for("dropout")
 def _dropout(t: Tracer, _: Any, x: Symbol, rate: float, training: bool) -> Symbol:
-    return functions.dropout(t, t.lift(x), rate) if training else x
+    return stateful.dropout(t, t.lift(x), rate) if training else x
 
 
 @_for("feature_dropout")
 def _channel_dropout(t: Tracer, _: Any, x: Symbol, rate: float, training: bool) -> Symbol:
-    return functions.dropout(t, x, rate, (*x.shape[:2], *[1] * (x.ndim - 2))) if training else x
+    return stateful.dropout(t, x, rate, (*x.shape[:2], *[1] * (x.ndim - 2))) if training else x
 
 
 @_for("bernoulli")

@@ -1,14 +1,15 @@
 """Convolutions, pools, padding and resizing. A `layout` is NCHW or NHWC."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
+from crosstrain.graph.functions import matmul
+from crosstrain.graph.high_level import operation, product
 from crosstrain.graph.operations import Pads, Pair
-from crosstrain.importers.functions import matmul
-from crosstrain.importers.tracer import Symbol, Tracer, Unsupported
+from crosstrain.graph.symbols import Symbol, Unsupported, Writer
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 """It holds NumPy's names for PyTorch's and Paddle's."""
@@ -25,7 +26,7 @@ def both_sides(padding: Any) -> Pads:
 
 
 def conv(
-    t: Tracer,
+    t: Writer,
     x: Any,
     kernel: Any,
     bias: Any,
@@ -37,11 +38,7 @@ def conv(
     """`layouts` are the input's and the kernel's. `pads` has two lengths for each spatial axis."""
     layout, kernel_layout = layouts
     if x.ndim == 3:
-        # It is a convolution of an image that is one pixel high.
-        down = layout.index("H")
-        x, kernel = t.unsqueeze(x, down), t.unsqueeze(kernel, kernel_layout.index("H"))
-        window = (1, pair(strides)[0]), (0, 0, *pads[-2:]), (1, pair(dilations)[0])
-        return t.select(conv(t, x, kernel, bias, layouts, *window), down, 0)
+        return conv1d(t, x, kernel, bias, layouts, pair(strides)[0], pads[-2:], pair(dilations)[0])
     if x.ndim != 4:
         raise Unsupported("it is over more than two axes")
     return t.apply(
@@ -56,8 +53,27 @@ def conv(
     )
 
 
+@product
+def conv1d(
+    t: Writer,
+    x: Any,
+    kernel: Any,
+    bias: Any,
+    layouts: tuple[str, str],
+    stride: int,
+    pads: Sequence[int],
+    dilation: int,
+) -> Symbol:
+    """Convolve an image that is one pixel high, in the `layouts` of that image."""
+    down = layouts[0].index("H")
+    x, kernel = t.unsqueeze(x, down), t.unsqueeze(kernel, layouts[1].index("H"))
+    y = conv(t, x, kernel, bias, layouts, (1, stride), (0, 0, *pads), (1, dilation))
+    return t.select(y, down, 0)
+
+
+@product
 def conv_transposed(
-    t: Tracer,
+    t: Writer,
     x: Any,
     kernel: Any,
     layout: str,
@@ -81,7 +97,7 @@ def conv_transposed(
 
 
 def pool(
-    t: Tracer,
+    t: Writer,
     op: Literal["max_pool", "avg_pool"],
     x: Symbol,
     layout: str,
@@ -109,24 +125,70 @@ def pool(
 
 
 def adaptive_pool(
-    t: Tracer, op: Literal["mean", "max"], x: Symbol, sizes: dict[int, int]
+    t: Writer, op: Literal["mean", "max"], x: Symbol, sizes: dict[int, int]
 ) -> Symbol:
     """`sizes` has the new length of each axis that it pools."""
     if set(sizes.values()) == {1} and op == "mean":
         return t.reduce(op, x, sizes, True)
-    for axis, size in sizes.items():
-        length = x.shape[axis]
-        bins = [slice(n * length // size, -(-(n + 1) * length // size)) for n in range(size)]
-        if op == "max":
-            with t.tagging("first_tie" if axis == list(sizes)[-1] else "first_row"):
-                parts = [t.reduce(op, t.slice(x, axis, each), [axis], True) for each in bins]
-                x = t.concat(parts, axis)
-        else:
-            x = mix(t, x, axis, np.stack([np.eye(length)[each].mean(0) for each in bins]))
+    return (adaptive_avg_pool if op == "mean" else adaptive_max_pool)(t, x, list(sizes.items()))
+
+
+@operation
+def adaptive_avg_pool(t: Writer, x: Symbol, sizes: Sequence[Pair]) -> Symbol:
+    for axis, size in sizes:
+        places = np.eye(x.shape[axis])
+        x = mix(t, x, axis, np.stack([places[each].mean(0) for each in _bins(len(places), size)]))
     return x
 
 
-def mix(t: Tracer, x: Any, axis: int, matrix: np.ndarray) -> Symbol:
+@operation
+def adaptive_max_pool(t: Writer, x: Symbol, sizes: Sequence[Pair]) -> Symbol:
+    for axis, size in sizes:
+        with t.tagging("first_tie" if axis == sizes[-1][0] else "first_row"):
+            bins = _bins(x.shape[axis], size)
+            x = t.concat([t.reduce("max", t.slice(x, axis, e), [axis], True) for e in bins], axis)
+    return x
+
+
+def _bins(length: int, size: int) -> list[slice]:
+    return [slice(n * length // size, -(-(n + 1) * length // size)) for n in range(size)]
+
+
+def resize(t: Writer, x: Symbol, mode: str, matrices: Mapping[int, np.ndarray]) -> Symbol:
+    """Each axis's matrix is what the original's own framework makes of an identity."""
+    taps = [[[(n, row[n]) for n in np.flatnonzero(row)] for row in e] for e in matrices.values()]
+    return interpolate(t, x, mode, list(matrices), taps)
+
+
+@operation
+def interpolate(t: Writer, x: Symbol, mode: str, axes: Sequence[int], taps: Any) -> Symbol:
+    """`taps` has, for each axis and new place, the old places that it mixes and their weights."""
+    for axis, rows in zip(axes, taps, strict=True):
+        matrix = np.zeros((len(rows), x.shape[axis]))
+        for row, own in zip(matrix, rows, strict=True):
+            for place, weight in own:
+                row[place] = weight
+        x = mix(t, x, axis, matrix)
+    return x
+
+
+@operation
+def pixel_shuffle(t: Writer, x: Symbol, factor: int) -> Symbol:
+    count, _, height, width = x.shape
+    blocks = t.transpose(
+        t.reshape(x, (count, -1, factor, factor, height, width)), (0, 1, 4, 2, 5, 3)
+    )
+    return t.reshape(blocks, (count, -1, height * factor, width * factor))
+
+
+@operation
+def pixel_unshuffle(t: Writer, x: Symbol, factor: int) -> Symbol:
+    height, width = (length // factor for length in x.shape[2:])
+    blocks = t.reshape(x, (*x.shape[:2], height, factor, width, factor))
+    return t.reshape(t.transpose(blocks, (0, 1, 3, 5, 2, 4)), (x.shape[0], -1, height, width))
+
+
+def mix(t: Writer, x: Any, axis: int, matrix: np.ndarray) -> Symbol:
     """Each row of the matrix makes one place of the axis from the old ones, as a resize does."""
     axis, sources = t.own_axis(x, axis), matrix.argmax(1)
     if np.array_equal(matrix, np.eye(x.shape[axis])):
@@ -139,7 +201,7 @@ def mix(t: Tracer, x: Any, axis: int, matrix: np.ndarray) -> Symbol:
 
 
 def pad(
-    t: Tracer, x: Any, widths: Sequence[Sequence[int]], mode: Any = "constant", value: Any = 0
+    t: Writer, x: Any, widths: Sequence[Sequence[int]], mode: Any = "constant", value: Any = 0
 ) -> Symbol:
     """`mode` is one of `numpy.pad`'s, and a negative width crops."""
     for axis, (before, after) in enumerate(widths):
@@ -148,25 +210,32 @@ def pad(
     axes = [t.own_axis(x, axis) for axis, both in enumerate(widths) if any(both)]
     if axes and mode == "constant":
         return t.apply("pad", x, widths=widths, value=float(value or 0))
-    for axis in axes:
+    return pad_from_inside(t, x, widths, mode) if axes else t.lift(x)
+
+
+@operation
+def pad_from_inside(t: Writer, x: Any, widths: Sequence[Any], mode: Any) -> Symbol:
+    for axis in (axis for axis, both in enumerate(widths) if any(both)):
         x = t.take(x, np.pad(np.arange(x.shape[axis]), widths[axis], mode), axis)
-    return t.lift(x)
+    return x
 
 
-def flip(t: Tracer, x: Symbol, axes: Any) -> Symbol:
+@operation
+def flip(t: Writer, x: Symbol, axes: Any) -> Symbol:
     for axis in np.ravel(axes):
         x = t.slice(x, axis, slice(None, None, -1))
     return x
 
 
-def roll(t: Tracer, x: Symbol, shifts: Any, axes: Any) -> Symbol:
+@operation
+def roll(t: Writer, x: Symbol, shifts: Any, axes: Any) -> Symbol:
     for shift, axis in zip(np.ravel(shifts), np.ravel(axes), strict=True):
         if cut := -shift % x.shape[axis]:
             x = t.concat(t.split(x, axis, (cut, x.shape[axis] - cut))[::-1], axis)
     return x
 
 
-def tile(t: Tracer, x: Any, counts: Sequence[int]) -> Symbol:
+def tile(t: Writer, x: Any, counts: Sequence[int]) -> Symbol:
     x = t.reshape(x, (1,) * (len(counts) - x.ndim) + tuple(x.shape))
     for axis, count in enumerate(map(int, counts)):
         if x.shape[axis] == 1:

@@ -1,4 +1,4 @@
-"""Activations, norms, products and dropout, as the graph's composites wherever it has one."""
+"""Activations, norms and products, in terms of simpler operations."""
 
 import math
 from collections.abc import Sequence
@@ -6,32 +6,33 @@ from typing import Any
 
 import numpy as np
 
-from crosstrain.graph import draws
-from crosstrain.importers.tracer import Symbol, Tracer, Unsupported, compact
+from crosstrain.graph.high_level import operation
+from crosstrain.graph.symbols import Symbol, Unsupported, Writer
 
 
-def clip(t: Tracer, x: Symbol, low: Any, high: Any, share: float) -> Symbol:
+@operation
+def clip(t: Writer, x: Symbol, low: Any, high: Any, share: float) -> Symbol:
     """A value that is on a bound keeps this `share` of its gradient: all, half or none."""
     with t.tagging("inclusive", share == 0), t.tagging("halving", share == 0.5):
         x = x if low is None else t.where(x < low, low, x)
         return x if high is None else t.where(x > high, high, x)
 
 
-def floor(t: Tracer, x: Symbol) -> Symbol:
+def floor(t: Writer, x: Symbol) -> Symbol:
     return t.apply("stop_gradient", x - x % 1.0)
 
 
-def not_equal(t: Tracer, a: Any, b: Any) -> Symbol:
+def not_equal(t: Writer, a: Any, b: Any) -> Symbol:
     return t.elementwise("equal", t.elementwise("equal", a, b), 0)
 
 
-def logical(t: Tracer, op: str, a: Any, b: Any) -> Symbol:
+def logical(t: Writer, op: str, a: Any, b: Any) -> Symbol:
     """`op` is `multiply` for "and", and `add` for "or"."""
     truths = (x if t.is_binary(x) else t.cast(x, "bool") for x in _symbol_first(a, b))
     return t.cast(t.elementwise(op, *truths), "bool")
 
 
-def bitwise(t: Tracer, op: str, a: Any, b: Any) -> Symbol:
+def bitwise(t: Writer, op: str, a: Any, b: Any) -> Symbol:
     if t.is_binary(a) and t.is_binary(b):
         return logical(t, op, a, b)
     a, b = t.cast(a, "int"), t.cast(b, "int")
@@ -44,7 +45,7 @@ def _symbol_first(a: Any, b: Any) -> tuple[Any, Any]:
     return (a, b) if isinstance(a, Symbol) else (b, a)
 
 
-def power(t: Tracer, x: Any, exponent: Any, positive_base: bool = False) -> Symbol:
+def power(t: Writer, x: Any, exponent: Any, positive_base: bool = False) -> Symbol:
     """With `positive_base`, only a positive x gives the exponent a gradient."""
     if isinstance(exponent, Symbol) or np.size(exponent) != 1:
         with t.tagging("power"), t.tagging("positive_base", positive_base):
@@ -53,111 +54,102 @@ def power(t: Tracer, x: Any, exponent: Any, positive_base: bool = False) -> Symb
     return x * x if exponent == 2 else t.apply("power", t.cast(x, "float"), exponent=exponent)
 
 
-def log1p(t: Tracer, x: Symbol) -> Symbol:
+def log1p(t: Writer, x: Symbol) -> Symbol:
     return t.tagged("log1p", t.apply("log", t.cast(x, "float") + 1))
 
 
-def hard_sigmoid(t: Tracer, x: Symbol, slope: float = 1 / 6, offset: float = 0.5) -> Symbol:
+@operation
+def hard_sigmoid(t: Writer, x: Symbol, slope: float = 1 / 6, offset: float = 0.5) -> Symbol:
     return t.apply("relu6", x * (6 * slope) + 6 * offset) / 6
 
 
-def elu(t: Tracer, x: Symbol, alpha: float = 1.0, inner: float = 1.0) -> Symbol:
+@operation
+def elu(t: Writer, x: Symbol, alpha: float = 1.0, inner: float = 1.0) -> Symbol:
     is_linear = x > 0
     # The branch that is not taken must not overflow, or its gradient would not be a number.
     curved = t.tagged("expm1", t.apply("exp", t.where(x > 0, 0.0, x) * inner) - 1)
     return t.where(is_linear, x, curved * alpha)
 
 
-def selu(t: Tracer, x: Symbol) -> Symbol:
+@operation
+def selu(t: Writer, x: Symbol) -> Symbol:
     return elu(t, x, 1.6732632423543772) * 1.0507009873554805
 
 
-def softplus(t: Tracer, x: Symbol, beta: float = 1.0, threshold: float = 20.0) -> Symbol:
+@operation
+def softplus(t: Writer, x: Symbol, beta: float = 1.0, threshold: float = 20.0) -> Symbol:
     is_linear = x * beta > threshold
     curved = log1p(t, t.apply("exp", t.where(is_linear, 0.0, x) * beta)) / beta
     return t.where(is_linear, x, curved)
 
 
-def mish(t: Tracer, x: Symbol) -> Symbol:
+@operation
+def mish(t: Writer, x: Symbol) -> Symbol:
     return x * t.apply("tanh", softplus(t, x))
 
 
-def prelu(t: Tracer, x: Symbol, slope: Any, axis: int) -> Symbol:
-    return t.where(x > 0, x, x * along(t, slope, x, axis))
+@operation
+def prelu(t: Writer, x: Symbol, weight: Any, axis: int) -> Symbol:
+    return t.where(x > 0, x, x * along(t, weight, x, axis))
 
 
-def softmax(t: Tracer, x: Symbol, axis: int, op: str = "softmax") -> Symbol:
+@operation
+def glu(t: Writer, x: Symbol, axis: int) -> Symbol:
+    value, gate = t.split(x, axis, [x.shape[axis] // 2] * 2)
+    return value * t.apply("sigmoid", gate)
+
+
+def softmax(t: Writer, x: Symbol, axis: int, op: str = "softmax") -> Symbol:
     return t.move(t.apply(op, t.move(x, t.own_axis(x, axis), -1)), -1, axis)
 
 
-def along(t: Tracer, vector: Any, x: Any, axis: int) -> Symbol:
+def along(t: Writer, vector: Any, x: Any, axis: int) -> Symbol:
     return t.reshape(vector, (-1, *[1] * (x.ndim - axis % x.ndim - 1)))
 
 
-def variance(t: Tracer, x: Symbol, axes: Sequence[int], keep: bool, correction: float) -> Symbol:
+@operation
+def variance(t: Writer, x: Symbol, axes: Sequence[int], keep: bool, correction: float) -> Symbol:
     centred, count = x - t.reduce("mean", x, axes, True), math.prod(x.shape[a] for a in axes)
     return t.reduce("sum", centred * centred, axes, keep) / (count - correction)
 
 
-def layer_norm(t: Tracer, x: Symbol, count: int, weight: Any, bias: Any, epsilon: float) -> Symbol:
-    """It is over the last `count` axes."""
+def layer_norm(t: Writer, x: Symbol, count: int, weight: Any, bias: Any, epsilon: float) -> Symbol:
+    """Normalise over the last `count` axes."""
     length = math.prod(x.shape[t.own_axis(x, axis)] for axis in range(-count, 0))
     flat = t.reshape(x, (*x.shape[:-count], length))
-    weight, bias = (t.reshape(each, (length,)) for each in _affine(weight, bias, length))
+    weight, bias = (t.reshape(each, (length,)) for each in affine_of(weight, bias, length))
     return t.reshape(t.apply("layer_norm", flat, weight, bias, epsilon=epsilon), x.shape)
 
 
-def group_norm(t: Tracer, x: Symbol, groups: int, weight: Any, bias: Any, epsilon: float) -> Symbol:
-    """The channels are the second axis."""
+@operation
+def group_norm(t: Writer, x: Symbol, groups: int, weight: Any, bias: Any, epsilon: float) -> Symbol:
+    """Normalise groups of channels, which are the second axis."""
     grouped = t.reshape(x, (x.shape[0], groups, -1))
     y = t.reshape(layer_norm(t, grouped, 1, None, None, epsilon), x.shape)
     y = y if weight is None else y * along(t, weight, x, 1)
     return y if bias is None else y + along(t, bias, x, 1)
 
 
-def batch_norm(
-    t: Tracer,
-    x: Symbol,
-    affine: tuple[Any, Any],
-    statistics: tuple[Any, Any],
-    axis: int,
-    epsilon: float,
-    momentum: float | None,
-    unbiased: bool = False,
-) -> Symbol:
-    """`momentum` is the share of a statistic that stays, or None if it uses the stored ones."""
-    moves_in_evaluation = momentum is not None and not t.training
-    if moves_in_evaluation or not all(isinstance(each, Symbol) for each in statistics):
-        raise Unsupported("it has no stored statistics, so its evaluation depends on the batch")
-    options = {"axis": t.own_axis(x, axis), "epsilon": epsilon}
-    # A module that is called twice moves its statistics twice.
-    stored = [Symbol(t, t.builder.updates.get(each.name, each.name)) for each in statistics]
-    inputs = (x, *_affine(*affine, x.shape[axis]), *stored)
-    if momentum is None:
-        return t.apply("batch_norm", *inputs, **options)
-    y, *moved = t.apply(
-        "batch_norm_training", *inputs, **options, momentum=momentum, unbiased=unbiased
-    )
-    t.builder.updates.update(
-        {old.name: new.name for old, new in zip(statistics, moved, strict=True)}
-    )
-    return y
+@operation
+def rms_norm(t: Writer, x: Symbol, count: int, weight: Any, eps: float) -> Symbol:
+    """Normalise over the last `count` axes."""
+    y = x * t.apply("rsqrt", t.reduce("mean", x * x, range(-count, 0), True) + eps)
+    return y if weight is None else y * weight
 
 
-def _affine(weight: Any, bias: Any, length: int) -> tuple[Any, Any]:
+@operation
+def weight_norm(t: Writer, direction: Symbol, length: Symbol, axis: int) -> Symbol:
+    others = [each for each in range(direction.ndim) if each != axis]
+    squares = t.reduce("sum", direction * direction, others, True)
+    return direction * (length * t.apply("rsqrt", squares))
+
+
+def affine_of(weight: Any, bias: Any, length: int) -> tuple[Any, Any]:
     return np.ones(length) if weight is None else weight, np.zeros(length) if bias is None else bias
 
 
-def dropout(t: Tracer, x: Symbol, rate: float, shape: Sequence[int] | None = None) -> Symbol:
-    """`shape` is the mask's, where values are dropped together."""
-    if rate in (0, 1):
-        return x * 0.0 if rate else x
-    kept = draws.is_below(t.draw(shape or x.shape), 1 - rate)
-    return t.apply("dropout", x, kept, rate=rate)
-
-
 def matmul(
-    t: Tracer, a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False
+    t: Writer, a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False
 ) -> Symbol:
     if b.ndim == 1:
         return t.select(matmul(t, a, t.unsqueeze(b, 1), transpose_a), -1, 0)
@@ -172,7 +164,7 @@ def matmul(
     return y
 
 
-def einsum(t: Tracer, equation: str, operands: Sequence[Any]) -> Symbol:
+def einsum(t: Writer, equation: str, operands: Sequence[Any]) -> Symbol:
     given, arrow, wanted = equation.replace(" ", "").partition("->")
     spare = [letter for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ" if letter not in equation]
     terms, longest = [], ""
@@ -190,13 +182,13 @@ def einsum(t: Tracer, equation: str, operands: Sequence[Any]) -> Symbol:
     return t.transpose(y, [letters.index(letter) for letter in wanted])
 
 
-def _summed(t: Tracer, letters: str, x: Any, needed: str) -> tuple[str, Any]:
+def _summed(t: Writer, letters: str, x: Any, needed: str) -> tuple[str, Any]:
     axes = [axis for axis, letter in enumerate(letters) if letter not in needed]
     kept = "".join(letter for letter in letters if letter in needed)
     return kept, t.reduce("sum", t.lift(x), axes, False) if axes else x
 
 
-def _contract(t: Tracer, a: tuple[str, Any], b: tuple[str, Any], needed: str) -> tuple[str, Symbol]:
+def _contract(t: Writer, a: tuple[str, Any], b: tuple[str, Any], needed: str) -> tuple[str, Symbol]:
     (left, x), (right, y) = _summed(t, *a, needed + b[0]), _summed(t, *b, needed + a[0])
     lengths = dict(zip(left + right, (*x.shape, *y.shape), strict=True))
     stack = [c for c in left if c in right and c in needed]
@@ -211,27 +203,3 @@ def _contract(t: Tracer, a: tuple[str, Any], b: tuple[str, Any], needed: str) ->
     product = matmul(t, matrices(left, x, rows, inner), matrices(right, y, inner, columns))
     shape = (*product.shape[:-2], *(lengths[c] for c in (*rows, *columns)))
     return "".join((*stack, *rows, *columns)), t.reshape(product, shape)
-
-
-def attention(t: Tracer, qkv: Sequence[Any], bias: Any, scale: float, rate: float) -> Symbol:
-    """`bias` is added to the scores or, if it is of booleans, says which keys are seen."""
-    (query, key, value), is_causal = qkv, False
-    if bias is not None and t.dtype(bias) == "bool":
-        is_causal = not isinstance(bias, Symbol) and np.array_equal(
-            compact(bias).squeeze(), np.tri(query.shape[-2], key.shape[-2], dtype=bool)
-        )
-        if is_causal and not rate:
-            return t.apply("attention", *qkv, scale=scale, causal=True)
-        if is_causal:
-            # As a constant, it would put a square of numbers into the graph's file for each layer.
-            down, across = (t.apply("arange", length=each.shape[-2]) for each in (query, key))
-            bias = t.unsqueeze(down, 1) >= across
-        bias = t.where(bias, 0.0, -math.inf)
-    if not rate:
-        y = t.apply("attention", *qkv, *([] if bias is None else [bias]), scale=scale)
-        return y if bias is None else t.tagged("masked", y)
-    scores = matmul(t, query, key, transpose_b=True) * scale
-    shares = t.apply("softmax", scores if bias is None else scores + bias)
-    if bias is not None and not is_causal:
-        t.tagged("masked", shares)
-    return matmul(t, dropout(t, shares, rate), value)

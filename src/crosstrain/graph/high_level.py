@@ -1,0 +1,92 @@
+"""Operations as a user writes them, such as a group norm, which stay whole until a backend runs.
+
+Each is one function, in `functions.py` or `windows.py`, that writes its default form in simpler
+operations. Its result's type and its FLOPs follow from that.
+"""
+
+import inspect
+from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from crosstrain.graph.builder import Builder, rewritten
+from crosstrain.graph.graph import OUTPUTS, Graph, Input, Node
+from crosstrain.graph.operations import HIGH_LEVEL, HighLevel, Type
+from crosstrain.graph.symbols import Symbol, Writer
+
+Form = TypeVar("Form", bound=Callable[..., Symbol])
+
+
+def operation(form: Form, *, is_product: bool = False) -> Form:
+    """Declare an operation. Its arguments that are values become its node's `operands`."""
+    signature, op = inspect.signature(form), form.__name__
+
+    def alone(*types: Type, **attributes: Any) -> Graph:
+        builder = Builder()
+        given = [builder.declare(Input(str(n), *each, "features")) for n, each in enumerate(types)]
+        return builder.finish({OUTPUTS: write(builder, given, **attributes)})
+
+    def write(builder: Builder, inputs: list[str], operands: list[str], **attributes: Any) -> str:
+        t = Writer(builder, (length for name in inputs for length in builder.shape(name)))
+        values = {name: Symbol(t, value) for name, value in zip(operands, inputs, strict=True)}
+        return form(t, **values, **{name: _loaded(e) for name, e in attributes.items()}).name
+
+    def result(*types: Type, **attributes: Any) -> Type:
+        graph = alone(*types, **attributes)
+        return graph.types[graph.outputs[OUTPUTS]]
+
+    def flops(*types: Type, **attributes: Any) -> int:
+        graph = alone(*types, **attributes)
+        return sum(map(graph.flops_of, graph.nodes))
+
+    @wraps(form)
+    def call(t: Writer, *given: Any, **named: Any) -> Symbol:
+        (bound := signature.bind(t, *given, **named)).apply_defaults()
+        _, *arguments = bound.arguments.items()
+        values = {name: each for name, each in arguments if isinstance(each, Symbol)}
+        # A constant has no length that follows the batch's size.
+        is_batched = any(t.batch in np.shape(e) for _, e in arguments if isinstance(e, np.ndarray))
+        if not (t.keeps_operations and values) or is_batched:
+            return form(t, *given, **named)
+        attributes = {name: _stored(each) for name, each in arguments if name not in values}
+        return t.apply(op, *values.values(), operands=tuple(values), **attributes)
+
+    HIGH_LEVEL[op] = HighLevel(write, result, flops, is_product)
+    return cast(Form, call)
+
+
+def product(form: Form) -> Form:
+    """Declare an operation that mixed precision treats as a convolution or a matrix product."""
+    return operation(form, is_product=True)
+
+
+def in_default_forms(graph: Graph, kept: Container[str] = ()) -> Graph:
+    """Write out the high-level operations, but for those that a backend has kernels for."""
+
+    def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | None:
+        if node.op not in HIGH_LEVEL or node.op in kept:
+            return None
+        return HIGH_LEVEL[node.op].write(
+            builder, [names[x] for x in node.inputs], **node.attributes
+        )
+
+    return (
+        replace(rewritten(graph, rule), imports=graph.imports)
+        if any(graph.of_op(*HIGH_LEVEL))
+        else graph
+    )
+
+
+def _stored(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim:
+        return {"array": _stored(value.tolist())}
+    if isinstance(value, list | tuple | range):
+        return tuple(map(_stored, value))
+    return value.item() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def _loaded(value: Any) -> Any:
+    return np.array(value["array"]) if isinstance(value, dict) else value

@@ -1,0 +1,73 @@
+"""The operations that depend on the mode: batch norm, dropout, and attention with dropout."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from crosstrain.graph import draws
+from crosstrain.graph.functions import affine_of, matmul
+from crosstrain.graph.symbols import Symbol, Unsupported, compact
+from crosstrain.importers.tracer import Tracer
+
+
+def batch_norm(
+    t: Tracer,
+    x: Symbol,
+    affine: tuple[Any, Any],
+    statistics: tuple[Any, Any],
+    axis: int,
+    epsilon: float,
+    momentum: float | None,
+    unbiased: bool = False,
+) -> Symbol:
+    """`momentum` is the share of a statistic that stays, or None if it uses the stored ones."""
+    moves_in_evaluation = momentum is not None and not t.training
+    if moves_in_evaluation or not all(isinstance(each, Symbol) for each in statistics):
+        raise Unsupported("it has no stored statistics, so its evaluation depends on the batch")
+    options = {"axis": t.own_axis(x, axis), "epsilon": epsilon}
+    # A module that is called twice moves its statistics twice.
+    stored = [Symbol(t, t.builder.updates.get(each.name, each.name)) for each in statistics]
+    inputs = (x, *affine_of(*affine, x.shape[axis]), *stored)
+    if momentum is None:
+        return t.apply("batch_norm", *inputs, **options)
+    y, *moved = t.apply(
+        "batch_norm_training", *inputs, **options, momentum=momentum, unbiased=unbiased
+    )
+    t.builder.updates.update(
+        {old.name: new.name for old, new in zip(statistics, moved, strict=True)}
+    )
+    return y
+
+
+def dropout(t: Tracer, x: Symbol, rate: float, shape: Sequence[int] | None = None) -> Symbol:
+    """`shape` is the mask's, where values are dropped together."""
+    if rate in (0, 1):
+        return x * 0.0 if rate else x
+    kept = draws.is_below(t.draw(shape or x.shape), 1 - rate)
+    return t.apply("dropout", x, kept, rate=rate)
+
+
+def attention(t: Tracer, qkv: Sequence[Any], bias: Any, scale: float, rate: float) -> Symbol:
+    """`bias` is added to the scores or, if it is of booleans, says which keys are seen."""
+    (query, key, value), is_causal = qkv, False
+    if bias is not None and t.dtype(bias) == "bool":
+        is_causal = not isinstance(bias, Symbol) and np.array_equal(
+            compact(bias).squeeze(), np.tri(query.shape[-2], key.shape[-2], dtype=bool)
+        )
+        if is_causal and not rate:
+            return t.apply("attention", *qkv, scale=scale, causal=True)
+        if is_causal:
+            # As a constant, it would put a square of numbers into the graph's file for each layer.
+            down, across = (t.apply("arange", length=each.shape[-2]) for each in (query, key))
+            bias = t.unsqueeze(down, 1) >= across
+        bias = t.where(bias, 0.0, -math.inf)
+    if not rate:
+        y = t.apply("attention", *qkv, *([] if bias is None else [bias]), scale=scale)
+        return y if bias is None else t.tagged("masked", y)
+    scores = matmul(t, query, key, transpose_b=True) * scale
+    shares = t.apply("softmax", scores if bias is None else scores + bias)
+    if bias is not None and not is_causal:
+        t.tagged("masked", shares)
+    return matmul(t, dropout(t, shares, rate), value)
