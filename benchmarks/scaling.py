@@ -40,10 +40,10 @@ Case = Callable[[], object]
 
 def random_batch(spec: NetworkSpec, size: int) -> Batch:
     rng, graph = np.random.default_rng(0), spec.graph
-    others = spec.objective.targets(rng.integers(0, CLASSES, size), size)
+    others = spec.objective.targets({"labels": rng.integers(0, CLASSES, size)}, size)
     for name in (node.inputs[1] for node in graph.of_op("dropout")):
         others[name] = rng.integers(0, 2, (size, *graph.types[name].shape[1:]), np.uint8)
-    return Batch(rng.random((size, *graph.in_shape), np.float32), others, size)
+    return Batch({"inputs": rng.random((size, *graph.in_shape), np.float32)} | others, size)
 
 
 def all_reduce(backend: Any, spec: NetworkSpec) -> Case:

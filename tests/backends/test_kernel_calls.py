@@ -26,7 +26,7 @@ functional.conv2d, graph = conv2d, Graph.read(Path("graph.json"))
 for preset in sys.argv[1:]:
     spec = NetworkSpec(graph, None, preset=preset)
     network = build_network(start_backend("torch", spec, ProcessGroup()), spec)
-    network.predict(np.ones((2, *graph.in_shape), np.float32))
+    network.predict({"inputs": np.ones((2, *graph.in_shape), np.float32)})
 """
 PADDING = """
 import tensorflow as tf

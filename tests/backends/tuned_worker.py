@@ -26,7 +26,9 @@ def sparse_batch(spec):
     inputs = rng.normal(size=(EXAMPLES, *graph.in_shape)).astype(dtype)
     inputs[::2, 3:] = inputs[::3, :, 2:] = 0
     labels = rng.integers(CLASSES, size=EXAMPLES)
-    return Batch(inputs, spec.objective.targets(labels, EXAMPLES), EXAMPLES)
+    return Batch(
+        {"inputs": inputs} | spec.objective.targets({"labels": labels}, EXAMPLES), EXAMPLES
+    )
 
 
 def transformer(shape):
@@ -63,9 +65,11 @@ def exercise(network, weights, batch):
     last = replace(batch.rows(slice(1, 3)), total=2)
     losses.append(network.train(last, Update((0.01,), 3))().loss)
     state = network.read_state()
-    figures = {"losses": np.array(losses), "logits": network.predict(batch.inputs)}
+    figures = {"losses": np.array(losses), "logits": network.predict(batch.fields)["outputs"]}
     network.write_state(State(weights))
-    return figures | state.weights | state.slots | {"again": network.predict(batch.inputs)}
+    return (
+        figures | state.weights | state.slots | {"again": network.predict(batch.fields)["outputs"]}
+    )
 
 
 backend, folder = sys.argv[1], Path(sys.argv[2])

@@ -126,7 +126,7 @@ def float32_gradients_wrong_once(backend):
 
 def float32_inputs_scaled(backend, factor):
     def observe(network, real, batch, *rest):
-        return real(replace(batch, inputs=batch.inputs * np.float32(factor)), *rest)
+        return real(batch.having(inputs=batch.inputs * np.float32(factor)), *rest)
 
     return _wrapping(backend, "observe", observe, ["float32"])
 
@@ -157,12 +157,12 @@ def train_at_twice_the_rate(backend, size=None):
 
 
 def predict_with_unmoved_statistics(backend, size=None):
-    def predict(network, real, inputs):
+    def predict(network, real, fields):
         kept = network.read_state()
-        if size in (None, len(inputs)):
+        if size in (None, len(fields["inputs"])):
             fresh = {"running_mean": np.zeros(4), "running_var": np.ones(4)}
             network.write_state(State({f"batch_norm1.{role}": v for role, v in fresh.items()}))
-        logits = real(inputs)
+        logits = real(fields)
         network.write_state(kept)
         return logits
 
@@ -171,8 +171,8 @@ def predict_with_unmoved_statistics(backend, size=None):
 
 def loss_averaged_over_a_full_batch(backend, size):
     def observe(network, real, batch, *rest):
-        weights = batch.others["weights"] * (batch.total / size)
-        return real(replace(batch, others=batch.others | {"weights": weights}), *rest)
+        weights = batch.fields["weights"] * (batch.total / size)
+        return real(batch.having(weights=weights), *rest)
 
     return _wrapping(backend, "observe", observe)
 
@@ -289,7 +289,7 @@ def _with_inputs(change):
 
     def at(self, step):
         batch = real(self, step)
-        return replace(batch, inputs=change(batch.inputs))
+        return batch.having(inputs=change(batch.inputs))
 
     return mock.patch.object(Batches, "at", at)
 

@@ -31,7 +31,7 @@ def batches(seed=0, process_group=None, **experiment):
     config = config_of(**experiment)
     manifest = Manifest(classes=tuple(map(str, range(50))), shape=(6, 9, 3), class_counts={})
     spec = NetworkSpec(graph_of(config, manifest), objective_of(config.experiment, manifest))
-    examples = Examples(IMAGES, np.arange(50))
+    examples = Examples({"inputs": IMAGES, "labels": np.arange(50)})
     return Batches(
         examples, np.asarray, config.experiment, spec, seed, process_group or ProcessGroup()
     )
@@ -39,19 +39,19 @@ def batches(seed=0, process_group=None, **experiment):
 
 def test_each_epoch_sees_every_example_once_in_a_new_order():
     epochs = [
-        np.concatenate([batches().at(4 * e + s).others["labels"] for s in range(4)]) for e in (0, 1)
+        np.concatenate([batches().at(4 * e + s).fields["labels"] for s in range(4)]) for e in (0, 1)
     ]
     assert [sorted(epoch) for epoch in epochs] == [list(range(50))] * 2
     assert list(epochs[0]) != list(epochs[1])
-    assert list(batches(seed=1).at(0).others["labels"]) != list(epochs[0][:16])
-    assert list(batches(shuffle=False).at(7).others["labels"]) == [48, 49]
+    assert list(batches(seed=1).at(0).fields["labels"]) != list(epochs[0][:16])
+    assert list(batches(shuffle=False).at(7).fields["labels"]) == [48, 49]
 
 
 def test_augmented_images_are_the_flips_and_crops_of_their_originals():
     seen = set()
     for step in range(40):
         batch = batches(augment={"flip": True, "crop": 1}).at(step)
-        for image, label in zip(batch.inputs, batch.others["labels"], strict=True):
+        for image, label in zip(batch.inputs, batch.fields["labels"], strict=True):
             padded = np.pad(IMAGES[label], ((1, 1), (1, 1), (0, 0)))
             (match,) = (
                 (way, top, left)
@@ -64,7 +64,7 @@ def test_augmented_images_are_the_flips_and_crops_of_their_originals():
 
 
 def test_dropout_drops_its_rate_and_draws_anew_each_step():
-    first, second = (batches().at(step).others["dropout/dropout1"] for step in (0, 1))
+    first, second = (batches().at(step).fields["dropout/dropout1"] for step in (0, 1))
     assert first.mean() == pytest.approx(0.75, abs=0.03)
     assert (first != second).mean() == pytest.approx(2 * 0.75 * 0.25, abs=0.04)
 
@@ -79,9 +79,9 @@ def test_the_workers_shares_make_up_the_one_worker_batch():
         ]
         filled = [share for share in shares if share.present]
         np.testing.assert_array_equal(np.concatenate([s.inputs for s in filled]), whole.inputs)
-        masks = np.concatenate([share.others["dropout/dropout1"] for share in filled])
-        np.testing.assert_array_equal(masks, whole.others["dropout/dropout1"])
-        assert sum(share.others["weights"].sum() for share in filled) == pytest.approx(1)
+        masks = np.concatenate([share.fields["dropout/dropout1"] for share in filled])
+        np.testing.assert_array_equal(masks, whole.fields["dropout/dropout1"])
+        assert sum(share.fields["weights"].sum() for share in filled) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("method", ["bilinear", "nearest"])
@@ -130,7 +130,7 @@ def test_scores_count_each_class_apart():
     logits = np.eye(6)[predicted] * np.arange(1.0, 6)[:, None]
     logits[4, 2] = -1
     objective = Classification(outputs=6)
-    judged = objective.judge(logits, labels)
+    judged = objective.judge({"outputs": logits}, {"labels": labels})
     scores = objective.scores(judged, labels)
     assert (scores.accuracy, scores.balanced_accuracy, scores.top5) == (0.6, 0.375, 0.8)
     assert scores.per_class_accuracy == (0.75, None, 0, None, None, None)

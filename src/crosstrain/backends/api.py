@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from crosstrain.backends.info import Device
-from crosstrain.graph.graph import INPUTS, Graph
+from crosstrain.graph.graph import INPUTS, Fields, Graph
 from crosstrain.graph.rewrites.pool_first import pool_first
 from crosstrain.models.weights import TensorSource
 from crosstrain.objectives.objective import Objective
@@ -97,29 +97,34 @@ class NetworkSpec:
 class Batch:
     """A step's batch, or one share of it. Adding up the shares' losses gives the batch's."""
 
-    inputs: np.ndarray
-    """On a GPU it may be a tensor that is there already."""
-    others: dict[str, np.ndarray]
-    """The objective's targets, and for each dropout a mask that is 1 where a value is kept."""
+    fields: Fields
+    """The model's inputs, the objective's targets, and each dropout's mask of kept values.
+
+    On a GPU the inputs may be a tensor that is there already.
+    """
     total: int
     """Examples in the whole batch, or in the whole of this micro-batch."""
     present: bool = True
     """False for an empty share. Kernels dislike those, so it holds one row that counts nowhere."""
     earlier: tuple["Batch", ...] = ()
-    """These micro-batches of the same step come before this one."""
+    """The micro-batches of the same step that come before this one."""
 
     def __len__(self) -> int:
         return int(self.inputs.shape[0])
 
     @property
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {INPUTS: self.inputs, **self.others}
+    def inputs(self) -> np.ndarray:
+        return self.fields[INPUTS]
+
+    def having(self, **fields: np.ndarray) -> "Batch":
+        return replace(self, fields=self.fields | fields)
 
     def rows(self, rows: slice) -> "Batch":
         if rows.start == rows.stop:
             return replace(self.rows(slice(0, 1)), present=False)
-        others = {name: values[rows] for name, values in self.others.items()}
-        return Batch(self.inputs[rows], others, self.total, self.present)
+        return Batch(
+            {k: values[rows] for k, values in self.fields.items()}, self.total, self.present
+        )
 
 
 def share_of(length: int, index: int, count: int) -> slice:
@@ -202,7 +207,8 @@ class Network(Protocol):
     def apply(self, gradients: TensorSource, update: Update) -> None:
         """The second half of `train`."""
 
-    def predict(self, inputs: np.ndarray) -> np.ndarray: ...
+    def predict(self, fields: Fields) -> Fields:
+        """Compute each of the model's outputs from the fields that it takes."""
 
     def read_state(self, with_slots: bool = True) -> State:
         """Its arrays are in C order, so that a checkpoint needs no second copy."""

@@ -7,7 +7,7 @@ from crosstrain.backends.api import NetworkSpec
 from crosstrain.backends.base import Preferences
 from crosstrain.backends.operations import Operations
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import OUTPUTS, Graph
+from crosstrain.graph.graph import Graph
 from crosstrain.graph.lookups import guarded
 from crosstrain.graph.operations import DType
 from crosstrain.graph.rewrites import convolutions, pool_first, sequences
@@ -62,5 +62,5 @@ def with_loss(graph: Graph, spec: NetworkSpec) -> Graph:
     names = builder.copy(graph := graph.in_mode(training=True))
     outputs = {label: names[value] for label, value in graph.outputs.items()}
     builder.layer = "loss"
-    loss, metrics = spec.objective.build_loss(builder, outputs[OUTPUTS])
+    loss, metrics = spec.objective.build_loss(builder, outputs)
     return builder.finish(outputs | {f"{FIGURE}{n}": v for n, v in enumerate([loss, *metrics])})

@@ -25,7 +25,7 @@ from crosstrain.backends.operations import Shares
 from crosstrain.backends.program import Program, Values
 from crosstrain.backends.threads import ThreadPool
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
+from crosstrain.graph.graph import INPUTS, Fields, Graph
 from crosstrain.graph.operations import Type
 from crosstrain.graph.rewrites.modes import for_evaluation
 from crosstrain.models.weights import TensorSource
@@ -100,16 +100,18 @@ class GraphNetwork:
             self.spec, self.state, self._clipped(held), self.backend.scalars(numbers)
         )
 
-    def predict(self, inputs: np.ndarray) -> np.ndarray:
+    def predict(self, fields: Fields) -> Fields:
         # Every shard needs a row, and the spare ones cost no time on otherwise idle threads.
         # oneDNN's stacked product is twenty times slower with one row than with two.
-        count = self._wants.shards
-        if len(inputs) < (fewest := count * (2 if "fourier" in self._methods else 1)):
-            return self.predict(np.resize(inputs, (fewest, *inputs.shape[1:])))[: len(inputs)]
-        inputs = inputs.astype(self.ops.dtype(self.graph.inputs[INPUTS].dtype), copy=False)
-        shards = [{INPUTS: inputs[share_of(len(inputs), n, count)]} for n in range(count)]
-        self._check_device(outputs := self._predict(shards))
-        return self.backend.fetch(outputs)
+        count, size = self._wants.shards, len(fields[INPUTS])
+        if size < (fewest := count * (2 if "fourier" in self._methods else 1)):
+            filled = {name: np.resize(x, (fewest, *x.shape[1:])) for name, x in fields.items()}
+            return {label: x[:size] for label, x in self.predict(filled).items()}
+        graph = self._evaluation.graph
+        shards = [Batch(fields, size).rows(share_of(size, n, count)) for n in range(count)]
+        outputs = self._predict([self._taken_by(graph, shard) for shard in shards])
+        self._check_device(*outputs.values())
+        return {label: self.backend.fetch(value) for label, value in outputs.items()}
 
     def read_state(self, with_slots: bool = True) -> State:
         tensors = {
@@ -255,17 +257,17 @@ class GraphNetwork:
         return [batch] if count == 1 else [batch.rows(rows) for rows in odd_runs(len(batch), count)]
 
     def _feed(self, batch: Batch, update: Update) -> tuple[list[Values], np.ndarray]:
-        shards, types = self._shards(batch), self._training.graph.inputs
-        arrays = [
-            {
-                name: value.astype(self.ops.dtype(types[name].dtype), copy=False)
-                if isinstance(value, np.ndarray)
-                else value
-                for name, value in shard.arrays.items()
-            }
-            for shard in shards
-        ]
+        shards = self._shards(batch)
+        arrays = [self._taken_by(self._training.graph, shard) for shard in shards]
         return arrays, self.controls(update, batch.total, [shard.present for shard in shards])
+
+    def _taken_by(self, graph: Graph, batch: Batch) -> Values:
+        return {
+            name: x.astype(self.ops.dtype(each.dtype), copy=False)
+            if isinstance(x := batch.fields[name], np.ndarray)
+            else x
+            for name, each in graph.inputs.items()
+        }
 
     def _held(self, name: str, stored: np.ndarray) -> Value:
         order = self.graph.parameters[State.tensor_of(name)].order or range(stored.ndim)
@@ -315,12 +317,16 @@ class GraphNetwork:
         return self.backend.compile(observe, self.state, self.spec, signature)
 
     @cached_property
-    def _predict(self) -> Any:
-        program = self.evaluation(OUTPUTS)
+    def _evaluation(self) -> Program:
+        return self.evaluation(*self.spec.graph.outputs)
 
-        def predict(state: Values, shards: list[Values]) -> Value:
-            outputs, _ = program(state, [{INPUTS: self.backend.put(s[INPUTS])} for s in shards])
-            return self.ops.concat(*(each[OUTPUTS] for each in outputs), axis=0)
+    @cached_property
+    def _predict(self) -> Any:
+        program, put = self._evaluation, self.backend.put
+
+        def predict(state: Values, shards: list[Values]) -> Values:
+            parts, _ = program(state, [{name: put(x) for name, x in s.items()} for s in shards])
+            return {k: self.ops.concat(*(each[k] for each in parts), axis=0) for k in parts[0]}
 
         return self.backend.compile(predict, self.state, self.spec, self._signature(program.graph))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.data import checks, selection
-from crosstrain.data.prepared import MANIFEST, READERS, images_file, labels_file, open_split
+from crosstrain.data.prepared import MANIFEST, READERS, field_file, open_split
 from crosstrain.data.running_text import read_pieces, write_windows
 from crosstrain.data.sources.naming import SPLITS
 from crosstrain.data.sources.readers import Reader
@@ -170,19 +170,14 @@ def _write_splits(
     # One pass over all splits, so that every broken image is reported at once.
     blocks = (block for name in totals for block in indices_of(source.splits, SPLITS.index(name)))
     batches = source.rows.read(blocks, form)
-    shape = write_arrays(batches, {images_file(folder, name): n for name, n in totals.items()})
+    shape = write_arrays(batches, {field_file(folder, name): n for name, n in totals.items()})
     for name, total in totals.items():
-        indices = indices_of(source.splits, SPLITS.index(name))
-        labels = (
-            source.targets.values[block]
-            if source.targets
-            else source.labels[block].astype(np.int64)
-            for block in indices
-        )
-        write_arrays(labels, {labels_file(folder, name): total})
+        for field, read in source.fields.items():
+            values = map(read, indices_of(source.splits, SPLITS.index(name)))
+            write_arrays(values, {field_file(folder, name, field): total})
     if form.channels is None and source.rows.is_grey():
         for name in totals:
-            _keep_first_channel(images_file(folder, name))
+            _keep_first_channel(field_file(folder, name))
         return (*shape[:2], 1)
     return shape
 

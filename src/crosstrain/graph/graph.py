@@ -10,14 +10,19 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import write_atomically
 from crosstrain.graph.operations import BATCH, DType, Shape, Type, flops, results_of
 from crosstrain.graph.tags import PRECISION, Tag
 
 FORMAT_VERSION = 2
-INPUTS, OUTPUTS = "inputs", "outputs"
-"""The names of a model's own input and output."""
+INPUTS, LABELS, OUTPUTS = "inputs", "labels", "outputs"
+"""The names of the two fields that every dataset has, and of a model's main output."""
+
+Fields = dict[str, np.ndarray]
+"""Arrays by name, each with a row for every example."""
 PADDING = -1
 """Among a model's input tokens, it stands where a text has ended."""
 _Floats = tuple[float, ...]

@@ -11,7 +11,7 @@ from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk, remove
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import OUTPUTS, Input
+from crosstrain.graph.graph import LABELS, OUTPUTS, Input
 from crosstrain.graph.operations import BATCH
 from crosstrain.inference.launching import Launch, run_quietly
 from crosstrain.inference.trained import TrainedModel
@@ -19,7 +19,7 @@ from crosstrain.launch.job import Placement
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import source_framework
 from crosstrain.results.records import Record, Stored, Vocabulary
-from crosstrain.stages.export import LABELS, ExportJob, Format, OnnxJob
+from crosstrain.stages.export import ExportJob, Format, OnnxJob
 from crosstrain.study.schema import BackendName, Framework
 
 DESCRIPTION = "export.json"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from crosstrain.data.prepared import MANIFEST, images_file
+from crosstrain.data.prepared import MANIFEST, field_file
 from crosstrain.data.unlabelled import read_prompt, read_texts, read_unlabelled
 from crosstrain.data.writing import write_array
 from crosstrain.errors import CrosstrainError
@@ -35,7 +35,7 @@ def predict(
             examples = read_unlabelled(
                 list(map(Path, inputs)), model.config.dataset, manifest, skips_broken=skips_broken
             )
-        if not (names := _write_examples(examples, images_file(scratch, "test"))):
+        if not (names := _write_examples(examples, field_file(scratch, "test"))):
             raise CrosstrainError(f"{inputs[0]}: holds no examples")
         outputs = _perform(model, launch, scratch)
         rows: Rows = [("input", "target", "value") if manifest.targets else COLUMNS]

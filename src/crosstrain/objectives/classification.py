@@ -1,14 +1,14 @@
 """One class for each example, learnt by the cross-entropy of logits."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import Input
+from crosstrain.graph.graph import LABELS, OUTPUTS, Fields, Input
 from crosstrain.graph.operations import BATCH, Shape
 from crosstrain.objectives.metrics import SHARES, Metric
 from crosstrain.results.records import Evaluation, Manifest, Mistake, Scores
@@ -84,34 +84,36 @@ class Classification:
         advice = "end it with `dense: {units: classes}`"
         return None if shape == (self.outputs,) else f"{self.outputs} classes; {advice}"
 
-    def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
-        weights = np.full(len(labels), 1 / total)
+    def targets(self, fields: Fields, total: int) -> Fields:
+        weights = np.full(len(labels := fields[LABELS]), 1 / total)
         if self.class_counts:
             counts = np.asarray(self.class_counts)
             weights *= counts.sum() / (self.outputs * counts[labels])
-        return {"labels": labels, "weights": weights}
+        return {LABELS: labels, "weights": weights}
 
     def dense_targets(self, targets: dict[str, np.ndarray]) -> np.ndarray:
         """The loss is -sum(these × log_softmax(logits)), for a path with no `cross_entropy`."""
-        rows = np.full((len(targets["labels"]), self.outputs), self.smoothing / self.outputs)
-        rows[np.arange(len(rows)), targets["labels"]] += 1 - self.smoothing
+        rows = np.full((len(targets[LABELS]), self.outputs), self.smoothing / self.outputs)
+        rows[np.arange(len(rows)), targets[LABELS]] += 1 - self.smoothing
         return rows * targets["weights"][:, None]
 
-    def build_loss(self, builder: Builder, outputs: str) -> tuple[str, list[str]]:
-        labels = builder.declare(Input("labels", (BATCH,), "int", "target"))
+    def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:
+        labels = builder.declare(Input(LABELS, (BATCH,), "int", "target"))
         weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
-        losses = builder.cross_entropy(outputs, labels, smoothing=self.smoothing)
-        right = builder.cast(builder.equal(builder.argmax(outputs, axis=1), labels), dtype="float")
+        losses = builder.cross_entropy(outputs[OUTPUTS], labels, smoothing=self.smoothing)
+        right = builder.cast(
+            builder.equal(builder.argmax(outputs[OUTPUTS], axis=1), labels), dtype="float"
+        )
         loss = builder.sum(builder.multiply(losses, weights), axes=(0,))
         return loss, [builder.sum(right, axes=(0,))]
 
     def build_served(self, builder: Builder, outputs: str) -> dict[str, str]:
         return {"logits": outputs, "probabilities": builder.softmax(outputs)}
 
-    def judge(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        logs = log_probabilities(outputs)
+    def judge(self, outputs: Fields, fields: Fields) -> np.ndarray:
+        logs, labels = log_probabilities(logits := outputs[OUTPUTS]), fields[LABELS]
         # A stable sort gives a tie to the lower class, so that equal logits are no free success.
-        ranking = np.argsort(-outputs, axis=1, kind="stable")[:, :5]
+        ranking = np.argsort(-logits, axis=1, kind="stable")[:, :5]
         losses, hits = -logs[np.arange(len(labels)), labels], ranking == labels[:, None]
         return np.stack([losses, hits[:, 0], hits.any(1), ranking[:, 0], np.exp(logs.max(1))], 1)
 

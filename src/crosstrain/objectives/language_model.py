@@ -1,6 +1,6 @@
 """Each token's next one, learnt by the cross-entropy of logits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import Input
+from crosstrain.graph.graph import INPUTS, LABELS, OUTPUTS, Fields, Input
 from crosstrain.graph.operations import BATCH, Shape
 from crosstrain.models.draws import generator
 from crosstrain.objectives.classification import log_probabilities
@@ -57,32 +57,36 @@ class LanguageModel:
             "`dense: {units: classes}`"
         )
 
-    def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
-        return {"labels": labels, "weights": np.full(len(labels), 1 / total)}
+    def targets(self, fields: Fields, total: int) -> Fields:
+        return {LABELS: fields[LABELS], "weights": np.full(len(fields[LABELS]), 1 / total)}
 
-    def build_loss(self, builder: Builder, outputs: str) -> tuple[str, list[str]]:
-        labels = builder.declare(Input("labels", (BATCH, self.tokens_per_sample), "int", "target"))
+    def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:
+        labels = builder.declare(Input(LABELS, (BATCH, self.tokens_per_sample), "int", "target"))
         weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
 
         def losses(smoothing: float) -> str:
-            each = builder.cross_entropy(outputs, labels, smoothing=smoothing)
+            each = builder.cross_entropy(outputs[OUTPUTS], labels, smoothing=smoothing)
             return builder.mean(each, axes=(1,))
 
         plain = losses(0.0)
         weighted = builder.multiply(losses(self.smoothing) if self.smoothing else plain, weights)
-        right = builder.cast(builder.equal(builder.argmax(outputs, axis=2), labels), dtype="float")
+        right = builder.cast(
+            builder.equal(builder.argmax(outputs[OUTPUTS], axis=2), labels), dtype="float"
+        )
         sums = (builder.sum(x, axes=(0,)) for x in (plain, builder.mean(right, axes=(1,))))
         return builder.sum(weighted, axes=(0,)), list(sums)
 
     def build_served(self, builder: Builder, outputs: str) -> dict[str, str]:
         return {"logits": outputs}
 
-    def judge(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def judge(self, outputs: Fields, fields: Fields) -> np.ndarray:
         # A window at a time, since a whole batch's logits in float64 can take gigabytes.
         at = np.arange(self.tokens_per_sample)
-        pairs = zip(outputs, labels, strict=True)
+        pairs = zip(outputs[OUTPUTS], fields[LABELS], strict=True)
         losses = [-log_probabilities(logits)[at, wanted].mean() for logits, wanted in pairs]
-        return np.column_stack([losses, losses, (outputs.argmax(2) == labels).mean(1)])
+        return np.column_stack(
+            [losses, losses, (outputs[OUTPUTS].argmax(2) == fields[LABELS]).mean(1)]
+        )
 
     def scores(self, judged: np.ndarray, labels: np.ndarray) -> TokenScores:
         loss, _, accuracy = judged.mean(0).tolist()
@@ -98,7 +102,7 @@ class LanguageModel:
 
     def continuation(
         self,
-        predict: Callable[[np.ndarray], np.ndarray],
+        predict: Callable[[Fields], Fields],
         prompt: Sequence[int],
         count: int,
         temperature: float,
@@ -110,7 +114,8 @@ class LanguageModel:
             # The graph takes whole windows. No token sees those after it, so zeros fill the rest.
             seen = tokens[-self.tokens_per_sample :]
             window = np.pad(seen, (0, self.tokens_per_sample - len(seen)))
-            logits = predict(window[None])[0, len(seen) - 1, : self.outputs].astype(np.float64)
+            outputs = predict({INPUTS: window[None]})[OUTPUTS]
+            logits = outputs[0, len(seen) - 1, : self.outputs].astype(np.float64)
             if np.isnan(logits).any():
                 raise CrosstrainError("the model's output is not a number")
             noise = temperature * random.gumbel(size=len(logits))

@@ -1,10 +1,12 @@
 """All that the rest of crosstrain knows of an objective."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
 
 from crosstrain.graph.builder import Builder
+from crosstrain.graph.graph import Fields
 from crosstrain.graph.operations import Shape
 from crosstrain.objectives.metrics import Metric
 from crosstrain.results.records import Evaluation, Mistake, Scores
@@ -44,16 +46,16 @@ class Objective(Protocol):
     def misfit(self, shape: Shape) -> str | None:
         """If a model's output for one example cannot have this shape, say what the dataset has."""
 
-    def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
+    def targets(self, fields: Fields, total: int) -> Fields:
         """The inputs of the loss, for some of a batch of `total` examples."""
 
-    def build_loss(self, builder: Builder, outputs: str) -> tuple[str, list[str]]:
+    def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:
         """These examples' part of the batch's loss, and each metric's sum over them."""
 
     def build_served(self, builder: Builder, outputs: str) -> dict[str, str]:
         """What an exported model returns, starting with the outputs themselves."""
 
-    def judge(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def judge(self, outputs: Fields, fields: Fields) -> np.ndarray:
         """A row for each example, in float64: its loss, each metric, and what `scores` needs."""
 
     def scores(self, judged: np.ndarray, labels: np.ndarray) -> Scores: ...

@@ -1,11 +1,12 @@
 """Numbers for each example, learnt by their mean squared error."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import Input
+from crosstrain.graph.graph import LABELS, OUTPUTS, Fields, Input
 from crosstrain.graph.operations import BATCH, Shape
 from crosstrain.objectives.metrics import MAE, RMSE, Metric
 from crosstrain.results.records import Evaluation, Mistake, Scores
@@ -49,13 +50,15 @@ class Regression:
         advice = "end it with `dense: {units: classes}`"
         return None if fits else f"{counted(self.outputs, 'target')}; {advice}"
 
-    def targets(self, labels: np.ndarray, total: int) -> dict[str, np.ndarray]:
-        return {"labels": labels, "weights": np.full(len(labels), 1 / total)}
+    def targets(self, fields: Fields, total: int) -> Fields:
+        return {LABELS: fields[LABELS], "weights": np.full(len(fields[LABELS]), 1 / total)}
 
-    def build_loss(self, builder: Builder, outputs: str) -> tuple[str, list[str]]:
-        labels = builder.declare(Input("labels", (BATCH, self.outputs), "float", "target"))
+    def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:
+        labels = builder.declare(Input(LABELS, (BATCH, self.outputs), "float", "target"))
         weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
-        errors = builder.subtract(self.build_served(builder, outputs)["predictions"], labels)
+        errors = builder.subtract(
+            self.build_served(builder, outputs[OUTPUTS])["predictions"], labels
+        )
         squared = builder.mean(builder.multiply(errors, errors), axes=(1,))
         absolute = builder.mean(builder.abs(errors), axes=(1,))
         loss = builder.sum(builder.multiply(squared, weights), axes=(0,))
@@ -64,8 +67,9 @@ class Regression:
     def build_served(self, builder: Builder, outputs: str) -> dict[str, str]:
         return {"predictions": builder.reshape(outputs, shape=(BATCH, self.outputs))}
 
-    def judge(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        predicted = outputs.reshape(labels.shape).astype(np.float64)
+    def judge(self, outputs: Fields, fields: Fields) -> np.ndarray:
+        labels = fields[LABELS]
+        predicted = outputs[OUTPUTS].reshape(labels.shape).astype(np.float64)
         squared, absolute = (f(predicted - labels).mean(1) for f in (np.square, np.abs))
         return np.column_stack([squared, squared, absolute, predicted])
 

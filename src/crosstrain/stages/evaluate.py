@@ -13,6 +13,7 @@ from crosstrain.backends.api import Network
 from crosstrain.data.prepared import Examples, as_bytes, open_split, read_manifest
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import remove, write_atomically
+from crosstrain.graph.graph import INPUTS, Fields
 from crosstrain.launch.group import run_group
 from crosstrain.launch.job import Placement, WorkerSpec
 from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE, LanguageModel
@@ -61,7 +62,7 @@ class EvaluateJob(InferenceJob):
         if manifest.has_images and manifest.classes:
             write_atomically(files.mistakes, _pictures(test, mistakes))
         write_atomically(files.predictions, _as_npy(objective.predictions(judged["test"])))
-        full = scorer.transform(np.asarray(test.inputs[:size]))
+        full, one = (test.rows(slice(count), scorer.transform) for count in (size, 1))
         Evaluation(
             classes=manifest.classes,
             test=scores["test"],
@@ -70,8 +71,8 @@ class EvaluateJob(InferenceJob):
             sample=_sample(objective, network, test)
             if isinstance(objective, LanguageModel)
             else None,
-            inference_samples_per_s=len(full) / _median_seconds(network, full),
-            latency_ms=1000 * _median_seconds(network, full[:1]),
+            inference_samples_per_s=len(full[INPUTS]) / _median_seconds(network, full),
+            latency_ms=1000 * _median_seconds(network, one),
         ).write(files.evaluation)
         lead, found = objective.metrics[0], scores["test"]
         events.status(f"test {lead.title} {found.value(lead.name):.4f}, loss {found.loss:.4f}")
@@ -93,12 +94,12 @@ def _sample(objective: LanguageModel, network: Network, test: Examples) -> Sampl
     return None
 
 
-def _median_seconds(network: Network, inputs: np.ndarray) -> float:
+def _median_seconds(network: Network, fields: Fields) -> float:
     """Time three calls or more. The median passes over the first, which may meet a new shape."""
     times: list[float] = []
     while len(times) < 3 or sum(times[1:]) < TIMING_SECONDS:
         start = time.perf_counter()
-        network.predict(inputs)
+        network.predict(fields)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 

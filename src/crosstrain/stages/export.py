@@ -32,7 +32,7 @@ TOLERANCE = 1e-3
 Format = Literal["native", "onnx", "original"]
 OTHER_LAYERS = "other-layers.safetensors"
 """`--original` writes here the tensors that belong to no imported layer, such as a new head."""
-LABELS = "labels.json"
+LABELS_FILE = "labels.json"
 """Beside the job's manifest, the names of an original's logits, if they are not the classes."""
 
 
@@ -55,7 +55,7 @@ class ExportJob(InferenceJob):
         spec, backend, network = self.restore(worker, rank)
         preprocessing = Preprocessing.of(self.config, graph.normalisation)
         examples = _trial_examples(manifest)
-        expected = network.predict(preprocessing(examples))
+        expected = network.predict({INPUTS: preprocessing(examples)})[OUTPUTS]
 
         builder = Builder()
         names = builder.copy(graph, given={INPUTS: preprocessed(builder, preprocessing, manifest)})
@@ -125,7 +125,7 @@ def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, manifest: Ma
             )
         original.save(own, job.output / folder_name(name))
         if manifest.classes and (labels := original.loading.labels):
-            write_atomically(job.data / LABELS, json.dumps(labels))
+            write_atomically(job.data / LABELS_FILE, json.dumps(labels))
 
 
 def _picks_its_logits(graph: Graph) -> bool:

@@ -6,7 +6,8 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.backends.api import share_of
-from crosstrain.data.prepared import images_file
+from crosstrain.data.prepared import field_file
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Fields
 from crosstrain.graph.lookups import Lookups
 from crosstrain.launch.job import WorkerSpec
 from crosstrain.objectives.language_model import LanguageModel
@@ -32,9 +33,9 @@ class PredictJob(InferenceJob):
         file, workers = outputs_file(self.output, rank), worker.process_group(rank).world_size
         lookups = Lookups(spec.graph, lambda: network.read_state().weights)
 
-        def predict_checked(window: np.ndarray) -> np.ndarray:
-            lookups.check(window, np.asarray, "the text so far")
-            return network.predict(window)
+        def predict_checked(fields: Fields) -> Fields:
+            lookups.check(fields[INPUTS], np.asarray, "the text so far")
+            return network.predict(fields)
 
         if isinstance(spec.objective, LanguageModel):
             prompts, rows = self.prompts[share_of(len(self.prompts), rank, workers)], []
@@ -44,7 +45,7 @@ class PredictJob(InferenceJob):
                 events.progress(len(rows), len(prompts), "predicting")
             np.save(file, np.array(rows, np.int32))
             return
-        images = np.load(images_file(self.data, "test"), mmap_mode="r")
+        images = np.load(field_file(self.data, "test"), mmap_mode="r")
         preprocess = Preprocessing.of(self.config, spec.graph.normalisation)
         lookups.check(images, preprocess, "the input")
         images = images[share_of(len(images), rank, workers)]
@@ -55,7 +56,7 @@ class PredictJob(InferenceJob):
         batches = [slice(at, min(at + size, len(images))) for at in range(0, len(images), size)]
         inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)
         for span, batch in zip(batches, inputs, strict=True):
-            outputs[span] = network.predict(batch).reshape(len(batch), -1)
+            outputs[span] = network.predict({INPUTS: batch})[OUTPUTS].reshape(len(batch), -1)
             events.progress(span.stop, len(images), "predicting")
         outputs.flush()
 

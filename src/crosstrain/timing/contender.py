@@ -6,7 +6,6 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,7 +17,7 @@ from crosstrain.backends.api import Batch, NetworkSpec, State, StepResult, Updat
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
 from crosstrain.data.prepared import Examples, open_split, read_manifest
-from crosstrain.graph.graph import Graph
+from crosstrain.graph.graph import INPUTS, Fields, Graph
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
 from crosstrain.launch.job import WorkerJob, WorkerSpec
 from crosstrain.machine.usage import peak_memory_mb
@@ -60,7 +59,7 @@ class ContenderJob(WorkerJob):
 class Steps(Protocol):
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]: ...
 
-    def predict(self, inputs: np.ndarray) -> np.ndarray: ...
+    def predict(self, fields: Fields) -> Fields: ...
 
 
 class Contender:
@@ -143,7 +142,7 @@ class Contender:
 
     def _predict(self, count: int) -> None:
         assert self._examples is not None
-        self._network.predict(self._examples[:count])
+        self._network.predict({INPUTS: self._examples[:count]})
 
 
 def _network(job: ContenderJob, backend: Backend, spec: NetworkSpec, graph: Graph) -> Steps:
@@ -161,4 +160,4 @@ def _features(examples: Examples, trained: Graph, batch_size: int) -> Examples:
     """Noise stands in for cached features, which would take far longer than the rounds."""
     count = min(len(examples), _CACHED_BATCHES * batch_size)
     noise = generator(0, "features").random((count, *trained.in_shape), np.float32)
-    return replace(examples, inputs=noise, labels=examples.labels[:count])
+    return Examples(examples.rows(slice(count), lambda _: noise))

@@ -7,15 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from crosstrain.backends.api import Batch, NetworkSpec, State, StepResult, Update, Value
 from crosstrain.backends.base import Backend
 from crosstrain.backends.lowering import LOSS
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.backends.program import Program, Values
 from crosstrain.data.prepared import read_manifest
-from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input
+from crosstrain.graph.graph import OUTPUTS, Fields, Graph, Input
 from crosstrain.graph.operations import BATCH
 from crosstrain.importers import load_importer, original_class
 from crosstrain.importers.factory import ModelSource, make_original
@@ -56,14 +54,15 @@ class OriginalNetwork:
             name: self._backend.put(
                 value.astype(self._after.ops.dtype(types[name].dtype), copy=False)
             )
-            for name, value in batch.arrays.items()
+            for name, value in batch.fields.items()
             if name in types
         }
         fetch = self._backend.fetch_later(self._step(arrays))
         return lambda: StepResult(fetch().item(), 0.0, ())
 
-    def predict(self, inputs: np.ndarray) -> np.ndarray:
-        return self._backend.fetch(self._predict({INPUTS: self._backend.put(inputs)}))
+    def predict(self, fields: Fields) -> Fields:
+        outputs = self._predict({name: self._backend.put(x) for name, x in fields.items()})
+        return {OUTPUTS: self._backend.fetch(outputs)}
 
     def _leave_out(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
         """End one graph at the imported layer, and let the other start from its output."""

@@ -13,7 +13,7 @@ import numpy as np
 from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, share_of
 from crosstrain.data.prepared import Examples
 from crosstrain.graph import draws
-from crosstrain.graph.graph import Node
+from crosstrain.graph.graph import INPUTS, Node
 from crosstrain.models.draws import generator
 from crosstrain.study.experiments import Experiment
 from crosstrain.training.device_dataset import DeviceDataset
@@ -58,7 +58,8 @@ class Batches:
 
     def _rows(self, chosen: np.ndarray, rows: slice, step: int) -> Batch:
         total = len(chosen)
-        labels = np.asarray(self.examples.labels)[chosen[rows]]
+        stored = self.examples.fields.items()
+        fields = {name: np.asarray(x)[chosen[rows]] for name, x in stored if name != INPUTS}
         masks = {
             node.inputs[1]: self._mask(node, step, total)[rows]
             for node in self.spec.graph.of_op("dropout")
@@ -67,8 +68,8 @@ class Batches:
         if draws.KEYS in self.spec.graph.inputs:
             keys = generator(self.seed, draws.KEYS, step).integers(draws.PRIME, size=(total, 2))
             masks[draws.KEYS] = keys[rows]
-        targets = self.spec.objective.targets(labels, total)
-        return Batch(self._inputs(chosen, rows, step), targets | masks, total)
+        fields |= self.spec.objective.targets(fields, total)
+        return Batch({INPUTS: self._inputs(chosen, rows, step)} | fields | masks, total)
 
     def _inputs(self, chosen: np.ndarray, rows: slice, step: int) -> np.ndarray:
         options = self.experiment.augment

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from crosstrain.backends.network import build_network
 from crosstrain.data.prepared import Examples
 from crosstrain.data.writing import write_array
 from crosstrain.files import cache_root, remove_partials, replacing
+from crosstrain.graph.graph import INPUTS, OUTPUTS
 from crosstrain.locks import hold, locked
 from crosstrain.models.weights import Tensors
 from crosstrain.training.batches import Transform, ahead
@@ -58,16 +59,14 @@ class FrozenPrefix:
                 remove_partials(folder)
                 with replacing(file) as draft:
                     write_array(draft, self._compute(split, examples))
-        return replace(examples, inputs=np.load(file, mmap_mode="r"))
+        return Examples(examples.fields | {INPUTS: np.load(file, mmap_mode="r")})
 
     def _compute(self, split: str, examples: Examples) -> Iterator[np.ndarray]:
         network = build_network(self.backend, self.spec)
         network.write_state(State({n: self.weights[n] for n in self.spec.graph.parameters}))
         size = self.batch_size
         starts = range(0, len(examples), size)
-        batches = ahead(
-            lambda at: self.transform(np.asarray(examples.inputs[at : at + size])), starts
-        )
+        batches = ahead(lambda at: examples.rows(slice(at, at + size), self.transform), starts)
         for start, batch in zip(starts, batches, strict=True):
-            yield network.predict(batch)
-            events.progress(start + len(batch), len(examples), f"features of the {split} split")
+            yield (features := network.predict(batch)[OUTPUTS])
+            events.progress(start + len(features), len(examples), f"features of the {split} split")

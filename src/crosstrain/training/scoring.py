@@ -24,18 +24,18 @@ class Scorer:
         self, examples: Examples, stop: Callable[[], bool] = lambda: False
     ) -> np.ndarray | None:
         """Return the objective's row for each example, or None if any worker was told to stop."""
-        group, labels = self.backend.process_group, np.asarray(examples.labels)
+        group = self.backend.process_group
         share = share_of(len(examples), group.rank, group.world_size)
         starts = range(share.start, share.stop, self.batch_size)
         batches = [slice(start, min(start + self.batch_size, share.stop)) for start in starts]
         # The last row carries the wish to stop.
         table = np.zeros((len(examples) + 1, self.objective.judged_columns))
-        inputs = ahead(lambda rows: self.transform(np.asarray(examples.inputs[rows])), batches)
-        for rows, batch in zip(batches, inputs, strict=True):
+        read = ahead(lambda rows: examples.rows(rows, self.transform), batches)
+        for rows, fields in zip(batches, read, strict=True):
             if stop():
                 table[-1] = 1
                 break
-            table[rows] = self.objective.judge(self.network.predict(batch), labels[rows])
+            table[rows] = self.objective.judge(self.network.predict(fields), fields)
         table = self.backend.total(table)
         return None if table[-1, 0] else table[:-1]
 

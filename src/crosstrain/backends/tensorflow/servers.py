@@ -72,7 +72,7 @@ class Server(_Member):
         types = [each.dtype for each in self.batch_specs.values()]
 
         def read(step: np.ndarray) -> list[np.ndarray]:
-            arrays, specs = batch_at(int(step)).arrays, self.batch_specs.items()
+            arrays, specs = batch_at(int(step)).fields, self.batch_specs.items()
             return [arrays[name].astype(spec.dtype.name, copy=False) for name, spec in specs]
 
         with tf.Graph().as_default() as self._reader:

@@ -1,13 +1,14 @@
 """What every reader gives: labelled examples in the source's own order, not yet decoded."""
 
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from crosstrain.data.sources.naming import SPLITS, in_class_order
+from crosstrain.graph.graph import LABELS
 from crosstrain.results.records import Floats
 
 TRAIN, VALIDATION, TEST = (SPLITS.index(name) for name in ("train", "validation", "test"))
@@ -67,6 +68,13 @@ class Source:
     floats: Floats | None = None
     corrections: tuple[str, ...] = ()
     """The faults that version 0.2 made in reading this source."""
+
+    @property
+    def fields(self) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+        """For each field but the inputs, a function that reads it for some examples."""
+        if self.targets:
+            return {LABELS: self.targets.values.__getitem__}
+        return {LABELS: lambda block: self.labels[block].astype(np.int64)}
 
 
 class Labelling:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from crosstrain import events
-from crosstrain.data.prepared import images_file, labels_file
+from crosstrain.data.prepared import field_file
 from crosstrain.data.sources.blobs import write_blobs
 from crosstrain.data.sources.downloads import DownloadFailed, download
 from crosstrain.data.sources.naming import SPLITS, split_named
@@ -23,6 +23,7 @@ from crosstrain.data.sources.tfds_export import DESCRIPTION, ENCODED, Export
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.files import cache_root
+from crosstrain.graph.graph import LABELS
 from crosstrain.locks import hold, locked
 from crosstrain.study.datasets import Dataset, TfdsSplits
 
@@ -250,7 +251,7 @@ def _export(info: Any, keys: tuple[str, str], chosen: TfdsSplits, folder: Path) 
         column = _column(info, spec, label_key, "int64", 4096)
         labels = np.concatenate(list(column.as_numpy_iterator())).astype(np.int32)
         if (labels >= 0).all():
-            np.save(labels_file(folder, role), labels)
+            np.save(field_file(folder, role, LABELS), labels)
             counts[role] = len(labels)
         elif getattr(chosen, role) is None:
             warnings.append(f"the split {spec} of {info.full_name} has no labels, and is not used")
@@ -274,7 +275,7 @@ def _export(info: Any, keys: tuple[str, str], chosen: TfdsSplits, folder: Path) 
         )
     else:
         for role, count in counts.items():
-            write_arrays(images(role), {images_file(folder, role): count})
+            write_arrays(images(role), {field_file(folder, role): count})
     Export(
         name=info.full_name,
         classes=tuple(info.features[label_key].names),

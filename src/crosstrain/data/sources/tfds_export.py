@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from crosstrain.data.prepared import images_file, labels_file
+from crosstrain.data.prepared import field_file
 from crosstrain.data.sources.arrays import ArrayRows, ExampleArray
 from crosstrain.data.sources.blobs import Blobs
 from crosstrain.data.sources.images import ImageRows
@@ -15,6 +15,7 @@ from crosstrain.data.sources.naming import SPLITS
 from crosstrain.data.sources.npz import map_npy
 from crosstrain.data.sources.source import Rows, Source
 from crosstrain.errors import CrosstrainError
+from crosstrain.graph.graph import LABELS
 from crosstrain.results.records import Stored
 
 DESCRIPTION = "export.json"
@@ -33,7 +34,9 @@ class Export(Stored):
 def read_export(folder: Path) -> Source:
     export = Export.read(folder / DESCRIPTION)
     try:
-        labels = np.concatenate([np.load(labels_file(folder, split)) for split in export.counts])
+        labels = np.concatenate(
+            [np.load(field_file(folder, split, LABELS)) for split in export.counts]
+        )
         rows = _encoded(folder, export) if export.is_encoded else _arrays(folder, export)
     except (OSError, ValueError, EOFError, CrosstrainError) as error:
         raise CrosstrainError(
@@ -45,7 +48,7 @@ def read_export(folder: Path) -> Source:
 
 
 def _arrays(folder: Path, export: Export) -> Rows:
-    named = (map_npy(images_file(folder, each), f"{export.name} {each}") for each in export.counts)
+    named = (map_npy(field_file(folder, each), f"{export.name} {each}") for each in export.counts)
     return ArrayRows([ExampleArray(array.name, array.values) for array in named])
 
 

@@ -11,7 +11,7 @@ from crosstrain.backends.api import NetworkSpec, ProcessGroup, State
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.data.prepared import open_split, read_manifest
-from crosstrain.graph.graph import PADDING, Graph
+from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph
 from crosstrain.models.weights import Tensors
 from crosstrain.objectives.objective import Objective
 from crosstrain.training.transforms import Preprocessing
@@ -52,4 +52,6 @@ class ExampleFeed:
         if self._is_padded:
             # The checks must see padding, whatever the texts are like.
             examples[0, -(-examples.shape[1] // 2) :] = PADDING
-        return np.array(self._network.predict(examples)) if self._network else examples
+        if self._network is None:
+            return examples
+        return np.array(self._network.predict({INPUTS: examples})[OUTPUTS])

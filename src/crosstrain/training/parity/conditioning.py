@@ -40,8 +40,8 @@ def explained_errors(
         shifts = {n: noise(abs(w) + offsets.get(n, 0)) for n, w in state.weights.items()}
         weights = {name: value + shifts[name] for name, value in state.weights.items()}
         inputs = step.batch.inputs
-        batch = replace(
-            step.batch, inputs=inputs + (noise(inputs) if inputs.dtype.kind == "f" else 0)
+        batch = step.batch.having(
+            inputs=inputs + (noise(inputs) if inputs.dtype.kind == "f" else 0)
         )
         nudged = take_step(exact, spec, replace(step, batch=batch), replace(state, weights=weights))
         after = {name: value - shifts[name] for name, value in nudged.weights_after.items()}

@@ -19,6 +19,7 @@ from crosstrain.backends.api import Network, NetworkSpec, Observation, State
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
 from crosstrain.files import explaining_full_disk, replacing
+from crosstrain.graph.graph import OUTPUTS
 from crosstrain.models.weights import TensorSource
 from crosstrain.training.parity.trial import Trial, TrialStep
 
@@ -110,7 +111,7 @@ def take_step(
     network.write_state(state)
     last = spec.graph.nodes[-1].layer
     if step.method == "predict" or not spec.graph.trainable:
-        seen = Observation(0.0, {last: network.predict(step.batch.inputs)}, {})
+        seen = Observation(0.0, {last: network.predict(step.batch.fields)[OUTPUTS]}, {})
     elif step.method == "train":
         seen = Observation(network.train(step.batch, step.update)().loss, {}, {})
     else:

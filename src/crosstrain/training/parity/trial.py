@@ -50,8 +50,8 @@ class Trial:
 
 def in_float64(step: TrialStep) -> TrialStep:
     inputs = step.batch.inputs
-    batch = replace(
-        step.batch, inputs=inputs.astype(np.float64) if inputs.dtype.kind == "f" else inputs
+    batch = step.batch.having(
+        inputs=inputs.astype(np.float64) if inputs.dtype.kind == "f" else inputs
     )
     return TrialStep(step.method, batch, replace(step.update, loss_scale=1.0))
 
@@ -87,9 +87,8 @@ def trials(
         return batches.at(epoch * Schedule(resized, examples_count).steps_per_epoch)
 
     def prediction(split: str, size: int) -> TrialStep:
-        held_out = open_split(data, split)
-        inputs = transform(np.asarray(held_out.inputs[:size]))
-        return TrialStep("predict", Batch(inputs, {}, size), update(0))
+        fields = open_split(data, split).rows(slice(size), transform)
+        return TrialStep("predict", Batch(fields, size), update(0))
 
     workers = experiment.distribute.shares
     whole = _batch_sizes(examples_count, experiment.batch_size)

@@ -27,6 +27,7 @@ from crosstrain.backends.paddle.fast.layers import Layers, supports
 from crosstrain.backends.paddle.fast.shard import Shard, load, unload
 from crosstrain.backends.paddle.fast.shared_sum import SharedSum
 from crosstrain.backends.threads import ThreadPool
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Fields
 from crosstrain.models.weights import Tensors
 from crosstrain.objectives.classification import Classification
 
@@ -39,7 +40,10 @@ Portion = dict[str, slice]
 
 
 def is_supported(spec: NetworkSpec) -> bool:
-    return isinstance(spec.objective, Classification) and supports(spec.ordered)
+    graph = spec.ordered
+    ends = [name for name, each in graph.inputs.items() if each.kind != "mask"] + [*graph.outputs]
+    is_plain = ends == [INPUTS, OUTPUTS] and isinstance(spec.objective, Classification)
+    return is_plain and supports(graph)
 
 
 class FastNetwork:
@@ -83,7 +87,10 @@ class FastNetwork:
     def apply(self, gradients: Tensors, update: Update) -> None:
         self._apply({n: tensor(g.T, self.spec.dtype) for n, g in gradients.items()}, update)
 
-    def predict(self, inputs: np.ndarray) -> np.ndarray:
+    def predict(self, fields: Fields) -> Fields:
+        return {OUTPUTS: self._logits(fields[INPUTS])}
+
+    def _logits(self, inputs: np.ndarray) -> np.ndarray:
         self._refresh()
         graph = self.spec.ordered
         widest = max(math.prod(graph.types[node.outputs[0]].shape[1:]) for node in graph.nodes)
@@ -149,9 +156,9 @@ class FastNetwork:
             own = batch.rows(runs[number])
             outputs: Tensors | None = {} if observed else None
             shard = Shard(
-                len(own), shared_sum, number, own.total, own.present, own.others, {}, outputs
+                len(own), shared_sum, number, own.total, own.present, own.fields, {}, outputs
             )
-            targets = objective.dense_targets(own.others) * own.present
+            targets = objective.dense_targets(own.fields) * own.present
             try:
                 logits, backward = self.layers.run(load(own.inputs, dtype), shard)
                 loss, gradient = _cross_entropy(logits, tensor(targets, dtype))
@@ -160,7 +167,7 @@ class FastNetwork:
                 shared_sum.leave()
                 raise
             correct = (
-                np.count_nonzero(logits.numpy().argmax(1) == own.others["labels"]) * own.present
+                np.count_nonzero(logits.numpy().argmax(1) == own.fields["labels"]) * own.present
             )
             return shard, tensor(np.array([loss, correct, 0]), dtype)
 
