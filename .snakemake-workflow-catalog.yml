@@ -4,5 +4,4 @@ usage:
     conda: false
     apptainer: true
     apptainer+conda: false
-  # results/<study>/report.html takes the place of `snakemake --report`.
-  report: false
+  report: true

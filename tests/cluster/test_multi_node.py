@@ -34,7 +34,7 @@ def job_of(slurm, experiment, framework):
 
 def assert_used_both_nodes(slurm, results, experiment, framework):
     assert job_of(slurm, experiment, framework)["NodeList"] == "node[1-2]"
-    (log,) = results.glob(f"logs/{experiment}/{framework}/seed0/train-*.log")
+    (log,) = results.glob(f"logs/{experiment}/{framework}/seed0/train.log")
     assert "on node1" in log.read_text()
     assert "on node2" in log.read_text()
 

@@ -14,7 +14,7 @@ def test_the_default_study_survives_a_cancelled_job(tmp_path, slurm, plain_model
     def halfway():
         """The slowest runs, so that one is still training when scancel reaches it."""
         assert snakemake.poll() is None, output.read_text()[-6000:]
-        logs = results.glob("logs/stock/paddle/seed*/train-*.log")
+        logs = results.glob("logs/stock/paddle/seed*/train.log")
         return next((log for log in logs if "epoch 1/" in log.read_text()), None)
 
     with running(slurm.study_command(tmp_path, *FEW_ROUNDS), output) as snakemake:

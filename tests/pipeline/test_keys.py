@@ -35,10 +35,13 @@ def plan(changes=(), study=STUDY):
     return Plan(resolve_study(study, Path("study.yaml")), "")
 
 
+def keys(planned):
+    return {stamp: task.spec.key for stamp, task in planned.jobs.items()}
+
+
 def retrained(before, after):
-    return {
-        task.spec.title for task in after.of_stage("train") if task.spec.stamp not in before.jobs
-    }
+    old, runs = keys(before), (task.spec for task in after.of_stage("train"))
+    return {run.title for run in runs if old.get(run.stamp) != run.key}
 
 
 def checkpoints(planned):
@@ -69,7 +72,7 @@ def test_an_edit_retrains_exactly_what_depends_on_it(changes, expected):
 
 
 def test_reordering_keys_changes_no_job():
-    assert plan().jobs.keys() == plan(study=reversed_keys(STUDY)).jobs.keys()
+    assert keys(plan()) == keys(plan(study=reversed_keys(STUDY)))
 
 
 def test_the_order_of_optimizer_groups_counts_since_the_first_match_wins():
@@ -121,7 +124,7 @@ def test_an_absent_source_keeps_its_recorded_key_until_a_job_must_read_it():
     before = plan()
     before.sources.save()
     Path("data.npz").unlink()
-    assert plan().jobs.keys() == before.jobs.keys()
+    assert keys(plan()) == keys(before)
     with pytest.raises(CrosstrainError, match=r"datasets.toy: data.npz: no such file"):
         plan().refuse_absent_files()
 

@@ -18,7 +18,7 @@ from release.projects import (
 def results_of(project, *experiments):
     """A run is stamped again once its import has been proven."""
     files = files_of(project, *experiments).items()
-    return {name: content for name, content in files if name.suffix != ".key"}
+    return {name: content for name, content in files if name.suffix not in (".key", ".stamp")}
 
 
 @pytest.mark.slow

@@ -9,7 +9,9 @@ def test_only_the_imports_mixed_run_is_remade(tmp_path):
     project = unpack("precisions", tmp_path, "0.2")
     right = files_of(project, "full", "typed")
     # An import is proven afresh, after which its runs are stamped again.
-    right = {name: content for name, content in right.items() if name.suffix != ".key"}
+    right = {
+        name: content for name, content in right.items() if name.suffix not in (".key", ".stamp")
+    }
     full, wrong = (losses(project / RUNS / name / "torch/seed0") for name in ("full", "mixed"))
     assert wrong[0] != pytest.approx(full[0], rel=0.01)
 

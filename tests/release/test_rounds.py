@@ -49,7 +49,7 @@ def test_a_run_adds_stock_and_keeps_the_rest_and_an_unproven_run_then_fails_it(p
 
     audit = Results(project / RESULTS).run("base", "paddle", 0).audit
     AuditRecord(comparisons=(), failure="the outputs differ.").write(audit)
-    next((project / RUNS).glob("report-*.key")).unlink()
+    (project / RUNS / "report.stamp").unlink()
     for _ in range(2):
         assert "base/paddle/seed0: the outputs differ." in run(succeeds=False)
     assert ",unproven," in (project / RESULTS / "runs.csv").read_text()

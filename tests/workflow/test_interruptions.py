@@ -141,7 +141,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bytes(tmp_path)
     losses = [[row["loss"] for row in read_rows(f / RUN / "steps.csv")] for f in (straight, broken)]
     assert losses[0] == losses[1]
     assert len(losses[0]) == 4800
-    (log,) = broken.glob("results/tiny/logs/**/train-*.log")
+    (log,) = broken.glob("results/tiny/logs/**/train.log")
     assert "epoch 2/2: loss" in log.read_text()
     assert not re.search(rb"[\r\x1b\x1e]", log.read_bytes())
 

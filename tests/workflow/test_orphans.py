@@ -32,7 +32,7 @@ def test_its_jobs_save_and_end_and_no_temporary_folder_stays(tmp_path):
                 for process in started:
                     with suppress(psutil.Error):
                         process.kill()
-        (log,) = tmp_path.glob("results/tiny/logs/**/train-*.log")
+        (log,) = tmp_path.glob("results/tiny/logs/**/train.log")
         assert "with a checkpoint saved at step" in log.read_text()
         assert list(Path(temporary).iterdir()) == []
         crosstrain(*command[1:], "--until", "check", cwd=tmp_path, env=variables)

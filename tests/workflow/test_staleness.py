@@ -113,11 +113,11 @@ def test_a_file_that_changes_after_planning_is_not_stored_under_the_old_key(fold
     else:
         content = (folder / "w.safetensors").read_bytes()
         (folder / "w.safetensors").write_bytes(content[:-4] + bytes(4))
-    for stamp in folder.rglob(f"{stage}-*.key"):
+    for stamp in folder.rglob(f"{stage}.stamp"):
         stamp.unlink()
     output = crosstrain("stage", job, cwd=folder, succeeds=False).stdout
     assert "changed after the study was planned" in output
-    assert not list(folder.rglob(f"{stage}-*.key"))
+    assert not list(folder.rglob(f"{stage}.stamp"))
 
 
 @on_the_finished_study
@@ -179,10 +179,13 @@ def test_an_upgrade_changes_no_key_and_never_pools_its_timings(folder, tmp_path)
         command = [TOOLS / "crosstrain", "run", "study.yaml", *options]
         return run(command, cwd=folder, env=variables).stdout
 
-    keys = set(folder.glob("results/**/*.key"))
+    def stored_keys():
+        return {f: json.loads(f.read_text())["key"] for f in folder.glob("results/**/*.stamp")}
+
+    keys = stored_keys()
     output = upgraded()
     assert not trained(output)
-    assert set(folder.glob("results/**/*.key")) == keys
+    assert keys and stored_keys() == keys
     assert len([line for line in output.splitlines() if "--fresh" in line]) == 1
     assert "--fresh" in (folder / "results/tiny/report.html").read_text()
 

@@ -8,6 +8,7 @@ from crosstrain.backends.info import Device
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import key_of
 from crosstrain.launch.job import WorkerJob
+from crosstrain.pipeline.imports import changed
 from crosstrain.pipeline.keys import evaluation_key, experiment_keys
 from crosstrain.pipeline.planned import JobSpec, RunInputs
 from crosstrain.results.layout import ModelFiles, Results
@@ -51,14 +52,14 @@ def _with_upstream(spec: JobSpec, run: RunInputs, of_file: Callable[[Path], str]
         content = key_of(content, graph, version)
     own = experiment_keys(job.config, inputs, graph)
     keys = own.of_run(job.framework.backend, version, job.seed, run.software)
-    moved = {each.named: each.locate(results) for each in run.upstream}
+    config, moved = job.config, {each.named: each.locate(results) for each in run.upstream}
     if experiment.resume_from in moved:
-        experiment = experiment.model_copy(update={"resume_from": moved[experiment.resume_from]})
+        config = changed(config, resume_from=moved[experiment.resume_from])
     if experiment.weights and experiment.weights.file in moved:
         weights = experiment.weights.model_copy(update={"file": moved[experiment.weights.file]})
-        experiment = experiment.model_copy(update={"weights": weights})
+        config = changed(config, weights=weights)
     changes: dict[str, object] = {
-        "config": job.config.model_copy(update={"experiment": experiment}),
+        "config": config,
         "digests": {moved.get(file, file): digest for file, digest in inputs.files.items()},
     }
     if isinstance(job, TrainJob):

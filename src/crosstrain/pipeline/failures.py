@@ -22,15 +22,15 @@ _PREAMBLE = re.compile(r"Using (workflow specific )?profile|host: |$")
 
 
 class Failure(Record):
-    """A job leaves it for Snakemake's own process, which may be on another machine."""
+    """The note that a failed job leaves for Snakemake, which may be on another machine."""
 
     job: str
     cause: str = ""
-    """It is empty when the job was ended before it could say."""
+    """Empty when the job was ended before it could say."""
     is_final: bool = False
     log: Path | None = None
     scheduler: str = ""
-    """It holds all that the scheduler and the container engine said."""
+    """All that the scheduler and the container engine said."""
 
     @property
     def is_stop(self) -> bool:

@@ -28,19 +28,19 @@ def source_framework(config: ExperimentConfig) -> Framework:
 def on_one_cpu(config: ExperimentConfig) -> ExperimentConfig:
     """The experiment's own way of running is for training, and its framework may refuse it."""
     execution = Execution(preset="stock", device="cpu")
-    changes = {"execution": execution, "distribute": Distribute(), "precision": "float32"}
-    return config.model_copy(update={"experiment": config.experiment.model_copy(update=changes)})
+    return changed(config, execution=execution, distribute=Distribute(), precision="float32")
 
 
 def refuse_absent_reads(job: AuditJob) -> None:
     """Stop before a run trains if its audit could not make the original."""
-    file = ModelFiles(job.graph.parent).record
-    try:
-        required = ImportRecord.read(file).reads.required
-    except CrosstrainError:
-        return
+    record = ImportRecord.find(ModelFiles(job.graph.parent).record)
+    required = record.reads.required if record else ()
     if absent := [name for name in required if not path_of(name).exists()]:
         raise CrosstrainError(
             f"models.{job.config.experiment.model}: its code reads {listed(absent)}, and a run's "
             "audit needs that code to work; put back what is missing"
         )
+
+
+def changed(config: ExperimentConfig, **changes: object) -> ExperimentConfig:
+    return config.model_copy(update={"experiment": config.experiment.model_copy(update=changes)})

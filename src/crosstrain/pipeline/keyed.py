@@ -56,7 +56,7 @@ class KeyedStudy:
         self.versions: dict[str, str] = {}
         self.software: dict[str, Software] = {}
         self.experiments: dict[str, KeyedExperiment] = {}
-        """Each comes after those whose runs it starts from."""
+        """In order: an experiment comes after those whose runs it starts from."""
         self._configs = {config.name: config for config in loaded.configs}
         self._backends = {framework.name: framework.backend for framework in frameworks}
         self._finder = RunFinder(self.results, self.runs)
@@ -74,7 +74,7 @@ class KeyedStudy:
             for name, keyed in self.experiments.items()
             if imported_layers(keyed.config.model)
         }
-        """It holds the model's key for each experiment whose model is imported."""
+        """The model's key for each experiment whose model is imported."""
         self.pinned_steps: dict[RunId, set[int]] = {}
         """Other experiments start from a run's checkpoints of these steps."""
         for each in (each for keyed in self.experiments.values() for each in keyed.upstream):

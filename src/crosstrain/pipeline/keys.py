@@ -15,7 +15,7 @@ from crosstrain.study.optimizers import Decaying
 from crosstrain.study.schema import ExperimentConfig
 
 PARITY_VERSION = 2
-"""Raise it when the check covers more, so that every experiment is checked again."""
+"""Raised when the check covers more, so that every experiment is checked again."""
 
 
 # The objective is in the data's key.
@@ -30,14 +30,14 @@ _NO_COST = (
 
 
 class Inputs(Record):
-    """It stands for the content of all that an experiment reads."""
+    """Digests of all that an experiment reads."""
 
     source: str
-    """It is the digest of the dataset's source."""
+    """The digest of the dataset's source."""
     was_misread: bool = False
     """The data's usual key is taken by what an earlier version prepared wrongly."""
     files: dict[Path, str] = {}
-    """It holds each file's digest or, in a plan, the key of the run that will write it."""
+    """Each file's digest or, in a plan, the key of the run that will write it."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def model_key(config: ExperimentConfig, data: str) -> str:
 
 
 def speed_key(config: ExperimentConfig, data: str) -> str:
-    """It is the same for experiments that differ only in what cannot change a step's time."""
+    """Key an experiment by all that can change a step's time."""
     experiment = config.experiment.model_dump(
         mode="json", exclude_defaults=True, exclude=set(_LABELS)
     )

@@ -4,18 +4,17 @@ A data key says nothing of how the source was read, and must stay as it is where
 So a source that 0.2 prepared is read once more, and the readers say whether 0.2 erred on it.
 """
 
-from contextlib import suppress
 from functools import cached_property
 
 from crosstrain import workspace
-from crosstrain.data.prepared import read_manifest
+from crosstrain.data.prepared import MANIFEST
 from crosstrain.data.sources.remote import download_folder
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
 from crosstrain.pipeline.keys import Inputs, experiment_keys
 from crosstrain.pipeline.sources import Sources, source_names
-from crosstrain.results.layout import Results, RunFiles
-from crosstrain.results.records import Manifest, RunRecord
+from crosstrain.results.layout import Results
+from crosstrain.results.records import Manifest, run_records
 from crosstrain.scratch import scratch_folder
 from crosstrain.study.datasets import TABLES, Dataset
 from crosstrain.study.schema import ExperimentConfig
@@ -41,19 +40,12 @@ class Rereading:
         return moved if self._manifest(new) else inputs
 
     def _manifest(self, key: str) -> Manifest | None:
-        with suppress(CrosstrainError):
-            return read_manifest(self._results.data(key))
-        return self._trained_on.get(key)
+        return Manifest.find(self._results.data(key) / MANIFEST) or self._trained_on.get(key)
 
     @cached_property
     def _trained_on(self) -> dict[str, Manifest]:
         """Runs outlive their prepared data, and each has a copy of its manifest."""
-        manifests = {}
-        for folder in self._results.folder.glob("runs/*/*/seed*"):
-            with suppress(CrosstrainError):
-                record = RunRecord.read(RunFiles(folder).record)
-                manifests[record.keys.data] = record.dataset
-        return manifests
+        return {run.keys.data: run.dataset for run in run_records(self._results)}
 
     def _is_here(self, dataset: Dataset) -> bool:
         remote = (part for part in dataset.parts.values() if part.is_remote)

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
@@ -38,18 +38,16 @@ def replacements(plan: Plan, scheduled: Collection[PlannedJob]) -> Iterator[str]
     changed = []
     for planned in filter(scheduled.__contains__, plan.of_stage("train")):
         job = cast(TrainJob, planned.spec.job)
-        if fault := plan.staleness.fault(planned):
+        is_replaced = planned.is_pending and not planned.awaits_import
+        old = RunRecord.find(RunFiles(job.folder).record) if is_replaced else None
+        if fault := plan.staleness.fault(planned) or (old and plan.misread.get(old.keys.data)):
             corrected.setdefault(fault, []).append(planned.spec.title)
-        elif planned.is_pending and not planned.awaits_import:
-            with suppress(CrosstrainError):
-                keys = RunRecord.read(RunFiles(job.folder).record).keys
-                if fault := plan.misread.get(keys.data):
-                    corrected.setdefault(fault, []).append(planned.spec.title)
-                elif keys.result != job.keys.result:
-                    changed.append(planned.spec.title)
+        elif old and old.keys.result != job.keys.result:
+            changed.append(planned.spec.title)
     for fault, titles in corrected.items():
         yield f"remaking {listed(titles)}, since a fault is now corrected: {fault}"
-    earlier = _earlier_command(plan)
+    index = StudyIndex.find(plan.results.index)
+    earlier = index.command if index else None
     if changed:
         yield (
             f"replacing {counted(len(changed), 'finished run')} in {plan.results.folder} "
@@ -66,14 +64,10 @@ def replacements(plan: Plan, scheduled: Collection[PlannedJob]) -> Iterator[str]
 
 def stale_label(plan: Plan) -> Iterator[str]:
     """A run keeps the label of the machine that measured it."""
-    labels = []
-    for planned in plan.of_stage("train") if plan.study.hardware else ():
-        assert isinstance(planned.spec.job, TrainJob)
-        with suppress(CrosstrainError):
-            if not planned.is_pending:
-                labels.append(
-                    RunRecord.read(RunFiles(planned.spec.job.folder).record).machine.hardware
-                )
+    runs = plan.of_stage("train") if plan.study.hardware else ()
+    folders = (cast(TrainJob, each.spec.job).folder for each in runs if not each.is_pending)
+    records = (RunRecord.find(RunFiles(folder).record) for folder in folders)
+    labels = [record.machine.hardware for record in records if record]
     if others := [f'"{label}"' for label in labels if label != plan.study.hardware]:
         yield (
             f'hardware is now "{plan.study.hardware}", but {counted(len(others), "finished run")} '
@@ -106,12 +100,6 @@ def _named_files(loaded: LoadedStudy) -> Iterator[Path]:
         yield from config.dataset.local_files
         yield from (file for _, file in starting_files(config))
         yield from (file for _, file in model_files(config.model))
-
-
-def _earlier_command(plan: Plan) -> str | None:
-    with suppress(CrosstrainError):
-        return StudyIndex.read(plan.results.index).command
-    return None
 
 
 def _study_in(command: str) -> list[str]:

@@ -21,7 +21,8 @@ from crosstrain.pipeline.plan import Plan
 from crosstrain.study.document import parse_yaml
 from crosstrain.study.loading import load_study
 
-DEFAULT_STUDY = ROOT / "config" / "config.yaml"
+_OWN_STUDY = Path("config/config.yaml")
+DEFAULT_STUDY = ROOT / _OWN_STUDY
 # Snakemake's parser reads such a number as text.
 _EXPONENT = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+")
 
@@ -30,7 +31,7 @@ _EXPONENT = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+")
 class Options:
     study_file: Path
     changes: dict[str, str]
-    """Each value is YAML, as it was typed."""
+    """Values in YAML, as they were typed."""
     fresh: bool
 
     @classmethod
@@ -48,7 +49,7 @@ class Options:
         elif "study" in given:
             file, changes = _read_options(Path(str(given.pop("study"))))
         else:
-            file = next(iter(engine.given_files), DEFAULT_STUDY)
+            file = next(filter(Path.exists, [*engine.given_files, _OWN_STUDY]), DEFAULT_STUDY)
         return cls(
             Path(os.path.relpath(file)) if file.is_relative_to(Path.cwd()) else file,
             {key: json.dumps(value, ensure_ascii=False) for key, value in given.items()} | changes,

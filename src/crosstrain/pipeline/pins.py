@@ -1,11 +1,10 @@
 """Find the commits of the hub's models that a study has read."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
-from crosstrain.errors import CrosstrainError
 from crosstrain.models.hub_model import HubModel
 from crosstrain.models.model import imported_layers
+from crosstrain.pipeline.imports import changed
 from crosstrain.pipeline.keys import model_key
 from crosstrain.results.layout import Results
 from crosstrain.results.records import HubPin, ImportRecord, RunRecord
@@ -29,17 +28,15 @@ def earlier_runs(results: Results) -> Iterator[RunRecord]:
     """Yield one run of each experiment."""
     for experiment in sorted(results.folder.glob("runs/*")):
         if file := min(experiment.glob("*/seed*/run.json"), default=None):
-            with suppress(CrosstrainError):
-                yield RunRecord.read(file)
+            yield from filter(None, [RunRecord.find(file)])
 
 
 def _pinned(results: Results, config: ExperimentConfig, data_key: str) -> dict[HubModel, HubPin]:
     # Version 0.2 kept a model's import in one place, however the study scaled its pixels.
     unscaled = config.experiment.input.model_copy(update={"mean": None, "std": None})
-    experiment = config.experiment.model_copy(update={"input": unscaled})
     layers = imported_layers(config.model).items()
-    for each in (config, config.model_copy(update={"experiment": experiment})):
-        with suppress(CrosstrainError):
-            pins = ImportRecord.read(results.import_record(model_key(each, data_key))).pins
+    for each in (config, changed(config, input=unscaled)):
+        if record := ImportRecord.find(results.import_record(model_key(each, data_key))):
+            pins = record.pins
             return {e.hub_model: pins[name] for name, e in layers if e.hub_model and name in pins}
     return {}

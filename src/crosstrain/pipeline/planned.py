@@ -65,7 +65,7 @@ class PlannedJob:
     needs: list["PlannedJob"]
     """The jobs that must be done before this one starts."""
     reads: list["PlannedJob"]
-    """Those of `needs` whose rerun outdates this job, even under the same key."""
+    """The jobs of `needs` whose rerun outdates this job, even under the same key."""
     judge: Callable[["PlannedJob"], bool]
     member_environments: tuple[Environment | None, ...] = ()
     """A shared job has one for each member, or None for a user's own interpreter."""
@@ -98,7 +98,7 @@ class PlannedJob:
 
 
 def uses_interpreter(job: Job) -> bool:
-    """Such a job runs on the host, where the user's interpreter is."""
+    """Say whether the job runs in the user's own interpreter, and so on the host."""
     return isinstance(job, WorkerJob) and job.framework.python is not None
 
 

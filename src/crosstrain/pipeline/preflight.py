@@ -97,7 +97,7 @@ def _refuse_unpinned(images: Iterable[Image]) -> None:
 
 
 def _paths_written(plan: Plan) -> list[Path]:
-    """Each may be a link to another disk."""
+    """List the folders that jobs write to, any of which may be a link to another disk."""
     (cache_root() / "home").mkdir(parents=True, exist_ok=True)
     return [Path.cwd(), cache_root(), plan.results.folder.parent, plan.results.folder]
 

@@ -140,8 +140,6 @@ class Staleness:
 def discard_checkpoints(spec: JobSpec) -> None:
     job = cast(TrainJob, spec.job)
     remove(job.checkpoints)
-    if spec.unsettled:
-        # Their folder is named after the file that the run started from, which only it recorded.
-        with suppress(CrosstrainError):
-            keys = RunRecord.read(RunFiles(job.folder).record).keys
-            remove(job.checkpoints.with_name(keys.trajectory))
+    # Their folder is named after the file that the run started from, which only it recorded.
+    if spec.unsettled and (record := RunRecord.find(RunFiles(job.folder).record)):
+        remove(job.checkpoints.with_name(record.keys.trajectory))

@@ -9,7 +9,7 @@ from crosstrain.machine.gpus import visible_gpus
 from crosstrain.models.model import imported_layers, model_files
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.dag import Dag
-from crosstrain.pipeline.imports import source_framework
+from crosstrain.pipeline.imports import changed, source_framework
 from crosstrain.pipeline.keys import speed_key
 from crosstrain.pipeline.sources import interpreter_name, source_name
 from crosstrain.results.records import ORIGINAL, RunId, TimingIndex
@@ -21,7 +21,7 @@ from crosstrain.timing.contender import ContenderJob
 from crosstrain.timing.job import TimingJob
 
 Name = tuple[str, str]
-"""It holds an experiment and a framework."""
+"""An experiment and a framework."""
 
 
 class TimingPlan:
@@ -101,25 +101,25 @@ class TimingPlan:
         )
         if keyed.upstream or self._study.lacks_files(config):
             # Other weights take the same time, and these may not exist yet.
-            config = _changed(config, weights=None)
+            config = changed(config, weights=None)
         return ContenderJob(
             key=key_of(
                 speed_key(config, keyed.keys.data), framework.name, framework.backend, version
             ),
             **keyed.job_fields(framework, min(self._loaded.study.seeds))
-            | {"config": _changed(config, resume_from=None)},
+            | {"config": changed(config, resume_from=None)},
         )
 
     def _stock_twin(self, config: ExperimentConfig, framework: Framework) -> ContenderJob:
-        """Its key is that of an experiment that differs only in being `stock`, if there is one."""
+        """Make the `stock` contender. A `stock` experiment that is alike shares its key."""
         execution = config.experiment.execution.model_copy(update={"preset": "stock"})
-        job = self._contender(_changed(config, execution=execution), framework)
+        job = self._contender(changed(config, execution=execution), framework)
         return job.model_copy(update={"is_stock_twin": True})
 
     def _original(self, config: ExperimentConfig) -> ContenderJob:
         kept = {"threads", "device", "deterministic", "resources"}
         own = config.experiment.execution.model_dump(include=kept)
-        plain = _changed(config, execution=Execution(preset="stock", **own))
+        plain = changed(config, execution=Execution(preset="stock", **own))
         job = self._contender(plain, source_framework(config))
         return job.model_copy(update={"key": key_of(job.key, ORIGINAL), "is_original": True})
 
@@ -188,10 +188,6 @@ def _keys_by_name(jobs: dict[Name, ContenderJob]) -> dict[str, dict[str, str]]:
     for (experiment, framework), job in jobs.items():
         keys[experiment][framework] = job.key
     return keys
-
-
-def _changed(config: ExperimentConfig, **changes: object) -> ExperimentConfig:
-    return config.model_copy(update={"experiment": config.experiment.model_copy(update=changes)})
 
 
 def _why_untimed(config: ExperimentConfig) -> str | None:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from crosstrain import hub
 from crosstrain.data.padding import own_padding
-from crosstrain.data.prepared import TOKENIZER, read_manifest
+from crosstrain.data.prepared import MANIFEST, TOKENIZER
 from crosstrain.errors import CrosstrainError
 from crosstrain.models.hub_model import HubModel
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.keyed import KeyedExperiment
 from crosstrain.pipeline.pins import earlier_runs, pins_of
 from crosstrain.results.layout import Results
-from crosstrain.results.records import Vocabulary
+from crosstrain.results.records import Manifest, Vocabulary
 from crosstrain.stages.download import DownloadJob
 
 
@@ -56,9 +56,8 @@ def _own_model(
 
 
 def _vocabulary(data: Path) -> Vocabulary | None:
-    with suppress(CrosstrainError):
-        return read_manifest(data).vocabulary
-    return None
+    manifest = Manifest.find(data / MANIFEST)
+    return manifest.vocabulary if manifest else None
 
 
 def _of_earlier_runs(results: Results, keyed: KeyedExperiment) -> Vocabulary | None:

@@ -16,7 +16,7 @@ class Upstream(Record):
     named: Path
     run: RunId
     step: int | None = None
-    """It is the checkpoint's step, or None for the run's final weights."""
+    """The checkpoint's step, or None for the run's final weights."""
 
     def locate(self, results: Results) -> Path:
         """Find the file once its run is done. A checkpoint's folder follows the run's settings."""
@@ -41,7 +41,7 @@ class Upstream(Record):
 
 
 class RunFinder:
-    """It tells which of a study's runs a path lies in."""
+    """Tells which of a study's runs a path lies in."""
 
     def __init__(self, results: Results, runs: tuple[RunId, ...]) -> None:
         self._results, self._runs = results, runs

@@ -34,106 +34,60 @@ def checkpoint_step(path: Path) -> int | None:
     return int(found[1]) if found else None
 
 
-@dataclass(frozen=True)
-class RunFiles:
-    folder: Path
+class _File:
+    """An attribute that gives a path inside its owner's `folder`."""
 
-    @property
-    def model(self) -> Path:
-        return self.folder / "model.safetensors"
+    def __init__(self, name: str) -> None:
+        self._name = name
 
-    @property
-    def steps(self) -> Path:
-        return self.folder / "steps.csv"
-
-    @property
-    def epochs(self) -> Path:
-        return self.folder / "epochs.csv"
-
-    @property
-    def record(self) -> Path:
-        return self.folder / "run.json"
-
-    @property
-    def evaluation(self) -> Path:
-        return self.folder / "evaluation.json"
-
-    @property
-    def audit(self) -> Path:
-        return self.folder / "audit.json"
-
-    @property
-    def mistakes(self) -> Path:
-        """uint8, N×H×W×C: a small picture for each of the evaluation's `mistakes`."""
-        return self.folder / "mistakes.npy"
-
-    @property
-    def predictions(self) -> Path:
-        """It holds the answer for each test example, in the prepared order."""
-        return self.folder / "predictions.npy"
-
-    @property
-    def profile(self) -> Path:
-        return self.folder / "profile"
+    def __get__(self, owner: "_Folder", _: type) -> Path:
+        return owner.folder / self._name
 
 
 @dataclass(frozen=True)
-class ModelFiles:
-    """An import leaves these beside the graph."""
-
+class _Folder:
     folder: Path
 
-    @property
-    def record(self) -> Path:
-        return self.folder / "import.json"
 
-    @property
-    def graph(self) -> Path:
-        return self.folder / "graph.json"
+class RunFiles(_Folder):
+    """A run's files. docs/results.md describes each."""
 
-    @property
-    def traces(self) -> Path:
-        return self.folder / "traces.json"
+    model = _File("model.safetensors")
+    steps = _File("steps.csv")
+    epochs = _File("epochs.csv")
+    record = _File("run.json")
+    evaluation = _File("evaluation.json")
+    audit = _File("audit.json")
+    mistakes = _File("mistakes.npy")
+    predictions = _File("predictions.npy")
+    profile = _File("profile")
+
+
+class ModelFiles(_Folder):
+    """A model's graph, and what an import leaves beside it."""
+
+    graph = _File("graph.json")
+    record = _File("import.json")
+    traces = _File("traces.json")
 
     def weights(self, digest: str) -> Path:
         return self.folder / f"start-{digest}.safetensors"
 
 
-@dataclass(frozen=True)
-class Results:
-    folder: Path
+class Results(_Folder):
+    index = _File("study.json")
+    report = _File("report.html")
+    summary = _File("summary.json")
+    runs_table = _File("runs.csv")
+    parity_table = _File("parity.csv")
+    timing_table = _File("timing.csv")
+    curves = _File("curves.csv")
+    health = _File("runs/health/health.json")
+    source_digests = _File("data/sources.json")
 
     @classmethod
     def of(cls, study_name: str) -> "Results":
         return cls(Path("results") / folder_name(study_name))
-
-    @property
-    def index(self) -> Path:
-        return self.folder / "study.json"
-
-    @property
-    def report(self) -> Path:
-        return self.folder / "report.html"
-
-    @property
-    def summary(self) -> Path:
-        return self.folder / "summary.json"
-
-    @property
-    def runs_table(self) -> Path:
-        return self.folder / "runs.csv"
-
-    @property
-    def parity_table(self) -> Path:
-        return self.folder / "parity.csv"
-
-    @property
-    def timing_table(self) -> Path:
-        return self.folder / "timing.csv"
-
-    @property
-    def health(self) -> Path:
-        return self.folder / "runs" / "health" / "health.json"
 
     def timing(self, key: str) -> Path:
         """Among the runs, which DVC tracks and `compare` reads."""
@@ -141,14 +95,6 @@ class Results:
 
     def timing_records(self) -> list[Path]:
         return sorted(self.folder.glob(str(self.timing("*").relative_to(self.folder))))
-
-    @property
-    def curves(self) -> Path:
-        return self.folder / "curves.csv"
-
-    @property
-    def source_digests(self) -> Path:
-        return self.folder / "data" / "sources.json"
 
     def create_tracked_folders(self) -> None:
         """DVC fails on a missing output, and a study may have no parity or no checkpoints."""

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
-from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
 from crosstrain.graph.high_level import in_default_forms
 from crosstrain.results.layout import ModelFiles, RunFiles
@@ -137,13 +136,10 @@ def inherited_digests(graph: Graph, files: ModelFiles, runs: Iterable[Path]) -> 
     A graph of format 1 holds the default forms of today's high-level operations, and has neither
     tags nor scopes. It is looked for beside the import, and in the records of these `runs`.
     """
-    with suppress(CrosstrainError):
-        if (known := ImportRecord.read(files.record).inherited) is not None:
-            return known
+    if (record := ImportRecord.find(files.record)) and record.inherited is not None:
+        return record.inherited
     texts = [files.graph.read_text(encoding="utf-8").rstrip()] if files.graph.exists() else []
-    for file in runs:
-        with suppress(CrosstrainError):
-            texts.append(RunRecord.read(file).graph or "")
+    texts += (run.graph for run in map(RunRecord.find, runs) if run and run.graph)
 
     def essence(each: Graph) -> object:
         return each.structure, each.inputs, each.parameters, each.imports

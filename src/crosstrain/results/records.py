@@ -1,6 +1,6 @@
 """The JSON files among a study's results. docs/results.md describes each field."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, ValidationErr
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
-from crosstrain.results.layout import damaged
+from crosstrain.results.layout import Results, RunFiles, damaged
 from crosstrain.sections import Section
 from crosstrain.study.experiments import ObjectiveName
 from crosstrain.study.schema import BackendName, ExperimentConfig, TimingOptions
@@ -52,6 +52,14 @@ class Stored(Record):
             cause = " ".join([*map(str, first["loc"]), first["msg"]])
             raise damaged(path, cause) from None
 
+    @classmethod
+    def find(cls, path: Path) -> Self | None:
+        """Read the record, or return None if it is absent or cannot be read."""
+        try:
+            return cls.read(path)
+        except CrosstrainError:
+            return None
+
 
 def as_written(section: Section) -> dict[str, Any]:
     """A section of a study with every default filled in, in a form that validates again."""
@@ -59,14 +67,14 @@ def as_written(section: Section) -> dict[str, Any]:
 
 
 class Vocabulary(Record):
-    """It identifies a dataset's tokenizer."""
+    """The identity of a dataset's tokenizer."""
 
     kind: Literal["characters", "bytes", "file"]
     size: int
     characters: str | None = None
-    """They are in the order of their ids."""
+    """In the order of their ids."""
     sha256: str | None = None
-    """It is that of tokenizer.json, of which the prepared dataset has a copy."""
+    """The digest of tokenizer.json, of which the prepared dataset has a copy."""
     padding: int | None = None
     """A model is given this id where a text has ended. Running text has none."""
     commit: str | None = None
@@ -86,7 +94,7 @@ class Manifest(Stored):
     class_counts: dict[str, tuple[int, ...]]
     """For train, test and, where there is one, validation. Without classes, each has one count."""
     targets: tuple[str, ...] = ()
-    """They name a regression's values."""
+    """The names of a regression's values."""
     vocabulary: Vocabulary | None = None
     skipped: tuple[str, ...] = ()
     """Each broken image that was left out, with its cause."""
@@ -229,12 +237,12 @@ class RunRecord(Stored):
     tuning: tuple[str, ...] = ()
     """What the `tuned` preset did."""
     attention: tuple[str, ...] = ()
-    """It says how the model's attention was computed in training."""
+    """How the model's attention was computed in training."""
     timing: Timing
     usage: Usage
     marks: tuple[Mark, ...] = ()
     graph: str | None = None
-    """It is an imported model's, which cannot be built again from the study alone."""
+    """An imported model's graph, which cannot be built again from the study alone."""
     finished_at: datetime | None = None
 
     @field_serializer("config")
@@ -263,7 +271,7 @@ class Mistake(Record):
 
 
 class Sample(Record):
-    """A language model continued this prompt. Both are tokens' ids."""
+    """A prompt and a language model's continuation of it, as tokens' ids."""
 
     prompt: tuple[int, ...]
     continuation: tuple[int, ...]
@@ -329,14 +337,14 @@ class ParityRecord(Stored):
 
 
 ORIGINAL = "original"
-"""It is the reference of an import's proof, and the contender that runs the model's own code."""
+"""The reference of an import's proof, and the contender that runs the model's own code."""
 
 
 class HubPin(Stored):
     repository: str
     commit: str
     files: dict[str, str]
-    """It holds each one's SHA-256."""
+    """The SHA-256 of each file."""
 
 
 class Reads(Record):
@@ -365,9 +373,9 @@ class ImportRecord(Stored):
     mixed_tags: str = ""
     """The digest of the tags that count only in a mixed precision."""
     weights: dict[int, str]
-    """It holds the digest of each seed's starting weights."""
+    """The digest of each seed's starting weights."""
     sources: dict[Path, str]
-    """It holds the digest of each local file that the import read."""
+    """The digest of each local file that the import read."""
     reads: Reads = Reads()
     key: str = ""
     """The content key of the job that wrote this record."""
@@ -420,11 +428,11 @@ class RunId(Record):
 class TimingIndex(Record):
     options: TimingOptions
     contenders: dict[str, dict[str, str]]
-    """It holds a key for each experiment and framework. Those that share one are timed once."""
+    """A key for each experiment and framework. Contenders that share one are timed once."""
     stock: dict[str, dict[str, str]] = {}
     """For each `tuned` experiment that compares frameworks, each one's key under `stock`."""
     untimed: dict[str, str] = {}
-    """It says why each other experiment cannot take turns."""
+    """Why each other experiment cannot take turns."""
 
 
 class StudyIndex(Stored):
@@ -435,7 +443,7 @@ class StudyIndex(Stored):
     parity: tuple[tuple[str, str], ...] = ()
     """The (experiment, framework) pairs that have a parity record."""
     imports: dict[str, str] = {}
-    """It holds the key of each experiment's model, where that has an imported layer."""
+    """The key of each experiment's model, where that has an imported layer."""
     command: str
     """Reproduces the study."""
     extends: dict[str, str] = {}
@@ -446,6 +454,12 @@ class StudyIndex(Stored):
     benchmark: int | None = None
     display_names: dict[str, str] = {}
     source: str | None = None
-    """It is the study file's text."""
+    """The study file's text."""
     changes: dict[str, str] = {}
-    """`--set` was given these."""
+    """The values of `--set`."""
+
+
+def run_records(results: Results) -> Iterator[RunRecord]:
+    """Yield the readable records of all stored runs, even those that have left the study."""
+    folders = sorted(results.folder.glob("runs/*/*/seed*"))
+    return filter(None, (RunRecord.find(RunFiles(each).record) for each in folders))

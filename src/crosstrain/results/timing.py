@@ -16,7 +16,7 @@ def stock_name(framework: str) -> str:
 
 
 class Turn(Record):
-    """It is one contender's part of a round."""
+    """One contender's part of a round."""
 
     work: Work
     launch: int
@@ -26,21 +26,21 @@ class Turn(Record):
 
 
 class Timed(Record):
-    """It is all that was measured of one contender."""
+    """All that was measured of one contender."""
 
     key: str
     experiment: str
-    """It is the first of the experiments that share this contender."""
+    """The first of the experiments that share this contender."""
     framework: str
     machine: Machine
     placement: WorkerPlacement
     versions: dict[str, str]
     compile_s: float
-    """The first step took this much longer than a later one."""
+    """How much longer the first step took than a later one."""
     is_cold: bool = False
     """The compilers' disk caches were empty for that step. Version 0.2 did not empty them."""
     kernel_shares: dict[str, float]
-    """Each kind of operation took this share of a profiled step."""
+    """The share of a profiled step that each kind of operation took."""
     turns: tuple[Turn, ...]
 
 
@@ -48,13 +48,13 @@ class TimingRecord(Stored):
     options: TimingOptions
     contenders: tuple[Timed, ...]
     together: bool
-    """It is false where memory was short, so that contenders took turns by launch."""
+    """False where memory was short, so that contenders took turns by launch."""
     foreign_cpu_shares: tuple[float, ...]
-    """Other programs took this share of the cores during each launch's rounds."""
+    """The share of the cores that other programs took during each launch's rounds."""
     one_image: bool = False
     """The job could hold one framework's image only, as a pod does."""
     imports: dict[str, str] = {}
-    """For each contender with an imported model, it is a digest of that model and its source."""
+    """For each contender with an imported model, a digest of that model and its source."""
     finished_at: datetime
 
     @property
@@ -71,7 +71,7 @@ class Check(Record):
 class HealthRecord(Stored):
     checks: tuple[Check, ...]
     product_gflop_per_s: float
-    """It is the best rate of a large float32 matrix product, on all cores or the first GPU."""
+    """The best rate of a large float32 matrix product, on all cores or the first GPU."""
 
 
 def read_timing(results: Results) -> list[TimingRecord]:

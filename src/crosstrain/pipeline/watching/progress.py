@@ -20,10 +20,10 @@ _OTHERS_S = 2
 class Running:
     planned: PlannedJob
     started_at: float | None = None
-    """It is None while the job waits in a scheduler's queue."""
+    """None while the job waits in a scheduler's queue."""
     status: str = ""
     last_status: str = ""
-    """It is the last that was meant for a log, such as an epoch's scores."""
+    """The last status that was meant for a log, such as an epoch's scores."""
     done: int = 0
     total: int = 0
     _first: tuple[float, int] = (0.0, 0)
@@ -77,7 +77,7 @@ class StudyProgress:
                 del self.waiting[each]
 
     def seconds_left(self) -> float | None:
-        """It is None until some run has shown how long training takes."""
+        """Estimate the time left: None until some run has shown how long training takes."""
         now, lengths = self.clock(), {k: fmean(each) for k, each in self._took.items()}
         current: list[float | None] = []
         started = [each for each in self.running.values() if each.started_at is not None]

@@ -19,7 +19,7 @@ class Stop:
         self._jobs: list[psutil.Process] = []
 
     def listen(self) -> None:
-        """It replaces Snakemake's handler, which would wait for the jobs to finish training."""
+        """Replace Snakemake's handler, which would wait for the jobs to finish training."""
         for number in _SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._handle)

@@ -21,7 +21,7 @@ SILENCE_S = 300
 
 
 def duration(seconds: float) -> str:
-    """Round it, since an estimate has no more digits than that."""
+    """Round a duration, since an estimate has no more digits than that."""
     if seconds < 55:
         return f"{max(5, 5 * round(seconds / 5))} s"
     hours, minutes = divmod(round(seconds / 60), 60)
