@@ -20,7 +20,7 @@ from harness.support import (
 )
 
 RUN = "results/tiny/runs/{}/paddle/seed{}/{}"
-RULES = {"environment", "prepare", "model", "check", "train", "evaluate", "report", "all"}
+RULES = {"environment", "prepare", "model", "check", "train", "evaluate", "report", "default"}
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_the_catalogues_commands_run_its_own_study(tmp_path):
     shutil.copytree(REPOSITORY / ".test/config", tmp_path / "config")
     command = [TOOLS / "snakemake", "-s", "workflow/Snakefile", "-c", "2", "-d", tmp_path]
     drawing = run([*command, "--forceall", "--rulegraph"], cwd=REPOSITORY).stdout
-    assert set(labels(drawing)) == RULES | {"probe", "parity"}
+    assert set(labels(drawing)) == RULES - {"default"} | {"all", "probe", "parity"}
     run(command, cwd=REPOSITORY)
     assert [row["status"] for row in read_rows(tmp_path / "results/catalogue/runs.csv")] == [
         "ok"

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -29,9 +29,11 @@ from crosstrain.pipeline.preflight import (
 from crosstrain.pipeline.staleness import FILLING_THE_CACHE, ON_DEMAND, discard_checkpoints
 from crosstrain.pipeline.watching.orphans import tie_jobs_to_this_process
 from crosstrain.pipeline.watching.watcher import Watcher
-from crosstrain.results.layout import Results
+from crosstrain.results.diverged import mark_if_diverged
+from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.stamps import read_stamp, write_stamp
 from crosstrain.scratch import claim, remove_abandoned
+from crosstrain.stages.train import TrainJob
 from crosstrain.timing.table import write_timing_table
 
 
@@ -80,9 +82,7 @@ class Invocation:
             with exiting_on_error(), notices.hinting_at_folder(plan.loaded):
                 if engine.starts_jobs:
                     _lock_working_directory()
-                # Stamping an earlier version's results again would not give these outputs.
-                lacking = (job.stamp for job in jobs if job.lacks_outputs)
-                plan.staleness.force([plan.jobs[each] for each in filter(read_stamp, lacking)])
+                self._complete(plan.jobs[job.stamp] for job in jobs if job.lacks_outputs)
                 announce_plan(
                     plan, scheduled, is_fresh=self._is_fresh, is_dry=not engine.starts_jobs
                 )
@@ -96,6 +96,14 @@ class Invocation:
                 events.listen(jobs, watcher)
                 stack.callback(watcher.conclude)
             yield
+
+    def _complete(self, lacking: Iterable[PlannedJob]) -> None:
+        """Get the outputs that an earlier version's finished jobs did not write."""
+        for planned in (each for each in lacking if read_stamp(each.spec.stamp)):
+            if not isinstance(job := planned.spec.job, TrainJob):
+                self.plan.staleness.force([planned])
+            elif self._engine.starts_jobs:
+                mark_if_diverged(files := RunFiles(job.folder), files.model)
 
     def _prepare(self, scheduled: Collection[PlannedJob]) -> None:
         plan, deployment = self.plan, self.plan.deployment

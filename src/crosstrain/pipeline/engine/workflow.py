@@ -92,8 +92,7 @@ class Engine:
 
     @property
     def has_prefix(self) -> bool:
-        modifier = self._workflow.modifier.path_modifier
-        return bool(modifier.modifies_prefixes)
+        return self._workflow.modifier.path_modifier.replace_prefix("results/") != "results/"
 
     def file_of(self, config: Mapping[str, Any]) -> Path | None:
         """Find the configuration file that Snakemake has parsed into exactly this."""
