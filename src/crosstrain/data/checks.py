@@ -3,14 +3,14 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 from pathlib import Path
 
 import numpy as np
 
 from crosstrain.data.prepared import open_split
 from crosstrain.data.sources.naming import SPLITS, some_of
-from crosstrain.data.sources.source import BLOCK, Source, indices_of
+from crosstrain.data.sources.source import Source, in_blocks
 from crosstrain.errors import CrosstrainError
 from crosstrain.results.records import Manifest
 
@@ -68,8 +68,7 @@ def overlap_warnings(
         known[:] = hashes[earlier]
         known.sort()
         count, first = 0, None
-        for start in range(0, len(hashes[later]), BLOCK):
-            block = hashes[later][start : start + BLOCK]
+        for start, block in in_blocks(hashes[later]):
             found = known[np.searchsorted(known, block).clip(max=len(known) - 1)] == block
             count += int(found.sum())
             if first is None and found.any():
@@ -86,13 +85,11 @@ def overlap_warnings(
 
 def _hashes(examples: np.ndarray, file: Path) -> np.ndarray:
     with file.open("wb") as stream:
-        stream.writelines(
-            hashlib.blake2b(example.data, digest_size=8).digest()
-            for example in np.asarray(examples)
-        )
+        for example in np.asarray(examples):
+            stream.write(hashlib.blake2b(example.data, digest_size=8).digest())
     return np.memmap(file, np.uint64, "r")
 
 
 def _name(source: Source, split: str, position: int) -> str:
-    indices = (index for block in indices_of(source.splits, SPLITS.index(split)) for index in block)
+    indices = chain.from_iterable(source.indices(SPLITS.index(split)))
     return source.rows.name(int(next(islice(indices, position, None))))

@@ -13,8 +13,7 @@ from crosstrain.data.sources.folders import FolderListing
 from crosstrain.data.sources.naming import ListedImage, find_idx_files
 from crosstrain.data.sources.remote import remote_key
 from crosstrain.data.sources.tables.listing import TableListing
-from crosstrain.data.sources.tables.shards import open_tables, shards_of
-from crosstrain.data.sources.tables.withheld import withheld
+from crosstrain.data.sources.tables.shards import open_tables, shards_of, withheld
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import ChangedMeanwhile, sha256_of, write_atomically
 from crosstrain.study.datasets import TABLES, Dataset
@@ -27,7 +26,7 @@ _GROUP = 1000
 SETTLED_NS = 2_500_000_000
 
 Entry = tuple[str, str]
-"""It pairs what a file stands for in the dataset, and its path."""
+"""What a file stands for in the dataset, and its path."""
 
 
 class MissingSource(CrosstrainError):
@@ -35,7 +34,7 @@ class MissingSource(CrosstrainError):
 
 
 def local_path(dataset: Dataset) -> Path:
-    """Where the source's path leads into an archive, this is the archive."""
+    """Return the source's path, or the archive that the path leads into."""
     path = dataset.path or SAMPLES / f"{dataset.sample}.npz"
     if path.exists() or (dataset.source in TABLES and shards_of(path, dataset.source)):
         return path
@@ -56,12 +55,10 @@ def joint_digest(names: Iterable[str], digests: Iterable[str]) -> str:
 
 
 def how_read(dataset: Dataset) -> str:
-    """One source gives other examples under these options. With the usual ones this is empty."""
+    """Spell the options that change which examples a source gives. Defaults are left out."""
     options = {"columns", "encoding", "root", "class_depth"}
-    return (
-        dataset.model_dump_json(include=options, exclude_defaults=True).strip("{}")
-        + dataset.own_split
-    )
+    changed = dataset.model_dump_json(include=options, exclude_defaults=True)
+    return changed.strip("{}") + dataset.own_split
 
 
 def _missing(path: Path) -> MissingSource:
@@ -70,7 +67,7 @@ def _missing(path: Path) -> MissingSource:
 
 
 class Digests:
-    """It remembers digests by size and time, so that unchanged data is not read again."""
+    """Digests, remembered by size and time so that unchanged data is not read again."""
 
     def __init__(self, memo_file: Path) -> None:
         self._file = memo_file
@@ -92,12 +89,10 @@ class Digests:
         return digest
 
     def of_source(self, dataset: Dataset) -> str:
-        """It covers what is read, and not how it is then split, limited or resized."""
+        """Digest what is read, and not how it is then split, limited or resized."""
         if sources := sources_of(dataset):
-            own = (
-                self.of_file(s) if isinstance(s, Path) else self.of_source(s)
-                for s in sources.values()
-            )
+            parts = sources.values()
+            own = (self.of_file(s) if isinstance(s, Path) else self.of_source(s) for s in parts)
             return joint_digest(sources, own)
         if dataset.synthetic:
             return hashlib.sha256(dataset.synthetic.model_dump_json().encode()).hexdigest()
@@ -162,9 +157,8 @@ def _is_one_file(dataset: Dataset) -> bool:
 def _entries(dataset: Dataset) -> Iterator[Entry]:
     path, split = local_path(dataset), dataset.own_split
     if dataset.idx:
-        yield from (
-            ("/".join(key), str(file)) for key, file in sorted(find_idx_files(path).items())
-        )
+        for key, file in sorted(find_idx_files(path).items()):
+            yield "/".join(key), str(file)
     elif dataset.folder:
         yield from _listed(FolderListing(path, dataset.class_depth, split))
     else:
@@ -210,16 +204,13 @@ def _digest(entries: Iterable[Entry]) -> str:
 
 def _content(path: str) -> str | None:
     """Return None for an unreadable file, which preparing reports with the other broken ones."""
-    digest = hashlib.sha256()
-    try:
-        if not os.path.isfile(path):  # noqa: PTH113
-            return None
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+    if os.path.isfile(path):  # noqa: PTH113
+        digest = hashlib.sha256()
+        with suppress(OSError), open(path, "rb", buffering=0) as file:  # noqa: PTH123
             while chunk := file.read(1 << 16):
                 digest.update(chunk)
-    except OSError:
-        return None
-    return digest.hexdigest()
+            return digest.hexdigest()
+    return None
 
 
 def _read_memo(path: Path) -> dict[str, dict[str, str]]:

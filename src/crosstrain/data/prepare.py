@@ -13,7 +13,7 @@ from crosstrain.data.prepared import MANIFEST, READERS, field_file, open_split
 from crosstrain.data.running_text import read_pieces, write_windows
 from crosstrain.data.sources.naming import SPLITS
 from crosstrain.data.sources.readers import Reader
-from crosstrain.data.sources.source import Form, Source, class_counts, indices_of
+from crosstrain.data.sources.source import Form, Source, in_blocks
 from crosstrain.data.tokenizing import Tokenizer, make_tokenizer
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError
@@ -39,7 +39,7 @@ def prepare(
     with drafting(folder) as (draft, scratch):
         reader = Reader(dataset, scratch)
         tidy = reader.as_the_user_knows_it
-        try:
+        with reader.naming_origins():
             if dataset.has_tokens:
                 tokenizer = tokenizer or make_tokenizer(dataset, _texts(reader))
                 tokenizer.save(draft)
@@ -47,9 +47,7 @@ def prepare(
                 manifest = _fill_with_text(draft, reader, tokenizer, like)
             else:
                 source = reader.source(tokenizer, is_regression, trains=like is None)
-                manifest = _fill(draft, scratch, dataset, source, tokenizer, like)
-        except CrosstrainError as error:
-            raise type(error)(tidy(str(error))) from None
+                manifest = _fill(draft, reader, source, tokenizer, like)
         confirm()
         # Progress is read line by line, and a file's name may hold a line break.
         warnings = tuple(" ".join(tidy(each).splitlines()) for each in manifest.warnings)
@@ -93,19 +91,11 @@ def _versions(tokenizer: Tokenizer | None) -> dict[str, str]:
 
 
 def _fill(
-    folder: Path,
-    scratch: Path,
-    dataset: Dataset,
-    source: Source,
-    tokenizer: Tokenizer | None,
-    like: Manifest | None,
+    folder: Path, reader: Reader, source: Source, tokenizer: Tokenizer | None, like: Manifest | None
 ) -> Manifest:
+    dataset, form = reader.dataset, form_of(reader.dataset, like)
     # Before the split is drawn, so that the result is that of a copy without the broken files.
-    broken = (
-        source.rows.find_broken(len(source.labels), form_of(dataset, like))
-        if dataset.skip_broken
-        else {}
-    )
+    broken = source.rows.find_broken(len(source.labels), form) if dataset.skip_broken else {}
     skipped = tuple(f"{source.rows.name(index)}: {cause}" for index, cause in broken.items())
     if len(broken) == len(source.labels):
         raise CrosstrainError(f"every image is broken; the first is {skipped[0]}")
@@ -117,12 +107,12 @@ def _fill(
         source = selection.as_test_split(source, like.classes or source.classes)
     selection.apply_limit(source, dataset.limit)
 
-    counts = {name: class_counts(source, split) for split, name in enumerate(SPLITS)}
+    counts = {name: source.class_counts(split) for split, name in enumerate(SPLITS)}
     totals = {name: int(each.sum()) for name, each in counts.items() if each.any()}
     if like is None and not source.targets:
         checks.refuse_meaningless(source.classes, counts, dataset.class_depth is not None)
     print("preparing " + ", ".join(f"{n:,} {name}" for name, n in totals.items()), flush=True)
-    shape = _write_splits(source, totals, form_of(dataset, like), folder)
+    shape = _write_splits(source, totals, form, folder)
     if like is not None and shape != like.shape:
         raise CrosstrainError(
             f"the examples have shape {shape}, but the model was trained on {like.shape}"
@@ -138,7 +128,7 @@ def _fill(
         versions=_versions(tokenizer),
         floats=floats if open_split(folder, "test").inputs.dtype != np.uint8 else None,
     )
-    warnings = [*source.warnings, *source.rows.losses(trains=like is None)]
+    warnings = [*source.warnings, *source.rows.warnings(trains=like is None)]
     if like is not None and len(manifest.targets) != len(like.targets):
         raise CrosstrainError(
             f"it has {counted(len(manifest.targets), 'target')}, and the model {len(like.targets)}"
@@ -150,7 +140,7 @@ def _fill(
         )
     if like is None:
         warnings += checks.class_warnings(manifest) if manifest.classes else ()
-        warnings += checks.overlap_warnings(folder, manifest, source, scratch)
+        warnings += checks.overlap_warnings(folder, manifest, source, reader.scratch)
     return manifest.model_copy(update={"warnings": tuple(warnings)})
 
 
@@ -168,14 +158,14 @@ def _write_splits(
     source: Source, totals: dict[str, int], form: Form, folder: Path
 ) -> tuple[int, ...]:
     # One pass over all splits, so that every broken image is reported at once.
-    blocks = (block for name in totals for block in indices_of(source.splits, SPLITS.index(name)))
+    blocks = (block for name in totals for block in source.indices(SPLITS.index(name)))
     batches = source.rows.read(blocks, form)
     shape = write_arrays(batches, {field_file(folder, name): n for name, n in totals.items()})
     for name, total in totals.items():
         for field, read in source.fields.items():
-            values = map(read, indices_of(source.splits, SPLITS.index(name)))
+            values = map(read, source.indices(SPLITS.index(name)))
             write_arrays(values, {field_file(folder, name, field): total})
-    if form.channels is None and source.rows.is_grey():
+    if form.channels is None and source.rows.is_grey:
         for name in totals:
             _keep_first_channel(field_file(folder, name))
         return (*shape[:2], 1)
@@ -184,7 +174,6 @@ def _write_splits(
 
 def _keep_first_channel(path: Path) -> None:
     images = np.load(path, mmap_mode="r")
-    step = max(1, (1 << 20) // images[0].size)
     with replacing(path) as grey:
-        planes = (images[at : at + step, ..., :1] for at in range(0, len(images), step))
+        planes = (block[..., :1] for _, block in in_blocks(images, (1 << 20) // images[0].size))
         write_arrays(planes, {grey: len(images)})

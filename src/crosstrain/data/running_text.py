@@ -13,7 +13,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
 
 _PIECE = 1 << 16
-"""This many characters, or tokens, are in memory at once."""
+"""How many characters, or tokens, are in memory at once."""
 
 
 def read_pieces(file: Path, encoding: str | None) -> Iterator[str]:

@@ -11,7 +11,7 @@ from crosstrain.files import replacing
 MAX_CLASSES = 100
 COLUMNS = 10
 CAPTION = 170
-"""The column of names is this many pixels wide."""
+"""The width of the column of names, in pixels."""
 CELL = 72
 GAP = 4
 
@@ -31,9 +31,8 @@ def write_sample_sheet(examples: Examples, classes: tuple[str, ...], file: Path)
         # Spread over the class, since neighbouring files are often one burst of photos.
         picks = np.linspace(0, len(indices) - 1, min(COLUMNS, len(indices))).astype(int)
         for column, index in enumerate(indices[picks]):
-            sheet.paste(
-                _thumbnail(as_bytes(examples.inputs[index])), (CAPTION + column * step, top)
-            )
+            thumbnail = _thumbnail(as_bytes(examples.inputs[index]))
+            sheet.paste(thumbnail, (CAPTION + column * step, top))
     with replacing(file) as scratch:
         sheet.save(scratch, "PNG")
 

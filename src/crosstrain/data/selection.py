@@ -5,16 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from crosstrain.data.sources.naming import SPLITS, in_class_order, some_of
-from crosstrain.data.sources.source import (
-    TEST,
-    TRAIN,
-    UNUSED,
-    VALIDATION,
-    Source,
-    class_counts,
-    indices_of,
-    renumber,
-)
+from crosstrain.data.sources.source import TEST, TRAIN, UNUSED, VALIDATION, Source
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Limit, Split
 
@@ -24,13 +15,13 @@ def without(source: Source, broken: list[int]) -> Source:
     source.splits[broken] = UNUSED
     names = [source.rows.name(index) for index in broken]
     warnings = (*source.warnings, f"broken images skipped: {len(broken):,} ({some_of(names, 3)})")
-    counts = np.sum([class_counts(source, split) for split in range(len(SPLITS))], axis=0)
+    counts = np.sum([source.class_counts(split) for split in range(len(SPLITS))], axis=0)
     emptied = {source.classes[label] for label in source.labels[broken] if not counts[label]}
     if not emptied:
         return replace(source, warnings=warnings)
     left_out = f"empty classes, with only broken images, were left out: {some_of(sorted(emptied))}"
     classes = in_class_order(set(source.classes) - emptied)
-    return replace(_with_classes(source, classes), warnings=(*warnings, left_out))
+    return replace(source.with_classes(classes), warnings=(*warnings, left_out))
 
 
 def as_test_split(source: Source, classes: tuple[str, ...]) -> Source:
@@ -42,23 +33,17 @@ def as_test_split(source: Source, classes: tuple[str, ...]) -> Source:
     source.splits[:] = UNUSED
     source.splits[scored] = TEST
     known = set(classes)
-    counts = zip(source.classes, class_counts(source, TEST), strict=True)
+    counts = zip(source.classes, source.class_counts(TEST), strict=True)
     if unknown := [name for name, count in counts if count and name not in known]:
         raise CrosstrainError(
             f"the model was not trained on {some_of(unknown)}; its classes are "
             f"{some_of(classes, 20)}"
         )
-    return _with_classes(source, classes)
-
-
-def _with_classes(source: Source, classes: tuple[str, ...]) -> Source:
-    numbers = {name: number for number, name in enumerate(classes)}
-    renumber(source.labels, [numbers.get(name, 0) for name in source.classes])
-    return replace(source, classes=classes)
+    return source.with_classes(classes)
 
 
 def fill_missing_splits(source: Source, split: Split) -> None:
-    total = int(class_counts(source, TRAIN).sum())
+    total = int(source.class_counts(TRAIN).sum())
     if not total:
         raise CrosstrainError("the source has no training examples")
     shares = {TEST: split.test, VALIDATION: split.validation}
@@ -73,7 +58,7 @@ def fill_missing_splits(source: Source, split: Split) -> None:
     for target, share in lacking.items():
         if not share:
             continue
-        counts = class_counts(source, TRAIN)
+        counts = source.class_counts(TRAIN)
         quotas = _apportion(max(1, round(share * total)), counts, np.maximum(counts - 1, 0))
         if not quotas.any():
             raise CrosstrainError(
@@ -84,7 +69,7 @@ def fill_missing_splits(source: Source, split: Split) -> None:
 
 def apply_limit(source: Source, limit: Limit) -> None:
     for split, name in enumerate(SPLITS):
-        counts, most = class_counts(source, split), getattr(limit, name)
+        counts, most = source.class_counts(split), getattr(limit, name)
         if most is not None and most < counts.sum():
             # A rare class keeps one example wherever the limit has room for that.
             floor = np.minimum(counts, int(most >= np.count_nonzero(counts)))
@@ -106,14 +91,14 @@ def _move(
     source: Source, origin: int, target: int, quotas: np.ndarray, rng: np.random.Generator
 ) -> None:
     """Move a uniform sample of `quotas[c]` examples of each class c to another split."""
-    counts = class_counts(source, origin)
+    counts = source.class_counts(origin)
     starts = np.cumsum(counts) - counts
     # One flag an example, class after class.
     chosen = np.zeros(counts.sum(), bool)
     for start, count, quota in zip(starts, counts, quotas, strict=True):
         chosen[start : start + quota] = True
         rng.shuffle(chosen[start : start + count])
-    for indices in indices_of(source.splits, origin):
+    for indices in source.indices(origin):
         by_class = indices[np.argsort(source.labels[indices], kind="stable")]
         labels = source.labels[by_class]
         rank = np.arange(len(labels)) - np.searchsorted(labels, labels)

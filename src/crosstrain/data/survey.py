@@ -1,10 +1,9 @@
 """Look at a dataset that no study describes yet, and say how one would read it."""
 
-import json
 import re
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +14,7 @@ from crosstrain.data.running_text import read_pieces
 from crosstrain.data.sources.ambiguities import UnclearLayout
 from crosstrain.data.sources.naming import has_idx_files, split_named
 from crosstrain.data.sources.readers import Reader
-from crosstrain.data.sources.source import TEST, TRAIN, VALIDATION, Form, class_counts
+from crosstrain.data.sources.source import TEST, TRAIN, VALIDATION, Form
 from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES, unread_twin
 from crosstrain.data.tokenizing import Bytes
 from crosstrain.errors import CrosstrainError
@@ -25,20 +24,21 @@ from crosstrain.study.problems import validate
 VALIDATION_SHARE = 0.1
 _EXAMPLES_SEEN = 24
 _TEXT_COLUMNS = ("text", "sentence", "review", "content", "question", "title")
+Kind = Literal["images", "features", "texts", "running text"]
 
 
 @dataclass(frozen=True)
 class Survey:
     options: dict[str, Any]
-    """They are the dataset's, as a study writes them."""
-    kind: Literal["images", "features", "texts", "running text"]
+    """The dataset's options, as a study writes them."""
+    kind: Kind
     examples: int = 0
-    """There are this many to train on."""
+    """How many there are to train on."""
     shapes: frozenset[tuple[int, ...]] = frozenset()
-    """They are those of a few examples."""
+    """The shapes of a few examples."""
     is_regression: bool = False
     validation: float = 0
-    """The share to draw for validation. It is 0 where the source has that split, or too few."""
+    """The share to draw for validation: 0 where the source has that split, or too few."""
 
 
 def survey(path: Path) -> Survey:
@@ -49,10 +49,10 @@ def survey(path: Path) -> Survey:
     try:
         return _examined(options)
     except UnclearLayout as unclear:
-        if not (unclear.readings and unclear.readings[0].is_sure):
+        if not unclear.sure:
             raise
-        events.note(f"it seems that {unclear.readings[0].condition}")
-        return _examined(unclear.readings[0].options)
+        events.note(f"it seems that {unclear.sure.condition}")
+        return _examined(unclear.sure.options)
     except CrosstrainError as error:
         for other in _other_readings(path, options):
             with suppress(CrosstrainError):
@@ -72,10 +72,8 @@ def _likeliest_reading(path: Path) -> dict[str, Any]:
     if any(any(path.glob(f"{levels}*.parquet")) for levels in ("", "*/")):
         return {"parquet": str(path)}
     for source in ("csv", "jsonl"):
-        beside = (
-            each for each in path.glob(f"*/metadata.{source}") if split_named(each.parent.name)
-        )
-        if tables := {str(split_named(each.parent.name)): str(each) for each in sorted(beside)}:
+        beside = sorted(path.glob(f"*/metadata.{source}"))
+        if tables := {split: str(f) for f in beside if (split := split_named(f.parent.name))}:
             return {source: tables}
     return {"folder": str(path)}
 
@@ -106,20 +104,8 @@ def _examined(options: dict[str, Any]) -> Survey:
         return Survey(options, "running text", windows, validation=share)
     with tempfile.TemporaryDirectory() as scratch:
         reader = Reader(dataset, Path(scratch))
-        try:
+        with reader.naming_origins():
             return _of_source(options, reader)
-        except UnclearLayout as error:
-            # What lies in an archive is named through the archive, as a study would name it.
-            named = UnclearLayout(reader.as_the_user_knows_it(str(error)))
-            named.readings = [
-                each._replace(
-                    options=json.loads(reader.as_the_user_knows_it(json.dumps(each.options)))
-                )
-                for each in error.readings
-            ]
-            raise named from None
-        except CrosstrainError as error:
-            raise CrosstrainError(reader.as_the_user_knows_it(str(error))) from None
 
 
 def _of_source(options: dict[str, Any], reader: Reader) -> Survey:
@@ -142,13 +128,10 @@ def _of_source(options: dict[str, Any], reader: Reader) -> Survey:
     if failure and not shapes:
         raise failure
     examples = int((source.splits == TRAIN).sum())
-    found = Survey(options, "images", examples, frozenset(shapes), is_regression)
     # Each class keeps an example to train on, and the test split is drawn first.
-    spare = examples - (1 if is_regression else np.count_nonzero(class_counts(source, TRAIN)))
+    spare = examples - (1 if is_regression else np.count_nonzero(source.class_counts(TRAIN)))
     if TEST not in source.splits:
         spare -= max(1, round(reader.dataset.split.test * examples))
-    if spare > 0 and VALIDATION not in source.splits:
-        found = replace(found, validation=VALIDATION_SHARE)
-    if len(min(shapes)) == 1:
-        return replace(found, kind="texts" if tokenizer else "features")
-    return found
+    share = VALIDATION_SHARE if spare > 0 and VALIDATION not in source.splits else 0
+    kind: Kind = "images" if len(min(shapes)) > 1 else "texts" if tokenizer else "features"
+    return Survey(options, kind, examples, frozenset(shapes), is_regression, share)

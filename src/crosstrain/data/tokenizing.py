@@ -22,17 +22,17 @@ _SETTLED = 256
 class Tokenizer(ABC):
     vocabulary: Vocabulary
     cut = 0
-    """It counts the texts that `row` has cut short."""
+    """How many texts `row` has cut short."""
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray:
-        """No special tokens are added."""
+        """Encode without special tokens."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def decode_both(self, prompt: Sequence[int], continuation: Sequence[int]) -> tuple[str, str]:
-        """They are decoded as one, since the space between them may belong to neither."""
+        """Decode both as one, since the space between them may belong to neither."""
         whole = self.decode([*prompt, *continuation])
         start = self.decode(prompt).rstrip("\ufffd")
         start = start if whole.startswith(start) else ""

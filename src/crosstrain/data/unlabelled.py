@@ -14,8 +14,8 @@ from crosstrain.data.prepare import form_of
 from crosstrain.data.running_text import read_pieces
 from crosstrain.data.sources.arrays import ArrayRows, ExampleArray, Named
 from crosstrain.data.sources.folders import FolderListing
-from crosstrain.data.sources.images import ImageRows, describe_broken
-from crosstrain.data.sources.naming import canonical, some_of
+from crosstrain.data.sources.images import describe_broken, image_files
+from crosstrain.data.sources.naming import some_of
 from crosstrain.data.sources.npz import array_names, map_arrays, map_npy
 from crosstrain.data.sources.source import Form, Rows
 from crosstrain.data.sources.tables.numbers import Numbers
@@ -39,8 +39,7 @@ def read_unlabelled(
     with tempfile.TemporaryDirectory() as scratch:
         for rows, count in _sources(paths, dataset, manifest, Path(scratch)):
             form, indices = form_of(dataset, manifest), np.arange(count)
-            if isinstance(rows, ImageRows):
-                indices = np.delete(indices, _broken(rows, count, form, skips_broken))
+            indices = np.delete(indices, _broken(rows, count, form, skips_broken))
             batches = rows.read([indices], form) if len(indices) else ()
             examples = (each for batch in batches for each in batch)
             for index, example in zip(indices.tolist(), examples, strict=True):
@@ -54,7 +53,7 @@ def read_unlabelled(
                 yield rows.name(index), example
 
 
-def _broken(rows: ImageRows, count: int, form: Form, skips: bool) -> list[int]:
+def _broken(rows: Rows, count: int, form: Form, skips: bool) -> list[int]:
     broken = rows.find_broken(count, form)
     lines = list(describe_broken({rows.name(index): cause for index, cause in broken.items()}))
     if broken and not skips:
@@ -113,16 +112,13 @@ def _sources(
                 raise CrosstrainError(f"{path}: holds no images")
             images += found
         elif dataset.columns.features and path.suffix.lower() in TABLE_SUFFIXES:
-            tables = [_table(path, dataset)]
-            rows = TableRows(tables, Numbers(tables), None, 0)
+            rows = TableRows(Numbers([_table(path, dataset)]))
             yield rows, len(rows.store(scratch / uuid.uuid4().hex, is_regression=True).labels)
         elif path.suffix.lower() in (".npy", ".npz"):
             yield from _images(images)
             images = []
-            array = ExampleArray.of(
-                _as_batch(_array(path, scratch), manifest.shape), dataset.pixel_range
-            )
-            yield ArrayRows([array]), len(array.values)
+            array = _as_batch(_array(path, scratch), manifest.shape)
+            yield ArrayRows([ExampleArray.of(array, dataset.pixel_range)]), len(array.values)
         else:
             images.append(str(path))
     yield from _images(images)
@@ -130,7 +126,7 @@ def _sources(
 
 def _images(paths: list[str]) -> Iterator[tuple[Rows, int]]:
     if paths:
-        yield ImageRows(paths.__getitem__, lambda index: canonical(paths[index])), len(paths)
+        yield image_files(paths.__getitem__), len(paths)
 
 
 def _array(path: Path, scratch: Path) -> Named:

@@ -1,11 +1,10 @@
 """Write `.npy` files a batch at a time, and folders of them that appear whole or not at all."""
 
-import math
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from shutil import disk_usage
 
 import numpy as np
 
@@ -63,17 +62,12 @@ def write_arrays(batches: Iterable[np.ndarray], files: dict[Path, int]) -> tuple
 def _take(batches: Iterator[np.ndarray], rows: int, folder: Path) -> Iterator[np.ndarray]:
     taken = 0
     for batch in batches:
-        if not taken:
-            _check_disk(folder, rows, batch.shape[1:], batch.itemsize)
+        if not taken and (size := rows * batch[0].nbytes) > (free := disk_usage(folder).free):
+            raise CrosstrainError(
+                f"{rows:,} examples of shape {batch.shape[1:]} take {size / 1e9:,.1f} GB, but the "
+                f"disk has {free / 1e9:,.1f} GB free; set a smaller size or a limit, or free some "
+                "space"
+            )
         yield batch
         if (taken := taken + len(batch)) == rows:
             return
-
-
-def _check_disk(folder: Path, rows: int, shape: tuple[int, ...], itemsize: int) -> None:
-    size, free = rows * math.prod(shape) * itemsize, shutil.disk_usage(folder).free
-    if size > free:
-        raise CrosstrainError(
-            f"{rows:,} examples of shape {shape} take {size / 1e9:,.1f} GB, but the disk has "
-            f"{free / 1e9:,.1f} GB free; set a smaller size or a limit, or free some space"
-        )

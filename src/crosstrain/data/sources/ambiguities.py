@@ -12,22 +12,24 @@ from crosstrain.data.sources.masks import images_and_masks
 from crosstrain.data.sources.naming import SPLITS, canonical, some_of, split_hinted
 from crosstrain.data.sources.tables.listing import TableListing
 from crosstrain.data.sources.tables.shards import FORMATS
-from crosstrain.data.sources.tree import Contents, drawn, first_with_images, has_images
+from crosstrain.data.sources.tree import Contents, drawn, first_with_images
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
 
 _TABLE_SUFFIXES = {".csv": "csv", ".tsv": "csv", ".txt": "csv", ".jsonl": "jsonl"}
 _NAMES_TRIED = 8
-_DEEP = 3
-"""Where all images are in folders this far down, any level may be the classes."""
 
 
 class Reading(NamedTuple):
     condition: str
     options: dict[str, Any]
-    """They are a dataset's, as a study writes them."""
+    """A dataset's options, as a study writes them."""
     is_sure: bool = False
-    """`crosstrain init` may choose it, since its user sees the study before it runs."""
+    """`crosstrain init` may choose this reading, since its user sees the study before it runs."""
+
+
+class UnclearLayout(CrosstrainError):
+    sure: Reading | None = None
 
 
 class Ambiguity(NamedTuple):
@@ -35,18 +37,13 @@ class Ambiguity(NamedTuple):
     readings: list[Reading]
     """The likeliest is first."""
 
-
-class UnclearLayout(CrosstrainError):
-    readings: Sequence[Reading] = ()
-
-    @classmethod
-    def of(cls, root: Contents, ambiguity: Ambiguity) -> "UnclearLayout":
-        lines = [f"{root.path}: {ambiguity.cause}", *drawn(root)]
-        for condition, options, _ in ambiguity.readings:
+    def error(self, root: Contents) -> UnclearLayout:
+        lines = [f"{root.path}: {self.cause}", *drawn(root)]
+        for condition, options, _ in self.readings:
             lines += [f"  If {condition}, give the dataset:"]
             lines += [f"      {key}: {as_yaml(value)}" for key, value in options.items()]
-        error = cls("\n".join(lines))
-        error.readings = ambiguity.readings
+        error = UnclearLayout("\n".join(lines))
+        error.sure = next((each for each in self.readings[:1] if each.is_sure), None)
         return error
 
 
@@ -62,23 +59,20 @@ def as_yaml(value: Any) -> str:
 
 
 def class_in_name(file: str) -> str:
-    """It is all that comes before the number, as in cat.12.jpg or great_dane_7.png."""
+    """Take all that comes before the number, as in cat.12.jpg or great_dane_7.png."""
     return canonical(re.split(r"\d", Path(file).stem, maxsplit=1)[0].strip(" ._-("))
 
 
 def shared_subfolders(root: Contents, names: Sequence[str]) -> list[str]:
     """List the folders of images that all of these folders hold, if that is most of theirs."""
-    inner: list[set[str]] = []
-    for name in names:
-        if not has_images(f"{root.path}/{name}", anywhere=False):
-            inner.append(set(root.inside(name).with_images()))
+    inner = [set(root.inside(name).with_images()) for name in names if not root.has_images_in(name)]
     if len(inner) < max(2, len(names) / 2):
         return []
     shared = set.intersection(*inner)
     return sorted(shared) if len(shared) > max(1, min(map(len, inner)) / 2) else []
 
 
-def doubt_about(root: Contents, names: Sequence[str]) -> Ambiguity | None:
+def splits_or_classes(root: Contents, names: Sequence[str]) -> Ambiguity | None:
     """`names` are the folders in `root` that would become classes."""
     shared, few = shared_subfolders(root, names), 1 < len(names) <= len(SPLITS)
     if not shared and not 1 < len(names) <= _NAMES_TRIED:
@@ -104,9 +98,8 @@ def doubt_about(root: Contents, names: Sequence[str]) -> Ambiguity | None:
     if 1 < len(branching) == len(names) <= len(SPLITS):
         largest = sorted(names, key=lambda name: -sum(len(e.names) for e in tops[name].below(1)))
         is_named = len(hints) == len(names) and "train" in hints
-        roles = (
-            hints if is_named else dict(zip(("train", "test", "validation"), largest, strict=False))
-        )
+        by_size = dict(zip(("train", "test", "validation"), largest, strict=False))
+        roles = hints if is_named else by_size
         paths = {split: tops[roles[split]].path for split in SPLITS if split in roles}
         readings.append(Reading("they are splits", {"folder": paths}, is_named))
     if shared:
@@ -121,7 +114,7 @@ def doubt_about(root: Contents, names: Sequence[str]) -> Ambiguity | None:
     return Ambiguity(f"cannot tell whether {listed} are splits or classes, since {cause}", readings)
 
 
-def doubt_about_masks(root: Contents, names: Sequence[str]) -> Ambiguity | None:
+def masks_or_classes(root: Contents, names: Sequence[str]) -> Ambiguity | None:
     if len(names) > _NAMES_TRIED or not (found := images_and_masks(root, names)):
         return None
     images, masks = map(canonical, found)
@@ -132,12 +125,12 @@ def doubt_about_masks(root: Contents, names: Sequence[str]) -> Ambiguity | None:
     )
 
 
-def doubt_about_depth(root: Contents, names: Sequence[str]) -> Ambiguity | None:
-    if len(names) < 2:
+def unclear_depth(root: Contents, names: Sequence[str]) -> Ambiguity | None:
+    """Where all images lie three or more folders down, any level may be the classes."""
+    if len(names) < 2 or any(map(root.has_images_in, names)):
         return None
-    for depth in range(_DEEP - 1):
-        if any(_has_images_at(f"{root.path}/{name}", depth) for name in names):
-            return None
+    if any(top.has_images_in(name) for top in map(root.inside, names) for name in top.folders):
+        return None
     deepest = first_with_images(root.inside(names[0]))
     folders = Path(deepest.path).relative_to(root.path).parts
     example = canonical("/".join([*folders, *deepest.images[:1]]))
@@ -148,16 +141,8 @@ def doubt_about_depth(root: Contents, names: Sequence[str]) -> Ambiguity | None:
         )
         for depth in range(len(folders), 0, -1)
     ]
-    cause = f"all images, such as {example}, lie {_DEEP} or more folders down"
+    cause = f"all images, such as {example}, lie 3 or more folders down"
     return Ambiguity(f"cannot tell which folders are the classes, since {cause}", readings)
-
-
-def _has_images_at(folder: str, depth: int) -> bool:
-    if not depth:
-        return has_images(folder, anywhere=False)
-    return any(
-        _has_images_at(f"{folder}/{each}", depth - 1) for each in Contents.of(folder).folders
-    )
 
 
 def tables_in(root: Contents) -> Iterator[tuple[dict[str, str], list[tuple[str, str]]]]:
@@ -180,10 +165,8 @@ def _by_table(root: Contents, names: Sequence[str]) -> Iterator[Reading]:
             if Path(path).is_relative_to(root.path)
         }
         if len(folders) == 1 and folders < set(names):
-            table = Path(*options.values()).name
-            yield Reading(
-                f'{table} gives the images in "{folders.pop()}" their labels', options, True
-            )
+            table, folder = Path(*options.values()).name, folders.pop()
+            yield Reading(f'{table} gives the images in "{folder}" their labels', options, True)
 
 
 def _by_file_name(tops: dict[str, Contents]) -> Iterator[Reading]:
@@ -194,7 +177,6 @@ def _by_file_name(tops: dict[str, Contents]) -> Iterator[Reading]:
         are_words = all(len(word) > 0 and not word.isupper() for word in own)
         others = [each for other, each in counts.items() if other != name]
         if is_mixed and are_words and all(len(e) <= 1 and own.keys().isdisjoint(e) for e in others):
-            condition = (
-                f'the names in "{name}" start with classes, such as {some_of(sorted(own), 2)}'
-            )
+            examples = some_of(sorted(own), 2)
+            condition = f'the names in "{name}" start with classes, such as {examples}'
             yield Reading(condition, {"folder": tops[name].path, "class_depth": 0}, True)

@@ -46,11 +46,11 @@ def unpack(archive: Path, folder: Path, encoding: str | None = None) -> list[str
     if not is_archive(archive):
         raise CrosstrainError(f"{archive}: expected a folder, or a zip or a tar of one")
     folder.mkdir()
-    writer = _Writer(archive, folder, encoding)
+    writer = _Writer(archive, folder)
     with archive.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     try:
-        (_unzip if is_zip else _untar)(archive, writer)
+        (_unzip if is_zip else _untar)(archive, writer, encoding)
         writer.make_links()
     except UnicodeDecodeError:
         raise CrosstrainError(
@@ -73,10 +73,10 @@ def unpack(archive: Path, folder: Path, encoding: str | None = None) -> list[str
 
 
 class _Writer:
-    def __init__(self, archive: Path, folder: Path, encoding: str | None) -> None:
-        self._archive, self._folder, self.encoding = archive, folder.resolve(), encoding
+    def __init__(self, archive: Path, folder: Path) -> None:
+        self._archive, self._folder = archive, folder.resolve()
         self.doubtful_name = ""
-        self._links: list[tuple[str, str]] = []
+        self.links: list[tuple[str, str]] = []
         self._bytes = self._members = 0
 
     def expect(self, members: int, size: int) -> None:
@@ -96,26 +96,20 @@ class _Writer:
             raise self._escape(name)
         return self._folder / name
 
-    def add_folder(self, name: str) -> None:
-        self.place(name).mkdir(parents=True, exist_ok=True)
-
     def add_file(self, name: str, content: IO[bytes]) -> None:
         path = self.place(name)
         path.parent.mkdir(parents=True, exist_ok=True)
         with content, path.open("wb") as file:
             shutil.copyfileobj(content, file)
 
-    def add_link(self, name: str, target: str) -> None:
-        self._links.append((name, target))
-
     def make_links(self) -> None:
         """Links come last, so that no file is ever written through one."""
-        for name, target in self._links:
+        for name, target in self.links:
             path = self.place(name)
             self._check_inside(path.parent, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(target)
-        for name, target in self._links:
+        for name, target in self.links:
             self._check_inside(self.place(name), f"{name} -> {target}")
 
     def _check_inside(self, path: Path, name: str) -> None:
@@ -129,13 +123,13 @@ class _Writer:
         )
 
 
-def _unzip(archive: Path, writer: _Writer) -> None:
-    with zipfile.ZipFile(archive, metadata_encoding=writer.encoding) as packed:
+def _unzip(archive: Path, writer: _Writer, encoding: str | None) -> None:
+    with zipfile.ZipFile(archive, metadata_encoding=encoding) as packed:
         members = packed.infolist()
         writer.expect(len(members), sum(member.file_size for member in members))
         for member in members:
             name = member.filename
-            if not (member.flag_bits & 0x800 or writer.encoding):
+            if not (member.flag_bits & 0x800 or encoding):
                 try:
                     # macOS writes UTF-8 names without setting the flag that says so.
                     name = name.encode("cp437").decode()
@@ -144,10 +138,10 @@ def _unzip(archive: Path, writer: _Writer) -> None:
             if member.flag_bits & 1:
                 raise CrosstrainError(f"{archive}: needs a password; unpack it yourself")
             if name.endswith(("/", "\\")):
-                writer.add_folder(name)
+                writer.place(name).mkdir(parents=True, exist_ok=True)
             elif stat.S_ISLNK(member.external_attr >> 16):
                 with packed.open(member) as link:
-                    writer.add_link(name, os.fsdecode(link.read(4096)))
+                    writer.links.append((name, os.fsdecode(link.read(4096))))
             else:
                 writer.add_file(name, packed.open(member))
 
@@ -165,19 +159,17 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def _untar(archive: Path, writer: _Writer) -> None:
-    with tarfile.open(
-        archive, tarinfo=_StrictHeader, encoding=writer.encoding or "utf-8"
-    ) as packed:
+def _untar(archive: Path, writer: _Writer, encoding: str | None) -> None:
+    with tarfile.open(archive, tarinfo=_StrictHeader, encoding=encoding or "utf-8") as packed:
         while member := packed.next():
             packed.members.clear()  # type: ignore[attr-defined]
             writer.expect(1, member.size)
             if member.isdir():
-                writer.add_folder(member.name)
+                writer.place(member.name).mkdir(parents=True, exist_ok=True)
             elif member.issym():
-                writer.add_link(member.name, member.linkname)
+                writer.links.append((member.name, member.linkname))
             elif member.islnk():
-                writer.add_link(member.name, str(writer.place(member.linkname)))
+                writer.links.append((member.name, str(writer.place(member.linkname))))
             elif member.isfile() and (content := packed.extractfile(member)):
                 writer.add_file(member.name, content)
         # The compressor's checksum is only compared at the very end.

@@ -7,9 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crosstrain.data.sources.fitting import conform
-from crosstrain.data.sources.naming import SPLITS, canonical
+from crosstrain.data.sources.naming import canonical, in_class_order
 from crosstrain.data.sources.pixel_checks import dimness
-from crosstrain.data.sources.source import BLOCK, Form, Range, Source, Targets, sort_classes
+from crosstrain.data.sources.source import (
+    BLOCK,
+    Form,
+    Range,
+    Rows,
+    Source,
+    Targets,
+    in_blocks,
+    split_numbers,
+)
 from crosstrain.errors import CrosstrainError
 from crosstrain.results.records import Floats
 
@@ -25,13 +34,14 @@ class Named:
     name: str
     values: np.ndarray
 
+    def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
+        return in_blocks(self.values, min(BLOCK, BATCH_VALUES // max(1, self.values[0].size)))
+
 
 @dataclass(frozen=True)
-class ExampleArray:
-    """It holds N×H×W×C values that `low` and `scale` take to 0–255, or N×D features."""
+class ExampleArray(Named):
+    """N×H×W×C values that `low` and `scale` take to 0–255, or N×D features."""
 
-    name: str
-    values: np.ndarray
     scale: float | None = 1.0
     """None if the values are in no range of pixels."""
     low: float = 0.0
@@ -52,7 +62,7 @@ class ExampleArray:
             return cls(name, values)
         ordered = _channels_last(values)
         if pixel_range is not None:
-            _range_of(array)  # It refuses NaN.
+            _range_of(array)  # Refuses NaN.
             low, high = pixel_range
             return cls(name, ordered, 255 / (high - low), low)
         if (scale := _scale_of(array)) is None:
@@ -60,7 +70,7 @@ class ExampleArray:
                 raise _not_pixels(array)
             _check_fits_float32(array)
             return cls(name, ordered, None, floats="as_given")
-        if _fits_bytes(values, scale):
+        if _fits_bytes(array, scale):
             return cls(name, ordered, scale)
         sides = values.shape[1:]
         is_series = len(sides) == 2 and min(sides) < min(_SHORTEST_SIDE, max(sides))
@@ -79,7 +89,7 @@ class ExampleArray:
         if stored == "as_given":
             batch = batch.astype(np.float32)
         elif self.scale is None:
-            raise _not_pixels(Named(self.name, self.values))
+            raise _not_pixels(self)
         elif stored == "scaled":
             batch = (batch.astype(np.float32) - self.low) / (255 / self.scale)
         elif batch.dtype != np.uint8 or (self.low, self.scale) != (0, 1):
@@ -89,15 +99,9 @@ class ExampleArray:
             return batch
         return np.stack([conform(image, form) for image in batch])
 
-    def batches(self, indices: np.ndarray, form: Form) -> Iterator[np.ndarray]:
-        values = max(self.values[0].size, 3 * math.prod(form.size or (1,)))
-        step = max(1, BATCH_VALUES // values)
-        for start in range(0, len(indices), step):
-            yield self.take(indices[start : start + step], form)
 
-
-class ArrayRows:
-    """It numbers several arrays as if they were one."""
+class ArrayRows(Rows):
+    """Several arrays, numbered as if they were one."""
 
     def __init__(self, arrays: Sequence[ExampleArray]) -> None:
         self._arrays = arrays
@@ -106,9 +110,6 @@ class ArrayRows:
     def name(self, index: int) -> str:
         which = int(np.searchsorted(self._starts, index, side="right")) - 1
         return f"{self._arrays[which].name}[{index - self._starts[which]}]"
-
-    def find_broken(self, count: int, form: Form) -> dict[int, str]:
-        return {}
 
     def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
         first = self._arrays[0]
@@ -122,16 +123,13 @@ class ArrayRows:
         for indices in blocks:
             for array, start in zip(self._arrays, self._starts, strict=False):
                 inside = indices[(indices >= start) & (indices < start + len(array.values))]
-                yield from array.batches(inside - start, form)
+                values = max(array.values[0].size, 3 * math.prod(form.size or (1,)))
+                for _, batch in in_blocks(inside - start, BATCH_VALUES // values):
+                    yield array.take(batch, form)
 
-    def losses(self, trains: bool) -> list[str]:
-        wide = [each for each in self._arrays if each.scale == 255 / 65535]
-        wide = [each for each in wide if each.floats != "as_given"]
-        highest = max((_range_of(Named(each.name, each.values))[1] for each in wide), default=0)
-        return list(dimness(int(highest)))
-
-    def is_grey(self) -> bool:
-        return False
+    def warnings(self, trains: bool) -> Iterator[str]:
+        wide = [a for a in self._arrays if a.scale == 255 / 65535 and a.floats != "as_given"]
+        return dimness(int(max((_range_of(each)[1] for each in wide), default=0)))
 
 
 def source_of(
@@ -143,43 +141,46 @@ def source_of(
     arrays = [ExampleArray.of(examples, pixel_range) for examples, _ in pairs.values()]
     floats = _floats_of(arrays)
     arrays = [replace(array, floats=floats) for array in arrays]
-    counts = [len(array.values) for array in arrays]
-    splits = np.repeat(np.array([SPLITS.index(split) for split in pairs], np.uint8), counts)
-    labels = np.zeros(sum(counts), np.int32)
     for examples, given in pairs.values():
         if given.values.shape[:1] != examples.values.shape[:1]:
             raise CrosstrainError(
                 f"{examples.name} has {len(examples.values):,} examples, but {given.name} has "
                 f"shape {given.values.shape}; give one label for each example"
             )
-    corrections = ("values that bytes cannot hold were rounded",) if floats else ()
-    rows, ambiguities = ArrayRows(arrays), tuple(_doubts(arrays))
-    source = Source(
-        ("",), labels, splits, rows, ambiguities, floats=floats, corrections=corrections
-    )
-    if is_regression:
-        return replace(source, targets=_targets([given for _, given in pairs.values()]))
+    splits = split_numbers({split: len(x.values) for split, (x, _) in pairs.items()})
+    rows, warnings = ArrayRows(arrays), tuple(_layout_warnings(arrays))
+    source = Source(("",), np.zeros(len(splits), np.int32), splits, rows, warnings, floats=floats)
+    if floats:
+        source = replace(source, corrections=("values that bytes cannot hold were rounded",))
+    labels = [given for _, given in pairs.values()]
+    return replace(source, targets=_targets(labels)) if is_regression else _labelled(source, labels)
+
+
+def _labelled(source: Source, labels: Sequence[Named]) -> Source:
     numbers: dict[str, int] = {}
     start = 0
-    for _, given in pairs.values():
-        for offset in range(0, len(given.values), step := _rows_per_batch(given.values)):
-            block = _one_label_a_row(given, offset, step)
-            found, inverse = np.unique(block, return_inverse=True)
+    for given in labels:
+        for offset, block in given.blocks():
+            found, inverse = np.unique(_one_label_a_row(given, offset, block), return_inverse=True)
             names = [_class_name(label, given.name) for label in found]
             table = np.array([numbers.setdefault(name, len(numbers)) for name in names])
-            labels[start : start + len(block)] = table[inverse]
+            source.labels[start : start + len(block)] = table[inverse]
             start += len(block)
-    classes = sort_classes(labels, numbers)
-    warnings = (*ambiguities, *_unused_columns(next(iter(pairs.values()))[1], classes))
-    return replace(source, classes=classes, warnings=warnings)
+    columns = np.size(labels[0].values[0])
+    empty = (
+        f'the class "{column}" is empty (no row has a 1 in that column) and is left out'
+        for column in range(columns)
+        if columns > 1 and str(column) not in numbers
+    )
+    source = replace(source, classes=tuple(numbers), warnings=(*source.warnings, *empty))
+    return source.with_classes(in_class_order(numbers))
 
 
 def _floats_of(arrays: Sequence[ExampleArray]) -> Floats | None:
     """Choose one storage for all splits."""
     wanted = {array.floats for array in arrays} - {None}
-    if any(array.scale is None for array in arrays):
-        return "as_given"
-    if wanted == {"as_given"} and all(array.values.dtype != np.uint8 for array in arrays):
+    are_series = wanted == {"as_given"} and all(each.values.dtype != np.uint8 for each in arrays)
+    if are_series or any(array.scale is None for array in arrays):
         return "as_given"
     return "scaled" if wanted else None
 
@@ -205,7 +206,7 @@ def _check_fits_float32(array: Named) -> None:
         raise CrosstrainError(f"{array.name}: holds values too large for float32; rescale them")
 
 
-def _doubts(arrays: Sequence[ExampleArray]) -> Iterator[str]:
+def _layout_warnings(arrays: Sequence[ExampleArray]) -> Iterator[str]:
     first = arrays[0]
     if first.values.ndim == 4 and first.values.shape[3] > 4:
         yield f"{first.name} is read as N×H×W×C, with {first.values.shape[3]} channels"
@@ -214,30 +215,18 @@ def _doubts(arrays: Sequence[ExampleArray]) -> Iterator[str]:
         yield f"the splits use different ranges of pixel values; read {ranges}"
 
 
-def _unused_columns(labels: Named, classes: Sequence[str]) -> Iterator[str]:
-    if labels.values.ndim == 2 and labels.values.shape[1] > 1:
-        for column in sorted(set(map(str, range(labels.values.shape[1]))) - set(classes), key=int):
-            yield f'the class "{column}" is empty (no row has a 1 in that column) and is left out'
-
-
-def _rows_per_batch(values: np.ndarray) -> int:
-    return min(BLOCK, max(1, BATCH_VALUES // max(1, values[0].size)))
-
-
 def _channels_last(values: np.ndarray) -> np.ndarray:
     if values.ndim == 3:
         return values[..., None]
     _, first, middle, last = values.shape
-    if first in (1, 3) and last not in (1, 3):
-        return np.moveaxis(values, 1, 3)
-    is_first = first in (2, 4) and last > 4 and first != middle
+    is_first = first in (1, 3) and last not in (1, 3)
+    is_first |= first in (2, 4) and last > 4 and first != middle
     return np.moveaxis(values, 1, 3) if is_first else values
 
 
 def _range_of(array: Named) -> tuple[float, float]:
     low, high = math.inf, -math.inf
-    for start in range(0, len(array.values), step := _rows_per_batch(array.values)):
-        batch = array.values[start : start + step]
+    for start, batch in array.blocks():
         finite = np.isfinite(batch).reshape(len(batch), -1).all(axis=1)
         if not finite.all():
             raise CrosstrainError(
@@ -265,14 +254,15 @@ def _scale_of(array: Named) -> float | None:
     return None
 
 
-def _fits_bytes(values: np.ndarray, scale: float) -> bool:
+def _fits_bytes(array: Named, scale: float) -> bool:
     """Say whether every value is one of the 256 levels, up to the rounding of its type."""
-    if values.dtype.kind != "f" and scale >= 1:
+    dtype = array.values.dtype
+    if dtype.kind != "f" and scale >= 1:
         return True
     # The bound is relative, or a faint signal around zero would pass for black.
-    precision = 1e-3 if values.dtype.kind == "f" and values.itemsize == 2 else 1e-6
-    for start in range(0, len(values), step := _rows_per_batch(values)):
-        exact = values[start : start + step].astype(np.float64) * scale
+    precision = 1e-3 if dtype.kind == "f" and dtype.itemsize == 2 else 1e-6
+    for _, batch in array.blocks():
+        exact = batch.astype(np.float64) * scale
         levels = np.rint(exact).clip(0, 255)
         if (np.abs(exact - levels) > precision * levels).any():
             return False
@@ -288,8 +278,7 @@ def _not_pixels(array: Named) -> CrosstrainError:
     )
 
 
-def _one_label_a_row(labels: Named, start: int, count: int) -> np.ndarray:
-    block = labels.values[start : start + count]
+def _one_label_a_row(labels: Named, start: int, block: np.ndarray) -> np.ndarray:
     if block.ndim == 1 or block.shape[1:] == (1,):
         return block.reshape(-1)
     if block.ndim != 2 or block.dtype.kind not in "buif":

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-from crosstrain.data.sources.pixel_checks import Loss, Losses
+from crosstrain.data.sources.pixel_checks import PixelLoss, PixelStats
 from crosstrain.data.sources.source import Form, Range
 from crosstrain.wording import counted
 
-# It would print its own line for each file that a message here explains.
+# Pillow would print its own line for each file that a message here explains.
 logging.getLogger(TiffImagePlugin.__name__).disabled = True
 MISSING, EMPTY, DAMAGED = "no such file", "the file is empty", "truncated or damaged"
 UNKNOWN = "not an image, or in a format that cannot be read"
@@ -28,15 +28,6 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 # Not all that Pillow knows: some of its readers start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @dataclass(frozen=True)
@@ -47,12 +38,12 @@ class Broken:
 def decode(
     image: str | bytes,
     form: Form | None = None,
-    losses: Losses | None = None,
+    stats: PixelStats | None = None,
     *,
     quickly: bool = False,
 ) -> np.ndarray | Broken:
     """Return uint8 H×W×1 or H×W×3, from a path or a file's bytes. `quickly` may shrink it."""
-    how = form or Form(), losses or Losses(), quickly
+    how = form or Form(), stats or PixelStats(), quickly
     try:
         if isinstance(image, bytes):
             return _decode(io.BytesIO(image), *how)
@@ -67,7 +58,7 @@ def decode(
         return Broken(str(error.strerror).lower())
 
 
-def _decode(file: IO[bytes], form: Form, losses: Losses, quickly: bool) -> np.ndarray | Broken:
+def _decode(file: IO[bytes], form: Form, stats: PixelStats, quickly: bool) -> np.ndarray | Broken:
     start = file.read(32)
     if not start:
         return Broken(EMPTY)
@@ -76,9 +67,9 @@ def _decode(file: IO[bytes], form: Form, losses: Losses, quickly: bool) -> np.nd
             image = _open(file)
             if quickly:
                 image.draft(None, (1, 1))
-            losses.images += 1
-            losses.counts.update(_unread_parts(image))
-            return _pixels(image, file, form, losses)
+            stats.images += 1
+            stats.counts.update(_unread_parts(image))
+            return _pixels(image, file, form, stats)
     except Image.DecompressionBombError:
         return Broken(f"has more than {MAX_PIXELS:,} pixels, which is the limit; shrink it")
     except UnidentifiedImageError:
@@ -102,7 +93,7 @@ def _open(file: IO[bytes]) -> Image.Image:
 
 
 def _unread_kind(file: IO[bytes], start: bytes) -> str | None:
-    """Name a sound file of a kind that Pillow does not read."""
+    """Describe an undamaged file of a kind that Pillow does not read."""
     way_out = "which cannot be read; save the images as arrays in an `npz`"
     file.seek(0)
     with suppress(Exception), warnings.catch_warnings(action="error"):
@@ -121,17 +112,17 @@ def _unread_kind(file: IO[bytes], start: bytes) -> str | None:
     return None
 
 
-def _unread_parts(image: Image.Image) -> list[Loss]:
+def _unread_parts(image: Image.Image) -> list[PixelLoss]:
     if not isinstance(image, TiffImagePlugin.TiffImageFile):
         return []
-    found = [Loss.BAND] if image.tag_v2.get(ExifTags.Base.ExtraSamples) == (0,) else []
+    found = [PixelLoss.BAND] if image.tag_v2.get(ExifTags.Base.ExtraSamples) == (0,) else []
     if image.is_animated:
         size = image.size
         with suppress(Exception):
             image.seek(1)
             # A smaller page is only a preview.
             if image.size == size:
-                found.append(Loss.PAGES)
+                found.append(PixelLoss.PAGES)
         image.seek(0)
     return found
 
@@ -144,54 +135,57 @@ def _what_it_is(start: bytes) -> str:
     return UNKNOWN
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    try:
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers show a photo whose metadata is damaged as it is stored.
-        return image
-    return image if turn is None else image.transpose(turn)
-
-
-def _pixels(image: Image.Image, file: IO[bytes], form: Form, losses: Losses) -> np.ndarray | Broken:
-    is_deep, kind = _other_byte(image) is not None, image.format
+def _load_upright(image: Image.Image) -> None:
     image.load()
-    image = _upright(image)
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except MemoryError:
+        raise
+    except Exception:  # Viewers show a photo whose metadata is damaged as it is stored.
+        return
+
+
+def _pixels(
+    image: Image.Image, file: IO[bytes], form: Form, stats: PixelStats
+) -> np.ndarray | Broken:
+    is_deep = _other_byte(image) is not None
+    _load_upright(image)
     if is_deep and image.mode == "RGB":
         high = np.asarray(image)
         if form.pixel_range:
-            return _stretched(high * np.uint16(256) + _low_bytes(file), form.pixel_range, losses)
-        losses.highest = max(losses.highest, int(high.max()) * 256 + 255)
+            return _stretched(high * np.uint16(256) + _low_bytes(file), form.pixel_range, stats)
+        stats.highest = max(stats.highest, int(high.max()) * 256 + 255)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)[..., None]
         if form.pixel_range and np.isfinite(values).all():
-            return _stretched(values, form.pixel_range, losses)
-        if image.mode.startswith("I;16") or (image.mode == "I" and kind != "TIFF"):
-            losses.highest = max(losses.highest, int(values.max()))
+            return _stretched(values, form.pixel_range, stats)
+        if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+            stats.highest = max(stats.highest, int(values.max()))
             return ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
         if image.mode == "I" or not (values.min() >= 0 and values.max() <= 1):
             return Broken("signed or 32-bit values of unknown range; set `pixel_range`")
         return np.asarray(np.rint(values * 255), np.uint8)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
-        image = _over_background(image.convert("RGBA"), form, losses)
+        image = _over_background(image.convert("RGBA"), form, stats)
     values = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
-    return _stretched(values, form.pixel_range, losses) if form.pixel_range else values
+    return _stretched(values, form.pixel_range, stats) if form.pixel_range else values
 
 
-def _over_background(image: Image.Image, form: Form, losses: Losses) -> Image.Image:
+def _over_background(image: Image.Image, form: Form, stats: PixelStats) -> Image.Image:
     """What lies under a transparent pixel is arbitrary, and no viewer shows it."""
     shown = Image.alpha_composite(Image.new("RGBA", image.size, form.background), image)
     opacities = image.getchannel("A").histogram()
     if max(opacities) < sum(opacities) and shown.getcolors(1):
-        losses.counts[Loss.BLANK] += 1
+        stats.counts[PixelLoss.BLANK] += 1
     elif sum(opacities[1:-1]) > sum(opacities) / 2:
-        losses.counts[Loss.TRANSPARENCY] += 1
+        stats.counts[PixelLoss.TRANSPARENCY] += 1
     return shown
 
 
-def _stretched(values: np.ndarray, pixel_range: Range, losses: Losses) -> np.ndarray:
+def _stretched(values: np.ndarray, pixel_range: Range, stats: PixelStats) -> np.ndarray:
     low, high = pixel_range
-    losses.counts[Loss.CLIPPED] += int(((values < low) | (values > high)).mean() > 0.5)
+    stats.counts[PixelLoss.CLIPPED] += int(((values < low) | (values > high)).mean() > 0.5)
     return np.rint((values - float(low)) * (255 / (high - low))).clip(0, 255).astype(np.uint8)
 
 
@@ -210,5 +204,5 @@ def _other_byte(image: Image.Image) -> list[Any] | None:
 def _low_bytes(file: IO[bytes]) -> np.ndarray:
     image: Any = _open(file)
     image.tile = _other_byte(image)
-    image.load()
-    return np.asarray(_upright(image))
+    _load_upright(image)
+    return np.asarray(image)

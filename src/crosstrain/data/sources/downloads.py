@@ -10,21 +10,14 @@ from urllib.parse import unquote, urlsplit
 import requests
 import urllib3
 
-from crosstrain import events
+from crosstrain import events, files
 from crosstrain.data.sources.remote import DOWNLOADED_FILE, download_folder
 from crosstrain.errors import CrosstrainError
-from crosstrain.files import (
-    cache_root,
-    describe_download,
-    explaining_full_disk,
-    replacing,
-    sha256_of,
-)
 from crosstrain.locks import hold, locked
 from crosstrain.study.datasets import Dataset
 
 PAUSES = (0.5, 1.0, 2.0, 4.0)
-"""These seconds precede each retry. An attempt that gets further than any before resets them."""
+"""Seconds before each retry. An attempt that gets further than any before resets them."""
 _TIMEOUTS = (15, 60)
 
 
@@ -40,18 +33,17 @@ def fetch(dataset: Dataset) -> None:
     hold(folder)
     if folder.is_dir():
         return
-    with locked(folder), explaining_full_disk(folder):
+    with locked(folder), files.explaining_full_disk(folder):
         if folder.is_dir():
             return
         part = folder.with_name(f"{folder.name}.part")
-        by_hand = cache_root() / "downloads" / "manual" / _file_name(dataset.url)
-        for copy in (by_hand, dataset.path):
-            if copy.is_file() and sha256_of(copy) == dataset.sha256:
-                shutil.copyfile(copy, part)
-                break
+        by_hand = files.cache_root() / "downloads" / "manual" / _file_name(dataset.url)
+        copies = filter(Path.is_file, (by_hand, dataset.path))
+        if copy := next((each for each in copies if files.sha256_of(each) == dataset.sha256), None):
+            shutil.copyfile(copy, part)
         else:
             _download_or_explain(dataset.url, dataset.sha256, part, by_hand)
-        with replacing(folder) as draft:
+        with files.replacing(folder) as draft:
             draft.mkdir()
             part.rename(draft / DOWNLOADED_FILE)
 
@@ -75,7 +67,7 @@ def download(url: str, sha256: str, part: Path) -> None:
     while True:
         try:
             _receive(url, part)
-            if (found := sha256_of(part)) == sha256:
+            if (found := files.sha256_of(part)) == sha256:
                 return
             # Once may be a stale part, or a connection that closed without a stated length.
             mismatches += 1
@@ -132,10 +124,9 @@ def _trusted() -> str | bool:
 def _save(response: requests.Response, part: Path, start: int) -> None:
     length = response.headers.get("Content-Length", "")
     if length.isdecimal():
-        events.note(describe_download(int(length), part.parent))
-    progress = events.Progress(
-        "downloaded", start + int(length) if length.isdecimal() else None, "MB", 10**6
-    )
+        events.note(files.describe_download(int(length), part.parent))
+    total = start + int(length) if length.isdecimal() else None
+    progress = events.Progress("downloaded", total, "MB", 10**6)
     progress.done = start
     # The raw stream, since some servers call a .tar.gz "gzip-encoded", which would unpack it.
     chunk = response.raw.read(256, decode_content=False)

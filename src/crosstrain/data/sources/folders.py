@@ -4,36 +4,20 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
-from crosstrain.data.sources.ambiguities import (
-    Ambiguity,
-    Reading,
-    UnclearLayout,
-    class_in_name,
-    doubt_about,
-    doubt_about_depth,
-    doubt_about_masks,
-    shared_subfolders,
-    tables_in,
-)
-from crosstrain.data.sources.naming import (
-    SPLITS,
-    ListedImage,
-    canonical,
-    in_class_order,
-    is_image_name,
-    some_of,
-    split_named,
-)
-from crosstrain.data.sources.tree import MAX_DEPTH, Contents, has_images
+from crosstrain.data.sources import ambiguities, naming
+from crosstrain.data.sources.ambiguities import Ambiguity, Reading, class_in_name
+from crosstrain.data.sources.naming import SPLITS, ListedImage, canonical, some_of, split_named
+from crosstrain.data.sources.tree import MAX_DEPTH, Contents
 from crosstrain.errors import CrosstrainError
 
 _LAYOUT = "expected train/<class>/* and test/<class>/*, or just <class>/*"
 _MASKS = re.compile(r"(?i).*(mask|segment|annotation|label)")
 
 Classes = dict[str, list[str]]
-"""It holds each class's folders."""
+"""Each class's folders."""
 
 
 class FolderListing:
@@ -61,16 +45,14 @@ class FolderListing:
         root, filled = self._entered(), defaultdict[str, set[str]](set)
         layout = self._layout(root)
         for split in filter(layout.__contains__, SPLITS):
-            for label in in_class_order(layout[split]):
-                for path in (
-                    p for folder in layout[split][label] for p in self.images_under(folder)
-                ):
+            for label in naming.in_class_order(layout[split]):
+                for path in chain.from_iterable(map(self.images_under, layout[split][label])):
                     if not (own := label or class_in_name(path)):
                         raise CrosstrainError(f"{path}: no class comes before its name's number")
                     filled[split].add(own)
                     yield ListedImage(split, own, path)
         if ambiguity := self._meaningless(root, filled):
-            raise UnclearLayout.of(root, ambiguity)
+            raise ambiguity.error(root)
         if empty := sorted(set().union(*layout.values()) - {""}.union(*filled.values())):
             self._notes.append(f"empty classes, with no image, were left out: {some_of(empty)}")
 
@@ -85,7 +67,7 @@ class FolderListing:
         for name in contents.names:
             if name in contents.folders:
                 yield from self.images_under(f"{folder}/{name}", (*above, real))
-            elif is_image_name(name):
+            elif naming.is_image_name(name):
                 yield f"{folder}/{name}"
             else:
                 self._strays += 1
@@ -110,22 +92,18 @@ class FolderListing:
         if self._depth is not None:
             return self._at_depth(root, splits, self._depth)
         if splits is None and (turned := self._classes_then_splits(root)):
-            if ambiguity := doubt_about_masks(root, root.with_images()):
-                raise UnclearLayout.of(root, ambiguity)
+            if ambiguity := ambiguities.masks_or_classes(root, root.with_images()):
+                raise ambiguity.error(root)
             return turned
-        return {
-            split: self._classes(root, each) for split, each in (splits or {"train": root}).items()
-        }
+        splits = splits or {"train": root}
+        return {split: self._classes(root, each) for split, each in splits.items()}
 
     def _at_depth(
         self, root: Contents, splits: dict[str, Contents] | None, depth: int
     ) -> dict[str, Classes]:
-        """Where the splits have no folders that deep, it is counted from above them."""
-        for parents, levels in (
-            (splits, depth),
-            (splits, max(1, depth - 1)),
-            ({"train": root}, depth),
-        ):
+        """Count `depth` from the splits or, where they have no folders that deep, from above."""
+        attempts = (splits, depth), (splits, max(1, depth - 1)), ({"train": root}, depth)
+        for parents, levels in attempts:
             layout: dict[str, Classes] = defaultdict(lambda: defaultdict(list))
             for split, contents in (parents or {}).items():
                 for folder in contents.below(levels - 1) if levels else ():
@@ -161,17 +139,17 @@ class FolderListing:
     def _classes_then_splits(self, root: Contents) -> dict[str, Classes] | None:
         layout: dict[str, Classes] = defaultdict(lambda: defaultdict(list))
         for name in root.with_images():
-            if has_images(path := f"{root.path}/{name}", anywhere=False):
+            if root.has_images_in(name):
                 return None
             for inner in root.inside(name).with_images():
                 if (split := split_named(inner)) is None:
                     return None
-                layout[split][canonical(name)].append(f"{path}/{inner}")
+                layout[split][canonical(name)].append(f"{root.path}/{name}/{inner}")
         return layout if len(layout) > 1 and len(layout.get("train", ())) > 1 else None
 
     def _classes(self, root: Contents, contents: Contents) -> Classes:
         classes, names = self._folders_in(contents), contents.with_images()
-        shared = shared_subfolders(contents, names)
+        shared = ambiguities.shared_subfolders(contents, names)
         masks = list(filter(_MASKS.match, shared))
         if masks and [name.lower() for name in shared if name not in masks] == ["images"]:
             self._notes.append(
@@ -184,9 +162,9 @@ class FolderListing:
                 for name, paths in classes.items()
             }
         if ambiguity := (
-            doubt_about(contents, names)
-            or doubt_about_masks(contents, names)
-            or doubt_about_depth(contents, names)
+            ambiguities.splits_or_classes(contents, names)
+            or ambiguities.masks_or_classes(contents, names)
+            or ambiguities.unclear_depth(contents, names)
         ):
             if contents is not root or self._split:
                 # The splits are known, so it is only a matter of how deep the classes lie.
@@ -197,8 +175,9 @@ class FolderListing:
                     if "class_depth" in each.options
                 ]
                 ambiguity = Ambiguity(ambiguity.cause, readings)
-            raise UnclearLayout.of(root, ambiguity)
-        if _hold_only_groups(contents, names):
+            raise ambiguity.error(root)
+        are_groups = len(names) > 1 and not any(map(contents.has_images_in, names))
+        if are_groups and any(len(contents.inside(name).with_images()) > 1 for name in names):
             self._notes.append(
                 f"the classes are {some_of(list(map(canonical, names)), 3)}, which hold only "
                 "further folders; `class_depth: 2` takes those, and `class_depth: 1` confirms this"
@@ -234,7 +213,7 @@ class FolderListing:
         readings = [
             Reading(f"{Path(*options.values()).name} has the labels", options, True)
             for folder in (root, *(root.inside(each) for each in sorted(root.folders)[:3]))
-            for options, _ in tables_in(folder)
+            for options, _ in ambiguities.tables_in(folder)
         ]
         train = next((f"{path}/{n}" for n in root.folders if split_named(n) == "train"), path)
         if alien and len(trained) > 1:
@@ -255,12 +234,6 @@ class FolderListing:
         return Ambiguity(cause, readings)
 
 
-def _hold_only_groups(root: Contents, names: list[str]) -> bool:
-    if any(has_images(f"{root.path}/{name}", anywhere=False) for name in names):
-        return False
-    return len(names) > 1 and any(len(root.inside(name).with_images()) > 1 for name in names)
-
-
 def _are_splits(root: Contents, named: list[str]) -> bool:
     """Tell splits from classes: a set of vehicles has a class that is called train."""
     if not named or root.folders == set(named):
@@ -272,7 +245,7 @@ def _are_splits(root: Contents, named: list[str]) -> bool:
 
 
 def _refuse_dangling_links(contents: Contents) -> None:
-    """Such a link may be a whole class or split, on a share that is not mounted."""
+    """A dangling link may be a whole class or split, on a share that is not mounted."""
     for name in contents.names:
-        if not is_image_name(name) and not (path := Path(contents.path, name)).exists():
+        if not naming.is_image_name(name) and not (path := Path(contents.path, name)).exists():
             raise CrosstrainError(f"{path}: a link to nothing; mend or remove it")

@@ -3,21 +3,22 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from crosstrain import events
-from crosstrain.data.sources.blobs import Blobs, write_blobs
+from crosstrain.data.sources.blobs import Blobs, store_examples
 from crosstrain.data.sources.decoding import DAMAGED, EMPTY, MISSING, UNKNOWN, Broken, decode
 from crosstrain.data.sources.fitting import conform
 from crosstrain.data.sources.naming import ListedImage, canonical
 from crosstrain.data.sources.parallel import in_parallel
-from crosstrain.data.sources.pixel_checks import Loss, Losses
-from crosstrain.data.sources.source import Form, Labelling, Source
+from crosstrain.data.sources.pixel_checks import PixelLoss, PixelStats
+from crosstrain.data.sources.source import Form, Rows, Source
 from crosstrain.errors import CrosstrainError
 from crosstrain.wording import counted
 
@@ -28,24 +29,19 @@ _CHUNK_PIXELS = 1 << 19
 _Chunk = list[tuple[int, str | bytes]]
 
 
-@dataclass(frozen=True)
-class _Decoded:
-    count: int
+class _Decoded(NamedTuple):
+    size: int
     images: np.ndarray | None
-    """It is None unless all are readable and of the size that is wanted."""
+    """None unless all are readable and of the size that is wanted."""
     broken: dict[int, str]
     other_sizes: dict[int, tuple[int, ...]]
-    any_stored_grey: bool
-    any_colour: bool
-    losses: Losses
+    stats: PixelStats
 
 
-class ImageRows:
+class ImageRows(Rows):
     def __init__(self, image: Callable[[int], str | bytes], name: Callable[[int], str]) -> None:
         """`image` gives an example's path, or the bytes of its file."""
-        self._image, self._name = image, name
-        self._any_stored_grey = self._any_colour = False
-        self._losses = Losses()
+        self._image, self._name, self._stats = image, name, PixelStats()
 
     def name(self, index: int) -> str:
         return self._name(index)
@@ -53,9 +49,8 @@ class ImageRows:
     def find_broken(self, count: int, form: Form) -> dict[int, str]:
         progress = events.Progress("checked", count, "images")
         broken: dict[int, str] = {}
-        for done, causes in in_parallel(
-            partial(_check, form), self._chunks([range(count)], _CHUNK_IMAGES)
-        ):
+        chunks = self._chunks([range(count)], _CHUNK_IMAGES)
+        for done, causes in in_parallel(partial(_check, form), chunks):
             broken |= causes
             progress.advance(done)
         return broken
@@ -70,14 +65,14 @@ class ImageRows:
         broken: dict[int, str] = {}
         odd: tuple[int, tuple[int, ...]] | None = None
         for done in in_parallel(work, self._chunks(chain([first], blocks), per_chunk)):
-            progress.advance(done.count)
+            progress.advance(done.size)
             broken |= done.broken
             odd = odd or next(iter(done.other_sizes.items()), None)
-            self._any_stored_grey |= done.any_stored_grey
-            self._any_colour |= done.any_colour
-            self._losses.add(done.losses)
+            self._stats.add(done.stats)
             if done.images is not None and not broken and not odd:
                 yield done.images
+        # WebP and palettes store grey as colour, so a few such files do not make a set coloured.
+        self.is_grey = self._stats.any_stored_grey and not self._stats.any_colour
         problems = list(describe_broken({self.name(index): e for index, e in broken.items()}))
         if broken and len(broken) < progress.done:
             problems.append(
@@ -93,12 +88,8 @@ class ImageRows:
         if problems:
             raise CrosstrainError("\n".join(problems))
 
-    def losses(self, trains: bool) -> list[str]:
-        return list(self._losses.warnings(trains))
-
-    def is_grey(self) -> bool:
-        # WebP and palettes store grey as colour, so a few such files do not make a set coloured.
-        return self._any_stored_grey and not self._any_colour
+    def warnings(self, trains: bool) -> Iterator[str]:
+        return self._stats.warnings(trains)
 
     def _first_size(self, indices: np.ndarray, form: Form) -> tuple[int, tuple[int, int]]:
         for index in map(int, indices):
@@ -133,39 +124,30 @@ def _check(form: Form, chunk: _Chunk) -> tuple[int, dict[int, str]]:
 
 
 def _decode_all(form: Form, size: tuple[int, int], chunk: _Chunk) -> _Decoded:
-    images, broken, other_sizes, any_stored_grey = [], {}, {}, False
-    losses = Losses()
+    images, broken, other_sizes, stats = [], {}, {}, PixelStats()
     for index, image in chunk:
-        pixels = decode(image, form, losses)
+        pixels = decode(image, form, stats)
         if isinstance(pixels, Broken):
             broken[index] = pixels.cause
         elif form.size is None and pixels.shape[:2] != size:
             other_sizes[index] = pixels.shape[:2]
         else:
-            any_stored_grey |= pixels.shape[2] == 1
+            stats.any_stored_grey |= pixels.shape[2] == 1
             images.append(conform(pixels, form))
             stretch = pixels.shape[0] * size[1] / (pixels.shape[1] * size[0])
-            losses.counts[Loss.CROP] += form.fit == "crop" and not 0.5 <= stretch <= 2
+            stats.counts[PixelLoss.CROP] += form.fit == "crop" and not 0.5 <= stretch <= 2
     batch = np.stack(images) if len(images) == len(chunk) else None
-    any_colour = batch is not None and bool((batch != batch[..., :1]).any())
-    return _Decoded(len(chunk), batch, broken, other_sizes, any_stored_grey, any_colour, losses)
+    stats.any_colour = batch is not None and bool((batch != batch[..., :1]).any())
+    return _Decoded(len(chunk), batch, broken, other_sizes, stats)
+
+
+def image_files(path: Callable[[int], str]) -> ImageRows:
+    return ImageRows(path, lambda index: canonical(path(index)))
 
 
 def source_of_files(listed: Iterable[ListedImage], scratch: Path) -> Source:
-    labelling = Labelling()
+    def rows(paths: Blobs) -> ImageRows:
+        return image_files(lambda index: os.fsdecode(paths[index]))
 
-    def paths() -> Iterator[bytes]:
-        for image in listed:
-            labelling.add(image.split, image.label)
-            yield os.fsencode(image.path)
-
-    write_blobs(scratch / "paths", paths())
-    stored = Blobs(scratch / "paths")
-
-    def path(index: int) -> str:
-        return os.fsdecode(stored[index])
-
-    def name(index: int) -> str:
-        return canonical(path(index))
-
-    return labelling.source(ImageRows(path, name))
+    examples = ((image.split, image.label, os.fsencode(image.path)) for image in listed)
+    return store_examples(examples, scratch / "paths", rows)

@@ -40,7 +40,7 @@ def read_npz(
         )
     arrays = map_arrays(path, found.values(), scratch)
     pairs = {split: (arrays[found[split, "x"]], arrays[found[split, "y"]]) for split in splits}
-    filled = {split: (x, y) for split, (x, y) in pairs.items() if not _is_empty(x, y)}
+    filled = {s: xy for s, xy in pairs.items() if any(a.values.shape[:1] != (0,) for a in xy)}
     return source_of(filled or pairs, is_regression, pixel_range)
 
 
@@ -51,16 +51,12 @@ def _plain_role(name: str) -> tuple[str, str] | None:
 
 
 def _usual_role(name: str) -> tuple[str, str] | None:
-    """It reads names such as train_images, valLabels or just labels."""
+    """Read names such as train_images, valLabels or just labels."""
     words = words_of(name)
     kinds = [_KINDS[word] for word in words if word in _KINDS]
     others = [word for word in words if word not in _KINDS] or ["train"]
     split = split_named(others[0])
     return (split, kinds[0]) if split and len(kinds) == len(others) == 1 else None
-
-
-def _is_empty(*arrays: Named) -> bool:
-    return all(array.values.shape[:1] == (0,) for array in arrays)
 
 
 def array_names(path: Path) -> list[str]:

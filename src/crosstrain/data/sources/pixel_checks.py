@@ -12,7 +12,7 @@ _NARROW_BITS = 14
 _AS_ARRAYS = "to keep all of it, save the images as N×H×W×C arrays in an `npz`"
 
 
-class Loss(Enum):
+class PixelLoss(Enum):
     PAGES = f"only the first of several pages (channels or slices) is read; {_AS_ARRAYS}"
     BAND = f"a fourth band is left out; {_AS_ARRAYS}"
     TRANSPARENCY = (
@@ -25,27 +25,31 @@ class Loss(Enum):
 
 
 @dataclass
-class Losses:
+class PixelStats:
     images: int = 0
-    counts: Counter[Loss] = field(default_factory=Counter)
+    counts: Counter[PixelLoss] = field(default_factory=Counter)
     highest: int = 0
-    """It is the largest value in 16-bit images that were scaled from their whole range."""
+    """The largest value in 16-bit images that were scaled from their whole range."""
+    any_stored_grey: bool = False
+    any_colour: bool = False
 
-    def add(self, other: "Losses") -> None:
+    def add(self, other: "PixelStats") -> None:
         self.images += other.images
         self.counts += other.counts
         self.highest = max(self.highest, other.highest)
+        self.any_stored_grey |= other.any_stored_grey
+        self.any_colour |= other.any_colour
 
     def warnings(self, trains: bool) -> Iterator[str]:
-        """A few odd images are to be expected, so it takes over a tenth of them.
+        """Report losses in over a tenth of the images, since a few odd ones are to be expected.
 
         Images that a model `trains` on are refused where next to nothing is left of them.
         """
         found = dict.fromkeys(dimness(self.highest), True)
-        for loss in Loss:
+        for loss in PixelLoss:
             if self.counts[loss] > self.images / 10:
                 text = f"in {self.counts[loss]:,} of {self.images:,} images, {loss.value}"
-                found[text] = loss is Loss.BLANK
+                found[text] = loss is PixelLoss.BLANK
         for text, is_ruinous in found.items():
             if is_ruinous and trains:
                 raise CrosstrainError(text)

@@ -1,27 +1,31 @@
 """Find a dataset's files, unpacking them where needed, and hand them to their reader."""
 
 import hashlib
+import json
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
 from crosstrain.data.digests import local_path
+from crosstrain.data.sources.ambiguities import UnclearLayout
 from crosstrain.data.sources.archives import is_archive, unpack
 from crosstrain.data.sources.folders import FolderListing
 from crosstrain.data.sources.idx import read_idx
 from crosstrain.data.sources.images import source_of_files
-from crosstrain.data.sources.naming import canonical, is_junk, some_of, split_named
+from crosstrain.data.sources.naming import canonical, some_of, split_named
 from crosstrain.data.sources.npz import array_names, read_npz
 from crosstrain.data.sources.remote import DOWNLOADED_FILE, download_folder
 from crosstrain.data.sources.source import Source
 from crosstrain.data.sources.synthetic import draw_synthetic
 from crosstrain.data.sources.tables.listing import TableListing
 from crosstrain.data.sources.tables.reading import read_tables
-from crosstrain.data.sources.tables.shards import open_tables, shards_of
+from crosstrain.data.sources.tables.shards import open_tables, shards_of, withheld
 from crosstrain.data.sources.tables.table import Table
-from crosstrain.data.sources.tables.withheld import withheld
 from crosstrain.data.sources.tfds_export import read_export
+from crosstrain.data.sources.tree import Contents
 from crosstrain.data.tokenizing import Tokenizer
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import sha256_of
@@ -34,7 +38,7 @@ class Reader:
     dataset: Dataset
     scratch: Path
     _origins: dict[Path, str] = field(default_factory=dict)
-    """It holds the user's name for each file or folder that only crosstrain sees."""
+    """The user's name for each file or folder that only crosstrain sees."""
     _warnings: list[str] = field(default_factory=list)
     _left_out: dict[Path, str] = field(default_factory=dict)
     """The split of each shard that has no labels."""
@@ -83,6 +87,18 @@ class Reader:
             text = text.replace(str(place), origin).replace(canonical(str(place)), origin)
         return text
 
+    @contextmanager
+    def naming_origins(self) -> Iterator[None]:
+        """Rewrite an error, and any reading that it offers, with `as_the_user_knows_it`."""
+        try:
+            yield
+        except CrosstrainError as error:
+            error.args = (self.as_the_user_knows_it(str(error)),)
+            if isinstance(error, UnclearLayout) and error.sure:
+                options = json.loads(self.as_the_user_knows_it(json.dumps(error.sure.options)))
+                error.sure = error.sure._replace(options=options)
+            raise
+
     def _source(self, tokenizer: Tokenizer | None, is_regression: bool, trains: bool) -> Source:
         dataset, scratch = self.dataset, self.scratch
         if dataset.synthetic:
@@ -91,7 +107,7 @@ class Reader:
             return read_export(_downloaded(dataset))
         if dataset.source in TABLES:
             tables = self.tables(trains)
-            return read_tables(tables, dataset, scratch, tokenizer, is_regression, self._left_out)
+            return read_tables(tables, scratch, tokenizer, is_regression, self._left_out)
         if dataset.source in ("npz", "sample"):
             return read_npz(self.locate(dataset), scratch, is_regression, dataset.pixel_range)
         paths = {split: self.locate(part) for split, part in dataset.parts.items()}
@@ -140,17 +156,12 @@ class Reader:
                 if _is_there(path, part):
                     return path
         # After a mistyped path, an archive of several datasets must not become one class each.
-        is_one_dataset = all(
-            split_named(path.name) or not path.is_dir() or not any(map(Path.is_dir, _visible(path)))
-            for path in _visible(roots[-1])
-        )
-        if (
-            part.source in ("folder", "idx")
-            and "" in self.dataset.parts
-            and (is_one_dataset or wanted.suffix)
-        ):
+        top = Contents.of(str(roots[-1]))
+        is_one_dataset = all(split_named(n) or not top.inside(n).folders for n in top.folders)
+        is_whole_folder = part.source in ("folder", "idx") and "" in self.dataset.parts
+        if is_whole_folder and (is_one_dataset or wanted.suffix):
             return unpacked
-        names = some_of([path.name for path in _visible(roots[-1])], 10)
+        names = some_of(sorted(top.names), 10)
         raise CrosstrainError(f"{file}: has no {wanted}; it holds {names or 'nothing'}")
 
 
@@ -165,12 +176,8 @@ def _downloaded(dataset: Dataset) -> Path:
     return folder
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_junk(path.name))
-
-
 def _unwrapped(folder: Path) -> list[Path]:
     """List the folder, and each below it that is all that the last one holds."""
-    inside = _visible(folder)
+    inside = [folder / name for name in Contents.of(str(folder)).names]
     is_wrapper = len(inside) == 1 and inside[0].is_dir() and not inside[0].is_symlink()
     return [folder, *(_unwrapped(inside[0]) if is_wrapper else [])]

@@ -1,13 +1,13 @@
 """What every reader gives: labelled examples in the source's own order, not yet decoded."""
 
-from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from crosstrain.data.sources.naming import SPLITS, in_class_order
+from crosstrain.data.sources.naming import SPLITS
 from crosstrain.graph.graph import LABELS
 from crosstrain.results.records import Floats
 
@@ -20,7 +20,7 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class Form:
-    """Examples are converted to this. None leaves that to the data."""
+    """The size, channels and range to convert examples to. None leaves one to the data."""
 
     size: tuple[int, int] | None = None
     fit: str = "stretch"
@@ -31,40 +31,46 @@ class Form:
     """How a trained model's own arrays were stored."""
 
 
-class Rows(Protocol):
+class Rows(ABC):
+    """A source's examples, read on demand. Only image files can be broken, or grey in disguise."""
+
+    is_grey = False
+    """All that was read has three equal channels that stand for one."""
+
+    @abstractmethod
     def name(self, index: int) -> str:
         """Say how a message refers to one example."""
 
-    def find_broken(self, count: int, form: Form) -> dict[int, str]:
-        """Return the cause for each example that cannot be read."""
-
+    @abstractmethod
     def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
         """Yield the examples at these ascending indices, in batches of one shape."""
 
-    def losses(self, trains: bool) -> list[str]:
-        """Warn of what reading threw away. Refuse what is ruined, if a model `trains` on it."""
+    def find_broken(self, count: int, form: Form) -> dict[int, str]:
+        """Return the cause for each example that cannot be read."""
+        return {}
 
-    def is_grey(self) -> bool:
-        """Say whether all that was read has three equal channels that stand for one."""
+    def warnings(self, trains: bool) -> Iterable[str]:
+        """Warn of what reading threw away. Refuse what is ruined, if a model `trains` on it."""
+        return ()
 
 
 class Targets(NamedTuple):
     names: tuple[str, ...]
     values: np.ndarray
-    """They are float32, with a row for each example."""
+    """Float32, with a row for each example."""
 
 
 @dataclass(frozen=True)
 class Source:
     classes: tuple[str, ...]
     labels: np.ndarray
-    """It has an int32 index into `classes` for each example."""
+    """An int32 index into `classes` for each example."""
     splits: np.ndarray
-    """It has a uint8 TRAIN, VALIDATION, TEST or UNUSED for each example."""
+    """A uint8 TRAIN, VALIDATION, TEST or UNUSED for each example."""
     rows: Rows
     warnings: tuple[str, ...] = ()
     targets: Targets | None = None
-    """A regression has these. All its examples are of one class, so nothing is stratified."""
+    """For a regression, all of whose examples are of one class, so nothing is stratified."""
     floats: Floats | None = None
     corrections: tuple[str, ...] = ()
     """The faults that version 0.2 made in reading this source."""
@@ -76,49 +82,34 @@ class Source:
             return {LABELS: self.targets.values.__getitem__}
         return {LABELS: lambda block: self.labels[block].astype(np.int64)}
 
+    def indices(self, split: int) -> Iterator[np.ndarray]:
+        """Yield the indices of one split's examples, ascending, a block at a time."""
+        for start, block in in_blocks(self.splits):
+            if len(found := np.flatnonzero(block == split)):
+                yield found + start
 
-class Labelling:
-    """It notes each example's split and label as they are listed, in five bytes."""
+    def class_counts(self, split: int) -> np.ndarray:
+        counts = np.zeros(len(self.classes), np.int64)
+        for indices in self.indices(split):
+            counts += np.bincount(self.labels[indices], minlength=len(counts))
+        return counts
 
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-        self._labels, self._splits = array("i"), array("B")
-
-    def add(self, split: str, label: str) -> None:
-        self._labels.append(self._numbers.setdefault(label, len(self._numbers)))
-        self._splits.append(SPLITS.index(split))
-
-    def source(self, rows: Rows) -> Source:
-        labels = np.frombuffer(self._labels, np.int32)
-        classes = sort_classes(labels, self._numbers)
-        return Source(classes, labels, np.frombuffer(self._splits, np.uint8), rows)
-
-
-def indices_of(splits: np.ndarray, split: int) -> Iterator[np.ndarray]:
-    """Yield the indices of one split's examples, ascending, a block at a time."""
-    for start in range(0, len(splits), BLOCK):
-        found = np.flatnonzero(splits[start : start + BLOCK] == split)
-        if len(found):
-            yield found + start
+    def with_classes(self, classes: tuple[str, ...]) -> "Source":
+        """Renumber the labels, in place, so that they index `classes`."""
+        numbers = {name: number for number, name in enumerate(classes)}
+        table = np.array([numbers.get(name, 0) for name in self.classes], np.int32)
+        for _, block in in_blocks(self.labels):
+            block[:] = table[block]
+        return replace(self, classes=classes)
 
 
-def class_counts(source: Source, split: int) -> np.ndarray:
-    counts = np.zeros(len(source.classes), np.int64)
-    for indices in indices_of(source.splits, split):
-        counts += np.bincount(source.labels[indices], minlength=len(counts))
-    return counts
+def in_blocks(values: np.ndarray, size: int = BLOCK) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each block of rows with its offset. A block has at least one row."""
+    for start in range(0, len(values), step := max(1, size)):
+        yield start, values[start : start + step]
 
 
-def sort_classes(labels: np.ndarray, names: Collection[str]) -> tuple[str, ...]:
-    """Return the names in class order, and renumber the labels, which index them, to match."""
-    classes = in_class_order(names)
-    position = {name: index for index, name in enumerate(classes)}
-    renumber(labels, [position[name] for name in names])
-    return classes
-
-
-def renumber(labels: np.ndarray, numbers: list[int]) -> None:
-    """Replace each label with `numbers[label]`, in place."""
-    table = np.array(numbers, np.int32)
-    for start in range(0, len(labels), BLOCK):
-        labels[start : start + BLOCK] = table[labels[start : start + BLOCK]]
+def split_numbers(counts: Mapping[str, int]) -> np.ndarray:
+    """Make a source's `splits`, where one split's examples follow another's."""
+    numbers = np.array([SPLITS.index(split) for split in counts], np.uint8)
+    return np.repeat(numbers, list(counts.values()))

@@ -10,28 +10,23 @@ from crosstrain.wording import counted
 
 MAX_DEPTH = 100
 _FOLDERS_SHOWN = (4, 2, 1)
-"""So many are drawn at each level."""
+"""How many folders are drawn at each level."""
 
 
 @dataclass(frozen=True)
 class Contents:
     path: str
     names: list[str]
-    """They are in order of name, without junk."""
+    """Sorted, and without junk."""
     folders: set[str]
 
     @classmethod
     def of(cls, path: str) -> "Contents":
         names, folders = [], set()
-        try:
-            with os.scandir(path) as entries:
-                for entry in entries:
-                    if not is_junk(entry.name):
-                        names.append(entry.name)
-                        if _is_folder(entry):
-                            folders.add(entry.name)
-        except OSError as error:
-            raise CrosstrainError(f"{path}: {error.strerror}") from None
+        for entry in _entries(path):
+            names.append(entry.name)
+            if _is_folder(entry):
+                folders.add(entry.name)
         # Sorting twice settles names that differ only in how an accent is encoded.
         names.sort()
         if not all(map(str.isascii, names)):
@@ -58,25 +53,34 @@ class Contents:
             yield from self.inside(name).below(depth - 1)
 
     def with_images(self) -> list[str]:
-        """Name its folders that hold an image, at any depth."""
-        return [name for name in sorted(self.folders) if has_images(f"{self.path}/{name}")]
+        """Name the folders that hold an image, at any depth."""
+        return [name for name in sorted(self.folders) if _has_images(f"{self.path}/{name}")]
+
+    def has_images_in(self, name: str) -> bool:
+        """Say whether a folder holds an image directly, without listing the rest of it."""
+        entries = _entries(f"{self.path}/{name}")
+        return any(is_image_name(each.name) and not _is_folder(each) for each in entries)
 
 
-def has_images(folder: str, depth: int = 0, *, anywhere: bool = True) -> bool:
-    """It stops at the first, so a large folder is not listed."""
+def _has_images(folder: str, depth: int = 0) -> bool:
+    """Stop at the first image, so that a large folder is not listed."""
     inner = []
+    for entry in _entries(folder):
+        if _is_folder(entry):
+            # A link may lead round in a circle.
+            if depth < 2 or not entry.is_symlink():
+                inner.append(entry.path)
+        elif is_image_name(entry.name):
+            return True
+    return depth < MAX_DEPTH and any(_has_images(each, depth + 1) for each in inner)
+
+
+def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            for entry in (each for each in entries if not is_junk(each.name)):
-                if _is_folder(entry):
-                    # A link may lead round in a circle.
-                    if depth < 2 or not entry.is_symlink():
-                        inner.append(entry.path)
-                elif is_image_name(entry.name):
-                    return True
+            yield from (entry for entry in entries if not is_junk(entry.name))
     except OSError as error:
         raise CrosstrainError(f"{folder}: {error.strerror}") from None
-    return anywhere and depth < MAX_DEPTH and any(has_images(each, depth + 1) for each in inner)
 
 
 def first_with_images(contents: Contents) -> Contents:

@@ -49,7 +49,7 @@ class Wanted:
         return roles if {*roles.names} <= {*names} else None
 
     def by_look(self, first: Mapping[str, Cell]) -> Roles | None:
-        """Find those that it does not name by their usual names, and by the first row."""
+        """Find the columns that the study leaves unnamed, by usual names and the first row."""
         columns, names = self.dataset.columns, list(first)
         inputs, labels, split = self._inputs, self._labels, self._split(names)
         if not (columns.path or columns.image or columns.features or self.text or "path" in names):
@@ -84,9 +84,8 @@ class Wanted:
     @cached_property
     def _inputs(self) -> tuple[str, ...]:
         columns, usual = self.dataset.columns, "text" if self.dataset.has_tokens else "path"
-        return _lowered(
-            *columns.features or [columns.text or columns.image or columns.path or usual]
-        )
+        single = columns.text or columns.image or columns.path or usual
+        return _lowered(*columns.features or [single])
 
     @property
     def _labels(self) -> tuple[str, ...]:

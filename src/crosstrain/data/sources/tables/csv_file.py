@@ -24,7 +24,7 @@ _LONGEST_CELL = 1 << 26
 @dataclass(frozen=True)
 class _Header:
     line: int
-    """The rows start after this one."""
+    """The rows start after this line."""
     separator: str
     names: list[str]
     is_spaced: bool = True
@@ -41,15 +41,15 @@ class CsvFile(Table):
             with self.file.open(newline="", encoding=encoding) as text:
                 header = self._header(list(islice(text, _TITLE_LINES)))
                 self.separator, line = header.separator, header.line + 1
-                swallowed = quoting.Swallowed(header.names, self.roles, self.wanted, self.separator)
+                joined = quoting.JoinedRows(header.names, self.roles, self.wanted, self.separator)
                 for row, lines in self._rows(text, header):
                     if cells := self._cells(row, header, line):
-                        swallowed.note(line, lines, cells)
+                        joined.note(line, lines, cells)
                         yield line, cells
                         last = line
                         totals += [line] if _TOTALS.fullmatch(row[0]) else []
                     line += len(lines)
-                if span := swallowed.first():
+                if span := joined.first():
                     raise self.error(
                         span[0],
                         f"a quote joins the rows down to line {span[-1]} into one; put quotes "
@@ -112,10 +112,8 @@ class CsvFile(Table):
                 below = header.separator.join(cell.splitlines()[1:]).split(header.separator)
                 if name in (*self.roles.names, "split") or any(map(is_image_name, below)):
                     raise self.error(line, f"a quote in the column {name} is not closed")
-        if self.wanted.text and named[self.wanted.text]:
-            named[self.wanted.text] = re.sub(
-                r"\r\n?", "\n", row[header.names.index(self.wanted.text)]
-            )
+        if (text := self.wanted.text) and named[text]:
+            named[text] = re.sub(r"\r\n?", "\n", row[header.names.index(text)])
         return named
 
     def _encoding(self) -> str:

@@ -7,14 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from crosstrain.data.sources.naming import (
-    ListedImage,
-    canonical,
-    is_image_name,
-    is_junk,
-    some_of,
-    split_hinted,
-)
+from crosstrain.data.sources import naming
+from crosstrain.data.sources.naming import ListedImage, canonical, some_of, split_hinted
 from crosstrain.data.sources.tables.table import Table
 from crosstrain.errors import CrosstrainError
 
@@ -23,7 +17,7 @@ _FOLDERS_TRIED = 200
 
 
 class TableListing:
-    """Iterate for the images, in the table's order. Its warnings go to the table's."""
+    """Iterate for the images, in the table's order. Warnings go to the table's."""
 
     def __init__(self, table: Table, root: Path | None = None, within: Path | None = None) -> None:
         """`within` confines a downloaded table to the folder that it came in."""
@@ -51,7 +45,9 @@ class TableListing:
         if found_in(own):
             return
         inside = (each for pattern in ("*/", "*/*/") for each in sorted(own.glob(pattern)))
-        folders = (each for each in inside if not is_junk(each.name) and not each.is_symlink())
+        folders = (
+            each for each in inside if not naming.is_junk(each.name) and not each.is_symlink()
+        )
         holders = [f for f in islice(folders, _FOLDERS_TRIED) if found_in(f) > len(rows) / 2]
         # Numbered files may stand under the same names in the folder of each split.
         split = self._table.split or split_hinted(self._table.file.stem) or "train"
@@ -70,9 +66,8 @@ class TableListing:
             raise self._table.error(line, "the path holds a null character")
         found = self._from_root(path)
         if not os.path.lexists(found):
-            found = (
-                self._respelled(path) or self._moved(path) or self._completed(path, line) or found
-            )
+            other = self._respelled(path) or self._moved(path) or self._completed(path, line)
+            found = other or found
         within = self._within and self._within.resolve()
         if within and not Path(os.path.realpath(found)).is_relative_to(within):
             raise self._table.error(line, f'"{written}" leads outside the download')
@@ -121,7 +116,7 @@ class TableListing:
             names = self._spellings[folder] = defaultdict[str, list[str]](list)
             for entry in Path(folder).glob("*"):
                 names[canonical(entry.name).casefold()].append(entry.name)
-                if is_image_name(entry.name):
+                if naming.is_image_name(entry.name):
                     # No name holds a slash, so that marks a stem.
                     names[f"{canonical(entry.stem).casefold()}/"].append(entry.name)
         return self._spellings[folder]

@@ -44,7 +44,7 @@ class Numbers:
     """The numbers of a dataset's tables. A cell such as 1.250 is judged by its whole column."""
 
     def __init__(self, tables: Sequence[Table], *, has_targets: bool = False) -> None:
-        self._tables, self._has_targets = tables, has_targets
+        self.tables, self._has_targets = tables, has_targets
         self._columns: dict[Table, dict[str, _Column]] = {}
         self._used_marks: dict[Table, set[str]] = {}
         self._all_marks: dict[Table, set[str]] = {}
@@ -110,7 +110,7 @@ class Numbers:
             yield self._used_marks[table]
             # Elsewhere an unread column's 1,2 is likelier a list.
             yield self._all_marks[table] if table.separator == ";" else set()
-        yield _marks(self._survey(each).get(name, _Column()) for each in self._tables)
+        yield _marks(self._survey(each).get(name, _Column()) for each in self.tables)
         if mark == ".":
             yield set().union(*self._used_marks.values())
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from crosstrain.data.sources.tables.columns import Roles, Wanted
 
 RARELY_QUOTED = ("\t", "|")
-"""Files with these separators are often written with no quoting."""
+"""Separators of files that are often written with no quoting."""
 _QUOTED = re.compile(r'"([^"]*+(?:""[^"]*+)*+)"')
 _OPEN = re.compile(r'"[^"]*+(?:""[^"]*+)*+')
 _NUMBER = re.compile(r"[-+−]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
@@ -82,8 +82,8 @@ def _are_bare(texts: Counter[str]) -> bool:
     return bool(texts["quoted"] or texts["comma"])
 
 
-class Swallowed:
-    """Finds a quoted cell whose lines are rows of the table, and not one long text."""
+class JoinedRows:
+    """A search for a quoted cell whose lines are rows of the table, and not one long text."""
 
     def __init__(self, names: Sequence[str], roles: Roles, wanted: Wanted, separator: str) -> None:
         self._names, self._roles, self._separator = names, roles, separator

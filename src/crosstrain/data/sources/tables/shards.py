@@ -1,11 +1,14 @@
-"""Find the files of a table, and the split that each is of."""
+"""Find the files of a table, the split that each is of, and those whose labels are withheld."""
 
 import glob
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from crosstrain.data.sources.naming import is_junk, split_hinted
 from crosstrain.data.sources.tables.csv_file import CsvFile
-from crosstrain.data.sources.tables.table import Table
+from crosstrain.data.sources.tables.table import MissingColumns, Table
 from crosstrain.data.sources.tables.typed_files import JsonLinesFile, ParquetFile
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
@@ -53,3 +56,44 @@ def unread_twin(file: Path) -> Path | None:
 
 def _is_for_training(name: str) -> bool:
     return split_hinted(name) == "train" and "train" in name
+
+
+def withheld(tables: Sequence[Table], *, may_skip: bool) -> list[Table]:
+    """List the shards of each split that has no labels, as in GLUE, or refuse them."""
+    training, found = [table for table in tables if table.split == "train"], []
+    for split in ("validation", "test") if training else ():
+        shards = [table for table in tables if table.split == split]
+        if not (shards and _lack_labels(shards, training)):
+            continue
+        if not may_skip:
+            next(iter(shards[0]))  # A missing column or an empty cell has a more exact message.
+            raise CrosstrainError(
+                f"{shards[0].file}: every label stands for none, as in a test split whose answers "
+                "are withheld; leave this file out"
+            )
+        found += shards
+    return found
+
+
+def _lack_labels(shards: Sequence[Table], training: Sequence[Table]) -> bool:
+    found = set()
+    for label in chain.from_iterable(map(_labels, shards)):
+        if label.lower() not in ("", "nan", "-1"):
+            return False
+        found.add(label)
+    # Training may have a class that is called -1 or nan.
+    trained = chain.from_iterable(map(_labels, training)) if any(found) else ()
+    return bool(found) and found.isdisjoint(filter(None, trained))
+
+
+def _labels(table: Table) -> Iterator[str]:
+    """Yield the labels, with -1.0 as -1, or one empty label if there is no such column."""
+    with table.reading():
+        try:
+            for _, cells in table.records():
+                labels = (str(cells.get(name, "")) for name in table.roles.labels)
+                yield from ("-1" if re.fullmatch(r"-1(\.0*)?", each) else each for each in labels)
+        except MissingColumns:
+            # This fails in turn if the inputs are missing too.
+            next(iter(type(table)(table.file, table.dataset, table.split, is_labelled=False)))
+            yield ""

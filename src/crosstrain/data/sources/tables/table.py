@@ -24,7 +24,7 @@ class Row(NamedTuple):
     line: int
     split: str
     inputs: tuple[Any, ...]
-    """They are one path, one image's bytes, one text, or the features."""
+    """One path, one image's bytes, one text, or the features."""
     labels: tuple[str, ...]
 
     @property
@@ -64,9 +64,8 @@ class Table(ABC):
                 labels = tuple(self.label(line, name, cells.get(name, "")) for name in roles.labels)
                 for column in (*roles.inputs, *roles.labels):
                     if not cells.get(column, "").strip():
-                        raise self.error(
-                            line, f"the {column} is empty; fill it in or remove the row"
-                        )
+                        cause = f"the {column} is empty; fill it in or remove the row"
+                        raise self.error(line, cause)
                 inputs = tuple(cells[column] for column in roles.inputs)
                 yield Row(line, self._split_of(line, cells), inputs, labels)
         if not count:
