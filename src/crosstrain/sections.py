@@ -94,10 +94,15 @@ Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_boolean)]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_boolean)]
 
 
-def expecting(description: str) -> WrapValidator:
-    """Give a union one message, where pydantic would give one for each of its members."""
+def expecting(description: str, section: type[Section] | None = None) -> WrapValidator:
+    """Give a union one message, where pydantic would give one for each of its members.
+
+    A mapping is taken for `section`, and gets that section's own messages.
+    """
 
     def validate(raw: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        if section and isinstance(raw, dict):
+            return section.model_validate(raw)
         try:
             return handler(raw)
         except ValidationError:

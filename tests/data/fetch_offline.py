@@ -25,7 +25,7 @@ from crosstrain.study.datasets import Dataset
 
 
 class Contest(tfds.core.GeneratorBasedBuilder):
-    """Its test labels are secret, as ImageNet's are."""
+    """A set whose test labels are secret, as ImageNet's are."""
 
     VERSION = tfds.core.Version("1.0.0")
 

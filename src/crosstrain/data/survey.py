@@ -42,7 +42,7 @@ class Survey:
 
 
 def survey(path: Path) -> Survey:
-    """Where the data can be read in more than one way, the error says how."""
+    """Find how to read the data. If there is more than one way, the error lists them."""
     if not path.exists():
         raise CrosstrainError(f"{path}: no such file or folder")
     options = _likeliest_reading(path)

@@ -44,7 +44,7 @@ class Tokenizer(ABC):
 
     def row(self, text: str, length: int) -> np.ndarray:
         """Give a text to classify its special tokens, and cut or pad it at its end."""
-        ids, is_cut = self._marked(text, length)
+        ids, is_cut = self._truncated(text, length)
         if not len(ids):
             raise CrosstrainError("the text has no tokens")
         self.cut += is_cut
@@ -53,9 +53,10 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:  # noqa: B027 (most need no file)
         """Write what the vocabulary alone cannot say."""
 
-    def _marked(self, text: str, length: int) -> tuple[np.ndarray, bool]:
-        ids = self.encode(text)
-        return ids[:length], len(ids) > length
+    def _truncated(self, text: str, length: int) -> tuple[np.ndarray, bool]:
+        # Cut first, so that an unknown character which the model never sees is no error.
+        ids = self.encode(text[:length])
+        return ids[:length], max(len(text), len(ids)) > length
 
 
 class Characters(Tokenizer):
@@ -75,10 +76,6 @@ class Characters(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self._characters[each] for each in ids)
-
-    def _marked(self, text: str, length: int) -> tuple[np.ndarray, bool]:
-        """The text is cut first, since the model never sees an unknown character after that."""
-        return self.encode(text[:length]), len(text) > length
 
 
 def _code_points(text: str) -> np.ndarray:
@@ -141,7 +138,7 @@ class FromFile(Tokenizer):
     def save(self, folder: Path) -> None:
         (folder / TOKENIZER).write_bytes(self._content)
 
-    def _marked(self, text: str, length: int) -> tuple[np.ndarray, bool]:
+    def _truncated(self, text: str, length: int) -> tuple[np.ndarray, bool]:
         if length <= self._special:
             raise CrosstrainError(
                 f"max_tokens leaves no room beside {self._special} special tokens"
@@ -153,7 +150,7 @@ class FromFile(Tokenizer):
 
 
 def make_tokenizer(dataset: Dataset, texts: Iterable[str]) -> Tokenizer:
-    """Only `characters` reads the texts."""
+    """Make the dataset's tokenizer. Only `characters` reads the texts."""
     if file := _named_file(dataset):
         return FromFile(file)
     if dataset.tokenizer == "bytes":

@@ -123,9 +123,9 @@ class Columns(Section):
     features: Names | None = None
     """Numbers, which make a feature vector."""
     label: Names | None = None
-    """A regression may have several."""
+    """The class, or the target. A regression may have several."""
     split: str | None = None
-    """Defaults to `split`, where there is one."""
+    """Each row's split. Defaults to `split`, where there is one."""
 
     @model_validator(mode="after")
     def _has_one_input(self) -> Self:
@@ -175,7 +175,7 @@ class Dataset(Section):
     class_depth: Annotated[Natural, Field(le=100)] | None = None
     """The folders this many levels down are the classes. With 0, a file's name gives its class."""
     encoding: str | None = None
-    """Of a text file, a table or an archive's names, such as gbk."""
+    """The encoding of a text file, a table or an archive's names, such as gbk."""
     tokenizer: Annotated[str, Field(min_length=1)] | None = None
     """`characters`, `bytes`, a tokenizer.json or a Hugging Face REPOSITORY[@REVISION].
 
@@ -263,7 +263,7 @@ class Dataset(Section):
 
     @property
     def path(self) -> Path | None:
-        """Where there is a file for each split, only the `parts` have one."""
+        """The source's path. With a file for each split, only the `parts` have one."""
         path = getattr(self, self.source)
         return path if isinstance(path, Path) else None
 
@@ -288,7 +288,7 @@ class Dataset(Section):
 
     @property
     def own_split(self) -> str:
-        """One of the `parts` is wholly of this split."""
+        """The split that all examples are of, in one of the `parts`."""
         return self._own_split
 
     @property

@@ -18,6 +18,7 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
 _TOO_MANY = f"a study has at most {MAX_VALUES:,} values"
+_TEXT = "tag:yaml.org,2002:str"
 
 
 class _Constructor(SafeConstructor):
@@ -29,7 +30,9 @@ class _Constructor(SafeConstructor):
         self._entries += len(node.value)
         if self._entries > 2 * MAX_VALUES:
             raise CrosstrainError(_TOO_MANY)
-        node.value = [(_as_text(key), value) for key, value in node.value]
+        for n, (key, value) in enumerate(node.value):
+            if isinstance(key, ScalarNode):
+                node.value[n] = ScalarNode(_TEXT, key.value, key.start_mark), value
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         value = super().construct_object(node, deep)
@@ -37,12 +40,6 @@ class _Constructor(SafeConstructor):
             value = SpelledInt(value) if isinstance(value, int) else SpelledFloat(value)
             value.text = node.value
         return value
-
-
-def _as_text(key: Any) -> Any:
-    if not isinstance(key, ScalarNode):
-        return key
-    return ScalarNode("tag:yaml.org,2002:str", key.value, key.start_mark)
 
 
 # YAML 1.2 has no dates, and `name: 2026-01-31` is a good name.
@@ -66,7 +63,12 @@ def read_text(path: Path) -> str:
         raise CrosstrainError(f"{path}: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise CrosstrainError(f"{path}: a study file has at most {MAX_BYTES:,} bytes")
-    return _decode(content, path)
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise CrosstrainError(f"{path}: line {line}: not UTF-8; save the file as UTF-8") from None
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -110,15 +112,6 @@ def parse_yaml(text: str, origin: str) -> Any:
     return copy(loaded, 0)
 
 
-def _decode(content: bytes, path: Path) -> str:
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise CrosstrainError(f"{path}: line {line}: not UTF-8; save the file as UTF-8") from None
-
-
 def _describe(error: MarkedYAMLError, text: str, origin: str) -> str:
     mark = error.problem_mark or error.context_mark
     place = f"{origin}: line {mark.line + 1}" if mark else origin
@@ -127,11 +120,10 @@ def _describe(error: MarkedYAMLError, text: str, origin: str) -> str:
         key = re.search(r'key "(.*?)" with', problem)
         return f'{place}: the key "{key[1] if key else problem}" is repeated (duplicate); keep one'
     line = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
+    before = text[: mark.index + len(line)] if mark else ""
     if "\t" in line:
         problem += "; YAML is indented with spaces, not tabs"
-    elif odd_space := re.search(
-        r"(?m)^[^#'\"\n]*\xa0", text[: mark.index + len(line) if mark else 0]
-    ):
+    elif odd_space := re.search(r"(?m)^[^#'\"\n]*\xa0", before):
         # The parser may only stumble some lines further on.
         number = text.count("\n", 0, odd_space.end()) + 1
         problem += f"; line {number} holds a no-break space: retype its spaces"

@@ -59,7 +59,7 @@ class Weights(Section):
 class Execution(Section):
     preset: Preset = "tuned"
     threads: Annotated[Count | Literal["all"], expecting("a number or all")] | None = None
-    """For each worker. `all` is every core that the job is given."""
+    """Threads for each worker. `all` is every core that the job is given."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     xla: bool = False
     """Compile the step with XLA. TensorFlow only."""
@@ -127,7 +127,7 @@ class Experiment(Section):
     model: Name
     optimizer: Optimizer
     batch_size: Count
-    """Global: workers divide it."""
+    """The global batch size, which workers divide."""
     epochs: Natural
     """0 scores the starting weights without training."""
     objective: ObjectiveName | None = None

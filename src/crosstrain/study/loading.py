@@ -1,9 +1,8 @@
 """From a study file to its validated experiments: `extends`, sweeps and cross-references."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,9 @@ from crosstrain.study.problems import validate
 from crosstrain.study.schema import ExperimentConfig, Framework, Study
 
 MAX_RUNS = 20_000
+_OUTSIDE = ("model.", "dataset.")
+Written = dict[str, dict[str, Any]]
+"""The datasets, models and experiments before validation, by section and normalised name."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class LoadedStudy:
     parents: dict[str, str]
     """The experiment that each one `extends`."""
     text: str | None = None
-    """It is the file's, before any override."""
+    """The file's text, before any override."""
 
     def frameworks_of(self, config: ExperimentConfig) -> list[Framework]:
         chosen = config.experiment.frameworks
@@ -53,7 +55,7 @@ def _override(document: dict[str, Any], key: str, value: Any) -> None:
     if is_shorthand and isinstance(experiments, dict):
         targets = list(experiments.values())
     for target in targets:
-        sweeps.set_value(target, key, copy.deepcopy(value), key)
+        sweeps.set_value(target, key, value, key)
 
 
 def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
@@ -65,25 +67,21 @@ def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
     # A swept key needs no value of its own, so an experiment is checked with its first one.
     stand_ins = {name: _with_first_values(raw, name) for name, raw in merged.items()}
     study = validate(Study, {**document, "experiments": stand_ins})
+    written: Written = {}
     for section in ("datasets", "models", "experiments"):
-        if len(getattr(study, section)) < len(document[section]):
+        raw = merged if section == "experiments" else document[section]
+        if len(getattr(study, section)) < len(raw):
             raise CrosstrainError(f"{section}: two names differ only in how an accent is encoded")
+        written[section] = dict(zip(getattr(study, section), raw.values(), strict=True))
 
-    datasets = dict(zip(study.datasets, document["datasets"].values(), strict=True))
-    models = dict(zip(study.models, document["models"].values(), strict=True))
     configs: list[ExperimentConfig] = []
-    for (name, experiment), raw in zip(study.experiments.items(), merged.values(), strict=True):
+    for name, experiment in study.experiments.items():
         grid = sweeps.combinations(experiment.sweep, f"experiments.{name}.sweep")
         if (len(configs) + len(grid)) * len(study.seeds) * len(study.frameworks) > MAX_RUNS:
             raise CrosstrainError(f"experiments.{name}: a study has at most {MAX_RUNS:,} runs")
-        build = partial(_config, name, raw, study=study, datasets=datasets, models=models)
-        built = (_named_setup(swept, build) for swept in grid)
+        built = (_named_config(study, written, name, swept) for swept in grid)
         configs += {config.name: config for config in built}.values()
-    _refuse_clashes(config.name for config in configs)
-    known = [*(each.name for each in study.frameworks), *study.experiments, "original"]
-    known += [config.name for config in configs]
-    for name in study.display_names:
-        _check_reference(f"display_names.{name}", name, known)
+    _check_names(study, [config.name for config in configs])
     names = dict(zip(declared, study.experiments, strict=True))
     parents = {
         names[name]: names[_parent(raw["extends"], declared)]
@@ -93,31 +91,28 @@ def resolve_study(document: dict[str, Any], file: Path) -> LoadedStudy:
     return LoadedStudy(file, study, tuple(configs), parents)
 
 
-def _named_setup(
-    swept: dict[str, Any], build: Callable[[dict[str, Any]], ExperimentConfig]
+def _named_config(
+    study: Study, written: Written, declared_as: str, swept: dict[str, Any]
 ) -> ExperimentConfig:
     """A swept 01 is named as text only where the number gives another experiment, as in a path."""
-    config = build(swept)
+    config = _config(study, written, declared_as, swept)
+    numbers, texts = respelled(swept, as_text=False), respelled(swept, as_text=True)
 
     def is_text(key: str) -> bool:
         try:
-            other = build(swept | {key: numbers[key]})
+            other = _config(study, written, declared_as, swept | {key: numbers[key]})
         except CrosstrainError:
             return True
         return other.model_copy(update={"name": config.name}) != config
 
-    numbers, texts = respelled(swept, as_text=False), respelled(swept, as_text=True)
     named = numbers | {k: text for k, text in texts.items() if text != numbers[k] and is_text(k)}
-    name = sweeps.swept_name(config.declared_as, named)
-    return config.model_copy(update={"name": name, "swept": named})
+    return config.model_copy(update={"name": sweeps.swept_name(declared_as, named), "swept": named})
 
 
 def _parent(extends: Any, declared: dict[str, Any]) -> str:
     """YAML reads an experiment called `true` as a boolean."""
-    spelt = (
-        each for each in declared if isinstance(extends, bool) and each.title() == str(extends)
-    )
-    return next(spelt, str(extends))
+    names = declared if isinstance(extends, bool) else ()
+    return next((name for name in names if name.title() == str(extends)), str(extends))
 
 
 def _inherit(name: str, declared: dict[str, Any], children: tuple[str, ...]) -> Any:
@@ -145,18 +140,14 @@ def _merge(parent: Any, child: Any) -> Any:
     return {key: value for key, value in merged.items() if value is not None}
 
 
-def _reaches_outside(key: str) -> bool:
-    return key.startswith(("model.", "dataset."))
-
-
 def _with_values(raw: dict[str, Any], swept: dict[str, Any], name: str) -> dict[str, Any]:
     raw = copy.deepcopy(raw)
     for key, value in swept.items():
         place = f"experiments.{name}.sweep.{key}"
         if key.split(".")[0] in ("sweep", "extends"):
             raise CrosstrainError(f"{place}: this key cannot be swept")
-        if not _reaches_outside(key):
-            sweeps.set_value(raw, key, copy.deepcopy(value), place)
+        if not key.startswith(_OUTSIDE):
+            sweeps.set_value(raw, key, value, place)
     return raw
 
 
@@ -164,40 +155,34 @@ def _with_first_values(raw: Any, name: str) -> Any:
     grids = as_list(raw.get("sweep")) if isinstance(raw, dict) else []
     if not grids or not isinstance(grids[0], dict):
         return raw
-    first = {
-        key: values[0] for key, values in grids[0].items() if values and isinstance(values, list)
-    }
-    return _with_values(raw, dict(sorted(first.items())), name)
+    grid = sorted(grids[0].items())
+    first = {key: values[0] for key, values in grid if values and isinstance(values, list)}
+    return _with_values(raw, first, name)
 
 
 def _config(
-    declared_as: str,
-    raw: dict[str, Any],
-    swept: dict[str, Any],
-    study: Study,
-    datasets: dict[str, Any],
-    models: dict[str, Any],
+    study: Study, written: Written, declared_as: str, swept: dict[str, Any]
 ) -> ExperimentConfig:
-    name = sweeps.swept_name(declared_as, swept)
+    name, raw = sweeps.swept_name(declared_as, swept), written["experiments"][declared_as]
     place = f"experiments.{name}"
     unswept = {key: value for key, value in raw.items() if key != "sweep"}
     experiment = validate(Experiment, _with_values(unswept, swept, declared_as), place)
-    _check_reference(f"{place}.dataset", experiment.dataset, datasets)
-    _check_reference(f"{place}.model", experiment.model, models)
+    _check_reference(f"{place}.dataset", experiment.dataset, study.datasets)
+    _check_reference(f"{place}.model", experiment.model, study.models)
     for framework in experiment.frameworks or ():
         _check_reference(f"{place}.frameworks", framework, [each.name for each in study.frameworks])
 
     dataset, model = study.datasets[experiment.dataset], study.models[experiment.model]
-    if any(map(_reaches_outside, swept)):
-        raw_dataset = copy.deepcopy(datasets[experiment.dataset])
-        raw_model = copy.deepcopy(models[experiment.model])
+    if any(key.startswith(_OUTSIDE) for key in swept):
+        raw_dataset = copy.deepcopy(written["datasets"][experiment.dataset])
+        raw_model = copy.deepcopy(written["models"][experiment.model])
         for key, value in swept.items():
             section, _, inner = key.partition(".")
             key_place = f"experiments.{declared_as}.sweep.{key}"
             if section == "dataset" and inner:
-                sweeps.set_value(raw_dataset, inner, copy.deepcopy(value), key_place)
+                sweeps.set_value(raw_dataset, inner, value, key_place)
             elif section == "model" and inner:
-                sweeps.set_layer_option(raw_model, inner, copy.deepcopy(value), key_place)
+                sweeps.set_layer_option(raw_model, inner, value, key_place)
                 model = validate(Model, raw_model, f"{place}.model")
         dataset = validate(Dataset, raw_dataset, f"{place}.dataset")
     config = ExperimentConfig(
@@ -258,7 +243,7 @@ def _check_reference(place: str, name: str, known: Iterable[str]) -> None:
         raise CrosstrainError(f'{place}: "{name}" is not in this study; {suggest(name, known)}')
 
 
-def _refuse_clashes(names: Iterable[str]) -> None:
+def _check_names(study: Study, names: list[str]) -> None:
     seen: dict[str, str] = {}
     for name in names:
         if (other := seen.get(name.casefold())) is not None:
@@ -267,3 +252,6 @@ def _refuse_clashes(names: Iterable[str]) -> None:
                 "rename one"
             )
         seen[name.casefold()] = name
+    known = [*(each.name for each in study.frameworks), *study.experiments, "original", *names]
+    for name in study.display_names:
+        _check_reference(f"display_names.{name}", name, known)

@@ -1,40 +1,32 @@
 """Optimizers and learning-rate schedules as a study describes them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    field_validator,
+from pydantic import AfterValidator, Field, field_validator
+
+from crosstrain.sections import (
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    ShareBelowOne,
+    expecting,
 )
-
-from crosstrain.sections import Natural, NonNegative, Positive, Section, Share, ShareBelowOne
 
 
 class Epochs(Section):
     epochs: NonNegative
 
 
-def _parse_duration(raw: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-    if isinstance(raw, dict):
-        return Epochs.model_validate(raw)
-    try:
-        return handler(raw)
-    except ValidationError:
-        raise ValueError(f"expected a number of steps or {{epochs: N}}, not {raw!r}") from None
-
-
-def _parse_interval(raw: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-    duration = handler(raw)
+def _more_than_zero(duration: int | Epochs) -> int | Epochs:
     if (duration.epochs if isinstance(duration, Epochs) else duration) == 0:
         raise ValueError("must be more than zero")
     return duration
 
 
-Duration = Annotated[Natural | Epochs, WrapValidator(_parse_duration)]
-Interval = Annotated[Duration, WrapValidator(_parse_interval)]
+Duration = Annotated[Natural | Epochs, expecting("a number of steps or {epochs: N}", Epochs)]
+Interval = Annotated[Duration, AfterValidator(_more_than_zero)]
 
 
 class WarmedUp(Section):

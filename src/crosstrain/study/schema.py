@@ -2,14 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, WrapValidator, field_validator, model_validator
 
 from crosstrain.bundle import BACKENDS
 from crosstrain.errors import suggest
@@ -67,10 +60,10 @@ class TimingOptions(Section):
     precision: Annotated[Positive, Field(lt=0.5)] = 0.03
     """Measure until each compared speed ratio's 95% interval is within this share of it."""
     budget: Positive = 120
-    """Or until the study's rounds have taken this many seconds."""
+    """Stop measuring sooner, once the study's rounds have taken this many seconds."""
 
 
-def _parse_timing(raw: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+def _parse_timing(raw: Any, handler: object) -> Any:
     if isinstance(raw, dict):
         return TimingOptions.model_validate(raw)
     if not isinstance(raw, bool | TimingOptions):
@@ -125,7 +118,7 @@ class ExperimentConfig(Section):
 
     name: str
     declared_as: str
-    """Its key under `experiments`, which a sweep's experiments share."""
+    """The key under `experiments`, which a sweep's experiments share."""
     swept: dict[str, Any] = {}
     experiment: Experiment
     dataset: Dataset

@@ -1,5 +1,6 @@
 """Expand an experiment's `sweep` into one set of values for each combination, and apply them."""
 
+import copy
 import itertools
 import json
 import math
@@ -39,7 +40,7 @@ def value_label(value: Any) -> str:
 
 
 def set_value(mapping: dict[str, Any], dotted_key: str, value: Any, place: str) -> None:
-    """Set `a.b.c`, making the mappings on the way. A number steps into a list."""
+    """Set `a.b.c` to a copy of `value`, making the mappings on the way. A number indexes a list."""
     parts = dotted_key.split(".")
     target: Any = mapping
     while parts:
@@ -57,7 +58,7 @@ def set_value(mapping: dict[str, Any], dotted_key: str, value: Any, place: str) 
         if parts:
             target = target[key]
         else:
-            target[key] = value
+            target[key] = copy.deepcopy(value)
 
 
 def set_layer_option(model: dict[str, Any], dotted_key: str, value: Any, place: str) -> None:

@@ -170,7 +170,7 @@ def _by_table(root: Contents, names: Sequence[str]) -> Iterator[Reading]:
 
 
 def _by_file_name(tops: dict[str, Contents]) -> Iterator[Reading]:
-    """Cameras number their files too, but under capitals, and alike in every class."""
+    """Find classes in files' names. A camera's prefixes are capitals, and alike in every class."""
     counts = {name: Counter(map(class_in_name, each.images)) for name, each in tops.items()}
     for name, own in counts.items():
         is_mixed = 1 < len(own) <= own.total() / 2 and min(own.values()) >= max(own.values()) / 4

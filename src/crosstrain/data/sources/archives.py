@@ -42,7 +42,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(archive: Path, folder: Path, encoding: str | None = None) -> list[str]:
-    """Return any warnings. `encoding` is that of the names that do not state theirs."""
+    """Unpack, and return any warnings. `encoding` is for names that do not state theirs."""
     if not is_archive(archive):
         raise CrosstrainError(f"{archive}: expected a folder, or a zip or a tar of one")
     folder.mkdir()

@@ -173,7 +173,7 @@ def _pixels(
 
 
 def _over_background(image: Image.Image, form: Form, stats: PixelStats) -> Image.Image:
-    """What lies under a transparent pixel is arbitrary, and no viewer shows it."""
+    """Show the background through transparent pixels, whose own colours are arbitrary."""
     shown = Image.alpha_composite(Image.new("RGBA", image.size, form.background), image)
     opacities = image.getchannel("A").histogram()
     if max(opacities) < sum(opacities) and shown.getcolors(1):

@@ -70,7 +70,7 @@ class Reader:
         return found
 
     def locate(self, part: Dataset) -> Path:
-        """A path may lead on into an archive."""
+        """Return a part's path on disk, unpacking any archive that it leads into."""
         if part.url:
             return self._in_download(part)
         path = local_path(part)

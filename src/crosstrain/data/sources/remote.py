@@ -14,7 +14,7 @@ DOWNLOADED_FILE = "download"
 
 
 def download_folder(dataset: Dataset) -> Path:
-    """The folder exists only once it is complete."""
+    """Name the dataset's folder in the cache, which exists only once it is complete."""
     if dataset.tfds is None:
         return cache_root() / "downloads" / f"url-v{CACHE_FORMAT}-{dataset.sha256}"
     name = re.sub(r"[^\w.]+", "-", dataset.tfds, flags=re.ASCII)[:80]

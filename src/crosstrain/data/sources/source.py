@@ -32,10 +32,10 @@ class Form:
 
 
 class Rows(ABC):
-    """A source's examples, read on demand. Only image files can be broken, or grey in disguise."""
+    """A source's examples, read on demand. Only image files can be broken, or grey in RGB."""
 
     is_grey = False
-    """All that was read has three equal channels that stand for one."""
+    """Whether all that was read has three equal channels that stand for one."""
 
     @abstractmethod
     def name(self, index: int) -> str:

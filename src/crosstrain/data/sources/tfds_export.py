@@ -23,7 +23,7 @@ ENCODED = "images"
 
 class Export(Stored):
     name: str
-    """With the configuration and version, as TFDS spells it."""
+    """The set's name with its configuration and version, as TFDS spells it."""
     classes: tuple[str, ...]
     counts: dict[str, int]
     is_encoded: bool

@@ -9,7 +9,7 @@ from crosstrain.data.sources.naming import is_image_name, some_of, split_named
 from crosstrain.study.datasets import Dataset
 
 Cell = str | bytes
-"""Only an image that is inside its table is bytes."""
+"""A cell's text, or the bytes of an image that is inside its table."""
 
 _FILES = "file_name filename file filepath file_path image_path img_path image image_file img"
 _IDS = "image_name img_name image_id imageid img_id id name"

@@ -35,7 +35,7 @@ class TableListing:
             yield ListedImage(row.split, label, self._locate(row.inputs[0], row.line))
 
     def _find_root(self) -> None:
-        """If the paths do not start from the table's folder, they may from one inside it."""
+        """Find the folder that the paths start from: the table's own, or one inside it."""
         rows, own = list(islice(self._table, _ROWS_TRIED)), self._table.file.parent
 
         def found_in(folder: Path) -> int:
