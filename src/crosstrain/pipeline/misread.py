@@ -9,7 +9,6 @@ from functools import cached_property
 from crosstrain import workspace
 from crosstrain.data.prepared import MANIFEST
 from crosstrain.data.sources.remote import download_folder
-from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
 from crosstrain.pipeline.keys import Inputs, experiment_keys
 from crosstrain.pipeline.sources import Sources, source_names
@@ -72,10 +71,8 @@ def _fault_in(config: ExperimentConfig, key: str) -> str:
     # Not in the system's temporary folder, which may be too small to unpack an archive in.
     with scratch_folder(workspace.WORKSPACE.absolute()) as scratch:
         reader = Reader(config.dataset, scratch)
-        try:
+        with reader.naming_origins():
             tokenizer = Bytes() if config.dataset.has_tokens else None
             source = reader.source(tokenizer, config.objective == "regression")
-        except CrosstrainError as error:
-            raise CrosstrainError(reader.as_the_user_knows_it(str(error))) from None
     write_atomically(memo, fault := "; ".join(source.corrections))
     return fault

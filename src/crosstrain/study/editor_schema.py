@@ -14,6 +14,7 @@ _INHERITABLE = (
     "Exponential",
     "Step",
     "Cosine",
+    "Linear",
     "Weights",
     "Spark",
 )
