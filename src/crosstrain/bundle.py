@@ -10,7 +10,7 @@ ENTRY = PACKAGE / "__main__.py"
 OWN_COMMAND = (sys.executable, "-P", str(ENTRY))
 """Starts this crosstrain again, in this Python."""
 BACKENDS = tuple(sorted(file.parent.name for file in PACKAGE.glob("backends/*/info.py")))
-"""Each is named as its folder is, which is also how Python imports the framework."""
+"""A backend is named as its folder is, which is also how Python imports the framework."""
 
 
 def lock_file(environment: str) -> Path:

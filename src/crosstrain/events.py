@@ -51,7 +51,7 @@ class Feed:
             file.write(event.encode())
 
     def read(self) -> list[Event]:
-        """Return those that are whole and new."""
+        """Return the events that are whole and new."""
         try:
             with self.path.open("rb") as file:
                 file.seek(self._offset)
@@ -125,7 +125,7 @@ def progress(done: int, total: int, text: str) -> None:
 
 
 class Progress:
-    """It gives a status a few seconds apart, which reads as well in a log as in a terminal."""
+    """A status every few seconds, which reads as well in a log as in a terminal."""
 
     def __init__(self, action: str, total: int | None, unit: str, per_unit: int = 1) -> None:
         self._action, self._total, self._unit, self._per_unit = action, total, unit, per_unit

@@ -43,7 +43,7 @@ def locked(entry: Path) -> Iterator[None]:
 
 
 def hold_file(entry: Path) -> Path:
-    """An entry shares it with the files beside it, such as its lock and its unfinished download."""
+    """Name the hold file, which an entry shares with its lock, its partial download and so on."""
     suffixes = r"(\.(download|held|lock|part|safetensors|scratch|sha256|sif))+$"
     return entry.with_name(re.sub(suffixes, "", entry.name) + ".held")
 

@@ -15,7 +15,7 @@ DATA_DIGESTS = WORKSPACE / "data-digests.json"
 REREADINGS = WORKSPACE / "rereadings"
 CODE_DIGESTS = WORKSPACE / "code-digests.json"
 INVOCATION_VARIABLE = "CROSSTRAIN_INVOCATION"
-"""It names the scratch folder by which a local job knows that its invocation is alive."""
+"""Names the scratch folder by which a local job knows that its invocation is alive."""
 
 
 def create_workspace() -> None:

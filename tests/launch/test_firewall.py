@@ -18,7 +18,7 @@ from psutil import Process
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.firewall import peers
-from crosstrain.launch.firewall.steering import divert_strangers
+from crosstrain.launch.firewall.steering import divert_non_peers
 from crosstrain.launch.rendezvous import Rendezvous
 
 PEER, NEIGHBOUR, OTHER = "127.0.0.2", "127.0.1.77", "127.0.0.3"
@@ -48,7 +48,7 @@ def test_a_socket_takes_its_peers_alone(bound, sources, admitted, expected, list
         listener.bind((bound, 0))
         if listens_first:
             listener.listen()
-        with divert_strangers(listener, set(map(ip_network, admitted))):
+        with divert_non_peers(listener, set(map(ip_network, admitted))):
             listener.listen()
             listener.settimeout(5)
             assert [s for s in sources if connects(s, listener.getsockname()[1])] == expected

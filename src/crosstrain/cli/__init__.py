@@ -10,28 +10,9 @@ import sys
 from collections.abc import Sequence
 
 from crosstrain import __version__
-from crosstrain.cli.commands import benchmark, internal, machine, models, run, studies
+from crosstrain.cli.commands import Command, benchmark, internal, machine, models, run, studies
 from crosstrain.errors import CrosstrainError, explained
 from crosstrain.streams import write_whole_lines
-
-_COMMANDS = (
-    benchmark.add_benchmark,
-    machine.add_clean,
-    studies.add_compare,
-    machine.add_doctor,
-    models.add_evaluate,
-    models.add_export,
-    run.add_fetch,
-    machine.add_images,
-    studies.add_init,
-    studies.add_inspect,
-    models.add_predict,
-    studies.add_report,
-    run.add_run,
-    internal.add_stage,
-    internal.add_tracker,
-    internal.add_worker,
-)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -43,8 +24,13 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"crosstrain {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add in _COMMANDS:
-        add(subparsers)
+    modules = (benchmark, internal, machine, models, run, studies)
+    commands = (each for m in modules for each in vars(m).values() if isinstance(each, Command))
+    for command in sorted(commands, key=lambda each: each.run.__name__):
+        own = subparsers.add_parser(command.run.__name__, **command.settings)
+        own.set_defaults(run=command.run)
+        for add_option in command.options:
+            add_option(own)
     return parser
 
 

@@ -25,7 +25,7 @@ class Diagnosis:
     state: str
     remedy: str | None = None
     blocks: bool = False
-    """Whether it stops even a plain run."""
+    """Whether the fault stops even a plain run."""
 
 
 def examine() -> Iterator[Diagnosis]:

@@ -17,7 +17,7 @@ _FROZEN = {"freeze": ["backbone"], "cache_features": True, "keep_checkpoints": 1
 
 
 def starter_study(found: Survey, folder: Path) -> str:
-    """Its paths start from `folder`, where the study is to be run."""
+    """Write a study whose paths are relative to `folder`, where it is to be run."""
     dataset = {k: _moved(v, folder) if k in SOURCES else v for k, v in found.options.items()}
     about, options, layers, settings = _recipe(found)
     options |= {"split": {"validation": found.validation}} if found.validation else {}
@@ -65,11 +65,7 @@ def with_validation(study: str) -> str:
 def _moved(path: str | dict[str, str], folder: Path) -> Any:
     if isinstance(path, dict):
         return {split: _moved(each, folder) for split, each in path.items()}
-    return (
-        path
-        if Path(path).is_absolute()
-        else os.path.relpath(Path(path).absolute(), folder.resolve())
-    )
+    return path if Path(path).is_absolute() else os.path.relpath(path, folder.resolve())
 
 
 def _recipe(found: Survey) -> tuple[str, dict[str, Any], list[str], dict[str, Any]]:

@@ -54,7 +54,7 @@ def convert(source: str, sif: Path, scratch: Path, log: Path | None) -> None:
 
 
 def entering(sif: Path) -> list[str]:
-    """The result runs what follows it in the image, as Snakemake runs a job there."""
+    """Return the prefix that runs a command in the image, as Snakemake runs a job there."""
     program = shutil.which(find_program())
     return [str(program), "exec", "--home", str(Path.cwd()), str(sif)]
 

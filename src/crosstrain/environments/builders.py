@@ -39,22 +39,17 @@ class ImageBuilder:
     def export(self, tag: str, scratch: Path, log: Path | None) -> str:
         """Write the image out, uncompressed, and return its address for Apptainer."""
         out = scratch / "image"
+        uncompressed = ["--compression-format=gzip", "--compression-level=0"]
         command = {
             "docker": ["save", "--output", str(out), tag],
             "podman": ["save", "--format=oci-dir", "--uncompressed", "--output", str(out), tag],
-            "buildah": [
-                "push",
-                "--compression-format=gzip",
-                "--compression-level=0",
-                tag,
-                f"oci:{out}",
-            ],
+            "buildah": ["push", *uncompressed, tag, f"oci:{out}"],
         }[self.program]
         run_tool([self.program, *command], log)
         return f"{'docker-archive' if self.program == 'docker' else 'oci'}:{out}"
 
     def push(self, tag: str, log: Path | None) -> str:
-        """Return the digest that the registry gave it."""
+        """Return the digest that the registry gave the image."""
         if self.program != "docker":
             with tempfile.NamedTemporaryFile() as file:
                 run_tool([self.program, "push", "--digestfile", file.name, tag], log)
@@ -88,7 +83,7 @@ def find_builder() -> ImageBuilder:
 
 
 def run_tool(command: Sequence[str], log: Path | None, env: dict[str, str] | None = None) -> None:
-    """Its output goes to the log, or else to the terminal."""
+    """Run a tool, with its output in the log, or else on the terminal."""
     if log is None:
         status, end = subprocess.run(command, env=env, stdout=2, check=False).returncode, ""
     else:

@@ -37,7 +37,7 @@ class Pins(Stored):
     """`crosstrain images --push` leaves this file in the working directory."""
 
     digests: dict[str, str] = {}
-    """It holds the registry's digest for each tag."""
+    """The registry's digest for each tag."""
 
     @classmethod
     def current(cls) -> "Pins":
@@ -84,7 +84,7 @@ class Image:
 
     @property
     def reference(self) -> str:
-        """Name it by digest if possible, since even a tag that names content can be overwritten."""
+        """Name the image by digest if possible, since even a content tag can be overwritten."""
         digest = self.pushed_digest
         return f"{self.tag.rpartition(':')[0]}@{digest}" if digest else self.tag
 
@@ -106,7 +106,7 @@ class Image:
         Pins(digests=Pins.current().digests | {self.tag: digest}).write(PINS)
 
     def make_sif(self, log: Path | None = None) -> None:
-        """Pull it from the registry, or without one build it here."""
+        """Pull the image from the registry, or without one build it here."""
         hold(self.sif)
         if self.sif.exists():
             return

@@ -15,9 +15,8 @@ from crosstrain import events
 from crosstrain.backends import load_info
 from crosstrain.backends.info import Device
 from crosstrain.bundle import ENTRY
-from crosstrain.environments.mirror import NO_PROJECT, uv_settings
 from crosstrain.environments.requirements import job_lines
-from crosstrain.environments.virtual import JOB_IMPORTS, Environment
+from crosstrain.environments.virtual import JOB_IMPORTS, Environment, run_uv
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import cache_root, remove
 from crosstrain.locks import hold, locked
@@ -46,10 +45,10 @@ class Installed(NamedTuple):
 
 @dataclass(frozen=True)
 class Interpreter:
-    """It is used as an `Environment` is. What it lacks of the job's packages goes in the cache."""
+    """A user's Python, used as an `Environment` is. The job's packages that it lacks are cached."""
 
     name: str
-    """It is the backend's."""
+    """The backend's name."""
     python: Path
 
     @property
@@ -99,8 +98,6 @@ class Interpreter:
                 (self.folder / "complete").touch()
 
     def _install_beside(self) -> None:
-        from uv import find_uv_bin
-
         events.note(f"fetching into the cache what crosstrain needs beside {self.python}, once")
         remove(self.folder)
         self.folder.mkdir()
@@ -108,8 +105,7 @@ class Interpreter:
         wanted = job_lines(self.installed.packages.keys() & {"numpy"})
         (lock := self.folder / "hashed.txt").write_text("\n".join(wanted), encoding="utf-8")
         into = ("--python", _located(self.python), "--target", self.folder, "--compile-bytecode")
-        install = ("pip", "install", "--no-deps", *into, "--requirement", lock)
-        done = _run(find_uv_bin(), *NO_PROJECT, *install, env=os.environ | uv_settings())
+        done = run_uv("pip", "install", "--no-deps", *into, "--requirement", lock)
         if done.returncode:
             raise CrosstrainError(
                 f"{self.python} lacks packages that crosstrain's jobs import, and they cannot be "
@@ -156,12 +152,8 @@ def _survey(python: Path, framework: str) -> Installed:
     return Installed(tuple(version), dict(sorted(named.items())), not imports.returncode)
 
 
-def _run(
-    *command: str | Path, env: dict[str, str] | None = None
-) -> subprocess.CompletedProcess[str]:
+def _run(*command: str | Path) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env
-        )
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     except OSError as error:
         raise CrosstrainError(f"{command[0]}: {error.strerror}") from None

@@ -47,7 +47,7 @@ def _pip_settings() -> dict[str, str]:
 
 
 def _pip_files() -> list[Path]:
-    """List them as pip does, with the one that wins last."""
+    """List the configuration files as pip does, with the one that wins last."""
     if (named := os.environ.get("PIP_CONFIG_FILE", "")) == os.devnull:
         return []
     shared = os.environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(os.pathsep)

@@ -25,7 +25,7 @@ def lock_lines(lock: Path) -> list[str]:
 class Requirements:
     hashed: tuple[str, ...]
     unhashed: tuple[str, ...] = ()
-    """It holds an index other than PyPI, and what is pinned on it by version alone."""
+    """An index other than PyPI, and what is pinned on it by version alone."""
 
     @classmethod
     def read(cls, lock: Path) -> "Requirements":

@@ -26,7 +26,7 @@ from crosstrain.wording import listed
 _IMAGE_LOCK = "CROSSTRAIN_IMAGE_LOCK"
 _IMAGE_FOLDER = Path("/opt/environment")
 _CUDA_FOLDERS = ("CUDA_DIR", "CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
-JOB_IMPORTS = "import numpy, psutil, safetensors, tqdm; from pydantic import model_validator"
+JOB_IMPORTS = "import numpy, psutil, safetensors; from pydantic import model_validator"
 SPARE_PYTHONS = ("3.13", "3.12", "3.11")
 """uv finds or downloads the first of these for which a lock has wheels, if this one has none."""
 _NO_WHEEL = re.compile(
@@ -171,18 +171,19 @@ class Environment:
             )
 
     def _uv(self, *arguments: str | Path) -> None:
-        from uv import find_uv_bin
-
-        command = [find_uv_bin(), *NO_PROJECT, "--no-progress", *map(str, arguments)]
-        done = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | uv_settings()
-        )
-        if done.returncode:
+        if (done := run_uv(*arguments)).returncode:
             raise CrosstrainError(
                 f"{self.lock}: cannot build the {self.name} environment:\n{done.stderr.strip()}\n"
                 "It needs the package index, and a lock that pins every package with its hashes, "
                 "as `uv pip compile --generate-hashes` writes it."
             )
+
+
+def run_uv(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    from uv import find_uv_bin
+
+    command = [find_uv_bin(), *NO_PROJECT, "--no-progress", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | uv_settings())
 
 
 def announce(environments: Iterable[Environment]) -> None:

@@ -112,12 +112,9 @@ def _fetch(dataset: Dataset, scratch: Path) -> None:
     for part in dataset.parts.values():
         if part.url:
             downloads.fetch(part)
-    if dataset.tfds and not download_folder(dataset).exists():
-        _fetch_with_tfds(dataset, scratch)
-
-
-def _fetch_with_tfds(dataset: Dataset, scratch: Path) -> None:
-    """Run the workflow's own download job, since TFDS has an environment to itself."""
+    if not dataset.tfds or download_folder(dataset).exists():
+        return
+    # By the workflow's own download job, since TFDS has an environment to itself.
     if dataset.manual_dir:
         dataset = dataset.model_copy(update={"manual_dir": dataset.manual_dir.absolute()})
     job = DownloadJob(place=f"TFDS: {dataset.tfds}", dataset=dataset)

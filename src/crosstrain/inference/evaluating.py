@@ -18,7 +18,7 @@ from crosstrain.tables import in_columns
 def evaluate(model: TrainedModel, source: str | None, launch: Launch) -> Evaluation:
     with launch.scratch_folder() as scratch:
         data = own_data(model, scratch) if source is None else other_data(model, source, scratch)
-        launch.perform(EvaluateJob, model, data, scratch, scratch)
+        launch.perform(EvaluateJob, model, scratch, data=data)
         return model.objective.evaluation_type.read(RunFiles(scratch).evaluation)
 
 

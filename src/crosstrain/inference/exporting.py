@@ -11,7 +11,7 @@ from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk, remove
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import LABELS, OUTPUTS, Input
+from crosstrain.graph.graph import OUTPUTS, Input
 from crosstrain.graph.operations import BATCH
 from crosstrain.inference.launching import Launch, run_quietly
 from crosstrain.inference.trained import TrainedModel
@@ -19,7 +19,7 @@ from crosstrain.launch.job import Placement
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import source_framework
 from crosstrain.results.records import Record, Stored, Vocabulary
-from crosstrain.stages.export import ExportJob, Format, OnnxJob
+from crosstrain.stages.export import LABELS_FILE, ExportJob, Format, OnnxJob
 from crosstrain.study.schema import BackendName, Framework
 
 DESCRIPTION = "export.json"
@@ -31,7 +31,7 @@ class InputForm(Record):
     shape: tuple[int | None, ...]
     """None stands for the batch's size."""
     fit: str | None
-    """It says how the training's images were brought to that shape, and is None for others."""
+    """How the training's images were brought to that shape. None for other data."""
 
 
 class ExportRecord(Stored):
@@ -43,7 +43,7 @@ class ExportRecord(Stored):
     input: InputForm
     outputs: tuple[str, ...] = ("logits", "probabilities")
     files: tuple[str, ...]
-    """The framework wrote these beside this file."""
+    """The files that the framework wrote beside this one."""
 
 
 def export(
@@ -62,17 +62,15 @@ def export(
             framework = source.backend
             fields |= {"framework": source, "folder": model.working_directory, "pins": model.pins}
         launch = Launch(framework, "cpu", preset="stock", python=python)
-        job = launch.perform(ExportJob, model, scratch, draft, scratch, **fields)
+        job = launch.perform(ExportJob, model, scratch, output=draft, **fields)
         if format == "onnx":
-            run_quietly(
-                OnnxJob.model_validate(dict(job)),
-                Placement(environment=Environment.bundled("onnx")),
-            )
+            placement = Placement(environment=Environment.bundled("onnx"))
+            run_quietly(OnnxJob.model_validate(dict(job)), placement)
         if model.manifest.vocabulary:
             model.tokenizer.save(draft)
         classes = model.manifest.classes
-        if (scratch / LABELS).exists():
-            classes = tuple(json.loads((scratch / LABELS).read_bytes()))
+        if (labels := scratch / LABELS_FILE).exists():
+            classes = tuple(json.loads(labels.read_bytes()))
         served = Builder()
         given = served.declare(Input(OUTPUTS, (BATCH, *model.graph.out_shape), "float", "features"))
         description = ExportRecord(
@@ -109,18 +107,14 @@ def _source_of(model: TrainedModel, python: Path | None) -> Framework:
     source = source_framework(model.config)
     if python:
         return source.model_copy(update={"lock": None, "python": python})
-    own = {key: getattr(source, key) for key in ("lock", "python")}
+    own = {"lock": source.lock, "python": source.python}
+    moved = {key: model.working_directory / path for key, path in own.items() if path}
     # A bare name is an interpreter on PATH.
-    moved = {
-        k: model.working_directory / v
-        for k, v in own.items()
-        if v and (model.working_directory / v).exists()
-    }
-    return source.model_copy(update=moved)
+    return source.model_copy(update={key: path for key, path in moved.items() if path.exists()})
 
 
 def _earlier_export(folder: Path) -> list[Path]:
-    """List its files, once it is known that the folder holds nothing else."""
+    """List an earlier export's files, and fail if the folder holds anything else."""
     if not folder.exists():
         return []
     if not folder.is_dir():

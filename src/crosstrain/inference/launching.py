@@ -21,6 +21,7 @@ from crosstrain.launch.group import run_group
 from crosstrain.launch.job import Placement, WorkerJob
 from crosstrain.launch.joblog import TAIL_LINES
 from crosstrain.launch.ranks import DEFAULT_THREADS
+from crosstrain.machine.cores import usable_cores
 from crosstrain.scratch import scratch_folder
 from crosstrain.stages.restored import InferenceJob
 from crosstrain.study.experiments import Distribute, Execution, Preset, Spark
@@ -34,12 +35,12 @@ MOST_WORKERS_A_CORE = 4
 @dataclass(frozen=True)
 class Launch:
     framework: BackendName | None = None
-    """It defaults to the one that trained the model."""
+    """Defaults to the one that trained the model."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     workers: int = 1
     batch_size: int | None = None
     preset: Preset | None = None
-    """It defaults to the run's."""
+    """Defaults to the run's."""
     python: Path | None = None
     launcher: Literal["local", "slurm", "spark"] = "local"
     spark: Spark | None = None
@@ -52,25 +53,17 @@ class Launch:
             raise CrosstrainError(f"--workers: at most {most} on this machine's {_cores()} core(s)")
 
     def perform(
-        self,
-        kind: type[InferenceJob],
-        model: TrainedModel,
-        data: Path,
-        output: Path,
-        scratch: Path,
-        **fields: Any,
+        self, kind: type[InferenceJob], model: TrainedModel, scratch: Path, **fields: Any
     ) -> InferenceJob:
-        """`fields` are the job's own, or replace those that all jobs have."""
+        """Run a job whose `data` and `output` are `scratch`, unless its `fields` say otherwise."""
         backend = self.framework or model.backend
         framework = Framework(name=backend, backend=backend, python=self.python)
         job = kind(
-            **{"framework": framework} | fields,
+            **{"framework": framework, "data": scratch, "output": scratch} | fields,
             config=self._adapt(model.config),
             seed=model.seed,
-            data=data,
             graph=scratch / "graph.json",
             weights=model.weights,
-            output=output,
         )
         model.graph.write(job.graph)
         if self.launcher != "local":
@@ -81,15 +74,12 @@ class Launch:
 
     @contextmanager
     def scratch_folder(self) -> Iterator[Path]:
-        """Meanwhile whatever is printed goes to stderr, since stdout is for the result alone."""
+        """Yield a folder, and meanwhile print to stderr, since stdout is for the result alone."""
         shared = None
         if self.launcher != "local":
             workspace.create_workspace()
             shared = workspace.WORKSPACE.absolute()
-        with (
-            scratch_folder(shared) as folder,
-            redirect_stdout(sys.stderr),
-        ):
+        with scratch_folder(shared) as folder, redirect_stdout(sys.stderr):
             yield folder
 
     def _adapt(self, config: ExperimentConfig) -> ExperimentConfig:
@@ -132,4 +122,4 @@ def run_quietly(job: WorkerJob, placement: Placement) -> None:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(usable_cores()) or os.cpu_count() or 1

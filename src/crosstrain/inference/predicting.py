@@ -21,11 +21,11 @@ from crosstrain.tables import Value, in_columns
 COLUMNS = ("input", "rank", "class", "probability")
 _ALWAYS_ALIGNED = 40
 Rows = list[tuple[Value, ...]]
-"""The first is the header."""
+"""A table whose first row is the header."""
 
 
-def predict(
-    model: TrainedModel, inputs: list[str], top: int, launch: Launch, *, skips_broken: bool
+def predict_rows(
+    model: TrainedModel, inputs: list[str], top: int, launch: Launch, skips_broken: bool
 ) -> Rows:
     manifest = model.manifest
     with launch.scratch_folder() as scratch, explaining_full_disk(scratch):
@@ -76,7 +76,7 @@ def _perform(
 ) -> Iterator[np.ndarray]:
     """Yield a row for each example."""
     model.manifest.write(scratch / MANIFEST)
-    launch.perform(PredictJob, model, scratch, scratch, scratch, **fields)
+    launch.perform(PredictJob, model, scratch, **fields)
     for rank in range(launch.workers):
         yield from np.load(outputs_file(scratch, rank), mmap_mode="r")
 
@@ -105,9 +105,8 @@ def _write_examples(examples: Iterable[tuple[str, np.ndarray]], path: Path) -> l
 def as_table(rows: Rows) -> Iterator[str]:
     digits = ".4f" if rows[0] == COLUMNS else ".6g"
     cells = ([f"{v:{digits}}" if isinstance(v, float) else str(v) for v in row] for row in rows)
-    return in_columns(
-        cells, "".join("<" if isinstance(v, str) else ">" for v in rows[1]), _usual_width
-    )
+    alignment = "".join("<" if isinstance(v, str) else ">" for v in rows[1])
+    return in_columns(cells, alignment, _usual_width)
 
 
 def _usual_width(lengths: list[int]) -> int:

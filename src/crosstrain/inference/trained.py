@@ -34,7 +34,7 @@ class TrainedModel:
     backend: BackendName
     seed: int
     results: Results | None
-    """They are the study's, unless the model was moved out of them."""
+    """The study's results, unless the model was moved out of them."""
     data_key: str | None
     stored_graph: str | None
     audit_failure: str | None = None
@@ -50,9 +50,9 @@ class TrainedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        assert self.manifest.vocabulary
         dataset, folder = self.config.dataset, self.prepared_data
         vocabulary = self.manifest.vocabulary
+        assert vocabulary
         with chdir(self.working_directory):
             if not folder and (model := dataset.hub_tokenizer):
                 folder = hub.fetch(model, hub.tokenizer_pin(model, vocabulary, self._commit(model)))

@@ -6,7 +6,8 @@ So a launcher has only to start one command on each machine, and need carry no l
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from crosstrain import events
@@ -14,7 +15,7 @@ from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError
 from crosstrain.launch.firewall import peers
 from crosstrain.launch.firewall.gate import install_gate
 from crosstrain.launch.job import AnyWorkerJob, Placement, WorkerSpec
-from crosstrain.launch.processes import Exit, Processes, on_stop_signals
+from crosstrain.launch.processes import Processes, on_stop_signals
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.launch.specs import assign, worker_arguments, worker_command, worker_variables
@@ -36,34 +37,28 @@ class Request(Record):
     on_one_machine: bool = True
 
 
-class Heartbeat:
-    """It posts counts rather than times, since machines' clocks differ."""
+@contextmanager
+def heartbeat(rendezvous: Rendezvous, kind: str, rank: int) -> Iterator[None]:
+    """Post signs of life during the block: counts and not times, since machines' clocks differ."""
+    ended = threading.Event()
 
-    def __init__(self, rendezvous: Rendezvous, kind: str, rank: int) -> None:
-        self._ended = threading.Event()
-        self._thread = threading.Thread(
-            target=self._beat, args=(rendezvous, kind, rank), daemon=True
-        )
-
-    def __enter__(self) -> None:
-        self._thread.start()
-
-    def __exit__(self, *_: object) -> None:
-        self._ended.set()
-        self._thread.join()
-
-    def _beat(self, rendezvous: Rendezvous, kind: str, rank: int) -> None:
+    def beat() -> None:
         count = 0
         while rendezvous.folder.exists():
             with suppress(CrosstrainError, OSError):
                 rendezvous.post(kind, rank, str(count := count + 1))
-            if self._ended.wait(_BEAT_S):
+            if ended.wait(_BEAT_S):
                 return
 
+    (thread := threading.Thread(target=beat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
-class Listener:
-    """It hears one kind of `Heartbeat`."""
 
+class HeartbeatMonitor:
     def __init__(self, rendezvous: Rendezvous, kind: str) -> None:
         self._rendezvous, self._kind = rendezvous, kind
         self.heard: dict[int, tuple[str, float]] = {}
@@ -82,7 +77,7 @@ def feed_of_rank(rendezvous: Rendezvous, rank: int) -> events.Feed:
 
 
 class _Dismissed(Exception):
-    pass
+    """The supervisor has ended the job, or is gone."""
 
 
 def run_agent(file: Path, rank: int) -> None:
@@ -90,7 +85,7 @@ def run_agent(file: Path, rank: int) -> None:
     rendezvous = Rendezvous(file.parent, len(roles_of(request.job)))
     with (
         suppress(_Dismissed),
-        Heartbeat(rendezvous, "alive", rank),
+        heartbeat(rendezvous, "alive", rank),
         events.sent_to(feed_of_rank(rendezvous, rank).write),
     ):
         try:
@@ -104,40 +99,38 @@ def run_agent(file: Path, rank: int) -> None:
 class _Agent:
     def __init__(self, request: Request, rendezvous: Rendezvous, rank: int) -> None:
         self._request, self._rendezvous, self._rank = request, rendezvous, rank
-        self._supervisor = Listener(rendezvous, "supervisor")
+        self._supervisor = HeartbeatMonitor(rendezvous, "supervisor")
 
     def run(self) -> int:
-        spec, gpu = self._settle()
-        command, host = (
-            worker_command(spec, worker_arguments(spec, self._rank)),
-            socket.gethostname(),
-        )
+        spec, gpu = self._assign()
+        command = worker_command(spec, worker_arguments(spec, self._rank))
+        host = socket.gethostname()
         if not self._request.on_one_machine:
-            command += [f"--host={host}", *self._shut_out_strangers()]
+            command += [f"--host={host}", *self._set_up_firewall()]
         events.send(events.Event("output", f"on {host}"))
         with Processes() as worker, on_stop_signals(worker.terminate):
             worker.start(self._rank, command, worker_variables(spec, gpu))
             told_to_stop, due = False, 0.0
             while True:
-                for news in worker.events(TICK_S):
-                    if isinstance(news, Exit):
-                        return news.status
-                    events.send(news.event)
+                for _, message in worker.events(TICK_S):
+                    if isinstance(message, int):
+                        return message
+                    events.send(message)
                 if time.monotonic() > due:
                     due = time.monotonic() + TICK_S
                     self._check_supervisor()
                     if not told_to_stop and (told_to_stop := bool(self._rendezvous.posted("stop"))):
                         worker.terminate()
 
-    def _shut_out_strangers(self) -> list[str]:
-        """Return the worker's options for it. No rank listens before all have arrived."""
+    def _set_up_firewall(self) -> list[str]:
+        """Return the worker's firewall options. No rank listens before all have arrived."""
         peers.announce_machine(self._rendezvous, self._rank)
         if peers.trusts_everyone():
             return []
         is_gated = install_gate(lambda: peers.announced_networks(self._rendezvous))
         return [] if is_gated else ["--watch-ports"]
 
-    def _settle(self) -> tuple[WorkerSpec, Gpu | None]:
+    def _assign(self) -> tuple[WorkerSpec, Gpu | None]:
         """The first worker's machine is the run's, so a coordinator records that one's."""
         roles = roles_of(self._request.job)
         first = next(rank for rank, role in enumerate(roles) if role.worker == 0)

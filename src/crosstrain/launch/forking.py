@@ -58,8 +58,7 @@ def _dismiss(folder: Path) -> None:
             connection.settimeout(2)
             connection.connect(str(address))
             connection.send(b"null")
-            pid = int(connection.recv(32) or 0)
-            if pid:
+            if pid := int(connection.recv(32) or 0):
                 os.waitpid(pid, 0)
 
 
@@ -68,20 +67,17 @@ def _socket() -> socket.socket:
 
 
 class Forked:
-    """It stands in for the `Popen` of a process that a server has forked."""
+    """A stand-in for the `Popen` of a process that a server has forked."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self.pid = connection, int(connection.recv(32))
-        self._status: int | None = None
 
     def wait(self) -> int:
         with suppress(OSError, ValueError):
             # The message is left in place, since two threads may wait.
-            self._status = int(self._connection.recv(32, socket.MSG_PEEK))
-        if self._status is None:
-            # The server is gone, and the kernel has killed its children.
-            self._status = -signal.SIGKILL
-        return self._status
+            return int(self._connection.recv(32, socket.MSG_PEEK))
+        # The server is gone, and the kernel has killed its children.
+        return -signal.SIGKILL
 
     def poll(self) -> int | None:
         return self.wait() if select.select([self._connection], [], [], 0)[0] else None
@@ -101,9 +97,9 @@ class Forked:
 @dataclass(frozen=True)
 class ForkServer:
     start: Sequence[str]
-    """This starts crosstrain in the right environment."""
+    """The command that starts crosstrain in the right environment."""
     loads: str
-    """It is a backend's name, or JOBS."""
+    """A backend's name, or JOBS."""
     cores: Sequence[int]
     conditions: Mapping[str, str]
     """A library reads these variables as it loads, so other values need another server."""
@@ -111,7 +107,7 @@ class ForkServer:
     def fork(
         self, arguments: Sequence[str], variables: Mapping[str, str], descriptors: Sequence[int]
     ) -> Forked | None:
-        """The descriptors are its stdout and stderr, then any for its events and its lock."""
+        """The descriptors are the child's stdout and stderr, then any for its events and lock."""
         if FOLDER_VARIABLE not in os.environ:
             return None
         cores = list(self.cores or os.sched_getaffinity(0))
@@ -215,7 +211,7 @@ def serve(address: Path, preload: Callable[[], None], main: Callable[[list[str]]
 
 
 def _resident_library_pages() -> Iterator[int]:
-    """A fork drops these from its resident size, so a child reads them to have a true peak."""
+    """List pages that a fork drops from the resident size. A child reads them for a true peak."""
     with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             if found := re.match(rb"(\w+)-(\w+) r[^/]*/", line):
@@ -245,9 +241,7 @@ def _as_requested(
     # What a framework set while it loaded stays, as it would in a new process.
     for name in given.keys() - variables.keys():
         os.environ.pop(name, None)
-    os.environ.update(
-        {name: value for name, value in variables.items() if given.get(name) != value}
-    )
+    os.environ.update(variables.items() - given.items())
     if len(descriptors) > 2:
         os.environ[CHANNEL_VARIABLE] = str(descriptors[2])
     return [*arguments, f"--parent={os.getppid()}"]

@@ -153,7 +153,7 @@ class SharedJob(Job):
 
 
 class WorkerSpec(Record):
-    """All that a worker is told."""
+    """A worker's job, with its place in the process group."""
 
     job: AnyWorkerJob
     machine: Machine
@@ -162,7 +162,7 @@ class WorkerSpec(Record):
     """When the job began, in seconds since the epoch, so that start-up can be timed."""
     world_size: int = 1
     addresses: tuple[str, ...] = ()
-    """One for each rank, filled in at the rendezvous."""
+    """An address for each rank, filled in at the rendezvous."""
     scratch: Path | None = None
     """A folder that all ranks see, and that is removed when they have ended."""
 

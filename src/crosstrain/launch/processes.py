@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, TypeAlias
 
@@ -23,29 +22,18 @@ _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 Process: TypeAlias = "subprocess.Popen[str] | Forked"
-
-
-@dataclass(frozen=True)
-class Said:
-    rank: int
-    event: Event
-
-
-@dataclass(frozen=True)
-class Exit:
-    rank: int
-    status: int
+Message = Event | int
+"""An event or a printed line of a process, or at last its exit status."""
 
 
 def spawn(
     command: Sequence[str],
     variables: Mapping[str, str],
-    hear: Callable[[Event], None],
-    ended: Callable[[int], None],
+    hear: Callable[[Message], None],
     lock: int | None = None,
     **options: Any,
 ) -> "subprocess.Popen[str]":
-    """Threads give `hear` the process's events and printed lines, and then `ended` its status."""
+    """Start a process, whose messages threads give to `hear`."""
     with _pipes() as (ours, (output, channel)):
         process = subprocess.Popen(
             command,
@@ -56,7 +44,7 @@ def spawn(
             pass_fds=[channel] if lock is None else [channel, lock],
             **options,
         )
-    _follow(process, ours, hear, ended)
+    _follow(process, ours, hear)
     return process
 
 
@@ -71,12 +59,7 @@ def _pipes() -> Iterator[tuple[list[IO[str]], tuple[int, ...]]]:
             os.close(descriptor)
 
 
-def _follow(
-    process: Process,
-    pipes: Sequence[IO[str]],
-    hear: Callable[[Event], None],
-    ended: Callable[[int], None],
-) -> None:
+def _follow(process: Process, pipes: Sequence[IO[str]], hear: Callable[[Message], None]) -> None:
     def read(pipe: IO[str], parse: Callable[[str], Event]) -> None:
         with pipe:
             for line in pipe:
@@ -88,7 +71,7 @@ def _follow(
         deadline = time.monotonic() + 2
         for reader in readers:
             reader.join(max(0, deadline - time.monotonic()))
-        ended(status)
+        hear(status)
 
     parsed = zip(pipes, (partial(Event, "output"), Event.decode), strict=True)
     readers = [threading.Thread(target=read, args=each, daemon=True) for each in parsed]
@@ -97,11 +80,11 @@ def _follow(
 
 
 class Processes:
-    """Those still running when its `with` block ends are killed, with their children."""
+    """Child processes. Any that outlive the `with` block are killed, with their own children."""
 
     def __init__(self) -> None:
         self._started: list[Process] = []
-        self._events: queue.SimpleQueue[Said | Exit] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
 
     def __enter__(self) -> "Processes":
         return self
@@ -130,25 +113,21 @@ class Processes:
     ) -> None:
         """A launcher would kill its workers at a Ctrl-C, so it is kept from the terminal's."""
 
-        def hear(event: Event) -> None:
-            self._events.put(Said(rank, event))
-
-        def ended(status: int) -> None:
-            self._events.put(Exit(rank, status))
+        def hear(message: Message) -> None:
+            self._events.put((rank, message))
 
         if server:
             with _pipes() as (ours, (output, channel)):
                 descriptors = [output, output, channel, *filter(None, [lock])]
                 forked = server.fork(command[len(server.start) :], variables, descriptors)
             if forked:
-                _follow(forked, ours, hear, ended)
+                _follow(forked, ours, hear)
                 self._started.append(forked)
                 return
         process = spawn(
             command,
             variables,
             hear,
-            ended,
             lock,
             stdin=subprocess.DEVNULL,
             start_new_session=is_launcher,
@@ -156,8 +135,8 @@ class Processes:
         )
         self._started.append(process)
 
-    def events(self, seconds: float) -> Iterator[Said | Exit]:
-        """Return what has happened, after waiting this long at most for news."""
+    def events(self, seconds: float) -> Iterator[tuple[int, Message]]:
+        """Yield each new message with its rank, after waiting this long at most for the first."""
         with suppress(queue.Empty):
             yield self._events.get(timeout=seconds)
             for _ in range(self._events.qsize()):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from crosstrain.backends.roles import ServerRanks
 from crosstrain.launch.job import WorkerJob
 from crosstrain.machine.gpus import visible_gpus
 
@@ -17,7 +16,7 @@ EVERY_CORE = 2**16
 class Role:
     name: str
     worker: int | None = None
-    """It numbers the workers, and is None for a rank that takes no steps, and so has no GPU."""
+    """The worker's index. None for a rank that takes no steps, and so has no GPU."""
 
 
 def worker_count(job: WorkerJob) -> int:
@@ -40,8 +39,8 @@ def roles_of(job: WorkerJob) -> tuple[Role, ...]:
     workers = [Role(f"worker {index}", index) for index in range(worker_count(job))]
     if not job.uses_servers:
         return tuple(workers)
-    roles = ServerRanks(len(workers), job.config.experiment.distribute.servers or 1)
-    servers = [Role(f"server {index}") for index in range(roles.server_count)]
+    count = job.config.experiment.distribute.servers or 1
+    servers = [Role(f"server {index}") for index in range(count)]
     return (Role("coordinator"), Role("evaluator"), *workers, *servers)
 
 

@@ -17,7 +17,7 @@ from crosstrain.files import write_atomically
 from crosstrain.launch import agent
 from crosstrain.launch.job import Placement, WorkerJob
 from crosstrain.launch.joblog import TAIL_LINES
-from crosstrain.launch.processes import Exit, Processes, Said
+from crosstrain.launch.processes import Message, Processes
 from crosstrain.launch.ranks import roles_of
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.launch.supervisor import Absent, Supervisor, describe_exit
@@ -35,10 +35,10 @@ _ROLL_CALL_S = 6.0
 class Launcher:
     name: str
     command: Callable[[list[str]], list[str]]
-    """It runs the given command once for each rank, with `--rank=N` added."""
+    """Wraps a command so that it runs once for each rank, with `--rank=N` added."""
     threads: int
     task_ended: re.Pattern[str]
-    """It matches the launcher's line about an agent that died, with its `rank` and `how`."""
+    """Matches the launcher's line about an agent that died, with its `rank` and `how`."""
     variables: dict[str, str] = field(default_factory=dict)
     on_one_machine: bool = False
 
@@ -60,7 +60,7 @@ def start_remotely(
     remove_abandoned(workspace.RENDEZVOUS)
     with owning(folder):
         write_atomically(file, request.model_dump_json(exclude_none=True))
-        with agent.Heartbeat(rendezvous, "supervisor", 0), Processes() as process:
+        with agent.heartbeat(rendezvous, "supervisor", 0), Processes() as process:
             command = launcher.command([*start, "worker", str(file), "--agent"])
             variables = os.environ | launcher.variables
             process.start(0, command, variables, placement.lock, is_launcher=True)
@@ -75,7 +75,7 @@ class _RemoteGroup:
     def __init__(self, launcher: Launcher, process: Processes, rendezvous: Rendezvous) -> None:
         self._name, self._task_ended = launcher.name, launcher.task_ended
         self._process, self._rendezvous = process, rendezvous
-        self._heartbeats = agent.Listener(rendezvous, "alive")
+        self._heartbeats = agent.HeartbeatMonitor(rendezvous, "alive")
         self._feeds = [agent.feed_of_rank(rendezvous, r) for r in range(rendezvous.world_size)]
         self._ended: set[int] = set()
         self._said: deque[str] = deque(maxlen=TAIL_LINES)
@@ -83,18 +83,18 @@ class _RemoteGroup:
         self._first_death: tuple[int, str] | None = None
         self._has_failed = False
 
-    def events(self, seconds: float) -> Iterator[Said | Exit]:
+    def events(self, seconds: float) -> Iterator[tuple[int, Message]]:
         self._hear_launcher(seconds)
         # Exits first, so that the lines read next are all that those ranks wrote.
         exits = {r: s for r, s in self._rendezvous.posted("exit").items() if r not in self._ended}
         for rank, feed in enumerate(self._feeds):
-            yield from (Said(rank, event) for event in feed.read())
+            yield from ((rank, event) for event in feed.read())
         self._ended |= exits.keys()
         if not self._has_failed and any(map(int, exits.values())):
             self._has_failed = True
             self._call_the_roll()
         self._blame_dead_agent()
-        yield from (Exit(rank, int(status)) for rank, status in exits.items())
+        yield from ((rank, int(status)) for rank, status in exits.items())
         if lost := [rank for rank in self._heartbeats.silent() if rank not in self._ended]:
             raise Absent(lost[0], f"has given no sign of life for {agent.SILENCE_S:.0f} s")
         if self._launcher_end and len(self._ended) < self._rendezvous.world_size:
@@ -118,7 +118,7 @@ class _RemoteGroup:
             self._hear_launcher(agent.TICK_S)
 
     def _blame_dead_agent(self) -> None:
-        """Only the first counts, since the launcher then kills the others."""
+        """Only the first death counts, since the launcher then kills the others."""
         if self._first_death:
             rank, how = self._first_death
             # One that never started is better explained by all that the launcher said.
@@ -146,13 +146,13 @@ class _RemoteGroup:
             self._process.terminate()
 
     def _hear_launcher(self, seconds: float) -> None:
-        for news in self._process.events(seconds):
-            if isinstance(news, Exit):
-                self._launcher_end = news.status, time.monotonic()
+        for _, message in self._process.events(seconds):
+            if isinstance(message, int):
+                self._launcher_end = message, time.monotonic()
             else:
-                events.send(events.Event("output", f"[{self._name}] {news.event.text}"))
-                if not self._first_death and (found := self._task_ended.search(news.event.text)):
+                events.send(events.Event("output", f"[{self._name}] {message.text}"))
+                if not self._first_death and (found := self._task_ended.search(message.text)):
                     self._first_death = int(found["rank"]), found["how"]
                 # The frames of a Java stack trace would push its cause out.
-                if not news.event.text.startswith("\t"):
-                    self._said.append(news.event.text)
+                if not message.text.startswith("\t"):
+                    self._said.append(message.text)

@@ -12,7 +12,7 @@ from crosstrain import events
 from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError, TransientError
 from crosstrain.events import Event
 from crosstrain.launch.joblog import TAIL_LINES
-from crosstrain.launch.processes import Exit, Said, on_stop_signals
+from crosstrain.launch.processes import Message, on_stop_signals
 from crosstrain.launch.ranks import Role
 from crosstrain.launch.rendezvous import Rendezvous
 
@@ -31,7 +31,7 @@ class Absent(Exception):
 
 
 class Launched(Protocol):
-    def events(self, seconds: float) -> Iterable[Said | Exit]: ...
+    def events(self, seconds: float) -> Iterable[tuple[int, Message]]: ...
 
     def started(self) -> bool:
         """Say whether any rank has started. Until then the group is queued, and is not late."""
@@ -59,7 +59,7 @@ class Supervisor:
     def __init__(self, roles: Iterable[Role], rendezvous: Path, launched: Launched) -> None:
         self._processes = [_Process(role.name) for role in roles]
         self._rendezvous, self.launched = Rendezvous(rendezvous, len(self._processes)), launched
-        self._exits: list[Exit] = []
+        self._exits: dict[int, int] = {}
         self._started_at: float | None = None
         self._all_arrived = len(self._processes) == 1
 
@@ -67,24 +67,24 @@ class Supervisor:
         """Signals are passed on, since the workers save a checkpoint before they end."""
         try:
             with on_stop_signals(self.launched.terminate):
-                self._follow(self.launched)
+                self._follow()
         except Absent as absence:
             self._log_errors()
             raise self._processes[absence.rank].failure(absence.cause) from None
-        if failures := [each for each in self._exits if each.status]:
+        if failures := [rank for rank, status in self._exits.items() if status]:
             raise self._explain(min(failures, key=self._innocence))
 
-    def _follow(self, launched: Launched) -> None:
+    def _follow(self) -> None:
         give_up = float("inf")
         while len(self._exits) < len(self._processes) and time.monotonic() < give_up:
-            for event in launched.events(_TICK_S):
-                if isinstance(event, Said):
-                    self._hear(event.rank, event.event)
+            for rank, message in self.launched.events(_TICK_S):
+                if isinstance(message, int):
+                    self._exits[rank] = message
                 else:
-                    self._exits.append(event)
-            if any(each.status for each in self._exits):
+                    self._hear(rank, message)
+            if any(self._exits.values()):
                 give_up = min(give_up, time.monotonic() + _AFTERMATH_S)
-            elif not self._all_arrived and launched.started():
+            elif not self._all_arrived and self.launched.started():
                 self._check_arrivals()
 
     def _hear(self, rank: int, event: Event) -> None:
@@ -100,7 +100,7 @@ class Supervisor:
             events.send(Event("output", f"[{process.name}] {event}"))
 
     def _log_errors(self, but: str | None = None) -> None:
-        """The one that explains the failure is left out, since the job logs that as its own."""
+        """Log the ranks' errors, `but` the one that explains the failure, which the job logs."""
         for process in self._processes:
             if process.error and process.error != but:
                 events.send(Event("output", f"[{process.name}] error: {process.error}"))
@@ -113,24 +113,24 @@ class Supervisor:
         if missing and time.monotonic() - self._started_at > ARRIVAL_S:
             raise Absent(missing[0], f"did not arrive within {ARRIVAL_S:.0f} s")
 
-    def _innocence(self, end: Exit) -> int:
-        """Those that merely lose a peer raise an exception or abort, and are never killed."""
-        if self._processes[end.rank].error:
+    def _innocence(self, rank: int) -> int:
+        """Ranks that merely lose a peer raise an exception or abort, and are never killed."""
+        if self._processes[rank].error:
             return 0
-        return 1 if end.status < 0 and end.status != -signal.SIGABRT else 2
+        return 1 if self._exits[rank] < 0 and self._exits[rank] != -signal.SIGABRT else 2
 
-    def _explain(self, end: Exit) -> CrosstrainError:
-        process = self._processes[end.rank]
+    def _explain(self, rank: int) -> CrosstrainError:
+        process, status = self._processes[rank], self._exits[rank]
         self._log_errors(but=process.error)
         if process.error:
             text = process.error.strip()
-            shared = end.rank == 0 or self._processes[0].error == process.error
-            kind = TransientError if end.status == TRANSIENT_STATUS else CrosstrainError
+            shared = rank == 0 or self._processes[0].error == process.error
+            kind = TransientError if status == TRANSIENT_STATUS else CrosstrainError
             return kind(text if shared else f"{process.name}: {text}")
         if len(self._processes) == 1:
             # The job's log is this worker's, and is shown with the error.
-            return TransientError(f"the worker {describe_exit(end.status)}")
-        return process.failure(describe_exit(end.status))
+            return TransientError(f"the worker {describe_exit(status)}")
+        return process.failure(describe_exit(status))
 
 
 def describe_exit(status: int) -> str:

@@ -17,7 +17,7 @@ _claims: list[socket.socket] = []
 
 
 def usable_cores() -> tuple[int, ...]:
-    """It is empty outside Linux, where a process cannot be pinned."""
+    """List the cores that this process may use. Empty outside Linux, where it cannot be pinned."""
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
     return tuple(sorted(cores, key=_physical_core))
 

@@ -39,11 +39,9 @@ def describe_machine(label: str | None, gpu: Gpu | None) -> Machine:
     info = _cpu_info()
     name = " ".join((info.get("model name") or platform.machine()).split())
     # Virtual machines give one name to several generations of processor.
-    generation = (
-        f" (family {info['cpu family']}, model {info['model']})"
-        if "model" in info and "cpu family" in info
-        else ""
-    )
+    generation = ""
+    if "model" in info and "cpu family" in info:
+        generation = f" (family {info['cpu family']}, model {info['model']})"
     return Machine(
         hardware=label or (gpu.name if gpu else name),
         cpu=name + generation,

@@ -14,13 +14,13 @@ from crosstrain import events
 from crosstrain.backends import load_info
 from crosstrain.backends.info import Device
 from crosstrain.errors import CrosstrainError
-from crosstrain.locks import take_lock
+from crosstrain.locks import locked, take_lock
 from crosstrain.study.schema import ExperimentConfig, Framework
 
 _QUERY = ("--query-gpu=index,uuid,name,driver_version,compute_cap", "--format=csv,noheader")
 _POLL_S = 0.2
 GRANT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
-"""These say which of a machine's GPUs a process may use."""
+"""The variables that say which of a machine's GPUs a process may use."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,8 @@ def choose_device(config: ExperimentConfig) -> Device:
 def why_unsuited(gpu: Gpu, backend: str) -> str | None:
     """Say why a backend's bundled lock cannot use the card."""
     wanted, lock = load_info(backend).GPUS, f"the {backend} lock"
-    capability, driver = (
-        tuple(map(int, re.findall(r"\d+", x))) for x in (gpu.capability, gpu.driver)
-    )
+    capability = tuple(map(int, re.findall(r"\d+", gpu.capability)))
+    driver = tuple(map(int, re.findall(r"\d+", gpu.driver)))
     card = f"{gpu.name} has compute capability {gpu.capability}"
     if capability and capability < wanted.oldest:
         return "{}, and {} needs {}.{} or later".format(card, lock, *wanted.oldest)
@@ -136,16 +135,12 @@ def claim_gpus(count: int) -> tuple[Gpu, ...]:
             f"{len(visible_gpus())}; lower distribute.workers, or set it to auto"
         )
     # The turn is kept while waiting, or two jobs could each take half of what both need.
-    turn = take_lock(_claims_folder() / "gpu-turn", wait=True)
-    held: list[Gpu] = []
-    try:
+    with locked(_claims_folder() / "gpu-turn"):
+        held: list[Gpu] = []
         if not _take_free(held, count):
             events.status("waiting for a GPU that another job is using")
             while not _take_free(held, count):
                 time.sleep(_POLL_S)
-    finally:
-        if turn is not None:
-            os.close(turn)
     return tuple(gpu for gpu in visible_gpus() if gpu in held)
 
 

@@ -21,7 +21,7 @@ SHORTEST_JUDGED_S = 0.5
 
 
 class EnergyMeter:
-    """It counts the joules of the processor packages and the run's GPU, where it can read them."""
+    """Counts the joules of the processor packages and the run's GPU, where they can be read."""
 
     def __init__(self, on_gpu: bool, powercap: Path = POWERCAP) -> None:
         self._last: dict[Path, int] = {}

@@ -39,7 +39,7 @@ _NODES_A_SECOND, _WEIGHTS_A_SECOND = 1000, 2e7
 
 
 class AuditJob(WorkerJob):
-    """Its `framework` is the one that the model is written in, whichever trained the run."""
+    """`framework` is the one that the model is written in, whichever trained the run."""
 
     stage = "audit"
     folder: Path
@@ -87,12 +87,9 @@ class _Audit:
         pin = ImportRecord.read(ModelFiles(job.graph.parent).record).pins.get(name)
         spec = replace(self._spec, graph=before)
         feed = ExampleFeed(self._backend, spec, job.data, self._preprocessing, self._weights)
-        source = ModelSource.fetched(
-            layer, input_spec, f"models.{job.config.experiment.model}", pin
-        )
-        factory = OriginalFactory(
-            source, self._spec.objective.outputs, traced.is_lazy, traced.scratch
-        )
+        place = f"models.{job.config.experiment.model}"
+        source = ModelSource.fetched(layer, input_spec, place, pin)
+        factory = OriginalFactory(source, spec.objective.outputs, traced.is_lazy, traced.scratch)
         with naming(source.place):
             original = factory.fresh(job.seed, feed(2), exact=True)
         tensors = {n: self._weights.get(f"{name}.{n}", x) for n, x in values_of(original).items()}

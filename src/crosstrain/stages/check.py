@@ -34,7 +34,7 @@ class Checked(Record):
     data: Path
     graph: Path
     has_files: bool
-    """It is false while its starting files are absent, or are yet to be written by another run."""
+    """False while the starting files are absent, or are yet to be written by another run."""
     runs: dict[Path, tuple[str, Path]]
     """Each run's key and checkpoint folder, by its stamp."""
 
@@ -69,8 +69,7 @@ class CheckJob(Job):
                 problems[str(error)] = None
         if problems:
             raise CrosstrainError("\n".join(list(problems)[:10]))
-        needed = sum(bytes_needed(each, each.untrained()) for each in self.experiments)
-        if needed:
+        if needed := sum(bytes_needed(each, each.untrained()) for each in self.experiments):
             events.note(describe_need(needed, self.results))
         return []
 
@@ -111,13 +110,13 @@ def _check_ids(checked: Checked, graph: Graph, seed: int) -> None:
 
 
 def _check_input(config: ExperimentConfig, manifest: Manifest) -> None:
-    options = config.experiment.input
-    augment = config.experiment.augment
+    options, augment = config.experiment.input, config.experiment.augment
     if manifest.vocabulary:
-        _check_tokens(config)
+        for key, section in (("input", options), ("augment", augment)):
+            if section.model_dump(exclude_defaults=True):
+                raise CrosstrainError(f"{config.place}.{key}: does not apply to text")
         return
-    channels = manifest.shape[-1]
-    is_image = manifest.has_images
+    channels, is_image = manifest.shape[-1], manifest.has_images
     for key, values in (("mean", options.mean), ("std", options.std)):
         if values is not None and len(values) not in (1, channels):
             raise CrosstrainError(
@@ -131,12 +130,6 @@ def _check_input(config: ExperimentConfig, manifest: Manifest) -> None:
         )
     if is_image and augment.crop > max(manifest.shape[:2]):
         raise CrosstrainError(f"{config.place}.augment.crop: is larger than the images")
-
-
-def _check_tokens(config: ExperimentConfig) -> None:
-    for key in ("input", "augment"):
-        if getattr(config.experiment, key).model_dump(exclude_defaults=True):
-            raise CrosstrainError(f"{config.place}.{key}: does not apply to text")
 
 
 def _check_new_head(

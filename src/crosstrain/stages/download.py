@@ -44,9 +44,9 @@ class DownloadJob(Job):
     def cache_entries(self) -> list[Path]:
         if self.hub_model:
             return [self.hub_model.folder]
-        return [
-            download_folder(self.dataset) if self.dataset else HUB_WEIGHTS[str(self.backbone)].path
-        ]
+        if self.dataset:
+            return [download_folder(self.dataset)]
+        return [HUB_WEIGHTS[str(self.backbone)].path]
 
     @property
     def is_cached(self) -> bool:
@@ -56,7 +56,7 @@ class DownloadJob(Job):
 
     @property
     def environment(self) -> Environment | None:
-        """None for the workflow's own. TFDS and timm each have one to themselves."""
+        """The environment of TFDS or of timm, or None for the workflow's own."""
         if self.dataset and self.dataset.tfds:
             return Environment.bundled("tfds")
         needs_timm = self.hub_model and self.hub_model.needs_timm

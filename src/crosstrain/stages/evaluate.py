@@ -17,6 +17,7 @@ from crosstrain.graph.graph import INPUTS, Fields
 from crosstrain.launch.group import run_group
 from crosstrain.launch.job import Placement, WorkerSpec
 from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE, LanguageModel
+from crosstrain.objectives.objective import Objective
 from crosstrain.results.diverged import mark_if_diverged
 from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import Evaluation, Mistake, Sample
@@ -31,7 +32,7 @@ TIMING_SECONDS = 0.1
 
 
 class EvaluateJob(InferenceJob):
-    """Its `output` is the folder for the scores."""
+    """Score a model into the folder `output`."""
 
     stage = "evaluate"
     is_sharded = True
@@ -40,17 +41,10 @@ class EvaluateJob(InferenceJob):
         spec, backend, network = self.restore(worker, rank)
         manifest, objective = read_manifest(self.data), spec.objective
         size = self.config.experiment.scoring_batch_size
-        scorer = Scorer(
-            backend,
-            network,
-            objective,
-            Preprocessing.of(self.config, spec.graph.normalisation),
-            size,
-        )
+        transform = Preprocessing.of(self.config, spec.graph.normalisation)
+        scorer = Scorer(backend, network, objective, transform, size)
         splits = {s: open_split(self.data, s) for s in ("test", "validation") if manifest.count(s)}
-        check_ids(
-            spec.graph, self.data, scorer.transform, lambda: network.read_state().weights, splits
-        )
+        check_ids(spec.graph, self.data, transform, lambda: network.read_state().weights, splits)
         judged = {split: np.asarray(scorer.judge(examples)) for split, examples in splits.items()}
         if rank:
             return
@@ -62,15 +56,13 @@ class EvaluateJob(InferenceJob):
         if manifest.has_images and manifest.classes:
             write_atomically(files.mistakes, _pictures(test, mistakes))
         write_atomically(files.predictions, _as_npy(objective.predictions(judged["test"])))
-        full, one = (test.rows(slice(count), scorer.transform) for count in (size, 1))
+        full, one = (test.rows(slice(count), transform) for count in (size, 1))
         Evaluation(
             classes=manifest.classes,
             test=scores["test"],
             validation=scores.get("validation"),
             mistakes=mistakes,
-            sample=_sample(objective, network, test)
-            if isinstance(objective, LanguageModel)
-            else None,
+            sample=_sample(objective, network, test),
             inference_samples_per_s=len(full[INPUTS]) / _median_seconds(network, full),
             latency_ms=1000 * _median_seconds(network, one),
         ).write(files.evaluation)
@@ -84,8 +76,10 @@ class EvaluateJob(InferenceJob):
         return list(filter(Path.exists, (files.evaluation, files.mistakes, files.predictions)))
 
 
-def _sample(objective: LanguageModel, network: Network, test: Examples) -> Sample | None:
+def _sample(objective: Objective, network: Network, test: Examples) -> Sample | None:
     """Continue the start of the test split. A large vocabulary's tokens are longer, and slower."""
+    if not isinstance(objective, LanguageModel):
+        return None
     count = min(3 * objective.tokens_per_sample, 200 if objective.outputs <= 256 else 40)
     prompt = tuple(test.inputs[0, : count // 5 + 1].tolist())
     with suppress(CrosstrainError):

@@ -28,7 +28,7 @@ from crosstrain.stages.restored import InferenceJob
 from crosstrain.training.transforms import Preprocessing
 
 TOLERANCE = 1e-3
-"""It is relative to the largest logit. Rounding stays far below, and a wrong layer far above."""
+"""Relative to the largest logit. Rounding stays far below, and a wrong layer far above."""
 Format = Literal["native", "onnx", "original"]
 OTHER_LAYERS = "other-layers.safetensors"
 """`--original` writes here the tensors that belong to no imported layer, such as a new head."""
@@ -37,12 +37,12 @@ LABELS_FILE = "labels.json"
 
 
 class ExportJob(InferenceJob):
-    """Its `data` holds only a manifest, and its `output` is the folder for the files."""
+    """Write a model's files into the folder `output`. `data` holds only a manifest."""
 
     stage = "export"
     format: Format = "native"
     folder: Path = Path()
-    """The study's paths start from it."""
+    """The folder that the study's paths are relative to."""
     pins: dict[str, HubPin] = {}
 
     def compute(self, worker: WorkerSpec, rank: int) -> None:

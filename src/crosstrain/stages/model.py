@@ -13,7 +13,7 @@ class ModelJob(Job):
     stage = "model"
     study_file: Path
     config: ExperimentConfig
-    """It is that of the first experiment with this graph."""
+    """The first experiment with this graph."""
     data: Path
     graph: Path
 

@@ -32,7 +32,7 @@ from crosstrain.training.parity.trial import Trial, trials
 
 
 class ParityJob(StartingJob):
-    """It is another framework's half of a parity check."""
+    """Another framework's half of a parity check."""
 
     stage = "parity"
     probe: Path
@@ -98,7 +98,7 @@ class ParityJob(StartingJob):
 class Findings:
     trial: Trial
     probes: list[Probe]
-    """These are the first framework's."""
+    """The reference framework's results."""
     comparisons: list[Comparison] = field(default_factory=list)
     unfinished: str | None = None
 

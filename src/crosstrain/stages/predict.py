@@ -17,9 +17,9 @@ from crosstrain.training.transforms import Preprocessing
 
 
 class PredictJob(InferenceJob):
-    """Its `data` holds only a manifest and, unless it has prompts, the test split's inputs.
+    """`data` holds only a manifest and, unless there are prompts, the test split's inputs.
 
-    Its `output` is a folder. Each worker has a file there, since machines cannot share one.
+    Each worker has a file in the folder `output`, since machines cannot share one.
     """
 
     stage = "predict"

@@ -12,7 +12,7 @@ from crosstrain.training.parity.trial import trials
 
 
 class ProbeJob(StartingJob):
-    """It is the first framework's half of a parity check."""
+    """The first framework's half of a parity check."""
 
     stage = "probe"
     probe: Path

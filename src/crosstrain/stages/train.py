@@ -25,11 +25,11 @@ class TrainJob(StartingJob):
     keys: Keys
     tracking: Tracking | None = None
     spares_checkpoints: bool = False
-    """The study asks for no interval, so those that would slow the run are left out."""
+    """The study asks for no interval, so checkpoints that would slow the run are left out."""
     pinned_steps: tuple[int, ...] = ()
     """Other experiments start from these checkpoints."""
     parity: tuple[Path, ...] = ()
-    """These records vouch for this run."""
+    """The parity records that vouch for this run."""
 
     def run(self, placement: Placement) -> list[Path]:
         files = RunFiles(self.folder)

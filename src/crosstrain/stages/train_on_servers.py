@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from crosstrain.backends import load_part, start_backend
 from crosstrain.backends.api import NetworkSpec, ProcessGroup, State
-from crosstrain.backends.attention import attention_kernels
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
 from crosstrain.backends.roles import COORDINATOR, EVALUATOR, ServerRanks
@@ -38,16 +37,13 @@ def train(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     if rank == COORDINATOR:
         try:
             backend = servers.Coordinator(spec, group, ranks)
-            trainer = Trainer(job, worker, rank, spec.graph, spec, backend.network, backend.total)
+            trainer = Trainer(job, worker, rank, spec.graph, spec, backend, backend.network)
             trainer.marks.add("asynchronous")
-            trainer.attention = attention_kernels(spec.graph, backend.ops)
-            trainer.train(
-                lambda train_state: train_asynchronously(
+            cluster = _ClusterMeter(backend, placement, trainer.earlier_usage, queue, ranks)
+            with trainer.training(cluster) as train_state:
+                train_asynchronously(
                     trainer, train_state, backend.network, backend.order, queue, ranks.worker_count
-                ),
-                _ClusterMeter(backend, placement, trainer.earlier_usage, queue, ranks),
-                backend.versions,
-            )
+                )
         finally:
             queue.close()
         return

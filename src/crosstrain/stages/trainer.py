@@ -2,8 +2,8 @@
 
 import platform
 import signal
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -13,6 +13,7 @@ from crosstrain import __version__, events
 from crosstrain.backends import start_backend
 from crosstrain.backends.api import Network, NetworkSpec, State
 from crosstrain.backends.attention import attention_kernels
+from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.files import as_keyed
@@ -46,8 +47,7 @@ def train(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     spec = network_spec(config, manifest, trained, worker.placement)
     backend = start_backend(job.framework.backend, spec, group)
     network = build_network(backend, spec)
-    trainer = Trainer(job, worker, rank, graph, spec, network, backend.total)
-    trainer.attention = attention_kernels(graph, backend.ops)
+    trainer = Trainer(job, worker, rank, graph, spec, backend, network)
 
     examples, held_out = (open_split(job.data, each) for each in ("train", manifest.scoring_split))
     preprocessing, l2_loss = Preprocessing.of(config, graph.normalisation), 0.0
@@ -82,16 +82,12 @@ def train(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
         return scorer.means(held_out, lambda: trainer.asked_to_stop)
 
     meter = UsageMeter(backend, worker.placement, trainer.earlier_usage)
-    trainer.train(
-        lambda train_state: loop.train(trainer, train_state, network, batches.at, score),
-        meter,
-        backend.versions,
-        l2_loss,
-    )
+    with trainer.training(meter, l2_loss) as train_state:
+        loop.train(trainer, train_state, network, batches.at, score)
 
 
 class Trainer:
-    """It is one worker's part in a run. All do the same, but only the first writes files."""
+    """One worker's part in a run. All do the same, but only the first writes files."""
 
     def __init__(
         self,
@@ -100,12 +96,12 @@ class Trainer:
         rank: int,
         graph: Graph,
         spec: NetworkSpec,
+        backend: Backend,
         network: Network,
-        total: Callable[[np.ndarray], np.ndarray],
     ) -> None:
-        """It starts from the run's checkpoint, if there is one. `total` sums over the workers."""
+        """Start from the run's checkpoint, if there is one."""
         self.job, self.graph, self.spec, self.network = job, graph, spec, network
-        self._writes, self._total, self._keys = rank == 0, total, job.keys
+        self._writes, self._backend, self._keys = rank == 0, backend, job.keys
         self._stopwatch, experiment = Stopwatch(worker.started_at), job.config.experiment
         self._origin = Origin(
             config=job.config,
@@ -130,7 +126,7 @@ class Trainer:
             self.marks.add("nondeterministic")
         if any(ParityRecord.read(file).device != spec.device for file in job.parity):
             self.marks.add("unchecked")
-        self.tuning, self.attention = list(network.tuning), tuple[str, ...]()
+        self.tuning, self._attention = list(network.tuning), attention_kernels(graph, backend.ops)
         self.asked_to_stop = False
         self.profiler: Profiler | None = None
         self.position, self._history, self.earlier_usage = Position(), History(), Usage()
@@ -140,15 +136,13 @@ class Trainer:
         network.write_state(replace(state, weights={n: state.weights[n] for n in inside}))
 
     def _restore(self) -> State:
-        config, origin = self.job.config, self._origin
+        job, config, origin = self.job, self.job.config, self._origin
         checkpoint = self._folder.newest(origin, self.schedule.total_steps)
         if checkpoint is None:
-            with as_keyed(self.job.digests):
+            with as_keyed(job.digests):
                 checkpoint = given_checkpoint(config, self.graph, self.spec.groups, self.schedule)
                 if checkpoint is None:
-                    return State(
-                        starting_weights(config, self.graph, self.job.seed, self.job.graph)
-                    )
+                    return State(starting_weights(config, self.graph, job.seed, job.graph))
         header = checkpoint.header
         self.position, self._history = header.position, checkpoint.history
         events.note(f"resuming from step {self.position.step}")
@@ -169,33 +163,27 @@ class Trainer:
             self.marks.add("resumed")
         return checkpoint.state
 
-    def train(
-        self,
-        drive: Callable[[loop.TrainState], None],
-        meter: UsageMeter,
-        versions: dict[str, str],
-        constant_l2_loss: float = 0.0,
-    ) -> None:
+    @contextmanager
+    def training(self, meter: UsageMeter, l2_loss: float = 0.0) -> Iterator[loop.TrainState]:
+        """Yield the state for a loop to drive, and then write the run's model and record."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "asked_to_stop", True))
         if self._writes:
             self._history.write_to(self.files, self.spec.objective.metrics)
         scored_on, self._meter = self._origin.dataset.scoring_split, meter
         progress = (self._history, self.position, self._stopwatch)
-        self._train_state = loop.TrainState(
-            self.spec, self.schedule, scored_on, *progress, constant_l2_loss
-        )
+        self._train_state = loop.TrainState(self.spec, self.schedule, scored_on, *progress, l2_loss)
         try:
             with self.profiler or nullcontext():
                 self._stopwatch.lap("startup")
-                drive(self._train_state)
+                yield self._train_state
             weights = dict(self._state().weights)
             if not all(np.isfinite(value).all() for value in weights.values()):
                 raise loop.Diverged(max(0, self._history.tally.step - 1))
         except loop.Diverged as divergence:
-            self._finish(None, divergence.step, versions)
+            self._finish(None, divergence.step)
         else:
-            self._finish(weights, None, versions)
+            self._finish(weights, None)
 
     def before_step(self, step: int) -> None:
         self._meter.tick()
@@ -231,7 +219,7 @@ class Trainer:
         size = 4 * (self.graph.parameter_count + 2 * self.graph.trainable_count)
         wanted = self._writes and self._folder.can_afford(size, self._stopwatch.read())
         # All workers take part in a checkpoint, so the first one's clock decides for them.
-        return not self._total(np.array([float(wanted)]))[0]
+        return not self._backend.total(np.array([float(wanted)]))[0]
 
     def _state(self) -> State:
         state = self.network.read_state()
@@ -242,9 +230,7 @@ class Trainer:
             return tuple(sorted(self.marks | {"disturbed"}))
         return tuple(sorted(self.marks))
 
-    def _finish(
-        self, weights: Tensors | None, diverged_at: int | None, versions: dict[str, str]
-    ) -> None:
+    def _finish(self, weights: Tensors | None, diverged_at: int | None) -> None:
         self._history.flush()
         usage = self._meter.read()
         if not self._writes:
@@ -273,9 +259,9 @@ class Trainer:
             numerics=NUMERICS,
             machine=self._origin.machine,
             placement=self._origin.placement,
-            versions={"crosstrain": __version__, **own_versions, **versions},
+            versions={"crosstrain": __version__, **own_versions, **self._backend.versions},
             tuning=tuple(self.tuning),
-            attention=self.attention,
+            attention=self._attention,
             timing=self._finished_timing or self._stopwatch.read(),
             usage=usage,
             marks=self._marks(usage),

@@ -10,7 +10,7 @@ from crosstrain.results.records import Record
 from crosstrain.study.schema import Wandb
 
 TENSORBOARD_FOLDER = "tensorboard"
-"""It lies in a run's folder."""
+"""A folder inside a run's."""
 
 
 class Watch(Record):

@@ -62,7 +62,7 @@ class GrowingTable:
 
 
 def follow(watch: Watch) -> None:
-    """Until stdin closes, which also happens when the job is killed."""
+    """Feed the tracker until stdin closes, which also happens when the job is killed."""
     ended = threading.Event()
     threading.Thread(target=_await_the_end, args=(ended, watch.patience_s), daemon=True).start()
     tracker: Tracker = importlib.import_module(f"{__package__}.{watch.tracker}").Tracker(watch)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from crosstrain import events
 from crosstrain.environments.virtual import Environment
-from crosstrain.launch.processes import spawn
+from crosstrain.launch.processes import Message, spawn
 from crosstrain.machine.description import describe_machine
 from crosstrain.machine.gpus import choose_device, visible_gpus
 from crosstrain.results.records import as_written
@@ -40,7 +40,6 @@ class Sidecar:
             [*command, "tracker", str(file)],
             {"WANDB_ERROR_REPORTING": "false", **os.environ},
             self._hear,
-            self._end,
             stdin=subprocess.PIPE,
             # Ctrl-C is for the run. The tracker still has the last steps to record.
             start_new_session=True,
@@ -67,13 +66,15 @@ class Sidecar:
                 self._process.wait()
         self._ended.wait(3)
 
-    def _hear(self, event: events.Event) -> None:
-        if event.kind == "ready":
+    def _hear(self, message: Message) -> None:
+        if isinstance(message, int):
+            self._end(message)
+        elif message.kind == "ready":
             self._started.set()
-        elif event.kind == "error":
-            self._error = event.text
+        elif message.kind == "error":
+            self._error = message.text
         else:
-            self._said.append(event.text)
+            self._said.append(message.text)
 
     def _end(self, status: int) -> None:
         if status and not self._given_up:

@@ -6,28 +6,22 @@ import os
 from pathlib import Path
 
 from crosstrain.bundle import BACKENDS, MACHINE_STUDIES
-from crosstrain.cli.commands import Commands, add_command
+from crosstrain.cli.commands import command, option
 from crosstrain.cli.commands.run import run_study
 
 UNHEALTHY = 3
 
 
-def add_benchmark(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "benchmark",
-        _benchmark,
-        summary="score this machine on fixed workloads, and check its health",
-        example='crosstrain benchmark rack-7 --hardware "Rack 7"\ncrosstrain compare rack-7 rack-8',
-    )
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR")
-    parser.add_argument("--hardware", metavar="LABEL", help="default: the device's own name")
-    parser.add_argument("--frameworks", nargs="+", choices=BACKENDS, help="default: all")
-    parser.add_argument("--device", choices=("cpu", "gpu"), help="default: a GPU, if there is one")
-    parser.add_argument("--cores", "-c", default="all", help="default: all")
-
-
-def _benchmark(arguments: argparse.Namespace) -> int:
+@command(
+    "score this machine on fixed workloads, and check its health",
+    'crosstrain benchmark rack-7 --hardware "Rack 7"\ncrosstrain compare rack-7 rack-8',
+    option("folder", nargs="?", type=Path, default=Path(), metavar="DIR"),
+    option("--hardware", metavar="LABEL", help="default: the device's own name"),
+    option("--frameworks", nargs="+", choices=BACKENDS, help="default: all"),
+    option("--device", choices=("cpu", "gpu"), help="default: a GPU, if there is one"),
+    option("--cores", "-c", default="all", help="default: all"),
+)
+def benchmark(arguments: argparse.Namespace) -> int:
     from crosstrain.machine.gpus import visible_gpus
     from crosstrain.results.layout import Results
     from crosstrain.results.timing import HealthRecord

@@ -5,30 +5,21 @@ import importlib
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
 
-from crosstrain.cli.commands import Commands, add_command
-
-
-def add_stage(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "stage",
-        _stage,
-        summary="run one planned job by hand, as its rule does (for debugging)",
-        example="crosstrain stage train .crosstrain/jobs/train-0123456789abcdef.json --threads 2",
-        is_listed=False,
-    )
-    parser.add_argument("stage", nargs="?", help="the rule's name, for whoever reads the command")
-    parser.add_argument(
-        "job", type=Path, help="`crosstrain run -p --verbose` shows each job's file"
-    )
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--log", type=Path, help="default: the terminal")
-    parser.add_argument("--parent", type=int, help="the fork server that started it")
+from crosstrain.cli.commands import command, option
 
 
-def _stage(arguments: argparse.Namespace) -> int:
+@command(
+    "run one planned job by hand, as its rule does (for debugging)",
+    "crosstrain stage train .crosstrain/jobs/train-0123456789abcdef.json --threads 2",
+    option("stage", nargs="?", help="the rule's name, for whoever reads the command"),
+    option("job", type=Path, help="`crosstrain run -p --verbose` shows each job's file"),
+    option("--threads", type=int, default=1),
+    option("--log", type=Path, help="default: the terminal"),
+    option("--parent", type=int, help="the fork server that started it"),
+    is_listed=False,
+)
+def stage(arguments: argparse.Namespace) -> int:
     from crosstrain.launch.forking import run_forked
 
     if not arguments.parent and (status := run_forked(sys.argv[1:])) is not None:
@@ -43,26 +34,20 @@ def _stage(arguments: argparse.Namespace) -> int:
     return run_job(arguments.job, arguments.threads, arguments.log)
 
 
-def add_worker(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "worker",
-        _worker,
-        summary="one framework process of a job (internal: `stage` starts it)",
-        example="crosstrain worker worker.json --rank 0",
-        is_listed=False,
-    )
-    parser.add_argument("spec", type=Path)
-    parser.add_argument("--rank", type=int, default=0)
-    parser.add_argument("--parent", type=int, help="end when this process does")
-    parser.add_argument("--cores", type=int, nargs="*", help="run on these")
-    parser.add_argument("--host", help="this machine's name, to its peers; default: loopback only")
-    parser.add_argument("--watch-ports", action="store_true", help="since its agent cannot")
-    parser.add_argument("--agent", action="store_true", help="start the worker for Slurm or Spark")
-    parser.add_argument("--serve", metavar="BACKEND", help="be its fork server, or that of `jobs`")
-
-
-def _worker(arguments: argparse.Namespace) -> None:
+@command(
+    "one framework process of a job (internal: `stage` starts it)",
+    "crosstrain worker worker.json --rank 0",
+    option("spec", type=Path),
+    option("--rank", type=int, default=0),
+    option("--parent", type=int, help="end when this process does"),
+    option("--cores", type=int, nargs="*", help="run on these"),
+    option("--host", help="this machine's name, to its peers; default: loopback only"),
+    option("--watch-ports", action="store_true", help="since its agent cannot"),
+    option("--agent", action="store_true", help="start the worker for Slurm or Spark"),
+    option("--serve", metavar="BACKEND", help="be its fork server, or that of `jobs`"),
+    is_listed=False,
+)
+def worker(arguments: argparse.Namespace) -> None:
     # Before any import starts a thread, which would keep the cores that it was born with.
     if arguments.cores:
         os.sched_setaffinity(0, arguments.cores)
@@ -78,19 +63,15 @@ def _worker(arguments: argparse.Namespace) -> None:
     from crosstrain.launch.worker import run_worker
 
     if arguments.serve:
-        _serve(arguments.spec, arguments.serve)
+        from crosstrain.cli import main
+        from crosstrain.launch.forking import serve
+
+        serve(arguments.spec, lambda: _preload(arguments.serve), main)
+        os._exit(0)
     status = run_worker(arguments.spec, arguments.rank, arguments.host, arguments.watch_ports)
     # A framework takes most of a second to unload, and may wait for a peer that is gone.
     sys.stdout.flush()
     os._exit(status)
-
-
-def _serve(address: Path, loads: str) -> NoReturn:
-    from crosstrain.cli import main
-    from crosstrain.launch.forking import serve
-
-    serve(address, lambda: _preload(loads), main)
-    os._exit(0)
 
 
 def _preload(loads: str) -> None:
@@ -114,19 +95,13 @@ def _preload(loads: str) -> None:
         record.model_rebuild()
 
 
-def add_tracker(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "tracker",
-        _tracker,
-        summary="one tracker's process beside a run (internal: `stage` starts it)",
-        example="crosstrain tracker watch.json",
-        is_listed=False,
-    )
-    parser.add_argument("watch", type=Path)
-
-
-def _tracker(arguments: argparse.Namespace) -> int:
+@command(
+    "one tracker's process beside a run (internal: `stage` starts it)",
+    "crosstrain tracker watch.json",
+    option("watch", type=Path),
+    is_listed=False,
+)
+def tracker(arguments: argparse.Namespace) -> int:
     from crosstrain import events
     from crosstrain.tracking import Watch
     from crosstrain.tracking.following import follow

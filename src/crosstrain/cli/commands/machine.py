@@ -2,27 +2,14 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from crosstrain.bundle import BACKENDS, image_names
-from crosstrain.cli.commands import Commands, add_command
+from crosstrain.cli.commands import command, one_of, option
 from crosstrain.errors import CrosstrainError, suggest
 
-if TYPE_CHECKING:
-    from crosstrain.environments.virtual import Environment
 
-
-def add_doctor(commands: Commands) -> None:
-    add_command(
-        commands,
-        "doctor",
-        _doctor,
-        summary="show what this machine can run, and how to get what it lacks",
-        example="crosstrain doctor",
-    )
-
-
-def _doctor(arguments: argparse.Namespace) -> int:
+@command("show what this machine can run, and how to get what it lacks", "crosstrain doctor")
+def doctor(arguments: argparse.Namespace) -> int:
     from crosstrain.cli.checkup import examine
 
     blocked = False
@@ -36,37 +23,37 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return int(blocked)
 
 
-def add_images(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "images",
-        _images,
-        summary="build the container images with Docker, Podman or Buildah",
-        example="crosstrain images workflow paddle\n"
-        "CROSSTRAIN_REGISTRY=registry.example.org/team crosstrain images --push",
-    )
-    parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(image_names())}"
-    )
-    parser.add_argument("--lock", type=Path, help="a study's own lock, for the one backend named")
-    action = parser.add_mutually_exclusive_group()
-    action.add_argument(
-        "--push", action="store_true", help="to $CROSSTRAIN_REGISTRY; writes images.json"
-    )
-    action.add_argument(
-        "--sif", action="store_true", help="into the cache, for Apptainer; pulls from a registry"
-    )
-    parser.add_argument("--log", type=Path, help="for the builder's output; default: the terminal")
-
-
-def _images(arguments: argparse.Namespace) -> None:
+@command(
+    "build the container images with Docker, Podman or Buildah",
+    "crosstrain images workflow paddle\n"
+    "CROSSTRAIN_REGISTRY=registry.example.org/team crosstrain images --push",
+    option("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(image_names())}"),
+    option("--lock", type=Path, help="a study's own lock, for the one backend named"),
+    one_of(
+        option("--push", action="store_true", help="to $CROSSTRAIN_REGISTRY; writes images.json"),
+        option(
+            "--sif",
+            action="store_true",
+            help="into the cache, for Apptainer; pulls from a registry",
+        ),
+    ),
+    option("--log", type=Path, help="for the builder's output; default: the terminal"),
+)
+def images(arguments: argparse.Namespace) -> None:
     from crosstrain.environments.builders import find_builder
     from crosstrain.environments.images import Image, registry
+    from crosstrain.environments.virtual import Environment
 
-    images = [Image(each) for each in _environments(arguments.names, arguments.lock)]
+    names, lock = arguments.names, arguments.lock
+    for name in names:
+        if name not in image_names():
+            raise CrosstrainError(f'unknown environment "{name}"; {suggest(name, image_names())}')
+    if lock and (len(names) != 1 or names[0] not in BACKENDS):
+        raise CrosstrainError(f"--lock goes with one backend: {', '.join(BACKENDS)}")
     if arguments.push and not registry():
         raise CrosstrainError("--push: set CROSSTRAIN_REGISTRY, as in registry.example.org/team")
-    for image in images:
+    for name in names or image_names():
+        image = Image(Environment(name, lock) if lock else Environment.bundled(name))
         if arguments.sif:
             image.make_sif(arguments.log)
             print(image.sif)
@@ -78,40 +65,21 @@ def _images(arguments: argparse.Namespace) -> None:
         print(image.reference if arguments.push else image.tag)
 
 
-def _environments(names: list[str], lock: Path | None) -> "list[Environment]":
-    from crosstrain.environments.virtual import Environment
-
-    for name in names:
-        if name not in image_names():
-            raise CrosstrainError(f'unknown environment "{name}"; {suggest(name, image_names())}')
-    if lock is None:
-        return [Environment.bundled(name) for name in names or image_names()]
-    if len(names) != 1 or names[0] not in BACKENDS:
-        raise CrosstrainError(f"--lock goes with one backend: {', '.join(BACKENDS)}")
-    return [Environment(names[0], lock)]
-
-
-def add_clean(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "clean",
-        _clean,
-        summary="show what the cache and old checkpoints hold; delete only what is asked for",
-        example="crosstrain clean\ncrosstrain clean --checkpoints",
-    )
-    parser.add_argument(
+@command(
+    "show what the cache and old checkpoints hold; delete only what is asked for",
+    "crosstrain clean\ncrosstrain clean --checkpoints",
+    option(
         "--cache",
         action="store_true",
         help="delete environments, images, downloads and features that are not in use",
-    )
-    parser.add_argument(
+    ),
+    option(
         "--checkpoints",
         action="store_true",
         help="under ./results, delete every checkpoint of a finished run but its last",
-    )
-
-
-def _clean(arguments: argparse.Namespace) -> None:
+    ),
+)
+def clean(arguments: argparse.Namespace) -> None:
     from rich.filesize import decimal
 
     from crosstrain import workspace
@@ -123,11 +91,8 @@ def _clean(arguments: argparse.Namespace) -> None:
     def show(size: int, what: object, fate: str) -> None:
         print(f"{decimal(size):>10}  {what}{fate}")
 
-    if (
-        arguments.checkpoints
-        and workspace.WORKSPACE.exists()
-        and take_lock(workspace.INVOCATION_LOCK) is None
-    ):
+    needs_lock = arguments.checkpoints and workspace.WORKSPACE.exists()
+    if needs_lock and take_lock(workspace.INVOCATION_LOCK) is None:
         raise CrosstrainError("a study is running in this folder; wait for it, or stop it")
     studies = [Results(folder) for folder in sorted(Path("results").glob("*"))]
     used = set().union(*map(leftovers.files_in_use, studies))

@@ -6,149 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from crosstrain.bundle import BACKENDS
-from crosstrain.cli.commands import Commands, add_command
+from crosstrain.cli.commands import command, one_of, option
 from crosstrain.errors import CrosstrainError
 
 if TYPE_CHECKING:
     from crosstrain.inference.launching import Launch
-
-
-def add_evaluate(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "evaluate",
-        _evaluate,
-        summary="score a run or a checkpoint on labelled data, without training",
-        example="crosstrain evaluate results/mnist/runs/baseline/paddle/seed0 --data new-photos",
-    )
-    _add_model(parser)
-    parser.add_argument(
-        "--data",
-        metavar="SOURCE",
-        help="a folder, archive, .npz, .csv or text file, or a dataset as in a study, such as "
-        "'{tfds: mnist}' (default: the run's own test split)",
-    )
-    parser.add_argument(
-        "--json",
-        type=Path,
-        metavar="FILE",
-        help="also write the scores here; - prints them in place of the tables",
-    )
-    _add_launch(parser)
-
-
-def _evaluate(arguments: argparse.Namespace) -> None:
-    from crosstrain.inference.evaluating import check_destination, describe, evaluate
-    from crosstrain.inference.trained import open_model
-
-    model, to_stdout = open_model(arguments.model), arguments.json == Path("-")
-    if arguments.json and not to_stdout:
-        check_destination(model, arguments.json)
-    evaluation = evaluate(model, arguments.data, _launch_of(arguments))
-    if to_stdout:
-        print(evaluation.model_dump_json(indent=1))
-        return
-    if arguments.json:
-        evaluation.write(arguments.json)
-    print(*describe(evaluation, model.objective), sep="\n")
-
-
-def add_predict(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "predict",
-        _predict,
-        summary="name the classes of new examples, predict their targets, or continue a prompt",
-        example="crosstrain predict results/pets/runs/baseline/paddle/seed0 photos --top 3 --csv",
-    )
-    _add_model(parser)
-    parser.add_argument(
-        "inputs",
-        nargs="+",
-        metavar="INPUTS",
-        help="image files, folders of them, .npy or .npz arrays, tables, texts, or files of texts",
-    )
-    parser.add_argument(
-        "--top", type=_count, default=1, metavar="K", help="classes for each example (default: 1)"
-    )
-    parser.add_argument(
-        "--tokens",
-        type=_count,
-        default=100,
-        metavar="N",
-        help="how far a language model continues each prompt (default: 100)",
-    )
-    parser.add_argument(
-        "--temperature",
-        type=_temperature,
-        default=0.0,
-        metavar="T",
-        help="draw each token at this temperature (default: 0, which takes the likeliest)",
-    )
-    parser.add_argument(
-        "--skip-broken", action="store_true", help="warn of images that cannot be read, and go on"
-    )
-    parser.add_argument("--csv", action="store_true", help="print CSV in place of a table")
-    _add_launch(parser)
-
-
-def _predict(arguments: argparse.Namespace) -> None:
-    from crosstrain.inference.predicting import as_table, as_text, continue_prompts, predict
-    from crosstrain.inference.trained import open_model
-    from crosstrain.tables import to_csv
-
-    model, inputs, launch = open_model(arguments.model), arguments.inputs, _launch_of(arguments)
-    if writes := model.manifest.objective == "language_model":
-        rows = continue_prompts(model, inputs, arguments.tokens, arguments.temperature, launch)
-    else:
-        rows = predict(model, inputs, arguments.top, launch, skips_broken=arguments.skip_broken)
-    if arguments.csv:
-        print(to_csv(rows), end="")
-    else:
-        print(as_text(rows) if writes else "\n".join(as_table(rows)))
-
-
-def add_export(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "export",
-        _export,
-        summary="write a trained model in a framework's own format, such as a SavedModel",
-        example="crosstrain export results/mnist/runs/baseline/paddle/seed0 --framework tensorflow",
-    )
-    _add_model(parser)
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="DIR", help="default: exported-<framework>"
-    )
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument(
-        "--format",
-        choices=("native", "onnx"),
-        default="native",
-        help="default: the framework's own",
-    )
-    form.add_argument(
-        "--original",
-        action="store_true",
-        help="an imported model's weights, as its own class loads them",
-    )
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    from crosstrain.inference.exporting import export
-    from crosstrain.inference.trained import open_model
-    from crosstrain.stages.export import Format
-
-    model = open_model(arguments.model)
-    framework = arguments.framework or model.backend
-    format: Format = "original" if arguments.original else arguments.format
-    if arguments.original and arguments.framework:
-        raise CrosstrainError(
-            "--original writes for the model's own framework; leave --framework out"
-        )
-    folder = arguments.output or Path(f"exported-{framework if format == 'native' else format}")
-    export(model, framework, folder, arguments.python, format)
-    print(folder)
 
 
 def _count(text: str) -> int:
@@ -163,49 +25,166 @@ def _temperature(text: str) -> float:
     raise argparse.ArgumentTypeError(f'expected a number from 0 up, such as 0.8, not "{text}"')
 
 
-def _add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+_MODEL_OPTIONS = (
+    option(
         "model",
         type=Path,
         metavar="RUN",
         help="a run's folder, its model.safetensors, or a checkpoint file",
-    )
-    parser.add_argument("--framework", choices=BACKENDS, help="default: the one that trained it")
-    parser.add_argument(
+    ),
+    option("--framework", choices=BACKENDS, help="default: the one that trained it"),
+    option(
         "--python",
         type=Path,
         metavar="PATH",
         help="an interpreter that has the framework, in place of crosstrain's own lock",
-    )
-
-
-def _add_launch(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    ),
+)
+_LAUNCH_OPTIONS = (
+    option(
         "--device",
         choices=("auto", "cpu", "gpu"),
         default="auto",
         help="default: a GPU if there is one",
-    )
-    parser.add_argument(
+    ),
+    option(
         "--workers",
         type=_count,
         default=1,
         metavar="N",
         help="processes that share the examples (default: 1)",
-    )
-    parser.add_argument(
+    ),
+    option(
         "--launcher",
         choices=("local", "slurm", "spark"),
         default="local",
         help="what starts the workers (default: local)",
-    )
-    parser.add_argument("--spark-master", metavar="URL", help="such as yarn or spark://HOST:PORT")
-    parser.add_argument(
+    ),
+    option("--spark-master", metavar="URL", help="such as yarn or spark://HOST:PORT"),
+    option(
         "--spark-conf", action="append", default=[], metavar="KEY=VALUE", help="a setting of Spark"
-    )
-    parser.add_argument(
-        "--batch-size", type=_count, metavar="N", help="default: the run's, up to 256"
-    )
+    ),
+    option("--batch-size", type=_count, metavar="N", help="default: the run's, up to 256"),
+)
+
+
+@command(
+    "score a run or a checkpoint on labelled data, without training",
+    "crosstrain evaluate results/mnist/runs/baseline/paddle/seed0 --data new-photos",
+    *_MODEL_OPTIONS,
+    option(
+        "--data",
+        metavar="SOURCE",
+        help="a folder, archive, .npz, .csv or text file, or a dataset as in a study, such as "
+        "'{tfds: mnist}' (default: the run's own test split)",
+    ),
+    option(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="also write the scores here; - prints them in place of the tables",
+    ),
+    *_LAUNCH_OPTIONS,
+)
+def evaluate(arguments: argparse.Namespace) -> None:
+    from crosstrain.inference import evaluating
+    from crosstrain.inference.trained import open_model
+
+    model, to_stdout = open_model(arguments.model), arguments.json == Path("-")
+    if arguments.json and not to_stdout:
+        evaluating.check_destination(model, arguments.json)
+    evaluation = evaluating.evaluate(model, arguments.data, _launch_of(arguments))
+    if to_stdout:
+        print(evaluation.model_dump_json(indent=1))
+        return
+    if arguments.json:
+        evaluation.write(arguments.json)
+    print(*evaluating.describe(evaluation, model.objective), sep="\n")
+
+
+@command(
+    "name the classes of new examples, predict their targets, or continue a prompt",
+    "crosstrain predict results/pets/runs/baseline/paddle/seed0 photos --top 3 --csv",
+    *_MODEL_OPTIONS,
+    option(
+        "inputs",
+        nargs="+",
+        metavar="INPUTS",
+        help="image files, folders of them, .npy or .npz arrays, tables, texts, or files of texts",
+    ),
+    option(
+        "--top", type=_count, default=1, metavar="K", help="classes for each example (default: 1)"
+    ),
+    option(
+        "--tokens",
+        type=_count,
+        default=100,
+        metavar="N",
+        help="how far a language model continues each prompt (default: 100)",
+    ),
+    option(
+        "--temperature",
+        type=_temperature,
+        default=0.0,
+        metavar="T",
+        help="draw each token at this temperature (default: 0, which takes the likeliest)",
+    ),
+    option(
+        "--skip-broken", action="store_true", help="warn of images that cannot be read, and go on"
+    ),
+    option("--csv", action="store_true", help="print CSV in place of a table"),
+    *_LAUNCH_OPTIONS,
+)
+def predict(arguments: argparse.Namespace) -> None:
+    from crosstrain.inference.predicting import as_table, as_text, continue_prompts, predict_rows
+    from crosstrain.inference.trained import open_model
+    from crosstrain.tables import to_csv
+
+    model, inputs, launch = open_model(arguments.model), arguments.inputs, _launch_of(arguments)
+    if writes := model.manifest.objective == "language_model":
+        rows = continue_prompts(model, inputs, arguments.tokens, arguments.temperature, launch)
+    else:
+        rows = predict_rows(model, inputs, arguments.top, launch, arguments.skip_broken)
+    if arguments.csv:
+        print(to_csv(rows), end="")
+    else:
+        print(as_text(rows) if writes else "\n".join(as_table(rows)))
+
+
+@command(
+    "write a trained model in a framework's own format, such as a SavedModel",
+    "crosstrain export results/mnist/runs/baseline/paddle/seed0 --framework tensorflow",
+    *_MODEL_OPTIONS,
+    option("-o", "--output", type=Path, metavar="DIR", help="default: exported-<framework>"),
+    one_of(
+        option(
+            "--format",
+            choices=("native", "onnx"),
+            default="native",
+            help="default: the framework's own",
+        ),
+        option(
+            "--original",
+            action="store_true",
+            help="an imported model's weights, as its own class loads them",
+        ),
+    ),
+)
+def export(arguments: argparse.Namespace) -> None:
+    from crosstrain.inference import exporting
+    from crosstrain.inference.trained import open_model
+    from crosstrain.stages.export import Format
+
+    model = open_model(arguments.model)
+    framework = arguments.framework or model.backend
+    format: Format = "original" if arguments.original else arguments.format
+    if arguments.original and arguments.framework:
+        raise CrosstrainError(
+            "--original writes for the model's own framework; leave --framework out"
+        )
+    folder = arguments.output or Path(f"exported-{framework if format == 'native' else format}")
+    exporting.export(model, framework, folder, arguments.python, format)
+    print(folder)
 
 
 def _launch_of(arguments: argparse.Namespace) -> "Launch":

@@ -7,66 +7,54 @@ from pathlib import Path
 from typing import Any
 
 from crosstrain.bundle import ROOT
-from crosstrain.cli.commands import Commands, add_command
+from crosstrain.cli.commands import command, option
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.pipeline.engine.arguments import finds_profile, parse_arguments, run_snakemake
 
-
-def add_run(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "run",
-        _run,
-        summary="run a study; options after the study that are not listed here go to Snakemake",
-        example="crosstrain run study.yaml --cores 4 --set epochs=1\n"
-        "crosstrain run study.yaml --dry-run\n"
-        "crosstrain run study.yaml --profile slurm",
-    )
-    _add_study(parser)
-    parser.add_argument("--fresh", action="store_true", help="train and measure every run again")
-    parser.add_argument("--profile", help="apptainer, slurm, kubernetes, or a profile of your own")
-    parser.add_argument("--cores", "-c", help="default: all")
-    parser.add_argument("--config", "-C", nargs="+", default=[], help=argparse.SUPPRESS)
-    parser.add_argument("--verbose", action="store_true", help="show all of Snakemake's output")
-    parser.set_defaults(passed_on=[])
-
-
-def add_fetch(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "fetch",
-        _fetch,
-        summary="download all that a study needs, so that it then runs with no network",
-        example="crosstrain fetch study.yaml",
-    )
-    _add_study(parser)
-    parser.add_argument("--containers", action="store_true", help="for runs under Apptainer")
-    parser.add_argument("--gpu", action="store_true", help="for GPUs that this machine lacks")
-
-
-def _add_study(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("study", type=Path)
-    parser.add_argument(
+_STUDY_OPTIONS = (
+    option("study", type=Path),
+    option(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
         help="change a key, such as seeds=[0] or experiments.base.optimizer.lr=1e-4; an "
         "experiment's key on its own, such as epochs, changes every experiment",
-    )
+    ),
+)
 
 
-def _fetch(arguments: argparse.Namespace) -> None:
-    from crosstrain.pipeline.fetching import fetch
+@command(
+    "download all that a study needs, so that it then runs with no network",
+    "crosstrain fetch study.yaml",
+    *_STUDY_OPTIONS,
+    option("--containers", action="store_true", help="for runs under Apptainer"),
+    option("--gpu", action="store_true", help="for GPUs that this machine lacks"),
+)
+def fetch(arguments: argparse.Namespace) -> None:
+    from crosstrain.pipeline import fetching
     from crosstrain.pipeline.options import parse_changes
     from crosstrain.study.loading import load_study
 
     changes = parse_changes(dict(map(_split_change, arguments.set)))
-    fetch(load_study(arguments.study, changes), arguments.containers, arguments.gpu)
+    fetching.fetch(load_study(arguments.study, changes), arguments.containers, arguments.gpu)
     print(f"{arguments.study} now runs with no network.")
 
 
-def _run(arguments: argparse.Namespace) -> None:
+@command(
+    "run a study; options after the study that are not listed here go to Snakemake",
+    "crosstrain run study.yaml --cores 4 --set epochs=1\n"
+    "crosstrain run study.yaml --dry-run\n"
+    "crosstrain run study.yaml --profile slurm",
+    *_STUDY_OPTIONS,
+    option("--fresh", action="store_true", help="train and measure every run again"),
+    option("--profile", help="apptainer, slurm, kubernetes, or a profile of your own"),
+    option("--cores", "-c", help="default: all"),
+    option("--config", "-C", nargs="+", default=[], help=argparse.SUPPRESS),
+    option("--verbose", action="store_true", help="show all of Snakemake's output"),
+    lambda parser: parser.set_defaults(passed_on=[]),
+)
+def run(arguments: argparse.Namespace) -> None:
     options = list(arguments.passed_on)
     options += ["--profile", _find_profile(arguments.profile)] if arguments.profile else []
     options += ["--cores", arguments.cores] if arguments.cores else []
@@ -83,7 +71,7 @@ def run_study(study: Path, changes: dict[str, str], options: list[str], config: 
 
     load_study(study, parse_changes(changes))
     options = [*options, "--snakefile", str(ROOT / "Snakefile")]
-    if not any(option.startswith("--workflow-profile") for option in options):
+    if not any(each.startswith("--workflow-profile") for each in options):
         options += ["--workflow-profile", str(ROOT / "profiles" / "default")]
     parsed = _parse(options)
     folder = Path(parsed.directory or ".")

@@ -3,36 +3,39 @@
 import argparse
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from crosstrain.bundle import ROOT
-from crosstrain.cli.commands import Commands, add_command
+from crosstrain.cli.commands import command, one_of, option
 from crosstrain.errors import CrosstrainError
 
 STUDY, SCHEMA = "study.yaml", "study.schema.json"
+_WORKLOADS = sorted(path.stem for path in (ROOT / "config" / "studies").glob("*.yaml"))
 
 
-def add_init(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "init",
-        _init,
-        summary="write a study that runs as it stands, with its editor schema and a dvc.yaml",
-        example="crosstrain init my-study --data photos",
-    )
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR")
-    workloads = sorted(path.stem for path in (ROOT / "config" / "studies").glob("*.yaml"))
-    start = parser.add_mutually_exclusive_group()
-    start.add_argument("--from", dest="workload", choices=workloads, help="a reference workload")
-    start.add_argument(
-        "--data",
-        type=Path,
-        metavar="PATH",
-        help="a folder, archive, table, .npz or text file, for which to write the study",
-    )
+def _percentage(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (value := float(text.removesuffix("%"))) < 100:
+            return value
+    raise argparse.ArgumentTypeError(f'expected a number from 0 to below 100, not "{text}"')
 
 
-def _init(arguments: argparse.Namespace) -> None:
+@command(
+    "write a study that runs as it stands, with its editor schema and a dvc.yaml",
+    "crosstrain init my-study --data photos",
+    option("folder", nargs="?", type=Path, default=Path(), metavar="DIR"),
+    one_of(
+        option("--from", dest="workload", choices=_WORKLOADS, help="a reference workload"),
+        option(
+            "--data",
+            type=Path,
+            metavar="PATH",
+            help="a folder, archive, table, .npz or text file, for which to write the study",
+        ),
+    ),
+)
+def init(arguments: argparse.Namespace) -> None:
     from crosstrain.cli.starter import starter_study, with_validation
     from crosstrain.data.survey import survey
 
@@ -53,9 +56,8 @@ def _init(arguments: argparse.Namespace) -> None:
         SCHEMA: _read(ROOT / "workflow" / "schemas" / SCHEMA),
         "dvc.yaml": pipeline.replace("scripts/study", f"crosstrain run {STUDY}"),
     }
-    if taken := [
-        str(folder / name) for name in (STUDY, "dvc.yaml", *own) if (folder / name).exists()
-    ]:
+    protected = (folder / name for name in (STUDY, "dvc.yaml", *own))
+    if taken := [str(path) for path in protected if path.exists()]:
         raise CrosstrainError(f"{' and '.join(taken)}: already there; choose another folder")
     if not (folder / ".gitignore").exists():
         files[".gitignore"] = "/results/\n/dvc_plots/\n.snakemake/\n"
@@ -70,44 +72,30 @@ def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
-def add_inspect(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "inspect",
-        _inspect,
-        summary="show a study's classes, samples and layers, without training",
-        example="crosstrain inspect study.yaml",
-    )
-    parser.add_argument("study", type=Path, metavar="STUDY", help="the study file")
-
-
-def _inspect(arguments: argparse.Namespace) -> None:
+@command(
+    "show a study's classes, samples and layers, without training",
+    "crosstrain inspect study.yaml",
+    option("study", type=Path, metavar="STUDY", help="the study file"),
+)
+def inspect(arguments: argparse.Namespace) -> None:
     from crosstrain.pipeline.inspection import inspect_study
 
     inspect_study(arguments.study)
 
 
-def add_report(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "report",
-        _report,
-        summary="make a study's page, tables and figures again, from its results alone",
-        example="crosstrain report results/mnist --name torch=PyTorch",
-    )
-    parser.add_argument(
-        "folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="a results folder"
-    )
-    parser.add_argument(
+@command(
+    "make a study's page, tables and figures again, from its results alone",
+    "crosstrain report results/mnist --name torch=PyTorch",
+    option("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="a results folder"),
+    option(
         "--name",
         action="append",
         default=[],
         metavar="OLD=NEW",
         help="a display name for a framework or an experiment, beside the study's own",
-    )
-
-
-def _report(arguments: argparse.Namespace) -> None:
+    ),
+)
+def report(arguments: argparse.Namespace) -> None:
     from crosstrain.report.aggregate import write_report
     from crosstrain.report.runs import find_results
     from crosstrain.report.terminal import print_summary
@@ -123,46 +111,31 @@ def _report(arguments: argparse.Namespace) -> None:
     print_summary(results)
 
 
-def add_compare(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "compare",
-        help="set results from several machines, commits or versions side by side",
-        description="Compare each results folder with the first, and write one page about them.",
-        epilog="example:\n  crosstrain compare main/results/mnist results/mnist "
-        "--fail-on-regression 5",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("baseline", type=Path, metavar="A", help="the baseline's results folder")
-    parser.add_argument("others", type=Path, nargs="+", metavar="B", help="one to compare with it")
-    parser.add_argument(
+@command(
+    "set results from several machines, commits or versions side by side",
+    "crosstrain compare main/results/mnist results/mnist --fail-on-regression 5",
+    option("baseline", type=Path, metavar="A", help="the baseline's results folder"),
+    option("others", type=Path, nargs="+", metavar="B", help="one to compare with it"),
+    option(
         "-o",
         "--output",
         type=Path,
         default=Path("comparison.html"),
         metavar="FILE",
         help="the page to write (default: %(default)s)",
-    )
-    parser.add_argument(
+    ),
+    option(
         "--fail-on-regression",
         type=_percentage,
         metavar="PERCENT",
         help="exit with 1 when speed or accuracy fell by more than this and by more than the "
         "noise, and with 2 when that cannot be judged",
-    )
-    parser.set_defaults(run=_compare)
-
-
-def _percentage(text: str) -> float:
-    try:
-        if 0 <= (value := float(text.removesuffix("%"))) < 100:
-            return value
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f'expected a number from 0 to below 100, not "{text}"')
-
-
-def _compare(arguments: argparse.Namespace) -> int:
-    from crosstrain.report.compare import compare
+    ),
+    description="Compare each results folder with the first, and write one page about them.",
+    allow_abbrev=True,
+)
+def compare(arguments: argparse.Namespace) -> int:
+    from crosstrain.report.compare import compare as compare_results
 
     folders = [arguments.baseline, *arguments.others]
-    return compare(folders, arguments.output, arguments.fail_on_regression)
+    return compare_results(folders, arguments.output, arguments.fail_on_regression)

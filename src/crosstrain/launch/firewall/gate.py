@@ -94,7 +94,7 @@ def _keep_to(
     if (address := listener.getsockname()) in decoys:
         steering.share_port(listener)
     else:
-        decoys[address] = steering.divert_strangers(listener, peers())
+        decoys[address] = steering.divert_non_peers(listener, peers())
 
 
 def _copy_descriptor(thread: int, descriptor: int) -> int:

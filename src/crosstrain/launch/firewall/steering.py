@@ -23,7 +23,7 @@ _IP_HEADER = 2**32 - 0x100000
 _SO_ATTACH_REUSEPORT_CBPF, _IP_MINTTL, _IPV6_MINHOPCOUNT = 51, 21, 73
 
 
-def divert_strangers(listener: socket.socket, peers: Collection[Network]) -> socket.socket:
+def divert_non_peers(listener: socket.socket, peers: Collection[Network]) -> socket.socket:
     """Return the decoy, which must stay open. The listener is bound, and may already listen."""
     decoy = socket.socket(listener.family)
     try:

@@ -53,7 +53,7 @@ class _Watch:
                 self._ports.add(address[1])
                 self._pause = _FIRST_PAUSE_S
                 try:
-                    self._decoys[address] = steering.divert_strangers(found, self._peers)
+                    self._decoys[address] = steering.divert_non_peers(found, self._peers)
                 except OSError as error:
                     # A connection that came first holds the port, until it has been vetted.
                     if error.errno != errno.EADDRINUSE:
