@@ -1,4 +1,4 @@
-# Only some studies have these files, so the rules that write them cannot declare them. These
+# Only some studies or runs have these files, so the rules that write them cannot declare them. These
 # rules run nothing, and let each file be asked for by its path.
 
 
@@ -16,11 +16,11 @@ rule imported_file:
         RESULTS / r"data/models/{model}/{file,import\.json|traces\.json|start-\w+\.safetensors}",
 
 
-rule mistakes:
+rule evaluated_file:
     input:
         rules.evaluate.output.scores,
     output:
-        RUN / "mistakes.npy",
+        RUN / r"{file,mistakes\.npy|predictions\.npy}",
 
 
 rule table:

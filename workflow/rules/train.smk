@@ -51,7 +51,6 @@ rule evaluate:
         ),
     output:
         scores=RUN / "evaluation.json",
-        predictions=RUN / "predictions.npy",
         stamp=RUN / "evaluate.stamp",
     log:
         RUN_LOGS / "evaluate.log",

@@ -71,7 +71,7 @@ class EvaluateJob(InferenceJob):
 
     def run(self, placement: Placement) -> list[Path]:
         files = RunFiles(self.output)
-        if not mark_if_diverged(files, files.evaluation, files.predictions):
+        if not mark_if_diverged(files, files.evaluation):
             run_group(self, placement)
         return list(filter(Path.exists, (files.evaluation, files.mistakes, files.predictions)))
 
