@@ -24,7 +24,7 @@ from crosstrain.study.loading import load_study
 
 def rows_of(study):
     results = study.save()
-    results.runs_table.write_text(runs_csv(read_source(results).runs), encoding="utf-8")
+    results.runs_table.write_text(runs_csv(read_source(results)), encoding="utf-8")
     return read_rows(results.runs_table)
 
 

@@ -71,6 +71,7 @@ def test_the_gate_fails_on_a_rise_in_error_and_passes_a_fall(tmp_path):
 
 def test_a_target_is_reached_from_above(tmp_path):
     study = Study(tmp_path).add(speeds=[1000] * 2, accuracies=[4.0, 9.0], metric="rmse")
-    below, above = runs.read_source(study.save()).runs
-    assert "time_to_target_s" in below.figures
-    assert "time_to_target_s" not in above.figures
+    source = runs.read_source(study.save())
+    below, above = map(source.figures, source.runs)
+    assert below["time_to_target_s"] is not None
+    assert above["time_to_target_s"] is None

@@ -8,6 +8,7 @@ from scipy import stats
 from crosstrain import statistics
 from crosstrain.report.analysis import analyse
 from crosstrain.report.gate import judge
+from crosstrain.report.measurements import Measurement, Measurements
 from crosstrain.report.runs import read_source
 
 
@@ -62,9 +63,11 @@ def redrawn(source, rng, speed=lambda run: 1000, noise=0.05):
         score = round(rng.normal(0.9 + luck[run.id.seed], 0.002) * TEST_IMAGES) / TEST_IMAGES
         rate = speed(run) * rng.lognormal(-(noise**2) / 2, noise)
         figures = {"accuracy": score, "val_accuracy": score, "samples_per_s": rate}
-        return replace(run, figures=figures)
+        return [Measurement(run.subject, run.id.seed, *each) for each in figures.items()]
 
-    return replace(source, runs=tuple(map(draw, source.runs)))
+    return replace(
+        source, measurements=Measurements(row for run in source.runs for row in draw(run))
+    )
 
 
 def study_of(folder, experiments, seeds, frameworks=("tensorflow", "paddle")):
@@ -105,7 +108,7 @@ def test_identical_set_ups_are_rarely_called_different_however_many_are_compared
         headline += overall.speed.clear or overall.score.clear
         details += any(each.speed.clear or each.score.clear for each in rest)
         uncorrected += any(each.speed.clear_alone or each.score.clear_alone for each in rest)
-        winner += all(place.behind for place in analysis.rankings[0].places[1:])
+        winner += all(analysis.rankings[0].behind.values())
     assert all(at_most_one_in_twenty(count, trials) for count in (headline, details, winner))
     assert uncorrected > trials / 3
 

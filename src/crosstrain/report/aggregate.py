@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import vl_convert
+
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.files import remove, remove_partials, write_atomically
 from crosstrain.objectives.metrics import PERPLEXITY, RMSE, SHARES
 from crosstrain.report.analysis import analyse
 from crosstrain.report.render.cautions import cautions
-from crosstrain.report.render.figures import as_pdf, plan_figures
+from crosstrain.report.render.figures import plan_figures
 from crosstrain.report.render.latex import as_latex
 from crosstrain.report.render.page import render_page
 from crosstrain.report.render.summary import summary_json
@@ -39,7 +41,7 @@ def write_report(results: Results, names: Mapping[str, str] | None = None) -> li
     analysis = analyse([source])
     said, warnings, figures = verdict(analysis), cautions(analysis), plan_figures(analysis)
     files: dict[Path, str | bytes] = {
-        results.runs_table: runs_csv(source.runs),
+        results.runs_table: runs_csv(source),
         results.curves: curves_csv(source.runs),
         results.summary: summary_json(analysis, said, warnings),
         results.report: render_page(analysis, said, warnings, figures),
@@ -71,7 +73,7 @@ def _pdf_of(drawn: str, svg: Path) -> bytes:
         earlier = svg.with_suffix(".pdf").read_bytes()
         if svg.read_bytes() == drawn.encode() and earlier.endswith(b"%%EOF"):
             return earlier
-    return as_pdf(drawn)
+    return vl_convert.svg_to_pdf(drawn)
 
 
 def _named(source: Source, names: Mapping[str, str]) -> Source:

@@ -55,7 +55,7 @@ def compare(paths: Sequence[Path], output: Path, limit_percent: float | None) ->
 
 def _copies(sources: Sequence[Source], paths: Sequence[Path]) -> Iterator[str]:
     """Results that were copied, or pulled and not run again, always come out equal."""
-    contents = [([(r.record, r.evaluation) for r in each.runs], each.timing) for each in sources]
+    contents = [([(r.record, r.evaluation) for r in each.runs], each.rounds) for each in sources]
     for position, content in enumerate(contents):
         if (first := contents.index(content)) < position:
             yield (
@@ -79,7 +79,7 @@ def _files_for(output: Path, found: Sequence[Results]) -> list[Path]:
 
 
 def _labels(sources: Sequence[Source], folders: Sequence[Path]) -> list[str]:
-    """Name them by what tells them apart: hardware, frameworks' versions, or else folders."""
+    """Name the sources by what differs: hardware, frameworks' versions, or else folders."""
 
     def named(name: Callable[[RunRecord], str]) -> list[str]:
         return [listed(sorted({name(run.record) for run in each.runs})) for each in sources]

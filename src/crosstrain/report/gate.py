@@ -1,11 +1,13 @@
 """Judge whether results have regressed from a baseline's, by more than a limit and the noise."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from crosstrain import statistics
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.comparisons import Comparison
+from crosstrain.report.analysis.contrasts import Contrast
+from crosstrain.report.analysis.findings import allowed_error
 from crosstrain.report.analysis.groups import gather
 from crosstrain.report.measures import percent
 from crosstrain.statistics import ALPHA, Estimate
@@ -30,23 +32,17 @@ class _Change:
     name: str
     what: str
     relative: Estimate
-    """This is the gain as a share of the old value, so a loss is negative."""
+    """The gain as a share of the old value, so a loss is negative."""
     higher_is_better: bool = True
-    allowance: float = 0.0
-    """A measured loss of speed is beyond doubt only this much further past the limit."""
-    measured_loss: float | None = None
-    """For a speed, the least loss that its interval holds, without the machine's drift."""
-    needs_allowance: bool = False
-    """It is a regression only if it is past the allowance too."""
+    is_past: bool = False
+    """A speed's least loss, drift aside, exceeds the limit by more than the timing's error."""
+    must_be_past: bool = False
 
     @property
     def p(self) -> float:
         """One-sided: only a loss counts."""
         assert self.relative.p is not None
         return self.relative.p / 2 if self.relative.value < 0 else 1 - self.relative.p / 2
-
-    def is_past(self, limit: float) -> bool:
-        return self.measured_loss is not None and self.measured_loss > limit + self.allowance
 
     def __str__(self) -> str:
         assert self.relative.interval
@@ -61,7 +57,10 @@ def judge(analysis: Analysis, limit_percent: float) -> Gate:
     doubts: list[str] = []
     changes: list[_Change] = []
     obstacles = [f"{run.id} of {source.label} is unproven" for source, run in analysis.unproven]
-    obstacles += _unmatched(analysis)
+    baseline, *others = analysis.sources
+    for source in others:
+        if not any(each.first.source == source.label for each in analysis.comparisons):
+            obstacles.append(f"{source.label} has no experiment in common with {baseline.label}")
     for comparison in analysis.comparisons:
         new, old = comparison.pairs[0]
         single = len(comparison.pairs) == 1
@@ -69,7 +68,7 @@ def judge(analysis: Analysis, limit_percent: float) -> Gate:
             if single:
                 obstacles.append(f"{new.label} is not the same job as in {old.source}")
             continue
-        changes += _changes(comparison)
+        changes += _changes(comparison, limit_percent / 100)
         if single:
             survived = {run.id.seed for run in old.finished}
             lost = [str(r.id.seed) for r in new.runs if r.diverged and r.id.seed in survived]
@@ -79,60 +78,42 @@ def judge(analysis: Analysis, limit_percent: float) -> Gate:
     for family in gather(changes, lambda change: change.what).values():
         for change, p in zip(family, statistics.holm([each.p for each in family]), strict=True):
             if -change.relative.value * 100 > limit_percent:
-                is_past = change.is_past(limit_percent / 100)
-                if p < ALPHA and (is_past or not change.needs_allowance):
+                if p < ALPHA and (change.is_past or not change.must_be_past):
                     regressions.append(str(change))
-                elif is_past:
+                elif change.is_past:
                     obstacles.append(f"{change}, which the machine's drift could explain")
                 else:
                     doubts.append(str(change))
-    for source in analysis.sources[1:]:
-        checks = source.health.checks if source.health else ()
-        regressions += [f"{source.label} fails its check of {c.check}" for c in checks if not c.ok]
+    for each in others:
+        regressions += [f"{each.label} fails its check of {c.check}" for c in each.failed_checks]
     if not (changes or obstacles or regressions):
         obstacles.append("no run finished on both sides")
     return Gate(tuple(regressions), tuple(obstacles), tuple(doubts))
 
 
-def _unmatched(analysis: Analysis) -> Iterator[str]:
-    matched = {each.first.source for each in analysis.comparisons}
-    baseline, *others = (source.label for source in analysis.sources)
-    for label in others:
-        if label not in matched:
-            yield f"{label} has no experiment in common with {baseline}"
-
-
-def _changes(comparison: Comparison) -> Iterator[_Change]:
+def _changes(comparison: Contrast, limit: float) -> Iterator[_Change]:
     new, pairs = comparison.first, comparison.pairs
     name = new.label
     if len(pairs) > 1:
         name = f"{new.source} · {new.variant}, over its {len(pairs):,} experiments,"
     speed, score, metric = comparison.speed, comparison.score, comparison.metric
-    if speed and speed.p is not None and speed.measured_interval:
-        yield _Change(
-            name,
-            "speed",
-            statistics.mapped(speed.estimate, lambda ratio: ratio - 1),
-            allowance=2 * new.timing_precision,
-            measured_loss=1 - speed.measured_interval[1],
-            # A folder's launches all lie within a few minutes, as its seeds do not.
-            needs_allowance=speed.basis == "rounds",
-        )
+    if speed and speed.p is not None and speed.estimate.interval:
+        gain = statistics.mapped(speed.estimate, lambda ratio: ratio - 1)
+        least_loss = 1 - speed.estimate.interval[1] / math.exp(speed.drift)
+        is_past = least_loss > limit + allowed_error(new)
+        # A folder's launches all lie within a few minutes, as its seeds do not.
+        yield _Change(name, "speed", gain, is_past=is_past, must_be_past=speed.basis == "rounds")
     if score and score.p is not None:
-        scores = [
-            old.estimates[metric.name].value for _, old in pairs if metric.name in old.estimates
-        ]
-        if before := statistics.mean(scores).value:
-            relative = statistics.mapped(
-                score.estimate, lambda change: metric.sign * change / abs(before)
-            )
-            yield _Change(name, metric.title, relative, metric.higher_is_better)
+        scores = filter(None, (old.estimates.get(metric.name) for _, old in pairs))
+        if before := statistics.mean([each.value for each in scores]).value:
+            gain = statistics.mapped(score.estimate, lambda gap: metric.sign * gap / abs(before))
+            yield _Change(name, metric.title, gain, metric.higher_is_better)
 
 
-def _obstacles(comparison: Comparison) -> Iterator[str]:
+def _obstacles(comparison: Contrast) -> Iterator[str]:
     name, speed, score = comparison.first.label, comparison.speed, comparison.score
     # A benchmark trains on noise, so it has one seed, and no score that could regress.
-    if score and score.p is None and not comparison.first.index.benchmark:
+    if score and score.p is None and not comparison.first.folder.index.benchmark:
         yield f"{name} needs at least two seeds on each side"
     elif speed and speed.p is None and "profiled" not in speed.marks:
         yield f"{name} has too few runs that were not {' or '.join(speed.marks) or 'marked'}"
@@ -144,6 +125,6 @@ def describe(gate: Gate, limit_percent: float | None) -> list[str]:
         *(f"Cannot judge: {each}." for each in gate.obstacles),
         *(f"Within the noise, so measure more to be sure: {each}." for each in gate.doubts),
     ]
-    return (
-        lines if gate.status else [*lines, f"No clear regression of more than {limit_percent:g}%."]
-    )
+    if not gate.status:
+        lines.append(f"No clear regression of more than {limit_percent:g}%.")
+    return lines

@@ -71,14 +71,14 @@ def capitalised(text: str) -> str:
 @dataclass(frozen=True)
 class Measure:
     name: str
-    """Its column in runs.csv and its key in summary.json."""
+    """The column in runs.csv, and the key in summary.json."""
     title: str
     show: Callable[[float], str] = amount
     timed: bool = False
     """A resume, a profiler or a busy machine would distort it."""
     bounds: tuple[float, float] = (0, math.inf)
     sign: int = -1
-    """It is 1 where more is better."""
+    """1 where more is better."""
     is_score: bool = False
 
     def estimate(self, values: Sequence[float]) -> Estimate:

@@ -5,14 +5,16 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crosstrain.errors import CrosstrainError
+from crosstrain.machine.usage import DISTURBED_SHARE
 from crosstrain.objectives import objective_of
 from crosstrain.objectives.objective import Objective
+from crosstrain.report.measurements import Measurement, Measurements, Subject
 from crosstrain.report.measures import TIME_PARTS, measures_of
 from crosstrain.report.parity_table import read_proofs
 from crosstrain.results.diverged import audit_failure
@@ -26,9 +28,11 @@ from crosstrain.results.records import (
     Software,
     StudyIndex,
 )
-from crosstrain.results.timing import HealthRecord, Timed, TimingRecord, read_timing
+from crosstrain.results.timing import Check, HealthRecord, Timed, TimingRecord, Work, read_timing
+from crosstrain.timing.speeds import log_speeds
 
 Array = NDArray[np.float64]
+Figures = dict[str, float | None]
 CURVE_POINTS = (10, 40)
 STEPS_A_POINT = 5
 UNRELIABLE_TIMING = ("disturbed", "profiled", "resumed")
@@ -36,13 +40,12 @@ UNRELIABLE_TIMING = ("disturbed", "profiled", "resumed")
 
 @dataclass(frozen=True)
 class Curve:
-    """Scores against the steps done and the seconds that they took."""
+    """The loss and the objective's first metric, against the steps done and their seconds."""
 
     step: Array
     seconds: Array
     loss: Array
     score: Array
-    """This is the objective's first metric."""
 
 
 @dataclass(frozen=True)
@@ -50,22 +53,24 @@ class Run:
     id: RunId
     files: RunFiles
     data: Path
-    """This folder has its prepared dataset, unless that was left behind."""
+    """The prepared dataset's folder, which a copy of the results may lack."""
     record: RunRecord
     objective: Objective
     evaluation: Evaluation | None
-    figures: dict[str, float]
-    """The keys are those of `measures_of`. One that is unmeasured or not finite is absent."""
     training: Curve
     """Each point is a mean over a window of steps."""
     held_out: Curve
-    """There is one point for each epoch, on the dataset's scoring split."""
+    """One point for each epoch, on the dataset's scoring split."""
     epochs: Array
     epoch_train_loss: Array
     is_outdated: bool
-    """Other code or another lock made it than would train it now."""
+    """The code or the lock has changed since the run was trained."""
     audit_failure: str | None = None
-    """Where its trained model and the original part. Such a run has no figures."""
+    """Where the trained model and the original part. Such a run has no measurements."""
+
+    @property
+    def subject(self) -> Subject:
+        return self.id.experiment, self.id.framework
 
     @property
     def passed_audit(self) -> bool:
@@ -94,49 +99,70 @@ class Run:
         return tuple(mark for mark in UNRELIABLE_TIMING if mark in self.record.marks)
 
 
+class Rounds(NamedTuple):
+    """One contender of one timing job. Only those of the same job took turns with each other."""
+
+    job: int
+    timed: Timed
+    record: TimingRecord
+
+    @property
+    def quiet_launches(self) -> set[int]:
+        """A neighbour slows all who take turns alike, but no launch of another day."""
+        shares = enumerate(self.record.foreign_cpu_shares)
+        return {launch for launch, share in shares if share <= DISTURBED_SHARE}
+
+
 @dataclass(frozen=True)
 class Source:
     """One results folder."""
 
     label: str
-    """The label tells it from the others in a comparison, and is empty in a study's own report."""
+    """The folder's name in a comparison, and empty in a study's own report."""
     index: StudyIndex
     runs: tuple[Run, ...]
+    rounds: tuple[Rounds, ...]
+    measurements: Measurements
     parity: tuple[ParityRecord, ...]
-    proofs: tuple[ParityRecord, ...] = ()
-    """They are of imports against their originals, where every run has passed its audit."""
-    timing: tuple[TimingRecord, ...] = ()
-    health: HealthRecord | None = None
+    proofs: tuple[ParityRecord, ...]
+    """Imports against their originals, where every run has passed its audit."""
+    health: HealthRecord | None
 
-    @cached_property
-    def unproven(self) -> list[Run]:
-        return [run for run in self.runs if run.audit_failure]
+    def figures(self, run: Run) -> dict[str, float | None]:
+        """Return a run's value for every measure of its objective."""
+        return {
+            name: self.measurements.select(run.subject, name).get(run.id.seed)
+            for name in measures_of(run.objective.reported)
+        }
 
-    def timed(
-        self, experiment: str, framework: str, *, as_stock: bool = False
-    ) -> tuple[Timed, TimingRecord] | None:
-        """Find a contender's rounds, or with `as_stock` those of its `stock` twin."""
-        if not (index := self.index.timing) or self.is_discredited(experiment, framework):
+    @property
+    def failed_checks(self) -> list[Check]:
+        return [each for each in self.health.checks if not each.ok] if self.health else []
+
+    def rounds_of(self, experiment: str, framework: str, *, stock: bool = False) -> Rounds | None:
+        """Find a contender's rounds, or those of its `stock` twin."""
+        key = self._key(experiment, framework, stock)
+        if self.is_discredited(experiment, framework) or key in self._discredited:
             return None
-        key = (index.stock if as_stock else index.contenders).get(experiment, {}).get(framework)
-        found = ((each, record) for record in self.timing for each in record.contenders)
-        own = next((each for each in found if each[0].key == key), None)
-        return None if key in self._discredited else own
+        return next((each for each in self.rounds if each.timed.key == key), None)
 
     def is_discredited(self, experiment: str, framework: str) -> bool:
-        """Say whether its contender has an unproven run, in any experiment that shares it."""
-        keys = self.index.timing.contenders.get(experiment, {}) if self.index.timing else {}
-        return keys.get(framework) in self._discredited
+        """Say whether the contender has an unproven run, in any experiment that shares it."""
+        return self._key(experiment, framework) in self._discredited
+
+    def _key(self, experiment: str, framework: str, stock: bool = False) -> str | None:
+        if not (index := self.index.timing):
+            return None
+        return (index.stock if stock else index.contenders).get(experiment, {}).get(framework)
 
     @cached_property
     def _discredited(self) -> set[str]:
-        keys = self.index.timing.contenders if self.index.timing else {}
-        found = (keys.get(run.id.experiment, {}).get(run.id.framework) for run in self.unproven)
-        return set(filter(None, found))
+        keys = (self._key(r.id.experiment, r.id.framework) for r in self.runs if r.audit_failure)
+        return set(filter(None, keys))
 
 
 def find_results(path: Path) -> Results:
-    """Accepts a study's results folder, a file in it, or a folder that holds just one."""
+    """Accept a study's results folder, a file in it, or a folder that holds just one."""
     if not path.exists():
         raise CrosstrainError(f"{path}: no such folder")
     given = Results(path if path.is_dir() else path.parent)
@@ -156,21 +182,32 @@ def find_results(path: Path) -> Results:
 
 def read_source(results: Results, label: str = "") -> Source:
     index = StudyIndex.read(results.index)
-    runs = [_read_run(run, results, index.software.get(run.framework)) for run in index.runs]
+    runs, rows = [], []
+    for run_id in index.runs:
+        run, measured = _read_run(run_id, results, index.software.get(run_id.framework))
+        runs.append(run)
+        rows += [
+            Measurement(run.subject, run_id.seed, name, float(value))
+            for name, value in measured.items()
+            if value is not None and math.isfinite(value) and not run.audit_failure
+        ]
     doubted = {index.imports.get(run.id.experiment) for run in runs if not run.passed_audit}
     proven = {name: key for name, key in index.imports.items() if key not in doubted}
-    return Source(
-        label,
-        index,
-        tuple(runs),
-        tuple(ParityRecord.read(results.parity(*pair)) for pair in index.parity),
-        tuple(read_proofs(results, proven)),
-        tuple(read_timing(results) if index.timing else ()),
-        HealthRecord.read(results.health) if index.benchmark else None,
-    )
+    parity = tuple(ParityRecord.read(results.parity(*pair)) for pair in index.parity)
+    proofs = tuple(read_proofs(results, proven))
+    jobs = enumerate(read_timing(results) if index.timing else ())
+    rounds = tuple(Rounds(job, each, record) for job, record in jobs for each in record.contenders)
+    rows += [
+        Measurement((job, timed.key), launch, work, log)
+        for job, timed, _ in rounds
+        for work in get_args(Work)
+        for launch, log in log_speeds(timed.turns, work).items()
+    ]
+    health = HealthRecord.read(results.health) if index.benchmark else None
+    return Source(label, index, tuple(runs), rounds, Measurements(rows), parity, proofs, health)
 
 
-def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
+def _read_run(run: RunId, results: Results, software: Software | None) -> tuple[Run, Figures]:
     files = results.run(run.experiment, run.framework, run.seed)
     record = RunRecord.read(files.record)
     objective = objective_of(record.config.experiment, record.dataset)
@@ -179,34 +216,28 @@ def _read_run(run: RunId, results: Results, software: Software | None) -> Run:
     loss, score, samples, seconds, warmup = _read_columns(
         files.steps, "loss", lead, "samples", "seconds", "warmup"
     )
-    warmup = warmup_flags(record, warmup, samples)
+    is_warm = warmup_flags(record, warmup, samples) == 0
     epochs, train_loss, *scores = _read_columns(
         files.epochs, "epoch", "train_loss", "step", "elapsed_s", "val_loss", f"val_{lead}"
     )
     held_out = Curve(*scores)
-    measured = _recorded(record)
-    if len(seconds):
-        measured["train_s"] = seconds.sum()
-    if evaluation:
-        measured |= _scores(evaluation, objective)
-        measured |= _speeds(record, samples[warmup == 0], seconds[warmup == 0])
-        if objective.tokens_per_sample and (rate := measured.get("samples_per_s")):
-            measured["tokens_per_s"] = rate * objective.tokens_per_sample
-        measured["time_to_target_s"] = _time_to(objective, held_out)
-    figures = {
-        name: float(value)
-        for name in measures_of(objective.reported)
-        if (value := measured.get(name)) is not None and math.isfinite(value)
+    measured: Figures = {
+        "train_s": seconds.sum() if len(seconds) else None,
+        "peak_memory_mb": record.usage.peak_memory_mb,
+        "peak_device_memory_mb": record.usage.peak_device_memory_mb,
+        "energy_j": whole_energy(record),
+        "gpu_energy_j": record.usage.gpu_energy_j,
+        "wall_s": record.timing.wall_s,
+        **{f"wall_{part}": getattr(record.timing, part) for part in TIME_PARTS},
     }
-    failure = audit_failure(files, record)
-    figures = {} if failure else figures
+    if evaluation:
+        measured |= _scores(evaluation, objective, held_out)
+        measured |= _speeds(record, objective, samples[is_warm], seconds[is_warm])
     training = _windows(record.steps - len(loss), loss, score, samples, seconds)
     curves = (training, held_out, epochs, train_loss)
-    is_outdated = software not in (None, record.keys.software)
+    doubts = software not in (None, record.keys.software), audit_failure(files, record)
     data = results.data(record.keys.data)
-    return Run(
-        run, files, data, record, objective, evaluation, figures, *curves, is_outdated, failure
-    )
+    return Run(run, files, data, record, objective, evaluation, *curves, *doubts), measured
 
 
 def _read_columns(path: Path, *names: str) -> list[Array]:
@@ -229,51 +260,36 @@ def _read_columns(path: Path, *names: str) -> list[Array]:
     return list(table.reshape(-1, len(names)).T)
 
 
-def _recorded(record: RunRecord) -> dict[str, float | None]:
-    usage = record.usage
-    return {
-        "peak_memory_mb": usage.peak_memory_mb,
-        "peak_device_memory_mb": usage.peak_device_memory_mb,
-        "energy_j": whole_energy(record),
-        "gpu_energy_j": usage.gpu_energy_j,
-        "wall_s": record.timing.wall_s,
-        **{f"wall_{part}": getattr(record.timing, part) for part in TIME_PARTS},
-    }
-
-
-def _scores(evaluation: Evaluation, objective: Objective) -> dict[str, float | None]:
-    test, validation, lead = evaluation.test, evaluation.validation, objective.metrics[0].name
-    return {
+def _scores(evaluation: Evaluation, objective: Objective, held_out: Curve) -> Figures:
+    test, validation, lead = evaluation.test, evaluation.validation, objective.metrics[0]
+    scores = {
         **{each.name: test.value(each.name) for each in objective.reported},
         "test_loss": test.loss,
-        f"val_{lead}": validation.value(lead) if validation else None,
+        f"val_{lead.name}": validation.value(lead.name) if validation else None,
         "val_loss": validation.loss if validation else None,
         "latency_ms": evaluation.latency_ms,
         "inference_samples_per_s": evaluation.inference_samples_per_s,
     }
+    if objective.target is not None:
+        reached = held_out.seconds[lead.sign * held_out.score >= lead.sign * objective.target]
+        scores["time_to_target_s"] = next(iter(reached), None)
+    return scores
 
 
-def _speeds(record: RunRecord, samples: Array, seconds: Array) -> dict[str, float | None]:
+def _speeds(record: RunRecord, objective: Objective, samples: Array, seconds: Array) -> Figures:
     if not (seconds.sum() > 0 and samples.sum() > 0):
         return {}
-    rate = samples.sum() / seconds.sum()
+    rate, tokens = samples.sum() / seconds.sum(), objective.tokens_per_sample
     median, p95 = np.percentile(seconds, [50, 95]) * 1000
     # With cached features most of the network's arithmetic is never done in a step.
     whole = "cached_features" not in record.marks
     return {
         "samples_per_s": rate,
+        "tokens_per_s": rate * tokens if tokens else None,
         "step_median_ms": median,
         "step_p95_ms": p95,
         "gflop_per_s": rate * record.flops_per_sample / 1e9 if whole else None,
     }
-
-
-def _time_to(objective: Objective, held_out: Curve) -> float | None:
-    if objective.target is None:
-        return None
-    sign = objective.metrics[0].sign
-    reached = held_out.seconds[sign * held_out.score >= sign * objective.target]
-    return reached[0] if len(reached) else None
 
 
 def _windows(first_step: int, loss: Array, score: Array, samples: Array, seconds: Array) -> Curve:

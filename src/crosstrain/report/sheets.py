@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from crosstrain.objectives.metrics import MAE, PERPLEXITY, RMSE, SHARES
 from crosstrain.report.measures import MEASURES, measures_of
-from crosstrain.report.runs import Run
+from crosstrain.report.runs import Run, Source
 from crosstrain.report.settings import ALWAYS_SHOWN, differing, settings_of
 from crosstrain.tables import Value, to_csv
 
@@ -17,8 +17,9 @@ _OTHER_SCORES = (PERPLEXITY.name, RMSE.name, MAE.name)
 _CURVE_COLUMNS = ("run", "experiment", "framework", "seed", "epoch", "step", "train_loss")
 
 
-def runs_csv(runs: Sequence[Run]) -> str:
-    rows = [_run_row(run) for run in runs]
+def runs_csv(source: Source) -> str:
+    runs = source.runs
+    rows = [_run_row(run) | source.figures(run) for run in runs]
     fixed = [*_CONTRACT_COLUMNS, *(column for row in rows for column in row), *_OTHER_SCORES]
     configs = {run.id.experiment: run.record.config for run in runs}
     settings = {name: settings_of(config) for name, config in configs.items()}
@@ -46,7 +47,6 @@ def _run_row(run: Run) -> dict[str, Value]:
         "steps": record.steps,
         "diverged_at": record.diverged_at,
         "skipped_images": len(record.dataset.skipped),
-        **{name: run.figures.get(name) for name in measures_of(run.objective.reported)},
     }
 
 

@@ -6,20 +6,14 @@ from functools import cached_property
 from typing import Literal
 
 from crosstrain.objectives.metrics import Metric
-from crosstrain.report.analysis.comparisons import Comparison, compare_sources, compare_within
+from crosstrain.report.analysis import sweeps
+from crosstrain.report.analysis.contrasts import Contrast, compare_sources, compare_within
 from crosstrain.report.analysis.groups import Group, gather, group_runs, stock_first
-from crosstrain.report.analysis.scores import Score, score_machines
+from crosstrain.report.analysis.scores import Score, score_machine
 from crosstrain.report.analysis.standings import SpeedRanking, rank_sources, rank_within
-from crosstrain.report.analysis.sweeps import (
-    Scaling,
-    ScoreRanking,
-    measure_scaling,
-    rank_experiments,
-    rank_sweeps,
-)
+from crosstrain.report.analysis.sweeps import Scaling, ScoreRanking
 from crosstrain.report.runs import Run, Source
 
-Reader = Literal["speed", "settings", "machines", "model"]
 MAX_FEATURED_GROUPS = 8
 MAX_FEATURED_EXPERIMENTS = 4
 
@@ -28,16 +22,16 @@ MAX_FEATURED_EXPERIMENTS = 4
 class Analysis:
     sources: Sequence[Source]
     groups: Sequence[Group]
-    comparisons: Sequence[Comparison]
+    comparisons: Sequence[Contrast]
     rankings: Sequence[ScoreRanking]
-    """Those of sweeps come first."""
+    """The sweeps come first."""
     scalings: Sequence[Scaling]
     standings: Sequence[SpeedRanking]
     """The one that a reader most needs comes first."""
     scores: Sequence[Score]
 
     @cached_property
-    def reader(self) -> Reader:
+    def reader(self) -> Literal["speed", "settings", "machines", "model"]:
         """What a study varies tells what its reader asks."""
         if len(self.sources) > 1 or self.scores:
             return "machines"
@@ -65,7 +59,7 @@ class Analysis:
 
     @property
     def unproven(self) -> list[tuple[Source, Run]]:
-        return [(source, run) for source in self.sources for run in source.unproven]
+        return [(each, run) for each in self.sources for run in each.runs if run.audit_failure]
 
     @cached_property
     def leads(self) -> dict[Metric, list[Group]]:
@@ -80,7 +74,7 @@ class Analysis:
         """List each contender of the rounds once, under the first experiment that has it."""
         groups = (each for g in stock_first(self.groups) for each in (g, g.original) if each)
         twins = (g.stock for g in self.groups if g.stock and len(self.sources) == 1)
-        alike = gather((*groups, *twins), lambda g: g.measured and (g.source, g.measured.timed.key))
+        alike = gather((*groups, *twins), lambda g: g.rounds and (g.source, g.rounds.timed.key))
         firsts = [each[0] for key, each in alike.items() if key]
         experiments = gather(firsts, lambda group: group.experiment).values()
         ordered = (
@@ -92,7 +86,7 @@ class Analysis:
     def featured(self) -> list[Group]:
         """Choose as many whole experiments as one figure can hold, each sweep's best first."""
         rank: dict[str, tuple[int, int]] = {}
-        ranked = [[place.group for place in each.places] for each in self.rankings]
+        ranked = [each.groups for each in self.rankings]
         declared = gather(self.groups, lambda g: (g.record.config.declared_as, g.contender))
         for order, groups in enumerate((*ranked, *declared.values())):
             for position, group in enumerate(groups):
@@ -108,11 +102,11 @@ class Analysis:
 def analyse(sources: Sequence[Source]) -> Analysis:
     """With several sources, the first is the baseline."""
     groups = group_runs(sources)
-    scalings, scores = measure_scaling(groups), score_machines(sources, groups)
+    scores = [score for source in sources for score in score_machine(source, groups)]
     if len(sources) > 1:
         comparisons = compare_sources(groups, sources[0].label)
         return Analysis(sources, groups, comparisons, (), (), rank_sources(comparisons), scores)
-    comparisons = compare_within(groups)
-    rankings = [*rank_sweeps(groups), *rank_experiments(groups, comparisons)]
+    comparisons, scalings = compare_within(groups), list(sweeps.measure_scaling(groups))
+    rankings = [*sweeps.rank_sweeps(groups), *sweeps.rank_experiments(groups, comparisons)]
     standings = rank_within(groups, comparisons)
     return Analysis(sources, groups, comparisons, rankings, scalings, standings, scores)

@@ -1,5 +1,6 @@
 """Runs that differ only in their seed, which are the only ones ever averaged."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
@@ -8,17 +9,16 @@ from typing import TypeVar
 
 from crosstrain import statistics
 from crosstrain.objectives.metrics import Metric
-from crosstrain.report.analysis.measured import Measured
+from crosstrain.report.analysis.measured import estimate_rounds
+from crosstrain.report.analysis.notes import Caveat, Note
 from crosstrain.report.measures import Measure, measures_of
-from crosstrain.report.runs import Run, Source
+from crosstrain.report.runs import Rounds, Run, Source
 from crosstrain.results.migrations import compiled_from_cache
-from crosstrain.results.records import ORIGINAL, Machine, RunRecord, StudyIndex, WorkerPlacement
+from crosstrain.results.records import ORIGINAL, Machine, RunRecord, WorkerPlacement
 from crosstrain.results.timing import Timed
 from crosstrain.statistics import Estimate
-from crosstrain.study.schema import TimingOptions
 from crosstrain.wording import counted
 
-CACHED_NOTE = "cached features: not the whole network's speed"
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -35,7 +35,7 @@ def gather(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[
 class Conditions:
     hardware: str
     processor: str
-    """This is detected, since two machines may have been given one label."""
+    """Detected, since two machines may have been given one label."""
     device: str
     preset: str
     precision: str
@@ -70,7 +70,7 @@ def _processor(machine: Machine, placement: WorkerPlacement) -> str:
 
 
 def varying(conditions: Sequence[Conditions]) -> list[str]:
-    """The names of the conditions that are not the same in all."""
+    """Name the conditions that are not the same in all."""
     names = [
         field.name
         for field in fields(Conditions)
@@ -85,26 +85,30 @@ def varying(conditions: Sequence[Conditions]) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    source: str
+    folder: Source
     experiment: str
     framework: str
     conditions: Conditions
     runs: tuple[Run, ...]
     parity_failed: bool
-    index: StudyIndex
-    qualifier: str = ""
-    """This tells it from its experiment's and framework's seeds that ran in other conditions."""
-    extends: str | None = None
-    measured: Measured | None = None
+    qualifier: str
+    """The conditions that set these seeds apart from the experiment's others on the framework."""
+    rounds: Rounds | None
     original: "Group | None" = None
-    """It stands for its imported model's own code, and only its `measured` is its own."""
+    """The imported model's own code, which shares everything but `rounds` with this group."""
     is_original: bool = False
     stock: "Group | None" = None
     """For a `tuned` group, the same under `stock`: another experiment, or else a twin."""
     is_twin: bool = False
-    """It was timed under `stock` and never trained, so its runs are its `tuned` group's."""
-    is_discredited: bool = False
-    """An unproven run has taken its rounds out."""
+    """A twin was timed under `stock` and never trained, so its runs are its `tuned` group's."""
+
+    @property
+    def source(self) -> str:
+        return self.folder.label
+
+    @property
+    def is_trained(self) -> bool:
+        return not (self.is_original or self.is_twin)
 
     @property
     def record(self) -> RunRecord:
@@ -113,7 +117,7 @@ class Group:
 
     @property
     def metric(self) -> Metric:
-        """Winners and rankings are decided by this metric."""
+        """The metric that decides winners and rankings."""
         return self.runs[0].objective.metrics[0]
 
     @property
@@ -126,19 +130,19 @@ class Group:
 
     @property
     def framework_title(self) -> str:
-        title = self.index.display_names.get(self.framework, self.framework)
+        title = self.folder.index.display_names.get(self.framework, self.framework)
         return f"{title} ({self.qualifier})" if self.qualifier else title
-
-    @property
-    def experiment_title(self) -> str:
-        values = self.experiment.removeprefix(self.record.config.declared_as)
-        title = self.index.display_names.get(self.experiment, self.sweep_title + values)
-        return f"{title} (stock)" if self.is_twin else title
 
     @property
     def sweep_title(self) -> str:
         name = self.record.config.declared_as
-        return self.index.display_names.get(name, name)
+        return self.folder.index.display_names.get(name, name)
+
+    @property
+    def experiment_title(self) -> str:
+        values = self.experiment.removeprefix(self.record.config.declared_as)
+        title = self.folder.index.display_names.get(self.experiment, self.sweep_title + values)
+        return f"{title} (stock)" if self.is_twin else title
 
     @property
     def label(self) -> str:
@@ -150,32 +154,22 @@ class Group:
         return " · ".join(filter(None, (self.source, self.framework_title)))
 
     @property
-    def timing_precision(self) -> float:
-        timing = self.index.timing
-        return (timing.options if timing else TimingOptions()).precision
-
-    @property
     def why_untimed(self) -> str | None:
-        timing = self.index.timing
-        if self.is_discredited:
+        timing = self.folder.index.timing
+        if self.folder.is_discredited(self.experiment, self.runs[0].id.framework):
             return "an unproven run takes the rounds out"
-        if self.record.numerics == 1 and not self.measured:
+        if self.record.numerics == 1 and not self.rounds:
             return "they are from a version that took no rounds"
         return timing.untimed.get(self.experiment) if timing else "the study has no timing stage"
 
     @property
-    def work_per_sample(self) -> int:
-        """A benchmark's workloads are sized for the device, so machines compare by FLOPs."""
-        return self.record.flops_per_sample if self.index.benchmark else 1
-
-    @property
     def speed(self) -> Estimate | None:
-        """It is from the rounds where there are any."""
-        return (self.measured.estimates if self.measured else self.estimates).get("samples_per_s")
+        """Samples a second, from the rounds where there are any."""
+        return (self.round_estimates if self.rounds else self.estimates).get("samples_per_s")
 
     @property
     def quoted_speed(self) -> tuple[str, Estimate | None]:
-        """Give the measure that its field quotes speed in, and the speed in that."""
+        """The measure that the objective's field quotes speed in, and the speed in that."""
         tokens, speed = self.runs[0].objective.tokens_per_sample, self.speed
         if not tokens:
             return "samples_per_s", speed
@@ -183,15 +177,12 @@ class Group:
 
     @property
     def step_ms(self) -> dict[str, float]:
-        """Divide a step of the rounds among the kinds of operation."""
+        """Divide a step of the rounds by the profiler's shares, since a profiled step is slower."""
+        if not self.rounds:
+            return {}
         size = min(self.record.config.experiment.batch_size, self.record.dataset.count("train"))
-        return self.measured.step_ms(size) if self.measured else {}
-
-    @property
-    def speed_marks(self) -> tuple[str, ...]:
-        return (
-            ("cached features", *self.timing_marks) if self.cached_features else self.timing_marks
-        )
+        whole = 1000 * size / math.exp(statistics.mean(list(self.by_launch().values())).value)
+        return {kind: share * whole for kind, share in self.rounds.timed.kernel_shares.items()}
 
     @property
     def cached_features(self) -> bool:
@@ -200,6 +191,10 @@ class Group:
     @cached_property
     def finished(self) -> tuple[Run, ...]:
         return tuple(run for run in self.runs if not run.diverged)
+
+    @property
+    def extends(self) -> str | None:
+        return self.folder.index.extends.get(self.record.config.declared_as)
 
     @property
     def diverged(self) -> int:
@@ -219,50 +214,45 @@ class Group:
 
     @property
     def timing_marks(self) -> tuple[str, ...]:
-        """These are the marks of the runs that its timings had to include."""
+        """The marks of the runs that the timings had to include."""
         return tuple(sorted({mark for run in self.timed for mark in run.timing_marks}))
 
     @property
-    def notes(self) -> list[str]:
-        """A reader must know these before trusting its row of a table."""
-        return [*self.score_notes, *self.timing_notes]
-
-    @property
-    def score_notes(self) -> list[str]:
-        notes = ["parity failed"] if self.parity_failed else []
-        if self.diverged:
-            notes.append(f"{self.diverged} of {len(self.runs)} diverged")
-        if "asynchronous" in self.record.marks:
-            notes.append("asynchronous: not repeatable bit for bit")
-        return notes
-
-    @property
-    def timing_notes(self) -> list[str]:
-        """These qualify the runs' own timings, and not those of the rounds."""
-        notes = []
-        if self.cached_features:
-            notes.append(CACHED_NOTE)
+    def notes(self) -> tuple[Note, ...]:
+        """The notes on the scores, and then those on the runs' own timings."""
+        notes = [Caveat.CACHED.note()] if self.cached_features else []
         if self.timing_marks:
-            notes.append(f"timings include {' and '.join(self.timing_marks)} runs")
+            notes.append(Caveat.TIMINGS_MARKED.note(" and ".join(self.timing_marks)))
         if others := len(self.finished) - len(self.cohort):
-            notes.append(f"timings leave out {counted(others, 'run')} of another version")
+            notes.append(Caveat.OTHER_VERSION.note(counted(others, "run")))
+        left_out = Counter(" and ".join(r.timing_marks) for r in self.cohort if r.timing_marks)
         if len(self.timed) < len(self.cohort):
-            left_out = Counter(" and ".join(run.timing_marks) for run in self.cohort)
-            notes += [
-                f"timings leave out {counted(count, f'{marks} run')}"
-                for marks, count in left_out.items()
-                if marks
-            ]
+            notes += [Caveat.LEFT_OUT.note(counted(n, f"{how} run")) for how, n in left_out.items()]
         target = self.runs[0].objective.target
-        missed = sum("time_to_target_s" not in run.figures for run in self.finished)
+        missed = sum(self.folder.figures(run)["time_to_target_s"] is None for run in self.finished)
         if target is not None and missed:
             goal = f"{target * 100:g}%" if self.metric.is_share else f"{target:g}"
-            notes.append(f"{missed} of {len(self.finished)} never reached {goal}")
-        return notes
+            notes.append(Caveat.MISSED_TARGET.note(missed, len(self.finished), goal))
+        return (*self.score_notes, *notes)
+
+    @property
+    def score_notes(self) -> tuple[Note, ...]:
+        notes = [Caveat.PARITY_FAILED.note()] if self.parity_failed else []
+        if self.diverged:
+            notes.append(Caveat.DIVERGED.note(self.diverged, len(self.runs)))
+        if "asynchronous" in self.record.marks:
+            notes.append(Caveat.ASYNCHRONOUS.note())
+        return tuple(notes)
 
     def by_seed(self, measure: str) -> dict[int, float]:
         runs = self.timed if self.measures[measure].timed else self.finished
-        return {run.id.seed: run.figures[measure] for run in runs if measure in run.figures}
+        values = self.folder.measurements.select(self.runs[0].subject, measure)
+        return {run.id.seed: values[run.id.seed] for run in runs if run.id.seed in values}
+
+    def by_launch(self) -> dict[int, float]:
+        """Return the logarithm of the training speed in each launch of the rounds."""
+        assert self.rounds
+        return self.folder.measurements.select((self.rounds.job, self.rounds.timed.key), "training")
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
@@ -271,6 +261,17 @@ class Group:
             for name, measure in self.measures.items()
             if (values := list(self.by_seed(name).values()))
         }
+
+    @cached_property
+    def round_estimates(self) -> dict[str, Estimate]:
+        if not self.rounds:
+            return {}
+        keep_drift = self.is_trained and bool(self.source or self.folder.health)
+        found = estimate_rounds(self.folder.measurements, self.rounds, keep_drift)
+        # A warm disk cache made the stored compile time too short.
+        if not (self.is_trained and compiled_from_cache(self.rounds.timed, self.record.config)):
+            found["compile_s"] = Estimate(self.rounds.timed.compile_s, 1)
+        return found
 
 
 def stock_first(groups: Iterable[Group]) -> list[Group]:
@@ -284,24 +285,21 @@ def group_runs(sources: Sequence[Source]) -> list[Group]:
     groups: list[Group] = []
     for source in sources:
         proven = (run for run in source.runs if not run.audit_failure)
-        seeds = gather(proven, lambda run: (run.id.experiment, run.id.framework)).values()
-        groups += _with_stock(source, [g for e in seeds for g in _split_by_conditions(source, e)])
+        seeds = gather(proven, lambda run: run.subject).values()
+        groups += _with_stock([g for e in seeds for g in _split_by_conditions(source, e)])
     experiments = gather(groups, lambda group: group.experiment).values()
     return [group for alike in experiments for group in alike]
 
 
-def _with_stock(source: Source, groups: Sequence[Group]) -> Iterator[Group]:
+def _with_stock(groups: Sequence[Group]) -> Iterator[Group]:
     trained = {_but_for_preset(g): g for g in reversed(groups) if g.conditions.preset == "stock"}
     for group in groups:
-        if group.conditions.preset == "stock":
-            yield group
-            continue
         stock = trained.get(_but_for_preset(group))
-        rounds = source.timed(group.experiment, group.framework, as_stock=True)
-        if not stock and rounds and group.measured:
+        rounds = group.folder.rounds_of(group.experiment, group.framework, stock=True)
+        if not stock and rounds and group.rounds:
             conditions = replace(group.conditions, preset="stock")
-            stock = replace(group, conditions=conditions, measured=Measured(*rounds), is_twin=True)
-        yield replace(group, stock=stock)
+            stock = replace(group, conditions=conditions, rounds=rounds, is_twin=True)
+        yield group if group.conditions.preset == "stock" else replace(group, stock=stock)
 
 
 def _but_for_preset(group: Group) -> Hashable:
@@ -319,32 +317,16 @@ def _but_for_preset(group: Group) -> Hashable:
 def _split_by_conditions(source: Source, runs: Sequence[Run]) -> Iterator[Group]:
     """`runs` are the seeds of one experiment on one framework."""
     experiment, framework = runs[0].id.experiment, runs[0].id.framework
-    failed = {(each.experiment, each.framework) for each in source.parity if each.failure}
-    rounds, of_original = (source.timed(experiment, name) for name in (framework, ORIGINAL))
+    failed = any(e.failure for e in source.parity if (e.experiment, e.framework) == runs[0].subject)
+    rounds, of_original = (source.rounds_of(experiment, name) for name in (framework, ORIGINAL))
     by_conditions = gather(runs, lambda run: Conditions.of(run.record))
     names = varying(list(by_conditions))
-    for conditions, alike in by_conditions.items():
-        measured = None
+    for where, alike in by_conditions.items():
         # Of seeds that ran in several conditions, the rounds speak for one set at most.
-        if rounds and (not names or conditions.match(rounds[0])):
-            is_warm = compiled_from_cache(rounds[0], alike[0].record.config)
-            measured = Measured(*rounds, bool(source.label or source.health), not is_warm)
-        group = Group(
-            source.label,
-            experiment,
-            framework,
-            conditions,
-            tuple(alike),
-            parity_failed=(experiment, framework) in failed,
-            index=source.index,
-            qualifier=", ".join(map(conditions.show, names)),
-            extends=source.index.extends.get(alike[0].record.config.declared_as),
-            measured=measured,
-            is_discredited=source.is_discredited(experiment, framework),
-        )
-        if measured and of_original and framework != ORIGINAL:
-            original = replace(
-                group, framework=ORIGINAL, measured=Measured(*of_original), is_original=True
-            )
+        own = rounds if rounds and (not names or where.match(rounds.timed)) else None
+        qualifier = ", ".join(map(where.show, names))
+        group = Group(source, experiment, framework, where, tuple(alike), failed, qualifier, own)
+        if own and of_original and framework != ORIGINAL:
+            original = replace(group, framework=ORIGINAL, rounds=of_original, is_original=True)
             group = replace(group, original=original)
         yield group

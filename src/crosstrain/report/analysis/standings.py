@@ -4,19 +4,20 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from crosstrain.report.analysis.comparisons import (
-    Comparison,
+from crosstrain.report.analysis.contrasts import (
+    Contrast,
     Kind,
-    compare_pairs,
+    contrast,
+    corrected,
     experiments_title,
     title_of,
 )
-from crosstrain.report.analysis.findings import Ratio, corrected
+from crosstrain.report.analysis.findings import Ratio
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.study.baselines import WORKERS
 
 Side = tuple[Group, ...]
-"""It is one contestant, with a group for each of the experiments that all of them ran."""
+"""One contestant, with a group for each of the experiments that all of them ran."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class RankedEntry:
     groups: Side
     title: str
     rank: int
-    """It is one more than the number that are clearly faster, so a tie shares a rank."""
+    """One more than the number that are clearly faster, so a tie shares a rank."""
     over_slowest: Ratio | None
     over_next: Ratio | None
 
@@ -34,8 +35,7 @@ class SpeedRanking:
     kind: Kind
     entries: tuple[RankedEntry, ...]
     """The fastest comes first."""
-    comparisons: tuple[Comparison, ...]
-    """They set each against each."""
+    comparisons: tuple[Contrast, ...]
     tuned: "SpeedRanking | None" = None
     """For frameworks under `stock`, the same contest under `tuned`."""
 
@@ -44,8 +44,12 @@ class SpeedRanking:
         return self.entries[0].groups[0]
 
     @property
+    def groups(self) -> list[Group]:
+        return [group for entry in self.entries for group in entry.groups]
+
+    @property
     def scope(self) -> str:
-        """Say what the contestants have in common."""
+        """What the contestants have in common."""
         first = self.first
         scope = experiments_title(first, len(self.entries[0].groups))
         scope = first.framework_title if self.kind == "experiments" else scope
@@ -54,7 +58,7 @@ class SpeedRanking:
     @property
     def preset(self) -> str | None:
         """None where the contestants differ in it."""
-        presets = {group.conditions.preset for entry in self.entries for group in entry.groups}
+        presets = {group.conditions.preset for group in self.groups}
         return presets.pop() if len(presets) == 1 else None
 
     @property
@@ -74,10 +78,10 @@ class SpeedRanking:
         """A benchmark's jobs differ by design between a CPU and a GPU."""
         differ = any(each.jobs_differ for each in self.comparisons)
         failed = any(each.parity_failed for each in self.comparisons)
-        return failed or (differ and not self.first.index.benchmark)
+        return failed or (differ and not self.first.folder.index.benchmark)
 
 
-def rank_within(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> list[SpeedRanking]:
+def rank_within(groups: Sequence[Group], comparisons: Sequence[Contrast]) -> list[SpeedRanking]:
     """Frameworks come before ways of running one job, and `stock` before `tuned`."""
     timed = [group for group in groups if group.speed]
     experiments = gather(timed, lambda group: group.experiment).values()
@@ -99,26 +103,22 @@ def rank_within(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> l
 
 def _terms(group: Group) -> tuple[object, ...]:
     """Experiments share a standing if their groups agree in these."""
-    has_stock = bool(group.measured and group.stock)
+    has_stock = bool(group.rounds and group.stock)
     how = (group.conditions, group.cached_features, group.parity_failed, has_stock)
     return group.variant, group.metric, *how
 
 
 def _led_by_stock(
-    standings: list[SpeedRanking], comparisons: Sequence[Comparison]
+    standings: list[SpeedRanking], comparisons: Sequence[Contrast]
 ) -> list[SpeedRanking]:
-    """Sort them, and put each `tuned` one straight after the same contest under `stock`."""
-
-    def groups_in(standing: SpeedRanking) -> frozenset[Group]:
-        return frozenset(group for entry in standing.entries for group in entry.groups)
-
+    """Sort the standings, and put each `tuned` one straight after its contest under `stock`."""
     # The score is that of the tuned runs, where stock was only timed.
     known = [
         replace(each.stock, score=each.stock.score or each.score)
         for each in comparisons
         if each.stock
     ]
-    leading = {groups_in(each): each for each in standings}
+    leading = {frozenset(each.groups): each for each in standings}
     for tuned in standings:
         sides = [tuple(g.stock for g in entry.groups if g.stock) for entry in tuned.entries]
         if any(len(side) < len(tuned.entries[0].groups) for side in sides):
@@ -126,54 +126,42 @@ def _led_by_stock(
         stock = leading.get(frozenset(itertools.chain(*sides)))
         stock = stock or _standing("frameworks", sides, known)
         if stock and not stock.tuned:
-            del leading[groups_in(tuned)]
-            leading[groups_in(stock)] = replace(stock, tuned=tuned)
+            del leading[frozenset(tuned.groups)]
+            leading[frozenset(stock.groups)] = replace(stock, tuned=tuned)
     ordered = sorted(leading.values(), key=_prominence)
     return [each for standing in ordered for each in (standing, standing.tuned) if each]
 
 
 def _prominence(standing: SpeedRanking) -> tuple[int, ...]:
-    first = standing.first
     is_untested = any(ratio.p is None for ratio in standing.ratios)
-    size = (-len(standing.entries), -len(standing.entries[0].groups))
-    return (
-        standing.is_unfair,
-        first.cached_features,
-        standing.preset != "stock",
-        is_untested,
-        *size,
-    )
+    flaws = standing.is_unfair, standing.first.cached_features, standing.preset != "stock"
+    return *flaws, is_untested, -len(standing.entries), -len(standing.entries[0].groups)
 
 
-def rank_sources(comparisons: Sequence[Comparison]) -> list[SpeedRanking]:
-    """Rank them over all that each has in common with the baseline."""
+def rank_sources(comparisons: Sequence[Contrast]) -> list[SpeedRanking]:
+    """Rank the results folders over all that each has in common with the baseline."""
     pairs = [pair for each in comparisons if each.speed for pair in each.pairs if pair[0].speed]
     by_source = gather(pairs, lambda pair: pair[0].source).values()
     matches = [{old: new for new, old in each} for each in by_source]
     common = [old for old in (matches[0] if matches else ()) if all(old in m for m in matches)]
-    if not common:
-        return []
     sides = [tuple(common), *(tuple(each[old] for old in common) for each in matches)]
-    return list(filter(None, [_standing("sources", sides, comparisons)]))
+    standing = _standing("sources", sides, comparisons) if common else None
+    return [standing] if standing else []
 
 
-def _standing(
-    kind: Kind, sides: Sequence[Side], known: Sequence[Comparison]
-) -> SpeedRanking | None:
+def _standing(kind: Kind, sides: Sequence[Side], known: Sequence[Contrast]) -> SpeedRanking | None:
     """A comparison that the study has already keeps its judgement, so that the two never clash."""
     by_pairs = {each.pairs: each for each in reversed(known)}
-    found: dict[tuple[int, int], Comparison] = {}
-    fresh: dict[tuple[int, int], Comparison] = {}
+    found: dict[tuple[int, int], Contrast] = {}
+    fresh: dict[tuple[int, int], Contrast] = {}
     for a, b in itertools.combinations(range(len(sides)), 2):
         pairs = {(i, j): tuple(zip(sides[i], sides[j], strict=True)) for i, j in ((a, b), (b, a))}
         if matches := {at: by_pairs[each] for at, each in pairs.items() if each in by_pairs}:
             found |= matches
         else:
-            fresh[a, b] = compare_pairs(kind, pairs[a, b])
-    speeds = corrected([each.speed for each in fresh.values()])
-    scores = corrected([each.score for each in fresh.values()])
-    for (at, each), speed, score in zip(fresh.items(), speeds, scores, strict=True):
-        found[at] = replace(each, speed=speed, score=score)
+            fresh[a, b] = contrast(kind, pairs[a, b])
+    judged = corrected(corrected(list(fresh.values()), "speed"), "score")
+    found |= zip(fresh, judged, strict=True)
     ratios = {at: each.speed for at, each in found.items() if each.speed}
     if len(ratios) < len(found):
         return None

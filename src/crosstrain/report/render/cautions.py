@@ -13,19 +13,7 @@ _OF_MACHINES = ("hardware", "processor", "device", "threads")
 
 
 def cautions(analysis: Analysis) -> list[str]:
-    checks = (
-        _unproven,
-        _parity,
-        _unchecked,
-        _sources,
-        _diverged,
-        _versions,
-        _conditions,
-        _sweeps,
-        _timings,
-        _marks,
-        _data,
-    )
+    checks = (_unproven, _parity, _sources, _runs, _conditions, _sweeps, _timings, _marks)
     return list(dict.fromkeys(text for check in checks for text in check(analysis)))
 
 
@@ -50,45 +38,28 @@ def _parity(analysis: Analysis) -> Iterator[str]:
         for apart, names in gather(filter(odd.get, odd), odd.get).items():
             yield f"Parity in {listed(names)}{of_source}: {apart}."
         failed = [record for record in source.parity if record.failure]
-        for (framework, reference), records in gather(
-            failed, lambda record: (record.framework, record.reference)
-        ).items():
-            first = records[0].failure
+        for records in gather(failed, lambda each: (each.framework, each.reference)).values():
+            record, first = records[0], records[0].failure
             assert first
             place = f" at layer {first.layer}" if first.layer else ""
             yield (
-                f"Parity failed in {listed(record.experiment for record in records)}"
-                f"{of_source}: {framework} and {reference} did "
-                f"not compute the same thing. They first disagree on {first.quantity}{place} "
+                f"Parity failed in {listed(each.experiment for each in records)}{of_source}: "
+                f"{record.framework} and {record.reference} did not compute the same thing. "
+                f"They first disagree on {first.quantity}{place} "
                 f"(error {first.error:.2g}, tolerance {first.tolerance:.2g})."
             )
         undecided = [record for record in source.parity if record.outcome == "inconclusive"]
-        for (framework, reference, reason), records in gather(
-            undecided, lambda record: (record.framework, record.reference, record.reason)
-        ).items():
+        alike = gather(undecided, lambda each: (each.framework, each.reference, each.reason))
+        for (framework, reference, reason), records in alike.items():
             yield (
                 f"Parity is inconclusive in {listed(record.experiment for record in records)}"
                 f"{of_source}: {reason}, so {framework} and {reference} are not known to compute "
                 "the same thing."
             )
-
-
-def _unchecked(analysis: Analysis) -> Iterator[str]:
     if runs := [run for run in analysis.runs if "unchecked" in run.record.marks]:
         yield (
             f"Parity does not cover {listed(str(run.id) for run in runs)}: it was checked on "
             "another kind of device. Set execution.device, so that both get the same kind."
-        )
-
-
-def _versions(analysis: Analysis) -> Iterator[str]:
-    left_out = sum(len(group.finished) - len(group.cohort) for group in analysis.groups)
-    outdated = sum(run.is_outdated for run in analysis.runs)
-    if count := outdated or left_out:
-        yield (
-            f"Another version of crosstrain, of a lock or of an image made {count:,} of "
-            f"{counted(len(analysis.runs), 'run')}. Their scores stand, and their timings are not "
-            "pooled with newer ones; --fresh makes them again."
         )
 
 
@@ -125,22 +96,26 @@ def _changes(new: Group, old: Group) -> str:
     return listed(changes) or "the contents of their data or weights"
 
 
-def _diverged(analysis: Analysis) -> Iterator[str]:
-    groups = [group for group in analysis.groups if group.diverged]
-    if groups:
+def _runs(analysis: Analysis) -> Iterator[str]:
+    if groups := [group for group in analysis.groups if group.diverged]:
         yield (
             f"{sum(group.diverged for group in groups):,} of {counted(len(analysis.runs), 'run')} "
             f"diverged, in {listed(group.label for group in groups)}. Means and comparisons cover "
             "only the runs that finished."
         )
+    left_out = sum(len(group.finished) - len(group.cohort) for group in analysis.groups)
+    outdated = sum(run.is_outdated for run in analysis.runs)
+    if count := outdated or left_out:
+        yield (
+            f"Another version of crosstrain, of a lock or of an image made {count:,} of "
+            f"{counted(len(analysis.runs), 'run')}. Their scores stand, and their timings are not "
+            "pooled with newer ones; --fresh makes them again."
+        )
 
 
 def _conditions(analysis: Analysis) -> Iterator[str]:
-    split = gather(
-        (group for group in analysis.groups if group.qualifier),
-        lambda group: (group.source, group.experiment, group.framework),
-    )
-    if split:
+    qualified = (group for group in analysis.groups if group.qualifier)
+    if split := gather(qualified, lambda group: (group.source, group.experiment, group.framework)):
         names = (name for each in split.values() for name in varying([g.conditions for g in each]))
         yield (
             f"The seeds of {listed(key[1] for key in split)} did not all run with the same "
@@ -148,20 +123,17 @@ def _conditions(analysis: Analysis) -> Iterator[str]:
         )
     for each in analysis.comparisons:
         # Other hardware is the point of comparing two machines.
-        is_meant = (
-            each.kind == "sources"
-            and each.first.conditions.hardware != each.second.conditions.hardware
-        )
-        crosses = [c for c in each.crosses if not (is_meant and c.startswith(_OF_MACHINES))]
+        meant = _OF_MACHINES if each.kind == "sources" and "hardware" in each.crosses else ()
+        crosses = [text for name, text in each.crosses.items() if name not in meant]
         if each.overall and crosses:
             yield "The comparison of {} with {} crosses {}.".format(*each.titles, listed(crosses))
     elsewhere = [
         group
         for group in dict.fromkeys(each for g in analysis.groups for each in (g, g.stock) if each)
-        if group.measured and not group.conditions.match(group.measured.timed)
+        if group.rounds and not group.conditions.match(group.rounds.timed)
     ]
-    if elsewhere and (measured := elsewhere[0].measured):
-        timed = measured.timed
+    if elsewhere and (rounds := elsewhere[0].rounds):
+        timed = rounds.timed
         yield (
             f"The rounds of {listed(group.label for group in elsewhere)} ran on "
             f"{timed.machine.hardware} with {counted(timed.placement.threads, 'thread')}, and the "
@@ -181,20 +153,16 @@ def _sweeps(analysis: Analysis) -> Iterator[str]:
 def _timings(analysis: Analysis) -> Iterator[str]:
     groups = analysis.groups
     # A run's own speed matters only where it is compared, and the rounds do not decide that.
-    ratios = [(each.speed, each.pairs) for each in analysis.comparisons]
-    ratios += [
-        (p.finding, ((p.group, s.baseline),)) for s in analysis.scalings for p in s.points[1:]
-    ]
-    relied_on = {
-        g for ratio, pairs in ratios if ratio and ratio.basis == "seeds" for p in pairs for g in p
-    }
-    if any(ratio and ratio.basis == "rounds" and ratio.marks for ratio, _ in ratios):
+    contrasts = [*analysis.comparisons, *(c for s in analysis.scalings for c in s.contrasts)]
+    by_seeds = (each for each in contrasts if each.speed and each.speed.basis == "seeds")
+    relied_on = {group for each in by_seeds for pair in each.pairs for group in pair}
+    if any(c.speed and c.speed.basis == "rounds" and c.speed.marks for c in contrasts):
         yield (
             "Other programs took the cores during the rounds, so speeds from different folders "
             "decide nothing. Time them again on an idle machine, with --fresh."
         )
     elif analysis.scores and any(
-        len(g.measured.quiet_launches) < len(g.measured.logs) for g in groups if g.measured
+        len(g.rounds.quiet_launches) < len(g.by_launch()) for g in groups if g.rounds
     ):
         yield "Other programs took the cores during the rounds, so the scores are too low."
     if kept := [group for group in groups if group.timing_marks and group in relied_on]:
@@ -223,9 +191,6 @@ def _marks(analysis: Analysis) -> Iterator[str]:
         yield f"{listed(loose)} trained asynchronously, which is not repeatable bit for bit."
     if free := [g.experiment for g in groups if "nondeterministic" in g.record.marks]:
         yield f"{listed(free)} ran with deterministic: false, which is not repeatable bit for bit."
-
-
-def _data(analysis: Analysis) -> Iterator[str]:
     for group in analysis.groups:
         name, manifest = group.record.config.experiment.dataset, group.record.dataset
         if manifest.skipped:

@@ -15,7 +15,7 @@ from crosstrain.report.analysis.groups import Group, gather, stock_first
 from crosstrain.report.analysis.sweeps import ScoreRanking
 from crosstrain.report.measures import TIME_PARTS
 from crosstrain.report.render import charts
-from crosstrain.report.render.charts import Chart
+from crosstrain.report.render.charts import Chart, stacked_chart
 from crosstrain.report.render.curves import curve_charts
 from crosstrain.report.render.mistakes import confusion_chart, predictions_chart
 from crosstrain.timing.kernels import KINDS
@@ -47,13 +47,6 @@ THEME = {
 
 
 @dataclass(frozen=True)
-class Sweep:
-    name: str
-    rankings: list[ScoreRanking]
-    charts: list[Chart]
-
-
-@dataclass(frozen=True)
 class Figures:
     speed: Chart | None
     scores: list[Chart]
@@ -61,14 +54,14 @@ class Figures:
     time: Chart | None
     operations: Chart | None
     scaling: Chart | None
-    sweeps: list[Sweep]
+    sweeps: list[tuple[list[ScoreRanking], list[Chart]]]
     mistakes: list[tuple[Group, Chart]]
     _drawn: dict[str, str] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Chart]:
         yield from filter(None, (self.speed, self.time, self.operations, self.scaling))
         yield from (*self.scores, *self.curves)
-        yield from (chart for sweep in self.sweeps for chart in sweep.charts)
+        yield from (chart for _, drawn in self.sweeps for chart in drawn)
         yield from (chart for _, chart in self.mistakes)
 
     def svg(self, chart: Chart) -> str:
@@ -81,12 +74,10 @@ class Figures:
 def plan_figures(analysis: Analysis) -> Figures:
     groups, timed = stock_first(analysis.groups), analysis.timed_groups
     colours = charts.palette([*analysis.groups, *timed])
-    sweeps = gather(
-        (r for r in analysis.rankings if r.sweep), lambda ranking: ranking.sweep
-    ).values()
+    sweeps = gather((r for r in analysis.rankings if r.sweep), lambda each: each.sweep).values()
     # A benchmark trains on noise.
     learns = not analysis.scores
-    scores = (charts.score_chart(metric, groups, colours) for metric in analysis.leads if learns)
+    scored = {m: [g for g in groups if m.name in g.estimates] for m in analysis.leads if learns}
     featured = stock_first(analysis.featured) if learns else []
     mistakes = []
     for kind, name, draw in (
@@ -105,32 +96,14 @@ def plan_figures(analysis: Analysis) -> Figures:
     twins = [group for group in timed if group.is_twin]
     return Figures(
         charts.speed_chart([*twins, *groups, *originals], colours),
-        list(filter(None, scores)),
+        [charts.score_chart(metric, own, colours) for metric, own in scored.items() if own],
         curve_charts(featured, charts.palette(analysis.groups)),
-        charts.stacked_chart(
-            "time", "Where a run's time went", "Seconds", walls, list(TIME_PARTS.values())
-        ),
-        charts.stacked_chart(
-            "operations", "A step, by kind of operation", "Milliseconds", steps, KINDS
-        ),
+        stacked_chart("time", "Where a run's time went", "Seconds", walls, TIME_PARTS.values()),
+        stacked_chart("operations", "A step, by kind of operation", "Milliseconds", steps, KINDS),
         charts.scaling_chart(analysis.scalings),
-        [_sweep(f"sweep-{n}", rankings, colours) for n, rankings in enumerate(sweeps, 1)],
+        [(each, list(charts.sweep_charts(n, each, colours))) for n, each in enumerate(sweeps, 1)],
         mistakes,
     )
-
-
-def _sweep(name: str, rankings: list[ScoreRanking], colours: dict[str, str]) -> Sweep:
-    groups = [place.group for each in rankings for place in each.places if place.group.finished]
-    keys = sorted({key for group in groups for key in group.record.config.swept})
-    drawn = [
-        charts.sweep_chart(f"{name}-{position}", key, rankings, colours)
-        for position, key in enumerate(keys, 1)
-    ]
-    return Sweep(rankings[0].best.sweep_title, rankings, drawn)
-
-
-def as_pdf(svg: str) -> bytes:
-    return vl_convert.svg_to_pdf(svg)
 
 
 def _as_svg(chart: Chart) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from crosstrain.objectives.classification import ClassEvaluation
 from crosstrain.report.analysis import Analysis
+from crosstrain.report.analysis.contrasts import title_of
 from crosstrain.report.analysis.groups import Group
 from crosstrain.report.analysis.standings import SpeedRanking
 from crosstrain.report.analysis.sweeps import Scaling, ScoreRanking
@@ -26,12 +27,10 @@ def _choices(analysis: Analysis) -> Iterator[str]:
     scored = analysis.scored_groups
     if not scored and analysis.unproven:
         yield "Every finished run is unproven, so there is no verdict"
+    elif not analysis.groups:
+        yield "No run has finished"
     elif not scored:
-        yield (
-            "Every run diverged, so try a lower learning rate"
-            if analysis.groups
-            else "No run has finished"
-        )
+        yield "Every run diverged, so try a lower learning rate"
     elif analysis.reader == "machines":
         yield from _machines(analysis)
     elif analysis.reader == "settings":
@@ -85,10 +84,9 @@ def fastest(standing: SpeedRanking) -> str:
         return f"{everyone} train equally fast, to {within(max(r.margin for r in standing.ratios))}"
     assert first.over_slowest and first.over_next
     if len(leaders) == len(entries) or first.over_slowest.outcome != "faster":
-        which = everyone if len(entries) == 2 else everyone.removeprefix("All ")
-        return (
-            f"Which of {which} trains {'faster' if len(entries) == 2 else 'fastest'} is undecided"
-        )
+        if len(entries) == 2:
+            return f"Which of {everyone} trains faster is undecided"
+        return f"Which of {everyone.removeprefix('All ')} trains fastest is undecided"
     over_last = f"{times(first.over_slowest.estimate.value)}× as fast as {last.title}"
     if len(leaders) > 1:
         return f"{listed(each.title for each in leaders)} train fastest, up to {over_last}"
@@ -101,31 +99,29 @@ def fastest(standing: SpeedRanking) -> str:
 def _all_of(standing: SpeedRanking) -> str:
     if len(standing.entries) == 2:
         return " and ".join(entry.title for entry in standing.entries)
-    nouns = {"frameworks": "frameworks", "experiments": "experiments", "sources": "results"}
-    return f"All {len(standing.entries)} {nouns[standing.kind]}"
+    return f"All {len(standing.entries)} {standing.kind.replace('sources', 'results')}"
 
 
 def _scores(standing: SpeedRanking) -> str:
     """Say what the contestants scored, as the rest of a sentence."""
     if (count := len(standing.entries[0].groups)) > 1:
         return f", on average over {count:,} experiments"
-    metric = standing.first.metric
+    metric, groups = standing.first.metric, standing.groups
     # The rounds time even a contender whose every run diverged.
-    if not all(metric.name in entry.groups[0].estimates for entry in standing.entries):
+    if not all(metric.name in group.estimates for group in groups):
         return ""
-    entries = sorted(
-        standing.entries,
-        key=lambda entry: -metric.sign * entry.groups[0].estimates[metric.name].value,
-    )
-    best, worst = (_score_of(entry.groups[0]) for entry in (entries[0], entries[-1]))
+    best, *_, worst = sorted(groups, key=lambda g: -metric.sign * g.estimates[metric.name].value)
     if any(each.better for each in standing.comparisons):
-        return (
-            f"; {entries[0].title} reaches {best} {metric.title}, and {entries[-1].title} {worst}"
-        )
-    low, high = (worst, best) if metric.higher_is_better else (best, worst)
-    reach = best if best == worst else f"{low.removesuffix('%')}–{high}"
-    reached = _with_loss(entries[0].groups[0], f"{reach} {metric.title}")
-    return f"; {'both' if len(entries) == 2 else 'all'} reach {reached}"
+        first, last = title_of(best, standing.kind), title_of(worst, standing.kind)
+        return f"; {first} reaches {_score_of(best)} {metric.title}, and {last} {_score_of(worst)}"
+    reached = _with_loss(best, f"{_score_range(groups)} {metric.title}")
+    return f"; {'both' if len(groups) == 2 else 'all'} reach {reached}"
+
+
+def _score_range(groups: Sequence[Group]) -> str:
+    ordered = sorted(groups, key=lambda group: group.estimates[group.metric.name].value)
+    low, high = _score_of(ordered[0]), _score_of(ordered[-1])
+    return high if low == high else f"{low.removesuffix('%')}–{high}"
 
 
 def _with_loss(group: Group, score: str) -> str:
@@ -135,29 +131,22 @@ def _with_loss(group: Group, score: str) -> str:
 
 def _setting_of(group: Group) -> str:
     swept = group.record.config.swept
-    if not swept or group.experiment in group.index.display_names:
+    if not swept or group.experiment in group.folder.index.display_names:
         return group.experiment_title
     return ", ".join(f"{key}={value_label(value)}" for key, value in swept.items())
 
 
-def _without_winner(ranking: ScoreRanking) -> Iterator[str]:
+def _without_winner(ranking: ScoreRanking, among: str) -> Iterator[str]:
     """An experiment's difference from its base is a test, and no choice among scores."""
     metric = ranking.best.metric
-    scored = [place for place in ranking.places if ranking.measure in place.group.estimates]
-    groups = sorted((p.group for p in scored), key=lambda g: g.estimates[ranking.measure].value)
-    low, high = _score_of(groups[0]), _score_of(groups[-1])
-    reach = high if low == high else f"{low.removesuffix('%')}–{high}"
-    among = counted(len(ranking.places), "setting" if ranking.sweep else "experiment")
-    for place in scored if not ranking.sweep and len(ranking.places) == 2 else ():
-        if place.base and place.difference and place.difference.clear:
-            gap = _gap(place.difference.estimate.value, place.group)
-            yield (
-                f"{_setting_of(place.group)} reaches {_score_of(place.group)} test {metric.title}, "
-                f"{gap} {_setting_of(place.base)}"
-            )
+    for group, each in ranking.contrasts.items():
+        if not ranking.sweep and len(ranking.groups) == 2 and each.score and each.score.clear:
+            apart = f"{_gap(each.score.estimate.value, group)} {_setting_of(each.second)}"
+            yield f"{_setting_of(group)} reaches {_score_of(group)} test {metric.title}, {apart}"
+    scored = [group for group in ranking.groups if metric.name in group.estimates]
     yield (
         f"No winner is named among {among}, since there is no validation split; "
-        f"test {metric.title} is {reach}"
+        f"test {metric.title} is {_score_range(scored)}"
     )
 
 
@@ -168,39 +157,39 @@ def _gap(gap: float, group: Group) -> str:
 
 
 def best_setting(ranking: ScoreRanking) -> Iterator[str]:
+    among = counted(len(ranking.groups), "setting" if ranking.sweep else "experiment")
     if not ranking.is_ranked:
-        yield from _without_winner(ranking)
+        yield from _without_winner(ranking, among)
         return
-    best, others = ranking.best, ranking.places[1:]
-    score = f"{_score_of(best, ranking.measure)} {ranking.split} {best.metric.title}"
-    tied = sum(not place.behind for place in others)
-    among = counted(len(ranking.places), "setting" if ranking.sweep else "experiment")
-    if not any(place.group.finished for place in others):
-        yield f"{_setting_of(best)} reaches {score}, and the rest diverged"
+    best, *others = ranking.groups
+    name, measure = _setting_of(best), ranking.measure
+    score = f"{_score_of(best, measure)} {ranking.split} {best.metric.title}"
+    tied = sum(not behind for behind in ranking.behind.values())
+    if not any(group.finished for group in others):
+        yield f"{name} reaches {score}, and the rest diverged"
     elif not tied:
-        lead, runner_up = ranking.places[0].difference, others[0].group
-        base = ranking.places[0].base if lead and lead.clear else runner_up
-        if base and ranking.measure in base.estimates:
-            gap = best.estimates[ranking.measure].value - base.estimates[ranking.measure].value
-            other = "the next" if base is runner_up and ranking.sweep else _setting_of(base)
-            apart = f"{_gap(gap, best)} {other}"
-            yield f"{_setting_of(best)} is the best of {among}, at {score}, {apart}"
-        yield f"{_setting_of(best)} is the best of {among}, at {score}"
-    elif all(place.behind is not False for place in others):
-        yield f"{_setting_of(best)} scored best of {among}, at {score} on a single seed"
+        lead = ranking.contrasts.get(best)
+        base = lead.second if lead and lead.score and lead.score.clear else others[0]
+        if measure in base.estimates:
+            gap = _gap(best.estimates[measure].value - base.estimates[measure].value, best)
+            other = "the next" if base is others[0] and ranking.sweep else _setting_of(base)
+            yield f"{name} is the best of {among}, at {score}, {gap} {other}"
+        yield f"{name} is the best of {among}, at {score}"
+    elif False not in ranking.behind.values():
+        yield f"{name} scored best of {among}, at {score} on a single seed"
     else:
-        rivals = _setting_of(others[0].group) if len(others) == 1 else counted(tied, "other")
-        yield f"{_setting_of(best)} and {rivals} share the lead among {among}, at up to {score}"
+        rivals = _setting_of(others[0]) if len(others) == 1 else counted(tied, "other")
+        yield f"{name} and {rivals} share the lead among {among}, at up to {score}"
     yield f"The best of {among} reaches {score}"
 
 
 def scaled(scaling: Scaling) -> str:
-    last, fewest = scaling.points[-1], scaling.baseline.conditions.workers
-    workers, ratio = last.group.conditions.show("workers"), last.speed_up.value
-    if last.finding.p is None:
+    last, ratio = list(scaling.speed_ups.items())[-1]
+    workers, fewest = last.conditions.show("workers"), scaling.baseline.conditions.workers
+    if ratio.p is None:
         return f"Whether {workers} train faster than {fewest} is undecided"
-    efficiency = f"{last.efficiency.value:.0%} efficiency in {scaling.kind} scaling"
-    return f"{workers} train {times(ratio)}× as fast as {fewest}, at {efficiency}"
+    efficiency = f"{scaling.efficiency(last).value:.0%} efficiency in {scaling.kind} scaling"
+    return f"{workers} train {times(ratio.estimate.value)}× as fast as {fewest}, at {efficiency}"
 
 
 def reaches(group: Group) -> str:
@@ -221,28 +210,26 @@ def _most_confused(group: Group) -> Sequence[str]:
 
 
 def _machines(analysis: Analysis) -> Iterator[str]:
-    checked = [(source.label, source.health) for source in analysis.sources if source.health]
-    failed = [(label, c.check) for label, health in checked for c in health.checks if not c.ok]
     if len(analysis.sources) == 1:
         best = analysis.scores[0]
-        score = f"{amount(best.estimate.value)} GFLOP/s in {best.groups[0].framework_title}"
-        if failed:
-            yield f"This machine fails its health check of {listed(check for _, check in failed)}"
+        score = f"{amount(best.estimate.value)} GFLOP/s in {best.group.framework_title}"
+        if failed := listed(each.check for each in analysis.sources[0].failed_checks):
+            yield f"This machine fails its health check of {failed}"
         else:
             yield f"This machine scores {score}, and passes every health check"
         return
     if not analysis.standings:
         yield "These results have no speeds in common, so they cannot be ranked"
         return
-    standing = analysis.standings[0]
-    if failed:
-        yield f"{fastest(standing)}; {listed(label for label, _ in failed)} failed a health check"
-        yield f"{listed(label for label, _ in failed)} failed a health check"
-    elif checked:
-        yield f"{fastest(standing)}; every health check passes"
-    elif not standing.is_unfair:
-        yield fastest(standing) + _regressions(analysis)
-    yield fastest(standing)
+    said = fastest(analysis.standings[0])
+    if failed := listed(source.label for source in analysis.sources if source.failed_checks):
+        yield f"{said}; {failed} failed a health check"
+        yield f"{failed} failed a health check"
+    elif any(source.health for source in analysis.sources):
+        yield f"{said}; every health check passes"
+    elif not analysis.standings[0].is_unfair:
+        yield said + _regressions(analysis)
+    yield said
 
 
 def _regressions(analysis: Analysis) -> str:

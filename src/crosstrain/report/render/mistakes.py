@@ -1,33 +1,15 @@
-"""Where a model goes wrong: its confusions and worst mistakes, or its predicted values."""
+"""Where a model goes wrong: its confusions, or its predicted values against the true ones."""
 
-import base64
-import io
 import math
 from collections import Counter
-from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
 
 from crosstrain.objectives.classification import ClassEvaluation
 from crosstrain.objectives.regression import ErrorEvaluation
 from crosstrain.report.analysis.groups import Group
 from crosstrain.report.render.charts import PALETTE, Chart, Series, Spec, by_series, layered, number
-from crosstrain.results.layout import damaged
 
 MAX_CLASSES = 20
 MAX_CLASSES_WITH_TEXT = 12
-MAX_PICTURES = 16
-
-
-@dataclass(frozen=True)
-class Picture:
-    address: str
-    index: int
-    label: str
-    predicted: str
-    confidence: float
 
 
 def confusion_chart(name: str, group: Group) -> Chart:
@@ -113,26 +95,3 @@ def predictions_chart(name: str, group: Group) -> Chart:
         layer=layers,
     )
     return Chart(name, f"Predicted against true values, for seed {run.id.seed}", spec)
-
-
-def pictures(group: Group) -> list[Picture]:
-    """Return the worst mistakes of the group's first seed. Feature vectors have none."""
-    run = group.finished[0]
-    if not (run.evaluation and run.files.mistakes.exists()):
-        return []
-    try:
-        images = np.load(run.files.mistakes, allow_pickle=False)
-        addresses = [_address(image) for image in images[:MAX_PICTURES]]
-    except (ValueError, EOFError, TypeError, IndexError):
-        raise damaged(run.files.mistakes) from None
-    classes = run.evaluation.classes
-    return [
-        Picture(address, each.index, classes[each.label], classes[each.predicted], each.confidence)
-        for address, each in zip(addresses, run.evaluation.mistakes, strict=False)
-    ]
-
-
-def _address(pixels: NDArray[np.uint8]) -> str:
-    png = io.BytesIO()
-    Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]).save(png, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"

@@ -3,7 +3,7 @@
 import re
 import shlex
 from base64 import b64encode
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +16,9 @@ from crosstrain.models.model import imported_layers
 from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.groups import Group, gather, stock_first
-from crosstrain.report.render import score_tables, speed_tables, tables
+from crosstrain.report.render import examples, score_tables, speed_tables, tables
 from crosstrain.report.render.figures import Figures
-from crosstrain.report.render.mistakes import pictures
 from crosstrain.report.render.table import NAMES, Figure, text_of
-from crosstrain.report.render.texts import mistaken_texts, sample_of
 from crosstrain.report.render.verdict import Verdict
 from crosstrain.report.runs import Source
 from crosstrain.results.migrations import study_text
@@ -29,22 +27,12 @@ from crosstrain.wording import counted, listed
 
 _TEMPLATES = Path(__file__).parent / "templates"
 MAX_SKIPPED = 50
-_PER_RUN = {"image": None, "commit": None}
 # Each reader's sections, in the order in which their questions come.
 _SECTIONS = {
-    "speed": ("speed", "scaling", "scores", "samples", "settings", "curves", "parity", "mistakes"),
-    "settings": (
-        "settings",
-        "samples",
-        "curves",
-        "scores",
-        "speed",
-        "scaling",
-        "parity",
-        "mistakes",
-    ),
-    "machines": ("health", "speed", "scores"),
-    "model": ("samples", "mistakes", "curves", "scores", "speed", "parity"),
+    "speed": "speed scaling scores samples settings curves parity mistakes",
+    "settings": "settings samples curves scores speed scaling parity mistakes",
+    "machines": "health speed scores",
+    "model": "samples mistakes curves scores speed parity",
 }
 
 
@@ -69,14 +57,14 @@ def render_page(
         verdict=verdict,
         warnings=warnings,
         analysis=analysis,
-        sections=_SECTIONS[analysis.reader],
+        sections=_SECTIONS[analysis.reader].split(),
         overview=tables.overview(analysis),
         tables={table.name: table for table in tables.paper_tables(analysis)},
         seeds=score_tables.seeds_table(stock_first(analysis.groups)),
         differences=score_tables.differences_table(analysis),
         diverged=score_tables.diverged_table(analysis),
         runs=score_tables.runs_table(analysis),
-        ranking_table=score_tables.ranking_table,
+        score_tables=score_tables,
         standings=[
             (each.scope, speed_tables.standing_table(each, analysis))
             for each in analysis.standings
@@ -88,24 +76,20 @@ def render_page(
             for each in source.parity
             for note in each.notes
         ),
-        cards=[
-            *_machines(analysis),
-            *map(_dataset, by_data.values()),
-            *_attention(analysis),
-            *_tunings(analysis),
+        cards=[*_machines(analysis), *map(_dataset, by_data.values()), *_kernels(analysis)],
+        recipes=dict.fromkeys(map(Recipe.of, analysis.sources)),
+        by_launch=any(not each.record.together for s in analysis.sources for each in s.rounds),
+        examples=examples,
+        written=[
+            (g, s) for g in stock_first(analysis.featured)[:1] if (s := examples.sample_of(g))
         ],
-        recipes=list(gather(map(Recipe.of, analysis.sources), lambda recipe: recipe)),
-        by_launch=any(not record.together for each in analysis.sources for record in each.timing),
-        pictures=pictures,
-        mistaken_texts=mistaken_texts,
-        written=[(g, s) for g in stock_first(analysis.featured)[:1] if (s := sample_of(g))],
         temperature=SAMPLE_TEMPERATURE,
         version=__version__,
     )
 
 
 def _unbroken(text: str) -> Markup:
-    """Keeps both ends of an interval on one line."""
+    """Keep both ends of an interval on one line."""
     interval = r"\d[\d.,]*–[\d.,]*\d[×%]?"
     return Markup(re.sub(interval, r'<span class="unbroken">\g<0></span>', str(escape(text))))
 
@@ -124,25 +108,22 @@ def _extent(analysis: Analysis) -> str:
 
 @dataclass(frozen=True)
 class Recipe:
-    """It is all that a reader needs to run a study again."""
+    """All that a reader needs to run a study again."""
 
     command: str
     study: str
     files: tuple[str, ...]
-    """The study reads these, which the page does not hold."""
+    """The files that the study reads, which the page does not hold."""
 
     @classmethod
     def of(cls, source: Source) -> "Recipe":
         configs = [run.record.config for run in source.runs]
         files = [file for each in configs for file in each.dataset.local_files]
         files += [each.experiment.weights.file for each in configs if each.experiment.weights]
-        files += [
-            f for s in configs for layer in imported_layers(s.model).values() for f in layer.files
-        ]
-        changes = [
-            x for key, value in source.index.changes.items() for x in ("--set", f"{key}={value}")
-        ]
-        command = shlex.join(["crosstrain", "run", "study.yaml", *changes])
+        layers = (layer for each in configs for layer in imported_layers(each.model).values())
+        files += [file for layer in layers for file in layer.files]
+        changes = (shlex.quote(f"{key}={value}") for key, value in source.index.changes.items())
+        command = " --set ".join(["crosstrain run study.yaml", *changes])
         return cls(
             "crosstrain benchmark" if source.index.benchmark else command,
             study_text(source.index, [run.record for run in source.runs]),
@@ -161,34 +142,29 @@ class Card:
     items: tuple[str, ...] = ()
 
 
-def _machines(analysis: Analysis) -> list[Card]:
-    records = [(group.source, run.record) for group in analysis.groups for run in group.runs]
-    cards = []
-    for alike in gather(
-        records, lambda each: (each[0], each[1].machine.model_copy(update=_PER_RUN))
-    ).values():
-        source, machine = alike[0][0], alike[0][1].machine
-        used = [record for _, record in alike]
+def _machines(analysis: Analysis) -> Iterator[Card]:
+    machines = defaultdict(list)
+    for group in analysis.groups:
+        for run in group.runs:
+            machine = run.record.machine.model_copy(update={"image": None, "commit": None})
+            machines[group.source, machine].append(run.record)
+    for (source, machine), used in machines.items():
         versions = sorted({f"{name} {v}" for r in used for name, v in r.versions.items()})
+        places = (record.placement for record in used)
         facts = {
             "Processor": machine.cpu,
             "Size": f"{counted(machine.cores, 'core')}, {machine.memory_mb / 1024:.1f} GB",
             "GPU": machine.gpu,
             "Driver": machine.gpu_driver,
             "System": machine.system,
-            "Ran on": listed(
-                f"{r.placement.device} with {counted(r.placement.threads, 'thread')}" for r in used
-            ),
+            "Ran on": listed(f"{e.device} with {counted(e.threads, 'thread')}" for e in places),
             "Precision": listed(record.config.experiment.precision for record in used),
             "Libraries": ", ".join(versions),
             "Image": listed(r.machine.image for r in used if r.machine.image),
             "Commit": listed(r.machine.commit for r in used if r.machine.commit),
             "Runs": f"{len(used):,}",
         }
-        cards.append(
-            Card(" · ".join(dict.fromkeys(filter(None, (source, machine.hardware)))), facts)
-        )
-    return cards
+        yield Card(" · ".join(dict.fromkeys(filter(None, (source, machine.hardware)))), facts)
 
 
 def _dataset(groups: list[Group]) -> Card:
@@ -213,17 +189,12 @@ def _dataset(groups: list[Group]) -> Card:
     return Card(title, facts, (*skipped[:MAX_SKIPPED], *more))
 
 
-def _attention(analysis: Analysis) -> list[Card]:
-    found = _by_contender(analysis.groups, lambda record: record.attention)
-    facts: dict[str, str | None] = {name: "; ".join(kernels) for name, kernels in found}
-    return [Card("How attention ran in training", facts)] if facts else []
-
-
-def _tunings(analysis: Analysis) -> list[Card]:
-    if analysis.reader == "machines":
-        return []
-    found = _by_contender(analysis.groups, lambda record: record.tuning)
-    return [Card(f"What tuned did in {name}", {}, done) for name, done in found]
+def _kernels(analysis: Analysis) -> Iterator[Card]:
+    if attention := list(_by_contender(analysis.groups, lambda record: record.attention)):
+        yield Card("How attention ran in training", {n: "; ".join(used) for n, used in attention})
+    if analysis.reader != "machines":
+        for name, done in _by_contender(analysis.groups, lambda record: record.tuning):
+            yield Card(f"What tuned did in {name}", {}, done)
 
 
 def _by_contender(

@@ -1,12 +1,12 @@
 """summary.json. DVC shows mappings and passes over lists, so all that is not a metric is a list."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.comparisons import Comparison
+from crosstrain.report.analysis.contrasts import Contrast
 from crosstrain.report.analysis.findings import Finding, Ratio
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.analysis.scores import Score
@@ -37,12 +37,11 @@ def summary_json(analysis: Analysis, verdict: Verdict, warnings: Sequence[str]) 
 def comparison_json(
     analysis: Analysis, verdict: Verdict, warnings: Sequence[str], gate: dict[str, Any] | None
 ) -> str:
-    groups = gather(analysis.groups, lambda group: group.source)
     sources = [
         {
             "label": source.label,
             "hardware": list(dict.fromkeys(run.record.machine.hardware for run in source.runs)),
-            "experiments": _experiments(groups.get(source.label, [])),
+            "experiments": _experiments(g for g in analysis.groups if g.source == source.label),
             **_benchmark(source, analysis.scores),
         }
         for source in analysis.sources
@@ -58,7 +57,7 @@ def comparison_json(
 
 
 def opening(analysis: Analysis, verdict: Verdict, warnings: Sequence[str]) -> dict[str, Any]:
-    """These keys are for people, and are all that the terminal prints."""
+    """Return the keys that are for people, which are all that the terminal prints."""
     table = overview(analysis)
     return {
         "format_version": FORMAT_VERSION,
@@ -73,17 +72,15 @@ def _dumped(value: object) -> str:
     return json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def _experiments(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
-    experiments: dict[str, dict[str, Any]] = {}
-    for group in groups:
-        experiments.setdefault(group.experiment, {})[group.variant] = _group(group)
-    return experiments
+def _experiments(groups: Iterable[Group]) -> dict[str, dict[str, Any]]:
+    experiments = gather(groups, lambda group: group.experiment).items()
+    return {name: {group.variant: _group(group) for group in alike} for name, alike in experiments}
 
 
 def _benchmark(source: Source, scores: Sequence[Score]) -> dict[str, Any]:
     if source.health is None:
         return {}
-    own = {s.groups[0].framework: s for s in scores if s.groups[0].source == source.label}
+    own = {s.group.framework: s for s in scores if s.group.source == source.label}
     return {
         "benchmark": source.index.benchmark,
         "score": {
@@ -98,11 +95,9 @@ def _benchmark(source: Source, scores: Sequence[Score]) -> dict[str, Any]:
 
 
 def _rounds(group: Group) -> dict[str, Any]:
-    if group.measured is None:
-        return {}
-    figures = {name: _estimate(each) for name, each in group.measured.estimates.items()}
+    figures = {name: _estimate(each) for name, each in group.round_estimates.items()}
     kernels = {kind: _rounded(each) for kind, each in group.step_ms.items()}
-    return figures | {"launches": len(group.measured.logs), "step_ms": kernels}
+    return figures | {"launches": len(group.by_launch()), "step_ms": kernels}
 
 
 def _group(group: Group) -> dict[str, Any]:
@@ -110,24 +105,24 @@ def _group(group: Group) -> dict[str, Any]:
         **asdict(group.conditions),
         "runs": len(group.runs),
         "diverged": group.diverged,
-        "notes": group.notes,
+        "notes": list(map(str, group.notes)),
         **{
             name: _estimate(estimate) | {"seeds": list(group.by_seed(name))}
             for name, estimate in group.estimates.items()
         },
-        **({"rounds": _rounds(group)} if group.measured else {}),
+        **({"rounds": _rounds(group)} if group.rounds else {}),
         **({"original": _rounds(group.original)} if group.original else {}),
         **({"stock": _rounds(group.stock)} if group.stock and group.stock.is_twin else {}),
     }
 
 
-def _comparison(comparison: Comparison) -> dict[str, Any]:
+def _comparison(comparison: Contrast) -> dict[str, Any]:
     speed, apart = comparison.speed, comparison.disagreement
-    stock = comparison.stock and comparison.stock.speed
+    stock, name = comparison.stock and comparison.stock.speed, comparison.kind.removesuffix("s")
     return {
         "between": comparison.kind,
-        "first": comparison.names[0],
-        "second": comparison.names[1],
+        "first": getattr(comparison.first, name),
+        "second": getattr(comparison.second, name),
         "experiments": list(dict.fromkeys(g.experiment for pair in comparison.pairs for g in pair)),
         "frameworks": list(dict.fromkeys(group.variant for group in comparison.pairs[0])),
         "speed_ratio": speed and _ratio(speed),
@@ -136,23 +131,22 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
         "outcome": speed and speed.outcome,
         f"{comparison.metric.name}_difference": comparison.score and _finding(comparison.score),
         "disagreement": apart and {"examples": _rounded(apart.examples), "among": apart.among},
-        "notes": comparison.notes,
+        "notes": list(map(str, comparison.notes)),
     }
 
 
 def _ratio(ratio: Ratio) -> dict[str, Any]:
-    judgement = {"basis": ratio.basis, "outcome": ratio.outcome}
-    return _finding(ratio) | judgement | {"margin": ratio.margin, "reason": ratio.reason}
+    judgement = {"basis": ratio.basis, "outcome": ratio.outcome, "margin": ratio.margin}
+    return _finding(ratio) | judgement | {"reason": ratio.reason and str(ratio.reason)}
 
 
 def _standing(standing: SpeedRanking) -> dict[str, Any]:
     name = {"frameworks": "variant", "experiments": "experiment", "sources": "source"}
-    groups = [group for entry in standing.entries for group in entry.groups]
     return {
         "between": standing.kind,
         "preset": standing.preset,
-        "experiments": list(dict.fromkeys(group.experiment for group in groups)),
-        "frameworks": list(dict.fromkeys(group.variant for group in groups)),
+        "experiments": list(dict.fromkeys(group.experiment for group in standing.groups)),
+        "frameworks": list(dict.fromkeys(group.variant for group in standing.groups)),
         "ranking": [
             {
                 "rank": entry.rank,
@@ -166,34 +160,30 @@ def _standing(standing: SpeedRanking) -> dict[str, Any]:
 
 def _finding(finding: Finding) -> dict[str, Any]:
     p = None if finding.adjusted_p is None else _rounded(finding.adjusted_p)
-    return _estimate(finding.estimate) | {
-        "n": finding.estimate.n,
-        "adjusted_p": p,
-        "clear": finding.clear,
-    }
+    test = {"n": finding.estimate.n, "adjusted_p": p, "clear": finding.clear}
+    return _estimate(finding.estimate) | test
 
 
 def _ranking(ranking: ScoreRanking) -> dict[str, Any]:
-    places = ranking.places if ranking.is_ranked else ()
     return {
         "sweep": ranking.sweep,
         "framework": ranking.best.framework,
         "ranked_by": ranking.measure if ranking.is_ranked else None,
-        "ranking": [place.group.experiment for place in places],
-        "clear": all(place.behind for place in ranking.places[1:]),
+        "ranking": [group.experiment for group in ranking.groups if ranking.is_ranked],
+        "clear": all(ranking.behind.values()),
     }
 
 
 def _scaling(scaling: Scaling) -> dict[str, Any]:
     points = [
         {
-            "workers": point.group.conditions.workers,
-            "speed_up": _estimate(point.speed_up),
-            "efficiency": _estimate(point.efficiency),
-            "basis": point.finding.basis if point.group is not scaling.baseline else None,
-            "notes": point.group.notes,
+            "workers": group.conditions.workers,
+            "speed_up": _estimate(ratio.estimate),
+            "efficiency": _estimate(scaling.efficiency(group)),
+            "basis": ratio.basis if group is not scaling.baseline else None,
+            "notes": list(map(str, group.notes)),
         }
-        for point in scaling.points
+        for group, ratio in scaling.speed_ups.items()
     ]
     return {
         "sweep": scaling.sweep,

@@ -1,19 +1,21 @@
 """A table of the report, and its forms as CSV, Markdown and plain text."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from crosstrain.report.analysis.groups import gather
+from crosstrain.report.analysis.notes import Note
 from crosstrain.report.measures import span
 from crosstrain.statistics import Estimate
 from crosstrain.tables import Value, to_csv
 
 NOTES = "notes"
-"""This column's cells hold several notes, which every form but CSV shows once, under the table."""
+"""The column of a row's notes, which every form but CSV shows once, under the table."""
 NAMES = ("rank", "source", "experiment", "framework", "name", "scope", "first", "second")
-"""These columns say what a row is about."""
+"""The columns that say what a row is about."""
 
 
 @dataclass(frozen=True)
@@ -21,18 +23,17 @@ class Figure:
     estimate: Estimate
     show: Callable[[float], str]
     marked: bool = False
-    """Its row's notes say why it cannot be taken at face value."""
+    """The row's notes say why the figure cannot be taken at face value."""
     values: tuple[float, ...] = ()
-    """It is the mean of these seeds."""
+    """Each seed's value."""
     sign: int = 0
-    """It is 1 where the most is best, and -1 where the least is."""
+    """1 where the most is best, and -1 where the least is."""
     remark: str = ""
-    """It stands in place of an interval that would mislead."""
+    """Shown in place of an interval that would mislead."""
     is_best: bool = False
 
     @classmethod
     def single(cls, value: float, show: Callable[[float], str], marked: bool = False) -> "Figure":
-        """Show one value, with no interval."""
         return cls(Estimate(value, 1), show, marked)
 
     @property
@@ -50,7 +51,7 @@ class Figure:
         return f"{self.text} ({self.detail})" if self.detail else self.text
 
 
-Cell = Figure | str | int | tuple[str, ...] | None
+Cell = Figure | str | int | tuple[Note, ...] | None
 Row = dict[str, Cell]
 
 
@@ -68,7 +69,7 @@ class Table:
     columns: tuple[Column, ...]
     rows: tuple[Row, ...]
     shared: tuple[str, ...] = ()
-    """These say what stood in the columns that were left out for being constant."""
+    """What stood in the columns that were left out for being constant."""
 
     @classmethod
     def of(cls, name: str, titles: Mapping[str, str], rows: Iterable[Row]) -> "Table":
@@ -107,8 +108,8 @@ class Table:
 
     @cached_property
     def _numbered(self) -> dict[str, int]:
-        notes = gather((note for row in self.rows for note in self._notes_of(row)), str)
-        some = [note for note, each in notes.items() if len(each) < len(self.rows)]
+        notes = Counter(note for row in self.rows for note in self._notes_of(row))
+        some = [note for note, count in notes.items() if count < len(self.rows)]
         return dict.fromkeys(notes, 0) | {note: number for number, note in enumerate(some, 1)}
 
     @property
@@ -125,27 +126,27 @@ class Table:
 
     def _notes_of(self, row: Row) -> tuple[str, ...]:
         notes = row.get(NOTES) if any(each.key == NOTES for each in self.columns) else None
-        return tuple(dict.fromkeys(notes)) if isinstance(notes, tuple) else ()
+        return tuple(dict.fromkeys(map(str, notes))) if isinstance(notes, tuple) else ()
 
 
-def with_best(rows: Iterable[tuple[Hashable, Row]]) -> list[Row]:
-    """Mark each column's best among the rows that share a key, unless all of them tie."""
-    keyed = [(key, dict(row)) for key, row in rows]
-    for block in gather(keyed, lambda each: each[0]).values():
-        for name in {name for _, row in block for name in row}:
-            cells = [(row, c) for _, row in block if isinstance(c := row.get(name), Figure)]
+def with_best(rows: Iterable[Row]) -> list[Row]:
+    """Mark each column's best among the rows that share a `contest`, unless all of them tie."""
+    marked = [dict(row) for row in rows]
+    for block in gather(marked, lambda row: row.get("contest")).values():
+        for name in {name for row in block for name in row}:
+            cells = [(row, cell) for row in block if isinstance(cell := row.get(name), Figure)]
             is_open = any(cell.marked or not cell.sign for _, cell in cells)
             if is_open or len({cell.text for _, cell in cells}) < 2:
                 continue
             best = max((cell for _, cell in cells), key=lambda c: c.sign * c.estimate.value)
             for row, cell in cells:
                 row[name] = replace(cell, is_best=cell.text == best.text)
-    return [row for _, row in keyed]
+    return marked
 
 
 def text_of(cell: Cell) -> str:
-    text = "; ".join(cell) if isinstance(cell, tuple) else "" if cell is None else str(cell)
-    return re.sub(r"[\x00-\x1f\x7f]", " ", text)
+    text = "; ".join(map(str, cell)) if isinstance(cell, tuple) else cell
+    return "" if text is None else re.sub(r"[\x00-\x1f\x7f]", " ", str(text))
 
 
 def as_csv(table: Table) -> str:
@@ -166,7 +167,7 @@ def _values(column: Column, cell: Cell) -> list[Value]:
     if isinstance(cell, Figure):
         value, interval = cell.estimate.value, cell.estimate.interval
         return [value, *(interval or (None, None))] if column.intervals else [value]
-    plain = "; ".join(cell) if isinstance(cell, tuple) else cell
+    plain = "; ".join(map(str, cell)) if isinstance(cell, tuple) else cell
     return [plain, None, None] if column.intervals else [plain]
 
 

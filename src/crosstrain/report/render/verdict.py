@@ -4,15 +4,14 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.comparisons import Comparison
-from crosstrain.report.analysis.findings import Ratio, disagreement
+from crosstrain.report.analysis.contrasts import Contrast
+from crosstrain.report.analysis.findings import disagreement
 from crosstrain.report.analysis.groups import Group, gather
 from crosstrain.report.analysis.standings import SpeedRanking
 from crosstrain.report.analysis.sweeps import ScoreRanking
 from crosstrain.report.measures import amount, capitalised, notation, times, within
 from crosstrain.report.render import headline as words
 from crosstrain.report.render.headline import lowered
-from crosstrain.report.render.score_tables import examples_apart
 from crosstrain.wording import counted, listed
 
 MAX_FINDINGS = 6
@@ -35,15 +34,11 @@ def verdict(analysis: Analysis) -> Verdict:
     standing = analysis.standings[0] if is_of_speed and analysis.standings else None
     others = list(dict.fromkeys(_other_results(analysis)))
     if len(others) > MAX_FINDINGS:
-        others[MAX_FINDINGS - 1 :] = [
-            f"The tables hold {len(others) - MAX_FINDINGS + 1:,} more results"
-        ]
+        shown = others[: MAX_FINDINGS - 1]
+        others = [*shown, f"The tables hold {len(others) - len(shown):,} more results"]
     grounds, tuned = list(_grounds(analysis)), list(_tuned(analysis))
     if standing:
-        beside = (
-            [f"Under tuned, {lowered(words.fastest(standing.tuned))}"] if standing.tuned else []
-        )
-        findings = [*beside, *_doubts(standing), *grounds, *others, *tuned]
+        findings = [*_qualifications(standing), *grounds, *others, *tuned]
     else:
         findings = [*others, *tuned, *grounds]
     conditions = _conditions(_leading_groups(analysis), standing)
@@ -52,10 +47,10 @@ def verdict(analysis: Analysis) -> Verdict:
 
 def _leading_groups(analysis: Analysis) -> Sequence[Group]:
     if analysis.reader == "settings":
-        return [place.group for place in analysis.scored_rankings[0].places]
+        return analysis.scored_rankings[0].groups
     if analysis.standings:
-        return [group for entry in analysis.standings[0].entries for group in entry.groups]
-    return [p.group for p in analysis.scalings[0].points] if analysis.scalings else analysis.groups
+        return analysis.standings[0].groups
+    return list(analysis.scalings[0].speed_ups) if analysis.scalings else analysis.groups
 
 
 def _conditions(groups: Sequence[Group], standing: SpeedRanking | None) -> str:
@@ -72,7 +67,7 @@ def _conditions(groups: Sequence[Group], standing: SpeedRanking | None) -> str:
 
     model = shared(group.record.config.experiment.model for group in groups)
     dataset = shared(group.record.config.experiment.dataset for group in groups)
-    timed = (g.measured.timed.machine.hardware for g in groups if standing and g.measured)
+    timed = (g.rounds.timed.machine.hardware for g in groups if standing and g.rounds)
     hardware = shared(timed) or condition("hardware")
     parts = [
         f"model {model} on {dataset}" if model and dataset else dataset and f"dataset {dataset}",
@@ -87,18 +82,20 @@ def _conditions(groups: Sequence[Group], standing: SpeedRanking | None) -> str:
     ]
     text = " · ".join(filter(None, parts))
     text = capitalised(text) if parts[0] else text
-    return f"{text}. {_basis(standing.ratios[0])}." if standing else f"{text}."
+    if not standing:
+        return f"{text}."
+    ratio = standing.ratios[0]
+    rounds = f"Speed is from short rounds over {ratio.estimate.n} launches"
+    return f"{text}. {rounds if ratio.basis == 'rounds' else capitalised(str(ratio.remark))}."
 
 
-def _basis(ratio: Ratio) -> str:
-    if ratio.basis == "seeds":
-        return capitalised(ratio.remark or "")
-    return f"Speed is from short rounds over {ratio.estimate.n} launches"
-
-
-def _doubts(standing: SpeedRanking) -> Iterator[str]:
+def _qualifications(standing: SpeedRanking) -> Iterator[str]:
+    if standing.tuned:
+        yield f"Under tuned, {lowered(words.fastest(standing.tuned))}"
     undecided = [each for each in standing.comparisons if each.speed and each.speed.reason]
-    for reason, alike in gather(undecided, lambda each: each.speed and each.speed.reason).items():
+    for reason, alike in gather(
+        undecided, lambda each: each.speed and str(each.speed.reason)
+    ).items():
         pairs = listed(" against ".join(each.faster_first.titles) for each in alike)
         yield f"Undecided for {pairs}: {reason}"
 
@@ -106,10 +103,10 @@ def _doubts(standing: SpeedRanking) -> Iterator[str]:
 def _other_results(analysis: Analysis) -> Iterator[str]:
     """The most important come first, and a result may come again."""
     if analysis.is_one_benchmark:
-        rate = amount(analysis.scores[0].product_gflop_per_s)
+        assert analysis.sources[0].health
+        rate = amount(analysis.sources[0].health.product_gflop_per_s)
         yield f"A large float32 matrix product runs at {rate} GFLOP/s here"
-        health = analysis.sources[0].health
-        yield from (capitalised(c.detail) for c in (health.checks if health else ()) if not c.ok)
+        yield from (capitalised(each.detail) for each in analysis.sources[0].failed_checks)
         return
     # The headline has told of the first ranking, standing or scaling.
     reader, standings, scalings = analysis.reader, analysis.standings, analysis.scalings
@@ -154,7 +151,8 @@ def _within(standing: SpeedRanking) -> str:
 
 
 def _marked(group: Group) -> str:
-    marks = ("cached features",) * group.cached_features if group.measured else group.speed_marks
+    marks = ["cached features"] if group.cached_features else []
+    marks += () if group.rounds else group.timing_marks
     return f" ({', '.join(marks)})" if marks else ""
 
 
@@ -171,14 +169,10 @@ def _ranked(rankings: Sequence[ScoreRanking], skip_first: bool) -> Iterator[str]
             yield f"The same one comes first in {listed(each.best.contender for each in rest)}"
 
 
-def _changes(comparisons: Sequence[Comparison]) -> Iterator[str]:
+def _changes(comparisons: Sequence[Contrast]) -> Iterator[str]:
     for each in (each.faster_first for each in comparisons if not each.jobs_differ):
-        if (
-            len(comparisons) > 1
-            and each.speed
-            and each.speed.outcome == "faster"
-            and not each.first.index.benchmark
-        ):
+        is_news = len(comparisons) > 1 and not each.first.folder.index.benchmark
+        if is_news and each.speed and each.speed.outcome == "faster":
             ratio = times(each.speed.estimate.value)
             yield f"In {each.scope}, {each.titles[0]} trains {ratio}× as fast as {each.titles[1]}"
         if each.better and each.score:
@@ -205,9 +199,9 @@ def _against_originals(analysis: Analysis) -> Iterator[str]:
         yield f"For {model}, {said.get(turned.speed.outcome, undecided)}"
 
 
-def _fairness(comparison: Comparison) -> tuple[bool, bool]:
+def _fairness(comparison: Contrast) -> tuple[bool, bool]:
     """The fairest rival of an original is its own framework's `stock`."""
-    rival, original = comparison.first, comparison.second.measured
+    rival, original = comparison.first, comparison.second.rounds
     libraries = original.timed.versions if original else {}
     return rival.record.backend in libraries, rival.conditions.preset == "stock"
 
@@ -263,17 +257,13 @@ def _models(analysis: Analysis, experiments: Collection[str]) -> list[str]:
 
 
 def _grounds(analysis: Analysis) -> Iterator[str]:
-    """Say why to believe it. A failure of parity is a warning."""
+    """Say why to believe the verdict. A failure of parity is a warning."""
     yield from _proofs(analysis)
-    records = [
-        r for s in analysis.sources for r in s.parity if r.experiment in analysis.experiments
-    ]
+    source = analysis.sources[0]
+    records = [record for record in source.parity if record.experiment in analysis.experiments]
     if len(analysis.sources) > 1 or {record.outcome for record in records} != {"holds"}:
         return
-    checked, titles = (
-        {record.experiment for record in records},
-        analysis.sources[0].index.display_names,
-    )
+    checked, titles = {record.experiment for record in records}, source.index.display_names
     names = listed(titles.get(n, n) for r in records for n in (r.reference, r.framework))
     models = _models(analysis, checked)
     what = f"the model {models[0]}" if len(models) == 1 else "each model"
@@ -282,18 +272,12 @@ def _grounds(analysis: Analysis) -> Iterator[str]:
         text += f", in {len(checked):,} of {len(analysis.experiments):,} experiments"
     if len(everyone := _models(analysis, analysis.experiments)) > 1:
         text += f". The models {listed(everyone)} were not compared with each other"
-    trained = (s for s in analysis.standings if not s.first.is_twin)
-    standing = next((each for each in trained if each.kind == "frameworks"), None)
-    apart = (
-        [each.disagreement for each in standing.comparisons if each.disagreement]
-        if standing
-        else []
-    )
-    if standing and apart and not analysis.scores:
+    trained = [s for s in analysis.standings if s.kind == "frameworks" and not s.first.is_twin]
+    apart = [each.disagreement for s in trained[:1] for each in s.comparisons if each.disagreement]
+    if apart and not analysis.scores:
         most = max(apart, key=lambda each: each.examples)
         bound = "at most " if len(apart) > 1 else ""
-        text += f". Once trained, the frameworks disagree on {bound}{examples_apart(most)}"
-        text += " test examples"
-        if seeds := examples_apart(disagreement(standing.first, standing.first)):
-            text += f", while two seeds disagree on {seeds.partition(' ')[0]}"
+        text += f". Once trained, the frameworks disagree on {bound}{most} test examples"
+        if seeds := disagreement(trained[0].first, trained[0].first):
+            text += f", while two seeds disagree on {str(seeds).partition(' ')[0]}"
     yield text
