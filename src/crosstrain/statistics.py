@@ -89,7 +89,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def half_widths(seeds_by_points: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Of the interval at each point of a curve. Needs two seeds."""
+    """Return half the interval's width at each point of a curve, given two seeds or more."""
     n = len(seeds_by_points)
     widths = _critical(n - 1) * seeds_by_points.std(axis=0, ddof=1) / math.sqrt(n)
     return np.asarray(widths, dtype=np.float64)

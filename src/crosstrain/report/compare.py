@@ -25,7 +25,7 @@ from crosstrain.wording import listed
 
 
 def compare(paths: Sequence[Path], output: Path, limit_percent: float | None) -> int:
-    """The first path is the baseline. Returns the exit status."""
+    """Compare the results with those of the first path, and return the exit status."""
     found = [find_results(path) for path in paths]
     files = _files_for(output, found)
     sources = [read_source(results) for results in found]

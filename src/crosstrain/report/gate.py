@@ -8,7 +8,7 @@ from crosstrain import statistics
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.contrasts import Contrast
 from crosstrain.report.analysis.findings import allowed_error
-from crosstrain.report.analysis.groups import gather
+from crosstrain.report.analysis.groups import group_by
 from crosstrain.report.measures import percent
 from crosstrain.statistics import ALPHA, Estimate
 from crosstrain.wording import listed
@@ -75,7 +75,7 @@ def judge(analysis: Analysis, limit_percent: float) -> Gate:
             if lost:
                 regressions.append(f"{new.label} now diverges (seed {listed(lost)})")
             obstacles += _obstacles(comparison)
-    for family in gather(changes, lambda change: change.what).values():
+    for family in group_by(changes, lambda change: change.what).values():
         for change, p in zip(family, statistics.holm([each.p for each in family]), strict=True):
             if -change.relative.value * 100 > limit_percent:
                 if p < ALPHA and (change.is_past or not change.must_be_past):

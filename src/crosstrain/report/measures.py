@@ -131,9 +131,8 @@ def measures_of(metrics: tuple[Metric, ...]) -> dict[str, Measure]:
 
     def score(name: str, title: str, metric: Metric) -> Measure:
         title = f"{title} (%)" if metric.is_share else title
-        return Measure(
-            name, title, notation(metric).show, False, metric.bounds, metric.sign, is_score=True
-        )
+        show = notation(metric).show
+        return Measure(name, title, show, bounds=metric.bounds, sign=metric.sign, is_score=True)
 
     lead, *others = metrics
     scores = (

@@ -8,7 +8,7 @@ from typing import Literal
 from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis import sweeps
 from crosstrain.report.analysis.contrasts import Contrast, compare_sources, compare_within
-from crosstrain.report.analysis.groups import Group, gather, group_runs, stock_first
+from crosstrain.report.analysis.groups import Group, group_by, group_runs, stock_first
 from crosstrain.report.analysis.scores import Score, score_machine
 from crosstrain.report.analysis.standings import SpeedRanking, rank_sources, rank_within
 from crosstrain.report.analysis.sweeps import Scaling, ScoreRanking
@@ -63,20 +63,20 @@ class Analysis:
 
     @cached_property
     def leads(self) -> dict[Metric, list[Group]]:
-        return gather(self.groups, lambda group: group.metric)
+        return group_by(self.groups, lambda group: group.metric)
 
     @cached_property
     def experiments(self) -> dict[str, list[Group]]:
-        return gather(self.groups, lambda group: group.experiment)
+        return group_by(self.groups, lambda group: group.experiment)
 
     @cached_property
     def timed_groups(self) -> list[Group]:
         """List each contender of the rounds once, under the first experiment that has it."""
         groups = (each for g in stock_first(self.groups) for each in (g, g.original) if each)
         twins = (g.stock for g in self.groups if g.stock and len(self.sources) == 1)
-        alike = gather((*groups, *twins), lambda g: g.rounds and (g.source, g.rounds.timed.key))
+        alike = group_by((*groups, *twins), lambda g: g.rounds and (g.source, g.rounds.timed.key))
         firsts = [each[0] for key, each in alike.items() if key]
-        experiments = gather(firsts, lambda group: group.experiment).values()
+        experiments = group_by(firsts, lambda group: group.experiment).values()
         ordered = (
             sorted(each, key=lambda g: (not g.is_twin, g.is_original)) for each in experiments
         )
@@ -87,7 +87,7 @@ class Analysis:
         """Choose as many whole experiments as one figure can hold, each sweep's best first."""
         rank: dict[str, tuple[int, int]] = {}
         ranked = [each.groups for each in self.rankings]
-        declared = gather(self.groups, lambda g: (g.record.config.declared_as, g.contender))
+        declared = group_by(self.groups, lambda g: (g.record.config.declared_as, g.contender))
         for order, groups in enumerate((*ranked, *declared.values())):
             for position, group in enumerate(groups):
                 rank.setdefault(group.experiment, (position, order))

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from crosstrain import statistics
 from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis import findings
-from crosstrain.report.analysis.findings import Disagreement, Finding, Pair, Ratio
-from crosstrain.report.analysis.groups import Group, gather, varying
+from crosstrain.report.analysis.findings import Difference, Disagreement, Pair, Ratio
+from crosstrain.report.analysis.groups import Group, group_by, varying
 from crosstrain.report.analysis.notes import Caveat, Note
 from crosstrain.study.baselines import baselines
 from crosstrain.wording import counted
@@ -25,7 +25,7 @@ class Contrast:
     kind: Kind
     pairs: tuple[Pair, ...]
     speed: Ratio | None
-    score: Finding | None
+    score: Difference | None
     overall: bool = False
     """Whether the pairs cover every experiment that ran in these conditions."""
     stock: "Contrast | None" = None
@@ -91,9 +91,9 @@ class Contrast:
             notes.append((Caveat.CACHED if cached == 2 else Caveat.ONE_SIDE_CACHED).note())
         if diverged := sum(group.diverged for pair in self.pairs for group in pair):
             notes.append(Caveat.WITHOUT_DIVERGED.note(counted(diverged, "diverged run")))
-        for what, finding in (("speed", self.speed), (self.metric.title, self.score)):
-            if finding and finding.experiments < len(self.pairs):
-                notes.append(Caveat.PARTIAL.note(what, finding.experiments))
+        for what, difference in (("speed", self.speed), (self.metric.title, self.score)):
+            if difference and difference.experiments < len(self.pairs):
+                notes.append(Caveat.PARTIAL.note(what, difference.experiments))
         return notes
 
     @property
@@ -121,7 +121,7 @@ def contrast(kind: Kind, pairs: Sequence[Pair], split: str = "test") -> Contrast
 
 
 def corrected(family: Sequence[Contrast], *tested: Literal["speed", "score"]) -> list[Contrast]:
-    """Apply Holm's correction to the `tested` findings, as one family of tests."""
+    """Apply Holm's correction to the `tested` differences, as one family of tests."""
     found = [(n, name, getattr(each, name)) for n, each in enumerate(family) for name in tested]
     tests = [(n, name, each) for n, name, each in found if each and each.p is not None]
     adjusted, result = statistics.holm([each.p for *_, each in tests]), list(family)
@@ -158,15 +158,15 @@ def compare_sources(groups: Sequence[Group], baseline: str) -> list[Contrast]:
 
 
 def _framework_pairs(groups: Sequence[Group]) -> Iterator[Pair]:
-    for alike in gather(groups, lambda group: group.experiment).values():
-        by_framework = gather(alike, lambda group: group.framework)
+    for alike in group_by(groups, lambda group: group.experiment).values():
+        by_framework = group_by(alike, lambda group: group.framework)
         for firsts, seconds in itertools.combinations(by_framework.values(), 2):
             yield from _closest(firsts, seconds)
 
 
 def _experiment_pairs(groups: Sequence[Group]) -> Iterator[Pair]:
-    for alike in gather(groups, lambda group: group.framework).values():
-        by_name = gather(alike, lambda group: group.experiment)
+    for alike in group_by(groups, lambda group: group.framework).values():
+        by_name = group_by(alike, lambda group: group.experiment)
         firsts = {name: each[0] for name, each in by_name.items()}
         parents = {name: each.extends for name, each in firsts.items() if each.extends}
         data = {name: each.record.keys.data for name, each in firsts.items()}
@@ -176,7 +176,7 @@ def _experiment_pairs(groups: Sequence[Group]) -> Iterator[Pair]:
 
 
 def _source_pairs(groups: Sequence[Group], baseline: str) -> Iterator[Pair]:
-    named = gather(groups, lambda group: (group.source, group.experiment, group.framework))
+    named = group_by(groups, lambda group: (group.source, group.experiment, group.framework))
     old = [alike for (source, *_), alike in named.items() if source == baseline]
     for (source, experiment, framework), alike in named.items():
         if source == baseline:
@@ -211,7 +211,7 @@ def _overall_and_details(kind: Kind, pairs: Iterator[Pair]) -> list[list[Contras
         failed = any(group.parity_failed for group in pair)
         return *sides, failed, kind == "sources" and _jobs_differ(*pair)
 
-    sets = gather(pairs, alike).values()
+    sets = group_by(pairs, alike).values()
     overall = [replace(contrast(kind, each), overall=True) for each in sets]
     return [overall, [contrast(kind, [pair]) for each in sets if len(each) > 1 for pair in each]]
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from crosstrain import statistics
 from crosstrain.machine.usage import DISTURBED_SHARE
-from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, group_by
 from crosstrain.report.analysis.notes import Caveat, Note
 from crosstrain.report.measures import measure_on
 from crosstrain.statistics import ALPHA, Estimate
@@ -28,10 +28,10 @@ _LEAST_DRIFT = -math.log(1 - DISTURBED_SHARE)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Difference:
     estimate: Estimate
     marks: tuple[str, ...] = ()
-    """A finding that had to include marked runs is shown and never judged."""
+    """A difference that had to include marked runs is shown and never judged."""
     experiments: int = 0
     by_seed: tuple[float, ...] = ()
     adjusted_p: float | None = None
@@ -60,7 +60,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Ratio(Finding):
+class Ratio(Difference):
     """The first side's speed over the second's."""
 
     basis: Literal["rounds", "seeds"] = "seeds"
@@ -191,7 +191,7 @@ def _log_speeds(first: Group, second: Group) -> _Sample:
     return _Sample(ours, theirs, _SPEED_RESOLUTION, marks)
 
 
-def score_difference(pairs: Sequence[Pair], split: str) -> Finding | None:
+def score_difference(pairs: Sequence[Pair], split: str) -> Difference | None:
     metric = pairs[0][0].metric
     measure = measure_on(split, metric)
     samples = [
@@ -201,17 +201,17 @@ def score_difference(pairs: Sequence[Pair], split: str) -> Finding | None:
         for a, b in pairs
         if b.metric == metric and not (a.is_original or b.is_original)
     ]
-    finding, width = _average(samples), metric.bounds[1] - metric.bounds[0]
-    return finding and replace(finding, estimate=finding.estimate.within(-width, width))
+    difference, width = _average(samples), metric.bounds[1] - metric.bounds[0]
+    return difference and replace(difference, estimate=difference.estimate.within(-width, width))
 
 
-def _average(samples: Sequence[_Sample], bias: float = 0.0) -> Finding | None:
+def _average(samples: Sequence[_Sample], bias: float = 0.0) -> Difference | None:
     """Average within each seed first, since experiments that share a seed share their luck."""
     samples = [each for each in samples if each.first and each.second]
     samples = [each for each in samples if not each.marks] or samples
     if not samples:
         return None
-    by_seeds = gather(samples, lambda each: frozenset(each.first.keys() & each.second.keys()))
+    by_seeds = group_by(samples, lambda each: frozenset(each.first.keys() & each.second.keys()))
     seeds = max(by_seeds, key=lambda each: (len(each), len(by_seeds[each])))
     if len(samples) > 1 and seeds:
         samples = by_seeds[seeds]
@@ -228,7 +228,7 @@ def _average(samples: Sequence[_Sample], bias: float = 0.0) -> Finding | None:
     estimate = statistics.difference(first, second, resolution, bias)
     if estimate is None:
         return None
-    return Finding(
+    return Difference(
         estimate,
         marks=tuple(sorted({mark for each in samples for mark in each.marks})),
         experiments=count,

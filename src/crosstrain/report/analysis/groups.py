@@ -23,12 +23,12 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 
-def gather(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     """Group the items by key, in order of first appearance."""
-    gathered = defaultdict(list)
+    groups = defaultdict(list)
     for item in items:
-        gathered[key(item)].append(item)
-    return dict(gathered)
+        groups[key(item)].append(item)
+    return dict(groups)
 
 
 @dataclass(frozen=True)
@@ -203,7 +203,7 @@ class Group:
     @cached_property
     def cohort(self) -> tuple[Run, ...]:
         """The finished runs of one code, lock and image: the most, or else the current ones."""
-        alike = gather(self.finished, lambda r: (r.record.keys.software, r.record.machine.image))
+        alike = group_by(self.finished, lambda r: (r.record.keys.software, r.record.machine.image))
         return tuple(max(alike.values(), key=lambda c: (len(c), not c[0].is_outdated), default=()))
 
     @cached_property
@@ -217,7 +217,7 @@ class Group:
         """The marks of the runs that the timings had to include."""
         return tuple(sorted({mark for run in self.timed for mark in run.timing_marks}))
 
-    @property
+    @cached_property
     def notes(self) -> tuple[Note, ...]:
         """The notes on the scores, and then those on the runs' own timings."""
         notes = [Caveat.CACHED.note()] if self.cached_features else []
@@ -229,7 +229,8 @@ class Group:
         if len(self.timed) < len(self.cohort):
             notes += [Caveat.LEFT_OUT.note(counted(n, f"{how} run")) for how, n in left_out.items()]
         target = self.runs[0].objective.target
-        missed = sum(self.folder.figures(run)["time_to_target_s"] is None for run in self.finished)
+        reached = self.folder.measurements.select(self.runs[0].subject, "time_to_target_s")
+        missed = sum(run.id.seed not in reached for run in self.finished)
         if target is not None and missed:
             goal = f"{target * 100:g}%" if self.metric.is_share else f"{target:g}"
             notes.append(Caveat.MISSED_TARGET.note(missed, len(self.finished), goal))
@@ -276,7 +277,7 @@ class Group:
 
 def stock_first(groups: Iterable[Group]) -> list[Group]:
     """Where both presets ran the same job, `stock` is what a user's own port would get."""
-    jobs = gather(groups, lambda group: group.record.keys.job).values()
+    jobs = group_by(groups, lambda group: group.record.keys.job).values()
     return [g for each in jobs for g in sorted(each, key=lambda g: g.conditions.preset != "stock")]
 
 
@@ -285,9 +286,9 @@ def group_runs(sources: Sequence[Source]) -> list[Group]:
     groups: list[Group] = []
     for source in sources:
         proven = (run for run in source.runs if not run.audit_failure)
-        seeds = gather(proven, lambda run: run.subject).values()
+        seeds = group_by(proven, lambda run: run.subject).values()
         groups += _with_stock([g for e in seeds for g in _split_by_conditions(source, e)])
-    experiments = gather(groups, lambda group: group.experiment).values()
+    experiments = group_by(groups, lambda group: group.experiment).values()
     return [group for alike in experiments for group in alike]
 
 
@@ -319,7 +320,7 @@ def _split_by_conditions(source: Source, runs: Sequence[Run]) -> Iterator[Group]
     experiment, framework = runs[0].id.experiment, runs[0].id.framework
     failed = any(e.failure for e in source.parity if (e.experiment, e.framework) == runs[0].subject)
     rounds, of_original = (source.rounds_of(experiment, name) for name in (framework, ORIGINAL))
-    by_conditions = gather(runs, lambda run: Conditions.of(run.record))
+    by_conditions = group_by(runs, lambda run: Conditions.of(run.record))
     names = varying(list(by_conditions))
     for where, alike in by_conditions.items():
         # Of seeds that ran in several conditions, the rounds speak for one set at most.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from crosstrain.report.analysis.findings import launch_means
-from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, group_by
 from crosstrain.report.analysis.measured import over_launches
 from crosstrain.report.runs import Source
 from crosstrain.statistics import Estimate, mapped
@@ -28,7 +28,7 @@ def score_machine(source: Source, groups: Sequence[Group]) -> list[Score]:
         return []
     scores, peak = [], source.health.product_gflop_per_s
     own = (group for group in groups if group.source == source.label and group.rounds)
-    for alike in gather(own, lambda group: group.framework).values():
+    for alike in group_by(own, lambda group: group.framework).values():
         whole, parts = _rate(alike), {group.experiment: _rate([group]) for group in alike}
         scores.append(Score(alike[0], whole, parts, mapped(whole, lambda rate: rate / peak)))
     return sorted(scores, key=lambda score: -score.estimate.value)

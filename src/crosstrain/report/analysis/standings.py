@@ -13,7 +13,7 @@ from crosstrain.report.analysis.contrasts import (
     title_of,
 )
 from crosstrain.report.analysis.findings import Ratio
-from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, group_by
 from crosstrain.study.baselines import WORKERS
 
 Side = tuple[Group, ...]
@@ -84,15 +84,15 @@ class SpeedRanking:
 def rank_within(groups: Sequence[Group], comparisons: Sequence[Contrast]) -> list[SpeedRanking]:
     """Frameworks come before ways of running one job, and `stock` before `tuned`."""
     timed = [group for group in groups if group.speed]
-    experiments = gather(timed, lambda group: group.experiment).values()
-    alike = gather(experiments, lambda each: tuple(map(_terms, each)))
+    experiments = group_by(timed, lambda group: group.experiment).values()
+    alike = group_by(experiments, lambda each: tuple(map(_terms, each)))
     frameworks = [
         _standing("frameworks", list(zip(*each, strict=True)), comparisons)
         for each in alike.values()
         if len({group.framework for group in each[0]}) > 1
     ]
     unscaled = [group for group in timed if WORKERS not in group.record.config.swept]
-    jobs = gather(unscaled, lambda g: (g.variant, g.record.keys.job, g.cached_features))
+    jobs = group_by(unscaled, lambda g: (g.variant, g.record.keys.job, g.cached_features))
     ways = [
         _standing("experiments", [(group,) for group in each], comparisons)
         for each in jobs.values()
@@ -141,7 +141,7 @@ def _prominence(standing: SpeedRanking) -> tuple[int, ...]:
 def rank_sources(comparisons: Sequence[Contrast]) -> list[SpeedRanking]:
     """Rank the results folders over all that each has in common with the baseline."""
     pairs = [pair for each in comparisons if each.speed for pair in each.pairs if pair[0].speed]
-    by_source = gather(pairs, lambda pair: pair[0].source).values()
+    by_source = group_by(pairs, lambda pair: pair[0].source).values()
     matches = [{old: new for new, old in each} for each in by_source]
     common = [old for old in (matches[0] if matches else ()) if all(old in m for m in matches)]
     sides = [tuple(common), *(tuple(each[old] for old in common) for each in matches)]

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from crosstrain.report.analysis.contrasts import Contrast, contrast, corrected
 from crosstrain.report.analysis.findings import Ratio
-from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, group_by
 from crosstrain.report.measures import measure_on
 from crosstrain.statistics import Estimate, mapped
 from crosstrain.study.baselines import WORKERS, learned_settings
@@ -55,7 +55,7 @@ class ScoreRanking:
 def rank_sweeps(groups: Sequence[Group]) -> Iterator[ScoreRanking]:
     """A setting's base is the experiment that the sweep extends, or else the best setting."""
     swept = [group for group in groups if learned_settings(group.record.config)]
-    sweeps = gather(swept, lambda g: (g.record.config.declared_as, g.framework, g.metric))
+    sweeps = group_by(swept, lambda g: (g.record.config.declared_as, g.framework, g.metric))
     named = {(g.experiment, g.framework, g.record.keys.data): g for g in groups}
     for (sweep, framework, _), alike in sweeps.items():
         ranking = _rank(sweep, alike)
@@ -71,7 +71,7 @@ def rank_experiments(groups: Sequence[Group], known: Sequence[Contrast]) -> Iter
     """Rank each framework's unswept experiments on one dataset, if they learn different things."""
     own = {each.first: each for each in known if each.kind == "experiments"}
     unswept = [group for group in groups if not group.record.config.swept]
-    for alike in gather(unswept, lambda g: (g.framework, g.record.keys.data)).values():
+    for alike in group_by(unswept, lambda g: (g.framework, g.record.keys.data)).values():
         if len({g.record.keys.job for g in alike}) > 1 and len({g.metric for g in alike}) == 1:
             ranking = _rank(None, alike)
             found = [own[group] for group in ranking.groups if group in own]
@@ -123,7 +123,7 @@ def measure_scaling(groups: Sequence[Group]) -> Iterator[Scaling]:
 
     timed = (group for group in groups if "samples_per_s" in group.estimates)
     swept = (group for group in timed if WORKERS in group.record.config.swept)
-    for (sweep, _), alike in gather(swept, series).items():
+    for (sweep, _), alike in group_by(swept, series).items():
         baseline, *rest = sorted(alike, key=lambda group: group.conditions.workers)
         is_strong = len({group.record.config.experiment.batch_size for group in alike}) == 1
         if contrasts := [contrast("scaling", [(group, baseline)]) for group in rest]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.groups import Group, gather, varying
+from crosstrain.report.analysis.groups import Group, group_by, varying
 from crosstrain.report.parity_table import standing_apart
 from crosstrain.report.settings import differing, settings_of
 from crosstrain.wording import counted, listed
@@ -33,12 +33,12 @@ def _unproven(analysis: Analysis) -> Iterator[str]:
 def _parity(analysis: Analysis) -> Iterator[str]:
     for source in analysis.sources:
         of_source = f" of {source.label}" if source.label else ""
-        experiments = gather(source.parity, lambda record: record.experiment)
+        experiments = group_by(source.parity, lambda record: record.experiment)
         odd = {name: standing_apart(records) for name, records in experiments.items()}
-        for apart, names in gather(filter(odd.get, odd), odd.get).items():
+        for apart, names in group_by(filter(odd.get, odd), odd.get).items():
             yield f"Parity in {listed(names)}{of_source}: {apart}."
         failed = [record for record in source.parity if record.failure]
-        for records in gather(failed, lambda each: (each.framework, each.reference)).values():
+        for records in group_by(failed, lambda each: (each.framework, each.reference)).values():
             record, first = records[0], records[0].failure
             assert first
             place = f" at layer {first.layer}" if first.layer else ""
@@ -49,7 +49,7 @@ def _parity(analysis: Analysis) -> Iterator[str]:
                 f"(error {first.error:.2g}, tolerance {first.tolerance:.2g})."
             )
         undecided = [record for record in source.parity if record.outcome == "inconclusive"]
-        alike = gather(undecided, lambda each: (each.framework, each.reference, each.reason))
+        alike = group_by(undecided, lambda each: (each.framework, each.reference, each.reason))
         for (framework, reference, reason), records in alike.items():
             yield (
                 f"Parity is inconclusive in {listed(record.experiment for record in records)}"
@@ -73,12 +73,12 @@ def _sources(analysis: Analysis) -> Iterator[str]:
             yield "A GPU's workloads are larger than a CPU's, so the two are compared by GFLOP/s."
         return
     apart = [pair for each in analysis.comparisons if each.jobs_differ for pair in each.pairs]
-    for (source, how), pairs in gather(apart, lambda p: (p[0].source, _changes(*p))).items():
+    for (source, how), pairs in group_by(apart, lambda p: (p[0].source, _changes(*p))).items():
         names = listed(new.experiment for new, _ in pairs)
         yield f"The jobs differ: {names} in {source} and in {pairs[0][1].source} ({how})."
     paired = {group for each in analysis.comparisons for pair in each.pairs for group in pair}
     alone = [group for group in analysis.groups if group not in paired]
-    for source, groups in gather(alone, lambda group: group.source).items():
+    for source, groups in group_by(alone, lambda group: group.source).items():
         names = listed(f"{group.experiment} · {group.variant}" for group in groups)
         yield f"Nothing matches {names} of {source}: shown, but not compared."
 
@@ -115,7 +115,7 @@ def _runs(analysis: Analysis) -> Iterator[str]:
 
 def _conditions(analysis: Analysis) -> Iterator[str]:
     qualified = (group for group in analysis.groups if group.qualifier)
-    if split := gather(qualified, lambda group: (group.source, group.experiment, group.framework)):
+    if split := group_by(qualified, lambda g: (g.source, g.experiment, g.framework)):
         names = (name for each in split.values() for name in varying([g.conditions for g in each]))
         yield (
             f"The seeds of {listed(key[1] for key in split)} did not all run with the same "

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from crosstrain.objectives.metrics import Metric
-from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, group_by
 from crosstrain.report.analysis.sweeps import Scaling, ScoreRanking
 from crosstrain.report.measures import capitalised, notation
 from crosstrain.statistics import Estimate
@@ -54,7 +54,7 @@ class Chart:
 
 
 def palette(groups: Iterable[Group]) -> dict[str, str]:
-    names = gather(groups, lambda group: group.contender)
+    names = group_by(groups, lambda group: group.contender)
     return {name: PALETTE[position % len(PALETTE)] for position, name in enumerate(names)}
 
 
@@ -116,7 +116,7 @@ def _row_chart(
 ) -> Spec:
     """A heading for each experiment, then its groups. A name beside a bar would not fit a phone."""
     ticks, titles, rows = list[str](), list[str](), list[Row]()
-    for experiment, alike in gather(data, lambda group: group.experiment_title).items():
+    for experiment, alike in group_by(data, lambda group: group.experiment_title).items():
         ticks.append("")
         titles.append(experiment + (" (cached features)" if alike[0].cached_features else ""))
         for group in alike:
@@ -153,7 +153,7 @@ def speed_chart(groups: Sequence[Group], colours: Mapping[str, str]) -> Chart | 
         return None
     data = {
         group: [(list(colours).index(group.contender), *ends(speeds[group]))]
-        for alike in gather(speeds, lambda group: group.experiment_title).values()
+        for alike in group_by(speeds, lambda group: group.experiment_title).values()
         for group in sorted(alike, key=lambda group: -speeds[group].value)
     }
     marked = [group for group in speeds if group.timing_marks and not group.rounds]
@@ -222,7 +222,7 @@ def sweep_charts(
         ticks = list(dict.fromkeys(map(value_label, sorted(swept.values(), key=order))))
         labels = [label for label in colours if any(group.contender == label for group in swept)]
         data = []
-        for tick, alike in gather(swept.items(), lambda each: value_label(each[1])).items():
+        for tick, alike in group_by(swept.items(), lambda each: value_label(each[1])).items():
             # Settings that share this key's value stand side by side, so each interval shows.
             for position, (g, _) in enumerate(alike):
                 across = ticks.index(tick) + 0.7 * ((position + 0.5) / len(alike) - 0.5)

@@ -6,19 +6,10 @@ import numpy as np
 
 from crosstrain import statistics
 from crosstrain.objectives.metrics import LOSS, Metric
-from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, group_by
 from crosstrain.report.measures import capitalised
-from crosstrain.report.render.charts import (
-    DASHES,
-    PALETTE,
-    Chart,
-    Series,
-    Spec,
-    by_series,
-    layered,
-    number,
-    only,
-)
+from crosstrain.report.render import charts
+from crosstrain.report.render.charts import DASHES, PALETTE, Chart, Series, Spec, number, only
 from crosstrain.report.runs import Curve
 
 MAX_EPOCHS, MAX_EPOCH_DOTS = 60, 12
@@ -27,17 +18,17 @@ Point = tuple[float, float, float | None, float | None]
 
 def curve_charts(groups: Sequence[Group], colours: Mapping[str, str]) -> list[Chart]:
     groups = [group for group in groups if len(group.runs[0].training.step)]
-    charts = (
+    drawn = (
         _chart(alike, colours, metric, axis)
-        for metric, alike in (gather(groups, lambda group: group.metric) | {LOSS: groups}).items()
+        for metric, alike in (group_by(groups, lambda group: group.metric) | {LOSS: groups}).items()
         for axis in ("step", "seconds")
     )
-    return [chart for chart in charts if chart]
+    return [chart for chart in drawn if chart]
 
 
 def _series(groups: Sequence[Group], colours: Mapping[str, str]) -> tuple[Series, ...]:
     """A colour for each framework and a dash for each experiment, or else colours for those."""
-    experiments = list(gather(groups, lambda group: group.experiment))
+    experiments = list(group_by(groups, lambda group: group.experiment))
     series = []
     for group in groups:
         position = experiments.index(group.experiment)
@@ -83,11 +74,11 @@ def _chart(
     y["axis"] = {"format": ".1~%" if metric.is_share else ",~r", "tickCount": 6}
     y["axis"]["title"] = capitalised(metric.title)
     # Only the lines make the legend, which would otherwise take a band's pale fill.
-    colour = by_series(series)
+    colour = charts.by_series(series)
     unlisted = colour | {"legend": None}
-    line = {"y": y, "stroke": colour, "strokeDash": by_series(series, style="dash")}
+    line = {"y": y, "stroke": colour, "strokeDash": charts.by_series(series, style="dash")}
     # Runs of one job lie on each other, so each is drawn narrower than the one beneath it.
-    alike = gather(groups, lambda group: group.experiment)
+    alike = group_by(groups, lambda group: group.experiment)
     depths = [len(alike[g.experiment]) - 1 - alike[g.experiment].index(g) for g in groups]
     depths = depths if axis == "step" else [0] * len(groups)
     widths = number("width", scale=None)
@@ -115,7 +106,7 @@ def _chart(
     ]
     is_sparse = sum(row[1] for row in rows) <= MAX_EPOCH_DOTS * len(groups)
     right = max(row[2] for row in rows) * 1.04
-    spec = layered(
+    spec = charts.layered(
         ("series", "epoch", "x", "value", "low", "high"),
         rows,
         names={"labels": [each.label for each in series], "depths": depths},
@@ -128,9 +119,7 @@ def _chart(
             },
         ],
         height=210,
-        encoding={
-            "x": number("x", across, axis={"tickCount": 6}, scale={"domain": [0, right]}),
-        },
+        encoding={"x": number("x", across, axis={"tickCount": 6}, scale={"domain": [0, right]})},
         layer=layers,
         resolve={"legend": {"fill": "independent"}},
     )

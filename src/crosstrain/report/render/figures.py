@@ -11,7 +11,7 @@ import vl_convert
 from crosstrain.objectives.classification import ClassEvaluation
 from crosstrain.objectives.regression import ErrorEvaluation
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.groups import Group, gather, stock_first
+from crosstrain.report.analysis.groups import Group, group_by, stock_first
 from crosstrain.report.analysis.sweeps import ScoreRanking
 from crosstrain.report.measures import TIME_PARTS
 from crosstrain.report.render import charts
@@ -74,7 +74,7 @@ class Figures:
 def plan_figures(analysis: Analysis) -> Figures:
     groups, timed = stock_first(analysis.groups), analysis.timed_groups
     colours = charts.palette([*analysis.groups, *timed])
-    sweeps = gather((r for r in analysis.rankings if r.sweep), lambda each: each.sweep).values()
+    sweeps = group_by((r for r in analysis.rankings if r.sweep), lambda each: each.sweep).values()
     # A benchmark trains on noise.
     learns = not analysis.scores
     scored = {m: [g for g in groups if m.name in g.estimates] for m in analysis.leads if learns}

@@ -99,7 +99,8 @@ def fastest(standing: SpeedRanking) -> str:
 def _all_of(standing: SpeedRanking) -> str:
     if len(standing.entries) == 2:
         return " and ".join(entry.title for entry in standing.entries)
-    return f"All {len(standing.entries)} {standing.kind.replace('sources', 'results')}"
+    noun = "results" if standing.kind == "sources" else standing.kind
+    return f"All {len(standing.entries)} {noun}"
 
 
 def _scores(standing: SpeedRanking) -> str:

@@ -48,7 +48,7 @@ def escaped(text: str) -> str:
 
 
 def _width(text: str) -> float:
-    """It errs on the wide side for Computer Modern."""
+    """Estimate the width in points, erring on the wide side for Computer Modern."""
     return sum(_WIDTHS.get(character, _OTHER_WIDTH) for character in text)
 
 

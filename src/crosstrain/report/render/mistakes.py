@@ -14,9 +14,7 @@ MAX_CLASSES_WITH_TEXT = 12
 
 def confusion_chart(name: str, group: Group) -> Chart:
     """Sum over the group's seeds. Of many classes, show those that are most often confused."""
-    evaluations = [
-        run.evaluation for run in group.runs if isinstance(run.evaluation, ClassEvaluation)
-    ]
+    evaluations = [r.evaluation for r in group.runs if isinstance(r.evaluation, ClassEvaluation)]
     classes = evaluations[0].classes
     counts: Counter[tuple[int, int]] = Counter()
     totals: Counter[int] = Counter()
@@ -62,12 +60,10 @@ def confusion_chart(name: str, group: Group) -> Chart:
         },
         layer=layers,
     )
-    some = (
-        f", {len(shown)} most confused of {len(classes):,} classes"
-        if len(shown) < len(classes)
-        else ""
-    )
-    return Chart(name, f"Confusion matrix (% of each class{some})", spec)
+    what = "% of each class"
+    if len(shown) < len(classes):
+        what += f", {len(shown)} most confused of {len(classes):,} classes"
+    return Chart(name, f"Confusion matrix ({what})", spec)
 
 
 def predictions_chart(name: str, group: Group) -> Chart:

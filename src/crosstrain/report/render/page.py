@@ -15,7 +15,7 @@ from crosstrain import __version__
 from crosstrain.models.model import imported_layers
 from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.groups import Group, gather, stock_first
+from crosstrain.report.analysis.groups import Group, group_by, stock_first
 from crosstrain.report.render import examples, score_tables, speed_tables, tables
 from crosstrain.report.render.figures import Figures
 from crosstrain.report.render.table import NAMES, Figure, text_of
@@ -49,7 +49,7 @@ def render_page(
     environment.filters |= {"unbroken": _unbroken, "text": text_of}
     environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
     environment.globals |= {"figures": figures, "NAMES": NAMES}
-    by_data = gather(analysis.groups, lambda group: group.record.keys.data)
+    by_data = group_by(analysis.groups, lambda group: group.record.keys.data)
     labels = [source.label or source.index.name for source in analysis.sources]
     return environment.get_template("report.html").render(
         title=", ".join(labels),
@@ -201,7 +201,7 @@ def _by_contender(
     groups: Sequence[Group], read: Callable[[RunRecord], tuple[str, ...]]
 ) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Give what each contender recorded, and name the experiments where they differ in it."""
-    alike = gather((g for g in groups if read(g.record)), lambda g: (g.contender, read(g.record)))
+    alike = group_by((g for g in groups if read(g.record)), lambda g: (g.contender, read(g.record)))
     variants = Counter(name for name, _ in alike)
     for (name, recorded), own in alike.items():
         where = f", for {listed(g.experiment_title for g in own)}" if variants[name] > 1 else ""

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from crosstrain.report.analysis import Analysis
-from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, group_by
 from crosstrain.report.analysis.sweeps import ScoreRanking
 from crosstrain.report.measures import MEASURES, TIME_PARTS, capitalised, scientific
-from crosstrain.report.render import rows as cells
-from crosstrain.report.render.rows import NAME_TITLES, NOTE_TITLES, leads, names_of, titles_of
+from crosstrain.report.render import cells
+from crosstrain.report.render.cells import NAME_TITLES, NOTE_TITLES, leads, names_of, titles_of
 from crosstrain.report.render.table import NOTES, Figure, Row, Table, with_best
 from crosstrain.report.settings import ALWAYS_SHOWN, differing, settings_of
 from crosstrain.results.records import Comparison
@@ -128,7 +128,7 @@ def experiments_table(analysis: Analysis) -> Table:
     configs = [groups[0].record.config for groups in analysis.experiments.values()]
     keys = list(dict.fromkeys([*ALWAYS_SHOWN, "execution.preset", *differing(configs)]))
     rows: list[Row] = []
-    for groups in gather(analysis.groups, lambda group: group.record.config.declared_as).values():
+    for groups in group_by(analysis.groups, lambda group: group.record.config.declared_as).values():
         tables = [settings_of(group.record.config) for group in groups]
         values = {key: dict.fromkeys(t[key] for t in tables if key in t) for key in keys}
         row: Row = {key: ", ".join(each) for key, each in values.items()}

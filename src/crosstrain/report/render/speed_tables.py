@@ -9,8 +9,8 @@ from crosstrain.report.analysis.measured import ROUND_MEASURES
 from crosstrain.report.analysis.notes import Caveat
 from crosstrain.report.analysis.standings import RankedEntry, SpeedRanking
 from crosstrain.report.measures import MEASURES, amount, capitalised, percent, times
-from crosstrain.report.render import rows as cells
-from crosstrain.report.render.rows import NAME_TITLES, NOTE_TITLES, leads, names_of, titles_of
+from crosstrain.report.render import cells
+from crosstrain.report.render.cells import NAME_TITLES, NOTE_TITLES, leads, names_of, titles_of
 from crosstrain.report.render.table import NOTES, Figure, Row, Table, with_best
 from crosstrain.timing.kernels import KINDS
 

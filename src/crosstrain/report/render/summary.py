@@ -7,8 +7,8 @@ from typing import Any
 
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.contrasts import Contrast
-from crosstrain.report.analysis.findings import Finding, Ratio
-from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.findings import Difference, Ratio
+from crosstrain.report.analysis.groups import Group, group_by
 from crosstrain.report.analysis.scores import Score
 from crosstrain.report.analysis.standings import SpeedRanking
 from crosstrain.report.analysis.sweeps import Scaling, ScoreRanking
@@ -18,6 +18,8 @@ from crosstrain.report.render.verdict import Verdict
 from crosstrain.report.runs import Source
 from crosstrain.results.records import FORMAT_VERSION
 from crosstrain.statistics import Estimate
+
+_NAMED_BY = {"frameworks": "variant", "experiments": "experiment", "sources": "source"}
 
 
 def summary_json(analysis: Analysis, verdict: Verdict, warnings: Sequence[str]) -> str:
@@ -73,7 +75,7 @@ def _dumped(value: object) -> str:
 
 
 def _experiments(groups: Iterable[Group]) -> dict[str, dict[str, Any]]:
-    experiments = gather(groups, lambda group: group.experiment).items()
+    experiments = group_by(groups, lambda group: group.experiment).items()
     return {name: {group.variant: _group(group) for group in alike} for name, alike in experiments}
 
 
@@ -118,7 +120,8 @@ def _group(group: Group) -> dict[str, Any]:
 
 def _comparison(comparison: Contrast) -> dict[str, Any]:
     speed, apart = comparison.speed, comparison.disagreement
-    stock, name = comparison.stock and comparison.stock.speed, comparison.kind.removesuffix("s")
+    stock = comparison.stock and comparison.stock.speed
+    name = "framework" if comparison.kind == "frameworks" else _NAMED_BY[comparison.kind]
     return {
         "between": comparison.kind,
         "first": getattr(comparison.first, name),
@@ -129,7 +132,7 @@ def _comparison(comparison: Contrast) -> dict[str, Any]:
         "stock_speed_ratio": stock and _ratio(stock),
         "basis": speed and speed.basis,
         "outcome": speed and speed.outcome,
-        f"{comparison.metric.name}_difference": comparison.score and _finding(comparison.score),
+        f"{comparison.metric.name}_difference": comparison.score and _difference(comparison.score),
         "disagreement": apart and {"examples": _rounded(apart.examples), "among": apart.among},
         "notes": list(map(str, comparison.notes)),
     }
@@ -137,11 +140,10 @@ def _comparison(comparison: Contrast) -> dict[str, Any]:
 
 def _ratio(ratio: Ratio) -> dict[str, Any]:
     judgement = {"basis": ratio.basis, "outcome": ratio.outcome, "margin": ratio.margin}
-    return _finding(ratio) | judgement | {"reason": ratio.reason and str(ratio.reason)}
+    return _difference(ratio) | judgement | {"reason": ratio.reason and str(ratio.reason)}
 
 
 def _standing(standing: SpeedRanking) -> dict[str, Any]:
-    name = {"frameworks": "variant", "experiments": "experiment", "sources": "source"}
     return {
         "between": standing.kind,
         "preset": standing.preset,
@@ -150,7 +152,7 @@ def _standing(standing: SpeedRanking) -> dict[str, Any]:
         "ranking": [
             {
                 "rank": entry.rank,
-                "name": getattr(entry.groups[0], name[standing.kind]),
+                "name": getattr(entry.groups[0], _NAMED_BY[standing.kind]),
                 "speed_ratio": entry.over_slowest and _ratio(entry.over_slowest),
             }
             for entry in standing.entries
@@ -158,10 +160,10 @@ def _standing(standing: SpeedRanking) -> dict[str, Any]:
     }
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
-    p = None if finding.adjusted_p is None else _rounded(finding.adjusted_p)
-    test = {"n": finding.estimate.n, "adjusted_p": p, "clear": finding.clear}
-    return _estimate(finding.estimate) | test
+def _difference(difference: Difference) -> dict[str, Any]:
+    p = None if difference.adjusted_p is None else _rounded(difference.adjusted_p)
+    test = {"n": difference.estimate.n, "adjusted_p": p, "clear": difference.clear}
+    return _estimate(difference.estimate) | test
 
 
 def _ranking(ranking: ScoreRanking) -> dict[str, Any]:

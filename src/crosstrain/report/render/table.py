@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from crosstrain.report.analysis.groups import gather
+from crosstrain.report.analysis.groups import group_by
 from crosstrain.report.analysis.notes import Note
 from crosstrain.report.measures import span
 from crosstrain.statistics import Estimate
@@ -132,7 +132,7 @@ class Table:
 def with_best(rows: Iterable[Row]) -> list[Row]:
     """Mark each column's best among the rows that share a `contest`, unless all of them tie."""
     marked = [dict(row) for row in rows]
-    for block in gather(marked, lambda row: row.get("contest")).values():
+    for block in group_by(marked, lambda row: row.get("contest")).values():
         for name in {name for row in block for name in row}:
             cells = [(row, cell) for row in block if isinstance(cell := row.get(name), Figure)]
             is_open = any(cell.marked or not cell.sign for _, cell in cells)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from crosstrain.report.analysis import Analysis
 from crosstrain.report.analysis.contrasts import Contrast
 from crosstrain.report.analysis.findings import disagreement
-from crosstrain.report.analysis.groups import Group, gather
+from crosstrain.report.analysis.groups import Group, group_by
 from crosstrain.report.analysis.standings import SpeedRanking
 from crosstrain.report.analysis.sweeps import ScoreRanking
 from crosstrain.report.measures import amount, capitalised, notation, times, within
@@ -92,11 +92,9 @@ def _conditions(groups: Sequence[Group], standing: SpeedRanking | None) -> str:
 def _qualifications(standing: SpeedRanking) -> Iterator[str]:
     if standing.tuned:
         yield f"Under tuned, {lowered(words.fastest(standing.tuned))}"
-    undecided = [each for each in standing.comparisons if each.speed and each.speed.reason]
-    for reason, alike in gather(
-        undecided, lambda each: each.speed and str(each.speed.reason)
-    ).items():
-        pairs = listed(" against ".join(each.faster_first.titles) for each in alike)
+    reasons = [(e, str(e.speed.reason)) for e in standing.comparisons if e.speed and e.speed.reason]
+    for reason, alike in group_by(reasons, lambda each: each[1]).items():
+        pairs = listed(" against ".join(each.faster_first.titles) for each, _ in alike)
         yield f"Undecided for {pairs}: {reason}"
 
 
@@ -120,7 +118,7 @@ def _other_results(analysis: Analysis) -> Iterator[str]:
     told = [each.tuned for each in analysis.standings if each.tuned]
     standings = [s for s in standings if not (_is_of_presets(s) or any(s is t for t in told))]
     # A preset's further standings say much the same as its first, so they come last.
-    by_preset = gather(standings, lambda each: (each.kind, each.first.conditions.preset))
+    by_preset = group_by(standings, lambda each: (each.kind, each.first.conditions.preset))
     yield from (_within(alike[0]) for alike in by_preset.values())
     yield from ranked
     for scaling in scalings:
@@ -158,7 +156,7 @@ def _marked(group: Group) -> str:
 
 def _ranked(rankings: Sequence[ScoreRanking], skip_first: bool) -> Iterator[str]:
     """Frameworks that agree on the best setting make one sentence."""
-    alike = gather(
+    alike = group_by(
         rankings, lambda r: (r.sweep, r.best.experiment, r.is_ranked or r.best.contender)
     ).values()
     for position, (first, *rest) in enumerate(alike):
@@ -184,7 +182,7 @@ def _changes(comparisons: Sequence[Contrast]) -> Iterator[str]:
 def _against_originals(analysis: Analysis) -> Iterator[str]:
     found = [each for each in analysis.comparisons if each.second.is_original and each.speed]
     found += [each.stock for each in found if each.stock]
-    by_model = gather(found, lambda each: each.first.record.config.experiment.model)
+    by_model = group_by(found, lambda each: each.first.record.config.experiment.model)
     for model, alike in by_model.items():
         fairest = max(alike, key=_fairness)
         ours = f"{fairest.first.framework_title} under {fairest.first.conditions.preset}"

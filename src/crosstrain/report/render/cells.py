@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from crosstrain.report.analysis.contrasts import Contrast
-from crosstrain.report.analysis.findings import Finding, Ratio
+from crosstrain.report.analysis.findings import Difference, Ratio
 from crosstrain.report.analysis.groups import Group
 from crosstrain.report.analysis.notes import Caveat
 from crosstrain.report.measures import notation, times, within
@@ -65,7 +65,7 @@ def contrast_row(contrast: Contrast) -> Row:
         "first": first,
         "second": second,
         "speed_ratio": ratio_figure(speed),
-        "speed": outcome(speed).replace("faster", f"{first} faster") if speed else None,
+        "speed": outcome(speed, f"{first} faster") if speed else None,
         "basis": speed.basis if speed else None,
         "difference": gap_figure(contrast),
         "outcome": judged(score, f"{contrast.better} better"),
@@ -88,17 +88,18 @@ def gap_figure(contrast: Contrast) -> Figure | None:
     return Figure(score.estimate, show, values=score.by_seed, remark=remark)
 
 
-def outcome(ratio: Ratio) -> str:
-    return f"equal {within(ratio.margin)}" if ratio.is_equal else ratio.outcome
+def outcome(ratio: Ratio, faster: str = "faster") -> str:
+    words = {"equal": f"equal {within(ratio.margin)}", "faster": faster}
+    return words.get(ratio.outcome, ratio.outcome)
 
 
-def judged(finding: Finding | None, winner: str) -> str | None:
+def judged(difference: Difference | None, winner: str) -> str | None:
     """`winner` is what to say if the difference is clear."""
-    if finding is None:
+    if difference is None:
         return None
-    if finding.is_tie:
+    if difference.is_tie:
         return "the same"
-    if finding.p is None:
+    if difference.p is None:
         return "one seed"
-    among = f" among {finding.family} tests" if finding.clear_alone else ""
-    return winner if finding.clear else f"no clear difference{among}"
+    among = f" among {difference.family} tests" if difference.clear_alone else ""
+    return winner if difference.clear else f"no clear difference{among}"
