@@ -60,6 +60,7 @@ class Invocation:
         if not engine.leads:
             slurm.keep_configuration()
             return
+        plan.sources.code.save()
         for planned in plan.of_stage(*FILLING_THE_CACHE):
             # Another study may have filled the cache.
             if not (planned.is_pending or planned.spec.stamp.exists()):

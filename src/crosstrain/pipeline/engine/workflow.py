@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -246,3 +247,18 @@ def ancient(path: Path | str) -> str:
     from snakemake.io import ancient
 
     return ancient(str(path))
+
+
+@cache
+def remember_signatures() -> None:
+    """Snakemake inspects a rule's functions anew for each job, which is a seventh of planning."""
+    from snakemake import common, rules
+
+    real = common.get_function_params
+    remembered = cache(real)
+
+    def parameters(function: Any) -> Any:
+        is_own = str(getattr(function, "__module__", "")).startswith("crosstrain.")
+        return (remembered if is_own else real)(function)
+
+    common.get_function_params = rules.get_function_params = parameters
