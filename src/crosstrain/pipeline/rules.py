@@ -12,7 +12,7 @@ from crosstrain.bundle import lock_file
 from crosstrain.errors import CrosstrainError
 from crosstrain.pipeline.commands import command_of, container_of
 from crosstrain.pipeline.engine import events
-from crosstrain.pipeline.engine.workflow import Engine, Value, ancient, remember_signatures
+from crosstrain.pipeline.engine.workflow import Engine, Value, ancient, speed_up_planning
 from crosstrain.pipeline.invocation import Invocation, exiting_on_error
 from crosstrain.pipeline.options import Options
 from crosstrain.pipeline.planned import PlannedJob
@@ -43,7 +43,7 @@ class Study:
             if not engine.is_embedded:
                 events.quieten(is_verbose=engine.is_verbose, is_dry=engine.is_dry)
             workspace.create_workspace()
-            remember_signatures()
+            speed_up_planning()
             options = Options.of(engine, config)
             # Each `use rule` parses the module again.
             if repr(options) not in _invocations:

@@ -1,5 +1,6 @@
 """The Snakemake workflow that is being parsed, and the hooks into its DAG and its jobs."""
 
+import gc
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -250,9 +251,15 @@ def ancient(path: Path | str) -> str:
 
 
 @cache
-def remember_signatures() -> None:
-    """Snakemake inspects a rule's functions anew for each job, which is a seventh of planning."""
+def speed_up_planning() -> None:
+    """Spare a large DAG two costs, each about a seventh of its time.
+
+    Python's collector keeps going over jobs that all stay alive, and Snakemake inspects a rule's
+    functions anew for each job.
+    """
     from snakemake import common, rules
+
+    gc.set_threshold(50_000)
 
     real = common.get_function_params
     remembered = cache(real)
