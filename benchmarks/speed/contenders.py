@@ -159,8 +159,9 @@ def _assign(contender: Contender, workload: Workload, folder: Path, threads: int
         started_at=time.time(),
     )
     described = worker_spec.model_dump(mode="json", exclude_defaults=True)
-    described["job"]["stage"] = "train"
-    # The release reads the job under another name.
-    file.write_text(json.dumps(described | {"work": described["job"]}))
+    # The release reads the job, and two of its fields, under other names.
+    work = described["job"]
+    work = work | {"stage": "train", "setup": work["config"], "run": work["folder"]}
+    file.write_text(json.dumps(described | {"work": work}))
     own = {"is_release": contender.is_release, "without": contender.without}
     return own | {"backend": backend, "assignment": str(file)}

@@ -212,7 +212,8 @@ class GraphNetwork:
             loss = sums[0] * loss_scale if self.spec.precision == "mixed_float16" else sums[0]
             return loss, (sums, moved, outputs)
 
-        trainable = {name: state[name] for name in self.graph.trainable}
+        # A tensor that only an output outside the loss needs has no gradient, and stays as it is.
+        trainable = {name: state[name] for name in self._training.graph.trainable}
         gradients, (sums, moved, outputs) = backend.differentiate(forward, trainable)
         for name, value in moved.items():
             backend.assign(state, name, value)

@@ -73,11 +73,12 @@ class Contender:
         examples = open_split(job.data, "train")
         preprocessing = Preprocessing.of(config, graph.normalisation)
         transform: Transform = preprocessing
-        self._examples: np.ndarray | None = None
+        self._inputs: Fields = {}
         if experiment.cache_features:
             examples, transform = _features(examples, trained, experiment.batch_size), np.asarray
         else:
-            self._examples = transform(np.asarray(examples.inputs[: experiment.scoring_batch_size]))
+            fields = examples.rows(slice(experiment.scoring_batch_size), transform)
+            self._inputs = {name: x for name, x in fields.items() if name in graph.inputs}
         on_device = None
         if should_reside(examples, spec):
             own = None if experiment.cache_features else preprocessing
@@ -102,9 +103,9 @@ class Contender:
         if work == "training":
             self._train(int(lead_in))
             return steps * self._size, self._train(steps)
-        if self._examples is None:
+        if not self._inputs:
             return None
-        count = 1 if work == "latency" else len(self._examples)
+        count = 1 if work == "latency" else len(self._inputs[INPUTS])
         (self._predict if lead_in else self._warm)(count)
         calls, start = 0, time.perf_counter()
         while (seconds := time.perf_counter() - start) < _PREDICTING_S:
@@ -141,8 +142,7 @@ class Contender:
         return time.perf_counter() - start
 
     def _predict(self, count: int) -> None:
-        assert self._examples is not None
-        self._network.predict({INPUTS: self._examples[:count]})
+        self._network.predict({name: x[:count] for name, x in self._inputs.items()})
 
 
 def _network(job: ContenderJob, backend: Backend, spec: NetworkSpec, graph: Graph) -> Steps:

@@ -102,7 +102,7 @@ def _output_errors(spec: NetworkSpec, ours: Observation, theirs: Observation) ->
 def _gradient_errors(spec: NetworkSpec, ours: TensorSource, theirs: TensorSource) -> Errors:
     # The gradient of a bias before a batch norm is all rounding, so the whole one sets a floor.
     floor = 0.01 * gradient_norm(theirs)
-    for name in reversed(spec.graph.trainable):
+    for name in filter(theirs.__contains__, reversed(spec.graph.trainable)):
         error = _relative(ours[name], theirs[name], max(norm(theirs[name]), floor))
         yield ("gradient", spec.graph.parameters[name].layer), error
 
