@@ -64,7 +64,7 @@ def write_folder(root: Path, count: int) -> None:
 
 
 def write_parquet(path: Path, count: int) -> None:
-    """It has one group of rows, which a careless reader would hold whole."""
+    """Write one group of rows, which a careless reader would hold whole."""
     rng, images = np.random.default_rng(0), []
     for _ in range(DISTINCT):
         image = Image.fromarray(rng.integers(0, 256, (SIDE, SIDE, 3), np.uint8))

@@ -47,7 +47,7 @@ def random_batch(spec: NetworkSpec, size: int) -> Batch:
 
 
 def all_reduce(backend: Any, spec: NetworkSpec) -> Case:
-    """It is compiled as a step is."""
+    """Compile an all-reduce of the gradients' size, as a step is compiled."""
     state = {"values": backend.variable("values", np.zeros(spec.graph.trainable_count, "float32"))}
     return backend.compile(lambda own: backend.all_reduce(own["values"] + 0)[0], state, spec, [])
 

@@ -43,7 +43,7 @@ class Check:
     """The most that each framework's test loss may be."""
     limit: dict[str, int] = field(default_factory=dict)
     peer: str | None = None
-    """This script is a plain PyTorch run, and all must be within a point of it and each other."""
+    """A plain PyTorch script. All runs must be within a point of it and each other."""
 
 
 RESNET50, MINILM, DINOV2 = 23_528_522, 22_595_021, 22_060_042

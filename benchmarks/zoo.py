@@ -37,7 +37,7 @@ BATCH = 4
 # The first loss comes before any update, so only float32's rounding parts the frameworks.
 MOST_SPREAD = 1e-3
 Entry = tuple[int, list[Any]]
-"""It holds the side of the images, and the model's layers."""
+"""The side of the images, and the model's layers."""
 
 
 def keras(name: str, side: int = 64) -> Entry:

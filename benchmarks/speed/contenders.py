@@ -33,11 +33,11 @@ _PLAIN = {"tensorflow": "plain_keras"}
 class Contender:
     framework: str
     way: str
-    """It is a preset, `plain` for tutorial code, or `eager` or `compiled` for the peer."""
+    """A preset, `plain` for tutorial code, or `eager` or `compiled` for the peer."""
     is_release: bool = False
-    """It runs the first release's source and locks, as git has them."""
+    """Run the first release's source and locks, as git has them."""
     without: str = ""
-    """This rewrite is undone."""
+    """The rewrite to undo."""
 
     @property
     def name(self) -> str:
@@ -70,7 +70,7 @@ def release_tree(folder: Path) -> Path:
 
 
 class Servers(ExitStack):
-    """It starts server.py for each contender that is asked for."""
+    """Start server.py for each contender that is asked for."""
 
     def __init__(self, folder: Path, threads: int) -> None:
         super().__init__()
@@ -105,7 +105,7 @@ class Servers(ExitStack):
 
 
 class Launch(ExitStack):
-    """It is one process of a contender, which is stopped between its turns."""
+    """One process of a contender, which is stopped between its turns."""
 
     def __init__(self, contender: Contender, workload: Workload, servers: Servers) -> None:
         super().__init__()

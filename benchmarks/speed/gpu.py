@@ -36,7 +36,7 @@ WAYS = {
 
 
 def own_speed(workload: Workload, framework: Framework) -> tuple[float, RunRecord]:
-    """It is the speed that a user's run would record, through the same launcher."""
+    """Measure the speed that a user's run would record, through the same launcher."""
     folder = Path(tempfile.mkdtemp(dir=workload.folder))
     job = workload.train_job(framework, "tuned", folder)
     with redirect_stdout(sys.stderr):

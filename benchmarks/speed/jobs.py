@@ -42,12 +42,12 @@ _HEAD = ["global_avg_pool", {"dense": {"units": "classes"}}]
 class Workload:
     name: str
     shape: tuple[int, ...]
-    """It is a stored image's, or a text's context."""
+    """A stored image's shape, or a text's context."""
     layers: list[Any]
     experiment: dict[str, Any]
     folder: Path
     steps: int = 300
-    """The one epoch has so many."""
+    """The length of the one epoch."""
     execution: dict[str, Any] = field(default_factory=lambda: {"device": "cpu"})
 
     def config(self, preset: str = "tuned") -> ExperimentConfig:
@@ -158,7 +158,7 @@ def _conv(filters: int, kernel: int, **options: Any) -> dict[str, Any]:
 
 
 def _mobilenet() -> list[Any]:
-    """It is the first half of MobileNetV1, with the strides that suit 32 pixels."""
+    """The first half of MobileNetV1, with the strides that suit 32 pixels."""
     convolutions, channels = [_conv(32, 3, bias=False)], 32
     for filters, stride in ((64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2)):
         convolutions.append(_conv(channels, 3, stride=stride, groups="depthwise", bias=False))

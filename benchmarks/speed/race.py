@@ -33,12 +33,12 @@ class Race:
         return self.memory_mb[ours.name] / self.memory_mb[theirs.name]
 
     def loop_share(self, contender: Contender) -> float:
-        """It is of all turns together, since a median would miss the ones that make batches."""
+        """The speed of all turns together, since a median would miss the ones that make batches."""
         turns = self.answers[contender.name]
         return 1 - sum(each["inside_s"] for each in turns) / sum(each["seconds"] for each in turns)
 
     def speed(self, contender: Contender) -> float:
-        """It is the logarithm of samples a second."""
+        """The logarithm of samples a second."""
         return median(self.speeds[contender.name].values())
 
 

@@ -13,7 +13,7 @@ ALL = ("tensorflow", "paddle", "torch", "jax")
 
 class Rewrite(NamedTuple):
     workload: str
-    """It is one to which the rewrite applies."""
+    """A workload to which the rewrite applies."""
     frameworks: tuple[str, ...]
     undo: Callable[[str], None]
 

@@ -16,7 +16,7 @@ class Case(NamedTuple):
     expected: object
     attributes: dict = {}
     gradient: np.ndarray | None = None
-    """That of the results' plain sum, where a kink leaves differences no say."""
+    """The gradient of the results' plain sum, where a kink leaves differences no say."""
 
 
 def normal(*shape):

@@ -4,6 +4,7 @@ import sys
 import traceback
 from dataclasses import replace
 from functools import partial
+from inspect import isfunction
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +79,7 @@ for way in ways:
     ops = backend.operations(spec)
     if preset == "default":
         for method, function in vars(Operations).items():
-            if callable(function) and not method.startswith("_"):
+            if isfunction(function) and not method.startswith("_"):
                 setattr(ops, method, partial(function, ops))
     for number, case in enumerate(CASES):
         try:

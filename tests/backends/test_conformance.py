@@ -32,7 +32,7 @@ def results_of(case, inputs):
 
 
 def gradient_of(case, place):
-    """It comes from central differences of the NumPy form."""
+    """Take central differences of the NumPy form."""
     if case.gradient is not None:
         return case.gradient
     weights = weighting(case, np.shape(results_of(case, case.inputs)[0]))

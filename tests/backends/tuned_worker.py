@@ -32,7 +32,7 @@ def sparse_batch(spec):
 
 
 def transformer(shape):
-    """It has what no layer of a study has: slices, and a head that reads one token."""
+    """Build what no layer of a study has: slices, and a head that reads one token."""
     builder, (tokens, width) = Builder(), shape
 
     def parameter(name, *own):

@@ -22,8 +22,8 @@ BARE = NetworkSpec(None, None)
 
 def devices():
     strategy = tf.distribute.MultiWorkerMirroredStrategy().extended
-    group = ProcessGroup(1, ("127.0.0.1:1", "127.0.0.1:2"))
-    resolvers = {d: cluster_resolver(replace(BARE, device=d), group) for d in ("cpu", "gpu")}
+    task = tf.train.ClusterSpec({"worker": ["127.0.0.1:1", "127.0.0.1:2"]}), "worker", 1
+    resolvers = {d: cluster_resolver(replace(BARE, device=d), *task) for d in ("cpu", "gpu")}
     pick = strategy._initialize_local_devices
     return {device: pick(each, "/job:worker/task:1")[0] for device, each in resolvers.items()}
 

@@ -272,7 +272,7 @@ def import_misreads(backend, wrong, key, value):
 
 
 def import_doubles(backend, module):
-    """It doubles a product's value and leaves its gradient, so that a weight of zero hides it."""
+    """Double a product's value and leave its gradient, so that a weight of zero hides it."""
 
     def double(apply, tracer, op, *inputs, **attributes):
         y = apply(tracer, op, *inputs, **attributes)

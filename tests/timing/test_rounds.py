@@ -21,7 +21,7 @@ RATIO = {"quick": 1, "slow": -1}
 
 
 class Machine:
-    """Its speed drifts, a neighbour comes in bursts, and each launch of each contender has luck."""
+    """A machine whose speed drifts, with a neighbour in bursts, and luck in each launch."""
 
     def __init__(self, seed, drift=0.0, bursts=0.0, luck=0.0, jitter=0.02, start_s=0.0):
         self.draw, self.now, self.level, self.burst_until = random.Random(seed), 0.0, 0.0, 0.0

@@ -48,9 +48,9 @@ class NetworkSpec:
     compiled: bool = False
     deterministic: bool = True
     accumulates: bool = False
-    """Its batches come as micro-batches."""
+    """Whether batches come as micro-batches."""
     share_size: int = _USUAL_EXAMPLES
-    """A worker trains on so many examples at once."""
+    """How many examples a worker trains on at once."""
 
     @property
     def shards(self) -> int:
@@ -77,11 +77,6 @@ class NetworkSpec:
     @property
     def is_tuned_on_cpu(self) -> bool:
         return self.preset == "tuned" and self.device == "cpu"
-
-    @property
-    def input_threads(self) -> int:
-        """On a CPU the step needs the cores, so one thread makes the batches."""
-        return self.threads if self.device == "gpu" else 1
 
     @cached_property
     def ordered(self) -> Graph:
@@ -122,9 +117,8 @@ class Batch:
     def rows(self, rows: slice) -> "Batch":
         if rows.start == rows.stop:
             return replace(self.rows(slice(0, 1)), present=False)
-        return Batch(
-            {k: values[rows] for k, values in self.fields.items()}, self.total, self.present
-        )
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return Batch(fields, self.total, self.present)
 
 
 def share_of(length: int, index: int, count: int) -> slice:
@@ -152,17 +146,17 @@ class Update:
     """Counted from 1, for Adam's bias correction."""
     loss_scale: float = 1.0
     stop: bool = False
-    """This worker's wish to stop, which travels with the gradients so that all stop together."""
+    """A worker's request to stop, which travels with the gradients so that all stop together."""
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """It covers the whole batch, from before the update."""
+    """The loss and metrics of the whole batch, from before the update."""
 
     loss: float
     l2_loss: float
     metrics: tuple[float, ...]
-    """Each one's sum over the examples."""
+    """Each metric's sum over the examples."""
     stop: bool = False
     overflowed: bool = False
     """The scaled gradients were not finite, so the update was skipped."""
@@ -172,13 +166,13 @@ class StepResult:
 class Observation:
     loss: float
     outputs: TensorSource
-    """Each layer's, by name."""
+    """Each layer's output, by name."""
     gradients: TensorSource
 
 
 @dataclass(frozen=True)
 class State:
-    """Its tensors are in the layout that files use, whatever the framework's own is."""
+    """Weights and optimizer state, in the layout of files, whatever the framework's own is."""
 
     weights: TensorSource
     slots: TensorSource = field(default_factory=dict)
@@ -211,10 +205,10 @@ class Network(Protocol):
         """Compute each of the model's outputs from the fields that it takes."""
 
     def read_state(self, with_slots: bool = True) -> State:
-        """Its arrays are in C order, so that a checkpoint needs no second copy."""
+        """Copy the state out in C order, so that a checkpoint needs no second copy."""
 
     def write_state(self, state: State) -> None:
-        """Sets the tensors that `state` has, and leaves the rest."""
+        """Set the tensors that `state` has, and leave the rest."""
 
 
 @dataclass(frozen=True)

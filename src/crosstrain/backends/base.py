@@ -33,11 +33,11 @@ class Preferences:
     convolutions: Choices = field(default_factory=Choices)
     passes: tuple[Pass, ...] = ()
     shards: int = 1
-    """How many parts of a batch it runs side by side."""
+    """How many shards of a batch run side by side."""
     is_eager: bool = False
-    """Whether each of those needs a thread, with a pass of its own."""
+    """Whether each shard needs a thread, with a pass of its own."""
     composes_batch_norm: bool = False
-    """Whether it takes even a whole batch through `normalize_shares`."""
+    """Whether even a whole batch goes through `normalize_shares`."""
     needs_even_shares: bool = False
     """Whether every worker must be given arrays of the same shapes."""
     notes: tuple[str, ...] = ()
@@ -51,11 +51,11 @@ class Coefficients(NamedTuple):
     number: Value
     corrected_rate: Value
     corrected_epsilon: Value
-    """With these two, `rate × m / (√v + epsilon)` on the raw moments is the paper's Adam."""
+    """`corrected_rate × m / (√v + corrected_epsilon)` on the raw moments is the paper's Adam."""
 
 
 class Span(NamedTuple):
-    """It is one call of a kernel, as a profiler saw it. Its times are in seconds."""
+    """One call of a kernel, as a profiler saw it, with times in seconds."""
 
     name: str
     thread: object
@@ -66,14 +66,12 @@ class Span(NamedTuple):
 def chrome_spans(folder: Path, category: str) -> Iterator[Span]:
     """Read one category of events from the traces that a profiler wrote in Chrome's format."""
     for file in folder.rglob("*.json"):
-        events = [
-            e for e in json.loads(file.read_bytes())["traceEvents"] if e.get("cat") == category
-        ]
+        trace = json.loads(file.read_bytes())
+        events = [each for each in trace["traceEvents"] if each.get("cat") == category]
         # As seconds since the epoch, times would lose their microseconds.
         zero = min((each["ts"] for each in events), default=0)
-        yield from (
-            Span(e["name"], e["tid"], (e["ts"] - zero) / 1e6, e["dur"] / 1e6) for e in events
-        )
+        for each in events:
+            yield Span(each["name"], each["tid"], (each["ts"] - zero) / 1e6, each["dur"] / 1e6)
 
 
 def coefficients_of(groups: Sequence[Group], update: Update) -> list[float]:
@@ -115,6 +113,8 @@ class Backend(ABC):
     so a framework may update in place or make new arrays.
     """
 
+    own_versions: dict[str, str]
+
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
         self.process_group, self.on_gpu = process_group, spec.device == "gpu"
         self.ops = self.operations(spec)
@@ -122,10 +122,6 @@ class Backend(ABC):
     @property
     def versions(self) -> dict[str, str]:
         return self.own_versions | (cuda_versions() if self.on_gpu else {})
-
-    @property
-    @abstractmethod
-    def own_versions(self) -> dict[str, str]: ...
 
     @abstractmethod
     def operations(self, spec: NetworkSpec) -> Operations: ...
@@ -174,7 +170,7 @@ class Backend(ABC):
     def compile_step(
         self, step: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
     ) -> Callable[..., Any]:
-        """Do the same for the training step, which alone may reduce over the process group."""
+        """Compile the training step, which alone may reduce over the process group."""
         return self.compile(step, state, spec, signature)
 
     def compile_forward(self, program: Program, spec: NetworkSpec) -> Callable[..., Any]:
@@ -259,7 +255,7 @@ class Backend(ABC):
 
     @abstractmethod
     def trace(self, folder: Path, first_step: int) -> AbstractContextManager[Callable[[int], None]]:
-        """Run the framework's profiler. Yields a function to call as each further step begins."""
+        """Run the framework's profiler. Yield a function to call as each further step begins."""
 
     @abstractmethod
     def kernels(self, folder: Path) -> Iterable[Span]:

@@ -68,13 +68,13 @@ class Gpus:
 
     oldest: tuple[int, int]
     driver: int
-    """It is the first major version that runs the lock's CUDA."""
+    """The first major version that runs the lock's CUDA."""
     newest: tuple[int, int] | None = None
-    """Without one, newer cards compile the kernels for themselves."""
+    """None if newer cards compile the kernels for themselves."""
 
 
 class Info(Protocol):
-    """It is a backend's `info` module."""
+    """A backend's `info` module."""
 
     PACKAGE: str
     """The framework's name on the package index, whose version is part of a run's key."""

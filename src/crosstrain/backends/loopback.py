@@ -24,14 +24,12 @@ _POLL_S = 0.001
 
 @contextmanager
 def confining(process_group: ProcessGroup) -> Iterator[None]:
-    """Around the call that makes a framework listen, which may then wait for its peers."""
-    if not all(address.startswith(f"{LOOPBACK}:") for address in process_group.addresses):
-        yield
-        return
-    if sys.platform == "linux":
+    """Wrap the call that makes a framework listen, which may then wait for its peers."""
+    is_local = all(address.startswith(f"{LOOPBACK}:") for address in process_group.addresses)
+    if is_local and sys.platform == "linux":
         # These two libraries can be told.
         os.environ.update(GLOO_SOCKET_IFNAME=_DEVICE, NCCL_SOCKET_IFNAME=_DEVICE)
-    if not can_confine():
+    if not (is_local and can_confine()):
         yield
         return
     port = int(process_group.addresses[process_group.rank].rpartition(":")[2])
@@ -60,7 +58,7 @@ def can_confine() -> bool:
 
 
 def _confine(port: int) -> bool:
-    """Whether something listens on the port."""
+    """Tie the port's listeners to the loopback device, and say whether there are any."""
     listens = False
     for descriptor in DESCRIPTORS.iterdir():
         with borrowed(descriptor) as found:
@@ -76,7 +74,7 @@ def _confine(port: int) -> bool:
 
 
 def _drop_if_foreign(connection: socket.socket) -> None:
-    """For whoever came in the moment before the socket was tied."""
+    """Drop a peer that connected in the moment before the socket was tied."""
     with suppress(OSError):
         peer = connection.getpeername()[0].removeprefix("::ffff:")
         if not ipaddress.ip_address(peer).is_loopback:
@@ -85,7 +83,7 @@ def _drop_if_foreign(connection: socket.socket) -> None:
 
 @contextmanager
 def borrowed(descriptor: Path) -> Iterator[socket.socket | None]:
-    """A copy of it, if it is an internet socket."""
+    """Yield a duplicate of the descriptor, if it is an internet socket."""
     copy = None
     with suppress(OSError):
         if str(descriptor.readlink()).startswith("socket:"):

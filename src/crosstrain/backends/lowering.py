@@ -17,7 +17,7 @@ from crosstrain.graph.rewrites.layouts import in_layouts
 from crosstrain.graph.rewrites.modes import in_mixed_precision
 
 LAYER, FIGURE = "layer/", "figure/"
-"""They start the labels of each layer's output, and of the loss and each metric's sum."""
+"""Prefixes for the labels of each layer's output, and of the loss and each metric's sum."""
 LOSS = f"{FIGURE}0"
 
 
@@ -26,7 +26,6 @@ class Lowered(NamedTuple):
     """Every layer is an output, so that parity can observe it."""
     methods: list[convolutions.Method]
     tuning: tuple[str, ...]
-    """It says what `tuned` did."""
 
 
 def lowered(spec: NetworkSpec, wants: Preferences, ops: Operations) -> Lowered:
@@ -57,7 +56,7 @@ def tuning_of(spec: NetworkSpec, shards: int, *others: str) -> tuple[str, ...]:
 
 
 def with_loss(graph: Graph, spec: NetworkSpec) -> Graph:
-    """Its further outputs are the loss and each metric's sum."""
+    """Add the loss and each metric's sum to the training graph's outputs."""
     builder = Builder()
     names = builder.copy(graph := graph.in_mode(training=True))
     outputs = {label: names[value] for label, value in graph.outputs.items()}

@@ -1,7 +1,7 @@
 """The one training step, for every framework: gradients, reduce, apply."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import add
 from typing import Any, NamedTuple
 
@@ -44,7 +44,9 @@ class _Forward(NamedTuple):
 
 
 class GraphNetwork:
-    """A step's *controls* are its loss scale, the wish to stop, the batch's size, each shard's
+    """A graph, lowered for one backend, with its state and its compiled steps.
+
+    A step's *controls* are its loss scale, the request to stop, the batch's size, each shard's
     presence and the optimizers' coefficients. They travel as one vector, so nothing compiles again.
     """
 
@@ -54,17 +56,14 @@ class GraphNetwork:
         graph, self._methods, self.tuning = lowered(spec, self._wants, self.ops)
         self.graph = graph
         shapes = {name: each.shape for name, each in graph.parameters.items()}
-        self.state: Values = {
-            name: backend.variable(name, np.zeros(shapes[State.tensor_of(name)], spec.dtype))
-            for name in (*shapes, *spec.slots)
-        }
+        shapes |= {slot: shapes[State.tensor_of(slot)] for slot in spec.slots}
         if spec.accumulates and spec.groups:
-            sums = {name: shapes[name] for name in graph.trainable}
-            sums[FIGURE] = (1 + len(spec.objective.metrics),)
-            self.state |= {
-                name + _SUM: backend.variable(name + _SUM, np.zeros(shape, spec.dtype))
-                for name, shape in sums.items()
-            }
+            shapes |= {name + _SUM: shapes[name] for name in graph.trainable}
+            shapes[FIGURE + _SUM] = (1 + len(spec.objective.metrics),)
+        self.state = {
+            name: backend.variable(name, np.zeros(shape, spec.dtype))
+            for name, shape in shapes.items()
+        }
         self._zero = self.ops.constant(np.zeros(1), (1,), "float")
         self._threads, self._has_stepped = ThreadPool(self._wants.shards), False
 
@@ -82,14 +81,10 @@ class GraphNetwork:
         still = Update((0.0,) * len(self.spec.groups), 1, loss_scale)
         figures, gradients, outputs = self._observe(*self._feed(batch, still))
         filled = [o for o, shard in zip(outputs, self._shards(batch), strict=True) if shard.present]
+        layers = {label: [self.backend.fetch(o[label]) for o in filled] for label in filled[0]}
         return Observation(
             step_result(np.append(self.backend.fetch(figures), 0)).loss,
-            {
-                label.removeprefix(LAYER): np.concatenate(
-                    [self.backend.fetch(shard[label]) for shard in filled]
-                )
-                for label in filled[0]
-            },
+            {label.removeprefix(LAYER): np.concatenate(layers.pop(label)) for label in filled[0]},
             {name: self._stored(name, value) for name, value in gradients.items()},
         )
 
@@ -126,11 +121,12 @@ class GraphNetwork:
             self.backend.assign(self.state, name, self._held(name, value))
 
     def step(self, state: Values, shards: list[Values], controls: Value) -> Value:
-        """Returns the loss, each metric, the wish to stop, the L2 term and any overflow."""
+        """Return the loss, each metric, the request to stop, the L2 term and any overflow."""
         backend, ops, numbers = self.backend, self.ops, self.backend.scalars(controls)
         figures, gradients, _ = self._gradients(self._training, state, shards, numbers)
         if self.spec.accumulates:
-            gradients = self._sums(state, gradients | {FIGURE: figures})
+            parts = gradients | {FIGURE: figures}
+            gradients = {name: state[name + _SUM] + part for name, part in parts.items()}
             zero = ops.reshape(self._zero, ())
             for name, total in gradients.items():
                 # Not the sum times zero, which would keep an overflow for ever.
@@ -153,12 +149,9 @@ class GraphNetwork:
         """Take a micro-batch that is not its step's last. Only batch norms reduce meanwhile."""
         numbers = self.backend.scalars(controls)
         figures, gradients, _ = self._gradients(self._training, state, shards, numbers)
-        for name, total in self._sums(state, gradients | {FIGURE: figures}).items():
-            self.backend.assign(state, name + _SUM, total)
+        for name, part in (gradients | {FIGURE: figures}).items():
+            self.backend.assign(state, name + _SUM, state[name + _SUM] + part)
         return figures
-
-    def _sums(self, state: Values, parts: Values) -> Values:
-        return {name: state[name + _SUM] + part for name, part in parts.items()}
 
     def _clipped(self, gradients: Values) -> Values:
         if not (limit := self.spec.clip_norm):
@@ -171,54 +164,41 @@ class GraphNetwork:
     def _gradients(
         self, program: _Forward, state: Values, shards: list[Values], numbers: Sequence[Value]
     ) -> tuple[Value, Values, list[Values]]:
-        """This worker's loss and metrics, the loss's gradients, and the program's other outputs."""
+        """Return this worker's loss and metrics, the gradients, and the other outputs."""
+        backend, ops = self.backend, self.ops
         loss_scale, _, total, *presence = numbers[: 3 + len(shards)]
-        is_split = len(shards) * self.backend.process_group.world_size > 1
-
-        def take(own: slice) -> tuple[Value, Values, list[Values]]:
-            shares = Shares(presence[own], total, self.backend.all_reduce_many)
-            return self._pass(program, state, shards[own], shares, loss_scale, is_split)
-
-        if not self._wants.is_eager:
-            return take(slice(None))
-        passes = self._threads.each(take, [slice(n, n + 1) for n in range(len(shards))])
-        figures, gradients, outputs = zip(*passes, strict=True)
-        sums = {name: reduce(add, (each[name] for each in gradients)) for name in gradients[0]}
-        return reduce(add, figures), sums, reduce(add, outputs)
-
-    def _pass(
-        self,
-        program: _Forward,
-        state: Values,
-        shards: list[Values],
-        shares: Shares,
-        loss_scale: Value,
-        is_split: bool,
-    ) -> tuple[Value, Values, list[Values]]:
-        """Take these shards forward and back together."""
-        backend, ops, presence = self.backend, self.ops, shares.presence
-        shards = [{name: backend.put(value) for name, value in each.items()} for each in shards]
+        is_split = len(shards) * backend.process_group.world_size > 1
+        together = is_split or self._wants.composes_batch_norm
         labels = [label for label in program.graph.outputs if label.startswith(FIGURE)]
+        # A tensor that only an output outside the loss needs has no gradient, and stays as it is.
+        trainable = {name: state[name] for name in self._training.graph.trainable}
 
-        def forward(trainable: Values) -> tuple[Value, Any]:
-            together = is_split or self._wants.composes_batch_norm
-            outputs, moved = program.run(state | trainable, shards, shares if together else None)
+        def forward(own: slice, given: list[Values], trainable: Values) -> tuple[Value, Any]:
+            shares = Shares(presence[own], total, backend.all_reduce_many) if together else None
+            outputs, moved = program.run(state | trainable, given, shares)
             sums = []
             for label in labels:
                 parts = [each.pop(label) for each in outputs]
                 if is_split:
-                    parts = [x * present for x, present in zip(parts, presence, strict=True)]
+                    parts = [x * present for x, present in zip(parts, presence[own], strict=True)]
                 sums.append(sum(parts[1:], parts[0]))
             loss = sums[0] * loss_scale if self.spec.precision == "mixed_float16" else sums[0]
             return loss, (sums, moved, outputs)
 
-        # A tensor that only an output outside the loss needs has no gradient, and stays as it is.
-        trainable = {name: state[name] for name in self._training.graph.trainable}
-        gradients, (sums, moved, outputs) = backend.differentiate(forward, trainable)
-        for name, value in moved.items():
-            backend.assign(state, name, value)
-        figures = ops.concat(*(ops.reshape(ops.stop_gradient(x), (1,)) for x in sums), axis=0)
-        return figures, gradients, outputs
+        def forward_and_back(own: slice) -> tuple[Value, Values, list[Values]]:
+            loss = partial(forward, own, self._on_device(shards[own]))
+            gradients, (sums, moved, outputs) = backend.differentiate(loss, trainable)
+            for name, value in moved.items():
+                backend.assign(state, name, value)
+            figures = ops.concat(*(ops.reshape(ops.stop_gradient(x), (1,)) for x in sums), axis=0)
+            return figures, gradients, outputs
+
+        if not self._wants.is_eager:
+            return forward_and_back(slice(None))
+        passes = self._threads.each(forward_and_back, [slice(n, n + 1) for n in range(len(shards))])
+        figures, gradients, outputs = zip(*passes, strict=True)
+        sums = {name: reduce(add, (each[name] for each in gradients)) for name in gradients[0]}
+        return reduce(add, figures), sums, reduce(add, outputs)
 
     def _reduce(
         self, state: Values, figures: Value, gradients: Values, numbers: Sequence[Value]
@@ -284,12 +264,15 @@ class GraphNetwork:
         program = Program(graph.computing(chosen), self.ops)
         return _Forward(program.graph, self.backend.compile_forward(program, self.spec))
 
-    def _signature(self, graph: Graph, *others: Type) -> list[Any]:
-        return [[{name: graph.types[name] for name in graph.inputs}] * self._wants.shards, *others]
+    def _on_device(self, shards: list[Values]) -> list[Values]:
+        return [{name: self.backend.put(x) for name, x in shard.items()} for shard in shards]
 
-    @property
-    def _controls_type(self) -> Type:
-        return Type((3 + self._wants.shards + 4 * len(self.spec.groups),))
+    def _shard_types(self, graph: Graph) -> list[dict[str, Type]]:
+        return [{name: graph.types[name] for name in graph.inputs}] * self._wants.shards
+
+    def _compiled(self, compiler: Callable[..., Any], step: Any, graph: Graph) -> Any:
+        controls = Type((3 + self._wants.shards + 4 * len(self.spec.groups),))
+        return compiler(step, self.state, self.spec, [self._shard_types(graph), controls])
 
     @cached_property
     def _training(self) -> _Forward:
@@ -297,13 +280,11 @@ class GraphNetwork:
 
     @cached_property
     def _train(self) -> Any:
-        signature = self._signature(self._training.graph, self._controls_type)
-        return self.backend.compile_step(self.step, self.state, self.spec, signature)
+        return self._compiled(self.backend.compile_step, self.step, self._training.graph)
 
     @cached_property
     def _accumulate(self) -> Any:
-        signature = self._signature(self._training.graph, self._controls_type)
-        return self.backend.compile_step(self._add_up, self.state, self.spec, signature)
+        return self._compiled(self.backend.compile_step, self._add_up, self._training.graph)
 
     @cached_property
     def _observe(self) -> Any:
@@ -314,8 +295,7 @@ class GraphNetwork:
             figures, gradients, outputs = self._gradients(program, state, shards, numbers)
             return *self._reduce(state, figures, gradients, numbers), outputs
 
-        signature = self._signature(program.graph, self._controls_type)
-        return self.backend.compile(observe, self.state, self.spec, signature)
+        return self._compiled(self.backend.compile, observe, program.graph)
 
     @cached_property
     def _evaluation(self) -> Program:
@@ -323,13 +303,12 @@ class GraphNetwork:
 
     @cached_property
     def _predict(self) -> Any:
-        program, put = self._evaluation, self.backend.put
-
         def predict(state: Values, shards: list[Values]) -> Values:
-            parts, _ = program(state, [{name: put(x) for name, x in s.items()} for s in shards])
+            parts, _ = self._evaluation(state, self._on_device(shards))
             return {k: self.ops.concat(*(each[k] for each in parts), axis=0) for k in parts[0]}
 
-        return self.backend.compile(predict, self.state, self.spec, self._signature(program.graph))
+        signature = [self._shard_types(self._evaluation.graph)]
+        return self.backend.compile(predict, self.state, self.spec, signature)
 
     def training(self, label: str) -> Program:
         """Compute one output, or the loss, in training mode."""

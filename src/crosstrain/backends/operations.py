@@ -5,8 +5,10 @@ overrides those for which its framework has a kernel.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.graph.operations import HIGH_LEVEL, DType, Shape, order_of
 
 Primitive = Callable[..., Value]
+Subclass = TypeVar("Subclass", bound="type[Operations]")
 
 
 class Shares(NamedTuple):
@@ -32,6 +35,26 @@ def with_open_length(shape: Shape) -> list[int]:
 
 def causal_bias(queries: int, keys: int) -> np.ndarray:
     return np.where(np.tri(queries, keys, dtype=bool), 0, -np.inf)
+
+
+def delegating(module: ModuleType, names: str) -> Callable[[Subclass], Subclass]:
+    """Give a backend the operations that a framework's module has under the same names."""
+
+    def decorate(subclass: Subclass) -> Subclass:
+        for name in names.split():
+            setattr(subclass, name, staticmethod(getattr(module, name)))
+        return subclass
+
+    return decorate
+
+
+def reduction(function: Primitive, keyword: str) -> Primitive:
+    """Make a method of a framework's reduction, which calls `keep` by this keyword."""
+
+    def method(self: "Operations", x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        return function(x, axes, **{keyword: keep})
+
+    return method
 
 
 class Operations:
@@ -64,7 +87,7 @@ class Operations:
     pad: Primitive
     take: Primitive
     take_along: Primitive
-    """It picks one value from each row of the last axis, and is for default forms alone."""
+    """Pick one value from each row of the last axis. Only default forms use it."""
     segment_sum: Primitive
     matmul: Primitive
     conv2d: Primitive
@@ -73,7 +96,10 @@ class Operations:
     avg_pool: Primitive
     """Padding does not count."""
     cast_like: Primitive
-    """It gives its first argument the type of its second, and is for default forms alone."""
+    """Give the first argument the type of the second. Only default forms use it."""
+    flash_attention: Primitive
+    flash_kernel: str | None = None
+    """The name of the kernel behind `flash_attention`, in a backend that has that method."""
 
     def __init__(self, spec: NetworkSpec) -> None:
         self.spec = spec
@@ -93,45 +119,24 @@ class Operations:
 
     # Primitives that every framework spells as Python does.
 
+    negative = staticmethod(operator.neg)
+    add = staticmethod(operator.add)
+    subtract = staticmethod(operator.sub)
+    multiply = staticmethod(operator.mul)
+    divide = staticmethod(operator.truediv)
+    remainder = staticmethod(operator.mod)
+    pow = staticmethod(operator.pow)
+    bitwise_and = staticmethod(operator.and_)
+    equal = staticmethod(operator.eq)
+    less = staticmethod(operator.lt)
+    less_equal = staticmethod(operator.le)
+
     def identity(self, x: Value) -> Value:
         return x
-
-    def negative(self, x: Value) -> Value:
-        return -x
-
-    def add(self, a: Value, b: Value) -> Value:
-        return a + b
-
-    def subtract(self, a: Value, b: Value) -> Value:
-        return a - b
-
-    def multiply(self, a: Value, b: Value) -> Value:
-        return a * b
-
-    def divide(self, a: Value, b: Value) -> Value:
-        return a / b
-
-    def remainder(self, a: Value, b: Value) -> Value:
-        return a % b
 
     def power(self, x: Value, exponent: float) -> Value:
         # Some frameworks give the gradient of 0 ** 0 as 0 times an infinity.
         return x**exponent if exponent else self.where(x == 0, self.stop_gradient(x) + 1, x) ** 0.0
-
-    def pow(self, x: Value, exponent: Value) -> Value:
-        return x**exponent
-
-    def bitwise_and(self, a: Value, b: Value) -> Value:
-        return a & b
-
-    def equal(self, a: Value, b: Value) -> Value:
-        return a == b
-
-    def less(self, a: Value, b: Value) -> Value:
-        return a < b
-
-    def less_equal(self, a: Value, b: Value) -> Value:
-        return a <= b
 
     def slice(self, x: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
         return x[(*[slice(None)] * axis, slice(start, stop, step))]
@@ -169,7 +174,7 @@ class Operations:
         return x * (self.cast_like(mask, x) * (1 / (1 - rate)))
 
     def straight_through(self, x: Value, factor: Value) -> Value:
-        """It multiplies by 0 or 1, and passes the gradient back as if it had not."""
+        """Multiply by 0 or 1, and pass the gradient back unchanged."""
         return x - self.stop_gradient(x * (1 - factor))
 
     def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
@@ -209,6 +214,9 @@ class Operations:
         causal: bool = False,
     ) -> Value:
         """The bias is in float32 in every precision. A row that it wholly hides gives zeros."""
+        shapes = (x.shape for x in (query, key, value, *bias))
+        if self.fused_attention(*shapes) and "float32" not in str(query.dtype):
+            return self.flash_attention(query, key, value, scale, causal)
         if self.spec.is_mixed:
             # The product could overflow before it is scaled.
             scores = self.cast(self.matmul(query * scale, key, transpose_b=True), "float")
@@ -226,15 +234,14 @@ class Operations:
 
     def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
         """Name the kernel that `attention` calls for arguments of these shapes, if it is one."""
-        return None
-
-    def _suits_flash_attention(self, shapes: Sequence[Shape]) -> bool:
-        """It takes bfloat16 on a GPU, with no bias, and its gradient does not repeat its bits."""
-        spec, query = self.spec, tuple(shapes[0])
-        is_free = spec.device == "gpu" and not spec.deterministic
+        # Flash attention takes bfloat16 on a GPU, with no bias, and its gradient's bits vary.
+        is_free = self.spec.device == "gpu" and not self.spec.deterministic
+        if not (self.flash_kernel and is_free and self.spec.precision == "mixed_bfloat16"):
+            return None
+        query = tuple(shapes[0])
         is_plain = len(query) == 4 and list(map(tuple, shapes)) == [query] * 3
         fills_tiles = is_plain and query[2] % 2 == 0 and query[3] in range(8, 129, 8)
-        return is_free and spec.precision == "mixed_bfloat16" and fills_tiles
+        return self.flash_kernel if fills_tiles else None
 
     def bias_add(self, x: Value, bias: Value, axis: int) -> Value:
         return x + self._along(bias, x, axis)
@@ -288,7 +295,7 @@ class Operations:
     def moved(
         self, stored: Sequence[Value], seen: Sequence[Value], momentum: float, count: Value = None
     ) -> list[Value]:
-        """Given the `count` of a channel's values, it stores the unbiased variance."""
+        """Move the running statistics. With a channel's `count`, the variance is unbiased."""
         mean, variance = map(self.stop_gradient, seen)
         if count is not None:
             # A single value's variance stays 0.
@@ -299,7 +306,7 @@ class Operations:
     def normalize_batch(
         self, x: Value, weight: Value, bias: Value, axis: int, epsilon: float
     ) -> tuple[Value, Value, Value]:
-        """Also returns the batch's mean and its biased variance."""
+        """Return the normalised batch, its mean and its biased variance."""
         alone = Shares([1.0], math.prod(x.shape) // x.shape[axis], lambda values: values)
         (y,), mean, variance = self.normalize_shares([x], weight, bias, alone, axis, epsilon)
         return y, mean, variance
@@ -307,7 +314,7 @@ class Operations:
     def normalize_shares(
         self, xs: list[Value], weight: Value, bias: Value, shares: Shares, axis: int, epsilon: float
     ) -> tuple[list[Value], Value, Value]:
-        """The same for a batch in parts, where `shares.total` counts a channel's values in all."""
+        """Normalise a batch in parts, where `shares.total` counts a channel's values in all."""
 
         def mean_of(parts: list[Value]) -> Value:
             return shares.all_reduce([self.channel_sums(parts, shares, axis)])[0] / shares.total

@@ -46,7 +46,7 @@ class Program:
         shards: Sequence[Values],
         shares: Shares | None = None,
     ) -> tuple[list[Values], Values]:
-        """Returns each shard's outputs, and the moved statistics."""
+        """Return each shard's outputs, and the moved statistics."""
         known = [{**parameters, **self._constants, **shard} for shard in shards]
         for node, operation, varies, spent in self._steps:
             if shares is not None and node.op == "batch_norm_training":
@@ -68,14 +68,11 @@ class Program:
         weight, bias, *stored = (known[0][name] for name in others)
         shape, axis = self.graph.types[x].shape, options["axis"]
         count = shares.total * abs(math.prod(shape) // shape[axis])
-        ys, *seen = self._ops.normalize_shares(
+        xs, shares = (
             [values[x] for values in known],
-            weight,
-            bias,
             Shares(shares.presence, count, shares.all_reduce),
-            axis,
-            options["epsilon"],
         )
+        ys, *seen = self._ops.normalize_shares(xs, weight, bias, shares, axis, options["epsilon"])
         moved = self._ops.moved(
             stored, seen, options["momentum"], count if options.get("unbiased") else None
         )

@@ -15,7 +15,7 @@ class ThreadPool:
         self._others = ThreadPoolExecutor(max(1, size - 1), "part")
 
     def each(self, work: Callable[[Item], Done], items: Sequence[Item]) -> list[Done]:
-        """All at once, so at most one item a thread. This thread takes the first."""
+        """Run all items at once, so pass at most one a thread. The caller takes the first."""
         others = [self._others.submit(work, item) for item in items[1:]]
         try:
             first = [work(item) for item in items[:1]]

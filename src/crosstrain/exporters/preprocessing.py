@@ -17,10 +17,8 @@ def preprocessed(builder: Builder, preprocessing: Preprocessing, manifest: Manif
         # JAX has no 64-bit integers unless its user turns them on.
         return builder.cast(builder.declare(Input(INPUTS, shape, "int32", "tokens")), dtype="int")
     if manifest.dtype == "uint8":
-        pixels = builder.cast(
-            builder.declare(Input(INPUTS, shape, "uint8", "image")), dtype="float"
-        )
-        x = builder.divide(pixels, builder.constant([255.0]))
+        pixels = builder.declare(Input(INPUTS, shape, "uint8", "image"))
+        x = builder.divide(builder.cast(pixels, dtype="float"), builder.constant([255.0]))
     else:
         x = builder.declare(Input(INPUTS, shape, "float", manifest.kind))
     # Three equal values also serve for grey images, which broadcasting would make three channels.

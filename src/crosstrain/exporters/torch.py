@@ -20,9 +20,8 @@ def save(network: GraphNetwork, outputs: list[str], folder: Path) -> None:
                 self.register_buffer(f"tensor{number}", variable)
 
         def forward(self, inputs: Value) -> dict[str, Value]:
-            return program(
-                dict(zip(network.state, self.buffers(), strict=True)), [{INPUTS: inputs}]
-            )[0][0]
+            state = dict(zip(network.state, self.buffers(), strict=True))
+            return program(state, [{INPUTS: inputs}])[0][0]
 
     # With one example it would take the batch's size to be fixed.
     examples = torch.from_numpy(np.zeros((2, *source.shape[1:]), network.ops.dtype(source.dtype)))

@@ -14,8 +14,11 @@ def objective_of(experiment: "Experiment", manifest: "Manifest") -> "Objective":
     from crosstrain.objectives.language_model import LanguageModel
     from crosstrain.objectives.regression import Regression
 
+    smoothing = experiment.label_smoothing
     if manifest.objective == "classification":
-        return Classification.of(experiment, manifest)
+        counts = manifest.class_counts.get("train") if experiment.class_weights else None
+        return Classification(len(manifest.classes), smoothing, counts, experiment.target_accuracy)
     if manifest.objective == "regression":
-        return Regression(manifest.targets)
-    return LanguageModel.of(experiment, manifest)
+        return Regression(len(manifest.targets))
+    assert manifest.vocabulary
+    return LanguageModel(manifest.vocabulary.size, manifest.shape[0], smoothing)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -11,8 +10,8 @@ from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import LABELS, OUTPUTS, Fields, Input
 from crosstrain.graph.operations import BATCH, Shape
 from crosstrain.objectives.metrics import SHARES, Metric
-from crosstrain.results.records import Evaluation, Manifest, Mistake, Scores
-from crosstrain.study.experiments import Experiment
+from crosstrain.objectives.objective import Objective
+from crosstrain.results.records import Evaluation, Mistake, Scores
 
 # With more classes than this a matrix cannot be read, so its largest cells are listed instead.
 WIDEST_MATRIX = 30
@@ -60,25 +59,16 @@ def log_probabilities(logits: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Classification:
+class Classification(Objective):
     outputs: int
     smoothing: float = 0.0
     class_counts: tuple[int, ...] | None = None
-    """The training split's, where the classes are to weigh the same."""
+    """The training split's counts, where the classes are to weigh the same."""
     target: float | None = None
     metrics: tuple[Metric, ...] = SHARES[:1]
     reported: tuple[Metric, ...] = SHARES
     evaluation_type: type[Evaluation] = ClassEvaluation
-    takes_logits: bool = True
-    tokens_per_sample: None = None
     judged_columns: int = 5
-
-    @classmethod
-    def of(cls, experiment: Experiment, manifest: Manifest) -> Self:
-        counts = manifest.class_counts.get("train") if experiment.class_weights else None
-        return cls(
-            len(manifest.classes), experiment.label_smoothing, counts, experiment.target_accuracy
-        )
 
     def misfit(self, shape: Shape) -> str | None:
         advice = "end it with `dense: {units: classes}`"
@@ -101,9 +91,8 @@ class Classification:
         labels = builder.declare(Input(LABELS, (BATCH,), "int", "target"))
         weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
         losses = builder.cross_entropy(outputs[OUTPUTS], labels, smoothing=self.smoothing)
-        right = builder.cast(
-            builder.equal(builder.argmax(outputs[OUTPUTS], axis=1), labels), dtype="float"
-        )
+        predicted = builder.argmax(outputs[OUTPUTS], axis=1)
+        right = builder.cast(builder.equal(predicted, labels), dtype="float")
         loss = builder.sum(builder.multiply(losses, weights), axes=(0,))
         return loss, [builder.sum(right, axes=(0,))]
 

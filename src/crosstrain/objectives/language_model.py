@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from crosstrain.graph.operations import BATCH, Shape
 from crosstrain.models.draws import generator
 from crosstrain.objectives.classification import log_probabilities
 from crosstrain.objectives.metrics import PERPLEXITY, SHARES, Metric
-from crosstrain.results.records import Evaluation, Manifest, Mistake, Scores
-from crosstrain.study.experiments import Experiment
+from crosstrain.objectives.objective import Objective
+from crosstrain.results.records import Evaluation, Scores
 
 SAMPLE_TEMPERATURE = 0.8
 _ACCURACY = replace(SHARES[0], title="next-token accuracy", heading="accuracy")
@@ -31,21 +30,13 @@ class TokenEvaluation(Evaluation):
 
 
 @dataclass(frozen=True)
-class LanguageModel:
+class LanguageModel(Objective):
     outputs: int
     tokens_per_sample: int
     smoothing: float = 0.0
     metrics: tuple[Metric, ...] = (PERPLEXITY, _ACCURACY)
     reported: tuple[Metric, ...] = metrics
-    target: None = None
     evaluation_type: type[Evaluation] = TokenEvaluation
-    takes_logits: bool = True
-    judged_columns: int = 3
-
-    @classmethod
-    def of(cls, experiment: Experiment, manifest: Manifest) -> Self:
-        assert manifest.vocabulary
-        return cls(manifest.vocabulary.size, manifest.shape[0], experiment.label_smoothing)
 
     def misfit(self, shape: Shape) -> str | None:
         # A vocabulary is often padded to a round size.
@@ -57,9 +48,6 @@ class LanguageModel:
             "`dense: {units: classes}`"
         )
 
-    def targets(self, fields: Fields, total: int) -> Fields:
-        return {LABELS: fields[LABELS], "weights": np.full(len(fields[LABELS]), 1 / total)}
-
     def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:
         labels = builder.declare(Input(LABELS, (BATCH, self.tokens_per_sample), "int", "target"))
         weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
@@ -70,9 +58,8 @@ class LanguageModel:
 
         plain = losses(0.0)
         weighted = builder.multiply(losses(self.smoothing) if self.smoothing else plain, weights)
-        right = builder.cast(
-            builder.equal(builder.argmax(outputs[OUTPUTS], axis=2), labels), dtype="float"
-        )
+        predicted = builder.argmax(outputs[OUTPUTS], axis=2)
+        right = builder.cast(builder.equal(predicted, labels), dtype="float")
         sums = (builder.sum(x, axes=(0,)) for x in (plain, builder.mean(right, axes=(1,))))
         return builder.sum(weighted, axes=(0,)), list(sums)
 
@@ -84,9 +71,8 @@ class LanguageModel:
         at = np.arange(self.tokens_per_sample)
         pairs = zip(outputs[OUTPUTS], fields[LABELS], strict=True)
         losses = [-log_probabilities(logits)[at, wanted].mean() for logits, wanted in pairs]
-        return np.column_stack(
-            [losses, losses, (outputs[OUTPUTS].argmax(2) == fields[LABELS]).mean(1)]
-        )
+        right = outputs[OUTPUTS].argmax(2) == fields[LABELS]
+        return np.column_stack([losses, losses, right.mean(1)])
 
     def scores(self, judged: np.ndarray, labels: np.ndarray) -> TokenScores:
         loss, _, accuracy = judged.mean(0).tolist()
@@ -96,9 +82,6 @@ class LanguageModel:
     def predictions(self, judged: np.ndarray) -> np.ndarray:
         """Each window's loss stands for its many answers."""
         return judged[:, 0].astype(np.float32)
-
-    def mistakes(self, judged: np.ndarray, labels: np.ndarray, count: int) -> tuple[Mistake, ...]:
-        return ()
 
     def continuation(
         self,

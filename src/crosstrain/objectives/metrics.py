@@ -16,12 +16,12 @@ class Metric:
     is_share: bool = False
     """A share of the examples is shown in percent, and a difference between two in points."""
     comparative: str = "better"
-    """It completes the sentence "A is ... than B"."""
+    """The word that completes the sentence "A is ... than B"."""
     heading: str = ""
     """`crosstrain evaluate` prints this in place of the title."""
     of_mean: Callable[[float], float] = float
     with_loss: bool = False
-    """Its field quotes the loss too, so the report shows that beside it."""
+    """Whether the report shows the loss beside the metric, as its literature does."""
 
     @property
     def sign(self) -> int:

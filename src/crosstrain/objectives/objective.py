@@ -6,51 +6,40 @@ from typing import Protocol
 import numpy as np
 
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import Fields
+from crosstrain.graph.graph import LABELS, Fields
 from crosstrain.graph.operations import Shape
 from crosstrain.objectives.metrics import Metric
 from crosstrain.results.records import Evaluation, Mistake, Scores
 
 
 class Objective(Protocol):
-    @property
-    def metrics(self) -> tuple[Metric, ...]:
-        """Those that each step and each epoch record. The first leads the report."""
+    metrics: tuple[Metric, ...]
+    """The metrics that each step and each epoch record. The first leads the report."""
+    reported: tuple[Metric, ...]
+    """What `scores` gives: `metrics`, then any that only a whole split can give."""
+    evaluation_type: type[Evaluation]
+    """The type that evaluation.json is read as, which checks the objective's own fields."""
+    outputs: int
+    """How many values the model must give for each example, or for each token."""
+    target: float | None = None
+    """The report times how long the first metric takes to reach this."""
+    takes_logits: bool = True
+    tokens_per_sample: int | None = None
+    """Set where speed is quoted in tokens."""
 
     @property
-    def reported(self) -> tuple[Metric, ...]:
-        """`scores` gives these: `metrics`, then any that only a whole split can give."""
-
-    @property
-    def target(self) -> float | None:
-        """The report times how long the first metric takes to reach this."""
-
-    @property
-    def evaluation_type(self) -> type[Evaluation]:
-        """evaluation.json is read as this type, which checks the objective's own fields."""
-
-    @property
-    def outputs(self) -> int:
-        """How many values the model must give for each example, or for each token."""
-
-    @property
-    def takes_logits(self) -> bool: ...
-
-    @property
-    def tokens_per_sample(self) -> int | None:
-        """It is set where speed is quoted in tokens."""
-
-    @property
-    def judged_columns(self) -> int: ...
+    def judged_columns(self) -> int:
+        return 1 + len(self.metrics)
 
     def misfit(self, shape: Shape) -> str | None:
         """If a model's output for one example cannot have this shape, say what the dataset has."""
 
     def targets(self, fields: Fields, total: int) -> Fields:
         """The inputs of the loss, for some of a batch of `total` examples."""
+        return {LABELS: fields[LABELS], "weights": np.full(len(fields[LABELS]), 1 / total)}
 
     def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:
-        """These examples' part of the batch's loss, and each metric's sum over them."""
+        """Add a share's part of the batch's loss, and each metric's sum over its examples."""
 
     def build_served(self, builder: Builder, outputs: str) -> dict[str, str]:
         """What an exported model returns, starting with the outputs themselves."""
@@ -65,3 +54,4 @@ class Objective(Protocol):
 
     def mistakes(self, judged: np.ndarray, labels: np.ndarray, count: int) -> tuple[Mistake, ...]:
         """The examples that most deserve a look."""
+        return ()

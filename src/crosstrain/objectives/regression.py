@@ -9,7 +9,8 @@ from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import LABELS, OUTPUTS, Fields, Input
 from crosstrain.graph.operations import BATCH, Shape
 from crosstrain.objectives.metrics import MAE, RMSE, Metric
-from crosstrain.results.records import Evaluation, Mistake, Scores
+from crosstrain.objectives.objective import Objective
+from crosstrain.results.records import Evaluation, Scores
 from crosstrain.wording import counted
 
 POINTS_KEPT = 400
@@ -28,18 +29,12 @@ class ErrorEvaluation(Evaluation):
 
 
 @dataclass(frozen=True)
-class Regression:
-    names: tuple[str, ...]
+class Regression(Objective):
+    outputs: int
     metrics: tuple[Metric, ...] = (RMSE, MAE)
     reported: tuple[Metric, ...] = metrics
-    target: None = None
     evaluation_type: type[Evaluation] = ErrorEvaluation
     takes_logits: bool = False
-    tokens_per_sample: None = None
-
-    @property
-    def outputs(self) -> int:
-        return len(self.names)
 
     @property
     def judged_columns(self) -> int:
@@ -50,15 +45,11 @@ class Regression:
         advice = "end it with `dense: {units: classes}`"
         return None if fits else f"{counted(self.outputs, 'target')}; {advice}"
 
-    def targets(self, fields: Fields, total: int) -> Fields:
-        return {LABELS: fields[LABELS], "weights": np.full(len(fields[LABELS]), 1 / total)}
-
     def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:
         labels = builder.declare(Input(LABELS, (BATCH, self.outputs), "float", "target"))
         weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
-        errors = builder.subtract(
-            self.build_served(builder, outputs[OUTPUTS])["predictions"], labels
-        )
+        predicted = self.build_served(builder, outputs[OUTPUTS])["predictions"]
+        errors = builder.subtract(predicted, labels)
         squared = builder.mean(builder.multiply(errors, errors), axes=(1,))
         absolute = builder.mean(builder.abs(errors), axes=(1,))
         loss = builder.sum(builder.multiply(squared, weights), axes=(0,))
@@ -90,6 +81,3 @@ class Regression:
 
     def predictions(self, judged: np.ndarray) -> np.ndarray:
         return judged[:, 3:].astype(np.float32)
-
-    def mistakes(self, judged: np.ndarray, labels: np.ndarray, count: int) -> tuple[Mistake, ...]:
-        return ()

@@ -41,9 +41,9 @@ class ContenderJob(WorkerJob):
     address: Path = Path()
     """The socket at which the timing job asks for turns."""
     is_original: bool = False
-    """It runs an imported model's own code, in a plain loop."""
+    """Run an imported model's own code, in a plain loop."""
     is_stock_twin: bool = False
-    """It is a `tuned` experiment under `stock`, which no experiment of the study trains."""
+    """A `tuned` experiment under `stock`, which no experiment of the study trains."""
 
     def compute(self, worker: WorkerSpec, rank: int) -> None:
         """Each line from the job names a method and its arguments, and gets one line in answer."""

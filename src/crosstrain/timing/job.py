@@ -21,7 +21,7 @@ class TimingJob(SharedJob):
     stage = "timing"
     members: tuple[ContenderJob, ...]
     contrasts: tuple[dict[str, float], ...]
-    """Each weighs contenders by their keys, and its interval must become precise."""
+    """Weights for contenders, by key. Each contrast's interval must become precise."""
     options: TimingOptions
     budget_share: float
     """A study whose contenders need several machines divides its budget among their jobs."""

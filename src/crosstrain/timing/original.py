@@ -49,11 +49,10 @@ class OriginalNetwork:
         self._predict = self._loop.predictor(partial(self._forward, evaluated, False, state))
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
-        types = {name: each for p in self._trained for name, each in p.graph.inputs.items()}
+        dtype = self._after.ops.dtype
+        types = {name: dtype(x.dtype) for p in self._trained for name, x in p.graph.inputs.items()}
         arrays = {
-            name: self._backend.put(
-                value.astype(self._after.ops.dtype(types[name].dtype), copy=False)
-            )
+            name: self._backend.put(value.astype(types[name], copy=False))
             for name, value in batch.fields.items()
             if name in types
         }

@@ -28,7 +28,7 @@ class Contender(Protocol):
 
 @dataclass(frozen=True)
 class Entry:
-    """It is what a contender's trial launch showed."""
+    """What a contender's trial launch showed."""
 
     step_s: float
     memory_mb: float = 0.0
@@ -54,7 +54,7 @@ class Rounds:
     contrasts: Sequence[Contrast]
     options: TimingOptions
     launch: Callable[[int, Sequence[str]], AbstractContextManager[Mapping[str, Contender]]]
-    """It starts these contenders anew, for the launch of that number, and warms them up."""
+    """Start these contenders anew, for the launch of that number, and warm them up."""
     memory_mb: float = math.inf
     device_memory_mb: float = math.inf
     clock: Callable[[], float] = time.perf_counter
@@ -71,8 +71,8 @@ class Rounds:
         width = math.inf
         while self.launches < 2 or not self._is_enough(width):
             rounds = self._rounds_in_next_launch()
-            for keys in self._sittings():
-                self._sit(keys, rounds)
+            for keys in self._groups_in_memory():
+                self._take_turns(keys, rounds)
             self.launches += 1
             width = widest(self.contrasts, {key: log_speeds(t) for key, t in self.turns.items()})
             reached = f", ±{width:.1%}" if self.launches > 1 else ""
@@ -97,21 +97,21 @@ class Rounds:
         room = min(budget / (FEWEST_LAUNCHES + 1), budget - self.spent_s)
         return max(1, round(min(wanted, room / self._round_s)))
 
-    def _sittings(self) -> Iterator[list[str]]:
+    def _groups_in_memory(self) -> Iterator[list[str]]:
         """Cut the contenders, in random order, into runs that fit in memory together."""
-        sitting: list[str] = []
+        group: list[str] = []
         for key in self._shuffled(list(self.entries)):
-            entries = [self.entries[each] for each in (*sitting, key)]
-            if sitting and (
+            entries = [self.entries[each] for each in (*group, key)]
+            if group and (
                 sum(each.memory_mb for each in entries) > self.memory_mb
                 or sum(each.device_memory_mb for each in entries) > self.device_memory_mb
             ):
-                yield sitting
-                sitting, self.together = [], False
-            sitting.append(key)
-        yield sitting
+                yield group
+                group, self.together = [], False
+            group.append(key)
+        yield group
 
-    def _sit(self, keys: Sequence[str], rounds: int) -> None:
+    def _take_turns(self, keys: Sequence[str], rounds: int) -> None:
         plan: list[tuple[Work, int]] = [("training", number) for number in range(rounds)]
         # Predictions are no part of the stopping rule, so a fixed few launches measure them.
         if self.launches < FEWEST_LAUNCHES:

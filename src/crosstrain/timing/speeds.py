@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from crosstrain.results.timing import Turn, Work
 
 LogSpeeds = Mapping[int, float]
-"""It holds each launch's mean logarithm of samples a second."""
+"""Each launch's mean logarithm of samples a second."""
 Contrast = Mapping[str, float]
-"""It weighs contenders' logarithms: 1 and -1 for a ratio, or shares of 1 for a geometric mean."""
+"""Weights for log speeds: 1 and -1 for a ratio, or shares of 1 for a geometric mean."""
 
 
 def log_speeds(turns: Iterable[Turn], work: Work = "training") -> dict[int, float]:

@@ -36,7 +36,7 @@ class Workload(Record):
 
 
 class StressJob(WorkerJob):
-    """Its own experiment is the one whose bytes a rerun must repeat."""
+    """The job's own experiment is the one whose bytes a rerun must repeat."""
 
     stage = "stress"
     workloads: tuple[Workload, ...] = ()
@@ -45,9 +45,8 @@ class StressJob(WorkerJob):
 
     def compute(self, worker: WorkerSpec, rank: int) -> None:
         name, placement = self.framework.backend, worker.placement
-        own = Training(
-            name, Workload(config=self.config, data=self.data, graph=self.graph), placement
-        )
+        workload = Workload(config=self.config, data=self.data, graph=self.graph)
+        own = Training(name, workload, placement)
         own.losses()
         weights = own.network.read_state().weights.values()
         digest = hashlib.sha256(b"".join(each.tobytes() for each in weights)).hexdigest()
@@ -58,18 +57,17 @@ class StressJob(WorkerJob):
         rate = _product_rate(own.backend) if self.workloads else 0.0
         loads = [Training(name, each, placement) for each in self.workloads] if self.load_s else []
         speeds = tuple(_under_load(loads, self.load_s)) if loads else ()
-        Readings(digest=digest, losses=losses, product_gflop_per_s=rate, speeds=speeds).write(
-            self.output
-        )
+        readings = Readings(digest=digest, losses=losses, product_gflop_per_s=rate, speeds=speeds)
+        readings.write(self.output)
 
 
 class Readings(Stored):
     digest: str
     losses: dict[str, tuple[float, ...]]
-    """It holds each workload's first steps on a small batch, for which answers are stored."""
+    """Each workload's first steps on a small batch, for which answers are stored."""
     product_gflop_per_s: float
     speeds: tuple[float, ...]
-    """Each is the geometric mean of the workloads' samples a second, from first to last."""
+    """Geometric means of the workloads' samples a second, from first to last."""
 
 
 class Training:
@@ -82,9 +80,8 @@ class Training:
         **changes: Any,
     ) -> None:
         config, graph = workload.config, Graph.read(workload.graph)
-        self.spec = replace(
-            network_spec(config, read_manifest(workload.data), graph, placement), **changes
-        )
+        spec = network_spec(config, read_manifest(workload.data), graph, placement)
+        self.spec = replace(spec, **changes)
         self.backend = start_backend(backend, self.spec, ProcessGroup())
         self.network: Network = build_network(self.backend, self.spec)
         self.network.write_state(State(starting_weights(config, graph, 0)))

@@ -38,7 +38,7 @@ _PROFILED_TURNS = 3
 
 
 class Worker:
-    """It is one launch of a contender, with all of its ranks. They are stopped between turns."""
+    """One launch of a contender, with all of its ranks, which are stopped between turns."""
 
     def __init__(self, job: ContenderJob, placement: Placement, stack: ExitStack) -> None:
         self._job, self._stack = job, stack
@@ -163,11 +163,10 @@ def _try_out(job: ContenderJob, placement: Placement) -> tuple[Entry, Timed]:
         usage = worker.ask("usage")
         steps = entry.steps * _PROFILED_TURNS if entry.lead_in else 1
         shares = worker.ask("profile", steps, str(worker.scratch))
-    on_gpu = usage["device_memory_mb"] * _HEADROOM + _CONTEXT_MB
+    on_gpu = usage["placement"]["device"] == "gpu"
+    device_memory = usage["device_memory_mb"] * _HEADROOM + _CONTEXT_MB if on_gpu else 0
     memory = usage["memory_mb"] * _HEADROOM * worker_count(job)
-    return Entry(
-        entry.step_s, memory, on_gpu if usage["placement"]["device"] == "gpu" else 0
-    ), Timed(
+    return Entry(entry.step_s, memory, device_memory), Timed(
         key=job.key,
         experiment=job.config.name,
         framework=name_of(job),

@@ -99,10 +99,14 @@ def example_order(count: int, seed: int, epoch: int | None) -> np.ndarray:
 def batches_ahead(
     batch_at: Callable[[int], Batch], steps: Iterable[int], spec: NetworkSpec
 ) -> Generator[Batch, None, None]:
-    """Waking the input thread costs more than a small batch does, so it is given several."""
+    """Make batches in the background: in one thread on a CPU, whose cores the step needs.
+
+    Waking that thread costs more than a small batch does, so it is given several.
+    """
+    if spec.device == "gpu":
+        return ahead(batch_at, steps, spec.threads)
     is_small = spec.share_size * math.prod(spec.graph.in_shape) <= _SMALL_BATCH_VALUES
-    at_once = _SMALL_BATCHES_AT_ONCE if is_small and spec.device == "cpu" else 1
-    return ahead(batch_at, steps, spec.input_threads, at_once)
+    return ahead(batch_at, steps, at_once=_SMALL_BATCHES_AT_ONCE if is_small else 1)
 
 
 def ahead(

@@ -49,7 +49,7 @@ class LossScale(Record):
 
 
 class Origin(Record):
-    """It says what a checkpoint was trained on, and by what."""
+    """What a checkpoint was trained on, and by what."""
 
     config: ExperimentConfig = Field(alias="setup")
     dataset: Manifest
@@ -60,7 +60,7 @@ class Origin(Record):
     numerics: int = 1
     software: Software = Software(code="unrecorded", lock="unrecorded")
     graph: str | None = None
-    """It is an imported model's, which cannot be built again from the study alone."""
+    """An imported model's graph, which cannot be built again from the study alone."""
 
     @field_serializer("config")
     def _as_written(self, config: ExperimentConfig) -> dict[str, Any]:
@@ -69,27 +69,23 @@ class Origin(Record):
     def is_timed_like(self, other: "Origin") -> bool:
         def conditions(origin: Origin) -> tuple[object, ...]:
             machine, experiment = origin.machine, origin.config.experiment
-            how = (
-                experiment.execution.preset,
-                experiment.precision,
-                experiment.distribute.launcher,
-            )
+            how = (origin.framework.name, experiment.execution.preset, experiment.precision)
             where = (machine.hardware, machine.cpu, machine.gpu, origin.placement)
-            return (origin.framework.name, *how, *where)
+            return (*how, experiment.distribute.launcher, *where)
 
         return conditions(self) == conditions(other)
 
 
 class Position(Record):
     step: int = 0
-    """It counts the steps done."""
+    """The number of steps done."""
     updates: int = 0
-    """They are fewer than the steps if float16 gradients overflowed."""
+    """Fewer than the steps if float16 gradients overflowed."""
     loss_scale: LossScale = LossScale()
 
 
 class JournalPart(Record):
-    """It starts a file beside a checkpoint, with the rows that the checkpoint leaves out."""
+    """The start of a file beside a checkpoint, with the rows that the checkpoint leaves out."""
 
     name: str
     size: int
@@ -102,7 +98,7 @@ class Header(Record):
     usage: Usage
     marks: tuple[Mark, ...]
     epochs: tuple[tuple[Any, ...], ...] = ()
-    """It holds each row's cells."""
+    """The cells of each `EpochRow`."""
     tally: Tally | None = None
     journal: JournalPart | None = None
 

@@ -29,7 +29,7 @@ class FrozenPrefix:
     transform: Transform
     batch_size: int
     conditions: str
-    """It holds all else that decides the features' bits, which seeds and learning rates do not."""
+    """All else that decides the features' bits, which seeds and learning rates do not."""
 
     @property
     def l2_loss(self) -> float:

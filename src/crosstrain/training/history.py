@@ -23,7 +23,7 @@ class StepRow(NamedTuple):
     loss: float
     l2_loss: float
     metrics: tuple[float, ...]
-    """They are means, as everywhere in a history. Only its files have them after `of_mean`."""
+    """Means, as everywhere in a history. Only its files have them after `of_mean`."""
     lr: float
     samples: int
     seconds: float
@@ -43,7 +43,7 @@ class EpochRow(NamedTuple):
     epoch: int
     step: int
     train: tuple[float, ...]
-    """It holds the loss and each metric, as in `val`."""
+    """The loss and each metric, as in `val`."""
     scored_on: str
     val: tuple[float, ...]
     samples_per_s: float | None
@@ -63,7 +63,7 @@ class EpochRow(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """It sums over the latest epoch's steps, so that its row needs none of the earlier rows."""
+    """Sums over the latest epoch's steps, so that its row needs none of the earlier rows."""
 
     epoch: int = 0
     step: int = 0
@@ -73,7 +73,7 @@ class Tally(NamedTuple):
     timed_samples: float = 0.0
     timed_seconds: float = 0.0
     sums: tuple[float, ...] = ()
-    """It sums the loss and each metric."""
+    """The loss's sum, and then each metric's."""
 
     def after(self, row: StepRow) -> "Tally":
         own = self if row.epoch == self.epoch else Tally()

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from crosstrain import events
 from crosstrain.backends.api import Batch, Network, NetworkSpec, StepResult, Update
@@ -33,7 +33,7 @@ class Stopped(TransientError):
 
 
 class Control(Protocol):
-    """A loop asks this of the run round it."""
+    """What a loop asks of the run round it."""
 
     asked_to_stop: bool
 
@@ -71,9 +71,8 @@ def train(
         for step in steps:
             control.before_step(step)
             batch = train_state.wait_for(step, batches.__next__)
-            train_state.launch(
-                step, network.train(batch, train_state.update(step, control.asked_to_stop))
-            )
+            update = train_state.update(step, control.asked_to_stop)
+            train_state.launch(step, network.train(batch, update))
             done, saves = step + 1, control.is_checkpoint(step + 1)
             train_state.settle(0 if saves or train_state.must_settle(done) else lag)
             if train_state.stopping:
@@ -101,14 +100,8 @@ def warmup_steps(schedule: Schedule, first: int) -> set[int]:
     return steps
 
 
-class _Launched(NamedTuple):
-    result: Callable[[], StepResult]
-    lr: float
-    input_wait_s: float
-
-
 class TrainState:
-    """It keeps a run's position, history and clock as its steps are launched and end."""
+    """A run's position, history and clock, kept as its steps are launched and end."""
 
     def __init__(
         self,
@@ -127,7 +120,7 @@ class TrainState:
         self.stopping = False
         self._warmup = warmup_steps(schedule, position.step)
         self._constant_l2_loss = constant_l2_loss
-        self._launched: deque[_Launched] = deque()
+        self._launched: deque[tuple[Callable[[], StepResult], float, float]] = deque()
         self._uncounted_s = self._waited_s = 0.0
 
     @property
@@ -158,15 +151,15 @@ class TrainState:
 
     def launch(self, step: int, result: Callable[[], StepResult]) -> None:
         rate = self.schedule.rate(self.spec.groups[0].optimizer, step)
-        self._launched.append(_Launched(result, rate, self._waited_s))
+        self._launched.append((result, rate, self._waited_s))
 
     def settle(self, in_flight: int) -> None:
         """Record steps until so many are left, or all of them once one has asked to stop."""
         while len(self._launched) > (0 if self.stopping else in_flight):
-            self._record(self._launched.popleft())
+            self._record(*self._launched.popleft())
 
-    def _record(self, launched: _Launched) -> None:
-        result, step, scale = launched.result(), self.position.step, self.position.loss_scale
+    def _record(self, wait: Callable[[], StepResult], lr: float, input_wait_s: float) -> None:
+        result, step, scale = wait(), self.position.step, self.position.loss_scale
         warming, samples = step in self._warmup, self.schedule.batch_size(step)
         seconds = self._uncounted_s + self.stopwatch.lap("warmup" if warming else "training")
         self._uncounted_s = 0.0
@@ -176,10 +169,10 @@ class TrainState:
             loss=result.loss + self._constant_l2_loss,
             l2_loss=result.l2_loss + self._constant_l2_loss,
             metrics=tuple(total / samples for total in result.metrics),
-            lr=launched.lr,
+            lr=lr,
             samples=samples,
             seconds=seconds,
-            input_wait_s=launched.input_wait_s,
+            input_wait_s=input_wait_s,
             warmup=warming,
         )
         self.history.add_step(row)

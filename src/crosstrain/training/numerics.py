@@ -6,7 +6,6 @@ are made again, and all others stand. tests/release fails on any other change to
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +24,7 @@ from crosstrain.training.transforms import Preprocessing
 
 @dataclass(frozen=True)
 class Trained:
-    """It describes a finished run or a checkpoint, as far as a fault's reach depends on it."""
+    """A finished run or a checkpoint, as far as a fault's reach depends on it."""
 
     numerics: int
     backend: str
@@ -34,7 +33,7 @@ class Trained:
     placement: WorkerPlacement
     steps: int
     graph: str | None = None
-    """An imported model's, as it was trained."""
+    """An imported model's graph, as it was trained."""
     data: Path | None = None
     """The folder of the prepared data."""
     gave_nan: bool = False
@@ -49,15 +48,10 @@ class Trained:
     @property
     def fault(self) -> str | None:
         """Name the corrected fault that touched these steps, if there is one."""
-        later = (each for each in _CORRECTIONS if each.numerics > self.numerics)
-        return next((each.fault for each in later if each.touches(self)), None)
-
-
-@dataclass(frozen=True)
-class _Correction:
-    numerics: int
-    fault: str
-    touches: Callable[[Trained], bool]
+        for numerics, fault, touches in _CORRECTIONS:
+            if numerics > self.numerics and touches(self):
+                return fault
+        return None
 
 
 def _scored_nan(files: RunFiles) -> bool:
@@ -138,12 +132,11 @@ def _learnt_through_integers(run: Trained) -> bool:
     return bool(graph.differentiable_in(through))
 
 
+# The version that corrected each fault, the fault, and whether it touched a run.
 _CORRECTIONS = (
-    _Correction(
-        2, "Paddle skipped batch norm for a batch of one", _normalised_a_single_value_in_paddle
-    ),
-    _Correction(3, "an import's float32 sections ran in 16 bits", _ran_an_import_in_16_bits),
-    _Correction(3, "an import gave NaN where its original may not", _gave_a_needless_nan),
-    _Correction(3, "an id outside an import's table was clamped", _clamped_an_id),
-    _Correction(3, "Paddle passed a gradient back through integers", _learnt_through_integers),
+    (2, "Paddle skipped batch norm for a batch of one", _normalised_a_single_value_in_paddle),
+    (3, "an import's float32 sections ran in 16 bits", _ran_an_import_in_16_bits),
+    (3, "an import gave NaN where its original may not", _gave_a_needless_nan),
+    (3, "an id outside an import's table was clamped", _clamped_an_id),
+    (3, "Paddle passed a gradient back through integers", _learnt_through_integers),
 )

@@ -73,7 +73,7 @@ def train_asynchronously(
 
 @dataclass(frozen=True)
 class EvaluatorQueue:
-    """Its files carry weights, scores and usage between the coordinator and the others."""
+    """Files that carry weights, scores and usage between the coordinator and the others."""
 
     folder: Path
 

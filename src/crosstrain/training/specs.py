@@ -14,7 +14,6 @@ from crosstrain.models.weights import Tensors, initial_value, read_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.layout import ModelFiles
 from crosstrain.results.records import ImportRecord, Manifest, WorkerPlacement
-from crosstrain.study.experiments import Experiment
 from crosstrain.study.schema import ExperimentConfig
 
 
@@ -67,26 +66,22 @@ def _by_decay(group: Group, graph: Graph) -> tuple[Group, ...]:
 def network_spec(
     config: ExperimentConfig, manifest: Manifest, graph: Graph, placement: WorkerPlacement
 ) -> NetworkSpec:
-    execution = config.experiment.execution
+    experiment, execution = config.experiment, config.experiment.execution
+    # From the study, so that parity's one worker checks the rewrites that will train.
+    shares = experiment.micro_batches * experiment.distribute.shares
     return NetworkSpec(
         graph,
-        objective_of(config.experiment, manifest),
+        objective_of(experiment, manifest),
         optimizer_groups(config, graph),
         execution.preset,
-        config.experiment.precision,
+        experiment.precision,
         placement.device,
         placement.threads,
         execution.is_compiled,
         execution.deterministic,
-        config.experiment.micro_batches > 1,
-        _share_size(config.experiment),
+        experiment.micro_batches > 1,
+        -(-experiment.batch_size // shares),
     )
-
-
-def _share_size(experiment: Experiment) -> int:
-    """It comes from the study, so that parity's one worker checks the rewrites that will train."""
-    parts = experiment.micro_batches * experiment.distribute.shares
-    return -(-experiment.batch_size // parts)
 
 
 def given_weights(config: ExperimentConfig, graph: Graph) -> Tensors:

@@ -17,7 +17,7 @@ from crosstrain.study.schema import ExperimentConfig
 
 
 class Storage(NamedTuple):
-    """These few operations make a batch, on the host or on a device."""
+    """The few operations that make a batch, on the host or on a device."""
 
     put: Callable[[np.ndarray], Value]
     take: Callable[[Value, Value, int], Value]

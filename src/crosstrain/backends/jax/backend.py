@@ -30,6 +30,8 @@ _WORKERS = "workers"
 
 
 class Backend(base.Backend):
+    own_versions = {"jax": jax.__version__, "jaxlib": version("jaxlib")}
+
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
         # Parity and the workers' scores need float64. Every array here is given its type.
         jax.config.update("jax_enable_x64", True)
@@ -40,10 +42,6 @@ class Backend(base.Backend):
             capability = getattr(self._device, "compute_capability", None)
             base.check_gpu("JAX", spec, capability and tuple(map(int, capability.split("."))))
         super().__init__(spec, process_group)
-
-    @property
-    def own_versions(self) -> dict[str, str]:
-        return {"jax": jax.__version__, "jaxlib": version("jaxlib")}
 
     def operations(self, spec: NetworkSpec) -> Operations:
         return Operations(spec)

@@ -10,34 +10,20 @@ from jax import lax
 
 from crosstrain.backends import operations
 from crosstrain.backends.api import Value
+from crosstrain.backends.operations import delegating, reduction, with_open_length
 from crosstrain.graph.operations import DType, Pads, Pair, Shape, edges_of
 
 
+@delegating(jnp, "sign exp expm1 log log1p sqrt sin cos tanh maximum where argmax")
+@delegating(lax, "stop_gradient rsqrt erf")
+@delegating(jax.nn, "relu relu6 sigmoid silu gelu hard_swish softmax log_softmax")
 class Operations(operations.Operations):
     """`leaky_relu` keeps its default form, since JAX's has a gradient of 1 at 0."""
 
-    stop_gradient = staticmethod(lax.stop_gradient)
-    sign = staticmethod(jnp.sign)
-    exp = staticmethod(jnp.exp)
-    expm1 = staticmethod(jnp.expm1)
-    log = staticmethod(jnp.log)
-    log1p = staticmethod(jnp.log1p)
-    sqrt = staticmethod(jnp.sqrt)
-    rsqrt = staticmethod(lax.rsqrt)
-    erf = staticmethod(lax.erf)
-    sin = staticmethod(jnp.sin)
-    cos = staticmethod(jnp.cos)
-    tanh = staticmethod(jnp.tanh)
-    maximum = staticmethod(jnp.maximum)
-    where = staticmethod(jnp.where)
-    relu = staticmethod(jax.nn.relu)
-    relu6 = staticmethod(jax.nn.relu6)
-    sigmoid = staticmethod(jax.nn.sigmoid)
-    silu = staticmethod(jax.nn.silu)
-    gelu = staticmethod(jax.nn.gelu)
-    hard_swish = staticmethod(jax.nn.hard_swish)
-    softmax = staticmethod(jax.nn.softmax)
-    log_softmax = staticmethod(jax.nn.log_softmax)
+    sum = reduction(jnp.sum, "keepdims")
+    max = reduction(jnp.max, "keepdims")
+    mean = reduction(jnp.mean, "keepdims")
+    flash_kernel = "cuDNN's flash attention"
 
     @property
     def tuned_kernels(self) -> dict[str, str]:
@@ -62,20 +48,11 @@ class Operations(operations.Operations):
         # JAX's own has a gradient of 1 at 0.
         return x * jnp.sign(x)
 
-    def sum(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return x.sum(axes, keepdims=keep)
-
-    def max(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return x.max(axes, keepdims=keep)
-
-    def argmax(self, x: Value, axis: int) -> Value:
-        return x.argmax(axis)
-
     def one_hot(self, x: Value, depth: int) -> Value:
         return jax.nn.one_hot(x, depth, dtype=self.spec.dtype)
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return x.reshape(operations.with_open_length(shape))
+        return x.reshape(with_open_length(shape))
 
     def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
         return x.transpose(order)
@@ -146,32 +123,17 @@ class Operations(operations.Operations):
         sums, counts = (_pooled(each, 0.0, lax.add, size, strides, pads) for each in (x, inside))
         return sums / counts
 
-    def attention(
-        self,
-        query: Value,
-        key: Value,
-        value: Value,
-        *bias: Value,
-        scale: float,
-        causal: bool = False,
+    def flash_attention(
+        self, query: Value, key: Value, value: Value, scale: float, causal: bool
     ) -> Value:
-        is_wide = query.dtype == jnp.float32
-        if is_wide or not self.fused_attention(*(x.shape for x in (query, key, value, *bias))):
-            return super().attention(query, key, value, *bias, scale=scale, causal=causal)
         turned = (x.swapaxes(1, 2) for x in (query, key, value))
         how = {"scale": scale, "is_causal": causal, "implementation": "cudnn"}
         return jax.nn.dot_product_attention(*turned, **how).swapaxes(1, 2)
-
-    def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
-        return "cuDNN's flash attention" if self._suits_flash_attention(shapes) else None
 
     def bias_add(self, x: Value, bias: Value, axis: int) -> Value:
         # XLA would add up a 16-bit bias's gradient in 16 bits, which loses most of it.
         y = super().bias_add(self.cast(x, "float"), self.cast(bias, "float"), axis)
         return self.cast_like(y, x)
-
-    def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return x.mean(axes, keepdims=keep)
 
 
 def _pooled(x: Value, start: float, join: Any, size: Pair, strides: Pair, pads: Pads) -> Value:

@@ -28,6 +28,8 @@ _LAYOUTS = Layouts("NCHW", "OIHW", "IO")
 
 
 class Backend(base.Backend):
+    own_versions = {"paddle": paddle.__version__}
+
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
         super().__init__(spec, process_group)
         # Named, since the input threads do not inherit the main thread's device.
@@ -49,10 +51,6 @@ class Backend(base.Backend):
                 os.environ.pop(name, None)
             with confining(process_group):
                 paddle.distributed.init_parallel_env()
-
-    @property
-    def own_versions(self) -> dict[str, str]:
-        return {"paddle": paddle.__version__}
 
     def operations(self, spec: NetworkSpec) -> Operations:
         if spec.device == "gpu" and paddle.is_compiled_with_cuda():
@@ -175,9 +173,7 @@ class _AllReduce(paddle.autograd.PyLayer):
     def forward(context: Any, value: Value) -> Value:
         return _summed(value)
 
-    @staticmethod
-    def backward(context: Any, gradient: Value) -> Value:
-        return _summed(gradient)
+    backward = forward
 
 
 def _choose_device(spec: NetworkSpec) -> Any:

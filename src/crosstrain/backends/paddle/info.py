@@ -1,18 +1,10 @@
-"""What Paddle can do, and how its process is set up. This does not import it."""
+"""What Paddle can do, and how its process is set up, known without importing it."""
 
-from crosstrain.backends.info import (
-    KEEP_FREED_MEMORY,
-    NO_CACHED_SCRAPS,
-    SHARED_STEERING,
-    Device,
-    Gpus,
-    KernelOptions,
-    Processor,
-)
+from crosstrain.backends import info
 from crosstrain.study.experiments import Experiment
 
 PACKAGE = "paddlepaddle"
-GPUS = Gpus(oldest=(6, 0), driver=525, newest=(9, 0))
+GPUS = info.Gpus(oldest=(6, 0), driver=525, newest=(9, 0))
 _STEERING = """
     FLAGS_use_mkldnn FLAGS_use_onednn FLAGS_paddle_num_threads FLAGS_inner_op_parallelism
     FLAGS_cpu_deterministic FLAGS_cudnn_deterministic FLAGS_cudnn_exhaustive_search
@@ -22,12 +14,12 @@ _STEERING = """
     FLAGS_use_stride_kernel FLAGS_check_nan_inf FLAGS_allocator_strategy FLAGS_use_system_allocator
     FLAGS_fraction_of_gpu_memory_to_use
 """
-STEERING = SHARED_STEERING.union(_STEERING.split())
+STEERING = info.SHARED_STEERING.union(_STEERING.split())
 
 _AVX512 = {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
 
-def refusal(experiment: Experiment, device: Device | None) -> str | None:
+def refusal(experiment: Experiment, device: info.Device | None) -> str | None:
     if experiment.distribute.strategy == "parameter_server":
         return "distribute.strategy: Paddle's wheel has no parameter server"
     if experiment.execution.xla:
@@ -39,7 +31,7 @@ def refusal(experiment: Experiment, device: Device | None) -> str | None:
     return None
 
 
-def variables(options: KernelOptions, processor: Processor) -> dict[str, str]:
+def variables(options: info.KernelOptions, processor: info.Processor) -> dict[str, str]:
     is_tuned = options.preset == "tuned"
     if options.device == "gpu":
         tf32 = str(int(options.precision == "tf32"))
@@ -52,7 +44,8 @@ def variables(options: KernelOptions, processor: Processor) -> dict[str, str]:
     if not is_tuned:
         # Paddle's own default. Setting it keeps a user's shell from changing the bits.
         return {"OMP_NUM_THREADS": "1"}
-    chosen = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"} | KEEP_FREED_MEMORY | NO_CACHED_SCRAPS
+    chosen = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    chosen |= info.KEEP_FREED_MEMORY | info.NO_CACHED_SCRAPS
     if processor.vendor == "AuthenticAMD" and {"avx2", "fma"} <= processor.flags:
         # The MKL inside Paddle takes a slow path on AMD unless it is told the instruction set.
         chosen["MKL_DEBUG_CPU_TYPE"] = "7" if processor.flags >= _AVX512 else "5"

@@ -11,12 +11,15 @@ from paddle.nn import functional
 
 from crosstrain.backends import operations
 from crosstrain.backends.api import Value
+from crosstrain.backends.operations import delegating, reduction, with_open_length
 from crosstrain.graph.operations import DType, Pads, Pair, Shape
 
 LARGEST_EPSILON = 1e-3
 """The kernels of norms refuse a larger one."""
 
 
+@delegating(paddle, "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh maximum where argmax")
+@delegating(functional, "relu relu6 sigmoid silu gelu softmax")
 class Operations(operations.Operations):
     """Two composites keep their default forms on purpose.
 
@@ -24,27 +27,11 @@ class Operations(operations.Operations):
     of 1 at 0.
     """
 
-    abs = staticmethod(paddle.abs)
-    sign = staticmethod(paddle.sign)
-    exp = staticmethod(paddle.exp)
-    expm1 = staticmethod(paddle.expm1)
-    log = staticmethod(paddle.log)
-    log1p = staticmethod(paddle.log1p)
-    sqrt = staticmethod(paddle.sqrt)
-    rsqrt = staticmethod(paddle.rsqrt)
-    erf = staticmethod(paddle.erf)
-    sin = staticmethod(paddle.sin)
-    cos = staticmethod(paddle.cos)
-    tanh = staticmethod(paddle.tanh)
-    maximum = staticmethod(paddle.maximum)
-    where = staticmethod(paddle.where)
-    relu = staticmethod(functional.relu)
-    relu6 = staticmethod(functional.relu6)
-    sigmoid = staticmethod(functional.sigmoid)
-    silu = staticmethod(functional.silu)
-    gelu = staticmethod(functional.gelu)
+    sum = reduction(paddle.sum, "keepdim")
+    max = reduction(paddle.amax, "keepdim")
+    mean = reduction(paddle.mean, "keepdim")
     hard_swish = staticmethod(functional.hardswish)
-    softmax = staticmethod(functional.softmax)
+    flash_kernel = "scaled_dot_product_attention"
 
     def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
         return paddle.to_tensor(np.asarray(value, self.dtype(dtype)))
@@ -59,20 +46,11 @@ class Operations(operations.Operations):
     def stop_gradient(self, x: Value) -> Value:
         return x.detach()
 
-    def sum(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return x.sum(axes, keepdim=keep)
-
-    def max(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return x.amax(axes, keepdim=keep)
-
-    def argmax(self, x: Value, axis: int) -> Value:
-        return x.argmax(axis)
-
     def one_hot(self, x: Value, depth: int) -> Value:
         return functional.one_hot(x, depth).astype(self.spec.dtype)
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return x.reshape(operations.with_open_length(shape))
+        return x.reshape(with_open_length(shape))
 
     def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
         return x.transpose(order)
@@ -134,33 +112,18 @@ class Operations(operations.Operations):
             return super().global_avg_pool(x, layout)
         return functional.adaptive_avg_pool2d(x, 1).flatten(1)
 
-    def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return x.mean(axes, keepdim=keep)
-
     def sum_of_squares(self, x: Value) -> Value:
         flat = x.reshape([-1])
         return paddle.matmul(flat, flat)
 
-    def attention(
-        self,
-        query: Value,
-        key: Value,
-        value: Value,
-        *bias: Value,
-        scale: float,
-        causal: bool = False,
+    def flash_attention(
+        self, query: Value, key: Value, value: Value, scale: float, causal: bool
     ) -> Value:
-        is_wide = query.dtype == paddle.float32
-        if is_wide or not self.fused_attention(*(x.shape for x in (query, key, value, *bias))):
-            return super().attention(query, key, value, *bias, scale=scale, causal=causal)
         # The kernel has the usual scale built in.
         scaled = query * (scale * math.sqrt(query.shape[-1]))
         turned = (x.transpose([0, 2, 1, 3]) for x in (scaled, key, value))
         y = functional.scaled_dot_product_attention(*turned, is_causal=causal)
         return y.transpose([0, 2, 1, 3])
-
-    def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
-        return "scaled_dot_product_attention" if self._suits_flash_attention(shapes) else None
 
     def linear(self, x: Value, weight: Value, *bias: Value, weight_layout: str) -> Value:
         return functional.linear(x, weight, *bias)

@@ -46,5 +46,5 @@ def _filled(x: Value, axis: int, value: float) -> Value:
 
 
 def _affine(x: Value, scale: Value, shift: Value) -> Value:
-    """It works along the last axis. A broadcast's gradient would take three times as long."""
+    """Scale and shift the last axis. A broadcast's gradient would take three times as long."""
     return _C_ops.affine_channel(x, *learning_alike(scale, shift), "NHWC")

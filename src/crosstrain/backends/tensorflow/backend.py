@@ -26,6 +26,8 @@ _LAYOUTS = Layouts("NHWC", "HWIO", "IO")
 
 
 class Backend(base.Backend):
+    own_versions = {"tensorflow": tf.__version__, "keras": version("keras")}
+
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
         super().__init__(spec, process_group)
         _choose_device(spec)
@@ -35,7 +37,8 @@ class Backend(base.Backend):
             tf.config.experimental.enable_op_determinism()
         if process_group.world_size > 1:
             # Each process has one device and variables of its own, which equal updates keep equal.
-            resolver = cluster_resolver(spec, process_group)
+            cluster = tf.train.ClusterSpec({"worker": list(process_group.addresses)})
+            resolver = cluster_resolver(spec, cluster, "worker", process_group.rank)
             with confining(process_group):
                 self._strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
 
@@ -43,10 +46,6 @@ class Backend(base.Backend):
         is_split = self.preferences(spec).shards > 1
         tf.config.threading.set_intra_op_parallelism_threads(1 if is_split else spec.threads)
         tf.config.threading.set_inter_op_parallelism_threads(spec.threads)
-
-    @property
-    def own_versions(self) -> dict[str, str]:
-        return {"tensorflow": tf.__version__, "keras": version("keras")}
 
     def operations(self, spec: NetworkSpec) -> Operations:
         # It is on by default, which would make float32 on a recent GPU something else.
@@ -193,9 +192,8 @@ class Backend(base.Backend):
         from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
         spaces = (XSpace.FromString(file.read_bytes()) for file in folder.rglob("*.xplane.pb"))
-        for plane in (
-            p for each in spaces for p in each.planes if ("GPU" in p.name) == self.on_gpu
-        ):
+        planes = (p for each in spaces for p in each.planes if ("GPU" in p.name) == self.on_gpu)
+        for plane in planes:
             compiled = {key for key, each in plane.stat_metadata.items() if each.name == "hlo_op"}
             for line in plane.lines:
                 for each in line.events:
@@ -208,14 +206,11 @@ class Backend(base.Backend):
                         yield base.Span(kind or about.name, line.id, start, each.duration_ps / 1e12)
 
 
-def cluster_resolver(spec: NetworkSpec, process_group: ProcessGroup) -> Any:
+def cluster_resolver(spec: NetworkSpec, cluster: Any, job: str, index: int) -> Any:
+    # Unless it is told of a GPU, a strategy takes the CPU.
+    gpus = {"GPU": int(spec.device == "gpu")}
     return tf.distribute.cluster_resolver.SimpleClusterResolver(
-        tf.train.ClusterSpec({"worker": list(process_group.addresses)}),
-        task_type="worker",
-        task_id=process_group.rank,
-        # Unless it is told of a GPU, a strategy takes the CPU.
-        num_accelerators={"GPU": int(spec.device == "gpu")},
-        rpc_layer="grpc",
+        cluster, task_type=job, task_id=index, num_accelerators=gpus, rpc_layer="grpc"
     )
 
 

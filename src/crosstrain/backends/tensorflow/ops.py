@@ -9,32 +9,17 @@ import tensorflow as tf
 
 from crosstrain.backends import operations
 from crosstrain.backends.api import Value
-from crosstrain.backends.operations import Shares
+from crosstrain.backends.operations import Shares, delegating, reduction, with_open_length
 from crosstrain.graph.operations import DType, Pads, Pair, Shape, edges_of, same_pads
 
 
+@delegating(tf.math, "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh maximum sigmoid")
+@delegating(tf, "stop_gradient where argmax matmul")
+@delegating(tf.nn, "relu relu6 silu softmax log_softmax")
 class Operations(operations.Operations):
-    stop_gradient = staticmethod(tf.stop_gradient)
-    abs = staticmethod(tf.abs)
-    sign = staticmethod(tf.sign)
-    exp = staticmethod(tf.exp)
-    expm1 = staticmethod(tf.math.expm1)
-    log = staticmethod(tf.math.log)
-    log1p = staticmethod(tf.math.log1p)
-    sqrt = staticmethod(tf.sqrt)
-    rsqrt = staticmethod(tf.math.rsqrt)
-    erf = staticmethod(tf.math.erf)
-    sin = staticmethod(tf.sin)
-    cos = staticmethod(tf.cos)
-    tanh = staticmethod(tf.tanh)
-    maximum = staticmethod(tf.maximum)
-    where = staticmethod(tf.where)
-    matmul = staticmethod(tf.matmul)
-    relu = staticmethod(tf.nn.relu)
-    relu6 = staticmethod(tf.nn.relu6)
-    sigmoid = staticmethod(tf.sigmoid)
-    softmax = staticmethod(tf.nn.softmax)
-    log_softmax = staticmethod(tf.nn.log_softmax)
+    sum = reduction(tf.reduce_sum, "keepdims")
+    max = reduction(tf.reduce_max, "keepdims")
+    mean = reduction(tf.reduce_mean, "keepdims")
 
     @property
     def tuned_kernels(self) -> dict[str, str]:
@@ -50,20 +35,11 @@ class Operations(operations.Operations):
     def cast_like(self, x: Value, other: Value) -> Value:
         return tf.cast(x, other.dtype)
 
-    def sum(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return tf.reduce_sum(x, axes, keep)
-
-    def max(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return tf.reduce_max(x, axes, keep)
-
-    def argmax(self, x: Value, axis: int) -> Value:
-        return tf.argmax(x, axis)
-
     def one_hot(self, x: Value, depth: int) -> Value:
         return tf.one_hot(x, depth, dtype=self.spec.dtype)
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return tf.reshape(x, tf.constant(operations.with_open_length(shape), tf.int64))
+        return tf.reshape(x, tf.constant(with_open_length(shape), tf.int64))
 
     def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
         return tf.transpose(x, order)
@@ -162,9 +138,6 @@ class Operations(operations.Operations):
     def leaky_relu(self, x: Value, slope: float) -> Value:
         return tf.nn.leaky_relu(x, slope)
 
-    def silu(self, x: Value) -> Value:
-        return tf.nn.silu(x)
-
     def gelu(self, x: Value, approximate: bool) -> Value:
         if "gelu" not in self.tuned_kernels:
             return super().gelu(x, approximate)
@@ -177,9 +150,6 @@ class Operations(operations.Operations):
 
     def straight_through(self, x: Value, factor: Value) -> Value:
         return _with_gradient(lambda x: x * factor, lambda dy: dy, x)
-
-    def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return tf.reduce_mean(x, axes, keep)
 
     def sum_of_squares(self, x: Value) -> Value:
         return 2 * tf.nn.l2_loss(x)
@@ -218,7 +188,7 @@ class Operations(operations.Operations):
     def normalize_shares(
         self, xs: list[Value], weight: Value, bias: Value, shares: Shares, axis: int, epsilon: float
     ) -> tuple[list[Value], Value, Value]:
-        """Its gradient is written out, which takes half the passes over the data."""
+        """The gradient is written out, which takes half the passes over the data."""
 
         def total(values: Sequence[Value]) -> Value:
             return self.channel_sums(list(values), shares, axis)

@@ -25,7 +25,7 @@ from crosstrain.backends.loopback import confining
 from crosstrain.backends.lowering import with_loss
 from crosstrain.backends.network import GraphNetwork, step_result
 from crosstrain.backends.roles import COORDINATOR, ServerRanks
-from crosstrain.backends.tensorflow.backend import Backend, tensor_specs
+from crosstrain.backends.tensorflow.backend import Backend, cluster_resolver, tensor_specs
 
 # A graph calls Python by a token, which TensorFlow counts out in each process. A worker's first
 # is its batch reader, so the coordinator's graph can name that without sending it any data.
@@ -34,7 +34,7 @@ _READER_TOKEN = "pyfunc_0"
 _WAITING_THREADS = 4
 
 
-class _Member(Backend):
+class _ClusterTask(Backend):
     """Any process of the cluster."""
 
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup, ranks: ServerRanks) -> None:
@@ -58,7 +58,7 @@ class _Member(Backend):
         return replace(super().preferences(spec), shards=1)
 
 
-class Server(_Member):
+class Server(_ClusterTask):
     """A worker's or a server's process answers the coordinator for as long as this is kept."""
 
     def __init__(
@@ -90,16 +90,10 @@ class Server(_Member):
             self._server = tf.distribute.Server(self.cluster, job, index, "grpc", config)
 
 
-class Coordinator(_Member):
+class Coordinator(_ClusterTask):
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup, ranks: ServerRanks) -> None:
         super().__init__(spec, process_group, ranks)
-        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-            self.cluster,
-            task_type="chief",
-            task_id=0,
-            num_accelerators={"GPU": int(spec.device == "gpu")},
-            rpc_layer="grpc",
-        )
+        resolver = cluster_resolver(spec, self.cluster, "chief", 0)
         with confining(process_group):
             self._strategy = tf.distribute.ParameterServerStrategy(resolver)
         with self._strategy.scope():
@@ -110,7 +104,7 @@ class Coordinator(_Member):
         self._take_step = tf.function(self._read_and_step, autograph=False)
 
     def variable(self, name: str, values: np.ndarray) -> Value:
-        """Puts a tensor on the server that holds least, and its slots beside it, as kernels need.
+        """Put a tensor on the server that holds least, and its slots beside it, as kernels need.
 
         The strategy would deal them out in turn, which gives one of two servers nothing but biases.
         """

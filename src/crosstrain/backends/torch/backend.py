@@ -23,6 +23,8 @@ from crosstrain.study.optimizers import Adam, AdamW, Sgd
 
 
 class Backend(base.Backend):
+    own_versions = {"torch": str(torch.__version__)}
+
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
         if spec.device == "gpu":
             found = torch.cuda.is_available()
@@ -47,10 +49,6 @@ class Backend(base.Backend):
                     world_size=process_group.world_size,
                     rank=process_group.rank,
                 )
-
-    @property
-    def own_versions(self) -> dict[str, str]:
-        return {"torch": str(torch.__version__)}
 
     def operations(self, spec: NetworkSpec) -> Operations:
         # cuDNN's is on by default, which would make float32 on a recent GPU something else.
@@ -140,12 +138,8 @@ class Backend(base.Backend):
     def _replays(self, spec: NetworkSpec) -> bool:
         """A graph cannot decide to skip a float16 update, and is not used across workers."""
         is_plain = spec.precision not in ("mixed_float16", "float64")
-        return (
-            self.on_gpu
-            and spec.preset == "tuned"
-            and is_plain
-            and self.process_group.world_size == 1
-        )
+        is_alone = self.process_group.world_size == 1
+        return self.on_gpu and spec.preset == "tuned" and is_plain and is_alone
 
     def all_reduce(self, value: Value) -> Value:
         return _AllReduce.apply(value)
@@ -158,11 +152,10 @@ class Backend(base.Backend):
             velocities = [state[f"{name}:velocity"] for name in gradients]
             torch._foreach_mul_(velocities, sgd.momentum)
             torch._foreach_add_(velocities, steps)
-            steps = (
-                torch._foreach_add(steps, velocities, alpha=sgd.momentum)
-                if sgd.nesterov
-                else velocities
-            )
+            if sgd.nesterov:
+                steps = torch._foreach_add(steps, velocities, alpha=sgd.momentum)
+            else:
+                steps = velocities
         torch._foreach_sub_([state[name] for name in gradients], torch._foreach_mul(steps, rate))
 
     def adam(

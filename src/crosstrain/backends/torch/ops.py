@@ -11,31 +11,19 @@ from torch.nn.attention import SDPBackend
 
 from crosstrain.backends import operations
 from crosstrain.backends.api import Value
+from crosstrain.backends.operations import delegating, reduction, with_open_length
 from crosstrain.graph.operations import DType, Pads, Pair, Shape, order_of
 
 _HEADS_FIRST = (0, 2, 1, 3), (2, 0, 3, 1, 4)
-"""These are attention's transpositions, whose kernels take any strides and need no copy."""
+"""Attention's transpositions, whose kernels take any strides and need no copy."""
 
 
+@delegating(torch, "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh maximum where sigmoid")
+@delegating(functional, "relu relu6 silu")
 class Operations(operations.Operations):
-    abs = staticmethod(torch.abs)
-    sign = staticmethod(torch.sign)
-    exp = staticmethod(torch.exp)
-    expm1 = staticmethod(torch.expm1)
-    log = staticmethod(torch.log)
-    log1p = staticmethod(torch.log1p)
-    sqrt = staticmethod(torch.sqrt)
-    rsqrt = staticmethod(torch.rsqrt)
-    erf = staticmethod(torch.erf)
-    sin = staticmethod(torch.sin)
-    cos = staticmethod(torch.cos)
-    tanh = staticmethod(torch.tanh)
-    maximum = staticmethod(torch.maximum)
-    where = staticmethod(torch.where)
-    relu = staticmethod(functional.relu)
-    relu6 = staticmethod(functional.relu6)
-    sigmoid = staticmethod(torch.sigmoid)
-    silu = staticmethod(functional.silu)
+    sum = reduction(torch.sum, "keepdim")
+    max = reduction(torch.amax, "keepdim")
+    mean = reduction(torch.mean, "keepdim")
 
     def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
         device = "cuda" if self.spec.device == "gpu" else "cpu"
@@ -50,12 +38,6 @@ class Operations(operations.Operations):
     def stop_gradient(self, x: Value) -> Value:
         return x.detach()
 
-    def sum(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return x.sum(axes, keep)
-
-    def max(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return x.amax(axes, keep)
-
     def argmax(self, x: Value, axis: int) -> Value:
         return x.argmax(axis)
 
@@ -63,7 +45,7 @@ class Operations(operations.Operations):
         return self.cast(functional.one_hot(x, depth), "float")
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return x.reshape(operations.with_open_length(shape))
+        return x.reshape(with_open_length(shape))
 
     def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
         if tuple(order) in _HEADS_FIRST:
@@ -151,9 +133,6 @@ class Operations(operations.Operations):
     def straight_through(self, x: Value, factor: Value) -> Value:
         return _StraightThrough.apply(x, factor)
 
-    def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
-        return x.mean(axes, keep)
-
     def log_softmax(self, x: Value) -> Value:
         return x.log_softmax(-1)
 
@@ -183,9 +162,8 @@ class Operations(operations.Operations):
         )
 
     def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
-        dtype = (
-            self.spec.precision.removeprefix("mixed_") if self.spec.is_mixed else self.spec.dtype
-        )
+        spec = self.spec
+        dtype = spec.precision.removeprefix("mixed_") if spec.is_mixed else spec.dtype
         like = self.constant(0, (), "float").to(getattr(torch, dtype))
         given = [like.new_empty([abs(length) for length in shape]) for shape in shapes]
         given[0].requires_grad_()

@@ -39,10 +39,9 @@ def explained_errors(
     for _ in range(NUDGES):
         shifts = {n: noise(abs(w) + offsets.get(n, 0)) for n, w in state.weights.items()}
         weights = {name: value + shifts[name] for name, value in state.weights.items()}
-        inputs = step.batch.inputs
-        batch = step.batch.having(
-            inputs=inputs + (noise(inputs) if inputs.dtype.kind == "f" else 0)
-        )
+        batch = step.batch
+        if batch.inputs.dtype.kind == "f":
+            batch = batch.having(inputs=batch.inputs + noise(batch.inputs.astype(np.float64)))
         nudged = take_step(exact, spec, replace(step, batch=batch), replace(state, weights=weights))
         after = {name: value - shifts[name] for name, value in nudged.weights_after.items()}
         nudged = replace(nudged, weights_after=after)

@@ -44,7 +44,7 @@ QUANTITIES = {name: name for name in Tolerances._fields} | {
 }
 
 Errors = Iterator[tuple[tuple[str, str | None], float]]
-"""Each is a quantity with its layer, and the relative error there."""
+"""Pairs of a quantity with its layer, and the relative error there."""
 
 
 def tolerance_of(quantity: str, spec: NetworkSpec) -> float:

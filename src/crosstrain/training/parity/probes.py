@@ -30,7 +30,7 @@ MASKED = -1e8
 
 
 class OnDemand(Mapping[str, np.ndarray]):
-    """It makes a tensor each time that it is asked for, and keeps none."""
+    """A mapping that makes a tensor each time that it is asked for, and keeps none."""
 
     def __init__(self, names: Iterable[str], make: Callable[[str], np.ndarray]) -> None:
         self._names, self._make = dict.fromkeys(names), make
@@ -60,7 +60,7 @@ def norm(values: np.ndarray) -> float:
 
 
 def gradient_norm(gradients: TensorSource) -> float:
-    """It has a floor, since a gradient that has all but vanished is mostly rounding."""
+    """The norm, with a floor, since a gradient that has all but vanished is mostly rounding."""
     return max(math.hypot(*map(norm, gradients.values())), 0.01)
 
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from crosstrain.backends.api import Batch, NetworkSpec, Update, share_of
 from crosstrain.backends.info import hand_back_freed_memory
 from crosstrain.data.prepared import open_split, read_manifest
@@ -49,11 +47,8 @@ class Trial:
 
 
 def in_float64(step: TrialStep) -> TrialStep:
-    inputs = step.batch.inputs
-    batch = step.batch.having(
-        inputs=inputs.astype(np.float64) if inputs.dtype.kind == "f" else inputs
-    )
-    return TrialStep(step.method, batch, replace(step.update, loss_scale=1.0))
+    """Drop the loss scale. A network casts the batch for itself."""
+    return replace(step, update=replace(step.update, loss_scale=1.0))
 
 
 def trials(
@@ -115,13 +110,10 @@ def trials(
         for size in _batch_sizes(share, experiment.scoring_batch_size)
     }
     predicted = [prediction(split, size) for size, split in evaluated.items()]
+    exact = replace(own, precision="float64", compiled=False)
     return (
         Trial(own, weights, (*observed[:count], *trained, *predicted)),
-        Trial(
-            replace(own, precision="float64", compiled=False),
-            weights,
-            tuple(map(in_float64, observed)),
-        ),
+        Trial(exact, weights, tuple(map(in_float64, observed))),
     )
 
 
