@@ -36,7 +36,7 @@ def graph_looking_up(ids_of, *, from_end=False, vocabulary=None):
         for name, (shape, trainable) in shapes.items()
     }
     t = Tracer("net", InputSpec((3,), vocabulary), parameters, training=False)
-    t.enter("table")
+    t.enter("table", (), "model.py:1")
     ids = t.cast(ids_of(t, t.input), "int")
     return t.builder.finish({OUTPUTS: t.take(t.parameter("table"), ids, 0, from_end).name})
 

@@ -131,9 +131,9 @@ def group_norm(t: Writer, x: Symbol, groups: int, weight: Any, bias: Any, epsilo
 
 
 @operation
-def rms_norm(t: Writer, x: Symbol, count: int, weight: Any, eps: float) -> Symbol:
+def rms_norm(t: Writer, x: Symbol, count: int, weight: Any, epsilon: float) -> Symbol:
     """Normalise over the last `count` axes."""
-    y = x * t.apply("rsqrt", t.reduce("mean", x * x, range(-count, 0), True) + eps)
+    y = x * t.apply("rsqrt", t.reduce("mean", x * x, range(-count, 0), True) + epsilon)
     return y if weight is None else y * weight
 
 

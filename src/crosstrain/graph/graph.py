@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -14,7 +14,7 @@ import numpy as np
 
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import write_atomically
-from crosstrain.graph.operations import BATCH, DType, Shape, Type, flops, results_of
+from crosstrain.graph.operations import BATCH, HIGH_LEVEL, DType, Shape, Type, flops, results_of
 from crosstrain.graph.tags import PRECISION, Tag
 
 FORMAT_VERSION = 2
@@ -170,18 +170,20 @@ class Graph:
     def of_op(self, *ops: str) -> Iterator[Node]:
         return (node for node in self.nodes if node.op in ops)
 
-    def flops_of(self, node: Node) -> int:
+    def flops_of(self, node: Node, learning: Container[str] = ()) -> int:
+        """A product costs its forward pass again for each factor that is among `learning`."""
         inputs = [self.types[name] for name in node.inputs]
-        return flops(node.op, inputs, self.types[node.outputs[0]], node.attributes)
+        if node.op in HIGH_LEVEL:
+            form = HIGH_LEVEL[node.op].default_form(*inputs, **node.attributes)
+            inner = form.reached_from(str(n) for n, x in enumerate(node.inputs) if x in learning)
+            return sum(form.flops_of(each, inner) for each in form.nodes)
+        passes = 1 + sum(x in learning for x in set(node.inputs[:2]))
+        return passes * flops(node.op, inputs, self.types[node.outputs[0]], node.attributes)
 
     @property
     def training_flops(self) -> int:
-        """A product costs its forward pass again for each factor that needs a gradient."""
         learning = self.reached_from(self.trainable)
-        return sum(
-            self.flops_of(node) * (1 + len(learning.intersection(node.inputs[:2])))
-            for node in self.in_mode(training=True).nodes
-        )
+        return sum(self.flops_of(node, learning) for node in self.in_mode(training=True).nodes)
 
     def differentiable_in(self, names: Iterable[str]) -> set[str]:
         """Return those of the values that a gradient reaches from the outputs."""

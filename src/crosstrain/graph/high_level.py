@@ -24,7 +24,7 @@ def operation(form: Form, *, is_product: bool = False) -> Form:
     """Declare an operation. Its arguments that are values become its node's `operands`."""
     signature, op = inspect.signature(form), form.__name__
 
-    def alone(*types: Type, **attributes: Any) -> Graph:
+    def default_form(*types: Type, **attributes: Any) -> Graph:
         builder = Builder()
         given = [builder.declare(Input(str(n), *each, "features")) for n, each in enumerate(types)]
         return builder.finish({OUTPUTS: write(builder, given, **attributes)})
@@ -35,26 +35,22 @@ def operation(form: Form, *, is_product: bool = False) -> Form:
         return form(t, **values, **{name: _loaded(e) for name, e in attributes.items()}).name
 
     def result(*types: Type, **attributes: Any) -> Type:
-        graph = alone(*types, **attributes)
+        graph = default_form(*types, **attributes)
         return graph.types[graph.outputs[OUTPUTS]]
-
-    def flops(*types: Type, **attributes: Any) -> int:
-        graph = alone(*types, **attributes)
-        return sum(map(graph.flops_of, graph.nodes))
 
     @wraps(form)
     def call(t: Writer, *given: Any, **named: Any) -> Symbol:
         (bound := signature.bind(t, *given, **named)).apply_defaults()
         _, *arguments = bound.arguments.items()
         values = {name: each for name, each in arguments if isinstance(each, Symbol)}
-        # A constant has no length that follows the batch's size.
-        is_batched = any(t.batch in np.shape(e) for _, e in arguments if isinstance(e, np.ndarray))
-        if not (t.keeps_operations and values) or is_batched:
+        # An attribute cannot have a length that follows the batch's size.
+        lengths = (n for _, each in arguments if isinstance(each, np.ndarray) for n in each.shape)
+        if not (t.keeps_operations and values) or any(n % t.batch == 0 for n in lengths):
             return form(t, *given, **named)
         attributes = {name: _stored(each) for name, each in arguments if name not in values}
         return t.apply(op, *values.values(), operands=tuple(values), **attributes)
 
-    HIGH_LEVEL[op] = HighLevel(write, result, flops, is_product)
+    HIGH_LEVEL[op] = HighLevel(write, default_form, result, is_product)
     return cast(Form, call)
 
 
@@ -65,19 +61,16 @@ def product(form: Form) -> Form:
 
 def in_default_forms(graph: Graph, kept: Container[str] = ()) -> Graph:
     """Write out the high-level operations, but for those that a backend has kernels for."""
+    if not any(graph.of_op(*HIGH_LEVEL)):
+        return graph
 
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | None:
         if node.op not in HIGH_LEVEL or node.op in kept:
             return None
-        return HIGH_LEVEL[node.op].write(
-            builder, [names[x] for x in node.inputs], **node.attributes
-        )
+        inputs = [names[value] for value in node.inputs]
+        return HIGH_LEVEL[node.op].write(builder, inputs, **node.attributes)
 
-    return (
-        replace(rewritten(graph, rule), imports=graph.imports)
-        if any(graph.of_op(*HIGH_LEVEL))
-        else graph
-    )
+    return replace(rewritten(graph, rule), imports=graph.imports)
 
 
 def _stored(value: Any) -> Any:

@@ -175,8 +175,9 @@ class HighLevel(NamedTuple):
     """An operation of `high_level.py`, whose types and FLOPs are those of its default form."""
 
     write: Callable[..., Any]
+    default_form: Callable[..., Any]
+    """Makes a graph of the operation alone, whose inputs are named by their position."""
     result: Callable[..., Type]
-    flops: Callable[..., int]
     is_product: bool
 
 
@@ -202,5 +203,5 @@ def flops(op: str, inputs: Sequence[Type], result: Type, attributes: dict[str, A
         keys, width = inputs[1].shape[-2:]
         depth = keys + keys * width // result.shape[-1]
     else:
-        return HIGH_LEVEL[op].flops(*inputs, **attributes) if op in HIGH_LEVEL else 0
+        return 0
     return 2 * abs(depth * math.prod(result.shape))

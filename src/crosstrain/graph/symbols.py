@@ -16,9 +16,10 @@ from crosstrain.graph.operations import DType, Shape, is_product
 from crosstrain.graph.tags import Tag
 
 _PRIMES = (1009, 1013, 1019, 1021, 1031, 1033)
-
-
-_KEEPING_VALUES = ("cast", "reshape", "transpose", "slice", "split", "take")
+_KEEPING_VALUES = (
+    *("cast", "reshape", "transpose", "slice", "split", "take"),
+    *("flip", "pad_from_inside", "pixel_shuffle", "pixel_unshuffle"),
+)
 
 
 class Unsupported(Exception):

@@ -174,11 +174,9 @@ def interpolate(t: Writer, x: Symbol, mode: str, axes: Sequence[int], taps: Any)
 
 @operation
 def pixel_shuffle(t: Writer, x: Symbol, factor: int) -> Symbol:
-    count, _, height, width = x.shape
-    blocks = t.transpose(
-        t.reshape(x, (count, -1, factor, factor, height, width)), (0, 1, 4, 2, 5, 3)
-    )
-    return t.reshape(blocks, (count, -1, height * factor, width * factor))
+    height, width = (length * factor for length in x.shape[2:])
+    blocks = t.reshape(x, (x.shape[0], -1, factor, factor, *x.shape[2:]))
+    return t.reshape(t.transpose(blocks, (0, 1, 4, 2, 5, 3)), (x.shape[0], -1, height, width))
 
 
 @operation

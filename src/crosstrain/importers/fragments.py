@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Node
-from crosstrain.graph.operations import order_of
+from crosstrain.graph.operations import NORMS, order_of
 from crosstrain.graph.rewrites.modes import for_evaluation
 from crosstrain.models.layer import LayerBuilder, as_float32
 
 _SHAPING = ("identity", "reshape")
+# Some kernels take these as float32, so parity needs all frameworks to have them so.
+_FLOAT32_ATTRIBUTES = {"leaky_relu": "slope", **dict.fromkeys((*NORMS, "group_norm"), "epsilon")}
 
 
 def last_operation(graph: Graph) -> Node | None:
@@ -66,12 +68,10 @@ def attach(builder: Builder, x: str, training: Graph | None, evaluation: Graph) 
 
 
 def _rounded(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[str, ...] | None:
-    """Some kernels take these as float32, so parity needs all frameworks to have them so."""
-    short = {
-        key: as_float32(v) for key, v in node.attributes.items() if key in ("epsilon", "slope")
-    }
-    inputs = (names[value] for value in node.inputs)
-    return builder.node(node.op, *inputs, **node.attributes | short) if short else None
+    if not (key := _FLOAT32_ATTRIBUTES.get(node.op)):
+        return None
+    attributes = node.attributes | {key: as_float32(node.attributes[key])}
+    return builder.node(node.op, *(names[value] for value in node.inputs), **attributes)
 
 
 def in_layout(builder: LayerBuilder, x: str, old: str, new: str) -> str:
