@@ -62,8 +62,9 @@ SOURCES = {
 def imported(request, tmp_path_factory):
     kind, lab, files = request.param, Lab(tmp_path_factory.mktemp("high_level"), threads=1), []
     write_npz(lab.folder / "data.npz", shape=(4, 4, 3))
-    for name, blank_lines in (("model", 0), ("moved", 3)):
-        (lab.folder / f"{name}.py").write_text("\n" * blank_lines + SOURCES[kind])
+    moved = "\n\n" + SOURCES[kind].replace("x):\n", "x):\n        # A comment.\n")
+    for name, source in (("model", SOURCES[kind]), ("moved", moved)):
+        (lab.folder / f"{name}.py").write_text(source)
         layers = [{kind: {"call": f"{name}.py:net"}}, "flatten", {"dense": {"units": "classes"}}]
         files.append(lab.import_model(lab.config(tiny_study(layers=layers))))
     printed = lab.run()
@@ -77,7 +78,7 @@ def test_each_high_level_operation_is_one_node_and_the_proof_holds(imported):
     norm = [] if imported.kind == "keras" else ["group_norm"]
     found = [node.op for node in imported.graph.of_op(*HIGH_LEVEL)]
     assert found == ["conv_transposed", *norm, "elu", "roll", "interpolate"]
-    assert not any(imported.graph.of_op("conv2d", "layer_norm", "where", "split"))
+    assert not any(imported.graph.of_op("conv2d", "layer_norm", "exp", "multiply", "split"))
     assert ImportRecord.read(imported.files.record).proof("").failure is None
 
 

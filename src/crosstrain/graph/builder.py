@@ -13,14 +13,14 @@ from crosstrain.graph.operations import RESULTS, DType, Shape, Type, results_of
 from crosstrain.graph.tags import Tag
 
 Rule = Callable[["Builder", Node, Mapping[str, str]], str | tuple[str, ...] | None]
-"""Is given a node and the values' new names so far. Returns its outputs, or None to copy it."""
+"""A function of a node and the values' new names, giving its outputs, or None to copy it."""
 
 
 class Builder:
     """Each operation is a method, which takes the names of values and returns its result's."""
 
     def __init__(self) -> None:
-        # New nodes get these three.
+        # New nodes get this layer, these tags and this scope.
         self.layer = ""
         self.tags: tuple[Tag, ...] = ()
         self.scope = Scope()
@@ -47,7 +47,7 @@ class Builder:
         return source.name
 
     def node(self, op: str, *inputs: str, **attributes: Any) -> Any:
-        """Returns a name, or a tuple of them for an operation with several results."""
+        """Add a node. Return a name, or a tuple of names for an operation with several results."""
         found = results_of(op, (self.types[name] for name in inputs), attributes)
         results = found if isinstance(found, list) else [found]
         names = tuple(f"%{len(self.types) + number}" for number in range(len(results)))
@@ -66,7 +66,7 @@ class Builder:
         return self.node("constant", value=value, shape=np.shape(value), dtype=dtype)
 
     def shaped(self, x: str, *shape: int | None) -> str:
-        """Reshape it, where None stands for the length that is left."""
+        """Reshape `x`, where None stands for the length that is left."""
         left = math.prod(self.shape(x)) // math.prod(length for length in shape if length)
         return self.reshape(x, shape=tuple(length or left for length in shape))
 

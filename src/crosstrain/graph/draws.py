@@ -8,15 +8,15 @@ import hashlib
 from typing import Any
 
 KEYS = "draws"
-"""It names the graph's input that holds them."""
+"""The name of the graph's input that holds the keys."""
 PRIME = 2**31 - 1
-"""Keys and draws are below it, so that the product of two fits in 64 bits."""
+"""The bound on keys and draws, chosen so that the product of two fits in 64 bits."""
 _SPREAD = 1_583_458_089
 _FLOAT32_STEPS = 2**24
 
 
 def draws(first: Any, second: Any, index: Any, purpose: str) -> Any:
-    """Hash a column of each key with a row of indices. They are arrays or a tracer's symbols."""
+    """Hash a column of each key with a row of indices, as arrays or as a tracer's symbols."""
     digest = hashlib.sha256(purpose.encode()).digest()
     first, second = first + int.from_bytes(digest[:3]), second + int.from_bytes(digest[3:6])
     x = (index * _SPREAD + first) % PRIME

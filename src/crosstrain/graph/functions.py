@@ -28,7 +28,9 @@ def not_equal(t: Writer, a: Any, b: Any) -> Symbol:
 
 def logical(t: Writer, op: str, a: Any, b: Any) -> Symbol:
     """`op` is `multiply` for "and", and `add` for "or"."""
-    truths = (x if t.is_binary(x) else t.cast(x, "bool") for x in _symbol_first(a, b))
+    # The symbol comes first, as with Python's operators.
+    operands = (a, b) if isinstance(a, Symbol) else (b, a)
+    truths = (x if t.is_binary(x) else t.cast(x, "bool") for x in operands)
     return t.cast(t.elementwise(op, *truths), "bool")
 
 
@@ -38,11 +40,6 @@ def bitwise(t: Writer, op: str, a: Any, b: Any) -> Symbol:
     a, b = t.cast(a, "int"), t.cast(b, "int")
     both = t.elementwise("bitwise_and", a, b)
     return both if op == "multiply" else a - both + b
-
-
-def _symbol_first(a: Any, b: Any) -> tuple[Any, Any]:
-    """Order two operands as Python's operators do."""
-    return (a, b) if isinstance(a, Symbol) else (b, a)
 
 
 def power(t: Writer, x: Any, exponent: Any, positive_base: bool = False) -> Symbol:
@@ -64,16 +61,18 @@ def hard_sigmoid(t: Writer, x: Symbol, slope: float = 1 / 6, offset: float = 0.5
 
 
 @operation
-def elu(t: Writer, x: Symbol, alpha: float = 1.0, inner: float = 1.0) -> Symbol:
+def elu(t: Writer, x: Symbol, alpha: float = 1.0, scale: Any = None, inner: float = 1.0) -> Symbol:
+    """`scale` multiplies the result, and `inner` the exponent."""
     is_linear = x > 0
     # The branch that is not taken must not overflow, or its gradient would not be a number.
     curved = t.tagged("expm1", t.apply("exp", t.where(x > 0, 0.0, x) * inner) - 1)
-    return t.where(is_linear, x, curved * alpha)
+    y = t.where(is_linear, x, curved * alpha)
+    return y if scale is None else y * scale
 
 
 @operation
 def selu(t: Writer, x: Symbol) -> Symbol:
-    return elu(t, x, 1.6732632423543772) * 1.0507009873554805
+    return elu(t, x, 1.6732632423543772, 1.0507009873554805)
 
 
 @operation

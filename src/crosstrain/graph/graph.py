@@ -24,7 +24,7 @@ INPUTS, LABELS, OUTPUTS = "inputs", "labels", "outputs"
 Fields = dict[str, np.ndarray]
 """Arrays by name, each with a row for every example."""
 PADDING = -1
-"""Among a model's input tokens, it stands where a text has ended."""
+"""The input token that stands where a text has ended."""
 _Floats = tuple[float, ...]
 Normalisation = tuple[_Floats, _Floats] | tuple[_Floats, _Floats, tuple[int, ...]]
 """A mean and a deviation, and the channels' order for a model that takes another than RGB."""
@@ -37,7 +37,7 @@ class Input:
     dtype: DType
     kind: Literal["image", "features", "tokens", "mask", "draws", "target"]
     normalisation: Normalisation | None = None
-    """It holds the mean and the deviation that a pretrained import expects."""
+    """The mean and the deviation that a pretrained import expects."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Scope(NamedTuple):
     modules: tuple[tuple[str, str], ...] = ()
     """The path and the class of each module round it, the outermost first."""
     line: str | None = None
-    """Such as `model.py:12`, or a typed layer's place in the study."""
+    """A source line such as `model.py:12`, or a typed layer's place in the study."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +99,7 @@ class Graph:
     updates: dict[str, str] = field(default_factory=dict)
     """For each statistic that the pass moves, its new value."""
     imports: dict[str, Shape] = field(default_factory=dict)
-    """It holds the shape of one example that each imported layer's model takes."""
+    """The shape of one example that each imported layer's model takes."""
 
     @cached_property
     def types(self) -> dict[str, Type]:
@@ -111,7 +111,7 @@ class Graph:
 
     @property
     def in_shape(self) -> Shape:
-        """One example's, as is `out_shape`."""
+        """The shape of one example, without the batch axis, as is `out_shape`."""
         return self.inputs[INPUTS].shape[1:]
 
     @property
@@ -170,6 +170,24 @@ class Graph:
     def of_op(self, *ops: str) -> Iterator[Node]:
         return (node for node in self.nodes if node.op in ops)
 
+    @cached_property
+    def makers(self) -> dict[str, Node]:
+        """Each node, by its first output."""
+        return {node.outputs[0]: node for node in self.nodes}
+
+    @cached_property
+    def readers(self) -> dict[str, list[Node]]:
+        """The nodes that read each value, once for each use."""
+        found: dict[str, list[Node]] = {value: [] for value in self.types}
+        for node in self.nodes:
+            for value in node.inputs:
+                found[value].append(node)
+        return found
+
+    def with_frozen(self, names: Container[str]) -> "Graph":
+        held = {n: replace(p, trainable=False) for n, p in self.parameters.items() if n in names}
+        return replace(self, parameters=self.parameters | held)
+
     def flops_of(self, node: Node, learning: Container[str] = ()) -> int:
         """A product costs its forward pass again for each factor that is among `learning`."""
         inputs = [self.types[name] for name in node.inputs]
@@ -186,7 +204,7 @@ class Graph:
         return sum(self.flops_of(node, learning) for node in self.in_mode(training=True).nodes)
 
     def differentiable_in(self, names: Iterable[str]) -> set[str]:
-        """Return those of the values that a gradient reaches from the outputs."""
+        """Select the values that a gradient reaches from the outputs."""
         reached = set(self.outputs.values())
         for node in reversed(self.nodes):
             passes_back = (
@@ -197,7 +215,7 @@ class Graph:
         return reached.intersection(names)
 
     def reached_from(self, names: Iterable[str]) -> set[str]:
-        """These values, and all that are computed from them."""
+        """List the named values, and all that are computed from them."""
         reached = set(names)
         for node in self.nodes:
             if not reached.isdisjoint(node.inputs):
@@ -205,7 +223,7 @@ class Graph:
         return reached
 
     def computing(self, outputs: dict[str, str]) -> "Graph":
-        """The same with other outputs, and without what they and the updates do not need."""
+        """Set other outputs, and drop all that neither they nor the updates need."""
         needed, nodes = {*outputs.values(), *self.updates.values()}, []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):

@@ -23,7 +23,7 @@ class Type(NamedTuple):
 
 
 def describe_shape(shape: Shape) -> str:
-    """Leaves out a leading batch."""
+    """Format a shape, leaving out a leading batch axis."""
     return "×".join(map(str, shape[1:] if shape[:1] == (BATCH,) else shape))
 
 
@@ -33,7 +33,7 @@ def order_of(old: str, new: str) -> tuple[int, ...]:
 
 
 def same_pads(area: Sequence[int], size: Pair, strides: Pair) -> Pads:
-    """They give ceil(length / stride) outputs, with an odd pixel at the bottom and right."""
+    """Pad for ceil(length / stride) outputs, with an odd pixel at the bottom and right."""
     down, across = (
         max((-(-length // stride) - 1) * stride + window - length, 0)
         for length, window, stride in zip(area, size, strides, strict=True)
@@ -176,7 +176,7 @@ class HighLevel(NamedTuple):
 
     write: Callable[..., Any]
     default_form: Callable[..., Any]
-    """Makes a graph of the operation alone, whose inputs are named by their position."""
+    """A maker of a graph of the operation alone, whose inputs are named by their position."""
     result: Callable[..., Type]
     is_product: bool
 
@@ -193,7 +193,7 @@ def is_product(op: str) -> bool:
 
 
 def flops(op: str, inputs: Sequence[Type], result: Type, attributes: dict[str, Any]) -> int:
-    """For one example, forward. Only convolutions and matrix products count."""
+    """Count one example's forward pass. Only convolutions and matrix products count."""
     if op in ("conv2d", "linear"):
         layout = attributes["kernel_layout" if op == "conv2d" else "weight_layout"]
         depth = math.prod(inputs[1].shape) // inputs[1].shape[layout.index("O")]

@@ -4,7 +4,7 @@ The batch's size is a large prime here, so a length that the prime divides is kn
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -23,12 +23,20 @@ _KEEPING_VALUES = (
 
 
 class Unsupported(Exception):
-    """Its message says what about an operation cannot be carried exactly, if not all of it."""
+    """An operation cannot be imported exactly. A message, if any, says which part of it."""
+
+
+def _operator(op: str) -> Callable[["Symbol", Any], "Symbol"]:
+    return lambda x, other: x.writer.elementwise(op, x, other)
+
+
+def _reflected(op: str) -> Callable[["Symbol", Any], "Symbol"]:
+    return lambda x, other: x.writer.elementwise(op, other, x)
 
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
-    """It is a value of the graph. All other values are constants, and are NumPy's."""
+    """A value of the graph. All other values are constants, and are NumPy's."""
 
     writer: "Writer"
     name: str
@@ -50,40 +58,13 @@ class Symbol:
     def __neg__(self) -> "Symbol":
         return self.writer.apply("negative", self)
 
-    def __add__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("add", self, other)
-
-    def __sub__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("subtract", self, other)
-
-    def __rsub__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("subtract", other, self)
-
-    def __mul__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("multiply", self, other)
-
-    def __truediv__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("divide", self, other)
-
-    def __rtruediv__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("divide", other, self)
-
-    def __mod__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("remainder", self, other)
-
-    def __lt__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("less", self, other)
-
-    def __le__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("less_equal", self, other)
-
-    def __gt__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("less", other, self)
-
-    def __ge__(self, other: Any) -> "Symbol":
-        return self.writer.elementwise("less_equal", other, self)
-
-    __radd__, __rmul__ = __add__, __mul__
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("multiply")
+    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __mod__ = _operator("remainder")
+    __lt__, __gt__ = _operator("less"), _reflected("less")
+    __le__, __ge__ = _operator("less_equal"), _reflected("less_equal")
 
 
 class Writer:
@@ -160,12 +141,12 @@ class Writer:
         return np.broadcast_to(compact(np.asarray(x)).astype(kind), np.shape(x))
 
     def elementwise(self, op: str, *xs: Any) -> Symbol:
-        """They are broadcast and promoted. The first of a `where` is its condition."""
+        """Broadcast and promote the operands. The first of a `where` is its condition."""
         first = int(op == "where")
         is_float = op == "divide" or "float" in map(self.dtype, xs[first:])
         typed = [self.cast(x, "bool") for x in xs[:first]]
         typed += [self.cast(x, "float" if is_float else "int") for x in xs[first:]]
-        shape = np.broadcast_shapes(*(_shape(x) for x in xs))
+        shape = np.broadcast_shapes(*(np.shape(x) for x in xs))
         lifted = [x if isinstance(x, Symbol) else self._constant(x) for x in typed]
         # Equal ranks let a transposition be put off past it.
         ranked = [self.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape) for x in lifted]
@@ -246,7 +227,7 @@ class Writer:
         return self.apply("split", x, axis=self.own_axis(x, axis), lengths=tuple(map(int, lengths)))
 
     def unbind(self, x: Symbol, axis: int) -> list[Symbol]:
-        """It is one split, since a slice's gradient would be padded to the whole tensor."""
+        """Unbind with one split, since a slice's gradient would be padded to the whole tensor."""
         axis %= x.ndim
         pieces = self.split(x, axis, [1] * x.shape[axis]) if x.shape[axis] > 1 else [x]
         return [self.reshape(each, x.shape[:axis] + x.shape[axis + 1 :]) for each in pieces]
@@ -262,7 +243,7 @@ class Writer:
         return self.reshape(taken, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
 
     def own_axis(self, x: Any, axis: int) -> int:
-        """Return it, from 0, unless it is the batch's, which workers and threads divide."""
+        """Count an axis from 0. Refuse the batch axis, which workers and threads divide."""
         if x.shape[axis] % self.batch == 0:
             raise Unsupported("it works across the examples of a batch")
         return int(axis) % x.ndim
@@ -286,10 +267,6 @@ class Writer:
         zeros = self.apply("stop_gradient", self.cast(self.slice(flat, 1, slice(1)), "float")) * 0
         self.builder.tag_last("zeros")
         return self.reshape(self.expand(zeros, (self.batch, length // self.batch)), shape)
-
-
-def _shape(x: Any) -> Shape:
-    return x.shape if isinstance(x, Symbol) else np.shape(x)
 
 
 def compact(values: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from crosstrain.graph.operations import Pads, Pair
 from crosstrain.graph.symbols import Symbol, Unsupported, Writer
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-"""It holds NumPy's names for PyTorch's and Paddle's."""
+"""NumPy's names for PyTorch's and Paddle's."""
 
 
 def pair(values: Any) -> Pair:

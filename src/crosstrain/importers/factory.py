@@ -11,8 +11,7 @@ from crosstrain import hub
 from crosstrain.errors import naming
 from crosstrain.importers import original_class
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.loading import Loading
-from crosstrain.importers.original import Original, changed
+from crosstrain.importers.original import Loading, Original, changed
 from crosstrain.importers.user_code import showing_their_traceback
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
@@ -20,7 +19,7 @@ from crosstrain.results.records import HubPin
 
 
 class ModelSource(NamedTuple):
-    """All that it takes to make an imported layer's original."""
+    """The recipe for an imported layer's original."""
 
     kind: type[Original]
     layer: Imported
@@ -95,7 +94,7 @@ class OriginalFactory:
 
 
 def make_original(source: ModelSource, classes: int, seed: int) -> Original:
-    """Make one for a use that follows the import, which has shown that any first batch serves."""
+    """Make an original after the import, which has shown that any first batch serves."""
     with naming(source.place):
         return OriginalFactory.tried_out(source, classes, seed).fresh(seed)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Node
 from crosstrain.graph.operations import NORMS, order_of
-from crosstrain.graph.rewrites.modes import for_evaluation
+from crosstrain.graph.rewrites.modes import for_evaluation, on_stored_statistics
 from crosstrain.models.layer import LayerBuilder, as_float32
 
 _SHAPING = ("identity", "reshape")
@@ -16,8 +16,8 @@ _FLOAT32_ATTRIBUTES = {"leaky_relu": "slope", **dict.fromkeys((*NORMS, "group_no
 
 def last_operation(graph: Graph) -> Node | None:
     """Find what makes the output, apart from its shape."""
-    makers, value = {node.outputs[0]: node for node in graph.nodes}, graph.outputs[OUTPUTS]
-    while (node := makers.get(value)) and node.op in _SHAPING:
+    value = graph.outputs[OUTPUTS]
+    while (node := graph.makers.get(value)) and node.op in _SHAPING:
         value = node.inputs[0]
     return node
 
@@ -37,13 +37,9 @@ def frozen(graph: Graph, tensors: Collection[str]) -> Graph:
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[str, ...] | None:
         if node.op != "batch_norm_training" or not set(tensors) & {node.inputs[1], node.inputs[3]}:
             return None
-        inputs, options = [names[value] for value in node.inputs], node.attributes
-        return builder.batch_norm(
-            *inputs, axis=options["axis"], epsilon=options["epsilon"]
-        ), *inputs[3:]
+        return on_stored_statistics(builder, node, names)
 
-    held = {n: replace(p, trainable=False) for n, p in graph.parameters.items() if n in tensors}
-    graph = rewritten(replace(graph, parameters=graph.parameters | held), rule)
+    graph = rewritten(graph.with_frozen(tensors), rule)
     return replace(graph, updates={n: value for n, value in graph.updates.items() if n != value})
 
 
@@ -60,7 +56,7 @@ def attach(builder: Builder, x: str, training: Graph | None, evaluation: Graph) 
         ends = [add(training)]
     else:
         # A tensor that only evaluation reads cannot be trained.
-        unread = {n: replace(p, trainable=False) for n, p in evaluation.parameters.items()}
+        unread = evaluation.with_frozen(evaluation.parameters).parameters
         parameters = {name: training.parameters.get(name, each) for name, each in unread.items()}
         ends = [add(training), add(replace(evaluation, parameters=parameters))]
     builder.layer = name

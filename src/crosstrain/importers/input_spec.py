@@ -18,11 +18,11 @@ from crosstrain.study.schema import ExperimentConfig
 @dataclass(frozen=True)
 class InputSpec:
     shape: Shape
-    """It is one example's, in the framework's layout."""
+    """The shape of one example, in the framework's layout."""
     vocabulary: Vocabulary | None = None
-    """It is set where the model takes tokens."""
+    """The vocabulary of a model that takes tokens."""
     classes: tuple[str, ...] = ()
-    """The dataset's, in the order of the logits."""
+    """The dataset's classes, in the order of the logits."""
     takes_default_pixels: bool = False
     """Whether the model gets the dataset's images, with no `input.mean` or `input.std`."""
     has_chosen_size: bool = False

@@ -1,4 +1,4 @@
-"""A user's model in its own framework, which a backend's `importer.py` subclasses."""
+"""A user's model in its own framework, which each framework's `importer.py` subclasses."""
 
 import inspect
 import math
@@ -12,10 +12,10 @@ import numpy as np
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
+from crosstrain.graph.graph import Normalisation
 from crosstrain.graph.operations import Shape
 from crosstrain.graph.symbols import Symbol
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.loading import Loading
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.proof.gradients import GradientWatch
 from crosstrain.importers.tracer import Tracer
@@ -24,8 +24,20 @@ from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
 
 INPUT = "<input>"
-Refusal = tuple[str, str]
-"""A cause, and its place in the user's code."""
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What loading a pretrained model found out about it."""
+
+    normalisation: Normalisation | None = None
+    """How the model expects its images to be scaled."""
+    notes: tuple[str, ...] = ()
+    """What the user must be told. A model is loaded many times, so only the import says them."""
+    labels: tuple[str, ...] = ()
+    """The names of the head's rows, where those are not the dataset's classes in their order."""
+    must_train: dict[str, str] = field(default_factory=dict)
+    """Tensors that replace trained ones, each with the reason. Untrained, they score nothing."""
 
 
 class Tensor(NamedTuple):
@@ -43,14 +55,14 @@ class Pass:
     output: np.ndarray
     modules: Tensors
     gradients: Tensors
-    """The input's is under INPUT."""
-    statistics: Tensors
+    """The input's gradient is under INPUT."""
+    statistics: Tensors = field(default_factory=dict)
     """The tensors that the pass changed."""
 
 
 @dataclass
 class Draws:
-    """It hands the original, call by call, the draws that its graph makes from the same keys."""
+    """Hands the original, call by call, the draws that its graph makes from the same keys."""
 
     name: str
     keys: np.ndarray
@@ -65,11 +77,22 @@ class Draws:
         moved = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
         return np.moveaxis(np.resize(drawn, moved), 0, axis) if shape else drawn[0, 0]
 
+    def uniform(self, shape: Iterable[int], low: float, high: float) -> np.ndarray:
+        return draws.as_uniform(self(tuple(map(int, shape)))) * (high - low) + low
+
+
+class PassInputs(NamedTuple):
+    xs: Sequence[np.ndarray]
+    cotangent: np.ndarray | None = None
+    """With a cotangent the pass goes backward too, as far as the input if `to_input`."""
+    draw: Draws | None = None
+    """With draws the model is in training mode."""
+    to_input: bool = False
+
 
 class Original(ABC):
     """A model that the user's code has just made. Nothing here copies it."""
 
-    model: Any
     layout = "NCHW"
     """The layout in which the model takes and gives images."""
     is_traced_in_float64 = True
@@ -78,15 +101,21 @@ class Original(ABC):
     scratch: Collection[str] = ()
     """The buffers that each pass replaces, which are state for purity to judge, and no weights."""
     generators: Generators
-    gradients: GradientWatch
-    """The hooks and hand-written gradients that `run` has met."""
+    as_tensor: Callable[[np.ndarray], Any]
     _may_widen, _has_widened = True, False
 
-    @abstractmethod
     def __init__(
         self, layer: Imported, args: dict[str, Any], input_spec: InputSpec, seed: int, exact: bool
     ) -> None:
-        """Seed the framework and make the model, in float64 if `exact`, without calling it."""
+        self._input_spec, self._exact = input_spec, exact
+        self._dtype = "float64" if exact else "float32"
+        self.gradients = GradientWatch(self.as_array)
+        """The hooks and hand-written gradients that `run` has met."""
+        self.model = self._make(layer, args, seed)
+
+    @abstractmethod
+    def _make(self, layer: Imported, args: dict[str, Any], seed: int) -> Any:
+        """Seed the framework and make the model, in float64 if exact, without calling it."""
 
     @abstractmethod
     def call(self, *xs: np.ndarray) -> None:
@@ -101,7 +130,7 @@ class Original(ABC):
         """List the framework's own objects for the weights and the buffers of floats."""
 
     def stored(self) -> dict[str, Any]:
-        """List those that `tensors` copies."""
+        """List the variables that `tensors` copies."""
         return {name: each for name, each in self.variables().items() if name not in self.scratch}
 
     def constants(self) -> Tensors:
@@ -117,7 +146,7 @@ class Original(ABC):
         """Give the values of one of the framework's tensors, or None for any other object."""
 
     @abstractmethod
-    def fill(self, tensor: Any, value: float) -> None: ...
+    def assign(self, tensor: Any, value: np.ndarray) -> None: ...
 
     def generator_state(self, value: object) -> object:
         """Give the state of one of the framework's generators, or None for any other object."""
@@ -134,26 +163,18 @@ class Original(ABC):
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         """List the operations that inputs of these shapes would take, without computing them."""
 
-    def run(
-        self,
-        tensors: Tensors,
-        xs: Sequence[np.ndarray],
-        cotangent: np.ndarray | None,
-        draw: Draws | None,
-        to_input: bool = False,
-    ) -> Pass:
-        """Load the tensors and run the model in float64, in training mode if `draw` is given.
-
-        With a `cotangent` it goes backward too, as far as the input if `to_input`.
-        """
+    def run(self, tensors: Tensors, given: PassInputs) -> Pass:
+        """Load the tensors and run the model in float64."""
         try:
-            return self._run(tensors, xs, cotangent, draw, to_input)
+            done = self._run(tensors, given)
         except ModelFailed:
             if not (self._has_widened and self._may_widen):
                 raise
             # Its float32 section has tensors of its own, which do not mix with float64.
             self._may_widen = False
-            return self._run(tensors, xs, cotangent, draw and replace(draw), to_input)
+            return self.run(tensors, given._replace(draw=given.draw and replace(given.draw)))
+        after = ((name, self.as_array(each)) for name, each in self._held(tensors).items())
+        return replace(done, statistics=changed(tensors, after))
 
     def widens(self, is_float32: bool) -> bool:
         """Say whether a cast is to stay in float64, since its rounding would pass for a fault."""
@@ -161,21 +182,25 @@ class Original(ABC):
         return is_float32 and self._may_widen
 
     @abstractmethod
-    def _run(
-        self,
-        tensors: Tensors,
-        xs: Sequence[np.ndarray],
-        cotangent: np.ndarray | None,
-        draw: Draws | None,
-        to_input: bool,
-    ) -> Pass: ...
+    def _run(self, tensors: Tensors, given: PassInputs) -> Pass:
+        """Set the mode before loading the tensors, since a model's own `train` may change them."""
+
+    def _held(self, names: Collection[str]) -> dict[str, Any]:
+        return {name: each for name, each in self.variables().items() if name in names}
+
+    def _load(self, tensors: Tensors) -> None:
+        for name, each in self._held(tensors).items():
+            self.assign(each, tensors[name])
+
+    def _tensors_of(self, xs: Sequence[np.ndarray]) -> list[Any]:
+        return [self.as_tensor(x.astype(self._dtype) if x.dtype.kind == "f" else x) for x in xs]
 
     @abstractmethod
     def save(self, tensors: Tensors, stem: Path) -> None:
         """Write the model's weights with these in place of its own, as its framework loads them."""
 
 
-def changed(before: Tensors, after: Iterable[tuple[str, np.ndarray]]) -> Tensors:
+def changed(before: Tensors, after: Iterable[tuple[str, Any]]) -> Tensors:
     return {
         name: value.copy()
         for name, value in after

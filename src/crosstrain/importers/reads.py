@@ -111,7 +111,7 @@ class Changes(NamedTuple):
     certain: bool
     """Whether anything is known to differ, other than by being absent."""
     possible: bool
-    """Also true where that cannot be told, as under another user's key."""
+    """Whether anything differs or cannot be compared, as under another user's key."""
     absent: dict[str, Path]
     """The files that are gone, as after `dvc pull`, by their names in the record."""
 
@@ -169,7 +169,7 @@ def _is_asked_by_the_model() -> bool:
 
 
 def _located(access: Access) -> Path:
-    """Give it from the working directory where possible, so that the study can be moved."""
+    """Make the path relative to the working directory if possible, so the study can be moved."""
     path, here = Path(access.folder, access.path), Path.cwd()
     return path.relative_to(here) if path.is_relative_to(here) else path
 
@@ -214,7 +214,7 @@ def _variable_digest(value: str | None) -> str | None:
 
 
 def _keyed(content: bytes) -> str:
-    """Digest it with a key that stays in the user's cache, so that results give nothing away."""
+    """Digest with a key that stays in the user's cache, so that results give nothing away."""
     return _KEYED + hmac.new(_key_in(cache_root()), content, "sha256").hexdigest()
 
 

@@ -35,9 +35,7 @@ def batch_norm(
     y, *moved = t.apply(
         "batch_norm_training", *inputs, **options, momentum=momentum, unbiased=unbiased
     )
-    t.builder.updates.update(
-        {old.name: new.name for old, new in zip(statistics, moved, strict=True)}
-    )
+    t.builder.updates |= {old.name: new.name for old, new in zip(statistics, moved, strict=True)}
     return y
 
 

@@ -63,7 +63,7 @@ class Access(NamedTuple):
 
 
 class Log:
-    """All accesses since the filter was installed. A filter stays until its process ends."""
+    """The accesses since the filter was installed. A filter stays until its process ends."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

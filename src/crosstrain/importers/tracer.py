@@ -13,9 +13,9 @@ from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, Input, Parameter, Scope
 from crosstrain.graph.operations import BATCH, DType, Shape
 from crosstrain.graph.symbols import Symbol, Unsupported, Writer
-from crosstrain.graph.tags import WRAPPING, Tag
+from crosstrain.graph.tags import WRAPPING
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.user_code import UNKNOWN_PLACE
+from crosstrain.importers.user_code import UNKNOWN_PLACE, Refusal
 
 DATA_DEPENDENT = "control flow that depends on the data"
 _OVERFLOWING = ("add", "subtract", "multiply", "negative", "abs", "sum", "power", "cast")
@@ -37,12 +37,11 @@ class Tracer(Writer):
         )
         self.arguments: tuple[Symbol, ...] = input_spec.arguments(self.input, self.cast)
         self._input_spec, self._ids = input_spec, self.arguments[0]
-        self.modules: dict[str, Symbol] = {}
-        """It holds what each of the model's modules returned from its first call."""
-        self.refusals: list[tuple[str, str]] = []
-        """Each is a cause, with its place in the user's code."""
+        self.modules: dict[str, Any] = {}
+        """What each of the model's modules returned from its first call."""
+        self.refusals: list[Refusal] = []
         self.batch_axes: list[int] = []
-        """It holds the batch's axis in each random draw, in the model's order."""
+        """The batch's axis in each random draw, in the model's order."""
 
     def enter(self, operation: str, modules: Sequence[tuple[str, str]], line: str) -> None:
         """Give the next nodes a scope: the modules round them, their classes, and a line."""
@@ -76,12 +75,10 @@ class Tracer(Writer):
         with self.tagging("integer", "int" in dtype):
             result = operation()
         last, own = self.builder.last, dtype.rpartition(".")[2]
-        is_new = isinstance(result, Symbol) and last is not before
-        if last and is_new and last.outputs == (result.name,) and not self.is_binary(result):
-            narrow: list[Tag] = ["bool", *WRAPPING]
-            for tag in narrow:
-                if tag == own and last.op in _OVERFLOWING:
-                    self.builder.tag_last(tag)
+        if last and last is not before and last.op in _OVERFLOWING and own in ("bool", *WRAPPING):
+            is_result = isinstance(result, Symbol) and last.outputs == (result.name,)
+            if is_result and not self.is_binary(result):
+                self.builder.tag_last(own)
         return result
 
     def converted(self, x: Any, dtype: str) -> Any:

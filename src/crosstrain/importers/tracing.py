@@ -10,9 +10,9 @@ from crosstrain.graph.high_level import in_default_forms
 from crosstrain.graph.operations import BATCH
 from crosstrain.graph.symbols import Symbol
 from crosstrain.importers.factory import OriginalFactory
-from crosstrain.importers.original import Original, Refusal, Tensor
+from crosstrain.importers.original import Original, Tensor
 from crosstrain.importers.tracer import Tracer
-from crosstrain.importers.user_code import showing_their_traceback
+from crosstrain.importers.user_code import Refusal, showing_their_traceback
 
 # One pass of a check may take about a second. An activation costs as much as so many FLOPs.
 _FLOPS_A_PASS, _FLOPS_A_VALUE = 1.2e10, 200
@@ -20,11 +20,15 @@ _FLOPS_A_PASS, _FLOPS_A_VALUE = 1.2e10, 200
 
 @dataclass(frozen=True)
 class Trace:
-    """Beside OUTPUTS, its graph gives what each module returned, under the module's name."""
+    """A graph whose outputs are OUTPUTS and, under each module's name, what that returned."""
 
     graph: Graph
     training: bool
     batch_axes: Sequence[int]
+
+    @property
+    def without_modules(self) -> Graph:
+        return self.graph.computing({OUTPUTS: self.graph.outputs[OUTPUTS]})
 
     def affordable(self, backward: bool = True) -> int:
         """Count the examples that one pass of a check can take."""
@@ -41,7 +45,7 @@ def trace(
     tensors: Mapping[str, Tensor],
     check: Callable[[Original], None],
 ) -> tuple[list[Trace], list[Refusal]]:
-    """Give its traces in training and in evaluation, or all that stands in the way.
+    """Return the traces in training and in evaluation, or all that stands in the way.
 
     `check` is shown each original before it is traced.
     """
@@ -82,16 +86,10 @@ def _finished(tracer: Tracer, output: object) -> Trace:
     if not isinstance(output, Symbol) or tracer.builder.shape(output.name)[:1] != (BATCH,):
         raise CrosstrainError("it must return one tensor, with a row for each example")
     graph = tracer.builder.finish({OUTPUTS: output.name})
-    learning = graph.differentiable_in(graph.trainable)
-    idle = {
-        n: replace(graph.parameters[n], trainable=False)
-        for n in graph.trainable
-        if n not in learning
-    }
-    modules = {
-        f"{tracer.name}.{m}": x.name for m, x in tracer.modules.items() if x.name in graph.types
-    }
+    idle = set(graph.trainable) - graph.differentiable_in(graph.trainable)
+    symbols = ((path, x.name) for path, x in tracer.modules.items() if isinstance(x, Symbol))
+    modules = {f"{tracer.name}.{path}": value for path, value in symbols if value in graph.types}
     order = {value: place for place, value in enumerate(graph.types)}
     outputs = dict(sorted(modules.items(), key=lambda item: order[item[1]])) | graph.outputs
-    graph = replace(graph, parameters=graph.parameters | idle, outputs=outputs)
+    graph = replace(graph.with_frozen(idle), outputs=outputs)
     return Trace(graph, tracer.training, tracer.batch_axes)

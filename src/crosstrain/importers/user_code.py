@@ -15,6 +15,8 @@ from types import CodeType
 from crosstrain.bundle import BACKENDS, PACKAGE
 from crosstrain.errors import CrosstrainError
 
+Refusal = tuple[str, str]
+"""A cause, and its place in the user's code."""
 UNKNOWN_PLACE = "the model"
 FRAMEWORKS = (*BACKENDS, "keras")
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())

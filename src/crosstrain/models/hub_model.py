@@ -37,7 +37,7 @@ class HubModel:
 
 
 def is_repository(name: str) -> bool:
-    """Any other name is a folder's."""
+    """Say whether a name is a repository's on the hub, and not a folder's."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name).is_dir()
 
 

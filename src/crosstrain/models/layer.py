@@ -17,7 +17,7 @@ from crosstrain.sections import Section
 LAYOUT = "NHWC"
 """Layers take and give images in this layout."""
 Importer = Callable[[Any, "LayerBuilder", str], str]
-"""It builds an imported layer, in a process that has the layer's framework."""
+"""A function that builds an imported layer, in a process that has the layer's framework."""
 
 
 class Layer(Section):

@@ -17,7 +17,7 @@ from crosstrain.models.draws import generator
 
 Tensors = dict[str, np.ndarray]
 TensorSource = Mapping[str, np.ndarray]
-"""It may read or make each tensor only when that is asked for."""
+"""Tensors that may each be read or made only when asked for."""
 
 FORMAT_VERSION = 1
 _METADATA = {"crosstrain_format_version": str(FORMAT_VERSION)}

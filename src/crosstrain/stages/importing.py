@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -36,13 +36,7 @@ from crosstrain.objectives import objective_of
 from crosstrain.report.parity_table import write_parity_table
 from crosstrain.results.layout import ModelFiles, Results, folder_name
 from crosstrain.results.migrations import inherited_digests
-from crosstrain.results.records import (
-    Comparison,
-    HubPin,
-    ImportRecord,
-    TracedLayer,
-    Traces,
-)
+from crosstrain.results.records import Comparison, HubPin, ImportRecord, TracedLayer, Traces
 from crosstrain.study.datasets import Dataset
 from crosstrain.training.ids import check_ids, followed_by
 from crosstrain.training.parity.errors import worst_of
@@ -57,20 +51,20 @@ _VARIES = (
 
 
 class ImportingJob(WorkerJob):
-    """Its `framework` is the one that the model is written in."""
+    """Imports a model. `framework` is the one that the model is written in."""
 
     stage = "importing"
     study_file: Path
     seeds: tuple[int, ...]
     batchings: tuple[Batching, ...] = ()
-    """Those of the other experiments that share the import."""
+    """The batch sizes of the other experiments that share the import."""
     key: str = ""
     pins: dict[str, HubPin] = {}
     """What an earlier import of this model read from the hub."""
     experiments: tuple[str, ...] = ()
-    """All that share the import."""
+    """The experiments that share the import."""
     imports: dict[str, str] = {}
-    """All of the study's, for parity.csv."""
+    """The study's imports, for parity.csv."""
 
     def compute(self, worker: WorkerSpec, rank: int) -> None:
         files, importer = ModelFiles(self.graph.parent), _Importer(self, worker)
@@ -165,21 +159,22 @@ class _Importer:
         with naming(source.place):
             with self._unless_a_file_is_absent():
                 factory = OriginalFactory.tried_out(source, builder.outputs, self.job.seed)
-            self._take_note(name, factory)
+            loading = factory.loading
+            self.normalisation = self.normalisation or loading.normalisation
+            self.must_train |= {f"{name}.{own}": why for own, why in loading.must_train.items()}
+            for note in loading.notes:
+                events.note(f"{source.place}: {note}")
             traces = self._proven_traces(factory, builder, before)
-            training, evaluation = (self._finished(name, each.graph) for each in traces)
-        held = {
-            n for n in training.parameters | evaluation.parameters if self._is_frozen(builder, n)
-        }
-        training, evaluation = (fragments.frozen(each, held) for each in (training, evaluation))
-        y = fragments.attach(
-            builder, x, training if self.traced[name].training else None, evaluation
-        )
+            graphs = [self._finished(name, each.without_modules) for each in traces]
+        held = self._frozen_tensors(builder, graphs)
+        training, evaluation = (fragments.frozen(each, held) for each in graphs)
+        trains = bool(self.traced[name].training)
+        y = fragments.attach(builder, x, training if trains else None, evaluation)
         events.note(f"imported {name}: {counted(len(training.nodes), 'operation')}")
         return in_layout(builder, y, kind.layout, LAYOUT)
 
     def write_weights(self, graph: Graph, seed: int, files: ModelFiles) -> str:
-        """Return their digest, which names the file, since pretrained ones serve every seed."""
+        """Return the digest that names the file, since pretrained weights serve every seed."""
         weights, digest = dict(self._weights), hashlib.sha256()
         for name, checks in self.checks.items() if seed != self.job.seed else ():
             with naming(checks.factory.source.place):
@@ -189,13 +184,6 @@ class _Importer:
             digest.update(name.encode() + value.tobytes())
         write_weights(files.weights(digest.hexdigest()[:16]), weights)
         return digest.hexdigest()[:16]
-
-    def _take_note(self, name: str, factory: OriginalFactory) -> None:
-        loading = factory.loading
-        self.normalisation = self.normalisation or loading.normalisation
-        self.must_train |= {f"{name}.{own}": why for own, why in loading.must_train.items()}
-        for note in loading.notes:
-            events.note(f"{factory.source.place}: {note}")
 
     def _proven_traces(
         self, factory: OriginalFactory, builder: LayerBuilder, before: Graph
@@ -207,15 +195,16 @@ class _Importer:
         self._weights |= {f"{name}.{own}": value for own, value in start.items()}
         repeats = partial(self._check_constants, name, "each time that the model is made")
         traces, refusals = trace(factory, seed, name, tensors, repeats)
+        preprocessing = Preprocessing.of(self.job.config, self.normalisation)
         if traces:
-            preprocessing = Preprocessing.of(self.job.config, self.normalisation)
             whole = followed_by(before, traces[1].graph)
             check_ids(whole, self.job.data, preprocessing, lambda: self._weights)
         used = traces[1:] if traces and self._is_wholly_frozen(builder, traces) else traces
         to_input = bool(before.trainable) and factory.source.input_spec.dtype == "float"
         proof = Proof(self.backend, self._spec, name, factory.source.input_spec, to_input)
-        watching = partial(self._watching, factory.source.layer)
-        checks = ImportChecks(factory, proof, self._feed(before), used, seed, start, watching)
+        watching = self.watch.watching if _is_called(factory) else nullcontext
+        feed = self._feed(before, preprocessing)
+        checks = ImportChecks(factory, proof, feed, used, seed, start, watching)
         batchings = {Batching.of(self.job.config.experiment), *self.job.batchings}
         self.comparisons += checks.comparisons(refusals, batchings, self.manifest)
         self.checks[name] = checks
@@ -238,11 +227,7 @@ class _Importer:
         start = values_of(original)
         del original
         is_sound = all(each.ok for each in self.comparisons)
-        if (
-            is_sound
-            and _is_called(checks.factory.source.layer)
-            and not checks.holds_for(seed, start)
-        ):
+        if is_sound and _is_called(checks.factory) and not checks.holds_for(seed, start):
             raise CrosstrainError(_VARIES.format("something in it", "from seed to seed"))
         return start
 
@@ -250,9 +235,6 @@ class _Importer:
         for own, value in original.constants().items():
             if not np.array_equal(value, self._constants[name].get(own, value), equal_nan=True):
                 raise CrosstrainError(_VARIES.format(own, when))
-
-    def _watching(self, layer: Imported) -> AbstractContextManager[None]:
-        return self.watch.watching() if _is_called(layer) else nullcontext()
 
     @contextmanager
     def _unless_a_file_is_absent(self) -> Iterator[None]:
@@ -274,20 +256,18 @@ class _Importer:
                     raise _StoredImportStands from None
             raise
 
-    def _is_frozen(self, builder: LayerBuilder, tensor: str) -> bool:
-        return builder.is_frozen or is_covered(tensor, self.job.config.experiment.freeze)
+    def _frozen_tensors(self, builder: LayerBuilder, graphs: list[Graph]) -> set[str]:
+        names = {name for graph in graphs for name in graph.parameters}
+        globs = self.job.config.experiment.freeze
+        return {name for name in names if builder.is_frozen or is_covered(name, globs)}
 
     def _is_wholly_frozen(self, builder: LayerBuilder, traces: list[Trace]) -> bool:
-        training, evaluation = (
-            e.graph.computing({OUTPUTS: e.graph.outputs[OUTPUTS]}) for e in traces
-        )
-        tensors = training.parameters | evaluation.parameters
-        held = {name for name in tensors if self._is_frozen(builder, name)}
-        weights = {n for n, each in training.parameters.items() if each.kind != "statistic"}
+        graphs = [each.without_modules for each in traces]
+        held = self._frozen_tensors(builder, graphs)
+        weights = {n for n, each in graphs[0].parameters.items() if each.kind != "statistic"}
         return builder.is_frozen or bool(held and weights <= held)
 
     def _finished(self, name: str, graph: Graph) -> Graph:
-        graph = graph.computing({OUTPUTS: graph.outputs[OUTPUTS]})
         is_last = name == name_layers(self.job.config.model)[-1].name
         if not (is_last and self._spec.objective.takes_logits):
             return graph
@@ -298,13 +278,12 @@ class _Importer:
             )
         return fragments.without_softmax(graph)
 
-    def _feed(self, before: Graph) -> ExampleFeed:
+    def _feed(self, before: Graph, preprocessing: Preprocessing) -> ExampleFeed:
         typed = (each for name, each in before.parameters.items() if name not in self._weights)
         weights = self._weights | {each.name: initial_value(each, self.job.seed) for each in typed}
-        preprocessing = Preprocessing.of(self.job.config, self.normalisation)
         spec = replace(self._spec, graph=before)
         return ExampleFeed(self.backend, spec, self.job.data, preprocessing, weights)
 
 
-def _is_called(layer: Imported) -> bool:
-    return getattr(layer, "call", None) is not None
+def _is_called(factory: OriginalFactory) -> bool:
+    return getattr(factory.source.layer, "call", None) is not None

@@ -38,21 +38,20 @@ _FORMS = {
 
 @dataclass(frozen=True)
 class Choices:
-    """They come from a count of the work, never from a timing, so that a rerun keeps its bits."""
+    """Choices made by counting the work, never by timing, so that a rerun keeps its bits."""
 
     methods: tuple[Method, ...] = ()
-    """These gain in the framework."""
+    """The methods that are quicker in the framework."""
     least_saving: float = 1.05
     """The quicker the framework's own kernel is, the more the Fourier domain must promise."""
     least_saving_over_taps: float = 1.05
 
     def method_for(self, window: Window, examples: int, passes_back: bool) -> Method | None:
-        return next(
-            filter(self.methods.__contains__, self._suiting(window, examples, passes_back)), None
-        )
+        suiting = self._suiting(window, examples, passes_back)
+        return next((method for method in suiting if method in self.methods), None)
 
     def _suiting(self, window: Window, examples: int, passes_back: bool) -> Iterator[Method]:
-        """The best comes first."""
+        """Yield the suitable methods, the best first."""
         inputs, filters = window.in_shape[-1], window.out_shape[-1]
         if window.groups > 1:
             if window.groups == inputs == filters:
@@ -75,7 +74,7 @@ class Choices:
 
 
 def as_products(graph: Graph, choices: Choices, examples: int) -> tuple[Graph, list[Method]]:
-    """Also returns the methods that found a use. A shard holds so many `examples`."""
+    """Return the rewritten graph and the methods used. `examples` is the size of a shard."""
     learning, used, in_slabs = graph.reached_from(graph.trainable), set[Method](), set[str]()
 
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | None:

@@ -33,8 +33,7 @@ def filled(builder: Builder, like: str, value: float) -> str:
 
 class _Forms:
     def __init__(self, graph: Graph) -> None:
-        self._makers = {node.outputs[0]: node for node in graph.nodes}
-        self._learning = graph.reached_from(graph.trainable)
+        self._makers, self._learning = graph.makers, graph.reached_from(graph.trainable)
         self._rows: dict[str, str] = {}
         """For each maximum down a column, the row that won."""
 
@@ -102,14 +101,11 @@ class _Forms:
         """The sum would overflow where both are a mask's least value."""
         b, operands = self._b, self._operands(node)
         if b.types[operands[0]].dtype != "float" or self._makers[node.inputs[0]].op != "add":
-            return b.cast(self._first_term(node), dtype="float")
+            # Integers have no gradient to share, so either of the two will do.
+            while node.op != "add":
+                node = self._makers[node.inputs[0]]
+            return b.cast(self._names[node.inputs[0]], dtype="float")
         return b.add(*(b.multiply(each, half) for each in operands))
-
-    def _first_term(self, node: Node) -> str:
-        """Integers have no gradient to share, so either of the two will do."""
-        while node.op != "add":
-            node = self._makers[node.inputs[0]]
-        return self._names[node.inputs[0]]
 
     def _halving(self, _: Node, condition: str, x: str, y: str) -> str | None:
         b = self._b
@@ -155,9 +151,7 @@ class _Forms:
     def _with_rows(self, node: Node, *xs: str) -> str:
         y = self._b.node(node.op, *xs, **node.attributes)
         if xs[0] in self._rows:
-            self._rows[y] = self._b.node(
-                node.op, *map(self._rows.__getitem__, xs), **node.attributes
-            )
+            self._rows[y] = self._b.node(node.op, *(self._rows[x] for x in xs), **node.attributes)
         return y
 
 

@@ -4,7 +4,6 @@ A transposition is put off for as long as the operations that follow do not care
 their inverse and vanish. What is left of a parameter's is done once, when it is loaded.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -67,14 +66,10 @@ def in_layouts(graph: Graph, wanted: Layouts) -> Graph:
 
 
 def _with_parameters_transposed(graph: Graph) -> Graph:
-    readers = defaultdict(list)
-    for node in graph.nodes:
-        for value in node.inputs:
-            readers[value].append(node)
     parameters, folded = dict(graph.parameters), {}
     for name, parameter in graph.parameters.items():
-        if [node.op for node in readers[name]] == ["transpose"]:
-            (node,) = readers[name]
+        if [node.op for node in graph.readers[name]] == ["transpose"]:
+            (node,) = graph.readers[name]
             shape, folded[node.outputs[0]] = graph.types[node.outputs[0]].shape, name
             parameters[name] = replace(parameter, shape=shape, order=node.attributes["order"])
     return rewritten(

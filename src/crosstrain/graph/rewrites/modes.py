@@ -10,18 +10,20 @@ from crosstrain.graph.operations import NORMS, DType
 
 
 def for_evaluation(graph: Graph) -> Graph:
-    """Without dropout, and with batch norms on their stored statistics."""
+    """Leave out dropout, and put batch norms on their stored statistics."""
 
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[str, ...] | None:
-        inputs = [names[value] for value in node.inputs]
-        if node.op == "dropout":
-            return (inputs[0],)
         if node.op == "batch_norm_training":
-            options = {key: node.attributes[key] for key in ("axis", "epsilon")}
-            return builder.batch_norm(*inputs, **options), *inputs[3:]
-        return None
+            return on_stored_statistics(builder, node, names)
+        return (names[node.inputs[0]],) if node.op == "dropout" else None
 
     return rewritten(replace(graph, updates={}).in_mode(training=False), rule)
+
+
+def on_stored_statistics(builder: Builder, norm: Node, names: Mapping[str, str]) -> tuple[str, ...]:
+    inputs = [names[value] for value in norm.inputs]
+    options = {key: norm.attributes[key] for key in ("axis", "epsilon")}
+    return builder.batch_norm(*inputs, **options), *inputs[3:]
 
 
 def in_mixed_precision(graph: Graph, dtype: DType) -> Graph:

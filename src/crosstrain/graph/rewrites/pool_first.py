@@ -4,7 +4,6 @@ Both keep the order of a window's values, so the same element wins, and they the
 of the data.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 
 from crosstrain.graph.builder import Builder, rewritten
@@ -14,9 +13,8 @@ DESCRIPTION = "max-pools moved ahead of bias and ReLU"
 
 
 def pool_first(graph: Graph) -> Graph:
-    """Returns the graph itself if there is nothing to move."""
-    uses = Counter(value for node in graph.nodes for value in node.inputs)
-    makers = {node.outputs[0]: node for node in graph.nodes if uses[node.outputs[0]] == 1}
+    """Return the graph itself if there is nothing to move."""
+    makers = {value: node for value, node in graph.makers.items() if len(graph.readers[value]) == 1}
     moved = []
 
     def rule(builder: Builder, pool: Node, names: Mapping[str, str]) -> str | None:

@@ -69,7 +69,7 @@ def by_pixels(builder: Builder, window: Window, x: str, kernel: str) -> str:
 
 
 def by_shifts(builder: Builder, window: Window, x: str, kernel: str) -> str:
-    """It is quick only where a compiler makes one loop of it."""
+    """Sum shifted maps, which is quick only where a compiler fuses them into one loop."""
     x = builder.pad(x, widths=(window.pads[2:], window.pads[:2], (0, 0), (0, 0)))
     kernels = builder.split(
         builder.shaped(kernel, window.size**2, None), axis=0, lengths=(1,) * window.size**2

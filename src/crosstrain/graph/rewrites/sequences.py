@@ -10,7 +10,7 @@ from crosstrain.graph.graph import Graph, Node
 from crosstrain.graph.operations import ELEMENTWISE
 
 Pass = Callable[[Graph], Graph]
-"""It returns the graph itself if it finds nothing to change."""
+"""A rewrite, which returns the graph itself if it finds nothing to change."""
 _BY_TOKEN = ELEMENTWISE | {"linear", "layer_norm"}
 
 
@@ -52,15 +52,11 @@ def tokens_read(graph: Graph) -> Graph:
 
     A classifier that reads one token then spares the others most of its last block.
     """
-    readers, makers = defaultdict(list), {node.outputs[0]: node for node in graph.nodes}
-    for node in graph.nodes:
-        for value in node.inputs:
-            readers[value].append(node)
 
     def spared_by(cut: Node) -> set[Node]:
         spared, rows = {cut}, graph.types[cut.inputs[0]].shape[:-1]
         for node in reversed(graph.nodes):
-            own, shape = readers[node.outputs[0]], graph.types[node.outputs[0]].shape
+            own, shape = graph.readers[node.outputs[0]], graph.types[node.outputs[0]].shape
             if node.op in _BY_TOKEN and shape[:-1] == rows and own and spared.issuperset(own):
                 spared.add(node)
         return spared if any(node.op == "linear" for node in spared) else set()
@@ -77,7 +73,7 @@ def tokens_read(graph: Graph) -> Graph:
         @cache
         def narrowed(value: str) -> str:
             shape = graph.types[value].shape
-            if (node := makers.get(value)) in cuts[cut]:
+            if (node := graph.makers.get(value)) in cuts[cut]:
                 count = len(node.inputs) if node.op in ELEMENTWISE else 1
                 whole = (names[each] for each in node.inputs[count:])
                 inputs = *map(narrowed, node.inputs[:count]), *whole
@@ -100,9 +96,8 @@ def flat_linear(graph: Graph) -> Graph:
         if node not in stacked:
             return None
         x, *parameters = (names[value] for value in node.inputs)
-        y = builder.linear(
-            builder.shaped(x, None, builder.shape(x)[-1]), *parameters, **node.attributes
-        )
+        rows = builder.shaped(x, None, builder.shape(x)[-1])
+        y = builder.linear(rows, *parameters, **node.attributes)
         return builder.reshape(y, shape=graph.types[node.outputs[0]].shape)
 
     return rewritten(graph, rule) if stacked else graph

@@ -8,7 +8,7 @@ from crosstrain.graph.graph import Graph, Node
 from crosstrain.graph.operations import Pads, Shape, order_of
 
 NOWHERE = 2**31 - 1
-"""In an index: the padding."""
+"""The index that stands for the padding."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Window:
 
     @classmethod
     def of(cls, graph: Graph, node: Node) -> "Window | None":
-        """None unless the window is square and has no holes."""
+        """Return None unless the window is square and has no holes."""
         options, (x, *others) = node.attributes, (graph.types[v].shape for v in node.inputs)
         size = options.get("size") or [others[0][options["kernel_layout"].index(a)] for a in "HW"]
         dilations, strides = options.get("dilations", (1,)), options["strides"]
@@ -38,12 +38,10 @@ class Window:
 
     @property
     def turned(self) -> "Window":
-        """It is the same with rows and columns exchanged."""
-        shapes = (
-            (width, height, depth) for height, width, depth in (self.in_shape, self.out_shape)
-        )
+        """The same window with rows and columns exchanged."""
+        in_shape, out_shape = ((w, h, c) for h, w, c in (self.in_shape, self.out_shape))
         pads = (*self.pads[2:], *self.pads[:2])
-        return replace(self, in_shape=next(shapes), out_shape=next(shapes), pads=pads)
+        return replace(self, in_shape=in_shape, out_shape=out_shape, pads=pads)
 
     def sources(self) -> np.ndarray:
         """For each place of the output and each tap, the place of the input, all by columns."""

@@ -17,7 +17,7 @@ def note_request(layer: Any, asked: Any) -> None:
 
 
 def float32_layers(model: Any) -> set[int]:
-    """Give their ids. A saved layer always names a type, so that counts only beside mixed ones."""
+    """List ids. A saved layer always names a type, so that counts only beside mixed ones."""
     layers = (each for each in model._flatten_layers() if hasattr(each.dtype_policy, "requested"))
     requests = {id(each): each.dtype_policy.requested for each in layers}
     was_mixed = any(name.startswith("mixed_") for name, _ in requests.values())

@@ -7,10 +7,11 @@ composites are noted, so that those stay whole.
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -23,14 +24,12 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import modules, original, user_code
-from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.keras import pixels
 from crosstrain.importers.keras.float32_sections import float32_layers, note_request
-from crosstrain.importers.keras.ops import FUNCTIONS, LAYERS, OPERATIONS, Handler
-from crosstrain.importers.loading import Loading
+from crosstrain.importers.keras.ops import FUNCTIONS, LAYERS, OPERATIONS
 from crosstrain.importers.modules import Generators
-from crosstrain.importers.original import INPUT, Draws, Pass, Tensor
-from crosstrain.importers.proof.gradients import GradientWatch
+from crosstrain.importers.operators import Handler
+from crosstrain.importers.original import INPUT, Draws, Loading, Pass, PassInputs, Tensor
 from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
 from crosstrain.models.layers.imported import Imported, Keras
 from crosstrain.models.weights import Tensors
@@ -43,26 +42,22 @@ _TRAINING_METHODS = ("compute_loss", "losses", "train_step", "test_step")
 class Original(original.Original):
     layout = "NHWC"
     generators = Generators(lambda seed: keras.utils.set_random_seed(seed % 2**32))
+    as_tensor = staticmethod(tf.constant)
 
-    def __init__(
-        self, layer: Imported, args: dict[str, Any], input_spec: InputSpec, seed: int, exact: bool
-    ) -> None:
+    def _make(self, layer: Imported, args: dict[str, Any], seed: int) -> Any:
         assert isinstance(layer, Keras)
-        self._dtype, self._input_spec = "float64" if exact else "float32", input_spec
-        self.gradients = GradientWatch(self.as_array)
         # Keras numbers unnamed layers from the start of the process.
         keras.backend.clear_session()
         keras.config.disable_traceback_filtering()
         self.generators.seed(seed)
         with _in_floats(self._dtype):
             if layer.file:
-                self.model = keras.saving.load_model(layer.file, compile=False, safe_mode=True)
+                model = keras.saving.load_model(layer.file, compile=False, safe_mode=True)
             else:
-                self.model = modules.call(layer, args, seed, self.generators)
-        if not isinstance(self.model, keras.Layer):
-            raise CrosstrainError(
-                f"call: it returned {type(self.model).__name__}, not a Keras model"
-            )
+                model = modules.call(layer, args, seed, self.generators)
+        if not isinstance(model, keras.Layer):
+            raise CrosstrainError(f"call: it returned {type(model).__name__}, not a Keras model")
+        return model
 
     @cached_property
     def loading(self) -> Loading:  # type: ignore[override]
@@ -81,9 +76,9 @@ class Original(original.Original):
             return np.zeros(0) if tf.is_symbolic_tensor(value) else np.asarray(value.numpy())
         return None
 
-    def fill(self, tensor: Value, value: float) -> None:
+    def assign(self, tensor: Value, value: np.ndarray) -> None:
         if hasattr(tensor, "assign"):
-            tensor.assign(np.full(tensor.shape, value).astype(tensor.numpy().dtype))
+            tensor.assign(value.astype(tensor.numpy().dtype))
 
     def overridden_methods(self) -> Iterable[Callable[..., Any]]:
         if not isinstance(self.model, keras.Model):
@@ -115,10 +110,8 @@ class Original(original.Original):
                 tracer.refusals.append(("it adds a loss of its own", "the model"))
 
         try:
-            with notes.taken(), _in_floats("float64"):
-                dtype = tf.int64 if tracer.dtype(xs[0]) == "int" else tf.float64
-                signature = [tf.TensorSpec(x.shape, dtype) for x in xs]
-                traced = tf.function(forward, autograph=False).get_concrete_function(*signature)
+            with notes.taken():
+                graph = _graph_of(forward, xs, tracer.dtype(xs[0]) != "int")
         except Exception as error:
             cause = f"{error}".strip().partition("\n")[0]
             if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
@@ -126,60 +119,41 @@ class Original(original.Original):
             tracer.refusals.append((cause, _place(user_code.frames_of(error))))
             return None
         named = {id(each.value.handle): name for name, each in named_weights(model).items()}
-        return _Reader(tracer, notes, named).read(traced.graph, xs)
+        return _Reader(tracer, notes, named).read(graph, xs)
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
-        forward = tf.function(lambda *inputs: called(self.model, inputs, training), autograph=False)
-        types = (tf.float64 if x.dtype.kind == "f" else tf.int64 for x in xs)
-        signature = [tf.TensorSpec(x.shape, dtype) for x, dtype in zip(xs, types, strict=True)]
-        with _in_floats("float64"):
-            ops = forward.get_concrete_function(*signature).graph.get_operations()
+        graph = _graph_of(lambda *x: called(self.model, x, training), xs, xs[0].dtype.kind == "f")
         return [
             (op.type, *op.get_attr("value").double_val) if op.type == "Const" else op.type
-            for op in ops
+            for op in graph.get_operations()
         ]
 
-    def _run(
-        self,
-        tensors: Tensors,
-        xs: Sequence[np.ndarray],
-        cotangent: np.ndarray | None,
-        draw: Draws | None,
-        to_input: bool,
-    ) -> Pass:
-        model, outputs, given = self.model, dict[str, Value](), self._tensors_of(xs)
-        weights, learning = named_weights(model), set(map(id, model.trainable_weights))
-        for name, each in weights.items():
-            each.assign(tensors.get(name, each))
-        sources = {name: each.value for name, each in weights.items() if id(each) in learning}
-        sources |= {INPUT: given[0]} if to_input else {}
+    def _run(self, tensors: Tensors, given: PassInputs) -> Pass:
+        self._load(tensors)
+        model, outputs, xs = self.model, dict[str, Value](), self._tensors_of(given.xs)
+        learning = set(map(id, model.trainable_weights))
+        sources = {n: each.value for n, each in self.variables().items() if id(each) in learning}
+        sources |= {INPUT: xs[0]} if given.to_input else {}
         with user_code.showing_their_traceback():
             with (
                 _in_floats("float64"),
                 _keeping_outputs(outputs),
-                _exactly(draw),
+                _exactly(given.draw),
                 _replaced(tf, "cast", self._cast),
                 _replaced(custom_gradient, "_eager_mode_decorator", self._note_function),
                 tf.GradientTape() as tape,
             ):
                 tape.watch(list(sources.values()))
-                output = called(model, given, draw is not None)
+                output = called(model, xs, given.draw is not None)
             gradients = {}
-            if cotangent is not None:
-                weighting = tf.constant(cotangent, output.dtype, output.shape)
+            if given.cotangent is not None:
+                weighting = tf.constant(given.cotangent, output.dtype, output.shape)
                 gradients = tape.gradient(output, sources, weighting)
-        return Pass(
-            output.numpy(),
-            {name: each.numpy() for name, each in outputs.items()},
-            {n: tf.convert_to_tensor(g).numpy() for n, g in gradients.items() if g is not None},
-            original.changed(tensors, ((n, np.asarray(e.numpy())) for n, e in weights.items())),
-        )
+        found = {n: tf.convert_to_tensor(g).numpy() for n, g in gradients.items() if g is not None}
+        return Pass(output.numpy(), {name: each.numpy() for name, each in outputs.items()}, found)
 
     def _cast(self, real: Any, x: Value, dtype: Any, name: str | None = None) -> Value:
         return real(x, tf.float64 if self.widens(tf.float32 == dtype) else dtype, name)
-
-    def _tensors_of(self, xs: Sequence[np.ndarray]) -> list[Value]:
-        return [tf.constant(x.astype(self._dtype) if x.dtype.kind == "f" else x) for x in xs]
 
     def _note_function(self, real: Any, function: Any, args: Any, kwargs: Any) -> Any:
         """Keep a way to differentiate a `custom_gradient` by its own rule, and without it."""
@@ -200,11 +174,9 @@ class Original(original.Original):
         return real(function, args, kwargs)
 
     def save(self, tensors: Tensors, stem: Path) -> None:
-        for name, each in named_weights(self.model).items():
-            each.assign(tensors.get(name, each))
-        model = (
-            self.model if isinstance(self.model, keras.Model) else keras.Sequential([self.model])
-        )
+        self._load(tensors)
+        is_model = isinstance(self.model, keras.Model)
+        model = self.model if is_model else keras.Sequential([self.model])
         model.built = True
         model.save_weights(f"{stem}.weights.h5")
 
@@ -217,18 +189,19 @@ def called(model: Any, xs: Sequence[Value], training: bool) -> Value:
     return original.only_output(model(*xs, training=training), tf.nest.flatten)
 
 
-@contextmanager
-def _replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Calls of the function go to `wrapper`, with the real one as their first argument."""
+def _replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Send calls of the function to `wrapper`, with the real one as their first argument."""
     real = getattr(owner, name)
     stand_in: Any = wraps(real)(lambda *given, **named: wrapper(real, *given, **named))
     # Keras reads the names of a layer's arguments.
     stand_in.__signature__ = inspect.signature(real)
-    setattr(owner, name, stand_in)
-    try:
-        yield
-    finally:
-        setattr(owner, name, real)
+    return patch.object(owner, name, stand_in)
+
+
+def _graph_of(forward: Callable[..., object], xs: Sequence[Any], is_float: bool) -> Any:
+    signature = [tf.TensorSpec(x.shape, tf.float64 if is_float else tf.int64) for x in xs]
+    with _in_floats("float64"):
+        return tf.function(forward, autograph=False).get_concrete_function(*signature).graph
 
 
 @contextmanager
@@ -255,9 +228,7 @@ def _in_floats(dtype: str) -> Iterator[None]:
 def _exactly(draw: Draws | None) -> Iterator[None]:
     """Hand the model its graph's draws, and spare its GELU TensorFlow's float32 constants."""
 
-    def dropout(
-        _: Any, inputs: Value, rate: float, noise_shape: Any = None, seed: Any = None
-    ) -> Value:
+    def dropout(_: Any, inputs: Any, rate: float, noise_shape: Any = None, seed: Any = None) -> Any:
         if not draw or rate in (0, 1):
             return inputs * (1 - rate)
         shape = [n or own for n, own in zip(noise_shape or inputs.shape, inputs.shape, strict=True)]
@@ -265,9 +236,7 @@ def _exactly(draw: Draws | None) -> Iterator[None]:
 
     def uniform(_: Any, shape: Any, minval: Any = 0.0, maxval: Any = 1.0, **__: Any) -> Value:
         assert draw
-        return (
-            tf.constant(draws.as_uniform(draw(tuple(map(int, shape))))) * (maxval - minval) + minval
-        )
+        return tf.constant(draw.uniform(shape, 0, 1)) * (maxval - minval) + minval
 
     def gelu(real: Any, x: Value, approximate: bool = True) -> Value:
         return real(x, True) if approximate else 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
@@ -306,7 +275,7 @@ def _l2_of(regularizer: Any) -> float | None:
     return float(regularizer.l2) if is_l2 else None
 
 
-def _unsupported_settings(model: Any) -> Iterator[tuple[str, str]]:
+def _unsupported_settings(model: Any) -> Iterator[user_code.Refusal]:
     for name, each in named_weights(model).items():
         if each.regularizer and _l2_of(each.regularizer) is None:
             yield "a regulariser other than L2", name
@@ -325,7 +294,7 @@ class _Composite(NamedTuple):
 
 
 class _Notes:
-    """It holds what Keras did during a trace, by the names or numbers of the operations."""
+    """What Keras did during a trace, by the names or numbers of the operations."""
 
     def __init__(self, float32_layers: set[int]) -> None:
         self._float32_layers = float32_layers
@@ -368,12 +337,11 @@ class _Notes:
 
     def _layer(self, real: Any, layer: Any, *given: Any, **named: Any) -> Any:
         first, output = _operations_so_far(), real(layer, *given, **named)
+        module = layer.path or layer.name, type(layer).__name__
         for number in range(first, _operations_so_far()):
             if number not in self.layers and id(layer) in self._float32_layers:
                 self.in_float32.add(number)
-            self.layers.setdefault(number, []).insert(
-                0, (layer.path or layer.name, type(layer).__name__)
-            )
+            self.layers.setdefault(number, []).insert(0, module)
         return output
 
 
@@ -386,7 +354,7 @@ def _as_tensor(value: Any) -> Any:
 
 
 class _Reader:
-    """It goes through a trace. What no input or weight reaches, it computes."""
+    """Translates a trace, and computes the values that no input or weight reaches."""
 
     def __init__(self, tracer: Tracer, notes: _Notes, named: dict[int, str]) -> None:
         self._tracer, self._notes, self._named = tracer, notes, named
@@ -416,24 +384,19 @@ class _Reader:
                 results = tracer.refuse(name, error, place, map(tuple, shapes))
             results = results if isinstance(results, list) else [results]
             values.update(zip((each.name for each in op.outputs), results, strict=False))
-        outputs = {name: values.get(each.name) for name, each in notes.modules.items()}
-        tracer.modules = {name: each for name, each in outputs.items() if isinstance(each, Symbol)}
+        tracer.modules = {name: values.get(each.name) for name, each in notes.modules.items()}
         return values[notes.output.name]
 
     def _inputs(self, op: Any) -> list[Value]:
         if composite := self._notes.composites.get(op.name):
-            return [
-                each for each in tf.nest.flatten(composite.arguments) if tf.is_symbolic_tensor(each)
-            ]
+            return list(filter(tf.is_symbolic_tensor, tf.nest.flatten(composite.arguments)))
         return list(op.inputs)
 
     def _needed(self, graph: Any) -> list[Any]:
         """A draw that nothing reads still takes its turn, and a write to a weight is refused."""
         notes, found = self._notes, []
-        needed = {notes.output.op.name}
-        needed |= {
-            name for name, each in notes.composites.items() if each.name in ("dropout", "uniform")
-        }
+        drawing = (n for n, each in notes.composites.items() if each.name in ("dropout", "uniform"))
+        needed = {notes.output.op.name, *drawing}
         for number, op in reversed(list(enumerate(graph.get_operations()))):
             writes = op.type.endswith("VariableOp") and op.type.startswith("Assign")
             if op.name in needed or (writes and number not in notes.inside_composites):
@@ -451,9 +414,10 @@ class _Reader:
         if composite := self._notes.composites.get(op.name):
             arguments = tf.nest.map_structure(self._value, composite.arguments)
             if composite.name in LAYERS:
-                own = (x for x in vars(arguments[0]).items() if isinstance(x[1], keras.Variable))
                 weights = {
-                    name: self._tracer.parameter(self._named[id(x.value.handle)]) for name, x in own
+                    name: self._tracer.parameter(self._named[id(x.value.handle)])
+                    for name, x in vars(arguments[0]).items()
+                    if isinstance(x, keras.Variable)
                 }
                 arguments.insert(1, weights)
             return composite.handler(self._tracer, *arguments)

@@ -4,24 +4,18 @@ Each function takes the tracer. An operation's then takes the operation and its 
 composite's the arguments of Keras's own function. A layer's takes the layer and its weights first.
 """
 
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from crosstrain.graph import draws, functions, windows
-from crosstrain.graph.operations import Pads, same_pads
+from crosstrain.graph.operations import Pads, edges_of, same_pads
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.graph.windows import pair
 from crosstrain.importers import stateful
+from crosstrain.importers.operators import Handler, from_inputs, primitive, shared_operators
 from crosstrain.importers.tracer import Tracer
-
-Handler = Callable[..., Any]
-
-
-def _function(name: str, t: Tracer, _: Any, x: Any) -> Symbol:
-    return t.apply(name, x)
 
 
 def _reduction(name: str, t: Tracer, op: Any, x: Symbol, axes: Any) -> Symbol:
@@ -151,7 +145,7 @@ def _resize(t: Tracer, op: Any, x: Symbol, _: Any) -> Symbol:
 def _patches(t: Tracer, op: Any, x: Symbol) -> Symbol:
     size, strides, rates = (op.get_attr(name)[1:3] for name in ("ksizes", "strides", "rates"))
     pads = _pads(x, "NHWC", (np.array(size) - 1) * rates + 1, strides, op.get_attr("padding"))
-    x = windows.pad(t, x, [(0, 0), pads[:2], pads[2:], (0, 0)])
+    x = windows.pad(t, x, edges_of(pads))
     for side in (1, 0):
         starts = np.arange(op.outputs[0].shape[1 + side]) * strides[side]
         x = t.take(x, starts[:, None] + np.arange(size[side]) * rates[side], 1 + side)
@@ -162,11 +156,29 @@ def _matmul(names: tuple[str, str], t: Tracer, op: Any, a: Any, b: Any) -> Symbo
     return functions.matmul(t, a, b, *map(op.get_attr, names))
 
 
+def _cast(t: Tracer, op: Any, x: Symbol) -> Symbol:
+    """The model is traced in float64, so a cast to that is one to its layer's own type."""
+    name = op.outputs[0].dtype.name
+    return t.cast(x, "float") if name == "float64" else t.converted(x, name)
+
+
+def _selu(t: Tracer, _: Any, x: Symbol) -> Symbol:
+    """TensorFlow's gradient at 0 is that of the linear side."""
+    with t.tagging("inclusive"):
+        return functions.selu(t, x)
+
+
+def _divide_or_zero(t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
+    is_zero = t.elementwise("equal", b, 0)
+    return t.where(is_zero, 0.0, a / t.where(is_zero, 1.0, b))
+
+
 _SAME = "Abs Sign Exp Log Sqrt Rsqrt Erf Sin Cos Tanh Relu Relu6 Sigmoid Softmax"
 _RENAMED = {"Neg": "negative", "StopGradient": "stop_gradient", "LogSoftmax": "log_softmax"}
 OPERATIONS: dict[str, Handler] = {
-    **{name: partial(_function, name.lower()) for name in _SAME.split()},
-    **{name: partial(_function, own) for name, own in _RENAMED.items()},
+    **shared_operators("keras"),
+    **{name: primitive(name.lower()) for name in _SAME.split()},
+    **{name: primitive(own) for name, own in _RENAMED.items()},
     **{name: partial(_reduction, name.lower()) for name in ("Sum", "Mean", "Max")},
     **dict.fromkeys(("Identity", "ReadVariableOp", "EnsureShape"), lambda t, _, x: x),
     **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims"), _reshape),
@@ -175,34 +187,17 @@ OPERATIONS: dict[str, Handler] = {
     **dict.fromkeys(("Add", "AddV2", "AddN"), lambda t, _, *xs: reduce(lambda a, b: a + b, xs)),
     "IdentityN": lambda t, _, *xs: list(xs),
     "Min": lambda t, op, x, axes: -_reduction("max", t, op, -x, axes),
-    "Cast": lambda t, op, x: _cast(t, op, x),
-    "Sub": lambda t, _, a, b: a - b,
-    "Mul": lambda t, _, a, b: a * b,
-    "RealDiv": lambda t, _, a, b: a / b,
-    "DivNoNan": lambda t, _, a, b: _divide_or_zero(t, a, b),
-    "Reciprocal": lambda t, _, x: 1 / x,
-    "Square": lambda t, _, x: x * x,
+    "Cast": _cast,
+    "DivNoNan": _divide_or_zero,
     "SquaredDifference": lambda t, _, a, b: functions.power(t, a - b, 2),
     "Pow": lambda t, _, x, exponent: functions.power(t, x, exponent, positive_base=True),
-    "Log1p": lambda t, _, x: functions.log1p(t, x),
     "Erfc": lambda t, _, x: 1 - t.apply("erf", x),
-    "Floor": lambda t, _, x: functions.floor(t, x),
     # A tie's gradient goes to the first.
     "Maximum": lambda t, _, a, b: t.where(a >= b, a, b),
     "Minimum": lambda t, _, a, b: t.where(a <= b, a, b),
-    "Less": lambda t, _, a, b: a < b,
-    "LessEqual": lambda t, _, a, b: a <= b,
-    "Greater": lambda t, _, a, b: a > b,
-    "GreaterEqual": lambda t, _, a, b: a >= b,
-    "Equal": lambda t, _, a, b: t.elementwise("equal", a, b),
-    "NotEqual": lambda t, _, a, b: functions.not_equal(t, a, b),
-    "LogicalNot": lambda t, _, x: t.elementwise("equal", x, 0),
-    "LogicalAnd": lambda t, _, a, b: functions.logical(t, "multiply", a, b),
-    "LogicalOr": lambda t, _, a, b: functions.logical(t, "add", a, b),
-    "SelectV2": lambda t, _, condition, a, b: t.where(condition, a, b),
     "LeakyRelu": lambda t, op, x: t.apply("leaky_relu", x, slope=op.get_attr("alpha")),
-    "Elu": lambda t, _, x: functions.elu(t, x),
-    "Selu": lambda t, _, x: _selu(t, x),
+    "Elu": from_inputs(functions.elu),
+    "Selu": _selu,
     "Softplus": lambda t, _, x: functions.softplus(t, x, threshold=34.0),
     "Softsign": lambda t, _, x: x / (t.apply("abs", x) + 1),
     "BiasAdd": _bias_add,
@@ -215,7 +210,6 @@ OPERATIONS: dict[str, Handler] = {
     "MaxPool": partial(_pool, "max_pool"),
     "AvgPool": partial(_pool, "avg_pool"),
     "ExtractImagePatches": _patches,
-    "Transpose": lambda t, _, x, order: t.transpose(x, order),
     "ConcatV2": lambda t, _, *xs: t.concat(xs[:-1], int(xs[-1])),
     "Pack": lambda t, op, *xs: t.stack(xs, op.get_attr("axis")),
     "Unpack": lambda t, op, x: t.unbind(x, op.get_attr("axis")),
@@ -223,33 +217,13 @@ OPERATIONS: dict[str, Handler] = {
     "SplitV": lambda t, op, x, _, axis: _split(t, op, x, axis),
     "StridedSlice": _strided_slice,
     "Slice": _slice,
-    "ReverseV2": lambda t, _, x, axes: windows.flip(t, x, axes),
-    "Roll": lambda t, _, x, shifts, axes: windows.roll(t, x, shifts, axes),
-    "Tile": lambda t, _, x, counts: windows.tile(t, x, counts),
     "BroadcastTo": lambda t, op, x, _: t.expand(x, op.outputs[0].shape),
-    "Pad": lambda t, _, x, widths: windows.pad(t, x, widths),
+    "Pad": from_inputs(windows.pad),
     "PadV2": lambda t, _, x, widths, value: windows.pad(t, x, widths, value=value),
     "MirrorPad": lambda t, op, x, widths: windows.pad(
         t, x, widths, op.get_attr("mode").decode().lower()
     ),
 }
-
-
-def _cast(t: Tracer, op: Any, x: Symbol) -> Symbol:
-    """The model is traced in float64, so a cast to that is one to its layer's own type."""
-    name = op.outputs[0].dtype.name
-    return t.cast(x, "float") if name == "float64" else t.converted(x, name)
-
-
-def _selu(t: Tracer, x: Symbol) -> Symbol:
-    """TensorFlow's gradient at 0 is that of the linear side."""
-    with t.tagging("inclusive"):
-        return functions.selu(t, x)
-
-
-def _divide_or_zero(t: Tracer, a: Any, b: Any) -> Symbol:
-    is_zero = t.elementwise("equal", b, 0)
-    return t.where(is_zero, 0.0, a / t.where(is_zero, 1.0, b))
 
 
 def _dropout(t: Tracer, x: Symbol, rate: float, shape: Any, _: Any) -> Symbol:

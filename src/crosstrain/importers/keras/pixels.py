@@ -6,7 +6,8 @@ layer gets shows how the model scales its input, whether by a layer, a function 
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from unittest.mock import patch
 
 import keras
@@ -14,7 +15,7 @@ import numpy as np
 
 from crosstrain.graph.graph import Normalisation
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.loading import Loading
+from crosstrain.importers.original import Loading
 from crosstrain.models.pretrained import IMAGENET_MEAN, IMAGENET_STD
 
 _BYTES: Normalisation = (0.0,), (1 / 255,)
@@ -49,17 +50,14 @@ _LEAST_STEP, _MOST_STEP = 1e-3, 1 / 15
 _OVERRIDE = "; the experiment's `input: {mean: ..., std: ...}` overrides that"
 
 
-class _Arrival(NamedTuple):
-    """A call of the first layer that learns."""
+@dataclass
+class _Arrival(BaseException):
+    """Ends a pass at the first layer that learns. Keras would reword any `Exception`."""
 
     layer: Any
     inputs: np.ndarray
     inside: list[Any]
     is_rescaled: bool
-
-
-class _Arrived(BaseException):
-    """Ends a pass. Keras rewords any `Exception`."""
 
 
 def expected(model: Callable[[np.ndarray], object], input_spec: InputSpec) -> Loading:
@@ -91,7 +89,7 @@ def _first_learning(model: Callable[[np.ndarray], object], images: np.ndarray) -
         if _learns(layer):
             first = next(filter(keras.ops.is_tensor, keras.tree.flatten((given, named))), ())
             is_rescaled = any(isinstance(each, keras.layers.Rescaling) for each in called)
-            raise _Arrived(_Arrival(layer, np.asarray(first), inside[:], is_rescaled))
+            raise _Arrival(layer, np.asarray(first), inside[:], is_rescaled)
         called.append(layer)
         inside.append(layer)
         output = real(layer, *given, **named)
@@ -101,8 +99,7 @@ def _first_learning(model: Callable[[np.ndarray], object], images: np.ndarray) -
     try:
         with patch.object(keras.Layer, "__call__", call):
             model(images)
-    except _Arrived as arrived:
-        (arrival,) = arrived.args
+    except _Arrival as arrival:
         return arrival if arrival.inputs.shape[:1] == (len(images),) else None
     return None
 

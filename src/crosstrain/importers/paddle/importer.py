@@ -1,5 +1,6 @@
 """Import a Paddle model, through its static program. `ops.py` has the operators."""
 
+import importlib
 import pickle
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,15 +17,12 @@ from paddle import _C_ops
 from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
-from crosstrain.graph.operations import DType, Shape
+from crosstrain.graph.operations import Shape
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import modules, original, user_code
-from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.modules import Generators
-from crosstrain.importers.original import INPUT, Draws, Pass, Tensor
-from crosstrain.importers.paddle.float32_sections import noting_float32_sections
-from crosstrain.importers.paddle.ops import CONSTANTS, OPERATORS
-from crosstrain.importers.proof.gradients import GradientWatch
+from crosstrain.importers.original import INPUT, Draws, Pass, PassInputs, Tensor
+from crosstrain.importers.paddle.ops import OPERATORS
 from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
@@ -33,23 +31,21 @@ from crosstrain.models.weights import Tensors
 class Original(original.Original):
     # Pickled, since a state's text holds an address in memory.
     generators = Generators(paddle.seed, lambda: pickle.dumps(paddle.get_rng_state("cpu")))
+    as_tensor = staticmethod(paddle.to_tensor)
 
-    def __init__(
-        self, layer: Imported, args: dict[str, Any], input_spec: InputSpec, seed: int, exact: bool
-    ) -> None:
+    def _make(self, layer: Imported, args: dict[str, Any], seed: int) -> Any:
         assert isinstance(layer, Called)
         warnings.filterwarnings("ignore", "When training, we now always track global mean")
-        self._dtype = "float64" if exact else "float32"
-        self.gradients = GradientWatch(self.as_array)
-        with self._watching_hooks() if exact else nullcontext():
+        with self._watching_hooks() if self._exact else nullcontext():
             self.model = modules.call(layer, args, seed, self.generators)
         if not isinstance(self.model, paddle.nn.Layer):
             raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Layer")
-        if exact:
+        if self._exact:
             frozen = [each.stop_gradient for each in self.stored().values()]
             self.model.to(dtype="float64")
             for each, is_frozen in zip(self.stored().values(), frozen, strict=True):
                 each.stop_gradient = is_frozen
+        return self.model
 
     def call(self, *xs: np.ndarray) -> None:
         self.model.eval()
@@ -65,8 +61,8 @@ class Original(original.Original):
             return None
         return value.numpy() if value._is_initialized() else np.zeros(0)
 
-    def fill(self, tensor: Value, value: float) -> None:
-        tensor.set_value(np.full(tensor.shape, value).astype(tensor.numpy().dtype))
+    def assign(self, tensor: Value, value: np.ndarray) -> None:
+        tensor.set_value(value.astype(tensor.numpy().dtype))
 
     def tensors(self) -> dict[str, Tensor]:
         return {
@@ -88,8 +84,8 @@ class Original(original.Original):
         _keep_outputs(model, outputs)
         given = {f"argument{number}": x for number, x in enumerate(xs)}
         try:
-            with noting_float32_sections() as in_float32:
-                program = self._program([x.shape for x in xs], tracer.dtype(xs[0]), tracer.training)
+            with _noting_float32_sections() as in_float32:
+                program = self._program(xs, tracer.dtype(xs[0]) != "int", tracer.training)
         except Exception as error:
             cause = str(error).strip().rpartition("\n")[2].strip()
             tracer.refusals.append((cause, _place(str(error))))
@@ -115,49 +111,35 @@ class Original(original.Original):
             several = results if isinstance(results, list) else [results]
             for each, result in zip(op.results(), several, strict=False):
                 values[each] = result
-        found = {name: values[each] for name, each in outputs.items() if each in values}
-        tracer.modules = {name: each for name, each in found.items() if isinstance(each, Symbol)}
+        tracer.modules = {name: values[each] for name, each in outputs.items() if each in values}
         return values[paddle.utils.flatten(program.outputs)[0]]
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
-        kind: DType = "float" if xs[0].dtype.kind == "f" else "int"
         # The operations live only as long as their program.
-        program = self._program([x.shape for x in xs], kind, training)
+        program = self._program(xs, xs[0].dtype.kind == "f", training)
         ops = program.main_program.global_block().ops
         return [(e.name(), *(x for x in e.attrs().values() if isinstance(x, float))) for e in ops]
 
-    def _run(
-        self,
-        tensors: Tensors,
-        xs: Sequence[np.ndarray],
-        cotangent: np.ndarray | None,
-        draw: Draws | None,
-        to_input: bool,
-    ) -> Pass:
-        self.model.train() if draw else self.model.eval()
+    def _run(self, tensors: Tensors, given: PassInputs) -> Pass:
+        self.model.train() if given.draw else self.model.eval()
         self._load(tensors)
-        source, *mask = self._tensors_of(xs)
-        source.stop_gradient, outputs = not to_input, dict[str, Value]()
+        source, *mask = self._tensors_of(given.xs)
+        source.stop_gradient, outputs = not given.to_input, dict[str, Value]()
         with user_code.showing_their_traceback(), ExitStack() as stack:
             for hook in _keep_outputs(self.model, outputs):
                 stack.callback(hook.remove)
-            for context in (_in_floats("float64"), _exactly(draw), self._watching_hooks()):
+            for context in (_in_floats("float64"), _exactly(given.draw), self._watching_hooks()):
                 stack.enter_context(context)
             stack.enter_context(patch.object(_C_ops, "cast", partial(self._cast, _C_ops.cast)))
             output = chosen_output(self.model(source.clone(), *mask))
-            if cotangent is not None and not output.stop_gradient:
-                output.backward(paddle.to_tensor(cotangent).reshape(output.shape))
-        stored, gradients = self.stored(), {}
-        for name, each in (stored | {INPUT: source}).items():
+            if given.cotangent is not None and not output.stop_gradient:
+                output.backward(paddle.to_tensor(given.cotangent).reshape(output.shape))
+        gradients = {}
+        for name, each in (self.stored() | {INPUT: source}).items():
             if each.grad is not None:
                 gradients[name] = _dense(each.grad, each.shape)
                 each.clear_gradient(False)
-        return Pass(
-            output.numpy(),
-            {name: each.numpy() for name, each in outputs.items()},
-            gradients,
-            original.changed(tensors, ((name, each.numpy()) for name, each in stored.items())),
-        )
+        return Pass(output.numpy(), {n: each.numpy() for n, each in outputs.items()}, gradients)
 
     def save(self, tensors: Tensors, stem: Path) -> None:
         self._load(tensors)
@@ -166,22 +148,14 @@ class Original(original.Original):
     def _cast(self, real: Any, x: Value, dtype: Any) -> Value:
         return real(x, paddle.float64 if self.widens(dtype == paddle.float32) else dtype)
 
-    def _load(self, tensors: Tensors) -> None:
-        for name, each in self.stored().items():
-            if name in tensors:
-                each.set_value(tensors[name].astype(each.numpy().dtype))
-
-    def _tensors_of(self, xs: Sequence[np.ndarray]) -> list[Value]:
-        return [paddle.to_tensor(x.astype(self._dtype) if x.dtype.kind == "f" else x) for x in xs]
-
-    def _program(self, shapes: list[Shape], kind: DType, training: bool) -> Any:
-        model, dtype = self.model, "int64" if kind == "int" else "float64"
+    def _program(self, xs: Sequence[Any], is_float: bool, training: bool) -> Any:
+        model, dtype = self.model, "float64" if is_float else "int64"
         model.train() if training else model.eval()
 
         def forward(arguments: list[Value]) -> Value:
             return chosen_output(model(*arguments))
 
-        specs = [paddle.static.InputSpec(e, dtype, f"argument{n}") for n, e in enumerate(shapes)]
+        specs = [paddle.static.InputSpec(x.shape, dtype, f"argument{n}") for n, x in enumerate(xs)]
         with _in_floats("float64"):
             static = paddle.jit.to_static(forward, [specs], full_graph=True)
             return static.get_concrete_program(specs, is_train=training)[0]
@@ -199,7 +173,7 @@ def _dense(gradient: Value, shape: Shape) -> np.ndarray:
     return dense
 
 
-def _unsupported_settings(model: Any) -> Iterator[tuple[str, str]]:
+def _unsupported_settings(model: Any) -> Iterator[user_code.Refusal]:
     for name, each in model.named_parameters():
         if isinstance(each.regularizer, paddle.regularizer.L1Decay):
             yield "a regulariser other than L2", name
@@ -228,7 +202,7 @@ def _keep_outputs(model: Any, outputs: dict[str, Value]) -> list[Any]:
 
 
 class _Modules:
-    """It tells which module made each operation of a program."""
+    """Records which module made each operation of a program."""
 
     def __init__(self, model: Any) -> None:
         self._owners: dict[int, list[tuple[str, str]]] = {}
@@ -252,6 +226,23 @@ class _Modules:
         return hook
 
 
+@contextmanager
+def _noting_float32_sections() -> Iterator[dict[int, bool]]:
+    """Yield, by each operation's id, whether its innermost `auto_cast` was off."""
+    is_off: dict[int, bool] = {}
+
+    @contextmanager
+    def guard(enable: bool = True, *_: Any, **__: Any) -> Iterator[None]:
+        block = paddle.static.default_main_program().global_block()
+        earlier = {op.id() for op in block.ops}
+        yield
+        for made in {op.id() for op in block.ops} - earlier:
+            is_off.setdefault(made, not enable)
+
+    with patch.object(importlib.import_module("paddle.amp.auto_cast"), "amp_guard", guard):
+        yield is_off
+
+
 def _results(
     tracer: Tracer, op: Any, inputs: list[Any], given: dict[str, Symbol], names: dict[str, str]
 ) -> Any:
@@ -267,7 +258,7 @@ def _results(
         return [tuple(inputs)] if name == "combine" else list(inputs[0])
     if name == "shadow_output":
         return []
-    handler = CONSTANTS.get(name) or OPERATORS.get(name)
+    handler = OPERATORS.get(name)
     if handler is None:
         raise Unsupported
     is_tensor = op.num_results() and op.result(0).is_dense_tensor_type()
@@ -284,8 +275,7 @@ def _in_floats(dtype: str) -> Iterator[None]:
         paddle.set_default_dtype("float32")
 
 
-@contextmanager
-def _exactly(draw: Draws | None) -> Iterator[None]:
+def _exactly(draw: Draws | None) -> AbstractContextManager[object]:
     """Hand the model its graph's draws."""
 
     def dropout(x: Value, _: Any, rate: float, is_test: bool, mode: str, *__: Any) -> Value:
@@ -297,12 +287,6 @@ def _exactly(draw: Draws | None) -> Iterator[None]:
 
     def uniform(shape: Any, dtype: Any, low: float, high: float, *_: Any, **__: Any) -> Value:
         assert draw
-        drawn = draws.as_uniform(draw(tuple(map(int, shape))))
-        return paddle.to_tensor(drawn * (high - low) + low, dtype)
+        return paddle.to_tensor(draw.uniform(shape, low, high), dtype)
 
-    real = _C_ops.dropout, _C_ops.uniform
-    _C_ops.dropout, _C_ops.uniform = dropout, uniform
-    try:
-        yield
-    finally:
-        _C_ops.dropout, _C_ops.uniform = real
+    return patch.multiple(_C_ops, dropout=dropout, uniform=uniform)

@@ -1,6 +1,5 @@
 """Paddle's operators, as the graph's. A function takes the tracer, the operator and its inputs."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,9 +11,8 @@ from crosstrain.graph.operations import DType, Pads, same_pads
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.graph.windows import pair
 from crosstrain.importers import stateful
+from crosstrain.importers.operators import Handler, primitive, shared_operators
 from crosstrain.importers.tracer import Tracer, dtype_named
-
-Handler = Callable[..., Any]
 
 
 def _dtype(op: Any) -> DType:
@@ -25,14 +23,14 @@ def _full(t: Tracer, op: Any, value: Any, shape: Any) -> Any:
     return t.cast(np.broadcast_to(np.reshape(value, ()), shape), _dtype(op))
 
 
+def _with_attributes(function: Handler, *keys: str) -> Handler:
+    """Make a handler that passes the operator's inputs, and then these attributes."""
+    return lambda t, op, *inputs: function(t, *inputs, *(op.attrs()[key] for key in keys))
+
+
 def _numbers(given: Any) -> list[Any]:
-    return [
-        np.asarray(each).item() for each in (given if isinstance(given, tuple) else np.ravel(given))
-    ]
-
-
-def _function(name: str, t: Tracer, _: Any, x: Any) -> Symbol:
-    return t.apply(name, x)
+    values = given if isinstance(given, tuple) else np.ravel(given)
+    return [np.asarray(each).item() for each in values]
 
 
 def _reshape(t: Tracer, op: Any, x: Any, *given: Any) -> Any:
@@ -120,10 +118,8 @@ def _batch_norm(t: Tracer, op: Any, x: Symbol, mean: Any, variance: Any, *affine
 
 
 def _layer_norm(t: Tracer, op: Any, x: Symbol, weight: Any, bias: Any) -> Symbol:
-    options = op.attrs()
-    return functions.layer_norm(
-        t, x, x.ndim - options["begin_norm_axis"], weight, bias, options["epsilon"]
-    )
+    count = x.ndim - op.attrs()["begin_norm_axis"]
+    return functions.layer_norm(t, x, count, weight, bias, op.attrs()["epsilon"])
 
 
 def _group_norm(t: Tracer, op: Any, x: Symbol, weight: Any, bias: Any) -> Symbol:
@@ -172,11 +168,7 @@ def _pad(t: Tracer, op: Any, x: Symbol, widths: Any) -> Symbol:
 def _resize(mode: str, t: Tracer, op: Any, x: Symbol, *_: Any) -> Symbol:
     """Resizing is linear, so what Paddle makes of an identity is its matrix."""
     options, matrices = op.attrs(), {}
-    how = {
-        "mode": mode,
-        "align_corners": options["align_corners"],
-        "align_mode": options["align_mode"],
-    }
+    how = {"mode": mode} | {key: options[key] for key in ("align_corners", "align_mode")}
     for axis in map(options["data_format"].index, "HW"):
         lines = np.eye(x.shape[axis])[:, None, :, None].repeat(x.shape[axis], 3)
         with paddle.base.dygraph.guard():
@@ -195,10 +187,6 @@ def _leaky_relu(t: Tracer, op: Any, x: Symbol) -> Symbol:
     return t.where(x >= 0, x, x * op.attrs()["negative_slope"])
 
 
-def _matmul(t: Tracer, op: Any, a: Any, b: Any) -> Symbol:
-    return functions.matmul(t, a, b, op.attrs()["transpose_x"], op.attrs()["transpose_y"])
-
-
 def _embedding(t: Tracer, op: Any, index: Any, table: Any) -> Symbol:
     """Paddle gives zeros for the padding's id, whatever its row holds."""
     rows, padding = t.take(table, index, 0), op.attrs()["padding_idx"]
@@ -211,7 +199,11 @@ def _triangle(is_lower: bool, t: Tracer, op: Any, x: Any) -> Any:
     return t.cast(where(lower == is_lower, x, 0), _dtype(op))
 
 
-CONSTANTS: dict[str, Handler] = {
+_SAME = "abs sign exp log sqrt rsqrt erf sin cos tanh relu relu6 sigmoid silu"
+_RENAMED = {"swish": "silu", "hardswish": "hard_swish", "share_data": "stop_gradient"}
+OPERATORS: dict[str, Handler] = {
+    **shared_operators("paddle"),
+    **{name: primitive(_RENAMED.get(name, name)) for name in (*_SAME.split(), *_RENAMED)},
     "full": lambda t, op: _full(t, op, op.attrs()["value"], op.attrs()["shape"]),
     "full_int_array": lambda t, op: np.array(op.attrs()["value"], np.int64),
     "full_like": lambda t, op, x, value: _full(t, op, value, x.shape),
@@ -219,14 +211,6 @@ CONSTANTS: dict[str, Handler] = {
     "assign_value": lambda t, op, *_: np.reshape(op.attrs()["values"], op.result(0).shape),
     "arange": lambda t, op, *bounds: np.arange(*(_numbers(each)[0] for each in bounds)),
     **dict.fromkeys(("shape", "shape64"), lambda t, _, x: np.array(x.shape)),
-}
-_SAME = "abs sign exp log sqrt rsqrt erf sin cos tanh relu relu6 sigmoid silu"
-_RENAMED = {"swish": "silu", "hardswish": "hard_swish", "share_data": "stop_gradient"}
-OPERATORS: dict[str, Handler] = {
-    **{
-        name: partial(_function, own)
-        for name, own in ({n: n for n in _SAME.split()} | _RENAMED).items()
-    },
     **{name: partial(_reduction, name) for name in ("sum", "mean")},
     **{f"{mode}_interp": partial(_resize, mode) for mode in ("nearest", "bilinear", "bicubic")},
     "amax": lambda t, op, x: _reduction("max", t, op, x, op.attrs()["axis"]),
@@ -242,45 +226,27 @@ OPERATORS: dict[str, Handler] = {
     "assign": lambda t, _, x: x,
     "cast": lambda t, op, x: t.converted(x, op.result(0).dtype.name.lower()),
     "add": lambda t, _, a, b: a + b,
-    "subtract": lambda t, _, a, b: a - b,
-    "multiply": lambda t, _, a, b: a * b,
-    "divide": lambda t, _, a, b: a / b,
     "scale": _scale,
-    "square": lambda t, _, x: x * x,
-    "pow": lambda t, op, x: functions.power(t, x, op.attrs()["y"]),
-    "elementwise_pow": lambda t, _, x, exponent: functions.power(t, x, exponent),
-    "floor": lambda t, _, x: functions.floor(t, x),
-    "less_than": lambda t, _, a, b: a < b,
-    "less_equal": lambda t, _, a, b: a <= b,
-    "greater_than": lambda t, _, a, b: a > b,
-    "greater_equal": lambda t, _, a, b: a >= b,
-    "equal": lambda t, _, a, b: t.elementwise("equal", a, b),
-    "not_equal": lambda t, _, a, b: functions.not_equal(t, a, b),
+    "pow": _with_attributes(functions.power, "y"),
     "tril": partial(_triangle, True),
     "triu": partial(_triangle, False),
     "embedding": _embedding,
-    "where": lambda t, _, condition, a, b: t.where(condition, a, b),
     "clip": _clip,
     "gelu": lambda t, op, x: t.apply("gelu", x, approximate=op.attrs()["approximate"]),
     "leaky_relu": _leaky_relu,
     "prelu": _prelu,
-    "elu": lambda t, op, x: functions.elu(t, x, op.attrs()["alpha"]),
-    "selu": lambda t, op, x: functions.elu(t, x, op.attrs()["alpha"]) * op.attrs()["scale"],
-    "softplus": lambda t, op, x: functions.softplus(
-        t, x, op.attrs()["beta"], op.attrs()["threshold"]
-    ),
-    "mish": lambda t, _, x: functions.mish(t, x),
-    "hardsigmoid": lambda t, op, x: functions.hard_sigmoid(
-        t, x, op.attrs()["slope"], op.attrs()["offset"]
-    ),
-    "softmax": lambda t, op, x: functions.softmax(t, x, op.attrs()["axis"]),
+    "elu": _with_attributes(functions.elu, "alpha"),
+    "selu": _with_attributes(functions.elu, "alpha", "scale"),
+    "softplus": _with_attributes(functions.softplus, "beta", "threshold"),
+    "hardsigmoid": _with_attributes(functions.hard_sigmoid, "slope", "offset"),
+    "softmax": _with_attributes(functions.softmax, "axis"),
     "log_softmax": lambda t, op, x: functions.softmax(t, x, op.attrs()["axis"], "log_softmax"),
-    "matmul": _matmul,
-    "bmm": lambda t, _, a, b: functions.matmul(t, a, b),
+    "matmul": _with_attributes(functions.matmul, "transpose_x", "transpose_y"),
     "linear_v2": lambda t, op, x, weight, bias: (
         functions.matmul(t, x, weight, False, op.attrs().get("transpose_weight", False)) + bias
     ),
-    "einsum": lambda t, op, xs: functions.einsum(t, op.attrs()["equation"], xs),
+    # Its other two results are lists for the backward pass, which the program unpacks.
+    "einsum": lambda t, op, xs: [functions.einsum(t, op.attrs()["equation"], xs), (), ()],
     "conv2d_transpose": _conv_transposed,
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
@@ -295,7 +261,7 @@ OPERATORS: dict[str, Handler] = {
     ),
     "unbind": lambda t, op, x: tuple(t.unbind(x, op.attrs()["axis"])),
     "index_select": lambda t, op, x, index: t.take(x, index, op.attrs()["axis"], from_end=True),
-    "flip": lambda t, op, x: windows.flip(t, x, op.attrs()["axis"]),
+    "flip": _with_attributes(windows.flip, "axis"),
     "roll": lambda t, op, x, shifts: windows.roll(t, x, _numbers(shifts), op.attrs()["axis"]),
     "tile": lambda t, _, x, counts: windows.tile(
         t, x, [*[1] * x.ndim, *_numbers(counts)][-max(x.ndim, len(counts)) :]

@@ -1,4 +1,4 @@
-"""All that an imported layer must pass before it trains: purity, the proof and the rehearsal."""
+"""The checks that an import must pass before it trains: purity, the proof and the rehearsal."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
@@ -8,14 +8,14 @@ import numpy as np
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.importers.factory import OriginalFactory
-from crosstrain.importers.original import Original, Refusal
+from crosstrain.importers.original import Original
 from crosstrain.importers.proof.comparison import Proof, perturbed
 from crosstrain.importers.proof.feed import ExampleFeed
 from crosstrain.importers.proof.lookahead import sees_ahead
 from crosstrain.importers.proof.purity import Purity
 from crosstrain.importers.proof.rehearsal import Batching, Rehearsal
 from crosstrain.importers.tracing import Trace
-from crosstrain.importers.user_code import ModelFailed
+from crosstrain.importers.user_code import ModelFailed, Refusal
 from crosstrain.models.weights import Tensors
 from crosstrain.results.records import Comparison, Manifest
 
@@ -30,11 +30,11 @@ class ImportChecks:
     proof: Proof
     feed: ExampleFeed
     traces: Sequence[Trace]
-    """Those that a run takes, with that of training first. There are none after a refusal."""
+    """The traces that a run takes, with that of training first. A refusal leaves none."""
     seed: int
     start: Tensors
     watching: Callable[[], AbstractContextManager[None]]
-    """Records what the model's code reads."""
+    """A context that records what the model's code reads."""
 
     def comparisons(
         self, refusals: Sequence[Refusal], batchings: Collection[Batching], manifest: Manifest
@@ -60,7 +60,7 @@ class ImportChecks:
         return all(each.holds for each in steps)
 
     def _check_purity(self, refusals: Sequence[Refusal]) -> bool:
-        """Also say whether any code but a framework's runs in a pass."""
+        """Raise any refusals, and say whether any code but a framework's runs in a pass."""
         batches, found = (self._batch(0), self._batch(1)), list(refusals)
         trains = not self.traces or self.traces[0].training
         try:

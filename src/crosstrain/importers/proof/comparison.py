@@ -15,7 +15,7 @@ from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
 from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.layouts import in_layouts
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.original import INPUT, Draws, Original, Pass
+from crosstrain.importers.original import INPUT, Draws, Original, Pass, PassInputs
 from crosstrain.importers.tracing import Trace
 from crosstrain.models.draws import generator
 from crosstrain.models.weights import Tensors
@@ -66,6 +66,10 @@ class Proof:
         """Say whether a run that trains through this trace needs any of its gradients."""
         return trace.training or self.to_input
 
+    def outputs(self, trace: Trace, tensors: Tensors, inputs: np.ndarray) -> np.ndarray:
+        """Run the graph alone, with the same draws for every example."""
+        return self._run(trace.graph, tensors, inputs, np.ones((len(inputs), 2), int), None).output
+
     def step(
         self,
         original: Original,
@@ -74,39 +78,16 @@ class Proof:
         inputs: np.ndarray,
         number: int,
         backward: bool,
-    ) -> Step:
-        step = self._step(original, trace, tensors, inputs, number, backward)
-        failing = {each.quantity for each in step.comparisons if not each.ok}
-        outputs = (each.error for each in step.comparisons if "logits" in each.quantity)
-        rounds = any(_ROUNDING < error <= TOLERANCE for error in outputs)
-        if rounds and failing and all("gradient" in each for each in failing):
-            # A kernel's float32 constant can tip a ReLU. A fault stays when the weights move.
-            random = generator(number, "tipped")
-            moved = {n: x * random.normal(1, 1e-5, x.shape) for n, x in tensors.items()}
-            return self._step(original, trace, moved, inputs, number, backward)
-        return step
-
-    def outputs(self, trace: Trace, tensors: Tensors, inputs: np.ndarray) -> np.ndarray:
-        """Run the graph alone, with the same draws for every example."""
-        return self._run(trace.graph, tensors, inputs, np.ones((len(inputs), 2), int), None).output
-
-    def _step(
-        self,
-        original: Original,
-        trace: Trace,
-        tensors: Tensors,
-        inputs: np.ndarray,
-        number: int,
-        backward: bool,
+        may_retry: bool = True,
     ) -> Step:
         graph, random, count = trace.graph, generator(number, "proof's pass"), len(inputs)
         keys = random.integers(draws.PRIME, size=(count, 2))
         cotangent = random.standard_normal((count, *graph.out_shape)) if backward else None
-        tensors = {name: value.astype(np.float64, copy=False) for name, value in tensors.items()}
+        wide = {name: value.astype(np.float64, copy=False) for name, value in tensors.items()}
         draw = Draws(self.name, keys, trace.batch_axes) if trace.training else None
-        to_input = self.to_input and backward
-        theirs = original.run(tensors, self.input_spec.arguments(inputs), cotangent, draw, to_input)
-        ours = self._run(graph, tensors, inputs, keys, cotangent)
+        xs, to_input = self.input_spec.arguments(inputs), self.to_input and backward
+        theirs = original.run(wide, PassInputs(xs, cotangent, draw, to_input))
+        ours = self._run(graph, wide, inputs, keys, cotangent)
         comparisons = [
             Comparison(
                 quantity=f"{'' if trace.training else 'predict_'}{quantity}_float64",
@@ -117,14 +98,18 @@ class Proof:
                 step=number,
                 examples=count,
             )
-            for quantity, layer, error in self._errors(graph, tensors, ours, theirs)
+            for quantity, layer, error in self._errors(graph, wide, ours, theirs)
         ]
+        if may_retry and _may_have_tipped(comparisons):
+            random = generator(number, "tipped")
+            moved = {n: x * random.normal(1, 1e-5, x.shape) for n, x in tensors.items()}
+            return self.step(original, trace, moved, inputs, number, backward, may_retry=False)
         return Step(comparisons, replace(theirs, modules={}))
 
     def _errors(
         self, graph: Graph, tensors: Tensors, ours: Pass, theirs: Pass
     ) -> Iterator[tuple[str, str, float]]:
-        """Yield them in the order of computation, so the first to fail is where the fault is."""
+        """Yield errors in the order of computation, so the first to fail locates the fault."""
         # A `squeeze()` drops the axis of a batch of one.
         is_squeezed = len(ours.output) == 1 and theirs.output.size == ours.output.size
         wanted = theirs.output.reshape(ours.output.shape) if is_squeezed else theirs.output
@@ -158,9 +143,8 @@ class Proof:
         cotangent: np.ndarray | None,
     ) -> Pass:
         backend, ops, cut = self.backend, self.backend.ops, len(self.name) + 1
-        graph = in_layouts(
-            in_exact_forms(graph, ops.kernels), backend.preferences(self.spec).layouts
-        )
+        layouts = backend.preferences(self.spec).layouts
+        graph = in_layouts(in_exact_forms(graph, ops.kernels), layouts)
         orders = {n: each.order or range(len(each.shape)) for n, each in graph.parameters.items()}
         state = {
             name: backend.variable(
@@ -177,16 +161,13 @@ class Proof:
 
         def forward(own: Values) -> tuple[Value, tuple[Values, Values]]:
             (outputs,), moved = program(state | own, [given | own])
-            weighted = outputs[OUTPUTS] * backend.put(
-                np.ones(1) if cotangent is None else cotangent
-            )
+            weighted = outputs[OUTPUTS] * backend.put(np.asarray(cotangent))
             return ops.sum(weighted, tuple(range(1 + len(graph.out_shape)))), (outputs, moved)
 
-        gradients, (outputs, moved) = (
-            backend.differentiate(forward, learning)
-            if learning and cotangent is not None
-            else ({}, forward({})[1])
-        )
+        if learning and cotangent is not None:
+            gradients, (outputs, moved) = backend.differentiate(forward, learning)
+        else:
+            gradients, ((outputs,), moved) = {}, program(state, [given])
         seen = {label: backend.fetch(value) for label, value in outputs.items()}
         found = {INPUT: backend.fetch(gradients.pop(INPUTS))} if INPUTS in gradients else {}
         for name, gradient in gradients.items():
@@ -197,6 +178,14 @@ class Proof:
             found,
             {name[cut:]: backend.fetch(value) for name, value in moved.items()},
         )
+
+
+def _may_have_tipped(comparisons: Sequence[Comparison]) -> bool:
+    """A kernel's float32 constant can tip a ReLU. A fault stays when the weights move."""
+    failing = {each.quantity for each in comparisons if not each.ok}
+    outputs = (each.error for each in comparisons if "logits" in each.quantity)
+    rounds = any(_ROUNDING < error <= TOLERANCE for error in outputs)
+    return rounds and bool(failing) and all("gradient" in each for each in failing)
 
 
 def perturbed(layer: str, graph: Graph, start: Tensors) -> Tensors:

@@ -42,7 +42,7 @@ class ExampleFeed:
             self._network.write_state(State({n: weights[n] for n in spec.graph.parameters}))
 
     def __call__(self, count: int, start: int = 0) -> np.ndarray:
-        """Take them from all over the split, since a file's first rows are often alike."""
+        """Take examples from all over the split, since a file's first rows are often alike."""
         total = len(self._inputs)
         stride = next(
             n for n in itertools.count(int(total * 0.618) or 1) if math.gcd(n, total) == 1

@@ -14,7 +14,7 @@ from crosstrain.graph.operations import Shape
 from crosstrain.importers import user_code
 
 Differentiate = Callable[[list[np.ndarray], Callable[[Shape], np.ndarray], bool], list[np.ndarray]]
-"""Is given a function's inputs, a maker of cotangents, and whether to use its own backward pass."""
+"""Gradients from a function's inputs, a cotangent maker, and whether to use its own backward."""
 COTANGENT_SIZES = (1e-6, 1e6)
 # Clamps and straight-through estimators part from the true gradient only far from zero.
 _INPUT_SIZES = (1 / 64, 1, 8, 4096)
@@ -46,7 +46,7 @@ class GradientWatch:
         if place not in self._functions and user_code.is_model_code(file):
             self._functions[place] = function, inputs(), differentiate
 
-    def refusals(self) -> Iterator[tuple[str, str]]:
+    def refusals(self) -> Iterator[user_code.Refusal]:
         for hook in self._changing:
             yield "a hook that changes a gradient", user_code.place_of_code(hook)
         for place, (function, inputs, differentiate) in list(self._functions.items()):

@@ -24,10 +24,10 @@ import numpy as np
 from crosstrain.graph import draws
 from crosstrain.importers import modules, user_code
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.original import Draws, Original, Pass, Refusal
+from crosstrain.importers.original import Draws, Original, Pass, PassInputs
 from crosstrain.importers.proof.gradients import COTANGENT_SIZES
 from crosstrain.importers.proof.state import Slot, differences, state_of
-from crosstrain.importers.user_code import UNKNOWN_PLACE
+from crosstrain.importers.user_code import UNKNOWN_PLACE, Refusal
 from crosstrain.models.weights import Tensors
 from crosstrain.wording import listed
 
@@ -44,7 +44,7 @@ _OVERRIDES = "it overrides {}, but the experiment sets the loss and the training
 @dataclass
 class Purity:
     original: Original
-    """A new one, which the check leaves unfit for any other use."""
+    """A new original, which the check leaves unfit for any other use."""
     input_spec: InputSpec
     tensors: Tensors
     batches: tuple[np.ndarray, np.ndarray]
@@ -121,7 +121,7 @@ class Purity:
             with suppress(ValueError, OverflowError):
                 value.fill(step)
         elif slot.kind == "array":
-            self.original.fill(value, step)
+            self.original.assign(value, np.full(value.shape, step))
         elif isinstance(value, list | deque) and value:
             value.extend([value[-1]] * (length - len(value)))
         elif slot.kind == "iterator":
@@ -148,12 +148,12 @@ class Purity:
     def _passes(self, examples: np.ndarray, size: float = 1.0) -> list[Pass]:
         """Take a pass in each mode, always from the same tensors and with the same draws."""
         xs, run = self.input_spec.arguments(examples), self.original.run
-        passes = [run(self.tensors, xs, None, None)]
+        passes = [run(self.tensors, PassInputs(xs))]
         if self.trains:
             random = np.random.default_rng(0)
             draw = Draws("purity", random.integers(draws.PRIME, size=(len(examples), 2)), [])
             cotangent = size * random.standard_normal(passes[0].output.shape)
-            passes.append(run(self.tensors, xs, cotangent, draw))
+            passes.append(run(self.tensors, PassInputs(xs, cotangent, draw)))
         self.written.update(name for each in passes for name in each.statistics)
         return [replace(each, modules={}) for each in passes]
 

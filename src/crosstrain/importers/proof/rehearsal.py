@@ -23,7 +23,7 @@ _STEP_SIZE = 0.02
 
 
 class Batching(Record):
-    """All that decides the sizes of the batches that an experiment's model is given."""
+    """The settings that decide the sizes of the batches that an experiment's model is given."""
 
     batch_size: int
     micro_batches: int
@@ -52,7 +52,7 @@ class Rehearsal:
     proof: Proof
     fresh: Callable[[], Original]
     examples: Callable[[int, int], np.ndarray]
-    """Gives so many examples, from a position."""
+    """A source of examples, by their count and starting position."""
     start: Tensors
     outlines: bool
     """False where only its framework's own layers run, which treat all large batches alike."""

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import length_hint
-from types import CellType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -78,7 +78,7 @@ def _described(original: Original, value: Any) -> tuple[Kind, object]:
         return "generator", state
     array = value if isinstance(value, np.ndarray) else original.as_array(value)
     if array is not None:
-        return "array", (array.shape, _checksum(array))
+        return "array", (array.shape, 0 if array.dtype.hasobject else zlib.crc32(array.tobytes()))
     if isinstance(value, Iterator):
         count = repr(value) if isinstance(value, itertools.count) else None
         position = getattr(getattr(value, "gi_frame", None), "f_lasti", None)
@@ -86,10 +86,6 @@ def _described(original: Original, value: Any) -> tuple[Kind, object]:
     if isinstance(value, list | deque | dict | set):
         return "sequence", len(value)
     return "other", type(value).__name__
-
-
-def _checksum(array: Any) -> int:
-    return 0 if array.dtype.hasobject else zlib.crc32(array.tobytes())
 
 
 def _children(name: str, value: Any) -> Iterator[_Child]:
@@ -118,12 +114,8 @@ def _children(name: str, value: Any) -> Iterator[_Child]:
 def _captured(name: str, function: FunctionType) -> Iterator[_Child]:
     for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The cell is empty.
-            yield f"{name}'s {key}", cell.cell_contents, partial(_fill_cell, cell)
+            yield f"{name}'s {key}", cell.cell_contents, partial(setattr, cell, "cell_contents")
     yield f"{name}'s defaults", (function.__defaults__, function.__kwdefaults__), None
-
-
-def _fill_cell(cell: CellType, value: Any) -> None:
-    cell.cell_contents = value
 
 
 def _attributes(prefix: str, owner: Any) -> Iterator[_Child]:

@@ -12,7 +12,7 @@ import torch
 from crosstrain import hub
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.loading import Loading
+from crosstrain.importers.original import Loading
 from crosstrain.importers.torch import checkpoint, image_processor
 from crosstrain.models.layers.imported import HuggingFace, Imported, Timm
 from crosstrain.wording import listed
@@ -79,18 +79,13 @@ def _from_transformers(
     _configure(config, {k: v for k, v in args.items() if k != "num_labels" or not keeps_labels})
     _fit(config, input_spec)
     classified = "Sequence" if input_spec.vocabulary else "Image"
-    heads = {
-        "classification": f"For{classified}Classification",
-        "language_model": "ForCausalLM",
-    }
+    heads = {"classification": f"For{classified}Classification", "language_model": "ForCausalLM"}
     kind = getattr(transformers, f"AutoModel{heads.get(layer.head, '')}")
     if not layer.pretrained:
         model, loading = kind.from_config(config, trust_remote_code=False), Loading()
     elif keeps_labels:
-        outputs = args["num_labels"]
-        model, loading = checkpoint.load_classifier(
-            kind, folder, config, outputs, input_spec.classes
-        )
+        outputs, classes = args["num_labels"], input_spec.classes
+        model, loading = checkpoint.load_classifier(kind, folder, config, outputs, classes)
     else:
         model, loading = checkpoint.load(kind, folder, config)
     # A decoder's classifier, which is its `score`, finds a text's last token by the padding.

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.importers.labels import are_unnamed, labels_of, rows_of
-from crosstrain.importers.loading import Loading
+from crosstrain.importers.original import Loading
 from crosstrain.wording import counted, listed
 
 # `torch.compile` puts this into the name of whichever module it wraps.

@@ -44,7 +44,7 @@ def noting_functions(watch: GradientWatch, exactly: Exactly) -> Iterator[None]:
 
 
 def _subclasses(base: Any) -> list[Any]:
-    """List them with each after its own subclasses, so that none inherits a patched method."""
+    """List each subclass after its own subclasses, so that none inherits a patched method."""
     return [each for own in base.__subclasses__() for each in (*_subclasses(own), own)]
 
 

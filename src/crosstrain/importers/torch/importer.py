@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,10 +20,8 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import modules, original, user_code
-from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.modules import Generators
-from crosstrain.importers.original import INPUT, Draws, Pass, Tensor
-from crosstrain.importers.proof.gradients import GradientWatch
+from crosstrain.importers.original import INPUT, Draws, Pass, PassInputs, Tensor
 from crosstrain.importers.torch import by_name
 from crosstrain.importers.torch.gradients import noting_functions, watching_hooks
 from crosstrain.importers.torch.ops import OPERATORS, SHAPED_LIKE
@@ -37,32 +36,29 @@ _LIGHTNING = ("training_step", "backward", "optimizer_step", "on_after_backward"
 class Original(original.Original):
     is_traced_in_float64 = False
     generators = Generators(torch.manual_seed, lambda: torch.get_rng_state().numpy().tobytes())
+    as_tensor = staticmethod(torch.tensor)
 
-    def __init__(
-        self, layer: Imported, args: dict[str, Any], input_spec: InputSpec, seed: int, exact: bool
-    ) -> None:
-        self._exact, self.gradients = exact, GradientWatch(self.as_array)
+    def _make(self, layer: Imported, args: dict[str, Any], seed: int) -> Any:
         self.generators.seed(seed)
-        with watching_hooks(self.gradients) if exact else nullcontext():
+        with watching_hooks(self.gradients) if self._exact else nullcontext():
             if isinstance(layer, Called):
-                self.model = modules.call(layer, args, seed, self.generators)
+                model = modules.call(layer, args, seed, self.generators)
             else:
-                self.model, self.loading = by_name.load(layer, args, input_spec)
-        if not isinstance(self.model, torch.nn.Module):
-            raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Module")
-        self.model.float()
-        if exact:
-            self.model.double()
+                model, self.loading = by_name.load(layer, args, self._input_spec)
+        if not isinstance(model, torch.nn.Module):
+            raise CrosstrainError(f"call: it returned {type(model).__name__}, not a Module")
+        model.float()
+        if self._exact:
+            model.double()
+        return model
 
     def call(self, *xs: np.ndarray) -> None:
         self.model.eval()
-        dtype = torch.float64 if self._exact else torch.float32
-        given = (torch.tensor(x, dtype=dtype if x.dtype.kind == "f" else None) for x in xs)
         with torch.no_grad(), ExitStack() as stack:
             if self._exact:
                 stack.enter_context(_in_float64())
                 stack.enter_context(watching_hooks(self.gradients))
-            called(self.model, *given)
+            called(self.model, *self._tensors_of(xs))
 
     def variables(self) -> dict[str, Value]:
         """A buffer of integers, or a mask of infinities, is taken as a constant."""
@@ -84,8 +80,8 @@ class Original(original.Original):
         dense = value.detach().to_dense()
         return (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy(force=True)
 
-    def fill(self, tensor: Value, value: float) -> None:
-        tensor.data = torch.full(tensor.shape, value, dtype=torch.float64).to(tensor.dtype)
+    def assign(self, tensor: Value, value: np.ndarray) -> None:
+        tensor.data = torch.tensor(value, dtype=tensor.dtype)
 
     def generator_state(self, value: object) -> object:
         is_own = isinstance(value, torch.Generator) and value is not torch.default_generator
@@ -140,48 +136,35 @@ class Original(original.Original):
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         self.model.train(training)
+        dtype = torch.float64 if xs[0].dtype.kind == "f" else torch.int64
         with FakeTensorMode(allow_non_fake_inputs=True), _in_float64(), _Outline() as outline:
-            types = (torch.float64 if x.dtype.kind == "f" else torch.int64 for x in xs)
-            called(
-                self.model, *(torch.empty(x.shape, dtype=t) for x, t in zip(xs, types, strict=True))
-            )
+            called(self.model, *(torch.empty(x.shape, dtype=dtype) for x in xs))
         return outline.operations
 
-    def _run(
-        self,
-        tensors: Tensors,
-        xs: Sequence[np.ndarray],
-        cotangent: np.ndarray | None,
-        draw: Draws | None,
-        to_input: bool,
-    ) -> Pass:
-        self.model.train(draw is not None)
-        stored, outputs = self._load(tensors), dict[str, np.ndarray]()
-        given = [_widened(torch.tensor(x)) for x in xs]
-        source = given[0].requires_grad_(to_input)
+    def _run(self, tensors: Tensors, given: PassInputs) -> Pass:
+        self.model.train(given.draw is not None)
+        self._load(tensors)
+        (source, *mask), outputs = self._tensors_of(given.xs), dict[str, np.ndarray]()
+        leaves = self.stored() | {INPUT: source.requires_grad_(given.to_input)}
 
-        def keep(name: str) -> Callable[..., None]:
-            def hook(_module: Any, _inputs: Any, output: Any) -> None:
-                if isinstance(output, torch.Tensor) and name not in outputs:
-                    outputs[name] = output.numpy(force=True).copy()
-
-            return hook
+        def keep(name: str, _module: Any, _inputs: Any, output: Any) -> None:
+            if isinstance(output, torch.Tensor) and name not in outputs:
+                outputs[name] = output.numpy(force=True).copy()
 
         with user_code.showing_their_traceback(), ExitStack() as stack:
             for name, module in self.model.named_modules():
-                stack.enter_context(module.register_forward_hook(keep(name)))
+                stack.enter_context(module.register_forward_hook(partial(keep, name)))
             stack.enter_context(watching_hooks(self.gradients))
             stack.enter_context(noting_functions(self.gradients, _in_float64))
-            stack.enter_context(_in_float64(draw))
-            output = called(self.model, source.clone(), *given[1:])
-            if cotangent is not None and output.requires_grad:
-                output.backward(torch.from_numpy(cotangent).reshape(output.shape))
+            stack.enter_context(_in_float64(given.draw))
+            output = called(self.model, source.clone(), *mask)
+            if given.cotangent is not None and output.requires_grad:
+                output.backward(torch.from_numpy(given.cotangent).reshape(output.shape))
         gradients = {}
-        for name, each in (stored | {INPUT: source}).items():
+        for name, each in leaves.items():
             if each.grad is not None:
                 gradients[name], each.grad = each.grad.to_dense().numpy(), None
-        after = ((name, each.numpy(force=True)) for name, each in self._held(tensors).items())
-        return Pass(output.numpy(force=True), outputs, gradients, original.changed(tensors, after))
+        return Pass(output.numpy(force=True), outputs, gradients)
 
     def save(self, tensors: Tensors, stem: Path) -> None:
         from safetensors.torch import save_file
@@ -193,13 +176,9 @@ class Original(original.Original):
         save_file(copies, f"{stem}.safetensors", {"format": "pt"})
 
     def _held(self, names: Collection[str]) -> dict[str, Value]:
+        """Unlike `variables`, keep a buffer that a pass has made infinite."""
         held = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         return {name: each for name, each in held.items() if name in names}
-
-    def _load(self, tensors: Tensors) -> dict[str, Value]:
-        for name, each in (held := self._held(tensors)).items():
-            each.data = torch.tensor(tensors[name], dtype=each.dtype)
-        return held
 
 
 def called(model: Any, x: Value, *mask: Value) -> Value:
@@ -219,7 +198,7 @@ def called(model: Any, x: Value, *mask: Value) -> Value:
 
 
 class _Chosen(torch.nn.Module):
-    """It returns only the output that `called` picks, so that no other is exported."""
+    """Returns only the output that `called` picks, so that no other is exported."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -236,7 +215,7 @@ def _widened(value: Any) -> Any:
 
 
 class _Exactly(TorchDispatchMode):
-    """It keeps a model that casts to float32 in float64, and hands it its graph's draws."""
+    """Keeps a model that casts to float32 in float64, and hands it its graph's draws."""
 
     def __init__(self, draw: Draws | None) -> None:
         super().__init__()
@@ -250,15 +229,13 @@ class _Exactly(TorchDispatchMode):
             # It wrote to a float64 copy.
             result = args[0].copy_(result)
         if self._draw and name in ("bernoulli", "rand", "rand_like", "uniform"):
-            drawn, given = self._draw(tuple(result.shape)), _arguments(op, args, kwargs or {})
+            shape, given = tuple(result.shape), _arguments(op, args, kwargs or {})
             if name == "bernoulli":
-                chance = given[0] if op.__name__ == "bernoulli.default" else given[1]
-                values = draws.is_below(
-                    drawn, float(torch.as_tensor(chance, dtype=torch.float64).flatten()[0])
-                )
+                chances = given[0] if op.__name__ == "bernoulli.default" else given[1]
+                chance = float(torch.as_tensor(chances, dtype=torch.float64).flatten()[0])
+                values = draws.is_below(self._draw(shape), chance)
             else:
-                low, high = given[1:3] if name == "uniform" else (0, 1)
-                values = low + (high - low) * draws.as_uniform(drawn)
+                values = self._draw.uniform(shape, *(given[1:3] if name == "uniform" else (0, 1)))
             result.copy_(torch.as_tensor(values))
         return result
 
@@ -293,7 +270,7 @@ def _arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 class _Reader:
-    """It goes through an exported graph. What no input or weight reaches, it computes."""
+    """Translates an exported graph, and computes the values that no input or weight reaches."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
@@ -334,12 +311,9 @@ class _Reader:
             return stand_ins if isinstance(made, list | tuple) else stand_ins[0]
         if isinstance(result, Symbol):
             # A module's output is the last thing that its first call computes.
-            first = (
-                path
-                for call, (path, _) in stack.items()
-                if self._calls.setdefault(path, call) == call
-            )
-            tracer.modules.update(dict.fromkeys(first, result))
+            for call, (path, _) in stack.items():
+                if self._calls.setdefault(path, call) == call:
+                    tracer.modules[path] = result
         return result
 
     def _result(self, node: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -347,11 +321,9 @@ class _Reader:
         if node.target is operator.getitem:
             return args[0][args[1]]
         if name == "wrap_with_set_grad_enabled":
-            results = self.read(args[1], args[2:])
-            held = [
-                tracer.apply("stop_gradient", x) if isinstance(x, Symbol) else x for x in results
-            ]
-            return results if args[0] else held
+            ys = self.read(args[1], args[2:])
+            held = [tracer.apply("stop_gradient", y) if isinstance(y, Symbol) else y for y in ys]
+            return ys if args[0] else held
         if name == "wrap_with_autocast":
             with tracer.tagging("float32", not args[2] or args[1] == torch.float32):
                 return self.read(args[4], args[5:])
@@ -373,9 +345,8 @@ class _Reader:
             raise Unsupported
         given = tree_map(_as_numpy, _arguments(node.target, args, kwargs))
         made = node.meta.get("val")
-        return tracer.computed(
-            lambda: handler(tracer, made, *given), str(getattr(made, "dtype", ""))
-        )
+        dtype = str(getattr(made, "dtype", ""))
+        return tracer.computed(lambda: handler(tracer, made, *given), dtype)
 
 
 def _as_numpy(value: Any) -> Any:

@@ -4,6 +4,7 @@ Each function takes the tracer, a stand-in with the result's shape and type, and
 arguments in the order of its schema. An operator that works in place has its plain twin's entry.
 """
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,15 +18,15 @@ from crosstrain.graph.operations import Pads
 from crosstrain.graph.symbols import Symbol, Unsupported, compact
 from crosstrain.graph.windows import both_sides
 from crosstrain.importers import stateful
+from crosstrain.importers.operators import Handler, from_inputs, shared_operators
 from crosstrain.importers.tracer import Tracer, dtype_named
 
-Handler = Callable[..., Any]
-OPERATORS: dict[str, Handler] = {}
+OPERATORS = shared_operators("torch")
 SHAPED_LIKE = {
     *("new_empty", "new_zeros", "new_ones", "new_full"),
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 }
-"""These take only a shape or a type from their first argument."""
+"""The operators that take only a shape or a type from their first argument."""
 _LAYOUTS = ("NCHW", "OIHW")
 
 
@@ -51,8 +52,9 @@ def _swap(t: Tracer, x: Any, a: int, b: int) -> Symbol:
     return t.transpose(x, order)
 
 
-def _midpoint(t: Tracer, a: Any, b: Any) -> Symbol:
-    return t.tagged("midpoint", (a + b) * 0.5)
+def _extreme(t: Tracer, a: Any, b: Any, wins: Handler, loses: Handler) -> Symbol:
+    """Equal values share the gradient."""
+    return t.where(wins(a, b), a, t.where(loses(a, b), b, t.tagged("midpoint", (a + b) * 0.5)))
 
 
 def _clamp(t: Tracer, x: Symbol, low: Any, high: Any) -> Symbol:
@@ -74,69 +76,52 @@ _RENAMED = {"neg": "negative", "hardswish": "hard_swish", "detach": "stop_gradie
 for _name, _op in ({name: name for name in _SAME.split()} | _RENAMED).items():
     OPERATORS[_name] = partial(_function, _op)
 
-OPERATORS |= {
+# A key lists an operator's aliases.
+_TABLE: dict[str, Handler] = {
+    "to to_copy type_as": lambda t, made, x, *_: t.converted(x, str(made.dtype)),
+    "expand expand_as broadcast_to": lambda t, made, x, *_: t.expand(x, made.shape),
+    "matmul mm": from_inputs(functions.matmul),
+    "dropout": lambda t, _, x, rate, train: stateful.dropout(t, t.lift(x), rate) if train else x,
     "add": lambda t, _, a, b, alpha: a + (b if alpha == 1 else b * alpha),
     "sub": lambda t, _, a, b, alpha: a - (b if alpha == 1 else b * alpha),
     "rsub": lambda t, _, a, b, alpha: b - a * alpha,
-    "mul": lambda t, _, a, b: a * b,
     "addcmul": lambda t, _, a, b, c, value: a + b * c * value,
     "lerp": lambda t, _, a, b, share: a + (b - a) * share,
-    "reciprocal": lambda t, _, x: 1 / x,
-    "square": lambda t, _, x: x * x,
-    "log1p": lambda t, _, x: functions.log1p(t, x),
-    "pow": lambda t, _, x, exponent: functions.power(t, x, exponent),
-    "floor": lambda t, _, x: functions.floor(t, x),
-    "eq": lambda t, _, a, b: t.elementwise("equal", a, b),
-    "ne": lambda t, _, a, b: functions.not_equal(t, a, b),
-    "lt": lambda t, _, a, b: a < b,
-    "le": lambda t, _, a, b: a <= b,
-    "gt": lambda t, _, a, b: a > b,
-    "ge": lambda t, _, a, b: a >= b,
-    "and": lambda t, _, a, b: functions.bitwise(t, "multiply", a, b),
-    "or": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
-    "logical_and": lambda t, _, a, b: functions.logical(t, "multiply", a, b),
-    "logical_or": lambda t, _, a, b: functions.logical(t, "add", a, b),
-    "logical_not": lambda t, _, x: t.elementwise("equal", x, 0),
-    "where": lambda t, _, condition, a, b: t.where(condition, a, b),
+    "and bitwise_and": lambda t, _, a, b: functions.bitwise(t, "multiply", a, b),
+    "or bitwise_or": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
     "masked_fill": lambda t, _, x, mask, value: t.where(mask, value, x),
-    "maximum": lambda t, _, a, b: t.where(a > b, a, t.where(a < b, b, _midpoint(t, a, b))),
-    "minimum": lambda t, _, a, b: t.where(a < b, a, t.where(a > b, b, _midpoint(t, a, b))),
-    "clamp": lambda t, _, x, low, high: _clamp(t, x, low, high),
+    "maximum max.other": lambda t, _, a, b: _extreme(t, a, b, operator.gt, operator.lt),
+    "minimum min.other": lambda t, _, a, b: _extreme(t, a, b, operator.lt, operator.gt),
+    "clamp clip": from_inputs(_clamp),
     "clamp_min": lambda t, _, x, low: _clamp(t, x, low, None),
     "clamp_max": lambda t, _, x, high: _clamp(t, x, None, high),
     "gelu": lambda t, _, x, form: t.apply("gelu", x, approximate=form == "tanh"),
     "leaky_relu": lambda t, _, x, slope: t.apply("leaky_relu", x, slope=slope),
     "prelu": lambda t, _, x, slope: functions.prelu(t, x, slope, 1),
-    "hardsigmoid": lambda t, _, x: functions.hard_sigmoid(t, x),
-    "elu": lambda t, _, x, alpha, scale, inner: functions.elu(t, x, alpha, inner) * scale,
-    "celu": lambda t, _, x, alpha: functions.elu(t, x, alpha, 1 / alpha),
-    "selu": lambda t, _, x: functions.selu(t, x),
-    "softplus": lambda t, _, x, beta, threshold: functions.softplus(t, x, beta, threshold),
-    "glu": lambda t, _, x, axis: functions.glu(t, x, axis),
-    "weight_norm": lambda t, _, *given: functions.weight_norm(t, *given),
-    "pixel_shuffle": lambda t, _, x, factor: windows.pixel_shuffle(t, x, factor),
-    "pixel_unshuffle": lambda t, _, x, factor: windows.pixel_unshuffle(t, x, factor),
-    "mish": lambda t, _, x: functions.mish(t, x),
+    "hardsigmoid": from_inputs(functions.hard_sigmoid),
+    "elu": from_inputs(functions.elu),
+    "celu": lambda t, _, x, alpha: functions.elu(t, x, alpha, inner=1 / alpha),
+    "selu": from_inputs(functions.selu),
+    "softplus": from_inputs(functions.softplus),
+    "glu": from_inputs(functions.glu),
+    "weight_norm": from_inputs(functions.weight_norm),
+    "pixel_shuffle": from_inputs(windows.pixel_shuffle),
+    "pixel_unshuffle": from_inputs(windows.pixel_unshuffle),
     "log_sigmoid": lambda t, _, x: -functions.softplus(t, -x),
     "softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis),
     "log_softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis, "log_softmax"),
-    "permute": lambda t, _, x, order: t.transpose(x, order),
-    "transpose": lambda t, _, x, a, b: _swap(t, x, a, b),
+    "transpose swapaxes swapdims": lambda t, _, x, a, b: _swap(t, x, a, b),
     "t": lambda t, _, x: _swap(t, x, 0, -1),
     "mT": lambda t, _, x: _swap(t, x, -2, -1),
     "numpy_T": lambda t, _, x: t.transpose(x, range(x.ndim)[::-1]),
     "movedim.int": lambda t, _, x, source, target: t.move(x, source, target),
-    "cat": lambda t, _, xs, axis: t.concat(xs, axis),
+    "cat concat concatenate": lambda t, _, xs, axis: t.concat(xs, axis),
     "stack": lambda t, _, xs, axis: t.stack(xs, axis),
     "slice": lambda t, _, x, axis, *bounds: t.slice(x, axis, slice(*bounds)),
     "narrow": lambda t, _, x, axis, start, n: t.slice(x, axis, slice(start, start + n or None)),
     "select": lambda t, _, x, axis, index: t.select(x, axis, index),
     "unbind": lambda t, _, x, axis: t.unbind(x, axis),
     "index_select": lambda t, _, x, axis, index: t.take(x, index, axis),
-    "embedding": lambda t, _, table, index, *options: _embedding(t, table, index, *options),
-    "flip": lambda t, _, x, axes: windows.flip(t, x, axes),
-    "roll": lambda t, _, x, shifts, axes: windows.roll(t, x, shifts, axes),
-    "repeat": lambda t, _, x, counts: windows.tile(t, x, counts),
     "tile": lambda t, _, x, counts: windows.tile(t, x, [1] * (x.ndim - len(counts)) + counts),
     "einsum": lambda t, _, equation, xs, __: functions.einsum(t, equation, xs),
     "baddbmm": lambda t, _, c, a, b, beta, alpha: (
@@ -145,34 +130,12 @@ OPERATORS |= {
     "layer_norm": lambda t, _, x, shape, *rest: functions.layer_norm(t, x, len(shape), *rest[:3]),
     "group_norm": lambda t, _, x, groups, *rest: functions.group_norm(t, x, groups, *rest[:3]),
 }
-OPERATORS |= {
-    alias: OPERATORS[name]
-    for name, aliases in {
-        "clamp": ["clip"],
-        "maximum": ["max.other"],
-        "minimum": ["min.other"],
-        "transpose": ["swapaxes", "swapdims"],
-        "cat": ["concat", "concatenate"],
-        "and": ["bitwise_and"],
-        "or": ["bitwise_or"],
-    }.items()
-    for alias in aliases
-}
+OPERATORS |= {name: handler for names, handler in _TABLE.items() for name in names.split()}
 
 
 @_for("contiguous", "clone", "alias", "lift_fresh_copy")
 def _copy(t: Tracer, made: Any, x: Any, *_: Any) -> Any:
     return t.cast(x, dtype_named(str(made.dtype)))
-
-
-@_for("to", "to_copy", "type_as")
-def _cast(t: Tracer, made: Any, x: Any, *_: Any) -> Any:
-    return t.converted(x, str(made.dtype))
-
-
-@_for("bitwise_not")
-def _invert(t: Tracer, made: Any, x: Symbol) -> Symbol:
-    return t.elementwise("equal", x, 0) if made.dtype == torch.bool else -1 - x
 
 
 @_for("view", "unsafe_view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
@@ -181,9 +144,9 @@ def _reshape(t: Tracer, made: Any, x: Any, *_: Any) -> Symbol:
     return t.reshape(x, made.shape)
 
 
-@_for("expand", "expand_as", "broadcast_to")
-def _expand(t: Tracer, made: Any, x: Any, *_: Any) -> Symbol:
-    return t.expand(x, made.shape)
+@_for("bitwise_not")
+def _invert(t: Tracer, made: Any, x: Symbol) -> Symbol:
+    return t.elementwise("equal", x, 0) if made.dtype == torch.bool else -1 - x
 
 
 @_for("chunk", "split", "split_with_sizes", "tensor_split", "unsafe_chunk")
@@ -228,7 +191,7 @@ def _is_each_example(t: Tracer, x: Any, index: Any) -> bool:
 
 
 def _within_each_example(t: Tracer, x: Any, index: Any) -> Symbol:
-    """It is `x[arange(batch), index]`, as masks are spread and last tokens are picked."""
+    """Compute `x[arange(batch), index]`, as masks are spread and last tokens are picked."""
     if isinstance(index, Symbol) and index.shape == (t.batch,):
         places = t.cast(t.tagged("from_end", index % x.shape[1]), "int")
         chosen = t.apply("one_hot", places, depth=x.shape[1]) > 0
@@ -239,9 +202,9 @@ def _within_each_example(t: Tracer, x: Any, index: Any) -> Symbol:
     return t.cast(t.take(t.cast(x, "float"), index[0], 1), t.dtype(x))
 
 
-def _embedding(
-    t: Tracer, table: Any, index: Any, padding: int, by_frequency: bool, _: Any
-) -> Symbol:
+@_for("embedding")
+def _embedding(t: Tracer, _: Any, table: Any, index: Any, *options: Any) -> Symbol:
+    padding, by_frequency, _sparse = options
     if by_frequency:
         raise Unsupported("it scales its gradient by frequency")
     rows = t.take(table, index, 0)
@@ -296,11 +259,6 @@ def _norm(t: Tracer, _: Any, x: Symbol, order: float, axes: Any, keep: bool, *__
     total = t.reduce("sum", x * x if order == 2 else t.apply("abs", x), _axes(x, axes), keep)
     # PyTorch gives the norm of zeros a gradient of zero.
     return total if order == 1 else t.apply("sqrt", t.where(total > 0, total, 1.0)) * (total > 0)
-
-
-@_for("matmul", "mm", "bmm")
-def _matmul(t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
-    return functions.matmul(t, a, b)
 
 
 @_for("linear")
@@ -434,20 +392,13 @@ def _rms_norm(t: Tracer, _: Any, x: Symbol, shape: list[int], weight: Any, epsil
 
 
 @_for("scaled_dot_product_attention")
-def _attention(
-    t: Tracer, _: Any, query: Any, key: Any, value: Any, mask: Any, *rest: Any
-) -> Symbol:
-    rate, is_causal, scale, shares_heads = rest
+def _attention(t: Tracer, _: Any, query: Any, key: Any, value: Any, *rest: Any) -> Symbol:
+    mask, rate, is_causal, scale, shares_heads = rest
     if shares_heads:
         heads = np.repeat(np.arange(key.shape[-3]), query.shape[-3] // key.shape[-3])
         key, value = (t.take(each, heads, -3) for each in (key, value))
     mask = np.tri(query.shape[-2], key.shape[-2], dtype=bool) if is_causal else mask
     return stateful.attention(t, (query, key, value), mask, scale or query.shape[-1] ** -0.5, rate)
-
-
-@_for("dropout")
-def _dropout(t: Tracer, _: Any, x: Symbol, rate: float, training: bool) -> Symbol:
-    return stateful.dropout(t, t.lift(x), rate) if training else x
 
 
 @_for("feature_dropout")
