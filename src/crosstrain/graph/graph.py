@@ -171,12 +171,12 @@ class Graph:
         return (node for node in self.nodes if node.op in ops)
 
     @cached_property
-    def makers(self) -> dict[str, Node]:
+    def producers(self) -> dict[str, Node]:
         """Each node, by its first output."""
         return {node.outputs[0]: node for node in self.nodes}
 
     @cached_property
-    def readers(self) -> dict[str, list[Node]]:
+    def consumers(self) -> dict[str, list[Node]]:
         """The nodes that read each value, once for each use."""
         found: dict[str, list[Node]] = {value: [] for value in self.types}
         for node in self.nodes:

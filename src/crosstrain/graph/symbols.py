@@ -16,7 +16,7 @@ from crosstrain.graph.operations import DType, Shape, is_product
 from crosstrain.graph.tags import Tag
 
 _PRIMES = (1009, 1013, 1019, 1021, 1031, 1033)
-_KEEPING_VALUES = (
+_DATA_MOVEMENT = (
     *("cast", "reshape", "transpose", "slice", "split", "take"),
     *("flip", "pad_from_inside", "pixel_shuffle", "pixel_unshuffle"),
 )
@@ -94,11 +94,11 @@ class Writer:
         if is_cast and not is_float32:
             self.builder.tag_last("float32")
             is_float32 = True
-        factors = inputs if op == "multiply" else inputs[:1] if op in _KEEPING_VALUES else []
+        factors = inputs if op == "multiply" else inputs[:1] if op in _DATA_MOVEMENT else []
         if factors and all(map(self.is_binary, factors)):
             self._binary.update(names)
         is_float32 &= self.builder.types[names[0]].dtype == "float"
-        stays_cast = op in _KEEPING_VALUES and inputs[0].is_cast
+        stays_cast = op in _DATA_MOVEMENT and inputs[0].is_cast
         results = [Symbol(self, name, is_float32, stays_cast) for name in names]
         return results[0] if isinstance(made, str) else results
 

@@ -12,7 +12,7 @@ from crosstrain.errors import naming
 from crosstrain.importers import original_class
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.original import Loading, Original, changed
-from crosstrain.importers.user_code import showing_their_traceback
+from crosstrain.importers.user_code import user_traceback
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
 from crosstrain.results.records import HubPin
@@ -50,7 +50,7 @@ class OriginalFactory:
         """Spend one model on finding out whether it fits its inputs, and whether it is lazy."""
         original = cls(source, classes).fresh(seed)
         before = values_of(original)
-        with showing_their_traceback():
+        with user_traceback():
             source.input_spec.try_out(original.call)
             held = original.variables()
             original.call(*source.input_spec.arguments(source.input_spec.zeros(2)))
@@ -68,7 +68,7 @@ class OriginalFactory:
         # A large model that is no longer used lives on in its reference cycles.
         _spare_the_framework_from_collection()
         gc.collect()
-        with showing_their_traceback():
+        with user_traceback():
             original = self.source.kind(
                 layer, layer.arguments(self.classes), input_spec, seed, exact
             )

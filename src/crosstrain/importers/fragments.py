@@ -17,7 +17,7 @@ _FLOAT32_ATTRIBUTES = {"leaky_relu": "slope", **dict.fromkeys((*NORMS, "group_no
 def last_operation(graph: Graph) -> Node | None:
     """Find what makes the output, apart from its shape."""
     value = graph.outputs[OUTPUTS]
-    while (node := graph.makers.get(value)) and node.op in _SHAPING:
+    while (node := graph.producers.get(value)) and node.op in _SHAPING:
         value = node.inputs[0]
     return node
 

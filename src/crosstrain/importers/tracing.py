@@ -12,7 +12,7 @@ from crosstrain.graph.symbols import Symbol
 from crosstrain.importers.factory import OriginalFactory
 from crosstrain.importers.original import Original, Tensor
 from crosstrain.importers.tracer import Tracer
-from crosstrain.importers.user_code import Refusal, showing_their_traceback
+from crosstrain.importers.user_code import Refusal, user_traceback
 
 # One pass of a check may take about a second. An activation costs as much as so many FLOPs.
 _FLOPS_A_PASS, _FLOPS_A_VALUE = 1.2e10, 200
@@ -56,7 +56,7 @@ def trace(
         original = factory.fresh(seed, exact=factory.source.kind.is_traced_in_float64)
         check(original)
         if is_set_up:
-            with showing_their_traceback():
+            with user_traceback():
                 original.call(*input_spec.arguments(input_spec.zeros(2)))
         tracer = Tracer(name, input_spec, parameters, training)
         return tracer, original.trace(tracer, *tracer.arguments)

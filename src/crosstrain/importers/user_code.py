@@ -32,19 +32,19 @@ def is_local(file: str) -> bool:
 
 
 @cache
-def _within_libraries(file: str) -> Path | None:
+def _in_site_packages(file: str) -> Path | None:
     path = Path(file)
     return next((path.relative_to(e) for e in _LIBRARIES if path.is_relative_to(e)), None)
 
 
 def is_standard(file: str) -> bool:
-    is_inside = any(map(Path(file).is_relative_to, _STANDARD)) and not _within_libraries(file)
+    is_inside = any(map(Path(file).is_relative_to, _STANDARD)) and not _in_site_packages(file)
     return is_inside or file.startswith("<")
 
 
 def is_model_code(file: str, frameworks: Iterable[str] = FRAMEWORKS) -> bool:
     """Say whether a file is the user's, or that of a library other than these frameworks."""
-    inside = _within_libraries(file)
+    inside = _in_site_packages(file)
     return inside.parts[0] not in frameworks if inside else is_local(file)
 
 
@@ -63,7 +63,7 @@ def place_of_code(function: object) -> str:
 
 
 def shortened(file: str) -> str:
-    return str(_within_libraries(file) or os.path.relpath(file))
+    return str(_in_site_packages(file) or os.path.relpath(file))
 
 
 def frames_of(error: BaseException) -> list[tuple[str, int | None]]:
@@ -80,7 +80,7 @@ class ModelFailed(CrosstrainError):
 
 
 @contextmanager
-def showing_their_traceback() -> Iterator[None]:
+def user_traceback() -> Iterator[None]:
     """Turn an error in the user's code into one that shows their frames, and none of ours."""
     try:
         yield

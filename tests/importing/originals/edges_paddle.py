@@ -17,6 +17,7 @@ def square(x):
 
 
 FORMS = {
+    "einsum": lambda x: paddle.einsum("bi,bj->bij", x, x),
     "tensor exponent": lambda x: x[:, :4] ** whole(x[:, 4:] + 0.5).astype(x.dtype),
     "learnt exponent": lambda x: x[:, 2:5].abs() ** x[:, 5:],
     "abs": paddle.abs,

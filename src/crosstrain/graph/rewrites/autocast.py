@@ -22,7 +22,7 @@ _FLOAT16 = np.finfo(np.float16)
 
 
 def autocast(graph: Graph, dtype: DType) -> Graph:
-    flexible = _flexible(graph)
+    weak = _weakly_typed(graph)
 
     @cache
     def typed(builder: Builder, value: str, wanted: DType) -> str:
@@ -32,7 +32,7 @@ def autocast(graph: Graph, dtype: DType) -> Graph:
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | tuple[str, ...]:
         inputs = [names[value] for value in node.inputs]
         deciding = node.inputs[:1] if node.op in (*NORMS, *_FOLLOWING_FIRST) else node.inputs
-        found = {builder.types[names[v]].dtype for v in deciding if v not in flexible}
+        found = {builder.types[names[v]].dtype for v in deciding if v not in weak}
         is_narrow = _is_product(graph, node) or (dtype in found and "float" not in found)
         own = dtype if is_narrow and not _needs_float32(node) else "float"
         # A norm's parameters and attention's mask stay in float32.
@@ -63,18 +63,18 @@ def _overflows_inside(node: Node) -> bool:
     return node.op == "global_avg_pool" or (node.op == "gelu" and node.attributes["approximate"])
 
 
-def _flexible(graph: Graph) -> set[str]:
+def _weakly_typed(graph: Graph) -> set[str]:
     """Find the values that take the type of what they meet, as Python's numbers and booleans do."""
     found: set[str] = set()
     for node in graph.nodes:
         if node.op == "constant":
             values = np.asarray(node.attributes["value"])
-            is_flexible = _fits(values.item()) if values.size == 1 else not values.any()
+            is_weak = _fits(values.item()) if values.size == 1 else not values.any()
         elif node.op == "cast":
-            is_flexible = graph.types[node.inputs[0]].dtype == "bool"
+            is_weak = graph.types[node.inputs[0]].dtype == "bool"
         else:
-            is_flexible = node.op in ("reshape", "transpose") and node.inputs[0] in found
-        if is_flexible:
+            is_weak = node.op in ("reshape", "transpose") and node.inputs[0] in found
+        if is_weak:
             found.add(node.outputs[0])
     return found
 

@@ -22,7 +22,7 @@ def in_exact_forms(graph: Graph, kernels: Container[str] = ()) -> Graph:
     graph = in_default_forms(graph, kernels)
     if not any(set(node.tags) - {"float32"} for node in graph.nodes):
         return graph
-    return rewritten(rewritten(graph, _Forms(graph).rule), _Integers().rule)
+    return rewritten(rewritten(graph, _ExactForms(graph).rule), _ExactIntegers().rule)
 
 
 def filled(builder: Builder, like: str, value: float) -> str:
@@ -31,9 +31,9 @@ def filled(builder: Builder, like: str, value: float) -> str:
     return builder.constant(np.full((1,) * len(shape), value).tolist(), dtype)
 
 
-class _Forms:
+class _ExactForms:
     def __init__(self, graph: Graph) -> None:
-        self._makers, self._learning = graph.makers, graph.reached_from(graph.trainable)
+        self._producers, self._learning = graph.producers, graph.reached_from(graph.trainable)
         self._rows: dict[str, str] = {}
         """For each maximum down a column, the row that won."""
 
@@ -63,17 +63,17 @@ class _Forms:
 
     def _operands(self, node: Node) -> list[str]:
         """List the inputs of the node that makes this one's first input."""
-        return [self._names[value] for value in self._makers[node.inputs[0]].inputs]
+        return [self._names[value] for value in self._producers[node.inputs[0]].inputs]
 
     def _zeros(self, _: Node, x: str, __: str) -> str:
         """An infinity times 0 would not be a number."""
         return self._b.cast(self._b.less(x, x), dtype="float")
 
     def _base(self, value: str) -> str | None:
-        while (maker := self._makers.get(value)) and maker.op == "reshape":
-            value = maker.inputs[0]
-        is_log = maker is not None and maker.op == "log" and "power" in maker.tags
-        return self._names[maker.inputs[0]] if maker and is_log else None
+        while (producer := self._producers.get(value)) and producer.op == "reshape":
+            value = producer.inputs[0]
+        is_log = producer is not None and producer.op == "log" and "power" in producer.tags
+        return self._names[producer.inputs[0]] if producer and is_log else None
 
     def _power(self, node: Node, *factors: str) -> str | None:
         b, bases = self._b, list(map(self._base, node.inputs))
@@ -100,10 +100,10 @@ class _Forms:
     def _midpoint(self, node: Node, _: str, half: str) -> str:
         """The sum would overflow where both are a mask's least value."""
         b, operands = self._b, self._operands(node)
-        if b.types[operands[0]].dtype != "float" or self._makers[node.inputs[0]].op != "add":
+        if b.types[operands[0]].dtype != "float" or self._producers[node.inputs[0]].op != "add":
             # Integers have no gradient to share, so either of the two will do.
             while node.op != "add":
-                node = self._makers[node.inputs[0]]
+                node = self._producers[node.inputs[0]]
             return b.cast(self._names[node.inputs[0]], dtype="float")
         return b.add(*(b.multiply(each, half) for each in operands))
 
@@ -155,7 +155,7 @@ class _Forms:
         return y
 
 
-class _Integers:
+class _ExactIntegers:
     """Compute the original's integers as integers, since float32 holds only 24 bits of one."""
 
     def __init__(self) -> None:

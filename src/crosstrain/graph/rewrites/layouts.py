@@ -68,8 +68,8 @@ def in_layouts(graph: Graph, wanted: Layouts) -> Graph:
 def _with_parameters_transposed(graph: Graph) -> Graph:
     parameters, folded = dict(graph.parameters), {}
     for name, parameter in graph.parameters.items():
-        if [node.op for node in graph.readers[name]] == ["transpose"]:
-            (node,) = graph.readers[name]
+        if [node.op for node in graph.consumers[name]] == ["transpose"]:
+            (node,) = graph.consumers[name]
             shape, folded[node.outputs[0]] = graph.types[node.outputs[0]].shape, name
             parameters[name] = replace(parameter, shape=shape, order=node.attributes["order"])
     return rewritten(

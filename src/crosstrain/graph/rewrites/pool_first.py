@@ -14,14 +14,14 @@ DESCRIPTION = "max-pools moved ahead of bias and ReLU"
 
 def pool_first(graph: Graph) -> Graph:
     """Return the graph itself if there is nothing to move."""
-    makers = {value: node for value, node in graph.makers.items() if len(graph.readers[value]) == 1}
+    producers = {x: node for x, node in graph.producers.items() if len(graph.consumers[x]) == 1}
     moved = []
 
     def rule(builder: Builder, pool: Node, names: Mapping[str, str]) -> str | None:
         if pool.op != "max_pool" or max(pool.attributes["strides"]) == 1:
             return None
         source, delayed = pool.inputs[0], list[tuple[str, str, list[str], dict[str, int]]]()
-        while (before := makers.get(source)) and before.op in ("relu", "relu6"):
+        while (before := producers.get(source)) and before.op in ("relu", "relu6"):
             delayed.append((before.layer, before.op, [], {}))
             source = before.inputs[0]
         x = names[source]

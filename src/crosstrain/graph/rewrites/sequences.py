@@ -56,7 +56,7 @@ def tokens_read(graph: Graph) -> Graph:
     def spared_by(cut: Node) -> set[Node]:
         spared, rows = {cut}, graph.types[cut.inputs[0]].shape[:-1]
         for node in reversed(graph.nodes):
-            own, shape = graph.readers[node.outputs[0]], graph.types[node.outputs[0]].shape
+            own, shape = graph.consumers[node.outputs[0]], graph.types[node.outputs[0]].shape
             if node.op in _BY_TOKEN and shape[:-1] == rows and own and spared.issuperset(own):
                 spared.add(node)
         return spared if any(node.op == "linear" for node in spared) else set()
@@ -73,7 +73,7 @@ def tokens_read(graph: Graph) -> Graph:
         @cache
         def narrowed(value: str) -> str:
             shape = graph.types[value].shape
-            if (node := graph.makers.get(value)) in cuts[cut]:
+            if (node := graph.producers.get(value)) in cuts[cut]:
                 count = len(node.inputs) if node.op in ELEMENTWISE else 1
                 whole = (names[each] for each in node.inputs[count:])
                 inputs = *map(narrowed, node.inputs[:count]), *whole

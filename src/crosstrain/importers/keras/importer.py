@@ -61,7 +61,7 @@ class Original(original.Original):
 
     @cached_property
     def loading(self) -> Loading:  # type: ignore[override]
-        with user_code.showing_their_traceback():
+        with user_code.user_traceback():
             return pixels.expected(self.call, self._input_spec)
 
     def call(self, *xs: np.ndarray) -> None:
@@ -101,7 +101,7 @@ class Original(original.Original):
         }
 
     def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
-        model, notes = self.model, _Notes(float32_layers(self.model))
+        model, notes = self.model, _TraceRecord(float32_layers(self.model))
         tracer.refusals += _unsupported_settings(model)
 
         def forward(*inputs: Value) -> None:
@@ -119,7 +119,7 @@ class Original(original.Original):
             tracer.refusals.append((cause, _place(user_code.frames_of(error))))
             return None
         named = {id(each.value.handle): name for name, each in named_weights(model).items()}
-        return _Reader(tracer, notes, named).read(graph, xs)
+        return _Translator(tracer, notes, named).read(graph, xs)
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         graph = _graph_of(lambda *x: called(self.model, x, training), xs, xs[0].dtype.kind == "f")
@@ -134,13 +134,13 @@ class Original(original.Original):
         learning = set(map(id, model.trainable_weights))
         sources = {n: each.value for n, each in self.variables().items() if id(each) in learning}
         sources |= {INPUT: xs[0]} if given.to_input else {}
-        with user_code.showing_their_traceback():
+        with user_code.user_traceback():
             with (
                 _in_floats("float64"),
                 _keeping_outputs(outputs),
-                _exactly(given.draw),
-                _replaced(tf, "cast", self._cast),
-                _replaced(custom_gradient, "_eager_mode_decorator", self._note_function),
+                _with_graph_draws(given.draw),
+                _patched(tf, "cast", self._cast),
+                _patched(custom_gradient, "_eager_mode_decorator", self._note_function),
                 tf.GradientTape() as tape,
             ):
                 tape.watch(list(sources.values()))
@@ -189,7 +189,7 @@ def called(model: Any, xs: Sequence[Value], training: bool) -> Value:
     return original.only_output(model(*xs, training=training), tf.nest.flatten)
 
 
-def _replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
+def _patched(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Send calls of the function to `wrapper`, with the real one as their first argument."""
     real = getattr(owner, name)
     stand_in: Any = wraps(real)(lambda *given, **named: wrapper(real, *given, **named))
@@ -218,14 +218,14 @@ def _in_floats(dtype: str) -> Iterator[None]:
 
     keras.config.set_floatx(dtype)
     with (
-        _replaced(keras.Layer, "__init__", layer),
-        _replaced(keras.layers.InputLayer, "__init__", source),
+        _patched(keras.Layer, "__init__", layer),
+        _patched(keras.layers.InputLayer, "__init__", source),
     ):
         yield
 
 
 @contextmanager
-def _exactly(draw: Draws | None) -> Iterator[None]:
+def _with_graph_draws(draw: Draws | None) -> Iterator[None]:
     """Hand the model its graph's draws, and spare its GELU TensorFlow's float32 constants."""
 
     def dropout(_: Any, inputs: Any, rate: float, noise_shape: Any = None, seed: Any = None) -> Any:
@@ -242,10 +242,10 @@ def _exactly(draw: Draws | None) -> Iterator[None]:
         return real(x, True) if approximate else 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
 
     with (
-        _replaced(kernels.random, "dropout", dropout),
-        _replaced(kernels.random, "uniform", uniform),
-        _replaced(tf.random, "uniform", uniform),
-        _replaced(kernels.ops.nn, "gelu", gelu),
+        _patched(kernels.random, "dropout", dropout),
+        _patched(kernels.random, "uniform", uniform),
+        _patched(tf.random, "uniform", uniform),
+        _patched(kernels.ops.nn, "gelu", gelu),
     ):
         yield
 
@@ -256,7 +256,7 @@ def _keeping_outputs(outputs: dict[str, Value]) -> Any:
             outputs.setdefault(self.path or self.name, output)
         return output
 
-    return _replaced(keras.Layer, "__call__", call)
+    return _patched(keras.Layer, "__call__", call)
 
 
 def named_weights(model: Any) -> dict[str, Any]:
@@ -293,7 +293,7 @@ class _Composite(NamedTuple):
     arguments: list[Any]
 
 
-class _Notes:
+class _TraceRecord:
     """What Keras did during a trace, by the names or numbers of the operations."""
 
     def __init__(self, float32_layers: set[int]) -> None:
@@ -315,12 +315,12 @@ class _Notes:
             tf.config.run_functions_eagerly(True)
             for name, handler in FUNCTIONS.items():
                 for owner in owners.get(name, [kernels.ops.nn]):
-                    stack.enter_context(_replaced(owner, name, partial(self._call, name, handler)))
+                    stack.enter_context(_patched(owner, name, partial(self._call, name, handler)))
             for name, handler in LAYERS.items():
                 note = partial(self._call, name, handler)
-                stack.enter_context(_replaced(getattr(keras.layers, name), "call", note))
+                stack.enter_context(_patched(getattr(keras.layers, name), "call", note))
             stack.enter_context(_keeping_outputs(self.modules))
-            stack.enter_context(_replaced(keras.Layer, "__call__", self._layer))
+            stack.enter_context(_patched(keras.Layer, "__call__", self._layer))
             yield
 
     def _call(self, name: str, handler: Handler, real: Any, *given: Any, **named: Any) -> Value:
@@ -353,10 +353,10 @@ def _as_tensor(value: Any) -> Any:
     return tf.convert_to_tensor(value.value) if isinstance(value, keras.Variable) else value
 
 
-class _Reader:
+class _Translator:
     """Translates a trace, and computes the values that no input or weight reaches."""
 
-    def __init__(self, tracer: Tracer, notes: _Notes, named: dict[int, str]) -> None:
+    def __init__(self, tracer: Tracer, notes: _TraceRecord, named: dict[int, str]) -> None:
         self._tracer, self._notes, self._named = tracer, notes, named
         self._values: dict[str, Any] = {}
 

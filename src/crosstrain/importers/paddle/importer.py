@@ -125,11 +125,12 @@ class Original(original.Original):
         self._load(tensors)
         source, *mask = self._tensors_of(given.xs)
         source.stop_gradient, outputs = not given.to_input, dict[str, Value]()
-        with user_code.showing_their_traceback(), ExitStack() as stack:
+        with user_code.user_traceback(), ExitStack() as stack:
             for hook in _keep_outputs(self.model, outputs):
                 stack.callback(hook.remove)
-            for context in (_in_floats("float64"), _exactly(given.draw), self._watching_hooks()):
-                stack.enter_context(context)
+            stack.enter_context(_in_floats("float64"))
+            stack.enter_context(_with_graph_draws(given.draw))
+            stack.enter_context(self._watching_hooks())
             stack.enter_context(patch.object(_C_ops, "cast", partial(self._cast, _C_ops.cast)))
             output = chosen_output(self.model(source.clone(), *mask))
             if given.cotangent is not None and not output.stop_gradient:
@@ -275,7 +276,7 @@ def _in_floats(dtype: str) -> Iterator[None]:
         paddle.set_default_dtype("float32")
 
 
-def _exactly(draw: Draws | None) -> AbstractContextManager[object]:
+def _with_graph_draws(draw: Draws | None) -> AbstractContextManager[object]:
     """Hand the model its graph's draws."""
 
     def dropout(x: Value, _: Any, rate: float, is_test: bool, mode: str, *__: Any) -> Value:

@@ -50,7 +50,7 @@ class GradientWatch:
         for hook in self._changing:
             yield "a hook that changes a gradient", user_code.place_of_code(hook)
         for place, (function, inputs, differentiate) in list(self._functions.items()):
-            if _departs(inputs, differentiate):
+            if _differs_from_autodiff(inputs, differentiate):
                 cause = "a hand-written backward pass that is not the gradient of its forward pass"
                 yield f"{function.__qualname__}: {cause}", place
 
@@ -79,7 +79,7 @@ class GradientWatch:
         return [array for x in flat if (array := self.as_array(x)) is not None]
 
 
-def _departs(inputs: list[np.ndarray], differentiate: Differentiate) -> bool:
+def _differs_from_autodiff(inputs: list[np.ndarray], differentiate: Differentiate) -> bool:
     random = np.random.default_rng(0)
     noise = [random.standard_normal(x.shape) for x in inputs]
     trials = [inputs, *([np.asarray(size * x) for x in noise] for size in _INPUT_SIZES)]

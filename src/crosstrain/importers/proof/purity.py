@@ -69,13 +69,13 @@ class Purity:
 
     def _state_refusals(self) -> list[Refusal]:
         fresh = self._state()
-        with self._listening() as drawing:
+        with self._profiling() as drawing:
             first = self._passes(self.batches[0])
         settled = self._state()
         if not (drawing or differences(fresh, settled)):
             return []
         # A first pass may set things up, which draws and fills caches.
-        with self._listening() as drawing:
+        with self._profiling() as drawing:
             self._passes(self.batches[1])
         moving = differences(settled, self._state())
         if own := [name for name, each in moving.items() if each.kind == "generator"]:
@@ -83,7 +83,7 @@ class Purity:
         if drawing:
             return [(_DRAWS, place) for place in drawing]
         if not _are_alike(first, self._passes(self.batches[0])):
-            return [self._remembering(moving or differences(fresh, settled))]
+            return [self._state_refusal(moving or differences(fresh, settled))]
         return self._fast_forward(first, moving)
 
     def _fast_forward(self, first: list[Pass], moving: dict[str, Slot]) -> list[Refusal]:
@@ -96,7 +96,7 @@ class Purity:
             counts = any(map(self._could_count, tried.values()))
             for step in sorted({*_LATE_STEPS, *(self._milestones(before) if counts else ())}):
                 if not self._holds_at(step, tried, first):
-                    return [self._remembering(tried)]
+                    return [self._state_refusal(tried)]
             moved = differences(before, self._state()).items()
             # A history's new entries are no counters.
             own = ((n, e) for n, e in moved if n in before or not n.endswith("]"))
@@ -133,7 +133,7 @@ class Purity:
     def _milestones(self, state: Mapping[str, Slot]) -> list[int]:
         """List the numbers that the model's code could compare a counter with, and those before."""
         own = [each for each in self.code if user_code.is_local(each.co_filename)]
-        words = _words_of(own)
+        words = _names_used_by(own)
         numbers = [
             x for code in own for e in code.co_consts for x in (e if type(e) is tuple else [e])
         ]
@@ -176,19 +176,19 @@ class Purity:
         return np.size(cast(np.ndarray, array)) == 1
 
     def _state(self) -> dict[str, Slot]:
-        words, counters = _words_of(self.code), self.original.unread_counters().items()
+        words, counters = _names_used_by(self.code), self.original.unread_counters().items()
         unread = [each for name, own in counters if name not in words for each in own]
         loaded = [each for name, each in self.original.stored().items() if name in self.tensors]
         return state_of(self.original, [*loaded, *unread])
 
-    def _remembering(self, names: Iterable[str]) -> Refusal:
+    def _state_refusal(self, names: Iterable[str]) -> Refusal:
         """A framework's own notes change too, so name only what the model's code mentions."""
-        words = _words_of(self.code)
+        words = _names_used_by(self.code)
         place = listed(name for name in names if _last_word(name) in words) or "its state"
         return "this changes as the model runs, and its results depend on it", place
 
     @contextmanager
-    def _listening(self) -> Iterator[dict[str, None]]:
+    def _profiling(self) -> Iterator[dict[str, None]]:
         """Note the functions that run, and yield the places that draw from Python or NumPy."""
         before, ran, places = modules.host_random_state(), set[CodeType](), dict[str, None]()
 
@@ -217,7 +217,7 @@ def _is_draw(function: Any, caller: str) -> bool:
     return isinstance(getattr(function, "__self__", None), random.Random)
 
 
-def _words_of(code: Iterable[CodeType]) -> set[object]:
+def _names_used_by(code: Iterable[CodeType]) -> set[object]:
     """List the names and the keys that these functions use."""
     parts = (part for e in code for part in (e.co_names, e.co_freevars, e.co_consts))
     return {word for part in parts for word in part if isinstance(word, str)}

@@ -26,7 +26,7 @@ _Child = tuple[str, Any, Callable[[Any], None] | None]
 # A larger container is data, and only its length is watched.
 _LARGEST_OPENED = 10_000
 _CONTAINERS_OF_MEMBERS = ("_modules", "_buffers", "_parameters", "_sub_layers")
-_CLOSED = (str, bytes, type(None), bool, np.bool_, io.IOBase, logging.Logger)
+_LEAF_TYPES = (str, bytes, type(None), bool, np.bool_, io.IOBase, logging.Logger)
 
 
 class Slot(NamedTuple):
@@ -50,7 +50,7 @@ def state_of(original: Original, ignored: Iterable[object] = ()) -> dict[str, Sl
     slots = {}
     while waiting:
         name, value, assign = waiting.popleft()
-        if isinstance(value, _CLOSED):
+        if isinstance(value, _LEAF_TYPES):
             slots[name] = Slot("other", value, value, assign)
         elif isinstance(value, numbers.Real):
             slots[name] = Slot("number", value, repr(value), assign)

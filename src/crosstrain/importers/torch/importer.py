@@ -111,7 +111,7 @@ class Original(original.Original):
         return {n: x.numpy(force=True).copy() for n, x in found.items() if n not in stored}
 
     def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
-        model, given = _Chosen(self.model).train(tracer.training), iter(xs)
+        model, given = _SingleOutput(self.model).train(tracer.training), iter(xs)
         dtype = torch.int64 if tracer.dtype(xs[0]) == "int" else torch.float32
         stand_ins = tuple(torch.empty(x.shape, dtype=dtype) for x in xs)
         try:
@@ -130,14 +130,16 @@ class Original(original.Original):
             tensor = held[spec.target] if spec.target else None
             if id(tensor) in names:
                 inputs.append(tracer.parameter(names[id(tensor)]))
+            elif tensor is None:
+                inputs.append(next(given))
             else:
-                inputs.append(next(given) if tensor is None else _widened(tensor.detach().clone()))
-        return _Reader(tracer).read(program.graph_module, inputs)[0]
+                inputs.append(_as_float64(tensor.detach().clone()))
+        return _Translator(tracer).read(program.graph_module, inputs)[0]
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         self.model.train(training)
         dtype = torch.float64 if xs[0].dtype.kind == "f" else torch.int64
-        with FakeTensorMode(allow_non_fake_inputs=True), _in_float64(), _Outline() as outline:
+        with FakeTensorMode(allow_non_fake_inputs=True), _in_float64(), _OperatorLog() as outline:
             called(self.model, *(torch.empty(x.shape, dtype=dtype) for x in xs))
         return outline.operations
 
@@ -151,7 +153,7 @@ class Original(original.Original):
             if isinstance(output, torch.Tensor) and name not in outputs:
                 outputs[name] = output.numpy(force=True).copy()
 
-        with user_code.showing_their_traceback(), ExitStack() as stack:
+        with user_code.user_traceback(), ExitStack() as stack:
             for name, module in self.model.named_modules():
                 stack.enter_context(module.register_forward_hook(partial(keep, name)))
             stack.enter_context(watching_hooks(self.gradients))
@@ -197,7 +199,7 @@ def called(model: Any, x: Value, *mask: Value) -> Value:
     return output
 
 
-class _Chosen(torch.nn.Module):
+class _SingleOutput(torch.nn.Module):
     """Returns only the output that `called` picks, so that no other is exported."""
 
     def __init__(self, model: Any) -> None:
@@ -208,13 +210,13 @@ class _Chosen(torch.nn.Module):
         return called(self.model, *xs)
 
 
-def _widened(value: Any) -> Any:
+def _as_float64(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.is_floating_point():
         return value.double()
     return torch.float64 if value is torch.float32 else value
 
 
-class _Exactly(TorchDispatchMode):
+class _Float64Mode(TorchDispatchMode):
     """Keeps a model that casts to float32 in float64, and hands it its graph's draws."""
 
     def __init__(self, draw: Draws | None) -> None:
@@ -222,7 +224,7 @@ class _Exactly(TorchDispatchMode):
         self._draw = draw
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
-        result = op(*tree_map(_widened, args), **tree_map(_widened, kwargs or {}))
+        result = op(*tree_map(_as_float64, args), **tree_map(_as_float64, kwargs or {}))
         name = op.overloadpacket.__name__.rstrip("_")
         is_write = op._schema.is_mutable and op.overloadpacket.__name__.endswith("_")
         if is_write and isinstance(args[0], torch.Tensor) and result is not args[0]:
@@ -240,7 +242,7 @@ class _Exactly(TorchDispatchMode):
         return result
 
 
-class _Outline(TorchDispatchMode):
+class _OperatorLog(TorchDispatchMode):
     """Notes each operator, with the floats that it is given."""
 
     def __init__(self) -> None:
@@ -259,7 +261,7 @@ def _in_float64(draw: Draws | None = None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
-        stack.enter_context(_Exactly(draw))
+        stack.enter_context(_Float64Mode(draw))
         yield
 
 
@@ -269,7 +271,7 @@ def _arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
     return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
 
 
-class _Reader:
+class _Translator:
     """Translates an exported graph, and computes the values that no input or weight reaches."""
 
     def __init__(self, tracer: Tracer) -> None:
