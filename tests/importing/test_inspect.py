@@ -30,4 +30,5 @@ def test_an_imported_layers_row_has_its_output_shape(tmp_path, monkeypatch):
         ("features", "6×6×4"),
         ("head", "3"),
     ]
-    assert re.findall(r"(?m)^    \d +(\S+)", table) == ["4×6×6", "4×6×6", "3"]
+    modules = re.findall(r"(?m)^    \d +(\w+) +(\S+)", table)
+    assert modules == [("Conv2D", "4×6×6"), ("BatchNorm2D", "4×6×6"), ("Linear", "3")]
