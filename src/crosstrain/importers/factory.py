@@ -11,16 +11,15 @@ from crosstrain import hub
 from crosstrain.errors import naming
 from crosstrain.importers import original_class
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.loading import Loading
-from crosstrain.importers.original import Original, changed
-from crosstrain.importers.user_code import showing_their_traceback
+from crosstrain.importers.original import Loading, Original, changed
+from crosstrain.importers.user_code import user_traceback
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
 from crosstrain.results.records import HubPin
 
 
 class ModelSource(NamedTuple):
-    """All that it takes to make an imported layer's original."""
+    """The recipe for an imported layer's original."""
 
     kind: type[Original]
     layer: Imported
@@ -51,7 +50,7 @@ class OriginalFactory:
         """Spend one model on finding out whether it fits its inputs, and whether it is lazy."""
         original = cls(source, classes).fresh(seed)
         before = values_of(original)
-        with showing_their_traceback():
+        with user_traceback():
             source.input_spec.try_out(original.call)
             held = original.variables()
             original.call(*source.input_spec.arguments(source.input_spec.zeros(2)))
@@ -69,7 +68,7 @@ class OriginalFactory:
         # A large model that is no longer used lives on in its reference cycles.
         _spare_the_framework_from_collection()
         gc.collect()
-        with showing_their_traceback():
+        with user_traceback():
             original = self.source.kind(
                 layer, layer.arguments(self.classes), input_spec, seed, exact
             )
@@ -95,7 +94,7 @@ class OriginalFactory:
 
 
 def make_original(source: ModelSource, classes: int, seed: int) -> Original:
-    """Make one for a use that follows the import, which has shown that any first batch serves."""
+    """Make an original after the import, which has shown that any first batch serves."""
     with naming(source.place):
         return OriginalFactory.tried_out(source, classes, seed).fresh(seed)
 

@@ -5,17 +5,19 @@ from dataclasses import replace
 
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Node
-from crosstrain.graph.operations import order_of
-from crosstrain.graph.rewrites.modes import for_evaluation
+from crosstrain.graph.operations import NORMS, order_of
+from crosstrain.graph.rewrites.modes import for_evaluation, on_stored_statistics
 from crosstrain.models.layer import LayerBuilder, as_float32
 
 _SHAPING = ("identity", "reshape")
+# Some kernels take these as float32, so parity needs all frameworks to have them so.
+_FLOAT32_ATTRIBUTES = {"leaky_relu": "slope", **dict.fromkeys((*NORMS, "group_norm"), "epsilon")}
 
 
 def last_operation(graph: Graph) -> Node | None:
     """Find what makes the output, apart from its shape."""
-    makers, value = {node.outputs[0]: node for node in graph.nodes}, graph.outputs[OUTPUTS]
-    while (node := makers.get(value)) and node.op in _SHAPING:
+    value = graph.outputs[OUTPUTS]
+    while (node := graph.producers.get(value)) and node.op in _SHAPING:
         value = node.inputs[0]
     return node
 
@@ -35,13 +37,9 @@ def frozen(graph: Graph, tensors: Collection[str]) -> Graph:
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[str, ...] | None:
         if node.op != "batch_norm_training" or not set(tensors) & {node.inputs[1], node.inputs[3]}:
             return None
-        inputs, options = [names[value] for value in node.inputs], node.attributes
-        return builder.batch_norm(
-            *inputs, axis=options["axis"], epsilon=options["epsilon"]
-        ), *inputs[3:]
+        return on_stored_statistics(builder, node, names)
 
-    held = {n: replace(p, trainable=False) for n, p in graph.parameters.items() if n in tensors}
-    graph = rewritten(replace(graph, parameters=graph.parameters | held), rule)
+    graph = rewritten(graph.with_frozen(tensors), rule)
     return replace(graph, updates={n: value for n, value in graph.updates.items() if n != value})
 
 
@@ -58,7 +56,7 @@ def attach(builder: Builder, x: str, training: Graph | None, evaluation: Graph) 
         ends = [add(training)]
     else:
         # A tensor that only evaluation reads cannot be trained.
-        unread = {n: replace(p, trainable=False) for n, p in evaluation.parameters.items()}
+        unread = evaluation.with_frozen(evaluation.parameters).parameters
         parameters = {name: training.parameters.get(name, each) for name, each in unread.items()}
         ends = [add(training), add(replace(evaluation, parameters=parameters))]
     builder.layer = name
@@ -66,12 +64,10 @@ def attach(builder: Builder, x: str, training: Graph | None, evaluation: Graph) 
 
 
 def _rounded(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[str, ...] | None:
-    """Some kernels take these as float32, so parity needs all frameworks to have them so."""
-    short = {
-        key: as_float32(v) for key, v in node.attributes.items() if key in ("epsilon", "slope")
-    }
-    inputs = (names[value] for value in node.inputs)
-    return builder.node(node.op, *inputs, **node.attributes | short) if short else None
+    if not (key := _FLOAT32_ATTRIBUTES.get(node.op)):
+        return None
+    attributes = node.attributes | {key: as_float32(node.attributes[key])}
+    return builder.node(node.op, *(names[value] for value in node.inputs), **attributes)
 
 
 def in_layout(builder: LayerBuilder, x: str, old: str, new: str) -> str:

@@ -4,7 +4,6 @@ Both keep the order of a window's values, so the same element wins, and they the
 of the data.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 
 from crosstrain.graph.builder import Builder, rewritten
@@ -14,16 +13,15 @@ DESCRIPTION = "max-pools moved ahead of bias and ReLU"
 
 
 def pool_first(graph: Graph) -> Graph:
-    """Returns the graph itself if there is nothing to move."""
-    uses = Counter(value for node in graph.nodes for value in node.inputs)
-    makers = {node.outputs[0]: node for node in graph.nodes if uses[node.outputs[0]] == 1}
+    """Return the graph itself if there is nothing to move."""
+    producers = {x: node for x, node in graph.producers.items() if len(graph.consumers[x]) == 1}
     moved = []
 
     def rule(builder: Builder, pool: Node, names: Mapping[str, str]) -> str | None:
         if pool.op != "max_pool" or max(pool.attributes["strides"]) == 1:
             return None
         source, delayed = pool.inputs[0], list[tuple[str, str, list[str], dict[str, int]]]()
-        while (before := makers.get(source)) and before.op in ("relu", "relu6"):
+        while (before := producers.get(source)) and before.op in ("relu", "relu6"):
             delayed.append((before.layer, before.op, [], {}))
             source = before.inputs[0]
         x = names[source]

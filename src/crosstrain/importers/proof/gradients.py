@@ -14,7 +14,7 @@ from crosstrain.graph.operations import Shape
 from crosstrain.importers import user_code
 
 Differentiate = Callable[[list[np.ndarray], Callable[[Shape], np.ndarray], bool], list[np.ndarray]]
-"""Is given a function's inputs, a maker of cotangents, and whether to use its own backward pass."""
+"""Gradients from a function's inputs, a cotangent maker, and whether to use its own backward."""
 COTANGENT_SIZES = (1e-6, 1e6)
 # Clamps and straight-through estimators part from the true gradient only far from zero.
 _INPUT_SIZES = (1 / 64, 1, 8, 4096)
@@ -46,11 +46,11 @@ class GradientWatch:
         if place not in self._functions and user_code.is_model_code(file):
             self._functions[place] = function, inputs(), differentiate
 
-    def refusals(self) -> Iterator[tuple[str, str]]:
+    def refusals(self) -> Iterator[user_code.Refusal]:
         for hook in self._changing:
             yield "a hook that changes a gradient", user_code.place_of_code(hook)
         for place, (function, inputs, differentiate) in list(self._functions.items()):
-            if _departs(inputs, differentiate):
+            if _differs_from_autodiff(inputs, differentiate):
                 cause = "a hand-written backward pass that is not the gradient of its forward pass"
                 yield f"{function.__qualname__}: {cause}", place
 
@@ -79,7 +79,7 @@ class GradientWatch:
         return [array for x in flat if (array := self.as_array(x)) is not None]
 
 
-def _departs(inputs: list[np.ndarray], differentiate: Differentiate) -> bool:
+def _differs_from_autodiff(inputs: list[np.ndarray], differentiate: Differentiate) -> bool:
     random = np.random.default_rng(0)
     noise = [random.standard_normal(x.shape) for x in inputs]
     trials = [inputs, *([np.asarray(size * x) for x in noise] for size in _INPUT_SIZES)]

@@ -24,10 +24,10 @@ import numpy as np
 from crosstrain.graph import draws
 from crosstrain.importers import modules, user_code
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.original import Draws, Original, Pass, Refusal
+from crosstrain.importers.original import Draws, Original, Pass, PassInputs
 from crosstrain.importers.proof.gradients import COTANGENT_SIZES
 from crosstrain.importers.proof.state import Slot, differences, state_of
-from crosstrain.importers.user_code import UNKNOWN_PLACE
+from crosstrain.importers.user_code import UNKNOWN_PLACE, Refusal
 from crosstrain.models.weights import Tensors
 from crosstrain.wording import listed
 
@@ -44,7 +44,7 @@ _OVERRIDES = "it overrides {}, but the experiment sets the loss and the training
 @dataclass
 class Purity:
     original: Original
-    """A new one, which the check leaves unfit for any other use."""
+    """A new original, which the check leaves unfit for any other use."""
     input_spec: InputSpec
     tensors: Tensors
     batches: tuple[np.ndarray, np.ndarray]
@@ -69,13 +69,13 @@ class Purity:
 
     def _state_refusals(self) -> list[Refusal]:
         fresh = self._state()
-        with self._listening() as drawing:
+        with self._profiling() as drawing:
             first = self._passes(self.batches[0])
         settled = self._state()
         if not (drawing or differences(fresh, settled)):
             return []
         # A first pass may set things up, which draws and fills caches.
-        with self._listening() as drawing:
+        with self._profiling() as drawing:
             self._passes(self.batches[1])
         moving = differences(settled, self._state())
         if own := [name for name, each in moving.items() if each.kind == "generator"]:
@@ -83,7 +83,7 @@ class Purity:
         if drawing:
             return [(_DRAWS, place) for place in drawing]
         if not _are_alike(first, self._passes(self.batches[0])):
-            return [self._remembering(moving or differences(fresh, settled))]
+            return [self._state_refusal(moving or differences(fresh, settled))]
         return self._fast_forward(first, moving)
 
     def _fast_forward(self, first: list[Pass], moving: dict[str, Slot]) -> list[Refusal]:
@@ -96,7 +96,7 @@ class Purity:
             counts = any(map(self._could_count, tried.values()))
             for step in sorted({*_LATE_STEPS, *(self._milestones(before) if counts else ())}):
                 if not self._holds_at(step, tried, first):
-                    return [self._remembering(tried)]
+                    return [self._state_refusal(tried)]
             moved = differences(before, self._state()).items()
             # A history's new entries are no counters.
             own = ((n, e) for n, e in moved if n in before or not n.endswith("]"))
@@ -121,7 +121,7 @@ class Purity:
             with suppress(ValueError, OverflowError):
                 value.fill(step)
         elif slot.kind == "array":
-            self.original.fill(value, step)
+            self.original.assign(value, np.full(value.shape, step))
         elif isinstance(value, list | deque) and value:
             value.extend([value[-1]] * (length - len(value)))
         elif slot.kind == "iterator":
@@ -133,7 +133,7 @@ class Purity:
     def _milestones(self, state: Mapping[str, Slot]) -> list[int]:
         """List the numbers that the model's code could compare a counter with, and those before."""
         own = [each for each in self.code if user_code.is_local(each.co_filename)]
-        words = _words_of(own)
+        words = _names_used_by(own)
         numbers = [
             x for code in own for e in code.co_consts for x in (e if type(e) is tuple else [e])
         ]
@@ -148,12 +148,12 @@ class Purity:
     def _passes(self, examples: np.ndarray, size: float = 1.0) -> list[Pass]:
         """Take a pass in each mode, always from the same tensors and with the same draws."""
         xs, run = self.input_spec.arguments(examples), self.original.run
-        passes = [run(self.tensors, xs, None, None)]
+        passes = [run(self.tensors, PassInputs(xs))]
         if self.trains:
             random = np.random.default_rng(0)
             draw = Draws("purity", random.integers(draws.PRIME, size=(len(examples), 2)), [])
             cotangent = size * random.standard_normal(passes[0].output.shape)
-            passes.append(run(self.tensors, xs, cotangent, draw))
+            passes.append(run(self.tensors, PassInputs(xs, cotangent, draw)))
         self.written.update(name for each in passes for name in each.statistics)
         return [replace(each, modules={}) for each in passes]
 
@@ -176,19 +176,19 @@ class Purity:
         return np.size(cast(np.ndarray, array)) == 1
 
     def _state(self) -> dict[str, Slot]:
-        words, counters = _words_of(self.code), self.original.unread_counters().items()
+        words, counters = _names_used_by(self.code), self.original.unread_counters().items()
         unread = [each for name, own in counters if name not in words for each in own]
         loaded = [each for name, each in self.original.stored().items() if name in self.tensors]
         return state_of(self.original, [*loaded, *unread])
 
-    def _remembering(self, names: Iterable[str]) -> Refusal:
+    def _state_refusal(self, names: Iterable[str]) -> Refusal:
         """A framework's own notes change too, so name only what the model's code mentions."""
-        words = _words_of(self.code)
+        words = _names_used_by(self.code)
         place = listed(name for name in names if _last_word(name) in words) or "its state"
         return "this changes as the model runs, and its results depend on it", place
 
     @contextmanager
-    def _listening(self) -> Iterator[dict[str, None]]:
+    def _profiling(self) -> Iterator[dict[str, None]]:
         """Note the functions that run, and yield the places that draw from Python or NumPy."""
         before, ran, places = modules.host_random_state(), set[CodeType](), dict[str, None]()
 
@@ -217,7 +217,7 @@ def _is_draw(function: Any, caller: str) -> bool:
     return isinstance(getattr(function, "__self__", None), random.Random)
 
 
-def _words_of(code: Iterable[CodeType]) -> set[object]:
+def _names_used_by(code: Iterable[CodeType]) -> set[object]:
     """List the names and the keys that these functions use."""
     parts = (part for e in code for part in (e.co_names, e.co_freevars, e.co_consts))
     return {word for part in parts for word in part if isinstance(word, str)}
