@@ -68,10 +68,12 @@ class Invocation:
         engine.schedule_with(plan.jobs, self._due)
         engine.around_execution(plan.jobs, self._session)
 
-    def _due(self, in_dag: list[Path], forced: list[Path]) -> list[Path]:
+    def _due(self, in_dag: dict[Path, bool], forced: list[Path]) -> list[Path]:
         jobs = self.plan.jobs
         self.plan.staleness.force([jobs[stamp] for stamp in forced])
-        wanted = [jobs[each] for each in in_dag if jobs[each].rule not in ON_DEMAND]
+        wanted = [
+            jobs[e] for e, is_asked in in_dag.items() if is_asked or jobs[e].rule not in ON_DEMAND
+        ]
         wanted += (jobs[stamp] for stamp in forced)
         return [planned.spec.stamp for planned in with_needs(wanted)]
 

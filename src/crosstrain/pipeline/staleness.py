@@ -23,7 +23,7 @@ from crosstrain.training.numerics import Trained
 
 FILLING_THE_CACHE = ("environment", "image", "download")
 ON_DEMAND = (*FILLING_THE_CACHE, "prepare", "model", "check", "probe")
-"""The rules whose jobs run only for the sake of another pending job."""
+"""The rules whose jobs run only for another pending job, or when their files are asked for."""
 
 
 class Staleness:

@@ -163,11 +163,14 @@ class Engine:
         rule.resources.update(Resources.from_mapping({n: resource(c) for n, c in choices.items()}))
 
     def schedule_with(
-        self, stamps: Collection[Path], due: Callable[[list[Path], list[Path]], Collection[Path]]
+        self,
+        stamps: Collection[Path],
+        due: Callable[[dict[Path, bool], list[Path]], Collection[Path]],
     ) -> None:
-        """Of these jobs, run just those that `due` names, given those in the DAG and those forced.
+        """Of these jobs, run just those that `due` names.
 
-        Snakemake decides about all other jobs as usual, from which of these will run.
+        It is given those in the DAG, each with whether the user wants a file of it, and those that
+        are forced. Snakemake decides about all other jobs as usual, from which of these will run.
         """
         from snakemake.dag import DAG
 
@@ -175,9 +178,10 @@ class Engine:
 
         async def update_needrun(dag: Any, *given: Any, **named: Any) -> None:
             jobs = {each.job: each.stamp for each in EngineJob.among(dag.jobs, stamps)}
+            files = {job: _wanted_files(dag, job, jobs) for job in jobs}
             if not forced:
-                forced.append([jobs[job] for job in jobs if self._is_asked_for(dag, job, jobs)])
-            wanted = set(due(list(jobs.values()), forced[0]))
+                forced.append([jobs[e] for e in jobs if self._is_forced(dag, e, files[e])])
+            wanted = set(due({jobs[job]: bool(files[job]) for job in jobs}, forced[0]))
             dag.forcefiles.update(map(str, wanted))
             idle = {job for job in jobs if jobs[job] not in wanted} - dag._finished
             # Snakemake would skip all below a job that runs, even an idle one's readers.
@@ -193,11 +197,9 @@ class Engine:
 
         DAG.update_needrun = update_needrun
 
-    def _is_asked_for(self, dag: Any, job: Any, own: Collection[Any]) -> bool:
+    def _is_forced(self, dag: Any, job: Any, wanted: set[str]) -> bool:
         """Say whether the user forces a job, or wants a file of it that is absent."""
-        wanted = dag.targetfiles.intersection(job.output)
-        is_forced = job.rule in dag.forcerules or not dag.forcefiles.isdisjoint(wanted)
-        wanted.update(*(files for reader, files in dag.depending[job].items() if reader not in own))
+        is_forced = job.rule in dag.forcerules or dag.forcefiles & dag.targetfiles & wanted
         return (is_forced and not self.forces_all) or not all(Path(e).exists() for e in wanted)
 
     def leave_outputs_to_jobs(self, stamps: Collection[Path]) -> None:
@@ -242,6 +244,12 @@ class Engine:
                 return real(*given, **named)
 
         workflow.execute = execute
+
+
+def _wanted_files(dag: Any, job: Any, own: Collection[Any]) -> set[str]:
+    """List a job's files that are targets, or that a job other than the study's `own` reads."""
+    read = (files for reader, files in dag.depending[job].items() if reader not in own)
+    return dag.targetfiles.intersection(job.output).union(*read)
 
 
 def ancient(path: Path | str) -> str:
