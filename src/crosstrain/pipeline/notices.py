@@ -35,7 +35,7 @@ def preview(plan: Plan, scheduled: Collection[PlannedJob]) -> Iterator[str]:
 
 def replacements(plan: Plan, scheduled: Collection[PlannedJob]) -> Iterator[str]:
     corrected: dict[str, list[str]] = {}
-    changed = []
+    outdated = []
     for planned in filter(scheduled.__contains__, plan.of_stage("train")):
         job = cast(TrainJob, planned.spec.job)
         is_replaced = planned.is_pending and not planned.awaits_import
@@ -43,15 +43,15 @@ def replacements(plan: Plan, scheduled: Collection[PlannedJob]) -> Iterator[str]
         if fault := plan.staleness.fault(planned) or (old and plan.misread.get(old.keys.data)):
             corrected.setdefault(fault, []).append(planned.spec.title)
         elif old and old.keys.result != job.keys.result:
-            changed.append(planned.spec.title)
+            outdated.append(planned.spec.title)
     for fault, titles in corrected.items():
         yield f"remaking {listed(titles)}, since a fault is now corrected: {fault}"
     index = StudyIndex.find(plan.results.index)
     earlier = index.command if index else None
-    if changed:
+    if outdated:
         yield (
-            f"replacing {counted(len(changed), 'finished run')} in {plan.results.folder} "
-            f"({listed(changed)}), whose settings or inputs have changed. To get that back, undo "
+            f"replacing {counted(len(outdated), 'finished run')} in {plan.results.folder} "
+            f"({listed(outdated)}), whose settings or inputs have changed. To get that back, undo "
             f"the change and run {f'`{earlier}`' if earlier else 'the study'} again: the "
             "checkpoints are kept."
         )

@@ -21,7 +21,7 @@ class RunInputs(Record):
 
     inputs: Inputs
     upstream: tuple[Upstream, ...]
-    imported: Path | None
+    imported: Path | None = None
     """The record of the import that the run's model comes from."""
     version: str
     software: Software

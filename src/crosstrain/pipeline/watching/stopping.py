@@ -17,9 +17,13 @@ class Stop:
     def __init__(self) -> None:
         self.asked_at: float | None = None
         self._jobs: list[psutil.Process] = []
+        self._is_listening = False
 
     def listen(self) -> None:
         """Replace Snakemake's handler, which would wait for the jobs to finish training."""
+        if self._is_listening:
+            return
+        self._is_listening = True
         for number in _SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._handle)

@@ -30,7 +30,6 @@ class Watcher:
         self._view: PlainView | None = None
         remove(workspace.FAILURES)
         remove(workspace.FEEDS)
-        self._stop.listen()
         # Without a feed, a job prints for itself.
         if shows_progress:
             workspace.FEEDS.mkdir()
@@ -38,6 +37,8 @@ class Watcher:
             threading.Thread(target=self._tick, daemon=True).start()
 
     def started(self, job: EngineJob) -> None:
+        # No sooner, since Snakemake's scheduler sets its own handler as it starts.
+        self._stop.listen()
         with self._lock:
             self._progress.start(self._jobs[job.stamp], is_queued=not job.is_local)
 
