@@ -202,7 +202,23 @@ def _triangle(is_lower: bool, t: Tracer, op: Any, x: Any) -> Any:
 _SAME = "abs sign exp log sqrt rsqrt erf sin cos tanh relu relu6 sigmoid silu"
 _RENAMED = {"swish": "silu", "hardswish": "hard_swish", "share_data": "stop_gradient"}
 OPERATORS: dict[str, Handler] = {
-    **shared_operators("paddle"),
+    **shared_operators(
+        subtract="subtract",
+        multiply="multiply",
+        divide="divide",
+        square="square",
+        elementwise_pow="power",
+        floor="floor",
+        mish="mish",
+        equal="equal",
+        not_equal="not_equal",
+        less_than="less",
+        less_equal="less_equal",
+        greater_than="greater",
+        greater_equal="greater_equal",
+        where="where",
+        bmm="matmul",
+    ),
     **{name: primitive(_RENAMED.get(name, name)) for name in (*_SAME.split(), *_RENAMED)},
     "full": lambda t, op: _full(t, op, op.attrs()["value"], op.attrs()["shape"]),
     "full_int_array": lambda t, op: np.array(op.attrs()["value"], np.int64),

@@ -21,7 +21,30 @@ from crosstrain.importers import stateful
 from crosstrain.importers.operators import Handler, from_inputs, shared_operators
 from crosstrain.importers.tracer import Tracer, dtype_named
 
-OPERATORS = shared_operators("torch")
+OPERATORS = shared_operators(
+    mul="multiply",
+    reciprocal="reciprocal",
+    square="square",
+    pow="power",
+    log1p="log1p",
+    floor="floor",
+    mish="mish",
+    eq="equal",
+    ne="not_equal",
+    lt="less",
+    le="less_equal",
+    gt="greater",
+    ge="greater_equal",
+    logical_and="logical_and",
+    logical_or="logical_or",
+    logical_not="logical_not",
+    where="where",
+    bmm="matmul",
+    permute="transpose",
+    flip="flip",
+    roll="roll",
+    repeat="tile",
+)
 SHAPED_LIKE = {
     *("new_empty", "new_zeros", "new_ones", "new_full"),
     *("empty_like", "zeros_like", "ones_like", "full_like"),
