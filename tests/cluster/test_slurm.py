@@ -19,7 +19,7 @@ def test_the_default_study_survives_a_cancelled_job(tmp_path, slurm, plain_model
 
     with running(slurm.study_command(tmp_path, *FEW_ROUNDS), output) as snakemake:
         log = wait_for(halfway, "a first epoch", seconds=2400, pause=0.05)
-        name = f"rule_train_wildcards_stock_paddle_{log.parent.name.removeprefix('seed')}_"
+        name = f"rule_train_wildcards_stock_paddle_{log.parent.name.removeprefix('seed')}"
         (job,) = (job for job in slurm.jobs() if job["Comment"].startswith(name))
         slurm.output("scancel", job["JobId"])
         assert snakemake.wait(3000) == 0, output.read_text()[-6000:]
