@@ -95,7 +95,7 @@ class Launch:
             "eval_batch_size": self.batch_size or usual,
             "cache_features": False,
         }
-        return config.model_copy(update={"experiment": trained.model_copy(update=changes)})
+        return config.changed(**changes)
 
 
 def run_quietly(job: WorkerJob, placement: Placement) -> None:

@@ -8,7 +8,6 @@ from crosstrain.backends.info import Device
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import key_of
 from crosstrain.launch.job import WorkerJob
-from crosstrain.pipeline.imports import changed
 from crosstrain.pipeline.keys import evaluation_key, experiment_keys
 from crosstrain.pipeline.planned import JobSpec, RunInputs
 from crosstrain.results.layout import ModelFiles, Results
@@ -54,10 +53,10 @@ def _with_upstream(spec: JobSpec, run: RunInputs, of_file: Callable[[Path], str]
     keys = own.of_run(job.framework.backend, version, job.seed, run.software)
     config, moved = job.config, {each.named: each.locate(results) for each in run.upstream}
     if experiment.resume_from in moved:
-        config = changed(config, resume_from=moved[experiment.resume_from])
+        config = config.changed(resume_from=moved[experiment.resume_from])
     if experiment.weights and experiment.weights.file in moved:
         weights = experiment.weights.model_copy(update={"file": moved[experiment.weights.file]})
-        config = changed(config, weights=weights)
+        config = config.changed(weights=weights)
     changes: dict[str, object] = {
         "config": config,
         "digests": {moved.get(file, file): digest for file, digest in inputs.files.items()},

@@ -28,7 +28,7 @@ def source_framework(config: ExperimentConfig) -> Framework:
 def on_one_cpu(config: ExperimentConfig) -> ExperimentConfig:
     """The experiment's own way of running is for training, and its framework may refuse it."""
     execution = Execution(preset="stock", device="cpu")
-    return changed(config, execution=execution, distribute=Distribute(), precision="float32")
+    return config.changed(execution=execution, distribute=Distribute(), precision="float32")
 
 
 def refuse_absent_reads(job: AuditJob) -> None:
@@ -40,7 +40,3 @@ def refuse_absent_reads(job: AuditJob) -> None:
             f"models.{job.config.experiment.model}: its code reads {listed(absent)}, and a run's "
             "audit needs that code to work; put back what is missing"
         )
-
-
-def changed(config: ExperimentConfig, **changes: object) -> ExperimentConfig:
-    return config.model_copy(update={"experiment": config.experiment.model_copy(update=changes)})

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from crosstrain.models.hub_model import HubModel
 from crosstrain.models.model import imported_layers
-from crosstrain.pipeline.imports import changed
 from crosstrain.pipeline.keys import model_key
 from crosstrain.results.layout import Results
 from crosstrain.results.records import HubPin, ImportRecord, RunRecord
@@ -35,7 +34,7 @@ def _pinned(results: Results, config: ExperimentConfig, data_key: str) -> dict[H
     # Version 0.2 kept a model's import in one place, however the study scaled its pixels.
     unscaled = config.experiment.input.model_copy(update={"mean": None, "std": None})
     layers = imported_layers(config.model).items()
-    for each in (config, changed(config, input=unscaled)):
+    for each in (config, config.changed(input=unscaled)):
         if record := ImportRecord.find(results.import_record(model_key(each, data_key))):
             pins = record.pins
             return {e.hub_model: pins[name] for name, e in layers if e.hub_model and name in pins}

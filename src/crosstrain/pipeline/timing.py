@@ -9,7 +9,7 @@ from crosstrain.machine.gpus import visible_gpus
 from crosstrain.models.model import imported_layers, model_files
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.dag import Dag
-from crosstrain.pipeline.imports import changed, source_framework
+from crosstrain.pipeline.imports import source_framework
 from crosstrain.pipeline.keys import speed_key
 from crosstrain.pipeline.sources import interpreter_name, source_name
 from crosstrain.results.records import ORIGINAL, RunId, TimingIndex
@@ -101,25 +101,25 @@ class TimingPlan:
         )
         if keyed.upstream or self._study.lacks_files(config):
             # Other weights take the same time, and these may not exist yet.
-            config = changed(config, weights=None)
+            config = config.changed(weights=None)
         return ContenderJob(
             key=key_of(
                 speed_key(config, keyed.keys.data), framework.name, framework.backend, version
             ),
             **keyed.job_fields(framework, min(self._loaded.study.seeds))
-            | {"config": changed(config, resume_from=None)},
+            | {"config": config.changed(resume_from=None)},
         )
 
     def _stock_twin(self, config: ExperimentConfig, framework: Framework) -> ContenderJob:
         """Make the `stock` contender. A `stock` experiment that is alike shares its key."""
         execution = config.experiment.execution.model_copy(update={"preset": "stock"})
-        job = self._contender(changed(config, execution=execution), framework)
+        job = self._contender(config.changed(execution=execution), framework)
         return job.model_copy(update={"is_stock_twin": True})
 
     def _original(self, config: ExperimentConfig) -> ContenderJob:
         kept = {"threads", "device", "deterministic", "resources"}
         own = config.experiment.execution.model_dump(include=kept)
-        plain = changed(config, execution=Execution(preset="stock", **own))
+        plain = config.changed(execution=Execution(preset="stock", **own))
         job = self._contender(plain, source_framework(config))
         return job.model_copy(update={"key": key_of(job.key, ORIGINAL), "is_original": True})
 

@@ -132,3 +132,7 @@ class ExperimentConfig(Section):
     def objective(self) -> ObjectiveName:
         usual: ObjectiveName = "language_model" if self.dataset.text else "classification"
         return self.experiment.objective or usual
+
+    def changed(self, **changes: object) -> Self:
+        """Copy the config, with these keys of its experiment replaced."""
+        return self.model_copy(update={"experiment": self.experiment.model_copy(update=changes)})

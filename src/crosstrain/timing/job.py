@@ -1,9 +1,7 @@
 """The timing stage's job, and which of the stored rounds serve it."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from crosstrain.errors import CrosstrainError
 from crosstrain.files import key_of, remove
 from crosstrain.launch.job import Placement, SharedJob
 from crosstrain.models.model import imported_layers
@@ -44,9 +42,7 @@ class TimingJob(SharedJob):
         """List the stored records that this job would replace. A damaged one is None."""
         found, keys = {}, {each.key for each in self.members}
         for file in Results(self.results).timing_records():
-            record = None
-            with suppress(CrosstrainError):
-                record = TimingRecord.read(file)
+            record = TimingRecord.find(file)
             if record is None or file == self.record or record.keys & keys:
                 found[file] = record
         return found

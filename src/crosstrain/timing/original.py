@@ -35,8 +35,7 @@ class OriginalNetwork:
         self, job: WorkerJob, backend: Backend, spec: NetworkSpec, weights: Tensors
     ) -> None:
         self._backend, self._spec, self._seed, self._weights = backend, spec, job.seed, weights
-        experiment = job.config.experiment.model_copy(update={"freeze": ()})
-        config = job.config.model_copy(update={"experiment": experiment})
+        config = job.config.changed(freeze=())
         self._manifest, self._config = read_manifest(job.data), config
         self._pins = ImportRecord.read(ModelFiles(job.graph.parent).record).pins
         self._after = after = self._built(graph_of(config, self._manifest, self._leave_out))
