@@ -31,11 +31,11 @@ def in_columns(
     rows: Iterable[Sequence[str]], alignment: str, width_of: Callable[[list[int]], int] = max
 ) -> Iterator[str]:
     """Lines are never wrapped or cut, as rich's tables are, so that they can be searched."""
-    table = [[_printable(cell) for cell in row] for row in rows]
+    table = [[printable(cell) for cell in row] for row in rows]
     return ("  ".join(cells).rstrip() for cells in padded(table, alignment, width_of))
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     """A file's or a class's name may hold a line break, or a code that steers the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
 

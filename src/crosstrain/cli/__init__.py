@@ -10,7 +10,16 @@ import sys
 from collections.abc import Sequence
 
 from crosstrain import __version__
-from crosstrain.cli.commands import Command, benchmark, internal, machine, models, run, studies
+from crosstrain.cli.commands import (
+    Command,
+    benchmark,
+    diff,
+    internal,
+    machine,
+    models,
+    run,
+    studies,
+)
 from crosstrain.errors import CrosstrainError, explained
 from crosstrain.streams import write_whole_lines
 
@@ -24,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"crosstrain {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    modules = (benchmark, internal, machine, models, run, studies)
+    modules = (benchmark, diff, internal, machine, models, run, studies)
     commands = (each for m in modules for each in vars(m).values() if isinstance(each, Command))
     for command in sorted(commands, key=lambda each: each.run.__name__):
         own = subparsers.add_parser(command.run.__name__, **command.settings)

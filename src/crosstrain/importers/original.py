@@ -105,10 +105,16 @@ class Original(ABC):
     _may_widen, _has_widened = True, False
 
     def __init__(
-        self, layer: Imported, args: dict[str, Any], input_spec: InputSpec, seed: int, exact: bool
+        self,
+        layer: Imported,
+        args: dict[str, Any],
+        input_spec: InputSpec,
+        seed: int,
+        exact: bool,
+        dtype: str = "float32",
     ) -> None:
         self._input_spec, self._exact = input_spec, exact
-        self._dtype = "float64" if exact else "float32"
+        self._dtype = "float64" if exact else dtype
         self.gradients = GradientWatch(self.as_array)
         """The hooks and hand-written gradients that `run` has met."""
         self.model = self._make(layer, args, seed)

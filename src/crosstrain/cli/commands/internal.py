@@ -113,3 +113,21 @@ def tracker(arguments: argparse.Namespace) -> int:
         events.error(f"{type(error).__name__}: {error}")
         return 1
     return 0
+
+
+@command(
+    "one side of a comparison, in its framework's process (internal: `diff` starts it)",
+    "crosstrain side A.json",
+    option("job", type=Path),
+    option("--parent", type=int, help="end when this process does"),
+    is_listed=False,
+)
+def side(arguments: argparse.Namespace) -> None:
+    from crosstrain.diff.job import run_side
+    from crosstrain.launch.processes import end_with_parent
+
+    if arguments.parent:
+        end_with_parent(arguments.parent)
+    status = run_side(arguments.job)
+    sys.stdout.flush()
+    os._exit(status)

@@ -50,7 +50,7 @@ class Original(original.Original):
         keras.backend.clear_session()
         keras.config.disable_traceback_filtering()
         self.generators.seed(seed)
-        with _in_floats(self._dtype):
+        with in_floats(self._dtype):
             if layer.file:
                 model = keras.saving.load_model(layer.file, compile=False, safe_mode=True)
             else:
@@ -65,7 +65,7 @@ class Original(original.Original):
             return pixels.expected(self.call, self._input_spec)
 
     def call(self, *xs: np.ndarray) -> None:
-        with _in_floats(self._dtype):
+        with in_floats(self._dtype):
             called(self.model, self._tensors_of(xs), False)
 
     def variables(self) -> dict[str, Value]:
@@ -136,7 +136,7 @@ class Original(original.Original):
         sources |= {INPUT: xs[0]} if given.to_input else {}
         with user_code.user_traceback():
             with (
-                _in_floats("float64"),
+                in_floats("float64"),
                 _keeping_outputs(outputs),
                 _with_graph_draws(given.draw),
                 _patched(tf, "cast", self._cast),
@@ -200,23 +200,25 @@ def _patched(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractCont
 
 def _graph_of(forward: Callable[..., object], xs: Sequence[Any], is_float: bool) -> Any:
     signature = [tf.TensorSpec(x.shape, tf.float64 if is_float else tf.int64) for x in xs]
-    with _in_floats("float64"):
+    with in_floats("float64"):
         return tf.function(forward, autograph=False).get_concrete_function(*signature).graph
 
 
 @contextmanager
-def _in_floats(dtype: str) -> Iterator[None]:
-    """Every layer that is made computes in this type, whichever its code or its file asks for."""
+def in_floats(dtype: str) -> Iterator[None]:
+    """Every layer that is made computes in this type. Only 16 bits yield to a layer's float32."""
 
     def layer(real: Any, self: Any, *given: Any, **named: Any) -> None:
-        real(self, *given, **named | {"dtype": dtype})
+        is_kept = "16" in dtype and named.get("dtype") == "float32"
+        real(self, *given, **named if is_kept else named | {"dtype": dtype})
         note_request(self, named.get("dtype"))
 
     def source(real: Any, self: Any, *given: Any, **named: Any) -> None:
         is_float = "float" in str(named.get("dtype") or "float")
-        real(self, *given, **named | {"dtype": dtype} if is_float else named)
+        real(self, *given, **named | {"dtype": stored} if is_float else named)
 
-    keras.config.set_floatx(dtype)
+    stored = "float32" if dtype.startswith("mixed") else dtype
+    keras.config.set_floatx(stored)
     with (
         _patched(keras.Layer, "__init__", layer),
         _patched(keras.layers.InputLayer, "__init__", source),

@@ -49,7 +49,7 @@ class Original(original.Original):
 
     def call(self, *xs: np.ndarray) -> None:
         self.model.eval()
-        with _in_floats(self._dtype):
+        with in_floats(self._dtype):
             chosen_output(self.model(*self._tensors_of(xs)))
 
     def variables(self) -> dict[str, Value]:
@@ -128,7 +128,7 @@ class Original(original.Original):
         with user_code.user_traceback(), ExitStack() as stack:
             for hook in _keep_outputs(self.model, outputs):
                 stack.callback(hook.remove)
-            stack.enter_context(_in_floats("float64"))
+            stack.enter_context(in_floats("float64"))
             stack.enter_context(_with_graph_draws(given.draw))
             stack.enter_context(self._watching_hooks())
             stack.enter_context(patch.object(_C_ops, "cast", partial(self._cast, _C_ops.cast)))
@@ -138,7 +138,7 @@ class Original(original.Original):
         gradients = {}
         for name, each in (self.stored() | {INPUT: source}).items():
             if each.grad is not None:
-                gradients[name] = _dense(each.grad, each.shape)
+                gradients[name] = dense(each.grad, each.shape)
                 each.clear_gradient(False)
         return Pass(output.numpy(), {n: each.numpy() for n, each in outputs.items()}, gradients)
 
@@ -157,7 +157,7 @@ class Original(original.Original):
             return chosen_output(model(*arguments))
 
         specs = [paddle.static.InputSpec(x.shape, dtype, f"argument{n}") for n, x in enumerate(xs)]
-        with _in_floats("float64"):
+        with in_floats("float64"):
             static = paddle.jit.to_static(forward, [specs], full_graph=True)
             return static.get_concrete_program(specs, is_train=training)[0]
 
@@ -165,7 +165,7 @@ class Original(original.Original):
         return self.gradients.watching(paddle.Tensor, "register_hook")
 
 
-def _dense(gradient: Value, shape: Shape) -> np.ndarray:
+def dense(gradient: Value, shape: Shape) -> np.ndarray:
     """A sparse embedding's gradient is a row for each id that was looked up."""
     if not gradient.is_selected_rows():
         return gradient.numpy()
@@ -268,7 +268,7 @@ def _results(
 
 
 @contextmanager
-def _in_floats(dtype: str) -> Iterator[None]:
+def in_floats(dtype: str) -> Iterator[None]:
     paddle.set_default_dtype(dtype)
     try:
         yield

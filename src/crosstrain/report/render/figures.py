@@ -67,7 +67,7 @@ class Figures:
     def svg(self, chart: Chart) -> str:
         """The page and the figure's own files share one drawing."""
         if chart.name not in self._drawn:
-            self._drawn[chart.name] = _as_svg(chart)
+            self._drawn[chart.name] = as_svg(chart)
         return self._drawn[chart.name]
 
 
@@ -106,8 +106,8 @@ def plan_figures(analysis: Analysis) -> Figures:
     )
 
 
-def _as_svg(chart: Chart) -> str:
-    size = {"width": SVG_WIDTH, "autosize": {"type": "fit-x", "contains": "padding"}}
+def as_svg(chart: Chart, width: int = SVG_WIDTH) -> str:
+    size = {"width": width, "autosize": {"type": "fit-x", "contains": "padding"}}
     spec = chart.spec | size | {"config": THEME}
     text = json.dumps(_fit_for_xml(spec), ensure_ascii=False)
     # Vega can cut a long label inside an emoji, which vl-convert then fails to measure. So each

@@ -36,16 +36,20 @@ _SECTIONS = {
 }
 
 
-def render_page(
-    analysis: Analysis, verdict: Verdict, warnings: Sequence[str], figures: Figures
-) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES),
+def templates(*folders: Path) -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader([*folders, _TEMPLATES]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+def render_page(
+    analysis: Analysis, verdict: Verdict, warnings: Sequence[str], figures: Figures
+) -> str:
+    environment = templates()
     environment.filters |= {"unbroken": _unbroken, "text": text_of}
     environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
     environment.globals |= {"figures": figures, "NAMES": NAMES}

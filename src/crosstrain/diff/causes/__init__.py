@@ -1,0 +1,1 @@
+"""Turn a mismatch into a place and a cause."""

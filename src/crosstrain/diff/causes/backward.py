@@ -1,0 +1,165 @@
+"""Find why gradients differ where the forward passes agree."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from crosstrain.diff.causes.gaps import Trace, Twins
+from crosstrain.diff.findings import UNKNOWN, Difference, Place, contrast
+from crosstrain.diff.following import Pass
+from crosstrain.diff.matching.weight_map import WeightMap
+from crosstrain.diff.tracing.tape import Step
+
+
+def gradient_differences(
+    done: Pass,
+    twins: Twins,
+    weights: WeightMap,
+    fails: Callable[[str], bool],
+    faulty: Collection[str],
+    excused: Collection[str],
+) -> Iterator[Difference]:
+    """`faulty` are B's steps that went wrong forward, and `excused` its tensors that are known to differ."""
+    a, b = twins.a, twins.b
+    blamed = set(faulty)
+    starts = [
+        (
+            f"gradient {e.key}",
+            [a.tape.steps[n].outputs[0] for n in e.their_steps],
+            b.tape.steps[e.step].outputs[0],
+        )
+        for e in reversed(done.anchors)
+        if e.step is not None
+    ]
+    starts += [(f"input {n}", [n], n) for n in b.tape.inputs]
+    sound = {e.key for key, _, value in starts if not fails(key) for e in _region(b, [value])[1:]}
+    for key, theirs, ours in starts:
+        regions = _region(a, theirs), _region(b, [ours])
+        if not fails(key) or any(each.key in blamed for each in regions[1]):
+            continue
+        found = list(_marked(twins, regions, done.errors[key]))
+        for step, difference in found or [_unknown(twins, regions, sound, done.errors[key])]:
+            blamed.update([step.key] if step else [])
+            yield difference
+    inputs = [x for step in b.tape.steps if step.key in blamed for x in step.inputs]
+    behind = b.tape.upstream(inputs, lambda value: b.tape.values[value].step in b.anchors)
+    blamed.update(b.tape.steps[number].key for number in behind)
+    for name in weights.b.weights:
+        steps = steps_with(b, [name])
+        if (
+            fails(f"weight {name}")
+            and name not in excused
+            and not any(e.key in blamed for e in steps)
+        ):
+            theirs_ = steps_with(a, weights.origins(name))
+            if steps and theirs_:
+                yield _of_weight(twins, name, theirs_[0], steps[0], done.errors[f"weight {name}"])
+
+
+def steps_with(trace: Trace, names: Collection[str]) -> list[Step]:
+    return [
+        e for e in trace.tape.steps if any(name in x.tensors for x in e.weights for name in names)
+    ]
+
+
+def _region(trace: Trace, values: Sequence[int]) -> list[Step]:
+    """List a value's own step, and the steps through which its gradient comes back."""
+    after = trace.tape.downstream(values, lambda number: number in trace.anchors)
+    return [*filter(None, [trace.tape.producer(values[0])]), *(trace.tape.steps[n] for n in after)]
+
+
+def _marked(
+    twins: Twins, regions: tuple[list[Step], list[Step]], error: float
+) -> Iterator[tuple[Step | None, Difference]]:
+    def first_marks(trace: Trace, region: list[Step]) -> list[Step]:
+        marked = [each for each in region if each.mark]
+        made = {(value, each.mark) for each in marked for value in each.outputs}
+        return [e for e in marked if not any((value, e.mark) in made for value in e.inputs)]
+
+    theirs, ours = first_marks(twins.a, regions[0]), first_marks(twins.b, regions[1])
+    both = [
+        (x, y)
+        for x in theirs
+        for y in ours
+        if x.inputs and y.inputs and twins.are_same(x.inputs[0], y.inputs[0])
+    ]
+    single = [(twins.a, e) for e in theirs if all(e is not x for x, _ in both)]
+    single += [(twins.b, e) for e in ours if all(e is not y for _, y in both)]
+    for trace, step in single:
+        other = twins.other(trace)
+        reader, place = _counterpart(twins, trace, step, regions[other is twins.b])
+        places = [trace.place(step), place][:: 1 if trace is twins.a else -1]
+        own = reader if trace is twins.a else step
+        cause = f"only {trace.label} {step.mark}"
+        yield (
+            own,
+            Difference.at(places[0], places[1], "gradient", cause, error, _position(twins.b, own)),
+        )
+    for x, y in both if not single else ():
+        if "stops" not in x.mark + y.mark or ("stops" in x.mark) != ("stops" in y.mark):
+            cause = (
+                f"A {x.mark}, and B {y.mark}"
+                if x.mark != y.mark
+                else f"each {x.mark}, and the two differ"
+            )
+            yield (
+                y,
+                Difference.at(
+                    twins.a.place(x),
+                    twins.b.place(y),
+                    "gradient",
+                    cause,
+                    error,
+                    _position(twins.b, y),
+                ),
+            )
+
+
+def _counterpart(
+    twins: Twins, trace: Trace, step: Step, region: list[Step]
+) -> tuple[Step | None, Place]:
+    """Find the other side's step that gives what this one does or, for a `detach`, its reader."""
+    other, tape, order = twins.other(trace), trace.tape, 1 if trace is twins.a else -1
+    following = tape.downstream(step.outputs, lambda n: tape.steps[n].kind != "view")
+    own = (
+        [tape.steps[n] for n in following if tape.steps[n].kind != "view"]
+        if step.kind == "view"
+        else [step]
+    )
+    for mine in own:
+        for each in (each for each in region if each.kind != "view"):
+            if twins.are_same(*(mine.outputs[0], each.outputs[0])[::order]):
+                is_inside = mine.module == step.module or not each.inputs
+                return each, other.place(each) if is_inside else other.between(each.inputs[0], each)
+    value = twins.twin(trace, step.outputs[0])
+    reader = next((each for each in region if value in each.inputs), region[-1] if region else None)
+    return reader, other.between(other.tape.inputs[0] if value is None else value, reader)
+
+
+def _unknown(
+    twins: Twins, regions: tuple[list[Step], list[Step]], sound: Collection[str], error: float
+) -> tuple[Step | None, Difference]:
+    suspects = [e for e in regions[1][1:] if e.key not in sound and e.kind != "view"] or regions[1]
+    ours = suspects[0] if suspects else None
+    alike = (e for e in regions[0] if ours and twins.are_same(e.outputs[0], ours.outputs[0]))
+    theirs = next(alike, regions[0][-1] if regions[0] else None)
+    a, b = (
+        t.place(e) if e else Place(t.tape.modules[0])
+        for t, e in ((twins.a, theirs), (twins.b, ours))
+    )
+    cause = f"{UNKNOWN}: the outputs agree, and the gradients through this layer, or one soon after it, do not"
+    return ours, Difference.at(a, b, "gradient", cause, error, _position(twins.b, ours))
+
+
+def _of_weight(twins: Twins, name: str, a: Step, b: Step, error: float) -> Difference:
+    cause = (
+        f"{UNKNOWN}: the gradient of `{name}` differs, as when a weight is detached or has a hook"
+    )
+    if a.kind == "lookup" and a.settings != b.settings:
+        padding = (each.settings.get("padding_idx", "none") for each in (a, b))
+        cause = contrast("`padding_idx`", *padding) + ", and that row gets no gradient"
+    return Difference.at(
+        twins.a.place(a), twins.b.place(b), "gradient", cause, error, _position(twins.b, b)
+    )
+
+
+def _position(trace: Trace, step: Step | None) -> tuple[int, int]:
+    return trace.tape.position(trace.tape.values[step.outputs[0]].step or 0 if step else 0)

@@ -1,0 +1,162 @@
+"""Differences that no forward pass need show: stored statistics, and a ReLU's slope at zero."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from crosstrain.diff import arrays
+from crosstrain.diff.causes.backward import steps_with
+from crosstrain.diff.causes.gaps import Twins
+from crosstrain.diff.causes.settings import differ
+from crosstrain.diff.causes.tensors import place_of_tensor
+from crosstrain.diff.findings import UNKNOWN, Difference, contrast, number
+from crosstrain.diff.following import Pass
+from crosstrain.diff.matching.weight_map import WeightMap
+from crosstrain.diff.record import RecordFile
+from crosstrain.diff.tracing.activations import RELU
+from crosstrain.diff.tracing.tape import Step
+
+_SOURCE = "the source of the statistics"
+
+
+class Moved(NamedTuple):
+    """A tensor before a training pass, and after it on each side."""
+
+    before: np.ndarray
+    a: np.ndarray
+    b: np.ndarray
+
+
+def latent_differences(twins: Twins) -> Iterator[tuple[Step, Difference]]:
+    """Compare the settings of like steps that agree on these inputs, and would not on all."""
+    theirs = [each for each in twins.a.tape.steps if each.kind in ("norm", "activation")]
+    epsilons = {each.settings["epsilon"] for each in theirs if each.kind == "norm"}
+    slopes = {each.settings["slope"] for each in theirs if each.settings.get("function") == RELU}
+    for place, b in enumerate(twins.b.tape.steps):
+        if b.kind == "norm" and any(differ(each, b.settings["epsilon"]) for each in epsilons):
+            key, subject = "epsilon", "epsilon"
+        elif b.settings.get("function") == RELU and slopes - {b.settings["slope"]}:
+            key, subject = "slope", "the ReLU's gradient at 0"
+        else:
+            continue
+        alike = (
+            e
+            for e in theirs
+            if e.kind == b.kind and e.settings.get("function") == b.settings.get("function")
+        )
+        a = next(
+            (
+                e
+                for e in alike
+                if all(
+                    twins.are_same(x[0], y[0])
+                    for x, y in ((e.inputs, b.inputs), (e.outputs, b.outputs))
+                )
+            ),
+            None,
+        )
+        if a and differ(x := a.settings[key], y := b.settings[key]):
+            cause = contrast(subject, x, y) + (
+                ": `maximum` and `clip` are no ReLU there" if key == "slope" else ""
+            )
+            places = twins.a.place(a), twins.b.place(b)
+            error = arrays.best_layout(twins.a.array(a.outputs[0]), twins.b.array(b.outputs[0]))[1]
+            if key == "slope":
+                yield (
+                    b,
+                    Difference.at(*places, "gradient", cause, 1.0, twins.b.tape.position(place)),
+                )
+            else:
+                yield (
+                    b,
+                    Difference.at(*places, "forward", cause, error, twins.b.tape.position(place)),
+                )
+
+
+def statistic_differences(
+    record: RecordFile,
+    done: Pass,
+    twins: Twins,
+    weights: WeightMap,
+    fails: Callable[[str], bool],
+    wrong: Collection[str],
+) -> Iterator[tuple[Difference, bool]]:
+    """Yield each with whether it is only a warning. `wrong` are the steps with wrong inputs."""
+    moved, tried = record.tensors(f"{done.probe.name}-statistics"), record.tensors("tried")
+    names = [name for name in weights.b.weights if fails(f"statistic {name}")]
+    reported = set[int]()
+    for name in sorted(
+        names, key=lambda each: "var" in each.rpartition(weights.b.weights[each].module)[2]
+    ):
+        (origin, *_), term = weights.origins(name), weights.terms(name)[0]
+        theirs, ours = steps_with(twins.a, [origin]), steps_with(twins.b, [name])
+        if any(each.key in wrong for each in ours) or (ours and ours[0].module in reported):
+            continue
+        settings = [each[0].settings if each else {} for each in (theirs, ours)]
+        if len({each[_SOURCE] for each in settings if _SOURCE in each}) > 1:
+            continue
+        before, after = (
+            weights.a.gather(e, term) for e in (tried, moved if origin in moved else tried)
+        )
+        values = Moved(before, after, done.statistics.get(name, before))
+        norms = [
+            (t, e[0]) for t, e in ((twins.a, theirs), (twins.b, ours)) if e and e[0].kind == "norm"
+        ]
+        count = next((t.tape.values[e.inputs[0]].size // before.size for t, e in norms), None)
+        rates = [float(each["momentum"]) for each in settings if "momentum" in each]
+        cause, is_warning = _statistic_cause(name, values, rates, count, 8 * twins.tolerance)
+        places = [
+            trace.place(steps[0]) if steps else place_of_tensor(weights, side, own)[0]
+            for trace, steps, side, own in (
+                (twins.a, theirs, "a", origin),
+                (twins.b, ours, "b", name),
+            )
+        ]
+        reported.update(each.module for each in ours[:1])
+        position = place_of_tensor(weights, "b", name)[1]
+        yield (
+            Difference.at(
+                places[0],
+                places[1],
+                "statistics",
+                cause,
+                done.errors[f"statistic {name}"],
+                position,
+            ),
+            is_warning,
+        )
+
+
+def _statistic_cause(
+    name: str, moved: Moved, rates: list[float], count: int | None, tolerance: float
+) -> tuple[str, bool]:
+    steps = moved.a - moved.before, moved.b - moved.before
+    if not (steps[0].any() and steps[1].any()):
+        return f"training updates `{name}` only in {'A' if steps[0].any() else 'B'}", False
+    if len(rates) == 2 and differ(*rates):
+        cause = "momentum differs: " + contrast("the weight of a new batch", *rates)
+        return f"{cause} (that is PyTorch's `momentum`, and 1 − Keras's or Paddle's)", False
+    ratio = float(np.vdot(*steps) / np.vdot(steps[0], steps[0]))
+    if rates and count and count > 1:
+        kept = (1 - rates[0]) * moved.before
+        fits = {k: kept + (moved.a - kept) * k for k in (count / (count - 1), (count - 1) / count)}
+    else:
+        # Without the layer's settings, the factor on the batch's variance is fitted.
+        basis = np.stack([moved.a.ravel(), moved.before.ravel()], 1)
+        own, other = np.linalg.lstsq(basis, moved.b.ravel())[0]
+        is_kind = len(basis) > 3 and 0.5 <= own <= 2 and abs(own + other - 1) > tolerance
+        fits = {own: own * moved.a + other * moved.before} if is_kind else {}
+    for factor, fit in fits.items():
+        if arrays.relative_error(moved.b, fit) <= tolerance:
+            kinds = ("biased", "unbiased")[:: 1 if factor > 1 else -1]
+            return contrast("the stored variance", *kinds), True
+    if (
+        moved.before.size > 1
+        and arrays.relative_error(moved.b, moved.before + ratio * steps[0]) <= tolerance
+    ):
+        return (
+            f"momentum differs: a step moves `{name}` {number(ratio)} times as far in B as in A",
+            False,
+        )
+    return f"{UNKNOWN}: a training step leaves other values in `{name}`", False

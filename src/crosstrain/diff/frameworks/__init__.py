@@ -1,0 +1,1 @@
+"""Each framework's model, and what its functions mean."""

@@ -1,0 +1,1 @@
+"""Work out which weight of B is which weight of A."""

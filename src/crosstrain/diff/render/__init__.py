@@ -1,0 +1,1 @@
+"""Show the findings, in the terminal and as a page."""

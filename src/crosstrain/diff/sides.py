@@ -1,0 +1,170 @@
+"""The two sides of a comparison, and their inputs, as the command line names them."""
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+
+from crosstrain.errors import CrosstrainError
+from crosstrain.models.layers.imported import Called, Keras, Paddle, Torch
+from crosstrain.results.records import Record
+
+Dtype = Literal["float64", "float32", "bfloat16", "float16", "mixed_bfloat16", "mixed_float16"]
+DTYPES = get_args(Dtype)
+LAYERS: dict[str, type[Called]] = {each.kind: each for each in (Torch, Keras, Paddle)}
+_KERAS_FILES = (".keras", ".h5")
+_CALL = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
+_LIBRARIES = {
+    "torch": "torchvision timm transformers lightning pytorch_lightning diffusers",
+    "keras": "tensorflow keras_hub",
+    "paddle": "paddlenlp ppcls",
+    "flax": "jax",
+}
+_FRAMEWORK_OF = {name: own for own, names in _LIBRARIES.items() for name in (own, *names.split())}
+_MOST_ELEMENTS = 10**8
+
+
+class Side(Record):
+    """A model, with all that says how to run it."""
+
+    source: str
+    framework: str
+    args: dict[str, Any] = {}
+    weights: Path | None = None
+    python: Path | None = None
+    device: str = "cpu"
+    dtype: Dtype | None = None
+    """Without one, it is float64 if the model runs in that."""
+    compile: bool = False
+
+    @property
+    def is_file(self) -> bool:
+        return self.source.endswith(_KERAS_FILES)
+
+    @property
+    def layer(self) -> Called:
+        return LAYERS[self.framework].model_validate(
+            {"file" if self.is_file else "call": self.source}
+        )
+
+
+class Input(Record):
+    shape: tuple[int, ...]
+    ids: int | None = None
+    file: Path | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if text.lower().endswith(".npy"):
+            return cls(shape=read_examples(Path(text)).shape[1:], file=Path(text))
+        found = re.fullmatch(
+            r"[(\[]?((?:\d+[x×,*]?)*)[)\]]?(?::ids=(\d+))?", "".join(text.lower().split())
+        )
+        shape = tuple(map(int, re.findall(r"\d+", found[1]))) if found else ()
+        if not (found and text.strip()) or 0 in shape or (found[2] and not int(found[2])):
+            raise CrosstrainError(
+                f"--input {text}: expected a shape without the batch, such as 3x224x224, ids such "
+                "as 128:ids=30522, or a .npy file"
+            )
+        if np.prod(shape, dtype=float) > _MOST_ELEMENTS:
+            raise CrosstrainError(
+                f"--input {text}: an example has at most {_MOST_ELEMENTS:,} numbers"
+            )
+        return cls(shape=shape, ids=int(found[2]) if found[2] else None)
+
+    def __str__(self) -> str:
+        shape = "x".join(map(str, self.shape)) or "()"
+        return str(self.file or (f"{shape}:ids={self.ids}" if self.ids else shape))
+
+
+def read_examples(file: Path) -> np.ndarray:
+    try:
+        examples = np.load(file, mmap_mode="r")
+    except (ValueError, EOFError):
+        examples = None
+    if not isinstance(examples, np.ndarray) or examples.dtype.kind not in "biuf":
+        raise CrosstrainError(f"{file}: it is not an array of numbers, as `numpy.save` writes it")
+    if not (examples.ndim and examples.size):
+        raise CrosstrainError(f"{file}: it has no examples; its first axis is to count them")
+    return examples
+
+
+def is_record(text: str) -> bool:
+    return Path(text).is_file() and not text.endswith((".py", *_KERAS_FILES))
+
+
+def parse_side(text: str, **options: Any) -> Side:
+    prefix, _, rest = text.partition(":")
+    is_prefixed = prefix in _LIBRARIES and (":" in rest or rest.endswith((".py", *_KERAS_FILES)))
+    source = (rest if is_prefixed else text).replace("\\", "/")
+    if source.endswith(_KERAS_FILES):
+        file, framework = Path(source), "keras"
+        if source.endswith(".weights.h5"):
+            raise CrosstrainError(
+                f"{text}: it holds weights alone; name the code, and give this as --weights"
+            )
+        if options.get("args"):
+            raise CrosstrainError(f"{text}: a saved model takes no --args")
+    elif _CALL.fullmatch(source):
+        module, _, name = source.rpartition(":")
+        file = Path(module) if module.endswith(".py") else Path()
+        framework = prefix if is_prefixed else _framework_of(module, name)
+    else:
+        raise CrosstrainError(
+            f"{text}: expected FILE.py:NAME, module:NAME, a .keras or .h5 file, or a record from --save"
+        )
+    for each in filter(None, (file, options.get("weights"))):
+        each.stat()
+    if framework not in LAYERS:
+        raise CrosstrainError(
+            f"{text}: Flax models cannot be compared yet; PyTorch, Keras and Paddle can"
+        )
+    return Side(source=source, framework=framework, **options)
+
+
+def _framework_of(module: str, name: str) -> str:
+    if known := not module.endswith(".py") and _FRAMEWORK_OF.get(module.partition(".")[0]):
+        return known
+    files = [Path(module)] if module.endswith(".py") else list(_local_files(Path(), module))
+    found, seen = set[str](), set[Path]()
+    # The nearest imports tell: those of the file, or else of the user's files that it imports.
+    while files and not found:
+        seen.update(files)
+        imports = [(file, each) for file in files for each in _imports(file, name)]
+        found = {_FRAMEWORK_OF.get(each.partition(".")[0], "") for _, each in imports} - {""}
+        folders = ((folder, each) for file, each in imports for folder in (file.parent, Path()))
+        files = [file for each in folders for file in _local_files(*each) if file not in seen]
+    if len(found) != 1:
+        cause = (
+            f"it imports {' and '.join(sorted(found))}"
+            if found
+            else "its imports name no framework"
+        )
+        prefix = min(found, default="torch")
+        raise CrosstrainError(
+            f"{module}: {cause}; say which the model is in, as in {prefix}:{module}:{name}"
+        )
+    return found.pop()
+
+
+def _imports(file: Path, name: str) -> Iterator[str]:
+    """List what a file imports, but not inside other definitions than `name`."""
+    try:
+        body = ast.parse(file.read_bytes(), str(file)).body
+    except (SyntaxError, ValueError) as error:
+        raise CrosstrainError(f"{file}: it is not valid Python: {error}") from None
+    own = (each for each in body if getattr(each, "name", None) in (None, name.partition(".")[0]))
+    for node in (node for each in own for node in ast.walk(each)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module or ""
+            yield from (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
+
+
+def _local_files(folder: Path, module: str) -> Iterator[Path]:
+    path = folder.joinpath(*module.split("."))
+    return filter(Path.is_file, (Path(f"{path}.py"), path / "__init__.py"))

@@ -1,0 +1,1 @@
+"""Watch a model run, one call of its framework at a time."""
