@@ -55,8 +55,12 @@ def compare_all(pairs, folder, lock=None):
         key, own = (pair.a.model_dump_json(), pair.inputs), folder / str(number)
         own.mkdir(parents=True)
         inputs = tuple(map(Input.parse, pair.inputs.split()))
-        records.setdefault(key, SideJob(side=pair.a, record=own / "a.record", inputs=inputs, folder=own))
-        comparisons.append(SideJob(side=pair.b, record=records[key].record, folder=own, **pair.options))
+        records.setdefault(
+            key, SideJob(side=pair.a, record=own / "a.record", inputs=inputs, folder=own)
+        )
+        comparisons.append(
+            SideJob(side=pair.b, record=records[key].record, folder=own, **pair.options)
+        )
         outcomes[name] = Outcome(own)
     for jobs in (records.values(), comparisons):
         for framework in {job.side.framework for job in jobs}:
@@ -77,6 +81,10 @@ if __name__ == "__main__":
                 job.run()
         except BaseException as error:
             text = str(error) if isinstance(error, CrosstrainError) else traceback.format_exc()
-            text += "".join(traceback.format_exception(error.__context__))[-1800:] if error.__context__ else "" #DEBUG
+            text += (
+                "".join(traceback.format_exception(error.__context__))[-1800:]
+                if error.__context__
+                else ""
+            )  # DEBUG
             with (job.folder / "error").open("a") as file:
                 print(text, file=file)

@@ -89,6 +89,14 @@ class Comparison:
         self._add(contents.differences)
         self._add(compiled_differences(self.model, self._batch("fresh"), "B", self._tapes))
         self._check_whole_model()
+        if self.differences and not self.not_compared:
+            self.model.check_repeats(self._batch("evaluation"), self._tapes[0].is_random)
+        if self.differences and any(
+            e.has_free_draws for e in (*self._tapes, *(p.tape for p in contents.probes))
+        ):
+            self.notes.append(
+                "a shuffle, or a draw from Python or NumPy, may differ between the sides by chance"
+            )
         differences = [*self.differences, *self.warnings] if strict else self.differences
         return Findings(
             side_a=contents.side,
@@ -136,7 +144,11 @@ class Comparison:
         twins, weights = probing.twins(done), self.matcher.weights
         self._tapes.append(done.tap.tape)
         earlier = {(each.path_a, each.path_b, each.stage) for each in self.differences}
-        for each in probing.differences:
+        ties = list(tensors.tie_differences(weights))
+        tied = {each.path_b for each, _ in ties if "tied in B" in each.cause}
+        self._add(each for each, _ in ties)
+        # A tensor that only B ties cannot hold both of A's.
+        for each in (e for e in probing.differences if e.path_b not in tied):
             when = _WHEN.get(probe.name, "") if each.stage == "forward" else ""
             if (each.path_a, each.path_b, each.stage) not in earlier:
                 self._add([each.model_copy(update={"cause": when + each.cause})])
@@ -153,7 +165,7 @@ class Comparison:
             text = f"what follows B's `{last}`, since B cannot go on from A's values there"
             self.not_compared += [] if text in self.not_compared else [text]
         elif self._has_same_outputs(done) and probe.tape.training:
-            explained = [name for _, names in tensors.tie_differences(weights) for name in names]
+            explained = [name for _, names in ties for name in names]
             explained += [name for _, name in tensors.training_differences(weights, False)]
             faulty = probing.faulty | self._faulty
             self._add(
@@ -250,7 +262,6 @@ class Comparison:
         explained = [each for each in self.differences if each.explains_tensors]
         paths = {each.path_a for each in explained}, {each.path_b for each in explained}
         self._add(tensors.unmatched_differences(weights, lone, paths))
-        self._add(each for each, _ in tensors.tie_differences(weights))
         both = contents.holds_penalties and self.model.conventions.holds_penalties
         self._add(each for each, _ in tensors.training_differences(weights, both))
         for each, name in tensors.training_differences(weights, True) if not both else ():
@@ -303,15 +314,8 @@ class Comparison:
             load()
             expected = self.record.arrays(f"{name}-outputs")
             if (error := self._excess_error(expected)) is not None:
-                first, second = (self._outputs() for _ in range(2))
-                repeats = all(
-                    np.array_equal(*each, equal_nan=True)
-                    for each in zip(first, second, strict=True)
-                )
                 cause = f"{UNKNOWN}: each layer agreed, and the whole model with {weights} does not"
-                self._at_root(
-                    "forward", cause if repeats else "B's outputs change from call to call", error
-                )
+                self._at_root("forward", cause, error)
         self.matcher.unload()
 
     def _outputs(self) -> list[np.ndarray]:

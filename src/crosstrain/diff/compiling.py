@@ -65,7 +65,9 @@ def _first_difference(
 
     # A compiler may keep what it saw in its first call.
     _results(model, forward, [x[::-1] for x in batch], training)
-    found = errors(_results(model, forward, batch, training))
+    compiled = _results(model, forward, batch, training)
+    # Paddle compiles no backward pass for evaluation.
+    found = {key: each for key, each in errors(compiled).items() if training or key in compiled}
     moved = []
     for sign in (1, -1):
         with model.jittered(sign * precision.jitter):

@@ -99,7 +99,10 @@ class Follower:
         done.statistics = model.moved_statistics()
         done.errors |= {each.key: each.error for each in done.anchors}
         self._compare_statistics()
+        # Both hold this follower, which holds the pass: its tensors would wait for the collector.
         done.tap.release()
+        for each in done.anchors:
+            each.gradient = each.computed = each.leaf = None
         return done
 
     def _theirs(self, value: int) -> np.ndarray:

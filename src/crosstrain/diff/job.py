@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from crosstrain import events
+from crosstrain.backends.info import hand_back_freed_memory
 from crosstrain.diff.comparison import Comparison, start_comparison
 from crosstrain.diff.examples import Examples
 from crosstrain.diff.findings import Findings
@@ -95,6 +96,7 @@ def _lacks_a_matrix(findings: Findings, comparison: Comparison) -> bool:
 def run_side(file: Path) -> int:
     """Return the process's exit status."""
     events.connect()
+    hand_back_freed_memory()
     try:
         SideJob.model_validate_json(file.read_bytes()).run()
     except (CrosstrainError, OSError) as error:

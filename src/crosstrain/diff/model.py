@@ -13,14 +13,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from crosstrain.diff.arrays import relative_error
 from crosstrain.diff.sides import Side
-from crosstrain.diff.tolerance import jitter
+from crosstrain.diff.tolerance import jitter, precision_of
 from crosstrain.diff.tracing.call import leaves
 from crosstrain.diff.tracing.tap import Tap
 from crosstrain.diff.tracing.tape import Module, Settings
 from crosstrain.diff.weights import Numbering, Weight, perturbed
 from crosstrain.errors import CrosstrainError
 from crosstrain.importers.input_spec import InputSpec
+from crosstrain.importers.modules import host_random_state
 from crosstrain.importers.original import Original
 from crosstrain.importers.user_code import ModelFailed, user_traceback
 from crosstrain.models.weights import Tensors
@@ -76,17 +78,18 @@ class Model(ABC):
         self._loaded: Tensors = {}
 
     def remake(self, dtype: str, seed: int) -> None:
-        self.dtype, layer = dtype, self.side.layer
+        self.dtype, layer, args = dtype, self.side.layer, self.side.args
         vars(self).pop("original", None)
         gc.collect()
         with user_traceback():
-            self.original = self.original_class(
-                layer, self.side.args, InputSpec(()), seed, False, dtype
-            )
+            self.original = self.original_class(layer, args, InputSpec(()), seed, False, dtype)
             self.prepare()
-        # Some layers make their weights in their first call.
-        if self.is_lazy():
-            self.run(self._xs, training=False)
+
+    def warm_up(self, dtype: str) -> None:
+        """Call a new model once, since some layers make their weights in their first call."""
+        final, self.dtype = self.dtype, dtype
+        self.run(self._xs, training=False)
+        self.dtype = final
 
     def _load_own_file(self) -> None:
         if file := self.side.weights:
@@ -168,6 +171,7 @@ class Model(ABC):
 
     def predict(self, xs: Sequence[np.ndarray], is_random: bool = False) -> list[np.ndarray]:
         """Evaluate. A model is watched only if it draws numbers, or casts to float32 part-way."""
+        self.original.generators.seed(0)
         with suppress(ModelFailed):
             if not is_random:
                 outputs = self.run(xs, training=False)
@@ -176,8 +180,19 @@ class Model(ABC):
         tap = self.survey(xs, training=False)
         return [self.array(tap.tensors[each]) for each in tap.tape.outputs]
 
+    def check_repeats(self, xs: Sequence[np.ndarray], is_random: bool) -> None:
+        first = [y.copy() for y in self.predict(xs, is_random)]
+        errors = map(relative_error, self.predict(xs, is_random), first)
+        if max(errors) > precision_of(self.dtype).cap:
+            raise CrosstrainError(
+                "its outputs change from call to call in evaluation, so there is nothing to compare; "
+                "keep its state in buffers, or reset it in each call"
+            )
+
     def watch(self, tap: Tap, tensors: Sequence[Any]) -> list[Any]:
         given = [self.copy(each) for each in tensors]
+        self.original.generators.seed(0)
+        drawn = host_random_state()
         for each in given:
             tap.add_input(each)
         try:
@@ -189,6 +204,7 @@ class Model(ABC):
                 outputs = self.outputs(given, tap.tape.training)
         finally:
             sys.settrace(None)
+        tap.tape.has_free_draws |= host_random_state() != drawn
         tap.tape.outputs = list(map(tap.value_of, outputs))
         return [tap.tensors[each] for each in tap.tape.outputs]
 
@@ -221,12 +237,9 @@ class Model(ABC):
         """Give what the last pass has added to the loss, apart from the weights' penalties."""
         return 0.0
 
-    def is_lazy(self) -> bool:
-        return False
-
     @abstractmethod
     def prepare(self) -> None:
-        """Put a new model on its device and in its type."""
+        """Put a new model on its device and in its type, with all its weights made."""
 
     @abstractmethod
     def root(self) -> Module: ...

@@ -180,9 +180,7 @@ class Probing:
         choices = self.matcher.open_choices(
             done, anchor, lambda each: not self.fails(done, each.key)
         )
-        first, is_certain = found[0].difference, all(each.is_certain for each in found)
-        is_known = any((e.path_a, e.path_b) == (first.path_a, first.path_b) for e in self.known)
-        is_known |= is_certain and any(each.cause == first.cause for each in self.differences)
+        is_certain, is_known = all(each.is_certain for each in found), self._is_known(found)
         sound = [e.key for e in done.anchors if not self.fails(done, e.key)]
         enough = max(self.tolerance(done, anchor.key), min(anchor.error, 1) * 1e-3)
 
@@ -215,22 +213,26 @@ class Probing:
     def _is_loose(self, done: Pass, anchor: Anchor, found: Sequence[Diagnosis]) -> bool:
         """An anchor may differ and what follows agree, as when a factor is applied before or after."""
         is_own = any(each.blamed and each.blamed.key == anchor.key for each in found)
-        if (
-            anchor.step is None
-            or anchor.error <= self.precision.cap
-            or (found[0].is_certain and not is_own)
-        ):
+        if anchor.step is None or anchor.error <= self.precision.cap or self._is_known(found):
             return False
-        if not done.failure and not any(
-            self.fails(done, key) for key in _next_anchors(done, anchor.key)
-        ):
+        after = _next_anchors(done, anchor.key)
+        is_harmful = done.failure or any(self.fails(done, key) for key in after)
+        if not is_harmful or (found[0].is_certain and not is_own):
             return False
-        trial = self.follow(released=self._released | {anchor.key})
+        until = after[-1] if after and not done.failure else None
+        trial = self.follow(released=self._released | {anchor.key}, until=until)
         after = _next_anchors(trial, anchor.key)
         if not after or any(trial.errors[key] > self.twins(trial).tolerance for key in after):
             return False
         self._released.add(anchor.key)
         return True
+
+    def _is_known(self, found: Sequence[Diagnosis]) -> bool:
+        """Say whether another probe met this fault, or this one met its cause in another layer."""
+        first = found[0].difference
+        if any((each.path_a, each.path_b) == (first.path_a, first.path_b) for each in self.known):
+            return True
+        return found[0].is_certain and any(each.cause == first.cause for each in self.differences)
 
 
 def _next_anchors(done: Pass, key: str) -> list[str]:

@@ -35,6 +35,7 @@ def record_model(model: Model, inputs: Sequence[Input], file: Path) -> None:
             _probe(model, writer, "evaluation", examples.batch(0), False),
             _probe(model, writer, "training", examples.batch(1), True),
         ]
+        model.check_repeats(examples.batch(0), probes[0].tape.is_random)
         if examples.has_random_floats and not examples.is_positive and "16" not in model.dtype:
             probes.append(
                 _probe(model, writer, EXTREMES, examples.batch(2, scales=(50, 0.02)), False)

@@ -13,7 +13,10 @@ SHAPES = {
     "qkv": (15, 5),
 }
 _generator = np.random.default_rng(0)
-W = {name: (_generator.standard_normal(shape) / 3).astype("float32") for name, shape in SHAPES.items()}
+W = {
+    name: (_generator.standard_normal(shape) / 3).astype("float32")
+    for name, shape in SHAPES.items()
+}
 
 
 def blocks(array, order):

@@ -11,13 +11,17 @@ def ConvNet(fault="", l2=0.0):
     x = images if fault == "same" else layers.ZeroPadding2D(1)(images)
     x = layers.Conv2D(6, 3, 2, "same" if fault == "same" else "valid", name="entry")(x)
     fill = 0.0 if fault == "zeros_win" else -1e30
-    x = layers.Lambda(lambda x: ops.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=fill))(x)
+    x = layers.Lambda(lambda x: ops.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=fill))(
+        x
+    )
     x = layers.MaxPool2D(3, 2, name="max_a")(x)
     y = layers.Conv2D(6, 3, padding="same", use_bias=fault != "no_bias", name="inner")(x)
     epsilon, momentum = 1e-3 if "epsilon" in fault else 1e-5, 0.1 if "momentum" in fault else 0.9
     norm = Inference if fault == "stored_statistics" else layers.BatchNormalization
     y = norm(epsilon=epsilon, momentum=momentum, name="bn")(y)
-    y = layers.Activation((lambda y: tf.maximum(y, 0)) if fault == "maximum" else "relu", name="relu")(y)
+    y = layers.Activation(
+        (lambda y: tf.maximum(y, 0)) if fault == "maximum" else "relu", name="relu"
+    )(y)
     x = layers.Lambda(ops.stop_gradient, x.shape[1:], name="skip")(x) if fault == "detach" else x
     x = layers.Add(name="sum")([y, x])
     x = layers.ZeroPadding2D(1)(x) if "counted" in fault else x
@@ -25,8 +29,14 @@ def ConvNet(fault="", l2=0.0):
     x = layers.UpSampling2D(2, interpolation="bilinear", name="double")(x)
     x = layers.Flatten()(layers.MaxPool2D(3, 2, name="max_b")(x))
     gelu = lambda x: ops.gelu(x, approximate="gelu" in fault)  # noqa: E731
-    x = layers.Dense(12, gelu, kernel_regularizer=l2 and keras.regularizers.l2(l2) or None, name="wide")(x)
-    x = x if fault == "no_dropout" else layers.Dropout(0.8 if "keep_rate" in fault else 0.2, name="thin")(x)
+    x = layers.Dense(
+        12, gelu, kernel_regularizer=l2 and keras.regularizers.l2(l2) or None, name="wide"
+    )(x)
+    x = (
+        x
+        if fault == "no_dropout"
+        else layers.Dropout(0.8 if "keep_rate" in fault else 0.2, name="thin")(x)
+    )
     x = layers.Dense(12, "tanh", trainable=fault != "frozen", name="mix")(x)
     return keras.Model(images, layers.Dense(5, name="classes")(x))
 
@@ -44,7 +54,9 @@ class Heads(layers.Layer):
 
     def call(self, x):
         heads, length = 4 if self.fault == "heads" else 2, x.shape[1]
-        k, v, q = (tf.reshape(e(x), [-1, length, heads, 16 // heads]) for e in (self.k, self.v, self.q))
+        k, v, q = (
+            tf.reshape(e(x), [-1, length, heads, 16 // heads]) for e in (self.k, self.v, self.q)
+        )
         scores = tf.einsum("bthd,bshd->bhts", q * (0.25 if self.fault == "scale" else 8**-0.5), k)
         allowed = tf.range(length)[:, None] >= tf.range(length)
         weights = tf.nn.softmax(tf.where(allowed ^ (self.fault == "mask"), scores, -1e9))
@@ -57,9 +69,13 @@ class Transformer(keras.Model):
         super().__init__()
         self.words, self.order = layers.Embedding(30, 16, name="words"), layers.Embedding(9, 16)
         epsilons = 1e-5, 1e-5, 1e-5, 1e-6 if fault == "epsilon" else 1e-5
-        self.norms = [layers.LayerNormalization(epsilon=e, name=f"n{n}") for n, e in enumerate(epsilons)]
+        self.norms = [
+            layers.LayerNormalization(epsilon=e, name=f"n{n}") for n, e in enumerate(epsilons)
+        ]
         self.builtin, self.own = layers.MultiHeadAttention(2, 8), Heads(fault, "own")
-        self.mlps = [keras.Sequential([layers.Dense(24, "silu"), layers.Dense(16)]) for _ in range(2)]
+        self.mlps = [
+            keras.Sequential([layers.Dense(24, "silu"), layers.Dense(16)]) for _ in range(2)
+        ]
         self.out = layers.Dense(30, use_bias=False, name="out") if fault == "untied" else None
 
     def call(self, ids):

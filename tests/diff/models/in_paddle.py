@@ -34,7 +34,9 @@ class ConvNet(nn.Layer):
         self.resize = nn.Upsample(None, 2, "bilinear", align_corners=fault == "align_corners")
         self.pool2 = nn.MaxPool2D(3, 2, ceil_mode=fault == "ceil_mode")
         penalty = paddle.regularizer.L2Decay(l2) if l2 else None
-        self.fc0 = nn.Linear(120 if fault == "ceil_mode" else 72, 12, paddle.ParamAttr(regularizer=penalty))
+        self.fc0 = nn.Linear(
+            120 if fault == "ceil_mode" else 72, 12, paddle.ParamAttr(regularizer=penalty)
+        )
         self.gelu = nn.GELU("gelu" in fault)
         mode = "downscale_in_infer" if fault == "downscale" else "upscale_in_train"
         self.dropout = nn.Dropout(0.8 if "keep_rate" in fault else 0.2, mode=mode)
@@ -60,7 +62,9 @@ class SelfAttention(nn.Layer):
         scores = paddle.matmul(q, k, transpose_y=True) / (4 if self.fault == "scale" else 8**0.5)
         allowed = paddle.tril(paddle.ones([length, length]))
         y = F.softmax(scores - 1e9 * (allowed if self.fault == "mask" else 1 - allowed)) @ v
-        return self.proj((y if self.fault == "merge" else y.transpose([0, 2, 1, 3])).reshape(x.shape))
+        return self.proj(
+            (y if self.fault == "merge" else y.transpose([0, 2, 1, 3])).reshape(x.shape)
+        )
 
 
 class Norm(nn.Layer):

@@ -65,7 +65,9 @@ class Layer(nn.Module):
     def __init__(self, fault, is_builtin):
         super().__init__()
         self.ln_1 = nn.LayerNorm(16)
-        self.attn = nn.MultiheadAttention(16, 2, batch_first=True) if is_builtin else Attention(fault)
+        self.attn = (
+            nn.MultiheadAttention(16, 2, batch_first=True) if is_builtin else Attention(fault)
+        )
         self.ln_2 = nn.LayerNorm(16, 1e-6 if fault == "epsilon" else 1e-5)
         self.mlp = nn.Sequential(nn.Linear(16, 24), nn.SiLU(), nn.Linear(24, 16))
 

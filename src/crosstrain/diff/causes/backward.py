@@ -71,8 +71,8 @@ def _marked(
 ) -> Iterator[tuple[Step | None, Difference]]:
     def first_marks(trace: Trace, region: list[Step]) -> list[Step]:
         marked = [each for each in region if each.mark]
-        made = {(value, each.mark) for each in marked for value in each.outputs}
-        return [e for e in marked if not any((value, e.mark) in made for value in e.inputs)]
+        made = {value for each in marked for value in each.outputs}
+        return [e for e in marked if not any(value in made for value in e.inputs)]
 
     theirs, ours = first_marks(twins.a, regions[0]), first_marks(twins.b, regions[1])
     both = [

@@ -10,6 +10,7 @@ from crosstrain.diff.causes.gaps import Gap, Stretch
 from crosstrain.diff.causes.settings import differ
 from crosstrain.diff.findings import UNKNOWN, contrast, dimensions, number
 from crosstrain.diff.tracing import activations
+from crosstrain.diff.tracing.randomness import QUANTILE
 from crosstrain.diff.tracing.tape import Step
 from crosstrain.wording import listed
 
@@ -32,7 +33,7 @@ class Explanation(NamedTuple):
 
 
 def explain(gap: Gap) -> Explanation:
-    for attempt in (_activation, _normalisation, _extra_step, _constants, _affine):
+    for attempt in (_activation, _normalisation, _extra_step, _operand, _constants, _affine):
         if found := attempt(gap):
             return found
     if not (gap.a.steps or gap.b.steps):
@@ -207,6 +208,23 @@ def _extra_step(gap: Gap) -> Explanation | None:
 
 def _named(step: Step) -> str:
     return f"a {step.settings['the norm']}" if step.kind == "norm" else f"`{step.op}`"
+
+
+def _operand(gap: Gap) -> Explanation | None:
+    """Both take one like step from the same value, so what else the step reads must differ."""
+    a, b = _first(gap.a), _first(gap.b)
+    if not (a and b and gap.share_input(a, b) and len(a.inputs) == len(b.inputs) == 1):
+        return None
+    if differ(theirs := a.settings.get("noise", 0.0), ours := b.settings.get("noise", 0.0)):
+        return Explanation(
+            contrast(f"the random noise, at its {QUANTILE} quantile,", theirs, ours), a, b
+        )
+    is_alike = a.kind == b.kind and (a.kind != "other" or a.op == b.op)
+    if is_alike and a.has_table and b.has_table and not (a.weights or b.weights):
+        return Explanation(
+            f"`{b.op}` reads other constants, such as a mask or a table of positions", a, b
+        )
+    return None
 
 
 def _constants(gap: Gap) -> Explanation | None:

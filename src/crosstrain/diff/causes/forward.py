@@ -106,7 +106,9 @@ def _own_step(gap: Gap) -> Diagnosis:
     """The gap is empty: both sides hand the same numbers to the step that differs."""
     a, b, twins = gap.a.reader, gap.b.reader, gap.twins
     if a and b and (causes := setting_causes(twins.a.tape, a, twins.b.tape, b)):
-        return _at_steps(gap, a, b, "; ".join(causes))._replace(repairs={})
+        at = twins.a.place(a), twins.b.place(b)
+        found = Difference.at(*at, "forward", "; ".join(causes), gap.error, gap.position(b))
+        return Diagnosis(found, b, {}, True)
     theirs, ours = twins.a.array(gap.a.end), twins.b.array(gap.b.end)
     if a and b and a.input_axes and b.input_axes:
         theirs, ours = arrays.by_units(theirs, a.input_axes), arrays.by_units(ours, b.input_axes)
@@ -176,7 +178,7 @@ def _dropouts(gap: Gap) -> Diagnosis | None:
     cause = f"only {label} has a dropout here, at a rate of {rate}"
     cause = cause if step.settings["active"] else dropout_scaling(label, step)
     places = [own.trace.place(step), other.absent(twin)]
-    if idle := _idle_dropout(other, twin):
+    if idle := _idle_dropout(gap, own, step):
         pair = (step, idle) if own is gap.a else (idle, step)
         return _at_steps(
             gap,
@@ -192,16 +194,11 @@ def _dropouts(gap: Gap) -> Diagnosis | None:
     )
 
 
-def _idle_dropout(stretch: Stretch, value: int | None) -> Step | None:
-    """A dropout that is off leaves a shared value as it is, and so lies outside the gap."""
-    if value is None:
-        return None
-    tape = stretch.trace.tape
-    following = tape.downstream([value], lambda n: tape.steps[n].kind != "view")
-    return next(
-        (step for n in following if (step := tape.steps[n]).kind == "dropout" and step.factor == 1),
-        None,
-    )
+def _idle_dropout(gap: Gap, own: Stretch, step: Step) -> Step | None:
+    """The other side's dropout may be off, and so leave its input as it is, outside the gap."""
+    order, steps = 1 if own is gap.a else -1, gap.other(own).trace.tape.steps
+    idle = (each for each in steps if each.kind == "dropout" and each.factor == 1)
+    return next((each for each in idle if gap.share_input(*(step, each)[::order])), None)
 
 
 def _formula(gap: Gap) -> Diagnosis:

@@ -147,10 +147,10 @@ def _statistic_cause(
         own, other = np.linalg.lstsq(basis, moved.b.ravel())[0]
         is_kind = len(basis) > 3 and 0.5 <= own <= 2 and abs(own + other - 1) > tolerance
         fits = {own: own * moved.a + other * moved.before} if is_kind else {}
-    for factor, fit in fits.items():
-        if arrays.relative_error(moved.b, fit) <= tolerance:
-            kinds = ("biased", "unbiased")[:: 1 if factor > 1 else -1]
-            return contrast("the stored variance", *kinds), True
+    errors = {factor: arrays.relative_error(moved.b, fit) for factor, fit in fits.items()}
+    if errors and errors[factor := min(errors, key=errors.__getitem__)] <= tolerance:
+        kinds = ("biased", "unbiased")[:: 1 if factor > 1 else -1]
+        return contrast("the stored variance", *kinds), True
     if (
         moved.before.size > 1
         and arrays.relative_error(moved.b, moved.before + ratio * steps[0]) <= tolerance

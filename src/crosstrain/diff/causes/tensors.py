@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from crosstrain.diff.causes.settings import differ
-from crosstrain.diff.findings import LAST, Difference, Place, Stage, contrast, dimensions, number
+from crosstrain.diff.findings import LAST, Difference, Place, Stage, contrast, dimensions
 from crosstrain.diff.matching.uses import Use
 from crosstrain.diff.matching.weight_map import WeightMap
 from crosstrain.diff.tracing.tape import Module
@@ -114,7 +114,8 @@ def tie_differences(weights: WeightMap) -> Iterator[tuple[Difference, list[str]]
                 cause = f"`{name}` is tied in {side}, where the other has {listed(f'`{e}`' for e in others)} apart"
                 uses = [each[side == "A"] for each in group]
                 names = [n for use in uses for x in (use.operand, *use.biases) for n in x.tensors]
-                yield Difference.at(a.place, b.place, "structure", cause, 1.0, b.position), names
+                found = Difference.at(a.place, b.place, "structure", cause, 1.0, b.position)
+                yield found.model_copy(update={"explains_tensors": True}), names
 
 
 def training_differences(
@@ -178,6 +179,6 @@ def initialiser_warnings(
         if is_constant or (
             a.size > 1 and max(abs(a.mean() - b.mean()) / 1.5, abs(a.std() - b.std())) > margin
         ):
-            start = (f"{number(round(e.mean(), 3) + 0)} ± {e.std():.2g}" for e in (a, b))
+            start = (f"{round(e.mean(), 2) + 0:g} ± {e.std():.2g}" for e in (a, b))
             cause = f"the initialiser differs: {contrast(f'`{name}`', *start)}"
             yield between_tensors(weights, origins[0], name, "weights", cause)

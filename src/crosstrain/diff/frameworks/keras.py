@@ -53,10 +53,8 @@ class Model(model.Model):
             super().remake(dtype, seed)
 
     def prepare(self) -> None:
-        """It was made there, and in that type."""
-
-    def is_lazy(self) -> bool:
-        return not isinstance(self.module, keras.Function)
+        if not isinstance(self.module, keras.Function):
+            self.warm_up(self.dtype)
 
     def root(self) -> Module:
         return replace(_described(self.module, ""), path="")
@@ -79,17 +77,11 @@ class Model(model.Model):
         real = keras.Layer.__call__
 
         def enter(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            tap = Tap.current
+            tap, call = Tap.current, Call("", real, (layer, *args), kwargs)
             # A built-in layer's own layers are nothing that the user wrote.
-            is_hidden = (
-                not tap or layer is self.module or (tap.innermost.is_builtin and _is_builtin(layer))
-            )
-            with (
-                nullcontext()
-                if is_hidden or not tap
-                else tap.inside(_described(layer, tap.innermost.path))
-            ):
-                return real(layer, *args, **kwargs)
+            if not tap or layer is self.module or (tap.innermost.is_builtin and _is_builtin(layer)):
+                return call.run()
+            return tap.call_module(_described(layer, tap.innermost.path), call)
 
         with ExitStack() as stack:
             stack.enter_context(patch.object(keras.Layer, "__call__", enter))

@@ -1,25 +1,24 @@
 """Paddle, watched by replacing its functions."""
 
-from paddle.nn.layer import rnn
-from functools import partial
-
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import paddle
-from paddle import _C_ops
+from paddle import _C_ops, _legacy_C_ops
 from paddle.nn import functional
+from paddle.nn.layer import rnn
 from safetensors.numpy import load_file, save_file
 
 from crosstrain.diff import model
 from crosstrain.diff.frameworks import paddle_operations, patching
 from crosstrain.diff.frameworks.paddle_operations import describe
+from crosstrain.diff.tracing.call import Call
 from crosstrain.diff.tracing.operations import KINDS
 from crosstrain.diff.tracing.tap import Tap
 from crosstrain.diff.tracing.tape import Module, Settings
@@ -48,14 +47,12 @@ class Model(model.Model):
         super().remake(dtype, seed)
 
     def prepare(self) -> None:
+        self.warm_up("float32")
         frozen = [(each, each.stop_gradient) for each in self.original.variables().values()]
         # The public `to` would cast buffers of integers too.
         self.module._to_impl(dtype=self.stored_dtype, floating_only=True)
         for each, is_frozen in frozen:
             each.stop_gradient = is_frozen
-
-    def is_lazy(self) -> bool:
-        return True
 
     def root(self) -> Module:
         return _described("", self.module)
@@ -78,8 +75,8 @@ class Model(model.Model):
 
         def enter(layer: Any, *args: Any, **kwargs: Any) -> Any:
             tap, path = Tap.current, paths.get(id(layer))
-            with tap.inside(_described(path, layer)) if tap and path else nullcontext():
-                return real(layer, *args, **kwargs)
+            call = Call("", real, (layer, *args), kwargs)
+            return tap.call_module(_described(path, layer), call) if tap and path else call.run()
 
         with ExitStack() as stack:
             stack.enter_context(patch.object(paddle.nn.Layer, "__call__", enter))
@@ -117,9 +114,7 @@ class Model(model.Model):
         return [(_described(paths[id(each)], each), each) for each in module.children()]
 
     def compiled(self, module: Any) -> Callable[..., Any]:
-        return paddle.jit.to_static(
-            lambda *args, **kwargs: module(*args, **kwargs), full_graph=True
-        )
+        return paddle.jit.to_static(module.forward, full_graph=True)
 
     def settings(self, name: str) -> Settings:
         variable, found = self.variables[name], dict[str, Any]()
@@ -224,7 +219,10 @@ def _patch_once() -> None:
         (n, f) for s in spaces for n, f in vars(s).items() if n.strip("_") in named and callable(f)
     ]
     # Whatever else a model calls ends in one of the kernels.
-    patching.tap_functions([*patching.public_functions(_C_ops), *functions], ("paddle",), describe)
+    kernels = [
+        each for space in (_C_ops, _legacy_C_ops) for each in patching.public_functions(space)
+    ]
+    patching.tap_functions([*kernels, *functions], ("paddle",), describe)
     methods = [
         n for n in vars(paddle.Tensor) if not n.startswith(("_", "is_")) and n not in _NOT_STEPS
     ]

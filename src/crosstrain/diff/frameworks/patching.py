@@ -1,14 +1,12 @@
 """Send a framework's functions to the current tap, for frameworks that offer no way to."""
 
-from contextlib import AbstractContextManager
-from unittest.mock import patch
-
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 from crosstrain.diff.tracing import lines
 from crosstrain.diff.tracing.call import Call

@@ -1,5 +1,6 @@
 """PyTorch, watched through a function mode."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
@@ -20,8 +21,10 @@ from crosstrain.diff.tracing.tap import Tap
 from crosstrain.diff.tracing.tape import Module, Settings
 from crosstrain.errors import CrosstrainError
 from crosstrain.importers.torch.importer import Original
+from crosstrain.importers.user_code import is_local
 
 _RECURRENT = (torch.nn.GRU, torch.nn.GRUCell)
+_CONTAINERS = (torch.nn.Module, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 _METADATA = frozenset("shape dtype device ndim size dim requires_grad is_cuda is_nested".split())
 
 
@@ -40,11 +43,9 @@ class Model(model.Model):
 
     def prepare(self) -> None:
         self.original.model = getattr(self.module, "_orig_mod", self.module)
+        self.module.to(self._device)
+        self.warm_up("float32")
         self.module.to(self._device, getattr(torch, self.stored_dtype))
-
-    def is_lazy(self) -> bool:
-        # Hand-written lazy layers cannot be told by their class.
-        return True
 
     def root(self) -> Module:
         return _described("", self.module)
@@ -66,11 +67,8 @@ class Model(model.Model):
 
         def enter(module: Any, *args: Any, **kwargs: Any) -> Any:
             tap, path = Tap.current, paths.get(id(module))
-            with tap.inside(_described(path, module)) if tap and path else nullcontext():
-                if tap and isinstance(module, torch.jit.ScriptModule):
-                    held = [*module.parameters(), *module.buffers()]
-                    return tap.call(Call("script", module.forward, args, kwargs, held=held))
-                return real(module, *args, **kwargs)
+            call = Call("", real, (module, *args), kwargs)
+            return tap.call_module(_described(path, module), call) if tap and path else call.run()
 
         eager = getattr(torch.compiler, "set_stance", nullcontext)
         with (
@@ -179,9 +177,10 @@ class _Mode(TorchFunctionMode):
 def _described(path: str, module: Any) -> Module:
     kind = type(module)
     settings: Settings = {"reset_after": True} if isinstance(module, _RECURRENT) else {}
-    is_builtin = kind.__module__.startswith("torch.nn.") and not isinstance(
-        module, torch.nn.Sequential
-    )
+    # A library's thin subclass of a layer is set up where it is made, as the layer itself is.
+    is_thin = not is_local(getattr(sys.modules.get(kind.__module__), "__file__", None) or "/")
+    bases = (each for each in kind.__mro__[: None if is_thin else 1] if each not in _CONTAINERS)
+    is_builtin = any(each.__module__.startswith("torch.nn.") for each in bases)
     return Module(
         path, path, kind.__name__, vars(module).get(patching.LINE, ""), None, is_builtin, settings
     )

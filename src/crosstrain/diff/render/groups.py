@@ -18,7 +18,7 @@ class Group(NamedTuple):
     def sentence(self) -> str:
         each = self.first
         names = [
-            f"`{name}`" if name else "the model's own code"
+            f"`{name}`" if name else "the model itself"
             for name in (each.path_a or each.a, each.path_b or each.b)
         ]
         if each.a == each.b or not (each.path_a or each.path_b):

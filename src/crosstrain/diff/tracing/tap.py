@@ -1,4 +1,5 @@
 """Note each call that a model makes of its framework, and let an observer replace its results."""
+import random
 
 import hashlib
 from collections import Counter
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from crosstrain.diff.model import Model
 
 Observer = Callable[["Tap", Step, list[Any]], list[Any]]
+UNSEEN = "code that cannot be watched"
 _TO_PYTHON = ("bool", "float", "index", "int", "item", "numpy", "tolist")
 _RANDOM = ("categorical", "multinomial", "poisson", "randint", "randperm", "shuffle")
 
@@ -87,6 +89,24 @@ class Tap:
         finally:
             self._open.pop()
 
+    def call_module(self, module: Module, call: Call) -> Any:
+        """A result that came from no known call, as from NumPy or C++, counts as one step."""
+        start = len(self.tensors)
+        with self.inside(module):
+            result = call.run()
+            known = [x for x in call.arguments if self._origin(x).value is not None]
+            unseen = [
+                x for x in leaves(result) if self.model.is_float(x) and id(x) not in self._origins
+            ]
+            if not (known and unseen):
+                return result
+            given = (*known, *self.tensors[start:][-1:])
+            swaps = {
+                id(x): self.call(Call(UNSEEN, lambda x, *_: self.model.copy(x), (x, *given), {}))
+                for x in unseen
+            }
+        return mapped(result, lambda x: swaps.get(id(x), x))
+
     @contextmanager
     def marking(self, mark: str) -> Iterator[None]:
         earlier, self._mark = self._mark, mark
@@ -146,7 +166,7 @@ class Tap:
         operation = self._described(call)
         if operation.kind == "draw":
             return self._draw(call, operation)
-        self.tape.is_random |= call.op in _RANDOM
+        self.tape.has_free_draws |= call.op in _RANDOM
         if operations.READS_ONLY_A_SHAPE.fullmatch(call.op):
             return call.run()
         has_data = any(each.value is not None for each in given)
@@ -270,6 +290,8 @@ class Tap:
                     step.input_axes = tuple(n - len(shape) for n, k in enumerate(shape) if k > 1)
             elif each.value is None and self.model.is_float(each.tensor):
                 step.has_table |= self._scalar(each.tensor) is None
+        if noise := next((self._scalar(each.tensor) for each in given if each.redraw), None):
+            step.settings = step.settings if step.kind == "dropout" else {"noise": noise}
         if operation.data is None and step.kind not in ("view", "slice"):
             step.constants = self._constants(call, given)
 
@@ -414,7 +436,10 @@ class Tap:
         return model.layouts[key]
 
     def _draw(self, call: Call, operation: Operation) -> Any:
-        self.tape.is_random, like = True, call.run()
+        # Keras seeds its draws from Python's generator, which is watched for the model's own.
+        state, like = random.getstate(), call.run()
+        self.tape.is_random = True
+        random.setstate(state)
 
         def redraw(quantile: float) -> Any:
             assert operation.quantile

@@ -120,6 +120,8 @@ class Tape:
     branches: dict[str, list[bool]] = field(default_factory=dict)
     """The ways that each line went which branches on the data."""
     is_random: bool = False
+    has_free_draws: bool = False
+    """Whether it drew random numbers for which there is no stand-in, such as a shuffle."""
 
     @cached_property
     def readers(self) -> dict[int, list[int]]:

@@ -1,0 +1,144 @@
+"""Small models with habits that a comparison must cope with. habits_keras.py has their ports."""
+
+import paddle
+from paddle import nn
+from paddle.nn import functional as F
+
+
+class Two(nn.Layer):
+    """Two layers, and `between` them whatever a test is about."""
+
+    def __init__(self, between=lambda model, x: paddle.tanh(x), **extra):
+        super().__init__()
+        self.first, self.last, self.between = nn.Linear(4, 6), nn.Linear(6, 3), between
+        for name, each in extra.items():
+            setattr(self, name, each)
+
+    def forward(self, x):
+        return self.last(self.between(self, self.first(x)))
+
+
+def branching(limit=0.0, factor=2.0):
+    def between(model, x):
+        if x.mean() > limit:
+            return x * factor
+        return paddle.tanh(x)
+
+    return Two(between)
+
+
+def branching_on_a_number():
+    def between(model, x):
+        largest = x.abs().max().item()
+        if largest > 1e30:
+            x = x * 2
+        return paddle.tanh(x)
+
+    return Two(between)
+
+
+def guarded():
+    def between(model, x):
+        if paddle.isnan(x).any():
+            raise ValueError("NaN")
+        return paddle.tanh(x)
+
+    return Two(between)
+
+
+def with_a_spare():
+    return Two(spare=nn.Linear(2, 2))
+
+
+def deeper():
+    return Two(lambda model, x: model.extra(paddle.tanh(x)), extra=nn.Linear(6, 6))
+
+
+def twice(is_shared):
+    one = nn.Linear(6, 6)
+    other = one if is_shared else nn.Linear(6, 6)
+    return Two(lambda m, x: m.other(paddle.tanh(m.one(paddle.tanh(x)))), one=one, other=other)
+
+
+def drop_path(rate=0.25):
+    def between(model, x):
+        if not model.training:
+            return x
+        return x / (1 - rate) * paddle.floor(1 - rate + paddle.rand([x.shape[0], 1], x.dtype))
+
+    return Two(between)
+
+
+def noisy(deviation=0.1):
+    return Two(lambda model, x: x + deviation * paddle.randn(x.shape, x.dtype))
+
+
+def reversing(factor=-1.0):
+    class Reverse(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(context, x):
+            return paddle.tanh(x) * 1.0
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * factor
+
+    return Two(lambda model, x: Reverse.apply(x))
+
+
+def clipping():
+    return Two(lambda model, x: paddle.tanh(x / 100).clip(max=0.3))
+
+
+def scaled_before():
+    model = Two(lambda model, x: paddle.tanh(x))
+    model.forward = lambda x: model.last(paddle.tanh(model.first(x * 3)))
+    model.first.bias = None
+    return model
+
+
+def in_float32():
+    return Two(lambda model, x: paddle.tanh(x.astype("float32")))
+
+
+def counting():
+    def between(model, x):
+        model.calls += 1
+        return paddle.tanh(x) * model.calls
+
+    return Two(between, calls=0)
+
+
+def failing():
+    return Two(lambda model, x: x.no_such_method())
+
+
+def compiled_otherwise():
+    class Sly(nn.Layer):
+        def forward(self, x):
+            return paddle.tanh(x) if paddle.in_dynamic_mode() else F.sigmoid(x)
+
+    return Two(lambda model, x: model.sly(x), sly=Sly())
+
+
+class Towers(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.words, self.numbers = nn.Embedding(9, 6), nn.Linear(4, 6)
+        self.left, self.right = nn.Linear(6, 3), nn.Linear(6, 3)
+
+    def forward(self, numbers, ids):
+        x = paddle.tanh(self.words(ids).mean(1) * self.numbers(numbers))
+        return self.left(x), F.softmax(self.right(x))
+
+
+class Separable(nn.Sequential):
+    def __init__(self, padding=0):
+        super().__init__(
+            nn.Conv2D(4, 8, 3, groups=4, bias_attr=False),
+            nn.Conv2D(8, 6, 1),
+            nn.GroupNorm(2, 6, 1e-3),
+            nn.Conv2D(6, 6, 3, padding=1, groups=2),
+            nn.PReLU(6),
+            nn.Conv2DTranspose(6, 2, 2 + padding, 2, padding, padding),
+        )
