@@ -21,7 +21,12 @@ def imported(tree):
 def test_only_its_folder_imports_a_framework_and_its_info_does_not(backend):
     importers = {name for name, tree in MODULES.items() if backend in imported(tree)}
     folder = "keras" if backend == "tensorflow" else backend
-    places = (f"backends/{backend}/", f"importers/{folder}/", f"exporters/{backend}.py")
+    places = (
+        f"backends/{backend}/",
+        f"importers/{folder}/",
+        f"exporters/{backend}.py",
+        f"diff/frameworks/{folder}",
+    )
     own = {name for name in importers if name.startswith(places)}
     assert importers == own
     assert {f"backends/{backend}/{name}.py" for name in ("ops", "backend")} | {places[2]} <= own

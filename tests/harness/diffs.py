@@ -47,7 +47,7 @@ class Outcome:
 
 
 def compare_all(pairs, folder, lock=None):
-    """Give an outcome for each name in `pairs`. A model that is A more than once is recorded once."""
+    """Give an outcome for each name in `pairs`. Each A is recorded once."""
     from harness.backends import Target, run_script
 
     records, comparisons, outcomes = {}, [], {}
@@ -81,10 +81,5 @@ if __name__ == "__main__":
                 job.run()
         except BaseException as error:
             text = str(error) if isinstance(error, CrosstrainError) else traceback.format_exc()
-            text += (
-                "".join(traceback.format_exception(error.__context__))[-1800:]
-                if error.__context__
-                else ""
-            )  # DEBUG
             with (job.folder / "error").open("a") as file:
                 print(text, file=file)

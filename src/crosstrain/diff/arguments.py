@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from crosstrain.diff.command import Diff
-from crosstrain.diff.sides import DTYPES, Input, Side, is_record, parse_side
+from crosstrain.diff.sides import DTYPES, WEIGHT_FILES, Input, Side, is_record, parse_side
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.sections import respelled
 from crosstrain.study.document import parse_yaml
@@ -85,6 +85,9 @@ def _check_outputs(arguments: argparse.Namespace, diff: Diff) -> None:
         *(f for e in sides for f in (e.weights, *e.layer.files)),
     ]
     taken = {each.resolve() for each in read if isinstance(each, Path)}
+    endings = WEIGHT_FILES[diff.b.framework]
+    if diff.save_weights and not diff.save_weights.name.endswith(endings):
+        raise CrosstrainError(f"--save-weights: B loads a file that ends in {' or '.join(endings)}")
     for name in _OUTPUTS:
         option, file = f"--{name.replace('_', '-')}", getattr(arguments, name)
         if not file:

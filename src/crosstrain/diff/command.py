@@ -50,6 +50,8 @@ class Diff:
 
     def run(self) -> Findings:
         given = self._read_map()
+        if isinstance(self.a, Path):
+            self._check_inputs(self.a)
         environments = [
             environment_for(each) for each in (self.a, self.b) if isinstance(each, Side)
         ]
@@ -63,8 +65,6 @@ class Diff:
                     environments[0],
                     scratch,
                 )
-            else:
-                self._check_inputs(record)
             job = SideJob(
                 side=self.b,
                 record=record,

@@ -134,6 +134,7 @@ def _calls_of_children(
     while children:
         described, child = children.pop(0)
         if id(child) in calls:
-            yield described, child, *calls[id(child)]
+            args, kwargs = calls[id(child)]
+            yield described, child, args, kwargs
         else:
             children[:0] = model.children(child)

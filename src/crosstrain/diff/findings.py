@@ -1,6 +1,8 @@
 """What a comparison found. docs/diff.md describes each field."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, computed_field
@@ -67,7 +69,8 @@ class LayerError(Record):
 
     a: str
     b: str
-    quantity: Literal["evaluation", "training", "gradient"]
+    quantity: str
+    """`evaluation` or `training` for an output, or `gradient`."""
     error: float
     tolerance: float
 
@@ -107,6 +110,55 @@ class Findings(Stored):
     @property
     def same(self) -> bool:
         return self.verdict == "same"
+
+
+@dataclass
+class Draft:
+    """The findings so far."""
+
+    differences: list[Difference] = field(default_factory=list)
+    warnings: list[Difference] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    layers: list[LayerError] = field(default_factory=list)
+
+    def add(self, found: Iterable[Difference], as_warnings: bool = False) -> None:
+        """Leave out what an earlier pass, or an earlier call of the layer, has shown."""
+        known = self.warnings if as_warnings else self.differences
+        seen = set(map(_identity, known))
+        for each in found:
+            if _identity(each) not in seen:
+                seen.add(_identity(each))
+                known.append(each)
+
+    def leave_out(self, what: str) -> None:
+        if what not in self.not_compared:
+            self.not_compared.append(what)
+
+    def finished(
+        self, sides: tuple[SideSummary, SideSummary], unmatched: list[list[str]], strict: bool
+    ) -> Findings:
+        differences = [*self.differences, *self.warnings] if strict else self.differences
+        return Findings(
+            side_a=sides[0],
+            side_b=sides[1],
+            differences=tuple(sorted(differences, key=lambda each: each.position)),
+            warnings=() if strict else tuple(self.warnings),
+            not_compared=tuple(self.not_compared),
+            unmatched_a=tuple(unmatched[0]),
+            unmatched_b=tuple(unmatched[1]),
+            notes=tuple(self.notes),
+            layers=tuple(self.layers),
+        )
+
+
+def _identity(each: Difference) -> tuple[str, ...]:
+    return (
+        each.path_a,
+        each.path_b,
+        each.stage,
+        each.line_b if UNKNOWN in each.cause else each.cause,
+    )
 
 
 def number(value: float) -> str:

@@ -24,6 +24,8 @@ from crosstrain.diff.tracing.tap import Interrupted, Tap
 from crosstrain.diff.tracing.tape import Axes, Operand, Step
 from crosstrain.importers.user_code import ModelFailed, user_traceback
 
+GRADIENT_KEYS = ("gradient ", "input ", "weight ")
+"""How the keys of gradients start, among the errors of a pass."""
 _MOST_CALLS_TRIED = 8
 
 
@@ -258,6 +260,9 @@ class Follower:
             else np.zeros(self.probe.tape.values[value].shape)
         )
 
+    def _cotangent(self, number: int, layout: Layout) -> np.ndarray:
+        return layout(self.record.array(f"{self.probe.name}-cotangents", number))
+
     def _pair_outputs(self, outputs: list[Any]) -> None:
         theirs = list(map(self._theirs, self.probe.tape.outputs))
         moves = self.record.contents.channels_last != self.model.conventions.channels_last
@@ -268,9 +273,7 @@ class Follower:
             values = self.probe.tape.outputs[other], self._pass.tap.tape.outputs[ours]
             folder, gradient = f"{self.probe.name}-cotangents", None
             if layout and self.record.has(folder, other):
-                gradient = partial(
-                    lambda n, change: change(self.record.array(folder, n)), other, layout
-                )
+                gradient = partial(self._cotangent, other, layout)
             anchor = Anchor(
                 f"output {ours}", error, outputs=values, gradient=gradient, computed=outputs[ours]
             )

@@ -1,21 +1,25 @@
 """One side's work, in its framework's process: record A, or compare B with the record."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from crosstrain import events
 from crosstrain.backends.info import hand_back_freed_memory
-from crosstrain.diff.comparison import Comparison, start_comparison
+from crosstrain.diff.comparison import Comparison
 from crosstrain.diff.examples import Examples
 from crosstrain.diff.findings import Findings
+from crosstrain.diff.input_layouts import in_best_layout
 from crosstrain.diff.matching.map_file import MapFile, map_text
 from crosstrain.diff.model import model_class
 from crosstrain.diff.record import RecordFile
 from crosstrain.diff.recording import record_model
 from crosstrain.diff.sides import Input, Side
+from crosstrain.diff.tracing.tape import Axes
 from crosstrain.errors import CrosstrainError, explained
 from crosstrain.files import write_atomically
 from crosstrain.importers.user_code import ModelFailed
@@ -72,18 +76,14 @@ class SideJob(Record):
     def _compare(self, dtype: str) -> tuple[Comparison, Findings]:
         events.status("making B")
         kind = model_class(self.side)
-        if self.weights_name and not self.weights_name.endswith(kind.conventions.weight_files):
-            endings = " or ".join(kind.conventions.weight_files)
-            raise CrosstrainError(
-                f"--save-weights: {kind.conventions.title} loads a file that ends in {endings}"
+        record = RecordFile(self.record)
+
+        def start(xs: Sequence[np.ndarray], layout: Sequence[Axes]) -> Comparison:
+            return Comparison(
+                kind(self.side, dtype, xs), record, layout, self.map, self.own_weights
             )
-        comparison = start_comparison(
-            lambda xs: kind(self.side, dtype, xs),
-            RecordFile(self.record),
-            kind.conventions.channels_last,
-            self.map,
-            self.own_weights,
-        )
+
+        comparison = in_best_layout(start, record, kind.conventions.channels_last)
         return comparison, comparison.run(self.strict)
 
 

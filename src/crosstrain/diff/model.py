@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import platform
 import re
 import sys
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from crosstrain.diff.arrays import relative_error
+from crosstrain.diff.findings import SideSummary
 from crosstrain.diff.sides import Side
 from crosstrain.diff.tolerance import jitter, precision_of
 from crosstrain.diff.tracing.call import leaves
@@ -39,7 +41,6 @@ class Conventions:
     title: str
     channels_last: bool = False
     holds_penalties: bool = True
-    weight_files: tuple[str, ...] = ()
 
 
 class Model(ABC):
@@ -66,15 +67,18 @@ class Model(ABC):
         self.remake(dtype, seed=1)
         # A buffer that the code alone decides, such as a mask, is part of the code.
         for name, each in self.original.tensors().items() if buffers else ():
-            if name in after and np.allclose(each.value, self.own[name], 1e-2 * ("16" in dtype), 0):
-                if np.array_equal(after[name], self.own[name]):
-                    del self.own[name]
+            is_kept = name in after and np.array_equal(after[name], self.own[name])
+            if is_kept and np.allclose(each.value, self.own[name], 1e-2 if "16" in dtype else 0, 0):
+                del self.own[name]
         self._load_own_file()
         self.variables = {n: x for n, x in self.original.variables().items() if n in self.own}
-        self.numbering = Numbering({
-            name: Weight(value.shape, tensors[name].module, tensors[name].trainable, self.settings(name))
-            for name, value in self.own.items()
-        })  # fmt: skip
+        self.numbering = Numbering(
+            {
+                name: Weight(x.value.shape, x.module, x.trainable, self.settings(name))
+                for name, x in tensors.items()
+                if name in self.own
+            }
+        )
         self._loaded: Tensors = {}
 
     def remake(self, dtype: str, seed: int) -> None:
@@ -111,6 +115,18 @@ class Model(ABC):
     def stored_dtype(self) -> str:
         return "float32" if self.dtype.startswith("mixed") else self.dtype
 
+    def summary(self) -> SideSummary:
+        return SideSummary(
+            source=self.side.source,
+            framework=self.conventions.title,
+            version=self.version,
+            dtype=self.dtype,
+            device=self.side.device,
+            compiled=self.side.compile,
+            python=platform.python_version(),
+            tensors=len(self.own),
+        )
+
     def trainable(self) -> dict[str, Any]:
         return {
             name: x for name, x in self.variables.items() if self.numbering.weights[name].trainable
@@ -138,7 +154,7 @@ class Model(ABC):
             self.load(held)
 
     def moved_statistics(self) -> Tensors:
-        """Return the tensors that the passes since the last call have changed, and put them back."""
+        """Return the tensors that passes have changed since the last call, and put them back."""
         # A pass may have put another object in a buffer's place.
         self.variables |= {n: x for n, x in self.original.variables().items() if n in self.own}
         moved = {}
@@ -185,7 +201,7 @@ class Model(ABC):
         errors = map(relative_error, self.predict(xs, is_random), first)
         if max(errors) > precision_of(self.dtype).cap:
             raise CrosstrainError(
-                "its outputs change from call to call in evaluation, so there is nothing to compare; "
+                "its outputs change from call to call in evaluation, so nothing can be compared; "
                 "keep its state in buffers, or reset it in each call"
             )
 

@@ -17,6 +17,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.files import replacing
 from crosstrain.results.records import FORMAT_VERSION, Stored
 
+EVALUATION, TRAINING, EXTREMES = "evaluation", "training", "extremes"
 _CONTENTS = "record.json"
 
 
@@ -26,7 +27,8 @@ class Probe:
 
     name: str
     tape: Tape
-    added_loss: float = 0.0
+    added_loss: float
+    has_nan: bool
 
 
 class Contents(Stored):

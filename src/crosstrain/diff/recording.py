@@ -1,6 +1,5 @@
 """Run model A, and write down all that B will be held to."""
 
-import platform
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,16 @@ from crosstrain import events
 from crosstrain.diff import record
 from crosstrain.diff.arrays import moments
 from crosstrain.diff.compiling import compiled_differences
+from crosstrain.diff.coverage import one_way_branches, used_tensors
 from crosstrain.diff.examples import Batch, Examples
-from crosstrain.diff.findings import SideSummary
 from crosstrain.diff.model import Model
-from crosstrain.diff.record import Contents, Probe, RecordWriter
+from crosstrain.diff.record import EVALUATION, EXTREMES, TRAINING, Contents, Probe, RecordWriter
 from crosstrain.diff.sides import Input
 from crosstrain.diff.tracing.tap import Tap
 from crosstrain.diff.tracing.tape import Step, Tape
 from crosstrain.errors import CrosstrainError
 from crosstrain.importers.user_code import ModelFailed, user_traceback
 
-EXTREMES = "extremes"
 _MOST_PROBES = 10
 
 
@@ -32,8 +30,8 @@ def record_model(model: Model, inputs: Sequence[Input], file: Path) -> None:
         writer.add_tensors("own", model.numbering, model.own)
         writer.add_tensors("tried", model.numbering, tried)
         probes = [
-            _probe(model, writer, "evaluation", examples.batch(0), False),
-            _probe(model, writer, "training", examples.batch(1), True),
+            _probe(model, writer, EVALUATION, examples.batch(0), False),
+            _probe(model, writer, TRAINING, examples.batch(1), True),
         ]
         model.check_repeats(examples.batch(0), probes[0].tape.is_random)
         if examples.has_random_floats and not examples.is_positive and "16" not in model.dtype:
@@ -53,10 +51,10 @@ def record_model(model: Model, inputs: Sequence[Input], file: Path) -> None:
             writer.add("layout", number, index)
         writer.finish(
             Contents(
-                side=summary_of(model),
+                side=model.summary(),
                 channels_last=model.conventions.channels_last,
                 holds_penalties=model.conventions.holds_penalties,
-                has_trained_weights=bool(model.side.weights or model.side.is_file),
+                has_trained_weights=model.side.has_trained_weights,
                 inputs=tuple(inputs),
                 weights=model.numbering.weights,
                 layouts=tuple(model.numbering.derived),
@@ -64,19 +62,6 @@ def record_model(model: Model, inputs: Sequence[Input], file: Path) -> None:
                 differences=tuple(differences),
             )
         )
-
-
-def summary_of(model: Model) -> SideSummary:
-    return SideSummary(
-        source=model.side.source,
-        framework=model.conventions.title,
-        version=model.version,
-        dtype=model.dtype,
-        device=model.side.device,
-        compiled=model.side.compile,
-        python=platform.python_version(),
-        tensors=len(model.own),
-    )
 
 
 def _usable_examples(model: Model, inputs: Sequence[Input]) -> Examples:
@@ -110,6 +95,7 @@ def _probe(model: Model, writer: RecordWriter, name: str, batch: Batch, training
             values = batch[number] if number < len(batch) else model.array(tensor)
             tape.values[number].moments = moments(values)
             writer.add(name, number, values)
+        has_nan = any(np.isnan(model.array(y)).any() for y in outputs)
         if training:
             sources = {step.outputs[0]: zero for step, zero in offsets}
             sources |= {n: x for n, x in zip(tape.inputs, inputs, strict=True) if model.is_float(x)}
@@ -129,10 +115,11 @@ def _probe(model: Model, writer: RecordWriter, name: str, batch: Batch, training
             for number, gradient in zip(sources, found, strict=False):
                 if gradient is not None:
                     writer.add(f"{name}-gradients", number, gradient)
+            has_nan |= any(each is not None and np.isnan(each).any() for each in found)
             by_name = dict(zip(weights, found[len(sources) :], strict=True))
             writer.add_tensors(f"{name}-weight-gradients", model.numbering, by_name)
     writer.add_tensors(f"{name}-statistics", model.numbering, model.moved_statistics())
-    return Probe(name, tape, loss)
+    return Probe(name, tape, loss, bool(has_nan))
 
 
 def _cover_branches(
@@ -161,22 +148,3 @@ def _cover_branches(
         if is_finite and not ways([tap.tape]) <= ways(tapes):
             for mode in {training, True}:
                 probes.append(_probe(model, writer, f"branch-{len(probes)}", batch, mode))
-
-
-def used_tensors(tapes: Sequence[Tape]) -> set[str]:
-    return {
-        name
-        for tape in tapes
-        for step in tape.steps
-        for each in step.weights
-        for name in each.tensors
-    }
-
-
-def one_way_branches(tapes: Sequence[Tape]) -> list[str]:
-    lines = dict.fromkeys(line for tape in tapes for line in tape.branches)
-    return [
-        line
-        for line in lines
-        if len({way for tape in tapes for way in tape.branches.get(line, ())}) < 2
-    ]

@@ -15,6 +15,11 @@ from crosstrain.results.records import Record
 Dtype = Literal["float64", "float32", "bfloat16", "float16", "mixed_bfloat16", "mixed_float16"]
 DTYPES = get_args(Dtype)
 LAYERS: dict[str, type[Called]] = {each.kind: each for each in (Torch, Keras, Paddle)}
+WEIGHT_FILES = {
+    "torch": (".safetensors", ".pt", ".pth", ".bin"),
+    "keras": (".weights.h5", ".keras"),
+    "paddle": (".pdparams", ".safetensors"),
+}
 _KERAS_FILES = (".keras", ".h5")
 _CALL = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _LIBRARIES = {
@@ -45,6 +50,10 @@ class Side(Record):
         return self.source.endswith(_KERAS_FILES)
 
     @property
+    def has_trained_weights(self) -> bool:
+        return bool(self.weights or self.is_file)
+
+    @property
     def layer(self) -> Called:
         return LAYERS[self.framework].model_validate(
             {"file" if self.is_file else "call": self.source}
@@ -61,7 +70,8 @@ class Input(Record):
         if text.lower().endswith(".npy"):
             return cls(shape=read_examples(Path(text)).shape[1:], file=Path(text))
         found = re.fullmatch(
-            r"[(\[]?((?:\d+[x×,*]?)*)[)\]]?(?::ids=(\d+))?", "".join(text.lower().split())
+            r"[(\[]?(\d+(?:[x×,*]\d+)*,?|)[)\]]?(?::ids=(\d+))?",
+            re.sub(r"(?<=\d)\s+(?=\d)", "x", text.lower()).replace(" ", ""),
         )
         shape = tuple(map(int, re.findall(r"\d+", found[1]))) if found else ()
         if not (found and text.strip()) or 0 in shape or (found[2] and not int(found[2])):
@@ -114,7 +124,8 @@ def parse_side(text: str, **options: Any) -> Side:
         framework = prefix if is_prefixed else _framework_of(module, name)
     else:
         raise CrosstrainError(
-            f"{text}: expected FILE.py:NAME, module:NAME, a .keras or .h5 file, or a record from --save"
+            f"{text}: expected FILE.py:NAME, module:NAME, a .keras or .h5 file, or a record from "
+            "--save"
         )
     for each in filter(None, (file, options.get("weights"))):
         each.stat()

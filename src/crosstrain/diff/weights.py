@@ -9,6 +9,8 @@ import numpy as np
 
 from crosstrain.diff.tracing.tape import Operand, Settings, Shape
 
+_FAINT = 1e-3
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -82,10 +84,15 @@ def perturbed(value: np.ndarray, weight: Weight, generator: np.random.Generator)
     is_blank = value.ndim == 1 and value.size > 1 and (value == value.flat[0]).all()
     if not (value.size and (weight.trainable or is_blank)):
         return value
-    noise = generator.standard_normal(value.shape, np.float32)
+    noise, size = (
+        generator.standard_normal(value.shape, np.float32),
+        np.sqrt(np.mean(np.square(value))),
+    )
+    is_vector = value.squeeze().ndim < 2
+    if size < _FAINT and value.any() and is_vector:
+        # A layer scale of 1e-6 would hide its whole branch.
+        value = value * np.float32(0.1 / size)
     if (value > 0).all():
         return np.asarray(value * np.exp(0.2 * noise))
-    spread = np.sqrt(np.mean(np.square(value))) or (
-        1 if value.ndim < 2 else 10 / max(value.shape) ** 0.5
-    )
-    return np.asarray(value + np.float32(0.1 * spread) * noise)
+    spread = 0.1 if is_vector else 0.1 * size if size > _FAINT else max(value.shape) ** -0.5
+    return np.asarray(value + np.float32(spread) * noise)

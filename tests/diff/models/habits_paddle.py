@@ -142,3 +142,44 @@ class Separable(nn.Sequential):
             nn.PReLU(6),
             nn.Conv2DTranspose(6, 2, 2 + padding, 2, padding, padding),
         )
+
+
+def dropping_before_a_norm(rate):
+    norm, drop = nn.LayerNorm(6, 1e-12), nn.Dropout(rate)
+    return Two(lambda model, x: model.norm(model.drop(x)), norm=norm, drop=drop)
+
+
+class Rotary(nn.Layer):
+    """Attention whose rotary embedding turns each head's halves together, or its neighbours."""
+
+    def __init__(self, by_halves, base=100):
+        super().__init__()
+        self.q, self.k, self.v, self.o = (nn.Linear(8, 8) for _ in range(4))
+        self.by_halves, self.base = by_halves, base
+
+    def forward(self, x):
+        q, k, v = (
+            e(x).reshape([0, 0, 2, 4]).transpose([0, 2, 1, 3]) for e in (self.q, self.k, self.v)
+        )
+        scores = paddle.matmul(self.turned(q), self.turned(k), transpose_y=True)
+        return self.o((F.softmax(scores) @ v).transpose([0, 2, 1, 3]).flatten(2))
+
+    def turned(self, x):
+        angles = paddle.outer(
+            paddle.arange(x.shape[2] * 1.0), self.base ** -paddle.arange(0, 1, 0.5)
+        )
+        a, b = (x[..., :2], x[..., 2:]) if self.by_halves else (x[..., ::2], x[..., 1::2])
+        cos, sin = angles.cos(), angles.sin()
+        return paddle.concat([a * cos - b * sin, a * sin + b * cos], -1)
+
+
+class Halves(nn.Layer):
+    """`Two`, with its first layer as two, each on half of the input. No guess pairs those."""
+
+    def __init__(self):
+        super().__init__()
+        self.low, self.high = nn.Linear(2, 6), nn.Linear(2, 6, bias_attr=False)
+        self.last = nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.last(paddle.tanh(self.low(x[:, :2]) + self.high(x[:, 2:])))

@@ -30,7 +30,7 @@ def ConvNet(fault="", l2=0.0):
     x = layers.Flatten()(layers.MaxPool2D(3, 2, name="max_b")(x))
     gelu = lambda x: ops.gelu(x, approximate="gelu" in fault)  # noqa: E731
     x = layers.Dense(
-        12, gelu, kernel_regularizer=l2 and keras.regularizers.l2(l2) or None, name="wide"
+        12, gelu, kernel_regularizer=keras.regularizers.l2(l2) if l2 else None, name="wide"
     )(x)
     x = (
         x
@@ -90,12 +90,11 @@ class Transformer(keras.Model):
 
 def Recurrent(fault=""):
     gate = "hard_sigmoid" if fault == "hard_gates" else "sigmoid"
-    return keras.Sequential([
-        keras.Input((6, 4)),
-        layers.Bidirectional(layers.LSTM(5, recurrent_activation=gate, return_sequences=True), name="bi"),
-        layers.GRU(7, reset_after=fault != "reset_after", name="gru"),
-        layers.Dense(3),
-    ])  # fmt: skip
+    lstm = layers.LSTM(5, recurrent_activation=gate, return_sequences=True)
+    gru = layers.GRU(7, reset_after=fault != "reset_after", name="gru")
+    return keras.Sequential(
+        [keras.Input((6, 4)), layers.Bidirectional(lstm, name="bi"), gru, layers.Dense(3)]
+    )
 
 
 def Converted(fault=""):

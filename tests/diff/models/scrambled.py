@@ -45,10 +45,11 @@ def plan(seed):
     tokens = generator.choices(["gated", "attention"], k=generator.randint(1, 2))
     for block in ["plain", *images, *tokens, "flat"]:
         sizes = {(0, 0): 3, ("branches", 3): 2 * WIDTH, ("flat", 0): SIDE * SIDE * WIDTH}
-        blocks.append((block, [
-            Layer(kind, sizes.get((len(blocks), n), sizes.get((block, n), WIDTH)), generator.choice(["relu", "tanh", "gelu"]))
-            for n, kind in enumerate(_BLOCKS[block].split())
-        ]))  # fmt: skip
+        layers = []
+        for n, kind in enumerate(_BLOCKS[block].split()):
+            inputs = sizes.get((len(blocks), n), sizes.get((block, n), WIDTH))
+            layers.append(Layer(kind, inputs, generator.choice(["relu", "tanh", "gelu"])))
+        blocks.append((block, layers))
     return blocks
 
 

@@ -46,7 +46,7 @@ def _mask_cause(a: np.ndarray, b: np.ndarray) -> str:
     if not (a.any() and b.any()):
         return f"only {'A' if a.any() else 'B'} masks its attention scores"
     # The mirror of a causal mask keeps the diagonal too.
-    elsewhere = ~np.eye(*a.shape[-2:], dtype=bool)
+    elsewhere = np.eye(a.shape[-2], a.shape[-1]) == 0
     if (a != b)[..., elsewhere].all():
         return "the attention mask has the opposite sense: B hides the positions that A attends to"
     return f"the attention masks differ: A hides {a.mean():.0%} of the scores, and B {b.mean():.0%}"
@@ -62,10 +62,10 @@ def _scale_cause(gap: Gap, ratio: float) -> str:
 def _scale(stretch: Stretch) -> float:
     """Multiply the factors from the projections to the softmax, but for those of a mask."""
     tape, scale = stretch.trace.tape, 1.0
-    for number_ in tape.upstream(
+    for place in tape.upstream(
         [stretch.end], lambda value: tape.values[value].step in stretch.trace.anchors
     ):
-        step = tape.steps[number_]
+        step = tape.steps[place]
         if (
             step.kind in ("multiply", "divide")
             and step.constants

@@ -1,10 +1,11 @@
 """Find why gradients differ where the forward passes agree."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from crosstrain.diff.causes.gaps import Trace, Twins
 from crosstrain.diff.findings import UNKNOWN, Difference, Place, contrast
 from crosstrain.diff.following import Pass
+from crosstrain.diff.judge import Judge
 from crosstrain.diff.matching.weight_map import WeightMap
 from crosstrain.diff.tracing.tape import Step
 
@@ -13,11 +14,11 @@ def gradient_differences(
     done: Pass,
     twins: Twins,
     weights: WeightMap,
-    fails: Callable[[str], bool],
+    judge: Judge,
     faulty: Collection[str],
     excused: Collection[str],
 ) -> Iterator[Difference]:
-    """`faulty` are B's steps that went wrong forward, and `excused` its tensors that are known to differ."""
+    """`faulty` are B's steps that went wrong forward, and `excused` its tensors known to differ."""
     a, b = twins.a, twins.b
     blamed = set(faulty)
     starts = [
@@ -30,10 +31,13 @@ def gradient_differences(
         if e.step is not None
     ]
     starts += [(f"input {n}", [n], n) for n in b.tape.inputs]
-    sound = {e.key for key, _, value in starts if not fails(key) for e in _region(b, [value])[1:]}
+    sound = set[str]()
     for key, theirs, ours in starts:
         regions = _region(a, theirs), _region(b, [ours])
-        if not fails(key) or any(each.key in blamed for each in regions[1]):
+        if any(each.key in blamed for each in regions[1]):
+            continue
+        if not judge.fails(done, key):
+            sound.update(each.key for each in regions[1][1:])
             continue
         found = list(_marked(twins, regions, done.errors[key]))
         for step, difference in found or [_unknown(twins, regions, sound, done.errors[key])]:
@@ -44,14 +48,11 @@ def gradient_differences(
     blamed.update(b.tape.steps[number].key for number in behind)
     for name in weights.b.weights:
         steps = steps_with(b, [name])
-        if (
-            fails(f"weight {name}")
-            and name not in excused
-            and not any(e.key in blamed for e in steps)
-        ):
-            theirs_ = steps_with(a, weights.origins(name))
-            if steps and theirs_:
-                yield _of_weight(twins, name, theirs_[0], steps[0], done.errors[f"weight {name}"])
+        is_excused = name in excused or any(each.key in blamed for each in steps)
+        if not is_excused and judge.fails(done, f"weight {name}"):
+            origins = steps_with(a, weights.origins(name))
+            if steps and origins:
+                yield _of_weight(twins, name, origins[0], steps[0], done.errors[f"weight {name}"])
 
 
 def steps_with(trace: Trace, names: Collection[str]) -> list[Step]:
@@ -118,13 +119,8 @@ def _counterpart(
 ) -> tuple[Step | None, Place]:
     """Find the other side's step that gives what this one does or, for a `detach`, its reader."""
     other, tape, order = twins.other(trace), trace.tape, 1 if trace is twins.a else -1
-    following = tape.downstream(step.outputs, lambda n: tape.steps[n].kind != "view")
-    own = (
-        [tape.steps[n] for n in following if tape.steps[n].kind != "view"]
-        if step.kind == "view"
-        else [step]
-    )
-    for mine in own:
+    following = [tape.steps[number] for number in tape.through_views(step.outputs[0])]
+    for mine in following if step.kind == "view" else [step]:
         for each in (each for each in region if each.kind != "view"):
             if twins.are_same(*(mine.outputs[0], each.outputs[0])[::order]):
                 is_inside = mine.module == step.module or not each.inputs
@@ -145,7 +141,7 @@ def _unknown(
         t.place(e) if e else Place(t.tape.modules[0])
         for t, e in ((twins.a, theirs), (twins.b, ours))
     )
-    cause = f"{UNKNOWN}: the outputs agree, and the gradients through this layer, or one soon after it, do not"
+    cause = f"{UNKNOWN}: the outputs agree, and the gradients from about here back do not"
     return ours, Difference.at(a, b, "gradient", cause, error, _position(twins.b, ours))
 
 

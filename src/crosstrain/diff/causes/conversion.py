@@ -73,9 +73,11 @@ def _cause(
     if beside:
         return f"and `{beside[0]}` are two biases that are added together, and their sum is not A's"
     for other, weight in weights.b.weights.items():
-        if other != name and weight.size == found.size and weights.origins(other) and np.ptp(found):
-            if same_values(found, weights.converted(other, theirs, ours[other]), _FLOAT32):
-                return f"holds the values that belong in `{other}`"
+        fits = (
+            other != name and weight.size == found.size and weights.origins(other) and np.ptp(found)
+        )
+        if fits and same_values(found, weights.converted(other, theirs, ours[other]), _FLOAT32):
+            return f"holds the values that belong in `{other}`"
     if relative_error(found, wanted) <= _SIXTEEN_BITS:
         return "differs by about the rounding of 16 bits"
     ratio = float(np.vdot(found, wanted) / (np.vdot(wanted, wanted) or 1))
@@ -91,7 +93,10 @@ def _order_cause(use: Use | None, wanted: np.ndarray, found: np.ndarray, source:
     squeezed = [each.squeeze() for each in (wanted, found)]
     if squeezed[0].ndim == 2 and equal(squeezed[1].T, squeezed[0]):
         return "is transposed: a square matrix loads either way"
-    blocks = "has its blocks in another order, such as the gates of an LSTM or a GRU, or fused queries, keys and values"
+    blocks = (
+        "has its blocks in another order, such as the gates of an LSTM or a GRU, or fused "
+        "queries, keys and values"
+    )
     if not (use and use.role == "matrix" and use.operand.shape == wanted.shape):
         return (
             blocks if use is None else "has its values in another order, such as that of a flatten"
@@ -100,7 +105,7 @@ def _order_cause(use: Use | None, wanted: np.ndarray, found: np.ndarray, source:
     if equal(np.sort(b, 2), np.sort(a, 2)):
         return "has its kernel flipped, or its height and width transposed"
     if equal(np.sort(b, 1), np.sort(a, 1)):
-        return "has its inputs in another order: the flatten order, or that of a concatenation, differs"
+        return "has its inputs in another order: the flatten order, or a concatenation's, differs"
     if equal(np.sort(b, 0), np.sort(a, 0)):
         return blocks
     if a.shape[0] == a.shape[1] and equal(b.swapaxes(0, 1), a):

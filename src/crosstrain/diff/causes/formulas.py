@@ -70,7 +70,7 @@ def _functions(
 ) -> Iterator[tuple[np.ndarray, Step, Step]]:
     """Yield what depends on one value alone and has its shape, longest first, with its steps."""
     tape, reached, found = stretch.trace.tape, {source}, []
-    for step in (tape.steps[number_] for number_ in stretch.numbers):
+    for step in (tape.steps[place] for place in stretch.numbers):
         if step.inputs and reached.issuperset(step.inputs):
             reached.update(step.outputs)
             found.append(step)

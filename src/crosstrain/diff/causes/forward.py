@@ -97,7 +97,7 @@ def _module_settings(gap: Gap) -> Diagnosis | None:
     for name, value in a.module.settings.items():
         if b.module.settings.get(name, value) != value:
             cause = contrast(f"`{name}`", value, b.module.settings[name])
-            cause += ": the reset gate applies after the recurrent product in one, and before it in the other"
+            cause += ": whether the reset gate applies after the recurrent product or before it"
             return _at_end(gap, a, b, cause, gap.b.steps[0], is_certain=True).explaining_tensors()
     return None
 
@@ -147,13 +147,14 @@ def _last_rearrangement(stretch: Stretch) -> Place:
 def _unlike_settings(gap: Gap) -> Iterator[Diagnosis]:
     seen = set[str]()
     for a, b in gap.like_steps(_WITH_SETTINGS):
-        if b.key not in seen and gap.share_input(a, b):
-            if causes := setting_causes(gap.a.trace.tape, a, gap.b.trace.tape, b):
-                seen.add(b.key)
-                stage: Stage = "dropout" if a.kind == "dropout" else "forward"
-                yield _at_steps(gap, a, b, "; ".join(causes), stage).explaining_tensors(
-                    a.kind == "norm"
-                )
+        if b.key in seen or not gap.share_input(a, b):
+            continue
+        if causes := setting_causes(gap.a.trace.tape, a, gap.b.trace.tape, b):
+            seen.add(b.key)
+            stage: Stage = "dropout" if a.kind == "dropout" else "forward"
+            yield _at_steps(gap, a, b, "; ".join(causes), stage).explaining_tensors(
+                a.kind == "norm"
+            )
 
 
 def _dropouts(gap: Gap) -> Diagnosis | None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -252,13 +252,9 @@ class Gap:
         theirs, ours = a.tape.source(self.a.end), b.tape.source(self.b.end)
         layout, error = arrays.best_layout(a.array(theirs), b.array(ours))
         maker = b.tape.producer(ours)
-        if not self.b.steps:
-            readers = b.tape.downstream([ours], lambda n: b.tape.steps[n].kind != "view")
-            own = a.tape.downstream([theirs], lambda n: a.tape.steps[n].kind != "view")
-            counts = (
-                sum(t.tape.steps[n].kind != "view" for n in e) for t, e in ((b, readers), (a, own))
-            )
-            maker = maker if next(counts) <= max(1, next(counts)) else None
+        readers = len(a.tape.through_views(theirs)), len(b.tape.through_views(ours))
+        if not self.b.steps and readers[1] > max(1, readers[0]):
+            maker = None
         if not (layout and maker):
             return {}, error
-        return {maker.key: replace(Repair(theirs, layout), output=maker.outputs.index(ours))}, error
+        return {maker.key: Repair(theirs, layout, maker.outputs.index(ours))}, error

@@ -82,9 +82,12 @@ def _window(a: Step, b: Step, sizes_differ: bool) -> Iterator[str]:
         if {theirs.fill, ours.fill} != {"zeros", "nothing"}:
             yield contrast("the padding's fill", theirs.fill, ours.fill)
         elif a.settings["the pooling"] == "the maximum":
-            yield f"{zeros} pads with zeros, which win the max-pool over negative values, and {other} does not"
+            yield f"{zeros} pads with zeros, which win the max-pool, and {other} does not"
         else:
-            yield f"the padding is counted in the average in {zeros} and not in {other} (`count_include_pad`)"
+            yield (
+                f"the padding is counted in the average in {zeros} and not in {other} "
+                "(`count_include_pad`, or `exclusive` in Paddle)"
+            )
 
 
 def _per_axis(sizes: tuple[int, ...]) -> str:
@@ -114,16 +117,14 @@ def _dropout(a: Step, b: Step) -> Iterator[str]:
             contrast("the size of the dropout mask", theirs["draws"], ours["draws"])
             + ": one drops whole channels or rows"
         )
-    if scaling := dropout_scaling("A", a) or dropout_scaling("B", b):
-        if differ(theirs.get("mean", 1.0), ours.get("mean", 1.0)):
-            yield scaling
+    scaling = dropout_scaling("A", a) or dropout_scaling("B", b)
+    if scaling and differ(theirs.get("mean", 1.0), ours.get("mean", 1.0)):
+        yield scaling
 
 
 def dropout_scaling(label: str, step: Step) -> str:
-    if math.isclose(
-        mean := float(step.settings.get("mean", 1)), 1, rel_tol=1e-2 if step.rounding else 1e-5
-    ):
+    if math.isclose(mean := float(step.settings.get("mean", 1)), 1, rel_tol=1e-5):
         return ""
     if step.settings.get("mode") == "downscale_in_infer":
-        return f"{label}'s dropout scales down in evaluation (`downscale_in_infer`), and not up in training"
+        return f"{label}'s dropout is `downscale_in_infer`, and does not scale up in training"
     return f"{label}'s dropout scales its values by {number(mean)} on average"

@@ -1,22 +1,30 @@
 """Differences that no forward pass need show: stored statistics, and a ReLU's slope at zero."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from crosstrain.diff import arrays
 from crosstrain.diff.causes.backward import steps_with
-from crosstrain.diff.causes.gaps import Twins
-from crosstrain.diff.causes.settings import differ
+from crosstrain.diff.causes.gaps import Trace, Twins
+from crosstrain.diff.causes.settings import differ, setting_causes
 from crosstrain.diff.causes.tensors import place_of_tensor
-from crosstrain.diff.findings import UNKNOWN, Difference, contrast, number
+from crosstrain.diff.findings import UNKNOWN, Difference, Stage, contrast, number
 from crosstrain.diff.following import Pass
+from crosstrain.diff.judge import Judge
 from crosstrain.diff.matching.weight_map import WeightMap
 from crosstrain.diff.record import RecordFile
 from crosstrain.diff.tracing.activations import RELU
 from crosstrain.diff.tracing.tape import Step
 
+_LATENT = {("norm", "epsilon"): "epsilon", ("activation", "slope"): "the ReLU's gradient at 0"}
+_HIDDEN_BY_ROUNDING = {
+    ("activation", "function"): "the activation",
+    ("resize", "align_corners"): "align_corners",
+}
+_COARSE = 1e-4
 _SOURCE = "the source of the statistics"
 
 
@@ -30,48 +38,76 @@ class Moved(NamedTuple):
 
 def latent_differences(twins: Twins) -> Iterator[tuple[Step, Difference]]:
     """Compare the settings of like steps that agree on these inputs, and would not on all."""
-    theirs = [each for each in twins.a.tape.steps if each.kind in ("norm", "activation")]
-    epsilons = {each.settings["epsilon"] for each in theirs if each.kind == "norm"}
-    slopes = {each.settings["slope"] for each in theirs if each.settings.get("function") == RELU}
-    for place, b in enumerate(twins.b.tape.steps):
-        if b.kind == "norm" and any(differ(each, b.settings["epsilon"]) for each in epsilons):
-            key, subject = "epsilon", "epsilon"
-        elif b.settings.get("function") == RELU and slopes - {b.settings["slope"]}:
-            key, subject = "slope", "the ReLU's gradient at 0"
-        else:
-            continue
-        alike = (
-            e
-            for e in theirs
-            if e.kind == b.kind and e.settings.get("function") == b.settings.get("function")
-        )
-        a = next(
-            (
-                e
-                for e in alike
-                if all(
-                    twins.are_same(x[0], y[0])
-                    for x, y in ((e.inputs, b.inputs), (e.outputs, b.outputs))
+    compared = _LATENT if twins.tolerance < _COARSE else _LATENT | _HIDDEN_BY_ROUNDING
+    for (kind, key), subject in compared.items():
+        theirs = [e for e in twins.a.tape.steps if e.kind == kind and key in e.settings]
+        for place, b in enumerate(twins.b.tape.steps):
+            if (
+                b.kind != kind
+                or key not in b.settings
+                or (key == "slope" and b.settings["function"] != RELU)
+            ):
+                continue
+            if not any(differ(each.settings[key], b.settings[key]) for each in theirs):
+                continue
+            a = next((each for each in theirs if _agree(twins, each, b)), None)
+            if a and differ(a.settings[key], b.settings[key]):
+                cause, at = (
+                    contrast(subject, a.settings[key], b.settings[key]),
+                    (twins.a.place(a), twins.b.place(b)),
                 )
-            ),
-            None,
-        )
-        if a and differ(x := a.settings[key], y := b.settings[key]):
-            cause = contrast(subject, x, y) + (
-                ": `maximum` and `clip` are no ReLU there" if key == "slope" else ""
-            )
-            places = twins.a.place(a), twins.b.place(b)
-            error = arrays.best_layout(twins.a.array(a.outputs[0]), twins.b.array(b.outputs[0]))[1]
-            if key == "slope":
+                error = arrays.best_layout(
+                    twins.a.array(a.outputs[0]), twins.b.array(b.outputs[0])
+                )[1]
+                stage: Stage = "gradient" if key == "slope" else "forward"
                 yield (
                     b,
-                    Difference.at(*places, "gradient", cause, 1.0, twins.b.tape.position(place)),
+                    Difference.at(
+                        *at,
+                        stage,
+                        cause,
+                        1.0 if key == "slope" else error,
+                        twins.b.tape.position(place),
+                    ),
                 )
-            else:
-                yield (
-                    b,
-                    Difference.at(*places, "forward", cause, error, twins.b.tape.position(place)),
+
+
+def _agree(twins: Twins, a: Step, b: Step) -> bool:
+    return twins.are_same(a.inputs[0], b.inputs[0]) and twins.are_same(a.outputs[0], b.outputs[0])
+
+
+def hidden_dropouts(twins: Twins) -> Iterator[Difference]:
+    """A norm undoes the factor that stands in for a dropout before it, so those are counted too."""
+
+    def active(trace: Trace) -> dict[int, tuple[float, object]]:
+        steps = (
+            (n, e)
+            for n, e in enumerate(trace.tape.steps)
+            if e.kind == "dropout" and e.settings["active"]
+        )
+        return {n: (round(float(e.settings["rate"]), 6), e.settings["draws"]) for n, e in steps}
+
+    for own, order in ((twins.a, 1), (twins.b, -1)):
+        other, ours = twins.other(own), active(own)
+        spare, theirs = Counter(ours.values()) - Counter(active(other).values()), active(other)
+        for step in (own.tape.steps[n] for n, kind in ours.items() if kind in spare):
+            if twins.twin(own, step.outputs[0]) is not None:
+                continue
+            value = twins.twin(own, step.inputs[0]) or 0
+            readers = other.tape.through_views(value)
+            alike = next((other.tape.steps[n] for n in readers if n in theirs), None)
+            rate = number(float(step.settings["rate"]))
+            cause = f"only {own.label} has a dropout here, at a rate of {rate}"
+            place = other.between(value, other.tape.steps[readers[-1]] if readers else None)
+            if alike:
+                a, b = (step, alike)[::order]
+                cause, place = (
+                    "; ".join(setting_causes(twins.a.tape, a, twins.b.tape, b)),
+                    other.place(alike),
                 )
+            at = (own.place(step), place)[::order]
+            position = own.tape.position(own.tape.values[step.outputs[0]].step or 0)
+            yield Difference.at(at[0], at[1], "dropout", cause, 1.0, position)
 
 
 def statistic_differences(
@@ -79,12 +115,12 @@ def statistic_differences(
     done: Pass,
     twins: Twins,
     weights: WeightMap,
-    fails: Callable[[str], bool],
+    judge: Judge,
     wrong: Collection[str],
 ) -> Iterator[tuple[Difference, bool]]:
     """Yield each with whether it is only a warning. `wrong` are the steps with wrong inputs."""
     moved, tried = record.tensors(f"{done.probe.name}-statistics"), record.tensors("tried")
-    names = [name for name in weights.b.weights if fails(f"statistic {name}")]
+    names = [name for name in weights.b.weights if judge.fails(done, f"statistic {name}")]
     reported = set[int]()
     for name in sorted(
         names, key=lambda each: "var" in each.rpartition(weights.b.weights[each].module)[2]

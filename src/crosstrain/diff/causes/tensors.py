@@ -1,8 +1,9 @@
 """Differences between the weights themselves: unmatched, tied, frozen, penalised, initialised."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def between_tensors(
 def unmatched_differences(
     weights: WeightMap, names: Sequence[Collection[str]], explained: Sequence[Collection[str]]
 ) -> Iterator[Difference]:
-    """Give one for each pair of layers with unmatched tensors, but for those already `explained`."""
+    """Give one for each pair of layers with unmatched tensors, unless it is `explained`."""
     layers = defaultdict[tuple[Place, Place], list[tuple[str, str, Use | None]]](list)
     positions = {}
     for side, own, paths in zip("ab", names, explained, strict=True):
@@ -67,7 +68,7 @@ def unmatched_differences(
 
 
 def _opposite(weights: WeightMap, side: str, use: Use) -> tuple[Place, tuple[float, int]]:
-    """Find the other side's layer: by a paired tensor of this one, or else by its place in the order."""
+    """Find the other side's layer, by a paired tensor of this one or by its place in the order."""
     pairing = weights.pairing
     pairs = [
         (part.use, pair.use)[:: 1 if side == "a" else -1]
@@ -92,71 +93,64 @@ def _opposite(weights: WeightMap, side: str, use: Use) -> tuple[Place, tuple[flo
     return Place(uses.tapes[0].modules[0]), ahead[0].position if ahead else LAST
 
 
-def tie_differences(weights: WeightMap) -> Iterator[tuple[Difference, list[str]]]:
-    """Yield each with the tensors of B whose gradients it explains."""
-    parts = [(pair.use, part) for pair in weights.pairing.pairs.values() for part in pair.parts]
-    for side in "AB":
+class Tie(NamedTuple):
+    difference: Difference
+    side: str
+    tensors: list[str]
+    """Those of B whose gradients it explains."""
+
+
+def tie_differences(weights: WeightMap) -> Iterator[Tie]:
+    pairs = [(part.use, pair.use) for pair in weights.pairing.pairs.values() for part in pair.parts]
+    counts = Counter(use for pair in pairs for use in pair)
+    for side, label, numbering in ((0, "A", weights.a), (1, "B", weights.b)):
         groups = defaultdict[str, list[tuple[Use, Use]]](list)
-        for ours, part in parts:
-            own, other = (part.use, ours) if side == "A" else (ours, part.use)
-            if sum(p.use is part.use for _, p in parts) == sum(u is ours for u, _ in parts) == 1:
-                groups[own.name].append((own, other))
+        # A fused matrix also meets several others, and is no tie.
+        for pair in (each for each in pairs if counts[each[0]] == counts[each[1]] == 1):
+            groups[pair[side].name].append(pair)
         for name, group in groups.items():
-            numbering = weights.a if side == "A" else weights.b
-            size = sum(own.rows * own.columns for own, _ in group)
-            if (
-                len(others := dict.fromkeys(e.name for _, e in group)) > 1
-                and size > numbering.weights[name].size
-            ):
-                a, b = next(each for each in group if each[1].name != group[0][1].name)[
-                    :: 1 if side == "A" else -1
-                ]
-                cause = f"`{name}` is tied in {side}, where the other has {listed(f'`{e}`' for e in others)} apart"
-                uses = [each[side == "A"] for each in group]
-                names = [n for use in uses for x in (use.operand, *use.biases) for n in x.tensors]
-                found = Difference.at(a.place, b.place, "structure", cause, 1.0, b.position)
-                yield found.model_copy(update={"explains_tensors": True}), names
+            others = list(dict.fromkeys(pair[1 - side].name for pair in group))
+            size = sum(pair[side].rows * pair[side].columns for pair in group)
+            if len(others) == 1 or size <= numbering.weights[name].size:
+                continue
+            a, b = next(pair for pair in group if pair[1 - side].name == others[1])
+            apart = listed(f"`{each}`" for each in others)
+            cause = f"`{name}` is tied in {label}, where the other has {apart} apart"
+            found = Difference.at(a.place, b.place, "structure", cause, 1.0, b.position)
+            names = [n for _, use in group for x in (use.operand, *use.biases) for n in x.tensors]
+            yield Tie(found.model_copy(update={"explains_tensors": True}), label, names)
 
 
-def training_differences(
-    weights: WeightMap, compares_settings: bool
-) -> Iterator[tuple[Difference, str]]:
-    """Compare what is frozen and what is penalised. Yield each with B's tensor."""
+def frozen_differences(weights: WeightMap) -> Iterator[tuple[Difference, str]]:
+    """Yield each with B's tensor. Of two biases that are added together, one may be frozen."""
     for name, weight in weights.b.weights.items():
-        if not (origins := weights.origins(name)):
-            continue
-        theirs = [weights.a.weights[each] for each in origins]
-        beside = [
-            weights.b.weights[each] for each, holder in weights.idle.items() if holder == name
-        ]
+        theirs = {each: weights.a.weights[each].trainable for each in weights.origins(name)}
+        beside = [weights.b.weights[e] for e, holder in weights.idle.items() if holder == name]
         trains = any(each.trainable for each in (weight, *beside))
-        is_sum = len(weights.terms(name)) > 1
-        states = {any(e.trainable for e in theirs)} if is_sum else {e.trainable for e in theirs}
-        if states != {trains}:
-            origin = next(
-                n for n, each in zip(origins, theirs, strict=True) if each.trainable != trains
-            )
+        if len(weights.terms(name)) > 1 and any(theirs.values()) == trains:
+            continue
+        if origin := next((each for each, does in theirs.items() if does != trains), None):
             cause = f"it is frozen in {'A, and trains in B' if trains else 'B, and trains in A'}"
             yield between_tensors(weights, origin, name, "gradient", cause), name
-        for key in (
-            dict.fromkeys([*theirs[0].settings, *weight.settings])
-            if compares_settings and trains
-            else ()
-        ):
-            a, b = (each.settings.get(key, "none") for each in (theirs[0], weight))
-            if differ(a, b):
-                is_half = (
-                    "L2" in key
-                    and isinstance(a, float)
-                    and not (differ(2 * a, b) and differ(a / 2, b))
+
+
+def setting_differences(weights: WeightMap, remark: str) -> Iterator[Difference]:
+    """Compare penalties, constraints and factors on the learning rate."""
+    for name, ours in weights.b.weights.items():
+        for origin in weights.origins(name)[: ours.trainable]:
+            theirs = weights.a.weights[origin]
+            for key in theirs.settings | ours.settings:
+                a, b = (each.settings.get(key, "none") for each in (theirs, ours))
+                is_half = isinstance(a, float) and not (differ(2 * a, b) and differ(a / 2, b))
+                hint = (
+                    " (Paddle's `L2Decay(c)` is Keras's `l2(c / 2)`)"
+                    if is_half and "L2" in key
+                    else remark
                 )
-                hint = " (Paddle's `L2Decay(c)` is Keras's `l2(c / 2)`)" if is_half else ""
-                yield (
-                    between_tensors(
-                        weights, origins[0], name, "gradient", contrast(key, a, b) + hint
-                    ),
-                    "",
-                )
+                if differ(a, b):
+                    yield between_tensors(
+                        weights, origin, name, "gradient", contrast(key, a, b) + hint
+                    )
 
 
 def initialiser_warnings(
@@ -173,7 +167,8 @@ def initialiser_warnings(
             ours[each].reshape(b.shape) for each, holder in weights.idle.items() if holder == name
         )
         margin = (
-            _STANDARD_ERRORS / math.sqrt(a.size) * max(a.std(), b.std()) + 1e-6 * np.abs(a).max()
+            max(_STANDARD_ERRORS / math.sqrt(a.size), 0.05) * max(a.std(), b.std())
+            + 1e-6 * np.abs(a).max()
         )
         is_constant = (a.std() == 0) != (b.std() == 0)
         if is_constant or (

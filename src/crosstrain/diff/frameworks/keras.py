@@ -38,9 +38,7 @@ _SPELLED_OUT = ("dot_product_attention", "separable_conv")
 
 
 class Model(model.Model):
-    conventions = model.Conventions(
-        "Keras", channels_last=True, weight_files=(".weights.h5", ".keras")
-    )
+    conventions = model.Conventions("Keras", channels_last=True)
     original_class, module_class, version = Original, keras.Layer, keras.__version__
 
     def remake(self, dtype: str, seed: int) -> None:
@@ -98,6 +96,7 @@ class Model(model.Model):
             outputs: Sequence[Any], cotangents: Sequence[Any], sources: Sequence[Any]
         ) -> Any:
             handles = [each.value if isinstance(each, keras.Variable) else each for each in sources]
+            assert tape
             found = tape.gradient(list(outputs), handles, list(cotangents))
             return [
                 None if each is None else self.array(tf.convert_to_tensor(each)) for each in found
@@ -251,8 +250,8 @@ def _patch_once() -> None:
     for kind in (type(tf.constant(0)), type(tf.Variable(0))):
         patching.tap_methods(kind, [*patching.OPERATORS, "numpy"], describe)
     for name in keras_operations.LAYERS:
-        if kind := getattr(keras.layers, name, None):
-            kind.call = _as_one_step(name, kind.call)
+        if layer := getattr(keras.layers, name, None):
+            layer.call = _as_one_step(name, layer.call)
     eager = custom_gradient._eager_mode_decorator
     custom_gradient._eager_mode_decorator = patching.marked(eager, patching.OWN_GRADIENT)
 

@@ -84,10 +84,12 @@ def _layer_norm(layer: Any, x: Any) -> Operation:
     )
 
 
+def _dropout(layer: Any, x: Any, training: Any = False) -> Operation:
+    return op.dropout(x, layer.rate, training, layer.noise_shape)
+
+
 LAYERS: dict[str, Callable[..., Operation]] = {
-    "Dropout": lambda layer, x, training=False: op.dropout(
-        x, layer.rate, training, layer.noise_shape
-    ),
+    "Dropout": _dropout,
     "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,
     "GroupNormalization": lambda layer, x, **_: op.group_norm(

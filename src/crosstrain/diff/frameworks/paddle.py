@@ -30,7 +30,7 @@ _NOT_STEPS = ("set_value", "backward", "register_hook", "clear_gradient", "eleme
 
 
 class Model(model.Model):
-    conventions = model.Conventions("Paddle", weight_files=(".pdparams", ".safetensors"))
+    conventions = model.Conventions("Paddle")
     original_class, module_class, version = Original, paddle.nn.Layer, paddle.__version__
 
     def remake(self, dtype: str, seed: int) -> None:

@@ -107,12 +107,15 @@ def _batch_norm_kernel(*args: Any) -> Operation:
 def _layer_norm(
     kind: str, normalized_shape: Any, weight: Any, bias: Any = None, **named: Any
 ) -> Operation:
-    x, epsilon = named.get("x", named.get("input")), named.get("epsilon", named.get("eps"))
+    x, epsilon = (
+        named.get("x", named.get("input")),
+        named["epsilon" if "epsilon" in named else "eps"],
+    )
     return op.norm(kind, x, range(-np.size(normalized_shape), 0), epsilon, scale=weight, shift=bias)
 
 
 def _group_norm(x: Any, weight: Any, bias: Any, data_format: str, **named: Any) -> Operation:
-    axis, epsilon = _channel(data_format), named.get("epsilon", named.get("eps"))
+    axis, epsilon = _channel(data_format), named["epsilon" if "epsilon" in named else "eps"]
     return op.group_norm(
         x, axis, named.get("num_groups", x.shape[axis]), epsilon, scale=weight, shift=bias
     )

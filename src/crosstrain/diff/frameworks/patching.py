@@ -17,10 +17,9 @@ Describe = Callable[[Call], Operation | None]
 LINE = "_crosstrain_line"
 OWN_GRADIENT = "has a hand-written gradient"
 _ARITHMETIC = "add sub mul truediv div floordiv mod pow matmul and or xor"
-OPERATORS = [
-    *(f"__{form}{name}__" for name in _ARITHMETIC.split() for form in ("", "r", "i")),
-    *(f"__{name}__" for name in "neg abs invert lt le gt ge eq ne getitem setitem bool float int index".split()),
-]  # fmt: skip
+_OTHERS = "neg abs invert lt le gt ge eq ne getitem setitem bool float int index"
+OPERATORS = [f"__{form}{name}__" for name in _ARITHMETIC.split() for form in ("", "r", "i")]
+OPERATORS += [f"__{name}__" for name in _OTHERS.split()]
 
 
 def tapped(name: str, real: Callable[..., Any], describe: Describe) -> Callable[..., Any]:
@@ -86,6 +85,8 @@ def note_lines(base: type) -> None:
         real(self, *args, **kwargs)
         vars(self)[LINE] = lines.current_line(maker_of=self)
 
+    # Keras reads the names of a layer's arguments.
+    vars(init)["__signature__"] = inspect.signature(real)
     base.__init__ = init  # type: ignore[misc]
 
 

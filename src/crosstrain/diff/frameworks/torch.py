@@ -25,13 +25,11 @@ from crosstrain.importers.user_code import is_local
 
 _RECURRENT = (torch.nn.GRU, torch.nn.GRUCell)
 _CONTAINERS = (torch.nn.Module, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
-_METADATA = frozenset("shape dtype device ndim size dim requires_grad is_cuda is_nested".split())
+_METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "requires_grad", "is_nested")
 
 
 class Model(model.Model):
-    conventions = model.Conventions(
-        "PyTorch", holds_penalties=False, weight_files=(".safetensors", ".pt", ".pth", ".bin")
-    )
+    conventions = model.Conventions("PyTorch", holds_penalties=False)
     original_class, module_class, version = Original, torch.nn.Module, torch.__version__
 
     def remake(self, dtype: str, seed: int) -> None:

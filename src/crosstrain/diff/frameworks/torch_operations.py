@@ -254,7 +254,7 @@ def _recurrent(
     kind: str, x: Any, start: Any, weights: Any, has_biases: bool, layers: int, *options: Any
 ) -> Any:
     rate, training, is_bidirectional, is_batch_first = options
-    directions, time, finals = 1 + is_bidirectional, int(is_batch_first), []
+    directions, time, finals = 1 + is_bidirectional, int(is_batch_first), list[Any]()
     count, used = len(weights) // (layers * directions), 4 if has_biases else 2
     for layer in range(layers):
         steps, outputs = (

@@ -11,14 +11,14 @@ _MOST_SWAPS = 28
 
 
 class Arrangement(NamedTuple):
-    """Both sides' rows are cut into blocks, such as queries, keys and values, or an LSTM's gates."""
+    """How blocks of rows correspond: queries, keys and values, or an LSTM's gates."""
 
     order: tuple[int, ...] = (0,)
     """The block of the finer side that lies at each place of the other."""
     heads: tuple[int, int] = (1, 1)
     """How often the blocks repeat on the finer side and on the other, if they are interleaved."""
     variant: int = 0
-    """Which order of a tensor's own axes is meant, where the shapes allow several."""
+    """Which order within a tensor or a head is meant, where the shapes allow several."""
 
     def rows(self, widths: Sequence[int]) -> np.ndarray:
         """Give the other side's row for each row of the finer one, whose parts have `widths`."""

@@ -56,7 +56,7 @@ class Rule(Section):
     def _rearranged(self, index: np.ndarray) -> np.ndarray:
         index = index.reshape(self.reshape or index.shape)
         for axis, ranges in self.take.items():
-            index = index.take(_numbers(ranges), axis)
+            index = index.take(_numbers(ranges, index.shape[axis]), axis)
         return index.transpose(self.transpose) if self.transpose else index
 
 
@@ -101,13 +101,9 @@ def map_text(weights: WeightMap, unmatched_a: Sequence[str], ignore: Ignored) ->
     lines = ["# Each tensor of B, and where it comes from in A.", "format_version: 1", "tensors:"]
     for name, weight in weights.b.weights.items():
         if weights.is_matched(name):
-            rules = [_rule(weights.a, term) for term in weights.terms(name)]
+            rules = [rule_for(weights.a, term) for term in weights.terms(name)]
             rule = json.dumps(rules[0] if len(rules) == 1 else {"sum": rules})
-            lines += (
-                [f"  {json.dumps(name)}: {rule}"]
-                if "null" not in rule.replace('"', " ").split()
-                else []
-            )
+            lines += [f"  {json.dumps(name)}: {rule}"] if all(rules) else []
         elif name not in ignore.b:
             lines.append(f"  {json.dumps(name)}:  # unmatched, {dimensions(weight.shape)}")
     lines.append(f"ignore: {ignore.model_dump_json()}")
@@ -119,7 +115,7 @@ def map_text(weights: WeightMap, unmatched_a: Sequence[str], ignore: Ignored) ->
     return "".join(f"{line}\n" for line in lines)
 
 
-def _rule(a: Numbering, index: np.ndarray) -> dict[str, Any] | None:
+def rule_for(a: Numbering, index: np.ndarray) -> dict[str, Any] | None:
     """Find the shortest rule that gives these elements. None if some have no source."""
     if (index < 0).any():
         return None
@@ -131,12 +127,14 @@ def _rule(a: Numbering, index: np.ndarray) -> dict[str, Any] | None:
     owners = np.searchsorted(list(a.starts.values()), index, "right")
     varying = [axis for axis in range(index.ndim) if np.diff(owners, axis=axis).any()]
     if len(varying) > 1:
-        return _rule(a, index.ravel())
+        return rule_for(a, index.ravel())
     (axis,) = varying
     along = np.moveaxis(owners, axis, 0).reshape(index.shape[axis], -1)[:, 0]
     parts = np.split(index, np.flatnonzero(np.diff(along)) + 1, axis)
     rules = [
-        {"join": [_rule(a, part)], "reshape": part.shape} if not _fits(a, part) else _rule(a, part)
+        {"join": [rule_for(a, part)], "reshape": part.shape}
+        if not _fits(a, part)
+        else rule_for(a, part)
         for part in parts
     ]
     return {"join": rules, "axis": axis}
@@ -144,7 +142,7 @@ def _rule(a: Numbering, index: np.ndarray) -> dict[str, Any] | None:
 
 def _fits(a: Numbering, part: np.ndarray) -> bool:
     """Say whether a part's rule already ends in the shape that joining needs."""
-    return Rule.model_validate(_rule(a, part)).terms(a)[0].shape == part.shape
+    return Rule.model_validate(rule_for(a, part)).terms(a)[0].shape == part.shape
 
 
 def _steps(flat: np.ndarray, shape: Shape) -> dict[str, Any]:
@@ -155,7 +153,7 @@ def _steps(flat: np.ndarray, shape: Shape) -> dict[str, Any]:
         return {"reshape": [int(np.prod(shape))], "take": {0: _ranges(flat)}}
     # An axis in the order of a flatten reads better as two axes.
     for axis, ranges in found.get("take", {}).items():
-        taken = _numbers(ranges)
+        taken = _numbers(ranges, shape[axis])
         if (
             len(taken) == shape[axis] > 3
             and (inner := taken[1] - taken[0]) > 1
@@ -202,7 +200,7 @@ def _ranges(numbers: np.ndarray) -> str:
     return ", ".join(runs())
 
 
-def _numbers(ranges: str) -> list[int]:
+def _numbers(ranges: str, limit: int) -> list[int]:
     found = [_RANGE.fullmatch(each.strip()) for each in ranges.split(",")]
     if not all(found):
         raise CrosstrainError(f'take: expected ranges such as "0:8, 16:24", not "{ranges}"')
@@ -210,5 +208,5 @@ def _numbers(ranges: str) -> list[int]:
         n
         for e in found
         if e
-        for n in range(int(e[1]), min(int(e[2] or int(e[1]) + 1), 2**31), int(e[3] or 1))
+        for n in range(int(e[1]), min(int(e[2] or int(e[1]) + 1), limit + 1), int(e[3] or 1))
     ]

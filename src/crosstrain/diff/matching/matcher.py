@@ -56,9 +56,6 @@ class Matcher:
             self._model.load({name: self.weights.converted(name, tried, self._model.own[name])})
         self._loaded = identities
 
-    def unload(self) -> None:
-        self._loaded = {}
-
     def learn(self, tape: Tape) -> bool:
         """With A's weights, B may take a branch that it did not with its own."""
 
@@ -71,7 +68,7 @@ class Matcher:
         return is_new
 
     def new_unit_orders(self, anchor: Anchor, gap: Gap) -> dict[UseKey, np.ndarray]:
-        """Find weights whose inputs are A's in another order, as after a flatten or a concatenation."""
+        """Find weights whose inputs are A's in another order, as after a flatten."""
         pairs = self.weights.pairing.pairs.values()
         found = [(anchor.pair, gap.a.reader, gap.b.reader)] if anchor.pair else []
         for pair in (each for each in pairs if each.use.role != "matrix"):
@@ -106,8 +103,19 @@ class Matcher:
         self._units |= orders
         self.use(self._chosen)
 
+    def rearranged(self) -> list[str]:
+        """List B's tensors that need more than a transposition, a split or a join."""
+        pairs = self.weights.pairing.pairs.values()
+        reordered = {key for key, order in self._units.items() if (np.diff(order) != 1).any()}
+        return [
+            each.use.name
+            for each in pairs
+            if each.use.key in reordered
+            or any((np.diff(part.theirs) != 1).any() for part in each.parts)
+        ]
+
     def search(self, choices: Sequence[Choice], score: Callable[[], float], to_beat: float) -> bool:
-        """Try the other options of these choices, and keep the best. A score of 0 ends the search."""
+        """Try these choices' other options, and keep the best. A score of 0 ends the search."""
         best, start = self._chosen, self._chosen
         for _, chosen in zip(range(_MOST_TRIALS), self._alternatives(choices, start), strict=False):
             self.use(chosen)

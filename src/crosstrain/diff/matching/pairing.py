@@ -6,7 +6,7 @@ Where the structure leaves several ways open, a `Choice` says so, and running B 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -253,7 +253,27 @@ class Pairing:
         chosen = self._choose("blocks", len(options), [use], options)
         if len(chosen.order) > 1:
             parts = [Part(other, chosen.rows([use.rows]), parts[0].ours)]
-        return Pair(use, parts, chosen.variant)
+        return Pair(use, self._rotated(use, parts), chosen.variant)
+
+    def _rotated(self, use: Use, parts: list[Part]) -> list[Part]:
+        """A rotary embedding turns neighbouring units together, or a head's two halves."""
+        theirs = {size for part in parts for size in part.use.rotated_heads}
+        if use.role != "matrix" or not (theirs and use.rotated_heads):
+            return parts
+        sizes = [n for n in sorted(theirs | use.rotated_heads) if use.rows % n == 0]
+        options = [Arrangement(variant=n) for n in (0, *sizes, *(-n for n in sizes))]
+        if not (size := self._choose("rotary", len(options), [use], options).variant):
+            return parts
+        head = np.arange(abs(size)).reshape((2, -1) if size > 0 else (-1, 2)).T.ravel()
+        found = []
+        for part in parts:
+            within = part.theirs % len(head)
+            is_turned = np.full(len(within), bool(part.use.rotated_heads))
+            # Where both sides fuse all three, the values come last, and are not turned.
+            if 3 in use.splits()[0] & part.use.splits()[0]:
+                is_turned &= part.theirs < part.use.rows * 2 // 3
+            found.append(replace(part, theirs=part.theirs + is_turned * (head[within] - within)))
+        return found
 
     def _choose(
         self, name: str, kind: object, uses: list[Use], options: list[Arrangement]

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class Use:
         return values.transpose(*axes, *others).reshape(self.shape)
 
     def splits(self) -> tuple[set[int], set[int]]:
-        """Find into how many blocks its output is cut, and the numbers of heads that it may have."""
+        """Find into how many blocks its output is cut, and how many heads it may have."""
         tape, blocks, heads = self.tape, set[int](), set[int]()
         for number in tape.downstream(
             self.step.outputs, lambda n: tape.steps[n].kind not in ("view", "slice", "add")
@@ -87,6 +88,21 @@ class Use:
             if step.kind == "view" and len(made.shape) >= 4:
                 heads.update(made.shape[-3:-1])
         return {k for k in blocks if 1 < k <= 6 and self.rows % k == 0}, heads
+
+    @cached_property
+    def rotated_heads(self) -> set[int]:
+        """The sizes that its heads may have, if a rotary embedding turns its output."""
+        tape, passed = self.tape, ("view", "slice", "add", "norm")
+        after = tape.downstream(self.step.outputs, lambda n: tape.steps[n].kind not in passed)
+        steps = [tape.steps[number] for number in after]
+        if not any((e.kind == "multiply" and e.has_table) or "complex" in e.op for e in steps):
+            return set()
+        shapes = (tape.values[each.outputs[0]].shape for each in steps if each.kind == "view")
+        return {
+            shape[-1]
+            for shape in shapes
+            if len(shape) >= 4 and shape[-1] > 2 and shape[-1] % 2 == 0
+        }
 
 
 class Uses:
@@ -114,7 +130,7 @@ class Uses:
 
     def _read(self, tape: Tape) -> None:
         at: dict[int, list[Use]] = defaultdict(list)
-        matrices = {}
+        matrices: dict[int, Use] = {}
         for key, steps in tape.calls.items():
             for own, calls in self._split(key, steps):
                 operand = tape.steps[calls[0]].matrix
@@ -152,8 +168,9 @@ class Uses:
             own = [matrices[number]] if number in matrices else []
             if step.kind in ("add", "view"):
                 own = list(dict.fromkeys(use for x in step.inputs for use in terms.get(x, ())))
-            # A long sum is a residual stream.
-            terms[step.outputs[0]] = own = own if len(own) <= 2 else []
+            # A bias cannot move past a value that something else reads, such as a residual stream.
+            own = own if len(own) <= 2 else []
+            terms[step.outputs[0]] = own if len(tape.readers.get(step.outputs[0], ())) <= 1 else []
             if len(own) == 2 and own[0].rows == own[1].rows and own[1] not in own[0].summed_with:
                 own[0].summed_with.append(own[1])
                 own[1].summed_with.append(own[0])

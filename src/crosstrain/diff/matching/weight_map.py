@@ -135,7 +135,7 @@ class WeightMap:
         self._taken.update(self.a.stored_in(theirs))
 
     def _add_biases(self) -> None:
-        """A bias follows its matrix's rows. Two that are added together may be one on the other side."""
+        """A bias follows its matrix's rows. Two that are summed may be one on the other side."""
         pairs = [each for each in self.pairing.pairs.values() if each.use.role == "matrix"]
         parts = [(pair.use, part) for pair in pairs for part in pair.parts]
         for use, part in parts:

@@ -60,8 +60,9 @@ def headline(findings: Findings) -> str:
 
 def extent(findings: Findings) -> str:
     matched = findings.side_b.tensors - len(findings.unmatched_b)
-    text = f"Matched {matched:,} of B's {counted(findings.side_b.tensors, 'tensor')} to A's {findings.side_a.tensors:,}."
+    ours = counted(findings.side_b.tensors, "tensor")
+    text = f"Matched {matched:,} of B's {ours} to A's {findings.side_a.tensors:,}."
     if findings.differences:
         return text
     worst = max((each.error for each in findings.layers), default=0.0)
-    return f"{text} Outputs in both modes, gradients and statistics agree; a layer's largest error is {worst:.1g}."
+    return f"{text} The largest error of a layer is {worst:.1g}."

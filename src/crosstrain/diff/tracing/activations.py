@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from crosstrain.diff.tracing.call import Call
+from crosstrain.diff.tracing.origins import Origins
+from crosstrain.diff.tracing.tape import Settings
+
 RELU = "ReLU"
-GRID = np.concatenate([[0.0], np.linspace(-12.1, 12.3, 64), [-300.0, 300.0]])
+_GRID = np.concatenate([[0.0], np.linspace(-12.1, 12.3, 64), [-300.0, 300.0]])
 _SAMPLES = 2000
 
 
@@ -48,3 +55,27 @@ def _candidates(x: np.ndarray, y: np.ndarray) -> Iterator[tuple[str, np.ndarray]
         hard = np.clip(steepness * x + 0.5, 0, 1)
         yield f"hard sigmoid with a slope of {name}", hard
         yield f"hard swish with a slope of {name}", x * hard
+
+
+def settings_of(origins: Origins, call: Call, constants: list[float]) -> Settings:
+    """Name a framework's own activation, and find its slope at zero, by calling it on a grid."""
+    model = origins.model
+
+    def argument(given: Any, x: Any) -> Any:
+        if not model.is_tensor(given):
+            return given
+        if origins.of(given).value is not None:
+            return model.copy(x)
+        return model.tensor(np.full(1, origins.scalar(given)), "float64")
+
+    key = f"{call.op} {[x for x in call.arguments if not model.is_tensor(x)]} {constants}"
+    if key not in model.activations:
+        model.activations[key] = {}
+        # Nothing rests on the name, and some functions do not take the grid.
+        with suppress(Exception):
+            y, slopes = model.derivative(
+                lambda x: call.with_each(partial(argument, x=x)).run(), _GRID
+            )
+            if name := identify(_GRID, y):
+                model.activations[key] = {"function": name, "slope": float(slopes[0])}
+    return model.activations[key]

@@ -1,11 +1,9 @@
 """Note each call that a model makes of its framework, and let an observer replace its results."""
-import random
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -15,6 +13,7 @@ from crosstrain.diff.tracing import activations, lines, operations, randomness
 from crosstrain.diff.tracing.branches import watch_branches
 from crosstrain.diff.tracing.call import Call, leaves, mapped
 from crosstrain.diff.tracing.operations import Operation
+from crosstrain.diff.tracing.origins import Origin, Origins
 from crosstrain.diff.tracing.tape import Module, Operand, Role, Step, Tape, Value
 
 if TYPE_CHECKING:
@@ -34,19 +33,6 @@ class ObserverFailed(BaseException):
     """A fault of crosstrain's, which must not pass for one of the model's."""
 
 
-@dataclass(frozen=True)
-class _Origin:
-    """Where a tensor comes from: the data, weights, a random draw, or none of them."""
-
-    tensor: Any
-    value: int | None = None
-    has_gradient: bool = False
-    weights: tuple[str, ...] = ()
-    layout: str | None = None
-    constants: tuple[float, ...] = ()
-    redraw: Callable[[float], Any] | None = None
-
-
 class Tap:
     current: ClassVar["Tap | None"] = None
     """The tap that a framework's patched functions report to. None inside a step."""
@@ -62,7 +48,7 @@ class Tap:
         self._until = until
         self.tensors: list[Any] = []
         """The tensor of each of the tape's values."""
-        self._origins = {id(x): _Origin(x, weights=(n,), layout=n) for n, x in model.handles()}
+        self._origins = Origins(model)
         self._replaced: dict[int, tuple[Any, Any]] = {}
         self._numbers: dict[str, int] = {}
         self._open: list[int] = []
@@ -94,9 +80,9 @@ class Tap:
         start = len(self.tensors)
         with self.inside(module):
             result = call.run()
-            known = [x for x in call.arguments if self._origin(x).value is not None]
+            known = [x for x in call.arguments if self._origins.of(x).value is not None]
             unseen = [
-                x for x in leaves(result) if self.model.is_float(x) and id(x) not in self._origins
+                x for x in leaves(result) if self.model.is_float(x) and x not in self._origins
             ]
             if not (known and unseen):
                 return result
@@ -120,7 +106,7 @@ class Tap:
         return self.tape.modules[self._open[-1]]
 
     def mark_hook(self, tensor: Any) -> None:
-        if (value := self._origin(tensor).value) is not None and (
+        if (value := self._origins.of(tensor).value) is not None and (
             step := self.tape.producer(value)
         ):
             step.mark = "has a hook on its gradient"
@@ -128,7 +114,7 @@ class Tap:
     def value_of(self, tensor: Any) -> int:
         """Give a tensor's number on the tape, which it joins if it is not there."""
         tensor = self._replaced.get(id(tensor), (None, tensor))[1]
-        value = self._origin(tensor).value
+        value = self._origins.of(tensor).value
         return self._new_value(tensor, None) if value is None else value
 
     def add_input(self, tensor: Any) -> None:
@@ -153,26 +139,25 @@ class Tap:
             return call
         # A float32 section's rounding would pass for a fault.
         target = call.args[0] if call.is_in_place else None
-        return call.with_each(lambda x: x if x is target else self._widened(x))
-
-    def _widened(self, x: Any) -> Any:
-        wide = self.model.widened(x)
-        if wide is not x and id(x) in self._origins:
-            self._origins[id(wide)] = replace(self._origins[id(x)], tensor=wide)
-        return wide
+        return call.with_each(lambda x: x if x is target else self._origins.widened(x))
 
     def _step(self, call: Call) -> Any:
-        given = [self._origin(x) for x in (*call.arguments, *call.held) if self.model.is_tensor(x)]
+        given = [
+            self._origins.of(x) for x in (*call.arguments, *call.held) if self.model.is_tensor(x)
+        ]
         operation = self._described(call)
         if operation.kind == "draw":
-            return self._draw(call, operation)
+            self.tape.is_random, drawn = True, randomness.draw(self._origins, call, operation)
+            if call.is_in_place:
+                self._replace(call.args[0], drawn)
+            return drawn
         self.tape.has_free_draws |= call.op in _RANDOM
         if operations.READS_ONLY_A_SHAPE.fullmatch(call.op):
             return call.run()
         has_data = any(each.value is not None for each in given)
         if has_data or operation.matrix_axes or operation.kind == "dropout":
             return self._data_step(call, operation, given)
-        return self._derive(call, given)
+        return self._origins.derive(call, given)
 
     def _described(self, call: Call) -> Operation:
         found = None
@@ -185,20 +170,21 @@ class Tap:
             return found
         for each in filter(None, (found, found.mirrored)):
             # Looking up fixed ids, as of positions, only rearranges a table.
-            is_fixed = each.kind == "lookup" and self._origin(each.data).value is None
-            if self._origin(each.weights["matrix"]).layout and not is_fixed:
+            is_fixed = each.kind == "lookup" and self._origins.of(each.data).value is None
+            if self._origins.of(each.weights["matrix"]).layout and not is_fixed:
                 return each
         return Operation("other")
 
-    def _data_step(self, call: Call, operation: Operation, given: list[_Origin]) -> Any:
+    def _data_step(self, call: Call, operation: Operation, given: list[Origin]) -> Any:
         model = self.model
         if call.is_in_place and given and given[0].value is not None:
             self.tensors[given[0].value] = model.copy(given[0].tensor)
-        untouched = self._on_copy(call) if model.dtype != "float64" else call
+        untouched = self._origins.on_copy(call) if model.dtype != "float64" else call
         factor = 1.0
         if operation.kind == "dropout":
-            result, factor = self._dropout(call, operation)
-        elif masked := self._masked(call, given):
+            result, factor = randomness.mean_of_dropout(self._origins, call, operation)
+            self.tape.is_random |= bool(operation.settings["active"])
+        elif masked := randomness.mean_of_mask(self._origins, call, given):
             result, operation, factor = masked
         else:
             result, inner = self._run(call)
@@ -247,7 +233,7 @@ class Tap:
             self._replaced[id(old)] = old, new
 
     def _new_step(
-        self, call: Call, operation: Operation, given: list[_Origin], outputs: list[Any]
+        self, call: Call, operation: Operation, given: list[Origin], outputs: list[Any]
     ) -> Step:
         module, owner = self._open[-1], self.innermost
         self._counts[name := f"{owner.path} {call.op}"] += 1
@@ -272,12 +258,14 @@ class Tap:
             step.constants = [float(n) for pair in operation.pads for n in pair]
         if step.window:
             self._fold_padding(step)
-        if step.kind == "activation":
-            self._name_activation(step, call)
+        if step.kind == "activation" and (len(step.inputs) != 1 or step.weights or step.has_table):
+            step.kind = "other"
+        elif step.kind == "activation":
+            step.settings = activations.settings_of(self._origins, call, step.constants)
         return step
 
     def _note_operands(
-        self, step: Step, call: Call, operation: Operation, given: list[_Origin]
+        self, step: Step, call: Call, operation: Operation, given: list[Origin]
     ) -> None:
         roles = {id(tensor): role for role, tensor in operation.weights.items()}
         usual: Role = operations.ROLES.get(step.kind, "other")
@@ -289,28 +277,15 @@ class Tap:
                 if usual != "other":
                     step.input_axes = tuple(n - len(shape) for n, k in enumerate(shape) if k > 1)
             elif each.value is None and self.model.is_float(each.tensor):
-                step.has_table |= self._scalar(each.tensor) is None
-        if noise := next((self._scalar(each.tensor) for each in given if each.redraw), None):
+                step.has_table |= self._origins.scalar(each.tensor) is None
+        if noise := next(
+            (self._origins.scalar(each.tensor) for each in given if each.redraw), None
+        ):
             step.settings = step.settings if step.kind == "dropout" else {"noise": noise}
         if operation.data is None and step.kind not in ("view", "slice"):
-            step.constants = self._constants(call, given)
+            step.constants = self._origins.constants(call, given)
 
-    def _constants(self, call: Call, given: list[_Origin]) -> list[float]:
-        is_arithmetic = operations.KINDS.get(call.op) in operations.ROLES or "pow" in call.op
-        kinds = (int, float, np.floating) if is_arithmetic else (float, np.floating)
-        plain = [
-            float(x) for x in call.arguments if isinstance(x, kinds) and not isinstance(x, bool)
-        ]
-        fixed = (e.tensor for e in given if e.value is None and not e.weights and not e.redraw)
-        scalars = (self._scalar(x) for x in fixed if is_arithmetic or self.model.is_float(x))
-        inherited = [number for each in given for number in each.constants]
-        return [*plain, *(each for each in scalars if each is not None), *inherited]
-
-    def _scalar(self, tensor: Any) -> float | None:
-        values = self.model.array(tensor)
-        return float(values.flat[0]) if values.size and (values == values.flat[0]).all() else None
-
-    def _mark_of(self, call: Call, given: list[_Origin], outputs: list[Any]) -> str:
+    def _mark_of(self, call: Call, given: list[Origin], outputs: list[Any]) -> str:
         if call.op in operations.STOPS_GRADIENT:
             return f"stops the gradient, with `{call.op}`"
         if self._mark:
@@ -330,31 +305,6 @@ class Tap:
         padding = tuple((int(a), int(b)) for a, b in pairs + step.window.padding)
         step.window = replace(step.window, padding=padding, fill=str(before.settings["fill"]))
 
-    def _name_activation(self, step: Step, call: Call) -> None:
-        if len(step.inputs) != 1 or step.weights or step.has_table:
-            step.kind = "other"
-            return
-        key = f"{call.op} {[x for x in call.arguments if not self.model.is_tensor(x)]} {step.constants}"
-
-        def apply(x: Any) -> Any:
-            def argument(each: Any) -> Any:
-                if not self.model.is_tensor(each):
-                    return each
-                if self._origin(each).value is not None:
-                    return self.model.copy(x)
-                return self.model.tensor(np.full(1, self._scalar(each)), "float64")
-
-            return call.with_each(argument).run()
-
-        if key not in self.model.activations:
-            self.model.activations[key] = {}
-            # Nothing rests on the name, and some functions do not take the grid.
-            with suppress(Exception):
-                y, slopes = self.model.derivative(apply, activations.GRID)
-                if name := activations.identify(activations.GRID, y):
-                    self.model.activations[key] = {"function": name, "slope": float(slopes[0])}
-        step.settings = self.model.activations[key]
-
     def _rounding(self, call: Call, result: Any) -> float:
         model, outputs = self.model, list(leaves(result))
         if operations.KINDS.get(call.op) == "slice" or not model.is_float(
@@ -371,141 +321,6 @@ class Tap:
             return min(relative_error(model.array(outputs[0]), exact), 1e9)
         return 0.0
 
-    def _derive(self, call: Call, given: list[_Origin]) -> Any:
-        """Run a call that the data does not reach, and pass on what is known of its arguments."""
-        weights = tuple(dict.fromkeys(name for each in given for name in each.weights))
-        is_drawn = any(each.redraw for each in given)
-        repeatable = self._on_copy(call) if is_drawn else call
-        result = call.run()
-        for number, output in enumerate(leaves(result) if weights or is_drawn else ()):
-            if not self.model.is_tensor(output) or (
-                id(output) in self._origins and not call.is_in_place
-            ):
-                continue
-            redraw = self._redrawing(repeatable, given, number) if is_drawn else None
-            layout = self._layout(call, given, number, output) if weights else None
-            constants = (
-                () if is_drawn or call.op in ("getitem", "slice") else self._constants(call, given)
-            )
-            self._origins[id(output)] = _Origin(
-                output, None, False, weights, layout, tuple(constants), redraw
-            )
-        return result
-
-    def _layout(self, call: Call, given: list[_Origin], number: int, output: Any) -> str | None:
-        """Find where a derived tensor's elements come from, by running the call on their numbers."""
-        model, numbering = self.model, self.model.numbering
-        sources = [each for each in given if each.weights]
-        alike = next(
-            (e.layout for e in sources if e.layout and e.tensor.shape == output.shape), None
-        )
-        if (
-            call.is_in_place
-            or not all(each.layout for each in sources)
-            or not model.is_float(output)
-        ):
-            return alike
-        if operations.KINDS.get(call.op) in operations.ROLES:
-            return alike
-
-        def spelled(x: Any) -> object:
-            if not model.is_tensor(x):
-                return x
-            return self._origin(x).layout or hashlib.sha256(model.array(x).tobytes()).hexdigest()
-
-        def numbered(x: Any) -> Any:
-            layout = model.is_tensor(x) and self._origin(x).layout
-            return model.tensor(numbering.index(layout), "float64") if layout else x
-
-        key = f"{call.op}{list(map(spelled, call.arguments))}[{number}]"
-        if key not in model.layouts:
-            model.layouts[key] = alike
-            # A call that does more than rearrange may refuse the numbers, or mangle them.
-            with suppress(Exception):
-                index = model.array(list(leaves(call.with_each(numbered).run()))[number])
-                index = index.astype(numbering.dtype)
-                stored = {
-                    name: model.array(model.variables[name]) for name in numbering.names(index)
-                }
-                is_new = not (alike and np.array_equal(index, numbering.index(alike)))
-                if (
-                    is_new
-                    and relative_error(model.array(output), numbering.gather(stored, index)) < 1e-2
-                ):
-                    model.layouts[key], numbering.derived[key] = key, index
-        return model.layouts[key]
-
-    def _draw(self, call: Call, operation: Operation) -> Any:
-        # Keras seeds its draws from Python's generator, which is watched for the model's own.
-        state, like = random.getstate(), call.run()
-        self.tape.is_random = True
-        random.setstate(state)
-
-        def redraw(quantile: float) -> Any:
-            assert operation.quantile
-            values = np.broadcast_to(operation.quantile(quantile), tuple(like.shape))
-            return self.model.tensor(values, self.model.dtype_of(like))
-
-        drawn = redraw(randomness.QUANTILE)
-        self._origins[id(drawn)] = _Origin(drawn, redraw=redraw)
-        if call.is_in_place:
-            self._replace(call.args[0], drawn)
-        return drawn
-
-    def _redrawing(self, call: Call, given: list[_Origin], number: int) -> Callable[[float], Any]:
-        redraws = {id(each.tensor): each.redraw for each in given if each.redraw}
-        if call.is_in_place and given[0].redraw:
-            redraws[id(call.args[0])] = given[0].redraw
-
-        def redraw(quantile: float) -> Any:
-            again = call.with_each(lambda x: redraws[id(x)](quantile) if id(x) in redraws else x)
-            return list(leaves(self._on_copy(again).run()))[number]
-
-        return redraw
-
-    def _dropout(self, call: Call, operation: Operation) -> tuple[Any, float]:
-        """Measure what the real function does to a value that it keeps."""
-        model, x, settings = self.model, operation.data, operation.settings
-        rate, is_active = float(settings["rate"]), settings["active"]
-        ones = model.tensor(np.ones(tuple(x.shape)), model.dtype_of(x))
-        on_ones = self._on_copy(call.with_each(lambda each: ones if each is x else each))
-        tries = (
-            float(model.array(self._on_copy(on_ones).run()).max(initial=0)) for _ in range(200)
-        )
-        factor = next(filter(None, tries), 0.0) * (1 - rate if is_active else 1)
-        settings["mean"] = round(factor, 2 if "16" in model.dtype else 6)
-        if is_active:
-            self.tape.is_random = True
-            factor *= randomness.dropout_factor(rate, int(settings["draws"]))
-        return x * factor, factor
-
-    def _masked(self, call: Call, given: list[_Origin]) -> tuple[Any, Operation, float] | None:
-        """Treat a hand-written mask as a dropout, or else take the mean over its two values."""
-        mask = next((each for each in given if each.redraw), None)
-        if not (mask and (redraw := mask.redraw)):
-            return None
-        if (chance := randomness.threshold(lambda u: self.model.array(redraw(u)))) is None:
-            return None
-        apply = self._redrawing(self._on_copy(call), given, 0)
-        low, high = apply(randomness.LOWEST), apply(randomness.HIGHEST)
-        if not self.model.is_float(low):
-            return None
-        for kept, dropped, rate in ((low, high, 1 - chance), (high, low, chance)):
-            if not self.model.array(dropped).any():
-                data = next(each.tensor for each in given if each.value is not None)
-                operation = operations.dropout(data, round(rate, 7), True, mask.tensor.shape)
-                factor = randomness.dropout_factor(rate, int(operation.settings["draws"]))
-                return kept * ((1 - rate) * factor), operation, factor
-        return low * chance + high * (1 - chance), Operation("other"), 1.0
-
-    def _on_copy(self, call: Call) -> Call:
-        if not (call.is_in_place and call.args and self.model.is_tensor(call.args[0])):
-            return call
-        return replace(call, args=(self.model.copy(call.args[0]), *call.args[1:]))
-
-    def _origin(self, tensor: Any) -> _Origin:
-        return self._origins.get(id(tensor)) or _Origin(tensor)
-
     def _new_value(self, tensor: Any, step: int | None) -> int:
         self.tape.values.append(Value(tuple(tensor.shape), step))
         self.tensors.append(tensor)
@@ -513,5 +328,5 @@ class Tap:
 
     def _track(self, tensor: Any, step: int | None) -> int:
         value = self._new_value(tensor, step)
-        self._origins[id(tensor)] = _Origin(tensor, value, self.model.has_gradient(tensor))
+        self._origins.add(Origin(tensor, value, self.model.has_gradient(tensor)))
         return value

@@ -177,6 +177,11 @@ class Tape:
                     left += [] if ends(number) else self.steps[number].outputs
         return sorted(steps)
 
+    def through_views(self, value: int) -> list[int]:
+        """List the steps that compute with a value, or with a view of it."""
+        found = self.downstream([value], lambda number: self.steps[number].kind != "view")
+        return [number for number in found if self.steps[number].kind != "view"]
+
     def position(self, number: int) -> tuple[int, int]:
         """Place a step in a way that holds in both modes: by the matrices that came before it."""
         earlier = [n for n in range(number) if self.steps[n].matrix]

@@ -1,0 +1,130 @@
+"""Each fault that ports are known to have is found at its layer, with its cause."""
+
+import itertools
+import re
+
+import pytest
+from harness.diffs import Pair, compare_all, model
+from harness.port_faults import FAULTS, FRAMEWORKS, INPUTS, KERAS_INPUTS
+
+
+def is_quick(a, b, fault):
+    """`make test` plants each fault once: in Keras, or else in Paddle."""
+    return "torch" not in (a, b) and (b == "keras" or not fault or "keras" not in fault.planted_in)
+
+
+def parameters(cases):
+    for a, b in itertools.permutations(FRAMEWORKS, 2):
+        for name, fault in cases:
+            if not fault or b in fault.planted_in:
+                marks = [pytest.mark.xdist_group(f"diff-faults-{a}-{b}")]
+                marks += [] if is_quick(a, b, fault) else [pytest.mark.slow]
+                label = f"{a}-{b}-{name}{f'-{fault.name}' if fault else ''}"
+                yield pytest.param((a, b, name, fault), marks=marks, id=label)
+
+
+@pytest.fixture(scope="module")
+def findings(request, tmp_path_factory):
+    """The selected cases of two frameworks are compared together, when the first is asked for."""
+    selected = [
+        item.callspec.params.get("case")
+        for item in request.session.items
+        if item.module is request.module and hasattr(item, "callspec")
+    ]
+    outcomes = {}
+
+    def pair(a, b, name, fault):
+        inputs = (KERAS_INPUTS if a == "keras" else INPUTS)[name]
+        faulty = model(b, name, fault=fault.name if fault else "")
+        return Pair(model(a, name), faulty, inputs, {"own_weights": name == "Converted"})
+
+    def of(case):
+        if case not in outcomes:
+            own = {each: pair(*each) for each in selected if each and each[:2] == case[:2]}
+            outcomes.update(compare_all(own, tmp_path_factory.mktemp("faults")))
+        return outcomes[case].findings
+
+    return of
+
+
+@pytest.mark.parametrize("case", parameters([(name, None) for name in INPUTS]))
+def test_a_faithful_port_is_the_same_in_float64(case, findings):
+    found = findings(case)
+    assert found.same, found.differences
+    assert (found.side_a.dtype, found.side_b.dtype) == ("float64", "float64")
+    assert not found.unmatched_a + found.unmatched_b
+    assert {each.quantity for each in found.layers} == {"evaluation", "training", "gradient"}
+    assert max(each.error for each in found.layers) < 1e-6
+    kinds = [each.cause for each in found.warnings if each.stage == "statistics"]
+    expected = {
+        0: ["the stored variance is unbiased in A and biased in B"],
+        1: ["the stored variance is biased in A and unbiased in B"],
+    }
+    has_both_kinds = case[2] == "ConvNet" and "torch" in case[:2]
+    assert kinds == (expected[case.index("torch")] if has_both_kinds else [])
+
+
+@pytest.mark.parametrize("case", parameters([(each.model, each) for each in FAULTS]))
+def test_a_fault_is_found_at_its_layer_with_its_cause(case, findings):
+    (a, b, _, fault), found = case, findings(case)
+    assert found.verdict == "different"
+    # A larger pool makes the next matrix larger too, which is a difference of its own.
+    for each in found.differences[: 1 if fault.name == "ceil_mode" else None]:
+        assert re.fullmatch(fault.stage, each.stage) and re.search(fault.cause, each.cause), each
+        assert (each.a or ".") in fault.place(a).split("|"), each
+        assert (each.b or ".") in fault.place(b).split("|"), each
+        assert re.fullmatch(rf"in_{a}\.py:\d+ in_{b}\.py:\d+", f"{each.line_a} {each.line_b}")
+
+
+@pytest.fixture(scope="module")
+def several(tmp_path_factory):
+    faults = "epsilon momentum counted gelu keep_rate"
+    pairs = {
+        "five": Pair(
+            model("paddle", "ConvNet"), model("keras", "ConvNet", fault=faults), "3x16x20"
+        ),
+        "same_penalty": Pair(
+            model("paddle", "ConvNet", l2=0.02), model("keras", "ConvNet", l2=0.01), "3x16x20"
+        ),
+        "twice_the_penalty": Pair(
+            model("paddle", "ConvNet", l2=0.02), model("keras", "ConvNet", l2=0.02), "3x16x20"
+        ),
+        "float32": Pair(
+            model("paddle", "ConvNet", "float32"), model("keras", "ConvNet", "float32"), "3x16x20"
+        ),
+        "float32_fault": Pair(
+            model("paddle", "ConvNet", "float32"),
+            model("keras", "ConvNet", "float32", fault="gelu"),
+            "3x16x20",
+        ),
+    }
+    return compare_all(pairs, tmp_path_factory.mktemp("several"))
+
+
+@pytest.mark.xdist_group("diff-several")
+class TestSeveral:
+    def test_one_run_finds_five_faults_in_the_order_of_the_forward_pass(self, several):
+        found = [(each.b, each.stage) for each in several["five"].findings.differences]
+        assert found == [
+            ("bn", "forward"),
+            ("bn", "statistics"),
+            ("average", "forward"),
+            ("wide", "forward"),
+            ("thin", "dropout"),
+        ]
+
+    def test_paddles_l2_decay_is_twice_kerass_l2(self, several):
+        assert several["same_penalty"].findings.same
+        (found,) = several["twice_the_penalty"].findings.differences
+        assert (found.a, found.b) == ("fc0", "wide")
+        assert "the L2 penalty is 0.01 in A and 0.02 in B (Paddle's `L2Decay(c)`" in found.cause
+
+    def test_float32s_rounding_is_told_from_a_small_fault(self, several):
+        clean = several["float32"].findings
+        assert clean.same and 1e-8 < max(each.error for each in clean.layers) < 1e-4
+        (found,) = several["float32_fault"].findings.differences
+        assert found.b == "wide" and "tanh approximation" in found.cause
+
+    def test_other_initialisers_are_a_warning(self, several):
+        warnings = several["float32"].findings.warnings
+        assert any(e.a == "res.c" and "the initialiser differs" in e.cause for e in warnings)
