@@ -22,7 +22,7 @@ def test_help_has_an_example(command, capsys):
 
 def test_the_commands_that_crosstrain_starts_for_itself_are_not_listed():
     listed = set(re.findall(r"(?m)^    (\w+)", build_parser().format_help()))
-    assert set(COMMANDS) - listed == {"stage", "worker", "tracker"}
+    assert set(COMMANDS) - listed == {"side", "stage", "worker", "tracker"}
 
 
 def test_help_imports_no_library_so_that_it_answers_at_once(tmp_path):

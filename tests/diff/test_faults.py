@@ -9,8 +9,10 @@ from harness.port_faults import FAULTS, FRAMEWORKS, INPUTS, KERAS_INPUTS
 
 
 def is_quick(a, b, fault):
-    """`make test` plants each fault once: in Keras, or else in Paddle."""
-    return "torch" not in (a, b) and (b == "keras" or not fault or "keras" not in fault.planted_in)
+    """`make test` plants each fault once: in Paddle, which is quicker, or else in Keras."""
+    return "torch" not in (a, b) and (
+        b == "paddle" or not fault or "paddle" not in fault.planted_in
+    )
 
 
 def parameters(cases):
@@ -47,7 +49,7 @@ def findings(request, tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize("case", parameters([(name, None) for name in INPUTS]))
+@pytest.mark.parametrize("case", list(parameters([(name, None) for name in INPUTS])))
 def test_a_faithful_port_is_the_same_in_float64(case, findings):
     found = findings(case)
     assert found.same, found.differences
@@ -64,7 +66,7 @@ def test_a_faithful_port_is_the_same_in_float64(case, findings):
     assert kinds == (expected[case.index("torch")] if has_both_kinds else [])
 
 
-@pytest.mark.parametrize("case", parameters([(each.model, each) for each in FAULTS]))
+@pytest.mark.parametrize("case", list(parameters([(each.model, each) for each in FAULTS])))
 def test_a_fault_is_found_at_its_layer_with_its_cause(case, findings):
     (a, b, _, fault), found = case, findings(case)
     assert found.verdict == "different"

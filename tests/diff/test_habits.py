@@ -23,7 +23,7 @@ class Case(NamedTuple):
     b: object
     verdict: str = "same"
     says: str = ""
-    """A pattern for its only difference, as `A's layer|B's layer|stage|cause`, or what it left out."""
+    """A pattern for its only difference, as `a|b|stage|cause`, or for what it left out."""
     inputs: str = "4"
 
 
@@ -113,6 +113,12 @@ QUICK = {
         r"\|between\|forward\|on very large .* only A computes `clip`",
     ),
     "a factor on the other side of a layer": Case(paddle("scaled_before"), keras("scaled_after")),
+    "a branch behind a faint scale": Case(
+        paddle("faintly_scaled", function="relu"),
+        paddle("faintly_scaled", function="silu"),
+        "different",
+        r"\|\|forward\|the activation is ReLU in A and SiLU in B",
+    ),
     "a cast to float32": Case(paddle("in_float32"), paddle("Two")),
     "bfloat16's rounding": Case(keras("squaring"), keras("squaring", dtype="bfloat16")),
     "an overflow": Case(

@@ -10,6 +10,7 @@ from crosstrain.diff.findings import Difference, LayerError
 from crosstrain.diff.following import Anchor, Follower, Pass, Repair
 from crosstrain.diff.judge import Judge
 from crosstrain.diff.matching.matcher import Matcher
+from crosstrain.diff.matching.pairing import Choice
 from crosstrain.diff.model import Model
 from crosstrain.diff.record import Probe, RecordFile
 from crosstrain.diff.tolerance import precision_of
@@ -99,12 +100,10 @@ class Probing:
         for anchor in done.anchors:
             if anchor.key in self._explained or not self.judge.fails(done, anchor.key):
                 continue
-            gap = self._gap(done, twins, anchor)
+            gap, use = self._gap(done, twins, anchor), anchor.pair and anchor.pair.use
             behind = {each.key for each in gap.b.steps}
             # A recurrent layer repeats its fault at every step.
-            is_repeat = (
-                anchor.pair and len(anchor.pair.use.steps) > 4 and anchor.pair.use.key in seen
-            )
+            is_repeat = use and len(use.steps) > 4 and use.key in seen
             found = [] if is_repeat else diagnose(gap)
             if is_repeat or behind & (repaired | self.wrong):
                 found = [
@@ -112,10 +111,15 @@ class Probing:
                     for e in found
                     if e.is_certain and e.blamed and e.blamed.key not in self.faulty
                 ]
-            elif self._rematch(done, anchor, gap, found) or self._is_loose(done, anchor, found):
+            elif (choices := self._open_choices(done, anchor, found)) and repaired:
+                # Most of them will be settled once these repairs are made.
+                continue
+            elif self._rematch(done, anchor, gap, found, choices) or self._is_loose(
+                done, anchor, found
+            ):
                 return True
             self._first_errors.setdefault(anchor.key, anchor.error)
-            seen.add(anchor.pair and anchor.pair.use.key)
+            seen.add(use and use.key)
             new = self._accept(found)
             repaired |= new
             if not new and (is_repeat or not behind & repaired):
@@ -123,6 +127,15 @@ class Probing:
                 self.wrong |= behind
                 self.faulty |= behind | {anchor.key}
         return bool(repaired)
+
+    def _open_choices(self, done: Pass, anchor: Anchor, found: Sequence[Diagnosis]) -> list[Choice]:
+        if not self.may_search or self._is_known(found):
+            return []
+
+        def holds(each: Anchor) -> bool:
+            return each.key in self._explained or not self.judge.fails(done, each.key)
+
+        return self.matcher.open_choices(done, anchor, holds)
 
     def _gap(self, done: Pass, twins: Twins, anchor: Anchor) -> Gap:
         """Shared values are as close as rounding allows, and closer than the fault makes them."""
@@ -145,12 +158,16 @@ class Probing:
         self.faulty.update(key for key, each in new.items() if each.layout)
         return set(new)
 
-    def _rematch(self, done: Pass, anchor: Anchor, gap: Gap, found: Sequence[Diagnosis]) -> bool:
+    def _rematch(
+        self,
+        done: Pass,
+        anchor: Anchor,
+        gap: Gap,
+        found: Sequence[Diagnosis],
+        choices: Sequence[Choice],
+    ) -> bool:
         """Say whether another pairing of the weights does better at this anchor."""
         orders = self.matcher.new_unit_orders(anchor, gap)
-        choices = self.matcher.open_choices(
-            done, anchor, lambda each: not self.judge.fails(done, each.key)
-        )
         is_certain = all(each.is_certain for each in found)
         sound = [e.key for e in done.anchors if not self.judge.fails(done, e.key)]
         enough = max(self.judge.tolerance(done, anchor.key), min(anchor.error, 1) * 1e-3)
@@ -171,15 +188,19 @@ class Probing:
                 return math.inf
             return own.error * (1e-3 if all(each.is_certain for each in diagnose(new)) else 1)
 
-        is_open = choices and self.may_search and not self._is_known(found)
-        if is_open and self.matcher.search(
+        if choices and self.matcher.search(
             choices, score, _CLEARLY_BETTER * min(anchor.error, 1e3)
         ):
             self.is_stale |= bool(self.differences)
             return True
-        if orders:
-            self.matcher.reorder(orders)
-        return bool(orders)
+        if not orders:
+            return False
+        # A model that joins its branches in another order does so in many places.
+        for each in done.anchors:
+            if each.key not in sound and each.key not in self._explained:
+                orders |= self.matcher.new_unit_orders(each, self._gap(done, gap.twins, each))
+        self.matcher.reorder(orders)
+        return True
 
     def _is_loose(self, done: Pass, anchor: Anchor, found: Sequence[Diagnosis]) -> bool:
         """An anchor may differ and what follows agree, as when a factor is moved across it."""
@@ -203,7 +224,8 @@ class Probing:
         first = found[0].difference
         if any((each.path_a, each.path_b) == (first.path_a, first.path_b) for each in self.known):
             return True
-        return found[0].is_certain and any(each.cause == first.cause for each in self.differences)
+        alike = (each for each in self.differences if each.cause == first.cause)
+        return any(found[0].is_certain or each.line_b == first.line_b for each in alike)
 
 
 def _next_anchors(done: Pass, key: str) -> list[str]:

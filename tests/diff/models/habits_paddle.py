@@ -183,3 +183,12 @@ class Halves(nn.Layer):
 
     def forward(self, x):
         return self.last(paddle.tanh(self.low(x[:, :2]) + self.high(x[:, 2:])))
+
+
+def faintly_scaled(function):
+    def between(model, x):
+        return x + model.scale * getattr(F, function)(x)
+
+    model = Two(between)
+    model.scale = model.create_parameter([6], default_initializer=nn.initializer.Constant(1e-9))
+    return model

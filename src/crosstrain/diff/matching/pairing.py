@@ -3,6 +3,7 @@
 Where the structure leaves several ways open, a `Choice` says so, and running B settles it.
 """
 
+import operator
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -203,6 +204,9 @@ class Pairing:
             ours.role != theirs.role,
             not self._hints.have_same_values(theirs.name, ours.name),
             len(sliding) + len(set(trains)) + (ours.step.kind != theirs.step.kind),
+            sum(map(operator.ne, ours.neighbours, theirs.neighbours))
+            if ours.role == "matrix"
+            else 0,
             ours.name != theirs.name,
             _BOILERPLATE.sub("", ours.name) != _BOILERPLATE.sub("", theirs.name),
         )
@@ -224,7 +228,13 @@ class Pairing:
         widths = [each.rows for each in finer]
         heads = {n for each in (*theirs, *ours) if is_fused for n in each.splits()[1]}
         options = arrangements.of_parts(widths, is_fused, heads)
-        rows = self._choose("parts", (len(theirs), len(ours)), ours, options).rows(widths)
+        kind: object = len(theirs), len(ours)
+        if not is_fused and len(ours) > 1:
+            costs = [[self._cost(own, other) for other in theirs] for own in ours]
+            options = [each for each in options if _is_plausible(each, costs)]
+            # Where the structure tells the parts apart, the habits of earlier ones do not count.
+            kind = kind if len({each[:-2] for each in costs[0]}) == 1 else ours[0].key
+        rows = self._choose("parts", kind, ours, options).rows(widths)
         rows = rows if finer is ours else np.argsort(rows)
         starts = np.cumsum([0, *(each.rows for each in theirs)])
         for use, own in zip(
@@ -286,3 +296,9 @@ class Pairing:
         chosen = chosen if chosen in options else options[0]
         self.choices.append(Choice(key, kind, uses, options, chosen))
         return chosen
+
+
+def _is_plausible(option: Arrangement, costs: Sequence[Sequence[tuple[int, ...]]]) -> bool:
+    """Say whether an order suits the weights round the parts as well as the first one does."""
+    places = enumerate(option.rows([1] * len(costs)))
+    return sum(costs[n][other][1] - costs[n][n][1] for n, other in places) <= 0

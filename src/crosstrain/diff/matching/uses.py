@@ -90,6 +90,16 @@ class Use:
         return {k for k in blocks if 1 < k <= 6 and self.rows % k == 0}, heads
 
     @cached_property
+    def neighbours(self) -> tuple[object, ...]:
+        """A pool just before it and the activations just after, which tell branches apart."""
+        tape, step = self.tape, self.step
+        before = tape.producer(tape.source(tape.unpadded_input(step))) if step.inputs else None
+        passed = ("view", "add", "norm")
+        after = tape.downstream(step.outputs, lambda n: tape.steps[n].kind not in passed)
+        functions = {tape.steps[number].settings.get("function") for number in after} - {None}
+        return bool(before and before.kind in ("pool", "resize")), bool(functions), functions
+
+    @cached_property
     def rotated_heads(self) -> set[int]:
         """The sizes that its heads may have, if a rotary embedding turns its output."""
         tape, passed = self.tape, ("view", "slice", "add", "norm")

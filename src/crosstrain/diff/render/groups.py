@@ -37,7 +37,9 @@ def grouped(differences: Iterable[Difference]) -> list[Group]:
     groups: dict[tuple[str, str], Group] = {}
     for each in differences:
         kind = re.sub(r"`[^`]*`( \(\S+\))?", "", each.cause)
-        key = each.stage, kind.partition(":")[0] if "initialiser" in kind else kind
+        # Initialisers differ from tensor to tensor, and the rates of dropouts from block to block.
+        varies = each.stage == "dropout" or "initialiser" in kind
+        key = each.stage, re.sub(r"-?[0-9][0-9.e-]*", "", kind) if varies else kind
         if key in groups:
             groups[key].others.append(each)
         else:
