@@ -119,6 +119,36 @@ QUICK = {
         "different",
         r"\|\|forward\|the activation is ReLU in A and SiLU in B",
     ),
+    "a lost residual": Case(
+        paddle("blocks"),
+        paddle("blocks", lacks="residual"),
+        "different",
+        r"1\|1\|forward\|only A adds a second value",
+    ),
+    "a lost ReLU": Case(
+        paddle("blocks"),
+        paddle("blocks", lacks="relu"),
+        "different",
+        r"1.relu\|1\|forward\|the activation is ReLU in A and none in B",
+    ),
+    "a softmax's axis": Case(
+        paddle("over_an_axis", axis=-1),
+        paddle("over_an_axis", axis=1),
+        "different",
+        r"1\|1\|forward\|the softmax is over other axes",
+        "4x4",
+    ),
+    "a hand-written batch norm": Case(paddle("batch_norm"), paddle("hand_written_batch_norm")),
+    "its momentum": Case(
+        paddle("batch_norm"),
+        paddle("hand_written_batch_norm", rate=0.3),
+        "different",
+        r"norm\|\|statistics\|momentum differs: .* 3 times as far",
+    ),
+    "a hand-written LSTM": Case(paddle("lstm"), paddle("hand_written_lstm"), inputs="5x4"),
+    "causal padding, and a norm after a flatten": Case(
+        paddle("Causal"), keras("Causal"), inputs="4x10"
+    ),
     "a cast to float32": Case(paddle("in_float32"), paddle("Two")),
     "bfloat16's rounding": Case(keras("squaring"), keras("squaring", dtype="bfloat16")),
     "an overflow": Case(
@@ -170,6 +200,8 @@ QUICK = {
 WITH_TORCH = {
     "writes in place in A": Case(torch("in_place"), paddle("Two")),
     "writes in place in B": Case(paddle("Two"), torch("in_place")),
+    "packed sequences": Case(paddle("lstm"), torch("packed"), inputs="5x4"),
+    "experts": Case(torch("Experts"), torch("Experts"), inputs="9x4"),
     "checkpointing": Case(paddle("Two"), torch("checkpointed")),
     "a mask drawn in place": Case(paddle("drop_path"), torch("drop_path")),
     "a trip through NumPy": Case(

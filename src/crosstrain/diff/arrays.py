@@ -10,6 +10,7 @@ import numpy as np
 Shape = tuple[int, ...]
 UNRELATED = 0.9
 """Above this relative error, two arrays say nothing about each other's layout."""
+CLEARLY_BETTER = 0.7
 MASKED = -5e3
 _MOST_AXES = 5
 
@@ -86,13 +87,15 @@ def layouts(theirs: Shape, ours: Shape) -> Iterator[Layout]:
 
 
 def best_layout(theirs: np.ndarray, ours: np.ndarray) -> tuple[Layout | None, float]:
-    errors, theirs, ours = {}, unmasked(theirs), unmasked(ours)
+    """A likelier layout yields only to one that is clearly better."""
+    best, least, theirs, ours = None, math.inf, unmasked(theirs), unmasked(ours)
     for layout in layouts(theirs.shape, ours.shape):
-        errors[layout] = error = relative_error(ours, layout(theirs))
-        if error < 1e-3:
+        error = relative_error(ours, layout(theirs))
+        if not best or error < min(CLEARLY_BETTER * least, UNRELATED):
+            best, least = layout, error
+        if least < 1e-6:
             break
-    best = min(errors, key=lambda each: min(errors[each], UNRELATED), default=None)
-    return best, errors[best] if best else math.inf
+    return best, least
 
 
 def channel_moves(rank: int) -> list[tuple[int, ...]]:

@@ -163,9 +163,10 @@ class Comparison:
         weights, draft = self.matcher.weights, self._draft
         if not probing.differences:
             draft.add(state.hidden_dropouts(twins))
+        faulty = probing.theirs_faulty, self._faulty
         excused = [name for each in tensors.tie_differences(weights) for name in each.tensors]
         excused += [name for _, name in tensors.frozen_differences(weights)]
-        draft.add(gradient_differences(done, twins, weights, probing.judge, self._faulty, excused))
+        draft.add(gradient_differences(done, twins, weights, probing.judge, faulty, excused))
         losses = done.probe.added_loss, done.added_loss
         if draft.differences or math.isclose(*losses, rel_tol=10 * twins.tolerance):
             return

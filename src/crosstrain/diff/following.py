@@ -181,6 +181,8 @@ class Follower:
         """Give A's output in B's form, and the function that carries such arrays over."""
         steps = [self.probe.tape.steps[n] for n in numbers]
         ours = by_units(computed, step.output_axes)
+        if not all(each.may_anchor for each in (step, *steps)):
+            return None
         if (
             len(
                 {

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from crosstrain.diff.arrays import CLEARLY_BETTER
 from crosstrain.diff.causes.forward import diagnose
 from crosstrain.diff.causes.gaps import Diagnosis, Gap, Twins, traces_of
 from crosstrain.diff.findings import Difference, LayerError
@@ -15,8 +16,6 @@ from crosstrain.diff.model import Model
 from crosstrain.diff.record import Probe, RecordFile
 from crosstrain.diff.tolerance import precision_of
 from crosstrain.diff.tracing.tape import Axes
-
-_CLEARLY_BETTER = 0.7
 
 
 @dataclass
@@ -34,6 +33,8 @@ class Probing:
     """Whether the pairing changed after a difference was found."""
     faulty: set[str] = field(default_factory=set)
     """B's steps that a fault lies in, or that were repaired."""
+    theirs_faulty: set[str] = field(default_factory=set)
+    """A's steps that B has nothing for, whose gradients it then lacks too."""
     wrong: set[str] = field(default_factory=set)
     """B's steps that still get wrong inputs, since no repair was found."""
     _first_errors: dict[str, float] = field(default_factory=dict)
@@ -120,6 +121,8 @@ class Probing:
                 return True
             self._first_errors.setdefault(anchor.key, anchor.error)
             seen.add(use and use.key)
+            if any(each.difference.stage != "dropout" for each in found):
+                self.theirs_faulty.update(each.key for each in gap.a.steps)
             new = self._accept(found)
             repaired |= new
             if not new and (is_repeat or not behind & repaired):
@@ -188,9 +191,7 @@ class Probing:
                 return math.inf
             return own.error * (1e-3 if all(each.is_certain for each in diagnose(new)) else 1)
 
-        if choices and self.matcher.search(
-            choices, score, _CLEARLY_BETTER * min(anchor.error, 1e3)
-        ):
+        if choices and self.matcher.search(choices, score, CLEARLY_BETTER * min(anchor.error, 1e3)):
             self.is_stale |= bool(self.differences)
             return True
         if not orders:
@@ -213,8 +214,18 @@ class Probing:
             return False
         until = after[-1] if after and not done.failure else None
         trial = self.follow(releasing=anchor.key, until=until)
-        after = _next_anchors(trial, anchor.key)
-        if not after or any(trial.errors[key] > self.twins(trial).tolerance for key in after):
+        twins, after = self.twins(trial), _next_anchors(trial, anchor.key)
+        output = next((e.outputs[0] for e in trial.tap.tape.steps if e.key == anchor.key), None)
+        is_reordered = output is None or twins.twin(twins.b, output) is not None
+
+        def has_rejoined(each: Anchor) -> bool:
+            if each.error <= twins.tolerance:
+                return True
+            return not is_reordered and all(
+                e.key != anchor.key for e in Gap.at(twins, each).b.steps
+            )
+
+        if not after or not all(has_rejoined(each) for each in trial.anchors if each.key in after):
             return False
         self._released.add(anchor.key)
         return True

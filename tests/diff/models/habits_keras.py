@@ -96,3 +96,9 @@ def Separable(padding=0):
         layers.PReLU(shared_axes=(1, 2)),
         layers.Conv2DTranspose(2, 2 + padding, 2, "same", name="grow"),
     ])  # fmt: skip
+
+
+def Causal():
+    conv = layers.Conv1D(4, 3, padding="causal", activation="relu")
+    norm = layers.BatchNormalization(momentum=0.9, epsilon=1e-5)
+    return keras.Sequential([keras.Input((10, 4)), conv, layers.Flatten(), norm, layers.Dense(2)])

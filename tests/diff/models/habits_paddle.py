@@ -192,3 +192,73 @@ def faintly_scaled(function):
     model = Two(between)
     model.scale = model.create_parameter([6], default_initializer=nn.initializer.Constant(1e-9))
     return model
+
+
+class Block(nn.Layer):
+    def __init__(self, lacks):
+        super().__init__()
+        self.linear, self.relu, self.lacks = nn.Linear(4, 4), nn.ReLU(), lacks
+
+    def forward(self, x):
+        y = paddle.tanh(self.linear(x))
+        y = y if self.lacks == "residual" else x + y
+        return y if self.lacks == "relu" else self.relu(y)
+
+
+def blocks(lacks=None):
+    return nn.Sequential(Block(None), Block(lacks), Block(None))
+
+
+def over_an_axis(axis):
+    return nn.Sequential(nn.Linear(4, 4), nn.Softmax(axis), nn.Linear(4, 2))
+
+
+def batch_norm():
+    return Two(lambda model, x: model.norm(x), norm=nn.BatchNorm1D(6))
+
+
+def hand_written_batch_norm(rate=0.1):
+    def between(model, x):
+        centre, spread = model.centre, model.spread
+        if model.training:
+            centre, spread = x.mean(0), x.var(0, unbiased=False)
+            for stored, new in ((model.centre, centre), (model.spread, spread)):
+                stored.set_value((1 - rate) * stored + rate * new.detach())
+        return (x - centre) / paddle.sqrt(spread + 1e-5) * model.gain + model.offset
+
+    model = Two(between)
+    model.offset, model.gain = model.create_parameter([6]), model.create_parameter([6])
+    model.register_buffer("spread", paddle.ones([6]))
+    model.register_buffer("centre", paddle.zeros([6]))
+    return model
+
+
+def lstm():
+    return Two(lambda model, x: model.lstm(x)[0][:, -1], lstm=nn.LSTM(6, 6))
+
+
+def hand_written_lstm():
+    """It projects all steps at once, has one bias, and orders its gates otherwise."""
+
+    def between(model, x):
+        given = model.given(x)
+        hidden = memory = paddle.zeros([x.shape[0], 6])
+        for step in range(x.shape[1]):
+            o, g, f, i = (given[:, step] + model.carried(hidden)).chunk(4, -1)
+            memory = F.sigmoid(f) * memory + F.sigmoid(i) * paddle.tanh(g)
+            hidden = F.sigmoid(o) * paddle.tanh(memory)
+        return hidden
+
+    return Two(between, given=nn.Linear(6, 24), carried=nn.Linear(6, 24, bias_attr=False))
+
+
+class Causal(nn.Layer):
+    """It pads both ends and cuts one off, where Keras pads one."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1D(4, 4, 3, padding=2), nn.BatchNorm1D(40)
+        self.last = nn.Linear(40, 2)
+
+    def forward(self, x):
+        return self.last(self.norm(F.relu(self.conv(x)[:, :, :-2]).flatten(1)))

@@ -88,3 +88,25 @@ def compiled_otherwise():
             return x.sigmoid() if torch.compiler.is_compiling() else x.tanh()
 
     return Two(lambda model, x: model.sly(x), sly=Sly())
+
+
+def packed():
+    def between(model, x):
+        lengths = [x.shape[1]] * len(x)
+        return model.lstm(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))[1][0][0]
+
+    return Two(between, lstm=nn.LSTM(6, 6))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(4, 3), nn.ModuleList(nn.Linear(4, 5) for _ in range(3))
+
+    def forward(self, x):
+        shares, y = self.gate(x).softmax(-1), x.new_zeros(*x.shape[:-1], 5)
+        for number, expert in enumerate(self.experts):
+            chosen = shares.argmax(-1) == number
+            if chosen.any():
+                y[chosen] = expert(x[chosen]) * shares[chosen][:, number, None]
+        return y

@@ -15,12 +15,12 @@ def gradient_differences(
     twins: Twins,
     weights: WeightMap,
     judge: Judge,
-    faulty: Collection[str],
+    faulty: tuple[Collection[str], Collection[str]],
     excused: Collection[str],
 ) -> Iterator[Difference]:
-    """`faulty` are B's steps that went wrong forward, and `excused` its tensors known to differ."""
+    """`faulty` are each side's steps that differ forward, and `excused` B's tensors that do."""
     a, b = twins.a, twins.b
-    blamed = set(faulty)
+    blamed = set(faulty[1])
     starts = [
         (
             f"gradient {e.key}",
@@ -34,7 +34,11 @@ def gradient_differences(
     sound = set[str]()
     for key, theirs, ours in starts:
         regions = _region(a, theirs), _region(b, [ours])
-        if any(each.key in blamed for each in regions[1]):
+        if any(
+            e.key in own
+            for own, region in zip((faulty[0], blamed), regions, strict=True)
+            for e in region
+        ):
             continue
         if not judge.fails(done, key):
             sound.update(each.key for each in regions[1][1:])
@@ -43,16 +47,23 @@ def gradient_differences(
         for step, difference in found or [_unknown(twins, regions, sound, done.errors[key])]:
             blamed.update([step.key] if step else [])
             yield difference
-    inputs = [x for step in b.tape.steps if step.key in blamed for x in step.inputs]
-    behind = b.tape.upstream(inputs, lambda value: b.tape.values[value].step in b.anchors)
-    blamed.update(b.tape.steps[number].key for number in behind)
+    behind = _behind(a, faulty[0]), _behind(b, blamed)
     for name in weights.b.weights:
-        steps = steps_with(b, [name])
-        is_excused = name in excused or any(each.key in blamed for each in steps)
-        if not is_excused and judge.fails(done, f"weight {name}"):
-            origins = steps_with(a, weights.origins(name))
-            if steps and origins:
-                yield _of_weight(twins, name, origins[0], steps[0], done.errors[f"weight {name}"])
+        steps = steps_with(a, weights.origins(name)), steps_with(b, [name])
+        is_inherited = any(
+            e.key in own for own, side in zip(behind, steps, strict=True) for e in side
+        )
+        key = f"weight {name}"
+        if not (name in excused or is_inherited) and all(steps) and judge.fails(done, key):
+            yield _of_weight(twins, name, steps[0][0], steps[1][0], done.errors[key])
+
+
+def _behind(trace: Trace, keys: Collection[str]) -> set[str]:
+    """Add to these steps those whose gradients come through them."""
+    tape = trace.tape
+    inputs = [value for step in tape.steps if step.key in keys for value in step.inputs]
+    found = tape.upstream(inputs, lambda value: tape.values[value].step in trace.anchors)
+    return {*keys, *(tape.steps[number].key for number in found)}
 
 
 def steps_with(trace: Trace, names: Collection[str]) -> list[Step]:

@@ -187,6 +187,8 @@ def _extra_step(gap: Gap) -> Explanation | None:
             and not step.weights
         ):
             cause = f"only {label} {_VERBS[step.kind]} {number(step.constants[0])} here"
+        elif own.trace.place(step).module.settings.get("mask_zero"):
+            cause = f"only {label} masks the id 0 (`mask_zero`), which later layers then skip"
         elif count == 1 and step.kind == "add" and len(step.inputs) == 2:
             cause = f"only {label} adds a second value here, as a residual connection does"
         else:

@@ -1,5 +1,6 @@
 """Find the step at which a forward pass parts, and why."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -105,7 +106,11 @@ def _module_settings(gap: Gap) -> Diagnosis | None:
 def _own_step(gap: Gap) -> Diagnosis:
     """The gap is empty: both sides hand the same numbers to the step that differs."""
     a, b, twins = gap.a.reader, gap.b.reader, gap.twins
-    if a and b and (causes := setting_causes(twins.a.tape, a, twins.b.tape, b)):
+    if (
+        a
+        and b
+        and (causes := setting_causes(twins.a.tape, a, twins.b.tape, b, math.isinf(gap.error)))
+    ):
         at = twins.a.place(a), twins.b.place(b)
         found = Difference.at(*at, "forward", "; ".join(causes), gap.error, gap.position(b))
         return Diagnosis(found, b, {}, True)
@@ -178,7 +183,7 @@ def _dropouts(gap: Gap) -> Diagnosis | None:
     label, rate = own.trace.label, number(float(step.settings["rate"]))
     cause = f"only {label} has a dropout here, at a rate of {rate}"
     cause = cause if step.settings["active"] else dropout_scaling(label, step)
-    places = [own.trace.place(step), other.absent(twin)]
+    places = [own.trace.place(step), gap.missing(own, step, twin)]
     if idle := _idle_dropout(gap, own, step):
         pair = (step, idle) if own is gap.a else (idle, step)
         return _at_steps(
@@ -203,9 +208,13 @@ def _idle_dropout(gap: Gap, own: Stretch, step: Step) -> Step | None:
 
 
 def _formula(gap: Gap) -> Diagnosis:
-    cause, a, b, source, is_extra = formulas.explain(gap)
-    places = [
-        own.trace.place(step) if step else own.absent(value)
-        for own, step, value in zip((gap.a, gap.b), (a, b), source, strict=True)
-    ]
+    cause, a, b, sources, is_extra = formulas.explain(gap)
+    places = []
+    for own, step, other, source in ((gap.a, a, b, sources[0]), (gap.b, b, a, sources[1])):
+        if step:
+            places.append(own.trace.place(step))
+        else:
+            places.append(
+                gap.missing(gap.other(own), other, source) if other else own.absent(source)
+            )
     return _at_end(gap, places[0], places[1], cause, b).explaining_tensors(is_extra)

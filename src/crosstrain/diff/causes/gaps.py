@@ -45,7 +45,7 @@ class Trace:
     def between(self, value: int, reader: Step | None) -> Place:
         """Place a step that this side lacks, after a value and before its reader."""
         modules, maker = self.tape.modules, self.tape.producer(self.tape.source(value))
-        around = [self._around(each.module) if each else [0] for each in (maker, reader)]
+        around = [self.around(each.module) if each else [0] for each in (maker, reader)]
         shared = next(each for each in around[0] if each in around[1])
         nearest = maker or reader
         if not shared and self.names_layers and nearest:
@@ -53,8 +53,9 @@ class Trace:
         own = (each.line for each in (reader, maker) if each and each.module == shared)
         return Place(modules[shared], next(own, nearest.line if nearest else ""))
 
-    def _around(self, module: int | None) -> list[int]:
-        return [] if module is None else [module, *self._around(self.tape.modules[module].parent)]
+    def around(self, module: int | None) -> list[int]:
+        """List a module and those that hold it, the innermost first."""
+        return [] if module is None else [module, *self.around(self.tape.modules[module].parent)]
 
 
 def traces_of(record: RecordFile, done: Pass) -> tuple[Trace, Trace]:
@@ -234,17 +235,46 @@ class Gap:
     def at_outputs(self, a: Step, b: Step) -> tuple[dict[str, Repair], float]:
         """Repair B's step with A's output. Also give the error there."""
         theirs, ours = self.a.trace.array(a.outputs[0]), self.b.trace.array(b.outputs[0])
+        x, y = (
+            e.trace.array(e.trace.tape.unpadded_input(s)) for e, s in ((self.a, a), (self.b, b))
+        )
+        # Inputs that agree tell the layout better than outputs that do not.
+        for axes in arrays.channel_moves(x.ndim) if x.ndim == theirs.ndim else ():
+            if arrays.relative_error(y, x.transpose(axes)) <= self.twins.tolerance:
+                moved = Layout(theirs.shape, axes, theirs.transpose(axes).shape)
+                return {b.key: Repair(a.outputs[0], moved)}, arrays.relative_error(
+                    ours, moved(theirs)
+                )
         layout, error = arrays.best_layout(theirs, ours)
-        if error >= arrays.UNRELATED and self.share_input(a, b):
-            # The outputs say nothing of the layout, but the inputs do.
-            x, y = (
-                e.trace.array(e.trace.tape.unpadded_input(s)) for e, s in ((self.a, a), (self.b, b))
-            )
-            for axes in arrays.channel_moves(x.ndim) if x.ndim == theirs.ndim else ():
-                if arrays.relative_error(y, x.transpose(axes)) <= self.twins.tolerance:
-                    layout = Layout(theirs.shape, axes, theirs.transpose(axes).shape)
-                    break
         return {b.key: Repair(a.outputs[0], layout)} if layout else {}, error
+
+    def missing(self, own: Stretch, step: Step, source: int | None) -> Place:
+        """Place a step that only one side has, in the other side's block that should hold it."""
+        other, latest = self.other(own), max(step.inputs, default=0)
+        tapes, twin = (own.trace.tape, other.trace.tape), self.twins.twin(own.trace, latest)
+        makers = [
+            None if x is None else e.producer(e.source(x))
+            for e, x in zip(tapes, (latest, twin), strict=True)
+        ]
+        readers = (own.reader, other.reader) if not other.steps else (None, None)
+        options = []
+        for near, counterpart in (makers, readers):
+            if near and counterpart:
+                chain, mirror = (
+                    own.trace.around(near.module),
+                    other.trace.around(counterpart.module),
+                )
+                level = next(
+                    n for n, each in enumerate(chain) if each in own.trace.around(step.module)
+                )
+                if chain[level] and level < len(mirror) - 1:
+                    options.append(
+                        (
+                            len(chain) - level,
+                            Place(tapes[1].modules[mirror[level]], counterpart.line),
+                        )
+                    )
+        return max(options, key=lambda each: each[0])[1] if options else other.absent(source)
 
     def at_end(self) -> tuple[dict[str, Repair], float]:
         """Repair the value that the gap ends in, unless A also reads B's version of it."""

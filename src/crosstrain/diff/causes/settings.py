@@ -17,10 +17,13 @@ def differ(a: object, b: object) -> bool:
     return a != b
 
 
-def setting_causes(theirs: Tape, a: Step, ours: Tape, b: Step) -> list[str]:
+def setting_causes(
+    theirs: Tape, a: Step, ours: Tape, b: Step, was_resized: bool = False
+) -> list[str]:
+    """`was_resized` says that B's output had another size, before A's replaced it."""
     if a.kind == "dropout":
         return list(_dropout(a, b))
-    sizes_differ = theirs.values[a.outputs[0]].size != ours.values[b.outputs[0]].size
+    sizes_differ = was_resized or theirs.values[a.outputs[0]].size != ours.values[b.outputs[0]].size
     causes = [
         contrast(_SUBJECTS.get(name, name), value, b.settings[name])
         for name, value in a.settings.items()

@@ -122,9 +122,7 @@ def statistic_differences(
     moved, tried = record.tensors(f"{done.probe.name}-statistics"), record.tensors("tried")
     names = [name for name in weights.b.weights if judge.fails(done, f"statistic {name}")]
     reported = set[int]()
-    for name in sorted(
-        names, key=lambda each: "var" in each.rpartition(weights.b.weights[each].module)[2]
-    ):
+    for name in names:
         (origin, *_), term = weights.origins(name), weights.terms(name)[0]
         theirs, ours = steps_with(twins.a, [origin]), steps_with(twins.b, [name])
         if any(each.key in wrong for each in ours) or (ours and ours[0].module in reported):
@@ -149,7 +147,7 @@ def statistic_differences(
                 (twins.b, ours, "b", name),
             )
         ]
-        reported.update(each.module for each in ours[:1])
+        reported.update(each.module for each in ours[:1] if not is_warning)
         position = place_of_tensor(weights, "b", name)[1]
         yield (
             Difference.at(

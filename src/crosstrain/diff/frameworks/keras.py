@@ -208,6 +208,7 @@ def _is_builtin(layer: Any) -> bool:
 def _described(layer: Any, parent: str) -> Module:
     inner = getattr(layer, "forward_layer", layer)
     settings = {"reset_after": inner.reset_after} if hasattr(inner, "reset_after") else {}
+    settings |= {"mask_zero": True} if getattr(layer, "mask_zero", False) else {}
     line, path = vars(layer).get(patching.LINE, ""), f"{parent}/{layer.name}".lstrip("/")
     return Module(path, layer.name, type(layer).__name__, line, None, _is_builtin(layer), settings)
 

@@ -166,7 +166,7 @@ class _Mode(TorchFunctionMode):
             real = torch.Tensor.double
         if name == "register_hook":
             tap.mark_hook(args[0])
-        if composite := torch_operations.composite(name, real, args):
+        if composite := torch_operations.composite(name, real):
             with self:
                 return composite(*args, **kwargs)
         return tap.call(Call(name, real, tuple(args), kwargs, torch_operations.describe))

@@ -12,6 +12,7 @@ from torch.nn import functional
 from crosstrain.diff.tracing import operations as op
 from crosstrain.diff.tracing.call import Call
 from crosstrain.diff.tracing.operations import Operation
+from crosstrain.diff.tracing.tap import Tap
 from crosstrain.diff.tracing.tape import MatrixAxes
 
 _FLOAT32_EPSILON = torch.finfo(torch.float32).eps
@@ -175,7 +176,7 @@ for _rank in (1, 2, 3):
     }
 
 
-def composite(name: str, real: Any, args: Any) -> Callable[..., Any] | None:
+def composite(name: str, real: Any) -> Callable[..., Any] | None:
     """Spell out a fused kernel, so that its weights, its dropout and its faults can be seen."""
     if name == "multi_head_attention_forward":
         # It would hand itself back to the mode.
@@ -186,8 +187,7 @@ def composite(name: str, real: Any, args: Any) -> Callable[..., Any] | None:
         return _alpha_dropout
     if name.endswith("_cell") and name.removesuffix("_cell") in _CELLS:
         return partial(_cell, name.removesuffix("_cell"))
-    # For packed sequences, the weights come one place later.
-    return partial(_recurrent, name) if name in _CELLS and isinstance(args[3], bool) else None
+    return partial(_recurrent, name) if name in _CELLS else None
 
 
 def _attention(
@@ -250,26 +250,48 @@ def _cell(
     )
 
 
-def _recurrent(
-    kind: str, x: Any, start: Any, weights: Any, has_biases: bool, layers: int, *options: Any
+def _recurrent(kind: str, x: Any, *rest: Any) -> Any:
+    if isinstance(rest[2], bool):
+        time = int(rest[-1])
+        return _layers(
+            kind, x, lambda y: y.unbind(time), partial(torch.stack, dim=time), *rest[:-1]
+        )
+    sizes, tap = rest[0].tolist(), Tap.current
+    assert tap
+    # Packed examples are sorted by length, so their rows are not the other side's.
+    with tap.unanchored():
+        return _layers(kind, x, lambda y: y.split(sizes), torch.cat, *rest[1:])
+
+
+def _layers(
+    kind: str, x: Any, split: Any, join: Any, start: Any, weights: Any, *options: Any
 ) -> Any:
-    rate, training, is_bidirectional, is_batch_first = options
-    directions, time, finals = 1 + is_bidirectional, int(is_batch_first), list[Any]()
+    has_biases, layers, rate, training, is_bidirectional = options
+    directions, starts, finals = (
+        1 + is_bidirectional,
+        start if kind == "lstm" else [start],
+        list[Any](),
+    )
     count, used = len(weights) // (layers * directions), 4 if has_biases else 2
     for layer in range(layers):
-        steps, outputs = (
-            (functional.dropout(x, rate, training) if layer and rate else x).unbind(time),
-            [],
-        )
+        steps, outputs = split(functional.dropout(x, rate, training) if layer and rate else x), []
         for direction in (1, -1)[:directions]:
             own, hidden = weights[len(finals) * count :][:count], []
-            state = [each[len(finals)] for each in start] if kind == "lstm" else start[len(finals)]
+            state = [each[len(finals)] for each in starts]
             for step in steps[::direction]:
-                state = _cell(kind, step, state, *own[:used])
+                is_whole = len(step) == len(state[0])
+                given = state if is_whole else [each[: len(step)] for each in state]
+                new = _cell(kind, step, given if kind == "lstm" else given[0], *own[:used])
+                new = list(new) if kind == "lstm" else [new]
                 if count > used:
-                    state = functional.linear(state[0], own[-1]), state[1]
-                hidden.append(state[0] if kind == "lstm" else state)
-            outputs.append(torch.stack(hidden[::direction], time))
-            finals.append(state if kind == "lstm" else [state])
+                    new[0] = functional.linear(new[0], own[-1])
+                hidden.append(new[0])
+                state = (
+                    new
+                    if is_whole
+                    else [torch.cat([a, b[len(step) :]]) for a, b in zip(new, state, strict=True)]
+                )
+            outputs.append(join(hidden[::direction]))
+            finals.append(state)
         x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
     return x, *map(torch.stack, zip(*finals, strict=True))

@@ -156,7 +156,8 @@ class Uses:
         for number, step in enumerate(tape.steps):
             for each in step.weights:
                 for name in (name for name in each.tensors if name not in self._laid_out):
-                    loose.setdefault(name, (_role(name, each.role), []))[1].append(number)
+                    role = _role(name, step, each, self.numbering.weights[name].trainable)
+                    loose.setdefault(name, (role, []))[1].append(number)
         for name, (role, steps) in loose.items():
             operand = Operand(role, (name,), self.numbering.weights[name].shape, name)
             for own, calls in self._split(name, steps):
@@ -176,11 +177,16 @@ class Uses:
         terms: dict[int, list[Use]] = {}
         for number, step in enumerate(tape.steps):
             own = [matrices[number]] if number in matrices else []
-            if step.kind in ("add", "view"):
+            width = tape.values[step.outputs[0]].shape[-1:]
+            if step.kind in ("add", "view") or (
+                step.kind == "slice" and width == tape.values[step.inputs[0]].shape[-1:]
+            ):
                 own = list(dict.fromkeys(use for x in step.inputs for use in terms.get(x, ())))
             # A bias cannot move past a value that something else reads, such as a residual stream.
             own = own if len(own) <= 2 else []
-            terms[step.outputs[0]] = own if len(tape.readers.get(step.outputs[0], ())) <= 1 else []
+            for value in step.outputs:
+                kinds = [tape.steps[reader].kind for reader in tape.readers.get(value, ())]
+                terms[value] = own if len(kinds) <= 1 or set(kinds) == {"slice"} else []
             if len(own) == 2 and own[0].rows == own[1].rows and own[1] not in own[0].summed_with:
                 own[0].summed_with.append(own[1])
                 own[1].summed_with.append(own[0])
@@ -232,6 +238,14 @@ def both_uses(a: Uses, b: Uses) -> tuple[Uses, Uses]:
     return remade(a), remade(b)
 
 
-def _role(name: str, role: Role) -> Role:
-    named = (own for own, pattern in _STATISTICS.items() if re.search(pattern, name))
-    return next(named, "other" if role == "matrix" else "shift" if role == "bias" else role)
+def _role(name: str, step: Step, operand: Operand, trains: bool) -> Role:
+    """A hand-written norm's statistics are told by their names, or by what is done with them."""
+    if named := next((e for e, pattern in _STATISTICS.items() if re.search(pattern, name)), None):
+        return named
+    if not trains and step.kind == "subtract":
+        return "mean"
+    if not trains and operand.role == "scale" and any(0 < each < 0.1 for each in step.constants):
+        return "variance"
+    return (
+        "other" if operand.role == "matrix" else "shift" if operand.role == "bias" else operand.role
+    )

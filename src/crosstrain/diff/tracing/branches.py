@@ -33,10 +33,11 @@ def watch_branches(ways: Ways, truth: bool | None) -> None:
             _note(ways, file, each, truth)
         if not isinstance(each, _Branch) or _is_guard(each):
             continue
-        if not isinstance(each, ast.IfExp):
+        # Where both ways lie on the condition's own line, only the boolean tells them apart.
+        if not isinstance(each, ast.IfExp) and each.body[0].lineno not in _lines(each.test):
             if line in _lines(each.test) or assigned & _names(each.test):
                 statements.append(each)
-        elif line in _lines(each.test):
+        elif line in _lines(each.test) or assigned & _names(each.test):
             _note(ways, file, each, truth)
     if statements:
         _trace(frame, statements, ways)

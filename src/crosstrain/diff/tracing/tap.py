@@ -53,7 +53,7 @@ class Tap:
         self._numbers: dict[str, int] = {}
         self._open: list[int] = []
         self._counts: Counter[str] = Counter()
-        self._mark = ""
+        self._mark, self._may_anchor = "", True
         self._inner_rounding: list[float] | None = None
 
     @contextmanager
@@ -100,6 +100,14 @@ class Tap:
             yield
         finally:
             self._mark = earlier
+
+    @contextmanager
+    def unanchored(self) -> Iterator[None]:
+        self._may_anchor = False
+        try:
+            yield
+        finally:
+            self._may_anchor = True
 
     @property
     def innermost(self) -> Module:
@@ -249,6 +257,7 @@ class Tap:
             input_axes=operation.input_axes,
             output_axes=operation.output_axes,
             window=operation.window,
+            may_anchor=self._may_anchor,
             mark=self._mark_of(call, given, outputs),
         )
         self._note_operands(step, call, operation, given)

@@ -86,6 +86,8 @@ class Step:
     bias: int | None = None
     """The value of a bias that a product adds itself."""
     window: Window | None = None
+    may_anchor: bool = True
+    """Whether its output's rows are in an order that the other side can be expected to share."""
     factor: float = 1.0
     """What a dropout multiplied by, in place of a mask."""
     mark: str = ""
