@@ -119,6 +119,19 @@ def test_one_model_is_both_sides_in_the_interpreters_that_are_named(folder):
     )
 
 
+@pytest.mark.slow
+def test_saved_keras_models_are_sides_and_paddle_loads_their_weights(folder):
+    diff("habits_keras.py:saved --args-a file=a.keras --args-b file=b.h5 --input 4")
+    assert "Same" in diff("a.keras b.h5 --input 4")
+    diff("b.h5 habits_paddle.py:Two --input 4 --save-weights b.pdparams")
+    assert "Same" in diff(
+        "b.h5 habits_paddle.py:Two --input 4 --own-weights --weights-b b.pdparams"
+    )
+    assert "cannot load it" in diff(
+        "habits_paddle.py:deeper --input 4 --weights b.pdparams", status=1
+    )
+
+
 def test_the_python_on_the_path_is_used_if_it_has_the_framework(folder, monkeypatch):
     own = Environment.bundled("paddle")
     own.build()

@@ -178,6 +178,7 @@ QUICK = {
         r"sly\|sly\|forward\|compiled, B",
     ),
     "two inputs and two outputs": Case(paddle("Towers"), keras("Towers"), inputs="4 5:ids=9"),
+    "inputs as one list": Case(paddle("Towers"), keras("Subclassed"), inputs="4 5:ids=9"),
     "every kind of convolution": Case(paddle("Separable"), keras("Separable"), inputs="4x7x7"),
     "a transposed convolution's crop": Case(
         paddle("Separable", padding=1),

@@ -175,7 +175,7 @@ class Probing:
         sound = [e.key for e in done.anchors if not self.judge.fails(done, e.key)]
         enough = max(self.judge.tolerance(done, anchor.key), min(anchor.error, 1) * 1e-3)
 
-        def score() -> float:
+        def score(is_tie: bool) -> float:
             trial = self.follow(until=anchor.key)
             own = next((each for each in trial.anchors if each.key == anchor.key), None)
             if not own or any(trial.errors.get(key, 0) > self._precision.cap for key in sound):
@@ -187,7 +187,7 @@ class Probing:
             new = self._gap(trial, self.twins(trial), replace(own, key=""))
             if new.has_same_ends:
                 return enough
-            if is_certain:
+            if is_certain or not is_tie:
                 return math.inf
             return own.error * (1e-3 if all(each.is_certain for each in diagnose(new)) else 1)
 

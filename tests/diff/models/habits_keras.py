@@ -102,3 +102,19 @@ def Causal():
     conv = layers.Conv1D(4, 3, padding="causal", activation="relu")
     norm = layers.BatchNormalization(momentum=0.9, epsilon=1e-5)
     return keras.Sequential([keras.Input((10, 4)), conv, layers.Flatten(), norm, layers.Dense(2)])
+
+
+class Subclassed(keras.Model):
+    """`Towers`, which takes its inputs as one list."""
+
+    def __init__(self):
+        super().__init__()
+        self.towers = Towers()
+
+    def call(self, inputs, training=None):
+        return self.towers(inputs)
+
+
+def saved(file):
+    keras.Sequential([keras.Input((4,)), layers.Dense(6, "tanh"), layers.Dense(3)]).save(file)
+    return keras.saving.load_model(file)

@@ -105,6 +105,9 @@ def _activation(gap: Gap) -> Explanation | None:
             return Explanation(contrast("the activation", theirs, ours), a, b)
         if bool(theirs) != bool(ours):
             other, source = (gap.b, sources[1]) if theirs else (gap.a, sources[0])
+            # The other side may apply it too, after a step that differs.
+            if any(each.settings.get("function") == (theirs or ours) for each in other.steps):
+                continue
             own = next(_functions(other, source, tolerance), None)
             if own and not own[1].weights:
                 cause = contrast(

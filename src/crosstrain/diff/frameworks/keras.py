@@ -1,5 +1,6 @@
 """Keras on TensorFlow, watched by replacing the functions of both."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -58,14 +59,10 @@ class Model(model.Model):
         return replace(_described(self.module, ""), path="")
 
     def forward(self, module: Any, tensors: Sequence[Any], training: bool) -> Any:
-        given = tensors
+        given, parameters = tensors, set(inspect.signature(self.module.call).parameters)
         if isinstance(self.module, keras.Function) and len(tensors) > 1:
             given = [tf.nest.pack_sequence_as(self.module._inputs_struct, list(tensors))]
-        elif len(tensors) > 1 and self.module._call_signature_parameters[1:2] in (
-            [],
-            ["training"],
-            ["mask"],
-        ):
+        elif len(tensors) > 1 and len(parameters - {"training", "mask", "kwargs"}) == 1:
             given = [list(tensors)]
         with in_floats(self.dtype), tf.device(self._device):
             return module(*given, training=training)

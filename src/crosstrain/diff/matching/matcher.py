@@ -1,6 +1,8 @@
 """Keep B loaded with A's weights, and correct the pairing by what running B shows."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -114,31 +116,37 @@ class Matcher:
             or any((np.diff(part.theirs) != 1).any() for part in each.parts)
         ]
 
-    def search(self, choices: Sequence[Choice], score: Callable[[], float], to_beat: float) -> bool:
-        """Try these choices' other options, and keep the best. A score of 0 ends the search."""
+    def search(
+        self, choices: Sequence[Choice], score: Callable[[bool], float], to_beat: float
+    ) -> bool:
+        """Try these choices' other options, and keep the best. A score of 0 ends the search.
+
+        `score` is told whether the structure left the choice open, so that a smaller error counts.
+        """
         best, start = self._chosen, self._chosen
-        for _, chosen in zip(range(_MOST_TRIALS), self._alternatives(choices, start), strict=False):
+        for choice, chosen in islice(self._alternatives(choices, start), _MOST_TRIALS):
             self.use(chosen)
-            if (found := score()) < to_beat:
+            if (found := score(choice.is_tie)) < to_beat:
                 best, to_beat = chosen, found
             if not found:
                 break
         self.use(best)
         return best is not start
 
-    def _alternatives(self, choices: Sequence[Choice], start: Chosen) -> Iterator[Chosen]:
+    def _alternatives(
+        self, choices: Sequence[Choice], start: Chosen
+    ) -> Iterator[tuple[Choice, Chosen]]:
         """A choice changes with the later ones of its kind, and then on its own."""
         firsts = {each.kind: each for each in reversed(choices)}
-        held = {each.key: each.chosen for each in choices}
+        held, trials = start | {each.key: each.chosen for each in choices}, []
         for choice in reversed(firsts.values()):
             kin = {each.key for each in choices if each.kind == choice.kind}
-            others = {key: each for key, each in start.items() if key not in kin}
-            yield from (others | {choice.key: e} for e in choice.options if e != choice.chosen)
-        for choice in choices:
-            if sum(each.kind == choice.kind for each in choices) > 1:
-                yield from (
-                    start | held | {choice.key: e} for e in choice.options if e != choice.chosen
-                )
+            trials.append((choice, {key: each for key, each in start.items() if key not in kin}))
+        kinds = Counter(each.kind for each in choices)
+        trials += [(choice, held) for choice in choices if kinds[choice.kind] > 1]
+        for choice, others in trials:
+            for option in (each for each in choice.options if each != choice.chosen):
+                yield choice, others | {choice.key: option}
 
     def open_choices(
         self, done: Pass, anchor: Anchor, holds: Callable[[Anchor], bool]

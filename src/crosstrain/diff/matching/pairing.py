@@ -52,6 +52,8 @@ class Choice:
     uses: Sequence[Use]
     options: Sequence[Arrangement]
     chosen: Arrangement
+    is_tie: bool
+    """Whether nothing in the two models' structure favours the first option."""
 
 
 @dataclass
@@ -228,13 +230,14 @@ class Pairing:
         widths = [each.rows for each in finer]
         heads = {n for each in (*theirs, *ours) if is_fused for n in each.splits()[1]}
         options = arrangements.of_parts(widths, is_fused, heads)
-        kind: object = len(theirs), len(ours)
+        is_tie = True
         if not is_fused and len(ours) > 1:
             costs = [[self._cost(own, other) for other in theirs] for own in ours]
             options = [each for each in options if _is_plausible(each, costs)]
-            # Where the structure tells the parts apart, the habits of earlier ones do not count.
-            kind = kind if len({each[:-2] for each in costs[0]}) == 1 else ours[0].key
-        rows = self._choose("parts", kind, ours, options).rows(widths)
+            is_tie = len({each[:-2] for each in costs[0]}) < len(theirs)
+        # Where the structure tells the parts apart, the habits of earlier ones do not count.
+        kind = (len(theirs), len(ours)) if is_tie else ours[0].key
+        rows = self._choose("parts", kind, ours, options, is_tie).rows(widths)
         rows = rows if finer is ours else np.argsort(rows)
         starts = np.cumsum([0, *(each.rows for each in theirs)])
         for use, own in zip(
@@ -286,7 +289,12 @@ class Pairing:
         return found
 
     def _choose(
-        self, name: str, kind: object, uses: list[Use], options: list[Arrangement]
+        self,
+        name: str,
+        kind: object,
+        uses: list[Use],
+        options: list[Arrangement],
+        is_tie: bool = True,
     ) -> Arrangement:
         if len(options) == 1:
             return options[0]
@@ -294,7 +302,7 @@ class Pairing:
         earlier = (each.chosen for each in reversed(self.choices) if each.kind == kind)
         chosen = self._chosen.get(key) or next(earlier, options[0])
         chosen = chosen if chosen in options else options[0]
-        self.choices.append(Choice(key, kind, uses, options, chosen))
+        self.choices.append(Choice(key, kind, uses, options, chosen, is_tie))
         return chosen
 
 

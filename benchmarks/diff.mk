@@ -1,0 +1,4 @@
+.PHONY: bench-diff
+
+bench-diff: setup
+	$(BIN)/python benchmarks/diff.py
