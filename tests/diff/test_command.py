@@ -104,7 +104,7 @@ def test_a_stored_record_still_stands_in_for_its_model_and_strict_counts_warning
         "    paddle.nn.initializer.set_global_initializer(paddle.nn.initializer.Constant(2))\n"
         "    return habits_paddle.Two()\n"
     )
-    assert "the initialiser differs" in diff("--strict", str(record), "wide.py:Two", status=3)
+    assert "the initialiser gives" in diff("--strict", str(record), "wide.py:Two", status=3)
 
 
 def test_one_model_is_both_sides_in_the_interpreters_that_are_named(folder):

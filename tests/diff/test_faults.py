@@ -80,11 +80,9 @@ def test_a_fault_is_found_at_its_layer_with_its_cause(case, findings):
 
 @pytest.fixture(scope="module")
 def several(tmp_path_factory):
-    faults = "epsilon momentum counted gelu keep_rate"
+    faults = "epsilon momentum detach counted gelu keep_rate"
     pairs = {
-        "five": Pair(
-            model("paddle", "ConvNet"), model("keras", "ConvNet", fault=faults), "3x16x20"
-        ),
+        "six": Pair(model("paddle", "ConvNet"), model("keras", "ConvNet", fault=faults), "3x16x20"),
         "same_penalty": Pair(
             model("paddle", "ConvNet", l2=0.02), model("keras", "ConvNet", l2=0.01), "3x16x20"
         ),
@@ -105,11 +103,12 @@ def several(tmp_path_factory):
 
 @pytest.mark.xdist_group("diff-several")
 class TestSeveral:
-    def test_one_run_finds_five_faults_in_the_order_of_the_forward_pass(self, several):
-        found = [(each.b, each.stage) for each in several["five"].findings.differences]
+    def test_one_run_finds_six_faults_in_the_order_of_the_forward_pass(self, several):
+        found = [(each.b, each.stage) for each in several["six"].findings.differences]
         assert found == [
             ("bn", "forward"),
             ("bn", "statistics"),
+            ("skip", "gradient"),
             ("average", "forward"),
             ("wide", "forward"),
             ("thin", "dropout"),
@@ -129,4 +128,4 @@ class TestSeveral:
 
     def test_other_initialisers_are_a_warning(self, several):
         warnings = several["float32"].findings.warnings
-        assert any(e.a == "res.c" and "the initialiser differs" in e.cause for e in warnings)
+        assert any(e.a == "res.c" and "the initialiser gives" in e.cause for e in warnings)

@@ -143,7 +143,7 @@ QUICK = {
         paddle("batch_norm"),
         paddle("hand_written_batch_norm", rate=0.3),
         "different",
-        r"norm\|\|statistics\|momentum differs: .* 3 times as far",
+        r"norm\|\|statistics\|by its momentum, .* 3 times as far",
     ),
     "a hand-written LSTM": Case(paddle("lstm"), paddle("hand_written_lstm"), inputs="5x4"),
     "causal padding, and a norm after a flatten": Case(

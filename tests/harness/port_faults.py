@@ -55,7 +55,7 @@ FAULTS = [
         "torch paddle",
     ),
     Fault("ConvNet", "epsilon", "forward", "epsilon is 1e-5 in A and 1e-3 in B", NORM),
-    Fault("ConvNet", "momentum", "statistics", "momentum .* 0.1 in A and 0.9 in B", NORM),
+    Fault("ConvNet", "momentum", "statistics", "momentum is 0.1 in A and 0.9 in B", NORM),
     Fault(
         "ConvNet",
         "stored_statistics",

@@ -213,7 +213,7 @@ class Comparison:
         notes, is_different = self._draft.notes, bool(self._draft.differences)
         if not self.own_weights and (names := [f"`{e}`" for e in self.matcher.rearranged()]):
             notes.append(
-                f"B's {listed(names)}: A's units in another order, which --save-weights applies"
+                f"A's weights must be reordered for {listed(names)}; --save-weights does that"
             )
         for number, (x, axes) in enumerate(
             zip(self._batch("fresh"), self.input_axes, strict=True), 1

@@ -119,7 +119,8 @@ class Probing:
                 done, anchor, found
             ):
                 return True
-            self._first_errors.setdefault(anchor.key, anchor.error)
+            error = max((each.difference.error for each in found), default=anchor.error)
+            self._first_errors.setdefault(anchor.key, error)
             seen.add(use and use.key)
             if any(each.difference.stage != "dropout" for each in found):
                 self.theirs_faulty.update(each.key for each in gap.a.steps)

@@ -22,7 +22,7 @@ def ConvNet(fault="", l2=0.0):
     y = layers.Activation(
         (lambda y: tf.maximum(y, 0)) if fault == "maximum" else "relu", name="relu"
     )(y)
-    x = layers.Lambda(ops.stop_gradient, x.shape[1:], name="skip")(x) if fault == "detach" else x
+    x = layers.Lambda(ops.stop_gradient, x.shape[1:], name="skip")(x) if "detach" in fault else x
     x = layers.Add(name="sum")([y, x])
     x = layers.ZeroPadding2D(1)(x) if "counted" in fault else x
     x = layers.AveragePooling2D(3, 1, "valid" if "counted" in fault else "same", name="average")(x)

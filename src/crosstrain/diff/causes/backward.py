@@ -7,6 +7,7 @@ from crosstrain.diff.findings import UNKNOWN, Difference, Place, contrast
 from crosstrain.diff.following import Pass
 from crosstrain.diff.judge import Judge
 from crosstrain.diff.matching.weight_map import WeightMap
+from crosstrain.diff.tracing.operations import STOPS_GRADIENT
 from crosstrain.diff.tracing.tape import Step
 
 
@@ -39,6 +40,13 @@ def gradient_differences(
             for own, region in zip((faulty[0], blamed), regions, strict=True)
             for e in region
         ):
+            # Behind another fault the gradients differ anyway, but a lone `detach` is plain to see.
+            stops = _live_stops(a, regions[0]), _live_stops(b, regions[1])
+            for side in (0, 1):
+                if stops[side] and not any(each.mark for each in regions[1 - side]):
+                    own = [e for e in regions[side] if not e.mark or e in stops[side]]
+                    pair = (own, regions[1]) if side == 0 else (regions[0], own)
+                    yield from (each for _, each in _marked(twins, pair, 1.0))
             continue
         if not judge.fails(done, key):
             sound.update(each.key for each in regions[1][1:])
@@ -76,6 +84,20 @@ def _region(trace: Trace, values: Sequence[int]) -> list[Step]:
     """List a value's own step, and the steps through which its gradient comes back."""
     after = trace.tape.downstream(values, lambda number: number in trace.anchors)
     return [*filter(None, [trace.tape.producer(values[0])]), *(trace.tape.steps[n] for n in after)]
+
+
+def _live_stops(trace: Trace, region: list[Step]) -> list[Step]:
+    """Leave out those that only feed a statistic, or detach a maximum that a softmax subtracts."""
+    tape, found = trace.tape, []
+    for step in (each for each in region if each.op in STOPS_GRADIENT):
+        after = tape.downstream(step.outputs, lambda number: number in trace.anchors)
+        is_live = any(
+            n in trace.anchors or set(tape.steps[n].outputs) & set(tape.outputs) for n in after
+        )
+        maker = tape.producer(tape.source(step.outputs[0]))
+        if is_live and not (maker and "max" in maker.op and maker.kind == "other"):
+            found.append(step)
+    return found
 
 
 def _marked(

@@ -178,7 +178,7 @@ def _dropouts(gap: Gap) -> Diagnosis | None:
     if len(active[0]) == len(active[1]):
         return None
     own = gap.a if len(active[0]) > len(active[1]) else gap.b
-    step, other = active[own is gap.b][0], gap.other(own)
+    step = active[own is gap.b][0]
     twin = gap.twins.twin(own.trace, step.inputs[0])
     label, rate = own.trace.label, number(float(step.settings["rate"]))
     cause = f"only {label} has a dropout here, at a rate of {rate}"

@@ -169,8 +169,9 @@ def _statistic_cause(
     if not (steps[0].any() and steps[1].any()):
         return f"training updates `{name}` only in {'A' if steps[0].any() else 'B'}", False
     if len(rates) == 2 and differ(*rates):
-        cause = "momentum differs: " + contrast("the weight of a new batch", *rates)
-        return f"{cause} (that is PyTorch's `momentum`, and 1 − Keras's or Paddle's)", False
+        others = " and ".join(number(1 - each) for each in rates)
+        cause = f"{contrast('momentum', *rates)} as PyTorch counts it"
+        return f"{cause}, or {others} as Keras and Paddle do", False
     ratio = float(np.vdot(*steps) / np.vdot(steps[0], steps[0]))
     if rates and count and count > 1:
         kept = (1 - rates[0]) * moved.before
@@ -190,7 +191,7 @@ def _statistic_cause(
         and arrays.relative_error(moved.b, moved.before + ratio * steps[0]) <= tolerance
     ):
         return (
-            f"momentum differs: a step moves `{name}` {number(ratio)} times as far in B as in A",
+            f"by its momentum, a step moves `{name}` {number(ratio)} times as far in B as in A",
             False,
         )
     return f"{UNKNOWN}: a training step leaves other values in `{name}`", False

@@ -175,5 +175,5 @@ def initialiser_warnings(
             a.size > 1 and max(abs(a.mean() - b.mean()) / 1.5, abs(a.std() - b.std())) > margin
         ):
             start = (f"{round(e.mean(), 2) + 0:g} ± {e.std():.2g}" for e in (a, b))
-            cause = f"the initialiser differs: {contrast(f'`{name}`', *start)}"
+            cause = "the initialiser gives `{}` {} in A and {} in B".format(name, *start)
             yield between_tensors(weights, origins[0], name, "weights", cause)
