@@ -7,6 +7,10 @@ import pytest
 from harness.diffs import Pair, compare_all, model
 from harness.port_faults import FAULTS, FRAMEWORKS, INPUTS, KERAS_INPUTS
 
+from crosstrain.diff.job import MAP
+from crosstrain.diff.matching.map_file import MapFile
+from crosstrain.study.document import parse_yaml
+
 
 def is_quick(a, b, fault):
     """`make test` plants each fault once: in Paddle, which is quicker, or else in Keras."""
@@ -129,3 +133,21 @@ class TestSeveral:
     def test_other_initialisers_are_a_warning(self, several):
         warnings = several["float32"].findings.warnings
         assert any(e.a == "res.c" and "the initialiser gives" in e.cause for e in warnings)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [("keras", "paddle"), pytest.param("paddle", "keras", marks=pytest.mark.slow)]
+)
+def test_a_saved_map_gives_the_same_verdict_and_is_saved_again_as_it_was(a, b, tmp_path):
+    def compared(folder, maps):
+        inputs = KERAS_INPUTS if a == "keras" else INPUTS
+        options = {name: {"writes_map": True, "map": each} for name, each in maps.items()}
+        pairs = {n: Pair(model(a, n), model(b, n), inputs[n], own) for n, own in options.items()}
+        outcomes = compare_all(pairs, folder)
+        assert all(each.findings.same for each in outcomes.values())
+        return {name: (each.folder / MAP).read_text() for name, each in outcomes.items()}
+
+    saved = compared(tmp_path / "found", dict.fromkeys(("Transformer", "Recurrent"), MapFile()))
+    assert '"sum"' in saved["Recurrent"] and "unmatched" not in "".join(saved.values())
+    given = {name: MapFile.model_validate(parse_yaml(text, name)) for name, text in saved.items()}
+    assert compared(tmp_path / "given", given) == saved
