@@ -151,6 +151,9 @@ QUICK = {
     ),
     "a cast to float32": Case(paddle("in_float32"), paddle("Two")),
     "bfloat16's rounding": Case(keras("squaring"), keras("squaring", dtype="bfloat16")),
+    "sums in bfloat16": Case(
+        keras("summing"), keras("summing", dtype="mixed_bfloat16"), inputs="48x48x4"
+    ),
     "an overflow": Case(
         keras("squaring"),
         keras("squaring", dtype="float16"),

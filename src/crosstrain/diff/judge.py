@@ -47,8 +47,9 @@ class Judge:
     def _observed(self, done: Pass, key: str) -> float:
         """Add up what the steps since the last anchors lost against float64, on both sides."""
         if not (anchor := next((each for each in done.anchors if each.key == key), None)):
-            # A backward step cannot be run again, and sums over the whole batch.
-            return 4 * self._worst(done)
+            # A backward step cannot be run again. It may sum a whole tensor in the tensor's type.
+            terms = max(each.size for each in done.probe.tape.values)
+            return 4 * self._worst(done) + self.precision.unit * math.sqrt(terms) / 2
         a, b = traces_of(self.record, done)
         if anchor.outputs:
             return self._since_anchors(a, anchor.outputs[0]) + self._since_anchors(

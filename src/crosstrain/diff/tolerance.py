@@ -12,6 +12,8 @@ import numpy as np
 
 
 class Precision(NamedTuple):
+    unit: float
+    """The relative size of one rounding."""
     jitter: float
     """The relative size of the noise, which is also the least tolerance."""
     cap: float
@@ -26,10 +28,10 @@ class Precision(NamedTuple):
 
 # Even in float64 the frameworks keep some constants, such as an epsilon, in float32.
 _PRECISIONS = {
-    "float64": Precision(2e-7, 1e-3, 1e-2, 1e-5),
-    "float32": Precision(2e-6, 2e-2, 0.2, 1e-3),
-    "float16": Precision(2e-3, 0.1, 0.5, 1e-2),
-    "bfloat16": Precision(1.6e-2, 0.25, 0.7, 1e-2),
+    "float64": Precision(2**-53, 2e-7, 1e-3, 1e-2, 1e-5),
+    "float32": Precision(2**-24, 2e-6, 2e-2, 0.2, 1e-3),
+    "float16": Precision(2**-11, 2e-3, 0.1, 0.5, 1e-2),
+    "bfloat16": Precision(2**-8, 1.6e-2, 0.25, 0.7, 1e-2),
 }
 TABLE_JITTER = 1e-5
 """A table such as a sinusoid is computed in float32, from arguments in the hundreds."""

@@ -118,3 +118,8 @@ class Subclassed(keras.Model):
 def saved(file):
     keras.Sequential([keras.Input((4,)), layers.Dense(6, "tanh"), layers.Dense(3)]).save(file)
     return keras.saving.load_model(file)
+
+
+def summing():
+    """TensorFlow sums a depthwise kernel's gradient in the layer's own type."""
+    return keras.Sequential([keras.Input((48, 48, 4)), layers.DepthwiseConv2D(3)])
