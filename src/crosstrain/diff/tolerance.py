@@ -30,8 +30,8 @@ class Precision(NamedTuple):
 _PRECISIONS = {
     "float64": Precision(2**-53, 2e-7, 1e-3, 1e-2, 1e-5),
     "float32": Precision(2**-24, 2e-6, 2e-2, 0.2, 1e-3),
-    "float16": Precision(2**-11, 2e-3, 0.1, 0.5, 1e-2),
-    "bfloat16": Precision(2**-8, 1.6e-2, 0.25, 0.7, 1e-2),
+    "float16": Precision(2**-11, 2e-3, 0.1, 0.5, 3e-2),
+    "bfloat16": Precision(2**-8, 1.6e-2, 0.25, 0.7, 0.1),
 }
 TABLE_JITTER = 1e-5
 """A table such as a sinusoid is computed in float32, from arguments in the hundreds."""

@@ -120,7 +120,7 @@ def statistic_differences(
 ) -> Iterator[tuple[Difference, bool]]:
     """Yield each with whether it is only a warning. `wrong` are the steps with wrong inputs."""
     moved, tried = record.tensors(f"{done.probe.name}-statistics"), record.tensors("tried")
-    names = [name for name in weights.b.weights if judge.fails(done, f"statistic {name}")]
+    names = [name for name in weights.b.weights if f"statistic {name}" in done.errors]
     reported = set[int]()
     for name in names:
         (origin, *_), term = weights.origins(name), weights.terms(name)[0]
@@ -130,6 +130,9 @@ def statistic_differences(
         settings = [each[0].settings if each else {} for each in (theirs, ours)]
         if len({each[_SOURCE] for each in settings if _SOURCE in each}) > 1:
             continue
+        rates = [float(each["momentum"]) for each in settings if "momentum" in each]
+        if not (judge.fails(done, f"statistic {name}") or (len(rates) == 2 and differ(*rates))):
+            continue
         before, after = (
             weights.a.gather(e, term) for e in (tried, moved if origin in moved else tried)
         )
@@ -138,7 +141,6 @@ def statistic_differences(
             (t, e[0]) for t, e in ((twins.a, theirs), (twins.b, ours)) if e and e[0].kind == "norm"
         ]
         count = next((t.tape.values[e.inputs[0]].size // before.size for t, e in norms), None)
-        rates = [float(each["momentum"]) for each in settings if "momentum" in each]
         cause, is_warning = _statistic_cause(name, values, rates, count, 8 * twins.tolerance)
         places = [
             trace.place(steps[0]) if steps else place_of_tensor(weights, side, own)[0]
