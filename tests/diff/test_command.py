@@ -55,6 +55,7 @@ def test_a_difference_is_told_on_one_screen_in_json_and_on_a_page_with_names_as_
                 assert page.locator("tr.bad td:first-child").all_text_contents() == ["last"] * 2
 
 
+@pytest.mark.slow
 def test_saved_weights_pass_as_a_conversion_and_the_saved_map_reads_back(folder):
     line = "in_paddle.py:ConvNet in_keras.py:ConvNet --input 3x16x20"
     assert "Same" in diff(f"{line} --save a.record --save-map map.yaml --save-weights b.weights.h5")
@@ -107,6 +108,7 @@ def test_a_stored_record_still_stands_in_for_its_model_and_strict_counts_warning
     assert "the initialiser gives" in diff("--strict", str(record), "wide.py:Two", status=3)
 
 
+@pytest.mark.slow
 def test_one_model_is_both_sides_in_the_interpreters_that_are_named(folder):
     own = Environment.bundled("paddle")
     own.build()

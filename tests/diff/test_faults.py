@@ -14,9 +14,8 @@ from crosstrain.study.document import parse_yaml
 
 def is_quick(a, b, fault):
     """`make test` plants each fault once: in Paddle, which is quicker, or else in Keras."""
-    return "torch" not in (a, b) and (
-        b == "paddle" or not fault or "paddle" not in fault.planted_in
-    )
+    is_keras_only = fault and "paddle" not in fault.planted_in
+    return "torch" not in (a, b) and (b == "paddle" or bool(is_keras_only))
 
 
 def parameters(cases):
@@ -135,9 +134,8 @@ class TestSeveral:
         assert any(e.a == "res.c" and "the initialiser gives" in e.cause for e in warnings)
 
 
-@pytest.mark.parametrize(
-    ("a", "b"), [("keras", "paddle"), pytest.param("paddle", "keras", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("a", "b"), [("keras", "paddle"), ("paddle", "keras")])
 def test_a_saved_map_gives_the_same_verdict_and_is_saved_again_as_it_was(a, b, tmp_path):
     def compared(folder, maps):
         inputs = KERAS_INPUTS if a == "keras" else INPUTS

@@ -9,7 +9,7 @@ from harness.port_faults import FRAMEWORKS
 
 FILE = MODELS / "scrambled.py"
 SCRAMBLED = runpy.run_path(FILE)
-QUICK = [("paddle", "keras", range(2)), ("keras", "paddle", range(2, 6))]
+QUICK = [("keras", "paddle", range(5))]
 SLOW = [
     (a, b, range(10 * n, 10 * n + 10))
     for n, (a, b) in enumerate(itertools.permutations(FRAMEWORKS, 2), 1)

@@ -103,10 +103,11 @@ class Probing:
                 continue
             gap, use = self._gap(done, twins, anchor), anchor.pair and anchor.pair.use
             behind = {each.key for each in gap.b.steps}
+            awaits_repair = (behind | gap.b.makers) & repaired
             # A recurrent layer repeats its fault at every step.
             is_repeat = use and len(use.steps) > 4 and use.key in seen
             found = [] if is_repeat else diagnose(gap)
-            if is_repeat or behind & (repaired | self.wrong):
+            if is_repeat or awaits_repair or behind & self.wrong:
                 found = [
                     e
                     for e in found
@@ -126,7 +127,7 @@ class Probing:
                 self.theirs_faulty.update(each.key for each in gap.a.steps)
             new = self._accept(found)
             repaired |= new
-            if not new and (is_repeat or not behind & repaired):
+            if not new and (is_repeat or not awaits_repair):
                 self._explained.add(anchor.key)
                 self.wrong |= behind
                 self.faulty |= behind | {anchor.key}

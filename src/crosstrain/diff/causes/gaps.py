@@ -145,6 +145,12 @@ class Stretch:
         return [x for x in dict.fromkeys(given) if tape.values[x].step not in own] or [self.end]
 
     @property
+    def makers(self) -> set[str]:
+        """The keys of the steps that give those values."""
+        tape = self.trace.tape
+        return {step.key for value in self.sources if (step := tape.producer(tape.source(value)))}
+
+    @property
     def place(self) -> Place:
         return self.trace.place(self.steps[0]) if self.steps else self.absent()
 
