@@ -60,7 +60,7 @@ class Judge:
 
     def _since_anchors(self, trace: Trace, end: int) -> float:
         tape = trace.tape
-        local = tape.upstream([end], lambda x: x != end and tape.values[x].step in trace.anchors)
+        local = tape.upstream([end], lambda x: x != end and trace.is_from_anchor(x))
         return sum(self._roundings(tape, local))
 
     def _worst(self, done: Pass) -> float:

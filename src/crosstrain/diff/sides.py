@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.layers.imported import Called, Keras, Paddle, Torch
+from crosstrain.models.layers.imported import CALL, Called, Keras, Paddle, Torch
 from crosstrain.results.records import Record
 
 Dtype = Literal["float64", "float32", "bfloat16", "float16", "mixed_bfloat16", "mixed_float16"]
@@ -21,7 +21,6 @@ WEIGHT_FILES = {
     "paddle": (".pdparams", ".safetensors"),
 }
 _KERAS_FILES = (".keras", ".h5")
-_CALL = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _LIBRARIES = {
     "torch": "torchvision timm transformers lightning pytorch_lightning diffusers",
     "keras": "tensorflow keras_hub",
@@ -118,7 +117,7 @@ def parse_side(text: str, **options: Any) -> Side:
             )
         if options.get("args"):
             raise CrosstrainError(f"{text}: a saved model takes no --args")
-    elif _CALL.fullmatch(source):
+    elif CALL.fullmatch(source):
         module, _, name = source.rpartition(":")
         file = Path(module) if module.endswith(".py") else Path()
         framework = prefix if is_prefixed else _framework_of(module, name)

@@ -36,9 +36,7 @@ def attention_cause(gap: Gap) -> str | None:
 
 def _follows_a_product(stretch: Stretch) -> bool:
     tape = stretch.trace.tape
-    steps = tape.upstream(
-        [stretch.end], lambda value: tape.values[value].step in stretch.trace.anchors
-    )
+    steps = tape.upstream([stretch.end], stretch.trace.is_from_anchor)
     return any(tape.steps[number].op in _PRODUCTS for number in steps)
 
 
@@ -62,9 +60,7 @@ def _scale_cause(gap: Gap, ratio: float) -> str:
 def _scale(stretch: Stretch) -> float:
     """Multiply the factors from the projections to the softmax, but for those of a mask."""
     tape, scale = stretch.trace.tape, 1.0
-    for place in tape.upstream(
-        [stretch.end], lambda value: tape.values[value].step in stretch.trace.anchors
-    ):
+    for place in tape.upstream([stretch.end], stretch.trace.is_from_anchor):
         step = tape.steps[place]
         if (
             step.kind in ("multiply", "divide")

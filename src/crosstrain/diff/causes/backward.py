@@ -70,7 +70,7 @@ def _behind(trace: Trace, keys: Collection[str]) -> set[str]:
     """Add to these steps those whose gradients come through them."""
     tape = trace.tape
     inputs = [value for step in tape.steps if step.key in keys for value in step.inputs]
-    found = tape.upstream(inputs, lambda value: tape.values[value].step in trace.anchors)
+    found = tape.upstream(inputs, trace.is_from_anchor)
     return {*keys, *(tape.steps[number].key for number in found)}
 
 
@@ -103,12 +103,12 @@ def _live_stops(trace: Trace, region: list[Step]) -> list[Step]:
 def _marked(
     twins: Twins, regions: tuple[list[Step], list[Step]], error: float
 ) -> Iterator[tuple[Step | None, Difference]]:
-    def first_marks(trace: Trace, region: list[Step]) -> list[Step]:
+    def first_marks(region: list[Step]) -> list[Step]:
         marked = [each for each in region if each.mark]
         made = {value for each in marked for value in each.outputs}
         return [e for e in marked if not any(value in made for value in e.inputs)]
 
-    theirs, ours = first_marks(twins.a, regions[0]), first_marks(twins.b, regions[1])
+    theirs, ours = first_marks(regions[0]), first_marks(regions[1])
     both = [
         (x, y)
         for x in theirs

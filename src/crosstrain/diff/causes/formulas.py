@@ -65,9 +65,7 @@ def _first(stretch: Stretch) -> Step | None:
     return next(iter(stretch.steps), None)
 
 
-def _functions(
-    stretch: Stretch, source: int, tolerance: float
-) -> Iterator[tuple[np.ndarray, Step, Step]]:
+def _functions(stretch: Stretch, source: int) -> Iterator[tuple[np.ndarray, Step, Step]]:
     """Yield what depends on one value alone and has its shape, longest first, with its steps."""
     tape, reached, found = stretch.trace.tape, {source}, []
     for step in (tape.steps[place] for place in stretch.numbers):
@@ -89,7 +87,7 @@ def _activation(gap: Gap) -> Explanation | None:
 
     def named(stretch: Stretch, source: int) -> tuple[str | None, Step | None]:
         x = stretch.trace.array(source)
-        for y, first, last in _functions(stretch, source, tolerance):
+        for y, first, last in _functions(stretch, source):
             is_single = first is last and last.kind == "activation" and "function" in last.settings
             if (
                 name := str(last.settings["function"])
@@ -108,7 +106,7 @@ def _activation(gap: Gap) -> Explanation | None:
             # The other side may apply it too, after a step that differs.
             if any(each.settings.get("function") == (theirs or ours) for each in other.steps):
                 continue
-            own = next(_functions(other, source, tolerance), None)
+            own = next(_functions(other, source), None)
             if own and not own[1].weights:
                 cause = contrast(
                     "the activation", *(each or "a formula of its own" for each in (theirs, ours))
@@ -151,7 +149,7 @@ def _norm_form(
     epsilons = {each for step in stretch.steps for each in step.constants if 0 < each < 0.5} or {
         0.0
     }
-    for y, first, last in _functions(stretch, source, tolerance):
+    for y, first, last in _functions(stretch, source):
         if last.kind == "norm" and last.settings["the norm"] in ("layer norm", "RMS norm"):
             return form(
                 float(last.settings["epsilon"]),

@@ -39,6 +39,9 @@ class Trace:
         own.moments = own.moments or arrays.moments(self.array(value))
         return own.moments
 
+    def is_from_anchor(self, value: int) -> bool:
+        return self.tape.values[value].step in self.anchors
+
     def place(self, step: Step) -> Place:
         return Place.of(self.tape, step)
 
@@ -120,10 +123,7 @@ class Stretch:
     @classmethod
     def before(cls, twins: Twins, trace: Trace, end: int, reader: Step | None) -> "Stretch":
         def is_shared(value: int) -> bool:
-            return (
-                trace.tape.values[value].step in trace.anchors
-                or twins.twin(trace, value) is not None
-            )
+            return trace.is_from_anchor(value) or twins.twin(trace, value) is not None
 
         return cls(trace, end, reader, trace.tape.upstream([end], is_shared))
 

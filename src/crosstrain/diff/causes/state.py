@@ -88,8 +88,9 @@ def hidden_dropouts(twins: Twins) -> Iterator[Difference]:
         return {n: (round(float(e.settings["rate"]), 6), e.settings["draws"]) for n, e in steps}
 
     for own, order in ((twins.a, 1), (twins.b, -1)):
-        other, ours = twins.other(own), active(own)
-        spare, theirs = Counter(ours.values()) - Counter(active(other).values()), active(other)
+        other = twins.other(own)
+        ours, theirs = active(own), active(other)
+        spare = Counter(ours.values()) - Counter(theirs.values())
         for step in (own.tape.steps[n] for n, kind in ours.items() if kind in spare):
             if twins.twin(own, step.outputs[0]) is not None:
                 continue

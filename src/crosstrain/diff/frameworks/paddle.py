@@ -18,7 +18,6 @@ from safetensors.numpy import load_file, save_file
 from crosstrain.diff import model
 from crosstrain.diff.frameworks import paddle_operations, patching
 from crosstrain.diff.frameworks.paddle_operations import describe
-from crosstrain.diff.tracing.call import Call
 from crosstrain.diff.tracing.operations import KINDS
 from crosstrain.diff.tracing.tap import Tap
 from crosstrain.diff.tracing.tape import Module, Settings
@@ -67,19 +66,14 @@ class Model(model.Model):
     @contextmanager
     def watched(self) -> Iterator[None]:
         layers = dict(self.module.named_sublayers())
-        paths, real = {id(each): name for name, each in layers.items()}, paddle.nn.Layer.__call__
+        paths = {id(each): name for name, each in layers.items()}
         # The cells of a built-in network are nothing that the user wrote.
         for each in (self.module, *layers.values()):
             for inner in each.sublayers() if isinstance(each, _RECURRENT) else ():
                 paths.pop(id(inner), None)
 
-        def enter(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            tap, path = Tap.current, paths.get(id(layer))
-            call = Call("", real, (layer, *args), kwargs)
-            return tap.call_module(_described(path, layer), call) if tap and path else call.run()
-
         with ExitStack() as stack:
-            stack.enter_context(patch.object(paddle.nn.Layer, "__call__", enter))
+            stack.enter_context(patching.tapping_modules(paddle.nn.Layer, paths, _described))
             stack.enter_context(patching.marking_apply(paddle.autograd.PyLayer))
             stack.enter_context(
                 patch.object(rnn, "split_states", partial(_split_states, rnn.split_states))

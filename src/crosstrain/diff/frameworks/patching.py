@@ -12,6 +12,7 @@ from crosstrain.diff.tracing import lines
 from crosstrain.diff.tracing.call import Call
 from crosstrain.diff.tracing.operations import Operation
 from crosstrain.diff.tracing.tap import Tap
+from crosstrain.diff.tracing.tape import Module
 
 Describe = Callable[[Call], Operation | None]
 LINE = "_crosstrain_line"
@@ -57,6 +58,20 @@ def tap_methods(kind: type, names: Iterable[str], describe: Describe) -> None:
             real, staticmethod
         ):
             setattr(kind, name, tapped(name, real, describe))
+
+
+def tapping_modules(
+    kind: type, paths: Mapping[int, str], described: Callable[[str, Any], Module]
+) -> AbstractContextManager[Any]:
+    """Send the calls of modules to the current tap. `paths` names the modules by their ids."""
+    real = kind.__call__
+
+    def enter(module: Any, *args: Any, **kwargs: Any) -> Any:
+        tap, path = Tap.current, paths.get(id(module))
+        call = Call("", real, (module, *args), kwargs)
+        return tap.call_module(described(path, module), call) if tap and path else call.run()
+
+    return patch.object(kind, "__call__", enter)
 
 
 def public_functions(module: Any) -> list[tuple[str, Any]]:

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -61,16 +60,10 @@ class Model(model.Model):
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        paths, real = {id(x): n for n, x in self.module.named_modules()}, torch.nn.Module.__call__
-
-        def enter(module: Any, *args: Any, **kwargs: Any) -> Any:
-            tap, path = Tap.current, paths.get(id(module))
-            call = Call("", real, (module, *args), kwargs)
-            return tap.call_module(_described(path, module), call) if tap and path else call.run()
-
+        paths = {id(each): name for name, each in self.module.named_modules()}
         eager = getattr(torch.compiler, "set_stance", nullcontext)
         with (
-            patch.object(torch.nn.Module, "__call__", enter),
+            patching.tapping_modules(torch.nn.Module, paths, _described),
             eager("force_eager"),
             patching.marking_apply(torch.autograd.Function),
             _Mode(),

@@ -80,12 +80,12 @@ class WeightMap:
         self, name: str, tensors: Mapping[str, np.ndarray], own: np.ndarray
     ) -> np.ndarray:
         """Give a tensor of B from A's. Where nothing matches, a bias is 0 and a scale is 1."""
-        use, terms = self.pairing.b.of_tensor(name), self.terms(name)
-        if terms:
+        if terms := self.terms(name):
             values = sum(self.a.gather(tensors, term) for term in terms)
             return np.where((terms[0] >= 0) | (name in self._given), values, own)
         if self.is_matched(name):
             return np.zeros_like(own)
+        use = self.pairing.b.of_tensor(name)
         if not (use and self.b.weights[name].trainable):
             return own
         is_bias = use.name != name or use.role == "shift"

@@ -146,9 +146,9 @@ class Tape:
         number = self.values[value].step
         return None if number is None else self.steps[number]
 
-    def source(self, value: int, through: Iterable[Kind] = ("view",)) -> int:
+    def source(self, value: int) -> int:
         """Go back through the steps that only rearrange a value."""
-        while (step := self.producer(value)) and step.kind in through and step.inputs:
+        while (step := self.producer(value)) and step.kind == "view" and step.inputs:
             value = step.inputs[0]
         return value
 

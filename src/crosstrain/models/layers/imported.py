@@ -12,6 +12,8 @@ from crosstrain.models.hub_model import HubModel, is_repository
 from crosstrain.models.layer import Layer, LayerBuilder
 from crosstrain.sections import FilePath, respelled
 
+CALL = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
+
 
 class Imported(Layer):
     backend: ClassVar[str]
@@ -69,7 +71,7 @@ class Called(Imported):
     @field_validator("call")
     @classmethod
     def _names_something(cls, call: str | None) -> str | None:
-        if call is not None and not re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", call):
+        if call is not None and not CALL.fullmatch(call):
             raise ValueError(f'expected FILE.py:NAME or module:NAME, not "{call}"')
         return call and call.replace("\\", "/")
 
