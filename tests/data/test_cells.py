@@ -79,7 +79,7 @@ def test_a_quote_that_joins_rows_elsewhere_is_refused(tmp_path, table, columns):
 
 def regression(split="train", **dataset):
     dataset = Dataset(columns={"features": "x"}, **dataset)
-    manifest = prepare(dataset, Path("out"), is_regression=True)
+    manifest = prepare(dataset, Path("out"), objective="regression")
     return open_split(Path("out"), split).labels.ravel().tolist(), "\n".join(manifest.warnings)
 
 

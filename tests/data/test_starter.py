@@ -80,7 +80,7 @@ def test_it_writes_a_study_that_reads_the_data(
         assert (layer.kind, config.objective) == (first_layer, objective)
         assert all(file.exists() for file in getattr(layer, "files", []))
         offline = config.dataset.model_copy(update={"tokenizer": None})
-        manifest = prepare(offline, Path("out"), is_regression=objective == "regression")
+        manifest = prepare(offline, Path("out"), objective=objective or "classification")
         assert manifest.count("test") == tested and manifest.count("validation")
 
 

@@ -23,6 +23,7 @@ from crosstrain.launch.specs import kernel_settings
 from crosstrain.machine.description import describe_machine
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import on_one_cpu, source_framework
+from crosstrain.pipeline.keys import model_key
 from crosstrain.results.layout import ModelFiles, RunFiles
 from crosstrain.results.records import Evaluation, Keys, ParityRecord, RunRecord, WorkerPlacement
 from crosstrain.stages.evaluate import EvaluateJob
@@ -135,11 +136,11 @@ class Lab:
         data = self.folder / f"data-{key_of(config.dataset.model_dump_json(), config.objective)}"
         if not data.exists():
             with chdir(self.folder):
-                prepare(config.dataset, data, is_regression=config.objective == "regression")
+                prepare(config.dataset, data, objective=config.objective)
         chosen = framework_of(framework)
         if not (graph := self._imports.get(_model_key(config))):
             graph = self._new_folder() / "graph.json"
-            graph_of(config, read_manifest(data)).write(graph)
+            graph_of(config, read_manifest(data, config)).write(graph)
         return {"config": config, "framework": chosen, "seed": seed, "data": data, "graph": graph}
 
     def add(self, job, patch=None):
@@ -162,7 +163,7 @@ class Lab:
 
 
 def _model_key(config):
-    return config.model, config.experiment.freeze, config.dataset
+    return model_key(config, config.dataset.model_dump_json())
 
 
 TRACES = sorted(path.parent for path in (REPOSITORY / "tests/reference").glob("*/study.yaml"))

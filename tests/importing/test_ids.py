@@ -45,7 +45,8 @@ def check(graph, *row):
     """The row is the last of many, so that it is not in the first lot that is read."""
     examples = np.zeros((400_000, 3), np.float32)
     examples[-1] = row
-    Lookups(graph, lambda: {"offset": np.array(4.0)}).check(examples, np.asarray, "the data")
+    lookups = Lookups(graph, lambda: {"offset": np.array(4.0)})
+    lookups.check({"inputs": examples}, lambda rows: {"inputs": examples[rows]}, "the data")
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,9 @@ def test_training_on_images_is_gradient_descent_on_the_mean_squared_error(tmp_pa
 
 def targets_of(tmp_path, table, **options):
     (tmp_path / "table.csv").write_text(table, encoding="utf-8")
-    prepare(Dataset(csv=tmp_path / "table.csv", **options), tmp_path / "out", is_regression=True)
+    prepare(
+        Dataset(csv=tmp_path / "table.csv", **options), tmp_path / "out", objective="regression"
+    )
     return [
         open_split(tmp_path / "out", split).labels.ravel().tolist() for split in ("train", "test")
     ]

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from crosstrain.backends.info import Device
+from crosstrain.graph.division import Division
 from crosstrain.graph.graph import INPUTS, Fields, Graph
 from crosstrain.graph.rewrites.pool_first import pool_first
 from crosstrain.models.weights import TensorSource
@@ -55,7 +56,12 @@ class NetworkSpec:
     @property
     def shards(self) -> int:
         """Each thread takes a shard, unless there are too few examples to share out evenly."""
-        return self.threads if self.shard_size(self.threads) >= FEWEST_EXAMPLES else 1
+        is_worth_it = self.shard_size(self.threads) >= FEWEST_EXAMPLES
+        return self.threads if is_worth_it and self.division.is_by_example else 1
+
+    @cached_property
+    def division(self) -> Division:
+        return Division(self.ordered)
 
     def shard_size(self, shards: int) -> int:
         """Rewrites are chosen for it. Predictions must not depend on how a model was trained."""
@@ -203,6 +209,9 @@ class Network(Protocol):
 
     def predict(self, fields: Fields) -> Fields:
         """Compute each of the model's outputs from the fields that it takes."""
+
+    def score(self, fields: Fields) -> Fields:
+        """As `predict`, with the user's own loss and metrics for this batch."""
 
     def read_state(self, with_slots: bool = True) -> State:
         """Copy the state out in C order, so that a checkpoint needs no second copy."""

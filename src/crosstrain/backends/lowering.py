@@ -7,7 +7,8 @@ from crosstrain.backends.api import NetworkSpec
 from crosstrain.backends.base import Preferences
 from crosstrain.backends.operations import Operations
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import Graph
+from crosstrain.graph.division import PART
+from crosstrain.graph.graph import PENALTY, Graph
 from crosstrain.graph.lookups import guarded
 from crosstrain.graph.operations import DType
 from crosstrain.graph.rewrites import convolutions, pool_first, sequences
@@ -31,7 +32,7 @@ class Lowered(NamedTuple):
 def lowered(spec: NetworkSpec, wants: Preferences, ops: Operations) -> Lowered:
     graph = spec.ordered
     layers = {LAYER + name: value for name, value in graph.layer_outputs.items()}
-    graph = replace(graph, outputs=graph.outputs | layers)
+    graph = spec.division.with_parts(replace(graph, outputs=graph.outputs | layers))
     graph = guarded(in_exact_forms(graph, ops.kernels))
     examples = spec.shard_size(wants.shards)
     graph, methods = convolutions.as_products(graph, wants.convolutions, examples)
@@ -61,5 +62,8 @@ def with_loss(graph: Graph, spec: NetworkSpec) -> Graph:
     names = builder.copy(graph := graph.in_mode(training=True))
     outputs = {label: names[value] for label, value in graph.outputs.items()}
     builder.layer = "loss"
-    loss, metrics = spec.objective.build_loss(builder, outputs)
+    parts = {k.removeprefix(PART): value for k, value in outputs.items() if k.startswith(PART)}
+    loss, metrics = spec.objective.build_loss(builder, outputs | parts)
+    if PENALTY in parts:
+        loss = builder.add(loss, parts[PENALTY])
     return builder.finish(outputs | {f"{FIGURE}{n}": v for n, v in enumerate([loss, *metrics])})

@@ -25,7 +25,7 @@ from crosstrain.backends.operations import Shares
 from crosstrain.backends.program import Program, Values
 from crosstrain.backends.threads import ThreadPool
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.graph import INPUTS, Fields, Graph
+from crosstrain.graph.graph import INPUTS, OUTPUTS, PENALTY, Fields, Graph
 from crosstrain.graph.operations import Type
 from crosstrain.graph.rewrites.modes import for_evaluation
 from crosstrain.models.weights import TensorSource
@@ -107,6 +107,12 @@ class GraphNetwork:
         outputs = self._predict([self._taken_by(graph, shard) for shard in shards])
         self._check_device(*outputs.values())
         return {label: self.backend.fetch(value) for label, value in outputs.items()}
+
+    def score(self, fields: Fields) -> Fields:
+        if not self._scored:
+            return self.predict(fields)
+        whole = self._taken_by(self._scoring.graph, Batch(fields, len(fields[INPUTS])))
+        return {label: self.backend.fetch(value) for label, value in self._score([whole]).items()}
 
     def read_state(self, with_slots: bool = True) -> State:
         tensors = {
@@ -299,7 +305,24 @@ class GraphNetwork:
 
     @cached_property
     def _evaluation(self) -> Program:
-        return self.evaluation(*self.spec.graph.outputs)
+        return self.evaluation(*self.spec.graph.predictions)
+
+    @cached_property
+    def _scored(self) -> list[str]:
+        return [label for label in self.spec.graph.figures if label != PENALTY]
+
+    @cached_property
+    def _scoring(self) -> Program:
+        outputs = [OUTPUTS] if self.spec.objective.built_in else []
+        return self.evaluation(*outputs, *self._scored)
+
+    @cached_property
+    def _score(self) -> Any:
+        def score(state: Values, shards: list[Values]) -> Values:
+            return self._scoring(state, self._on_device(shards))[0][0]
+
+        signature = [self._shard_types(self._scoring.graph)[:1]]
+        return self.backend.compile(score, self.state, self.spec, signature)
 
     @cached_property
     def _predict(self) -> Any:

@@ -146,6 +146,23 @@ class Operations:
     def arange(self, length: int) -> Value:
         return self.constant(np.arange(length), (length,), "int")
 
+    def batch_range(self, x: Value) -> Value:
+        return self.arange(x.shape[0])
+
+    def batch_size(self, x: Value) -> Value:
+        return self.sum(self.cast(self.batch_range(x), "float") * 0 + 1, (0,))
+
+    def batch_sum(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
+        """Sum over axes that include the batch's. A `Program` adds up the shares' sums."""
+        # One axis at a time, as in `channel_sums`.
+        for axis in reversed(axes):
+            x = self.sum(x, (axis,), keep)
+        return x
+
+    def unsqueeze(self, x: Value, axis: int) -> Value:
+        """Add an axis where `reshape` cannot, since two lengths follow the batch's size."""
+        return x[(*[slice(None)] * axis, None)]
+
     def relu(self, x: Value) -> Value:
         # A maximum would not do: its gradient at 0 differs between frameworks.
         return x * self.cast_like(x > 0, x)

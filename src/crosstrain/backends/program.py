@@ -1,7 +1,7 @@
 """Run a graph on a framework's operations."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from crosstrain.backends.api import Value
@@ -51,6 +51,8 @@ class Program:
         for node, operation, varies, spent in self._steps:
             if shares is not None and node.op == "batch_norm_training":
                 results = self._normalize_together(node, known, shares)
+            elif shares is not None and node.op in ("batch_sum", "batch_size"):
+                results = [self._sum_together(node, operation, known, shares)] * len(known)
             elif varies:
                 results = [operation(*[values[name] for name in node.inputs]) for values in known]
             else:
@@ -62,6 +64,13 @@ class Program:
                     del values[name]
         outputs = [{k: values[v] for k, v in self.graph.outputs.items()} for values in known]
         return outputs, {name: known[0][value] for name, value in self.graph.updates.items()}
+
+    def _sum_together(
+        self, node: Node, operation: Callable[[Value], Value], known: list[Values], shares: Shares
+    ) -> Value:
+        pairs = zip(known, shares.presence, strict=True)
+        first, *others = (operation(values[node.inputs[0]]) * present for values, present in pairs)
+        return shares.all_reduce([sum(others, first)])[0]
 
     def _normalize_together(self, node: Node, known: list[Values], shares: Shares) -> list[Value]:
         (x, *others), options = node.inputs, node.attributes

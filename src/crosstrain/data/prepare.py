@@ -20,6 +20,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.files import replacing
 from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
+from crosstrain.study.experiments import ObjectiveName
 from crosstrain.wording import counted
 
 
@@ -27,7 +28,7 @@ def prepare(
     dataset: Dataset,
     folder: Path,
     *,
-    is_regression: bool = False,
+    objective: ObjectiveName = "classification",
     like: Manifest | None = None,
     tokenizer: Tokenizer | None = None,
     confirm: Callable[[], None] = lambda: None,
@@ -40,13 +41,21 @@ def prepare(
         reader = Reader(dataset, scratch)
         tidy = reader.as_the_user_knows_it
         with reader.naming_origins():
-            if dataset.has_tokens:
+            if dataset.has_tokens and not dataset.fields:
                 tokenizer = tokenizer or make_tokenizer(dataset, _texts(reader))
                 tokenizer.save(draft)
-            if tokenizer and dataset.text:
+            if dataset.fields:
+                from crosstrain.data.tfds_fields import fill_with_fields
+
+                manifest = fill_with_fields(draft, reader, tokenizer, like)
+            elif dataset.masks:
+                from crosstrain.data.masked import fill_with_masks
+
+                manifest = fill_with_masks(draft, reader, like)
+            elif tokenizer and dataset.text:
                 manifest = _fill_with_text(draft, reader, tokenizer, like)
             else:
-                source = reader.source(tokenizer, is_regression, trains=like is None)
+                source = reader.source(tokenizer, objective == "regression", trains=like is None)
                 manifest = _fill(draft, reader, source, tokenizer, like)
         confirm()
         # Progress is read line by line, and a file's name may hold a line break.

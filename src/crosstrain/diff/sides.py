@@ -9,7 +9,8 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.layers.imported import CALL, Called, Keras, Paddle, Torch
+from crosstrain.models.calls import CALL
+from crosstrain.models.layers.imported import Called, Keras, Paddle, Torch
 from crosstrain.results.records import Record
 
 Dtype = Literal["float64", "float32", "bfloat16", "float16", "mixed_bfloat16", "mixed_float16"]

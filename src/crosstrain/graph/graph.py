@@ -20,6 +20,10 @@ from crosstrain.graph.tags import PRECISION, Tag
 FORMAT_VERSION = 2
 INPUTS, LABELS, OUTPUTS = "inputs", "labels", "outputs"
 """The names of the two fields that every dataset has, and of a model's main output."""
+TOKEN_TYPES = "token_type_ids"
+"""A further field of a pair of texts, for the models that take it by this keyword."""
+OWN_LOSS, PENALTY, METRIC = "loss", "penalty", "metric/"
+"""The labels of a graph's *figures*, which are one number for a batch. The last is a prefix."""
 
 Fields = dict[str, np.ndarray]
 """Arrays by name, each with a row for every example."""
@@ -110,6 +114,21 @@ class Graph:
         return types
 
     @property
+    def fields(self) -> list[str]:
+        """The inputs that come from the examples, and are not drawn at random."""
+        return [name for name, each in self.inputs.items() if each.kind not in ("mask", "draws")]
+
+    @property
+    def figures(self) -> dict[str, str]:
+        """The user's own loss and metrics, and the regularisers that are more than an L2 term."""
+        return {label: value for label, value in self.outputs.items() if is_figure(label)}
+
+    @property
+    def predictions(self) -> dict[str, str]:
+        """The outputs that have a row for each example."""
+        return {label: value for label, value in self.outputs.items() if not is_figure(label)}
+
+    @property
     def in_shape(self) -> Shape:
         """The shape of one example, without the batch axis, as is `out_shape`."""
         return self.inputs[INPUTS].shape[1:]
@@ -134,7 +153,8 @@ class Graph:
     def layer_outputs(self) -> dict[str, str]:
         """Each layer's value where its nodes first end, since a rewrite may put some off."""
         found: dict[str, str] = {}
-        for layer, nodes in groupby(self.in_mode(training=True).nodes, lambda node: node.layer):
+        model = self.computing(self.predictions) if self.figures else self
+        for layer, nodes in groupby(model.in_mode(training=True).nodes, lambda node: node.layer):
             shape, dtype = self.types[value := list(nodes)[-1].outputs[0]]
             if shape[:1] == (BATCH,) and dtype == "float":
                 found.setdefault(layer, value)
@@ -294,6 +314,12 @@ class Graph:
             stored["updates"],
             stored.get("imports", {}),
         )
+
+
+def is_figure(label: str) -> bool:
+    return label in (TOKEN_TYPES = "token_type_ids"
+"""A further field of a pair of texts, for the models that take it by this keyword."""
+OWN_LOSS, PENALTY) or label.startswith(METRIC)
 
 
 def _with_tuples(value: Any) -> Any:

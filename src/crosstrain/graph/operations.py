@@ -138,12 +138,15 @@ NORMS = ("batch_norm", "batch_norm_training", "layer_norm")
 
 RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
     **_ELEMENTWISE,
-    **dict.fromkeys(("sum", "mean", "max"), _reduction),
+    **dict.fromkeys(("sum", "mean", "max", "batch_sum"), _reduction),
     **dict.fromkeys(("max_pool", "avg_pool"), _pool),
     **dict.fromkeys(("bias_add", "batch_norm", "layer_norm", "straight_through"), _like_first),
     **dict.fromkeys(("softmax", "log_softmax"), _like_first),
     "constant": lambda value, shape, dtype: Type(shape, dtype),
     "arange": lambda length: Type((length,), "int"),
+    "batch_size": lambda x: Type(()),
+    "batch_range": lambda x: Type((BATCH,), "int"),
+    "unsqueeze": lambda x, axis: Type((*x.shape[:axis], 1, *x.shape[axis:]), x.dtype),
     "by_mode": _like_first,
     "argmax": lambda x, axis: Type(_reduction(x, (axis,)).shape, "int"),
     "one_hot": lambda x, depth: Type((*x.shape, depth)),

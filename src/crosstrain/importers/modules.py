@@ -53,7 +53,7 @@ def call(layer: Called, args: dict[str, Any], seed: int, generators: Generators)
     for module_seed in (0, seed):
         generators.seed(module_seed)
         before = generators.state()
-        function = _function(str(layer.call))
+        function = named(str(layer.call))
         modules_drew = generators.state() != before
         generators.seed(seed)
         before = generators.state()
@@ -85,7 +85,8 @@ def _modules_at_first_call() -> frozenset[str]:
     return frozenset(sys.modules)
 
 
-def _function(call: str) -> Any:
+def named(call: str) -> Any:
+    """Find what FILE.py:NAME or module:NAME names, running the user's modules afresh."""
     source, _, name = call.rpartition(":")
     # The user's folders are left without bytecode.
     sys.dont_write_bytecode = True

@@ -71,7 +71,7 @@ def other_data(model: TrainedModel, source: str, scratch: Path) -> Path:
 
 def _as_trained(model: TrainedModel) -> dict[str, Any]:
     tokenizer = model.tokenizer if model.manifest.vocabulary else None
-    return {"tokenizer": tokenizer, "is_regression": bool(model.manifest.targets)}
+    return {"tokenizer": tokenizer, "objective": model.config.objective}
 
 
 def _may_hold_training_images(model: TrainedModel, dataset: Dataset, scored: Manifest) -> bool:

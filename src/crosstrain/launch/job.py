@@ -8,12 +8,13 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, ImportString, SerializeAsAny, TypeAdapter, computed_field
 
 from crosstrain.backends.api import ProcessGroup
+from crosstrain.data.prepared import Examples, open_split, read_manifest
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
 from crosstrain.machine.cores import usable_cores
 from crosstrain.machine.gpus import Gpu
 from crosstrain.models.pretrained import pretrained_backbones
-from crosstrain.results.records import Machine, Record, WorkerPlacement
+from crosstrain.results.records import Machine, Manifest, Record, WorkerPlacement
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.schema import ExperimentConfig, Framework
 from crosstrain.training.specs import starting_files
@@ -103,6 +104,13 @@ class WorkerJob(Job):
     data: Path
     """The folder of the prepared dataset."""
     graph: Path
+
+    @property
+    def manifest(self) -> Manifest:
+        return read_manifest(self.data, self.config)
+
+    def examples(self, split: str) -> Examples:
+        return open_split(self.data, split, self.manifest)
 
     def compute(self, worker: "WorkerSpec", rank: int) -> None:
         """Do one worker's part, in that worker's process."""

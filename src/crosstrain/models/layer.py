@@ -70,6 +70,8 @@ class LayerBuilder(Builder):
         super().__init__()
         self.outputs, self._frozen, self._place = outputs, frozen, place
         self.importer, self.is_padded = importer, is_padded
+        self.further_outputs: dict[str, str] = {}
+        """What imports give besides the value that goes on: a loss, metrics and a penalty."""
         self._open: list[tuple[NamedLayer, Shape]] = []
 
     @property

@@ -217,7 +217,11 @@ def build_graph(
             "`torch: {call: model.py:Net}` or `huggingface: {model: NAME}`"
         )
     builder = LayerBuilder(outputs, frozen, place, importer, is_padded)
-    return builder.finish({OUTPUTS: builder.chain(name_layers(model), builder.declare(source))})
+    x = builder.declare(source)
+    if source.dtype != "float" and not isinstance(model.layers[0].layer, Imported):
+        builder.layer = name_layers(model)[0].name
+        x = builder.cast(x, dtype="float")
+    return builder.finish({OUTPUTS: builder.chain(name_layers(model), x)} | builder.further_outputs)
 
 
 def model_files(model: Model) -> list[tuple[str, Path]]:

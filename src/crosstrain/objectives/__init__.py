@@ -1,5 +1,6 @@
 """What a model is trained for. An objective owns its targets, its loss and its metrics."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -10,10 +11,22 @@ if TYPE_CHECKING:
 
 def objective_of(experiment: "Experiment", manifest: "Manifest") -> "Objective":
     # Imported late, so that `metrics` can be read without loading NumPy.
+    from crosstrain.objectives.own import Own
+
+    if not experiment.traced:
+        return _built_in(experiment, manifest)
+    base = _built_in(experiment, manifest) if experiment.objective or not experiment.loss else None
+    tokens = manifest.vocabulary.size if manifest.vocabulary else 0
+    return Own(experiment, base, len(manifest.classes or manifest.targets) or tokens)
+
+
+def _built_in(experiment: "Experiment", manifest: "Manifest") -> "Objective":
     from crosstrain.objectives.classification import Classification
     from crosstrain.objectives.language_model import LanguageModel
     from crosstrain.objectives.regression import Regression
 
+    if name := manifest.labelled_for:
+        return import_module(f"{__name__}.{name}").objective_of(experiment, manifest)
     smoothing = experiment.label_smoothing
     if manifest.objective == "classification":
         counts = manifest.class_counts.get("train") if experiment.class_weights else None

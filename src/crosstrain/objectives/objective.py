@@ -8,13 +8,13 @@ import numpy as np
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import LABELS, Fields
 from crosstrain.graph.operations import Shape
-from crosstrain.objectives.metrics import Metric
+from crosstrain.objectives.metrics import LOSS, Metric
 from crosstrain.results.records import Evaluation, Mistake, Scores
 
 
 class Objective(Protocol):
     metrics: tuple[Metric, ...]
-    """The metrics that each step and each epoch record. The first leads the report."""
+    """The metrics that each step and each epoch record."""
     reported: tuple[Metric, ...]
     """What `scores` gives: `metrics`, then any that only a whole split can give."""
     evaluation_type: type[Evaluation]
@@ -26,6 +26,16 @@ class Objective(Protocol):
     takes_logits: bool = True
     tokens_per_sample: int | None = None
     """Set where speed is quoted in tokens."""
+
+    @property
+    def lead(self) -> Metric:
+        """The score that leads the report: the first metric, or else the loss."""
+        return self.metrics[0] if self.metrics else LOSS
+
+    @property
+    def built_in(self) -> "Objective | None":
+        """The objective of crosstrain's that says what the outputs mean, if one does."""
+        return self
 
     @property
     def judged_columns(self) -> int:

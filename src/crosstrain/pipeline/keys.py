@@ -1,5 +1,6 @@
 """Keys: what a result depends on, and nothing about where, when or by which code it was made."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ PARITY_VERSION = 2
 """Raised when the check covers more, so that every experiment is checked again."""
 
 
-# The objective is in the data's key.
+# The objective is in the data's key, or among `_own_parts`.
 _LABELS = ("dataset", "model", "objective", "frameworks", "extends", "sweep")
 _LENGTH = ("epochs", "max_steps")
 _BOOKKEEPING = ("checkpoint_every", "keep_checkpoints", "target_accuracy")
@@ -99,7 +100,16 @@ def model_key(config: ExperimentConfig, data: str) -> str:
     adapts = any(each.kind in ("keras", "huggingface") for each in imports)
     scaled = ["scaled by the study"] if adapts and (options.mean or options.std) else []
     freeze = list(config.experiment.freeze) or None
-    return key_of(data, _layers(config), freeze, options.size, *scaled)
+    return key_of(data, _layers(config), freeze, options.size, *scaled, *_own_parts(config))
+
+
+def _own_parts(config: ExperimentConfig) -> list[Any]:
+    """Describe the fields that the model takes, and what is traced with it. Order matters."""
+    keys = {"model_inputs", "loss", "metrics"}
+    parts = config.experiment.model_dump(mode="json", exclude_defaults=True, include=keys)
+    if config.experiment.objective and (parts or config.dataset.has_fields):
+        parts["objective"] = config.objective
+    return [json.dumps(parts)] if parts else []
 
 
 def speed_key(config: ExperimentConfig, data: str) -> str:
@@ -113,7 +123,7 @@ def speed_key(config: ExperimentConfig, data: str) -> str:
         each.model_dump(mode="json", exclude_defaults=True)
         for each in imported_layers(config.model).values()
     ]
-    return key_of(data, _costs(experiment), _costs(layers), imports)
+    return key_of(data, _costs(experiment), _costs(layers), imports, *_own_parts(config))
 
 
 def _costs(value: Any) -> Any:
@@ -133,7 +143,8 @@ def _examples_key(config: ExperimentConfig, digest: str) -> str:
     if dataset.tokenizer_file or dataset.tokenizer == "characters":
         located.add("tokenizer")
     options = dataset.model_dump(mode="json", exclude_defaults=True, exclude=located)
-    options |= {"objective": config.objective} if config.objective == "regression" else {}
+    if config.objective in ("regression", "multi_label") and not dataset.has_fields:
+        options["objective"] = config.objective
     return key_of(dataset.source, digest, _without_empty(options))
 
 
@@ -155,6 +166,8 @@ def _described(config: ExperimentConfig, files: dict[Path, str]) -> dict[str, An
         (each.name, files[each.local_file] if each.local_file else HUB_WEIGHTS[each.kind].sha256)
         for each in pretrained_backbones(config.model)
     ]
+    if own := _own_parts(config):
+        described["own"] = own
     return _without_empty(described) | {"model": _layers(config), "pretrained": backbones}
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import cast
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.models.model import model_files
 from crosstrain.pipeline.plan import Plan
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.results.layout import RunFiles
@@ -99,7 +98,7 @@ def _named_files(loaded: LoadedStudy) -> Iterator[Path]:
     for config in loaded.configs:
         yield from config.dataset.local_files
         yield from (file for _, file in starting_files(config))
-        yield from (file for _, file in model_files(config.model))
+        yield from (file for _, file in config.code_files)
 
 
 def _study_in(command: str) -> list[str]:

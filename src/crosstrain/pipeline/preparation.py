@@ -6,7 +6,7 @@ from pathlib import Path
 from crosstrain.errors import naming
 from crosstrain.files import key_of
 from crosstrain.importers.proof.rehearsal import Batching
-from crosstrain.models.model import imported_layers, model_files
+from crosstrain.models.model import imported_layers
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.dag import Dag, run_wildcards
@@ -61,7 +61,7 @@ def _plan_data(dag: Dag, keyed: KeyedExperiment) -> PlannedJob:
     job = PrepareJob(
         place=place,
         dataset=dataset,
-        is_regression=keyed.config.objective == "regression",
+        objective=keyed.config.objective,
         digest=keyed.inputs.source,
         folder=keyed.data,
         tokenizer=tokenizer,
@@ -88,7 +88,7 @@ def _plan_import(dag: Dag, keyed: KeyedExperiment, data: PlannedJob) -> PlannedJ
     sources, seeds = study.sources, tuple(sorted(study.loaded.study.seeds))
     with naming(place := f"{study.loaded.file}: models.{config.experiment.model}"):
         framework = source_framework(config)
-        named = [sources.digest(file) for _, file in model_files(config.model)]
+        named = [sources.digest(file) for _, file in config.code_files]
         software = sources.software(framework).lock
     sharing = [each.config for each in study.experiments.values() if each.keys.model == key]
     batchings = tuple(sorted({Batching.of(each.experiment) for each in sharing}, key=repr))

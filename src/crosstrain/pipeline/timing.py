@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from crosstrain.files import key_of
 from crosstrain.machine.gpus import visible_gpus
-from crosstrain.models.model import imported_layers, model_files
+from crosstrain.models.model import imported_layers
 from crosstrain.models.pretrained import pretrained_backbones
 from crosstrain.pipeline.dag import Dag
 from crosstrain.pipeline.imports import source_framework
@@ -169,7 +169,7 @@ class TimingPlan:
         model = job.config.model
         files = [each.local_file for each in pretrained_backbones(model)]
         if job.is_original:
-            files += [file for _, file in model_files(model)]
+            files += [file for _, file in job.config.code_files]
         names = {interpreter_name(job.framework), *(source_name(f) for f in files if f)}
         return names.isdisjoint(self._study.sources.absent)
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, ValidationErr
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import write_atomically
+from crosstrain.graph.graph import INPUTS
 from crosstrain.results.layout import Results, RunFiles, damaged
 from crosstrain.sections import Section
 from crosstrain.study.experiments import ObjectiveName
@@ -79,14 +80,32 @@ class Vocabulary(Record):
     """A model is given this id where a text has ended. Running text has none."""
     commit: str | None = None
     """For a tokenizer from the hub, the commit that it was read at."""
+    has_types: bool = False
+    """Whether the field TOKEN_TYPES says which text of a pair each token is from."""
 
 
 Floats = Literal["scaled", "as_given"]
 """How H×W×C examples that bytes cannot hold are stored: as pixels from 0 to 1, or unchanged."""
 
 
+class FieldSpec(Record):
+    """One of the named fields of a dataset's examples."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    kind: Literal["array", "image", "mask", "tokens"] = "array"
+    """An array reaches the model as it is, and the others as crosstrain's own readers give them."""
+    classes: tuple[str, ...] = ()
+    """The names of 0, 1, 2 and so on, in a field of whole numbers that could be a label."""
+    class_counts: dict[str, tuple[int, ...]] = {}
+    """For each split, in a field with one class for each example."""
+
+
 class Manifest(Stored):
-    """Describes a prepared dataset."""
+    """Describes a prepared dataset.
+
+    One with `fields` has no classes and no shape until `data/roles.py` chooses among them.
+    """
 
     classes: tuple[str, ...]
     shape: tuple[int, ...]
@@ -103,27 +122,44 @@ class Manifest(Stored):
     """The libraries that decoded and resized it."""
     floats: Floats | None = None
     """Set where the images are float32, and not uint8."""
+    labelled_for: Literal["segmentation", "multi_label"] | None = None
+    """Set where a label is a mask of classes, or a 0 or 1 for each. A split then has one count."""
+    ignore: int | None = None
+    """The value of a mask's pixels that have no class."""
+    fields: dict[str, FieldSpec] = {}
+    draws: int = 1
+    """How many passes over the training split its files hold, one after another."""
+    roles: dict[str, str] = {}
+    """The fields that an experiment uses, by their names in its graph."""
+
+    @property
+    def input_field(self) -> FieldSpec | None:
+        """The model's first input, in a dataset of named fields."""
+        return self.fields[self.roles[INPUTS]] if self.roles else None
 
     @property
     def dtype(self) -> str:
         """The type of the prepared inputs."""
+        if field := self.input_field:
+            return field.dtype
         if self.vocabulary:
             return "int32"
         return "uint8" if self.has_images and not self.floats else "float32"
 
     @property
     def has_images(self) -> bool:
-        return len(self.shape) == 3
+        field = self.input_field
+        return field.kind == "image" if field else len(self.shape) == 3
 
     @property
     def kind(self) -> Literal["image", "features", "tokens"]:
         return "tokens" if self.vocabulary else "image" if self.has_images else "features"
 
     @property
-    def objective(self) -> ObjectiveName:
-        return (
-            "classification" if self.classes else "regression" if self.targets else "language_model"
-        )
+    def objective(self) -> ObjectiveName | None:
+        if self.classes:
+            return self.labelled_for or "classification"
+        return "regression" if self.targets else None if self.fields else "language_model"
 
     def count(self, split: str) -> int:
         return sum(self.class_counts.get(split, ()))
@@ -260,7 +296,7 @@ class Scores(Record):
 
     def value(self, metric: str) -> float:
         # JSON spells a number that is not finite as text.
-        return float(getattr(self, metric))
+        return float(dict(self)[metric])
 
 
 class Mistake(Record):

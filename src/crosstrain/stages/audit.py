@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from crosstrain import events
-from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import naming
 from crosstrain.graph.graph import Graph
 from crosstrain.importers.factory import ModelSource, OriginalFactory, values_of
@@ -17,7 +16,7 @@ from crosstrain.importers.tracing import Trace
 from crosstrain.importers.user_code import ModelFailed
 from crosstrain.launch.group import run_group
 from crosstrain.launch.job import Placement, WorkerJob, WorkerSpec
-from crosstrain.models.model import imported_layers, model_files
+from crosstrain.models.model import imported_layers
 from crosstrain.models.weights import read_weights
 from crosstrain.objectives import objective_of
 from crosstrain.results.diverged import mark_if_diverged
@@ -67,12 +66,12 @@ class AuditJob(WorkerJob):
 
     @property
     def local_files(self) -> list[tuple[str, Path | Dataset]]:
-        return [*model_files(self.config.model)]
+        return [*self.config.code_files]
 
 
 class _Audit:
     def __init__(self, job: AuditJob, worker: WorkerSpec) -> None:
-        self._job, self._manifest, graph = job, read_manifest(job.data), Graph.read(job.graph)
+        self._job, self._manifest, graph = job, job.manifest, Graph.read(job.graph)
         self._weights = read_weights(RunFiles(job.folder).model, graph.parameters.values())
         self._preprocessing = Preprocessing.of(job.config, graph.normalisation)
         objective = objective_of(job.config.experiment, self._manifest)

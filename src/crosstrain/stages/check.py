@@ -54,7 +54,7 @@ class CheckJob(Job):
         for each in self.experiments:
             try:
                 with naming(self.study_file):
-                    graph, manifest = Graph.read(each.graph), read_manifest(each.data)
+                    graph, manifest = Graph.read(each.graph), read_manifest(each.data, each.config)
                     check_experiment(each.config, manifest, graph, with_files=each.has_files)
                     if not graph.imports:
                         continue
@@ -64,7 +64,7 @@ class CheckJob(Job):
                     way = (each.graph, each.data, experiment.input, experiment.weights)
                     if way not in looked_up:
                         looked_up.add(way)
-                        _check_ids(each, graph, min(record.weights))
+                        _check_ids(each, manifest, graph, min(record.weights))
             except CrosstrainError as error:
                 problems[str(error)] = None
         if problems:
@@ -78,7 +78,7 @@ def check_experiment(
     config: ExperimentConfig, manifest: Manifest, graph: Graph, *, with_files: bool = True
 ) -> None:
     _check_input(config, manifest)
-    experiment, channels = config.experiment, manifest.shape[-1]
+    experiment, channels = config.experiment, manifest.shape[-1] if manifest.has_images else 0
     if manifest.has_images and not Preprocessing.of(config, graph.normalisation).fits(channels):
         raise CrosstrainError(
             f"{config.place}.input: the model's own mean and deviation are for other channels than "
@@ -91,6 +91,8 @@ def check_experiment(
             f"{config.place}: no tensor is left to train; to score weights as they are, set "
             "`epochs: 0`"
         )
+    if experiment.cache_features and manifest.draws > 1:
+        raise CrosstrainError(f"{config.place}.cache_features: `draws` makes the features vary")
     if experiment.cache_features:
         _check_feature_cache(config, graph)
     if experiment.distribute.launcher == "local":
@@ -100,22 +102,29 @@ def check_experiment(
         given_weights(config, graph)
 
 
-def _check_ids(checked: Checked, graph: Graph, seed: int) -> None:
+def _check_ids(checked: Checked, manifest: Manifest, graph: Graph, seed: int) -> None:
     def weights() -> Tensors:
         return starting_weights(checked.config, graph, seed, checked.graph)
 
     preprocessing = Preprocessing.of(checked.config, graph.normalisation)
     with naming(checked.config.place):
-        check_ids(graph, checked.data, preprocessing, weights if checked.has_files else None)
+        check_ids(
+            graph, checked.data, manifest, preprocessing, weights if checked.has_files else None
+        )
 
 
 def _check_input(config: ExperimentConfig, manifest: Manifest) -> None:
     options, augment = config.experiment.input, config.experiment.augment
-    if manifest.vocabulary:
+    if manifest.vocabulary or (manifest.fields and not manifest.has_images):
+        what = "text" if manifest.vocabulary else "fields, which reach the model as they are"
         for key, section in (("input", options), ("augment", augment)):
             if section.model_dump(exclude_defaults=True):
-                raise CrosstrainError(f"{config.place}.{key}: does not apply to text")
+                raise CrosstrainError(f"{config.place}.{key}: does not apply to {what}")
         return
+    if options.size and manifest.objective == "segmentation":
+        raise CrosstrainError(
+            f"{config.place}.input.size: would not resize the masks; set the dataset's `size`"
+        )
     channels, is_image = manifest.shape[-1], manifest.has_images
     for key, values in (("mean", options.mean), ("std", options.std)):
         if values is not None and len(values) not in (1, channels):
@@ -174,7 +183,7 @@ def _check_memory(config: ExperimentConfig, graph: Graph) -> None:
 
 def bytes_needed(experiment: Checked, checkpoint_folders: Iterable[Path]) -> int:
     """Size the runs with these checkpoint folders, less what those hold already."""
-    config, manifest = experiment.config, read_manifest(experiment.data)
+    config, manifest = experiment.config, read_manifest(experiment.data, experiment.config)
     graph = Graph.read(experiment.graph)
     schedule = Schedule(config.experiment, manifest.count("train"))
     weights = 4 * sum(tensor.size for tensor in graph.parameters.values()) + _HEADER_BYTES

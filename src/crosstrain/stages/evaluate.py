@@ -10,10 +10,10 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.backends.api import Network
-from crosstrain.data.prepared import Examples, as_bytes, open_split, read_manifest
+from crosstrain.data.prepared import Examples, as_bytes
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import remove, write_atomically
-from crosstrain.graph.graph import INPUTS, Fields
+from crosstrain.graph.graph import INPUTS, LABELS, Fields
 from crosstrain.launch.group import run_group
 from crosstrain.launch.job import Placement, WorkerSpec
 from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE, LanguageModel
@@ -39,19 +39,22 @@ class EvaluateJob(InferenceJob):
 
     def compute(self, worker: WorkerSpec, rank: int) -> None:
         spec, backend, network = self.restore(worker, rank)
-        manifest, objective = read_manifest(self.data), spec.objective
+        manifest, objective = self.manifest, spec.objective
         size = self.config.experiment.scoring_batch_size
         transform = Preprocessing.of(self.config, spec.graph.normalisation)
         scorer = Scorer(backend, network, objective, transform, size)
-        splits = {s: open_split(self.data, s) for s in ("test", "validation") if manifest.count(s)}
-        check_ids(spec.graph, self.data, transform, lambda: network.read_state().weights, splits)
+        splits = {s: self.examples(s) for s in ("test", "validation") if manifest.count(s)}
+        check_ids(
+            spec.graph, self.data, manifest, transform, lambda: network.read_state().weights, splits
+        )
         judged = {split: np.asarray(scorer.judge(examples)) for split, examples in splits.items()}
         if rank:
             return
 
         files, test = RunFiles(self.output), splits["test"]
-        scores = {s: objective.scores(judged[s], np.asarray(splits[s].labels)) for s in splits}
-        mistakes = objective.mistakes(judged["test"], np.asarray(test.labels), MISTAKES_KEPT)
+        labels = {s: np.asarray(each.fields.get(LABELS, ())) for s, each in splits.items()}
+        scores = {s: objective.scores(judged[s], labels[s]) for s in splits}
+        mistakes = objective.mistakes(judged["test"], labels["test"], MISTAKES_KEPT)
         remove(files.mistakes)
         if manifest.has_images and manifest.classes:
             write_atomically(files.mistakes, _pictures(test, mistakes))
@@ -62,11 +65,11 @@ class EvaluateJob(InferenceJob):
             test=scores["test"],
             validation=scores.get("validation"),
             mistakes=mistakes,
-            sample=_sample(objective, network, test),
+            sample=_sample(objective.built_in, network, test),
             inference_samples_per_s=len(full[INPUTS]) / _median_seconds(network, full),
             latency_ms=1000 * _median_seconds(network, one),
         ).write(files.evaluation)
-        lead, found = objective.metrics[0], scores["test"]
+        lead, found = objective.lead, scores["test"]
         events.status(f"test {lead.title} {found.value(lead.name):.4f}, loss {found.loss:.4f}")
 
     def run(self, placement: Placement) -> list[Path]:
@@ -76,7 +79,7 @@ class EvaluateJob(InferenceJob):
         return list(filter(Path.exists, (files.evaluation, files.mistakes, files.predictions)))
 
 
-def _sample(objective: Objective, network: Network, test: Examples) -> Sample | None:
+def _sample(objective: Objective | None, network: Network, test: Examples) -> Sample | None:
     """Continue the start of the test split. A large vocabulary's tokens are longer, and slower."""
     if not isinstance(objective, LanguageModel):
         return None

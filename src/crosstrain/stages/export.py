@@ -10,7 +10,6 @@ from typing import Literal
 import numpy as np
 
 from crosstrain.backends.network import GraphNetwork
-from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
 from crosstrain.exporters.preprocessing import preprocessed
 from crosstrain.files import write_atomically
@@ -46,7 +45,7 @@ class ExportJob(InferenceJob):
     pins: dict[str, HubPin] = {}
 
     def compute(self, worker: WorkerSpec, rank: int) -> None:
-        manifest, graph = read_manifest(self.data), Graph.read(self.graph)
+        manifest, graph = self.manifest, Graph.read(self.graph)
         weights = read_weights(self.weights, graph.parameters.values())
         self.output.mkdir(parents=True, exist_ok=True)
         if self.format == "original":

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from crosstrain import events, hub
-from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, sha256_of
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Normalisation
@@ -30,7 +29,7 @@ from crosstrain.launch.group import run_group
 from crosstrain.launch.job import Placement, WorkerJob, WorkerSpec
 from crosstrain.models.layer import LAYOUT, LayerBuilder
 from crosstrain.models.layers.imported import Imported
-from crosstrain.models.model import is_covered, model_files, name_layers
+from crosstrain.models.model import is_covered, name_layers
 from crosstrain.models.weights import Tensors, initial_value, write_weights
 from crosstrain.objectives import objective_of
 from crosstrain.report.parity_table import write_parity_table
@@ -118,7 +117,7 @@ class ImportingJob(WorkerJob):
 
     @property
     def local_files(self) -> list[tuple[str, Path | Dataset]]:
-        return [*model_files(self.config.model)]
+        return [*self.config.code_files]
 
 
 class _StoredImportStands(Exception):
@@ -142,7 +141,7 @@ class _Importer:
 
     def __post_init__(self) -> None:
         job, placement = self.job, self.worker.placement
-        self.manifest, self.watch = read_manifest(job.data), ReadWatch(placement.settings)
+        self.manifest, self.watch = job.manifest, ReadWatch(placement.settings)
         objective = objective_of(job.config.experiment, self.manifest)
         self.backend, self._spec = start_in_float64(
             job.framework.backend, objective, placement.threads
@@ -198,7 +197,7 @@ class _Importer:
         preprocessing = Preprocessing.of(self.job.config, self.normalisation)
         if traces:
             whole = followed_by(before, traces[1].graph)
-            check_ids(whole, self.job.data, preprocessing, lambda: self._weights)
+            check_ids(whole, self.job.data, self.manifest, preprocessing, lambda: self._weights)
         used = traces[1:] if traces and self._is_wholly_frozen(builder, traces) else traces
         to_input = bool(before.trainable) and factory.source.input_spec.dtype == "float"
         proof = Proof(self.backend, self._spec, name, factory.source.input_spec, to_input)

@@ -19,5 +19,5 @@ class ModelJob(Job):
 
     def run(self, placement: Placement) -> list[Path]:
         with naming(self.study_file):
-            graph_of(self.config, read_manifest(self.data)).write(self.graph)
+            graph_of(self.config, read_manifest(self.data, self.config)).write(self.graph)
         return [self.graph]

@@ -1,12 +1,13 @@
 """The worker behind `crosstrain predict`."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from crosstrain import events
 from crosstrain.backends.api import share_of
-from crosstrain.data.prepared import field_file
+from crosstrain.data.prepared import Examples, field_file
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Fields
 from crosstrain.graph.lookups import Lookups
 from crosstrain.launch.job import WorkerSpec
@@ -34,7 +35,9 @@ class PredictJob(InferenceJob):
         lookups = Lookups(spec.graph, lambda: network.read_state().weights)
 
         def predict_checked(fields: Fields) -> Fields:
-            lookups.check(fields[INPUTS], np.asarray, "the text so far")
+            lookups.check(
+                fields, partial(Examples(fields).rows, transform=np.asarray), "the text so far"
+            )
             return network.predict(fields)
 
         if isinstance(spec.objective, LanguageModel):
@@ -47,7 +50,11 @@ class PredictJob(InferenceJob):
             return
         images = np.load(field_file(self.data, "test"), mmap_mode="r")
         preprocess = Preprocessing.of(self.config, spec.graph.normalisation)
-        lookups.check(images, preprocess, "the input")
+        lookups.check(
+            {INPUTS: images},
+            partial(Examples({INPUTS: images}).rows, transform=preprocess),
+            "the input",
+        )
         images = images[share_of(len(images), rank, workers)]
         outputs = np.lib.format.open_memmap(
             file, "w+", np.float32, (len(images), spec.objective.outputs)

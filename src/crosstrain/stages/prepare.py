@@ -8,13 +8,14 @@ from crosstrain.errors import naming
 from crosstrain.launch.job import Job, Placement
 from crosstrain.stages.download import DownloadJob
 from crosstrain.study.datasets import Dataset
+from crosstrain.study.experiments import ObjectiveName
 
 
 class PrepareJob(Job):
     stage = "prepare"
     place: str
     dataset: Dataset
-    is_regression: bool = False
+    objective: ObjectiveName = "classification"
     digest: str
     """The source had this digest when the study was planned."""
     folder: Path
@@ -37,7 +38,7 @@ class PrepareJob(Job):
             prepare(
                 self.dataset,
                 self.folder,
-                is_regression=self.is_regression,
+                objective=self.objective,
                 tokenizer=own,
                 confirm=confirm,
             )

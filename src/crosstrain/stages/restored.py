@@ -7,7 +7,6 @@ from crosstrain.backends import start_backend
 from crosstrain.backends.api import Network, NetworkSpec, State
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
-from crosstrain.data.prepared import read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.launch.job import WorkerJob, WorkerSpec
 from crosstrain.models.weights import read_weights
@@ -20,7 +19,7 @@ class InferenceJob(WorkerJob):
 
     def restore(self, worker: WorkerSpec, rank: int) -> tuple[NetworkSpec, Backend, Network]:
         """Build a network with the saved weights, ready to predict."""
-        graph, manifest = Graph.read(self.graph), read_manifest(self.data)
+        graph, manifest = Graph.read(self.graph), self.manifest
         weights = read_weights(self.weights, graph.parameters.values())
         spec = replace(network_spec(self.config, manifest, graph, worker.placement), groups=())
         backend = start_backend(self.framework.backend, spec, worker.process_group(rank))

@@ -11,7 +11,6 @@ from crosstrain.backends.api import NetworkSpec, ProcessGroup, State
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
 from crosstrain.backends.roles import COORDINATOR, EVALUATOR, ServerRanks
-from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.graph.graph import Graph
 from crosstrain.launch.job import WorkerSpec
 from crosstrain.machine.usage import UsageMeter
@@ -31,7 +30,7 @@ def train(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     assert worker.scratch
     config, placement, group = job.config, worker.placement, worker.process_group(rank)
     ranks = ServerRanks(placement.workers, config.experiment.distribute.servers or 1)
-    spec = network_spec(config, read_manifest(job.data), Graph.read(job.graph), placement)
+    spec = network_spec(config, job.manifest, Graph.read(job.graph), placement)
     queue = EvaluatorQueue(worker.scratch)
     servers = load_part(job.framework.backend, "servers")
     if rank == COORDINATOR:
@@ -54,7 +53,7 @@ def train(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     if rank == EVALUATOR:
         backend, score = _evaluator(job, spec, queue)
     else:
-        examples = open_split(job.data, "train")
+        examples = job.examples("train")
         transform = Preprocessing.of(config, spec.graph.normalisation)
         batches = Batches(examples, transform, config.experiment, spec, job.seed)
         backend = servers.Server(spec, group, ranks, batches.at)
@@ -76,7 +75,7 @@ def _evaluator(
     network, size = build_network(backend, spec), job.config.experiment.scoring_batch_size
     transform = Preprocessing.of(job.config, spec.graph.normalisation)
     scorer = Scorer(backend, network, spec.objective, transform, size)
-    held_out = open_split(job.data, read_manifest(job.data).scoring_split)
+    held_out = job.examples(job.manifest.scoring_split)
 
     def score() -> None:
         if (weights := queue.submitted()) is not None:

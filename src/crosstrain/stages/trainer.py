@@ -15,7 +15,6 @@ from crosstrain.backends.api import Network, NetworkSpec, State
 from crosstrain.backends.attention import attention_kernels
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
-from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.files import as_keyed
 from crosstrain.graph.graph import Graph
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
@@ -41,7 +40,7 @@ from crosstrain.training.transforms import Preprocessing
 
 
 def train(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
-    config, manifest, graph = job.config, read_manifest(job.data), Graph.read(job.graph)
+    config, manifest, graph = job.config, job.manifest, Graph.read(job.graph)
     experiment, group = config.experiment, worker.process_group(rank)
     frozen, trained = split_frozen_prefix(graph) if experiment.cache_features else (None, graph)
     spec = network_spec(config, manifest, trained, worker.placement)
@@ -49,7 +48,7 @@ def train(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
     network = build_network(backend, spec)
     trainer = Trainer(job, worker, rank, graph, spec, backend, network)
 
-    examples, held_out = (open_split(job.data, each) for each in ("train", manifest.scoring_split))
+    examples, held_out = (job.examples(each) for each in ("train", manifest.scoring_split))
     preprocessing, l2_loss = Preprocessing.of(config, graph.normalisation), 0.0
     transform: Transform = preprocessing
     if frozen:
@@ -105,7 +104,7 @@ class Trainer:
         self._stopwatch, experiment = Stopwatch(worker.started_at), job.config.experiment
         self._origin = Origin(
             config=job.config,
-            dataset=read_manifest(job.data),
+            dataset=job.manifest,
             framework=job.framework,
             seed=job.seed,
             machine=worker.machine,

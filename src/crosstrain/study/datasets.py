@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
+from crosstrain.models.calls import Arguments, Call, WithEnvironment, files_of
 from crosstrain.models.hub_model import HubModel, is_repository
 from crosstrain.sections import (
     Count,
@@ -22,7 +23,7 @@ from crosstrain.sections import (
 )
 
 TABLES = ("csv", "parquet", "jsonl")
-SOURCES = ("tfds", "idx", "npz", "folder", *TABLES, "text", "sample", "synthetic")
+SOURCES = ("tfds", "idx", "npz", "folder", *TABLES, "text", "sample", "synthetic", "call")
 MAX_SIDE = 8192
 MAX_TOKENS = 128
 BUILT_IN_TOKENIZERS = ("characters", "bytes")
@@ -139,7 +140,7 @@ class Columns(Section):
         return self
 
 
-class Dataset(Section):
+class Dataset(WithEnvironment):
     tfds: str | None = None
     """A TensorFlow Datasets image classification set: NAME, or NAME:VERSION."""
     idx: FilePath | None = None
@@ -160,7 +161,25 @@ class Dataset(Section):
     """A small dataset that ships with crosstrain."""
     synthetic: Synthetic | None = None
     """Seeded random examples, for timing."""
+    call: Call | None = None
+    """FILE.py:NAME or module:NAME, which returns the examples of each split."""
 
+    args: Arguments = {}
+    """Keyword arguments for `call`."""
+    pad: dict[str, Number] = {}
+    """For each field whose examples differ in length, the value that fills their ends."""
+    draws: Annotated[Count, Field(le=1000)] | None = None
+    """How many seeded passes to store of a dataset that augments at random."""
+    fields: Names | None = None
+    """The features of a TFDS set to take as fields."""
+    masks: Location | None = None
+    """A mask for each image of `folder`, with the image's name."""
+    ignore: Natural = 255
+    """The value of a mask's pixels that have no class."""
+    missing: Literal["median"] | None = None
+    """What an empty number in a table becomes."""
+    standardise: bool = False
+    """Scale a table's numbers by the training split's mean and deviation."""
     manual_dir: FilePath | None = None
     """Supplies a TFDS set's files offline."""
     label_key: str | None = None
@@ -212,7 +231,7 @@ class Dataset(Section):
                 raise ValueError(f"{option} applies only to a tfds source")
         if (self.url is None) != (self.sha256 is None):
             raise ValueError("url and sha256 go together: the checksum pins what is fetched")
-        if self.url is not None and self.source in ("tfds", "sample", "synthetic"):
+        if self.url is not None and self.source in ("tfds", "sample", "synthetic", "call"):
             raise ValueError(f"url does not apply to a {self.source} source")
         if self.pixel_range and not self.pixel_range[0] < self.pixel_range[1]:
             raise ValueError("pixel_range is [LOW, HIGH], with LOW below HIGH")
@@ -230,12 +249,23 @@ class Dataset(Section):
         is_table, columns = self.source in TABLES, self.columns
         of_images = ("size", "channels", "skip_broken", "pixel_range", "background")
         for options, applies, where in (
-            (("columns", "max_tokens", "root"), is_table, "a csv, parquet or jsonl source"),
+            (("columns", "root"), is_table, "a csv, parquet or jsonl source"),
+            (("max_tokens",), is_table or self.fields, "a csv, parquet or jsonl source"),
             (("max_tokens",), not (columns.path or columns.image or columns.features), "texts"),
             (("encoding",), is_table or self.text or self.folder, "text, a table or an archive"),
-            (("class_depth",), self.folder, "a folder source"),
+            (("class_depth",), self.folder and not self.masks, "a folder source without masks"),
+            (("masks",), self.folder, "a folder source"),
+            (("ignore",), self.masks or self.has_fields, "masks"),
+            (("args", "draws", "packages", "lock", "python"), self.call, "a call source"),
+            (("pad",), self.has_fields, "a call source, or to tfds with `fields`"),
+            (("fields",), self.tfds, "a tfds source"),
+            (("missing", "standardise"), is_table and columns.features, "`columns.features`"),
             (("context",), self.text, "a text source"),
-            (("tokenizer",), self.has_tokens, "a text source, or to `columns: {text: NAME}`"),
+            (
+                ("tokenizer",),
+                self.has_tokens or self.fields,
+                "a text source, or to `columns: {text: NAME}`",
+            ),
             (of_images, self.may_have_images, "images"),
         ):
             if applies:
@@ -279,6 +309,8 @@ class Dataset(Section):
         parts: dict[str, Dataset] = {}
         for split, file in files:
             own: dict[str, Any] = {self.source: file, "tokenizer": None}
+            if isinstance(self.masks, SplitFiles):
+                own["masks"] = getattr(self.masks, split)
             if isinstance(file, Download):
                 own |= {self.source: Path(), **dict(file)}
             if file:
@@ -295,7 +327,13 @@ class Dataset(Section):
     def local_files(self) -> list[Path]:
         local = [part for part in self.parts.values() if not part.is_remote]
         paths = (path for part in local for path in (part.path, part.root))
-        return list(filter(None, (*paths, self.tokenizer_file)))
+        masks = (part.masks for part in local if isinstance(part.masks, Path))
+        return list(filter(None, (*paths, *masks, self.tokenizer_file, *files_of(self.call))))
+
+    @property
+    def has_fields(self) -> bool:
+        """Whether its examples have named fields, among which an experiment chooses."""
+        return bool(self.call or self.fields)
 
     @property
     def has_tokens(self) -> bool:
@@ -304,7 +342,7 @@ class Dataset(Section):
     @property
     def may_have_images(self) -> bool:
         """Only its arrays can tell whether an npz holds images or feature vectors."""
-        return not (self.has_tokens or self.columns.features)
+        return bool(self.fields) or not (self.has_tokens or self.columns.features or self.call)
 
     @property
     def tokenizer_file(self) -> Path | None:

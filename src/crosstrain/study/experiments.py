@@ -19,10 +19,14 @@ from crosstrain.sections import (
     expecting,
     respelled,
 )
+from crosstrain.study.augmentation import Augment
+from crosstrain.study.losses import Loss, MetricName, OwnMetric
 from crosstrain.study.optimizers import Epochs, Interval, Optimizer
 
 Precision = Literal["float32", "tf32", "mixed_float16", "mixed_bfloat16"]
-ObjectiveName = Literal["classification", "language_model", "regression"]
+ObjectiveName = Literal[
+    "classification", "language_model", "regression", "segmentation", "multi_label"
+]
 Preset = Literal["tuned", "stock"]
 _per_channel = BeforeValidator(as_list, json_schema_input_type=float | list[float])
 
@@ -37,13 +41,6 @@ class Input(Section):
     size: Size | None = None
     """Resize each batch."""
     resize: Literal["bilinear", "nearest"] = "bilinear"
-
-
-class Augment(Section):
-    flip: bool = False
-    """Mirror left to right at random."""
-    crop: Natural = 0
-    """Pad with this many black pixels and crop at random."""
 
 
 class Weights(Section):
@@ -119,6 +116,11 @@ class Distribute(Section):
         return 1 if self.strategy == "parameter_server" or self.workers == "auto" else self.workers
 
 
+ModelInputs = Annotated[
+    Annotated[dict[str, str], Field(min_length=1)] | Annotated[Globs, Field(min_length=1)],
+    Field(union_mode="left_to_right"),
+    expecting("a list of fields, or a mapping from keywords to fields"),
+]
 Grid = dict[str, Annotated[list[Any], Field(min_length=1)]]
 
 
@@ -131,7 +133,15 @@ class Experiment(Section):
     epochs: Natural
     """0 scores the starting weights without training."""
     objective: ObjectiveName | None = None
-    """Defaults to `language_model` for running text, and otherwise to `classification`."""
+    """Defaults to `language_model` for text, `segmentation` for masks, or `classification`."""
+    model_inputs: ModelInputs | None = None
+    """The fields that the model takes: a list for positional arguments, a mapping for keywords."""
+    loss: (
+        Annotated[Loss, BeforeValidator(lambda raw: raw, json_schema_input_type=str | Loss)] | None
+    ) = None
+    """The user's own, in place of the objective's."""
+    metrics: dict[MetricName, OwnMetric] = {}
+    """The user's own. The first leads the report."""
     extends: Name | None = None
     """Start from another experiment: mappings merge, lists replace, and null removes a key."""
     frameworks: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
@@ -160,10 +170,26 @@ class Experiment(Section):
     checkpoint_every: Interval = Field(default_factory=lambda: Epochs(epochs=1))
     keep_checkpoints: Annotated[Count | Literal["all"], expecting("a number or all")] = 3
     target_accuracy: Share | None = None
+    keep: Literal["last", "best"] = "last"
+    """`best` makes the run's model that of its best validation epoch."""
+    patience: Count | None = None
+    """Stop after this many epochs with no better validation score."""
+    ema: Annotated[Positive, Field(lt=1)] | None = None
+    """Score and keep a moving average of the weights, with this decay."""
     sweep: Annotated[
         list[Grid], BeforeValidator(as_list, json_schema_input_type=Grid | list[Grid])
     ] = []
     """One experiment for each combination. A list of grids is their union."""
+
+    @property
+    def traced(self) -> list[Loss]:
+        """The user's own loss and metrics, which are traced with the model."""
+        return [*filter(None, [self.loss]), *self.metrics.values()]
+
+    @property
+    def input_fields(self) -> tuple[str, ...]:
+        given = self.model_inputs or ()
+        return tuple(given.values() if isinstance(given, dict) else given)
 
     @property
     def scoring_batch_size(self) -> int:

@@ -223,16 +223,33 @@ def _check_objective(config: ExperimentConfig) -> None:
             f"{config.place}.objective: language_model and a `text` dataset go together; to "
             "classify texts, give a table with `columns: {text: NAME}`"
         )
-    if objective == "regression" and dataset.source not in ("npz", *TABLES):
+    for name, suits, needed in (
+        ("regression", dataset.source in ("npz", *TABLES), "targets from an npz or a table"),
+        ("multi_label", dataset.source in TABLES, "labels from a table"),
+        ("segmentation", dataset.masks, "masks from `{folder: ..., masks: ...}`"),
+    ):
+        if objective == name and not (suits or dataset.has_fields):
+            raise CrosstrainError(
+                f"{config.place}.objective: {name} reads its {needed}, or from a dataset's fields"
+            )
+    if dataset.masks and objective != "segmentation":
+        raise CrosstrainError(f"{config.place}.objective: a dataset with masks needs segmentation")
+    if objective not in ("regression", "multi_label") and len(dataset.columns.label or ()) > 1:
         raise CrosstrainError(
-            f"{config.place}.objective: regression reads its targets from an npz or a table"
+            f"datasets.{experiment.dataset}.columns.label: only a regression has several, and "
+            "`objective: multi_label`"
         )
-    if objective != "regression" and len(dataset.columns.label or ()) > 1:
+    for key in ("class_weights", "label_smoothing") if experiment.loss else ():
+        if getattr(experiment, key):
+            raise CrosstrainError(
+                f"{config.place}.{key}: does not apply to your own loss; put it in that"
+            )
+    if experiment.target_accuracy and experiment.traced:
         raise CrosstrainError(
-            f"datasets.{experiment.dataset}.columns.label: only a regression has several"
+            f"{config.place}.target_accuracy: does not apply with your own loss or metrics"
         )
     refused = ["class_weights", "target_accuracy"] if objective != "classification" else []
-    refused += ["label_smoothing"] if objective == "regression" else []
+    refused += ["label_smoothing"] if objective in ("regression", "multi_label") else []
     for key in refused:
         if getattr(experiment, key):
             raise CrosstrainError(f"{config.place}.{key}: does not apply to {objective}")

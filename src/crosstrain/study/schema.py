@@ -1,12 +1,14 @@
 """The whole study file, and an experiment with its dataset and model filled in."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WrapValidator, field_validator, model_validator
 
 from crosstrain.bundle import BACKENDS
 from crosstrain.errors import suggest
-from crosstrain.models.model import Model
+from crosstrain.models.calls import files_of
+from crosstrain.models.model import Model, model_files
 from crosstrain.sections import Count, FilePath, Name, Natural, Positive, Section, as_list
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.experiments import Experiment, ObjectiveName
@@ -130,8 +132,15 @@ class ExperimentConfig(Section):
 
     @property
     def objective(self) -> ObjectiveName:
-        usual: ObjectiveName = "language_model" if self.dataset.text else "classification"
-        return self.experiment.objective or usual
+        """How the labels are read, even under the user's own loss."""
+        usual: ObjectiveName = "segmentation" if self.dataset.masks else "classification"
+        return self.experiment.objective or ("language_model" if self.dataset.text else usual)
+
+    @property
+    def code_files(self) -> list[tuple[str, Path]]:
+        """List the files that the model, the loss and the metrics name, each with its place."""
+        own = (file for each in self.experiment.traced for file in files_of(each.call))
+        return [*model_files(self.model), *((f"{self.place}: {file}", file) for file in own)]
 
     def changed(self, **changes: object) -> Self:
         """Copy the config, with these keys of its experiment replaced."""

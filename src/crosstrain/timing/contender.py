@@ -16,7 +16,7 @@ from crosstrain.backends import start_backend
 from crosstrain.backends.api import Batch, NetworkSpec, State, StepResult, Update
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
-from crosstrain.data.prepared import Examples, open_split, read_manifest
+from crosstrain.data.prepared import Examples
 from crosstrain.graph.graph import INPUTS, Fields, Graph
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
 from crosstrain.launch.job import WorkerJob, WorkerSpec
@@ -64,13 +64,13 @@ class Steps(Protocol):
 
 class Contender:
     def __init__(self, job: ContenderJob, worker: WorkerSpec, rank: int) -> None:
-        config, manifest, graph = job.config, read_manifest(job.data), Graph.read(job.graph)
+        config, manifest, graph = job.config, job.manifest, Graph.read(job.graph)
         experiment, group = config.experiment, worker.process_group(rank)
         trained = split_frozen_prefix(graph)[1] if experiment.cache_features else graph
         self._spec = spec = network_spec(config, manifest, trained, worker.placement)
         self._backend = backend = start_backend(job.framework.backend, spec, group)
         self._network = _network(job, backend, spec, graph)
-        examples = open_split(job.data, "train")
+        examples = job.examples("train")
         preprocessing = Preprocessing.of(config, graph.normalisation)
         transform: Transform = preprocessing
         self._inputs: Fields = {}

@@ -12,7 +12,6 @@ from crosstrain.backends.base import Backend
 from crosstrain.backends.lowering import LOSS
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.backends.program import Program, Values
-from crosstrain.data.prepared import read_manifest
 from crosstrain.graph.graph import OUTPUTS, Fields, Graph, Input
 from crosstrain.graph.operations import BATCH
 from crosstrain.importers import load_importer, original_class
@@ -36,7 +35,7 @@ class OriginalNetwork:
     ) -> None:
         self._backend, self._spec, self._seed, self._weights = backend, spec, job.seed, weights
         config = job.config.changed(freeze=())
-        self._manifest, self._config = read_manifest(job.data), config
+        self._manifest, self._config = job.manifest, config
         self._pins = ImportRecord.read(ModelFiles(job.graph.parent).record).pins
         self._after = after = self._built(graph_of(config, self._manifest, self._leave_out))
         state, before = self._before.state | after.state, self._before

@@ -13,7 +13,7 @@ import numpy as np
 from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, share_of
 from crosstrain.data.prepared import Examples
 from crosstrain.graph import draws
-from crosstrain.graph.graph import INPUTS, Node
+from crosstrain.graph.graph import INPUTS, Fields, Node
 from crosstrain.models.draws import generator
 from crosstrain.study.experiments import Experiment
 from crosstrain.training.device_dataset import DeviceDataset
@@ -41,6 +41,8 @@ class Batches:
         epoch, position = divmod(step, -(-count // size))
         order = example_order(count, self.seed, epoch if self.experiment.shuffle else None)
         chosen = order[position * size : (position + 1) * size]
+        if draw := epoch % self.examples.draws:
+            chosen = chosen.astype(np.int64) + draw * count
         parts = min(self.experiment.micro_batches, len(chosen))
         *earlier, last = (
             self._share(chosen, share_of(len(chosen), n, parts), step) for n in range(parts)
@@ -58,8 +60,7 @@ class Batches:
 
     def _rows(self, chosen: np.ndarray, rows: slice, step: int) -> Batch:
         total = len(chosen)
-        stored = self.examples.fields.items()
-        fields = {name: np.asarray(x)[chosen[rows]] for name, x in stored if name != INPUTS}
+        fields = self._beside_inputs(chosen, rows, step)
         masks = {
             node.inputs[1]: self._mask(node, step, total)[rows]
             for node in self.spec.graph.of_op("dropout")
@@ -69,7 +70,20 @@ class Batches:
             keys = generator(self.seed, draws.KEYS, step).integers(draws.PRIME, size=(total, 2))
             masks[draws.KEYS] = keys[rows]
         fields |= self.spec.objective.targets(fields, total)
+        if self.spec.graph.figures:
+            fields |= self._totals(chosen, rows, step)
         return Batch({INPUTS: self._inputs(chosen, rows, step)} | fields | masks, total)
+
+    def _beside_inputs(self, chosen: np.ndarray, rows: slice, step: int) -> Fields:
+        return self.examples.beside_inputs(chosen[rows])
+
+    def _totals(self, chosen: np.ndarray, rows: slice, step: int) -> Fields:
+        """Give a share what it must know of the whole batch, such as its count of labels."""
+        division, everyone = self.spec.division, slice(0, len(chosen))
+        whole = self._beside_inputs(chosen, everyone, step) if division.totals.inputs else {}
+        if INPUTS in division.totals.inputs:
+            whole[INPUTS] = replace(self, device_dataset=None)._inputs(chosen, everyone, step)
+        return division.inputs(whole, len(chosen), rows.stop - rows.start)
 
     def _inputs(self, chosen: np.ndarray, rows: slice, step: int) -> np.ndarray:
         options = self.experiment.augment

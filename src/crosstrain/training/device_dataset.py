@@ -5,7 +5,8 @@ import numpy as np
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.base import Backend
 from crosstrain.data.prepared import Examples
-from crosstrain.study.experiments import Augment
+from crosstrain.graph.graph import INPUTS
+from crosstrain.study.augmentation import Augment
 from crosstrain.training.transforms import Preprocessing, Storage, lines_read
 
 # A quarter of a small GPU, which leaves the model its room.
@@ -14,7 +15,11 @@ MOST_BYTES = 2**31
 
 def should_reside(examples: Examples, spec: NetworkSpec) -> bool:
     """A batch of tokens is hardly larger than its examples' numbers."""
-    wanted = spec.device == "gpu" and spec.preset == "tuned" and examples.inputs.dtype.kind != "i"
+    wanted = (
+        spec.device == "gpu"
+        and spec.preset == "tuned"
+        and spec.graph.inputs[INPUTS].dtype == "float"
+    )
     return wanted and np.asarray(examples.inputs).nbytes < MOST_BYTES
 
 

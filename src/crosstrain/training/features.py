@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class FrozenPrefix:
                 remove_partials(folder)
                 with replacing(file) as draft:
                     write_array(draft, self._compute(split, examples))
-        return Examples(examples.fields | {INPUTS: np.load(file, mmap_mode="r")})
+        return replace(examples, fields=examples.fields | {INPUTS: np.load(file, mmap_mode="r")})
 
     def _compute(self, split: str, examples: Examples) -> Iterator[np.ndarray]:
         network = build_network(self.backend, self.spec)

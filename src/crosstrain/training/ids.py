@@ -2,21 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from crosstrain.data.prepared import open_split, read_manifest
+from crosstrain.data.prepared import open_split
 from crosstrain.data.sources.naming import SPLITS
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph
 from crosstrain.graph.lookups import Lookups, Weights
+from crosstrain.results.records import Manifest
 from crosstrain.training.batches import Transform
 
 
 def check_ids(
     graph: Graph,
     data: Path,
+    manifest: Manifest,
     transform: Transform,
     weights: Weights | None = None,
     splits: Iterable[str] = SPLITS,
@@ -24,13 +27,15 @@ def check_ids(
     """Check every example of a prepared dataset. A graph that looks nothing up reads none."""
     if not (lookups := Lookups(graph, weights)):
         return
-    manifest = read_manifest(data)
     if vocabulary := manifest.vocabulary:
         tokens = np.arange(0 if vocabulary.padding is None else PADDING, vocabulary.size)
         if lookups.takes_every_token(tokens, manifest.shape):
             return
     for split in filter(manifest.count, splits):
-        lookups.check(open_split(data, split).inputs, transform, f"the {split} split")
+        examples = open_split(data, split, manifest)
+        lookups.check(
+            examples.fields, partial(examples.rows, transform=transform), f"the {split} split"
+        )
 
 
 def followed_by(before: Graph, traced: Graph) -> Graph:

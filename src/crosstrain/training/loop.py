@@ -189,11 +189,11 @@ class TrainState:
     def add_epoch(self, tally: Tally, means: tuple[float, ...]) -> None:
         row = tally.row(self._scored_on, means)
         self.history.add_epoch(row)
-        lead = self.spec.objective.metrics[0]
+        lead = self.spec.objective.lead
         speed = f", {row.samples_per_s:,.0f} samples/s" if row.samples_per_s else ""
         events.status(
             f"{self._label(row.epoch)}: loss {row.train[0]:.4f}, "
-            f"{self._scored_on} {lead.title} {lead.of_mean(means[1]):.4f}{speed}"
+            f"{self._scored_on} {lead.title} {lead.of_mean(means[len(means) > 1]):.4f}{speed}"
         )
         self.stopwatch.lap("evaluation")
 

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from crosstrain.data.prepared import MANIFEST
+from crosstrain.data.prepared import MANIFEST, read_manifest
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph, Node
 from crosstrain.models.model import imported_layers
@@ -110,7 +110,8 @@ def _clamped_an_id(run: Trained) -> bool:
         return False
     graph = Graph.from_json(run.graph)
     try:
-        check_ids(graph, run.data, Preprocessing.of(run.config, graph.normalisation))
+        preprocessing = Preprocessing.of(run.config, graph.normalisation)
+        check_ids(graph, run.data, read_manifest(run.data), preprocessing)
     except CrosstrainError:
         return True
     return False

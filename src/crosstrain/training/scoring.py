@@ -26,6 +26,12 @@ class Scorer:
         """Return the objective's row for each example, or None if any worker was told to stop."""
         group = self.backend.process_group
         share = share_of(len(examples), group.rank, group.world_size)
+        if self.objective.built_in is not self.objective:
+            # The user's own figures depend on the batches, so workers take whole ones.
+            own = share_of(-(-len(examples) // self.batch_size), group.rank, group.world_size)
+            share = slice(
+                own.start * self.batch_size, min(own.stop * self.batch_size, len(examples))
+            )
         starts = range(share.start, share.stop, self.batch_size)
         batches = [slice(start, min(start + self.batch_size, share.stop)) for start in starts]
         # The last row carries the wish to stop.
@@ -35,7 +41,7 @@ class Scorer:
             if stop():
                 table[-1] = 1
                 break
-            table[rows] = self.objective.judge(self.network.predict(fields), fields)
+            table[rows] = self.objective.judge(self.network.score(fields), fields)
         table = self.backend.total(table)
         return None if table[-1, 0] else table[:-1]
 

@@ -1,10 +1,12 @@
 """From an experiment to its graph, its starting weights, and what a backend builds."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from crosstrain.backends.api import Group, NetworkSpec
+from crosstrain.data.roles import graph_input
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.graph import INPUTS, Graph, Input
+from crosstrain.graph.graph import INPUTS, Graph
 from crosstrain.graph.operations import BATCH, describe_shape
 from crosstrain.locks import hold
 from crosstrain.models.layer import Importer
@@ -21,12 +23,9 @@ def graph_of(
     config: ExperimentConfig, manifest: Manifest, importer: Importer | None = None
 ) -> Graph:
     experiment, place = config.experiment, f"models.{config.experiment.model}"
-    shape, objective = manifest.shape, objective_of(experiment, manifest)
+    source, objective = graph_input(manifest, INPUTS), objective_of(experiment, manifest)
     if experiment.input.size and manifest.has_images:
-        shape = (*experiment.input.size, shape[2])
-    source = Input(
-        INPUTS, (BATCH, *shape), "int" if manifest.vocabulary else "float", manifest.kind
-    )
+        source = replace(source, shape=(BATCH, *experiment.input.size, manifest.shape[2]))
     is_padded = bool(manifest.vocabulary and manifest.vocabulary.padding is not None)
     frozen = matching(config.model, experiment.freeze, f"{config.place}.freeze")
     graph = build_graph(config.model, source, objective.outputs, frozen, place, importer, is_padded)

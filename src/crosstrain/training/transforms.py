@@ -12,7 +12,8 @@ from crosstrain.backends.api import Value
 from crosstrain.graph.graph import Normalisation
 from crosstrain.models.draws import generator
 from crosstrain.models.pretrained import IMAGENET_MEAN, IMAGENET_STD, pretrained_backbones
-from crosstrain.study.experiments import Augment, Input
+from crosstrain.study.augmentation import Augment
+from crosstrain.study.experiments import Input
 from crosstrain.study.schema import ExperimentConfig
 
 
@@ -34,6 +35,8 @@ class Preprocessing:
     std: tuple[float, ...]
     channels: tuple[int, ...] | None = None
     """The order in which the model takes them, once they are scaled."""
+    as_stored: bool = False
+    """Whether the inputs are the user's own arrays, which reach the model as they are."""
 
     @classmethod
     def of(cls, config: ExperimentConfig, expected: Normalisation | None = None) -> "Preprocessing":
@@ -42,6 +45,8 @@ class Preprocessing:
         pretrained = bool(pretrained_backbones(config.model))
         own = expected or ((IMAGENET_MEAN, IMAGENET_STD) if pretrained else ((0.0,), (1.0,)))
         channels = own[2] if len(own) == 3 else None
+        if config.dataset.call:
+            return cls(options, (0.0,), (1.0,), as_stored=True)
         return cls(options, options.mean or own[0], options.std or own[1], channels)
 
     def fits(self, channels: int) -> bool:
@@ -50,8 +55,10 @@ class Preprocessing:
         return all(fits) and (not self.channels or len(self.channels) == channels)
 
     def __call__(self, examples: np.ndarray) -> np.ndarray:
-        if examples.dtype.kind == "i":  # They are tokens.
+        if examples.dtype.kind == "i" or (self.as_stored and examples.dtype.kind == "u"):
             return examples.astype(np.int64)
+        if self.as_stored or examples.dtype.kind == "b":
+            return examples
         return self.on(HOST, examples.astype(np.float32), examples.dtype == np.uint8)
 
     def on(self, storage: Storage, values: Value, are_pixels: bool) -> Value:

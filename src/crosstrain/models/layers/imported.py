@@ -1,37 +1,30 @@
 """Layers that are a user's own model, written in a framework."""
 
 import json
-import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
+from crosstrain.models.calls import Arguments, Call, WithEnvironment, files_of
 from crosstrain.models.hub_model import HubModel, is_repository
 from crosstrain.models.layer import Layer, LayerBuilder
-from crosstrain.sections import FilePath, respelled
+from crosstrain.sections import FilePath
 
-CALL = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
+OutputKey = int | str
+"""An index into a tuple, or a key of a mapping or of an output object."""
 
 
-class Imported(Layer):
+class Imported(WithEnvironment, Layer):
     backend: ClassVar[str]
     """The backend in whose environment the model runs."""
     importer: ClassVar[str]
     """The folder of `importers/` that reads the model."""
-    args: Annotated[dict[str, Any], BeforeValidator(lambda raw: respelled(raw, as_text=False))] = {}
+    args: Arguments = {}
     """Keyword arguments. The value `classes` becomes the number of classes, targets or tokens."""
-    lock: FilePath | None = None
-    """A requirements file with hashes, for the environment that its code needs."""
-    python: FilePath | None = None
-    """An interpreter that has what its code needs, in place of a lock."""
-
-    @model_validator(mode="after")
-    def _has_one_environment(self) -> Self:
-        if self.lock and self.python:
-            raise ValueError("give lock or python, not both")
-        return self
+    output: OutputKey | None = None
+    """Which of several outputs goes on, to the next layer or to an objective."""
 
     def __hash__(self) -> int:
         return hash((self.kind, self.name, json.dumps(self.args, sort_keys=True, default=str)))
@@ -65,15 +58,8 @@ class Imported(Layer):
 
 
 class Called(Imported):
-    call: str | None = None
+    call: Call | None = None
     """FILE.py:NAME or module:NAME, which returns the model."""
-
-    @field_validator("call")
-    @classmethod
-    def _names_something(cls, call: str | None) -> str | None:
-        if call is not None and not CALL.fullmatch(call):
-            raise ValueError(f'expected FILE.py:NAME or module:NAME, not "{call}"')
-        return call and call.replace("\\", "/")
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -84,8 +70,7 @@ class Called(Imported):
 
     @property
     def files(self) -> list[Path]:
-        source = str(self.call).rpartition(":")[0]
-        return [Path(source)] if source.endswith(".py") else []
+        return files_of(self.call)
 
 
 class Torch(Called):

@@ -55,7 +55,7 @@ def trials(
     config: ExperimentConfig, data: Path, graph_file: Path, seed: int, placement: WorkerPlacement
 ) -> tuple[Trial, Trial]:
     """The first is in the run's own precision, and the second in float64."""
-    manifest, graph = read_manifest(data), Graph.read(graph_file)
+    manifest, graph = read_manifest(data, config), Graph.read(graph_file)
     if is_large := graph.parameter_count > LARGE_MODEL_PARAMETERS:
         # Tensors of two precisions come and go, and would leave gigabytes of holes in the heap.
         hand_back_freed_memory()
@@ -65,7 +65,7 @@ def trials(
         weights = read_weights(experiment.resume_from, graph.parameters.values())
     else:
         weights = starting_weights(config, graph, seed, graph_file)
-    examples, examples_count = open_split(data, "train"), manifest.count("train")
+    examples, examples_count = open_split(data, "train", manifest), manifest.count("train")
     schedule = Schedule(experiment, examples_count)
     transform = Preprocessing.of(config, graph.normalisation)
     scale = FLOAT16_LOSS_SCALE if own.precision == "mixed_float16" else 1.0
@@ -82,7 +82,7 @@ def trials(
         return batches.at(epoch * Schedule(resized, examples_count).steps_per_epoch)
 
     def prediction(split: str, size: int) -> TrialStep:
-        fields = open_split(data, split).rows(slice(size), transform)
+        fields = open_split(data, split, manifest).rows(slice(size), transform)
         return TrialStep("predict", Batch(fields, size), update(0))
 
     workers = experiment.distribute.shares

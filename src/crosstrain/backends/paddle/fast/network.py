@@ -107,6 +107,8 @@ class FastNetwork:
         predictions = self.pool.each(answer, self._runs(len(inputs)))
         return np.concatenate([piece for pieces in predictions for piece in pieces])
 
+    score = predict
+
     def read_state(self, with_slots: bool = True) -> State:
         both = self.layers.variables, self._slots if with_slots else {}
         return State(*({n: value.numpy().T.copy() for n, value in each.items()} for each in both))
