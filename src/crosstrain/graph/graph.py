@@ -317,9 +317,7 @@ class Graph:
 
 
 def is_figure(label: str) -> bool:
-    return label in (TOKEN_TYPES = "token_type_ids"
-"""A further field of a pair of texts, for the models that take it by this keyword."""
-OWN_LOSS, PENALTY) or label.startswith(METRIC)
+    return label in (OWN_LOSS, PENALTY) or label.startswith(METRIC)
 
 
 def _with_tuples(value: Any) -> Any:
