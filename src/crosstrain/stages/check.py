@@ -11,13 +11,16 @@ from crosstrain import events
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import size_of
-from crosstrain.graph.graph import Graph
+from crosstrain.graph.division import Division
+from crosstrain.graph.graph import Graph, Node
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
 from crosstrain.launch.job import Job, Placement
+from crosstrain.machine.gpus import visible_gpus
 from crosstrain.models.weights import Tensors
 from crosstrain.results.layout import ModelFiles
 from crosstrain.results.records import ImportRecord, Manifest, Record
 from crosstrain.results.stamps import read_stamp
+from crosstrain.study.experiments import Experiment
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.checkpoint_folder import given_checkpoint
 from crosstrain.training.ids import check_ids
@@ -91,6 +94,7 @@ def check_experiment(
             f"{config.place}: no tensor is left to train; to score weights as they are, set "
             "`epochs: 0`"
         )
+    _check_division(config, Division(graph))
     if experiment.cache_features and manifest.draws > 1:
         raise CrosstrainError(f"{config.place}.cache_features: `draws` makes the features vary")
     if experiment.cache_features:
@@ -100,6 +104,34 @@ def check_experiment(
     if with_files:
         given_checkpoint(config, graph, optimizer_groups(config, graph), schedule)
         given_weights(config, graph)
+
+
+def _check_division(config: ExperimentConfig, division: Division) -> None:
+    def described(node: Node) -> str:
+        return f"`{node.op}` " + (f"at {line}" if (line := node.scope.line) else f"in {node.layer}")
+
+    is_cut = config.experiment.micro_batches > 1
+    if (node := division.mixing) and (is_cut or _has_several_shares(config.experiment)):
+        key = "micro_batches" if is_cut else "distribute.workers"
+        raise CrosstrainError(
+            f"{config.place}.{key}: {described(node)} mixes the examples of a batch, so it needs "
+            "the whole batch in one place; set this to 1"
+        )
+    if is_cut and (node := division.reducing):
+        raise CrosstrainError(
+            f"{config.place}.micro_batches: because of {described(node)}, the loss is not a mean "
+            "over the examples (as with Dice), so the parts' gradients do not add up to the "
+            "batch's; set this to 1, or divide the batch with `distribute.workers`"
+        )
+
+
+def _has_several_shares(experiment: Experiment) -> bool:
+    distribute, execution = experiment.distribute, experiment.execution
+    if distribute.workers != "auto" or distribute.strategy != "all_reduce":
+        return distribute.shares > 1
+    # On a cluster this job does not see the GPUs that a run asks for.
+    asked = int(execution.resources.get("gpu") or 1)
+    return execution.device != "cpu" and max(asked, len(visible_gpus())) > 1
 
 
 def _check_ids(checked: Checked, manifest: Manifest, graph: Graph, seed: int) -> None:
