@@ -1,6 +1,7 @@
 """All that the rest of crosstrain knows of an objective."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -12,11 +13,20 @@ from crosstrain.objectives.metrics import LOSS, Metric
 from crosstrain.results.records import Evaluation, Mistake, Scores
 
 
+@dataclass(frozen=True)
+class WholeSplit(Metric):
+    """A metric that is no mean over examples, such as one made from a split's summed counts."""
+
+
 class Objective(Protocol):
     metrics: tuple[Metric, ...]
-    """The metrics that each step and each epoch record."""
+    """The metrics that each step and each epoch record.
+
+    One that is `WholeSplit` is recorded only for held-out data, from `scores`. Its sum in
+    `build_loss` and its column in `judge` are zero.
+    """
     reported: tuple[Metric, ...]
-    """What `scores` gives: `metrics`, then any that only a whole split can give."""
+    """What `scores` gives: `metrics`, then any that only the final evaluation records."""
     evaluation_type: type[Evaluation]
     """The type that evaluation.json is read as, which checks the objective's own fields."""
     outputs: int
@@ -44,8 +54,12 @@ class Objective(Protocol):
     def misfit(self, shape: Shape) -> str | None:
         """If a model's output for one example cannot have this shape, say what the dataset has."""
 
+    def terms(self, examples: int, batch: Callable[[], Fields]) -> int:
+        """How many terms a batch's loss is the mean of. `batch` reads all of it but the inputs."""
+        return examples
+
     def targets(self, fields: Fields, total: int) -> Fields:
-        """The inputs of the loss, for some of a batch of `total` examples."""
+        """The inputs of the loss, for some of a batch whose loss has `total` terms."""
         return {LABELS: fields[LABELS], "weights": np.full(len(fields[LABELS]), 1 / total)}
 
     def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:

@@ -8,7 +8,8 @@ import numpy as np
 from crosstrain.backends.api import Network, share_of
 from crosstrain.backends.base import Backend
 from crosstrain.data.prepared import Examples
-from crosstrain.objectives.objective import Objective
+from crosstrain.graph.graph import LABELS
+from crosstrain.objectives.objective import Objective, WholeSplit
 from crosstrain.training.batches import Transform, ahead
 
 
@@ -48,6 +49,11 @@ class Scorer:
     def means(
         self, examples: Examples, stop: Callable[[], bool] = lambda: False
     ) -> tuple[float, ...] | None:
-        """Return the loss and each metric."""
-        judged, count = self.judge(examples, stop), 1 + len(self.objective.metrics)
-        return None if judged is None else tuple(float(each.mean()) for each in judged.T[:count])
+        """Return the loss and each metric, before its `of_mean`."""
+        if (judged := self.judge(examples, stop)) is None:
+            return None
+        scores = self.objective.scores(judged, np.asarray(examples.fields.get(LABELS, ())))
+        return scores.loss, *(
+            scores.value(each.name) if isinstance(each, WholeSplit) else float(column.mean())
+            for each, column in zip(self.objective.metrics, judged.T[1:], strict=False)
+        )
