@@ -1,0 +1,1 @@
+"""Store examples of named fields, whatever their source."""
