@@ -10,7 +10,8 @@ from itertools import islice
 from pathlib import Path
 
 from crosstrain.data.sources.folders import FolderListing
-from crosstrain.data.sources.naming import ListedImage, find_idx_files
+from crosstrain.data.sources.naming import ListedImage, canonical, find_idx_files
+from crosstrain.data.sources.pairing import files_in, sides_of
 from crosstrain.data.sources.remote import remote_key
 from crosstrain.data.sources.tables.listing import TableListing
 from crosstrain.data.sources.tables.shards import open_tables, shards_of, withheld
@@ -45,6 +46,9 @@ def local_path(dataset: Dataset) -> Path:
 
 def sources_of(dataset: Dataset) -> dict[str, Dataset | Path]:
     """List what a dataset reads, if that is more than one source."""
+    if dataset.masks and dataset.masks != dataset.folder and not dataset.own_split:
+        sides = zip(("images", "masks"), sides_of(dataset), strict=True)
+        return {f"{side}/{split}": part for side, parts in sides for split, part in parts.items()}
     if "" in dataset.parts and not dataset.tokenizer_file:
         return {}
     return {**dataset.parts, **({"tokenizer": file} if (file := dataset.tokenizer_file) else {})}
@@ -58,7 +62,7 @@ def how_read(dataset: Dataset) -> str:
     """Spell the options that change which examples a source gives. Defaults are left out."""
     options = {"columns", "encoding", "root", "class_depth"}
     changed = dataset.model_dump_json(include=options, exclude_defaults=True)
-    return changed.strip("{}") + dataset.own_split
+    return changed.strip("{}") + dataset.own_split + (":by name" if dataset.masks else "")
 
 
 def _missing(path: Path) -> MissingSource:
@@ -109,7 +113,8 @@ class Digests:
 
     def watch(self, dataset: Dataset, planned: str) -> Callable[[], None]:
         """Fail unless the source is as planned. The result fails if it was touched since."""
-        local = [each for each in dataset.parts.values() if each.sample or each.local_files]
+        sides = sides_of(dataset) if dataset.masks else [dataset.parts]
+        local = [x for parts in sides for x in parts.values() if x.sample or x.local_files]
         if not local and not dataset.tokenizer_file:
             return lambda: None
         before = list(map(_state_of, local))
@@ -159,6 +164,8 @@ def _entries(dataset: Dataset) -> Iterator[Entry]:
     if dataset.idx:
         for key, file in sorted(find_idx_files(path).items()):
             yield "/".join(key), str(file)
+    elif dataset.masks:
+        yield from ((f"{split}/{canonical(each.name)}", each.path) for each in files_in(path))
     elif dataset.folder:
         yield from _listed(FolderListing(path, dataset.class_depth, split))
     else:

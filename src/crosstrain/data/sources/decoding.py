@@ -7,9 +7,10 @@ import os
 import stat
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
@@ -28,6 +29,7 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 # Not all that Pillow knows: some of its readers start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+Read = TypeVar("Read")
 
 
 @dataclass(frozen=True)
@@ -43,33 +45,41 @@ def decode(
     quickly: bool = False,
 ) -> np.ndarray | Broken:
     """Return uint8 H×W×1 or H×W×3, from a path or a file's bytes. `quickly` may shrink it."""
-    how = form or Form(), stats or PixelStats(), quickly
+    seen = stats or PixelStats()
+
+    def pixels(opened: Image.Image, file: IO[bytes]) -> np.ndarray | Broken:
+        if quickly:
+            opened.draft(None, (1, 1))
+        seen.images += 1
+        seen.counts.update(_unread_parts(opened))
+        return _pixels(opened, file, form or Form(), seen)
+
+    return read_image(image, pixels)
+
+
+def read_image(image: str | bytes, read: Callable[[Image.Image, IO[bytes]], Read]) -> Read | Broken:
+    """Open an image for `read`, or say why it cannot be read."""
     try:
         if isinstance(image, bytes):
-            return _decode(io.BytesIO(image), *how)
+            return _decode(io.BytesIO(image), read)
         # Opening a pipe would wait for ever.
         if not stat.S_ISREG(os.stat(image).st_mode):  # noqa: PTH116 (Path is several times slower)
             return Broken("not a file")
         with open(image, "rb") as file:  # noqa: PTH123
-            return _decode(file, *how)
+            return _decode(file, read)
     except FileNotFoundError:
         return Broken("a link to nothing" if os.path.lexists(image) else MISSING)
     except OSError as error:
         return Broken(str(error.strerror).lower())
 
 
-def _decode(file: IO[bytes], form: Form, stats: PixelStats, quickly: bool) -> np.ndarray | Broken:
+def _decode(file: IO[bytes], read: Callable[[Image.Image, IO[bytes]], Read]) -> Read | Broken:
     start = file.read(32)
     if not start:
         return Broken(EMPTY)
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = _open(file)
-            if quickly:
-                image.draft(None, (1, 1))
-            stats.images += 1
-            stats.counts.update(_unread_parts(image))
-            return _pixels(image, file, form, stats)
+            return read(_open(file), file)
     except Image.DecompressionBombError:
         return Broken(f"has more than {MAX_PIXELS:,} pixels, which is the limit; shrink it")
     except UnidentifiedImageError:
@@ -135,7 +145,7 @@ def _what_it_is(start: bytes) -> str:
     return UNKNOWN
 
 
-def _load_upright(image: Image.Image) -> None:
+def load_upright(image: Image.Image) -> None:
     image.load()
     try:
         ImageOps.exif_transpose(image, in_place=True)
@@ -149,7 +159,7 @@ def _pixels(
     image: Image.Image, file: IO[bytes], form: Form, stats: PixelStats
 ) -> np.ndarray | Broken:
     is_deep = _other_byte(image) is not None
-    _load_upright(image)
+    load_upright(image)
     if is_deep and image.mode == "RGB":
         high = np.asarray(image)
         if form.pixel_range:
@@ -204,5 +214,5 @@ def _other_byte(image: Image.Image) -> list[Any] | None:
 def _low_bytes(file: IO[bytes]) -> np.ndarray:
     image: Any = _open(file)
     image.tile = _other_byte(image)
-    _load_upright(image)
+    load_upright(image)
     return np.asarray(image)

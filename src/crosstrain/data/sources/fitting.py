@@ -1,4 +1,4 @@
-"""Bring one uint8 or float32 H×W×C image to a size and a number of channels."""
+"""Bring one uint8 or float32 H×W×C image, or its mask, to a size and a number of channels."""
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -25,6 +25,13 @@ def conform(pixels: np.ndarray, form: Form) -> np.ndarray:
     raise CrosstrainError(f"images with {found} channels cannot be converted to {form.channels}")
 
 
+def conform_mask(mask: np.ndarray, form: Form, padding: int) -> np.ndarray:
+    if form.size is None or mask.shape == form.size:
+        return mask
+    nearest = Image.Resampling.NEAREST
+    return np.asarray(_fitted(Image.fromarray(mask), form.size, form.fit, nearest, padding))
+
+
 def _resized(pixels: np.ndarray, size: tuple[int, int], fit: str) -> np.ndarray:
     if pixels.shape[2] == 3 and pixels.dtype == np.uint8:
         return np.asarray(_fitted(Image.fromarray(pixels), size, fit))
@@ -33,16 +40,22 @@ def _resized(pixels: np.ndarray, size: tuple[int, int], fit: str) -> np.ndarray:
     return np.stack([np.asarray(_fitted(plane, size, fit)) for plane in planes], axis=2)
 
 
-def _fitted(image: Image.Image, size: tuple[int, int], fit: str) -> Image.Image:
+def _fitted(
+    image: Image.Image,
+    size: tuple[int, int],
+    fit: str,
+    method: Image.Resampling = Image.Resampling.BILINEAR,
+    padding: int = 0,
+) -> Image.Image:
     height, width = size
     if fit == "stretch":
-        return image.resize((width, height), Image.Resampling.BILINEAR)
+        return image.resize((width, height), method)
     if fit == "crop":
-        return ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        return ImageOps.fit(image, (width, height), method)
     # ImageOps.pad fails on an image so thin that a side rounds to nothing.
     scale = min(width / image.width, height / image.height)
     inner = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
-    canvas = Image.new(image.mode, (width, height))
+    canvas = Image.new(image.mode, (width, height), padding)
     corner = (round((width - inner[0]) / 2), round((height - inner[1]) / 2))
-    canvas.paste(image.resize(inner, Image.Resampling.BILINEAR), corner)
+    canvas.paste(image.resize(inner, method), corner)
     return canvas
