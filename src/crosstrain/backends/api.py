@@ -15,12 +15,14 @@ from crosstrain.graph.rewrites.pool_first import pool_first
 from crosstrain.models.weights import TensorSource
 from crosstrain.objectives.objective import Objective
 from crosstrain.study.experiments import Precision, Preset
-from crosstrain.study.optimizers import Optimizer, Sgd
+from crosstrain.study.optimizers import Optimizer, Rmsprop, WithMoments
 
 Value = Any
 """A framework's tensor."""
 FEWEST_EXAMPLES = 4
 """A smaller shard is not worth a thread."""
+AVERAGE = ":ema"
+"""The slot with a tensor's moving average."""
 _USUAL_EXAMPLES = 32
 
 
@@ -32,9 +34,10 @@ class Group:
     @property
     def slots(self) -> tuple[str, ...]:
         """The optimizer's state for each tensor, which files name `<tensor>:<slot>`."""
-        if isinstance(self.optimizer, Sgd):
-            return ("velocity",) if self.optimizer.momentum else ()
-        return ("m", "v")
+        if isinstance(self.optimizer, WithMoments):
+            return ("m", "v")
+        velocity = ("velocity",) if self.optimizer.momentum else ()
+        return ("v", *velocity) if isinstance(self.optimizer, Rmsprop) else velocity
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class NetworkSpec:
     """Whether batches come as micro-batches."""
     share_size: int = _USUAL_EXAMPLES
     """How many examples a worker trains on at once."""
+    ema: float | None = None
+    """The decay of the weights' moving average, if one is kept."""
 
     @property
     def shards(self) -> int:
@@ -89,9 +94,15 @@ class NetworkSpec:
         """The layers as every backend runs them, so that parity can compare them one by one."""
         return pool_first(self.graph) if self.preset == "tuned" else self.graph
 
+    @cached_property
+    def averaged(self) -> tuple[str, ...]:
+        """The tensors with a moving average: all that training changes."""
+        return (*self.graph.trainable, *self.graph.updates) if self.ema and self.groups else ()
+
     @property
     def slots(self) -> list[str]:
-        return [f"{name}:{slot}" for g in self.groups for name in g.tensors for slot in g.slots]
+        own = [f"{name}:{slot}" for g in self.groups for name in g.tensors for slot in g.slots]
+        return own + [name + AVERAGE for name in self.averaged]
 
 
 @dataclass(frozen=True)

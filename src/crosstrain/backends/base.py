@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from crosstrain.backends.api import Group, NetworkSpec, ProcessGroup, Update, Value
+from crosstrain.backends.api import AVERAGE, Group, NetworkSpec, ProcessGroup, Update, Value
 from crosstrain.backends.info import Device
 from crosstrain.backends.operations import Operations
 from crosstrain.backends.program import Program, Values
@@ -22,7 +22,7 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import Pass
-from crosstrain.study.optimizers import Adam, AdamW, Sgd
+from crosstrain.study.optimizers import Adam, AdamW, Rmsprop, Sgd, WithMoments
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,11 @@ def coefficients_of(groups: Sequence[Group], update: Update) -> list[float]:
     numbers: list[float] = []
     for group, rate in zip(groups, update.rates, strict=True):
         numbers += rate, update.number
-        if isinstance(adam := group.optimizer, Sgd):
-            numbers += 0, 0
-        else:
+        if isinstance(adam := group.optimizer, WithMoments):
             root = math.sqrt(1 - adam.beta2**update.number)
             numbers += rate * root / (1 - adam.beta1**update.number), adam.epsilon * root
+        else:
+            numbers += 0, 0
     return numbers
 
 
@@ -209,15 +209,32 @@ class Backend(ABC):
             own = {name: gradients[name] for name in group.tensors if name in gradients}
             if not own:
                 continue
-            if isinstance(optimizer := group.optimizer, Sgd):
-                if decay := optimizer.weight_decay:
-                    own = {name: gradient + state[name] * decay for name, gradient in own.items()}
-                self.sgd(spec, state, own, optimizer, now.rate)
-            else:
+            if isinstance(optimizer := group.optimizer, WithMoments):
                 self.adam(spec, state, own, optimizer, now)
+                continue
+            if decay := optimizer.weight_decay:
+                own = {name: gradient + state[name] * decay for name, gradient in own.items()}
+            if isinstance(optimizer, Rmsprop):
+                own = self.rms_scaled(state, own, optimizer)
+            self.sgd(spec, state, own, optimizer, now.rate)
+
+    def rms_scaled(self, state: Values, gradients: Values, rmsprop: Rmsprop) -> Values:
+        """Divide gradients by their running root mean square. RMSprop is SGD on the result."""
+        scaled, rho = {}, rmsprop.rho
+        for name, gradient in gradients.items():
+            v = state[f"{name}:v"] * rho + gradient * gradient * (1 - rho)
+            self.assign(state, f"{name}:v", v)
+            scaled[name] = gradient / (self.ops.sqrt(v) + rmsprop.epsilon)
+        return scaled
+
+    def average(self, spec: NetworkSpec, state: Values) -> None:
+        """Move each moving average towards its tensor."""
+        for name in spec.averaged:
+            mean = state[name + AVERAGE]
+            self.assign(state, name + AVERAGE, mean + (state[name] - mean) * (1 - (spec.ema or 0)))
 
     def sgd(
-        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd, rate: Value
+        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd | Rmsprop, rate: Value
     ) -> None:
         for name, step in gradients.items():
             if sgd.momentum:

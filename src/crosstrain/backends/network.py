@@ -145,10 +145,12 @@ class GraphNetwork:
 
         if self.spec.precision != "mixed_float16":
             update(state)
+            backend.average(self.spec, state)
             return ops.concat(figures, self._zero, axis=0)
         # Zero times anything that is not finite is not zero.
         finite = sum(ops.sum_of_squares(gradient * 0) for gradient in gradients.values()) == 0
         backend.when(finite, update, state)
+        backend.average(self.spec, state)
         return ops.concat(figures, self._zero + 1 - ops.cast(finite, "float"), axis=0)
 
     def _add_up(self, state: Values, shards: list[Values], controls: Value) -> Value:

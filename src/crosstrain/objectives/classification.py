@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from crosstrain.results.records import Evaluation, Mistake, Scores
 
 # With more classes than this a matrix cannot be read, so its largest cells are listed instead.
 WIDEST_MATRIX = 30
+PARTNERS, OWN_SHARE = "mixup/labels", "mixup/share"
+"""Under mixup, the label of the example that each is mixed with, and its own weight in the mix."""
 
 
 class ClassScores(Scores):
@@ -65,6 +68,8 @@ class Classification(Objective):
     class_counts: tuple[int, ...] | None = None
     """The training split's counts, where the classes are to weigh the same."""
     target: float | None = None
+    mixes: bool = False
+    """Whether the loss is mixup's, with a second label for each example."""
     metrics: tuple[Metric, ...] = SHARES[:1]
     reported: tuple[Metric, ...] = SHARES
     evaluation_type: type[Evaluation] = ClassEvaluation
@@ -75,26 +80,41 @@ class Classification(Objective):
         return None if shape == (self.outputs,) else f"{self.outputs} classes; {advice}"
 
     def targets(self, fields: Fields, total: int) -> Fields:
-        weights = np.full(len(labels := fields[LABELS]), 1 / total)
-        if self.class_counts:
-            counts = np.asarray(self.class_counts)
-            weights *= counts.sum() / (self.outputs * counts[labels])
-        return {LABELS: labels, "weights": weights}
+        targets, share = Fields(), fields.get(OWN_SHARE, 1.0)
+        for (name, weights_name), part in zip(self._terms, (share, 1 - share), strict=False):
+            # Batches that were not mixed, as in an import's proof, have no partners.
+            labels = fields.get(name, fields[LABELS])
+            weights = np.full(len(labels), 1 / total) * part
+            if self.class_counts:
+                counts = np.asarray(self.class_counts)
+                weights *= counts.sum() / (self.outputs * counts[labels])
+            targets |= {name: labels, weights_name: weights}
+        return targets
+
+    @property
+    def _terms(self) -> list[tuple[str, str]]:
+        """Name the labels and the weights of each cross-entropy in the loss."""
+        return [(LABELS, "weights"), *([(PARTNERS, "mixup/weights")] if self.mixes else [])]
 
     def dense_targets(self, targets: dict[str, np.ndarray]) -> np.ndarray:
         """The loss is -sum(these × log_softmax(logits)), for a path with no `cross_entropy`."""
-        rows = np.full((len(targets[LABELS]), self.outputs), self.smoothing / self.outputs)
-        rows[np.arange(len(rows)), targets[LABELS]] += 1 - self.smoothing
-        return rows * targets["weights"][:, None]
+        terms = []
+        for labels, weights in self._terms:
+            rows = np.full((len(targets[labels]), self.outputs), self.smoothing / self.outputs)
+            rows[np.arange(len(rows)), targets[labels]] += 1 - self.smoothing
+            terms.append(rows * targets[weights][:, None])
+        return reduce(np.add, terms)
 
     def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:
-        labels = builder.declare(Input(LABELS, (BATCH,), "int", "target"))
-        weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
-        losses = builder.cross_entropy(outputs[OUTPUTS], labels, smoothing=self.smoothing)
+        terms = []
+        for labels_name, weights_name in self._terms:
+            labels = builder.declare(Input(labels_name, (BATCH,), "int", "target"))
+            weights = builder.declare(Input(weights_name, (BATCH,), "float", "target"))
+            losses = builder.cross_entropy(outputs[OUTPUTS], labels, smoothing=self.smoothing)
+            terms.append(builder.sum(builder.multiply(losses, weights), axes=(0,)))
         predicted = builder.argmax(outputs[OUTPUTS], axis=1)
-        right = builder.cast(builder.equal(predicted, labels), dtype="float")
-        loss = builder.sum(builder.multiply(losses, weights), axes=(0,))
-        return loss, [builder.sum(right, axes=(0,))]
+        right = builder.cast(builder.equal(predicted, LABELS), dtype="float")
+        return reduce(builder.add, terms), [builder.sum(right, axes=(0,))]
 
     def build_served(self, builder: Builder, outputs: str) -> dict[str, str]:
         return {"logits": outputs, "probabilities": builder.softmax(outputs)}

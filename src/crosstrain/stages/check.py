@@ -12,7 +12,7 @@ from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import size_of
 from crosstrain.graph.division import Division
-from crosstrain.graph.graph import Graph, Node
+from crosstrain.graph.graph import INPUTS, Graph, Node
 from crosstrain.graph.rewrites.modes import split_frozen_prefix
 from crosstrain.launch.job import Job, Placement
 from crosstrain.machine.gpus import visible_gpus
@@ -95,6 +95,14 @@ def check_experiment(
             "`epochs: 0`"
         )
     _check_division(config, Division(graph))
+    if experiment.augment.mixup:
+        _check_mixup(config, graph)
+    if (experiment.keep == "best" or experiment.patience) and not manifest.count("validation"):
+        raise CrosstrainError(
+            f"{config.place}.{'keep' if experiment.keep == 'best' else 'patience'}: needs a "
+            "validation split, since the test split must not choose the model, and the dataset "
+            f'"{experiment.dataset}" has none; give it `split: {{validation: 0.1}}`'
+        )
     if experiment.cache_features and manifest.draws > 1:
         raise CrosstrainError(f"{config.place}.cache_features: `draws` makes the features vary")
     if experiment.cache_features:
@@ -149,8 +157,9 @@ def _check_input(config: ExperimentConfig, manifest: Manifest) -> None:
     options, augment = config.experiment.input, config.experiment.augment
     if manifest.vocabulary or (manifest.fields and not manifest.has_images):
         what = "text" if manifest.vocabulary else "fields, which reach the model as they are"
-        for key, section in (("input", options), ("augment", augment)):
-            if section.model_dump(exclude_defaults=True):
+        is_set = options.model_dump(exclude_defaults=True)
+        for key, is_used in (("input", is_set), ("augment", augment.moves_pixels)):
+            if is_used:
                 raise CrosstrainError(f"{config.place}.{key}: does not apply to {what}")
         return
     if options.size and manifest.objective == "segmentation":
@@ -164,13 +173,35 @@ def _check_input(config: ExperimentConfig, manifest: Manifest) -> None:
                 f"{config.place}.input.{key}: {len(values)} values, but the data has {channels} "
                 + ("channel(s)" if is_image else "features")
             )
-    if not is_image and (options.size or augment.flip or augment.crop):
+    if not is_image and (options.size or augment.moves_pixels):
         key = "input.size" if options.size else "augment"
         raise CrosstrainError(
             f"{config.place}.{key}: needs images, and the data is feature vectors"
         )
     if is_image and augment.crop > max(manifest.shape[:2]):
         raise CrosstrainError(f"{config.place}.augment.crop: is larger than the images")
+    for name in manifest.roles.values() if augment.moves_pixels else ():
+        field = manifest.fields[name]
+        if field.kind == "mask" and field.shape[:2] != manifest.shape[:2]:
+            raise CrosstrainError(
+                f'{config.place}.augment: cannot move the masks "{name}" with the images, whose '
+                "size is another; set the dataset's `size`"
+            )
+
+
+def _check_mixup(config: ExperimentConfig, graph: Graph) -> None:
+    experiment = config.experiment
+    if experiment.loss:
+        cause = "cannot mix the targets of your own loss"
+    elif config.objective not in ("classification", "multi_label"):
+        cause = f"is for classification and multi_label, not for {config.objective}"
+    elif len(experiment.input_fields) > 1:
+        cause = "mixes one input, and the model takes several"
+    elif graph.inputs[INPUTS].dtype != "float":
+        cause = "mixes images or floats, and the model takes tokens or whole numbers"
+    else:
+        return
+    raise CrosstrainError(f"{config.place}.augment.mixup: {cause}; remove it")
 
 
 def _check_new_head(
@@ -189,7 +220,7 @@ def _check_new_head(
 
 def _check_feature_cache(config: ExperimentConfig, graph: Graph) -> None:
     augment, place = config.experiment.augment, f"{config.place}.cache_features"
-    if augment.flip or augment.crop:
+    if augment.moves_pixels or augment.mixup:
         raise CrosstrainError(f"{place}: `augment` makes the features differ from step to step")
     if not split_frozen_prefix(graph)[0].parameters:
         raise CrosstrainError(
@@ -199,7 +230,10 @@ def _check_feature_cache(config: ExperimentConfig, graph: Graph) -> None:
 
 def _slot_count(config: ExperimentConfig, graph: Graph) -> int:
     groups = optimizer_groups(config, graph)
-    return sum(len(g.slots) * graph.parameters[name].size for g in groups for name in g.tensors)
+    own = sum(len(g.slots) * graph.parameters[name].size for g in groups for name in g.tensors)
+    experiment = config.experiment
+    average = graph.trainable_count if experiment.ema else 0
+    return own + average + (graph.parameter_count if experiment.keep == "best" else 0)
 
 
 def _check_memory(config: ExperimentConfig, graph: Graph) -> None:

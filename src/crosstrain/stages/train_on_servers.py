@@ -40,9 +40,7 @@ def train(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
             trainer.marks.add("asynchronous")
             cluster = _ClusterMeter(backend, placement, trainer.earlier_usage, queue, ranks)
             with trainer.training(cluster) as train_state:
-                train_asynchronously(
-                    trainer, train_state, backend.network, backend.order, queue, ranks.worker_count
-                )
+                train_asynchronously(trainer, train_state, backend.order, queue, ranks.worker_count)
         finally:
             queue.close()
         return

@@ -11,7 +11,7 @@ import numpy as np
 
 from crosstrain import __version__, events
 from crosstrain.backends import start_backend
-from crosstrain.backends.api import Network, NetworkSpec, State
+from crosstrain.backends.api import AVERAGE, Network, NetworkSpec, State
 from crosstrain.backends.attention import attention_kernels
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
@@ -32,6 +32,7 @@ from crosstrain.training.checkpoints import Header, Origin, Position
 from crosstrain.training.device_dataset import DeviceDataset, should_reside
 from crosstrain.training.features import FrozenPrefix
 from crosstrain.training.history import History
+from crosstrain.training.keeping import Keeper
 from crosstrain.training.profiling import Profiler, Stopwatch
 from crosstrain.training.schedule import Schedule
 from crosstrain.training.scoring import Scorer
@@ -66,7 +67,7 @@ def train(job: TrainJob, worker: WorkerSpec, rank: int) -> None:
         held_out = prefix.features_of(manifest.scoring_split, held_out)
         transform, l2_loss = np.asarray, prefix.l2_loss
     on_device = None
-    if should_reside(examples, spec):
+    if should_reside(examples, spec, experiment.augment):
         on_device = DeviceDataset(backend, examples, None if frozen else preprocessing)
         trainer.tuning.append(on_device.description)
     batches = Batches(examples, transform, experiment, spec, job.seed, group, on_device)
@@ -130,13 +131,18 @@ class Trainer:
         self.profiler: Profiler | None = None
         self.position, self._history, self.earlier_usage = Position(), History(), Usage()
         self._finished_timing: Timing | None = None
+        self._keeper = Keeper(experiment, spec, network)
         state, inside = self._restore(), spec.graph.parameters
         self.prefix_weights = {n: value for n, value in state.weights.items() if n not in inside}
-        network.write_state(replace(state, weights={n: state.weights[n] for n in inside}))
+        # A moving average starts from the weights, unless a checkpoint has one.
+        slots = {name + AVERAGE: state.weights[name] for name in spec.averaged}
+        slots |= {name: state.slots[name] for name in spec.slots if name in state.slots}
+        network.write_state(State({name: state.weights[name] for name in inside}, slots))
 
     def _restore(self) -> State:
         job, config, origin = self.job, self.job.config, self._origin
         checkpoint = self._folder.newest(origin, self.schedule.total_steps)
+        is_own = checkpoint is not None
         if checkpoint is None:
             with as_keyed(job.digests):
                 checkpoint = given_checkpoint(config, self.graph, self.spec.groups, self.schedule)
@@ -145,7 +151,8 @@ class Trainer:
         header = checkpoint.header
         self.position, self._history = header.position, checkpoint.history
         events.note(f"resuming from step {self.position.step}")
-        is_finished = self.position.step == self.schedule.total_steps
+        self._keeper.restore(checkpoint, origin, is_own=is_own)
+        is_finished = self._ends_at(self.position.step)
         timed_alike = header.origin.is_timed_like(origin) and (
             is_finished or header.origin.software == origin.software
         )
@@ -170,19 +177,19 @@ class Trainer:
         if self._writes:
             self._history.write_to(self.files, self.spec.objective.metrics)
         scored_on, self._meter = self._origin.dataset.scoring_split, meter
-        progress = (self._history, self.position, self._stopwatch)
+        progress = (self._history, self.position, self._stopwatch, self._keeper)
         self._train_state = loop.TrainState(self.spec, self.schedule, scored_on, *progress, l2_loss)
         try:
             with self.profiler or nullcontext():
                 self._stopwatch.lap("startup")
                 yield self._train_state
-            weights = dict(self._state().weights)
-            if not all(np.isfinite(value).all() for value in weights.values()):
+            state = self._state()
+            if not all(np.isfinite(value).all() for value in state.weights.values()):
                 raise loop.Diverged(max(0, self._history.tally.step - 1))
         except loop.Diverged as divergence:
             self._finish(None, divergence.step)
         else:
-            self._finish(weights, None)
+            self._finish(self._keeper.model(state), None)
 
     def before_step(self, step: int) -> None:
         self._meter.tick()
@@ -205,15 +212,19 @@ class Trainer:
                 timing=self._stopwatch.read(),
                 usage=usage,
                 marks=self._marks(usage),
+                best=self._keeper.best,
             )
-            is_last = stops or position.step == self.schedule.total_steps
+            is_last = stops or self._ends_at(position.step)
             self._folder.save(header, self._state(), self._history, is_last=is_last)
         self._stopwatch.lap("checkpoint")
         if stops:
             raise loop.Stopped(position.step)
 
+    def _ends_at(self, step: int) -> bool:
+        return step == self.schedule.total_steps or self._keeper.is_out_of_patience
+
     def _spares(self, step: int) -> bool:
-        if not self.job.spares_checkpoints or step in self._kept_steps:
+        if not self.job.spares_checkpoints or step in self._kept_steps or self._ends_at(step):
             return False
         size = 4 * (self.graph.parameter_count + 2 * self.graph.trainable_count)
         wanted = self._writes and self._folder.can_afford(size, self._stopwatch.read())
@@ -222,7 +233,9 @@ class Trainer:
 
     def _state(self) -> State:
         state = self.network.read_state()
-        return replace(state, weights={**self.prefix_weights, **state.weights})
+        return State(
+            self.prefix_weights | dict(state.weights), self._keeper.slots | dict(state.slots)
+        )
 
     def _marks(self, usage: Usage) -> tuple[Mark, ...]:
         if (usage.foreign_cpu_share or 0) > DISTURBED_SHARE:
@@ -238,6 +251,12 @@ class Trainer:
             events.warn(f"diverged at step {diverged_at}: the loss or a weight is not finite")
         else:
             write_weights(self.files.model, weights)
+        steps = self._history.tally.step
+        kept_epoch = None if weights is None else self._keeper.kept_epoch
+        if stopped_early := weights is not None and steps < self.schedule.total_steps:
+            events.note(f"stopped early, after epoch {self._history.tally.epoch}")
+        if kept_epoch:
+            events.note(f"kept epoch {kept_epoch}, the best on the validation split")
         self._stopwatch.lap("checkpoint")
         # A run that is remade from its last checkpoint keeps the figures that it was measured with.
         usage = self.earlier_usage if self._finished_timing else usage
@@ -249,7 +268,9 @@ class Trainer:
             seed=self.job.seed,
             status="diverged" if weights is None else "ok",
             diverged_at=diverged_at,
-            steps=self._history.tally.step,
+            steps=steps,
+            kept_epoch=kept_epoch,
+            stopped_early=stopped_early,
             parameters=self.graph.parameter_count,
             trainable_parameters=self.graph.trainable_count,
             flops_per_sample=self.spec.graph.training_flops,

@@ -1,6 +1,6 @@
 """Optimizers and learning-rate schedules as a study describes them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
@@ -114,4 +114,16 @@ class AdamW(WithMoments):
     """`matrices` leaves out the tensors of one dimension, such as biases and norms' scales."""
 
 
-Optimizer = Annotated[Sgd | Adam | AdamW, Field(discriminator="name")]
+class Rmsprop(Scheduled):
+    name: Literal["rmsprop"]
+    rho: ShareBelowOne = 0.9
+    """The decay of the mean of squared gradients, which PyTorch calls `alpha`."""
+    momentum: NonNegative = 0.0
+    epsilon: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    weight_decay_on: DecayedTensors = "all"
+    """`matrices` leaves out the tensors of one dimension, such as biases and norms' scales."""
+    nesterov: ClassVar[bool] = False
+
+
+Optimizer = Annotated[Sgd | Adam | AdamW | Rmsprop, Field(discriminator="name")]

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,11 +13,12 @@ import numpy as np
 from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, share_of
 from crosstrain.data.prepared import Examples
 from crosstrain.graph import draws
-from crosstrain.graph.graph import INPUTS, Fields, Node
+from crosstrain.graph.graph import INPUTS, LABELS, Fields, Node
 from crosstrain.models.draws import generator
+from crosstrain.objectives.classification import OWN_SHARE, PARTNERS, Classification
 from crosstrain.study.experiments import Experiment
+from crosstrain.training.augmenting import Augmentation, Rows
 from crosstrain.training.device_dataset import DeviceDataset
-from crosstrain.training.transforms import augment
 
 Key = TypeVar("Key")
 Made = TypeVar("Made")
@@ -69,13 +70,30 @@ class Batches:
         if draws.KEYS in self.spec.graph.inputs:
             keys = generator(self.seed, draws.KEYS, step).integers(draws.PRIME, size=(total, 2))
             masks[draws.KEYS] = keys[rows]
-        fields |= self.spec.objective.targets(fields, total)
+        objective, everyone = self.spec.objective, slice(0, total)
+        whole = partial(self._beside_inputs, chosen, everyone, step)
+        fields |= objective.targets(fields, (objective.built_in or objective).terms(total, whole))
         if self.spec.graph.figures:
             fields |= self._totals(chosen, rows, step)
         return Batch({INPUTS: self._inputs(chosen, rows, step)} | fields | masks, total)
 
     def _beside_inputs(self, chosen: np.ndarray, rows: slice, step: int) -> Fields:
-        return self.examples.beside_inputs(chosen[rows])
+        examples, augmentation = self.examples, self._augmentation(chosen, step)
+        fields = examples.beside_inputs(chosen[rows])
+        if augmentation.options.moves_pixels:
+            for name in examples.masks:
+                fields[name] = augmentation.masks(fields[name], rows, examples.unlabelled)
+            for name in examples.further_images:
+                if fields[name].shape[1:3] == examples.inputs.shape[1:3]:
+                    fields[name] = augmentation.images(fields[name], rows)
+        if augmentation.options.mixup:
+            labels = np.asarray(examples.labels)[chosen[augmentation.with_partners(rows)]]
+            if isinstance(self.spec.objective.built_in, Classification):
+                shares = np.full(len(labels) - 1, augmentation.own_share)
+                return fields | {PARTNERS: labels[:-1], OWN_SHARE: shares}
+            # Binary cross-entropy is linear in its labels, so mixing those mixes the losses.
+            fields[LABELS] = augmentation.mixed(labels.astype(np.float32))
+        return fields
 
     def _totals(self, chosen: np.ndarray, rows: slice, step: int) -> Fields:
         """Give a share what it must know of the whole batch, such as its count of labels."""
@@ -86,11 +104,17 @@ class Batches:
         return division.inputs(whole, len(chosen), rows.stop - rows.start)
 
     def _inputs(self, chosen: np.ndarray, rows: slice, step: int) -> np.ndarray:
-        options = self.experiment.augment
-        if self.device_dataset:
-            return self.device_dataset.inputs(chosen, rows, options, self.seed, step)
-        images = np.asarray(self.examples.inputs)[chosen[rows]]
-        return self.transform(augment(images, options, self.seed, step, len(chosen), rows))
+        augmentation, options = self._augmentation(chosen, step), self.experiment.augment
+        read: Rows = augmentation.with_partners(rows) if options.mixup else rows
+        if self.device_dataset and not options.resized_crop:
+            inputs = self.device_dataset.inputs(chosen, read, augmentation)
+        else:
+            stored = np.asarray(self.examples.inputs)[chosen[read]]
+            inputs = self.transform(augmentation.images(stored, read))
+        return augmentation.mixed(inputs) if options.mixup else inputs
+
+    def _augmentation(self, chosen: np.ndarray, step: int) -> Augmentation:
+        return Augmentation(self.experiment.augment, self.seed, step, len(chosen))
 
     def _mask(self, node: Node, step: int, total: int) -> np.ndarray:
         # Raw bits, 16 to a value: several times quicker than floats, and within 1e-5 of the rate.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from crosstrain import events
-from crosstrain.backends.api import Group, State
+from crosstrain.backends.api import AVERAGE, Group, State
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import explaining_full_disk, remove_partials
 from crosstrain.graph.graph import Graph
@@ -17,6 +17,7 @@ from crosstrain.results.layout import checkpoint_name, checkpoint_step
 from crosstrain.results.records import Timing
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.checkpoints import (
+    BEST,
     Checkpoint,
     DamagedCheckpoint,
     Header,
@@ -50,7 +51,7 @@ class CheckpointFolder:
         finished = None
         for checkpoint in self._sound(last_step):
             earlier = checkpoint.header.origin
-            if checkpoint.header.position.step == last_step and not earlier.is_timed_like(origin):
+            if checkpoint.header.ends_run(last_step) and not earlier.is_timed_like(origin):
                 # With no step left there would be nothing to time under the new conditions.
                 finished = earlier
             elif not (finished and earlier.is_timed_like(finished)):
@@ -138,11 +139,14 @@ def given_checkpoint(
         raise CrosstrainError(f"{place}: {error}") from None
     header = checkpoint.header
     slots = {f"{name}:{slot}" for group in groups for name in group.tensors for slot in group.slots}
+    stored = {name for name in checkpoint.state.slots if not name.endswith((AVERAGE, BEST))}
     before = Schedule(header.origin.config.experiment, header.origin.dataset.count("train"))
     if set(checkpoint.state.weights) != set(graph.parameters):
         cause = "it holds layers that this model lacks"
-    elif differing := sorted(slots ^ set(checkpoint.state.slots)):
+    elif differing := sorted(slots ^ stored):
         cause = f'its optimizer state is not this experiment\'s: they differ in "{differing[0]}"'
+    elif _columns(header.origin.config) != _columns(config):
+        cause = "its history has other metrics than this experiment's"
     elif before.steps_per_epoch != schedule.steps_per_epoch:
         cause = f"its epochs had {before.steps_per_epoch} steps, not {schedule.steps_per_epoch}"
     elif header.position.step > schedule.total_steps:
@@ -152,3 +156,8 @@ def given_checkpoint(
     else:
         return checkpoint
     raise CrosstrainError(f"{place}: {path}: {cause}; to take its weights alone, use `weights`")
+
+
+def _columns(config: ExperimentConfig) -> tuple[object, ...]:
+    experiment = config.experiment
+    return (experiment.objective or not experiment.loss) and config.objective, *experiment.metrics

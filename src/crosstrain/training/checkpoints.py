@@ -1,6 +1,7 @@
 """Checkpoints: one safetensors file with weights, optimizer state, position and history."""
 
 import json
+import math
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,7 +31,9 @@ from crosstrain.training.history import EpochRow, History, Tally
 from crosstrain.training.numerics import Trained
 
 GROWTH_INTERVAL = 2000
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+BEST = ":best"
+"""The slot with a tensor as it was scored in the best epoch."""
 _STEPS = "history"
 
 
@@ -84,6 +87,19 @@ class Position(Record):
     loss_scale: LossScale = LossScale()
 
 
+class Best(Record):
+    """The best validation epoch so far, if there is one."""
+
+    epoch: int | None = None
+    score: float = -math.inf
+    """The leading metric's mean, negated if lower is better."""
+    waited: int = 0
+    """Epochs since then."""
+
+    def exhausts(self, patience: int | None) -> bool:
+        return patience is not None and self.waited >= patience
+
+
 class JournalPart(Record):
     """The start of a file beside a checkpoint, with the rows that the checkpoint leaves out."""
 
@@ -101,6 +117,12 @@ class Header(Record):
     """The cells of each `EpochRow`."""
     tally: Tally | None = None
     journal: JournalPart | None = None
+    best: Best | None = None
+    """Versions 1 and 2 do not say."""
+
+    def ends_run(self, last_step: int) -> bool:
+        stops_early = self.best and self.best.exhausts(self.origin.config.experiment.patience)
+        return self.position.step == last_step or bool(stops_early)
 
     @property
     def fault(self) -> str | None:

@@ -7,18 +7,20 @@ from crosstrain.backends.base import Backend
 from crosstrain.data.prepared import Examples
 from crosstrain.graph.graph import INPUTS
 from crosstrain.study.augmentation import Augment
-from crosstrain.training.transforms import Preprocessing, Storage, lines_read
+from crosstrain.training.augmenting import Augmentation, Rows
+from crosstrain.training.transforms import Preprocessing, Storage
 
 # A quarter of a small GPU, which leaves the model its room.
 MOST_BYTES = 2**31
 
 
-def should_reside(examples: Examples, spec: NetworkSpec) -> bool:
-    """A batch of tokens is hardly larger than its examples' numbers."""
+def should_reside(examples: Examples, spec: NetworkSpec, options: Augment | None = None) -> bool:
+    """A batch of tokens is hardly larger than its examples' numbers. The host resizes crops."""
     wanted = (
         spec.device == "gpu"
         and spec.preset == "tuned"
         and spec.graph.inputs[INPUTS].dtype == "float"
+        and not (options and options.resized_crop)
     )
     return wanted and np.asarray(examples.inputs).nbytes < MOST_BYTES
 
@@ -34,14 +36,12 @@ class DeviceDataset:
         images = np.asarray(examples.inputs)
         self._gather, self._are_pixels = backend.keep_rows(images), images.dtype == np.uint8
 
-    def inputs(
-        self, chosen: np.ndarray, rows: slice, options: Augment, seed: int, step: int
-    ) -> Value:
+    def inputs(self, chosen: np.ndarray, rows: Rows, augmentation: Augmentation) -> Value:
         """Make `rows` of a batch of the `chosen` examples, with the values the host would give."""
         storage = self._storage
         values = self._gather(storage.put(chosen[rows].astype(np.int64)))
-        if options.flip or options.crop:
-            down, across = lines_read(tuple(values.shape)[1:3], options, seed, step, len(chosen))
+        if augmentation.options.moves_pixels:
+            down, across = augmentation.lines_read(tuple(values.shape)[1:3])
             values = self._move(values, down[rows], across[rows])
         if self._preprocessing:
             values = self._preprocessing.on(storage, values, self._are_pixels)

@@ -11,6 +11,7 @@ import numpy as np
 
 from crosstrain.files import explaining_full_disk, write_atomically
 from crosstrain.objectives.metrics import Metric
+from crosstrain.objectives.objective import WholeSplit
 from crosstrain.results.layout import RunFiles
 
 # Opening the file after every step would cost a quick step 1% of its time.
@@ -153,14 +154,18 @@ class History:
             self.flush()
             _append(self._files.epochs, [self._epoch_cells(row)])
 
-    def _shown(self, means: Sequence[float]) -> tuple[float, ...]:
-        return tuple(each.of_mean(x) for each, x in zip(self._metrics, means, strict=True))
+    def _shown(self, means: Sequence[float], *, is_held_out: bool = False) -> tuple[Any, ...]:
+        return tuple(
+            each.of_mean(x) if is_held_out or not isinstance(each, WholeSplit) else None
+            for each, x in zip(self._metrics, means, strict=True)
+        )
 
     def _step_cells(self, row: StepRow) -> tuple[float, ...]:
         return row._replace(metrics=self._shown(row.metrics)).cells
 
     def _epoch_cells(self, row: EpochRow) -> tuple[Any, ...]:
-        train, val = ((loss, *self._shown(means)) for loss, *means in (row.train, row.val))
+        train = (row.train[0], *self._shown(row.train[1:]))
+        val = (row.val[0], *self._shown(row.val[1:], is_held_out=True))
         return row._replace(train=train, val=val).cells
 
     def without_timings(self) -> "History":

@@ -9,9 +9,11 @@ from typing import Protocol
 from crosstrain import events
 from crosstrain.backends.api import Batch, Network, NetworkSpec, StepResult, Update
 from crosstrain.errors import TransientError
+from crosstrain.models.weights import Tensors
 from crosstrain.training.batches import batches_ahead
 from crosstrain.training.checkpoints import Position
 from crosstrain.training.history import History, StepRow, Tally
+from crosstrain.training.keeping import Keeper
 from crosstrain.training.profiling import Stopwatch
 from crosstrain.training.schedule import Schedule
 
@@ -56,19 +58,22 @@ def train(
 
     def end_epoch() -> None:
         if not train_state.is_scored:
-            means = score()
+            with keeper.averaging():
+                means = score()
             train_state.stopwatch.lap("evaluation")
             if means is None:
                 control.save(stops=True)
             else:
-                train_state.add_epoch(train_state.history.tally, means)
+                train_state.add_epoch(train_state.history.tally, means, keeper.scored_weights)
 
-    spec, steps = train_state.spec, train_state.steps_left
+    spec, steps, keeper = train_state.spec, train_state.steps_left, train_state.keeper
     lag = steps_in_flight(spec)
     if train_state.ends_epoch(steps.start):
         end_epoch()
     with closing(batches_ahead(batch_at, steps, spec)) as batches:
         for step in steps:
+            if keeper.is_out_of_patience:
+                break
             control.before_step(step)
             batch = train_state.wait_for(step, batches.__next__)
             update = train_state.update(step, control.asked_to_stop)
@@ -79,7 +84,7 @@ def train(
                 control.save(stops=True)
             if train_state.ends_epoch(done):
                 end_epoch()
-            if saves:
+            if saves or keeper.is_out_of_patience:
                 control.save()
     # After the last checkpoint, so that a longer run does not inherit a row for half an epoch.
     end_epoch()
@@ -111,13 +116,14 @@ class TrainState:
         history: History,
         position: Position,
         stopwatch: Stopwatch,
+        keeper: Keeper,
         constant_l2_loss: float = 0.0,
     ) -> None:
         """`constant_l2_loss` is that of layers that `cache_features` took out of the network."""
         self.spec, self.schedule, self._scored_on = spec, schedule, scored_on
         self.history, self.position, self.stopwatch = history, position, stopwatch
         self.steps_left = range(position.step, schedule.total_steps)
-        self.stopping = False
+        self.keeper, self.stopping = keeper, False
         self._warmup = warmup_steps(schedule, position.step)
         self._constant_l2_loss = constant_l2_loss
         self._launched: deque[tuple[Callable[[], StepResult], float, float]] = deque()
@@ -186,9 +192,13 @@ class TrainState:
         text = f"{self._label(row.epoch)}, loss {row.loss:.4f}, {samples / seconds:,.0f} samples/s"
         events.progress(step + 1, self.schedule.total_steps, text)
 
-    def add_epoch(self, tally: Tally, means: tuple[float, ...]) -> None:
+    def add_epoch(
+        self, tally: Tally, means: tuple[float, ...], weights: Callable[[], Tensors]
+    ) -> None:
+        """`weights` gives those that were scored."""
         row = tally.row(self._scored_on, means)
         self.history.add_epoch(row)
+        self.keeper.consider(row, weights)
         lead = self.spec.objective.lead
         speed = f", {row.samples_per_s:,.0f} samples/s" if row.samples_per_s else ""
         events.status(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from crosstrain.backends.api import Network, StepResult, Update
+from crosstrain.backends.api import StepResult, Update
 from crosstrain.files import write_atomically
 from crosstrain.models.weights import Tensors, write_weights
 from crosstrain.results.records import Usage
@@ -22,27 +22,29 @@ POLL_S = 0.05
 def train_asynchronously(
     control: Control,
     train_state: TrainState,
-    network: Network,
     order: Callable[[int, int, Update], Callable[[], StepResult]],
     queue: "EvaluatorQueue",
     workers: int,
 ) -> None:
-    """Steps overlap, and so does each epoch's scoring with the next epoch.
+    """Steps overlap, and so does each epoch's scoring with the next, unless it may be the last.
 
     All steps in flight end before a checkpoint or a score, so those are of a definite step.
     """
-    being_scored: list[Tally] = []
+    keeper, being_scored, submitted = train_state.keeper, list[Tally](), Tensors()
 
     def collect() -> None:
         if being_scored:
-            train_state.add_epoch(being_scored.pop(), queue.collect())
+            train_state.add_epoch(being_scored.pop(), queue.collect(), submitted.copy)
 
     def end_epoch() -> None:
         if not (train_state.is_scored or train_state.history.tally in being_scored):
             collect()
-            queue.submit(dict(network.read_state(with_slots=False).weights))
+            submitted.update(keeper.scored_weights())
+            queue.submit(submitted)
             being_scored.append(train_state.history.tally)
             train_state.stopwatch.lap("evaluation")
+            if keeper.may_stop:
+                collect()
 
     def save(stops: bool) -> None:
         # A resumed run can score the checkpoint's own weights again, but no earlier ones.
@@ -53,6 +55,8 @@ def train_asynchronously(
     if train_state.ends_epoch(train_state.steps_left.start):
         end_epoch()
     for step in train_state.steps_left:
+        if keeper.is_out_of_patience:
+            break
         control.before_step(step)
         update = train_state.update(step, control.asked_to_stop)
         train_state.launch(step, order(step, train_state.schedule.batch_size(step), update))
@@ -65,7 +69,7 @@ def train_asynchronously(
             save(stops=True)
         if train_state.ends_epoch(done):
             end_epoch()
-        if saves:
+        if saves or keeper.is_out_of_patience:
             save(stops=False)
     end_epoch()
     collect()

@@ -1,4 +1,4 @@
-"""From stored pixels to a network's input: flip, crop, scale, normalise and resize."""
+"""From stored pixels to a network's input: scale, normalise and resize."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,7 @@ import numpy as np
 
 from crosstrain.backends.api import Value
 from crosstrain.graph.graph import Normalisation
-from crosstrain.models.draws import generator
 from crosstrain.models.pretrained import IMAGENET_MEAN, IMAGENET_STD, pretrained_backbones
-from crosstrain.study.augmentation import Augment
 from crosstrain.study.experiments import Input
 from crosstrain.study.schema import ExperimentConfig
 
@@ -77,7 +75,7 @@ class Preprocessing:
         if self.channels:
             values = storage.take(values, storage.put(np.array(self.channels)), 3)
         if self.options.size:
-            resize = _bilinear if self.options.resize == "bilinear" else _nearest
+            resize = bilinear if self.options.resize == "bilinear" else nearest
             # The width goes first, while there are few rows to gather from.
             for axis in (2, 1):
                 values = resize(storage, values, self.options.size[axis - 1], axis)
@@ -89,12 +87,12 @@ def _repeated(values: tuple[float, ...], length: int) -> np.ndarray:
     return np.resize(np.array(values, np.float32), length)
 
 
-def _nearest(storage: Storage, images: Value, length: int, axis: int) -> Value:
+def nearest(storage: Storage, images: Value, length: int, axis: int) -> Value:
     index = (2 * np.arange(length) + 1) * images.shape[axis] // (2 * length)
     return storage.take(images, storage.put(index), axis)
 
 
-def _bilinear(storage: Storage, images: Value, length: int, axis: int) -> Value:
+def bilinear(storage: Storage, images: Value, length: int, axis: int) -> Value:
     last = images.shape[axis] - 1
     centres = np.clip((np.arange(length) + 0.5) * (last + 1) / length - 0.5, 0, last)
     before = centres.astype(np.int64)
@@ -106,45 +104,3 @@ def _bilinear(storage: Storage, images: Value, length: int, axis: int) -> Value:
     high *= storage.put((centres - before).astype(np.float32).reshape(-1, *[1] * (3 - axis)))
     high += low
     return high
-
-
-def augment(
-    images: np.ndarray, options: Augment, seed: int, step: int, total: int, rows: slice
-) -> np.ndarray:
-    """`images` are `rows` of a batch of `total`. Draws are for all of it, so shares agree."""
-    if options.flip:
-        mirrored = _mirrored(seed, step, total)[rows]
-        images = images.copy()
-        # NumPy is slow when the last axis is short, so a pixel moves as one value.
-        pixels = images.view(f"V{images.itemsize * images.shape[3]}")[..., 0]
-        pixels[mirrored] = pixels[mirrored, :, ::-1]
-    if border := options.crop:
-        corners = _corners(border, seed, step, total)[rows]
-        padded = np.pad(images, ((0, 0), (border, border), (border, border), (0, 0)))
-        height, width = images.shape[1:3]
-        images = np.stack(
-            [
-                image[top : top + height, left : left + width]
-                for image, (top, left) in zip(padded, corners.tolist(), strict=True)
-            ]
-        )
-    return images
-
-
-def lines_read(
-    area: tuple[int, ...], options: Augment, seed: int, step: int, total: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Give `augment` as the stored rows and columns that examples show. Outside them is black."""
-    shifts = _corners(options.crop, seed, step, total) - options.crop
-    down, across = (np.arange(length) + shifts[:, axis, None] for axis, length in enumerate(area))
-    if options.flip:
-        across = np.where(_mirrored(seed, step, total)[:, None], area[1] - 1 - across, across)
-    return down, across
-
-
-def _mirrored(seed: int, step: int, total: int) -> np.ndarray:
-    return generator(seed, "flip", step).random(total) < 0.5
-
-
-def _corners(border: int, seed: int, step: int, total: int) -> np.ndarray:
-    return generator(seed, "crop", step).integers(0, 2 * border + 1, (total, 2))

@@ -22,7 +22,7 @@ from crosstrain.backends.program import Values
 from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import tokens_read
-from crosstrain.study.optimizers import Adam, AdamW, Sgd
+from crosstrain.study.optimizers import Adam, AdamW, Rmsprop, Sgd
 
 _LAYOUTS = Layouts("NCHW", "OIHW", "IO")
 
@@ -119,7 +119,7 @@ class Backend(base.Backend):
     # would see, and it keeps its state under names from a global counter.
 
     def sgd(
-        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd, rate: Value
+        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd | Rmsprop, rate: Value
     ) -> None:
         lr = self._scalar(rate, spec)
         for name, step in gradients.items():

@@ -20,7 +20,7 @@ from crosstrain.graph.operations import Type
 from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import flat_linear, joined_slices, tokens_read
-from crosstrain.study.optimizers import Adam, AdamW, Sgd
+from crosstrain.study.optimizers import Adam, AdamW, Rmsprop, Sgd
 
 _LAYOUTS = Layouts("NHWC", "HWIO", "IO")
 
@@ -118,7 +118,7 @@ class Backend(base.Backend):
     # momentum keeps the learning rate inside the velocity.
 
     def sgd(
-        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd, rate: Value
+        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd | Rmsprop, rate: Value
     ) -> None:
         for name, gradient in gradients.items():
             weight = state[name].handle

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from crosstrain.backends import base
-from crosstrain.backends.api import NetworkSpec, ProcessGroup, Value
+from crosstrain.backends.api import AVERAGE, NetworkSpec, ProcessGroup, Value
 from crosstrain.backends.base import Coefficients, Preferences
 from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
@@ -19,7 +19,7 @@ from crosstrain.backends.torch.ops import Operations
 from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
-from crosstrain.study.optimizers import Adam, AdamW, Sgd
+from crosstrain.study.optimizers import Adam, AdamW, Rmsprop, Sgd
 
 
 class Backend(base.Backend):
@@ -145,7 +145,7 @@ class Backend(base.Backend):
         return _AllReduce.apply(value)
 
     def sgd(
-        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd, rate: Value
+        self, spec: NetworkSpec, state: Values, gradients: Values, sgd: Sgd | Rmsprop, rate: Value
     ) -> None:
         steps = list(gradients.values())
         if sgd.momentum:
@@ -157,6 +157,19 @@ class Backend(base.Backend):
             else:
                 steps = velocities
         torch._foreach_sub_([state[name] for name in gradients], torch._foreach_mul(steps, rate))
+
+    def rms_scaled(self, state: Values, gradients: Values, rmsprop: Rmsprop) -> Values:
+        steps, vs = list(gradients.values()), [state[f"{name}:v"] for name in gradients]
+        torch._foreach_mul_(vs, rmsprop.rho)
+        torch._foreach_addcmul_(vs, steps, steps, 1 - rmsprop.rho)
+        roots = torch._foreach_sqrt(vs)
+        torch._foreach_add_(roots, rmsprop.epsilon)
+        return dict(zip(gradients, torch._foreach_div(steps, roots), strict=True))
+
+    def average(self, spec: NetworkSpec, state: Values) -> None:
+        if names := spec.averaged:
+            means, tensors = ([state[name + slot] for name in names] for slot in (AVERAGE, ""))
+            torch._foreach_lerp_(means, tensors, 1 - (spec.ema or 0))
 
     def adam(
         self,

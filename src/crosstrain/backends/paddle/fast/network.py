@@ -71,6 +71,7 @@ class FastNetwork:
         passes = [p for part in (*batch.earlier, batch) for p in self._gradients(part, False)]
         result, gradients = self._reduce(passes, update.stop)
         self._apply(gradients, update)
+        self.backend.average(self.spec, self.layers.variables | self._slots)
         return lambda: result
 
     def observe(self, batch: Batch, loss_scale: float = 1.0) -> Observation:
