@@ -1,8 +1,6 @@
 """The two sides of a comparison, and their inputs, as the command line names them."""
 
-import ast
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -10,6 +8,7 @@ import numpy as np
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.models.calls import CALL
+from crosstrain.models.frameworks_of import LIBRARIES, frameworks_of
 from crosstrain.models.layers.imported import Called, Keras, Paddle, Torch
 from crosstrain.results.records import Record
 
@@ -22,13 +21,6 @@ WEIGHT_FILES = {
     "paddle": (".pdparams", ".safetensors"),
 }
 _KERAS_FILES = (".keras", ".h5")
-_LIBRARIES = {
-    "torch": "torchvision timm transformers lightning pytorch_lightning diffusers",
-    "keras": "tensorflow keras_hub",
-    "paddle": "paddlenlp ppcls",
-    "flax": "jax",
-}
-_FRAMEWORK_OF = {name: own for own, names in _LIBRARIES.items() for name in (own, *names.split())}
 _MOST_ELEMENTS = 10**8
 
 
@@ -108,7 +100,7 @@ def is_record(text: str) -> bool:
 
 def parse_side(text: str, **options: Any) -> Side:
     prefix, _, rest = text.partition(":")
-    is_prefixed = prefix in _LIBRARIES and (":" in rest or rest.endswith((".py", *_KERAS_FILES)))
+    is_prefixed = prefix in LIBRARIES and (":" in rest or rest.endswith((".py", *_KERAS_FILES)))
     source = (rest if is_prefixed else text).replace("\\", "/")
     if source.endswith(_KERAS_FILES):
         file, framework = Path(source), "keras"
@@ -119,9 +111,10 @@ def parse_side(text: str, **options: Any) -> Side:
         if options.get("args"):
             raise CrosstrainError(f"{text}: a saved model takes no --args")
     elif CALL.fullmatch(source):
-        module, _, name = source.rpartition(":")
+        module = source.rpartition(":")[0]
         file = Path(module) if module.endswith(".py") else Path()
-        framework = prefix if is_prefixed else _framework_of(module, name)
+        file.stat()
+        framework = prefix if is_prefixed else _framework_of(source)
     else:
         raise CrosstrainError(
             f"{text}: expected FILE.py:NAME, module:NAME, a .keras or .h5 file, or a record from "
@@ -136,46 +129,15 @@ def parse_side(text: str, **options: Any) -> Side:
     return Side(source=source, framework=framework, **options)
 
 
-def _framework_of(module: str, name: str) -> str:
-    if known := not module.endswith(".py") and _FRAMEWORK_OF.get(module.partition(".")[0]):
-        return known
-    files = [Path(module)] if module.endswith(".py") else list(_local_files(Path(), module))
-    found, seen = set[str](), set[Path]()
-    # The nearest imports tell: those of the file, or else of the user's files that it imports.
-    while files and not found:
-        seen.update(files)
-        imports = [(file, each) for file in files for each in _imports(file, name)]
-        found = {_FRAMEWORK_OF.get(each.partition(".")[0], "") for _, each in imports} - {""}
-        folders = ((folder, each) for file, each in imports for folder in (file.parent, Path()))
-        files = [file for each in folders for file in _local_files(*each) if file not in seen]
-    if len(found) != 1:
+def _framework_of(source: str) -> str:
+    if len(found := frameworks_of(source)) != 1:
         cause = (
             f"it imports {' and '.join(sorted(found))}"
             if found
             else "its imports name no framework"
         )
-        prefix = min(found, default="torch")
+        module, prefix = source.rpartition(":")[0], min(found, default="torch")
         raise CrosstrainError(
-            f"{module}: {cause}; say which the model is in, as in {prefix}:{module}:{name}"
+            f"{module}: {cause}; say which the model is in, as in {prefix}:{source}"
         )
     return found.pop()
-
-
-def _imports(file: Path, name: str) -> Iterator[str]:
-    """List what a file imports, but not inside other definitions than `name`."""
-    try:
-        body = ast.parse(file.read_bytes(), str(file)).body
-    except (SyntaxError, ValueError) as error:
-        raise CrosstrainError(f"{file}: it is not valid Python: {error}") from None
-    own = (each for each in body if getattr(each, "name", None) in (None, name.partition(".")[0]))
-    for node in (node for each in own for node in ast.walk(each)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield node.module or ""
-            yield from (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
-
-
-def _local_files(folder: Path, module: str) -> Iterator[Path]:
-    path = folder.joinpath(*module.split("."))
-    return filter(Path.is_file, (Path(f"{path}.py"), path / "__init__.py"))

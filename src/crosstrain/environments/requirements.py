@@ -34,7 +34,7 @@ class Requirements:
         is_tail = last > 0 and _has_hash(lines[:last]) and not _has_hash(lines[last:])
         hashed, unhashed = (lines[:last], lines[last:]) if is_tail else (lines, [])
         if lock.parent != lock_file("job").parent:
-            hashed += job_lines(set(map(_package, lines)))
+            hashed += job_lines(set(map(package_of, lines)))
         return cls(tuple(hashed), tuple(unhashed))
 
     def write(self, hashed: Path, unhashed: Path) -> None:
@@ -46,14 +46,14 @@ def job_lines(present: Container[str | None]) -> list[str]:
     """Pin what crosstrain's job code imports, but for the packages that are `present`."""
     missing, is_missing = [], False
     for line in lock_lines(lock_file("job")):
-        if package := _package(line):
+        if package := package_of(line):
             is_missing = package not in present
         if is_missing:
             missing.append(line)
     return missing
 
 
-def _package(line: str) -> str | None:
+def package_of(line: str) -> str | None:
     name = re.match(r"[A-Za-z0-9][\w.-]*", line)
     return re.sub(r"[-_.]+", "-", name[0]).lower() if name else None
 

@@ -8,7 +8,7 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import filterfalse
@@ -28,7 +28,7 @@ from crosstrain.results.records import ImportRecord, Reads
 _OF_A_JOB = re.compile(r"TE?MP(DIR)?|\w+_(NUM|MAXIMUM)_THREADS|SHLVL|_")
 _NOT_FILES = ("/proc", "/sys")
 # The plain digest of a smaller file could be matched to a guess at a password in it.
-_LARGEST_SECRET, _KEYED = 4096, "hmac:"
+LARGEST_SECRET, KEYED = 4096, "hmac:"
 
 
 class _PathTemplate(Template):
@@ -48,27 +48,32 @@ class ReadWatch:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        log, kind = access_log(), type(os.environ)
-        look_up, go_through = kind.__getitem__, kind.__iter__
-
-        def noting_one(environment: Any, name: Any) -> Any:
-            if _is_asked_by_the_model():
-                self._variables.add(os.fsdecode(name))
-            return look_up(environment, name)
-
-        def noting_all(environment: Any) -> Any:
-            self._is_complete &= not _is_asked_by_the_model()
-            return go_through(environment)
-
+        log = access_log()
         start = log.end if log else 0
         with (
-            patch.multiple(kind, __getitem__=noting_one, __iter__=noting_all),
+            self.noting_variables(user_code.is_model_code),
             patch.object(sys, "meta_path", [*sys.meta_path, self]),
         ):
             yield
         self._accesses += log.since(start) if log else []
         # Modules that cannot run again read what they did before anything was watched.
         self._is_complete &= bool(log) and not modules.kept
+
+    def noting_variables(self, counts: Callable[[str], bool]) -> AbstractContextManager[object]:
+        """`counts` is given the file of the nearest caller outside Python's own library."""
+        kind = type(os.environ)
+        look_up, go_through = kind.__getitem__, kind.__iter__
+
+        def noting_one(environment: Any, name: Any) -> Any:
+            if counts(_asker()):
+                self._variables.add(os.fsdecode(name))
+            return look_up(environment, name)
+
+        def noting_all(environment: Any) -> Any:
+            self._is_complete &= not counts(_asker())
+            return go_through(environment)
+
+        return patch.multiple(kind, __getitem__=noting_one, __iter__=noting_all)
 
     def find_spec(self, name: str, path: Sequence[str] | None, _target: object = None) -> None:
         """As the last of `sys.meta_path`, note where a module that is missing could have been."""
@@ -77,11 +82,18 @@ class ReadWatch:
             for file in (f"{stem}.py", stem):
                 self._accesses.append(Access("/", str(Path(folder, file)), False, False, False))
 
+    @property
+    def _values(self) -> dict[str, str | None]:
+        names = {n for n in self._variables if not _OF_A_JOB.fullmatch(n)} - {*self.own_settings}
+        return {name: self._environment.get(name) for name in sorted(names)}
+
+    @property
+    def _hidden(self) -> dict[str, str | None]:
+        return {"HOME": self._environment.get("HOME")} | self._values
+
     def reads(self, sources: Collection[Path]) -> Reads:
         """`sources` are recorded elsewhere."""
-        names = {n for n in self._variables if not _OF_A_JOB.fullmatch(n)} - {*self.own_settings}
-        values = {name: self._environment.get(name) for name in sorted(names)}
-        hidden = {"HOME": self._environment.get("HOME")} | values
+        values, hidden = self._values, self._hidden
         written = {_located(each) for each in self._accesses if each.is_write}
         files, listings = {}, {}
         for access in self._accesses:
@@ -92,18 +104,18 @@ class ReadWatch:
             if not path.is_file() and self._search_path & {path, path.parent}:
                 continue
             if path.is_dir() and access.is_open:
-                listings[_as_template(path, hidden)] = _listing_digest(path)
+                listings[as_template(path, hidden)] = _listing_digest(path)
             elif not Path.cwd().is_relative_to(path.resolve()):
-                files[_as_template(path, hidden)] = _file_digest(path, sha256_of)
+                files[as_template(path, hidden)] = _file_digest(path, sha256_of)
         # An absolute path may have been made from `__file__`.
         is_bound = any(each.startswith(("/", "${HOME}")) for each in (*files, *listings))
         return Reads(
             variables={name: _variable_digest(value) for name, value in values.items()},
             files=dict(sorted(files.items())),
             listings=dict(sorted(listings.items())),
-            folder=_variable_digest(str(Path.cwd())) if is_bound else None,
+            folder=folder_digest() if is_bound else None,
             is_complete=self._is_complete,
-            digest_key=_keyed(b""),
+            digest_key=keyed(b""),
         )
 
 
@@ -135,7 +147,7 @@ def changes_since(record: ImportRecord, of_file: Callable[[Path], str]) -> Chang
             else:
                 changed.append(before[name])
     is_comparable = then.digest_key == now.digest_key
-    certain = any(is_comparable or not (each or "").startswith(_KEYED) for each in changed)
+    certain = any(is_comparable or not (each or "").startswith(KEYED) for each in changed)
     is_unsure = then.folder != now.folder or not then.is_complete
     return Changes(certain, bool(changed) or is_unsure, absent)
 
@@ -146,8 +158,8 @@ def read_again(reads: Reads, of_file: Callable[[Path], str]) -> Reads:
         "variables": {name: _variable_digest(os.getenv(name)) for name in reads.variables},
         "files": {name: _file_digest(path_of(name), of_file) for name in reads.files},
         "listings": {name: _listing_digest(path_of(name)) for name in reads.listings},
-        "folder": reads.folder and _variable_digest(str(Path.cwd())),
-        "digest_key": _keyed(b""),
+        "folder": reads.folder and folder_digest(),
+        "digest_key": keyed(b""),
     }
     return reads.model_copy(update=now)
 
@@ -162,10 +174,9 @@ def adopted(reads: Reads, absent: Collection[str]) -> Reads:
     return now.model_copy(update=kept | {"required": tuple(absent)})
 
 
-def _is_asked_by_the_model() -> bool:
-    """Say whether the nearest caller outside Python's own library is no framework, and not us."""
+def _asker() -> str:
     files = (frame.f_code.co_filename for frame, _ in walk_stack(sys._getframe(2)))
-    return user_code.is_model_code(next(filterfalse(user_code.is_standard, files), ""))
+    return next(filterfalse(user_code.is_standard, files), "")
 
 
 def _located(access: Access) -> Path:
@@ -181,7 +192,7 @@ def _is_the_users(path: Path) -> bool:
     return user_code.is_local(str(whole)) and not (is_special or is_elsewhere)
 
 
-def _as_template(path: Path, variables: Mapping[str, str | None]) -> str:
+def as_template(path: Path | str, variables: Mapping[str, str | None]) -> str:
     """Put each variable's name in place of its value, which may be a secret."""
     names = {value: f"${{{name}}}" for name, value in variables.items() if value} | {"$": "$$"}
     pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
@@ -197,25 +208,34 @@ def _file_digest(path: Path, of_file: Callable[[Path], str]) -> str | None:
         return None
     if not path.is_file():
         return "folder"
-    return of_file(path) if path.stat().st_size > _LARGEST_SECRET else _keyed(path.read_bytes())
+    return of_file(path) if path.stat().st_size > LARGEST_SECRET else keyed(path.read_bytes())
 
 
 def _listing_digest(folder: Path) -> str | None:
-    """The study's own results and hidden folders are left out, since each run changes them."""
     if not (os.access(folder, os.R_OK) and folder.is_dir()):
         return None
-    results = Results.of("").folder.resolve()
-    own = (e for e in folder.iterdir() if not e.name.startswith(".") and e.resolve() != results)
-    return hashlib.sha256(ascii(sorted(each.name for each in own)).encode()).hexdigest()
+    return hashlib.sha256(ascii(names_in(folder)).encode()).hexdigest()
+
+
+def names_in(folder: Path) -> list[str]:
+    """The study's own results and hidden folders are left out, since each run changes them."""
+    results, names = Results.of("").folder.resolve(), (e.name for e in os.scandir(folder))
+    shown = (name for name in names if not name.startswith(".") and name != "__pycache__")
+    ours = {name for name in ("results", results.name) if (folder / name).resolve() == results}
+    return sorted(name for name in shown if name not in ours)
+
+
+def folder_digest() -> str | None:
+    return _variable_digest(str(Path.cwd()))
 
 
 def _variable_digest(value: str | None) -> str | None:
-    return None if value is None else _keyed(os.fsencode(value))
+    return None if value is None else keyed(os.fsencode(value))
 
 
-def _keyed(content: bytes) -> str:
+def keyed(content: bytes) -> str:
     """Digest with a key that stays in the user's cache, so that results give nothing away."""
-    return _KEYED + hmac.new(_key_in(cache_root()), content, "sha256").hexdigest()
+    return KEYED + hmac.new(_key_in(cache_root()), content, "sha256").hexdigest()
 
 
 @cache

@@ -16,8 +16,9 @@ import struct
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -50,7 +51,7 @@ _ALLOW, _NOTIFY, _CONTINUE = 0x7FFF0000, 0x7FC00000, 1
 _TSYNC, _SPEC_ALLOW, _NEW_LISTENER, _TSYNC_ESRCH = 1, 4, 8, 16
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
-_AT_FDCWD, _PATH_MAX = -100, 4096
+_AT_FDCWD, _PATH_MAX, _CHUNK = -100, 4096, 1 << 16
 
 
 class Access(NamedTuple):
@@ -67,14 +68,23 @@ class Log:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
+        self.is_complete = True
+        """False once it has shown a call whose path the listener was not allowed to read."""
 
     @property
     def end(self) -> int:
         return os.fstat(self._file.fileno()).st_size
 
     def since(self, start: int) -> list[Access]:
-        lines = os.pread(self._file.fileno(), self.end - start, start).split(b"\n")[:-1]
-        return [Access(*json.loads(line)) for line in dict.fromkeys(lines)]
+        return list(dict.fromkeys(self.each_since(start)))
+
+    def each_since(self, start: int) -> Iterator[Access]:
+        end, rest = self.end, b""
+        for offset in range(start, end, _CHUNK):
+            chunk = os.pread(self._file.fileno(), min(_CHUNK, end - offset), offset)
+            *lines, rest = (rest + chunk).split(b"\n")
+            self.is_complete &= all(lines)
+            yield from (Access(*json.loads(line)) for line in lines if line)
 
 
 @cache
@@ -93,7 +103,10 @@ def access_log() -> Log | None:
             start_new_session=True,
         )
     libc, zeros = ctypes.CDLL(None), [ctypes.c_ulong(0)] * 3
-    libc.prctl(_SET_PTRACER, ctypes.c_ulong(listener.pid), *zeros)
+    admit = partial(libc.prctl, _SET_PTRACER, ctypes.c_ulong(listener.pid), *zeros)
+    admit()
+    # A loader's workers inherit the filter, but not the listener's leave to read their memory.
+    os.register_at_fork(after_in_child=admit)
     libc.prctl(_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), *zeros)
     code = ctypes.create_string_buffer(instructions := _filter(machine))
     program = struct.pack("HP", len(instructions) // 8, ctypes.addressof(code))
@@ -110,7 +123,7 @@ def access_log() -> Log | None:
     ours.detach()
     # A trial, since the listener may be forbidden to read this process's memory.
     Path(__file__).exists()
-    return log if (log := Log(file)).end else None
+    return log if (log := Log(file)).since(0) else None
 
 
 def _filter(machine: _Architecture) -> bytes:
@@ -131,9 +144,16 @@ def _listen() -> None:
                 notice = fcntl.ioctl(notices, _RECEIVE, bytes(_NOTIFICATION.size))
                 number, thread, _, call, _, _, *arguments = _NOTIFICATION.unpack(notice)
                 with suppress(OSError, OverflowError):
-                    if access := _access(thread, calls[call], arguments):
-                        os.write(1, json.dumps(access).encode() + b"\n")
+                    os.write(1, _line(thread, calls[call], arguments))
                 fcntl.ioctl(notices, _SEND, _RESPONSE.pack(number, 0, 0, _CONTINUE))
+
+
+def _line(thread: int, call: str, arguments: list[int]) -> bytes:
+    try:
+        access = _access(thread, call, arguments)
+    except PermissionError:
+        return b"\n"
+    return json.dumps(access).encode() + b"\n" if access else b""
 
 
 def _access(thread: int, call: str, arguments: list[int]) -> Access | None:

@@ -11,9 +11,16 @@ from crosstrain.environments.virtual import Environment
 from crosstrain.launch import slurm, spark
 from crosstrain.launch.caches import empty_caches
 from crosstrain.launch.forking import ForkServer
-from crosstrain.launch.job import THREAD_VARIABLES, Placement, WorkerJob, WorkerSpec
+from crosstrain.launch.job import (
+    LONE_JOB,
+    THREAD_VARIABLES,
+    LoneJob,
+    Placement,
+    WorkerJob,
+    WorkerSpec,
+)
 from crosstrain.launch.processes import Processes
-from crosstrain.launch.ranks import launcher_of, local_processes, roles_of, worker_count
+from crosstrain.launch.ranks import Role, launcher_of, local_processes, roles_of, worker_count
 from crosstrain.launch.remote import start_remotely
 from crosstrain.launch.specs import (
     assign,
@@ -49,6 +56,15 @@ def run_group(job: WorkerJob, placement: Placement) -> None:
         _warn_of_few_cores(job, placement.threads)
     with start_group(job, placement) as group:
         group.wait()
+
+
+def run_alone(job: LoneJob, placement: Placement) -> None:
+    job.environment.build()
+    with scratch_folder() as scratch, Processes() as processes:
+        (file := scratch / LONE_JOB).write_text(job.model_dump_json(exclude_none=True), "utf-8")
+        command = [*job.environment.command, "worker", str(file), f"--parent={os.getpid()}"]
+        processes.start(0, command, os.environ | {"CUDA_VISIBLE_DEVICES": ""}, placement.lock)
+        Supervisor([Role("worker 0", 0)], scratch, processes).wait()
 
 
 def member_name(job: WorkerJob) -> str:

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, ImportString, SerializeAsAny, TypeAdapter,
 
 from crosstrain.backends.api import ProcessGroup
 from crosstrain.data.prepared import Examples, open_split, read_manifest
+from crosstrain.environments.interpreter import Interpreter
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
 from crosstrain.machine.cores import usable_cores
@@ -21,6 +22,7 @@ from crosstrain.training.specs import starting_files
 
 # Snakemake sets these for a job on the host, and the rounding of some kernels follows them.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+LONE_JOB = "job.json"
 EVERY_FEATURE = "every"
 """Stands for all cached features, whose names only the job that makes them can work out."""
 
@@ -133,6 +135,26 @@ class WorkerJob(Job):
         if experiment.distribute.spark:
             entries.append(Environment.bundled("spark").folder)
         return entries
+
+
+class LoneJob(Job):
+    """A job with one worker, which runs the user's code and needs no experiment."""
+
+    name: str
+    """The environment's."""
+    lock: Path | None = None
+    python: Path | None = None
+
+    @property
+    def environment(self) -> Environment | Interpreter:
+        if self.lock:
+            return Environment(self.name, self.lock)
+        assert self.python
+        return Interpreter("numpy" if self.name == "job" else self.name, self.python)
+
+    def compute_alone(self) -> None:
+        """Do the work, in the worker's process."""
+        raise NotImplementedError
 
 
 class StartingJob(WorkerJob):

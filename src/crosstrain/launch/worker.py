@@ -5,6 +5,9 @@ import traceback
 import warnings
 from ipaddress import ip_network
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from crosstrain import events
 from crosstrain.backends import load_part
@@ -12,7 +15,7 @@ from crosstrain.backends.loopback import LOOPBACK, can_confine
 from crosstrain.errors import TRANSIENT_STATUS, CrosstrainError, TransientError, explained
 from crosstrain.launch.firewall.peers import LOOPBACK_NETWORKS, announced_networks, trusts_everyone
 from crosstrain.launch.firewall.watch import start_watch
-from crosstrain.launch.job import WorkerSpec
+from crosstrain.launch.job import LONE_JOB, AnyJob, WorkerSpec
 from crosstrain.launch.rendezvous import Rendezvous
 from crosstrain.training.loop import Stopped
 
@@ -22,6 +25,9 @@ def run_worker(file: Path, rank: int, host: str | None, watches_ports: bool = Fa
     events.connect()
     warnings.filterwarnings("ignore", "No ccache found")
     try:
+        if file.name == LONE_JOB:
+            TypeAdapter[Any](AnyJob).validate_json(file.read_bytes()).compute_alone()
+            return 0
         spec = WorkerSpec.model_validate_json(file.read_bytes())
         if spec.world_size == 1:
             _perform(spec, rank)

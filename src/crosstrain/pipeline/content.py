@@ -1,12 +1,14 @@
 """A job's content key, from what it really reads. Its plan key may have had to guess."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 from crosstrain.backends.info import Device
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import key_of
+from crosstrain.importers.data_reads import DataRecord
 from crosstrain.launch.job import WorkerJob
 from crosstrain.pipeline.keys import evaluation_key, experiment_keys
 from crosstrain.pipeline.planned import JobSpec, RunInputs
@@ -16,7 +18,10 @@ from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.evaluate import EvaluateJob
 from crosstrain.stages.parity import ParityJob
 from crosstrain.stages.train import TrainJob
+from crosstrain.study.datasets import Dataset
 from crosstrain.study.schema import ExperimentConfig
+
+_OF_THE_CODE = ("args", "packages", "lock", "python")
 
 
 def settle(
@@ -49,7 +54,14 @@ def _with_upstream(spec: JobSpec, run: RunInputs, of_file: Callable[[Path], str]
         if experiment.precision.startswith("mixed_") and record.mixed_tags:
             graph = key_of(graph, record.mixed_tags)
         content = key_of(content, graph, version)
-    own = experiment_keys(job.config, inputs, graph)
+    keyed = job.config
+    if run.called:
+        # The examples alone count: not the code, arguments or packages that gave them.
+        inputs = inputs.model_copy(update={"source": DataRecord.read(run.called).digest})
+        bare = {key: Dataset.model_fields[key].default for key in _OF_THE_CODE}
+        keyed = keyed.model_copy(update={"dataset": keyed.dataset.model_copy(update=bare)})
+        content = key_of(content, inputs.source)
+    own = replace(experiment_keys(keyed, inputs, graph), data=job.data.name)
     keys = own.of_run(job.framework.backend, version, job.seed, run.software)
     config, moved = job.config, {each.named: each.locate(results) for each in run.upstream}
     if experiment.resume_from in moved:

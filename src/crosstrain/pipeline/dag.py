@@ -15,6 +15,7 @@ from crosstrain.pipeline.staleness import FILLING_THE_CACHE, Staleness
 from crosstrain.results.layout import folder_name
 from crosstrain.results.records import RunId
 from crosstrain.stages.environment import EnvironmentJob
+from crosstrain.stages.prepare_called import CalledJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.study.schema import ExperimentConfig, Framework
 
@@ -67,7 +68,12 @@ class Dag:
         if stamp in self.jobs:
             return self.jobs[stamp]
         backend = job.framework.backend if isinstance(job, WorkerJob) else None
-        modules = () if rule in FILLING_THE_CACHE else stage_modules(job.stage, backend)
+        is_called = isinstance(job, CalledJob)
+        modules = (
+            ()
+            if rule in FILLING_THE_CACHE
+            else stage_modules("prepare_called" if is_called else job.stage, backend)
+        )
         spec = JobSpec(
             job=job,
             title=title,
@@ -112,6 +118,10 @@ class Dag:
             self.stamp_of("model", {"model": keys.model}),
         )
         return self.jobs[stamps[0]], self.jobs[stamps[1]]
+
+    def own_code_of(self, experiment: str) -> list[PlannedJob]:
+        """List the jobs that run the user's code, whose results no plan key covers."""
+        return [each for each in self.data_and_model(experiment) if each.runs_own_code]
 
     def _add_environment(self, environment: Environment) -> PlannedJob:
         if environment not in self._environments:

@@ -6,6 +6,7 @@ from crosstrain import workspace
 from crosstrain.environments.images import Image
 from crosstrain.environments.interpreter import Interpreter
 from crosstrain.environments.virtual import Environment, announce
+from crosstrain.launch.job import LoneJob
 from crosstrain.pipeline import notices
 from crosstrain.pipeline.commands import run_here
 from crosstrain.pipeline.deployment import Deployment
@@ -22,6 +23,7 @@ def fetch(loaded: LoadedStudy, in_containers: bool, for_gpus: bool) -> None:
     )
     with notices.hinting_at_folder(loaded):
         plan = Plan(loaded, "", deployment)
+    plan.sources.packages.save()
     downloads = [each for each in plan.of_stage("download") if each.is_pending]
     wanted = environments_of(plan.jobs.values())
     # Downloads run on this host, and trackers and Spark beside the containers.
@@ -39,6 +41,9 @@ def fetch(loaded: LoadedStudy, in_containers: bool, for_gpus: bool) -> None:
     for job in (each for planned in plan.jobs.values() for each in planned.spec.job.worker_jobs):
         if job.framework.python:
             Interpreter(job.framework.backend, job.framework.python).build()
+    for planned in plan.of_stage("prepare"):
+        if isinstance(called := planned.spec.job, LoneJob) and called.python:
+            called.environment.build()
     for planned in downloads:
         if not run_here(planned.job_file, planned.spec.job):
             sys.exit(1)

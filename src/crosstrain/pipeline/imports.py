@@ -1,7 +1,9 @@
 """Where an imported model's own code runs, and what it needs there."""
 
 from crosstrain.bundle import import_lock
-from crosstrain.errors import CrosstrainError
+from crosstrain.environments.packages import Packages
+from crosstrain.environments.virtual import Environment
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.importers.reads import path_of
 from crosstrain.models.model import imported_layers
 from crosstrain.results.layout import ModelFiles
@@ -12,8 +14,11 @@ from crosstrain.study.schema import ExperimentConfig, Framework
 from crosstrain.wording import listed
 
 
-def source_framework(config: ExperimentConfig) -> Framework:
-    """Name the framework and the environment that a model's imported layers are written for."""
+def source_framework(config: ExperimentConfig, packages: Packages | None = None) -> Framework:
+    """Name the framework and the environment that a model's imported layers are written for.
+
+    The layers' `packages` are added only if the study's pins are given.
+    """
     wanted = {(e.backend, e.lock, e.python) for e in imported_layers(config.model).values()}
     if len(wanted) > 1:
         raise CrosstrainError(
@@ -22,7 +27,13 @@ def source_framework(config: ExperimentConfig) -> Framework:
         )
     backend, lock, python = wanted.pop()
     lock = lock or (None if python else import_lock(backend))
-    return Framework(name=backend, backend=backend, lock=lock, python=python)
+    framework = Framework(name=backend, backend=backend, lock=lock, python=python)
+    added = [name for each in imported_layers(config.model).values() for name in each.packages]
+    if not (added and packages):
+        return framework
+    with naming("packages"):
+        lock = packages.lock_with(Environment.of(framework), added)
+    return framework.model_copy(update={"lock": lock})
 
 
 def on_one_cpu(config: ExperimentConfig) -> ExperimentConfig:

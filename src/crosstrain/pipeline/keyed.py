@@ -13,7 +13,7 @@ from crosstrain.pipeline.misread import Rereading
 from crosstrain.pipeline.planned import RunInputs
 from crosstrain.pipeline.sources import Sources, source_name
 from crosstrain.pipeline.upstream import RunFinder, Upstream
-from crosstrain.results.layout import Results
+from crosstrain.results.layout import DataFiles, Results
 from crosstrain.results.records import Keys, RunId, Software
 from crosstrain.study.loading import LoadedStudy
 from crosstrain.study.schema import ExperimentConfig, Framework
@@ -87,12 +87,14 @@ class KeyedStudy:
 
     def unsettled(self, experiment: str, framework: str) -> RunInputs | None:
         keyed, imported = self.experiments[experiment], self.imports.get(experiment)
-        if not (keyed.upstream or imported):
+        called = DataFiles(keyed.data).record if keyed.config.dataset.call else None
+        if not (keyed.upstream or imported or called):
             return None
         return RunInputs(
             inputs=keyed.inputs,
             upstream=keyed.upstream,
             imported=self.results.import_record(imported) if imported else None,
+            called=called,
             version=self.versions[framework],
             software=self.software[framework],
         )

@@ -37,7 +37,7 @@ def replacements(plan: Plan, scheduled: Collection[PlannedJob]) -> Iterator[str]
     outdated = []
     for planned in filter(scheduled.__contains__, plan.of_stage("train")):
         job = cast(TrainJob, planned.spec.job)
-        is_replaced = planned.is_pending and not planned.awaits_import
+        is_replaced = planned.is_pending and not planned.awaits_own_code
         old = RunRecord.find(RunFiles(job.folder).record) if is_replaced else None
         if fault := plan.staleness.fault(planned) or (old and plan.misread.get(old.keys.data)):
             corrected.setdefault(fault, []).append(planned.spec.title)

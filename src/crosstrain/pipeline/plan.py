@@ -86,7 +86,7 @@ class Plan:
                 is_used = isinstance(job, WorkerJob) and job.framework == framework
                 if is_used and (error := absent.get(interpreter_name(framework))):
                     raise CrosstrainError(f"{study}: frameworks[{position}].python: {error}")
-            if isinstance(job, AuditJob) and not planned.awaits_import:
+            if isinstance(job, AuditJob) and not planned.awaits_own_code:
                 with naming(study):
                     refuse_absent_reads(job)
 
@@ -117,7 +117,7 @@ class Plan:
         for member, environment in zip(job.members, environments, strict=True):
             data, model = dag.data_and_model(member.config.name)
             needs += [*dag.add_software(member, environment), data, model, *downloads_of(model)]
-            imports += [model] if model.stage == "importing" else []
+            imports += dag.own_code_of(member.config.name)
         own = environments[0] if self.deployment.uses_pods else None
         planned = dag.add(job, key, job.stage, wildcards, needs, reads=imports, environment=own)
         planned.member_environments = tuple(environments)

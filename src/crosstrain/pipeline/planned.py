@@ -9,7 +9,7 @@ from pathlib import Path
 from crosstrain import workspace
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import write_atomically
-from crosstrain.launch.job import AnyJob, Job, WorkerJob
+from crosstrain.launch.job import AnyJob, Job, LoneJob, WorkerJob
 from crosstrain.pipeline.keys import Inputs
 from crosstrain.pipeline.upstream import Upstream
 from crosstrain.results.records import Record, Software
@@ -23,6 +23,8 @@ class RunInputs(Record):
     upstream: tuple[Upstream, ...]
     imported: Path | None = None
     """The record of the import that the run's model comes from."""
+    called: Path | None = None
+    """The record of the run's data, if the user's own code prepares that."""
     version: str
     software: Software
 
@@ -51,8 +53,8 @@ class JobSpec(Record):
         return f"{self.job.stage} {self.title}" if is_run else self.title
 
     @property
-    def is_of_import(self) -> bool:
-        return bool(self.unsettled and self.unsettled.imported)
+    def is_of_own_code(self) -> bool:
+        return bool(self.unsettled and (self.unsettled.imported or self.unsettled.called))
 
 
 @dataclass(eq=False)
@@ -81,9 +83,13 @@ class PlannedJob:
         return self.judge(self)
 
     @property
-    def awaits_import(self) -> bool:
-        """Until its import has run, nothing can tell whether this job has work to do."""
-        return any(each.is_pending for each in self.reads if each.stage == "importing")
+    def runs_own_code(self) -> bool:
+        return self.stage == "importing" or isinstance(self.spec.job, LoneJob)
+
+    @property
+    def awaits_own_code(self) -> bool:
+        """Until the user's code has run, nothing can tell whether this job has work to do."""
+        return any(each.is_pending for each in self.reads if each.runs_own_code)
 
     @cached_property
     def job_file(self) -> Path:
@@ -99,6 +105,8 @@ class PlannedJob:
 
 def uses_interpreter(job: Job) -> bool:
     """Say whether the job runs in the user's own interpreter, and so on the host."""
+    if isinstance(job, LoneJob):
+        return job.python is not None
     return isinstance(job, WorkerJob) and job.framework.python is not None
 
 

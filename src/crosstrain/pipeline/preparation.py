@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from crosstrain.environments.virtual import Environment
 from crosstrain.errors import naming
 from crosstrain.files import key_of
 from crosstrain.importers.proof.rehearsal import Batching
@@ -12,6 +13,7 @@ from crosstrain.pipeline.code import stage_modules
 from crosstrain.pipeline.dag import Dag, run_wildcards
 from crosstrain.pipeline.imports import on_one_cpu, source_framework
 from crosstrain.pipeline.keyed import KeyedExperiment
+from crosstrain.pipeline.own_data import called_job
 from crosstrain.pipeline.pins import pins_of
 from crosstrain.pipeline.planned import PlannedJob
 from crosstrain.pipeline.tokenizers import changed_padding, tokenizer_downloads
@@ -53,6 +55,10 @@ def _plan_data(dag: Dag, keyed: KeyedExperiment) -> PlannedJob:
     if planned := dag.jobs.get(dag.stamp_of("prepare", {"data": key})):
         return planned
     place = f"{dag.study.loaded.file}: datasets.{name}"
+    if dataset.call:
+        called = called_job(dataset, place, keyed.data, dag.study.sources.packages)
+        own = Environment(called.name, called.lock) if called.lock else None
+        return dag.add(called, key, f"prepare {name}", {"data": key}, environment=own)
     remote = (each for each in dataset.parts.values() if each.is_remote)
     needs = [_plan_download(dag, DownloadJob(place=place, dataset=part), name) for part in remote]
     tokenizer, fetched = None, list[PlannedJob]()
@@ -87,7 +93,7 @@ def _plan_import(dag: Dag, keyed: KeyedExperiment, data: PlannedJob) -> PlannedJ
         return planned
     sources, seeds = study.sources, tuple(sorted(study.loaded.study.seeds))
     with naming(place := f"{study.loaded.file}: models.{config.experiment.model}"):
-        framework = source_framework(config)
+        framework = source_framework(config, sources.packages)
         named = [sources.digest(file) for _, file in config.code_files]
         software = sources.software(framework).lock
     sharing = [each.config for each in study.experiments.values() if each.keys.model == key]

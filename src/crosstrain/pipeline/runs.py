@@ -109,7 +109,7 @@ def _add(
         title,
         wildcards,
         [data, model, *needs],
-        reads=[*reads, *starts, *([model] if name in study.imports else [])],
+        reads=[*reads, *starts, *dag.own_code_of(name)],
         environment=dag.environment_of(job.config, job.framework),
         unsettled=study.unsettled(name, job.framework.name),
     )
@@ -118,7 +118,8 @@ def _add(
 def _plan_audit(
     dag: Dag, keyed: KeyedExperiment, train: PlannedJob, trained: TrainJob
 ) -> PlannedJob:
-    framework, (data, model) = source_framework(keyed.config), dag.data_and_model(keyed.config.name)
+    framework = source_framework(keyed.config, dag.study.sources.packages)
+    data, model = dag.data_and_model(keyed.config.name)
     fields = keyed.job_fields(framework, trained.seed) | {"config": on_one_cpu(keyed.config)}
     job = AuditJob(**fields, folder=trained.folder)
     return dag.add(

@@ -10,6 +10,7 @@ from crosstrain.backends import load_info
 from crosstrain.bundle import ROOT, lock_file
 from crosstrain.data.digests import Digests, MissingSource, how_read, joint_digest, sources_of
 from crosstrain.environments.interpreter import Interpreter, MissingInterpreter
+from crosstrain.environments.packages import Packages
 from crosstrain.environments.requirements import lock_lines
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import key_of, write_atomically
@@ -25,6 +26,7 @@ class Sources:
     def __init__(self, results: Results) -> None:
         self.code = Code(workspace.CODE_DIGESTS)
         self._digests = Digests(workspace.DATA_DIGESTS)
+        self.packages = Packages(results)
         self._record = results.source_digests
         self._recorded: dict[str, str] = {}
         with suppress(OSError, ValueError, LookupError):
@@ -36,11 +38,17 @@ class Sources:
     def save(self) -> None:
         self.code.save()
         self._digests.save()
+        self.packages.save()
         if not self._found.items() <= self._recorded.items():
             record = {"format_version": 1, "digests": self._recorded | self._found}
             write_atomically(self._record, json.dumps(record, indent=1, sort_keys=True) + "\n")
 
     def digest(self, source: Dataset | Path) -> str:
+        """A dataset's own code goes by its name, since only running it tells what it reads."""
+        if isinstance(source, Dataset) and source.call:
+            for file in source.local_files:
+                self.digest(file)
+            return source.call
         if isinstance(source, Dataset) and (several := sources_of(source)):
             return joint_digest(several, map(self.digest, several.values()))
         if isinstance(source, Dataset) and (source.is_remote or not source.path):
@@ -111,6 +119,8 @@ def source_name(source: Dataset | Path) -> str:
 
 
 def source_names(source: Dataset | Path) -> list[str]:
+    if isinstance(source, Dataset) and source.call:
+        return list(map(source_name, source.local_files))
     several = () if isinstance(source, Path) else sources_of(source).values()
     return list(map(source_name, several or [source]))
 

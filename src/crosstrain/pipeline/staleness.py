@@ -11,12 +11,14 @@ from crosstrain.launch.job import Job
 from crosstrain.pipeline.content import settle
 from crosstrain.pipeline.deployment import Deployment
 from crosstrain.pipeline.keyed import KeyedStudy
+from crosstrain.pipeline.own_data import stored_data_stands
 from crosstrain.pipeline.planned import JobSpec, PlannedJob
 from crosstrain.results.layout import ModelFiles, RunFiles
 from crosstrain.results.records import ImportRecord, ParityRecord, RunId, RunRecord
 from crosstrain.results.stamps import NUMERICS, read_stamp, remove_stamp
 from crosstrain.stages.importing import ImportingJob
 from crosstrain.stages.parity import ParityJob
+from crosstrain.stages.prepare_called import CalledJob
 from crosstrain.stages.train import TrainJob
 from crosstrain.timing.job import TimingJob
 from crosstrain.training.numerics import Trained
@@ -85,8 +87,8 @@ class Staleness:
                 continue
             outdated.add(planned)
             spec, stamp = planned.spec, read_stamp(planned.spec.stamp)
-            # Under another key, or after an import, the job may yet find that its work is done.
-            may_stand = stamp and (stamp.key != spec.key or spec.is_of_import)
+            # Under another key, or after the user's code, the job may yet find its work done.
+            may_stand = stamp and (stamp.key != spec.key or spec.is_of_own_code)
             if self.is_redone(planned) or not may_stand:
                 remove_stamp(spec.stamp)
             for record in spec.job.overlapping() if isinstance(spec.job, TimingJob) else ():
@@ -103,9 +105,11 @@ class Staleness:
             return stamp.content == settle(planned.spec, digest, device).content
         return False
 
-    def _is_prepared(self, planned: PlannedJob, _: Job) -> bool:
+    def _is_prepared(self, planned: PlannedJob, job: Job) -> bool:
         """The content key differs from the folder's only if a tokenizer's padding has changed."""
         spec, stamp = planned.spec, read_stamp(planned.spec.stamp)
+        if stamp and isinstance(job, CalledJob):
+            return stored_data_stands(job)
         return stamp is not None and spec.content in (spec.key, stamp.content)
 
     def _is_imported(self, planned: PlannedJob, job: ImportingJob) -> bool:

@@ -120,7 +120,7 @@ class TimingPlan:
         kept = {"threads", "device", "deterministic", "resources"}
         own = config.experiment.execution.model_dump(include=kept)
         plain = config.changed(execution=Execution(preset="stock", **own))
-        job = self._contender(plain, source_framework(config))
+        job = self._contender(plain, source_framework(config, self._study.sources.packages))
         return job.model_copy(update={"key": key_of(job.key, ORIGINAL), "is_original": True})
 
     def _contrasts(self) -> Iterator[dict[str, float]]:

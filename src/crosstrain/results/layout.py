@@ -74,6 +74,13 @@ class ModelFiles(_Folder):
         return self.folder / f"start-{digest}.safetensors"
 
 
+class DataFiles(_Folder):
+    """What a dataset's own code leaves beside its prepared examples."""
+
+    record = _File("call.json")
+    reads = _File("reads.jsonl")
+
+
 class Results(_Folder):
     index = _File("study.json")
     report = _File("report.html")
@@ -103,6 +110,9 @@ class Results(_Folder):
 
     def data(self, key: str) -> Path:
         return self.folder / "data" / key
+
+    def pins(self, key: str) -> Path:
+        return self.folder / "data" / "packages" / f"{key}.txt"
 
     def graph(self, key: str) -> Path:
         """Among the data, which DVC tracks."""

@@ -46,9 +46,9 @@ def images(arguments: argparse.Namespace) -> None:
 
     names, lock = arguments.names, arguments.lock
     for name in names:
-        if name not in image_names():
+        if name not in (*image_names(), "job"):
             raise CrosstrainError(f'unknown environment "{name}"; {suggest(name, image_names())}')
-    if lock and (len(names) != 1 or names[0] not in BACKENDS):
+    if lock and (len(names) != 1 or names[0] == "workflow"):
         raise CrosstrainError(f"--lock goes with one backend: {', '.join(BACKENDS)}")
     if arguments.push and not registry():
         raise CrosstrainError("--push: set CROSSTRAIN_REGISTRY, as in registry.example.org/team")

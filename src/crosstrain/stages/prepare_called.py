@@ -1,0 +1,75 @@
+"""Prepare a dataset that is the user's own code, in that code's environment."""
+
+import importlib
+from contextlib import suppress
+from pathlib import Path
+
+from crosstrain import events
+from crosstrain.bundle import BACKENDS
+from crosstrain.data.prepared import MANIFEST, read_manifest
+from crosstrain.errors import CrosstrainError, naming
+from crosstrain.files import key_of, sha256_of
+from crosstrain.importers.data_reads import DataRecord, DataWatch, changes_in
+from crosstrain.launch.group import run_alone
+from crosstrain.launch.job import LoneJob, Placement
+from crosstrain.models.calls import files_of
+from crosstrain.results.layout import DataFiles
+from crosstrain.results.records import Manifest
+from crosstrain.study.datasets import Dataset
+from crosstrain.wording import listed
+
+
+class CalledJob(LoneJob):
+    stage = "prepare"
+    place: str
+    dataset: Dataset
+    folder: Path
+    like: Manifest | None = None
+    """Outside a study, the data that a trained model was given."""
+
+    def run(self, placement: Placement) -> list[Path]:
+        files = DataFiles(self.folder)
+        try:
+            with naming(self.place):
+                run_alone(self, placement)
+        except CrosstrainError as error:
+            self._let_stored_data_stand(files, error)
+        return [file for file in self.folder.iterdir() if file.suffix != ".stamp"]
+
+    def compute_alone(self) -> None:
+        from crosstrain.importers.datasets import prepare_called
+
+        if self.like:
+            prepare_called(self.dataset, self.folder, like=self.like)
+            return
+        # What a framework reads as it loads says nothing of the data, and differs between machines.
+        if (framework := self.environment.name.partition("-")[0]) in BACKENDS:
+            with suppress(ImportError):
+                importlib.import_module(framework)
+        with (watch := DataWatch(())).watching():
+            prepare_called(self.dataset, self.folder)
+        watch.write(DataFiles(self.folder), _digest_of(self.folder), self.environment.digest)
+
+    def _let_stored_data_stand(self, files: DataFiles, error: CrosstrainError) -> None:
+        """Only running the code tells an optional file from one that was not pulled."""
+        record = DataRecord.find(files.record) if files.reads.exists() else None
+        changes = record and changes_in(files, record)
+        if not (record and changes and changes.signs_of_a_pull):
+            raise error
+        if not ((self.folder / MANIFEST).exists() and _digest_of(self.folder) == record.digest):
+            raise error
+        record.model_copy(update={"required": changes.absent_digest}).write(files.record)
+        absent = listed(each.name for each in changes.absent if each.size)
+        events.warn(f"{absent}: absent, so the stored data stands")
+
+    @property
+    def local_files(self) -> list[tuple[str, Path | Dataset]]:
+        return [(f"{self.place}.call", file) for file in files_of(self.dataset.call)]
+
+
+def _digest_of(folder: Path) -> str:
+    manifest = read_manifest(folder).model_dump(
+        mode="json", exclude_defaults=True, exclude={"versions", "warnings"}
+    )
+    arrays = [(file.name, sha256_of(file)) for file in sorted(folder.glob("*.npy"))]
+    return key_of(manifest, list(manifest.get("fields", ())), arrays)
