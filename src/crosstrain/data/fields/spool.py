@@ -24,6 +24,9 @@ _BYTES_BETWEEN_CHECKS = 1 << 26
 class Ragged(CrosstrainError):
     """A field's examples differ in shape, and `pad` does not name it."""
 
+    name: str
+    example: Example
+
 
 @dataclass
 class Column:
@@ -95,7 +98,7 @@ class Pass:
     def __iter__(self) -> Iterator[Example]:
         with self.file.open("rb") as stream:
             for _ in range(self.count):
-                stored = pickle.load(stream)  # noqa: S301 (this process wrote it)
+                stored = pickle.load(stream)
                 yield {n: np.ndarray(*layout) for n, layout in stored.items()}
 
     @property
@@ -149,8 +152,9 @@ class Spool:
     def _check_room(self, split: str, count: int, size: int) -> None:
         if size > (free := disk_usage(self.scratch).free):
             raise CrosstrainError(
-                f"{split}: after {count:,} examples the data takes {amount(size)}, and the disk has "
-                f"only {amount(free)} left to store it; see that the dataset ends, or free some space"
+                f"{split}: after {count:,} examples the data takes {amount(size)}, and the disk "
+                f"has only {amount(free)} left to store it; see that the dataset ends, or free "
+                "some space"
             )
 
     def _checked(self, place: str, example: Example) -> Example:
@@ -163,7 +167,10 @@ class Spool:
             try:
                 checked[name] = self._field(place, name, example.get(name))
             except CrosstrainError as error:
-                raise type(error)(f'{place}: the field "{name}" {error}') from None
+                error.args = (f'{place}: the field "{name}" {error}',)
+                if isinstance(error, Ragged):
+                    error.name, error.example = name, example
+                raise
         return checked
 
     def _field(self, place: str, name: str, values: np.ndarray | None) -> np.ndarray:

@@ -10,8 +10,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from crosstrain.data import selection
-from crosstrain.data.fields.spool import KINDS, Column, Example, Pass, Spool, found_in
+from crosstrain.data import checks, selection
+from crosstrain.data.fields.spool import KINDS, Column, Example, Pass, Spool, found_in, trimmed
 from crosstrain.data.prepared import READERS, numbered_file
 from crosstrain.data.roles import LABEL
 from crosstrain.data.sources.naming import SPLITS, some_of
@@ -25,6 +25,7 @@ from crosstrain.study.datasets import Dataset
 LABEL_NAMES = (LABEL, f"{LABEL}s")
 _MOST_LABEL_CLASSES, _MOST_CLASSES, _MOST_MASK_CLASSES = 1 << 20, 1 << 13, 1 << 10
 """Larger whole numbers are taken for measurements or ids, which have no classes."""
+_FOR_A_LIMIT = 10_000
 _BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 1 << 10
 
 
@@ -39,6 +40,8 @@ class Store:
     """The classes of the fields whose source names them."""
     kinds: Mapping[str, Any] = field(default_factory=dict)
     """The kinds of the fields that are not plain arrays."""
+    padded: Sequence[str] = ()
+    """The splits that came in batches, whose padding is no part of an example's length."""
     warnings: list[str] = field(default_factory=list)
     _length_axes: dict[str, tuple[str, int]] = field(default_factory=dict)
 
@@ -64,6 +67,9 @@ class Store:
         )
         if self.like is None:
             self.warnings += self._overlaps(source, totals)
+        if self.like is None and label in self.names:
+            labelled = fields[label].model_dump(include={"classes", "class_counts"})
+            self.warnings += checks.class_warnings(manifest.model_copy(update=labelled))
         return manifest.model_copy(update={"warnings": tuple(self.warnings)})
 
     def _fields(self) -> dict[str, FieldSpec]:
@@ -123,7 +129,7 @@ class Store:
                 f'the field "{name}" has whole numbers beyond 32 bits, which not every framework '
                 "computes with; make it a float if a model or a loss takes it"
             )
-        if name in self.kinds and self.kinds[name] == "tokens":
+        if self.kinds.get(name) == "tokens":
             return "int32"
         if np.prod(column.longest) == 1 and name not in self.kinds:
             return "int64"
@@ -147,10 +153,10 @@ class Store:
                 )
         elif len(shape) == 2 and kind != "f" and padding in (None, 0, column.ignore):
             most, high = _MOST_MASK_CLASSES, column.highest_class
-            if not high and column.high == column.ignore > 0:
+            if not high and column.high == column.ignore > 0 and self.dataset.call:
                 self.warnings.append(
-                    f'the field "{name}" holds only 0 and {column.ignore}, which is `ignore`; if it '
-                    "is a mask of two classes, make them 0 and 1"
+                    f'the field "{name}" holds only 0 and {column.ignore}, which is `ignore`; if '
+                    "it is a mask of two classes, make them 0 and 1"
                 )
         else:
             return ("0", "1") if len(shape) == 1 and column.is_binary and not padding else ()
@@ -171,18 +177,16 @@ class Store:
             raise CrosstrainError(
                 f"holds {KINDS[own]}, but the model was trained on {KINDS[theirs]}"
             )
-        is_label = bool(self.like and self.like.classes and self.like.roles.get(LABELS) == name)
-        if (is_label or name in LABEL_NAMES) and trained.classes:
-            high = column.highest_class if len(spec.shape) == 2 else column.high
-            is_renamed = name in self.names and spec.classes != trained.classes[: len(spec.classes)]
-            is_known = column.low >= 0 and high < len(trained.classes)
-            if is_label and not is_known or is_renamed and not trained.classes[0].isdigit():
-                raise CrosstrainError(
-                    f"has other classes than the model's, which are {some_of(trained.classes, 20)}"
-                )
-            classes = trained.classes if is_known else spec.classes
-        else:
-            classes = spec.classes
+        high = column.highest_class if len(spec.shape) == 2 else column.high
+        is_known = column.low >= 0 and high < len(trained.classes)
+        is_named = name in self.names and not all(map(str.isdigit, trained.classes))
+        is_label = self.like and self.like.classes and self.like.roles.get(LABELS) == name
+        is_renamed = is_named and spec.classes != trained.classes[: len(spec.classes)]
+        if is_renamed or (is_label and not is_known):
+            raise CrosstrainError(
+                f"has other classes than the model's, which are {some_of(trained.classes, 20)}"
+            )
+        classes = trained.classes if is_known else spec.classes
         dtype = np.promote_types(spec.dtype, trained.dtype).name
         return spec.model_copy(update={"shape": trained.shape, "dtype": dtype, "classes": classes})
 
@@ -221,6 +225,7 @@ class Store:
         check_room(folder, count * len(passes), size, "with these fields")
         counts = {n: np.zeros(len(e.classes), np.int64) for n, e in fields.items() if _is_class(e)}
         rows = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // max(1, size)))
+        is_padded = (split if split in self.passes else "train") in self.padded
         with ExitStack() as stack:
             files = (numbered_file(folder, split, n) for n in range(len(fields)))
             appends = [stack.enter_context(appending(file)) for file in files]
@@ -228,15 +233,20 @@ class Store:
                 examples = compress(each, is_chosen)
                 while block := list(islice(examples, rows)):
                     for append, (name, spec) in zip(appends, fields.items(), strict=True):
-                        append(values := self._stacked(block, name, spec))
+                        append(values := self._stacked(block, name, spec, is_padded))
                         if name in counts and each is passes[0]:
                             np.add.at(counts[name], values.astype(np.int64), 1)
         return counts
 
-    def _stacked(self, examples: list[Example], name: str, spec: FieldSpec) -> np.ndarray:
+    def _stacked(
+        self, examples: list[Example], name: str, spec: FieldSpec, is_padded: bool
+    ) -> np.ndarray:
         if name in self._length_axes:
             padded, axis = self._length_axes[name]
-            return np.array([each[padded].shape[axis] for each in examples], spec.dtype)
+            values = [each[padded] for each in examples]
+            if is_padded:
+                values = [trimmed(each, self.dataset.pad[padded]) for each in values]
+            return np.array([each.shape[axis] for each in values], spec.dtype)
         if name not in self.dataset.pad:
             return np.array([each[name] for each in examples], spec.dtype)
         stacked = np.full((len(examples), *spec.shape), self.dataset.pad[name], spec.dtype)
@@ -265,6 +275,22 @@ class Store:
 def carved_splits(dataset: Dataset, found: Iterable[str]) -> list[str]:
     """List the splits that `split` takes from the training examples."""
     return [each for each in SPLITS[1:] if each not in found and getattr(dataset.split, each)]
+
+
+def sample_sizes(dataset: Dataset, split: str, found: Iterable[str]) -> tuple[int, ...]:
+    """Say how many examples a `limit` chooses among, so that a large source is not read whole."""
+    limit = getattr(dataset.limit, split)
+    is_divided = split == "train" and carved_splits(dataset, found)
+    return (max(_FOR_A_LIMIT, 10 * limit),) if limit and not is_divided else ()
+
+
+def thinned(indices: Sequence[int], sizes: Iterable[int]) -> Sequence[int]:
+    """Take a fixed sample of each size in turn."""
+    for size in sizes:
+        if size < len(indices):
+            chosen = np.random.default_rng(0).choice(len(indices), size, replace=False)
+            indices = [indices[each] for each in sorted(chosen)]
+    return indices
 
 
 def scored_split(found: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,25 @@ from crosstrain.data.sources.naming import SPLITS, in_class_order
 from crosstrain.data.sources.source import Rows, Source
 
 
-def write_blobs(stem: Path, blobs: Iterable[bytes]) -> None:
+@contextmanager
+def appending_blobs(stem: Path) -> Iterator[Callable[[bytes], None]]:
+    def append(blob: bytes) -> None:
+        nonlocal end
+        end += data.write(blob)
+        ends.write(end.to_bytes(8, "little"))
+
     end = 0
     with (
         stem.with_suffix(".bytes").open("wb") as data,
         stem.with_suffix(".ends").open("wb") as ends,
     ):
+        yield append
+
+
+def write_blobs(stem: Path, blobs: Iterable[bytes]) -> None:
+    with appending_blobs(stem) as append:
         for blob in blobs:
-            end += data.write(blob)
-            ends.write(end.to_bytes(8, "little"))
+            append(blob)
 
 
 class Blobs:

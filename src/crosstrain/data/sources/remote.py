@@ -29,6 +29,7 @@ def remote_key(dataset: Dataset) -> str:
         # Without an exact version, the locked release of TFDS decides which one is meant.
         is_pinned = re.search(r":\d+\.\d+\.\d+$", dataset.tfds)
         identity = [dataset.tfds, None if is_pinned else _tfds_release(), dataset.label_key, splits]
+        identity += dataset.fields or ()
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 

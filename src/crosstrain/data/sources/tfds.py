@@ -20,6 +20,7 @@ from crosstrain.data.sources.downloads import DownloadFailed, download
 from crosstrain.data.sources.naming import SPLITS, split_named
 from crosstrain.data.sources.remote import download_folder
 from crosstrain.data.sources.tfds_export import DESCRIPTION, ENCODED, Export
+from crosstrain.data.sources.tfds_features import chosen_features, export_features
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.files import cache_root
@@ -42,10 +43,17 @@ def fetch(dataset: Dataset) -> None:
             return
         tfds = _import_offline()
         builder = _builder(tfds, dataset.tfds)
-        keys = _feature_keys(tfds, builder.info, dataset)
+        info, splits = builder.info, dataset.tfds_splits or TfdsSplits()
+        features = chosen_features(tfds, info, dataset.fields or ())
+        keys = None if features else _feature_keys(tfds, info, dataset)
         _download(tfds, builder, dataset.manual_dir)
         with drafting(folder) as (draft, _):
-            _export(builder.info, keys, dataset.tfds_splits or TfdsSplits(), draft)
+            if keys:
+                _export(info, keys, splits, draft)
+            else:
+                export_features(
+                    tfds, builder, features, _choose_splits(info, splits), splits, draft
+                )
 
 
 def _import_offline() -> Any:
@@ -83,8 +91,8 @@ def _feature_keys(tfds: Any, info: Any, dataset: Dataset) -> tuple[str, str]:
     labels = [key for key, each in features.items() if isinstance(each, tfds.features.ClassLabel)]
     if not images or not labels:
         raise CrosstrainError(
-            f"tfds: {dataset.tfds} is not an image classification set; its features are "
-            f"{', '.join(features)}"
+            f"tfds: {dataset.tfds} is not an image classification set; choose among its features "
+            f"with `fields`: {', '.join(features)}"
         )
     usual = [key for key in info.supervised_keys or () if isinstance(key, str)]
     image = next(key for key in (*usual, "image", *images) if key in images)

@@ -28,10 +28,12 @@ def finite(items: Iterable[Any], is_bounded: bool = False) -> Iterator[Any]:
         isinstance(iterator, itertools.repeat) and operator.length_hint(iterator, -1) < 0
     ):
         raise endless(f"it is an itertools.{type(iterator).__name__}")
-    if isinstance(iterator, GeneratorType) and _never_returns(iterator.gi_code):
+    if isinstance(iterator, GeneratorType) and _never_returns(iterator.gi_code, "RAISE_VARARGS"):
         raise endless(f"the loop in {iterator.__qualname__} never stops")
-    is_bounded = is_bounded or isinstance(iterator, itertools.islice)
-    length = _length(items)
+    return _counted(iterator, _length(items), is_bounded or isinstance(iterator, itertools.islice))
+
+
+def _counted(iterator: Iterator[Any], length: int, is_bounded: bool) -> Iterator[Any]:
     for count, item in enumerate(iterator):
         is_suspect = count == length + SUSPECT_ITEMS and not is_bounded and _has_endless_loop()
         if is_suspect or count == length + MOST_ITEMS:
@@ -49,17 +51,17 @@ def _length(items: Any) -> int:
         return 0
 
 
-def _never_returns(code: CodeType) -> bool:
+def _never_returns(code: CodeType, *other_exits: str) -> bool:
     """Python compiles no return after a `while True` that nothing leaves."""
     names = {each.opname for each in dis.get_instructions(code)}
-    return "JUMP_BACKWARD" in names and not names & {"RETURN_VALUE", "RETURN_CONST"}
+    return "JUMP_BACKWARD" in names and not names & {"RETURN_VALUE", "RETURN_CONST", *other_exits}
 
 
 def _has_endless_loop() -> bool:
     """Look among the user's running generators, which a library's iterator may hide."""
-    running = (e for e in gc.get_objects() if type(e) is GeneratorType and e.gi_frame)
+    running = (e for e in gc.get_objects() if type(e) is GeneratorType)
     return any(
         _never_returns(each.gi_code) or any(type(e) in _ENDLESS for e in gc.get_referents(each))
         for each in running
-        if is_local(each.gi_code.co_filename) and each.gi_frame.f_lasti > 0
+        if is_local(each.gi_code.co_filename) and each.gi_suspended
     )

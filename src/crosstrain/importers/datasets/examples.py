@@ -41,16 +41,19 @@ def fields_of(item: Any, left_out: set[str], is_batch: bool = False) -> Example:
     return fields
 
 
-def taken_apart(batch: Example) -> Iterator[Example]:
-    sizes = {name: values.shape[:1] for name, values in batch.items()}
-    if len(set(sizes.values())) > 1 or () in sizes.values():
+def taken_apart(batch: Example, expected: int | None) -> list[Example]:
+    sizes = {values.shape[:1] for values in batch.values()}
+    is_time_major = sizes != {(expected,)} and any(
+        x.shape[1:2] == (expected,) for x in batch.values()
+    )
+    if len(sizes) > 1 or () in sizes or is_time_major:
         shapes = ", ".join(f'"{name}" {values.shape}' for name, values in batch.items())
         raise CrosstrainError(
-            f"the fields of a batch differ in their first axis: {shapes}; put the batch's axis "
+            f"a batch cannot be taken apart, with the fields {shapes}; put the batch's axis "
             "first in each, as `batch_first=True` does, or return the dataset without batches"
         )
-    for row in range(len(next(iter(batch.values())))):
-        yield {name: values[row, ...] for name, values in batch.items()}
+    rows = range(sizes.pop()[0])
+    return [{name: values[row, ...] for name, values in batch.items()} for row in rows]
 
 
 def _named(item: Any, parts: Any, is_batch: bool) -> Iterator[tuple[str, Any]]:
@@ -97,7 +100,8 @@ def _parts(
     if all(isinstance(each, Number | str | bytes) for each in value):
         return None
     # PyTorch's batches have lists in place of tuples.
-    return list(value) if isinstance(value, tuple) or is_batch or not is_inner else None
+    has_tensors = is_batch and all(hasattr(each, "shape") for each in value)
+    return list(value) if isinstance(value, tuple) or has_tensors or not is_inner else None
 
 
 def _as_array(value: Any) -> np.ndarray | None:
@@ -122,8 +126,6 @@ def _as_array(value: Any) -> np.ndarray | None:
         array = np.array(array.tolist())
     if array.dtype.name == "bfloat16":
         return array.astype(np.float32)
-    if array.dtype.kind in "SU" and isinstance(value, list) and isinstance(value[0], Number):
-        raise TypeError
     if array.dtype.kind in "SU":
         return None
     if array.dtype.kind not in "biuf":

@@ -1,65 +1,44 @@
 """Call the user's function, and read its splits in seeded passes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from crosstrain import events
-from crosstrain.data.fields.spool import Example, Pass, Spool
-from crosstrain.data.fields.storing import Store, scored_split
+from crosstrain.data.fields.spool import Example, Pass, Ragged, Spool, found_in
+from crosstrain.data.fields.storing import Store, carved_splits, sample_sizes, scored_split
 from crosstrain.data.prepared import MANIFEST
 from crosstrain.data.sources.naming import SPLITS, some_of, split_named
 from crosstrain.data.writing import drafting
 from crosstrain.errors import CrosstrainError, suggest
-from crosstrain.importers.datasets.endless import finite
-from crosstrain.importers.datasets.examples import fields_of, taken_apart
-from crosstrain.importers.datasets.seeding import imported_frameworks, seed_all, seeded_entropy
-from crosstrain.importers.datasets.splits import Split, class_names, in_lists, is_dataset, opened
+from crosstrain.importers.datasets import tf_data
+from crosstrain.importers.datasets.passes import Walk, failing_at
+from crosstrain.importers.datasets.seeding import Seeds, imported_frameworks
+from crosstrain.importers.datasets.splits import Split, class_names, is_dataset, opened
 from crosstrain.importers.modules import named
-from crosstrain.importers.user_code import ModelFailed, user_traceback
 from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
 
 _PROBED = 1000
 """About this many examples are read again, where they have indices, to see if they change."""
+_AS_A_MAPPING = 'return a mapping of splits, as in {"train": ..., "test": ...}'
 
 
-def prepare_called(
-    dataset: Dataset,
-    folder: Path,
-    *,
-    like: Manifest | None = None,
-    confirm: Callable[[], None] = lambda: None,
-) -> Manifest:
-    """With `like`, write only a test split, with the fields that a model was trained on.
-
-    `confirm` is called once all is read, and keeps the folder from appearing if it fails.
-    """
+def prepare_called(dataset: Dataset, folder: Path, *, like: Manifest | None = None) -> Manifest:
+    """With `like`, write only a test split, with the fields that a model was trained on."""
     with drafting(folder) as (draft, scratch):
-        with seeded_entropy():
-            store = _Reading(dataset, Spool(scratch, dataset.pad, dataset.ignore), like).read()
+        reading = _Reading(dataset, Spool(scratch, dataset.pad, dataset.ignore), like)
+        with reading.seeds.in_place_of_the_system():
+            store = reading.read()
         manifest = store.write(draft)
-        confirm()
         manifest.write(draft / MANIFEST)
     for warning in manifest.warnings:
         events.warn(warning)
     return manifest
-
-
-@contextmanager
-def _at(place: Callable[[], str]) -> Iterator[None]:
-    """Name the place of a failure, and show the frames of the user's code."""
-    try:
-        with user_traceback():
-            yield
-    except CrosstrainError as error:
-        text = str(error)
-        if isinstance(error, ModelFailed):
-            text = "the dataset's own code failed:\n" + text.partition("\n")[2]
-        raise CrosstrainError(f"{place()}: {text}") from None
 
 
 @dataclass
@@ -67,43 +46,75 @@ class _Reading:
     dataset: Dataset
     spool: Spool
     like: Manifest | None
+    seeds: Seeds = field(default_factory=Seeds)
     splits: dict[str, Split] = field(default_factory=dict)
     names: dict[str, tuple[str, ...]] = field(default_factory=dict)
     left_out: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
+    has_batches: bool | None = None
+    """Set once the shapes of a plain iterable's items have shown them to be batches."""
+    is_in_place: bool = False
+    """Whether each training example has one position in all passes."""
 
     def read(self) -> Store:
-        self._open()
-        passes = {split: [self._read(split, 0)] for split in self.splits}
-        for split, (first,) in passes.items():
-            if not first.count:
-                raise CrosstrainError(f"{split}: it has no examples; fill it, or leave it out")
+        passes = {split: [first] for split, first in self._first_passes().items()}
         if self.like is None and self.dataset.draws:
-            passes["train"] += [self._draw(n, passes) for n in range(1, self.dataset.draws)]
+            self._draw(passes["train"], self.dataset.draws)
         elif self.like is None:
-            self._refuse_random(passes)
+            self._refuse_random({split: first for split, (first,) in passes.items()})
         if left_out := sorted(self.left_out - self.spool.columns.keys()):
             self.warnings.append(f"fields that hold no numbers are left out: {some_of(left_out)}")
-        warnings = list(dict.fromkeys(self.warnings))
-        return Store(self.dataset, self.spool, passes, self.like, self.names, warnings=warnings)
+        return Store(
+            self.dataset,
+            self.spool,
+            passes,
+            self.like,
+            self.names,
+            padded=[n for n, each in self.splits.items() if each.has_batches and not each.collate],
+            warnings=list(dict.fromkeys(self.warnings)),
+        )
 
-    def _open(self) -> None:
-        with _at(lambda: str(self.dataset.call)):
+    def _first_passes(self) -> dict[str, Pass]:
+        self._open(0)
+        try:
+            passes = {split: self._read(split, 0) for split in self.splits}
+        except _ShortLastBatch as found:
+            self.warnings.append(
+                f"{found}: its items are taken for batches, since only the last is shorter"
+            )
+            self.has_batches = True
+            self.spool.columns.clear()
+            return self._first_passes()
+        for split, first in passes.items():
+            if not first.count:
+                raise CrosstrainError(f"{split}: it has no examples; fill it, or leave it out")
+        return passes
+
+    def _open(self, draw: int) -> None:
+        with failing_at(lambda: self.dataset.call), tf_data.traced_seeds(draw):
             found = self._by_split(self._call())
-        for split, data in found.items():
-            with _at(split.__str__):
-                self.splits[split] = opened(data, bool(self.dataset.pad))
-                for name, classes in class_names(data).items():
-                    if self.names.setdefault(name, classes) != classes:
-                        raise CrosstrainError(
-                            f'its "{name}" numbers the classes {some_of(classes)}, but another '
-                            f"split has {some_of(self.names[name])}; give all the same classes"
-                        )
+        for name, data in found.items():
+            with failing_at(name.__str__):
+                split, old = opened(data, bool(self.dataset.pad)), self.splits.get(name)
+                if split.has_batches is None:
+                    split = replace(split, has_batches=self.has_batches)
+                if draw and old and split.is_tf_data:
+                    tf_data.carry_state(old.data, split.data)
+                if not (draw and old and not old.is_built_anew):
+                    self.splits[name] = split
+                self._name_classes(data)
+
+    def _name_classes(self, data: Any) -> None:
+        for name, classes in class_names(data).items():
+            if self.names.setdefault(name, classes) != classes:
+                raise CrosstrainError(
+                    f'its "{name}" numbers the classes {some_of(classes)}, but another split has '
+                    f"{some_of(self.names[name])}; give all splits the same classes"
+                )
 
     def _call(self) -> Any:
-        """Always under one seed, so that a split that the function draws stays the same."""
         while True:
-            seed_all(0)
+            self.seeds.for_call()
             seeded = imported_frameworks()
             found = named(str(self.dataset.call))
             # A framework can be seeded only once the user's code has imported it.
@@ -115,10 +126,8 @@ class _Reading:
     def _by_split(self, found: Any) -> dict[str, Any]:
         is_several = isinstance(found, tuple | list) and any(map(is_dataset, found[:3]))
         if found is None or is_several or (isinstance(found, tuple) and len(found) < 5):
-            raise CrosstrainError(
-                f"it returns {'None' if found is None else f'a {type(found).__name__}'}; return a "
-                'mapping of splits, as in {"train": ..., "test": ...}'
-            )
+            kind = "None" if found is None else f"a {type(found).__name__}"
+            raise CrosstrainError(f"it returns {kind}; {_AS_A_MAPPING}")
         splits: dict[str, Any] = {}
         for key, data in found.items() if isinstance(found, Mapping) else [("train", found)]:
             if (split := split_named(str(key))) in splits:
@@ -130,55 +139,101 @@ class _Reading:
         if self.like and splits:
             return {"test": splits[scored_split(splits)]}
         if "train" not in splits:
-            raise CrosstrainError(
-                f'it returns no "train" split, but {some_of(list(found)) or "an empty mapping"}; '
-                'return a mapping of splits, as in {"train": ..., "test": ...}'
-            )
+            keys = some_of(list(found)) or "an empty mapping"
+            raise CrosstrainError(f'it returns no "train" split, but {keys}; {_AS_A_MAPPING}')
         return splits
 
-    def _reopen(self) -> None:
-        """A generator gives one pass. All else goes on, with its own state, as between epochs."""
-        if any(isinstance(each.data, Iterator) for each in self.splits.values()):
-            self._open()
+    def _start_draw(self, draw: int) -> None:
+        """What need not be built anew goes on with its own state, as it does between epochs."""
+        if any(each.is_built_anew for each in self.splits.values()):
+            self._open(draw)
 
-    def _read(self, split: str, draw: int, most: int | None = None) -> Pass:
-        seed_all(1 + draw * len(SPLITS) + SPLITS.index(split))
-        return self.spool.write(split, self._examples(split, draw, most))
+    def _read(self, name: str, draw: int, *samples: int) -> Pass:
+        split = self.splits[name]
+        samples = (*sample_sizes(self.dataset, name, self.splits), *samples)
+        self.seeds.for_pass(1 + draw * len(SPLITS) + SPLITS.index(name))
+        with failing_at(name.__str__):
+            split.set_epoch(draw)
+        examples = iter(walk := Walk(name, split, self.left_out, samples))
+        try:
+            found = self.spool.write(name, examples)
+        except Ragged as ragged:
+            is_open = split.has_batches is None and not self.dataset.pad and not draw
+            if is_open and self._is_short_batch(ragged.example) and not next(examples, None):
+                raise _ShortLastBatch(name) from None
+            raise
+        if name == "train":
+            self.is_in_place = walk.is_in_place
+        return found
 
-    def _examples(self, name: str, draw: int, most: int | None) -> Iterator[tuple[int, Example]]:
-        split, index = self.splits[name], None
+    def _is_short_batch(self, item: Example) -> bool:
+        """Say whether an item's fields are all equally shorter than those before."""
+        usual, own = (
+            [e.longest for e in self.spool.columns.values()],
+            [x.shape for x in item.values()],
+        )
+        sizes, own_sizes = ({shape[:1] for shape in each} for each in (usual, own))
+        has_rows = len(own) > 1 and max(map(len, own)) > 1
+        is_alike = [each[1:] for each in own] == [each[1:] for each in usual]
+        return (
+            has_rows
+            and is_alike
+            and len(sizes) == len(own_sizes) == 1
+            and min(own_sizes) < min(sizes)
+        )
 
-        def items(indices: Iterable[Any]) -> Iterator[Any]:
-            nonlocal index
-            for each in indices:
-                yield split.data[index := int(each)]
-
-        with _at(lambda: name if index is None else f"{name}[{index}]"):
-            with suppress(AttributeError):
-                split.data.set_epoch(draw)
-            if split.is_indexed:
-                indices = split.indices()
-                step = max(1, len(indices) // most) if most else 1
-                chosen = islice(in_lists(indices, split.batch_size), 0, None, step)
-                groups = ((each, list(items(each))) for each in chosen)
-            else:
-                groups = (
-                    ([], e)
-                    for e in in_lists(finite(split.data, split.is_bounded), split.batch_size)
+    def _draw(self, passes: list[Pass], draws: int) -> None:
+        first = passes[0]
+        for draw in range(1, draws):
+            self._start_draw(draw)
+            passes.append(latest := self._read("train", draw))
+            if latest.count != first.count:
+                raise CrosstrainError(
+                    f"draws: the first pass over train gives {first.count:,} examples, and pass "
+                    f"{draw + 1} gives {latest.count:,}; make every pass as long"
                 )
-            count = 0
-            for own, group in groups:
-                item = split.collate(group) if split.collate else group[0]
-                fields = fields_of(item, self.left_out, bool(split.has_batches))
-                for row, example in enumerate(
-                    taken_apart(fields) if split.has_batches else [fields]
-                ):
-                    yield int(own[row]) if row < len(own) else count, example
-                    count += 1
+            # A field that is not augmented, such as the label, shows the order to be the same.
+            is_in_place = self.is_in_place or first.orders.items() & latest.orders.items()
+            if not is_in_place and (carved := carved_splits(self.dataset, self.splits)):
+                raise CrosstrainError(
+                    f"split: the training examples change places between draws, so those held out "
+                    f"for {' and '.join(carved)} would also be trained on; return "
+                    f"{'that split' if len(carved) == 1 else 'those splits'} from `call`, or the "
+                    "dataset without shuffling"
+                )
+        if draws > 1 and not any(self._count_new(first, each) for each in passes[1:]):
+            self.warnings.append(
+                "draws: every pass gives the same examples; if the dataset augments, see that it "
+                "does not set a seed of its own"
+            )
 
-    def _draw(self, draw: int, passes: dict[str, list[Pass]]) -> Pass:
-        self._reopen()
-        return self._read("train", draw)
+    def _refuse_random(self, passes: dict[str, Pass]) -> None:
+        self._start_draw(1)
+        for name, first in passes.items():
+            again = self._read(name, 1, _PROBED)
+            if self._count_new(first, again) > self.splits[name].dropped:
+                raise CrosstrainError(
+                    f"{name}: {self._what_changes(first, again)} from one pass to the next, as "
+                    "with random augmentation, and storing one pass would freeze it; set `draws: "
+                    "N` to store N passes, of which epoch e takes pass e mod N"
+                )
+            again.file.unlink()
 
-    def _refuse_random(self, passes: dict[str, list[Pass]]) -> None:
-        pass
+    def _count_new(self, first: Pass, again: Pass) -> int:
+        found = found_in(again.hashes, first.hashes, self.spool.scratch)
+        return again.count - sum(map(np.count_nonzero, found))
+
+    def _what_changes(self, first: Pass, again: Pass) -> str:
+        unseen = {
+            e for example in islice(again, _PROBED) for e in self.spool.digests(example).items()
+        }
+        for example in first:
+            unseen.difference_update(self.spool.digests(example).items())
+        names = [name for name in self.spool.columns if name in dict(unseen)]
+        if len(names) == 1:
+            return f'the field "{names[0]}" changes'
+        return f"the fields {some_of(names)} change" if names else "the examples change"
+
+
+class _ShortLastBatch(Exception):
+    """A split's items have turned out to be batches."""

@@ -1,34 +1,26 @@
-"""How each kind of dataset or loader gives its examples."""
+"""Recognise each kind of dataset and loader, by the names of its classes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
-
-import numpy as np
 
 from crosstrain.data.roles import LABEL
 from crosstrain.errors import CrosstrainError
 from crosstrain.importers.datasets import tf_data
-from crosstrain.importers.datasets.endless import endless, finite
+from crosstrain.importers.datasets.endless import endless
 
-_DEFAULT_COLLATES = (
-    "default_collate",
-    "default_convert",
-    "default_collate_fn",
-    "default_convert_fn",
-)
+_LOADING = ("torch", "paddle")
 
 
 @dataclass(frozen=True)
 class Split:
-    """A split as the user's code gives it. Their loader's workers and shuffling are left out."""
+    """Where a split's examples come from. A loader's workers and shuffling are left out."""
 
     data: Any
     is_indexed: bool = False
     sampler: Iterable[Any] | None = None
     """Gives the indices that a loader takes, singly or in lists."""
-    collate: Callable[[Any], Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
     batch_size: int = 1
     """How many examples go to `collate` at once."""
     has_batches: bool | None = None
@@ -36,91 +28,53 @@ class Split:
     dropped: int = 0
     """How many examples a pass may leave out, for want of a whole batch."""
     is_bounded: bool = False
+    is_built_anew: bool = False
+    """Whether each pass needs another call of the user's function, as a generator does."""
 
-    def indices(self) -> Sequence[Any]:
-        if self.sampler is None:
-            return range(len(self.data))
-        one, other = (self._sampled(self.sampler) for _ in range(2))
-        # A sampler that shuffles has no order of its own to keep.
-        return one if np.array_equal(one, other) else np.sort(one)  # type: ignore[return-value]
+    @property
+    def is_tf_data(self) -> bool:
+        return _is_a(self.data, "DatasetV2", "tensorflow")
 
-    def _sampled(self, sampler: Iterable[Any]) -> np.ndarray:
-        lists = (each if isinstance(each, list) else [each] for each in finite(sampler))
-        return np.fromiter((index for each in lists for index in each), np.int64)
+    def set_epoch(self, epoch: int) -> None:
+        # Hugging Face's changes only the order.
+        if hasattr(self.data, "set_epoch") and not _is_a(self.data, "IterableDataset", "datasets"):
+            self.data.set_epoch(epoch)
 
 
 def opened(data: Any, is_padded: bool) -> Split:
-    if _is_a(data, "DataLoader", "torch", "paddle"):
+    if _is_a(data, "DataLoader", *_LOADING):
         return _of_loader(data, is_padded)
-    if _is_a(data, "DatasetV2", "tensorflow"):
-        data, batch = tf_data.unwrapped(data)
+    if _is_a(data, "NumpyIterator", "tensorflow"):
+        return opened(data._dataset, is_padded)
+    if Split(data).is_tf_data:
+        data = tf_data.unbatched(data, is_padded)
         return Split(
-            tf_data.Elements(data),
-            has_batches=batch is not None,
-            dropped=batch or 0,
+            data,
+            has_batches=tf_data.has_batches(data),
+            dropped=tf_data.dropped(data),
             is_bounded=tf_data.is_bounded(data),
+            is_built_anew=tf_data.is_built_anew(data),
         )
     if _is_a(data, "IterableDataset", "datasets"):
         _refuse_repeats(data._ex_iterable)
-        return Split(data, has_batches=False)
-    is_columns = isinstance(data, Mapping) and 0 not in data or _is_a(data, "DataFrame", "pandas")
-    if is_columns or isinstance(data, tuple) and len(data) < 4 and all(map(_is_array, data)):
+    if _has_columns(data):
         raise CrosstrainError(
             f"it is a {type(data).__name__} of whole columns; return its examples, as "
             "`list(zip(inputs, labels))` does"
         )
-    is_stream = _is_a(data, "IterableDataset", "torch", "paddle")
+    is_stream = _is_a(data, "IterableDataset", *_LOADING, "datasets")
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_stream:
         if _is_a(data, "PyDataset", "keras"):
             return Split(data, is_indexed=True, has_batches=True)
-        is_single = _is_a(data, "Dataset", "torch", "paddle", "datasets")
+        is_single = _is_a(data, "Dataset", *_LOADING)
         return Split(data, is_indexed=True, has_batches=False if is_single else None)
-    if isinstance(data, Iterable):
-        inner = (
-            e
-            for e in getattr(data, "__dict__", {}).values()
-            if _is_a(e, "DataLoader", "torch", "paddle")
+    if not isinstance(data, Iterable):
+        raise CrosstrainError(
+            f"it is a {type(data).__name__}, which gives no examples; return an iterable, or "
+            "anything with `__len__` and `__getitem__`"
         )
-        wraps_loader = hasattr(data, "__len__") and any(len(each) == len(data) for each in inner)
-        is_loading = _is_a(data, "_BaseDataLoaderIter", "torch")
-        return Split(data, has_batches=True if wraps_loader or is_loading else None)
-    raise CrosstrainError(
-        f"it is a {type(data).__name__}, which gives no examples; return an iterable, a dataset "
-        "or a loader"
-    )
-
-
-def _of_loader(loader: Any, is_padded: bool) -> Split:
-    batches = loader.batch_sampler
-    if not type(loader).__iter__.__module__.startswith(("torch.", "paddle.")):
-        return Split(loader, has_batches=batches is not None, dropped=(loader.batch_size or 1) - 1)
-    split = opened(loader.dataset, is_padded)
-    collate = loader.collate_fn
-    if getattr(collate, "__name__", "") in _DEFAULT_COLLATES:
-        collate = None
-    if batches is None or not getattr(loader, "auto_collate_batch", True):
-        sampler = getattr(loader, "sampler", None) if split.is_indexed else None
-        if _is_a(sampler, "BatchSampler", "torch"):
-            return Split(loader, has_batches=True, dropped=sampler.batch_size - 1)
-        whole = replace(split, sampler=sampler, has_batches=None)
-        return replace(whole, collate=collate and (lambda items: collate(items[0])))
-    if split.is_indexed:
-        # The sampler inside gives the examples that `drop_last` would lose.
-        is_plain = type(batches).__name__ == "BatchSampler"
-        split = replace(split, sampler=batches.sampler if is_plain else batches)
-        if type(split.sampler).__name__ in ("SequentialSampler", "SequenceSampler"):
-            split = replace(split, sampler=None)
-    if collate is None:
-        return replace(split, has_batches=False)
-    # Alone in its batch, an example is not padded, and keeps its own length.
-    size = 1 if is_padded else getattr(batches, "batch_size", None) or 1
-    return replace(split, collate=collate, batch_size=size, has_batches=True)
-
-
-def in_lists(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while found := list(islice(iterator, size)):
-        yield found
+    has_batches = _wraps_loader(data) or None
+    return Split(data, has_batches=has_batches, is_built_anew=isinstance(data, Iterator))
 
 
 def class_names(data: Any) -> dict[str, tuple[str, ...]]:
@@ -129,10 +83,14 @@ def class_names(data: Any) -> dict[str, tuple[str, ...]]:
         features = (data.features or {}).items()
         return {name: tuple(each.names) for name, each in features if hasattr(each, "names")}
     for attribute in ("classes", "class_names"):
-        if isinstance(names := getattr(data, attribute, None), list | tuple | np.ndarray):
-            # Some datasets keep each example's class under this name.
-            if len(set(names := tuple(map(str, names)))) == len(names):
-                return {LABEL: names}
+        found: Any = getattr(data, attribute, None)
+        is_list = isinstance(found, list | tuple) or _is_array(found)
+        names = tuple(map(str, found)) if is_list else ()
+        # Some datasets keep each example's class under this name.
+        if names and len(set(names)) == len(names):
+            return {LABEL: names}
+    if Split(data).is_tf_data:
+        return next(map(class_names, data._inputs()), {})
     inner = getattr(data, "dataset", None)
     return {} if inner is None or inner is data else class_names(inner)
 
@@ -140,6 +98,48 @@ def class_names(data: Any) -> dict[str, tuple[str, ...]]:
 def is_dataset(data: Any) -> bool:
     names = ("Dataset", "IterableDataset", "DatasetV2", "DataLoader")
     return isinstance(data, Iterator) or any(_is_a(data, name, "") for name in names)
+
+
+def _of_loader(loader: Any, is_padded: bool) -> Split:
+    batches, sampler = loader.batch_sampler, getattr(loader, "sampler", None)
+    if _is_a(sampler, "BatchSampler", "torch") and batches is None:
+        return Split(loader, has_batches=True, dropped=_dropped(sampler))
+    if not type(loader).__iter__.__module__.startswith(_LOADING):
+        return Split(loader, has_batches=batches is not None, dropped=_dropped(batches))
+    split, collate = opened(loader.dataset, is_padded), loader.collate_fn
+    if getattr(collate, "__name__", "").startswith(("default_collate", "default_convert")):
+        collate = None
+    if batches is None:
+        single = (lambda items: collate(items[0])) if collate else None
+        return replace(split, sampler=sampler, collate=single, has_batches=None)
+    if type(batches).__name__ != "BatchSampler":
+        split = replace(split, sampler=batches, dropped=_dropped(batches))
+    elif type(batches.sampler).__name__ not in ("SequentialSampler", "SequenceSampler"):
+        # The sampler inside also gives the examples that `drop_last` would lose.
+        split = replace(split, sampler=batches.sampler)
+    if collate is None:
+        return replace(split, has_batches=False)
+    # Alone in its batch, an example is not padded, and keeps its own length.
+    size = 1 if is_padded else getattr(batches, "batch_size", None) or 1
+    return replace(split, collate=collate, batch_size=size, has_batches=True)
+
+
+def _dropped(batches: Any) -> int:
+    return getattr(batches, "batch_size", 1) - 1 if getattr(batches, "drop_last", False) else 0
+
+
+def _wraps_loader(data: Any) -> bool:
+    """Recognise a loader's iterator, and a class that passes a loader's batches on."""
+    inner = (e for e in getattr(data, "__dict__", {}).values() if _is_a(e, "DataLoader", *_LOADING))
+    if _is_a(data, "_BaseDataLoaderIter", "torch"):
+        return bool(data._auto_collation)
+    return hasattr(data, "__len__") and any(len(each) == len(data) for each in inner)
+
+
+def _has_columns(data: Any) -> bool:
+    if isinstance(data, tuple):
+        return 0 < len(data) < 4 and all(map(_is_array, data))
+    return (isinstance(data, Mapping) and 0 not in data) or _is_a(data, "DataFrame", "pandas")
 
 
 def _refuse_repeats(examples: Any) -> None:
@@ -150,7 +150,6 @@ def _refuse_repeats(examples: Any) -> None:
 
 
 def _is_a(value: Any, name: str, *packages: str) -> bool:
-    """Tell a framework's class by its name, without importing the framework."""
     kinds = type(value).__mro__
     return any(each.__name__ == name and each.__module__.startswith(packages) for each in kinds)
 

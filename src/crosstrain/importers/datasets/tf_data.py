@@ -2,37 +2,85 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from crosstrain.importers.datasets.endless import endless
 
 _BATCHING = ("Batch", "ParallelBatch", "PaddedBatch", "MapAndBatch", "GroupByWindow")
-_PASSING = ("Prefetch", "Options")
 
 
-@dataclass(frozen=True)
-class Elements:
-    pipeline: Any
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.pipeline)
-
-
-def unwrapped(pipeline: Any) -> tuple[Any, int | None]:
-    """Take off a last step that batches. If batches remain, say how many examples they may drop."""
+def unbatched(pipeline: Any, is_padded: bool) -> Any:
+    """Take off a last step that batches, and with it the examples that it drops or pads."""
     if _repeats(pipeline):
         raise endless("it has `repeat()` with no count")
     last = pipeline
-    while _kind(last) in _PASSING:
+    while _kind(last) in ("Prefetch", "Options"):
         (last,) = last._inputs()
-    if _kind(last) in _BATCHING[:2]:
-        return last._input_dataset, None
-    return pipeline, _dropped(pipeline)
+    is_plain = _kind(last) in ("Batch", "ParallelBatch")
+    # Without `pad`, or with a shape of its own, its padding is part of the examples.
+    pads_freely = _kind(last) == "PaddedBatch" and any(None in e[1:] for e in _shapes(last))
+    return last._input_dataset if is_plain or (is_padded and pads_freely) else pipeline
+
+
+def has_batches(pipeline: Any) -> bool | None:
+    """Give None where Python makes the elements, so that only their shapes can tell."""
+    if (step := _batching(pipeline)) is None:
+        return None if all(each[:1] == (None,) for each in _shapes(pipeline)) else False
+    # A batch that is cut to another length was a window of a sequence.
+    size = int(getattr(step, "_batch_size", 0))
+    return all(each[:1] in ((None,), (size,)) for each in _shapes(pipeline))
+
+
+def dropped(pipeline: Any) -> int:
+    """Count the examples that a pass may leave out, for want of a whole batch."""
+    if not getattr(step := _batching(pipeline), "_drop_remainder", False):
+        return 0
+    count, size = int(step._input_dataset.cardinality()), int(step._batch_size)
+    return count % size if count >= 0 else size - 1
 
 
 def is_bounded(pipeline: Any) -> bool:
-    return any(_kind(step) == "Take" for step in _steps(pipeline)) or pipeline.cardinality() >= 0
+    return any(_kind(step) == "Take" for step in _steps(pipeline))
+
+
+def is_built_anew(pipeline: Any) -> bool:
+    """Say whether each pass needs a new pipeline.
+
+    Under a global seed, the random operations in `map` draw the same on every pass. A new pipeline
+    also shuffles as the first did, but it starts any state in Python afresh.
+    """
+    graphs = [each.graph.as_graph_def() for each in _functions(pipeline)]
+    nodes = [node for graph in graphs for node in graph.node]
+    nodes += [node for graph in graphs for each in graph.library.function for node in each.node_def]
+    has_state = any("PyFunc" in node.op for node in nodes)
+    has_state |= any(_kind(step) == "Random" for step in _steps(pipeline))
+    return not has_state or any("seed" in node.attr for node in nodes)
+
+
+def carry_state(old: Any, new: Any) -> None:
+    """Let the generators of Keras's layers, and the like, go on from where they were."""
+    variables = ([v for each in _functions(e) for v in each.variables] for e in (old, new))
+    for earlier, later in zip(*variables, strict=False):
+        later.assign(earlier)
+
+
+@contextmanager
+def traced_seeds(draw: int) -> Iterator[None]:
+    """Give the random operations in `map` this draw's seeds, and leave `shuffle` its own."""
+    if not (module := sys.modules.get("tensorflow.python.framework.random_seed")):
+        yield
+        return
+    own = module.get_seed
+
+    def get_seed(op_seed: int | None) -> tuple[Any, Any]:
+        first, second = own(op_seed)
+        is_traced = isinstance(first, int) and not sys.modules["tensorflow"].executing_eagerly()
+        return first + (draw << 32) if is_traced else first, second
+
+    with patch.object(module, "get_seed", get_seed):
+        yield
 
 
 def _repeats(pipeline: Any) -> bool:
@@ -45,24 +93,20 @@ def _repeats(pipeline: Any) -> bool:
     return all(found) if _kind(pipeline) == "Zip" else any(found)
 
 
-def _dropped(pipeline: Any) -> int | None:
-    tf = sys.modules["tensorflow"]
-    step = next((e for e in _steps(pipeline) if _kind(e) in (*_BATCHING, "Unbatch")), None)
-    if step is None or _kind(step) == "Unbatch":
-        return None
-    size, shapes = (
-        int(getattr(step, "_batch_size", 0)),
-        [e.shape for e in tf.nest.flatten(pipeline.element_spec)],
-    )
-    # A batch that is cut to another length was a window of a sequence.
-    if any(
-        each.rank is not None and (not each.rank or each[0] not in (None, size)) for each in shapes
-    ):
-        return None
-    if not getattr(step, "_drop_remainder", False):
-        return 0
-    count = int(step._input_dataset.cardinality())
-    return count % size if count >= 0 else size - 1
+def _batching(pipeline: Any) -> Any:
+    """Find the last step that batches, unless a later one makes other elements of its batches."""
+    undoing = ("Unbatch", "FlatMap", "Interleave", "ParallelInterleave")
+    step = next((e for e in _steps(pipeline) if _kind(e) in (*_BATCHING, *undoing)), None)
+    return step if _kind(step) in _BATCHING else None
+
+
+def _shapes(pipeline: Any) -> list[tuple[int | None, ...]]:
+    specs = sys.modules["tensorflow"].nest.flatten(pipeline.element_spec)
+    return [(None,) if each.shape.rank is None else tuple(each.shape) for each in specs]
+
+
+def _functions(pipeline: Any) -> list[Any]:
+    return [each.function for step in _steps(pipeline) for each in step._functions()]
 
 
 def _steps(pipeline: Any) -> Iterator[Any]:
