@@ -1,5 +1,6 @@
 """Write a first study that suits a dataset."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -11,20 +12,23 @@ from crosstrain.study.datasets import SOURCES
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _SMALL_SIDE, _PHOTO_SIDE = 48, 96
-_STEPS, _MOST_EPOCHS = 1000, 20
+_STEPS = 1000
+_MOST_EPOCHS = {"features": 50, "pairs": 5}
+_PATHS = (*SOURCES, "masks")
 _HEAD = "dense: {units: classes}"
 _FROZEN = {"freeze": ["backbone"], "cache_features": True, "keep_checkpoints": 1}
 
 
 def starter_study(found: Survey, folder: Path) -> str:
     """Write a study whose paths are relative to `folder`, where it is to be run."""
-    dataset = {k: _moved(v, folder) if k in SOURCES else v for k, v in found.options.items()}
+    dataset = {k: _moved(v, folder) if k in _PATHS else v for k, v in found.options.items()}
     about, options, layers, settings = _recipe(found)
     options |= {"split": {"validation": found.validation}} if found.validation else {}
     size = 12 if found.kind == "running text" else 16 if found.examples < 2000 else 64
-    epochs = min(_MOST_EPOCHS, -(-_STEPS * size // max(1, found.examples)))
+    epochs = min(_MOST_EPOCHS.get(found.kind, 20), -(-_STEPS * size // max(1, found.examples)))
     experiment: dict[str, Any] = {"dataset": "mine", "model": "net"}
-    experiment |= {"objective": "regression"} if found.is_regression else {}
+    experiment |= {} if found.objective == "classification" else {"objective": found.objective}
+    layers += _rescaling(*found.targets)
     experiment |= settings | {"batch_size": size, "epochs": epochs}
     return "\n".join(
         [
@@ -35,6 +39,7 @@ def starter_study(found: Survey, folder: Path) -> str:
             "seeds: [0, 1, 2]",
             "timing: {precision: 0.05}",
             "\ndatasets:\n  mine:",
+            *(f"    # {remark}" for remark in found.remarks),
             *(f"    {key}: {as_yaml(value)}" for key, value in (dataset | options).items()),
             "\nmodels:\n  net:\n    layers:",
             *(f"      - {layer}" for layer in layers),
@@ -68,6 +73,15 @@ def _moved(path: str | dict[str, str], folder: Path) -> Any:
     return path if Path(path).is_absolute() else os.path.relpath(path, folder.resolve())
 
 
+def _rescaling(mean: float, deviation: float) -> list[str]:
+    """A fresh network's outputs are near 1, and would take very long to reach a price."""
+    if not deviation or (abs(mean) < 2 and 0.3 < deviation < 3):
+        return []
+    digits = 1 - math.floor(math.log10(deviation))
+    scale, offset = (f"{round(each, digits):.12g}" for each in (deviation, mean))
+    return [f"rescale: {{scale: {scale}, offset: {offset}}} # the targets' deviation and mean"]
+
+
 def _recipe(found: Survey) -> tuple[str, dict[str, Any], list[str], dict[str, Any]]:
     """Return a description, the dataset's further options, the layers and the experiment's keys."""
     adam = {"optimizer": {"name": "adam", "lr": 0.003}}
@@ -78,19 +92,32 @@ def _recipe(found: Survey) -> tuple[str, dict[str, Any], list[str], dict[str, An
         layers = [f"torch: {{call: gpt.py:GPT, args: {args}}}"]
         optimizer = {"optimizer": adamw | {"schedule": schedule}}
         return "A small GPT that learns this text's characters.", {}, layers, optimizer
-    if found.kind == "texts":
+    if found.kind in ("texts", "pairs"):
         layers = [f"huggingface: {{model: {_ENCODER}}}", "token_mean", _HEAD]
         options = {"tokenizer": _ENCODER, "max_tokens": 64}
+        if found.kind == "pairs":
+            # A frozen encoder's features do not say how two texts relate.
+            tuned = {"optimizer": {"name": "adamw", "lr": 0.0001}, "keep_checkpoints": 1}
+            about = "A pretrained sentence encoder, fine-tuned to read two texts at once."
+            return about, options | {"max_tokens": 128}, layers, tuned
         return "A new last layer on a pretrained sentence encoder.", options, layers, _FROZEN | adam
     if found.kind == "features":
-        layers = ["batch_norm", "dense: {units: 64}", "relu", _HEAD]
-        return "A small dense network, which scales the features first.", {}, layers, adam
+        layers = ["dense: {units: 64}", "relu", _HEAD]
+        if "npz" not in found.options:
+            return "A small dense network.", {}, layers, adam
+        about = "A small dense network, which scales the features first."
+        return about, {}, ["batch_norm", *layers], adam
     areas = {shape[:2] for shape in found.shapes}
+    block = ["conv: {filters: 32, kernel: 3, padding: same}", "relu"]
+    scaled = {"input": {"mean": 0.5, "std": 0.5}}
+    if found.kind == "masks":
+        layers = [*block * 3, "conv: {filters: classes, kernel: 1}"]
+        is_small = len(areas) == 1 and max(min(areas)) <= _PHOTO_SIDE
+        options = {} if is_small else {"size": _PHOTO_SIDE}
+        return "A few convolutions that give each pixel a class.", options, layers, scaled | adam
     if len(areas) == 1 and (max(min(areas)) <= _SMALL_SIDE or min(found.shapes)[2] not in (1, 3)):
-        block = ["conv: {filters: 32, kernel: 3, padding: same}", "relu"]
         pool = "max_pool: {size: 2, padding: same}"
         layers = [*block, pool, *block, pool, "flatten", _HEAD]
-        scaled = {"input": {"mean": 0.5, "std": 0.5}}
         return "A small convolutional network, trained from scratch.", {}, layers, scaled | adam
     layers = ["resnet18: {pretrained: true}", "global_avg_pool", _HEAD]
     options = {"size": _PHOTO_SIDE, "fit": "crop", "channels": 3}

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, combinations, islice
 from pathlib import Path
 
@@ -50,11 +50,25 @@ def class_warnings(manifest: Manifest) -> Iterator[str]:
         yield f"classes with no test example, so they are never scored: {some_of(untested)}"
     if len(manifest.classes) == 1:
         yield f"there is only one class, {some_of(manifest.classes)}, so every model scores 100%"
+    yield from alike_warnings(manifest.classes, "classes")
+
+
+def label_warnings(folder: Path, manifest: Manifest) -> Iterator[str]:
+    for split, effect in (("train", "can never be learned"), ("test", "are left out of the mAP")):
+        counts = open_split(folder, split).labels.sum(0)
+        if not counts.any():
+            raise CrosstrainError(f"no {split} example has any label; check `columns.label`")
+        if absent := [manifest.classes[n] for n in np.flatnonzero(counts == 0)]:
+            yield f"labels that no {split} example has, so they {effect}: {some_of(absent)}"
+    yield from alike_warnings(manifest.classes, "labels")
+
+
+def alike_warnings(names: Iterable[str], kind: str) -> Iterator[str]:
     spellings = defaultdict(list)
-    for name in manifest.classes:
+    for name in filter(None, names):
         spellings[name.strip().casefold().lstrip("0")].append(name)
     if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
-        yield f"these count as different classes, though they look alike: {some_of(alike, 6)}"
+        yield f"these count as different {kind}, though they look alike: {some_of(alike, 6)}"
 
 
 def overlap_warnings(

@@ -13,7 +13,7 @@ from crosstrain.data.prepared import MANIFEST, READERS, field_file, open_split
 from crosstrain.data.running_text import read_pieces, write_windows
 from crosstrain.data.sources.naming import SPLITS
 from crosstrain.data.sources.readers import Reader
-from crosstrain.data.sources.source import Form, Source, in_blocks
+from crosstrain.data.sources.source import TRAIN, Form, Source, in_blocks
 from crosstrain.data.tokenizing import Tokenizer, make_tokenizer
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError
@@ -38,7 +38,7 @@ def prepare(
     `confirm` is called once all is read, and keeps the folder from appearing if it fails.
     """
     with drafting(folder) as (draft, scratch):
-        reader = Reader(dataset, scratch)
+        reader = Reader(as_trained(dataset, like) if like else dataset, scratch, objective)
         tidy = reader.as_the_user_knows_it
         with reader.naming_origins():
             if dataset.has_tokens and not dataset.fields:
@@ -55,8 +55,7 @@ def prepare(
             elif tokenizer and dataset.text:
                 manifest = _fill_with_text(draft, reader, tokenizer, like)
             else:
-                source = reader.source(tokenizer, objective == "regression", trains=like is None)
-                manifest = _fill(draft, reader, source, tokenizer, like)
+                manifest = _fill(draft, reader, reader.source(tokenizer, like), tokenizer, like)
         confirm()
         # Progress is read line by line, and a file's name may hold a line break.
         warnings = tuple(" ".join(tidy(each).splitlines()) for each in manifest.warnings)
@@ -68,11 +67,34 @@ def prepare(
     return manifest
 
 
+def as_trained(dataset: Dataset, like: Manifest) -> Dataset:
+    """Check that a dataset has the columns that a model takes, and give it the model's options."""
+    columns, encoding = dataset.columns, like.encoding
+    if (
+        like.vocabulary
+        and dataset.has_tokens
+        and like.vocabulary.is_paired != (len(columns.texts) > 1)
+    ):
+        wanted = "pairs of texts" if like.vocabulary.is_paired else "single texts"
+        raise CrosstrainError(f"columns.text: the model was trained on {wanted}")
+    found = len(columns.features or ()), len(columns.categories or ())
+    if encoding and found != (encoding.numbers, len(encoding.categories)):
+        raise CrosstrainError(
+            f"the model was trained on a table with {counted(encoding.numbers, 'column')} of "
+            f"`features` and {len(encoding.categories):,} of `categories`; give one like it"
+        )
+    if columns.categories and not encoding:
+        raise CrosstrainError("columns.categories: the model was trained with none")
+    return dataset.model_copy(
+        update={"missing": "median" if encoding and encoding.medians else None}
+    )
+
+
 def _texts(reader: Reader) -> Iterator[str]:
     if (dataset := reader.dataset).text:
         yield from read_pieces(reader.locate(dataset), dataset.encoding)
     else:
-        yield from (row.inputs[0] for table in reader.tables() for row in table)
+        yield from (text for table in reader.tables() for row in table for text in row.inputs)
 
 
 def _fill_with_text(
@@ -86,11 +108,11 @@ def _fill_with_text(
         shape=(dataset.context or 0,),
         class_counts={name: (count,) for name, count in counts.items()},
         vocabulary=tokenizer.vocabulary.model_copy(update={"padding": None}),
-        versions=_versions(tokenizer),
+        versions=versions_of(tokenizer),
     )
 
 
-def _versions(tokenizer: Tokenizer | None) -> dict[str, str]:
+def versions_of(tokenizer: Tokenizer | None) -> dict[str, str]:
     libraries = ["numpy"]
     if tokenizer is None:
         libraries.append("pillow")
@@ -113,7 +135,7 @@ def _fill(
     if like is None:
         selection.fill_missing_splits(source, dataset.split)
     else:
-        source = selection.as_test_split(source, like.classes or source.classes)
+        source = selection.as_test_split(source, source.classes if source.targets else like.classes)
     selection.apply_limit(source, dataset.limit)
 
     counts = {name: source.class_counts(split) for split, name in enumerate(SPLITS)}
@@ -121,20 +143,26 @@ def _fill(
     if like is None and not source.targets:
         checks.refuse_meaningless(source.classes, counts, dataset.class_depth is not None)
     print("preparing " + ", ".join(f"{n:,} {name}" for name, n in totals.items()), flush=True)
-    shape = _write_splits(source, totals, form, folder)
+    if like is None:
+        form = replace(form, encoding=source.rows.fit(lambda: source.indices(TRAIN)))
+    shape = write_splits(source, totals, form, folder)
     if like is not None and shape != like.shape:
         raise CrosstrainError(
             f"the examples have shape {shape}, but the model was trained on {like.shape}"
         )
     floats = like.floats if like else source.floats
+    names = source.targets.names if source.targets else source.classes
+    is_regression = reader.objective == "regression" and bool(source.targets)
     manifest = Manifest(
-        classes=() if source.targets else source.classes,
-        targets=source.targets.names if source.targets else (),
-        vocabulary=tokenizer.vocabulary if tokenizer else None,
+        classes=() if is_regression else names,
+        targets=names if is_regression else (),
+        labelled_for="multi_label" if source.targets and not is_regression else None,
+        encoding=form.encoding,
+        vocabulary=tokenizer.describe(dataset) if tokenizer else None,
         shape=shape,
         class_counts={name: tuple(counts[name].tolist()) for name in totals},
         skipped=skipped,
-        versions=_versions(tokenizer),
+        versions=versions_of(tokenizer),
         floats=floats if open_split(folder, "test").inputs.dtype != np.uint8 else None,
     )
     warnings = [*source.warnings, *source.rows.warnings(trains=like is None)]
@@ -148,8 +176,13 @@ def _fill(
             f"{shape[0]:,} tokens; a larger max_tokens keeps more"
         )
     if like is None:
-        warnings += checks.class_warnings(manifest) if manifest.classes else ()
-        warnings += checks.overlap_warnings(folder, manifest, source, reader.scratch)
+        if manifest.labelled_for:
+            warnings += checks.label_warnings(folder, manifest)
+        elif manifest.classes:
+            warnings += checks.class_warnings(manifest)
+        # Rows of categories alone repeat by their nature.
+        if dataset.columns.features or not dataset.columns.categories:
+            warnings += checks.overlap_warnings(folder, manifest, source, reader.scratch)
     return manifest.model_copy(update={"warnings": tuple(warnings)})
 
 
@@ -158,12 +191,12 @@ def form_of(dataset: Dataset, like: Manifest | None) -> Form:
         dataset.size, dataset.fit, dataset.channels, dataset.pixel_range, dataset.background
     )
     if like is None or len(like.shape) == 1:
-        return form
+        return replace(form, encoding=like.encoding if like else None)
     height, width, channels = like.shape
     return replace(form, size=(height, width), channels=channels, stored=like.floats or "bytes")
 
 
-def _write_splits(
+def write_splits(
     source: Source, totals: dict[str, int], form: Form, folder: Path
 ) -> tuple[int, ...]:
     # One pass over all splits, so that every broken image is reported at once.

@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +14,23 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import PADDING
 from crosstrain.locks import hold
 from crosstrain.results.records import Vocabulary
-from crosstrain.study.datasets import Dataset
+from crosstrain.study.datasets import MAX_TOKENS, Dataset
 
 _SETTLED = 256
 """No token depends on text that is this many tokens further on."""
+_LAST_CODE_POINT = "\U0010ffff"
+"""Unicode reserves it for a program's own use, so it can stand between the texts of a pair."""
+
+
+Text = str | tuple[str, str]
 
 
 class Tokenizer(ABC):
     vocabulary: Vocabulary
     cut = 0
     """How many texts `row` has cut short."""
+    separator = ""
+    """What joins a pair, in a tokenizer that has no template for that."""
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray:
@@ -42,24 +50,51 @@ class Tokenizer(ABC):
         """Yield the tokens that the pieces would have as one text."""
         return map(self.encode, pieces)
 
-    def row(self, text: str, length: int) -> np.ndarray:
-        """Give a text to classify its special tokens, and cut or pad it at its end."""
+    def row(self, text: Text, length: int) -> np.ndarray:
+        """Give a text or a pair its special tokens, and cut or pad it at its end."""
         ids, is_cut = self._truncated(text, length)
         if not len(ids):
             raise CrosstrainError("the text has no tokens")
         self.cut += is_cut
         return np.pad(ids, (0, length - len(ids)), constant_values=PADDING)
 
+    def types(self, text: Text, length: int) -> np.ndarray:
+        """Give the type id of each token of a `row`. Padding has 0."""
+        return np.zeros(length, np.int32)
+
+    def describe(self, dataset: Dataset) -> Vocabulary:
+        """Give the vocabulary as a manifest of this dataset has it."""
+        if len(dataset.columns.texts) < 2:
+            return self.vocabulary
+        has_types = bool(self.types(("a", "a"), MAX_TOKENS).any())
+        return self.vocabulary.model_copy(update={"is_paired": True, "has_types": has_types})
+
     def save(self, folder: Path) -> None:  # noqa: B027 (most need no file)
         """Write what the vocabulary alone cannot say."""
 
-    def _truncated(self, text: str, length: int) -> tuple[np.ndarray, bool]:
+    def _truncated(self, text: Text, length: int) -> tuple[np.ndarray, bool]:
+        if not isinstance(text, str):
+            return self._joined(text, length)
         # Cut first, so that an unknown character which the model never sees is no error.
         ids = self.encode(text[:length])
         return ids[:length], max(len(text), len(ids)) > length
 
+    def _joined(self, pair: tuple[str, str], length: int) -> tuple[np.ndarray, bool]:
+        """Cut the longer text first, as Hugging Face's tokenizers do."""
+        if length < 3:
+            raise CrosstrainError("max_tokens leaves no room for two texts and their separator")
+        if self.separator in pair[0] + pair[1]:
+            raise CrosstrainError(f"{self.separator!a} is kept for joining two texts; remove it")
+        (first, _), (second, _) = (self._truncated(each, length) for each in pair)
+        room = length - 1
+        kept = min(len(first), max((room + (len(first) > len(second))) // 2, room - len(second)))
+        ids = np.concatenate([first[:kept], self.encode(self.separator), second[: room - kept]])
+        return ids, len(first) + len(second) > room
+
 
 class Characters(Tokenizer):
+    separator = _LAST_CODE_POINT
+
     def __init__(self, characters: str) -> None:
         self._characters, self._points = characters, _code_points(characters)
         self.vocabulary = Vocabulary(
@@ -84,6 +119,7 @@ def _code_points(text: str) -> np.ndarray:
 
 class Bytes(Tokenizer):
     vocabulary = Vocabulary(kind="bytes", size=256, padding=0)
+    separator = "\udcff"  # The byte 255, which UTF-8 never has.
 
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8).astype(np.int32)
@@ -112,6 +148,7 @@ class FromFile(Tokenizer):
             commit=commit,
         )
         self._truncation, self._special = tokenizers.Truncation, len(own.encode(""))
+        self._special_in_pair = len(own.encode(("", "")))
 
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._own.encode(text, add_special_tokens=False).ids, np.int32)
@@ -138,15 +175,22 @@ class FromFile(Tokenizer):
     def save(self, folder: Path) -> None:
         (folder / TOKENIZER).write_bytes(self._content)
 
-    def _truncated(self, text: str, length: int) -> tuple[np.ndarray, bool]:
-        if length <= self._special:
-            raise CrosstrainError(
-                f"max_tokens leaves no room beside {self._special} special tokens"
-            )
+    def types(self, text: Text, length: int) -> np.ndarray:
+        types = np.array(self._encoded(text, length)[0].type_ids, np.int32)
+        return np.pad(types, (0, length - len(types)))
+
+    def _truncated(self, text: Text, length: int) -> tuple[np.ndarray, bool]:
+        encoded, is_cut = self._encoded(text, length)
+        return np.array(encoded.ids, np.int32), is_cut
+
+    def _encoded(self, text: Text, length: int) -> tuple[Any, bool]:
+        special, texts = (self._special, 1) if isinstance(text, str) else (self._special_in_pair, 2)
+        if length < special + texts:
+            raise CrosstrainError(f"max_tokens leaves no room beside {special} special tokens")
         whole = self._own.encode(text)
         if is_cut := len(whole) > length:
             whole = self._own.encode(text, truncation=self._truncation(length))
-        return np.array(whole.ids, np.int32), is_cut
+        return whole, is_cut
 
 
 def make_tokenizer(dataset: Dataset, texts: Iterable[str]) -> Tokenizer:
@@ -155,7 +199,7 @@ def make_tokenizer(dataset: Dataset, texts: Iterable[str]) -> Tokenizer:
         return FromFile(file)
     if dataset.tokenizer == "bytes":
         return Bytes()
-    characters: set[str] = set()
+    characters = {Characters.separator} if len(dataset.columns.texts) > 1 else set()
     for text in texts:
         characters.update(text)
     return Characters("".join(sorted(characters)))

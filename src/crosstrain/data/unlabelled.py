@@ -18,15 +18,40 @@ from crosstrain.data.sources.images import describe_broken, image_files
 from crosstrain.data.sources.naming import some_of
 from crosstrain.data.sources.npz import array_names, map_arrays, map_npy
 from crosstrain.data.sources.source import Form, Rows
+from crosstrain.data.sources.tables.features import FeatureRows
 from crosstrain.data.sources.tables.numbers import Numbers
-from crosstrain.data.sources.tables.reading import TableRows
 from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES
 from crosstrain.data.sources.tables.table import Table
-from crosstrain.data.tokenizing import Tokenizer
+from crosstrain.data.tokenizing import Text, Tokenizer
 from crosstrain.errors import CrosstrainError, naming
+from crosstrain.graph.graph import INPUTS, TOKEN_TYPES, Fields
 from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
 from crosstrain.wording import counted
+
+
+def read_inputs(
+    inputs: list[str],
+    dataset: Dataset,
+    manifest: Manifest,
+    tokenizer: Tokenizer | None = None,
+    *,
+    skips_broken: bool = False,
+) -> Iterator[tuple[str, Fields]]:
+    """Yield each example's name and fields. A model of texts needs its `tokenizer`."""
+    if not (tokenizer and manifest.vocabulary):
+        found = read_unlabelled(
+            list(map(Path, inputs)), dataset, manifest, skips_broken=skips_broken
+        )
+        yield from ((name, {INPUTS: example}) for name, example in found)
+        return
+    for text in _texts(inputs, dataset):
+        name, row = _tokenized(text, tokenizer, length := manifest.shape[0])
+        has_types = manifest.vocabulary.has_types
+        yield (
+            name,
+            {INPUTS: row} | ({TOKEN_TYPES: tokenizer.types(text, length)} if has_types else {}),
+        )
 
 
 def read_unlabelled(
@@ -51,6 +76,8 @@ def read_unlabelled(
                 if manifest.floats and example.dtype == np.uint8:
                     example = example / np.float32(255)
                 yield rows.name(index), example
+            for warning in rows.warnings(trains=False) if manifest.encoding else ():
+                events.warn(warning)
 
 
 def _broken(rows: Rows, count: int, form: Form, skips: bool) -> list[int]:
@@ -67,19 +94,43 @@ def _broken(rows: Rows, count: int, form: Form, skips: bool) -> list[int]:
 def read_texts(
     inputs: list[str], dataset: Dataset, tokenizer: Tokenizer, length: int
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """An input is a table, a file with a text on each line, or else a text itself."""
-    for given in inputs:
+    return (_tokenized(text, tokenizer, length) for text in _texts(inputs, dataset))
+
+
+def _texts(inputs: list[str], dataset: Dataset) -> Iterator[Text]:
+    """An input is a table, a file with a text on each line, or else a text itself.
+
+    A pair is two inputs in a row, or one input or line with a tab between its texts.
+    """
+    is_paired, left = len(dataset.columns.texts) > 1, iter(inputs)
+    for given in left:
         if not _is_file(given):
-            texts = [given]
+            lines = [f"{given}\t{next(left, '')}" if is_paired and "\t" not in given else given]
         elif Path(given).suffix.lower() in TABLE_SUFFIXES:
-            texts = [row.inputs[0] for row in _table(Path(given), dataset)]
+            rows = _table(Path(given), dataset)
+            yield from (row.inputs if is_paired else row.inputs[0] for row in rows)
+            continue
         else:
-            texts = [line for line in read_prompt(given, dataset).split("\n") if line.strip()]
-        for text in texts:
-            if not text.strip():
-                raise CrosstrainError("a text is empty")
-            with naming(f'"{text[:40]}"'):
-                yield text, tokenizer.row(text, length)
+            lines = [line for line in read_prompt(given, dataset).split("\n") if line.strip()]
+        yield from map(_pair, lines) if is_paired else lines
+
+
+def _pair(line: str) -> tuple[str, str]:
+    first, _, second = line.partition("\t")
+    if not (first.strip() and second.strip()) or "\t" in second:
+        raise CrosstrainError(
+            f'"{first[:40]}": the model takes a pair of texts; give them as two arguments, with '
+            "one tab between them, or in a table"
+        )
+    return first, second
+
+
+def _tokenized(text: Text, tokenizer: Tokenizer, length: int) -> tuple[str, np.ndarray]:
+    name = text if isinstance(text, str) else " | ".join(text)
+    if not name.strip():
+        raise CrosstrainError("a text is empty")
+    with naming(f'"{name[:40]}"'):
+        return name, tokenizer.row(text, length)
 
 
 def read_prompt(given: str, dataset: Dataset) -> str:
@@ -107,13 +158,18 @@ def _sources(
     # Neighbouring images are read together, so that the broken ones are listed at once.
     images: list[str] = []
     for path in paths:
-        if path.is_dir():
+        if dataset.columns.vector and path.suffix.lower() in TABLE_SUFFIXES and path.is_file():
+            rows = FeatureRows(Numbers([_table(path, dataset)]))
+            yield rows, len(rows.store(scratch / uuid.uuid4().hex, has_classes=False).labels)
+        elif manifest.encoding:
+            raise CrosstrainError(
+                f"{path}: the model takes rows of a table; give a CSV, Parquet or JSON Lines file "
+                f"with the columns {some_of(dataset.columns.vector, 10)}"
+            )
+        elif path.is_dir():
             if not (found := list(FolderListing(path).images_under(str(path)))):
                 raise CrosstrainError(f"{path}: holds no images")
             images += found
-        elif dataset.columns.features and path.suffix.lower() in TABLE_SUFFIXES:
-            rows = TableRows(Numbers([_table(path, dataset)]))
-            yield rows, len(rows.store(scratch / uuid.uuid4().hex, is_regression=True).labels)
         elif path.suffix.lower() in (".npy", ".npz"):
             yield from _images(images)
             images = []

@@ -70,9 +70,9 @@ def _fault_in(config: ExperimentConfig, key: str) -> str:
     workspace.create_workspace()
     # Not in the system's temporary folder, which may be too small to unpack an archive in.
     with scratch_folder(workspace.WORKSPACE.absolute()) as scratch:
-        reader = Reader(config.dataset, scratch)
+        reader = Reader(config.dataset, scratch, config.objective)
         with reader.naming_origins():
             tokenizer = Bytes() if config.dataset.has_tokens else None
-            source = reader.source(tokenizer, config.objective == "regression")
+            source = reader.source(tokenizer)
     write_atomically(memo, fault := "; ".join(source.corrections))
     return fault

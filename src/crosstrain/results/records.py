@@ -80,6 +80,8 @@ class Vocabulary(Record):
     """A model is given this id where a text has ended. Running text has none."""
     commit: str | None = None
     """For a tokenizer from the hub, the commit that it was read at."""
+    is_paired: bool = False
+    """Whether an example is two texts."""
     has_types: bool = False
     """Whether the field TOKEN_TYPES says which text of a pair each token is from."""
 
@@ -99,6 +101,22 @@ class FieldSpec(Record):
     """The names of 0, 1, 2 and so on, in a field of whole numbers that could be a label."""
     class_counts: dict[str, tuple[int, ...]] = {}
     """For each split, in a field with one class for each example."""
+
+
+class TableEncoding(Record):
+    """What a table's training split says of its columns, in the order that the study names them.
+
+    A feature vector is the numbers, and then a one-hot part for each column of categories.
+    """
+
+    numbers: int
+    medians: tuple[float, ...] = ()
+    """These fill empty cells, under `missing: median`."""
+    means: tuple[float, ...] = ()
+    deviations: tuple[float, ...] = ()
+    """Under `standardise`, a filled number becomes (number - mean) / deviation."""
+    categories: tuple[tuple[str, ...], ...] = ()
+    """Each column's values. Its one-hot part has one more place, the last, for any other value."""
 
 
 class Manifest(Stored):
@@ -122,6 +140,8 @@ class Manifest(Stored):
     """The libraries that decoded and resized it."""
     floats: Floats | None = None
     """Set where the images are float32, and not uint8."""
+    encoding: TableEncoding | None = None
+    """Set where a table's columns were filled, standardised or made one-hot."""
     labelled_for: Literal["segmentation", "multi_label"] | None = None
     """Set where a label is a mask of classes, or a 0 or 1 for each. A split then has one count."""
     ignore: int | None = None

@@ -19,6 +19,7 @@ from crosstrain.sections import (
     ShareBelowOne,
     Size,
     as_list,
+    expecting,
     or_mapping,
 )
 
@@ -112,6 +113,10 @@ class SplitFiles(Section):
 Location = Annotated[FilePath | SplitFiles, or_mapping(SplitFiles)]
 
 
+def _files_in(location: Path | SplitFiles | None) -> list[Path | Download | None]:
+    return [file for _, file in location] if isinstance(location, SplitFiles) else [location]
+
+
 class Columns(Section):
     """The names of a table's columns, in any letter case."""
 
@@ -119,21 +124,36 @@ class Columns(Section):
     """Image files, with or without their extensions."""
     image: str | None = None
     """The images themselves, in Parquet."""
-    text: str | None = None
-    """Texts to classify."""
+    text: Annotated[str | tuple[str, str] | None, expecting("a column, or a list of two")] = None
+    """Texts to classify, or the two texts of a pair."""
     features: Names | None = None
     """Numbers, which make a feature vector."""
+    categories: Names | None = None
+    """Columns whose values become one-hot features, after those of `features`."""
     label: Names | None = None
-    """The class, or the target. A regression may have several."""
+    """The class, the target or a list of labels. Regression and multi_label may have several."""
     split: str | None = None
     """Each row's split. Defaults to `split`, where there is one."""
 
+    @field_validator("text", mode="before")
+    @classmethod
+    def _one_is_no_list(cls, raw: Any) -> Any:
+        return raw[0] if isinstance(raw, list) and len(raw) == 1 else raw
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return (self.text,) if isinstance(self.text, str) else self.text or ()
+
+    @property
+    def vector(self) -> tuple[str, ...]:
+        """The columns that make a feature vector."""
+        return (*(self.features or ()), *(self.categories or ()))
+
     @model_validator(mode="after")
     def _has_one_input(self) -> Self:
-        if sum(each is not None for each in (self.path, self.image, self.text, self.features)) > 1:
-            raise ValueError("give only one of path, image, text and features")
-        names = [self.path, self.image, self.text, *(self.features or ()), *(self.label or ())]
-        names.append(self.split)
+        if sum(map(bool, (self.path, self.image, self.text, self.vector))) > 1:
+            raise ValueError("give only one of path, image, text and features (with categories)")
+        names = [self.path, self.image, *self.texts, *self.vector, *(self.label or ()), self.split]
         counts = Counter(name.strip().lower() for name in names if name)
         if twice := [name for name, count in counts.items() if count > 1]:
             raise ValueError(f'the column "{twice[0]}" is named twice')
@@ -251,7 +271,7 @@ class Dataset(WithEnvironment):
         for options, applies, where in (
             (("columns", "root"), is_table, "a csv, parquet or jsonl source"),
             (("max_tokens",), is_table or self.fields, "a csv, parquet or jsonl source"),
-            (("max_tokens",), not (columns.path or columns.image or columns.features), "texts"),
+            (("max_tokens",), not (columns.path or columns.image or columns.vector), "texts"),
             (("encoding",), is_table or self.text or self.folder, "text, a table or an archive"),
             (("class_depth",), self.folder and not self.masks, "a folder source without masks"),
             (("masks",), self.folder, "a folder source"),
@@ -274,6 +294,9 @@ class Dataset(WithEnvironment):
                 default = type(self).model_fields[option].get_default(call_default_factory=True)
                 if getattr(self, option) != default:
                     raise ValueError(f"{option} applies only to {where}")
+        files = _files_in(self.folder) + _files_in(self.masks)
+        if self.masks and any(isinstance(each, Download) for each in files):
+            raise ValueError("with masks, give one `url` for an archive that holds both folders")
         if self.text and not self.context:
             raise ValueError("text needs a context, which is how many tokens the model sees")
         return self
@@ -327,7 +350,7 @@ class Dataset(WithEnvironment):
     def local_files(self) -> list[Path]:
         local = [part for part in self.parts.values() if not part.is_remote]
         paths = (path for part in local for path in (part.path, part.root))
-        masks = (part.masks for part in local if isinstance(part.masks, Path))
+        masks = (each for each in _files_in(self.masks) if local and isinstance(each, Path))
         return list(filter(None, (*paths, *masks, self.tokenizer_file, *files_of(self.call))))
 
     @property
@@ -342,7 +365,7 @@ class Dataset(WithEnvironment):
     @property
     def may_have_images(self) -> bool:
         """Only its arrays can tell whether an npz holds images or feature vectors."""
-        return bool(self.fields) or not (self.has_tokens or self.columns.features or self.call)
+        return bool(self.fields) or not (self.has_tokens or self.columns.vector or self.call)
 
     @property
     def tokenizer_file(self) -> Path | None:

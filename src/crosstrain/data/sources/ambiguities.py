@@ -53,9 +53,10 @@ def as_yaml(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(as_yaml, value))}]"
     is_plain = isinstance(value, str) and re.fullmatch(
-        r"(?!true$|false$|null$)[^\W\d][\w./-]*|/[\w./-]*", value
+        r"(?!(?i:true|false|null|yes|no|on|off)$)[^\W\d][\w./-]*|/[\w./-]*", value
     )
-    return value if is_plain else json.dumps(value, ensure_ascii=False)
+    is_hidden = isinstance(value, str) and not value.isprintable()
+    return value if is_plain else json.dumps(value, ensure_ascii=is_hidden)
 
 
 def class_in_name(file: str) -> str:
@@ -118,10 +119,13 @@ def masks_or_classes(root: Contents, names: Sequence[str]) -> Ambiguity | None:
     if len(names) > _NAMES_TRIED or not (found := images_and_masks(root, names)):
         return None
     images, masks = map(canonical, found)
+    paired = {"folder": f"{root.path}/{found[0]}", "masks": f"{root.path}/{found[1]}"}
     return Ambiguity(
-        f'"{masks}" seems to hold the masks of the images in "{images}", so they are no classes; '
-        "segmentation is not supported",
-        [Reading("they are classes after all", {"folder": root.path, "class_depth": 1})],
+        f'"{masks}" seems to hold the masks of the images in "{images}", so they are no classes',
+        [
+            Reading("they are masks", paired),
+            Reading("they are classes after all", {"folder": root.path, "class_depth": 1}),
+        ],
     )
 
 

@@ -30,29 +30,31 @@ from crosstrain.data.tokenizing import Tokenizer
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import sha256_of
 from crosstrain.locks import hold
+from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import TABLES, Dataset
+from crosstrain.study.experiments import ObjectiveName
 
 
 @dataclass
 class Reader:
     dataset: Dataset
     scratch: Path
+    objective: ObjectiveName = "classification"
     _origins: dict[Path, str] = field(default_factory=dict)
     """The user's name for each file or folder that only crosstrain sees."""
-    _warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     _left_out: dict[Path, str] = field(default_factory=dict)
     """The split of each shard that has no labels."""
 
-    def source(
-        self, tokenizer: Tokenizer | None = None, is_regression: bool = False, trains: bool = True
-    ) -> Source:
-        source = self._source(tokenizer, is_regression, trains)
+    def source(self, tokenizer: Tokenizer | None = None, like: Manifest | None = None) -> Source:
+        """With `like`, the source is read to score a model that was trained on that."""
+        source = self._source(tokenizer, like)
         unlabelled = (
             f"{file} has no labels, and is left out; the {split} split is drawn from the training "
             f"data, as `split.{split}` says"
             for file, split in self._left_out.items()
         )
-        return replace(source, warnings=(*self._warnings, *unlabelled, *source.warnings))
+        return replace(source, warnings=(*self.warnings, *unlabelled, *source.warnings))
 
     def tables(self, trains: bool = True) -> dict[Table, TableListing]:
         """A dataset that `trains` does without held-out shards that have no labels."""
@@ -62,7 +64,9 @@ class Reader:
             within = next((each for each in self._origins if path.is_relative_to(each)), None)
             if within and root:
                 root = next(filter(Path.is_dir, (top / root for top in _unwrapped(within))), root)
-            for table in open_tables(path, part, split):
+            for table in open_tables(
+                path, part, split, takes_lists=self.objective == "multi_label"
+            ):
                 found[table] = TableListing(table, root, within)
         for table in withheld(list(found), may_skip=trains and "" in self.dataset.parts):
             del found[table]
@@ -80,6 +84,10 @@ class Reader:
                 raise CrosstrainError(f"{path}: has no {part.path.relative_to(path)}")
             return inner
         return path
+
+    def folder_of(self, part: Dataset) -> Path:
+        """Return a part's folder on disk, unpacked if it is an archive."""
+        return self._unpacked(path) if (path := self.locate(part)).is_file() else path
 
     def as_the_user_knows_it(self, text: str) -> str:
         """Name an unpacked file by its archive, since the scratch folder is gone by then."""
@@ -99,19 +107,19 @@ class Reader:
                 error.sure = error.sure._replace(options=options)
             raise
 
-    def _source(self, tokenizer: Tokenizer | None, is_regression: bool, trains: bool) -> Source:
-        dataset, scratch = self.dataset, self.scratch
+    def _source(self, tokenizer: Tokenizer | None, like: Manifest | None) -> Source:
+        dataset, scratch, trains = self.dataset, self.scratch, like is None
         if dataset.synthetic:
             return draw_synthetic(dataset.synthetic, scratch)
         if dataset.tfds is not None:
             return read_export(_downloaded(dataset))
         if dataset.source in TABLES:
-            tables = self.tables(trains)
-            return read_tables(tables, scratch, tokenizer, is_regression, self._left_out)
+            tables, known = self.tables(trains), like.classes if like else ()
+            return read_tables(tables, scratch, tokenizer, self.objective, self._left_out, known)
         if dataset.source in ("npz", "sample"):
+            is_regression = self.objective == "regression"
             return read_npz(self.locate(dataset), scratch, is_regression, dataset.pixel_range)
-        paths = {split: self.locate(part) for split, part in dataset.parts.items()}
-        paths = {split: self._unpacked(p) if p.is_file() else p for split, p in paths.items()}
+        paths = {split: self.folder_of(part) for split, part in dataset.parts.items()}
         if dataset.idx:
             is_unpacked = paths[""].is_relative_to(scratch)
             folder = _unwrapped(paths[""])[-1] if is_unpacked else paths[""]
@@ -128,7 +136,7 @@ class Reader:
         if (folder := self.scratch / f"unpacked-{name}") not in self._origins:
             self._origins[folder] = str(archive)
             encoding = self.dataset.encoding if self.dataset.folder else None
-            self._warnings += unpack(archive, folder, encoding)
+            self.warnings += unpack(archive, folder, encoding)
         return folder
 
     def _in_download(self, part: Dataset) -> Path:
@@ -143,7 +151,7 @@ class Reader:
         if part.npz and (not is_archive(file) or (zipfile.is_zipfile(file) and array_names(file))):
             return file
         if not is_archive(file):
-            if part.has_tokens or part.columns.features or part.parquet:
+            if part.has_tokens or part.columns.vector or part.parquet:
                 return file
             raise CrosstrainError(
                 f"{file}: the url of a {part.source} source must be a zip or a tar"

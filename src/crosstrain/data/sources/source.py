@@ -9,7 +9,7 @@ import numpy as np
 
 from crosstrain.data.sources.naming import SPLITS
 from crosstrain.graph.graph import LABELS
-from crosstrain.results.records import Floats
+from crosstrain.results.records import Floats, TableEncoding
 
 TRAIN, VALIDATION, TEST = (SPLITS.index(name) for name in ("train", "validation", "test"))
 UNUSED = len(SPLITS)
@@ -29,6 +29,7 @@ class Form:
     background: str = "white"
     stored: Floats | Literal["bytes"] | None = None
     """How a trained model's own arrays were stored."""
+    encoding: TableEncoding | None = None
 
 
 class Rows(ABC):
@@ -37,6 +38,11 @@ class Rows(ABC):
     is_grey = False
     """Whether all that was read has three equal channels that stand for one."""
 
+    @property
+    def fields(self) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+        """For each further input, a function that reads it for some examples."""
+        return {}
+
     @abstractmethod
     def name(self, index: int) -> str:
         """Say how a message refers to one example."""
@@ -44,6 +50,10 @@ class Rows(ABC):
     @abstractmethod
     def read(self, blocks: Iterable[np.ndarray], form: Form) -> Iterator[np.ndarray]:
         """Yield the examples at these ascending indices, in batches of one shape."""
+
+    def fit(self, training: Callable[[], Iterable[np.ndarray]]) -> TableEncoding | None:
+        """Work out how to encode examples, from the indices of those that train."""
+        return None
 
     def find_broken(self, count: int, form: Form) -> dict[int, str]:
         """Return the cause for each example that cannot be read."""
@@ -70,7 +80,7 @@ class Source:
     rows: Rows
     warnings: tuple[str, ...] = ()
     targets: Targets | None = None
-    """For a regression, all of whose examples are of one class, so nothing is stratified."""
+    """For regression and multi_label. All examples are of one class, so nothing is stratified."""
     floats: Floats | None = None
     corrections: tuple[str, ...] = ()
     """The faults that version 0.2 made in reading this source."""
@@ -79,8 +89,8 @@ class Source:
     def fields(self) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
         """For each field but the inputs, a function that reads it for some examples."""
         if self.targets:
-            return {LABELS: self.targets.values.__getitem__}
-        return {LABELS: lambda block: self.labels[block].astype(np.int64)}
+            return {LABELS: self.targets.values.__getitem__} | self.rows.fields
+        return {LABELS: lambda block: self.labels[block].astype(np.int64)} | self.rows.fields
 
     def indices(self, split: int) -> Iterator[np.ndarray]:
         """Yield the indices of one split's examples, ascending, a block at a time."""

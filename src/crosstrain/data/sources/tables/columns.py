@@ -14,11 +14,15 @@ Cell = str | bytes
 _FILES = "file_name filename file filepath file_path image_path img_path image image_file img"
 _IDS = "image_name img_name image_id imageid img_id id name"
 _LABELS = "labels class class_name category target y"
-_INDICES = ("", "index", "idx", "unnamed: 0")
+INDICES = ("", "index", "idx", "unnamed: 0")
 
 
 class Number(str):
     """A cell that its file stores as a number, so that its point is surely a decimal one."""
+
+
+class Listed(str):
+    """A cell that its file stores as a list, written as JSON."""
 
 
 class Roles(NamedTuple):
@@ -39,9 +43,17 @@ class Wanted:
     is_labelled: bool = True
     has_splits: bool = True
 
-    @property
-    def text(self) -> str | None:
-        return self._inputs[0] if self.dataset.has_tokens else None
+    @cached_property
+    def texts(self) -> tuple[str, ...]:
+        return self._inputs if self.dataset.has_tokens else ()
+
+    @cached_property
+    def numbers(self) -> tuple[str, ...]:
+        return _lowered(*self.dataset.columns.features or ())
+
+    @cached_property
+    def categories(self) -> tuple[str, ...]:
+        return _lowered(*self.dataset.columns.categories or ())
 
     def by_name(self, names: Sequence[str]) -> Roles | None:
         """Find the columns that the study names, or else `path` and `label`."""
@@ -52,7 +64,7 @@ class Wanted:
         """Find the columns that the study leaves unnamed, by usual names and the first row."""
         columns, names = self.dataset.columns, list(first)
         inputs, labels, split = self._inputs, self._labels, self._split(names)
-        if not (columns.path or columns.image or columns.features or self.text or "path" in names):
+        if not (columns.path or columns.image or columns.vector or self.texts or "path" in names):
             images = [
                 n for n, cell in first.items() if isinstance(cell, bytes) or is_image_name(cell)
             ]
@@ -63,7 +75,7 @@ class Wanted:
                 return None
         is_guess = False
         if labels and not columns.label and "label" not in names:
-            taken = {*inputs, split, *_INDICES, *_FILES.split(), *_IDS.split()}
+            taken = {*inputs, split, *INDICES, *_FILES.split(), *_IDS.split()}
             left = [n for n in names if n not in taken and not split_named(str(first[n]))]
             usual = [name for name in left if name in _LABELS.split()]
             labels, is_guess = tuple(usual or left), not usual
@@ -74,18 +86,24 @@ class Wanted:
 
     def lacking(self, found: Sequence[str]) -> str:
         needed = Roles(self._inputs, self._labels, self._split(())).names
+        present = {name.lower() for name in found}
+        if self.dataset.columns.vector and not present.isdisjoint(needed):
+            absent = some_of([name for name in needed if name not in present])
+            return f"has no column {absent}; its columns are {some_of(found, 20)}"
         listed = " and ".join(filter(None, (", ".join(needed[:-1]), needed[-1])))
         return (
             f"expected a header with the columns {listed}, and optionally split; found "
             f"{some_of(found, 10) or 'nothing'}. Say which to read, as in "
-            "`columns: {path: file, label: breed}` or `columns: {text: sentence, label: topic}`"
+            "`columns: {path: file, label: breed}`, `columns: {text: sentence, label: topic}` or "
+            "`columns: {features: [area, rooms], label: price}`"
         )
 
     @cached_property
     def _inputs(self) -> tuple[str, ...]:
         columns, usual = self.dataset.columns, "text" if self.dataset.has_tokens else "path"
-        single = columns.text or columns.image or columns.path or usual
-        return _lowered(*columns.features or [single])
+        return _lowered(
+            *columns.vector or columns.texts or [columns.image or columns.path or usual]
+        )
 
     @property
     def _labels(self) -> tuple[str, ...]:

@@ -5,12 +5,14 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any, TextIO
 
 from crosstrain.data.sources.naming import is_image_name
 from crosstrain.data.sources.tables import quoting
+from crosstrain.data.sources.tables.columns import Roles
 from crosstrain.data.sources.tables.table import MissingColumns, Table
 from crosstrain.errors import CrosstrainError
 
@@ -35,7 +37,7 @@ class CsvFile(Table):
     def records(self) -> Iterator[tuple[int, dict[str, str]]]:
         self.refuse_other_formats()
         csv.field_size_limit(_LONGEST_CELL)
-        line, last, totals, has_texts = 0, 0, [], bool(self.wanted.text)
+        line, last, totals, has_texts = 0, 0, [], bool(self.wanted.texts)
         try:
             encoding = self.dataset.encoding or self._encoding()
             with self.file.open(newline="", encoding=encoding) as text:
@@ -64,15 +66,35 @@ class CsvFile(Table):
             advice = "remove it or, if it is an example, move it up"
             raise self.error(last, f"this last row seems to hold totals; {advice}")
 
+    def all_cells(self) -> Iterator[dict[str, str]]:
+        csv.field_size_limit(_LONGEST_CELL)
+        with self.file.open(newline="", encoding=self._encoding()) as text:
+            lines = list(islice(text, _TITLE_LINES))
+            separator, width = _commonest_shape(lines)
+            rows = enumerate((_split(line, separator) for line in lines), 1)
+            # An index has no name, and a title has only one.
+            full = ((n, row) for n, row in rows if len(row) == width < 2 * sum(map(bool, row)))
+            number, names = next(full, (0, []))
+            if any(re.fullmatch(r"-?\d*[.,]\d+", name) for name in names):
+                raise self.error(
+                    number, "holds numbers; add a header above it that names each column"
+                )
+            header = _Header(number, separator, [name.lower() for name in names])
+            self.roles = Roles((), (), None)
+            with suppress(csv.Error):  # Reading the table in earnest says what is wrong.
+                for row, _ in self._rows(text, header):
+                    if names and len(row) <= width and (cells := self._cells(row, header, number)):
+                        yield {name: cells[name.lower()] for name in names}
+
     def _rows(self, text: TextIO, header: _Header) -> Iterator[tuple[list[str], list[str]]]:
         """Yield each row's cells, and the lines that it is written on."""
-        separator, has_texts = header.separator, bool(self.wanted.text)
+        separator, has_texts = header.separator, bool(self.wanted.texts)
         is_spaced = header.is_spaced or not has_texts
         text.seek(0)
         above = list(islice(text, header.line))
         # Whatever quotes the header quotes the cells too.
         if separator in quoting.RARELY_QUOTED and not (above and '"' in above[-1]):
-            columns = quoting.Columns(header.names, separator, is_spaced, self.wanted.text)
+            columns = quoting.Columns(header.names, separator, is_spaced, self.wanted.texts)
             if columns.have_bare_quotes(text):
                 if columns.differ_from_csv(self.roles.names):
                     self.corrections.add("quotation marks in a file with no quoting were removed")
@@ -97,7 +119,8 @@ class CsvFile(Table):
         if not any(cells) or [cell.lower() for cell in cells] == header.names:
             return {}
         # A text may well start with a hashtag, and must not vanish for want of a label.
-        if cells[0].startswith("#") and not any(cells[1:]) and header.names[0] != self.wanted.text:
+        texts = self.wanted.texts
+        if cells[0].startswith("#") and not any(cells[1:]) and header.names[0] not in texts:
             return {}
         if any(cells[len(header.names) :]):
             raise self.error(
@@ -108,11 +131,11 @@ class CsvFile(Table):
         named = dict(zip(header.names, cells + [""] * len(header.names), strict=False))
         # An open quote swallows the rows below it, in whichever column it stands.
         for name, cell in named.items():
-            if ("\n" in cell or "\r" in cell) and name != self.wanted.text:
+            if ("\n" in cell or "\r" in cell) and name not in texts:
                 below = header.separator.join(cell.splitlines()[1:]).split(header.separator)
                 if name in (*self.roles.names, "split") or any(map(is_image_name, below)):
                     raise self.error(line, f"a quote in the column {name} is not closed")
-        if (text := self.wanted.text) and named[text]:
+        for text in filter(named.get, texts):
             named[text] = re.sub(r"\r\n?", "\n", row[header.names.index(text)])
         return named
 
@@ -172,6 +195,17 @@ class CsvFile(Table):
         if twice := [name for name in self.roles.names if counts[name] > 1]:
             raise self.error(header.line, f"the column {twice[0]} is repeated; keep one")
         return header
+
+
+def _commonest_shape(lines: list[str]) -> tuple[str, int]:
+    """Find the separator that gives the most lines one number of cells, and that number."""
+    shapes = Counter(
+        (separator, len(row))
+        for separator in _SEPARATORS
+        for row in _reader(lines, separator, skipinitialspace=True)
+        if len(row) > 1
+    )
+    return max(shapes, key=lambda shape: (shapes[shape], shape[1]), default=(",", 0))
 
 
 def _reader(lines: Iterable[str], separator: str, **options: Any) -> Any:

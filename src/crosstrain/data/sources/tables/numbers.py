@@ -13,6 +13,7 @@ from crosstrain.data.sources.tables.table import Row, Table
 _LARGEST_FLOAT32 = 3.4e38
 _AMBIGUOUS = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_EMPTY = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "\\n"}
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -33,7 +34,7 @@ class _Column:
         elif grouped := _GROUPED.fullmatch(cell):
             self.decimal_marks.add(_OTHER_MARK[grouped[1]])
         elif math.isnan(value := _parsed(cell)):
-            self.has_words = True
+            self.has_words |= not is_empty(cell)
         elif marks := {".", ","}.intersection(cell):
             self.decimal_marks |= marks
         else:
@@ -51,24 +52,44 @@ class Numbers:
         self._verdicts: dict[tuple[Table, str, str], bool | None] = {}
 
     def features(self, table: Table, row: Row) -> Iterator[float]:
-        return self._read(table, row.line, table.roles.inputs, row.inputs)
+        """An empty number is NaN, where the dataset says how to fill it."""
+        for name, cell in zip(table.wanted.numbers, row.inputs, strict=False):
+            if isinstance(cell, bytes):
+                raise table.error(row.line, f"the {name} is stored as bytes; store it as a number")
+            if abs(value := self._value(table, row.line, name, cell)) < _LARGEST_FLOAT32:
+                yield value
+            elif is_empty(cell):
+                if not table.dataset.missing:
+                    cause = _no_number(cell, name) if cell else f"the {name} is empty"
+                    raise table.error(
+                        row.line,
+                        f"{cause}; fill it in, remove the row, or train with "
+                        "`missing: median` in the dataset",
+                    )
+                yield math.nan
+            elif cell.lower() in ("true", "false"):
+                yield float(cell.lower() == "true")
+            else:
+                remedy = f"correct it or, if the column holds categories, move {name} from "
+                raise table.error(
+                    row.line,
+                    f"{_no_number(cell, name)}; {remedy}`features` to `columns.categories`",
+                )
 
     def targets(self, table: Table, row: Row) -> Iterator[float]:
-        return self._read(table, row.line, table.roles.labels, row.labels)
-
-    def _read(
-        self, table: Table, line: int, names: Sequence[str], cells: Sequence[str]
-    ) -> Iterator[float]:
-        for name, cell in zip(names, cells, strict=True):
-            grouped = not isinstance(cell, Number) and _GROUPED.fullmatch(cell)
-            if grouped and self._has_thousands(table, line, name, cell, grouped[1]):
-                table.corrections.add("a point between thousands was read as a decimal point")
-                value = _parsed(cell.replace(grouped[1], ""))
-            else:
-                value = _parsed(cell)
-            if not abs(value) < _LARGEST_FLOAT32:
-                raise table.error(line, f'"{cell}" is not a finite number, in the column {name}')
+        for name, cell in zip(table.roles.labels, row.labels, strict=True):
+            if not abs(value := self._value(table, row.line, name, cell)) < _LARGEST_FLOAT32:
+                raise table.error(
+                    row.line, f"{_no_number(cell, name)}; correct it or remove the row"
+                )
             yield value
+
+    def _value(self, table: Table, line: int, name: str, cell: str) -> float:
+        grouped = not isinstance(cell, Number) and _GROUPED.fullmatch(cell)
+        if grouped and self._has_thousands(table, line, name, cell, grouped[1]):
+            table.corrections.add("a point between thousands was read as a decimal point")
+            return _parsed(cell.replace(grouped[1], ""))
+        return _parsed(cell)
 
     def _has_thousands(self, table: Table, line: int, name: str, cell: str, mark: str) -> bool:
         if not _AMBIGUOUS.fullmatch(cell):
@@ -124,12 +145,25 @@ class Numbers:
                     for name, cell in cells.items():
                         if cell and isinstance(cell, str) and not isinstance(cell, Number):
                             columns[name].note(cell)
-            used = [*again.roles.inputs] if table.dataset.columns.features else []
+            used = [*table.wanted.numbers]
             used += again.roles.labels if self._has_targets else ()
             self._columns[table] = columns
             self._used_marks[table] = _marks(columns[name] for name in used)
             self._all_marks[table] = _marks(e for e in columns.values() if not e.has_words)
         return self._columns[table]
+
+
+def is_empty(cell: str) -> bool:
+    """Recognise the ways in which pandas, R, SQL and spreadsheets write that a number is absent."""
+    return cell.lower() in _EMPTY or cell == "None"
+
+
+def is_number(cell: str) -> bool:
+    return bool(_GROUPED.fullmatch(cell)) or math.isfinite(_parsed(cell))
+
+
+def _no_number(cell: str, column: str) -> str:
+    return f'"{cell}" is not a finite number, in the column {column}'
 
 
 def _marks(columns: Iterable[_Column]) -> set[str]:

@@ -18,16 +18,16 @@ class Columns:
     """The quoting of each column, in a file whose every line is a whole row."""
 
     def __init__(
-        self, names: Sequence[str], separator: str, is_spaced: bool, text: str | None
+        self, names: Sequence[str], separator: str, is_spaced: bool, texts: Sequence[str]
     ) -> None:
         self._names, self._separator, self._is_spaced = names, separator, is_spaced
-        self._text = names.index(text) if text else None
+        self._texts = [names.index(text) for text in texts]
         self._bare: set[int] = set()
         self._would_join_cells = False
 
     def have_bare_quotes(self, lines: Iterable[str]) -> bool:
         """Say whether every line is a whole row, and some cell starts with a quote of its own."""
-        texts, is_open = Counter[str](), False
+        texts, is_open = {column: Counter[str]() for column in self._texts}, False
         for line in lines:
             if not line.strip():
                 continue
@@ -37,15 +37,14 @@ class Columns:
                     continue
                 return False
             self._would_join_cells |= is_open
-            if self._text is not None:
-                texts[_kind_of_text(cells[self._text])] += 1
+            for column, kinds in texts.items():
+                kinds[_kind_of_text(cells[column])] += 1
             for column, cell in enumerate(cells if '"' in line else ()):
                 self._would_join_cells |= is_open
                 is_open = bool(_OPEN.fullmatch(cell))
                 if cell.startswith('"') and not _QUOTED.fullmatch(cell.rstrip()):
                     self._bare.add(column)
-        if self._text is not None and _are_bare(texts):
-            self._bare.add(self._text)
+        self._bare.update(column for column, kinds in texts.items() if _are_bare(kinds))
         return bool(self._bare)
 
     def differ_from_csv(self, used: Collection[str]) -> bool:
@@ -87,9 +86,9 @@ class JoinedRows:
 
     def __init__(self, names: Sequence[str], roles: Roles, wanted: Wanted, separator: str) -> None:
         self._names, self._roles, self._separator = names, roles, separator
-        self._features = roles.inputs if wanted.dataset.columns.features else ()
+        self._features = wanted.numbers
         # Two lines of prose may each have as many commas as a row by chance.
-        self._fewest_lines = 3 if wanted.text and separator not in RARELY_QUOTED else 2
+        self._fewest_lines = 3 if wanted.texts and separator not in RARELY_QUOTED else 2
         self._labels: set[str] = set()
         self._suspects: list[tuple[range, set[str]]] = []
 
@@ -114,4 +113,5 @@ class JoinedRows:
         needed = self._roles.names if self._roles.labels else self._names
         is_row = not any(cells[len(self._names) :]) and all(name in row for name in needed)
         is_row = is_row and len(self._names) > 1
-        return row if is_row and all(_NUMBER.fullmatch(row[n]) for n in self._features) else {}
+        numbers = filter(None, (row[name] for name in self._features))
+        return row if is_row and all(map(_NUMBER.fullmatch, numbers)) else {}

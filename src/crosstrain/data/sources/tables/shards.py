@@ -26,8 +26,13 @@ def shards_of(path: Path, source: str) -> list[Path]:
     return [each for each in found if each.is_file() and not is_junk(each.name)]
 
 
-def open_tables(path: Path, dataset: Dataset, split: str = "") -> list[Table]:
-    """Shards that are named for different splits are those splits, and are never pooled."""
+def open_tables(
+    path: Path, dataset: Dataset, split: str = "", *, takes_lists: bool = True
+) -> list[Table]:
+    """Shards that are named for different splits are those splits, and are never pooled.
+
+    A digest serves every objective, so by default any label passes.
+    """
     if not (files := shards_of(path, dataset.source)):
         raise CrosstrainError(f"{path}: holds no .{dataset.source} file")
     named = [split_hinted(file.stem) or split_hinted(file.parent.name) for file in files]
@@ -39,7 +44,8 @@ def open_tables(path: Path, dataset: Dataset, split: str = "") -> list[Table]:
             f"give each split its own, as in `{dataset.source}: {{train: GLOB, test: GLOB}}`"
         )
     kind = FORMATS[dataset.source]
-    return [kind(file, dataset, own or "") for file, own in zip(files, named, strict=True)]
+    pairs = zip(files, named, strict=True)
+    return [kind(file, dataset, own or "", takes_lists=takes_lists) for file, own in pairs]
 
 
 def unread_twin(file: Path) -> Path | None:

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crosstrain.data.sources.naming import canonical, split_hinted, split_named
-from crosstrain.data.sources.tables.columns import Cell, Roles, Wanted
+from crosstrain.data.sources.tables.columns import Cell, Listed, Roles, Wanted
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
 
-_FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_FLAGS = {
+    **dict.fromkeys(("1", "true", "yes", "t", "y"), True),
+    **dict.fromkeys(("0", "false", "no", "f", "n"), False),
+}
 _OTHER_FORMATS = {b"PAR1": ("Parquet", "parquet"), b'{"': ("JSON Lines", "jsonl")}
 
 
@@ -20,17 +23,26 @@ class MissingColumns(CrosstrainError):
     """A table lacks the columns that are to be read."""
 
 
+def class_named(cell: str) -> str:
+    # Spreadsheets turn the label 3 into 3.0. But 3,000 may be three thousand.
+    return re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", canonical(cell))
+
+
+def flag_in(cell: str) -> bool | None:
+    """Read 1 or 0, true or false, or yes or no."""
+    return _FLAGS.get(cell) if cell in _FLAGS else _FLAGS.get(class_named(cell).lower())
+
+
 class Row(NamedTuple):
     line: int
     split: str
     inputs: tuple[Any, ...]
-    """One path, one image's bytes, one text, or the features."""
+    """One path, one image's bytes, one text or two, or the numbers and then the categories."""
     labels: tuple[str, ...]
 
     @property
     def class_name(self) -> str:
-        # Spreadsheets turn the label 3 into 3.0. But 3,000 may be three thousand.
-        return re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", canonical(self.labels[0]))
+        return class_named(self.labels[0])
 
 
 class Table(ABC):
@@ -41,10 +53,16 @@ class Table(ABC):
     roles: Roles
 
     def __init__(
-        self, file: Path, dataset: Dataset, split: str = "", *, is_labelled: bool = True
+        self,
+        file: Path,
+        dataset: Dataset,
+        split: str = "",
+        *,
+        is_labelled: bool = True,
+        takes_lists: bool = False,
     ) -> None:
-        """With `split`, the whole file is that split."""
-        self.file, self.dataset, self.split = file, dataset, split
+        """With `split`, the whole file is that split. With `takes_lists`, a label may be empty."""
+        self.file, self.dataset, self.split, self.takes_lists = file, dataset, split, takes_lists
         self.wanted = Wanted(dataset, is_labelled, has_splits=not split)
         self.warnings: list[str] = []
         self.corrections: set[str] = set()
@@ -54,6 +72,10 @@ class Table(ABC):
     def records(self) -> Iterator[tuple[int, Mapping[str, Cell]]]:
         """Set `roles`, and then yield each row's number and its cells, by lower-case name."""
 
+    @abstractmethod
+    def all_cells(self) -> Iterator[Mapping[str, Cell]]:
+        """Yield each row under the names that the file has, before any column has a role."""
+
     def __iter__(self) -> Iterator[Row]:
         count, self.warnings = 0, []
         with self.reading():
@@ -62,11 +84,16 @@ class Table(ABC):
                 if count == 1:
                     self._warn_of_columns(cells)
                 labels = tuple(self.label(line, name, cells.get(name, "")) for name in roles.labels)
-                for column in (*roles.inputs, *roles.labels):
+                # `Numbers` judges an empty number, and an empty category is one of its own.
+                needed = () if self.dataset.columns.vector else roles.inputs
+                for column in (*needed, *(() if self.takes_lists else roles.labels)):
                     if not cells.get(column, "").strip():
                         cause = f"the {column} is empty; fill it in or remove the row"
                         raise self.error(line, cause)
-                inputs = tuple(cells[column] for column in roles.inputs)
+                for column in roles.names:
+                    if isinstance(cells.get(column), Listed):
+                        self._check_list(line, column)
+                inputs = tuple(cells.get(column, "") for column in roles.inputs)
                 yield Row(line, self._split_of(line, cells), inputs, labels)
         if not count:
             kind = "images" if self.dataset.may_have_images else "examples"
@@ -111,6 +138,13 @@ class Table(ABC):
         for magic, (name, source) in _OTHER_FORMATS.items():
             if start.startswith(magic) and source != self.dataset.source:
                 raise CrosstrainError(f"{self.file}: this is {name}; read it with `{source}: ...`")
+
+    def _check_list(self, line: int, column: str) -> None:
+        cause = f"the {column} is a list; give each row one value there"
+        if column not in self.roles.labels:
+            raise self.error(line, cause)
+        if not self.takes_lists:
+            raise self.error(line, f"{cause}, or set `objective: multi_label`")
 
     def _split_of(self, line: int, cells: Mapping[str, Cell]) -> str:
         if (column := self.roles.split) is None:
