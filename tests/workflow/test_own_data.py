@@ -68,6 +68,7 @@ def is_due():
 
 def prepare():
     spec = planned().spec
+    spec.job.note_what_is_absent()
     write_stamp(spec.stamp, spec.key, spec.content, spec.job.run(Placement()))
     assert not is_due()
 

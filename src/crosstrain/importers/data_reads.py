@@ -11,7 +11,7 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -201,7 +201,7 @@ def changes_in(files: DataFiles, record: DataRecord) -> Changes:
     for name, value in then.variables.items():
         if now.variables[name] != value:
             # A collaborator who lacks the data may well lack the variable that names it.
-            note_difference(is_keyed=True)
+            note_difference(is_keyed=value is not None)
     memo, agreed, entries = workspace.DATA_READS / files.folder.name, list[str](), _entries(files)
     known = set(memo.read_text().split()) if memo.exists() else set()
     while group := list(islice(entries, _GROUP)):
@@ -268,9 +268,3 @@ def _suffix(name: str) -> str:
 def _entries(files: DataFiles) -> Iterator[Entry]:
     with files.reads.open("rb") as lines:
         yield from (Entry(*json.loads(line)) for line in lines)
-
-
-def folders_read(files: DataFiles) -> Iterable[Path]:
-    """List the folders outside the working directory in which the code read files."""
-    paths = (each.path for each in _entries(files) if each.size) if files.reads.exists() else ()
-    return map(Path, {path.rpartition("/")[0] for path in paths if path.startswith("/")} - {""})

@@ -6,7 +6,7 @@ from pathlib import Path
 from crosstrain.bundle import import_lock, lock_file
 from crosstrain.environments.interpreter import MissingInterpreter
 from crosstrain.environments.packages import Packages
-from crosstrain.environments.requirements import package_of
+from crosstrain.environments.requirements import lock_lines, package_of
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.importers.data_reads import DataRecord, changes_in
@@ -22,23 +22,30 @@ _BACKEND_OF = {"keras": "tensorflow", "flax": "jax"}
 
 
 def called_job(dataset: Dataset, place: str, folder: Path, packages: Packages) -> CalledJob:
-    wanted, lock = list(dataset.packages), dataset.lock
+    wanted = list(dataset.packages)
     with naming(f"{place}.call"):
         imported = set[str]().union(*imports_of(str(dataset.call), whole_files=True))
         name = _framework_of(dataset)
-    if not (lock or dataset.python):
+    if dataset.python:
+        return CalledJob(
+            place=place, dataset=dataset, folder=folder, name=name, python=dataset.python
+        )
+    if dataset.lock:
+        base = Environment(name, dataset.lock)
+        with naming(f"{place}.lock"):
+            lock_lines(base.lock)
+    else:
         is_tfds = name == "tensorflow" and "tensorflow_datasets" in imported
-        lock = lock_file("tfds") if is_tfds else import_lock(name) or lock_file(name)
-        name = lock.stem
+        base = Environment.bundled(
+            "tfds" if is_tfds else (import_lock(name) or lock_file(name)).stem
+        )
         # Hugging Face's is the one kind of dataset whose library is in no lock.
         wanted += {"datasets"} & imported - set(map(package_of, wanted))
-    if lock:
-        with naming(f"{place}.lock"):
-            Environment(name, lock).digest  # noqa: B018 (refuses a lock that cannot be read)
+    # Without its file, the code's framework is unknown, and it cannot run anyway.
+    if wanted and all(map(Path.exists, dataset.local_files)):
         with naming(f"{place}.packages"):
-            lock = packages.lock_with(Environment(name, lock), wanted) if wanted else lock
-    own = {"name": name, "lock": lock, "python": dataset.python}
-    return CalledJob(place=place, dataset=dataset, folder=folder, **own)
+            base = Environment(name, packages.lock_with(base, wanted))
+    return CalledJob(place=place, dataset=dataset, folder=folder, name=base.name, lock=base.lock)
 
 
 def _framework_of(dataset: Dataset) -> str:
@@ -46,7 +53,7 @@ def _framework_of(dataset: Dataset) -> str:
     call = str(dataset.call)
     found = frameworks_of(call) or frameworks_of(call, whole_files=True)
     backends = {_BACKEND_OF.get(each, each) for each in found}
-    added = {str(package_of(each)).removesuffix("paddle") or "paddle" for each in dataset.packages}
+    added = {str(package_of(each)) for each in dataset.packages}
     lacking = {each for each in backends if not any(name.startswith(each) for name in added)}
     if len(lacking) > 1 and not (dataset.lock or dataset.python):
         raise CrosstrainError(

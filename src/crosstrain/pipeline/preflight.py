@@ -1,6 +1,7 @@
 """Set up where jobs will run, and stop before any starts if one of them could not."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -52,12 +53,14 @@ def refuse_what_cannot_run(plan: Plan, jobs: Iterable[PlannedJob], *, starts_job
     deployment = plan.deployment
     with naming(plan.loaded.file):
         for planned in jobs:
-            for job in planned.spec.job.worker_jobs:
-                if deployment.uses_pods and uses_interpreter(job):
-                    raise CrosstrainError(
-                        "frameworks: a pod runs crosstrain's own image, which has no interpreter "
-                        "of yours; on Kubernetes, give a `lock` in place of `python`"
-                    )
+            members = planned.spec.job.worker_jobs
+            if deployment.uses_pods and any(map(uses_interpreter, members or [planned.spec.job])):
+                raise CrosstrainError(
+                    f"{'frameworks' if members else 'datasets'}: a pod runs crosstrain's own "
+                    "image, which has no interpreter of yours; on Kubernetes, give a `lock` in "
+                    "place of `python`"
+                )
+            for job in members:
                 # Here it comes before the download of the GPU's environment.
                 if deployment.is_local and deployment.asks_for_gpu(job.config):
                     refuse_unsuited_gpus(job.config, job.framework)
@@ -108,15 +111,31 @@ def _paths_read(plan: Plan) -> Iterator[Path]:
     for dataset in {config.dataset: None for config in plan.loaded.configs}:
         if dataset.manual_dir:
             yield dataset.manual_dir
+        yield from filter(None, [dataset.lock])
+        for path in _paths_among(dataset.args):
+            yield from _with_linked(path)
         for path in dataset.local_files:
-            is_beside = dataset.source in TABLES and path != dataset.root
+            is_beside = dataset.call or (dataset.source in TABLES and path != dataset.root)
             folders = (path.parent if is_beside else path, *path.parents)
             # A path may be a glob, or lead into an archive.
-            yield from _with_linked(next(filter(Path.exists, folders)))
+            found = next(filter(Path.exists, folders))
+            yield from [found] if dataset.call else _with_linked(found)
     for config in plan.loaded.configs:
         yield from (file for _, file in starting_files(config))
-        for layer in imported_layers(config.model).values():
-            yield from filter(None, [layer.lock, *(file.parent for file in layer.files)])
+        yield from (file.parent for _, file in config.code_files)
+        yield from filter(None, (layer.lock for layer in imported_layers(config.model).values()))
+
+
+def _paths_among(arguments: object) -> Iterator[Path]:
+    """List the files and folders that a call's arguments name, or the folders of their globs."""
+    if isinstance(arguments, dict | list):
+        for each in arguments.values() if isinstance(arguments, dict) else arguments:
+            yield from _paths_among(each)
+    elif isinstance(arguments, str):
+        path = re.sub(r"(?s)[^/]*[*?\0].*", "", arguments)
+        # A separator among the arguments must not stand for the root, or for the folder above.
+        if path.strip("./") and os.access(path, os.F_OK):
+            yield Path(path)
 
 
 def _with_linked(source: Path, depth: int = 2) -> Iterator[Path]:

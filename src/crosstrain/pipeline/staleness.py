@@ -91,6 +91,8 @@ class Staleness:
             may_stand = stamp and (stamp.key != spec.key or spec.is_of_own_code)
             if self.is_redone(planned) or not may_stand:
                 remove_stamp(spec.stamp)
+            if isinstance(spec.job, CalledJob):
+                spec.job.note_what_is_absent()
             for record in spec.job.overlapping() if isinstance(spec.job, TimingJob) else ():
                 remove_stamp(record.with_name(spec.stamp.name))
                 if planned in self._forced:

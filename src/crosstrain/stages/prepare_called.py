@@ -4,11 +4,11 @@ import importlib
 from contextlib import suppress
 from pathlib import Path
 
-from crosstrain import events
+from crosstrain import events, workspace
 from crosstrain.bundle import BACKENDS
-from crosstrain.data.prepared import MANIFEST, read_manifest
+from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
-from crosstrain.files import key_of, sha256_of
+from crosstrain.files import key_of, sha256_of, write_atomically
 from crosstrain.importers.data_reads import DataRecord, DataWatch, changes_in
 from crosstrain.launch.group import run_alone
 from crosstrain.launch.job import LoneJob, Placement
@@ -16,7 +16,6 @@ from crosstrain.models.calls import files_of
 from crosstrain.results.layout import DataFiles
 from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
-from crosstrain.wording import listed
 
 
 class CalledJob(LoneJob):
@@ -28,12 +27,13 @@ class CalledJob(LoneJob):
     """Outside a study, the data that a trained model was given."""
 
     def run(self, placement: Placement) -> list[Path]:
-        files = DataFiles(self.folder)
         try:
             with naming(self.place):
                 run_alone(self, placement)
         except CrosstrainError as error:
-            self._let_stored_data_stand(files, error)
+            if not self._stored_data_stands():
+                raise
+            events.warn(f"{error}\nFiles that it once read are absent, so the stored data stands.")
         return [file for file in self.folder.iterdir() if file.suffix != ".stamp"]
 
     def compute_alone(self) -> None:
@@ -50,17 +50,26 @@ class CalledJob(LoneJob):
             prepare_called(self.dataset, self.folder)
         watch.write(DataFiles(self.folder), _digest_of(self.folder), self.environment.digest)
 
-    def _let_stored_data_stand(self, files: DataFiles, error: CrosstrainError) -> None:
-        """Only running the code tells an optional file from one that was not pulled."""
+    def note_what_is_absent(self) -> None:
+        """Only the planner can tell, since a container or a node may not see what is there."""
+        files = DataFiles(self.folder)
         record = DataRecord.find(files.record) if files.reads.exists() else None
         changes = record and changes_in(files, record)
-        if not (record and changes and changes.signs_of_a_pull):
-            raise error
-        if not ((self.folder / MANIFEST).exists() and _digest_of(self.folder) == record.digest):
-            raise error
-        record.model_copy(update={"required": changes.absent_digest}).write(files.record)
-        absent = listed(each.name for each in changes.absent if each.size)
-        events.warn(f"{absent}: absent, so the stored data stands")
+        is_lacking = changes and changes.signs_of_a_pull
+        write_atomically(self._note, changes.absent_digest if changes and is_lacking else "")
+
+    @property
+    def _note(self) -> Path:
+        return workspace.DATA_READS / f"{self.folder.name}.absent"
+
+    def _stored_data_stands(self) -> bool:
+        """Only running the code tells an optional file from one that was not pulled."""
+        files, absent = DataFiles(self.folder), self._note.exists() and self._note.read_text()
+        record = DataRecord.find(files.record)
+        if not (absent and record and _digest_of(self.folder) == record.digest):
+            return False
+        record.model_copy(update={"required": absent}).write(files.record)
+        return True
 
     @property
     def local_files(self) -> list[tuple[str, Path | Dataset]]:
