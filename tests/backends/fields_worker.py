@@ -14,6 +14,7 @@ from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, LABELS, OUTPUTS, Init, Input, Parameter
 from crosstrain.graph.operations import BATCH
 from crosstrain.objectives.metrics import MAE
+from crosstrain.objectives.objective import Objective
 from crosstrain.study.experiments import Experiment
 from crosstrain.training.batches import Batches
 from crosstrain.training.schedule import Schedule
@@ -21,7 +22,7 @@ from crosstrain.training.scoring import Scorer
 
 
 @dataclass(frozen=True)
-class TwoErrors:
+class TwoErrors(Objective):
     """The squared errors of these outputs, each against a field. The metric is that of the last."""
 
     wanted: dict

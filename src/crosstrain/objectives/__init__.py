@@ -30,7 +30,8 @@ def _built_in(experiment: "Experiment", manifest: "Manifest") -> "Objective":
     smoothing = experiment.label_smoothing
     if manifest.objective == "classification":
         counts = manifest.class_counts.get("train") if experiment.class_weights else None
-        return Classification(len(manifest.classes), smoothing, counts, experiment.target_accuracy)
+        target, mixes = experiment.target_accuracy, bool(experiment.augment.mixup)
+        return Classification(len(manifest.classes), smoothing, counts, target, mixes)
     if manifest.objective == "regression":
         return Regression(len(manifest.targets))
     assert manifest.vocabulary

@@ -1,7 +1,7 @@
 """The user's own loss and metrics, which the graph computes, beside any built-in objective."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -45,6 +45,9 @@ class Own(Objective):
     def misfit(self, shape: Shape) -> str | None:
         return self._base.misfit(shape) if self._base else None
 
+    def terms(self, examples: int, batch: Callable[[], Fields]) -> int:
+        return self._base.terms(examples, batch) if self._base else examples
+
     def targets(self, fields: Fields, total: int) -> Fields:
         return self._base.targets(fields, total) if self._base else {}
 
@@ -69,6 +72,7 @@ class Own(Objective):
         means = judged[:, : 1 + len(self._names)].mean(0).tolist()
         own = dict(zip(("loss", *self._names), means, strict=True))
         if self._base:
+            own = own if self._has_loss else {name: own[name] for name in self._names}
             return self._base.scores(self._rows(judged), labels).model_copy(update=own)
         return Scores.model_validate(own | {"samples": len(judged)})
 

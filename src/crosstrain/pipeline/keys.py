@@ -26,7 +26,7 @@ _BOOKKEEPING = ("checkpoint_every", "keep_checkpoints", "target_accuracy")
 _MANNER = ("execution", "distribute", "precision", "cache_features", "eval_batch_size")
 _NO_COST = (
     *("lr", "schedule", "beta1", "beta2", "epsilon", "mean", "std", "init", "pretrained", "slope"),
-    *("weights", "resume_from", "profile", *_LENGTH, *_BOOKKEEPING),
+    *("rho", "keep", "patience", "weights", "resume_from", "profile", *_LENGTH, *_BOOKKEEPING),
 )
 
 

@@ -9,6 +9,7 @@ from crosstrain.study.schema import Study
 _INHERITABLE = (
     "Experiment",
     "Sgd",
+    "Rmsprop",
     "Adam",
     "AdamW",
     "Exponential",

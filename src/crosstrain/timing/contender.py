@@ -80,7 +80,7 @@ class Contender:
             fields = examples.rows(slice(experiment.scoring_batch_size), transform)
             self._inputs = {name: x for name, x in fields.items() if name in graph.inputs}
         on_device = None
-        if should_reside(examples, spec):
+        if should_reside(examples, spec, experiment.augment):
             own = None if experiment.cache_features else preprocessing
             on_device = DeviceDataset(backend, examples, own)
         batches = Batches(examples, transform, experiment, spec, job.seed, group, on_device)

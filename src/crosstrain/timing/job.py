@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from crosstrain.files import key_of, remove
+from crosstrain.importers.data_reads import DataRecord
 from crosstrain.launch.job import Placement, SharedJob
 from crosstrain.models.model import imported_layers
-from crosstrain.results.layout import ModelFiles, Results
+from crosstrain.results.layout import DataFiles, ModelFiles, Results
 from crosstrain.results.migrations import compiled_from_cache
 from crosstrain.results.records import ImportRecord
 from crosstrain.results.stamps import read_stamp
@@ -70,11 +71,14 @@ class TimingJob(SharedJob):
         )
 
     def _imports(self) -> dict[str, str]:
-        """A contender's key is known before its model is imported, so it cannot hold these."""
+        """A contender's key is known before the user's code has run, so it cannot hold these."""
         found = {}
         for member in (each for each in self.members if imported_layers(each.config.model)):
             record = ImportRecord.read(ModelFiles(member.graph.parent).record)
             found[member.key] = key_of(record.graph, sorted(record.sources.values()))
+        for member in (each for each in self.members if each.config.dataset.call):
+            digest = DataRecord.read(DataFiles(member.data).record).digest
+            found[member.key] = key_of(found.get(member.key), digest)
         return found
 
     def _is_current(self, record: TimingRecord) -> bool:

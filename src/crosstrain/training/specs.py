@@ -80,6 +80,7 @@ def network_spec(
         execution.deterministic,
         experiment.micro_batches > 1,
         -(-experiment.batch_size // shares),
+        experiment.ema,
     )
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.program import Values
 from crosstrain.importers.keras.importer import Original, called, named_weights
-from crosstrain.study.optimizers import Optimizer, Sgd
+from crosstrain.study.optimizers import Optimizer, Rmsprop, Sgd
 
 
 class Loop:
@@ -30,11 +30,12 @@ class Loop:
         variables = [*self._learning, *added.values()]
         decay = getattr(optimizer, "weight_decay", None) or None
         options = {"weight_decay": decay, "global_clipnorm": optimizer.clip_norm}
-        own = (
-            keras.optimizers.SGD(0.0, optimizer.momentum, optimizer.nesterov, **options)
-            if isinstance(optimizer, Sgd)
-            else keras.optimizers.Adam(0.0, **options)
-        )
+        if isinstance(optimizer, Sgd):
+            own = keras.optimizers.SGD(0.0, optimizer.momentum, optimizer.nesterov, **options)
+        elif isinstance(optimizer, Rmsprop):
+            own = keras.optimizers.RMSprop(0.0, optimizer.rho, optimizer.momentum, **options)
+        else:
+            own = keras.optimizers.Adam(0.0, **options)
         own.build(variables)
         held = state | {name: each.value for name, each in added.items()}
 

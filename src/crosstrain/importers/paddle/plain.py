@@ -7,7 +7,7 @@ import paddle
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.program import Values
 from crosstrain.importers.paddle.importer import Original, chosen_output
-from crosstrain.study.optimizers import Optimizer, Sgd
+from crosstrain.study.optimizers import Optimizer, Rmsprop, Sgd
 
 
 class Loop:
@@ -35,7 +35,12 @@ class Loop:
         options = {"learning_rate": 0.0, "parameters": [*tensors, *added.values()]}
         if optimizer.clip_norm:
             options["grad_clip"] = paddle.nn.ClipGradByGlobalNorm(optimizer.clip_norm)
-        if not isinstance(optimizer, Sgd):
+        if isinstance(optimizer, Rmsprop):
+            options["weight_decay"] = optimizer.weight_decay or None
+            own = paddle.optimizer.RMSProp(
+                rho=optimizer.rho, momentum=optimizer.momentum, **options
+            )
+        elif not isinstance(optimizer, Sgd):
             own = paddle.optimizer.AdamW(weight_decay=optimizer.decay, **options)
         elif optimizer.momentum:
             decay = optimizer.weight_decay or None

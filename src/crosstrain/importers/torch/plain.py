@@ -7,7 +7,7 @@ import torch
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.program import Values
 from crosstrain.importers.torch.importer import Original, called
-from crosstrain.study.optimizers import Optimizer, Sgd
+from crosstrain.study.optimizers import Optimizer, Rmsprop, Sgd
 
 
 class Loop:
@@ -30,17 +30,7 @@ class Loop:
     ) -> Callable[[Values], Value]:
         tensors = [each for each in self._model.parameters() if each.requires_grad]
         tensors += [state[name].requires_grad_() for name in trainable]
-        own = (
-            torch.optim.SGD(
-                tensors,
-                0,
-                optimizer.momentum,
-                weight_decay=optimizer.weight_decay,
-                nesterov=optimizer.nesterov and optimizer.momentum > 0,
-            )
-            if isinstance(optimizer, Sgd)
-            else torch.optim.AdamW(tensors, 0, weight_decay=optimizer.decay)
-        )
+        own = _optimizer(optimizer, tensors)
 
         def step(arrays: Values) -> Value:
             own.zero_grad()
@@ -54,3 +44,13 @@ class Loop:
 
     def predictor(self, outputs: Callable[[Values], Value]) -> Callable[[Values], Value]:
         return torch.no_grad()(outputs)
+
+
+def _optimizer(chosen: Optimizer, tensors: list[Value]) -> torch.optim.Optimizer:
+    if isinstance(chosen, Sgd):
+        nesterov = chosen.nesterov and chosen.momentum > 0
+        return torch.optim.SGD(tensors, 0, chosen.momentum, 0, chosen.weight_decay, nesterov)
+    if isinstance(chosen, Rmsprop):
+        options = chosen.rho, chosen.epsilon, chosen.weight_decay, chosen.momentum
+        return torch.optim.RMSprop(tensors, 0, *options)
+    return torch.optim.AdamW(tensors, 0, weight_decay=chosen.decay)

@@ -9,7 +9,6 @@ import numpy as np
 from crosstrain.backends.api import NetworkSpec, Observation
 from crosstrain.models.weights import TensorSource
 from crosstrain.results.records import Comparison
-from crosstrain.study.optimizers import Sgd
 from crosstrain.training.parity.probes import Probe, gradient_norm, norm
 from crosstrain.training.parity.trial import TrialStep
 
@@ -126,7 +125,7 @@ def _update_errors(
         tolerance = tolerance_of("train_update", spec)
         # An Adam that keeps no second moment always moves by the sign, which rounding can decide.
         for group in spec.groups:
-            if not isinstance(group.optimizer, Sgd) and not group.optimizer.beta2:
+            if getattr(group.optimizer, "beta2", getattr(group.optimizer, "rho", 1)) == 0:
                 changes = {n: change for n, change in changes.items() if n not in group.tensors}
     # A tiny update cannot be known more exactly than the weight that it is added to.
     rounding = 4 * float(np.finfo(spec.dtype).eps) / tolerance
