@@ -46,6 +46,49 @@ class Contest(tfds.core.GeneratorBasedBuilder):
             yield n, {"photo": np.full((1, 1, 1), n, np.uint8), "kind": n % 2 if n < 14 else -1}
 
 
+class Scenes(tfds.core.GeneratorBasedBuilder):
+    """A set with every kind of feature, whose images differ in size."""
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        kinds = tfds.features
+        box = kinds.Tensor(shape=(2,), dtype=np.float32)
+        features = {
+            "photo": kinds.Image(),
+            "segmentation": kinds.LabeledImage(labels=["sky", "sea", "land"]),
+            "edges_mask": kinds.Image(shape=(None, None, 1)),
+            "kind": kinds.ClassLabel(names=["z", "a"]),
+            "caption": kinds.Text(),
+            "about": {"age": np.float64, "place": np.str_},
+            "bytes": kinds.Tensor(shape=(2,), dtype=np.uint8),
+            "objects": kinds.Sequence({"box": box, "name": kinds.Text()}),
+        }
+        return tfds.core.DatasetInfo(builder=self, features=kinds.FeaturesDict(features))
+
+    def _split_generators(self, _):
+        ranges = {"train": range(10), "test": range(10, 12)}
+        return {split: self._generate_examples(numbers) for split, numbers in ranges.items()}
+
+    def _generate_examples(self, numbers):
+        for n in numbers:
+            side = 2 + n
+            halves = np.ones((side, 1, 1), np.uint8) * np.uint8([0, 1]).repeat(side)[:, None]
+            yield (
+                n,
+                {
+                    "photo": np.full((side, 2 * side, 3), n, np.uint8),
+                    "segmentation": halves * 2,
+                    "edges_mask": halves * 255,
+                    "kind": n % 2 if n < 10 else -1,
+                    "caption": f"é{n}",
+                    "about": {"age": n / 2, "place": "here"},
+                    "bytes": np.uint8([n, 255]),
+                    "objects": [{"box": np.float32([n, n]), "name": "it"}] * (n % 3),
+                },
+            )
+
+
 def packets_with_no_route():
     """Counts every try at an address outside the namespace, TensorFlow's C++ included."""
     names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])

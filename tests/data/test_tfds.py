@@ -10,10 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from data.originals import noise, picture, prepared, refusal
+from data.own_fields import stored
 from harness.support import REPOSITORY, run, snakemake_command, tiny_study, write_study
 
+from crosstrain.data.prepare import prepare
 from crosstrain.data.sources import tfds
 from crosstrain.environments.virtual import Environment
+from crosstrain.graph.graph import PADDING
 from crosstrain.study.datasets import Dataset
 
 # One fetch serves every test here.
@@ -42,6 +45,11 @@ CASES = {
     "no server": {"tfds": "tf_flowers"},
     "flowers": {"tfds": "tf_flowers"},
     "contest": {"tfds": "contest"},
+    "fields": {"tfds": "scenes", "fields": ["photo", "segmentation", "edges_mask", "kind"]},
+    "texts": {"tfds": "scenes", "fields": ["caption", "about/age", "bytes", "objects/box"]},
+    "no field": {"tfds": "scenes", "fields": ["fhoto"]},
+    "no leaf": {"tfds": "scenes", "fields": ["objects"]},
+    "no array": {"tfds": "scenes", "fields": ["objects/name"]},
     "no name": {"tfds": "fashon_mnist", "manual_dir": "made"},
     "text": {"tfds": "ag_news_subset", "manual_dir": "made"},
 }
@@ -156,6 +164,40 @@ def test_a_test_split_without_labels_is_never_scored(tmp_path, outcome):
     assert "the split test of contest/1.0.0 has no labels" in result.warnings
 
 
+def test_images_and_masks_become_fields_of_one_size(tmp_path, outcome):
+    assert "set the dataset's size" in refusal(tmp_path, **CASES["fields"])
+    dataset = Dataset(**CASES["fields"], size=4, fit="pad", split={"test": 0.3})
+    manifest = prepare(dataset, tmp_path / "fields")
+    assert [each.kind for each in manifest.fields.values()] == ["image", "mask", "mask", "array"]
+    assert [each.classes for each in manifest.fields.values()][1:] == [
+        ("sky", "sea", "land"),
+        ("0", "1"),
+        ("z", "a"),
+    ]
+    assert manifest.class_counts == {"train": (7,), "test": (3,)}
+    assert "the split test of scenes/1.0.0 has no labels" in manifest.warnings[0]
+    for photo, mask, edges, kind in zip(*stored(tmp_path / "fields").train.values(), strict=True):
+        n = int(photo[1, 0, 0])
+        np.testing.assert_array_equal(photo[1:3], np.full((2, 4, 3), n, np.uint8), strict=True)
+        assert mask.tolist() == [[255] * 4, [0, 0, 2, 2], [0, 0, 2, 2], [255] * 4]
+        assert (edges[1].tolist(), kind) == ([0, 0, 1, 1], n % 2)
+    again = prepare(Dataset(**CASES["fields"]), tmp_path / "again", like=manifest)
+    assert again.class_counts == {"test": (10,)}
+    assert again.fields["segmentation"] == manifest.fields["segmentation"]
+
+
+def test_texts_numbers_and_sequences_become_fields(tmp_path, outcome):
+    dataset = Dataset(**CASES["texts"], tokenizer="bytes", max_tokens=5, pad={"objects/box": -1})
+    assert prepare(dataset, tmp_path / "texts").vocabulary.size == 256
+    found = stored(tmp_path / "texts")
+    assert (found.count, found.train["bytes"].dtype) == (10, np.int16)
+    for caption, age, raw, boxes, length in zip(*found.train.values(), strict=True):
+        n = int(age * 2)
+        assert caption.tolist() == [*f"é{n}".encode(), PADDING, PADDING]
+        assert (raw.tolist(), length) == ([n, 255], n % 3)
+        assert boxes.tolist() == [[n, n]] * (n % 3) + [[-1, -1]] * (2 - n % 3)
+
+
 @pytest.mark.parametrize(
     ("case", "words"),
     [
@@ -170,6 +212,9 @@ def test_a_test_split_without_labels_is_never_scored(tmp_path, outcome):
         ("no server", "manual/tf_flowers, or in a manual_dir:\n  flower_photos.tgz from"),
         ("no server", "flower_photos.tgz: the server answered 404"),
         ("no name", 'did you mean "fashion_mnist"?'),
+        ("no field", 'did you mean "photo"?'),
+        ("no leaf", "name its parts: objects/box, objects/name"),
+        ("no array", "holds a list of texts"),
         ("text", "not an image classification set"),
     ],
 )
