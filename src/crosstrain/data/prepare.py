@@ -13,7 +13,7 @@ from crosstrain.data.prepared import MANIFEST, READERS, field_file, open_split
 from crosstrain.data.running_text import read_pieces, write_windows
 from crosstrain.data.sources.naming import SPLITS
 from crosstrain.data.sources.readers import Reader
-from crosstrain.data.sources.source import TRAIN, Form, Source, in_blocks
+from crosstrain.data.sources.source import TRAIN, Form, Source, in_batches, in_blocks
 from crosstrain.data.tokenizing import Tokenizer, make_tokenizer
 from crosstrain.data.writing import drafting, write_arrays
 from crosstrain.errors import CrosstrainError
@@ -205,7 +205,7 @@ def write_splits(
     shape = write_arrays(batches, {field_file(folder, name): n for name, n in totals.items()})
     for name, total in totals.items():
         for field, read in source.fields.items():
-            values = map(read, source.indices(SPLITS.index(name)))
+            values = map(read, in_batches(source.indices(SPLITS.index(name))))
             write_arrays(values, {field_file(folder, name, field): total})
     if form.channels is None and source.rows.is_grey:
         for name in totals:

@@ -15,6 +15,7 @@ TRAIN, VALIDATION, TEST = (SPLITS.index(name) for name in ("train", "validation"
 UNUSED = len(SPLITS)
 BLOCK = 1 << 15
 """Per-example bookkeeping is done this many at a time, so that the heap stays flat."""
+_ROWS_AT_ONCE = 256
 Range = tuple[float, float]
 
 
@@ -117,6 +118,11 @@ def in_blocks(values: np.ndarray, size: int = BLOCK) -> Iterator[tuple[int, np.n
     """Yield each block of rows with its offset. A block has at least one row."""
     for start in range(0, len(values), step := max(1, size)):
         yield start, values[start : start + step]
+
+
+def in_batches(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Cut blocks of indices small enough to read wide rows by."""
+    return (indices for block in blocks for _, indices in in_blocks(block, _ROWS_AT_ONCE))
 
 
 def split_numbers(counts: Mapping[str, int]) -> np.ndarray:

@@ -9,10 +9,10 @@ import numpy as np
 
 from crosstrain.data.checks import alike_warnings
 from crosstrain.data.sources.naming import in_class_order
-from crosstrain.data.sources.source import Form, Rows, in_blocks
+from crosstrain.data.sources.source import Form, Rows, in_batches, in_blocks
 from crosstrain.data.sources.tables.columns import Number
 from crosstrain.data.sources.tables.numbers import Numbers
-from crosstrain.data.sources.tables.rows import StoredRows, in_batches
+from crosstrain.data.sources.tables.rows import StoredRows
 from crosstrain.data.sources.tables.table import Row, Table, class_named
 from crosstrain.errors import CrosstrainError
 from crosstrain.results.records import TableEncoding

@@ -11,14 +11,12 @@ import numpy as np
 
 from crosstrain.data.sources.blobs import Blobs, store_examples
 from crosstrain.data.sources.images import ImageRows
-from crosstrain.data.sources.source import Form, Rows, Source, in_blocks
+from crosstrain.data.sources.source import Form, Rows, Source, in_batches
 from crosstrain.data.sources.tables.table import Row, Table
 from crosstrain.data.tokenizing import Text, Tokenizer
 from crosstrain.errors import naming
 from crosstrain.graph.graph import TOKEN_TYPES
 from crosstrain.study.datasets import MAX_TOKENS
-
-_ROWS_AT_ONCE = 256
 
 
 class StoredRows(ABC):
@@ -51,10 +49,6 @@ class StoredRows(ABC):
             for row in table:
                 self._lines.append(row.line)
                 yield row.split, row.class_name if has_classes else "", self.blob(table, row)
-
-
-def in_batches(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    return (indices for block in blocks for _, indices in in_blocks(block, _ROWS_AT_ONCE))
 
 
 class EmbeddedImages(StoredRows):
