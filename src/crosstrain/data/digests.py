@@ -82,7 +82,7 @@ class Digests:
     def of_file(self, path: Path) -> str:
         """Return the file's SHA-256."""
         try:
-            signature, is_settled = _signature([("", str(path))])
+            signature, is_settled = signature_of([("", str(path))])
             place = f"file:{path.absolute()}"
             digest = self._memo.get(place, {}).get(signature) or sha256_of(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -138,7 +138,7 @@ class Digests:
         # Files are remembered in groups, which keeps the memo small for a million images.
         known, kept, whole = self._memo.get(place, {}), {}, hashlib.sha256()
         while group := list(islice(entries, _GROUP)):
-            signature, is_settled = _signature(group)
+            signature, is_settled = signature_of(group)
             digest = known.get(signature) or _digest(group)
             if is_settled:
                 kept[signature] = digest
@@ -184,13 +184,13 @@ def _listed(images: Iterable[ListedImage]) -> Iterator[Entry]:
 def _state_of(dataset: Dataset) -> list[str]:
     path = local_path(dataset)
     entries = iter(()) if _is_one_file(dataset) else _entries(dataset)
-    states = [_signature([("", str(path))])[0]] if path.is_file() else []
+    states = [signature_of([("", str(path))])[0]] if path.is_file() else []
     while group := list(islice(entries, _GROUP)):
-        states.append(_signature(group)[0])
+        states.append(signature_of(group)[0])
     return states
 
 
-def _signature(entries: Iterable[Entry]) -> tuple[str, bool]:
+def signature_of(entries: Iterable[Entry]) -> tuple[str, bool]:
     """Digest sizes and times, and say whether that can vouch for the content later."""
     facts: list[object] = []
     now, is_settled = time.time_ns(), True

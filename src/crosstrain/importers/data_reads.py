@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from crosstrain import workspace
 from crosstrain.bundle import ROOT
-from crosstrain.data.digests import _signature as signature_of
+from crosstrain.data.digests import signature_of
 from crosstrain.files import cache_root, key_of, sha256_of, write_atomically
 from crosstrain.importers import reads, user_code
 from crosstrain.importers.syscalls import access_log

@@ -17,7 +17,6 @@ from crosstrain.study.experiments import Experiment
 
 MIOU = WholeSplit("miou", "mean IoU", True, (0, 1))
 DICE = WholeSplit("dice", "Dice", True, (0, 1))
-EXAMPLES_SHOWN = 6
 _CLASSES = "pixel_classes"
 """Not LABELS, in which the user's own loss finds the masks as they are stored."""
 
@@ -27,8 +26,6 @@ class MaskScores(Scores):
     dice: float
     pixels: tuple[tuple[int, int, int], ...]
     """For each class, how many pixels are of it, are predicted as it, and are both."""
-    shown: tuple[tuple[int, float], ...]
-    """(index, mean IoU), for examples spread evenly from the best to the worst."""
 
 
 class MaskEvaluation(Evaluation):
@@ -50,11 +47,6 @@ def _overlaps(true: np.ndarray, predicted: np.ndarray, both: np.ndarray) -> list
     """Give IoU and Dice, which are NaN for a class that is neither there nor predicted."""
     with np.errstate(invalid="ignore"):
         return [both / (true + predicted - both), 2 * both / (true + predicted)]
-
-
-def _class_mean(values: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return np.asarray(np.nansum(values, -1) / np.isfinite(values).sum(-1))
 
 
 @dataclass(frozen=True)
@@ -118,21 +110,17 @@ class Segmentation(Objective):
         return rows
 
     def scores(self, judged: np.ndarray, labels: np.ndarray) -> MaskScores:
-        counts = judged[:, 3:].reshape(len(judged), 3, self.outputs).swapaxes(0, 1).copy()
+        pixels = judged[:, 3 : 3 + self.outputs].sum(1)
+        totals = judged[:, 3:].sum(0).reshape(3, self.outputs)
         if self.ignore in range(self.outputs):
-            counts[:, :, self.ignore] = 0
-        pixels, totals = counts[0].sum(1), counts.sum(1)
-        miou, dice = map(_class_mean, _overlaps(*totals))
-        own = _class_mean(_overlaps(*counts)[0])
-        ranked = np.argsort(-own, kind="stable")[: np.count_nonzero(pixels)]
-        places = np.linspace(0, len(ranked) - 1, min(len(ranked), EXAMPLES_SHOWN)).round()
+            totals[:, self.ignore] = 0
+        miou, dice = (np.nanmean(x) if pixels.any() else np.nan for x in _overlaps(*totals))
         return MaskScores(
             samples=len(judged),
             loss=float((judged[:, 0] * pixels).sum() / max(1, pixels.sum())),
             miou=float(miou),
             dice=float(dice),
             pixels=totals.T.astype(int).tolist(),
-            shown=tuple((int(n), float(own[n])) for n in ranked[places.astype(int)]),
         )
 
     def predictions(self, judged: np.ndarray) -> np.ndarray:

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from rich.console import Console
 
 from crosstrain import workspace
 from crosstrain.data.prepared import open_split, read_manifest
-from crosstrain.data.sample_sheet import write_sample_sheet
+from crosstrain.data.sample_sheet import sample_rows, write_sample_sheet
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.graph import Graph
+from crosstrain.graph.graph import INPUTS, Graph
 from crosstrain.graph.operations import BATCH, describe_shape
 from crosstrain.models.layer import NamedLayer
 from crosstrain.models.layers.imported import Imported
@@ -49,14 +50,14 @@ def inspect_study(file: Path) -> None:
         users[config.experiment.dataset, plan.experiments[config.name].keys.data].append(config)
     for (name, key), configs in users.items():
         folder = plan.results.data(key)
-        manifest = read_manifest(folder)
-        show(_describe_dataset(name, manifest, configs))
-        if manifest.has_images and manifest.classes:
+        manifest = read_manifest(folder, configs[0])
+        show(_describe_dataset(name, folder, manifest, configs))
+        if rows := sample_rows(open_split(folder, "train", manifest), manifest):
             # A sweep over a dataset's options makes several of one name.
             is_swept = sum(other == name for other, _ in users) > 1
             stem = folder_name(f"{name}-{key}" if is_swept else name)
             picture = plan.results.folder / "samples" / f"{stem}.png"
-            write_sample_sheet(open_split(folder, "train"), manifest.classes, picture)
+            write_sample_sheet(rows, picture)
             show([f"Samples: {picture}"])
         models: dict[tuple[str, str], list[ExperimentConfig]] = defaultdict(list)
         for config in configs:
@@ -75,26 +76,66 @@ def _prepare_data(plan: Plan) -> None:
 
 
 def _describe_dataset(
-    name: str, manifest: Manifest, configs: Sequence[ExperimentConfig]
+    name: str, folder: Path, manifest: Manifest, configs: Sequence[ExperimentConfig]
 ) -> Iterator[str]:
     yield f"Dataset {name}: {_summary(manifest)} ({_used_by(configs)})"
-    splits = manifest.class_counts
+    if manifest.fields:
+        yield from _table(_field_rows(folder, manifest, configs), "<<<<")
+    splits = {split: _by_class(folder, split, manifest) for split in manifest.class_counts}
     rows = [
-        [str(number), label, *(f"{counts[number]:,}" for counts in splits.values())]
+        [str(number), label, *(counts[number] for counts in splits.values())]
         for number, label in enumerate(manifest.classes)
     ]
-    total = ["", "total", *(f"{manifest.count(split):,}" for split in splits)]
+    counts = (f"{manifest.count(split):,}" for split in splits)
+    total = ["", "examples" if manifest.labelled_for else "total", *counts]
     header = ["#", "class"] if manifest.classes else ["", ""]
+    if manifest.labelled_for == "segmentation":
+        header[1] = "class (share of pixels)"
     yield from _table([[*header, *splits], *rows, total], "<<" + ">" * len(splits))
     yield from (f"skipped: {each}" for each in manifest.skipped)
     yield from (f"warning: {each}" for each in manifest.warnings)
 
 
+def _field_rows(
+    folder: Path, manifest: Manifest, configs: Sequence[ExperimentConfig]
+) -> list[list[str]]:
+    uses: dict[str, dict[str, None]] = defaultdict(dict)
+    for config in configs:
+        for role, name in read_manifest(folder, config).roles.items():
+            is_input = role == INPUTS or name in config.experiment.input_fields
+            uses[name]["input" if is_input else "target"] = None
+    rows = (
+        [name, each.dtype, describe_shape(each.shape) or "()", ", ".join(uses[name]) or "unused"]
+        for name, each in manifest.fields.items()
+    )
+    return [["field", "type", "shape", "used as"], *rows]
+
+
+def _by_class(folder: Path, split: str, manifest: Manifest) -> list[str]:
+    """Count the examples that have each class, or give its share of the pixels of masks."""
+    if not manifest.labelled_for:
+        return [f"{count:,}" for count in manifest.class_counts[split]]
+    labels = open_split(folder, split, manifest).labels[: manifest.count(split)]
+    if manifest.labelled_for == "multi_label":
+        return [f"{count:,.0f}" for count in labels.sum(0, np.float64)]
+    count = len(manifest.classes)
+    pixels = sum(np.bincount(x[x != manifest.ignore], minlength=count) for x in labels)
+    return [f"{share:.2%}" for share in np.divide(pixels, labels.size)]
+
+
 def _summary(manifest: Manifest) -> str:
     shape = describe_shape(manifest.shape)
     parts = [f"{len(manifest.classes):,} classes"] if manifest.classes else []
+    if manifest.labelled_for == "segmentation":
+        ignored = "" if manifest.ignore is None else f" (pixels of {manifest.ignore} are left out)"
+        parts[0] = f"masks of {parts[0]}{ignored}"
+    elif manifest.labelled_for:
+        parts[0] += ", any number to an example"
     parts += [counted(len(manifest.targets), "target")] if manifest.targets else []
-    if vocabulary := manifest.vocabulary:
+    if manifest.fields:
+        parts.append(counted(len(manifest.fields), "field"))
+        parts += [f"{manifest.draws:,} draws of the training split"] if manifest.draws > 1 else []
+    elif vocabulary := manifest.vocabulary:
         unit = "texts" if parts else "windows"
         parts.append(f"{unit} of {shape} tokens from a vocabulary of {vocabulary.size:,}")
     else:

@@ -103,7 +103,7 @@ def _of_step(row: Row) -> dict[str, float]:
     # The objective's metrics lie between these two columns.
     columns = list(row)
     names = columns[columns.index("loss") : columns.index("lr") + 1]
-    scalars = {f"train/{name}": float(row[name]) for name in names}
+    scalars = {f"train/{name}": float(row[name]) for name in names if row[name]}
     if not float(row["warmup"]) and (seconds := float(row["seconds"])):
         scalars["train/samples_per_s"] = float(row["samples"]) / seconds
     return scalars

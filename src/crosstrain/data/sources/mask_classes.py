@@ -56,14 +56,13 @@ def coding_of(census: Census, ignore: int, like: Manifest | None) -> Coding:
         )
     numbers = {value: classes.index(name) for value, name in names.items()}
     stored = max(255, len(classes)) if ignore in numbers.values() or ignore >= 2**31 else ignore
-    if is_ignored:
-        counts = {value: count for value, (count, _) in census.pixels.items()}
-        share = counts[ignore] / sum(counts.values())
-        if ignore == 255 and (warnings or not any(len(x - {0}) > 1 for _, x in census.contents)):
-            warnings.append(
-                f"the {share:.1%} of pixels with the value 255, as in {census.files[ignore]}, are "
-                "left out; if 255 is a class, set `ignore` to a value that no mask has"
-            )
+    is_beside_a_class = any(255 in few and len(few - {0}) > 1 for _, few in census.contents)
+    if is_ignored and ignore == 255 and (warnings or not is_beside_a_class):
+        warnings.append(
+            f"the {census.share([ignore]):.1%} of pixels with the value 255, as in "
+            f"{census.files[ignore]}, are left out; if 255 is a class, set `ignore` to a value "
+            "that no mask has"
+        )
     numbers = {value: numbers.get(value, stored) for value in values}
     return Coding(classes, numbers, stored if is_ignored else None, warnings=tuple(warnings))
 
@@ -79,8 +78,7 @@ def _as_binary(census: Census) -> Coding | None:
         return Coding(_BINARY, numbers) if len(values) > 1 or values == {0} else None
     if values == {0, 65535}:
         return Coding(_BINARY, numbers, threshold=1)
-    is_black_and_white = 224 <= max(values) <= 255 and "grey_region" not in census.examples
-    if not (census.blurred and is_black_and_white and indexed <= {0, 1}):
+    if not (census.blurred and census.is_black_and_white and indexed <= {0, 1}):
         return None
     warning = (
         f"masks such as {census.blurred} have greys between black and white, from JPEG or from "

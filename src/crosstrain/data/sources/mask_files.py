@@ -1,5 +1,6 @@
 """From a mask's file to a whole number for each pixel: a grey level, an index or a colour."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Literal, NamedTuple
@@ -117,9 +118,9 @@ class Census:
 
     def count(self, mask: Mask, file: str) -> None:
         values = mask.values
-        found, counts = _counts(values)
+        found = _counts(values)
         inner = values[:-1, :-1]
-        flat = dict(zip(*_counts(inner[(inner == values[1:, :-1]) & (inner == values[:-1, 1:])])))
+        flat = _counts(inner[(inner == values[1:, :-1]) & (inner == values[:-1, 1:])])
         few = frozenset(value if value in (0, 1, 255) else 2 for value in found)
         traits = {
             "jpeg": mask.storage == "jpeg",
@@ -130,7 +131,7 @@ class Census:
         self.add(
             Census(
                 dict.fromkeys(found, file),
-                {v: np.array([n, flat.get(v, 0)]) for v, n in zip(found, counts, strict=True)},
+                {v: np.array([n, flat.get(v, 0)]) for v, n in found.items()},
                 {(mask.storage, few)},
                 set(mask.palette.items()),
                 {trait: file for trait, holds in traits.items() if holds},
@@ -147,7 +148,7 @@ class Census:
 
     @property
     def has_shuffled_palettes(self) -> bool:
-        """GIF writers and PNG optimisers renumber each file's colours, which then are the classes."""
+        """GIF writers and PNG optimisers renumber each file's colours, so those are the classes."""
         indices, colours = ({pair[n] for pair in self.palette} for n in (0, 1))
         if self.palette and max(self.pixels) >= COLOUR:
             return True
@@ -164,18 +165,27 @@ class Census:
         is_numbered |= all(storage == "indices" for storage, _ in self.contents)
         if is_numbered or len(thin) <= max(2, len(self.pixels) / 2):
             return None
-        total = sum(count for count, _ in self.pixels.values())
-        return self.files[thin[0]] if sum(self.pixels[v][0] for v in thin) < total / 2 else None
+        return self.files[thin[0]] if self.share(thin) < 0.5 else None
+
+    @property
+    def is_black_and_white(self) -> bool:
+        """Whether other greys lie only along edges."""
+        has_greys = "grey_region" in self.examples or self.share(_EDGE) > 0.25
+        return _EDGE.stop <= max(self.pixels) <= 255 and not has_greys
+
+    def share(self, values: Iterable[int]) -> float:
+        counts = {value: int(count) for value, (count, _) in self.pixels.items()}
+        return sum(counts.get(value, 0) for value in values) / sum(counts.values())
 
 
-def _counts(values: np.ndarray) -> tuple[list[int], list[int]]:
+def _counts(values: np.ndarray) -> dict[int, int]:
     if values.dtype == np.uint8:
         found = np.flatnonzero(counts := np.bincount(values.ravel()))
-        return found.tolist(), counts[found].tolist()
-    found, counts = np.unique(values, return_counts=True)
+        counts = counts[found]
+    else:
+        found, counts = np.unique(values, return_counts=True)
     # A photograph's colours would fill the memory, and a few thousand show what it is.
-    kept = slice(None, None, 1 + len(found) // 4096)
-    return found[kept].tolist(), counts[kept].tolist()
+    return dict(zip(found[-4096:].tolist(), counts[-4096:].tolist(), strict=True))
 
 
 def _has_region(pixels: np.ndarray) -> bool:

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,7 +109,8 @@ def _without_affixes(stems: list[str]) -> list[str]:
     """Drop the words that every name starts or ends with, such as `_L` or `_manual1`."""
     words = [re.findall(r"[^\W\d_]+|\d+", stem) for stem in stems]
     for _ in range(2):
-        shared = len(os.path.commonprefix(words))
+        columns = zip(*words, strict=False)
+        shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
         words = [each[shared:][::-1] for each in words]
     return [" ".join(each) for each in words]
 
