@@ -4,13 +4,14 @@ import json
 import os
 
 import pytest
+from harness.own_study import write_own_study, write_scans
 from harness.support import TOOLS, copy_repository, run, tiny_study, trained, write_npz, write_study
 
 LR = "experiments.other.optimizer.lr"
 
 
-@pytest.mark.slow
-def test_a_collaborator_pulls_results_and_retrains_only_what_they_change(tmp_path):
+@pytest.fixture
+def shell(tmp_path):
     variables = os.environ | {
         "PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}",
         "DVC_SITE_CACHE_DIR": str(tmp_path / "dvc-state"),
@@ -21,10 +22,12 @@ def test_a_collaborator_pulls_results_and_retrains_only_what_they_change(tmp_pat
             for what in ("NAME", "EMAIL")
         },
     }
-    a, b = copy_repository(tmp_path / "a"), tmp_path / "b"
+    return lambda folder, command: run(["sh", "-ec", command], cwd=folder, env=variables).stdout
 
-    def shell(folder, command):
-        return run(["sh", "-ec", command], cwd=folder, env=variables).stdout
+
+@pytest.mark.slow
+def test_a_collaborator_pulls_results_and_retrains_only_what_they_change(tmp_path, shell):
+    a, b = copy_repository(tmp_path / "a"), tmp_path / "b"
 
     def configure(folder, lr):
         study = tiny_study(execution={"threads": 1})
@@ -65,3 +68,25 @@ def test_a_collaborator_pulls_results_and_retrains_only_what_they_change(tmp_pat
 
     write_npz(a / "data.npz", seed=1)
     assert trained(shell(a, "dvc repro")) == {"base/paddle/seed0", "other/paddle/seed0"}
+
+
+@pytest.mark.slow
+def test_a_collaborator_who_lacks_a_datasets_source_trains_on_what_was_pulled(tmp_path, shell):
+    a, b = copy_repository(tmp_path / "a"), tmp_path / "b"
+    write_scans(a / "scans")
+    write_own_study(a).replace(a / "config/config.yaml")
+    shell(a, "git init -q; echo scans >> .git/info/exclude; git add -A; git commit -qm study")
+    assert trained(shell(a, "dvc repro")) == {"base/paddle/seed0"}
+    shell(
+        a, f"dvc remote add -d store '{tmp_path}/store'; dvc push; git add -A; git commit -qm run"
+    )
+
+    shell(tmp_path, "git clone -q a b; cd b; dvc pull")
+    # B has a cache of their own, and so another key for digests.
+    own_cache = f"export CROSSTRAIN_CACHE='{tmp_path}/cache'"
+    assert "Nothing to be done" in shell(b, f"{own_cache}; dvc repro")
+    assert shell(b, "git status --porcelain") == ""
+    write_own_study(b, seeds=[0, 1]).replace(b / "config/config.yaml")
+    said = shell(b, f"{own_cache}; dvc repro")
+    assert trained(said) == {"base/paddle/seed1"}
+    assert "Resolving" not in said
