@@ -166,6 +166,17 @@ def test_what_the_code_itself_writes_outdates_nothing():
     assert is_due()
 
 
+def test_code_that_walks_the_working_directory_is_not_outdated_by_the_results():
+    append("scaling.py", "import pathlib\n[e.is_file() for e in pathlib.Path().rglob('*.yaml')]\n")
+    prepare()
+    Path("results/tiny/runs").mkdir()
+    assert not is_due()
+    shutil.rmtree("scans")
+    Path("dvc.lock").write_text("")
+    configure(seeds=(0, 1))
+    assert not is_due()
+
+
 NATIVE = {
     "torch": """
 import numpy as np, torch

@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
 from traceback import walk_stack
 from typing import Any, NamedTuple
 
@@ -31,13 +32,16 @@ from crosstrain.results.records import Reads, Stored
 _GROUP = 1000
 _SETTINGS = 256
 """Files of no more bytes than this, in all, are settings and not data."""
-_MISSING, _FOLDER, _UNSTEADY = "missing", "folder", "changed while it was read"
+_MISSING, _FOLDER, _UNOPENED = _PLACES = "missing", "folder", "unopened"
+_UNSTEADY = "changed while it was read"
+_NOT_LISTED = re.compile(r"(results|\.(git|dvc|snakemake))(/|$)")
+"""Each run changes these, and code that walks the working directory does not mean them."""
 _BY_IMPORT = "/\x01import"
-_OF_THE_SYSTEM = re.compile(
-    r"/(etc|dev|proc|sys|run(?!/media)|lib\w*|s?bin|\.singularity\.d)(/|$)"
-    r"|/usr/(local/)?(lib\w*|s?bin|cuda[^/]*|share/(zoneinfo|locale|fonts|ca-certificates))(/|$)"
+_NO_SOURCE = re.compile(
+    r"^/(etc|dev|proc|sys|run(?!/media)|lib(32|64)?|s?bin|\.singularity\.d)(/|$)"
+    r"|^/usr/(local/)?(lib\w*|s?bin|cuda[^/]*|share/(zoneinfo|locale|fonts|ca-certificates))(/|$)"
+    r"|__pycache__|\.so(\.\d+)*$|\.lock$"
 )
-_NO_SOURCE = re.compile(r"__pycache__|\.so(\.\d+)*$|\.lock$")
 
 
 class DataRecord(Stored):
@@ -86,12 +90,17 @@ class DataWatch(reads.ReadWatch):
     def write(self, files: DataFiles, digest: str, software: str) -> None:
         log, found = access_log(), self.reads(())
         hidden = self._hidden
-        entries = (
-            each._replace(name=reads.as_template(each.name, hidden))
-            for path, use in self._uses().items()
-            if (each := self._entry(path, use, files.folder.parent))
-        )
-        write_atomically(files.reads, (f"{json.dumps(each)}\n".encode() for each in entries))
+        foreign = _foreign_folders(files.folder.parent)
+
+        def lines() -> Iterator[bytes]:
+            for name, use in self._uses().items():
+                if not (f"{name}/".startswith(foreign) or _NO_SOURCE.search(name)):
+                    with suppress(PermissionError):
+                        if entry := self._entry(name, use):
+                            named = (reads.as_template(name, hidden), *entry[1:])
+                            yield f"{json.dumps(named)}\n".encode()
+
+        write_atomically(files.reads, lines())
         is_bound = any(each.name.startswith(("/", "${HOME}")) for each in _entries(files))
         found = found.model_copy(
             update={
@@ -112,36 +121,46 @@ class DataWatch(reads.ReadWatch):
             use.opens += (each.is_open and not each.is_write) - whole.endswith(_BY_IMPORT)
         return uses
 
-    def _entry(self, name: str, use: _Use, prepared: Path) -> Entry | None:
-        if _OF_THE_SYSTEM.match(name) or _NO_SOURCE.search(name):
-            return None
-        path = Path(name)
-        whole, is_inside = path.absolute(), not path.is_absolute()
-        ours = (prepared.absolute(), workspace.WORKSPACE.absolute(), cache_root(), ROOT / "envs")
-        if not user_code.is_local.__wrapped__(str(whole)) or any(map(whole.is_relative_to, ours)):
-            return None
+    def _entry(self, name: str, use: _Use) -> Entry | None:
+        path, is_inside = Path(name), not name.startswith("/")
         # Libraries keep their settings, and each user's tokens, in the home's hidden folders.
-        is_cached = f"{whole}".startswith(f"{Path.home()}/.") and not is_inside
-        if not os.access(path, os.F_OK):
-            is_of_python = self._search_path & {whole, whole.parent} or whole.is_relative_to(
-                sys.prefix
-            )
+        is_cached = not is_inside and name.startswith(f"{Path.home()}/.")
+        try:
+            status = path.stat()
+        except OSError:
+            whole = path.absolute()
+            is_of_python = self._search_path & {whole, whole.parent}
             is_wanted = not (use.existed or use.is_written or is_cached or is_of_python)
             return Entry(name, 0, _MISSING) if is_wanted else None
-        status = path.stat()
-        is_new = status.st_ctime_ns >= self._started_ns
-        if path.is_dir():
+        if S_ISDIR(status.st_mode) and not _NOT_LISTED.match(name):
             if use.opens > 0 and not is_cached and (is_inside or use.existed):
                 return Entry(name, 0, reads.names_in(path))
             return Entry(name, 0, _FOLDER) if is_inside else None
         is_made = use.is_written or not use.existed
-        if not (path.is_file() and os.access(path, os.R_OK)) or (
-            is_made and not (is_inside and use.opens)
-        ):
+        if not S_ISREG(status.st_mode) or (is_made and not (is_inside and use.opens)):
             return None
         if is_cached and not (use.opens and status.st_size > reads.LARGEST_SECRET):
             return None
-        return Entry(name, status.st_size, _UNSTEADY if is_new and not is_made else _digest(path))
+        # Python only looks at a module whose bytecode it has.
+        if not (use.opens or name.endswith(".py")):
+            return Entry(name, status.st_size, _UNOPENED)
+        is_steady = is_made or status.st_ctime_ns < self._started_ns
+        return Entry(name, status.st_size, _digest(path) if is_steady else _UNSTEADY)
+
+
+def _foreign_folders(prepared: Path) -> tuple[str, ...]:
+    """List where Python and crosstrain keep their own files, as an entry's name would start."""
+    here = Path.cwd()
+    ours = (
+        prepared,
+        workspace.WORKSPACE,
+        cache_root(),
+        ROOT / "envs",
+        Path(sys.prefix, "pyvenv.cfg"),
+    )
+    folders = (each.absolute() for each in (*ours, *map(Path, user_code._INSTALLED)))
+    outside = (each for each in folders if not here.is_relative_to(each))
+    return tuple(f"{each}/".removeprefix(f"{here}/") for each in outside)
 
 
 def _mark_listings_by_import(event: str, arguments: tuple[Any, ...]) -> None:
@@ -229,12 +248,15 @@ def changes_in(files: DataFiles, record: DataRecord) -> Changes:
 
 
 def _is_digest(found: str | list[str]) -> bool:
-    return isinstance(found, str) and found not in (_MISSING, _FOLDER)
+    return isinstance(found, str) and found not in _PLACES
 
 
 def _compare_place(entry: Entry, path: Path, changes: Changes) -> None:
     if not os.access(path, os.R_OK):
         changes.absent += [] if entry.found == _MISSING else [entry]
+    elif entry.found == _UNOPENED:
+        changes.left[_suffix(entry.name)] += entry.size
+        changes.is_unsure |= path.stat().st_size != entry.size
     elif entry.found == _MISSING or not path.is_dir():
         changes.differs = True
     elif isinstance(entry.found, list):

@@ -108,7 +108,7 @@ def _paths_written(plan: Plan) -> list[Path]:
 def _paths_read(plan: Plan) -> Iterator[Path]:
     yield from (PACKAGE, lock_file("job").parent)
     yield from (framework.lock for framework in plan.study.frameworks if framework.lock)
-    for dataset in {config.dataset: None for config in plan.loaded.configs}:
+    for dataset in {repr(each.dataset): each.dataset for each in plan.loaded.configs}.values():
         if dataset.manual_dir:
             yield dataset.manual_dir
         yield from filter(None, [dataset.lock])
