@@ -237,6 +237,7 @@ def test_plain_batches_are_known_by_their_short_last_one(read, refusal):
     np.testing.assert_array_equal(found.train["input"], X)
     assert found.manifest.count("test") == 5
     assert "taken for batches" in found.warnings
+    assert "each item has 16 labels" in read(splits(*[list(batches(X[:32], Y[:32]))] * 2)).warnings
     sentences = [(X[:n], Y[:n]) for n in (5, 3, 4)]
     assert "pad it with" in refusal(sentences)
     assert read(splits(sentences, sentences[:1]), pad={"input": 0, "label": 0}).count == 3

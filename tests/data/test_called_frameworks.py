@@ -21,7 +21,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("called")]
 OWN = Path(__file__).with_name("own")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 ALIKE = {
-    "torch": ("plain", "shuffled", "collated", "zipped", "sampled", "streamed", "wrapped"),
+    "torch": (
+        "plain",
+        "shuffled",
+        "collated",
+        "zipped",
+        "sampled",
+        "streamed",
+        "wrapped",
+        "passed_on",
+    ),
     "tensorflow": ("plain", "shuffled", "mapped", "streamed", "taken"),
     "paddle": ("plain", "shuffled", "streamed"),
     "hugging_face": ("plain", "shuffled", "streamed", "pictures"),
@@ -44,6 +53,8 @@ OTHERS = {
         "time major": ("sequences", PADDED | {"args": {"batch_first": False}}),
     },
     "tensorflow": {
+        "dropping": ("dropping", {}),
+        "ragged batches": ("ragged_batches", PADDED),
         "windows": ("windows", {}),
         "endless": ("endless", {}),
         "ragged": ("sequences", {}),
@@ -122,13 +133,24 @@ def test_augmentation_needs_draws_which_are_seeded_and_never_leak(read, library,
 
 @pytest.mark.parametrize(
     ("library", "case"),
-    [("torch", "padded"), ("tensorflow", "padded"), ("tensorflow", "padded and mapped")],
+    [
+        ("torch", "padded"),
+        ("tensorflow", "padded"),
+        ("tensorflow", "padded and mapped"),
+        ("tensorflow", "ragged batches"),
+    ],
 )
 def test_a_batchs_padding_is_no_part_of_an_examples_length(read, library, case):
     found, last = read(library, case), int(library == "tensorflow")
     rows = zip(found.train["input_length"].tolist(), found.train["input"].tolist(), strict=True)
     expected = [(n, [*range(last, last + n)][::-1] + [0] * (6 - n)) for n in (2, 3, 4, 5)]
     assert sorted(rows) == expected
+
+
+def test_a_last_batch_that_cannot_be_kept_is_warned_of(read):
+    found = read("tensorflow", "dropping")
+    assert found.count == 24
+    assert "up to 6 examples are never used" in found.warnings
 
 
 def test_windows_of_a_sequence_are_no_batches(read):
@@ -159,7 +181,7 @@ def test_the_same_examples_train_to_the_same_loss_from_three_libraries(tmp_path)
         study["datasets"][library] = own
         study["experiments"][library] = base | {"dataset": library}
     write_study(tmp_path, study)
-    crosstrain("run", "--cores", "2", cwd=tmp_path, env=os.environ | OFFLINE)
+    crosstrain("run", "study.yaml", "--cores", "2", cwd=tmp_path, env=os.environ | OFFLINE)
     rows = read_rows(next(tmp_path.glob("results/**/runs.csv")))
     assert {row["experiment"] for row in rows} == cases.keys()
     assert len({row["test_loss"] for row in rows}) == 1

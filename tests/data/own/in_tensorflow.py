@@ -78,6 +78,15 @@ def sequences(is_mapped=False):
     return {"train": pipeline([2, 5, 3, 4]), "test": pipeline([6])}
 
 
+def dropping():
+    return with_test(numbers(0, 30).shuffle(100).batch(8, drop_remainder=True).map(same))
+
+
+def ragged_batches():
+    rows = tf.data.Dataset.from_tensor_slices([2, 5, 3, 4]).map(lambda n: (tf.range(n, 0, -1), 1))
+    return {"train": rows.ragged_batch(2).map(same), "test": sequences()["test"]}
+
+
 def windows():
     rows = tf.data.Dataset.range(50).batch(5, drop_remainder=True)
     return rows.map(lambda row: (row[:-1], row[1:]))

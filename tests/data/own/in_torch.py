@@ -87,6 +87,14 @@ def wrapped():
     return {k: OnDevice(v) for k, v in loaded(Numbers(0, 30), batch_size=2, shuffle=True).items()}
 
 
+def passed_on():
+    def batches(loader):
+        for x, y in loader:
+            yield x * 1, y
+
+    return {k: batches(v) for k, v in loaded(Numbers(0, 30), batch_size=6).items()}
+
+
 def augmented():
     return DataLoader(Numbers(0, 36, jitter), batch_size=8, shuffle=True)
 

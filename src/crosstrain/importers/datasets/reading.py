@@ -1,6 +1,6 @@
 """Call the user's function, and read its splits in seeded passes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -12,19 +12,28 @@ from crosstrain import events
 from crosstrain.data.fields.spool import Example, Pass, Ragged, Spool, found_in
 from crosstrain.data.fields.storing import Store, carved_splits, sample_sizes, scored_split
 from crosstrain.data.prepared import MANIFEST
+from crosstrain.data.roles import LABEL
 from crosstrain.data.sources.naming import SPLITS, some_of, split_named
 from crosstrain.data.writing import drafting
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.importers.datasets import tf_data
 from crosstrain.importers.datasets.passes import Walk, failing_at
 from crosstrain.importers.datasets.seeding import Seeds, imported_frameworks
-from crosstrain.importers.datasets.splits import Split, class_names, is_dataset, opened
+from crosstrain.importers.datasets.splits import (
+    Split,
+    class_names,
+    is_dataset,
+    live_batch_sizes,
+    opened,
+)
 from crosstrain.importers.modules import named
 from crosstrain.results.records import Manifest
 from crosstrain.study.datasets import Dataset
 
 _PROBED = 1000
 """About this many examples are read again, where they have indices, to see if they change."""
+_Item = tuple[int, Example]
+_AS_BATCHES = "its items are taken for batches"
 _AS_A_MAPPING = 'return a mapping of splits, as in {"train": ..., "test": ...}'
 
 
@@ -78,10 +87,8 @@ class _Reading:
         self._open(0)
         try:
             passes = {split: self._read(split, 0) for split in self.splits}
-        except _ShortLastBatch as found:
-            self.warnings.append(
-                f"{found}: its items are taken for batches, since only the last is shorter"
-            )
+        except _AreBatches as found:
+            self.warnings = [str(found)]
             self.has_batches = True
             self.spool.columns.clear()
             return self._first_passes()
@@ -155,32 +162,45 @@ class _Reading:
         with failing_at(name.__str__):
             split.set_epoch(draw)
         examples = iter(walk := Walk(name, split, self.left_out, samples))
+        is_unsure = split.has_batches is None and not self.dataset.pad and not draw
         try:
-            found = self.spool.write(name, examples)
+            found = self.spool.write(
+                name, self._unless_batches(name, examples) if is_unsure else examples
+            )
         except Ragged as ragged:
-            is_open = split.has_batches is None and not self.dataset.pad and not draw
-            if is_open and self._is_short_batch(ragged.example) and not next(examples, None):
-                raise _ShortLastBatch(name) from None
+            if is_unsure and self._is_short_batch(ragged.example) and not next(examples, None):
+                raise _AreBatches(
+                    f"{name}: {_AS_BATCHES}, since only the last is shorter"
+                ) from None
             raise
+        if split.dropped and not draw:
+            self.warnings.append(
+                f"{name}: up to {split.dropped:,} examples are never used, since the last batch is "
+                "dropped; turn `drop_remainder` or `drop_last` off"
+            )
         if name == "train":
             self.is_in_place = walk.is_in_place
         return found
 
+    def _unless_batches(self, name: str, items: Iterator[_Item]) -> Iterator[_Item]:
+        for index, first in islice(items, 1):
+            rows = _shared_rows([each.shape for each in first.values()])
+            is_first_stream = not (self.splits[name].is_indexed or self.spool.columns)
+            if rows and is_first_stream and rows in live_batch_sizes():
+                raise _AreBatches(f"{name}: {_AS_BATCHES}, since a loader's have {rows:,} rows too")
+            if rows and LABEL in first and first[LABEL].ndim == 1 and name == "train":
+                self.warnings.append(
+                    f"train: each item has {rows:,} labels, and is taken for one example; if the "
+                    "items are batches, return their loader, or yield `from zip(inputs, labels)`"
+                )
+            yield index, first
+        yield from items
+
     def _is_short_batch(self, item: Example) -> bool:
-        """Say whether an item's fields are all equally shorter than those before."""
-        usual, own = (
-            [e.longest for e in self.spool.columns.values()],
-            [x.shape for x in item.values()],
-        )
-        sizes, own_sizes = ({shape[:1] for shape in each} for each in (usual, own))
-        has_rows = len(own) > 1 and max(map(len, own)) > 1
+        usual = [each.longest for each in self.spool.columns.values()]
+        own = [each.shape for each in item.values()]
         is_alike = [each[1:] for each in own] == [each[1:] for each in usual]
-        return (
-            has_rows
-            and is_alike
-            and len(sizes) == len(own_sizes) == 1
-            and min(own_sizes) < min(sizes)
-        )
+        return is_alike and 0 < _shared_rows(own) < _shared_rows(usual)
 
     def _draw(self, passes: list[Pass], draws: int) -> None:
         first = passes[0]
@@ -235,5 +255,11 @@ class _Reading:
         return f"the fields {some_of(names)} change" if names else "the examples change"
 
 
-class _ShortLastBatch(Exception):
+def _shared_rows(shapes: list[tuple[int, ...]]) -> int:
+    """Give the first axis of several fields that could be a batch, or else 0."""
+    is_shared = len(shapes) > 1 and len({each[:1] for each in shapes}) == 1
+    return shapes[0][0] if is_shared and max(map(len, shapes)) > 1 else 0
+
+
+class _AreBatches(Exception):
     """A split's items have turned out to be batches."""

@@ -1,5 +1,6 @@
 """Recognise each kind of dataset and loader, by the names of its classes."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -93,6 +94,14 @@ def class_names(data: Any) -> dict[str, tuple[str, ...]]:
         return next(map(class_names, data._inputs()), {})
     inner = getattr(data, "dataset", None)
     return {} if inner is None or inner is data else class_names(inner)
+
+
+def live_batch_sizes() -> set[int]:
+    """Find the sizes of all loaders' batches, which a plain generator may be passing on."""
+    kinds = ("DataLoader", "_BatchDataset", "_ParallelBatchDataset", "BatchSampler")
+    loaders = (each for each in gc.get_objects() if type(each).__name__ in kinds)
+    sizes = (getattr(e, "batch_size", None) or getattr(e, "_batch_size", None) for e in loaders)
+    return {int(size) for size in sizes if size is not None}
 
 
 def is_dataset(data: Any) -> bool:

@@ -21,7 +21,12 @@ def unbatched(pipeline: Any, is_padded: bool) -> Any:
     is_plain = _kind(last) in ("Batch", "ParallelBatch")
     # Without `pad`, or with a shape of its own, its padding is part of the examples.
     pads_freely = _kind(last) == "PaddedBatch" and any(None in e[1:] for e in _shapes(last))
-    return last._input_dataset if is_plain or (is_padded and pads_freely) else pipeline
+    if is_plain or (is_padded and pads_freely):
+        return last._input_dataset
+    tf = sys.modules["tensorflow"]
+    specs = tf.nest.flatten(pipeline.element_spec)
+    is_ragged = any(isinstance(each, tf.RaggedTensorSpec) for each in specs)
+    return pipeline.unbatch() if is_ragged and has_batches(pipeline) else pipeline
 
 
 def has_batches(pipeline: Any) -> bool | None:
