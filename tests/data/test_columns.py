@@ -5,6 +5,7 @@ import json
 import tracemalloc
 from itertools import count
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import pyarrow
@@ -126,6 +127,20 @@ def test_a_cell_that_is_no_number_is_refused_with_the_remedy(options, message):
         read(write("csv", HOMES, ROWS) | options)
 
 
+def test_a_footer_is_no_row_of_empty_cells():
+    Path("d.csv").write_text("label,rooms,town\na,1,York\nb,2,\nSource: a survey\n")
+    with pytest.raises(CrosstrainError, match="line 4: the rooms is empty, and the line ends"):
+        read({"csv": "d.csv"} | ENCODED)
+
+
+def test_a_spreadsheets_spellings_are_the_same_numbers_and_categories():
+    rows = "2\xa0196,5;New York;a;train\n1'000;New\xa0 York;b;train\nTRUE;Ｎew York;a;test\n"
+    Path("d.csv").write_text(f"rooms;town;label;split\n{rows}", "utf-8")
+    _, splits = read({"csv": "d.csv"} | ENCODED)
+    found = [row for each in splits.values() for row in each.inputs.tolist()]
+    assert found == [[2196.5, 1, 0], [1000, 1, 0], [1, 1, 0]]
+
+
 def test_a_column_that_training_leaves_empty_has_no_median():
     with pytest.raises(CrosstrainError, match="rooms is empty in every training row"):
         read(write("csv", HOMES, [("NA", *row[1:]) for row in ROWS[:4]] + ROWS[4:]) | ENCODED)
@@ -133,16 +148,21 @@ def test_a_column_that_training_leaves_empty_has_no_median():
 
 def test_a_longer_table_takes_only_a_few_more_bytes_a_row():
     def peak(length):
-        rows = [(*range(n % 7, n % 7 + 8), f"t{n % 9}", f"x|y{n % 30}") for n in range(length)]
-        columns = {"features": list("abcdefgh"), "categories": "town"}
-        options = write("csv", "a b c d e f g h town label", rows) | ENCODED | {"columns": columns}
+        rows = [(*range(n % 7, n % 7 + 26), f"t{n % 9}", f"x|y{n % 30}") for n in range(length)]
+        columns = {"features": list(ascii_lowercase), "categories": "town"}
+        options = (
+            write("csv", " ".join([*ascii_lowercase, "town label"]), rows)
+            | ENCODED
+            | {"columns": columns}
+        )
         tracemalloc.start()
         read(options | {"standardise": True}, "multi_label")
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return found
 
-    assert peak(3000) - peak(1000) < 2000 * 50
+    # Most of this is for a block of indices, and stops growing at 32,768 rows.
+    assert peak(3000) - peak(1000) < 2000 * 100
 
 
 SETS = [["sci fi", "war"], [], ["war"], ["art", "war", "sci fi"]]
@@ -178,7 +198,9 @@ def test_each_spelling_of_a_list_gives_the_same_labels(source, spelled):
 
 
 @pytest.mark.parametrize("source", FORMATS)
-@pytest.mark.parametrize("pair", [(0, 1), (0.0, 1.0), (False, True), ("no", "Yes"), ("N", "Y")])
+@pytest.mark.parametrize(
+    "pair", [(0, 1), (0.0, 1.0), (False, True), ("no", "Yes"), ("N", "Y"), ("0.0e+00", "1E+00")]
+)
 def test_each_spelling_of_flags_gives_the_same_labels(source, pair):
     manifest, labels = labelled(source, "War b a", [[pair[x] for x in row] for row in FLAGS])
     assert (manifest.classes, labels) == (("War", "b", "a"), FLAGS)

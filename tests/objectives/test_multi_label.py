@@ -7,12 +7,12 @@ from harness.lab import PRESETS, Lab, assert_same_training
 from harness.support import tiny_study
 from safetensors.numpy import save_file
 
-from crosstrain.graph.graph import LABELS, OUTPUTS, Input
+from crosstrain.graph.graph import LABELS, OUTPUTS
 from crosstrain.objectives.multi_label import MultiLabel
 
 
 def scores_of(logits, labels):
-    objective = MultiLabel(labels.shape[1], Input(LABELS, labels.shape, "float", "target"))
+    objective = MultiLabel(labels.shape[1])
     return objective.scores(objective.judge({OUTPUTS: logits}, {LABELS: labels}), labels)
 
 

@@ -1,6 +1,7 @@
 """Faults in a dataset that would spoil a study, though it could train."""
 
 import hashlib
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, combinations, islice
@@ -66,7 +67,8 @@ def label_warnings(folder: Path, manifest: Manifest) -> Iterator[str]:
 def alike_warnings(names: Iterable[str], kind: str) -> Iterator[str]:
     spellings = defaultdict(list)
     for name in filter(None, names):
-        spellings[name.strip().casefold().lstrip("0")].append(name)
+        plain = unicodedata.normalize("NFKC", name).strip().casefold()
+        spellings[plain.lstrip("0").rstrip(".")].append(name)
     if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
         yield f"these count as different {kind}, though they look alike: {some_of(alike, 6)}"
 

@@ -99,7 +99,7 @@ class Column:
     def objective(self) -> ObjectiveName:
         if self.has_lists:
             return "multi_label"
-        is_whole = all(re.fullmatch(r"-?\d+", each) for each in self.values)
+        is_whole = all(re.fullmatch(r"-?\d+(\.0+)?(?i:e\+\d+)?", each) for each in self.values)
         is_few = len(self.values) <= max(2, min(_MOST_NUMBERED_CLASSES, self.filled / 4))
         is_named = self.key in _CLASSES and not self.is_varied
         are_classes = not self.has_numbers or (is_whole and (is_few or is_named))

@@ -8,7 +8,8 @@ import numpy as np
 
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import LABELS, OUTPUTS, Fields, Input
-from crosstrain.graph.operations import BATCH, DType, Shape
+from crosstrain.graph.operations import BATCH, Shape
+from crosstrain.objectives.classification import OWN_SHARE, PARTNERS
 from crosstrain.objectives.metrics import Metric
 from crosstrain.objectives.objective import Objective, WholeSplit
 from crosstrain.results.records import Evaluation, Manifest, Record, Scores
@@ -18,6 +19,8 @@ from crosstrain.wording import counted
 MAP = WholeSplit("map", "mAP", True, (0, 1))
 F1 = WholeSplit("f1", "F1", True, (0, 1))
 MACRO_F1 = WholeSplit("macro_f1", "macro F1", True, (0, 1))
+_TARGETS = "label_shares"
+"""Not LABELS, in which the user's own metrics find the labels as they are stored."""
 
 
 class OneLabel(Record):
@@ -49,17 +52,12 @@ class LabelEvaluation(Evaluation):
 
 
 def objective_of(experiment: Experiment, manifest: Manifest) -> Objective:
-    stored = manifest.fields[manifest.roles[LABELS]].dtype if manifest.roles else "float32"
-    kinds: dict[str, DType] = {"f": "float", "b": "bool"}
-    dtype, count = kinds.get(np.dtype(stored).kind, "int"), len(manifest.classes)
-    return MultiLabel(count, Input(LABELS, (BATCH, count), dtype, "target"))
+    return MultiLabel(len(manifest.classes))
 
 
 @dataclass(frozen=True)
 class MultiLabel(Objective):
     outputs: int
-    labels: Input
-    """The labels in their dataset's own type, since a user's metric may take them too."""
     metrics: tuple[Metric, ...] = (MAP, F1)
     reported: tuple[Metric, ...] = (MAP, F1, MACRO_F1)
     evaluation_type: type[Evaluation] = LabelEvaluation
@@ -72,10 +70,16 @@ class MultiLabel(Objective):
         advice = "end it with `dense: {units: classes}`"
         return None if shape == (self.outputs,) else f"{counted(self.outputs, 'label')}; {advice}"
 
+    def targets(self, fields: Fields, total: int) -> Fields:
+        labels = fields[LABELS].astype(np.float64)
+        if PARTNERS in fields:
+            # The loss is linear in the labels, so mixing those mixes the two losses.
+            labels += (fields[PARTNERS] - labels) * (1 - fields[OWN_SHARE][:, None])
+        return {_TARGETS: labels, "weights": np.full(len(labels), 1 / total)}
+
     def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:
-        logits, labels = outputs[OUTPUTS], builder.declare(self.labels)
-        if self.labels.dtype != "float":
-            labels = builder.cast(labels, dtype="float")
+        logits = outputs[OUTPUTS]
+        labels = builder.declare(Input(_TARGETS, (BATCH, self.outputs), "float", "target"))
         weights = builder.declare(Input("weights", (BATCH,), "float", "target"))
         # max(x, 0) - x·y + log(1 + exp(-|x|)). The frameworks' own slopes of max and abs at 0 do
         # not add up to the sigmoid's 1/2, so one comparison chooses the side for both.

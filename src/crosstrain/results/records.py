@@ -280,6 +280,10 @@ class RunRecord(Stored):
     diverged_at: int | None = None
     """The step whose loss was not finite."""
     steps: int
+    kept_epoch: int | None = None
+    """Under `keep: best`, the epoch whose weights are the run's model."""
+    stopped_early: bool = False
+    """Whether `patience` ended the run before its last epoch."""
     parameters: int
     trainable_parameters: int
     flops_per_sample: int

@@ -25,6 +25,10 @@ class Listed(str):
     """A cell that its file stores as a list, written as JSON."""
 
 
+class Absent(str):
+    """A cell that its line ends before, as a footer's or a cut-off line's do."""
+
+
 class Roles(NamedTuple):
     inputs: tuple[str, ...]
     labels: tuple[str, ...]

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from crosstrain.data.sources.naming import is_image_name
 from crosstrain.data.sources.tables import quoting
-from crosstrain.data.sources.tables.columns import Roles
+from crosstrain.data.sources.tables.columns import Absent, Roles
 from crosstrain.data.sources.tables.table import MissingColumns, Table
 from crosstrain.errors import CrosstrainError
 
@@ -128,7 +128,7 @@ class CsvFile(Table):
                 f"has more cells than the header; put quotes round a cell that holds "
                 f"{header.separator!r}",
             )
-        named = dict(zip(header.names, cells + [""] * len(header.names), strict=False))
+        named = dict(zip(header.names, cells + [Absent()] * len(header.names), strict=False))
         # An open quote swallows the rows below it, in whichever column it stands.
         for name, cell in named.items():
             if ("\n" in cell or "\r" in cell) and name not in texts:

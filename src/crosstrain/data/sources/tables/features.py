@@ -1,6 +1,7 @@
 """Make feature vectors of a table's numbers and categories, by the training split's statistics."""
 
 import json
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -114,6 +115,7 @@ def _category(cell: str | bytes) -> str:
         return cell.decode(errors="backslashreplace")
     if isinstance(cell, Number) and cell == "nan":
         return ""
+    cell = " ".join(unicodedata.normalize("NFKC", cell).split())
     return cell.lower() if cell.lower() in ("true", "false") else class_named(cell)
 
 

@@ -117,7 +117,7 @@ class LabelSets:
             labels = cell.split() if self._separator == " " else cell.split(self._separator)
             if self._separator == " " and len(labels) > 1 and re.search(r"[^\d\s.]", cell):
                 self._spaced = self._spaced or cell
-        return [class_named(each.strip()) for each in labels if each.strip()]
+        return [class_named(" ".join(each.split())) for each in labels if each.strip()]
 
     def _flags(self, table: Table, row: Row, names: Sequence[str]) -> Iterator[bool]:
         cells = row.labels if len(self._columns) > 1 else self._listed(row.labels[0])

@@ -13,6 +13,7 @@ from crosstrain.data.sources.tables.table import Row, Table
 _LARGEST_FLOAT32 = 3.4e38
 _AMBIGUOUS = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_SPACED = re.compile(r"[-+−]?[1-9]\d{0,2}([\s'’])\d{3}(?:\1\d{3})*(?:[.,]\d+)?")
 _EMPTY = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "\\n"}
 _OTHER_MARK = {".": ",", ",": "."}
 
@@ -174,4 +175,5 @@ def _parsed(cell: str) -> float:
     try:
         return float(cell.replace(",", ".").replace("−", "-"))
     except ValueError:
-        return math.nan
+        spaced = _SPACED.fullmatch(cell)
+        return _parsed(cell.replace(spaced[1], "")) if spaced else math.nan

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crosstrain.data.sources.naming import canonical, split_hinted, split_named
-from crosstrain.data.sources.tables.columns import Cell, Listed, Roles, Wanted
+from crosstrain.data.sources.tables.columns import Absent, Cell, Listed, Roles, Wanted
 from crosstrain.errors import CrosstrainError
 from crosstrain.study.datasets import Dataset
 
@@ -30,7 +30,9 @@ def class_named(cell: str) -> str:
 
 def flag_in(cell: str) -> bool | None:
     """Read 1 or 0, true or false, or yes or no."""
-    return _FLAGS.get(cell) if cell in _FLAGS else _FLAGS.get(class_named(cell).lower())
+    if cell in _FLAGS:
+        return _FLAGS[cell]
+    return _FLAGS.get(re.sub(r"^([01])([.,]0+)?(e\+?0+)?$", r"\1", cell.lower()))
 
 
 class Row(NamedTuple):
@@ -91,8 +93,11 @@ class Table(ABC):
                         cause = f"the {column} is empty; fill it in or remove the row"
                         raise self.error(line, cause)
                 for column in roles.names:
-                    if isinstance(cells.get(column), Listed):
+                    if isinstance(cell := cells.get(column), Listed):
                         self._check_list(line, column)
+                    if isinstance(cell, Absent) and column != roles.split:
+                        cause = f"the {column} is empty, and the line ends before its cell"
+                        raise self.error(line, f"{cause}; complete the row or remove it")
                 inputs = tuple(cells.get(column, "") for column in roles.inputs)
                 yield Row(line, self._split_of(line, cells), inputs, labels)
         if not count:
