@@ -28,6 +28,7 @@ def test_training_matches_the_independent_implementation(outcomes, trace, preset
     np.testing.assert_allclose(outcome.losses, expected["step_losses"], rtol=1e-5)
     assert outcome.evaluation.test.loss == pytest.approx(expected["test_loss"], rel=1e-5)
     assert outcome.evaluation.test.accuracy == pytest.approx(expected["accuracy"])
+    assert outcome.record.kept_epoch == expected.get("kept_epoch")
     final, weights = load_file(trace / "final.safetensors"), outcome.weights
     assert weights.keys() == final.keys()
     for name, value in weights.items():

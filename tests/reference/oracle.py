@@ -24,6 +24,7 @@ LOSS_TOLERANCE, TENSOR_TOLERANCE = 1e-9, 1e-6
 EXPERIMENT_KEYS = {
     *("dataset", "model", "weights", "input", "optimizer", "batch_size", "epochs", "shuffle"),
     *("label_smoothing", "class_weights", "freeze", "micro_batches"),
+    *("augment", "ema", "keep", "patience"),
 }
 
 
@@ -120,7 +121,12 @@ def adamw(tensors, lr, beta1=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0, wei
     )
 
 
-OPTIMIZERS = {"sgd": sgd, "adam": adam, "adamw": adamw}
+def rmsprop(tensors, lr, rho=0.9, momentum=0, epsilon=1e-8, weight_decay=0, weight_decay_on="all"):
+    groups = decayed(tensors, weight_decay_on)
+    return torch.optim.RMSprop(groups, lr, rho, epsilon, weight_decay, momentum)
+
+
+OPTIMIZERS = {"sgd": sgd, "adam": adam, "adamw": adamw, "rmsprop": rmsprop}
 
 
 # Schedules. Each gives the factor of the learning rate.
@@ -277,13 +283,31 @@ def sample_weights(labels, class_weights):
     return len(labels) / (len(counts) * counts[labels])
 
 
-def backpropagate(model, images, labels, weights, smoothing, parts):
+def augmented(images, draws, resized_crop=None, mixup=None):
+    """Return the images, and each one's share in its mixture with the one before it."""
+    if resized_crop:
+        parts = (
+            image[None, :, top : top + height, left : left + width]
+            for image, (top, left, height, width) in zip(images, draws["boxes"], strict=True)
+        )
+        size = images.shape[2:]
+        images = torch.cat([functional.interpolate(x, size, mode="bilinear") for x in parts])
+    share = draws["share"] if mixup else 1
+    return share * images + (1 - share) * images.roll(1, 0), share
+
+
+def backpropagate(model, images, share, labels, weights, smoothing, parts):
     """Leave one batch's gradients on the tensors, and return its loss."""
     starts = sorted({math.ceil(len(labels) * part / parts) for part in range(parts + 1)})
     runs = [images[start:stop] for start, stop in itertools.pairwise(starts)]
     logits = torch.cat([model.logits(run, training=True) for run in runs])
-    losses = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
-    loss = (weights * losses).mean() + model.penalty()
+
+    def mean_loss(labels, weights):
+        each = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+        return (weights * each).mean()
+
+    partners = mean_loss(labels.roll(1), weights.roll(1))
+    loss = share * mean_loss(labels, weights) + (1 - share) * partners + model.penalty()
     loss.backward()
     return loss.item()
 
@@ -314,22 +338,39 @@ def solve(folder):
     model = Model(layers, tensors, experiment.get("freeze", ()))
     groups = make_groups(model, **experiment["optimizer"])
 
-    losses = []
-    for step, batch in enumerate(batches * experiment["epochs"]):
-        how = experiment.get("label_smoothing", 0), experiment.get("micro_batches", 1)
-        losses.append(backpropagate(model, *batch, *how))
-        clip(tensors.values(), experiment["optimizer"].get("clip_norm", math.inf))
-        for group in groups:
-            group.update(Clock(step, len(batches), experiment["epochs"]))
+    augment = experiment.get("augment", {})
+    draws = json.loads((folder / "draws.json").read_text()) if augment else None
+    decay = experiment.get("ema", 0)
+    scored = {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
-    images, labels = read_split(data, "test", **experiment.get("input", {}))
-    logits = model.logits(images, training=False)
-    expected = {
-        "step_losses": losses,
-        "test_loss": functional.cross_entropy(logits, labels).item(),
-        "accuracy": (logits.argmax(1) == labels).double().mean().item(),
-    }
-    return expected, {name: t.detach().float().contiguous() for name, t in tensors.items()}
+    def score(weights, split):
+        images, labels = read_split(data, split, **experiment.get("input", {}))
+        logits = Model(layers, weights, ()).logits(images, training=False)
+        accuracy = (logits.argmax(1) == labels).double().mean().item()
+        return functional.cross_entropy(logits, labels).item(), accuracy
+
+    losses, epochs, expected = [], [], {}
+    how = experiment.get("label_smoothing", 0), experiment.get("micro_batches", 1)
+    for epoch in range(1, experiment["epochs"] + 1):
+        for images, *targets in batches:
+            step = len(losses)
+            images, share = augmented(images, draws and draws[step], **augment)
+            losses.append(backpropagate(model, images, share, *targets, *how))
+            clip(tensors.values(), experiment["optimizer"].get("clip_norm", math.inf))
+            for group in groups:
+                group.update(Clock(step, len(batches), experiment["epochs"]))
+            scored = {n: decay * scored[n] + (1 - decay) * t.detach() for n, t in tensors.items()}
+        if experiment.keys() & {"keep", "patience"}:
+            epochs.append((score(scored, "val")[1], scored))
+            best = 1 + int(np.argmax([accuracy for accuracy, _ in epochs]))
+            if epoch - best == experiment.get("patience"):
+                break
+    if experiment.get("keep") == "best":
+        expected, scored = {"kept_epoch": best}, epochs[best - 1][1]
+
+    loss, accuracy = score(scored, "test")
+    expected = {"step_losses": losses, "test_loss": loss, "accuracy": accuracy} | expected
+    return expected, {name: t.float().contiguous() for name, t in scored.items()}
 
 
 def reproduces(folder, expected, final):
