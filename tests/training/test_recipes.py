@@ -113,7 +113,7 @@ def test_augmented_runs_resume_and_lengthen_to_the_same_bytes(runs):
 
 def test_examples_on_the_device_are_mixed_as_on_the_host(runs):
     assert "training examples kept on the device" in runs.resident.record.tuning
-    assert_identical(runs.resident, runs.on_host)
+    assert_same_training(runs.resident, runs.on_host.losses, runs.on_host.weights)
 
 
 def test_cached_features_keep_the_same_epoch_and_frozen_layers_stay_exact(runs):
