@@ -12,6 +12,7 @@ from crosstrain.backends.api import NetworkSpec, ProcessGroup
 from crosstrain.data.prepared import Examples
 from crosstrain.errors import CrosstrainError
 from crosstrain.objectives import objective_of
+from crosstrain.objectives.segmentation import Segmentation
 from crosstrain.results.records import Manifest
 from crosstrain.study.augmentation import Augment
 from crosstrain.study.loading import resolve_study
@@ -119,3 +120,25 @@ def test_workers_and_micro_batches_divide_the_same_augmented_batch(step):
 def test_a_bad_range_of_areas_is_refused_with_an_example(areas):
     with pytest.raises(CrosstrainError, match=r"augment\.resized_crop: .*as in \[0\.08, 1\]"):
         config_of(augment={"resized_crop": areas})
+
+
+def test_mixup_mixes_sets_of_whole_number_labels():
+    made = batches(augment={"mixup": 2})
+    manifest = Manifest(
+        classes=tuple(map(str, range(21))), shape=(), class_counts={}, labelled_for="multi_label"
+    )
+    objective = objective_of(made.experiment, manifest)
+    examples = Examples({"inputs": IMAGES, "labels": np.eye(21, dtype=np.uint8)})
+    batch = replace(made, examples=examples, spec=replace(made.spec, objective=objective)).at(0)
+    mixed = np.tensordot(batch.fields["label_shares"], IMAGES / 255, 1)
+    np.testing.assert_allclose(batch.inputs, mixed, atol=1e-6)
+
+
+def test_a_masks_loss_is_a_mean_over_the_pixels_that_the_crops_leave_labelled():
+    made = batches(augment={"crop": 4, "resized_crop": [0.5, 1]}, micro_batches=3)
+    examples = Examples({"inputs": IMAGES, "labels": IMAGES[..., 0] % 2}, 1, (), ("labels",), 255)
+    spec = replace(made.spec, objective=Segmentation(2, (12, 18), ignore=255))
+    last = replace(made, examples=examples, spec=spec).at(0)
+    weights = np.concatenate([part.fields["weights"] for part in (*last.earlier, last)])
+    assert (weights == 0).any()
+    assert weights.sum() == pytest.approx(1)

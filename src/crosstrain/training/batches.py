@@ -13,9 +13,9 @@ import numpy as np
 from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, share_of
 from crosstrain.data.prepared import Examples
 from crosstrain.graph import draws
-from crosstrain.graph.graph import INPUTS, LABELS, Fields, Node
+from crosstrain.graph.graph import INPUTS, Fields, Node
 from crosstrain.models.draws import generator
-from crosstrain.objectives.classification import OWN_SHARE, PARTNERS, Classification
+from crosstrain.objectives.classification import OWN_SHARE, PARTNERS
 from crosstrain.study.experiments import Experiment
 from crosstrain.training.augmenting import Augmentation, Rows
 from crosstrain.training.device_dataset import DeviceDataset
@@ -87,12 +87,9 @@ class Batches:
                 if fields[name].shape[1:3] == examples.inputs.shape[1:3]:
                     fields[name] = augmentation.images(fields[name], rows)
         if augmentation.options.mixup:
-            labels = np.asarray(examples.labels)[chosen[augmentation.with_partners(rows)]]
-            if isinstance(self.spec.objective.built_in, Classification):
-                shares = np.full(len(labels) - 1, augmentation.own_share)
-                return fields | {PARTNERS: labels[:-1], OWN_SHARE: shares}
-            # Binary cross-entropy is linear in its labels, so mixing those mixes the losses.
-            fields[LABELS] = augmentation.mixed(labels.astype(np.float32))
+            partners = chosen[augmentation.with_partners(rows)[:-1]]
+            fields[PARTNERS] = np.asarray(examples.labels)[partners]
+            fields[OWN_SHARE] = np.full(len(partners), augmentation.own_share)
         return fields
 
     def _totals(self, chosen: np.ndarray, rows: slice, step: int) -> Fields:
