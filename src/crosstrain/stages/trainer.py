@@ -247,16 +247,17 @@ class Trainer:
         usage = self._meter.read()
         if not self._writes:
             return
+        steps, kept_epoch = self._history.tally.step, None
+        if stopped_early := weights is not None and steps < self.schedule.total_steps:
+            events.note(f"stopped early, after epoch {self._history.tally.epoch}")
         if weights is None:
             events.warn(f"diverged at step {diverged_at}: the loss or a weight is not finite")
         else:
             write_weights(self.files.model, weights)
-        steps = self._history.tally.step
-        kept_epoch = None if weights is None else self._keeper.kept_epoch
-        if stopped_early := weights is not None and steps < self.schedule.total_steps:
-            events.note(f"stopped early, after epoch {self._history.tally.epoch}")
-        if kept_epoch:
-            events.note(f"kept epoch {kept_epoch}, the best on the validation split")
+            if kept_epoch := self._keeper.kept_epoch:
+                events.note(f"kept epoch {kept_epoch}, the best on the validation split")
+            elif steps and self.job.config.experiment.keep == "best":
+                events.warn("no epoch has a finite validation score, so the last one is kept")
         self._stopwatch.lap("checkpoint")
         # A run that is remade from its last checkpoint keeps the figures that it was measured with.
         usage = self.earlier_usage if self._finished_timing else usage
