@@ -122,7 +122,7 @@ def attached(form, keeps_operations):
     t.keeps_operations, builder = keeps_operations, Builder()
     graph = t.builder.finish({OUTPUTS: form(t, t.input).name})
     x = builder.declare(*graph.inputs.values())
-    return builder.finish({OUTPUTS: attach(builder, x, None, graph)})
+    return builder.finish({OUTPUTS: attach(builder, {"inputs": x}, None, graph)[OUTPUTS]})
 
 
 def stored(graph):

@@ -37,7 +37,7 @@ def lowered(spec: NetworkSpec, wants: Preferences, ops: Operations) -> Lowered:
     examples = spec.shard_size(wants.shards)
     graph, methods = convolutions.as_products(graph, wants.convolutions, examples)
     notes = [convolutions.DESCRIPTIONS[method] for method in methods]
-    for rewrite in wants.passes:
+    for rewrite in () if spec.division.mixing else wants.passes:
         if (changed := rewrite(graph)) is not graph:
             graph = changed
             notes.append(sequences.DESCRIPTIONS[rewrite])

@@ -335,10 +335,10 @@ class GraphNetwork:
         signature = [self._shard_types(self._evaluation.graph)]
         return self.backend.compile(predict, self.state, self.spec, signature)
 
-    def training(self, label: str) -> Program:
-        """Compute one output, or the loss, in training mode."""
-        graph = with_loss(self.graph, self.spec) if label == LOSS else self.graph
-        return Program(graph.computing({label: graph.outputs[label]}), self.ops)
+    def training(self, *labels: str) -> Program:
+        """Compute some outputs, or the loss, in training mode."""
+        graph = with_loss(self.graph, self.spec) if LOSS in labels else self.graph
+        return Program(graph.computing({label: graph.outputs[label] for label in labels}), self.ops)
 
     def evaluation(self, *labels: str) -> Program:
         graph = for_evaluation(self.graph)

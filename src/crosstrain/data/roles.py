@@ -5,6 +5,7 @@ name behind a prefix, so that no user's name can meet one of the graph's own.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,14 @@ def target_roles(manifest: Manifest, loss: Loss) -> tuple[str, ...]:
     return tuple(role_of(manifest, name) for name in loss.targets or ())
 
 
+def model_input(config: ExperimentConfig, manifest: Manifest) -> Input:
+    """Declare the model's first input."""
+    source, size = graph_input(manifest, INPUTS), config.experiment.input.size
+    if size and manifest.has_images:
+        return replace(source, shape=(BATCH, *size, manifest.shape[2]))
+    return source
+
+
 def graph_input(manifest: Manifest, role: str) -> Input:
     """Declare a field, as it is once preprocessed, but for any resizing."""
     if role == INPUTS and manifest.kind != "features":
@@ -86,8 +95,9 @@ def graph_input(manifest: Manifest, role: str) -> Input:
     field = manifest.fields[manifest.roles[role]] if manifest.roles else _own_field(manifest, role)
     kinds: dict[str, DType] = {"f": "float", "b": "bool"}
     dtype = "float" if field.kind == "image" else kinds.get(np.dtype(field.dtype).kind, "int")
-    kind = "image" if field.kind == "image" else "features" if role == INPUTS else "target"
-    return Input(role, (BATCH, *field.shape), dtype, kind)  # type: ignore[arg-type]
+    if field.kind == "image" or field.kind == "tokens":
+        return Input(role, (BATCH, *field.shape), dtype, field.kind)
+    return Input(role, (BATCH, *field.shape), dtype, "features" if role == INPUTS else "target")
 
 
 def _own_field(manifest: Manifest, role: str) -> FieldSpec:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from crosstrain.graph.high_level import operation
-from crosstrain.graph.symbols import Symbol, Unsupported, Writer
+from crosstrain.graph.symbols import ACROSS_BATCH, Symbol, Unsupported, Writer
 
 
 @operation
@@ -99,7 +99,70 @@ def glu(t: Writer, x: Symbol, axis: int) -> Symbol:
 
 
 def softmax(t: Writer, x: Symbol, axis: int, op: str = "softmax") -> Symbol:
-    return t.move(t.apply(op, t.move(x, t.own_axis(x, axis), -1)), -1, axis)
+    with t.mixing(t.follows_batch(x, axis)):
+        return t.move(t.apply(op, t.move(x, axis % x.ndim, -1)), -1, axis)
+
+
+def argmax(t: Writer, x: Symbol, axis: int) -> Symbol:
+    with t.mixing(t.follows_batch(x, axis)):
+        return t.apply("argmax", t.cast(x, "float"), axis=int(axis) % x.ndim)
+
+
+def one_hot(t: Writer, index: Any, depth: int) -> Symbol:
+    """Give booleans, with a new last axis."""
+    if depth % t.batch == 0 or not isinstance(index, Symbol):
+        return t.elementwise("equal", t.unsqueeze(index, -1), np.arange(depth))
+    return t.apply("one_hot", t.cast(index, "int"), depth=int(depth)) > 0
+
+
+def take_along(t: Writer, x: Any, index: Any, axis: int) -> Symbol:
+    """Pick values along an axis, with indices for each place on the others."""
+    index, x = t.move(index, axis, -1), t.move(x, axis, -1)
+    chosen = t.where(one_hot(t, index, x.shape[-1]), t.unsqueeze(x, -2), 0.0)
+    return t.cast(t.move(t.reduce("sum", chosen, [-1], False), -1, axis), t.dtype(x))
+
+
+def diagonal(t: Writer, x: Symbol) -> Symbol:
+    """Take the diagonal of the last two axes, which have one length."""
+    if x.shape[-2] != x.shape[-1]:
+        raise Unsupported("its matrix is not square")
+    return t.reduce("sum", t.where(np.eye(x.shape[-1], dtype=bool), x, 0.0), [-1], False)
+
+
+def any_of(t: Writer, x: Symbol, axes: Sequence[int], keep: bool, is_all: bool = False) -> Symbol:
+    truths = t.elementwise("equal", x, 0) if is_all else t.cast(x, "bool")
+    count = t.reduce("sum", truths, axes, keep)
+    return count < 0.5 if is_all else count > 0.5
+
+
+def is_nan(t: Writer, x: Symbol) -> Symbol:
+    return not_equal(t, x, x)
+
+
+def rounded(t: Writer, x: Symbol) -> Symbol:
+    """Round a half to the even number."""
+    low = floor(t, x)
+    is_up = t.where(t.elementwise("equal", x - low, 0.5), low % 2.0, t.cast(x - low > 0.5, "float"))
+    return low + is_up
+
+
+def logsumexp(t: Writer, x: Symbol, axes: Sequence[int], keep: bool) -> Symbol:
+    largest = t.reduce("max", t.apply("stop_gradient", x), axes, True)
+    largest = t.where(t.apply("abs", largest) < math.inf, largest, 0.0)
+    total = t.apply("log", t.reduce("sum", t.apply("exp", x - largest), axes, True)) + largest
+    return total if keep else t.reduce("sum", total, axes, False)
+
+
+def norm(t: Writer, x: Symbol, order: float, axes: Sequence[int], keep: bool) -> Symbol:
+    """The norm of zeros has a gradient of zero."""
+    if not 1 <= order < math.inf:
+        raise Unsupported("its order is below 1, or infinite")
+    sizes = x * x if order == 2 else t.apply("abs", x)
+    total = t.reduce("sum", sizes if order in (1, 2) else power(t, sizes, order), axes, keep)
+    if order == 1:
+        return total
+    safe = t.where(total > 0, total, 1.0)
+    return (t.apply("sqrt", safe) if order == 2 else power(t, safe, 1 / order)) * (total > 0)
 
 
 def along(t: Writer, vector: Any, x: Any, axis: int) -> Symbol:
@@ -108,7 +171,7 @@ def along(t: Writer, vector: Any, x: Any, axis: int) -> Symbol:
 
 @operation
 def variance(t: Writer, x: Symbol, axes: Sequence[int], keep: bool, correction: float) -> Symbol:
-    centred, count = x - t.reduce("mean", x, axes, True), math.prod(x.shape[a] for a in axes)
+    centred, count = x - t.reduce("mean", x, axes, True), t.count(x, axes)
     return t.reduce("sum", centred * centred, axes, keep) / (count - correction)
 
 
@@ -154,12 +217,13 @@ def matmul(
         return t.select(matmul(t, a, t.unsqueeze(b, 1), transpose_a), -1, 0)
     if a.ndim == 1:
         return t.select(matmul(t, t.unsqueeze(a, 0), b, False, transpose_b), -2, 0)
-    t.own_axis(a, -2 if transpose_a else -1)
-    if b.ndim == 2 and not transpose_a and b.shape[0 if transpose_b else 1] % t.batch:
+    sums_examples = t.follows_batch(a, -2 if transpose_a else -1)
+    if b.ndim == 2 and not transpose_a and all(length % t.batch for length in b.shape):
         return t.apply("linear", a, b, weight_layout="OI" if transpose_b else "IO")
-    y = t.apply("matmul", a, b, transpose_a=bool(transpose_a), transpose_b=bool(transpose_b))
-    if sum(length % t.batch == 0 for length in y.shape) > 1:
-        raise Unsupported("it works across the examples of a batch")
+    with t.mixing(sums_examples):
+        y = t.apply("matmul", a, b, transpose_a=bool(transpose_a), transpose_b=bool(transpose_b))
+    if sum(length % t.batch == 0 for length in y.shape) > 1 and not t.may_cross:
+        raise Unsupported(ACROSS_BATCH)
     return y
 
 

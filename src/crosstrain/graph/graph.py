@@ -129,6 +129,16 @@ class Graph:
         return {label: value for label, value in self.outputs.items() if not is_figure(label)}
 
     @property
+    def predicts(self) -> bool:
+        """False for a model that returns nothing but its loss."""
+        return not any("stand_in" in node.tags for node in self.nodes)
+
+    @property
+    def last_layer(self) -> str:
+        """The layer that gives the model's main output."""
+        return self.producers[self.outputs[OUTPUTS]].layer if self.figures else self.nodes[-1].layer
+
+    @property
     def in_shape(self) -> Shape:
         """The shape of one example, without the batch axis, as is `out_shape`."""
         return self.inputs[INPUTS].shape[1:]

@@ -15,7 +15,7 @@ import numpy as np
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import OUTPUTS, Graph, Input, Node
 from crosstrain.graph.operations import HIGH_LEVEL, HighLevel, Type
-from crosstrain.graph.symbols import Symbol, Writer
+from crosstrain.graph.symbols import Symbol, Unsupported, Writer
 
 Form = TypeVar("Form", bound=Callable[..., Symbol])
 
@@ -48,7 +48,13 @@ def operation(form: Form, *, is_product: bool = False) -> Form:
         if not (t.keeps_operations and values) or any(n % t.batch == 0 for n in lengths):
             return form(t, *given, **named)
         attributes = {name: _stored(each) for name, each in arguments if name not in values}
-        return t.apply(op, *values.values(), operands=tuple(values), **attributes)
+        try:
+            return t.apply(op, *values.values(), operands=tuple(values), **attributes)
+        except Unsupported:
+            if not t.may_cross:
+                raise
+        # A default form never works across the batch, so such a use is written out at once.
+        return form(t, *given, **named)
 
     HIGH_LEVEL[op] = HighLevel(write, default_form, result, is_product)
     return cast(Form, call)

@@ -8,7 +8,7 @@ import numpy as np
 
 from crosstrain.graph.graph import Graph
 
-_TYPES = {"float": np.float32, "int": np.int64, "bool": np.bool_}
+DTYPES = {"float": np.float32, "int": np.int64, "bool": np.bool_}
 _SAME = """
     negative abs sign exp expm1 log log1p sqrt sin cos tanh add subtract multiply divide remainder
     maximum where equal less less_equal bitwise_and
@@ -16,9 +16,9 @@ _SAME = """
 NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME.split()},
     **dict.fromkeys(("identity", "stop_gradient"), np.asarray),
-    "constant": lambda value, shape, dtype: np.array(value, _TYPES[dtype]),
+    "constant": lambda value, shape, dtype: np.array(value, DTYPES[dtype]),
     "arange": lambda length: np.arange(length),
-    "cast": lambda x, dtype: x.astype(_TYPES[dtype]),
+    "cast": lambda x, dtype: x.astype(DTYPES[dtype]),
     "pow": operator.pow,
     "power": lambda x, exponent: x**exponent,
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -51,7 +51,7 @@ def values_of(graph: Graph, given: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Compute every value from the inputs and the parameters. All operations must be in NUMPY."""
     types = graph.types
     values: dict[str, Any] = {
-        n: np.asarray(given[n], _TYPES[types[n].dtype]) for n in (*graph.inputs, *graph.parameters)
+        n: np.asarray(given[n], DTYPES[types[n].dtype]) for n in (*graph.inputs, *graph.parameters)
     }
     with np.errstate(all="ignore"):
         for node in graph.nodes:

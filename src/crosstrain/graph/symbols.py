@@ -5,12 +5,15 @@ The batch's size is a large prime here, so a length that the prime divides is kn
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
+from crosstrain.graph import batch_constants
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.operations import DType, Shape, is_product
 from crosstrain.graph.tags import Tag
@@ -20,6 +23,7 @@ _DATA_MOVEMENT = (
     *("cast", "reshape", "transpose", "slice", "split", "take"),
     *("flip", "pad_from_inside", "pixel_shuffle", "pixel_unshuffle"),
 )
+ACROSS_BATCH = "it works across the examples of a batch"
 
 
 class Unsupported(Exception):
@@ -72,6 +76,8 @@ class Writer:
 
     keeps_operations = False
     """Whether a high-level operation becomes one node, and not its default form."""
+    may_cross = False
+    """Whether operations may work across the examples of a batch, as those of a loss do."""
     input: Symbol
     """The value from which a constant takes the batch's size."""
 
@@ -86,6 +92,8 @@ class Writer:
         inputs = [self.lift(x) for x in xs]
         made = self.builder.node(op, *(x.name for x in inputs), **attributes)
         names = [made] if isinstance(made, str) else made
+        if self.may_cross and _batch_axes(self.builder.shape(names[0])) > 1:
+            self.builder.tag_last("mixes")
         is_float32 = "float32" in self.builder.tags
         is_cast = any(x.is_float32 for x in inputs)
         if is_product(op):
@@ -117,6 +125,20 @@ class Writer:
             yield
         finally:
             self.builder.tags = outer
+
+    def mixing(self, applies: bool = True) -> AbstractContextManager[None]:
+        """Tag the nodes that are made meanwhile as needing the whole batch in one place."""
+        if applies and not self.may_cross:
+            raise Unsupported(ACROSS_BATCH)
+        return self.tagging("mixes") if applies else nullcontext()
+
+    def follows_batch(self, x: Any, axis: int) -> bool:
+        return x.shape[axis] % self.batch == 0
+
+    @cached_property
+    def batch_size(self) -> Symbol:
+        with self.tagging("integer", False):
+            return self.apply("batch_size", self.input)
 
     def is_binary(self, x: Any) -> bool:
         if isinstance(x, Symbol):
@@ -170,9 +192,15 @@ class Writer:
         lengths = tuple(math.prod(x.shape) // known if n == -1 else int(n) for n in shape)
         if lengths == x.shape:
             return x
-        if sum(n < 0 for n in self._symbolic(lengths)) > 1:
+        if _batch_axes(self._symbolic(lengths)) < 2 and (math.prod(lengths) or 1) % self.batch**2:
+            return self.apply("reshape", x, shape=self._symbolic(lengths))
+        if not self.may_cross or [n for n in lengths if n != 1] != [n for n in x.shape if n != 1]:
             raise Unsupported("two axes follow the batch's size")
-        return self.apply("reshape", x, shape=self._symbolic(lengths))
+        dtype = self.dtype(x)
+        x = self.reduce("sum", x, [axis for axis, n in enumerate(x.shape) if n == 1], False)
+        for axis in (axis for axis, n in enumerate(lengths) if n == 1):
+            x = self.apply("unsqueeze", x, axis=axis)
+        return self.cast(x, dtype)
 
     def transpose(self, x: Any, order: Sequence[int]) -> Symbol:
         order = tuple(int(axis) % len(order) for axis in order)
@@ -186,19 +214,34 @@ class Writer:
         return self.transpose(x, order)
 
     def reduce(self, op: str, x: Symbol, axes: Iterable[int], keep: bool) -> Symbol:
-        axes = tuple(sorted(self.own_axis(x, axis) for axis in axes))
+        axes = tuple(sorted(int(axis) % x.ndim for axis in axes if x.ndim))
         x = self.cast(x, "float")
+        if any(self.follows_batch(x, axis) for axis in axes):
+            with self.mixing(op == "max" or not self.may_cross):
+                y = self.apply("max" if op == "max" else "batch_sum", x, axes=axes, keep=bool(keep))
+            return y / self.count(x, axes) if op == "mean" else y
         if op == "mean" and x.ndim == 4 and axes in ((1, 2), (2, 3)) and x.shape[0] == self.batch:
             y = self.apply("global_avg_pool", x, layout="NHWC" if axes == (1, 2) else "NCHW")
             kept = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
             return self.reshape(y, kept) if keep else y
         return self.apply(op, x, axes=axes, keep=bool(keep)) if axes else x
 
+    def count(self, x: Any, axes: Iterable[int]) -> Any:
+        """Count the values along these axes, at whatever size the batch has."""
+        count: Any = 1
+        for axis in axes:
+            follows = self.follows_batch(x, axis)
+            count *= self.batch_size * (x.shape[axis] // self.batch) if follows else x.shape[axis]
+        return count
+
     def concat(self, xs: Sequence[Any], axis: int) -> Symbol:
         xs = [x for x in xs if math.prod(x.shape)]
-        axis = min(self.own_axis(x, axis) for x in xs)
+        follow = {self.follows_batch(x, axis) for x in xs}
+        if len(follow) > 1:
+            raise Unsupported(ACROSS_BATCH)
         dtype: DType = "float" if "float" in map(self.dtype, xs) else "int"
-        return self.apply("concat", *(self.cast(x, dtype) for x in xs), axis=axis)
+        with self.mixing(True in follow):
+            return self.apply("concat", *(self.cast(x, dtype) for x in xs), axis=axis % xs[0].ndim)
 
     def stack(self, xs: Sequence[Any], axis: int) -> Symbol:
         return self.concat([self.unsqueeze(x, axis) for x in xs], axis)
@@ -215,6 +258,14 @@ class Writer:
             return np.zeros([0 if a == axis % x.ndim else n for a, n in enumerate(x.shape)])
         if picked.step < 0:
             return self.take(x, np.array(picked), axis)
+        ends = divmod(picked.start, self.batch), divmod(picked.stop, self.batch)
+        if self.follows_batch(x, axis) and picked.step == 1 and not (ends[0][1] or ends[1][1]):
+            # Whole batches that were joined, such as two views of each example.
+            before, after = x.shape[: axis % x.ndim], x.shape[axis % x.ndim + 1 :]
+            with self.mixing():
+                x = self.reshape(x, (*before, -1, self.batch, *after))
+                x = self.slice(x, len(before), slice(ends[0][0], ends[1][0]))
+                return self.reshape(x, (*before, len(picked), *after))
         bounds = {"start": picked.start, "stop": picked[-1] + 1, "step": picked.step}
         return self.apply("slice", x, axis=self.own_axis(x, axis), **bounds)
 
@@ -224,6 +275,9 @@ class Writer:
         return self.reshape(y, x.shape[:axis] + x.shape[axis + 1 :])
 
     def split(self, x: Symbol, axis: int, lengths: Iterable[int]) -> list[Symbol]:
+        if self.follows_batch(x, axis):
+            ends = accumulate(map(int, lengths), initial=0)
+            return [self.slice(x, axis, slice(*pair)) for pair in pairwise(ends)]
         return self.apply("split", x, axis=self.own_axis(x, axis), lengths=tuple(map(int, lengths)))
 
     def unbind(self, x: Symbol, axis: int) -> list[Symbol]:
@@ -244,8 +298,8 @@ class Writer:
 
     def own_axis(self, x: Any, axis: int) -> int:
         """Count an axis from 0. Refuse the batch axis, which workers and threads divide."""
-        if x.shape[axis] % self.batch == 0:
-            raise Unsupported("it works across the examples of a batch")
+        if self.follows_batch(x, axis):
+            raise Unsupported(ACROSS_BATCH)
         return int(axis) % x.ndim
 
     def _symbolic(self, shape: Iterable[int]) -> Shape:
@@ -254,7 +308,14 @@ class Writer:
     def _constant(self, x: Any) -> Symbol:
         values = compact(np.asarray(x))
         if any(length and length % self.batch == 0 for length in values.shape):
+            with self.tagging("mixes"):
+                if self.may_cross and (made := batch_constants.array(self, values)):
+                    return made
             raise Unsupported("a constant differs from one example of a batch to the next")
+        if self.may_cross and values.size == 1:
+            with self.tagging("integer", False):
+                if made := batch_constants.number(self, float(values.item())):
+                    return self.reshape(self.cast(made, self.dtype(values)), values.shape)
         name = self.builder.constant(values.tolist(), self.dtype(values))
         self._binary.update([name] if self.is_binary(values) else [])
         return Symbol(self, name)
@@ -269,10 +330,17 @@ class Writer:
         return self.reshape(self.expand(zeros, (self.batch, length // self.batch)), shape)
 
 
+def _batch_axes(shape: Shape) -> int:
+    return sum(length < 0 for length in shape)
+
+
 def compact(values: np.ndarray) -> np.ndarray:
     """Cut the axes along which nothing changes to a length of 1."""
     for axis in range(values.ndim):
         first = values[(*[slice(None)] * axis, slice(1))]
-        if not values.strides[axis] or (values == first).all():
+        if (
+            not values.strides[axis]
+            or ((values == first) | (values != values) & (first != first)).all()
+        ):
             values = first
     return values

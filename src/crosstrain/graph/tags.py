@@ -25,6 +25,7 @@ Tag = Literal[
     "halving",  # A `where` that shares the gradient between two equal values.
     "masked",  # Attention, or its softmax, which gives zeros for a row of -inf.
     "mixes",  # It works across a batch's examples, and is no sum over them.
+    "stand_in",  # The batch's loss for each example, since the model gives no output for each.
     "from_end",  # A negative index counts from the end.
     "first_tie",  # A max that gives a tie's whole gradient to the first.
     "first_row",  # The same down a window, ahead of a `first_tie` across it.

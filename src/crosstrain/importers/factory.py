@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple, Self
 
-import numpy as np
-
 from crosstrain import hub
 from crosstrain.errors import naming
+from crosstrain.graph.graph import Fields
 from crosstrain.importers import original_class
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.original import Loading, Original, changed
@@ -61,7 +60,7 @@ class OriginalFactory:
         return cls(source, classes, is_lazy, original.scratch, original.loading)
 
     def fresh(
-        self, seed: int, first_batch: np.ndarray | None = None, *, exact: bool = False
+        self, seed: int, first_batch: Fields | None = None, *, exact: bool = False
     ) -> Original:
         """Only a lazy model is called, on `first_batch`. With `exact`, it is in float64."""
         layer, input_spec = self.source.layer, self.source.input_spec
@@ -78,13 +77,13 @@ class OriginalFactory:
                 original.call(*input_spec.arguments(given))
         return original
 
-    def set_from_data(self, seed: int, batches: tuple[np.ndarray, np.ndarray]) -> list[str]:
+    def set_from_data(self, seed: int, batches: tuple[Fields, Fields]) -> list[str]:
         """List the tensors whose starting values depend on a lazy model's first batch."""
         if not self.is_lazy:
             return []
         first = values_of(self.fresh(seed, batches[0]))
 
-        def differing(batch: np.ndarray) -> Tensors:
+        def differing(batch: Fields) -> Tensors:
             return changed(first, values_of(self.fresh(seed, batch)).items())
 
         # One that differs after the same batch too comes from a generator without a seed.

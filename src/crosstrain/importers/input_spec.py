@@ -1,18 +1,31 @@
 """What an imported model is called with."""
 
 from bisect import bisect_left
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from crosstrain.data.roles import graph_input, model_input, role_of, target_roles
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.graph import PADDING
-from crosstrain.graph.operations import DType, Shape
-from crosstrain.models.model import name_layers
+from crosstrain.graph.graph import INPUTS, METRIC, OWN_LOSS, PADDING, TOKEN_TYPES, Fields, Input
+from crosstrain.graph.on_host import DTYPES
+from crosstrain.graph.operations import BATCH, DType, Shape, order_of
+from crosstrain.models.layer import LAYOUT
+from crosstrain.models.layers.imported import OutputKey
+from crosstrain.models.model import imported_layers, name_layers
 from crosstrain.results.records import Manifest, Vocabulary
+from crosstrain.study.losses import Loss
 from crosstrain.study.schema import ExperimentConfig
+
+GIVEN, MASK = "given/", "attention_mask"
+"""The prefix of a further field's name in a trace, and the name of padded tokens' mask."""
+
+
+class Figure(NamedTuple):
+    source: Loss
+    targets: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -28,39 +41,108 @@ class InputSpec:
     has_chosen_size: bool = False
     """Whether the study sets the images' size."""
 
+    stored_as: DType = "float"
+    """The type of the first input, unless that is tokens."""
+    further: tuple[Input, ...] = ()
+    """The other fields that the model and its figures take, in the framework's layout."""
+    model_inputs: tuple[str, ...] | dict[str, str] | None = None
+    """The model's arguments, where the study lists them."""
+    figures: dict[str, Figure] = field(default_factory=dict)
+    """The loss and the metrics that are traced with the model, by their labels in a graph."""
+    output: OutputKey | None = None
+    needs_one_output: bool = True
+    """False where only the user's own code reads what the model returns."""
+
     @classmethod
     def of(
-        cls, config: ExperimentConfig, manifest: Manifest, layer: str, shape: Shape
+        cls, config: ExperimentConfig, manifest: Manifest, name: str, shape: Shape
     ) -> "InputSpec":
-        is_first, options = layer == name_layers(config.model)[0].name, config.experiment.input
+        """`shape` is that of the layer's first input, in its framework's layout."""
+        layers, experiment = name_layers(config.model), config.experiment
+        is_first, is_last = (name == each.name for each in (layers[0], layers[-1]))
+        layer, options = imported_layers(config.model)[name], experiment.input
+        further: dict[str, Input] = {}
+
+        def taken(role: str) -> str:
+            if role == INPUTS and is_first:
+                return INPUTS
+            source = (
+                model_input(config, manifest) if role == INPUTS else graph_input(manifest, role)
+            )
+            order = order_of(LAYOUT, layer.layout) if source.kind == "image" else None
+            own = tuple(source.shape[axis] for axis in order) if order else source.shape
+            further[GIVEN + role] = replace(source, name=GIVEN + role, shape=own)
+            return GIVEN + role
+
+        given, vocabulary = experiment.model_inputs if is_first else None, manifest.vocabulary
+        if isinstance(given, dict):
+            given = {keyword: taken(role_of(manifest, each)) for keyword, each in given.items()}
+        elif given:
+            given = tuple(taken(role_of(manifest, each)) for each in given)
+        if is_first and vocabulary and vocabulary.has_types:
+            taken(TOKEN_TYPES)
+        own = {OWN_LOSS: experiment.loss} | {METRIC + n: e for n, e in experiment.metrics.items()}
+        figures = {
+            label: Figure(each, tuple(map(taken, target_roles(manifest, each))))
+            for label, each in own.items()
+            if each and is_last
+        }
         return cls(
             shape,
-            manifest.vocabulary if is_first else None,
+            vocabulary if is_first else None,
             manifest.classes,
             is_first and manifest.kind == "image" and not (options.mean or options.std),
             bool(options.size or config.dataset.size),
+            graph_input(manifest, INPUTS).dtype if is_first else "float",
+            tuple(further.values()),
+            given,
+            figures,
+            layer.output,
+            not (is_last and experiment.loss and not experiment.objective),
         )
 
     @property
     def dtype(self) -> DType:
-        return "int" if self.vocabulary else "float"
+        return "int" if self.vocabulary else self.stored_as
 
-    def arguments(self, x: Any, cast: Callable[[Any, DType], Any] | None = None) -> tuple[Any, ...]:
+    @property
+    def inputs(self) -> list[Input]:
+        return [Input(INPUTS, (BATCH, *self.shape), self.dtype, "features"), *self.further]
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.vocabulary and self.vocabulary.padding is not None)
+
+    @property
+    def names(self) -> list[str]:
+        """Name each of the `arguments`."""
+        return [INPUTS, *([MASK] if self.is_padded else []), *(e.name for e in self.further)]
+
+    def arguments(
+        self, fields: Mapping[str, Any], cast: Callable[[Any, DType], Any] | None = None
+    ) -> tuple[Any, ...]:
         """Padded tokens become ids and a mask. With `cast`, they need not be NumPy's."""
-        if self.vocabulary is None or self.vocabulary.padding is None:
-            return (x,)
-        mask = cast(x > PADDING, "int") if cast else (x > PADDING).astype(np.int64)
-        return x + (1 - mask) * (self.vocabulary.padding - PADDING), mask
+        padding = (self.vocabulary.padding if self.vocabulary else None) or 0
 
-    def zeros(self, count: int) -> np.ndarray:
-        return np.zeros((count, *self.shape), np.int64 if self.vocabulary else np.float32)
+        def with_mask(x: Any) -> tuple[Any, Any]:
+            mask = cast(x > PADDING, "int") if cast else (x > PADDING).astype(np.int64)
+            return x + (1 - mask) * (padding - PADDING), mask
+
+        first = with_mask(fields[INPUTS]) if self.is_padded else (fields[INPUTS],)
+        further = ((fields[each.name], each.kind == "tokens") for each in self.further)
+        return *first, *(with_mask(x)[0] if is_text else x for x, is_text in further)
+
+    def zeros(self, count: int) -> Fields:
+        return {e.name: np.zeros((count, *e.shape[1:]), DTYPES[e.dtype]) for e in self.inputs}
 
     def try_out(self, call: Callable[..., object]) -> None:
         """Call a model on arrays, and say so if it is the tokens that do not fit it."""
 
         def fails(length: int, token: int) -> bool:
+            zeros = self.zeros(2).items()
+            cut = {name: x[:, :length] if x.shape[1:] == self.shape else x for name, x in zeros}
             try:
-                call(*self.arguments(np.full((2, length), token)))
+                call(*self.arguments(cut | {INPUTS: np.full((2, length), token)}))
             except Exception:
                 return True
             return False

@@ -85,12 +85,13 @@ def _modules_at_first_call() -> frozenset[str]:
     return frozenset(sys.modules)
 
 
-def named(call: str) -> Any:
-    """Find what FILE.py:NAME or module:NAME names, running the user's modules afresh."""
+def named(call: str, *, afresh: bool = True) -> Any:
+    """Find what FILE.py:NAME or module:NAME names. `afresh` runs the user's modules again."""
     source, _, name = call.rpartition(":")
+    _modules_at_first_call()
     # The user's folders are left without bytecode.
     sys.dont_write_bytecode = True
-    found = _reloaded(source)
+    found = _reloaded(source) if afresh else _imported(source)
     for part in name.split("."):
         if not hasattr(found, part):
             public = [each for each in dir(found) if not each.startswith("_")]

@@ -3,7 +3,7 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +12,10 @@ import numpy as np
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
-from crosstrain.graph.graph import Normalisation
+from crosstrain.graph.graph import OUTPUTS, OWN_LOSS, PENALTY, Normalisation
 from crosstrain.graph.operations import Shape
 from crosstrain.graph.symbols import Symbol
+from crosstrain.importers import calling
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.proof.gradients import GradientWatch
@@ -22,6 +23,7 @@ from crosstrain.importers.tracer import Tracer
 from crosstrain.importers.user_code import ModelFailed
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
+from crosstrain.study.losses import Loss
 
 INPUT = "<input>"
 
@@ -52,7 +54,8 @@ class Tensor(NamedTuple):
 class Pass:
     """What one forward and backward pass gave, under the model's own names."""
 
-    output: np.ndarray
+    outputs: Tensors
+    """The model's outputs and its figures, under their labels in a graph."""
     modules: Tensors
     gradients: Tensors
     """The input's gradient is under INPUT."""
@@ -83,8 +86,8 @@ class Draws:
 
 class PassInputs(NamedTuple):
     xs: Sequence[np.ndarray]
-    cotangent: np.ndarray | None = None
-    """With a cotangent the pass goes backward too, as far as the input if `to_input`."""
+    cotangents: Tensors | None = None
+    """With cotangents the pass goes backward too, as far as the input if `to_input`."""
     draw: Draws | None = None
     """With draws the model is in training mode."""
     to_input: bool = False
@@ -93,8 +96,6 @@ class PassInputs(NamedTuple):
 class Original(ABC):
     """A model that the user's code has just made. Nothing here copies it."""
 
-    layout = "NCHW"
-    """The layout in which the model takes and gives images."""
     is_traced_in_float64 = True
     loading = Loading()
     """What a pretrained model expects. Finding that out may call the model."""
@@ -102,6 +103,7 @@ class Original(ABC):
     """The buffers that each pass replaces, which are state for purity to judge, and no weights."""
     generators: Generators
     as_tensor: Callable[[np.ndarray], Any]
+    is_tensor: Callable[[object], bool]
     _may_widen, _has_widened = True, False
 
     def __init__(
@@ -118,6 +120,37 @@ class Original(ABC):
         self.gradients = GradientWatch(self.as_array)
         """The hooks and hand-written gradients that `run` has met."""
         self.model = self._make(layer, args, seed)
+        called = {label: e.source for label, e in input_spec.figures.items() if e.source.call}
+        self.functions = {label: self._function(each) for label, each in called.items()}
+        """The user's loss and metrics, by their labels."""
+
+    def _function(self, figure: Loss) -> calling.Function:
+        function = calling.function_of(figure)
+        if any(each.requires_grad for each in getattr(function, "parameters", tuple)()):
+            raise CrosstrainError(
+                f"{figure.call} has weights of its own, which would not be trained; make it a part "
+                "of the model, and return the loss from that"
+            )
+        return function
+
+    def results(
+        self,
+        xs: Sequence[Any],
+        training: bool,
+        functions: Mapping[str, calling.Function] | None = None,
+    ) -> dict[str, Any]:
+        """Call the model on its framework's tensors, and then its figures, or these `functions`."""
+        returned, functions = self._forward(xs, training), functions or self.functions
+        return calling.labelled(self._input_spec, xs, returned, functions, self.is_tensor)
+
+    def outputs(self, xs: Sequence[Any]) -> dict[str, Any]:
+        """Call the model alone, as in evaluation."""
+        spec = replace(self._input_spec, figures={})
+        return calling.labelled(spec, xs, self._forward(xs, False), {}, self.is_tensor)
+
+    @abstractmethod
+    def _forward(self, xs: Sequence[Any], training: bool) -> Any:
+        """Call the model, which is already in that mode if its framework has modes."""
 
     @abstractmethod
     def _make(self, layer: Imported, args: dict[str, Any], seed: int) -> Any:
@@ -163,7 +196,8 @@ class Original(ABC):
         return ()
 
     @abstractmethod
-    def trace(self, tracer: Tracer, *xs: Symbol) -> Any: ...
+    def trace(self, tracer: Tracer, *xs: Symbol) -> dict[str, Any]:
+        """Return what `results` would, as the tracer's values. A refusal may leave nothing."""
 
     @abstractmethod
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
@@ -221,9 +255,6 @@ def overrides(model: object, base: type, names: Iterable[str]) -> list[Callable[
     return [getattr(each, "fget", each) for each in found if each]
 
 
-def only_output(output: Any, flatten: Callable[[Any], list[Any]]) -> Any:
-    """`flatten` is the framework's own, which lists the tensors in any structure."""
-    outputs = flatten(output.get("logits", output) if isinstance(output, dict) else output)
-    if len(outputs) != 1:
-        raise CrosstrainError(f"it returns {len(outputs)} tensors; return one, or name it `logits`")
-    return outputs[0]
+def differentiated(labels: Collection[str]) -> list[str]:
+    """List the outputs whose gradients a run takes."""
+    return [OWN_LOSS if OWN_LOSS in labels else OUTPUTS, PENALTY]

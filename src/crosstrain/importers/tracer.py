@@ -29,13 +29,13 @@ class Tracer(Writer):
     ) -> None:
         """`name` is the imported layer's, and `parameters` are under the model's own names."""
         self.name, self.training, self._parameters = name, training, parameters
-        lengths = [*input_spec.shape, *(n for each in parameters.values() for n in each.shape)]
-        super().__init__(Builder(), lengths)
+        shapes = [e.shape for e in input_spec.inputs] + [e.shape for e in parameters.values()]
+        super().__init__(Builder(), (n for shape in shapes for n in shape))
+        self.may_cross = bool(input_spec.figures)
         self.builder.layer = f"{name}.input"
-        self.input = self._declare(
-            Input(INPUTS, (BATCH, *input_spec.shape), input_spec.dtype, "features")
-        )
-        self.arguments: tuple[Symbol, ...] = input_spec.arguments(self.input, self.cast)
+        fields = {each.name: self._declare(each) for each in input_spec.inputs}
+        self.input = fields[INPUTS]
+        self.arguments: tuple[Symbol, ...] = input_spec.arguments(fields, self.cast)
         self._input_spec, self._ids = input_spec, self.arguments[0]
         self.modules: dict[str, Any] = {}
         """What each of the model's modules returned from its first call."""

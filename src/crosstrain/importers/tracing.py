@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.graph import OUTPUTS, Graph, Init, Parameter
+from crosstrain.graph.graph import OUTPUTS, OWN_LOSS, Graph, Init, Parameter, is_figure
 from crosstrain.graph.high_level import in_default_forms
-from crosstrain.graph.operations import BATCH
 from crosstrain.graph.symbols import Symbol
 from crosstrain.importers.factory import OriginalFactory
-from crosstrain.importers.original import Original, Tensor
+from crosstrain.importers.original import Original, Tensor, differentiated
 from crosstrain.importers.tracer import Tracer
-from crosstrain.importers.user_code import Refusal, user_traceback
+from crosstrain.importers.user_code import UNKNOWN_PLACE, Refusal, user_traceback
 
 # One pass of a check may take about a second. An activation costs as much as so many FLOPs.
 _FLOPS_A_PASS, _FLOPS_A_VALUE = 1.2e10, 200
@@ -20,7 +20,7 @@ _FLOPS_A_PASS, _FLOPS_A_VALUE = 1.2e10, 200
 
 @dataclass(frozen=True)
 class Trace:
-    """A graph whose outputs are OUTPUTS and, under each module's name, what that returned."""
+    """A graph of the model's outputs, its figures, and what each module returned, by name."""
 
     graph: Graph
     training: bool
@@ -28,7 +28,7 @@ class Trace:
 
     @property
     def without_modules(self) -> Graph:
-        return self.graph.computing({OUTPUTS: self.graph.outputs[OUTPUTS]})
+        return self.graph.computing({k: v for k, v in self.graph.outputs.items() if is_result(k)})
 
     def affordable(self, backward: bool = True) -> int:
         """Count the examples that one pass of a check can take."""
@@ -52,7 +52,7 @@ def trace(
     input_spec = factory.source.input_spec
     parameters = {own: _parameter(name, own, each) for own, each in tensors.items()}
 
-    def attempt(training: bool, is_set_up: bool) -> tuple[Tracer, object]:
+    def attempt(training: bool, is_set_up: bool) -> tuple[Tracer, dict[str, Any]]:
         original = factory.fresh(seed, exact=factory.source.kind.is_traced_in_float64)
         check(original)
         if is_set_up:
@@ -66,7 +66,7 @@ def trace(
     for is_set_up in (False, True):
         attempts = [attempt(training, is_set_up) for training in (True, False)]
         if not (refusals := [each for tracer, _ in attempts for each in tracer.refusals]):
-            return [_finished(*each) for each in attempts], []
+            return [_finished(*each, input_spec.needs_one_output) for each in attempts], []
     return [], refusals
 
 
@@ -82,11 +82,29 @@ def _parameter(layer: str, name: str, tensor: Tensor) -> Parameter:
     )
 
 
-def _finished(tracer: Tracer, output: object) -> Trace:
-    if not isinstance(output, Symbol) or tracer.builder.shape(output.name)[:1] != (BATCH,):
+def is_result(label: str) -> bool:
+    """Tell a model's outputs and figures from those of its modules."""
+    return is_figure(label) or label.partition("/")[0] == OUTPUTS
+
+
+def _finished(tracer: Tracer, results: dict[str, Any], needs_output: bool) -> Trace:
+    tracer.enter("results", (), UNKNOWN_PLACE)
+    ends = {}
+    for label, x in results.items():
+        if is_figure(label):
+            ends[label] = tracer.cast(tracer.reshape(x, ()), "float").name
+        elif isinstance(x, Symbol) and [n % tracer.batch for n in x.shape].count(0) == 1:
+            ends |= {label: x.name} if x.shape[0] == tracer.batch else {}
+    if OUTPUTS not in ends and needs_output:
         raise CrosstrainError("it must return one tensor, with a row for each example")
-    graph = tracer.builder.finish({OUTPUTS: output.name})
-    idle = set(graph.trainable) - graph.differentiable_in(graph.trainable)
+    if OUTPUTS not in ends:
+        with tracer.tagging("stand_in"):
+            ends[OUTPUTS] = tracer.expand(Symbol(tracer, ends[OWN_LOSS]), (tracer.batch, 1)).name
+    elif tracer.builder.types[ends[OUTPUTS]].dtype != "float" and not needs_output:
+        ends[OUTPUTS] = tracer.cast(results[OUTPUTS], "float").name
+    graph = tracer.builder.finish(ends)
+    learnt = replace(graph, outputs={k: ends[k] for k in differentiated(ends) if k in ends})
+    idle = set(graph.trainable) - learnt.differentiable_in(graph.trainable)
     symbols = ((path, x.name) for path, x in tracer.modules.items() if isinstance(x, Symbol))
     modules = {f"{tracer.name}.{path}": value for path, value in symbols if value in graph.types}
     order = {value: place for place, value in enumerate(graph.types)}

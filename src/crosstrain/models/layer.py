@@ -16,6 +16,7 @@ from crosstrain.sections import Section
 
 LAYOUT = "NHWC"
 """Layers take and give images in this layout."""
+NO_CLASSES = "`classes` has no value, since the dataset has no label of classes; give a number"
 Importer = Callable[[Any, "LayerBuilder", str], str]
 """A function that builds an imported layer, in a process that has the layer's framework."""
 
@@ -77,6 +78,12 @@ class LayerBuilder(Builder):
     @property
     def is_frozen(self) -> bool:
         return self.layer in self._frozen
+
+    @property
+    def classes(self) -> int:
+        if not self.outputs:
+            self.refuse(NO_CLASSES)
+        return self.outputs
 
     @property
     def place(self) -> str:

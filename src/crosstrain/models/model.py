@@ -14,9 +14,9 @@ from pydantic import BeforeValidator, Field, create_model
 
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.graph.graph import OUTPUTS, Graph, Input
-from crosstrain.graph.operations import describe_shape
+from crosstrain.graph.operations import Shape, describe_shape, order_of
 from crosstrain.models import layers as layer_modules
-from crosstrain.models.layer import Importer, Layer, LayerBuilder, NamedLayer, walk
+from crosstrain.models.layer import LAYOUT, Importer, Layer, LayerBuilder, NamedLayer, walk
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.resnets import resnet_layers
 from crosstrain.sections import FilePath, Section, expecting
@@ -218,10 +218,17 @@ def build_graph(
         )
     builder = LayerBuilder(outputs, frozen, place, importer, is_padded)
     x = builder.declare(source)
-    if source.dtype != "float" and not isinstance(model.layers[0].layer, Imported):
+    if not isinstance(model.layers[0].layer, Imported):
         builder.layer = name_layers(model)[0].name
-        x = builder.cast(x, dtype="float")
+        x = x if source.dtype == "float" else builder.cast(x, dtype="float")
+        if source.kind != "image" and _has_channels_first(source.shape):
+            x = builder.transpose(x, order=order_of("NCHW", LAYOUT))
     return builder.finish({OUTPUTS: builder.chain(name_layers(model), x)} | builder.further_outputs)
+
+
+def _has_channels_first(shape: Shape) -> bool:
+    """PyTorch's and Paddle's datasets give images so, and typed layers take them channels last."""
+    return len(shape) == len(LAYOUT) and shape[1] in (1, 3) and shape[3] not in (1, 3)
 
 
 def model_files(model: Model) -> list[tuple[str, Path]]:

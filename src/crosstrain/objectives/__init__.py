@@ -17,7 +17,9 @@ def objective_of(experiment: "Experiment", manifest: "Manifest") -> "Objective":
         return _built_in(experiment, manifest)
     base = _built_in(experiment, manifest) if experiment.objective or not experiment.loss else None
     tokens = manifest.vocabulary.size if manifest.vocabulary else 0
-    return Own(experiment, base, len(manifest.classes or manifest.targets) or tokens)
+    label = manifest.fields.get(manifest.roles.get("labels", ""))
+    names = manifest.classes or manifest.targets or (label.classes if label else ())
+    return Own(experiment, base, len(names) or tokens)
 
 
 def _built_in(experiment: "Experiment", manifest: "Manifest") -> "Objective":

@@ -85,7 +85,8 @@ class _Audit:
         input_spec = InputSpec.of(job.config, self._manifest, name, before.out_shape)
         pin = ImportRecord.read(ModelFiles(job.graph.parent).record).pins.get(name)
         spec = replace(self._spec, graph=before)
-        feed = ExampleFeed(self._backend, spec, job.data, self._preprocessing, self._weights)
+        data = job.examples("train"), self._manifest, self._preprocessing
+        feed = ExampleFeed(self._backend, spec, *data, self._weights)
         place = f"models.{job.config.experiment.model}"
         source = ModelSource.fetched(layer, input_spec, place, pin)
         factory = OriginalFactory(source, spec.objective.outputs, traced.is_lazy, traced.scratch)

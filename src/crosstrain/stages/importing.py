@@ -12,11 +12,9 @@ import numpy as np
 from crosstrain import events, hub
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, sha256_of
-from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Normalisation
-from crosstrain.importers import fragments, modules, original_class
+from crosstrain.graph.graph import INPUTS, OUTPUTS, PENALTY, Graph, Normalisation
+from crosstrain.importers import fragments, modules
 from crosstrain.importers.factory import ModelSource, OriginalFactory, values_of
-from crosstrain.importers.fragments import in_layout
-from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.original import Original
 from crosstrain.importers.proof.checks import ImportChecks
 from crosstrain.importers.proof.comparison import Proof, describe_failure
@@ -27,7 +25,7 @@ from crosstrain.importers.tracing import Trace, trace
 from crosstrain.importers.user_code import ModelFailed
 from crosstrain.launch.group import run_group
 from crosstrain.launch.job import Placement, WorkerJob, WorkerSpec
-from crosstrain.models.layer import LAYOUT, LayerBuilder
+from crosstrain.models.layer import LayerBuilder
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.model import is_covered, name_layers
 from crosstrain.models.weights import Tensors, initial_value, write_weights
@@ -148,10 +146,8 @@ class _Importer:
         )
 
     def __call__(self, layer: Imported, builder: LayerBuilder, x: str) -> str:
-        name, kind = builder.layer, original_class(layer)
-        x = in_layout(builder, x, LAYOUT, kind.layout)
-        before = builder.finish({OUTPUTS: x})
-        input_spec = InputSpec.of(self.job.config, self.manifest, name, before.out_shape)
+        name = builder.layer
+        input_spec, before = fragments.entering(builder, x, layer, self.job.config, self.manifest)
         source = ModelSource.fetched(layer, input_spec, builder.place, self.job.pins.get(name))
         if layer.hub_model:
             self.pins[name] = hub.pin_of(layer.hub_model)
@@ -168,9 +164,14 @@ class _Importer:
         held = self._frozen_tensors(builder, graphs)
         training, evaluation = (fragments.frozen(each, held) for each in graphs)
         trains = bool(self.traced[name].training)
-        y = fragments.attach(builder, x, training if trains else None, evaluation)
+        given = {INPUTS if label == OUTPUTS else label: x for label, x in before.outputs.items()}
+        outputs = fragments.attach(builder, given, training if trains else None, evaluation)
+        if PENALTY in outputs and (earlier := builder.further_outputs.get(PENALTY)):
+            outputs[PENALTY] = builder.add(earlier, outputs[PENALTY])
+        y = outputs.pop(OUTPUTS)
+        builder.further_outputs |= outputs
         events.note(f"imported {name}: {counted(len(training.nodes), 'operation')}")
-        return in_layout(builder, y, kind.layout, LAYOUT)
+        return fragments.leaving(builder, y, layer, input_spec)
 
     def write_weights(self, graph: Graph, seed: int, files: ModelFiles) -> str:
         """Return the digest that names the file, since pretrained weights serve every seed."""
@@ -270,18 +271,14 @@ class _Importer:
         is_last = name == name_layers(self.job.config.model)[-1].name
         if not (is_last and self._spec.objective.takes_logits):
             return graph
-        if (last := fragments.last_operation(graph)) and last.op == "sigmoid":
-            raise CrosstrainError(
-                "it ends in a sigmoid, and classification takes one logit for each class; leave "
-                "the sigmoid out"
-            )
-        return fragments.without_softmax(graph)
+        return fragments.with_logits(graph, self.manifest.objective == "multi_label")
 
     def _feed(self, before: Graph, preprocessing: Preprocessing) -> ExampleFeed:
         typed = (each for name, each in before.parameters.items() if name not in self._weights)
         weights = self._weights | {each.name: initial_value(each, self.job.seed) for each in typed}
         spec = replace(self._spec, graph=before)
-        return ExampleFeed(self.backend, spec, self.job.data, preprocessing, weights)
+        examples = self.job.examples("train")
+        return ExampleFeed(self.backend, spec, examples, self.manifest, preprocessing, weights)
 
 
 def _is_called(factory: OriginalFactory) -> bool:

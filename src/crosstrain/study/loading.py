@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from crosstrain.errors import CrosstrainError, naming, suggest
-from crosstrain.models.layers.imported import HuggingFace
-from crosstrain.models.model import Model
+from crosstrain.models.calls import WithEnvironment
+from crosstrain.models.frameworks_of import frameworks_of
+from crosstrain.models.layers.imported import HuggingFace, Imported
+from crosstrain.models.model import Entry, Model, imported_layers
 from crosstrain.sections import as_list, respelled
 from crosstrain.study import sweeps
 from crosstrain.study.datasets import TABLES, Dataset
@@ -19,6 +21,11 @@ from crosstrain.study.schema import ExperimentConfig, Framework, Study
 
 MAX_RUNS = 20_000
 _OUTSIDE = ("model.", "dataset.")
+_IDENTITIES = {
+    "torch": "torch.nn:Identity",
+    "keras": "keras.layers:Identity",
+    "paddle": "paddle.nn:Identity",
+}
 Written = dict[str, dict[str, Any]]
 """The datasets, models and experiments before validation, by section and normalised name."""
 
@@ -191,7 +198,7 @@ def _config(
         swept=swept,
         experiment=experiment,
         dataset=_with_tokenizer(dataset, model, f"datasets.{experiment.dataset}.tokenizer"),
-        model=model,
+        model=_ending_in_an_import(model, experiment, place),
     )
     _check_objective(config)
     return config
@@ -214,6 +221,31 @@ def _with_tokenizer(dataset: Dataset, model: Model, place: str) -> Dataset:
             f"{file.name}; name a repository, a file, `characters` or `bytes`"
         )
     return own
+
+
+def _ending_in_an_import(model: Model, experiment: Experiment, place: str) -> Model:
+    """A loss is traced with the last layer, so a typed one is followed by an imported identity."""
+    first, last = model.layers[0].layer, model.layers[-1].layer
+    if not isinstance(first, Imported) and (
+        len(experiment.input_fields) > 1 or isinstance(experiment.model_inputs, dict)
+    ):
+        raise CrosstrainError(f"{place}.model_inputs: typed layers take one field, by position")
+    if isinstance(last, Imported) or not experiment.traced:
+        return model
+    calls = [each.call for each in experiment.traced if each.call]
+    if len(calls) < len(experiment.traced):
+        raise CrosstrainError(f"{place}: `output` needs a model that ends in an imported layer")
+    imports = imported_layers(model).values()
+    kinds = {each.importer for each in imports} or set().union(*map(frameworks_of, calls))
+    if len(kinds) != 1 or not kinds <= _IDENTITIES.keys():
+        raise CrosstrainError(
+            f"{place}: typed layers leave the framework of {calls[0]} to its file, which must "
+            "exist, and import one of torch, keras and paddle"
+        )
+    options = {"call": _IDENTITIES[kind := kinds.pop()], "name": "loss"}
+    for each in imports:
+        options |= each.model_dump(include=set(WithEnvironment.model_fields))
+    return Model(layers=(*model.layers, Entry.model_validate({kind: options})))
 
 
 def _check_objective(config: ExperimentConfig) -> None:

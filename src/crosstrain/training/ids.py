@@ -41,6 +41,7 @@ def check_ids(
 def followed_by(before: Graph, traced: Graph) -> Graph:
     """Join the layers ahead of an import and one of its traces, to check ids before its proof."""
     builder = Builder()
-    x = builder.copy(replace(before, updates={}))[before.outputs[OUTPUTS]]
-    names = builder.copy(traced, given={INPUTS: x})
-    return builder.finish({OUTPUTS: names[traced.outputs[OUTPUTS]]})
+    names = builder.copy(replace(before, updates={}))
+    given = {INPUTS if k == OUTPUTS else k: names[value] for k, value in before.outputs.items()}
+    names = builder.copy(traced, given=given)
+    return builder.finish({label: names[value] for label, value in traced.outputs.items()})

@@ -1,13 +1,12 @@
 """From an experiment to its graph, its starting weights, and what a backend builds."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from crosstrain.backends.api import Group, NetworkSpec
-from crosstrain.data.roles import graph_input
+from crosstrain.data.roles import model_input
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.graph import INPUTS, Graph
-from crosstrain.graph.operations import BATCH, describe_shape
+from crosstrain.graph.graph import Graph
+from crosstrain.graph.operations import describe_shape
 from crosstrain.locks import hold
 from crosstrain.models.layer import Importer
 from crosstrain.models.model import build_graph, matching, matching_tensors
@@ -23,16 +22,14 @@ def graph_of(
     config: ExperimentConfig, manifest: Manifest, importer: Importer | None = None
 ) -> Graph:
     experiment, place = config.experiment, f"models.{config.experiment.model}"
-    source, objective = graph_input(manifest, INPUTS), objective_of(experiment, manifest)
-    if experiment.input.size and manifest.has_images:
-        source = replace(source, shape=(BATCH, *experiment.input.size, manifest.shape[2]))
+    source, objective = model_input(config, manifest), objective_of(experiment, manifest)
     is_padded = bool(manifest.vocabulary and manifest.vocabulary.padding is not None)
     frozen = matching(config.model, experiment.freeze, f"{config.place}.freeze")
     graph = build_graph(config.model, source, objective.outputs, frozen, place, importer, is_padded)
     matching_tensors(config.model, graph, experiment.freeze, f"{config.place}.freeze")
     if needed := objective.misfit(graph.out_shape):
         raise CrosstrainError(
-            f"{place}: its last layer, {graph.nodes[-1].layer}, gives the shape "
+            f"{place}: its last layer, {graph.last_layer}, gives the shape "
             f'{describe_shape(graph.out_shape)}, but the dataset "{experiment.dataset}" '
             f"has {needed}"
         )

@@ -35,6 +35,9 @@ class Operations(operations.Operations):
     def cast_like(self, x: Value, other: Value) -> Value:
         return tf.cast(x, other.dtype)
 
+    def batch_range(self, x: Value) -> Value:
+        return tf.range(tf.shape(x, tf.int64)[0])
+
     def one_hot(self, x: Value, depth: int) -> Value:
         return tf.one_hot(x, depth, dtype=self.spec.dtype)
 

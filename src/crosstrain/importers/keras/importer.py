@@ -7,11 +7,10 @@ composites are noted, so that those stay whole.
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -22,27 +21,31 @@ from tensorflow.python.ops import custom_gradient
 from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
+from crosstrain.graph.graph import PENALTY
+from crosstrain.graph.operations import DType, Shape
 from crosstrain.graph.symbols import Symbol, Unsupported
-from crosstrain.importers import modules, original, user_code
+from crosstrain.importers import calling, modules, original, user_code
 from crosstrain.importers.keras import pixels
 from crosstrain.importers.keras.float32_sections import float32_layers, note_request
 from crosstrain.importers.keras.ops import FUNCTIONS, LAYERS, OPERATIONS
+from crosstrain.importers.keras.patching import patched, promoting, widening
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.operators import Handler
 from crosstrain.importers.original import INPUT, Draws, Loading, Pass, PassInputs, Tensor
-from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
+from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer, dtype_named
 from crosstrain.models.layers.imported import Imported, Keras
 from crosstrain.models.weights import Tensors
+from crosstrain.study.losses import Loss
 
+_DTYPES = {"float": tf.float64, "int": tf.int64, "bool": tf.bool}
 _SHAPE_READERS = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
 _CONTROL_FLOW = ("If", "StatelessIf", "While", "StatelessWhile", "Case", "StatelessCase")
 _TRAINING_METHODS = ("compute_loss", "losses", "train_step", "test_step")
 
 
 class Original(original.Original):
-    layout = "NHWC"
     generators = Generators(lambda seed: keras.utils.set_random_seed(seed % 2**32))
-    as_tensor = staticmethod(tf.constant)
+    as_tensor, is_tensor = staticmethod(tf.constant), staticmethod(tf.is_tensor)
 
     def _make(self, layer: Imported, args: dict[str, Any], seed: int) -> Any:
         assert isinstance(layer, Keras)
@@ -66,7 +69,50 @@ class Original(original.Original):
 
     def call(self, *xs: np.ndarray) -> None:
         with in_floats(self._dtype):
-            called(self.model, self._tensors_of(xs), False)
+            self.results(self._tensors_of(xs), False)
+
+    def results(self, xs: Sequence[Value], training: bool, *given: Any) -> dict[str, Value]:
+        found = super().results(xs, training, *given)
+        # L2 terms are each weight's own.
+        terms = [x for layer in self.model._flatten_layers() for x in layer._get_own_losses()]
+        terms += (x.regularizer(x) for x in self.model.trainable_weights if _is_penalised(x))
+        sums = [tf.cast(tf.reduce_sum(each), keras.config.floatx()) for each in terms]
+        return found | ({PENALTY: sum(sums[1:], sums[0])} if sums else {})
+
+    def _forward(self, xs: Sequence[Value], training: bool) -> Any:
+        """Several inputs go as one list or mapping, unless `call` has an argument for each."""
+        model, spec = self.model, self._input_spec
+        args, named = calling.model_arguments(spec, xs, model.call)
+        own = inspect.signature(model.call).parameters
+        is_functional = isinstance(model, keras.Sequential | keras.Function)
+        if isinstance(spec.model_inputs, dict) and (is_functional or not own.keys() >= {*named}):
+            args, named = [named], {}
+        elif spec.model_inputs is None and is_functional:
+            # With one input, it must find the padding for itself.
+            args = [args] if model.built and len(model.inputs) == len(args) > 1 else args[:1]
+        elif spec.model_inputs and len(args) > 1:
+            needed = [e for e in own.values() if e.default is e.empty and e.name != "training"]
+            args = args if len(needed) == len(args) and not is_functional else [args]
+        return model(*args, **named, training=training)
+
+    def _function(self, figure: Loss) -> calling.Function:
+        with in_floats(self._dtype), widening(self._exact):
+            function = super()._function(figure)
+        if isinstance(function, keras.metrics.Metric):
+            raise CrosstrainError(
+                f"{figure.call} keeps state from batch to batch; give a function of one batch"
+            )
+        is_keras_order = list(inspect.signature(function).parameters)[:2] == ["y_true", "y_pred"]
+
+        @wraps(function)
+        def call(outputs: Any, *targets: Value) -> Value:
+            with widening(self._exact):
+                if not is_keras_order:
+                    return function(outputs, *targets)
+                # As `compile` has it.
+                return keras.ops.mean(function(targets[0], outputs, *targets[1:]))
+
+        return call
 
     def variables(self) -> dict[str, Value]:
         return named_weights(self.model)
@@ -100,29 +146,32 @@ class Original(original.Original):
             for name, each in named_weights(self.model).items()
         }
 
-    def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
+    def trace(self, tracer: Tracer, *xs: Symbol) -> dict[str, Any]:
         model, notes = self.model, _TraceRecord(float32_layers(self.model))
         tracer.refusals += _unsupported_settings(model)
 
         def forward(*inputs: Value) -> None:
-            notes.output = called(model, inputs, tracer.training)
-            if any(each._losses for each in model._flatten_layers()):
-                tracer.refusals.append(("it adds a loss of its own", "the model"))
+            functions = {k: partial(notes.figure, k, each) for k, each in self.functions.items()}
+            notes.results = self.results(inputs, tracer.training, functions)
+            tracer.may_cross |= PENALTY in notes.results
 
         try:
             with notes.taken():
-                graph = _graph_of(forward, xs, tracer.dtype(xs[0]) != "int")
+                graph = _graph_of(forward, [(x.shape, tracer.dtype(x)) for x in xs])
+        except CrosstrainError:
+            raise
         except Exception as error:
             cause = f"{error}".strip().partition("\n")[0]
             if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
                 cause = DATA_DEPENDENT
             tracer.refusals.append((cause, _place(user_code.frames_of(error))))
-            return None
+            return {}
         named = {id(each.value.handle): name for name, each in named_weights(model).items()}
         return _Translator(tracer, notes, named).read(graph, xs)
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
-        graph = _graph_of(lambda *x: called(self.model, x, training), xs, xs[0].dtype.kind == "f")
+        types = [(x.shape, dtype_named(x.dtype.name)) for x in xs]
+        graph = _graph_of(lambda *x: self.results(x, training), types)
         return [
             (op.type, *op.get_attr("value").double_val) if op.type == "Const" else op.type
             for op in graph.get_operations()
@@ -139,18 +188,21 @@ class Original(original.Original):
                 in_floats("float64"),
                 _keeping_outputs(outputs),
                 _with_graph_draws(given.draw),
-                _patched(tf, "cast", self._cast),
-                _patched(custom_gradient, "_eager_mode_decorator", self._note_function),
+                patched(tf, "cast", self._cast),
+                patched(custom_gradient, "_eager_mode_decorator", self._note_function),
                 tf.GradientTape() as tape,
             ):
                 tape.watch(list(sources.values()))
-                output = called(model, xs, given.draw is not None)
+                results = self.results(xs, given.draw is not None)
             gradients = {}
-            if given.cotangent is not None:
-                weighting = tf.constant(given.cotangent, output.dtype, output.shape)
-                gradients = tape.gradient(output, sources, weighting)
+            if ends := [
+                (results[k], x) for k, x in (given.cotangents or {}).items() if k in results
+            ]:
+                weights = [tf.constant(x, y.dtype, y.shape) for y, x in ends]
+                gradients = tape.gradient([y for y, _ in ends], sources, weights)
         found = {n: tf.convert_to_tensor(g).numpy() for n, g in gradients.items() if g is not None}
-        return Pass(output.numpy(), {name: each.numpy() for name, each in outputs.items()}, found)
+        ends, inside = ({n: np.asarray(x) for n, x in e.items()} for e in (results, outputs))
+        return Pass(ends, inside, found)
 
     def _cast(self, real: Any, x: Value, dtype: Any, name: str | None = None) -> Value:
         return real(x, tf.float64 if self.widens(tf.float32 == dtype) else dtype, name)
@@ -181,25 +233,8 @@ class Original(original.Original):
         model.save_weights(f"{stem}.weights.h5")
 
 
-def called(model: Any, xs: Sequence[Value], training: bool) -> Value:
-    """A functional model takes a list. With one input, it must find the padding for itself."""
-    is_functional = isinstance(model, keras.Sequential | keras.Function)
-    if is_functional:
-        xs = [list(xs)] if model.built and len(model.inputs) == len(xs) > 1 else xs[:1]
-    return original.only_output(model(*xs, training=training), tf.nest.flatten)
-
-
-def _patched(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """Send calls of the function to `wrapper`, with the real one as their first argument."""
-    real = getattr(owner, name)
-    stand_in: Any = wraps(real)(lambda *given, **named: wrapper(real, *given, **named))
-    # Keras reads the names of a layer's arguments.
-    stand_in.__signature__ = inspect.signature(real)
-    return patch.object(owner, name, stand_in)
-
-
-def _graph_of(forward: Callable[..., object], xs: Sequence[Any], is_float: bool) -> Any:
-    signature = [tf.TensorSpec(x.shape, tf.float64 if is_float else tf.int64) for x in xs]
+def _graph_of(forward: Callable[..., object], types: Iterable[tuple[Shape, DType]]) -> Any:
+    signature = [tf.TensorSpec(shape, _DTYPES[dtype]) for shape, dtype in types]
     with in_floats("float64"):
         return tf.function(forward, autograph=False).get_concrete_function(*signature).graph
 
@@ -220,8 +255,9 @@ def in_floats(dtype: str) -> Iterator[None]:
     stored = "float32" if dtype.startswith("mixed") else dtype
     keras.config.set_floatx(stored)
     with (
-        _patched(keras.Layer, "__init__", layer),
-        _patched(keras.layers.InputLayer, "__init__", source),
+        patched(keras.Layer, "__init__", layer),
+        patched(keras.layers.InputLayer, "__init__", source),
+        promoting(dtype == "float64"),
     ):
         yield
 
@@ -244,10 +280,10 @@ def _with_graph_draws(draw: Draws | None) -> Iterator[None]:
         return real(x, True) if approximate else 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
 
     with (
-        _patched(kernels.random, "dropout", dropout),
-        _patched(kernels.random, "uniform", uniform),
-        _patched(tf.random, "uniform", uniform),
-        _patched(kernels.ops.nn, "gelu", gelu),
+        patched(kernels.random, "dropout", dropout),
+        patched(kernels.random, "uniform", uniform),
+        patched(tf.random, "uniform", uniform),
+        patched(kernels.ops.nn, "gelu", gelu),
     ):
         yield
 
@@ -258,7 +294,7 @@ def _keeping_outputs(outputs: dict[str, Value]) -> Any:
             outputs.setdefault(self.path or self.name, output)
         return output
 
-    return _patched(keras.Layer, "__call__", call)
+    return patched(keras.Layer, "__call__", call)
 
 
 def named_weights(model: Any) -> dict[str, Any]:
@@ -277,10 +313,12 @@ def _l2_of(regularizer: Any) -> float | None:
     return float(regularizer.l2) if is_l2 else None
 
 
+def _is_penalised(weight: Any) -> bool:
+    return bool(weight.regularizer) and _l2_of(weight.regularizer) is None
+
+
 def _unsupported_settings(model: Any) -> Iterator[user_code.Refusal]:
     for name, each in named_weights(model).items():
-        if each.regularizer and _l2_of(each.regularizer) is None:
-            yield "a regulariser other than L2", name
         if each.constraint:
             yield "a constraint", name
 
@@ -301,7 +339,9 @@ class _TraceRecord:
     def __init__(self, float32_layers: set[int]) -> None:
         self._float32_layers = float32_layers
         self.in_float32: set[int] = set()
-        self.output: Value = None
+        self.results: dict[str, Value] = {}
+        self.figures: dict[int, str] = {}
+        """The label of the loss or metric that an operation is a part of."""
         self.composites: dict[str, _Composite] = {}
         self.inside_composites: set[int] = set()
         self.modules: dict[str, Value] = {}
@@ -317,13 +357,19 @@ class _TraceRecord:
             tf.config.run_functions_eagerly(True)
             for name, handler in FUNCTIONS.items():
                 for owner in owners.get(name, [kernels.ops.nn]):
-                    stack.enter_context(_patched(owner, name, partial(self._call, name, handler)))
+                    stack.enter_context(patched(owner, name, partial(self._call, name, handler)))
             for name, handler in LAYERS.items():
                 note = partial(self._call, name, handler)
-                stack.enter_context(_patched(getattr(keras.layers, name), "call", note))
+                stack.enter_context(patched(getattr(keras.layers, name), "call", note))
             stack.enter_context(_keeping_outputs(self.modules))
-            stack.enter_context(_patched(keras.Layer, "__call__", self._layer))
+            stack.enter_context(patched(keras.Layer, "__call__", self._layer))
             yield
+
+    def figure(self, label: str, function: calling.Function, *given: Any) -> Value:
+        first, value = _operations_so_far(), function(*given)
+        self.figures |= dict.fromkeys(range(first, _operations_so_far()), label)
+        self.in_float32.update(range(first, _operations_so_far()))
+        return value
 
     def _call(self, name: str, handler: Handler, real: Any, *given: Any, **named: Any) -> Value:
         bound = inspect.signature(real).bind(*given, **named)
@@ -362,7 +408,7 @@ class _Translator:
         self._tracer, self._notes, self._named = tracer, notes, named
         self._values: dict[str, Any] = {}
 
-    def read(self, graph: Any, xs: Sequence[Symbol]) -> Any:
+    def read(self, graph: Any, xs: Sequence[Symbol]) -> dict[str, Any]:
         tracer, notes, values = self._tracer, self._notes, self._values
         values.update(zip((each.name for each in graph.inputs), xs, strict=False))
         for outer, inner in graph.captures:
@@ -372,7 +418,7 @@ class _Translator:
                 values[inner.name] = outer.numpy()
         for number, op in self._needed(graph):
             place = _place((each.filename, each.lineno) for each in op.traceback)
-            tracer.enter(op.type, notes.layers.get(number, ()), place)
+            tracer.enter(notes.figures.get(number, op.type), notes.layers.get(number, ()), place)
             name = notes.composites[op.name].name if op.name in notes.composites else op.type
             # Keras casts only between layers, so what follows a cast in one stays in float32.
             dtype = op.outputs[0].dtype.name if op.outputs else ""
@@ -387,7 +433,7 @@ class _Translator:
             results = results if isinstance(results, list) else [results]
             values.update(zip((each.name for each in op.outputs), results, strict=False))
         tracer.modules = {name: values.get(each.name) for name, each in notes.modules.items()}
-        return values[notes.output.name]
+        return {label: values[each.name] for label, each in notes.results.items()}
 
     def _inputs(self, op: Any) -> list[Value]:
         if composite := self._notes.composites.get(op.name):
@@ -398,7 +444,7 @@ class _Translator:
         """A draw that nothing reads still takes its turn, and a write to a weight is refused."""
         notes, found = self._notes, []
         drawing = (n for n, each in notes.composites.items() if each.name in ("dropout", "uniform"))
-        needed = {notes.output.op.name, *drawing}
+        needed = {*(each.op.name for each in notes.results.values()), *drawing}
         for number, op in reversed(list(enumerate(graph.get_operations()))):
             writes = op.type.endswith("VariableOp") and op.type.startswith("Assign")
             if op.name in needed or (writes and number not in notes.inside_composites):

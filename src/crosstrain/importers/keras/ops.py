@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from crosstrain.graph import draws, functions, windows
+from crosstrain.graph import draws, functions, losses, windows
 from crosstrain.graph.operations import Pads, edges_of, same_pads
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.graph.windows import pair
@@ -121,9 +121,38 @@ def _split(t: Tracer, op: Any, x: Symbol, axis: Any) -> list[Symbol]:
 
 
 def _gather(t: Tracer, op: Any, x: Any, index: Any, axis: Any = 0) -> Symbol:
-    if op.get_attr("batch_dims"):
-        raise Unsupported("it has batch_dims")
-    return t.take(x, index, int(axis))
+    if not (count := op.get_attr("batch_dims")):
+        return t.take(x, index, int(axis))
+    if count % x.ndim != x.ndim - 1:
+        raise Unsupported("it has batch_dims, and takes more than single values")
+    picked = functions.take_along(t, x, t.reshape(index, (*x.shape[:-1], -1)), -1)
+    return _reshape(t, op, picked)
+
+
+def _one_hot(t: Tracer, op: Any, index: Any, depth: Any, on: Any, off: Any) -> Symbol:
+    """An index that is outside gives a row of `off`."""
+    places = t.elementwise("equal", t.unsqueeze(index, -1), np.arange(int(depth)))
+    return t.move(t.where(places, on, off), -1, op.get_attr("axis"))
+
+
+def _select(t: Tracer, _: Any, condition: Any, a: Any, b: Any) -> Symbol:
+    return t.where(t.reshape(condition, (*condition.shape, *[1] * (a.ndim - condition.ndim))), a, b)
+
+
+def _in_top(t: Tracer, _: Any, x: Symbol, labels: Any, count: Any) -> Symbol:
+    is_above = x > t.unsqueeze(losses.picked(t, x, labels), -1)
+    return t.reduce("sum", is_above, [-1], False) < int(count)
+
+
+def _diagonal(t: Tracer, _: Any, x: Symbol, offsets: Any, __: Any) -> Symbol:
+    if np.any(offsets):
+        raise Unsupported("it is not the main diagonal")
+    return functions.diagonal(t, x)
+
+
+def _any(t: Tracer, op: Any, x: Symbol, axes: Any) -> Symbol:
+    keep = op.get_attr("keep_dims")
+    return functions.any_of(t, x, np.ravel(axes).tolist(), keep, op.type == "All")
 
 
 def _resize(t: Tracer, op: Any, x: Symbol, _: Any) -> Symbol:
@@ -173,8 +202,8 @@ def _divide_or_zero(t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
     return t.where(is_zero, 0.0, a / t.where(is_zero, 1.0, b))
 
 
-_SAME = "Abs Sign Exp Log Sqrt Rsqrt Erf Sin Cos Tanh Relu Relu6 Sigmoid Softmax"
-_RENAMED = {"Neg": "negative", "StopGradient": "stop_gradient", "LogSoftmax": "log_softmax"}
+_SAME = "Abs Sign Exp Log Sqrt Rsqrt Erf Sin Cos Tanh Relu Relu6 Sigmoid"
+_RENAMED = {"Neg": "negative", "StopGradient": "stop_gradient"}
 OPERATIONS: dict[str, Handler] = {
     **shared_operators(
         Sub="subtract",
@@ -210,6 +239,24 @@ OPERATIONS: dict[str, Handler] = {
     "IdentityN": lambda t, _, *xs: list(xs),
     "Min": lambda t, op, x, axes: -_reduction("max", t, op, -x, axes),
     "Cast": _cast,
+    "OneHot": _one_hot,
+    "Select": _select,
+    "Any": _any,
+    "All": _any,
+    "ArgMax": lambda t, _, x, axis: functions.argmax(t, x, int(axis)),
+    "ArgMin": lambda t, _, x, axis: functions.argmax(t, -x, int(axis)),
+    "InTopKV2": _in_top,
+    "Round": from_inputs(functions.rounded),
+    "IsNan": from_inputs(functions.is_nan),
+    "IsFinite": lambda t, _, x: t.apply("abs", x) < np.inf,
+    "Expm1": lambda t, _, x: t.tagged("expm1", t.apply("exp", x) - 1),
+    "Xlogy": from_inputs(losses.xlogy),
+    "L2Loss": lambda t, _, x: losses.reduced(t, x * x, "sum") * 0.5,
+    "MatrixDiagPartV3": _diagonal,
+    "SoftmaxCrossEntropyWithLogits": from_inputs(losses.soft_cross_entropy),
+    "SparseSoftmaxCrossEntropyWithLogits": from_inputs(losses.cross_entropy),
+    "Softmax": lambda t, _, x: functions.softmax(t, x, -1),
+    "LogSoftmax": lambda t, _, x: functions.softmax(t, x, -1, "log_softmax"),
     "DivNoNan": _divide_or_zero,
     "SquaredDifference": lambda t, _, a, b: functions.power(t, a - b, 2),
     "Pow": lambda t, _, x, exponent: functions.power(t, x, exponent, positive_base=True),

@@ -60,13 +60,13 @@ class _Arrival(BaseException):
     is_rescaled: bool
 
 
-def expected(model: Callable[[np.ndarray], object], input_spec: InputSpec) -> Loading:
+def expected(model: Callable[..., object], input_spec: InputSpec) -> Loading:
     """The model must serve nothing else, since a pass may change it."""
     if not input_spec.takes_default_pixels:
         return Loading()
-    images = input_spec.zeros(2)
+    images, *others = input_spec.arguments(input_spec.zeros(2))
     images[1] = 1
-    if not (arrival := _first_learning(model, images)):
+    if not (arrival := _first_learning(lambda x: model(x, *others), images)):
         return Loading()
     black, white = arrival.inputs
     step = np.abs(white - black).max() / max(1, np.abs(black).max())

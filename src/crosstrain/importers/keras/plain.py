@@ -1,13 +1,13 @@
 """A plain training loop round a user's own Keras model, to time it beside its import."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 import keras
 import tensorflow as tf
 
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.program import Values
-from crosstrain.importers.keras.importer import Original, called, named_weights
+from crosstrain.importers.keras.importer import Original, named_weights
 from crosstrain.study.optimizers import Optimizer, Rmsprop, Sgd
 
 
@@ -16,8 +16,8 @@ class Loop:
         self._model = original.model
         self._learning = [x for name, x in named_weights(self._model).items() if name in learning]
 
-    def call(self, xs: Sequence[Value], training: bool) -> Value:
-        return called(self._model, xs, training)
+    def set_mode(self, training: bool) -> None:
+        """Keras takes the mode with each call."""
 
     def trainer(
         self,

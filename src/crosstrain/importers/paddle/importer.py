@@ -17,21 +17,26 @@ from paddle import _C_ops
 from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
-from crosstrain.graph.operations import Shape
+from crosstrain.graph.operations import DType, Shape
 from crosstrain.graph.symbols import Symbol, Unsupported
-from crosstrain.importers import modules, original, user_code
+from crosstrain.importers import calling, modules, original, user_code
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.original import INPUT, Draws, Pass, PassInputs, Tensor
+from crosstrain.importers.paddle.losses import LOSSES
 from crosstrain.importers.paddle.ops import OPERATORS
-from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
+from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer, dtype_named
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
+from crosstrain.study.losses import Loss
+
+_DTYPES = {"float": "float64", "int": "int64", "bool": "bool"}
 
 
 class Original(original.Original):
     # Pickled, since a state's text holds an address in memory.
     generators = Generators(paddle.seed, lambda: pickle.dumps(paddle.get_rng_state("cpu")))
     as_tensor = staticmethod(paddle.to_tensor)
+    is_tensor = staticmethod(lambda x: isinstance(x, paddle.Tensor | paddle.pir.Value))
 
     def _make(self, layer: Imported, args: dict[str, Any], seed: int) -> Any:
         assert isinstance(layer, Called)
@@ -50,7 +55,15 @@ class Original(original.Original):
     def call(self, *xs: np.ndarray) -> None:
         self.model.eval()
         with in_floats(self._dtype):
-            chosen_output(self.model(*self._tensors_of(xs)))
+            self.results(self._tensors_of(xs), False)
+
+    def _forward(self, xs: Sequence[Value], training: bool) -> Any:
+        args, named = calling.model_arguments(self._input_spec, xs, self.model.forward)
+        return _converted(self.model)(*args, **named)
+
+    def _function(self, figure: Loss) -> calling.Function:
+        with in_floats(self._dtype):
+            return super()._function(figure)
 
     def variables(self) -> dict[str, Value]:
         buffers = {n: each for n, each in self.model.named_buffers() if each.is_floating_point()}
@@ -77,7 +90,7 @@ class Original(original.Original):
             for name, each in self.stored().items()
         }
 
-    def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
+    def trace(self, tracer: Tracer, *xs: Symbol) -> dict[str, Any]:
         model, outputs = self.model, dict[str, Value]()
         tracer.refusals += _unsupported_settings(model)
         names, owners = {each.name: name for name, each in self.stored().items()}, _Modules(model)
@@ -85,21 +98,24 @@ class Original(original.Original):
         given = {f"argument{number}": x for number, x in enumerate(xs)}
         try:
             with _noting_float32_sections() as in_float32:
-                program = self._program(xs, tracer.dtype(xs[0]) != "int", tracer.training)
+                types = [(x.shape, tracer.dtype(x)) for x in xs]
+                program, ends, figures = self._program(types, tracer.training)
+        except CrosstrainError:
+            raise
         except Exception as error:
             cause = str(error).strip().rpartition("\n")[2].strip()
             tracer.refusals.append((cause, _place(str(error))))
-            return None
+            return {}
         values = paddle.autograd.backward_utils.ValueDict()
         for op in program.main_program.global_block().ops:
             # A branch has no place of its own, but its condition has.
             is_branch = op.name() in ("pd_op.if", "pd_op.while")
             made = op.operand_source(0).get_defining_op() if is_branch else op
             place = _place("\n".join(made.callstack if made.has_attr("op_callstack") else ()))
-            tracer.enter(op.name().partition(".")[2], owners.of(op), place)
+            tracer.enter(figures.get(op.id(), op.name().partition(".")[2]), owners.of(op), place)
             inputs = [values[each] if each.initialized() else None for each in op.operands_source()]
             try:
-                with tracer.tagging("float32", in_float32.get(op.id(), False)):
+                with tracer.tagging("float32", in_float32.get(op.id(), op.id() in figures)):
                     results = _results(tracer, op, inputs, given, names)
             except Unsupported as error:
                 shapes = (
@@ -108,22 +124,24 @@ class Original(original.Original):
                     if y.initialized()
                 )
                 results = tracer.refuse(op.name().partition(".")[2], error, place, shapes)
+            if op.id() in figures and isinstance(results, Symbol) and _is_without_gradient(op):
+                results = tracer.apply("stop_gradient", results)
             several = results if isinstance(results, list) else [results]
             for each, result in zip(op.results(), several, strict=False):
                 values[each] = result
         tracer.modules = {name: values[each] for name, each in outputs.items() if each in values}
-        return values[paddle.utils.flatten(program.outputs)[0]]
+        return {label: values[each] for label, each in ends.items()}
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         # The operations live only as long as their program.
-        program = self._program(xs, xs[0].dtype.kind == "f", training)
+        program = self._program([(x.shape, dtype_named(x.dtype.name)) for x in xs], training)[0]
         ops = program.main_program.global_block().ops
         return [(e.name(), *(x for x in e.attrs().values() if isinstance(x, float))) for e in ops]
 
     def _run(self, tensors: Tensors, given: PassInputs) -> Pass:
         self.model.train() if given.draw else self.model.eval()
         self._load(tensors)
-        source, *mask = self._tensors_of(given.xs)
+        source, *others = self._tensors_of(given.xs)
         source.stop_gradient, outputs = not given.to_input, dict[str, Value]()
         with user_code.user_traceback(), ExitStack() as stack:
             for hook in _keep_outputs(self.model, outputs):
@@ -132,15 +150,17 @@ class Original(original.Original):
             stack.enter_context(_with_graph_draws(given.draw))
             stack.enter_context(self._watching_hooks())
             stack.enter_context(patch.object(_C_ops, "cast", partial(self._cast, _C_ops.cast)))
-            output = chosen_output(self.model(source.clone(), *mask))
-            if given.cotangent is not None and not output.stop_gradient:
-                output.backward(paddle.to_tensor(given.cotangent).reshape(output.shape))
+            results = self.results([source.clone(), *others], given.draw is not None)
+            for label, cotangent in (given.cotangents or {}).items():
+                if label in results and not (y := results[label]).stop_gradient:
+                    y.backward(paddle.to_tensor(cotangent, y.dtype).reshape(y.shape))
         gradients = {}
         for name, each in (self.stored() | {INPUT: source}).items():
             if each.grad is not None:
                 gradients[name] = dense(each.grad, each.shape)
                 each.clear_gradient(False)
-        return Pass(output.numpy(), {n: each.numpy() for n, each in outputs.items()}, gradients)
+        ends, inside = ({n: x.numpy() for n, x in each.items()} for each in (results, outputs))
+        return Pass(ends, inside, gradients)
 
     def save(self, tensors: Tensors, stem: Path) -> None:
         self._load(tensors)
@@ -149,17 +169,36 @@ class Original(original.Original):
     def _cast(self, real: Any, x: Value, dtype: Any) -> Value:
         return real(x, paddle.float64 if self.widens(dtype == paddle.float32) else dtype)
 
-    def _program(self, xs: Sequence[Any], is_float: bool, training: bool) -> Any:
-        model, dtype = self.model, "float64" if is_float else "int64"
-        model.train() if training else model.eval()
+    def _program(
+        self, types: Sequence[tuple[Shape, DType]], training: bool
+    ) -> tuple[Any, dict[str, Value], dict[int, str]]:
+        """Return the program, its results, and the label of each figure's operations, by id."""
+        self.model.train() if training else self.model.eval()
+        ends, figures = dict[str, Value](), dict[int, str]()
 
-        def forward(arguments: list[Value]) -> Value:
-            return chosen_output(model(*arguments))
+        def figure(label: str, *given: Any) -> Value:
+            block = paddle.static.default_main_program().global_block()
+            earlier = {op.id() for op in block.ops}
+            value = _converted(self.functions[label])(*given)
+            figures.update(dict.fromkeys({op.id() for op in block.ops} - earlier, label))
+            return value
 
-        specs = [paddle.static.InputSpec(x.shape, dtype, f"argument{n}") for n, x in enumerate(xs)]
+        @paddle.jit.not_to_static
+        def forward(arguments: list[Value]) -> list[Value]:
+            functions = {label: partial(figure, label) for label in self.functions}
+            ends.update(self.results(arguments, training, functions))
+            return list(ends.values())
+
+        def converted(arguments: list[Value]) -> list[Value]:
+            return forward(arguments)
+
+        specs = [
+            paddle.static.InputSpec(shape, _DTYPES[dtype], f"argument{n}")
+            for n, (shape, dtype) in enumerate(types)
+        ]
         with in_floats("float64"):
-            static = paddle.jit.to_static(forward, [specs], full_graph=True)
-            return static.get_concrete_program(specs, is_train=training)[0]
+            static = paddle.jit.to_static(converted, [specs], full_graph=True)
+            return static.get_concrete_program(specs, is_train=training)[0], ends, figures
 
     def _watching_hooks(self) -> AbstractContextManager[object]:
         return self.gradients.watching(paddle.Tensor, "register_hook")
@@ -182,8 +221,15 @@ def _unsupported_settings(model: Any) -> Iterator[user_code.Refusal]:
             yield "a learning rate of its own; use the optimizer's `groups`", name
 
 
-def chosen_output(output: Any) -> Value:
-    return original.only_output(output, paddle.utils.flatten)
+def _converted(function: calling.Function) -> calling.Function:
+    """In a trace, Paddle rewrites the user's Python, and none of crosstrain's."""
+    return function if paddle.in_dynamic_mode() else paddle.jit.dy2static.Call(function)
+
+
+def _is_without_gradient(op: Any) -> bool:
+    """Say whether the operator ran under `no_grad`."""
+    learning = (x for x in op.operands_source() if x.initialized() and not x.stop_gradient)
+    return op.result(0).stop_gradient and any(True for _ in learning)
 
 
 def _place(text: str) -> str:
@@ -257,9 +303,9 @@ def _results(
         raise Unsupported(DATA_DEPENDENT)
     if op.name() in ("builtin.combine", "builtin.split"):
         return [tuple(inputs)] if name == "combine" else list(inputs[0])
-    if name == "shadow_output":
+    if name in ("shadow_output", "assert"):
         return []
-    handler = OPERATORS.get(name)
+    handler = OPERATORS.get(name) or LOSSES.get(name)
     if handler is None:
         raise Unsupported
     is_tensor = op.num_results() and op.result(0).is_dense_tensor_type()

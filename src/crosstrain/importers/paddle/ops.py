@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from crosstrain.graph import draws, functions, windows
+from crosstrain.graph import draws, functions, losses, windows
 from crosstrain.graph.operations import DType, Pads, same_pads
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.graph.windows import pair
@@ -199,6 +199,37 @@ def _triangle(is_lower: bool, t: Tracer, op: Any, x: Any) -> Any:
     return t.cast(where(lower == is_lower, x, 0), _dtype(op))
 
 
+def _axes(op: Any, x: Symbol) -> list[int]:
+    options = op.attrs()
+    is_whole = options.get("reduce_all") or options.get("asvector") or options["axis"] == []
+    return list(range(x.ndim)) if is_whole else _numbers(options["axis"])
+
+
+def _any(is_all: bool, t: Tracer, op: Any, x: Symbol) -> Symbol:
+    return functions.any_of(t, x, _axes(op, x), op.attrs()["keepdim"], is_all)
+
+
+def _norm(t: Tracer, op: Any, x: Symbol) -> Symbol:
+    return functions.norm(t, x, op.attrs()["porder"], _axes(op, x), op.attrs()["keepdim"])
+
+
+def _extreme(is_largest: bool, t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
+    """Equal values share the gradient."""
+    with t.tagging("halving"):
+        return t.where(a > b if is_largest else a < b, a, b)
+
+
+def _argmax(is_largest: bool, t: Tracer, op: Any, x: Symbol, axis: Any) -> Symbol:
+    x = t.reshape(x, (-1,)) if op.attrs()["flatten"] else x
+    return _reshape(t, op, functions.argmax(t, x if is_largest else -x, _numbers(axis)[0]))
+
+
+def _gather_rows(t: Tracer, _: Any, x: Any, index: Any) -> Symbol:
+    if index.shape[-1] != 1:
+        raise Unsupported("it indexes more than the first axis")
+    return t.take(x, t.select(t.lift(index), -1, 0), 0)
+
+
 _SAME = "abs sign exp log sqrt rsqrt erf sin cos tanh relu relu6 sigmoid silu"
 _RENAMED = {"swish": "silu", "hardswish": "hard_swish", "share_data": "stop_gradient"}
 OPERATORS: dict[str, Handler] = {
@@ -218,6 +249,11 @@ OPERATORS: dict[str, Handler] = {
         greater_equal="greater_equal",
         where="where",
         bmm="matmul",
+        log1p="log1p",
+        reciprocal="reciprocal",
+        logical_and="logical_and",
+        logical_or="logical_or",
+        logical_not="logical_not",
     ),
     **{name: primitive(_RENAMED.get(name, name)) for name in (*_SAME.split(), *_RENAMED)},
     "full": lambda t, op: _full(t, op, op.attrs()["value"], op.attrs()["shape"]),
@@ -238,6 +274,29 @@ OPERATORS: dict[str, Handler] = {
     **dict.fromkeys(("slice", "strided_slice"), _slice),
     **dict.fromkeys(("split", "split_with_num"), _split),
     "expand": _expand,
+    "mean_all": lambda t, _, x: losses.reduced(t, x, "mean"),
+    "min": lambda t, op, x, axes: -_reduction("max", t, op, -x, axes),
+    **{name: partial(_any, name == "all") for name in ("any", "all")},
+    **{name: partial(_extreme, name == "maximum") for name in ("maximum", "minimum")},
+    **{name: partial(_argmax, name == "argmax") for name in ("argmax", "argmin")},
+    "bitwise_and": lambda t, _, a, b: functions.bitwise(t, "multiply", a, b),
+    "bitwise_or": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
+    "bitwise_not": lambda t, _, x: t.elementwise("equal", x, 0) if t.dtype(x) == "bool" else -1 - x,
+    "numel": lambda t, _, x: np.array(np.prod(x.shape)),
+    "eye": lambda t, _, rows, columns: np.eye(_numbers(rows)[0], _numbers(columns)[0]),
+    "one_hot": lambda t, _, x, depth: t.cast(functions.one_hot(t, x, _numbers(depth)[0]), "float"),
+    "take_along_axis": _with_attributes(functions.take_along, "axis"),
+    "index_sample": lambda t, _, x, index: functions.take_along(t, x, index, 1),
+    "gather": lambda t, _, x, index, axis: t.take(
+        x, t.reshape(index, index.shape[:1]), _numbers(axis)[0]
+    ),
+    "gather_nd": _gather_rows,
+    "masked_fill": lambda t, _, x, mask, value: t.where(mask, value, x),
+    "logsigmoid": lambda t, _, x: -losses.softplus(t, -x),
+    "logsumexp": lambda t, op, x: functions.logsumexp(t, x, _axes(op, x), op.attrs()["keepdim"]),
+    "p_norm": _norm,
+    "round": lambda t, op, x: functions.rounded(t, x),
+    "isnan": lambda t, _, x: functions.is_nan(t, x),
     "expand_as": lambda t, _, x, other: t.expand(x, other.shape),
     "assign": lambda t, _, x: x,
     "cast": lambda t, op, x: t.converted(x, op.result(0).dtype.name.lower()),

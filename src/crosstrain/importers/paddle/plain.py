@@ -1,12 +1,12 @@
 """A plain training loop round a user's own Paddle model, to time it beside its import."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 import paddle
 
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.program import Values
-from crosstrain.importers.paddle.importer import Original, chosen_output
+from crosstrain.importers.paddle.importer import Original
 from crosstrain.study.optimizers import Optimizer, Rmsprop, Sgd
 
 
@@ -16,10 +16,9 @@ class Loop:
         for name, each in self._model.named_parameters():
             each.stop_gradient = name not in learning
 
-    def call(self, xs: Sequence[Value], training: bool) -> Value:
+    def set_mode(self, training: bool) -> None:
         if self._model.training != training:
             self._model.train() if training else self._model.eval()
-        return chosen_output(self._model(*xs))
 
     def trainer(
         self,

@@ -4,9 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-import numpy as np
-
 from crosstrain.errors import CrosstrainError
+from crosstrain.graph.graph import Fields
 from crosstrain.importers.factory import OriginalFactory
 from crosstrain.importers.original import Original
 from crosstrain.importers.proof.comparison import Proof, perturbed
@@ -90,7 +89,7 @@ class ImportChecks:
     def _refuse_lookahead(self) -> None:
         # A branch that starts at zero would hide it.
         tensors = perturbed(self.proof.name, self.traces[0].graph, self.start)
-        if any(sees_ahead(self.proof, each, tensors, self.feed(1)[0]) for each in self.traces):
+        if any(sees_ahead(self.proof, each, tensors, self.feed(1)) for each in self.traces):
             raise CrosstrainError(
                 "the model sees its targets: a token's output depends on the tokens after it, "
                 "which it is to predict, so nothing trains. Give its attention a causal mask, and "
@@ -100,6 +99,6 @@ class ImportChecks:
     def _fresh(self, seed: int | None = None) -> Original:
         return self.factory.fresh(self.seed if seed is None else seed, self._batch(0), exact=True)
 
-    def _batch(self, number: int) -> np.ndarray:
+    def _batch(self, number: int) -> Fields:
         count = min(_EXAMPLES, self.traces[0].affordable()) if self.traces else 2
         return self.feed(count, number * count)

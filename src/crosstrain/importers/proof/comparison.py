@@ -1,7 +1,7 @@
 """Prove an import: compare its graph with the original itself, in float64."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,12 +11,22 @@ from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.base import Backend
 from crosstrain.backends.program import Program, Values
 from crosstrain.graph import draws
-from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph
+from crosstrain.graph.graph import (
+    INPUTS,
+    METRIC,
+    OUTPUTS,
+    OWN_LOSS,
+    PENALTY,
+    Fields,
+    Graph,
+    is_figure,
+)
+from crosstrain.graph.operations import Shape
 from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.layouts import in_layouts
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.original import INPUT, Draws, Original, Pass, PassInputs
-from crosstrain.importers.tracing import Trace
+from crosstrain.importers.original import INPUT, Draws, Original, Pass, PassInputs, differentiated
+from crosstrain.importers.tracing import Trace, is_result
 from crosstrain.models.draws import generator
 from crosstrain.models.weights import Tensors
 from crosstrain.results.records import Comparison
@@ -52,7 +62,7 @@ class Proof:
         fresh: Callable[[], Original],
         traces: Sequence[Trace],
         start: Tensors,
-        inputs: np.ndarray,
+        inputs: Fields,
     ) -> list[Comparison]:
         """Step 0 has the starting weights, and step 1 others, since a zero hides its branch."""
         found, backward = [], self.goes_backward(traces[0])
@@ -66,28 +76,30 @@ class Proof:
         """Say whether a run that trains through this trace needs any of its gradients."""
         return trace.training or self.to_input
 
-    def outputs(self, trace: Trace, tensors: Tensors, inputs: np.ndarray) -> np.ndarray:
+    def outputs(self, trace: Trace, tensors: Tensors, inputs: Fields) -> np.ndarray:
         """Run the graph alone, with the same draws for every example."""
-        return self._run(trace.graph, tensors, inputs, np.ones((len(inputs), 2), int), None).output
+        keys = np.ones((len(inputs[INPUTS]), 2), int)
+        return self._run(trace.graph, tensors, inputs, keys, None).outputs[OUTPUTS]
 
     def step(
         self,
         original: Original,
         trace: Trace,
         tensors: Tensors,
-        inputs: np.ndarray,
+        inputs: Fields,
         number: int,
         backward: bool,
         may_retry: bool = True,
     ) -> Step:
-        graph, random, count = trace.graph, generator(number, "proof's pass"), len(inputs)
+        graph, random, count = trace.graph, generator(number, "proof's pass"), len(inputs[INPUTS])
         keys = random.integers(draws.PRIME, size=(count, 2))
-        cotangent = random.standard_normal((count, *graph.out_shape)) if backward else None
+        shape = () if OWN_LOSS in graph.outputs else (count, *graph.out_shape)
+        cotangents = cotangents_for(graph.outputs, shape, random) if backward else None
         wide = {name: value.astype(np.float64, copy=False) for name, value in tensors.items()}
         draw = Draws(self.name, keys, trace.batch_axes) if trace.training else None
         xs, to_input = self.input_spec.arguments(inputs), self.to_input and backward
-        theirs = original.run(wide, PassInputs(xs, cotangent, draw, to_input))
-        ours = self._run(graph, wide, inputs, keys, cotangent)
+        theirs = original.run(wide, PassInputs(xs, cotangents, draw, to_input))
+        ours = self._run(graph, wide, inputs, keys, cotangents)
         comparisons = [
             Comparison(
                 quantity=f"{'' if trace.training else 'predict_'}{quantity}_float64",
@@ -110,21 +122,24 @@ class Proof:
         self, graph: Graph, tensors: Tensors, ours: Pass, theirs: Pass
     ) -> Iterator[tuple[str, str, float]]:
         """Yield errors in the order of computation, so the first to fail locates the fault."""
-        # A `squeeze()` drops the axis of a batch of one.
-        is_squeezed = len(ours.output) == 1 and theirs.output.size == ours.output.size
-        wanted = theirs.output.reshape(ours.output.shape) if is_squeezed else theirs.output
-        last = error_of(ours.output, wanted, 0)
+        labels = [e for e in ours.outputs if e != OUTPUTS or graph.predicts]
+        ends = {e: _end_error(e, ours.outputs[e], theirs.outputs.get(e)) for e in labels}
         # A module may write over its output later, so these only say where a failure began.
-        for module in ours.modules if last > TOLERANCE else ():
+        for module in ours.modules if max(ends.values()) > TOLERANCE else ():
             if module in theirs.modules:
                 error = error_of(ours.modules[module], theirs.modules[module], 0)
                 yield "layer_output", f"{self.name}.{module}", error
-        yield "logits", self.name, last
+        for label, error in ends.items():
+            if is_figure(label):
+                yield label.partition("/")[0], label.replace(METRIC, "metrics."), error
+            else:
+                yield "logits", self.name, error
         for name in (n for n in tensors if n in theirs.statistics or n in ours.statistics):
             got, wanted = (each.statistics.get(name, tensors[name]) for each in (ours, theirs))
             yield "batch_norm_statistics", self._layer(graph, name), error_of(got, wanted, 1e-3)
         # The gradient of a bias before a batch norm is zero, and all of one past a sure softmax.
-        floor = max(0.01 * gradient_norm(theirs.gradients), TOLERANCE * math.sqrt(ours.output.size))
+        size = ours.outputs[differentiated(ours.outputs)[0]].size
+        floor = max(0.01 * gradient_norm(theirs.gradients), TOLERANCE * math.sqrt(size))
         for name in reversed([INPUT, *tensors]):
             if known := [each.gradients[name] for each in (ours, theirs) if name in each.gradients]:
                 got, wanted = (each.gradients.get(name, 0 * known[0]) for each in (ours, theirs))
@@ -138,9 +153,9 @@ class Proof:
         self,
         graph: Graph,
         tensors: Tensors,
-        inputs: np.ndarray,
+        inputs: Fields,
         keys: np.ndarray,
-        cotangent: np.ndarray | None,
+        cotangents: Tensors | None,
     ) -> Pass:
         backend, ops, cut = self.backend, self.backend.ops, len(self.name) + 1
         layouts = backend.preferences(self.spec).layouts
@@ -153,18 +168,19 @@ class Proof:
             for name, order in orders.items()
         }
         program = Program(graph, ops)
-        inputs = inputs.astype(float) if inputs.dtype.kind == "f" else inputs
-        given = {INPUTS: backend.put(inputs), draws.KEYS: backend.put(keys)}
+        inputs = {n: x.astype(float) if x.dtype.kind == "f" else x for n, x in inputs.items()}
+        given = {name: backend.put(x) for name, x in (inputs | {draws.KEYS: keys}).items()}
         learning = {name: state[name] for name in graph.trainable}
         if self.to_input and graph.differentiable_in([INPUTS]):
-            learning[INPUTS] = backend.variable(INPUTS, inputs)
+            learning[INPUTS] = backend.variable(INPUTS, inputs[INPUTS])
 
         def forward(own: Values) -> tuple[Value, tuple[Values, Values]]:
             (outputs,), moved = program(state | own, [given | own])
-            weighted = outputs[OUTPUTS] * backend.put(np.asarray(cotangent))
-            return ops.sum(weighted, tuple(range(1 + len(graph.out_shape)))), (outputs, moved)
+            terms = (outputs[k] * backend.put(x) for k, x in weights.items() if k in outputs)
+            first, *others = (ops.sum(ops.reshape(x, (-1,)), (0,)) for x in terms)
+            return sum(others, first), (outputs, moved)
 
-        if learning and cotangent is not None:
+        if learning and (weights := cotangents or {}):
             gradients, (outputs, moved) = backend.differentiate(forward, learning)
         else:
             gradients, ((outputs,), moved) = {}, program(state, [given])
@@ -173,11 +189,31 @@ class Proof:
         for name, gradient in gradients.items():
             found[name[cut:]] = backend.fetch(gradient).transpose(np.argsort(orders[name]))
         return Pass(
-            seen.pop(OUTPUTS),
-            {label[cut:]: value for label, value in seen.items()},
+            {label: value for label, value in seen.items() if is_result(label)},
+            {label[cut:]: value for label, value in seen.items() if not is_result(label)},
             found,
             {name[cut:]: backend.fetch(value) for name, value in moved.items()},
         )
+
+
+def cotangents_for(labels: Collection[str], shape: Shape, random: np.random.Generator) -> Tensors:
+    """Weigh the outputs that a run differentiates, of which the first has this shape."""
+    first, penalty = differentiated(labels)
+    weights = random.standard_normal(shape) if shape else np.ones(())
+    return {first: weights, penalty: np.array(math.sqrt(weights.size))}
+
+
+def _end_error(label: str, ours: np.ndarray, theirs: np.ndarray | None) -> float:
+    if theirs is None:
+        return math.inf
+    # A `squeeze()` drops the axis of a batch of one.
+    if ours.shape[:1] in ((), (1,)) and theirs.size == ours.size:
+        theirs = theirs.reshape(ours.shape)
+    # A metric may be 0/0 on a few examples, and a further output may hold a mask's infinities.
+    is_finite = label in (OUTPUTS, OWN_LOSS, PENALTY)
+    if not is_finite and np.array_equal(ours, theirs, equal_nan=True):
+        return 0.0
+    return error_of(ours.astype(float), theirs.astype(float), 1e-3 if is_figure(label) else 0)
 
 
 def _may_have_tipped(comparisons: Sequence[Comparison]) -> bool:
@@ -217,8 +253,10 @@ def error_of(ours: np.ndarray, theirs: np.ndarray, floor: float) -> float:
 
 
 def describe_failure(first: Comparison, circumstances: str) -> str:
+    is_own = is_figure(str(first.layer).replace("metrics.", METRIC))
+    where = f'"{first.layer}"' if is_own else f'the module "{first.layer}"'
     return (
-        f'the import and its original disagree, first at the module "{first.layer}": '
+        f"the import and its original disagree, first at {where}: "
         f"{circumstances}, {first.quantity} differs by {first.error:.2g}, and the tolerance is "
         f"{first.tolerance:g}"
     )

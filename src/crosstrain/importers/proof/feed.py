@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from pathlib import Path
 
 import numpy as np
 
@@ -10,10 +9,11 @@ from crosstrain.backends import start_backend
 from crosstrain.backends.api import NetworkSpec, ProcessGroup, State
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import GraphNetwork
-from crosstrain.data.prepared import open_split, read_manifest
-from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph
+from crosstrain.data.prepared import Examples
+from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Fields, Graph
 from crosstrain.models.weights import Tensors
 from crosstrain.objectives.objective import Objective
+from crosstrain.results.records import Manifest
 from crosstrain.training.transforms import Preprocessing
 
 
@@ -29,29 +29,34 @@ class ExampleFeed:
         self,
         backend: Backend,
         spec: NetworkSpec,
-        data: Path,
+        examples: Examples,
+        manifest: Manifest,
         preprocessing: Preprocessing,
         weights: Tensors,
     ) -> None:
-        """The spec's graph holds the layers before the import."""
-        self._inputs, self._preprocessing = open_split(data, "train").inputs, preprocessing
-        vocabulary = read_manifest(data).vocabulary
-        self._is_padded = bool(vocabulary and vocabulary.padding is not None)
+        """The spec's graph holds the layers before the import, and gives all that it takes."""
+        self._examples, self._preprocessing, self._outputs = (
+            examples,
+            preprocessing,
+            spec.graph.outputs,
+        )
+        self._is_padded = bool(manifest.vocabulary and manifest.vocabulary.padding is not None)
         self._network = GraphNetwork(backend, spec) if spec.graph.nodes else None
         if self._network:
             self._network.write_state(State({n: weights[n] for n in spec.graph.parameters}))
 
-    def __call__(self, count: int, start: int = 0) -> np.ndarray:
+    def __call__(self, count: int, start: int = 0) -> Fields:
         """Take examples from all over the split, since a file's first rows are often alike."""
-        total = len(self._inputs)
+        total = len(self._examples)
         stride = next(
             n for n in itertools.count(int(total * 0.618) or 1) if math.gcd(n, total) == 1
         )
         rows = np.arange(start, start + count) * stride % total
-        examples = self._preprocessing(np.asarray(self._inputs[rows]))
+        x = self._preprocessing(np.asarray(self._examples.inputs[rows]))
         if self._is_padded:
             # The checks must see padding, whatever the texts are like.
-            examples[0, -(-examples.shape[1] // 2) :] = PADDING
-        if self._network is None:
-            return examples
-        return np.array(self._network.predict({INPUTS: examples})[OUTPUTS])
+            x[0, -(-x.shape[1] // 2) :] = PADDING
+        fields = self._examples.beside_inputs(rows) | {INPUTS: x}
+        passed = {label: fields.get(value) for label, value in self._outputs.items()}
+        given = self._network.predict(fields) if self._network else passed
+        return {INPUTS if label == OUTPUTS else label: np.array(x) for label, x in given.items()}

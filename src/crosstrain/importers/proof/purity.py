@@ -22,9 +22,11 @@ from typing import Any, cast
 import numpy as np
 
 from crosstrain.graph import draws
+from crosstrain.graph.graph import INPUTS, Fields
 from crosstrain.importers import modules, user_code
 from crosstrain.importers.input_spec import InputSpec
-from crosstrain.importers.original import Draws, Original, Pass, PassInputs
+from crosstrain.importers.original import Draws, Original, Pass, PassInputs, differentiated
+from crosstrain.importers.proof.comparison import cotangents_for
 from crosstrain.importers.proof.gradients import COTANGENT_SIZES
 from crosstrain.importers.proof.state import Slot, differences, state_of
 from crosstrain.importers.user_code import UNKNOWN_PLACE, Refusal
@@ -47,7 +49,7 @@ class Purity:
     """A new original, which the check leaves unfit for any other use."""
     input_spec: InputSpec
     tensors: Tensors
-    batches: tuple[np.ndarray, np.ndarray]
+    batches: tuple[Fields, Fields]
     trains: bool
     """False for a model that only ever runs as in evaluation."""
     code: set[CodeType] = field(default_factory=set)
@@ -145,15 +147,19 @@ class Purity:
         whole = {int(x) for x in numbers if type(x) in (int, float) and 2 < x < 2**31}
         return [x for each in sorted(whole)[-_MOST_MILESTONES:] for x in (each - 1, each)]
 
-    def _passes(self, examples: np.ndarray, size: float = 1.0) -> list[Pass]:
+    def _passes(self, examples: Fields, size: float = 1.0) -> list[Pass]:
         """Take a pass in each mode, always from the same tensors and with the same draws."""
         xs, run = self.input_spec.arguments(examples), self.original.run
         passes = [run(self.tensors, PassInputs(xs))]
         if self.trains:
             random = np.random.default_rng(0)
-            draw = Draws("purity", random.integers(draws.PRIME, size=(len(examples), 2)), [])
-            cotangent = size * random.standard_normal(passes[0].output.shape)
-            passes.append(run(self.tensors, PassInputs(xs, cotangent, draw)))
+            draw = Draws(
+                "purity", random.integers(draws.PRIME, size=(len(examples[INPUTS]), 2)), []
+            )
+            outputs = passes[0].outputs
+            weights = cotangents_for(outputs, outputs[differentiated(outputs)[0]].shape, random)
+            cotangents = {label: np.asarray(size * x) for label, x in weights.items()}
+            passes.append(run(self.tensors, PassInputs(xs, cotangents, draw)))
         self.written.update(name for each in passes for name in each.statistics)
         return [replace(each, modules={}) for each in passes]
 
@@ -232,7 +238,7 @@ def _are_alike(first: list[Pass], second: list[Pass]) -> bool:
         return {
             (number, kind, name): value
             for number, each in enumerate(passes)
-            for kind, own in enumerate(({"": each.output}, each.gradients, each.statistics))
+            for kind, own in enumerate((each.outputs, each.gradients, each.statistics))
             for name, value in own.items()
         }
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from crosstrain.backends.api import share_of
 from crosstrain.errors import CrosstrainError
+from crosstrain.graph.graph import INPUTS, Fields
 from crosstrain.importers.original import Original, Pass
 from crosstrain.importers.proof.comparison import Proof, describe_failure, typical_size
 from crosstrain.importers.tracing import Trace
@@ -51,7 +52,7 @@ def _full_and_last(count: int, size: int) -> Iterable[int]:
 class Rehearsal:
     proof: Proof
     fresh: Callable[[], Original]
-    examples: Callable[[int, int], np.ndarray]
+    examples: Callable[[int, int], Fields]
     """A source of examples, by their count and starting position."""
     start: Tensors
     outlines: bool
@@ -98,7 +99,7 @@ class Rehearsal:
             return None
 
     def _failure(
-        self, comparisons: list[Comparison], trace: Trace, inputs: np.ndarray, number: int
+        self, comparisons: list[Comparison], trace: Trace, inputs: Fields, number: int
     ) -> CrosstrainError:
         """Tell the causes apart by whether a new original fails on the same batch."""
         again = self.proof.step(self.fresh(), trace, self.start, inputs, number, trace.training)
@@ -108,7 +109,7 @@ class Rehearsal:
             else "it computes something else after some steps, so it keeps state between passes"
         )
         first = next(each for each in comparisons if not each.ok)
-        where = f"at step {number} of the rehearsal, on {_batch(trace, len(inputs))}"
+        where = f"at step {number} of the rehearsal, on {_batch(trace, len(inputs[INPUTS]))}"
         return CrosstrainError(
             f"{describe_failure(first, where)}.\n  Its graph holds one path and no state, and "
             f"{cause}."

@@ -42,6 +42,7 @@ class Slot(NamedTuple):
 def state_of(original: Original, ignored: Iterable[object] = ()) -> dict[str, Slot]:
     """Name each slot by its shortest path. The `ignored` objects are left out."""
     waiting: deque[_Child] = deque([("self", original.model, None)])
+    waiting += ((label, each, None) for label, each in original.functions.items())
     for module in modules.local_modules().values():
         file = user_code.shortened(str(module.__file__))
         waiting += _attributes(f"{file}'s ", module)

@@ -78,7 +78,8 @@ def _from_transformers(
     keeps_labels = layer.pretrained and layer.head == "classification"
     _configure(config, {k: v for k, v in args.items() if k != "num_labels" or not keeps_labels})
     _fit(config, input_spec)
-    classified = "Sequence" if input_spec.vocabulary else "Image"
+    is_text = input_spec.dtype == "int" and len(input_spec.shape) == 1
+    classified = "Sequence" if input_spec.vocabulary or is_text else "Image"
     heads = {"classification": f"For{classified}Classification", "language_model": "ForCausalLM"}
     kind = getattr(transformers, f"AutoModel{heads.get(layer.head, '')}")
     if not layer.pretrained:
@@ -140,7 +141,11 @@ def _pad_with_its_own_id(model: Any, input_spec: InputSpec) -> None:
         return
 
     def pad(_model: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        ids, mask = given[0], named.get("attention_mask", given[-1])
-        return (ids * mask + (1 - mask) * own, *given[1:]), named
+        ids, mask = (
+            given[0] if given else named["input_ids"],
+            named.get("attention_mask", *given[-1:]),
+        )
+        padded = ids * mask + (1 - mask) * own
+        return ((padded, *given[1:]), named) if given else ((), named | {"input_ids": padded})
 
     model.register_forward_pre_hook(pad, with_kwargs=True)

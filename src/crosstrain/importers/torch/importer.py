@@ -1,6 +1,5 @@
 """Import a PyTorch model, through `torch.export`. `ops.py` has the operators."""
 
-import inspect
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,6 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,24 +19,26 @@ from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.symbols import Symbol, Unsupported
-from crosstrain.importers import modules, original, user_code
+from crosstrain.importers import calling, modules, original, user_code
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.original import INPUT, Draws, Pass, PassInputs, Tensor
 from crosstrain.importers.torch import by_name
 from crosstrain.importers.torch.gradients import noting_functions, watching_hooks
-from crosstrain.importers.torch.ops import OPERATORS, SHAPED_LIKE
+from crosstrain.importers.torch.losses import LOSSES, gaussian_nll_loss
+from crosstrain.importers.torch.ops import NUMBERS, OPERATORS, SHAPED_LIKE
 from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
+from crosstrain.study.losses import Loss
 
-_OUTPUT_NAMES = ("logits", "last_hidden_state")
+_DTYPES = {"float": torch.float32, "int": torch.int64, "bool": torch.bool}
 _LIGHTNING = ("training_step", "backward", "optimizer_step", "on_after_backward")
 
 
 class Original(original.Original):
     is_traced_in_float64 = False
     generators = Generators(torch.manual_seed, lambda: torch.get_rng_state().numpy().tobytes())
-    as_tensor = staticmethod(torch.tensor)
+    as_tensor, is_tensor = staticmethod(torch.tensor), staticmethod(torch.is_tensor)
 
     def _make(self, layer: Imported, args: dict[str, Any], seed: int) -> Any:
         self.generators.seed(seed)
@@ -58,7 +60,15 @@ class Original(original.Original):
             if self._exact:
                 stack.enter_context(_in_float64())
                 stack.enter_context(watching_hooks(self.gradients))
-            called(self.model, *self._tensors_of(xs))
+            self.results(self._tensors_of(xs), False)
+
+    def _forward(self, xs: Sequence[Value], training: bool) -> Any:
+        args, named = calling.model_arguments(self._input_spec, xs, self.model.forward)
+        return self.model(*args, **named)
+
+    def _function(self, figure: Loss) -> calling.Function:
+        with watching_hooks(self.gradients) if self._exact else nullcontext():
+            return _Figure(super()._function(figure))
 
     def variables(self) -> dict[str, Value]:
         """A buffer of integers, or a mask of infinities, is taken as a constant."""
@@ -110,18 +120,20 @@ class Original(original.Original):
         stored = self.stored()
         return {n: x.numpy(force=True).copy() for n, x in found.items() if n not in stored}
 
-    def trace(self, tracer: Tracer, *xs: Symbol) -> Any:
-        model, given = _SingleOutput(self.model).train(tracer.training), iter(xs)
-        dtype = torch.int64 if tracer.dtype(xs[0]) == "int" else torch.float32
-        stand_ins = tuple(torch.empty(x.shape, dtype=dtype) for x in xs)
+    def trace(self, tracer: Tracer, *xs: Symbol) -> dict[str, Any]:
+        model, given = _Results(self).train(tracer.training), iter(xs)
+        stand_ins = tuple(torch.empty(x.shape, dtype=_DTYPES[tracer.dtype(x)]) for x in xs)
         try:
-            program = torch.export.export(model, stand_ins, strict=False)
+            with patch.object(torch.nn.functional, "gaussian_nll_loss", gaussian_nll_loss):
+                program = torch.export.export(model, stand_ins, strict=False)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
+            if isinstance(error, CrosstrainError):
+                raise
             if re.search("data.dependent", f"{type(error).__name__} {cause}", re.IGNORECASE):
                 cause = DATA_DEPENDENT
             tracer.refusals.append((cause, user_code.place_of(user_code.frames_of(error), "torch")))
-            return None
+            return {}
         names = {id(each): name for name, each in self.stored().items()}
         held = dict(model.named_parameters(remove_duplicate=False)) | program.constants
         held |= dict(model.named_buffers(remove_duplicate=False))
@@ -134,19 +146,22 @@ class Original(original.Original):
                 inputs.append(next(given))
             else:
                 inputs.append(_as_float64(tensor.detach().clone()))
-        return _Translator(tracer).read(program.graph_module, inputs)[0]
+        figures = {f"figures.{n}": each for n, each in enumerate(self.functions.items())}
+        results = _Translator(tracer, figures).read(program.graph_module, inputs)
+        return dict(zip(program.call_spec.out_spec.context, results, strict=True))
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         self.model.train(training)
-        dtype = torch.float64 if xs[0].dtype.kind == "f" else torch.int64
+        dtypes = [{"f": torch.float64, "b": torch.bool}.get(x.dtype.kind, torch.int64) for x in xs]
         with FakeTensorMode(allow_non_fake_inputs=True), _in_float64(), _OperatorLog() as outline:
-            called(self.model, *(torch.empty(x.shape, dtype=dtype) for x in xs))
+            pairs = zip(xs, dtypes, strict=True)
+            self.results([torch.empty(x.shape, dtype=dtype) for x, dtype in pairs], training)
         return outline.operations
 
     def _run(self, tensors: Tensors, given: PassInputs) -> Pass:
         self.model.train(given.draw is not None)
         self._load(tensors)
-        (source, *mask), outputs = self._tensors_of(given.xs), dict[str, np.ndarray]()
+        (source, *others), outputs = self._tensors_of(given.xs), dict[str, np.ndarray]()
         leaves = self.stored() | {INPUT: source.requires_grad_(given.to_input)}
 
         def keep(name: str, _module: Any, _inputs: Any, output: Any) -> None:
@@ -159,14 +174,15 @@ class Original(original.Original):
             stack.enter_context(watching_hooks(self.gradients))
             stack.enter_context(noting_functions(self.gradients, _in_float64))
             stack.enter_context(_in_float64(given.draw))
-            output = called(self.model, source.clone(), *mask)
-            if given.cotangent is not None and output.requires_grad:
-                output.backward(torch.from_numpy(given.cotangent).reshape(output.shape))
+            results = self.results([source.clone(), *others], given.draw is not None)
+            for label, cotangent in (given.cotangents or {}).items():
+                if label in results and (y := results[label]).requires_grad:
+                    y.backward(torch.from_numpy(cotangent).reshape(y.shape))
         gradients = {}
         for name, each in leaves.items():
             if each.grad is not None:
                 gradients[name], each.grad = each.grad.to_dense().numpy(), None
-        return Pass(output.numpy(force=True), outputs, gradients)
+        return Pass({k: y.numpy(force=True) for k, y in results.items()}, outputs, gradients)
 
     def save(self, tensors: Tensors, stem: Path) -> None:
         from safetensors.torch import save_file
@@ -183,31 +199,32 @@ class Original(original.Original):
         return {name: each for name, each in held.items() if name in names}
 
 
-def called(model: Any, x: Value, *mask: Value) -> Value:
-    # Among the arguments of Hugging Face's models, the mask is not always the second.
-    is_named = mask and "attention_mask" in inspect.signature(model.forward).parameters
-    output = model(x, attention_mask=mask[0]) if is_named else model(x, *mask)
-    for name in _OUTPUT_NAMES:
-        named = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
-        output = output if named is None else named
-    if isinstance(output, list | tuple) and len(output) == 1:
-        (output,) = output
-    if not isinstance(output, torch.Tensor):
-        raise CrosstrainError(
-            f"it returns {type(output).__name__}; return one tensor, or name it `logits`"
-        )
-    return output
+class _Figure(torch.nn.Module):
+    """A loss or a metric as a module, so that a trace says which operations are its own."""
 
-
-class _SingleOutput(torch.nn.Module):
-    """Returns only the output that `called` picks, so that no other is exported."""
-
-    def __init__(self, model: Any) -> None:
+    def __init__(self, function: calling.Function) -> None:
         super().__init__()
-        self.model = model
+        self.function = function
+        code = getattr(function, "forward", getattr(function, "func", function))
+        self.place = user_code.place_of_code(code)
 
-    def forward(self, *xs: Value) -> Value:
-        return called(self.model, *xs)
+    def forward(self, *given: Any) -> Any:
+        value = self.function(*given)
+        # A metric often ends in `item()`.
+        is_number = isinstance(value, float | int | torch.SymFloat | torch.SymInt)
+        return torch.scalar_tensor(value) if is_number else value
+
+
+class _Results(torch.nn.Module):
+    """Returns only what `results` picks, so that no other output is exported."""
+
+    def __init__(self, own: Original) -> None:
+        super().__init__()
+        self.model, self.figures = own.model, torch.nn.ModuleList(own.functions.values())
+        self._results = own.results
+
+    def forward(self, *xs: Value) -> dict[str, Value]:
+        return self._results(xs, self.training)
 
 
 def _as_float64(value: Any) -> Any:
@@ -274,8 +291,9 @@ def _arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
 class _Translator:
     """Translates an exported graph, and computes the values that no input or weight reaches."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, tracer: Tracer, figures: Mapping[str, tuple[str, Any]]) -> None:
+        """`figures` has the label and the module of each loss and metric, by its path."""
+        self._tracer, self._figures = tracer, figures
         self._calls: dict[str, str] = {}
 
     def read(self, module: Any, inputs: list[Any]) -> Any:
@@ -300,9 +318,14 @@ class _Translator:
             if path.startswith("model.")
         }
         place = user_code.place_of(user_code.frames_in(node.meta.get("stack_trace") or ""), "torch")
-        tracer.enter(name.partition(".")[0], list(stack.values()), place)
+        paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
+        label, figure = next(filter(None, map(self._figures.get, paths)), (None, None))
+        if figure and place == user_code.UNKNOWN_PLACE:
+            place = figure.place
+        tracer.enter(label or name.partition(".")[0], list(stack.values()), place)
         try:
-            result = self._result(node, name, args, kwargs)
+            with tracer.tagging("float32") if figure else nullcontext():
+                result = self._result(node, name, args, kwargs)
         except Unsupported as error:
             made = node.meta.get("val")
             shapes = [
@@ -331,6 +354,8 @@ class _Translator:
                 return self.read(args[4], args[5:])
         if operation.startswith(("_assert", "sym_constrain")):
             return None
+        if name in NUMBERS and not hasattr(node.target, "_schema"):
+            return NUMBERS[name](tracer, *args)
         if not hasattr(node.target, "_schema"):
             raise Unsupported("it depends on the data" if name in ("cond", "while_loop") else "")
         if operation in SHAPED_LIKE and isinstance(args[0], Symbol):
@@ -343,9 +368,13 @@ class _Translator:
             _refuse_shared_write(node)
         plain = operation.strip("_")
         handler = OPERATORS.get(f"{plain}.{name.partition('.')[2]}") or OPERATORS.get(plain)
+        given = tree_map(_as_numpy, _arguments(node.target, args, kwargs))
+        if plain in LOSSES:
+            # Autocast keeps losses in float32.
+            with tracer.tagging("float32"):
+                return LOSSES[plain](tracer, *given)
         if handler is None:
             raise Unsupported
-        given = tree_map(_as_numpy, _arguments(node.target, args, kwargs))
         made = node.meta.get("val")
         dtype = str(getattr(made, "dtype", ""))
         return tracer.computed(lambda: handler(tracer, made, *given), dtype)
@@ -364,7 +393,7 @@ def _refuse_shared_write(write: Any) -> None:
         return base(node.args[0]) if is_view and hasattr(node.args[0], "target") else node
 
     nodes, root = list(write.graph.nodes), base(write)
-    if root.op == "placeholder" and root is not [n for n in nodes if n.op == "placeholder"][-1]:
+    if root.op == "placeholder" and not root.name.startswith("xs_"):
         raise Unsupported("it changes a weight or a buffer of the model")
     place = nodes.index(write)
     views = {node for node in nodes[:place] if base(node) is root}

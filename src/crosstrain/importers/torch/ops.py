@@ -4,6 +4,7 @@ Each function takes the tracer, a stand-in with the result's shape and type, and
 arguments in the order of its schema. An operator that works in place has its plain twin's entry.
 """
 
+import math
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from crosstrain.graph import draws, functions, windows
+from crosstrain.graph import draws, functions, losses, windows
 from crosstrain.graph.operations import Pads
 from crosstrain.graph.symbols import Symbol, Unsupported, compact
 from crosstrain.graph.windows import both_sides
@@ -45,11 +46,17 @@ OPERATORS = shared_operators(
     roll="roll",
     repeat="tile",
 )
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "neg", "lt", "le", "gt", "ge")
 SHAPED_LIKE = {
     *("new_empty", "new_zeros", "new_ones", "new_full"),
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 }
 """The operators that take only a shape or a type from their first argument."""
+NUMBERS: dict[str, Handler] = {
+    **{name: lambda _, *xs, name=name: getattr(operator, name)(*xs) for name in _ARITHMETIC},
+    "sym_float": lambda t, x: t.cast(x, "float"),
+}
+"""Python's arithmetic on what `item()` gives."""
 _LAYOUTS = ("NCHW", "OIHW")
 
 
@@ -80,7 +87,7 @@ def _extreme(t: Tracer, a: Any, b: Any, wins: Handler, loses: Handler) -> Symbol
     return t.where(wins(a, b), a, t.where(loses(a, b), b, t.tagged("midpoint", (a + b) * 0.5)))
 
 
-def _clamp(t: Tracer, x: Symbol, low: Any, high: Any) -> Symbol:
+def clamp(t: Tracer, x: Symbol, low: Any, high: Any) -> Symbol:
     """The gradient on a bound differs between PyTorch's versions, so PyTorch is asked for it."""
     has_tensor = any(isinstance(each, Symbol | np.ndarray) for each in (low, high))
     with torch.enable_grad():
@@ -115,9 +122,9 @@ _TABLE: dict[str, Handler] = {
     "masked_fill": lambda t, _, x, mask, value: t.where(mask, value, x),
     "maximum max.other": lambda t, _, a, b: _extreme(t, a, b, operator.gt, operator.lt),
     "minimum min.other": lambda t, _, a, b: _extreme(t, a, b, operator.lt, operator.gt),
-    "clamp clip": from_inputs(_clamp),
-    "clamp_min": lambda t, _, x, low: _clamp(t, x, low, None),
-    "clamp_max": lambda t, _, x, high: _clamp(t, x, None, high),
+    "clamp clip": from_inputs(clamp),
+    "clamp_min": lambda t, _, x, low: clamp(t, x, low, None),
+    "clamp_max": lambda t, _, x, high: clamp(t, x, None, high),
     "gelu": lambda t, _, x, form: t.apply("gelu", x, approximate=form == "tanh"),
     "leaky_relu": lambda t, _, x, slope: t.apply("leaky_relu", x, slope=slope),
     "prelu": lambda t, _, x, slope: functions.prelu(t, x, slope, 1),
@@ -150,6 +157,27 @@ _TABLE: dict[str, Handler] = {
     "baddbmm": lambda t, _, c, a, b, beta, alpha: (
         functions.matmul(t, a, b) * alpha + _scaled(c, beta)
     ),
+    "item local_scalar_dense": lambda t, _, x: t.apply("stop_gradient", t.reshape(x, ())),
+    "scalar_tensor": lambda t, _, x, *__: t.cast(x, "float"),
+    "broadcast_tensors": lambda t, made, xs: [t.expand(x, made[0].shape) for x in xs],
+    "one_hot": lambda t, made, x, _: t.cast(functions.one_hot(t, x, made.shape[-1]), "int"),
+    "logsumexp": lambda t, _, x, axes, keep: functions.logsumexp(t, x, _axes(x, axes), keep),
+    "xlogy": from_inputs(losses.xlogy),
+    "expm1": lambda t, _, x: t.tagged("expm1", t.apply("exp", t.cast(x, "float")) - 1),
+    "log2": lambda t, _, x: t.apply("log", t.cast(x, "float")) / math.log(2),
+    "log10": lambda t, _, x: t.apply("log", t.cast(x, "float")) / math.log(10),
+    "round.default": from_inputs(functions.rounded),
+    "isnan": from_inputs(functions.is_nan),
+    "isfinite": lambda t, _, x: t.apply("abs", x) < math.inf,
+    "dot": lambda t, _, a, b: t.reduce("sum", a * b, [0], False),
+    "norm.Scalar": lambda t, _, x, order: functions.norm(t, x, order, range(x.ndim), False),
+    "pairwise_distance": lambda t, _, a, b, order, epsilon, keep: functions.norm(
+        t, a - b + epsilon, order, [-1], keep
+    ),
+    "cdist": lambda t, _, a, b, order, __: functions.norm(
+        t, t.unsqueeze(a, -2) - t.unsqueeze(b, -3), order, [-1], False
+    ),
+    "fill_diagonal": lambda t, _, x, value, __: t.where(np.eye(*x.shape) > 0, value, x),
     "layer_norm": lambda t, _, x, shape, *rest: functions.layer_norm(t, x, len(shape), *rest[:3]),
     "group_norm": lambda t, _, x, groups, *rest: functions.group_norm(t, x, groups, *rest[:3]),
 }
@@ -244,28 +272,42 @@ def _reduction(op: str, t: Tracer, _: Any, x: Symbol, *given: Any) -> Symbol:
 
 OPERATORS |= {name: partial(_reduction, name.removeprefix("a")) for name in ("sum", "mean", "amax")}
 OPERATORS["amin"] = lambda t, made, x, *given: -_reduction("max", t, made, -x, *given)
-OPERATORS["argmax"] = lambda t, made, x, axis, _: t.reshape(_argmax(t, x, axis), made.shape)
+OPERATORS |= {f"{name}.default": OPERATORS[f"a{name}"] for name in ("max", "min")}
 
 
-def _argmax(t: Tracer, x: Symbol, axis: int) -> Symbol:
-    return t.apply("argmax", t.cast(x, "float"), axis=t.own_axis(x, axis or 0))
+@_for("argmax")
+def _argmax(t: Tracer, made: Any, x: Symbol, axis: int | None, _: bool) -> Symbol:
+    x = t.reshape(x, (-1,)) if axis is None else x
+    return t.reshape(functions.argmax(t, x, axis or 0), made.shape)
+
+
+OPERATORS["argmin"] = lambda t, made, x, *given: _argmax(t, made, -x, *given)
 
 
 @_for("max.dim")
 def _first_largest(t: Tracer, made: Any, x: Symbol, axis: int, _: bool) -> list[Symbol]:
     """Unlike `amax`, it gives a tie's whole gradient to the first."""
-    index = _argmax(t, x, axis)
-    chosen = t.apply("one_hot", index, depth=x.shape[axis]) > 0
+    index = functions.argmax(t, x, axis)
+    chosen = functions.one_hot(t, index, x.shape[axis])
     largest = t.reduce("sum", t.where(chosen, t.move(x, axis, -1), 0.0), [-1], False)
     return [t.reshape(each, made[0].shape) for each in (largest, index)]
 
 
-@_for("var.correction", "var.dim")
-def _variance(t: Tracer, _: Any, x: Symbol, axes: Any, correction: Any, keep: bool) -> Symbol:
-    return functions.variance(t, x, _axes(x, axes), keep, 1 if correction is None else correction)
+@_for("min.dim")
+def _first_least(t: Tracer, made: Any, x: Symbol, *given: Any) -> list[Symbol]:
+    largest, index = _first_largest(t, made, -x, *given)
+    return [-largest, index]
 
 
-@_for("std.correction", "std.dim")
+@_for("var")
+def _variance(t: Tracer, _: Any, x: Symbol, *given: Any) -> Symbol:
+    axes, correction, keep = given if len(given) == 3 else (None, *given, False)
+    return functions.variance(
+        t, x, _axes(x, axes), bool(keep), 1 if correction is None else correction
+    )
+
+
+@_for("std")
 def _deviation(t: Tracer, *given: Any) -> Symbol:
     return t.tagged("deviation", t.apply("sqrt", _variance(t, *given)))
 
@@ -275,13 +317,70 @@ def _variance_and_mean(t: Tracer, made: Any, x: Symbol, axes: Any, *rest: Any) -
     return [_variance(t, made, x, axes, *rest), t.reduce("mean", x, _axes(x, axes), rest[1])]
 
 
-@_for("linalg_vector_norm", "norm.ScalarOpt_dim")
-def _norm(t: Tracer, _: Any, x: Symbol, order: float, axes: Any, keep: bool, *__: Any) -> Symbol:
-    if order not in (1, 2):
-        raise Unsupported("its order is not 1 or 2")
-    total = t.reduce("sum", x * x if order == 2 else t.apply("abs", x), _axes(x, axes), keep)
-    # PyTorch gives the norm of zeros a gradient of zero.
-    return total if order == 1 else t.apply("sqrt", t.where(total > 0, total, 1.0)) * (total > 0)
+@_for("linalg_vector_norm", "norm.ScalarOpt_dim", "linalg_norm")
+def _norm(t: Tracer, _: Any, x: Symbol, order: Any, axes: Any, keep: bool, *__: Any) -> Symbol:
+    return functions.norm(t, x, 2 if order is None else order, _axes(x, axes), keep)
+
+
+@_for("cosine_similarity")
+def _cosine(t: Tracer, _: Any, a: Any, b: Any, axis: int, epsilon: float) -> Symbol:
+    def unit(x: Any) -> Symbol:
+        length = functions.norm(t, t.expand(x, shape), 2, [axis], True)
+        # PyTorch bounds the length outside its gradient.
+        return x / (length + t.apply("stop_gradient", t.apply("relu", epsilon - length)))
+
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    return t.reduce("sum", unit(a) * unit(b), [axis], False)
+
+
+@_for("gather", "take_along_dim")
+def _gather(t: Tracer, made: Any, x: Any, first: Any, second: Any, *_: Any) -> Symbol:
+    axis, index = (first, second) if isinstance(first, int) else (second, first)
+    for other, length in enumerate(made.shape):
+        x = x if other == axis % x.ndim else t.slice(t.lift(x), other, slice(length))
+    return functions.take_along(t, x, index, axis)
+
+
+@_for("scatter.value")
+def _scatter(t: Tracer, _: Any, x: Any, axis: int, index: Any, value: float) -> Symbol:
+    places = functions.one_hot(t, t.move(index, axis, -1), x.shape[axis])
+    is_written = t.move(functions.any_of(t, places, [-2], False), -1, axis)
+    if is_written.shape != x.shape:
+        raise Unsupported("its indices cover only a part of the other axes")
+    return t.where(is_written, value, x)
+
+
+@_for("index_put")
+def _masked_write(t: Tracer, _: Any, x: Any, indices: list[Any], value: Any, adds: bool) -> Symbol:
+    if adds or len(indices) != 1 or t.dtype(indices[0]) != "bool" or math.prod(value.shape) != 1:
+        raise Unsupported("it writes anything but one number under a mask")
+    mask = t.reshape(indices[0], (*indices[0].shape, *[1] * (x.ndim - indices[0].ndim)))
+    return t.where(mask, value, x)
+
+
+@_for("diagonal", "diag", "trace")
+def _diagonal(t: Tracer, made: Any, x: Symbol, offset: int = 0, *axes: int) -> Symbol:
+    if offset or (x.ndim > 2 and sorted(a % x.ndim for a in axes) != [x.ndim - 2, x.ndim - 1]):
+        raise Unsupported("it is not the main diagonal of the last two axes")
+    if x.ndim == 1:
+        return t.where(np.eye(x.shape[0], dtype=bool), x, 0.0)
+    values = functions.diagonal(t, x)
+    return values if made.ndim else t.reduce("sum", values, [0], False)
+
+
+def _triangle(is_lower: bool, t: Tracer, _: Any, x: Symbol, offset: int) -> Symbol:
+    lower = np.tri(x.shape[-2], x.shape[-1], offset - (not is_lower), dtype=bool)
+    return t.cast(t.where(lower == is_lower, x, 0), t.dtype(x))
+
+
+def _any(
+    is_all: bool, t: Tracer, _: Any, x: Symbol, axes: Any = None, keep: bool = False
+) -> Symbol:
+    return functions.any_of(t, x, _axes(x, axes), keep, is_all)
+
+
+OPERATORS |= {"tril": partial(_triangle, True), "triu": partial(_triangle, False)}
+OPERATORS |= {"any": partial(_any, False), "all": partial(_any, True)}
 
 
 @_for("linear")

@@ -1,25 +1,26 @@
 """A plain training loop round a user's own PyTorch model, to time it beside its import."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 import torch
 
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.program import Values
-from crosstrain.importers.torch.importer import Original, called
+from crosstrain.importers.torch.importer import Original
 from crosstrain.study.optimizers import Optimizer, Rmsprop, Sgd
 
 
 class Loop:
     def __init__(self, original: Original, spec: NetworkSpec, learning: Collection[str]) -> None:
-        self._model = original.model.to("cuda" if spec.device == "gpu" else "cpu")
+        device = "cuda" if spec.device == "gpu" else "cpu"
+        self._model = original.model.to(device)
+        torch.nn.ModuleList(original.functions.values()).to(device)
         for name, each in self._model.named_parameters():
             each.requires_grad_(name in learning)
 
-    def call(self, xs: Sequence[Value], training: bool) -> Value:
+    def set_mode(self, training: bool) -> None:
         if self._model.training != training:
             self._model.train(training)
-        return called(self._model, *xs)
 
     def trainer(
         self,

@@ -7,9 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from crosstrain.errors import CrosstrainError
 from crosstrain.models.calls import Arguments, Call, WithEnvironment, files_of
 from crosstrain.models.hub_model import HubModel, is_repository
-from crosstrain.models.layer import Layer, LayerBuilder
+from crosstrain.models.layer import NO_CLASSES, Layer, LayerBuilder
 from crosstrain.sections import FilePath
 
 OutputKey = int | str
@@ -21,6 +22,8 @@ class Imported(WithEnvironment, Layer):
     """The backend in whose environment the model runs."""
     importer: ClassVar[str]
     """The folder of `importers/` that reads the model."""
+    layout: ClassVar[str] = "NCHW"
+    """The layout in which the model takes and gives images."""
     args: Arguments = {}
     """Keyword arguments. The value `classes` becomes the number of classes, targets or tokens."""
     output: OutputKey | None = None
@@ -48,6 +51,8 @@ class Imported(WithEnvironment, Layer):
                 return {key: filled(item) for key, item in value.items()}
             if isinstance(value, list):
                 return list(map(filled, value))
+            if value == "classes" and not classes:
+                raise CrosstrainError(f"args: {NO_CLASSES}")
             return classes if value == "classes" else value
 
         return filled(self.args)
@@ -82,7 +87,7 @@ class Paddle(Called):
 
 
 class Keras(Called):
-    kind, backend, importer = "keras", "tensorflow", "keras"
+    kind, backend, importer, layout = "keras", "tensorflow", "keras", "NHWC"
     file: FilePath | None = None
     """A saved .keras or .h5 model, in place of `call`."""
 

@@ -80,7 +80,7 @@ class Weighted(Layer):
 
 class Conv(Weighted):
     kind = "conv"
-    filters: Count
+    filters: Annotated[Count | Literal["classes"], expecting("a number or classes")]
     kernel: Count
     stride: Count = 1
     padding: Padding = "valid"
@@ -90,13 +90,14 @@ class Conv(Weighted):
 
     def build(self, builder: LayerBuilder, x: str) -> str:
         channels = builder.image_shape(x)[2]
+        filters = builder.classes if self.filters == "classes" else self.filters
         span = (self.kernel - 1) * self.dilation + 1
         pads = window_pads(builder, x, span, self.stride, self.padding)
         groups = channels if self.groups == "depthwise" else self.groups
-        if channels % groups or self.filters % groups:
-            counts = f"{channels} channels and its {self.filters} filters"
+        if channels % groups or filters % groups:
+            counts = f"{channels} channels and its {filters} filters"
             builder.refuse(f"{groups} groups must divide both the {counts}")
-        shape = (self.filters, channels // groups, self.kernel, self.kernel)
+        shape = (filters, channels // groups, self.kernel, self.kernel)
         return builder.conv2d(
             x,
             *self.parameters(builder, shape),
@@ -116,6 +117,6 @@ class Dense(Weighted):
     def build(self, builder: LayerBuilder, x: str) -> str:
         if len(builder.shape(x)) not in (2, 3):
             builder.refuse("put flatten or global_avg_pool before it")
-        units = builder.outputs if self.units == "classes" else self.units
+        units = builder.classes if self.units == "classes" else self.units
         parameters = self.parameters(builder, (units, builder.shape(x)[-1]))
         return builder.linear(x, *parameters, weight_layout="OI")

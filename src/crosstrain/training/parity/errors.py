@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstrain.backends.api import NetworkSpec, Observation
+from crosstrain.graph.graph import OWN_LOSS
 from crosstrain.models.weights import TensorSource
 from crosstrain.results.records import Comparison
 from crosstrain.training.parity.probes import Probe, gradient_norm, norm
@@ -55,9 +56,10 @@ def errors(
 ) -> Errors:
     prefix = "" if step.method == "observe" else f"{step.method}_"
     found = [*_output_errors(spec, ours.seen, theirs.seen)] if theirs.seen.outputs else []
-    if step.method != "predict":
-        loss = abs(ours.seen.loss - theirs.seen.loss) / max(theirs.seen.loss, 0.01)
+    if step.method != "predict" or OWN_LOSS in spec.graph.outputs:
+        loss = abs(ours.seen.loss - theirs.seen.loss) / max(abs(theirs.seen.loss), 0.01)
         found.append((("loss", None), loss))
+    if step.method != "predict":
         found += _update_errors(spec, step, before, ours.weights_after, theirs.weights_after)
     if step.method == "observe":
         found += _gradient_errors(spec, ours.seen.gradients, theirs.seen.gradients)
@@ -88,7 +90,7 @@ def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def _output_errors(spec: NetworkSpec, ours: Observation, theirs: Observation) -> Errors:
-    last = spec.graph.nodes[-1].layer
+    last = spec.graph.last_layer
     # An output whose true value is zero is all rounding, so the largest layer sets a floor.
     largest = max(norm(values) / math.sqrt(values.size) for values in theirs.outputs.values())
     for layer in filter(theirs.outputs.__contains__, spec.ordered.layer_outputs):

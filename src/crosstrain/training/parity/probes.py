@@ -19,7 +19,7 @@ from crosstrain.backends.api import Network, NetworkSpec, Observation, State
 from crosstrain.backends.base import Backend
 from crosstrain.backends.network import build_network
 from crosstrain.files import explaining_full_disk, replacing
-from crosstrain.graph.graph import OUTPUTS
+from crosstrain.graph.graph import OUTPUTS, OWN_LOSS
 from crosstrain.models.weights import TensorSource
 from crosstrain.training.parity.trial import Trial, TrialStep
 
@@ -109,9 +109,11 @@ def take_step(
 ) -> Probe:
     """An observed step updates from the `given` gradients, or else from its own."""
     network.write_state(state)
-    last = spec.graph.nodes[-1].layer
+    last = spec.graph.last_layer
     if step.method == "predict" or not spec.graph.trainable:
-        seen = Observation(0.0, {last: network.predict(step.batch.fields)[OUTPUTS]}, {})
+        fields, has_loss = step.batch.fields, OWN_LOSS in spec.graph.outputs
+        loss = float(network.score(fields)[OWN_LOSS]) if has_loss else 0.0
+        seen = Observation(loss, {last: network.predict(fields)[OUTPUTS]}, {})
     elif step.method == "train":
         seen = Observation(network.train(step.batch, step.update)().loss, {}, {})
     else:

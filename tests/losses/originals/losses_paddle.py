@@ -1,0 +1,122 @@
+"""Paddle's losses, and some that people write. `smooth_` marks one that zeros make singular."""
+
+from types import SimpleNamespace
+
+import paddle
+from paddle import nn
+from paddle.nn import functional as F
+
+
+def model():
+    return nn.Linear(6, 4)
+
+
+def weight():
+    return paddle.to_tensor([0.5, 1.0, 2.0, 3.0])
+
+
+def dice(y, labels):
+    chances, wanted = F.softmax(y), F.one_hot(labels, 4)
+    return 1 - ((2 * (chances * wanted).sum(0) + 1) / ((chances + wanted).sum(0) + 1)).mean()
+
+
+def contrast(y, values):
+    alike = paddle.matmul(F.normalize(y), F.normalize(values), transpose_y=True) / 0.1
+    return F.cross_entropy(alike, paddle.arange(y.shape[0]))
+
+
+def cross_entropy(y, padded):
+    return F.cross_entropy(y, padded)
+
+
+def weighted(y, padded):
+    return nn.CrossEntropyLoss(weight())(y, padded)
+
+
+def smoothed(y, labels, chances):
+    return F.cross_entropy(y, labels, label_smoothing=0.1) + F.cross_entropy(
+        y, chances, soft_label=True
+    )
+
+
+def places(y, pairs):
+    return F.cross_entropy(y.reshape([-1, 2, 2]), pairs, axis=1)
+
+
+def likelihood(y, padded):
+    return F.nll_loss(F.log_softmax(y), padded, weight())
+
+
+def errors(y, values):
+    squares = F.square_error_cost(y, values).mean()
+    return F.mse_loss(y, values) + F.l1_loss(y, values) + F.smooth_l1_loss(y, values) + squares
+
+
+def binary(y, bits):
+    return F.binary_cross_entropy(F.sigmoid(y), bits, weight())
+
+
+def logits(y, bits):
+    return F.binary_cross_entropy_with_logits(y, bits, weight(), pos_weight=weight())
+
+
+def smooth_focal(y, bits):
+    return F.sigmoid_focal_loss(y, bits)
+
+
+def divergence(y, chances):
+    return F.kl_div(F.log_softmax(y), chances, "batchmean")
+
+
+def poisson(y, counts):
+    return F.poisson_nll_loss(y, counts, full=True)
+
+
+def gaussian(y, values):
+    return F.gaussian_nll_loss(y, values, (y - 1).exp(), full=True)
+
+
+def soft_margin(y, bits):
+    return F.soft_margin_loss(y, 2 * bits - 1) + F.multi_label_soft_margin_loss(y, bits)
+
+
+def margins(y, signs):
+    return F.margin_ranking_loss(y[:, 0], y[:, 1], signs) + F.hinge_embedding_loss(y[:, 0], signs)
+
+
+def smooth_cosine(y, values, signs):
+    return F.cosine_embedding_loss(y, values, signs) - F.cosine_similarity(y, values).mean()
+
+
+def triplet(y, values, bits):
+    apart = F.triplet_margin_with_distance_loss(y, values, bits)
+    return F.triplet_margin_loss(y, values, bits, swap=True) + apart
+
+
+def multi_margin(y, labels):
+    return F.multi_margin_loss(y, labels, 2, weight=weight())
+
+
+def own_dice(y, labels):
+    return F.dice_loss(F.softmax(y), labels.unsqueeze(1))
+
+
+def with_accuracy(y, labels):
+    return y.mean() + (y.argmax(1) == labels).astype("float32").mean()
+
+
+def npair(y, values, labels):
+    return F.npair_loss(y, values, labels.astype(y.dtype))
+
+
+_EACH = (
+    *(cross_entropy, weighted, smoothed, places, likelihood, errors, binary, logits, smooth_focal),
+    *(divergence, poisson, gaussian, soft_margin, margins, smooth_cosine, triplet, multi_margin),
+    *(own_dice, with_accuracy),
+)
+LOSSES = SimpleNamespace(
+    **{each.__name__: each for each in _EACH},
+    reduces_dice=dice,
+    smooth_mixes_contrast=contrast,
+    smooth_mixes_npair=npair,
+)
