@@ -15,12 +15,13 @@ FORMS = ("{0.day} {0:%B %Y}", "{0:%B} {0.day}, {0:%Y}", "{0:%a %d %b %Y}", "{0:%
 
 
 def pairs(days: list[int]) -> Iterator[dict[str, list[int]]]:
-    """Made-up dates. One in five has no day of the month, so targets differ in length too."""
+    """Made-up dates. One in five has an hour, so the targets differ in length too."""
     for day in days:
         date = datetime.date(1950, 1, 1) + datetime.timedelta(day)
-        words = "{0:%B %Y}" if day % 5 == 4 else FORMS[day % 5]
-        iso = f"{date:%Y-%m}" if day % 5 == 4 else date.isoformat()
-        yield {"source": [IDS[c] for c in words.format(date)], "target": [IDS[c] for c in iso]}
+        words, iso = FORMS[day % 4].format(date), date.isoformat()
+        if day % 5 == 0:
+            words, iso = f"{words} at {day % 24}h", f"{iso}T{day % 24:02}"
+        yield {"source": [IDS[c] for c in words], "target": [IDS[c] for c in iso]}
 
 
 def dates(train: int, test: int) -> dict[str, list[dict[str, list[int]]]]:

@@ -11,6 +11,7 @@ from crosstrain.backends.base import Backend
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.data.prepared import Examples
 from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Fields, Graph
+from crosstrain.graph.on_host import DTYPES
 from crosstrain.models.weights import Tensors
 from crosstrain.objectives.objective import Objective
 from crosstrain.results.records import Manifest
@@ -35,10 +36,10 @@ class ExampleFeed:
         weights: Tensors,
     ) -> None:
         """The spec's graph holds the layers before the import, and gives all that it takes."""
-        self._examples, self._preprocessing, self._outputs = (
+        self._examples, self._preprocessing, self._graph = (
             examples,
             preprocessing,
-            spec.graph.outputs,
+            spec.graph,
         )
         self._is_padded = bool(manifest.vocabulary and manifest.vocabulary.padding is not None)
         self._network = GraphNetwork(backend, spec) if spec.graph.nodes else None
@@ -57,6 +58,9 @@ class ExampleFeed:
             # The checks must see padding, whatever the texts are like.
             x[0, -(-x.shape[1] // 2) :] = PADDING
         fields = self._examples.beside_inputs(rows) | {INPUTS: x}
-        passed = {label: fields.get(value) for label, value in self._outputs.items()}
-        given = self._network.predict(fields) if self._network else passed
+        if self._network:
+            given = self._network.predict(fields)
+        else:
+            ends, types = self._graph.outputs.items(), self._graph.types
+            given = {label: fields[name].astype(DTYPES[types[name].dtype]) for label, name in ends}
         return {INPUTS if label == OUTPUTS else label: np.array(x) for label, x in given.items()}

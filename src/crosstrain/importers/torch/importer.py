@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.modules import transformer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -57,6 +58,7 @@ class Original(original.Original):
     def call(self, *xs: np.ndarray) -> None:
         self.model.eval()
         with torch.no_grad(), ExitStack() as stack:
+            stack.enter_context(_without_fast_path())
             if self._exact:
                 stack.enter_context(_in_float64())
                 stack.enter_context(watching_hooks(self.gradients))
@@ -124,7 +126,7 @@ class Original(original.Original):
         model, given = _Results(self).train(tracer.training), iter(xs)
         stand_ins = tuple(torch.empty(x.shape, dtype=_DTYPES[tracer.dtype(x)]) for x in xs)
         try:
-            with patch.object(torch.nn.functional, "gaussian_nll_loss", gaussian_nll_loss):
+            with _without_branches():
                 program = torch.export.export(model, stand_ins, strict=False)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
@@ -225,6 +227,22 @@ class _Results(torch.nn.Module):
 
     def forward(self, *xs: Value) -> dict[str, Value]:
         return self._results(xs, self.training)
+
+
+def _without_fast_path() -> AbstractContextManager[object]:
+    """A transformer's path for inference inspects its padding, and fails on a batch of zeros."""
+    return patch.object(torch.backends.mha, "_is_fastpath_enabled", False)
+
+
+@contextmanager
+def _without_branches() -> Iterator[None]:
+    """Spare a trace the places where PyTorch's own code looks at values, to the same result."""
+    with (
+        _without_fast_path(),
+        patch.object(torch.nn.functional, "gaussian_nll_loss", gaussian_nll_loss),
+        patch.object(transformer, "_detect_is_causal_mask", lambda _, said, __=None: said is True),
+    ):
+        yield
 
 
 def _as_float64(value: Any) -> Any:
