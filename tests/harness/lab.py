@@ -18,6 +18,7 @@ from crosstrain.bundle import import_lock
 from crosstrain.data.prepare import prepare
 from crosstrain.data.prepared import read_manifest
 from crosstrain.files import key_of
+from crosstrain.importers.datasets import prepare_called
 from crosstrain.launch.job import WorkerSpec
 from crosstrain.launch.specs import kernel_settings
 from crosstrain.machine.description import describe_machine
@@ -136,7 +137,10 @@ class Lab:
         data = self.folder / f"data-{key_of(config.dataset.model_dump_json(), config.objective)}"
         if not data.exists():
             with chdir(self.folder):
-                prepare(config.dataset, data, objective=config.objective)
+                if config.dataset.call:
+                    prepare_called(config.dataset, data)
+                else:
+                    prepare(config.dataset, data, objective=config.objective)
         chosen = framework_of(framework)
         if not (graph := self._imports.get(_model_key(config))):
             graph = self._new_folder() / "graph.json"

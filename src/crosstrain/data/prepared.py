@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from crosstrain.data.roles import with_roles
+from crosstrain.data.roles import is_label_converted, label_field, with_roles
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import INPUTS, LABELS, Fields
 from crosstrain.results.records import Manifest
@@ -107,11 +107,15 @@ def open_split(folder: Path, split: str, manifest: Manifest | None = None) -> Ex
 def _open_fields(folder: Path, split: str, manifest: Manifest) -> Examples:
     numbers = {name: number for number, name in enumerate(manifest.fields)}
     kinds = {role: manifest.fields[name].kind for role, name in manifest.roles.items()}
+    arrays = {
+        role: np.load(numbered_file(folder, split, numbers[name]), mmap_mode="r")
+        for role, name in manifest.roles.items()
+    }
+    if is_label_converted(manifest):
+        label = label_field(manifest)
+        arrays[LABELS] = arrays[LABELS].reshape(-1, *label.shape).astype(label.dtype, copy=False)
     return Examples(
-        {
-            role: np.load(numbered_file(folder, split, numbers[name]), mmap_mode="r")
-            for role, name in manifest.roles.items()
-        },
+        arrays,
         manifest.draws if split == "train" else 1,
         tuple(role for role, kind in kinds.items() if kind == "image" and role != INPUTS),
         tuple(role for role, kind in kinds.items() if kind == "mask"),

@@ -61,7 +61,34 @@ def with_roles(manifest: Manifest, config: ExperimentConfig) -> Manifest:
         seen |= _labelled(config, label, manifest.fields[label])
     elif label and (field := manifest.fields[label]).class_counts:
         seen |= {"classes": field.classes, "class_counts": field.class_counts}
-    return manifest.model_copy(update=seen)
+    manifest = manifest.model_copy(update=seen)
+    if label and has_objective and label_field(manifest) != _as_taken(manifest.fields[label]):
+        # The objective gets its label reshaped or cast, and the user's code gets it as it is.
+        roles = {INPUTS: inputs[0], _PREFIX + label: label} | roles
+        return manifest.model_copy(update={"roles": roles})
+    return manifest
+
+
+def is_label_converted(manifest: Manifest) -> bool:
+    return LABELS in manifest.roles and _PREFIX + manifest.roles[LABELS] in manifest.roles
+
+
+def label_field(manifest: Manifest) -> FieldSpec:
+    """Describe the label as the built-in objective takes it."""
+    shape, dtype = {
+        "classification": ((), "int64"),
+        "regression": ((len(manifest.targets),), "float32"),
+        "multi_label": ((len(manifest.classes),), "float32"),
+    }.get(str(manifest.objective), ((), ""))
+    if not dtype and manifest.fields:
+        return _as_taken(manifest.fields[manifest.roles[LABELS]])
+    area = manifest.shape[:2] if manifest.objective == "segmentation" else manifest.shape
+    return FieldSpec(shape=shape, dtype=dtype) if dtype else FieldSpec(shape=area, dtype="int64")
+
+
+def _as_taken(field: FieldSpec) -> FieldSpec:
+    is_whole = np.dtype(field.dtype).kind in "iu"
+    return FieldSpec(shape=field.shape, dtype="int64" if is_whole else field.dtype)
 
 
 def role_of(manifest: Manifest, field: str) -> str:
@@ -75,7 +102,7 @@ def field_of(manifest: Manifest, role: str) -> str:
 
 def target_roles(manifest: Manifest, loss: Loss) -> tuple[str, ...]:
     if _takes_label(loss):
-        return (LABELS,)
+        return (role_of(manifest, field_of(manifest, LABELS)),)
     return tuple(role_of(manifest, name) for name in loss.targets or ())
 
 
@@ -92,7 +119,8 @@ def graph_input(manifest: Manifest, role: str) -> Input:
     if role == INPUTS and manifest.kind != "features":
         dtype: DType = "int" if manifest.vocabulary else "float"
         return Input(role, (BATCH, *manifest.shape), dtype, manifest.kind)
-    field = manifest.fields[manifest.roles[role]] if manifest.roles else _own_field(manifest, role)
+    is_named = manifest.roles and not (role == LABELS and is_label_converted(manifest))
+    field = manifest.fields[manifest.roles[role]] if is_named else _own_field(manifest, role)
     kinds: dict[str, DType] = {"f": "float", "b": "bool"}
     dtype = "float" if field.kind == "image" else kinds.get(np.dtype(field.dtype).kind, "int")
     if field.kind == "image" or field.kind == "tokens":
@@ -101,15 +129,9 @@ def graph_input(manifest: Manifest, role: str) -> Input:
 
 
 def _own_field(manifest: Manifest, role: str) -> FieldSpec:
-    if role == INPUTS:
-        return FieldSpec(shape=manifest.shape, dtype="float32")
-    shape, dtype = {
-        "classification": ((), "int64"),
-        "regression": ((len(manifest.targets),), "float32"),
-        "multi_label": ((len(manifest.classes),), "float32"),
-        "segmentation": (manifest.shape[:2], "int64"),
-    }.get(str(manifest.objective) if role == LABELS else "", (manifest.shape, "int64"))
-    return FieldSpec(shape=shape, dtype=dtype)
+    if role == LABELS:
+        return label_field(manifest)
+    return FieldSpec(shape=manifest.shape, dtype="float32" if role == INPUTS else "int64")
 
 
 def _takes_label(loss: Loss) -> bool:

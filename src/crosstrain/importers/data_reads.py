@@ -158,7 +158,7 @@ def _foreign_folders(prepared: Path) -> tuple[str, ...]:
         ROOT / "envs",
         Path(sys.prefix, "pyvenv.cfg"),
     )
-    folders = (each.absolute() for each in (*ours, *map(Path, user_code._INSTALLED)))
+    folders = (each.absolute() for each in (*ours, *map(Path, user_code.INSTALLED)))
     outside = (each for each in folders if not here.is_relative_to(each))
     return tuple(f"{each}/".removeprefix(f"{here}/") for each in outside)
 

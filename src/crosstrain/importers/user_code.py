@@ -21,14 +21,14 @@ UNKNOWN_PLACE = "the model"
 FRAMEWORKS = (*BACKENDS, "keras")
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
 _STANDARD = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib")))
-_INSTALLED = (*_LIBRARIES, *_STANDARD, str(PACKAGE))
+INSTALLED = (*_LIBRARIES, *_STANDARD, str(PACKAGE))
 
 
 @cache
 def is_local(file: str) -> bool:
     """Say whether a file is the user's own, and not of Python, crosstrain or a package."""
     path = Path(file)
-    return path.is_absolute() and not any(map(path.is_relative_to, _INSTALLED))
+    return path.is_absolute() and not any(map(path.is_relative_to, INSTALLED))
 
 
 @cache
