@@ -72,6 +72,8 @@ class Study:
             experiment["sweep"] = {key: [value] for key, value in swept.items()}
         self.experiments[name] = experiment
         layers = [{"conv": {"filters": 2, "kernel": 3}}, "flatten", {"dense": {"units": "classes"}}]
+        if "loss" in experiment:
+            layers = [{"torch": {"call": "own.py:Net"}}]
         document = {
             "name": "demo",
             "frameworks": ["tensorflow", "paddle"],
@@ -270,6 +272,7 @@ def _write_run(
     job=None,
     data="data",
     pictures=True,
+    ending=None,
     **dataset,
 ):
     """`validation` is that split's accuracy less the test split's, or None for no such split."""
@@ -279,7 +282,9 @@ def _write_run(
     scored = accuracy + (validation or 0)
     _write_curves(files, run.seed, seconds, batch, steps_per_epoch, scored, validation, diverged)
     for path in (files.steps, files.epochs):
-        path.write_text(path.read_text().replace("accuracy", metric))
+        # Where the loss leads, it takes the accuracy's place.
+        text = path.read_text().replace("loss", "unused" if metric == "loss" else "loss")
+        path.write_text(text.replace("accuracy", metric))
     counts = {"train": (400,) * len(classes), "test": (TEST_IMAGES // len(classes),) * len(classes)}
     if validation is not None:
         counts["validation"] = counts["test"]
@@ -309,6 +314,7 @@ def _write_run(
         marks=marks,
         numerics=numerics,
         finished_at=FINISHED_AT,
+        **(ending or {}),
     ).write(files.record)
     if diverged:
         return
@@ -325,7 +331,7 @@ def _write_run(
         inference_samples_per_s=3 * speed,
     ).write(files.evaluation)
     # The first examples are the wrong ones, and each seed has its own wrong answer.
-    wrong = np.arange(TEST_IMAGES) < round(TEST_IMAGES * (1 - accuracy))
+    wrong = np.arange(TEST_IMAGES) < np.round(TEST_IMAGES * (1 - accuracy))
     np.save(files.predictions, np.where(wrong, 1 + run.seed, 0).astype(np.int32))
     if pictures:
         np.save(files.mistakes, np.arange(256, dtype=np.uint8).reshape(4, 8, 8, 1))
@@ -363,7 +369,7 @@ def _write_curves(files, seed, seconds, batch, steps_per_epoch, accuracy, valida
 
 def _scores(accuracy, loss, classes, metric):
     if metric != "accuracy":
-        return records.Scores(samples=TEST_IMAGES, loss=loss, **{metric: accuracy})
+        return records.Scores(samples=TEST_IMAGES, **{"loss": loss, metric: accuracy})
     each = TEST_IMAGES // classes
     right = round(each * accuracy)
     cells = [(label, label, right) for label in range(classes)]

@@ -10,8 +10,9 @@ import vl_convert
 
 from crosstrain.errors import CrosstrainError, suggest
 from crosstrain.files import remove, remove_partials, write_atomically
-from crosstrain.objectives.metrics import PERPLEXITY, RMSE, SHARES
+from crosstrain.objectives.metrics import LOSS, PERPLEXITY, RMSE, SHARES
 from crosstrain.report.analysis import analyse
+from crosstrain.report.metrics import TEST_LOSS
 from crosstrain.report.render.cautions import cautions
 from crosstrain.report.render.figures import plan_figures
 from crosstrain.report.render.latex import as_latex
@@ -30,7 +31,7 @@ _TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
 # A user's own files in these folders are left alone.
 _OURS = {
     "tables": rf"({'|'.join(PAPER_TABLES)})\.(csv|md|tex)",
-    "figures": r"(throughput|operations|{leads}|time|scaling|({leads}|loss)-by-(steps|seconds)"
+    "figures": r"(throughput|operations|time|scaling|({leads})(-by-(steps|seconds))?(-\d+)?"
     r"|(sweep|confusion|predictions)[-\d]+)\.(svg|pdf)",
 }
 
@@ -53,18 +54,24 @@ def write_report(results: Results, names: Mapping[str, str] | None = None) -> li
         svg, drawn = results.folder / "figures" / f"{chart.name}.svg", figures.svg(chart)
         # In this order, so that no old PDF ever stands beside a new SVG.
         files[svg.with_suffix(".pdf")], files[svg] = _pdf_of(drawn, svg), drawn
+    usual = (each.name for each in (SHARES[0], PERPLEXITY, RMSE, LOSS, TEST_LOSS, *analysis.leads))
+    leads = "|".join(map(re.escape, [*usual, *_earlier_leads(results)]))
     for path, content in files.items():
         write_atomically(path, content)
     write_timing_table(results)
-    leads = "|".join(
-        re.escape(each.name) for each in (SHARES[0], PERPLEXITY, RMSE, *analysis.leads)
-    )
     for folder, pattern in _OURS.items():
         remove_partials(results.folder / folder)
         for path in (results.folder / folder).glob("*"):
             if path not in files and re.fullmatch(pattern.format(leads=leads), path.name):
                 remove(path)
     return list(files)
+
+
+def _earlier_leads(results: Results) -> list[str]:
+    """The figures of a metric that has left the study are known by the last curves.csv."""
+    with suppress(OSError), results.curves.open(errors="replace") as file:
+        return re.findall(r",val_(\w+)", file.readline())
+    return []
 
 
 def _pdf_of(drawn: str, svg: Path) -> bytes:

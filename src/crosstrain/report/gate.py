@@ -74,6 +74,8 @@ def judge(analysis: Analysis, limit_percent: float) -> Gate:
             lost = [str(r.id.seed) for r in new.runs if r.diverged and r.id.seed in survived]
             if lost:
                 regressions.append(f"{new.label} now diverges (seed {listed(lost)})")
+            if not lost and new.metric.name in new.not_finite.keys() - old.not_finite.keys():
+                regressions.append(f"{new.label} now has a {new.metric.title} that is not finite")
             obstacles += _obstacles(comparison)
     for family in group_by(changes, lambda change: change.what).values():
         for change, p in zip(family, statistics.holm([each.p for each in family]), strict=True):

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from crosstrain import statistics
-from crosstrain.objectives.metrics import Metric
+from crosstrain.objectives.metrics import LOSS, Metric
+from crosstrain.report.metrics import TEST_LOSS, definition_of
 from crosstrain.statistics import Estimate
 
 
@@ -47,7 +49,7 @@ def scientific(value: float) -> str:
 
 def span(interval: Sequence[float], show: Callable[[float], str]) -> str:
     low, high = map(show, interval)
-    return f"{low} to {high}" if show in (points, signed) else f"{low}–{high}"
+    return f"{low} to {high}" if show in (points, signed) or interval[0] < 0 else f"{low}–{high}"
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ def notation(metric: Metric) -> Notation:
 
 
 def capitalised(text: str) -> str:
-    return text[0].upper() + text[1:]
+    """Leave a name such as mAP as it is."""
+    return text if text[1:2].isupper() else text[0].upper() + text[1:]
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ class Measure:
     sign: int = -1
     """1 where more is better."""
     is_score: bool = False
+    definition: str = ""
+    """Tells apart the user's own scores that share a name."""
 
     def estimate(self, values: Sequence[float]) -> Estimate:
         if self.is_score:
@@ -122,24 +127,29 @@ MEASURES = {
 
 
 def measure_on(split: str, metric: Metric) -> str:
-    return metric.name if split == "test" else f"val_{metric.name}"
+    return metric.name if split == "test" else f"val_{stem_of(metric)}"
+
+
+def stem_of(metric: Metric) -> str:
+    """Give a metric's name without its split, as steps.csv has it."""
+    return LOSS.name if metric.name == TEST_LOSS.name else metric.name
 
 
 @cache
-def measures_of(metrics: tuple[Metric, ...]) -> dict[str, Measure]:
+def measures_of(metrics: tuple[Metric, ...], loss: Metric = TEST_LOSS) -> dict[str, Measure]:
     """Put an objective's scores, of which the first leads, before the figures of every run."""
 
     def score(name: str, title: str, metric: Metric) -> Measure:
         title = f"{title} (%)" if metric.is_share else title
-        show = notation(metric).show
-        return Measure(name, title, show, bounds=metric.bounds, sign=metric.sign, is_score=True)
+        how: dict[str, Any] = {"bounds": metric.bounds, "definition": definition_of(metric)}
+        return Measure(name, title, notation(metric).show, sign=metric.sign, is_score=True, **how)
 
     lead, *others = metrics
     scores = (
         score(lead.name, f"Test {lead.title}", lead),
         *(score(each.name, capitalised(each.title), each) for each in others),
-        Measure("test_loss", "Test loss", is_score=True),
-        score(f"val_{lead.name}", f"Validation {lead.title}", lead),
-        Measure("val_loss", "Validation loss", is_score=True),
+        score("test_loss", "Test loss", loss),
+        score(measure_on("validation", lead), f"Validation {lead.title}", lead),
+        score("val_loss", "Validation loss", loss),
     )
     return {each.name: each for each in scores} | MEASURES

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from crosstrain.errors import CrosstrainError
 from crosstrain.machine.usage import DISTURBED_SHARE
 from crosstrain.objectives import objective_of
+from crosstrain.objectives.metrics import Metric
 from crosstrain.objectives.objective import Objective
 from crosstrain.report.measurements import Measurement, Measurements, Subject
-from crosstrain.report.measures import TIME_PARTS, measures_of
+from crosstrain.report.measures import TIME_PARTS, Measure, measures_of, stem_of
+from crosstrain.report.metrics import loss_of, metrics_of
 from crosstrain.report.parity_table import read_proofs
 from crosstrain.results.diverged import audit_failure
 from crosstrain.results.layout import Results, RunFiles, damaged
@@ -40,7 +42,7 @@ UNRELIABLE_TIMING = ("disturbed", "profiled", "resumed")
 
 @dataclass(frozen=True)
 class Curve:
-    """The loss and the objective's first metric, against the steps done and their seconds."""
+    """The loss and the leading metric, against the steps done and their seconds."""
 
     step: Array
     seconds: Array
@@ -71,6 +73,18 @@ class Run:
     @property
     def subject(self) -> Subject:
         return self.id.experiment, self.id.framework
+
+    @cached_property
+    def metrics(self) -> tuple[Metric, ...]:
+        return metrics_of(self.record.config, self.objective)
+
+    @cached_property
+    def loss(self) -> Metric:
+        return loss_of(self.record.config)
+
+    @property
+    def measures(self) -> dict[str, Measure]:
+        return measures_of(self.metrics, self.loss)
 
     @property
     def passed_audit(self) -> bool:
@@ -132,7 +146,7 @@ class Source:
         """Return a run's value for every measure of its objective."""
         return {
             name: self.measurements.select(run.subject, name).get(run.id.seed)
-            for name in measures_of(run.objective.reported)
+            for name in run.measures
         }
 
     @property
@@ -211,15 +225,14 @@ def _read_run(run: RunId, results: Results, software: Software | None) -> tuple[
     files = results.run(run.experiment, run.framework, run.seed)
     record = RunRecord.read(files.record)
     objective = objective_of(record.config.experiment, record.dataset)
-    lead = objective.metrics[0].name
+    lead = metrics_of(record.config, objective)[0]
     evaluation = objective.evaluation_type.read(files.evaluation) if record.status == "ok" else None
     loss, score, samples, seconds, warmup = _read_columns(
-        files.steps, "loss", lead, "samples", "seconds", "warmup"
+        files.steps, "loss", stem_of(lead), "samples", "seconds", "warmup"
     )
     is_warm = warmup_flags(record, warmup, samples) == 0
-    epochs, train_loss, *scores = _read_columns(
-        files.epochs, "epoch", "train_loss", "step", "elapsed_s", "val_loss", f"val_{lead}"
-    )
+    columns = ("epoch", "train_loss", "step", "elapsed_s", "val_loss", f"val_{stem_of(lead)}")
+    epochs, train_loss, *scores = _read_columns(files.epochs, *columns)
     held_out = Curve(*scores)
     measured: Figures = {
         "train_s": seconds.sum() if len(seconds) else None,
@@ -231,7 +244,7 @@ def _read_run(run: RunId, results: Results, software: Software | None) -> tuple[
         **{f"wall_{part}": getattr(record.timing, part) for part in TIME_PARTS},
     }
     if evaluation:
-        measured |= _scores(evaluation, objective, held_out)
+        measured |= _scores(evaluation, objective, lead, held_out)
         measured |= _speeds(record, objective, samples[is_warm], seconds[is_warm])
     training = _windows(record.steps - len(loss), loss, score, samples, seconds)
     curves = (training, held_out, epochs, train_loss)
@@ -260,12 +273,12 @@ def _read_columns(path: Path, *names: str) -> list[Array]:
     return list(table.reshape(-1, len(names)).T)
 
 
-def _scores(evaluation: Evaluation, objective: Objective, held_out: Curve) -> Figures:
-    test, validation, lead = evaluation.test, evaluation.validation, objective.metrics[0]
+def _scores(evaluation: Evaluation, objective: Objective, lead: Metric, held_out: Curve) -> Figures:
+    test, validation = evaluation.test, evaluation.validation
     scores = {
         **{each.name: test.value(each.name) for each in objective.reported},
         "test_loss": test.loss,
-        f"val_{lead.name}": validation.value(lead.name) if validation else None,
+        f"val_{stem_of(lead)}": validation.value(stem_of(lead)) if validation else None,
         "val_loss": validation.loss if validation else None,
         "latency_ms": evaluation.latency_ms,
         "inference_samples_per_s": evaluation.inference_samples_per_s,

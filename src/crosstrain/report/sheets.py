@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from crosstrain.objectives.metrics import MAE, PERPLEXITY, RMSE, SHARES
-from crosstrain.report.measures import MEASURES, measures_of
+from crosstrain.report.measures import MEASURES, measures_of, stem_of
 from crosstrain.report.runs import Run, Source
 from crosstrain.report.settings import ALWAYS_SHOWN, differing, settings_of
+from crosstrain.results.records import RunRecord
 from crosstrain.tables import Value, to_csv
 
 _CONTRACT_COLUMNS = (
@@ -19,7 +20,7 @@ _CURVE_COLUMNS = ("run", "experiment", "framework", "seed", "epoch", "step", "tr
 
 def runs_csv(source: Source) -> str:
     runs = source.runs
-    rows = [_run_row(run) | source.figures(run) for run in runs]
+    rows = [_run_row(run) | source.figures(run) | _ending(run.record) for run in runs]
     fixed = [*_CONTRACT_COLUMNS, *(column for row in rows for column in row), *_OTHER_SCORES]
     configs = {run.id.experiment: run.record.config for run in runs}
     settings = {name: settings_of(config) for name, config in configs.items()}
@@ -50,14 +51,19 @@ def _run_row(run: Run) -> dict[str, Value]:
     }
 
 
+def _ending(record: RunRecord) -> dict[str, Value]:
+    return {"kept_epoch": record.kept_epoch, "stopped_early": int(record.stopped_early)}
+
+
 def curves_csv(runs: Sequence[Run]) -> str:
-    leads = dict.fromkeys([SHARES[0].name, *(run.objective.metrics[0].name for run in runs)])
-    rows: list[Sequence[Value]] = [[*_CURVE_COLUMNS, *(f"val_{x}" for x in ("loss", *leads))]]
+    leads = dict.fromkeys(["loss", SHARES[0].name, *(stem_of(run.metrics[0]) for run in runs)])
+    rows: list[Sequence[Value]] = [[*_CURVE_COLUMNS, *(f"val_{x}" for x in leads)]]
     for run in (each for each in runs if not each.audit_failure):
         names = (str(run.id), run.id.experiment, run.id.framework, run.id.seed)
-        scored, lead = run.held_out, run.objective.metrics[0].name
-        for epoch, step, *losses, score in zip(
+        scored, lead = run.held_out, stem_of(run.metrics[0])
+        for epoch, step, train_loss, loss, score in zip(
             run.epochs, scored.step, run.epoch_train_loss, scored.loss, scored.score, strict=True
         ):
-            rows.append([*names, int(epoch), int(step), *losses, *(leads | {lead: score}).values()])
+            scores = leads | {"loss": loss, lead: score}
+            rows.append([*names, int(epoch), int(step), train_loss, *scores.values()])
     return to_csv(rows)

@@ -10,24 +10,35 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.backends.api import Network
+from crosstrain.data.mask_pictures import (
+    MASKS_SHOWN,
+    as_picture,
+    coloured,
+    mask_classes,
+    predicted_mask,
+    spread,
+)
 from crosstrain.data.prepared import Examples, as_bytes
 from crosstrain.errors import CrosstrainError
 from crosstrain.files import remove, write_atomically
-from crosstrain.graph.graph import INPUTS, LABELS, Fields
+from crosstrain.graph.graph import INPUTS, LABELS, OUTPUTS, Fields
 from crosstrain.launch.group import run_group
 from crosstrain.launch.job import Placement, WorkerSpec
+from crosstrain.objectives.classification import Classification
 from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE, LanguageModel
 from crosstrain.objectives.objective import Objective
 from crosstrain.results.diverged import mark_if_diverged
 from crosstrain.results.layout import RunFiles
-from crosstrain.results.records import Evaluation, Mistake, Sample
+from crosstrain.results.records import Evaluation, Manifest, Mistake, Sample
 from crosstrain.stages.restored import InferenceJob
+from crosstrain.training.batches import Transform
 from crosstrain.training.ids import check_ids
 from crosstrain.training.scoring import Scorer
 from crosstrain.training.transforms import Preprocessing
 
 MISTAKES_KEPT = 16
 PICTURE_SIDE = 96
+MASK_SIDE = 192
 TIMING_SECONDS = 0.1
 
 
@@ -56,7 +67,9 @@ class EvaluateJob(InferenceJob):
         scores = {s: objective.scores(judged[s], labels[s]) for s in splits}
         mistakes = objective.mistakes(judged["test"], labels["test"], MISTAKES_KEPT)
         remove(files.mistakes)
-        if manifest.has_images and manifest.classes:
+        if masks := _masks(manifest, network, test, transform):
+            write_atomically(files.mistakes, _as_npy(np.array(masks)))
+        elif manifest.has_images and isinstance(objective.built_in, Classification):
             write_atomically(files.mistakes, _pictures(test, mistakes))
         write_atomically(files.predictions, _as_npy(objective.predictions(judged["test"])))
         full, one = (test.rows(slice(count), transform) for count in (size, 1))
@@ -105,6 +118,24 @@ def _pictures(examples: Examples, mistakes: tuple[Mistake, ...]) -> bytes:
     stride = -(-max(examples.inputs.shape[1:3]) // PICTURE_SIDE)
     pictures = examples.inputs[[each.index for each in mistakes], ::stride, ::stride]
     return _as_npy(as_bytes(pictures))
+
+
+def _masks(
+    manifest: Manifest, network: Network, test: Examples, transform: Transform
+) -> list[list[np.ndarray]]:
+    """Draw a few inputs with their true and predicted masks, under the user's own loss too."""
+    classes, rows = len(mask_classes(manifest)), []
+    for index in spread(len(test), MASKS_SHOWN) if classes else ():
+        true, fields = test.labels[index], test.rows(slice(index, index + 1), transform)
+        if (image := as_picture(test.inputs[index], true.shape)) is None:
+            return []
+        outputs = network.predict(fields).get(OUTPUTS, np.zeros(1))
+        if (predicted := predicted_mask(outputs[0], true.shape, classes)) is None:
+            return []
+        pictures = image, coloured(true, classes, manifest.ignore), coloured(predicted, classes)
+        stride = -(-max(true.shape) // MASK_SIDE)
+        rows.append([each[::stride, ::stride] for each in pictures])
+    return rows
 
 
 def _as_npy(values: np.ndarray) -> bytes:

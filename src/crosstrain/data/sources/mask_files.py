@@ -29,10 +29,9 @@ class Mask(NamedTuple):
 
 def read_mask(image: str, mask: str, *, by_colour: bool = False) -> Mask | Broken:
     """Read a mask as its image is shown. `by_colour` reads a palette's colours, not its indices."""
-    geometry = read_image(image, _geometry)
-    if isinstance(geometry, Broken):
-        # Decoding the image names it, with the cause.
-        geometry = None
+    found = read_image(image, _geometry)
+    # A broken image is named, with the cause, when it is decoded.
+    geometry = None if isinstance(found, Broken) else found
     return read_image(mask, partial(_mask, geometry=geometry, by_colour=by_colour))
 
 

@@ -254,7 +254,7 @@ def disagreement(first: Group, second: Group) -> Disagreement | None:
     ours, theirs = ({r.id.seed: r.predictions for r in g.finished} for g in (first, second))
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
     counts = [
-        (int(np.count_nonzero(a != b)), a.size)
+        (int((a != b).reshape(len(a), -1).any(1).sum()), len(a))
         for a, b in (itertools.pairwise(ours.values()) if first is second else pairs)
         if a is not None and b is not None and a.shape == b.shape and a.dtype.kind == "i"
     ]

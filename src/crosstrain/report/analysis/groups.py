@@ -11,7 +11,7 @@ from crosstrain import statistics
 from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.measured import estimate_rounds
 from crosstrain.report.analysis.notes import Caveat, Note
-from crosstrain.report.measures import Measure, measures_of
+from crosstrain.report.measures import Measure
 from crosstrain.report.runs import Rounds, Run, Source
 from crosstrain.results.migrations import compiled_from_cache
 from crosstrain.results.records import ORIGINAL, Machine, RunRecord, WorkerPlacement
@@ -118,11 +118,11 @@ class Group:
     @property
     def metric(self) -> Metric:
         """The metric that decides winners and rankings."""
-        return self.runs[0].objective.metrics[0]
+        return self.runs[0].metrics[0]
 
     @property
     def measures(self) -> dict[str, Measure]:
-        return measures_of(self.runs[0].objective.reported)
+        return self.runs[0].measures
 
     @property
     def variant(self) -> str:
@@ -200,6 +200,22 @@ class Group:
     def diverged(self) -> int:
         return len(self.runs) - len(self.finished)
 
+    def unscored(self, measure: str) -> int:
+        """Count the runs without this score: those that diverged, or where it is not finite."""
+        return len(self.runs) - len(self.by_seed(measure))
+
+    @cached_property
+    def not_finite(self) -> dict[str, int]:
+        """For each score, how many finished runs its mean leaves out."""
+        has_validation = self.record.dataset.count("validation")
+        scores = (name for name, each in self.measures.items() if each.is_score)
+        expected = (name for name in scores if has_validation or not name.startswith("val_"))
+        return {name: n for name in expected if (n := self.unscored(name) - self.diverged)}
+
+    @property
+    def stopped_early(self) -> int:
+        return sum(run.record.stopped_early for run in self.finished)
+
     @cached_property
     def cohort(self) -> tuple[Run, ...]:
         """The finished runs of one code, lock and image: the most, or else the current ones."""
@@ -241,6 +257,13 @@ class Group:
         notes = [Caveat.PARITY_FAILED.note()] if self.parity_failed else []
         if self.diverged:
             notes.append(Caveat.DIVERGED.note(self.diverged, len(self.runs)))
+        count = len(self.finished)
+        notes += (Caveat.NOT_FINITE.note(name, n, count) for name, n in self.not_finite.items())
+        if self.stopped_early:
+            notes.append(Caveat.STOPPED_EARLY.note(self.stopped_early, count))
+        if kept := [run.record.kept_epoch for run in self.finished if run.record.kept_epoch]:
+            ends = dict.fromkeys(map(str, (min(kept), max(kept))))
+            notes.append(Caveat.KEPT_BEST.note(" to ".join(ends)))
         if "asynchronous" in self.record.marks:
             notes.append(Caveat.ASYNCHRONOUS.note())
         return tuple(notes)

@@ -7,6 +7,9 @@ from enum import Enum
 class Caveat(Enum):
     PARITY_FAILED = "parity failed"
     DIVERGED = "{} of {} diverged"
+    NOT_FINITE = "{} is not finite in {} of {}"
+    STOPPED_EARLY = "{} of {} stopped early"
+    KEPT_BEST = "scored at the best validation epoch ({})"
     ASYNCHRONOUS = "asynchronous: not repeatable bit for bit"
     CACHED = "cached features: not the whole network's speed"
     TIMINGS_MARKED = "timings include {} runs"

@@ -43,7 +43,7 @@ class ScoreRanking:
         return {each: self._is_behind(each) if self.is_ranked else None for each in self.groups[1:]}
 
     def _is_behind(self, other: Group) -> bool | None:
-        if other.diverged > self.best.diverged:
+        if other.unscored(self.measure) > self.best.unscored(self.measure):
             return True
         lead = contrast("sweeps", [(self.best, other)], self.split).score
         if lead is None or lead.p is None:
@@ -56,10 +56,10 @@ def rank_sweeps(groups: Sequence[Group]) -> Iterator[ScoreRanking]:
     """A setting's base is the experiment that the sweep extends, or else the best setting."""
     swept = [group for group in groups if learned_settings(group.record.config)]
     sweeps = group_by(swept, lambda g: (g.record.config.declared_as, g.framework, g.metric))
-    named = {(g.experiment, g.framework, g.record.keys.data): g for g in groups}
-    for (sweep, framework, _), alike in sweeps.items():
+    named = {(g.experiment, g.framework, g.record.keys.data, g.metric): g for g in groups}
+    for (sweep, framework, metric), alike in sweeps.items():
         ranking = _rank(sweep, alike)
-        parent = alike[0].extends or "", framework, alike[0].record.keys.data
+        parent = alike[0].extends or "", framework, alike[0].record.keys.data, metric
         base = named.get(parent, ranking.best if ranking.is_ranked else None)
         pairs = [(group, base) for group in ranking.groups if base and group is not base]
         found = corrected([contrast("sweeps", [pair], ranking.split) for pair in pairs], "score")
@@ -70,9 +70,10 @@ def rank_sweeps(groups: Sequence[Group]) -> Iterator[ScoreRanking]:
 def rank_experiments(groups: Sequence[Group], known: Sequence[Contrast]) -> Iterator[ScoreRanking]:
     """Rank each framework's unswept experiments on one dataset, if they learn different things."""
     own = {each.first: each for each in known if each.kind == "experiments"}
+    own = {group: each for group, each in own.items() if each.second.metric == group.metric}
     unswept = [group for group in groups if not group.record.config.swept]
-    for alike in group_by(unswept, lambda g: (g.framework, g.record.keys.data)).values():
-        if len({g.record.keys.job for g in alike}) > 1 and len({g.metric for g in alike}) == 1:
+    for alike in group_by(unswept, lambda g: (g.framework, g.record.keys.data, g.metric)).values():
+        if len({g.record.keys.job for g in alike}) > 1:
             ranking = _rank(None, alike)
             found = [own[group] for group in ranking.groups if group in own]
             if ranking.is_ranked:
@@ -84,12 +85,15 @@ def rank_experiments(groups: Sequence[Group], known: Sequence[Contrast]) -> Iter
 def _rank(sweep: str | None, groups: Sequence[Group]) -> ScoreRanking:
     metric, split = groups[0].metric, "validation"
     if any(group.record.dataset.scoring_split != split for group in groups):
-        return ScoreRanking(sweep, "test", sorted(groups, key=lambda group: not group.finished))
+        return ScoreRanking(
+            sweep, "test", sorted(groups, key=lambda g: metric.name not in g.estimates)
+        )
 
     def merit(group: Group) -> tuple[float, float]:
         # The mean of the seeds that survived would flatter a setting that diverges.
-        score = group.estimates.get(measure_on(split, metric))
-        return group.diverged / len(group.runs), -metric.sign * score.value if score else math.inf
+        score = group.estimates.get(measure := measure_on(split, metric))
+        failed = group.unscored(measure) / len(group.runs)
+        return failed, -metric.sign * score.value if score else math.inf
 
     return ScoreRanking(sweep, split, sorted(groups, key=merit))
 

@@ -13,8 +13,9 @@ _OF_MACHINES = ("hardware", "processor", "device", "threads")
 
 
 def cautions(analysis: Analysis) -> list[str]:
-    checks = (_unproven, _parity, _sources, _runs, _conditions, _sweeps, _timings, _marks)
-    return list(dict.fromkeys(text for check in checks for text in check(analysis)))
+    checks = (_unproven, _parity, _sources, _runs, _scores)
+    others = (_conditions, _sweeps, _timings, _marks)
+    return list(dict.fromkeys(text for check in (*checks, *others) for text in check(analysis)))
 
 
 def _unproven(analysis: Analysis) -> Iterator[str]:
@@ -111,6 +112,29 @@ def _runs(analysis: Analysis) -> Iterator[str]:
             f"{counted(len(analysis.runs), 'run')}. Their scores stand, and their timings are not "
             "pooled with newer ones; --fresh makes them again."
         )
+
+
+def _scores(analysis: Analysis) -> Iterator[str]:
+    if groups := [group for group in analysis.groups if group.not_finite]:
+        yield (
+            f"Some runs of {listed(group.label for group in groups)} have no finite "
+            f"{listed(name for group in groups for name in group.not_finite)}, and are left out of "
+            "those means. In one batch, 0 / 0 is enough to cause that."
+        )
+    for alike in group_by(analysis.groups, lambda g: (g.source, g.record.keys.data)).values():
+        leads = group_by(alike, lambda group: group.metric)
+        losses = group_by(alike, lambda group: group.runs[0].loss)
+        if len(leads) > 1:
+            yield (
+                f"{listed(each[0].experiment_title for each in leads.values())} lead with "
+                "different losses or metrics, so they are not ranked against each other. To rank "
+                "them, give each the same first entry in `metrics`."
+            )
+        elif len(losses) > 1:
+            yield (
+                f"{listed(each[0].experiment_title for each in losses.values())} have different "
+                f"losses, so only their {alike[0].metric.title} is compared."
+            )
 
 
 def _conditions(analysis: Analysis) -> Iterator[str]:

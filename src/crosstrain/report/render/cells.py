@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from crosstrain.report.analysis.contrasts import Contrast
 from crosstrain.report.analysis.findings import Difference, Ratio
-from crosstrain.report.analysis.groups import Group
+from crosstrain.report.analysis.groups import Group, group_by
 from crosstrain.report.analysis.notes import Caveat
-from crosstrain.report.measures import notation, times, within
+from crosstrain.report.measures import measure_on, notation, times, within
 from crosstrain.report.render.table import NOTES, Figure, Row
 from crosstrain.study.sweeps import value_label
 
@@ -21,13 +21,17 @@ def names_of(group: Group) -> Row:
 
 
 def titles_of(groups: Sequence[Group], names: Iterable[str]) -> dict[str, str]:
-    titles = {name: each.title for group in groups for name, each in group.measures.items()}
+    measures = (each for group in groups for each in group.measures.values())
+    titles = {}
+    for name, alike in group_by(measures, lambda each: each.name).items():
+        # The user's own metric may have the name of one of ours, in other units.
+        titles[name] = " or ".join({each.show: each.title for each in alike}.values())
     return {name: titles[name] for name in names if name in titles}
 
 
 def leads(groups: Sequence[Group], prefix: str = "") -> list[str]:
     losses = [f"{prefix or 'test_'}loss" for group in groups if group.metric.with_loss]
-    return [*losses, *(prefix + group.metric.name for group in groups)]
+    return [*losses, *(measure_on("validation" if prefix else "test", g.metric) for g in groups)]
 
 
 def group_row(group: Group, is_choice: bool = False) -> Row:
@@ -46,8 +50,12 @@ def group_row(group: Group, is_choice: bool = False) -> Row:
         if name == "time_to_target_s":
             is_of_test = group.record.dataset.scoring_split != "validation"
         marked = measure.timed and bool(group.cached_features or group.timing_marks)
-        sign = 0 if is_choice and is_of_test else measure.sign
-        row[name] = Figure(estimate, measure.show, marked, (*group.by_seed(name).values(),), sign)
+        is_cut_short = name in ("train_s", "wall_s") and group.stopped_early
+        sign = 0 if (is_choice and is_of_test) or is_cut_short else measure.sign
+        values = tuple(group.by_seed(name).values())
+        row[name] = Figure(
+            estimate, measure.show, marked, values, sign, definition=measure.definition
+        )
     return row | {key: value_label(value) for key, value in group.record.config.swept.items()}
 
 

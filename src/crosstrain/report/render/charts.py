@@ -6,7 +6,7 @@ no name can be read as a field or as code.
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from crosstrain.objectives.metrics import Metric
@@ -51,6 +51,16 @@ class Chart:
     title: str
     """The page's caption, which stays out of the figure since a paper has its own."""
     spec: Spec
+
+
+def numbered(charts: Iterable[Chart]) -> list[Chart]:
+    """Keep the charts of two metrics with one name apart."""
+    alike = group_by(charts, lambda chart: chart.name).values()
+    return [
+        replace(chart, name=f"{chart.name}-{number}") if number > 1 else chart
+        for each in alike
+        for number, chart in enumerate(each, 1)
+    ]
 
 
 def palette(groups: Iterable[Group]) -> dict[str, str]:
@@ -176,9 +186,9 @@ def score_chart(metric: Metric, groups: Sequence[Group], colours: Mapping[str, s
     rows, title = [row for each in data.values() for row in each], f"Test {metric.title}"
     scale: Spec = {"zero": False, "padding": 12}
     low, high = (end(x for row in rows for x in row[2:] if x is not None) for end in (min, max))
-    if high - low < 0.002 * high:
+    if high - low < 0.002 * abs(high):
         # Left to fill the axis, rounding would look like a difference.
-        scale["domain"] = [0.999 * low, 1.001 * high]
+        scale["domain"] = [low - 0.001 * abs(low), high + 0.001 * abs(high)]
     x = number("value", title, axis={"tickCount": 5, "format": notation(metric).axis}, scale=scale)
     encoding = {"x": x, "color": _by_contender(colours)}
     ring = {"type": "point", "size": 30, "strokeWidth": 1.2, "opacity": 1}
@@ -211,12 +221,14 @@ def sweep_charts(
 ) -> Iterator[Chart]:
     """Draw every setting's score against each swept key."""
     measure, metric = rankings[0].measure, rankings[0].best.metric
-    groups = [group for ranking in rankings for group in ranking.groups if group.finished]
+    groups = [
+        group for ranking in rankings for group in ranking.groups if measure in group.estimates
+    ]
     score = capitalised(f"{rankings[0].split} {metric.title}")
     y = number("value", score, scale={"zero": False, "padding": 8})
     y["axis"] = {"format": notation(metric).axis}
     for n, key in enumerate(sorted({key for g in groups for key in g.record.config.swept}), 1):
-        scored = (g for g in groups if key in g.record.config.swept and measure in g.estimates)
+        scored = (group for group in groups if key in group.record.config.swept)
         swept = {group: group.record.config.swept[key] for group in scored}
         order = None if all(isinstance(each, int | float) for each in swept.values()) else str
         ticks = list(dict.fromkeys(map(value_label, sorted(swept.values(), key=order))))

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from crosstrain import statistics
-from crosstrain.objectives.metrics import LOSS, Metric
+from crosstrain.objectives.metrics import Metric
 from crosstrain.report.analysis.groups import Group, group_by
-from crosstrain.report.measures import capitalised
+from crosstrain.report.measures import capitalised, stem_of
+from crosstrain.report.metrics import TEST_LOSS
 from crosstrain.report.render import charts
 from crosstrain.report.render.charts import DASHES, PALETTE, Chart, Series, Spec, number, only
 from crosstrain.report.runs import Curve
@@ -18,12 +19,13 @@ Point = tuple[float, float, float | None, float | None]
 
 def curve_charts(groups: Sequence[Group], colours: Mapping[str, str]) -> list[Chart]:
     groups = [group for group in groups if len(group.runs[0].training.step)]
+    kinds = group_by(groups, lambda g: g.metric) | group_by(groups, lambda g: g.runs[0].loss)
     drawn = (
         _chart(alike, colours, metric, axis)
-        for metric, alike in (group_by(groups, lambda group: group.metric) | {LOSS: groups}).items()
+        for metric, alike in kinds.items()
         for axis in ("step", "seconds")
     )
-    return [chart for chart in drawn if chart]
+    return charts.numbered(filter(None, drawn))
 
 
 def _series(groups: Sequence[Group], colours: Mapping[str, str]) -> tuple[Series, ...]:
@@ -41,13 +43,20 @@ def _series(groups: Sequence[Group], colours: Mapping[str, str]) -> tuple[Series
 
 
 def _points(curves: Sequence[Curve], metric: Metric, axis: str) -> Iterator[Point]:
-    # Seeds take the same steps, unless one diverged or was asynchronous.
-    length = min(len(curve.step) for curve in curves)
-    score = "loss" if metric == LOSS else "score"
-    xs, ys = (np.array([getattr(c, name)[:length] for c in curves]) for name in (axis, score))
+    """Average the seeds that are still running at each step. The band ends with the first."""
+    if not (curves := [curve for curve in curves if len(curve.step)]):
+        return
+    steps = max((curve.step for curve in curves), key=lambda each: each[-1])
+    running = np.array([steps <= curve.step[-1] for curve in curves])
+    xs, ys = (
+        np.array([np.interp(steps, c.step, getattr(c, name)) for c in curves])
+        for name in (axis, "loss" if metric.name == TEST_LOSS.name else "score")
+    )
     with np.errstate(all="ignore"):
-        x, y = xs.mean(axis=0), ys.mean(axis=0)
-        half = statistics.half_widths(ys) if len(curves) > 2 else np.full(length, np.nan)
+        x, y = xs.mean(axis=0, where=running), ys.mean(axis=0, where=running)
+        half = np.full(len(steps), np.nan)
+        if len(curves) > 2:
+            half = np.where(running.all(axis=0), statistics.half_widths(ys), half)
         low, high = np.maximum(y - half, metric.bounds[0]), np.minimum(y + half, metric.bounds[1])
     keep = np.isfinite(x + y)
     yield from zip(*(each[keep].tolist() for each in (x, y, low, high)), strict=True)
@@ -124,14 +133,14 @@ def _chart(
         resolve={"legend": {"fill": "independent"}},
     )
     unit = "steps" if axis == "step" else "seconds"
-    return Chart(f"{metric.name}-by-{unit}", f"{capitalised(metric.title)} by {unit}", spec)
+    return Chart(f"{stem_of(metric)}-by-{unit}", f"{capitalised(metric.title)} by {unit}", spec)
 
 
 def _scale(values: Sequence[float], metric: Metric) -> Spec:
     """The means set the scale, so that the wide band of a few seeds cannot flatten them."""
     low, high = min(values), max(values)
-    margin = 0.06 * (high - low) or 0.05 * high or 0.05
-    if metric.bounds == LOSS.bounds:
+    margin = 0.06 * (high - low) or 0.05 * abs(high) or 0.05
+    if metric.bounds == TEST_LOSS.bounds:
         return {"domain": [0, high + margin], "nice": False}
     lowest, highest = metric.bounds
     top = highest + 0.01 * (highest - lowest)

@@ -74,7 +74,8 @@ class Figures:
 def plan_figures(analysis: Analysis) -> Figures:
     groups, timed = stock_first(analysis.groups), analysis.timed_groups
     colours = charts.palette([*analysis.groups, *timed])
-    sweeps = group_by((r for r in analysis.rankings if r.sweep), lambda each: each.sweep).values()
+    swept = (each for each in analysis.rankings if each.sweep)
+    sweeps = group_by(swept, lambda each: (each.sweep, each.best.metric)).values()
     # A benchmark trains on noise.
     learns = not analysis.scores
     scored = {m: [g for g in groups if m.name in g.estimates] for m in analysis.leads if learns}
@@ -96,7 +97,7 @@ def plan_figures(analysis: Analysis) -> Figures:
     twins = [group for group in timed if group.is_twin]
     return Figures(
         charts.speed_chart([*twins, *groups, *originals], colours),
-        [charts.score_chart(metric, own, colours) for metric, own in scored.items() if own],
+        charts.numbered(charts.score_chart(m, own, colours) for m, own in scored.items() if own),
         curve_charts(featured, charts.palette(analysis.groups)),
         stacked_chart("time", "Where a run's time went", "Seconds", walls, TIME_PARTS.values()),
         stacked_chart("operations", "A step, by kind of operation", "Milliseconds", steps, KINDS),

@@ -29,6 +29,8 @@ def _choices(analysis: Analysis) -> Iterator[str]:
         yield "Every finished run is unproven, so there is no verdict"
     elif not analysis.groups:
         yield "No run has finished"
+    elif not scored and (finished := [group for group in analysis.groups if group.finished]):
+        yield f"No run has a finite test {finished[0].metric.title}, so there is no verdict"
     elif not scored:
         yield "Every run diverged, so try a lower learning rate"
     elif analysis.reader == "machines":
@@ -122,7 +124,8 @@ def _scores(standing: SpeedRanking) -> str:
 def _score_range(groups: Sequence[Group]) -> str:
     ordered = sorted(groups, key=lambda group: group.estimates[group.metric.name].value)
     low, high = _score_of(ordered[0]), _score_of(ordered[-1])
-    return high if low == high else f"{low.removesuffix('%')}–{high}"
+    dash = " to " if low.startswith("-") else "–"
+    return high if low == high else f"{low.removesuffix('%')}{dash}{high}"
 
 
 def _with_loss(group: Group, score: str) -> str:
@@ -242,4 +245,5 @@ def _regressions(analysis: Analysis) -> str:
     alike = [each for each in single if each.first.conditions == each.second.conditions]
     if slower := [each for each in alike if each.speed and each.speed.outcome == "slower"]:
         return f"; {listed(each.first.source for each in slower)} regressed in speed"
-    return ", with no clear regression" if alike else f", with no clear loss of {metric.title}"
+    change = "loss of" if metric.higher_is_better else "rise in"
+    return ", with no clear regression" if alike else f", with no clear {change} {metric.title}"

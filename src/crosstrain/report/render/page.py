@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from crosstrain import __version__
+from crosstrain.models.calls import files_of
 from crosstrain.models.model import imported_layers
 from crosstrain.objectives.language_model import SAMPLE_TEMPERATURE
 from crosstrain.report.analysis import Analysis
@@ -29,10 +30,10 @@ _TEMPLATES = Path(__file__).parent / "templates"
 MAX_SKIPPED = 50
 # Each reader's sections, in the order in which their questions come.
 _SECTIONS = {
-    "speed": "speed scaling scores samples settings curves parity mistakes",
-    "settings": "settings samples curves scores speed scaling parity mistakes",
+    "speed": "speed scaling scores samples classes settings curves parity mistakes",
+    "settings": "settings samples classes curves scores speed scaling parity mistakes",
     "machines": "health speed scores",
-    "model": "samples mistakes curves scores speed parity",
+    "model": "samples classes mistakes curves scores speed parity",
 }
 
 
@@ -87,6 +88,7 @@ def render_page(
         written=[
             (g, s) for g in stock_first(analysis.featured)[:1] if (s := examples.sample_of(g))
         ],
+        detailed=[group for group in stock_first(analysis.featured) if group.finished],
         temperature=SAMPLE_TEMPERATURE,
         version=__version__,
     )
@@ -126,6 +128,7 @@ class Recipe:
         files += [each.experiment.weights.file for each in configs if each.experiment.weights]
         layers = (layer for each in configs for layer in imported_layers(each.model).values())
         files += [file for layer in layers for file in layer.files]
+        files += [f for each in configs for x in each.experiment.traced for f in files_of(x.call)]
         changes = (shlex.quote(f"{key}={value}") for key, value in source.index.changes.items())
         command = " --set ".join(["crosstrain run study.yaml", *changes])
         return cls(
@@ -177,7 +180,11 @@ def _dataset(groups: list[Group]) -> Card:
     tokenizer = groups[0].record.config.dataset.tokenizer or "characters"
     facts = {
         "Samples": ", ".join(f"{manifest.count(s):,} {s}" for s in splits if manifest.count(s)),
-        "Shape": " × ".join(map(str, manifest.shape)),
+        "Shape": None if manifest.fields else " × ".join(map(str, manifest.shape)),
+        "Fields": ", ".join(
+            f"{name} ({' × '.join(map(str, each.shape)) or 'one'} {each.dtype})"
+            for name, each in manifest.fields.items()
+        ),
         "Classes": f"{len(manifest.classes):,}" if manifest.classes else None,
         "Targets": listed(manifest.targets),
         "Tokenizer": f"{tokenizer}, with {vocabulary.size:,} tokens" if vocabulary else None,

@@ -62,7 +62,7 @@ def differences_table(analysis: Analysis) -> Table:
     """Set each run against the one that should give the same answers, or against its base."""
     single = [each for each in analysis.comparisons if each.score and len(each.pairs) == 1]
     titles = {"scope": "In", "first": "This", "second": "Against"}
-    titles |= {"difference": _gap_title(analysis.groups[0])} if single else {}
+    titles |= {"difference": _gap_title(single[0].first)} if single else {}
     titles |= {"outcome": "Outcome", "disagreement": "Test examples predicted differently"}
     return Table.of("differences", titles, map(cells.contrast_row, single))
 

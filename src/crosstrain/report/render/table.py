@@ -31,6 +31,8 @@ class Figure:
     remark: str = ""
     """Shown in place of an interval that would mislead."""
     is_best: bool = False
+    definition: str = ""
+    """Figures that are defined differently are no rivals."""
 
     @classmethod
     def single(cls, value: float, show: Callable[[float], str], marked: bool = False) -> "Figure":
@@ -136,6 +138,7 @@ def with_best(rows: Iterable[Row]) -> list[Row]:
         for name in {name for row in block for name in row}:
             cells = [(row, cell) for row in block if isinstance(cell := row.get(name), Figure)]
             is_open = any(cell.marked or not cell.sign for _, cell in cells)
+            is_open |= len({cell.definition for _, cell in cells}) > 1
             if is_open or len({cell.text for _, cell in cells}) < 2:
                 continue
             best = max((cell for _, cell in cells), key=lambda c: c.sign * c.estimate.value)
