@@ -43,7 +43,8 @@ def is_supported(spec: NetworkSpec) -> bool:
     graph = spec.ordered
     ends = [name for name, each in graph.inputs.items() if each.kind != "mask"] + [*graph.outputs]
     is_plain = ends == [INPUTS, OUTPUTS] and isinstance(spec.objective, Classification)
-    return is_plain and supports(graph)
+    # Its layers know vectors and images, and no other inputs.
+    return is_plain and len(graph.in_shape) in (1, 3) and supports(graph)
 
 
 class FastNetwork:
