@@ -44,6 +44,10 @@ def masks():
     return "d"
 
 
+def zipped_masks():
+    return Path(shutil.make_archive(masks(), "zip", ".", "d")).name
+
+
 def arrays():
     write_npz(Path("d.npz"))
     return "d.npz"
@@ -72,6 +76,7 @@ def prose():
         (zipped_splits, "conv", "classification", 4),
         (kaggle, "conv", "classification", 2),
         (masks, "conv", "segmentation", 2),
+        (zipped_masks, "conv", "segmentation", 2),
         (arrays, "conv", "classification", 24),
         (numbers, "batch_norm", "regression", 4),
         (texts, "huggingface", "classification", 9),

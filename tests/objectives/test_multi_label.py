@@ -79,3 +79,26 @@ def test_training_is_gradient_descent_on_the_binary_cross_entropy(tmp_path, targ
         assert_same_training(outcome, losses, {"dense1.weight": weight, "dense1.bias": bias})
         test = outcome.evaluation.test
         assert (test.loss, test.f1) == pytest.approx((loss_of(logits, y), f1), 1e-5)
+
+
+FIELDS = """
+import numpy as np
+
+def examples(dtype):
+    x = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
+    return {"train": [{"input": each, "label": (each > 0).astype(dtype)} for each in x]}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", targets("multi-label"))
+def test_a_field_of_flags_trains_alike_in_any_type(tmp_path, target):
+    (tmp_path / "data.py").write_text(FIELDS)
+    lab, outcomes = Lab(tmp_path, threads=1, device=target.device), []
+    study = tiny_study(layers=[{"dense": {"units": "classes"}}], objective="multi_label")
+    for dtype in ("float64", "bool", "uint8", "int64"):
+        study["datasets"]["toy"] = {"call": "data.py:examples", "args": {"dtype": dtype}}
+        outcomes.append(lab.train(lab.config(study), target.backend, evaluate=True))
+    lab.run()
+    first, *others = ((each.losses, each.evaluation.test) for each in outcomes)
+    assert others == [first] * 3 and len(first[1].per_label) == 3

@@ -11,6 +11,7 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.data.running_text import read_pieces
+from crosstrain.data.selection import fill_missing_splits
 from crosstrain.data.sources.ambiguities import UnclearLayout
 from crosstrain.data.sources.masks import find_masks
 from crosstrain.data.sources.naming import (
@@ -26,7 +27,7 @@ from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES, open_
 from crosstrain.data.table_survey import TableReading, guess_reading
 from crosstrain.data.tokenizing import Bytes
 from crosstrain.errors import CrosstrainError
-from crosstrain.study.datasets import Dataset
+from crosstrain.study.datasets import Dataset, Split
 from crosstrain.study.experiments import ObjectiveName
 from crosstrain.study.problems import validate
 
@@ -48,7 +49,7 @@ class Survey:
     validation: float = 0
     """The share to draw for validation: 0 where the source has that split, or too few."""
     targets: tuple[float, float] = (0, 1)
-    """The mean and the deviation of a regression's targets."""
+    """The mean and the deviation of a regression's training targets."""
     remarks: tuple[str, ...] = ()
     """What was guessed, and how else the data could be read."""
 
@@ -195,5 +196,6 @@ def _of_source(options: dict[str, Any], reader: Reader, source: Source) -> Surve
     found = Survey(options, kind, examples, frozenset(shapes), reader.objective, share)
     if not (source.targets and reader.objective == "regression"):
         return found
+    fill_missing_splits(source, Split(validation=share))
     targets = source.targets.values[source.splits == TRAIN].astype(np.float64)
     return replace(found, targets=(float(targets.mean()), float(targets.std())))

@@ -119,11 +119,12 @@ def masks_or_classes(root: Contents, names: Sequence[str]) -> Ambiguity | None:
     if len(names) > _NAMES_TRIED or not (found := images_and_masks(root, names)):
         return None
     images, masks = map(canonical, found)
+    is_whole = not split_hinted(Path(root.path).name)
     paired = {"folder": f"{root.path}/{found[0]}", "masks": f"{root.path}/{found[1]}"}
     return Ambiguity(
         f'"{masks}" seems to hold the masks of the images in "{images}", so they are no classes',
         [
-            Reading("they are masks", paired),
+            Reading("they are masks", paired, is_whole),
             Reading("they are classes after all", {"folder": root.path, "class_depth": 1}),
         ],
     )
