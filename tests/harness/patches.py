@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 
+from crosstrain.backends import operations
 from crosstrain.backends.api import State
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.graph.builder import rewritten
@@ -379,3 +380,8 @@ def padding_in_the_mean(backend):
         return None
 
     return _with_graph(backend, lambda graph: rewritten(graph, rule))
+
+
+def doubled_batch_sum(_):
+    real = operations.Operations.batch_sum
+    return mock.patch.object(operations.Operations, "batch_sum", lambda *a, **k: real(*a, **k) * 2)
