@@ -14,7 +14,7 @@ from einops import rearrange
 def examples(root):
     def read(file):
         label = int(file.stem.partition("-")[0])
-        return rearrange(np.load(file), "h w -> w h"), label
+        return {"grid": rearrange(np.load(file), "h w -> w h"), "kind": label}
 
     return {s: list(map(read, sorted(Path(root, s).glob("*.npy")))) for s in ("train", "test")}
 """
@@ -32,8 +32,8 @@ class Net(paddle.nn.Layer):
         return self.out(rearrange(grid, "b h w -> b (h w)"))
 
 
-def loss(outputs, label):
-    return paddle.nn.functional.cross_entropy(outputs, label)
+def loss(outputs, kind):
+    return paddle.nn.functional.cross_entropy(outputs, kind)
 """
 
 
@@ -49,7 +49,8 @@ def write_scans(root, seed=0):
 
 def write_own_study(folder, root="scans", **top):
     layers = [{"paddle": {"call": "model.py:Net", "packages": ["einops"]}}]
-    own = {"batch_size": 8, "execution": {"threads": 1}}
+    loss = {"call": "model.py:loss", "targets": ["kind"]}
+    own = {"model_inputs": ["grid"], "loss": loss, "batch_size": 8, "execution": {"threads": 1}}
     dataset = {"call": "data.py:examples", "args": {"root": str(root)}, "packages": ["einops"]}
     file = write_study(
         folder, tiny_study(layers=layers, **own) | {"datasets": {"toy": dataset}} | top

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from harness.support import crosstrain, tiny_study, trained, write_study
 
 from crosstrain import workspace
+from crosstrain.environments import interpreter
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.job import Placement
 from crosstrain.pipeline.plan import Plan
@@ -208,6 +210,43 @@ def test_reads_by_a_loaders_workers_and_by_compiled_code_are_seen(framework):
     assert not is_due()
     np.save("scans/test/1-04.npy", np.zeros(5, np.float32))
     assert is_due()
+
+
+@pytest.mark.slow
+def test_a_hugging_face_dataset_follows_its_table_through_the_librarys_cache(tmp_path, monkeypatch):
+    for name, value in {"HF_HOME": tmp_path / "hub", "HF_HUB_OFFLINE": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    Path("data.py").write_text(
+        "from datasets import load_dataset\n"
+        "examples = lambda: load_dataset('csv', data_files={'train': 'a.csv', 'test': 'b.csv'})\n"
+    )
+    for name in ("a.csv", "b.csv"):
+        Path(name).write_text("input,label\n" + "0.5,0\n0.25,1\n" * 50)
+    prepare()
+    append("data.py", "# Now the library reads its cache, and not the table.")
+    prepare()
+    Path("a.csv").write_text(Path("a.csv").read_text().replace("0.5", "0.7"))
+    assert is_due()
+    prepare()
+    (stored,) = Path().glob("results/tiny/data/*/train-field0.npy")
+    assert np.load(stored).max() == np.float32(0.7)
+    for name in ("a.csv", "b.csv"):
+        Path(name).unlink()
+    shutil.rmtree(tmp_path / "hub")
+    assert not is_due()
+
+
+def test_a_users_interpreter_prepares_it_and_a_collaborator_may_lack_that():
+    Path("own-python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    Path("own-python").chmod(0o755)
+    append("scaling.py", "import pytest\n")
+    with pytest.raises(CrosstrainError, match=r"(?s)datasets\.toy.*pytest.*`packages`"):
+        prepare()
+    configure(python="own-python")
+    prepare()
+    Path("own-python").unlink()
+    interpreter._survey.cache_clear()
+    assert not is_due()
 
 
 @pytest.mark.slow

@@ -32,8 +32,7 @@ from crosstrain.results.records import Reads, Stored
 _GROUP = 1000
 _SETTINGS = 256
 """Files of no more bytes than this, in all, are settings and not data."""
-_MISSING, _FOLDER, _UNOPENED = _PLACES = "missing", "folder", "unopened"
-_UNSTEADY = "changed while it was read"
+_MISSING, _FOLDER, _UNSTEADY = "missing", "folder", "changed while it was read"
 _NOT_LISTED = re.compile(r"(results|\.(git|dvc|snakemake))(/|$)")
 """Each run changes these, and code that walks the working directory does not mean them."""
 _BY_IMPORT = "/\x01import"
@@ -93,10 +92,10 @@ class DataWatch(reads.ReadWatch):
         foreign = _foreign_folders(files.folder.parent)
 
         def lines() -> Iterator[bytes]:
-            for name, use in self._uses().items():
+            for name in (uses := self._uses()):
                 if not (f"{name}/".startswith(foreign) or _NO_SOURCE.search(name)):
                     with suppress(PermissionError):
-                        if entry := self._entry(name, use):
+                        if entry := self._entry(name, uses):
                             named = (reads.as_template(name, hidden), *entry[1:])
                             yield f"{json.dumps(named)}\n".encode()
 
@@ -121,8 +120,8 @@ class DataWatch(reads.ReadWatch):
             use.opens += (each.is_open and not each.is_write) - whole.endswith(_BY_IMPORT)
         return uses
 
-    def _entry(self, name: str, use: _Use) -> Entry | None:
-        path, is_inside = Path(name), not name.startswith("/")
+    def _entry(self, name: str, uses: dict[str, _Use]) -> Entry | None:
+        use, path, is_inside = uses[name], Path(name), not name.startswith("/")
         # Libraries keep their settings, and each user's tokens, in the home's hidden folders.
         is_cached = not is_inside and name.startswith(f"{Path.home()}/.")
         try:
@@ -136,16 +135,18 @@ class DataWatch(reads.ReadWatch):
             if use.opens > 0 and not is_cached and (is_inside or use.existed):
                 return Entry(name, 0, reads.names_in(path))
             return Entry(name, 0, _FOLDER) if is_inside else None
+        # A study file is only passed by, but a table may be looked at and then read from a cache.
+        if not use.opens and name.endswith((".yaml", ".yml")):
+            return None
         is_made = use.is_written or not use.existed
+        if is_new := status.st_ctime_ns >= self._started_ns:
+            # It may have come with a folder that was moved into place.
+            is_made |= any(not uses[e].existed for e in map(str, path.parents) if e in uses)
         if not S_ISREG(status.st_mode) or (is_made and not (is_inside and use.opens)):
             return None
         if is_cached and not (use.opens and status.st_size > reads.LARGEST_SECRET):
             return None
-        # Python only looks at a module whose bytecode it has.
-        if not (use.opens or name.endswith(".py")):
-            return Entry(name, status.st_size, _UNOPENED)
-        is_steady = is_made or status.st_ctime_ns < self._started_ns
-        return Entry(name, status.st_size, _digest(path) if is_steady else _UNSTEADY)
+        return Entry(name, status.st_size, _UNSTEADY if is_new and not is_made else _digest(path))
 
 
 def _foreign_folders(prepared: Path) -> tuple[str, ...]:
@@ -248,15 +249,12 @@ def changes_in(files: DataFiles, record: DataRecord) -> Changes:
 
 
 def _is_digest(found: str | list[str]) -> bool:
-    return isinstance(found, str) and found not in _PLACES
+    return isinstance(found, str) and found not in (_MISSING, _FOLDER)
 
 
 def _compare_place(entry: Entry, path: Path, changes: Changes) -> None:
     if not os.access(path, os.R_OK):
         changes.absent += [] if entry.found == _MISSING else [entry]
-    elif entry.found == _UNOPENED:
-        changes.left[_suffix(entry.name)] += entry.size
-        changes.is_unsure |= path.stat().st_size != entry.size
     elif entry.found == _MISSING or not path.is_dir():
         changes.differs = True
     elif isinstance(entry.found, list):

@@ -46,9 +46,10 @@ class CalledJob(LoneJob):
         if (framework := self.environment.name.partition("-")[0]) in BACKENDS:
             with suppress(ImportError):
                 importlib.import_module(framework)
+        software = self.environment.digest
         with (watch := DataWatch(())).watching():
             prepare_called(self.dataset, self.folder)
-        watch.write(DataFiles(self.folder), _digest_of(self.folder), self.environment.digest)
+        watch.write(DataFiles(self.folder), _digest_of(self.folder), software)
 
     def note_what_is_absent(self) -> None:
         """Only the planner can tell, since a container or a node may not see what is there."""
