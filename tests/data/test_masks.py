@@ -9,7 +9,10 @@ from data.originals import noise, prepared, refusal, save
 from PIL import ExifTags, Image
 
 from crosstrain.data.digests import Digests
+from crosstrain.data.prepared import open_split
+from crosstrain.data.sample_sheet import sample_rows
 from crosstrain.data.sources.masks import find_masks
+from crosstrain.pipeline.inspection import _describe_dataset
 from crosstrain.study.datasets import Dataset
 
 AREA, COUNT = (24, 32), 6
@@ -292,6 +295,19 @@ def test_a_folder_of_images_and_masks_is_recognised(tmp_path, image, mask):
     found = prepared(tmp_path, **find_masks(Path("d")))
     assert sum(map(len, found.labels.values())) == COUNT
     assert found.manifest.classes == ("0", "1", "2")
+
+
+def test_inspect_gives_each_classs_share_of_the_pixels_and_draws_the_masks(tmp_path):
+    masks = np.zeros((COUNT, *AREA), np.uint8)
+    masks[:, :6], masks[:4, 6:9], masks[:, -3:] = 1, 2, 255
+    write(masks)
+    manifest, folder = prepared(tmp_path, **BOTH).manifest, tmp_path / "prepared"
+    lines = [" ".join(line.split()) for line in _describe_dataset("d", folder, manifest, [])]
+    assert "masks of 3 classes (pixels of 255 are left out)" in lines[0]
+    assert lines[3:6] == ["1 1 25.00% 25.00%", "2 2 12.50% 0.00%", "examples 4 2"]
+    rows = sample_rows(open_split(folder, "train", manifest), manifest)
+    np.testing.assert_array_equal(rows["image"], IMAGES[:4])
+    assert len(np.unique(rows["mask"][0].reshape(-1, 3), axis=0)) == 4
 
 
 def test_classes_whose_files_are_numbered_alike_are_no_masks():

@@ -333,7 +333,9 @@ def _write_run(
     # The first examples are the wrong ones, and each seed has its own wrong answer.
     wrong = np.arange(TEST_IMAGES) < np.round(TEST_IMAGES * (1 - accuracy))
     np.save(files.predictions, np.where(wrong, 1 + run.seed, 0).astype(np.int32))
-    if pictures:
+    if metric == "miou":
+        np.save(files.mistakes, np.zeros((2, 3, 8, 8, 3), np.uint8))
+    elif pictures:
         np.save(files.mistakes, np.arange(256, dtype=np.uint8).reshape(4, 8, 8, 1))
 
 
@@ -368,6 +370,11 @@ def _write_curves(files, seed, seconds, batch, steps_per_epoch, accuracy, valida
 
 
 def _scores(accuracy, loss, classes, metric):
+    if metric == "miou":
+        pixels = [(40, 40, 30)] * classes
+        return records.Scores(
+            samples=TEST_IMAGES, loss=loss, miou=accuracy, dice=0.75, pixels=pixels
+        )
     if metric != "accuracy":
         return records.Scores(samples=TEST_IMAGES, **{"loss": loss, metric: accuracy})
     each = TEST_IMAGES // classes

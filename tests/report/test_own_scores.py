@@ -71,8 +71,9 @@ def test_scores_that_share_only_a_name_are_not_compared(tmp_path, sides):
     (comparison,) = summary["comparisons"]
     assert [x for key, x in comparison.items() if key.endswith("_difference")] == [None]
     assert "textbf" not in (tmp_path / "tables/scores.tex").read_text()
-    charts = [each.name for each in plan_figures(analyse([read_source(study.results)]))]
-    assert len(charts) == len(set(charts))
+    figures = plan_figures(analyse([read_source(study.results)]))
+    assert len(list(figures)) == len({each.name for each in figures})
+    assert [each.spec["params"][1]["value"] for each in figures.scores] == [["a", ""], ["b", ""]]
 
 
 def test_two_losses_are_ranked_by_the_metric_that_they_share(tmp_path):

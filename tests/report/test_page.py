@@ -26,6 +26,24 @@ def reported(study):
     return study.results
 
 
+def test_predicted_masks_stand_beside_the_true_ones(browser, tmp_path):
+    how = {"metric": "miou", "labelled_for": "segmentation", "classes": ("<b>sky", "sea")}
+    results = reported(Study(tmp_path).add(accuracies=0.6, ignore=255, **how))
+    with opened(browser, results.report, width=380) as page:
+        assert "reaches 0.600 mean IoU" in page.inner_text(".lead")
+        assert page.locator(".masks li").last.inner_text().split() == [
+            "Image",
+            "2999",
+            "True",
+            "Predicted",
+        ]
+        widths = page.locator(".masks img").evaluate_all("(all) => all.map((x) => x.naturalWidth)")
+        assert widths == [8] * 6
+        assert page.locator(".legend li").all_inner_texts() == ["<b>sky", "sea", "left out"]
+        row = {"class": "<b>sky", "pixels": "40", "IoU": "0.6000", "Dice": "0.7500"}
+        assert table_on(page, "classes")[0] == row
+
+
 def test_the_page_opens_offline_with_no_error_and_the_numbers_of_runs_csv(browser, tmp_path):
     results = reported(two_presets(tmp_path))
     with opened(browser, results.report) as page:

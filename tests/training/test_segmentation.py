@@ -73,7 +73,7 @@ def test_every_framework_trains_and_scores_as_plain_pytorch_does(tmp_path, monke
         "frameworks": ["torch"],
         "seeds": [0],
         "datasets": {"d": {"folder": "images", "masks": "masks"}},
-        "models": {"m": {"layers": [*layers, {"conv": {"filters": 3, "kernel": 1}}]}},
+        "models": {"m": {"layers": [*layers, {"conv": {"filters": "classes", "kernel": 1}}]}},
         "experiments": {"e": experiment | {"weights": "start.safetensors", "label_smoothing": 0.1}},
     }
     lab = Lab(tmp_path)

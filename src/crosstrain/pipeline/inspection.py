@@ -207,7 +207,8 @@ def _module_rows(graph: Graph, layer: NamedLayer, indent: str) -> Iterator[list[
         }
 
     # The layer's first nodes only put its input in the framework's layout.
-    last = next(n for n in reversed(trained) if n.layer == layer.name)
+    model = graph.computing(graph.predictions or graph.outputs).in_mode(training=True).nodes
+    last = next(n for n in reversed([*trained, *model]) if n.layer == layer.name)
     yield row(layer.name, layer.layer.kind, layer.name, last.outputs[0])
     levels = [ends_at(depth) for depth in (3, 2, 1)]
     ends = next((each for each in levels if len(each) <= _MODULES_SHOWN), levels[-1])

@@ -78,7 +78,9 @@ def plan_figures(analysis: Analysis) -> Figures:
     sweeps = group_by(swept, lambda each: (each.sweep, each.best.metric)).values()
     # A benchmark trains on noise.
     learns = not analysis.scores
-    scored = {m: [g for g in groups if m.name in g.estimates] for m in analysis.leads if learns}
+    scored = group_by(
+        (g for g in groups if learns and g.metric.name in g.estimates), lambda g: g.metric
+    )
     featured = stock_first(analysis.featured) if learns else []
     mistakes = []
     for kind, name, draw in (
@@ -97,7 +99,7 @@ def plan_figures(analysis: Analysis) -> Figures:
     twins = [group for group in timed if group.is_twin]
     return Figures(
         charts.speed_chart([*twins, *groups, *originals], colours),
-        charts.numbered(charts.score_chart(m, own, colours) for m, own in scored.items() if own),
+        charts.numbered(charts.score_chart(m, own, colours) for m, own in scored.items()),
         curve_charts(featured, charts.palette(analysis.groups)),
         stacked_chart("time", "Where a run's time went", "Seconds", walls, TIME_PARTS.values()),
         stacked_chart("operations", "A step, by kind of operation", "Milliseconds", steps, KINDS),
