@@ -72,7 +72,7 @@ class Study:
             experiment["sweep"] = {key: [value] for key, value in swept.items()}
         self.experiments[name] = experiment
         layers = [{"conv": {"filters": 2, "kernel": 3}}, "flatten", {"dense": {"units": "classes"}}]
-        if "loss" in experiment:
+        if any("loss" in each for each in self.experiments.values()):
             layers = [{"torch": {"call": "own.py:Net"}}]
         document = {
             "name": "demo",
