@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from crosstrain.graph.operations import Pads, same_pads
+from crosstrain.graph.operations import BATCH, Pads, same_pads
 from crosstrain.models.layer import LAYOUT, Layer, LayerBuilder
 from crosstrain.sections import Count, Natural, expecting
 
@@ -57,5 +57,6 @@ class Flatten(Layer):
     kind = "flatten"
 
     def build(self, builder: LayerBuilder, x: str) -> str:
-        is_flat = len(builder.shape(x)) == 2
-        return builder.identity(x) if is_flat else builder.flatten(x, layout=LAYOUT)
+        if len(builder.shape(x)) == len(LAYOUT):
+            return builder.flatten(x, layout=LAYOUT)
+        return builder.identity(x) if len(builder.shape(x)) == 2 else builder.shaped(x, BATCH, None)

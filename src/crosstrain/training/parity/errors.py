@@ -40,6 +40,7 @@ QUANTITIES = {name: name for name in Tolerances._fields} | {
     # Each framework updates from its own gradients here.
     "train_update": "gradient",
     "predict_logits": "logits",
+    "predict_loss": "loss",
     "predict_batch_norm_statistics": "batch_norm_statistics",
 }
 
