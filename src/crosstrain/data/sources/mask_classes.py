@@ -69,13 +69,12 @@ def coding_of(census: Census, ignore: int, like: Manifest | None) -> Coding:
 
 def _as_binary(census: Census) -> Coding | None:
     """Recognise masks in black and white, even where their edges are blurred."""
-    values, indexed = set(census.pixels), set[int]()
-    levels = set[int]()
+    values, indexed, levels = set(census.pixels), set[int](), set[int]()
     for storage, few in census.contents:
         (indexed if storage == "indices" else levels).update(few)
     numbers = {0: 0, 1: 1, 255: 1}
     if values <= {0, 255} or (levels <= {0, 255} and indexed <= {0, 1}):
-        return Coding(_BINARY, numbers) if len(values) > 1 or values == {0} else None
+        return Coding(_BINARY, numbers)
     if values == {0, 65535}:
         return Coding(_BINARY, numbers, threshold=1)
     if not (census.blurred and census.is_black_and_white and indexed <= {0, 1}):

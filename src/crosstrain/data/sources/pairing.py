@@ -83,7 +83,10 @@ def _apart(images: list[File], masks: list[File]) -> tuple[list[File], list[File
             is_mask = len(mask.name) < len(image.name)
         else:
             is_mask = is_mask_name(mask.name) if is_named else mask.name.lower().endswith(".png")
-        no_images.add(image) if is_mask else no_masks.add(mask)
+        if is_mask:
+            no_images.add(image)
+        else:
+            no_masks.add(mask)
     return [x for x in images if x not in no_images], [x for x in masks if x not in no_masks]
 
 
