@@ -106,7 +106,8 @@ def test_a_copy_of_a_bundled_study_differs_by_a_validation_split(tmp_path, workl
     assert main(["init", str(tmp_path), *(["--from", workload] if workload else [])]) == 0
     bundled = REPOSITORY / "config" / (f"studies/{workload}.yaml" if workload else "config.yaml")
     copy, expected = (
-        parse_yaml(f.read_text(), "study") for f in (tmp_path / "study.yaml", bundled)
+        parse_yaml(f.read_text().replace("config/studies/", ""), "study")
+        for f in (tmp_path / "study.yaml", bundled)
     )
     for dataset in expected["datasets"].values():
         dataset.setdefault("split", {})["validation"] = 0.1
@@ -212,6 +213,16 @@ def test_a_guessed_label_comes_with_the_other_readings(tmp_path, monkeypatch):
     assert main(["init", "--data", "d.csv"]) == 0
     other = "# It may instead be `label: view` with `objective: classification`."
     assert other in Path("study.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [("5.1,3.5,a\n4.9,3.0,b\n", "add a header"), ("a\n1\n2\n", "run it without --data")],
+)
+def test_a_table_that_init_cannot_read_gets_a_way_out(tmp_path, capsys, table, message):
+    (file := tmp_path / "d.csv").write_text(table)
+    assert main(["init", str(tmp_path), "--data", str(file)]) != 0
+    assert message in capsys.readouterr().err
 
 
 def test_the_column_that_a_test_file_lacks_is_the_label(tmp_path, monkeypatch):

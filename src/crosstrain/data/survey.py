@@ -24,6 +24,7 @@ from crosstrain.data.sources.naming import (
 from crosstrain.data.sources.readers import Reader
 from crosstrain.data.sources.source import TEST, TRAIN, VALIDATION, Form, Source
 from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES, open_tables, unread_twin
+from crosstrain.data.sources.tables.table import MissingColumns
 from crosstrain.data.table_survey import TableReading, guess_reading
 from crosstrain.data.tokenizing import Bytes
 from crosstrain.errors import CrosstrainError
@@ -128,6 +129,11 @@ def _of_table(options: dict[str, Any]) -> Survey:
             return replace(_examined(whole, reading.objective), remarks=reading.remarks)
         except CrosstrainError as error:
             last = error
+    if isinstance(last, MissingColumns) and not failure and len(readings) == 1:
+        raise CrosstrainError(
+            f"{last}. `init` cannot tell which they are, so run it without --data, and put them in "
+            "the study that it writes"
+        )
     raise failure or last
 
 

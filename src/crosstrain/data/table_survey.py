@@ -20,7 +20,8 @@ _CLASSES = ("label", "class", "class_name")
 _LISTS = ("labels", "tags", "genres", "topics", "categories", "classes", "targets")
 _LABELS = (*_CLASSES, "target", "y", *_LISTS)
 _OUTCOMES = ("survived", "outcome", "churn", "diagnosis", "sentiment", "species")
-_TEXTS = {"text", "sentence", "review", "content", "question", "premise", "hypothesis", "passage"}
+_TEXTS = {"text", "sentence", "review", "content", "question", "answer", "query", "passage"}
+_TEXTS |= {"premise", "hypothesis", "context"}
 _WORD = re.compile(r"[\u2e80-\u9fff]{1,2}|[^\s\u2e80-\u9fff]+")
 
 
@@ -41,7 +42,7 @@ class Column:
             self.counts["numbers"] += 1
         self.filled += 1
         if isinstance(cell, str) and len(self.values) < _VALUES_KEPT:
-            self.values.add(class_named(cell))
+            self.values.add(cell if cell in self.values else class_named(cell))
 
     @property
     def key(self) -> str:
@@ -90,11 +91,14 @@ class Column:
             return ""
         if self.has_numbers:
             return "features"
-        is_prose = self.words >= 3 and (self.is_varied or len(self.values) > _MOST_NUMBERED_CLASSES)
+        if bracketed(min(self.values)) is not None and self.has_lists:
+            return ""
+        is_long = self.words >= 3 and len(self.values) > _MOST_NUMBERED_CLASSES
+        is_prose = is_long or (self.words >= 2 and self.is_varied)
         if is_prose or (self.is_named_text and self.is_varied) or self.key in _TEXTS:
             return "text"
         is_few = len(self.values) <= _MOST_CATEGORIES and not self.is_varied
-        return "categories" if is_few and not bracketed(min(self.values)) else ""
+        return "categories" if is_few else ""
 
     def objective(self) -> ObjectiveName:
         if self.has_lists:
@@ -119,7 +123,8 @@ def guess_reading(tables: Sequence[Table], tests: Sequence[Table] = ()) -> Table
     (columns, rows), (tested, test_rows) = _profile(tables), _profile(tests)
     splits = [c for c in columns if c.values and all(map(split_named, c.values))][:1]
     columns = [each for each in columns if each not in splits]
-    withheld = [c for c in columns if tested and c.key not in {t.key for t in tested if t.filled}]
+    given = {each.key for each in tested if each.filled}
+    withheld = [each for each in columns if tested and each.filled and each.key not in given]
     choices, is_sure = _label_choices(columns, withheld)
     if not choices:
         return None
@@ -175,14 +180,18 @@ def _label_choices(
     prefixed = [each for each in flags if {"label", "target", "tag"} & {*words_of(each.name)[:1]}]
     run = list(takewhile(lambda each: each.values == last.values, reversed(usable)))[::-1]
     run = run if last.has_flags and len(run) > 1 and len(run) < len(columns) else []
-    is_long = len(run) > 2 or len({each.key[:3] for each in run}) == 1
+    is_long = len(run) > 2 or len({re.sub(r"\d+|_.*", "", each.key) for each in run}) == 1
     prices = [each for each in usable if words_of(each.name)[-1:] == ["price"]]
     choices = [
         prefixed,
         *([each] for each in named if each.key != "y"),
         *([each] for each in usable if each.key in _OUTCOMES),
-        *([each] for each in usable if each.has_lists and kinds[each.key] != "text"),
-        run if is_long and run == flags else [],
+        *(
+            [each]
+            for each in usable
+            if each.has_lists and (kinds[each.key] != "text" or each.words < 5)
+        ),
+        run if is_long else [],
         prices[-1:] if last.objective() == "regression" else [],
         [last],
         run or (flags if len(flags) > 1 else []),
@@ -202,10 +211,9 @@ def _inputs(columns: list[Column]) -> tuple[dict[str, list[Column]], list[Column
         found[each.kind()].append(each)
     if found["image"]:
         return {}, []
-    texts = [each for each in found["text"] if each.is_named_text]
-    texts = (texts if len(texts) > 1 else sorted(found["text"], key=lambda c: c not in texts))[:2]
+    texts = ([each for each in found["text"] if each.is_named_text] or found["text"])[:2]
     if texts and (not found["features"] or any(c.is_named_text or c.words >= 8 for c in texts)):
-        chosen = {"text": [each for each in found["text"] if each in texts]}
+        chosen = {"text": texts}
     else:
         chosen = {kind: found[kind] for kind in ("features", "categories") if found[kind]}
     used = {each.key for kind in chosen.values() for each in kind}
