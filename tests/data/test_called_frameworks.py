@@ -55,6 +55,8 @@ OTHERS = {
     "tensorflow": {
         "dropping": ("dropping", {}),
         "ragged batches": ("ragged_batches", PADDED),
+        "failing": ("failing", {}),
+        "names": ("with_names", {}),
         "windows": ("windows", {}),
         "endless": ("endless", {}),
         "ragged": ("sequences", {}),
@@ -117,6 +119,8 @@ def test_classes_keep_their_names(read, library):
 
 
 def test_a_column_of_texts_is_left_out_with_a_note(read):
+    assert list(read("tensorflow", "names").manifest.fields) == ["a", "b", "label"]
+    assert 'left out: "name"' in read("tensorflow", "names").warnings
     assert 'left out: "text"' in read("hugging_face", "plain").warnings
 
 
@@ -160,6 +164,7 @@ def test_windows_of_a_sequence_are_no_batches(read):
 @pytest.mark.parametrize(
     ("library", "case", "words"),
     [
+        ("tensorflow", "failing", "train[300]: the dataset's own code failed"),
         ("torch", "mixed", "`draws: N`"),
         ("torch", "weighted", "`draws: N`"),
         ("torch", "time major", "`batch_first=True`"),

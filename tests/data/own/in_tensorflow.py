@@ -92,5 +92,15 @@ def windows():
     return rows.map(lambda row: (row[:-1], row[1:]))
 
 
+def failing():
+    numbers = tf.data.Dataset.range(400).map(lambda n: tf.cast(n, "float32"))
+    return numbers.map(lambda x: (tf.debugging.check_numerics(1 / (x - 300), "inverse"), 0))
+
+
+def with_names():
+    columns = {"a": [0.5] * 5, "b": np.arange(5), "name": list("abcde")}
+    return tf.data.Dataset.from_tensor_slices((columns, [1] * 5)).batch(2)
+
+
 def endless():
     return numbers(0, 30).repeat().filter(lambda _, y: y > 0).batch(8)

@@ -75,7 +75,7 @@ class Store:
     def _fields(self) -> dict[str, FieldSpec]:
         columns, fields = self.spool.columns, {}
         for name in self.dataset.pad:
-            if name not in columns:
+            if name not in columns and self.like is None:
                 raise CrosstrainError(f'pad: there is no field "{name}"; {suggest(name, columns)}')
         for name, column in columns.items():
             try:

@@ -4,7 +4,7 @@ import dis
 import gc
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, GeneratorType
 from typing import Any
 
@@ -21,9 +21,11 @@ def endless(cause: str) -> CrosstrainError:
     return CrosstrainError(f"the dataset is endless, since {cause}; {_WAY_OUT}")
 
 
-def finite(items: Iterable[Any], is_bounded: bool = False) -> Iterator[Any]:
+def finite(
+    items: Iterable[Any], is_bounded: bool = False, iterate: Callable[[Any], Iterator[Any]] = iter
+) -> Iterator[Any]:
     """Iterate, but stop at an iterator that cannot end, or that shows no sign of it."""
-    iterator = iter(items)
+    iterator = iterate(items)
     if isinstance(iterator, _ENDLESS) or (
         isinstance(iterator, itertools.repeat) and operator.length_hint(iterator, -1) < 0
     ):

@@ -11,6 +11,7 @@ import numpy as np
 from crosstrain.data.fields.spool import Example
 from crosstrain.data.fields.storing import thinned
 from crosstrain.errors import CrosstrainError
+from crosstrain.importers.datasets import tf_data
 from crosstrain.importers.datasets.endless import finite
 from crosstrain.importers.datasets.examples import fields_of, taken_apart
 from crosstrain.importers.datasets.splits import Split
@@ -62,7 +63,8 @@ class Walk:
                 self._index = count = count + len(examples)
 
     def _streamed(self) -> Iterator[tuple[Sequence[int], list[Any]]]:
-        items = finite(self.split.data, self.split.is_bounded)
+        iterate: Any = tf_data.elements if self.split.is_tf_data else iter
+        items = finite(self.split.data, self.split.is_bounded, iterate)
         self._index = 0
         while group := list(islice(items, self.split.batch_size)):
             yield (), group

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
 from crosstrain.importers.datasets.endless import endless
 
 _BATCHING = ("Batch", "ParallelBatch", "PaddedBatch", "MapAndBatch", "GroupByWindow")
+_VALUES_A_FETCH, _MOST_A_FETCH = 1 << 18, 256
 
 
 def unbatched(pipeline: Any, is_padded: bool) -> Any:
@@ -27,6 +28,22 @@ def unbatched(pipeline: Any, is_padded: bool) -> Any:
     specs = tf.nest.flatten(pipeline.element_spec)
     is_ragged = any(isinstance(each, tf.RaggedTensorSpec) for each in specs)
     return pipeline.unbatch() if is_ragged and has_batches(pipeline) else pipeline
+
+
+def elements(pipeline: Any) -> Iterator[Any]:
+    """Fetch elements of one shape many at a time, since each fetch costs more than a small one."""
+    tf, count = sys.modules["tensorflow"], 0
+    specs = tf.nest.flatten(pipeline.element_spec)
+    if all(isinstance(e, tf.TensorSpec) and e.shape.is_fully_defined() for e in specs):
+        size = max(1, _VALUES_A_FETCH // max(1, sum(each.shape.num_elements() for each in specs)))
+        # After a failure, going on singly finds the element that fails.
+        with suppress(tf.errors.OpError):
+            for batch in pipeline.batch(min(size, _MOST_A_FETCH)).as_numpy_iterator():
+                for row in range(len((parts := tf.nest.flatten(batch))[0])):
+                    yield tf.nest.pack_sequence_as(batch, [each[row, ...] for each in parts])
+                    count += 1
+            return
+    yield from pipeline.skip(count)
 
 
 def has_batches(pipeline: Any) -> bool | None:
