@@ -127,6 +127,16 @@ def test_a_cell_that_is_no_number_is_refused_with_the_remedy(options, message):
         read(write("csv", HOMES, ROWS) | options)
 
 
+def test_a_models_columns_are_found_by_name():
+    table = write("csv", "a b label", [(n, 50 * n**2, n % 2) for n in range(10)])
+    trained, _ = read(table | {"columns": {"features": ["a", "b"]}, "standardise": True})
+    same, swapped = (
+        read(table | {"columns": {"features": names}}, like=trained)[1]["test"].inputs.tolist()
+        for names in (["a", "b"], ["B", "a"])
+    )
+    assert same == swapped
+
+
 def test_a_footer_is_no_row_of_empty_cells():
     Path("d.csv").write_text("label,rooms,town\na,1,York\nb,2,\nSource: a survey\n")
     with pytest.raises(CrosstrainError, match="line 4: the rooms is empty, and the line ends"):

@@ -85,9 +85,16 @@ def as_trained(dataset: Dataset, like: Manifest) -> Dataset:
         )
     if columns.categories and not encoding:
         raise CrosstrainError("columns.categories: the model was trained with none")
-    return dataset.model_copy(
-        update={"missing": "median" if encoding and encoding.medians else None}
-    )
+    if not encoding:
+        return dataset.model_copy(update={"missing": None})
+    # Columns with the model's names may come in any order. Renamed ones go by their places.
+    if {name.strip().lower() for name in columns.vector} == set(encoding.columns):
+        names, count = encoding.columns, encoding.numbers
+        columns = columns.model_copy(
+            update={"features": names[:count], "categories": names[count:]}
+        )
+    missing = "median" if encoding.medians else None
+    return dataset.model_copy(update={"missing": missing, "columns": columns})
 
 
 def _texts(reader: Reader) -> Iterator[str]:

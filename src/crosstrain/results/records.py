@@ -110,6 +110,8 @@ class TableEncoding(Record):
     """
 
     numbers: int
+    columns: tuple[str, ...] = ()
+    """In lower case: those of the numbers, and then those of the categories."""
     medians: tuple[float, ...] = ()
     """These fill empty cells, under `missing: median`."""
     means: tuple[float, ...] = ()

@@ -63,6 +63,7 @@ class FeatureRows(StoredRows, Rows):
         medians, means, deviations = zip(*found, strict=True) if found else ((), (), ())
         return TableEncoding(
             numbers=self._width,
+            columns=(*self._wanted.numbers, *names),
             medians=medians if dataset.missing else (),
             means=means if dataset.standardise else (),
             deviations=deviations if dataset.standardise else (),
