@@ -5,6 +5,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,10 @@ from crosstrain import events
 from crosstrain.data.prepare import form_of
 from crosstrain.data.running_text import read_pieces
 from crosstrain.data.sources.arrays import ArrayRows, ExampleArray, Named
+from crosstrain.data.sources.decoding import Broken, decode
 from crosstrain.data.sources.folders import FolderListing
 from crosstrain.data.sources.images import describe_broken, image_files
-from crosstrain.data.sources.naming import some_of
+from crosstrain.data.sources.naming import canonical, some_of
 from crosstrain.data.sources.npz import array_names, map_arrays, map_npy
 from crosstrain.data.sources.source import Form, Rows
 from crosstrain.data.sources.tables.features import FeatureRows
@@ -91,10 +93,24 @@ def _broken(rows: Rows, count: int, form: Form, skips: bool) -> list[int]:
     return list(broken)
 
 
-def read_texts(
-    inputs: list[str], dataset: Dataset, tokenizer: Tokenizer, length: int
-) -> Iterator[tuple[str, np.ndarray]]:
-    return (_tokenized(text, tokenizer, length) for text in _texts(inputs, dataset))
+def own_sizes(
+    paths: list[Path], dataset: Dataset, manifest: Manifest
+) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
+    """Give the height and width, by name, of each readable image file, and of each array's rows."""
+    files: dict[str, tuple[int, ...]] = {}
+    arrays: dict[str, tuple[int, ...]] = {}
+    for path in paths:
+        if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
+            with tempfile.TemporaryDirectory() as scratch:
+                [(rows, count)] = _sources([path], dataset, manifest, Path(scratch))
+                form = replace(form_of(dataset, manifest), size=None)
+                for first in rows.read([np.arange(1)], form) if count else ():
+                    arrays |= {rows.name(index): first.shape[1:3] for index in range(count)}
+            continue
+        for file in FolderListing(path).images_under(str(path)) if path.is_dir() else [str(path)]:
+            if not isinstance(pixels := decode(file), Broken):
+                files[canonical(file)] = pixels.shape[:2]
+    return files, arrays
 
 
 def _texts(inputs: list[str], dataset: Dataset) -> Iterator[Text]:

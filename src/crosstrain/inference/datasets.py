@@ -7,15 +7,20 @@ from typing import Any
 
 from crosstrain import events
 from crosstrain.data.prepare import prepare
+from crosstrain.data.prepared import read_manifest
 from crosstrain.data.sources import downloads
+from crosstrain.data.sources.masks import find_masks
 from crosstrain.data.sources.naming import has_idx_files
 from crosstrain.data.sources.remote import download_folder
 from crosstrain.data.sources.tables.shards import TABLE_SUFFIXES
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import write_atomically
+from crosstrain.inference.fields import ARRAYS, prepare_arrays, take_trained_kinds
 from crosstrain.inference.trained import TrainedModel
+from crosstrain.models.calls import CALL
 from crosstrain.pipeline.commands import run_here
+from crosstrain.pipeline.own_data import prepare_outside_a_study
 from crosstrain.pipeline.planned import JobSpec
 from crosstrain.results.records import Manifest
 from crosstrain.stages.download import DownloadJob
@@ -24,49 +29,73 @@ from crosstrain.study.document import parse_yaml
 from crosstrain.study.problems import validate
 
 _INHERITED: dict[str, Any] = {
-    "columns": {"path", "image", "text", "features", "label"},
-    "context": True,
-    "max_tokens": True,
+    "columns": {"path", "image", "text", "features", "categories", "label"},
+    **dict.fromkeys(("context", "max_tokens", "fields", "pad", "ignore"), True),
+    **dict.fromkeys(("packages", "lock", "python"), True),
 }
 
 
 def own_data(model: TrainedModel, scratch: Path) -> Path:
-    if model.prepared_data:
-        return model.prepared_data
-    dataset = model.config.dataset
-    events.warn("the run's prepared data is not here, so its source is read as it is now")
+    dataset, folder = model.config.dataset, model.prepared_data or scratch / "data"
     try:
-        with chdir(model.working_directory):
-            _fetch(dataset, scratch)
-            manifest = prepare(dataset, scratch / "data", **_as_trained(model))
-        found, expected = (
-            (m.classes, m.shape, m.class_counts, m.floats) for m in (manifest, model.manifest)
-        )
-        if found != expected:
-            raise CrosstrainError("its source has changed, so its test split cannot be found again")
+        if not model.prepared_data:
+            events.warn("the run's prepared data is not here, so its source is read as it is now")
+            with chdir(model.working_directory):
+                _prepare(model, dataset, folder, None)
+        # A dataset's own code is run again into the same folder when that code changes.
+        if dataset.call or not model.prepared_data:
+            found, expected = (
+                (m.classes, m.shape, m.class_counts, m.floats, m.fields)
+                for m in (read_manifest(folder, model.config), model.manifest)
+            )
+            if found != expected:
+                raise CrosstrainError(
+                    "its source has changed, so its test split cannot be found again"
+                )
     except CrosstrainError as error:
         raise CrosstrainError(
             f"datasets.{model.config.experiment.dataset}: {error}\n"
             "To score on other data, give --data."
         ) from None
-    return scratch / "data"
+    return folder
 
 
-def other_data(model: TrainedModel, source: str, scratch: Path) -> Path:
-    """`source` is a path, or a dataset as a study would write it."""
-    dataset = parse_dataset(source, trained_on := model.config.dataset)
-    with naming("--data"):
-        _fetch(dataset, scratch)
+def other_data(
+    model: TrainedModel,
+    source: str,
+    scratch: Path,
+    like: Manifest | None = None,
+    place: str = "--data",
+) -> Path:
+    """Prepare a test split. `source` is a path, a call, or a dataset as a study would write it."""
+    folder, like = scratch / "data", like or model.manifest
+    if like.fields and Path(source).suffix.lower() in ARRAYS:
+        prepare_arrays(model, Path(source), folder, like)
+    else:
+        trained_on = model.located(model.config.dataset)
+        dataset = parse_dataset(source, trained_on, place)
         # Only now: a study could not give `fit` without a size, which here is the manifest's.
         kept = {"fit", "pixel_range", "background"} - dataset.model_fields_set
         dataset = dataset.model_copy(update={key: getattr(trained_on, key) for key in kept})
-        manifest = prepare(dataset, scratch / "data", like=model.manifest, **_as_trained(model))
-    if _may_hold_training_images(model, dataset, manifest):
-        events.warn(
-            f"{dataset.path} is among the run's own data, so these scores may include "
-            "training examples; leave out --data to score on held-out ones"
-        )
-    return scratch / "data"
+        with naming(place):
+            _prepare(model, dataset, folder, like)
+        if _may_hold_training_images(model, dataset, read_manifest(folder)):
+            events.warn(
+                f"{dataset.path} is among the run's own data, so these scores may include "
+                "training examples; leave out --data to score on held-out ones"
+            )
+    if like.fields:
+        with naming(place):
+            take_trained_kinds(folder, like)
+    return folder
+
+
+def _prepare(model: TrainedModel, dataset: Dataset, folder: Path, like: Manifest | None) -> None:
+    if dataset.call:
+        prepare_outside_a_study(dataset, folder, like, model.results, dataset.call)
+    else:
+        _fetch(dataset, folder.parent)
+        prepare(dataset, folder, like=like, **_as_trained(model))
 
 
 def _as_trained(model: TrainedModel) -> dict[str, Any]:
@@ -82,11 +111,20 @@ def _may_hold_training_images(model: TrainedModel, dataset: Dataset, scored: Man
     return is_inside and scored.count("test") >= model.manifest.count("train")
 
 
-def parse_dataset(source: str, trained_on: Dataset | None = None) -> Dataset:
-    """A table has the training data's columns unless it names others, and text its length."""
+def is_described(source: str) -> bool:
+    """Tell a dataset that is written out as in a study from a path."""
+    return (source.lstrip().startswith("{") or ": " in source) and not os.path.lexists(source)
+
+
+def parse_dataset(source: str, trained_on: Dataset | None = None, place: str = "--data") -> Dataset:
+    """What the source leaves out is as in training: a table's columns, a length, the padding."""
     path = Path(source)
-    if (source.lstrip().startswith("{") or ": " in source) and not os.path.lexists(path):
-        written = parse_yaml(source, "--data")
+    if is_described(source):
+        written = parse_yaml(source, place)
+    elif CALL.fullmatch(source) and not os.path.lexists(path):
+        written = {"call": source}
+    elif trained_on and trained_on.masks and (found := find_masks(path)):
+        written = found
     elif path.is_dir():
         written = {"idx" if has_idx_files(path) else "folder": source}
     else:
@@ -95,14 +133,25 @@ def parse_dataset(source: str, trained_on: Dataset | None = None) -> Dataset:
     if trained_on and isinstance(written, dict):
         alike = TABLES if trained_on.source in TABLES else [trained_on.source]
         if not written.keys().isdisjoint(alike):
-            written = trained_on.model_dump(include=_INHERITED, exclude_defaults=True) | written
-    dataset = validate(Dataset, written, "--data")
+            inherited = trained_on.model_dump(include=_INHERITED, exclude_defaults=True)
+            if written.keys() & {"lock", "python"}:
+                inherited = {k: v for k, v in inherited.items() if k in ("pad", "ignore")}
+            if trained_on.masks and "masks" not in written:
+                inherited = {}
+            if written.get("call", "") == trained_on.call:
+                inherited["args"] = trained_on.args
+            written = inherited | written
+    dataset = validate(Dataset, written, place)
     if trained_on and _kind_of(dataset) != _kind_of(trained_on):
-        raise CrosstrainError(f"--data: the model was trained on {_kind_of(trained_on)}")
+        raise CrosstrainError(f"{place}: the model was trained on {_kind_of(trained_on)}")
     return dataset
 
 
 def _kind_of(dataset: Dataset) -> str:
+    if dataset.has_fields:
+        return "named fields; give an .npz with their names, or FILE.py:NAME"
+    if dataset.masks:
+        return "images with masks; give a folder with both, or '{folder: IMAGES, masks: MASKS}'"
     if dataset.text:
         return f"running text, with a context of {dataset.context}"
     return "a table of texts" if dataset.has_tokens else "images or feature vectors"

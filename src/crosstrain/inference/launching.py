@@ -84,7 +84,9 @@ class Launch:
 
     def _adapt(self, config: ExperimentConfig) -> ExperimentConfig:
         trained = config.experiment
-        usual = min(trained.scoring_batch_size, LARGEST_DEFAULT_BATCH)
+        usual = trained.scoring_batch_size
+        # The user's own loss and metrics may depend on the size of a batch.
+        usual = usual if trained.traced else min(usual, LARGEST_DEFAULT_BATCH)
         preset = self.preset or trained.execution.preset
         changes = {
             "precision": "float32",

@@ -5,6 +5,7 @@ from contextlib import chdir
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from safetensors import SafetensorError, safe_open
 
@@ -12,7 +13,7 @@ from crosstrain import hub
 from crosstrain.data.prepared import MANIFEST
 from crosstrain.data.tokenizing import Tokenizer, find_tokenizer
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.graph import Graph
+from crosstrain.graph.graph import INPUTS, Graph
 from crosstrain.models.hub_model import HubModel
 from crosstrain.models.weights import read_weights, refuse_other_formats
 from crosstrain.objectives import objective_of
@@ -21,9 +22,13 @@ from crosstrain.pipeline.pins import pins_of
 from crosstrain.results.diverged import audit_failure
 from crosstrain.results.layout import Results, RunFiles
 from crosstrain.results.records import HubPin, Manifest, RunRecord
-from crosstrain.study.schema import BackendName, ExperimentConfig
+from crosstrain.stages.restored import for_prediction
+from crosstrain.study.datasets import Dataset
+from crosstrain.study.schema import BackendName, ExperimentConfig, Framework
 from crosstrain.training.checkpoints import read_checkpoint
 from crosstrain.training.specs import graph_of
+
+_Environed = TypeVar("_Environed", Dataset, Framework)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,19 @@ class TrainedModel:
     def graph(self) -> Graph:
         stored = self.stored_graph
         return Graph.from_json(stored) if stored else graph_of(self.config, self.manifest)
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        """The graph's inputs that a prediction needs. A label that only the loss reads is none."""
+        needed = for_prediction(self.graph).inputs
+        return [role for role in self.graph.fields if role in needed or role == INPUTS]
+
+    def check_that_it_predicts(self) -> None:
+        if not self.graph.predicts:
+            raise CrosstrainError(
+                "this model returns no output with a row for each example, only its loss; have it "
+                "return its outputs too, or take its weights with `export --original`"
+            )
 
     @property
     def objective(self) -> Objective:
@@ -83,6 +101,13 @@ class TrainedModel:
         if self.results and self.results.folder.parent.name == "results":
             return self.results.folder.parents[1]
         return Path.cwd()
+
+    def located(self, section: _Environed) -> _Environed:
+        """Give a section with its `lock` or `python` as any directory finds it."""
+        own = {"lock": section.lock, "python": section.python}
+        moved = {key: self.working_directory / path for key, path in own.items() if path}
+        # A bare name is an interpreter on PATH.
+        return section.model_copy(update={k: path for k, path in moved.items() if path.exists()})
 
 
 def open_model(path: Path) -> TrainedModel:

@@ -1,5 +1,6 @@
 """The worker behind `crosstrain predict`."""
 
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -7,32 +8,34 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.backends.api import share_of
-from crosstrain.data.prepared import Examples, field_file
-from crosstrain.graph.graph import INPUTS, OUTPUTS, Fields
+from crosstrain.data.prepared import Examples
+from crosstrain.data.writing import appending
+from crosstrain.graph.graph import INPUTS, Fields
 from crosstrain.graph.lookups import Lookups
 from crosstrain.launch.job import WorkerSpec
 from crosstrain.objectives.language_model import LanguageModel
-from crosstrain.stages.restored import InferenceJob
+from crosstrain.stages.restored import InferenceJob, as_examples, for_prediction
 from crosstrain.training.batches import ahead
 from crosstrain.training.transforms import Preprocessing
 
 
 class PredictJob(InferenceJob):
-    """`data` holds only a manifest and, unless there are prompts, the test split's inputs.
+    """`data` holds only a manifest and, unless there are prompts, a file for each of `inputs`.
 
-    Each worker has a file in the folder `output`, since machines cannot share one.
+    Each worker has its own files in the folder `output`, since machines cannot share one.
     """
 
     stage = "predict"
     is_sharded = True
+    inputs: tuple[str, ...] = ()
     prompts: tuple[tuple[int, ...], ...] = ()
     tokens: int = 0
     temperature: float = 0.0
 
     def compute(self, worker: WorkerSpec, rank: int) -> None:
         spec, _, network = self.restore(worker, rank)
-        file, workers = outputs_file(self.output, rank), worker.process_group(rank).world_size
-        lookups = Lookups(spec.graph, lambda: network.read_state().weights)
+        graph, workers = for_prediction(spec.graph), worker.process_group(rank).world_size
+        lookups = Lookups(graph, lambda: network.read_state().weights)
 
         def predict_checked(fields: Fields) -> Fields:
             lookups.check(
@@ -40,33 +43,41 @@ class PredictJob(InferenceJob):
             )
             return network.predict(fields)
 
-        if isinstance(spec.objective, LanguageModel):
+        if self.prompts:
+            vocabulary = self.manifest.vocabulary
+            assert vocabulary
+            writer = LanguageModel(vocabulary.size, graph.in_shape[0])
             prompts, rows = self.prompts[share_of(len(self.prompts), rank, workers)], []
             for prompt in prompts:
                 how = prompt, self.tokens, self.temperature, self.seed
-                rows.append(spec.objective.continuation(predict_checked, *how))
+                rows.append(writer.continuation(predict_checked, *how))
                 events.progress(len(rows), len(prompts), "predicting")
-            np.save(file, np.array(rows, np.int32))
+            np.save(outputs_file(self.output, rank, 0), np.array(rows, np.int32))
             return
-        images = np.load(field_file(self.data, "test"), mmap_mode="r")
+        files = {role: inputs_file(self.data, n) for n, role in enumerate(self.inputs)}
+        stored = {role: np.load(file, mmap_mode="r") for role, file in files.items()}
         preprocess = Preprocessing.of(self.config, spec.graph.normalisation)
-        lookups.check(
-            {INPUTS: images},
-            partial(Examples({INPUTS: images}).rows, transform=preprocess),
-            "the input",
-        )
-        images = images[share_of(len(images), rank, workers)]
-        outputs = np.lib.format.open_memmap(
-            file, "w+", np.float32, (len(images), spec.objective.outputs)
-        )
+        read = partial(as_examples(stored, self.manifest).rows, transform=preprocess)
+        lookups.check(stored, read, "the input")
+        share = share_of(len(stored[INPUTS]), rank, workers)
         size = self.config.experiment.scoring_batch_size
-        batches = [slice(at, min(at + size, len(images))) for at in range(0, len(images), size)]
-        inputs = ahead(lambda rows: preprocess(np.asarray(images[rows])), batches)
-        for span, batch in zip(batches, inputs, strict=True):
-            outputs[span] = network.predict({INPUTS: batch})[OUTPUTS].reshape(len(batch), -1)
-            events.progress(span.stop, len(images), "predicting")
-        outputs.flush()
+        starts = range(share.start, share.stop, size)
+        batches = [slice(at, min(at + size, share.stop)) for at in starts]
+        with ExitStack() as stack:
+            appends = {
+                label: stack.enter_context(appending(outputs_file(self.output, rank, number)))
+                for number, label in enumerate(graph.outputs if batches else ())
+            }
+            for span, fields in zip(batches, ahead(read, batches), strict=True):
+                for label, values in network.predict(fields).items():
+                    appends[label](values)
+                events.progress(span.stop - share.start, share.stop - share.start, "predicting")
 
 
-def outputs_file(folder: Path, rank: int) -> Path:
-    return folder / f"outputs-{rank}.npy"
+def inputs_file(folder: Path, number: int) -> Path:
+    return folder / f"inputs{number}.npy"
+
+
+def outputs_file(folder: Path, rank: int, number: int) -> Path:
+    """A worker with no examples leaves none."""
+    return folder / f"outputs{number}-{rank}.npy"

@@ -75,8 +75,8 @@ _LAUNCH_OPTIONS = (
     option(
         "--data",
         metavar="SOURCE",
-        help="a folder, archive, .npz, .csv or text file, or a dataset as in a study, such as "
-        "'{tfds: mnist}' (default: the run's own test split)",
+        help="a folder, archive, .npz, .csv or text file, FILE.py:NAME, or a dataset as in a "
+        "study, such as '{tfds: mnist}' (default: the run's own test split)",
     ),
     option(
         "--json",
@@ -103,17 +103,28 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
 
 @command(
-    "name the classes of new examples, predict their targets, or continue a prompt",
+    "predict the classes, targets or masks of new examples, or continue a prompt",
     "crosstrain predict results/pets/runs/baseline/paddle/seed0 photos --top 3 --csv",
     *_MODEL_OPTIONS,
     option(
         "inputs",
         nargs="+",
         metavar="INPUTS",
-        help="image files, folders of them, .npy or .npz arrays, tables, texts, or files of texts",
+        help="image files, folders of them, .npy or .npz arrays, tables, texts, files of texts, "
+        "or FILE.py:NAME",
     ),
     option(
-        "--top", type=_count, default=1, metavar="K", help="classes for each example (default: 1)"
+        "--top",
+        type=_count,
+        metavar="K",
+        help="classes for each example (default: 1, or every label with a probability over 0.5)",
+    ),
+    option(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="PATH",
+        help="a folder for masks (default: predicted-masks), or an .npz for the raw outputs",
     ),
     option(
         "--tokens",
@@ -141,10 +152,13 @@ def predict(arguments: argparse.Namespace) -> None:
     from crosstrain.tables import to_csv
 
     model, inputs, launch = open_model(arguments.model), arguments.inputs, _launch_of(arguments)
-    if writes := model.manifest.objective == "language_model":
+    if writes := bool(model.config.dataset.text):
+        if arguments.output:
+            raise CrosstrainError("--output: a language model's text is printed; redirect it")
         rows = continue_prompts(model, inputs, arguments.tokens, arguments.temperature, launch)
     else:
-        rows = predict_rows(model, inputs, arguments.top, launch, arguments.skip_broken)
+        how = {"top": arguments.top, "output": arguments.output, "lists_all": arguments.csv}
+        rows = predict_rows(model, inputs, launch, skips_broken=arguments.skip_broken, **how)
     if arguments.csv:
         print(to_csv(rows), end="")
     else:
@@ -159,7 +173,7 @@ def predict(arguments: argparse.Namespace) -> None:
     one_of(
         option(
             "--format",
-            choices=("native", "onnx"),
+            choices=("native", "onnx", "huggingface"),
             default="native",
             help="default: the framework's own",
         ),
@@ -178,10 +192,9 @@ def export(arguments: argparse.Namespace) -> None:
     model = open_model(arguments.model)
     framework = arguments.framework or model.backend
     format: Format = "original" if arguments.original else arguments.format
-    if arguments.original and arguments.framework:
-        raise CrosstrainError(
-            "--original writes for the model's own framework; leave --framework out"
-        )
+    if format in ("original", "huggingface") and arguments.framework:
+        flag = "--original" if arguments.original else "--format huggingface"
+        raise CrosstrainError(f"{flag} writes for the model's own framework; leave --framework out")
     folder = arguments.output or Path(f"exported-{framework if format == 'native' else format}")
     exporting.export(model, framework, folder, arguments.python, format)
     print(folder)
