@@ -53,7 +53,7 @@ def exported(case, inputs):
     result = made if is_whole else builder.cast(made, dtype="float")
     graph = builder.finish({"result": result, "same": builder.identity(names[0])})
     onnx.save(graph, {}, Path("model.onnx"))
-    return onnx.load_and_run(Path("model.onnx"), first), builder.types[made].dtype
+    return onnx.load_and_run(Path("model.onnx"), first)[0], builder.types[made].dtype
 
 
 def check(case, dtype):

@@ -12,7 +12,7 @@ from harness.lab import Lab
 from harness.support import REPOSITORY, run, tiny_study, write_npz
 from harness.trained_run import python_of, write_photos
 
-WORDS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "owl", "cod", "ant", "elk")
+WORDS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "owl", "cod", "ant", "elk")
 _LOCK = {"lock": str(REPOSITORY / "envs/torch-import.txt")}
 _CHECKPOINTS = """
 import sys, torch, transformers as t
@@ -20,7 +20,7 @@ torch.manual_seed(0)
 size = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
 size["initializer_range"] = 0.5
 labels = {0: "same", 1: "unsure", 2: "other"}
-config = t.BertConfig(vocab_size=8, max_position_embeddings=16, id2label=labels, **size)
+config = t.BertConfig(vocab_size=9, max_position_embeddings=16, id2label=labels, **size)
 t.BertForSequenceClassification(config).save_pretrained("bert")
 t.BertTokenizer({word: n for n, word in enumerate(sys.argv[1:])}).save_pretrained("bert")
 t.ViTModel(t.ViTConfig(image_size=8, patch_size=4, **size)).save_pretrained("vit")
@@ -66,8 +66,7 @@ def _trained(folder, studies):
 
 
 def _write_sources(folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copy(REPOSITORY / "tests/inference/originals/own_job.py", folder)
+    shutil.copytree(REPOSITORY / "tests/inference/originals", folder, dirs_exist_ok=True)
     (folder / "text.txt").write_text("abcde" * 200)
 
 
@@ -100,7 +99,7 @@ def train_own(folder):
             epochs=10,
         ),
         "prices": _study(
-            {"call": "own_job.py:shop", "pad": {"item ids": 0, "steps": -1}},
+            {"call": "own_data.py:shop", "pad": {"item ids": 0, "steps": -1}},
             [{"torch": {"call": "own_job.py:Pricer"}}],
             model_inputs=["item ids", "item ids_length", "extra", "price"],
             loss={"output": "loss"},
@@ -125,7 +124,7 @@ def train_transformers(folder):
     _write_sources(folder)
     run([python_of("torch-import"), "-c", _CHECKPOINTS, *WORDS], cwd=folder)
     write_photos(folder / "photos", (8, 8, 8), seed=0, classes=("ant", "bee", "cod"))
-    pairs = np.random.default_rng(0).choice(WORDS[4:], (40, 2)).tolist()
+    pairs = np.random.default_rng(0).choice(WORDS[5:], (40, 2)).tolist()
     rows = ({"a": a, "b": f"{b} ant", "label": "same" if a == b else "other"} for a, b in pairs)
     (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
     studies = {

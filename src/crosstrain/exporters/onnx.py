@@ -11,7 +11,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from crosstrain.backends.operations import causal_bias
-from crosstrain.graph.graph import INPUTS, Graph, Node
+from crosstrain.exporters.signature import Names
+from crosstrain.graph.graph import Graph, Node
 from crosstrain.graph.operations import DType, Shape
 from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.layouts import Layouts, in_layouts
@@ -39,14 +40,15 @@ _RENAMED = {
 # ONNX Runtime computes on few types. These operations only move values, so they take any.
 _MOVES = """
     identity stop_gradient cast reshape transpose split slice take flatten one_hot constant arange
+    unsqueeze batch_size batch_range
 """
 # These are exact on integers, and get them in 64 bits. All others get floats.
 _EXACT = """
     negative abs sign add subtract multiply remainder maximum where equal less less_equal relu relu6
     sum max argmax concat pad matmul linear bias_add segment_sum sum_of_squares straight_through
-    bitwise_and
+    bitwise_and batch_sum
 """
-_OWN_TYPE = "constant arange cast equal less less_equal argmax one_hot"
+_OWN_TYPE = "constant arange cast equal less less_equal argmax one_hot batch_size batch_range"
 # The place and the type of an input that chooses among values.
 _SELECTORS: dict[str, tuple[int, DType]] = {
     "where": (0, "bool"),
@@ -56,9 +58,10 @@ _SELECTORS: dict[str, tuple[int, DType]] = {
 }
 
 
-def save(graph: Graph, weights: Tensors, file: Path) -> None:
+def save(graph: Graph, weights: Tensors, file: Path, inputs: Names | None = None) -> None:
     graph = in_layouts(in_exact_forms(for_evaluation(graph)), Layouts("NCHW", "OIHW", "IO"))
-    writer = _Writer(graph)
+    inputs = inputs or {name: name for name in graph.inputs}
+    writer = _Writer(graph, inputs)
     for name, each in graph.parameters.items():
         order = each.order or range(len(each.shape))
         writer.names[name] = writer.constant(weights[name].transpose(order), name=name)
@@ -69,7 +72,7 @@ def save(graph: Graph, weights: Tensors, file: Path) -> None:
         writer.nodes.append(helper.make_node("Identity", [result], [label]))
     ends = (
         [_described(name, *graph.types[v]) for name, v in each.items()]
-        for each in ({INPUTS: INPUTS}, graph.outputs)
+        for each in ({name: role for role, name in inputs.items()}, graph.outputs)
     )
     made = helper.make_graph(writer.nodes, "model", *ends, writer.constants)
     opsets = [helper.make_opsetid("", OPSET)]
@@ -77,10 +80,11 @@ def save(graph: Graph, weights: Tensors, file: Path) -> None:
     onnx.save(helper.make_model(made, opset_imports=opsets, ir_version=version), file)
 
 
-def load_and_run(file: Path, examples: np.ndarray) -> np.ndarray:
+def load_and_run(file: Path, *examples: np.ndarray) -> list[np.ndarray]:
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    return session.run(None, {INPUTS: examples})[0]
+    names = (each.name for each in session.get_inputs())
+    return session.run(None, dict(zip(names, examples, strict=True)))
 
 
 def _element_type(dtype: DType) -> int:
@@ -93,8 +97,8 @@ def _described(name: str, shape: Shape, dtype: DType) -> Any:
 
 
 class _Writer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.names = graph, {INPUTS: INPUTS}
+    def __init__(self, graph: Graph, inputs: Names) -> None:
+        self.graph, self.names = graph, dict(inputs)
         self.dtypes = {name: each.dtype for name, each in graph.types.items()}
         """What each value is in the model: the sine of an integer is a float."""
         self.nodes: list[Any] = []
@@ -132,7 +136,7 @@ class _Writer:
         for value in node.outputs:
             declared, self.dtypes[value] = self.dtypes[value], found
             # Narrow integers wrap round, but the frameworks sum them in 64 bits.
-            if found == "int" and "float" not in declared and node.op != "sum":
+            if found == "int" and "float" not in declared and node.op not in ("sum", "batch_sum"):
                 self.names[value], self.dtypes[value] = self.typed(value, declared), declared
 
     def __call__(self, op: str, *inputs: Any, count: int | None = None, **attributes: Any) -> Any:
@@ -145,7 +149,7 @@ class _Writer:
     def constant(self, value: Any, dtype: DType | None = None, name: str | None = None) -> str:
         values = np.asarray(value, dtype and _DTYPES.get(dtype, dtype))
         values = values.astype(np.float32) if values.dtype.kind == "f" else values
-        self.constants.append(numpy_helper.from_array(values, name or f"c{len(self.constants)}"))
+        self.constants.append(numpy_helper.from_array(values, name or f"c:{len(self.constants)}"))
         return self.constants[-1].name
 
     def swapped(self, x: str, place: int, wanted: bool = True) -> str:
@@ -183,6 +187,10 @@ def _segment_sum(w: _Writer, x: str, index: str, count: int) -> str:
     shape = w("Concat", [count], w("Shape", x, start=1), axis=0)
     zeros = w("Expand", w.constant(0, w.dtype), shape)
     return w("ScatterND", zeros, w("Unsqueeze", index, [1]), x, reduction="add")
+
+
+def _rows(w: _Writer, x: str) -> str:
+    return w("Gather", w("Shape", x), 0)
 
 
 def _pad(w: _Writer, x: str, widths: Any, value: float = 0.0) -> str:
@@ -253,6 +261,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "silu": lambda w, x: w("Mul", x, w("Sigmoid", x)),
     "gelu": lambda w, x, approximate: w("Gelu", x, approximate="tanh" if approximate else "none"),
     "sum": _reduction("ReduceSum"),
+    "batch_sum": _reduction("ReduceSum"),
+    "batch_size": lambda w, x: w("Cast", _rows(w, x), to=_element_type("float")),
+    "batch_range": lambda w, x: w("Range", 0, _rows(w, x), 1),
+    "unsqueeze": lambda w, x, axis: w("Unsqueeze", x, [axis]),
     "mean": _reduction("ReduceMean"),
     "max": _reduction("ReduceMax"),
     "sum_of_squares": lambda w, x: w("ReduceSum", w("Mul", x, x), keepdims=0),

@@ -7,33 +7,40 @@ import paddle
 
 from crosstrain.backends.api import Value
 from crosstrain.backends.network import GraphNetwork
-from crosstrain.graph.graph import INPUTS
+from crosstrain.exporters.signature import Names
 
 
-def save(network: GraphNetwork, outputs: list[str], folder: Path) -> None:
+def save(network: GraphNetwork, inputs: Names, outputs: list[str], folder: Path) -> None:
+    sources = [network.graph.inputs[role] for role in inputs]
+    specs = [
+        paddle.static.InputSpec([None, *each.shape[1:]], network.ops.dtype(each.dtype), name)
+        for each, name in zip(sources, inputs.values(), strict=True)
+    ]
+
     # Traced as it runs: left alone, Paddle would rewrite the source of all that this calls.
     @paddle.jit.not_to_static
-    def serve(inputs: Value) -> tuple[Value, ...]:
+    def serve(*xs: Value) -> tuple[Value, ...]:
         # A loaded model checks no input against its spec, but a join checks both type and size.
-        like = paddle.zeros([1, *source.shape[1:]], dtype)
-        inputs = paddle._C_ops.concat([inputs, like], 0)[:-1]
-        (results,), _ = network.evaluation(*outputs)(parameters, [{INPUTS: inputs}])
+        given = {
+            role: paddle._C_ops.concat([x, paddle.zeros([1, *spec.shape[1:]], spec.dtype)], 0)[:-1]
+            for role, x, spec in zip(inputs, xs, specs, strict=True)
+        }
+        (results,), _ = network.evaluation(*outputs)(parameters, [given])
         return tuple(results.values())
 
     class Served(paddle.nn.Layer):
-        def forward(self, inputs: Value) -> tuple[Value, ...]:
-            return serve(inputs)
+        def forward(self, xs: list[Value]) -> tuple[Value, ...]:
+            return serve(*xs)
 
-    layer, parameters, source = Served(), {}, network.graph.inputs[INPUTS]
+    layer, parameters = Served(), {}
     for number, (name, variable) in enumerate(network.state.items()):
         parameters[name] = layer.create_parameter(variable.shape, dtype=variable.dtype)
         parameters[name].set_value(variable)
         layer.add_parameter(f"tensor{number}", parameters[name])
     layer.eval()
-    shape, dtype = [None, *source.shape[1:]], network.ops.dtype(source.dtype)
-    paddle.jit.save(layer, str(folder / "model"), [paddle.static.InputSpec(shape, dtype, INPUTS)])
+    paddle.jit.save(layer, str(folder / "model"), [specs])
 
 
-def load_and_run(folder: Path, outputs: list[str], examples: np.ndarray) -> np.ndarray:
-    results = paddle.jit.load(str(folder / "model"))(paddle.to_tensor(examples))
-    return paddle.utils.flatten(results)[0].numpy()
+def load_and_run(folder: Path, outputs: list[str], *examples: np.ndarray) -> list[np.ndarray]:
+    results = paddle.jit.load(str(folder / "model"))(*map(paddle.to_tensor, examples))
+    return [each.numpy() for each in paddle.utils.flatten(results)]

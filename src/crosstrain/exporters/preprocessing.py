@@ -4,23 +4,37 @@ from dataclasses import replace
 
 import numpy as np
 
+from crosstrain.data.roles import graph_input
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import INPUTS, Input
-from crosstrain.graph.operations import BATCH, order_of
+from crosstrain.graph.graph import INPUTS
+from crosstrain.graph.operations import DType, order_of
 from crosstrain.results.records import Manifest
 from crosstrain.training.transforms import Preprocessing
 
+_DTYPES: dict[str, DType] = {"float32": "float", "int32": "int32", "uint8": "uint8", "bool": "bool"}
 
-def preprocessed(builder: Builder, preprocessing: Preprocessing, manifest: Manifest) -> str:
-    shape = (BATCH, *manifest.shape)
-    if manifest.vocabulary:
-        # JAX has no 64-bit integers unless its user turns them on.
-        return builder.cast(builder.declare(Input(INPUTS, shape, "int32", "tokens")), dtype="int")
-    if manifest.dtype == "uint8":
-        pixels = builder.declare(Input(INPUTS, shape, "uint8", "image"))
-        x = builder.divide(builder.cast(pixels, dtype="float"), builder.constant([255.0]))
+
+def served_dtype(manifest: Manifest, role: str) -> str:
+    """Whole numbers are int32, but for pixels, since JAX has no 64 bits unless its user says so."""
+    source = graph_input(manifest, role)
+    if field := manifest.fields.get(manifest.roles.get(role, "")):
+        are_pixels = field.dtype == "uint8" and len(field.shape) == 3
     else:
-        x = builder.declare(Input(INPUTS, shape, "float", manifest.kind))
+        are_pixels = role == INPUTS and manifest.dtype == "uint8"
+    return "uint8" if are_pixels else {"float": "float32", "int": "int32"}.get(source.dtype, "bool")
+
+
+def preprocessed(
+    builder: Builder, preprocessing: Preprocessing, manifest: Manifest, role: str
+) -> str:
+    source, dtype = graph_input(manifest, role), served_dtype(manifest, role)
+    x, shape = builder.declare(replace(source, dtype=_DTYPES[dtype])), source.shape
+    if _DTYPES[dtype] != source.dtype:
+        x = builder.cast(x, dtype=source.dtype)
+    if source.kind == "image" and dtype == "uint8":
+        x = builder.divide(x, builder.constant([255.0]))
+    if role != INPUTS or source.dtype != "float" or preprocessing.as_stored or len(shape) == 1:
+        return x
     # Three equal values also serve for grey images, which broadcasting would make three channels.
     x = builder.subtract(x, builder.constant(preprocessing.mean[: shape[-1]]))
     x = builder.divide(x, builder.constant(preprocessing.std[: shape[-1]]))

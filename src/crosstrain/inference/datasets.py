@@ -16,7 +16,8 @@ from crosstrain.data.sources.tables.shards import TABLE_SUFFIXES
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import write_atomically
-from crosstrain.inference.fields import ARRAYS, prepare_arrays, take_trained_kinds
+from crosstrain.graph.graph import INPUTS, LABELS
+from crosstrain.inference.fields import ARRAYS, arrange_as_trained, prepare_arrays
 from crosstrain.inference.trained import TrainedModel
 from crosstrain.models.calls import CALL
 from crosstrain.pipeline.commands import run_here
@@ -68,7 +69,7 @@ def other_data(
     place: str = "--data",
 ) -> Path:
     """Prepare a test split. `source` is a path, a call, or a dataset as a study would write it."""
-    folder, like = scratch / "data", like or model.manifest
+    folder, like = scratch / "data", like or _as_scored(model)
     if like.fields and Path(source).suffix.lower() in ARRAYS:
         prepare_arrays(model, Path(source), folder, like)
     else:
@@ -86,8 +87,15 @@ def other_data(
             )
     if like.fields:
         with naming(place):
-            take_trained_kinds(folder, like)
+            arrange_as_trained(folder, like)
     return folder
+
+
+def _as_scored(model: TrainedModel) -> Manifest:
+    """Under the user's own loss, a field may have the label's role and never be read."""
+    read = {INPUTS, *model.graph.fields, *([LABELS] if model.objective.built_in else [])}
+    roles = {role: name for role, name in model.manifest.roles.items() if role in read}
+    return model.manifest.model_copy(update={"roles": roles})
 
 
 def _prepare(model: TrainedModel, dataset: Dataset, folder: Path, like: Manifest | None) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from crosstrain.data.fields.spool import Example, Spool
 from crosstrain.data.fields.storing import Store
-from crosstrain.data.prepared import MANIFEST
+from crosstrain.data.prepared import MANIFEST, numbered_file
 from crosstrain.data.sources.naming import some_of
 from crosstrain.data.sources.npz import array_names, map_arrays, map_npy
 from crosstrain.data.writing import drafting
@@ -78,12 +78,27 @@ def _examples(model: TrainedModel, arrays: Example, like: Manifest) -> Iterator[
         yield {name: read(x) for (name, read), x in zip(readers.items(), row, strict=True)}
 
 
-def take_trained_kinds(folder: Path, like: Manifest) -> None:
-    """Have plain arrays taken for the images, masks and tokens that the model was trained on."""
+def arrange_as_trained(folder: Path, like: Manifest) -> None:
+    """Give a test split the trained model's list of fields, on which their roles depend.
+
+    Plain arrays become the images, masks and tokens that they stand for. A field that the examples
+    lack is never read, and gets zeros.
+    """
     manifest, fields = Manifest.read(folder / MANIFEST), {}
-    for name, each in manifest.fields.items():
-        fields[name] = each.model_copy(update={"kind": (kind := like.fields[name].kind)})
-        if kind == "image" and each.dtype != "uint8":
+    numbers = {name: number for number, name in enumerate(manifest.fields)}
+    for number, (name, trained) in reversed(list(enumerate(like.fields.items()))):
+        file = numbered_file(folder, "test", number)
+        if found := manifest.fields.get(name):
+            numbered_file(folder, "test", numbers[name]).replace(file)
+        else:
+            shape = (manifest.count("test"), *trained.shape)
+            np.lib.format.open_memmap(file, "w+", trained.dtype, shape)
+            found = trained.model_copy(update={"class_counts": {}})
+        if trained.kind == "image" and found.dtype != "uint8":
             raise CrosstrainError(f'the field "{name}" is an image; give pixels from 0 to 255')
-    update = {"fields": fields, "vocabulary": manifest.vocabulary or like.vocabulary}
+        fields[name] = found.model_copy(update={"kind": trained.kind})
+    update = {
+        "fields": {name: fields[name] for name in like.fields},
+        "vocabulary": manifest.vocabulary or like.vocabulary,
+    }
     manifest.model_copy(update=update).write(folder / MANIFEST)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from safetensors import SafetensorError, safe_open
 
 from crosstrain import hub
-from crosstrain.data.prepared import MANIFEST
+from crosstrain.data.prepared import MANIFEST, TOKENIZER
 from crosstrain.data.tokenizing import Tokenizer, find_tokenizer
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import INPUTS, Graph
@@ -72,9 +72,20 @@ class TrainedModel:
         vocabulary = self.manifest.vocabulary
         assert vocabulary
         with chdir(self.working_directory):
-            if not folder and (model := dataset.hub_tokenizer):
-                folder = hub.fetch(model, hub.tokenizer_pin(model, vocabulary, self._commit(model)))
+            if not folder and dataset.hub_tokenizer and (file := self.tokenizer_source):
+                folder = file.parent
             return find_tokenizer(vocabulary, dataset, folder)
+
+    @property
+    def tokenizer_source(self) -> Path | None:
+        """The file that the dataset names, or that came from the hub."""
+        dataset, vocabulary = self.config.dataset, self.manifest.vocabulary
+        assert vocabulary
+        with chdir(self.working_directory):
+            if model := dataset.hub_tokenizer:
+                pin = hub.tokenizer_pin(model, vocabulary, self._commit(model))
+                return hub.fetch(model, pin) / TOKENIZER
+            return dataset.tokenizer_file and dataset.tokenizer_file.absolute()
 
     @cached_property
     def pins(self) -> dict[str, HubPin]:

@@ -1,85 +1,90 @@
 """The worker behind `crosstrain export`."""
 
 import importlib
-import json
-import os
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
+from crosstrain.backends.api import State
 from crosstrain.backends.network import GraphNetwork
 from crosstrain.errors import CrosstrainError
-from crosstrain.exporters.preprocessing import preprocessed
-from crosstrain.files import write_atomically
+from crosstrain.exporters.preprocessing import preprocessed, served_dtype
+from crosstrain.exporters.signature import Names
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import INPUTS, OUTPUTS, PADDING, Graph
-from crosstrain.importers.factory import ModelSource, make_original
-from crosstrain.importers.input_spec import InputSpec
+from crosstrain.graph.graph import OUTPUTS, Fields, Graph
 from crosstrain.launch.job import WorkerSpec
-from crosstrain.models.model import imported_layers
-from crosstrain.models.weights import Tensors, read_weights, write_weights
-from crosstrain.objectives import objective_of
-from crosstrain.results.layout import folder_name
-from crosstrain.results.records import HubPin, Manifest
-from crosstrain.stages.restored import InferenceJob
+from crosstrain.models.weights import read_weights
+from crosstrain.objectives.objective import Objective
+from crosstrain.stages.predict import inputs_file
+from crosstrain.stages.restored import InferenceJob, as_examples, for_prediction, output_name
 from crosstrain.training.transforms import Preprocessing
 
 TOLERANCE = 1e-3
 """Relative to the largest logit. Rounding stays far below, and a wrong layer far above."""
-Format = Literal["native", "onnx", "original"]
-OTHER_LAYERS = "other-layers.safetensors"
-"""`--original` writes here the tensors that belong to no imported layer, such as a new head."""
-LABELS_FILE = "labels.json"
-"""Beside the job's manifest, the names of an original's logits, if they are not the classes."""
 
 
 class ExportJob(InferenceJob):
-    """Write a model's files into the folder `output`. `data` holds only a manifest."""
+    """Write a model's files into the folder `output`.
+
+    `data` holds only a manifest, and a few examples of each of `inputs` to check the files with.
+    """
 
     stage = "export"
-    format: Format = "native"
-    folder: Path = Path()
-    """The folder that the study's paths are relative to."""
-    pins: dict[str, HubPin] = {}
+    inputs: Names
+    for_onnx: bool = False
 
     def compute(self, worker: WorkerSpec, rank: int) -> None:
-        manifest, graph = self.manifest, Graph.read(self.graph)
-        weights = read_weights(self.weights, graph.parameters.values())
-        self.output.mkdir(parents=True, exist_ok=True)
-        if self.format == "original":
-            _save_originals(self, graph, weights, manifest)
-            return
         spec, backend, network = self.restore(worker, rank)
-        preprocessing = Preprocessing.of(self.config, graph.normalisation)
-        examples = _trial_examples(manifest)
-        expected = network.predict({INPUTS: preprocessing(examples)})[OUTPUTS]
-
-        builder = Builder()
-        names = builder.copy(graph, given={INPUTS: preprocessed(builder, preprocessing, manifest)})
-        outputs = spec.objective.build_served(builder, names[graph.outputs[OUTPUTS]])
-        if self.format == "onnx":
+        graph, builder = for_prediction(spec.graph), Builder()
+        preprocessing = Preprocessing.of(self.config, spec.graph.normalisation)
+        given = {r: preprocessed(builder, preprocessing, self.manifest, r) for r in self.inputs}
+        names = builder.copy(graph, given=given)
+        predictions = {label: names[value] for label, value in graph.outputs.items()}
+        outputs = served_outputs(builder, spec.objective, predictions)
+        # The first output is the model's own, and so is any further one of the user's.
+        trained = network.predict(self.trial_fields(spec.graph))
+        expected = dict(zip(outputs, (trained[label] for label in predictions), strict=False))
+        served_graph = builder.finish(outputs)
+        self.output.mkdir(parents=True, exist_ok=True)
+        if self.for_onnx:
             # The ONNX libraries have an environment of their own, in which `OnnxJob` goes on.
-            builder.finish(outputs).write(self.graph)
-            np.savez(self.graph.with_suffix(".npz"), examples=examples, expected=expected)
+            served_graph.write(self.graph)
+            np.savez(self.graph.with_suffix(".npz"), allow_pickle=False, **expected)
             return
-        served = GraphNetwork(backend, replace(spec, graph=builder.finish(outputs)))
-        served.write_state(network.read_state())
+        served, weights = (
+            GraphNetwork(backend, replace(spec, graph=served_graph)),
+            network.read_state().weights,
+        )
+        served.write_state(State({name: weights[name] for name in served.graph.parameters}))
         exporter = importlib.import_module(f"crosstrain.exporters.{self.framework.backend}")
-        exporter.save(served, list(outputs), self.output)
-        _check(exporter.load_and_run(self.output, list(outputs), examples), expected)
+        exporter.save(served, self.inputs, list(outputs), self.output)
+        check_outputs(exporter.load_and_run(self.output, list(outputs), *self.trial), expected)
+
+    @property
+    def trial(self) -> list[np.ndarray]:
+        """The examples of each input, as the exported model takes them."""
+        return [
+            np.load(inputs_file(self.data, number)).astype(served_dtype(self.manifest, role))
+            for number, role in enumerate(self.inputs)
+        ]
+
+    def trial_fields(self, graph: Graph) -> Fields:
+        """The same examples, as the trained network takes them."""
+        stored = {role: np.load(inputs_file(self.data, n)) for n, role in enumerate(self.inputs)}
+        preprocessing = Preprocessing.of(self.config, graph.normalisation)
+        return as_examples(stored, self.manifest).rows(slice(None), preprocessing)
 
 
-def _trial_examples(manifest: Manifest) -> np.ndarray:
-    vocabulary, random = manifest.vocabulary, np.random.default_rng(0)
-    examples = random.integers(0, vocabulary.size if vocabulary else 256, (3, *manifest.shape))
-    if vocabulary and vocabulary.padding is not None:
-        examples[0, -(-manifest.shape[0] // 2) :] = PADDING
-    return examples.astype(manifest.dtype)
+def served_outputs(
+    builder: Builder, objective: Objective, predictions: dict[str, str]
+) -> dict[str, str]:
+    if objective.built_in:
+        return objective.build_served(builder, predictions[OUTPUTS])
+    return {output_name(label): value for label, value in predictions.items()}
 
 
-class OnnxJob(InferenceJob):
+class OnnxJob(ExportJob):
     """Write the graph that an `ExportJob` has left as an ONNX model."""
 
     stage = "onnx"
@@ -88,46 +93,21 @@ class OnnxJob(InferenceJob):
         from crosstrain.exporters import onnx
 
         graph, file = Graph.read(self.graph), self.output / "model.onnx"
-        onnx.save(graph, read_weights(self.weights, graph.parameters.values()), file)
-        with np.load(self.graph.with_suffix(".npz")) as trial:
-            _check(onnx.load_and_run(file, trial["examples"]), trial["expected"])
+        onnx.save(graph, read_weights(self.weights, graph.parameters.values()), file, self.inputs)
+        with np.load(self.graph.with_suffix(".npz")) as expected:
+            check_outputs(onnx.load_and_run(file, *self.trial), dict(expected))
 
 
-def _check(found: np.ndarray, expected: np.ndarray) -> None:
-    error = np.abs(found.reshape(expected.shape) - expected).max()
-    if not error <= TOLERANCE * max(1.0, np.abs(expected).max()):
-        raise CrosstrainError(
-            f"the exported model's logits differ from the trained one's by {error:.3g}, so nothing "
-            "was written; try another --framework"
-        )
-
-
-def _save_originals(job: ExportJob, graph: Graph, weights: Tensors, manifest: Manifest) -> None:
-    classes = objective_of(job.config.experiment, manifest).outputs
-    os.chdir(job.folder)
-    imported = {n for n, each in graph.parameters.items() if each.init.distribution == "imported"}
-    if others := {name: value for name, value in weights.items() if name not in imported}:
-        write_weights(job.output / OTHER_LAYERS, others)
-    if not _picks_its_logits(graph):
-        # The head is then in the classes' own order, as in every run of version 0.2.
-        manifest = manifest.model_copy(update={"classes": ()})
-    for name, layer in imported_layers(job.config.model).items():
-        input_spec = InputSpec.of(job.config, manifest, name, graph.imports[name])
-        source = ModelSource.fetched(layer, input_spec, f"the layer {name}", job.pins.get(name))
-        own = {n.removeprefix(f"{name}."): weights[n] for n in imported if n.startswith(f"{name}.")}
-        original = make_original(source, classes, job.seed)
-        shapes = {tensor: each.value.shape for tensor, each in original.tensors().items()}
-        if changed := [n for n, value in own.items() if shapes.get(n) != value.shape]:
+def check_outputs(
+    found: Sequence[np.ndarray], expected: Fields, remedy: str = "try another --framework"
+) -> None:
+    for values, (name, wanted) in zip(found, expected.items(), strict=False):
+        values, wanted = (x.astype(np.float64).ravel() for x in (values, wanted))
+        # A model may mask some of its outputs with infinities.
+        differ = values != wanted
+        error = np.abs(values[differ] - wanted[differ]).max(initial=0)
+        if not error <= TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=1):
             raise CrosstrainError(
-                f"{source.place}: its code has changed since this run, and no longer has "
-                f'"{changed[0]}" in the shape that was trained'
+                f"the exported model's {name} differ from the trained one's by {error:.3g}, so "
+                f"nothing was written; {remedy}"
             )
-        original.save(own, job.output / folder_name(name))
-        if manifest.classes and (labels := original.loading.labels):
-            write_atomically(job.data / LABELS_FILE, json.dumps(labels))
-
-
-def _picks_its_logits(graph: Graph) -> bool:
-    """Say whether a classifier's classes were matched to the rows of its trained head."""
-    taken = (graph.types[e.inputs[0]] for e in graph.of_op("take") if e.attributes["axis"] == 1)
-    return any(len(shape) == 2 and dtype == "float" for shape, dtype in taken)

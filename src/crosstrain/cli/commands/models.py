@@ -187,11 +187,10 @@ def predict(arguments: argparse.Namespace) -> None:
 def export(arguments: argparse.Namespace) -> None:
     from crosstrain.inference import exporting
     from crosstrain.inference.trained import open_model
-    from crosstrain.stages.export import Format
 
     model = open_model(arguments.model)
     framework = arguments.framework or model.backend
-    format: Format = "original" if arguments.original else arguments.format
+    format: exporting.Format = "original" if arguments.original else arguments.format
     if format in ("original", "huggingface") and arguments.framework:
         flag = "--original" if arguments.original else "--format huggingface"
         raise CrosstrainError(f"{flag} writes for the model's own framework; leave --framework out")
