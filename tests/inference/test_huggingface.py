@@ -76,7 +76,7 @@ def test_a_pair_is_exported_with_its_token_types(runs, tmp_path):
 def test_typed_layers_are_never_lost(runs, tmp_path, capsys):
     copy = shutil.copytree(runs / "pairs", tmp_path / "run")
     record = json.loads((copy / "run.json").read_text())
-    record["config"]["model"]["layers"].append({"relu": {"name": "last"}})
+    record["setup"]["model"]["layers"].append({"relu": {"name": "last"}})
     (copy / "run.json").write_text(json.dumps(record))
     assert main(["export", str(copy), "--format", "huggingface", "-o", str(tmp_path / "out")]) == 1
     assert "would be lost" in capsys.readouterr().err

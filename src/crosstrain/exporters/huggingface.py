@@ -1,12 +1,12 @@
 """A folder for `from_pretrained`: a transformers model, with its tokenizer or image processor."""
 
+import importlib
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 import transformers
 
 from crosstrain import events
@@ -16,6 +16,8 @@ from crosstrain.graph.graph import TOKEN_TYPES
 from crosstrain.results.records import Manifest, Vocabulary
 from crosstrain.training.transforms import Preprocessing
 
+# The model's environment has another version of it than crosstrain's own, with other types.
+tokenizers: Any = importlib.import_module("tokenizers")
 _PROBLEMS = {
     "classification": "single_label_classification",
     "multi_label": "multi_label_classification",

@@ -73,11 +73,7 @@ def other_data(
     if like.fields and Path(source).suffix.lower() in ARRAYS:
         prepare_arrays(model, Path(source), folder, like)
     else:
-        trained_on = model.located(model.config.dataset)
-        dataset = parse_dataset(source, trained_on, place)
-        # Only now: a study could not give `fit` without a size, which here is the manifest's.
-        kept = {"fit", "pixel_range", "background"} - dataset.model_fields_set
-        dataset = dataset.model_copy(update={key: getattr(trained_on, key) for key in kept})
+        dataset = parse_dataset(source, model.located(model.config.dataset), place)
         with naming(place):
             _prepare(model, dataset, folder, like)
         if _may_hold_training_images(model, dataset, read_manifest(folder)):
@@ -101,9 +97,12 @@ def _as_scored(model: TrainedModel) -> Manifest:
 def _prepare(model: TrainedModel, dataset: Dataset, folder: Path, like: Manifest | None) -> None:
     if dataset.call:
         prepare_outside_a_study(dataset, folder, like, model.results, dataset.call)
-    else:
-        _fetch(dataset, folder.parent)
-        prepare(dataset, folder, like=like, **_as_trained(model))
+        return
+    _fetch(dataset, folder.parent)
+    # Only now: a study could not give `fit` without a size, which here is the manifest's.
+    kept = {"fit", "pixel_range", "background"} - dataset.model_fields_set
+    dataset = dataset.model_copy(update={key: getattr(model.config.dataset, key) for key in kept})
+    prepare(dataset, folder, like=like, **_as_trained(model))
 
 
 def _as_trained(model: TrainedModel) -> dict[str, Any]:

@@ -103,7 +103,8 @@ def export(
         model.manifest.write(scratch / MANIFEST)
         for number, role in enumerate(inputs):
             np.save(inputs_file(scratch, number), _trial_examples(model, role))
-        kind, draft, fields = ExportJob, scratch / "export", dict[str, Any](inputs=inputs)
+        kind: type[ExportJob] = ExportJob
+        draft, fields = scratch / "export", dict[str, Any](inputs=inputs)
         if format in ("original", "huggingface"):
             kind = OriginalJob if format == "original" else HuggingFaceJob
             source = _source_of(model, python, scratch)
@@ -199,7 +200,7 @@ def _trial_examples(model: TrainedModel, role: str) -> np.ndarray:
     elif source.kind == "image" or (role == INPUTS and not manifest.fields):
         examples = random.integers(0, 256, shape)
     elif dtype == "float32":
-        examples = random.uniform(size=shape)
+        return random.uniform(size=shape).astype(dtype)
     else:
         # Nearly any table has the ids 0 and 1. A length is never 0, nor a row all padding.
         examples = random.integers(0, 2, shape)

@@ -23,7 +23,7 @@ _Size = tuple[int, ...]
 def mask_files(names: Sequence[str], images: Collection[str], folder: Path) -> list[Path]:
     """An image keeps its name and its subfolder. A row of an array gets its index."""
     paths = {name: Path(os.path.abspath(name)) for name in names if name in images}  # noqa: PTH100
-    root = os.path.commonpath([each.parent for each in paths.values()] or ["/"])
+    root = os.path.commonpath([each.parent for each in paths.values()] or [Path()])
     stems = {name: each.relative_to(root).with_suffix("") for name, each in paths.items()}
     sharing, files, seen = Counter(stems.values()), [], Counter[str]()
     for name in names:
