@@ -24,7 +24,6 @@ SOUND = {
 REFUSED = {
     "keras": {
         "with_sigmoid": "it ends in a sigmoid, and classification takes one logit for each class",
-        "with_l1": "dense/kernel: a regulariser other than L2",
     },
     "paddle": {},
     "torch": {

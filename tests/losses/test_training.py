@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from harness.backends import Target, run_script
 from harness.group_lab import GroupLab
-from harness.lab import Lab
+from harness.lab import FRAMEWORKS, Lab
 from harness.support import tiny_study
 
-from crosstrain.bundle import BACKENDS
+from crosstrain.bundle import BACKENDS, import_lock
 from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
@@ -99,7 +99,8 @@ def imported(tmp_path_factory):
     printed = lab.run()
     assert all(each.record.exists() for each in files.values()), printed
     for kind in ("torch", "keras", "paddle"):
-        run_script(Target(KINDS[kind].backend), "plain_loop.py", kind, cwd=lab.folder)
+        names = (name for own, name in JOBS if own == kind)
+        run_script(Target(KINDS[kind].backend), "plain_loop.py", kind, *names, cwd=lab.folder)
         found = json.loads((lab.folder / f"plain_{kind}.json").read_text())
         plain |= {(kind, name): each for name, each in found.items()}
     return SimpleNamespace(lab=lab, studies=studies, files=files, plain=plain, printed=printed)
@@ -176,3 +177,48 @@ def test_typed_layers_take_a_loss_in_the_framework_of_its_file(imported):
     x = next(runpy.run_path(lab.folder / "examples.py")["batches"]("train", 7))["numbers"]
     assert trained.losses[0] == pytest.approx(np.mean((x @ weight.T + bias - x) ** 2), 1e-5)
     assert trained.losses[-1] < trained.losses[0]
+
+
+def test_a_hugging_face_model_takes_keywords_and_returns_its_loss(imported):
+    lab, lock = imported.lab, import_lock("torch")
+    inputs = {"labels": "tags", "input_ids": "ids", "attention_mask": "seen"}
+    model = {"call": "jobs_torch.py:bert", "lock": str(lock)}
+    config = lab.config(
+        study_of("torch", model, {"model_inputs": inputs, "loss": {"output": "loss"}})
+    )
+    lab.import_model(config)
+    lab.run()
+    outcomes = {
+        (("torch", "bert"), name): lab.train(config, name, evaluate=True) for name in FRAMEWORKS
+    }
+    lab.run()
+    run_script(Target("torch"), "plain_loop.py", "torch", "bert", cwd=lab.folder, lock=lock)
+    imported.plain["torch", "bert"] = json.loads((lab.folder / "plain_torch.json").read_text())[
+        "bert"
+    ]
+    assert_like_plain(imported, outcomes)
+
+
+def test_mixed_precision_stays_near_float32(imported):
+    lab, jobs = imported.lab, [("torch", name) for name in ("weighted", "dice", "paired", "tagger")]
+    configs = {job: lab.config(imported.studies[job], precision="mixed_bfloat16") for job in jobs}
+    outcomes = {job: lab.train(config, "torch", evaluate=True) for job, config in configs.items()}
+    lab.run()
+    for job, outcome in outcomes.items():
+        np.testing.assert_allclose(outcome.losses, imported.plain[job]["losses"], 0.05)
+        assert outcome.losses != pytest.approx(imported.plain[job]["losses"], 1e-6)
+
+
+def test_cached_features_change_no_loss(imported):
+    lab, own = imported.lab, {"model_inputs": ["numbers"], "loss": "jobs_torch.py:entropy"}
+    study = study_of("torch", "Two", own | {"freeze": ["backbone"]})
+    backbone = {"call": "torch.nn:Linear", "args": {"in_features": 5, "out_features": 4}}
+    study["models"]["net"]["layers"] = [{"torch": backbone}, {"dense": {"units": "classes"}}]
+    lab.import_model(lab.config(study))
+    lab.run()
+    plain, cached = (
+        lab.train(lab.config(study, cache_features=e), "paddle") for e in (False, True)
+    )
+    lab.run()
+    assert "cached_features" in cached.record.marks
+    np.testing.assert_allclose(cached.losses, plain.losses, 1e-6)

@@ -35,10 +35,12 @@ def with_roles(manifest: Manifest, config: ExperimentConfig) -> Manifest:
                 f"{suggest(name, names)}"
             )
     if not manifest.fields:
-        if experiment.input_fields[:1] == (LABEL,):
-            raise CrosstrainError(f"{place}.model_inputs: start with {INPUT}")
+        if experiment.input_fields and INPUT not in experiment.input_fields:
+            raise CrosstrainError(f'{place}.model_inputs: it must include "{INPUT}"')
         return manifest
-    inputs = experiment.input_fields or (_only_input(names, targets, place),)
+    # A prediction needs the first input, so a label that the model is given does not come first.
+    given = experiment.input_fields or (_only_input(names, targets, place),)
+    inputs = sorted(given, key=lambda name: name in (LABEL, f"{LABEL}s"))
     others = [
         n
         for n in names

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from crosstrain import events, hub
+from crosstrain.data.roles import field_of
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import remove, sha256_of
 from crosstrain.graph.graph import INPUTS, OUTPUTS, PENALTY, Graph, Normalisation
@@ -71,6 +72,11 @@ class ImportingJob(WorkerJob):
                 weights = {seed: importer.write_weights(graph, seed, files) for seed in self.seeds}
         except _StoredImportStands:
             return
+        if INPUTS not in graph.inputs:
+            raise CrosstrainError(
+                f"{self.study_file}: {self.config.place}.model_inputs: the model never reads "
+                f'"{field_of(importer.manifest, INPUTS)}"; put a field that it reads first'
+            )
         current = set(map(files.weights, weights.values()))
         for stale in set(files.folder.glob("*.safetensors")) - current:
             remove(stale)

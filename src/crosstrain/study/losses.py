@@ -9,10 +9,17 @@ from crosstrain.models.calls import Arguments, Call
 from crosstrain.models.layers.imported import OutputKey
 from crosstrain.sections import Globs, Section
 
+# The columns of the result tables, and the keys that stand beside a metric in the JSON files.
 _COLUMNS = """
     loss l2_loss samples step steps epoch epochs lr seconds input_wait_s warmup samples_per_s split
     experiment framework backend seed status dataset model hardware device workers threads preset
-    precision batch_size parameters marks test_loss
+    precision batch_size parameters marks test_loss rank source name scope first second speed
+    speed_ratio basis outcome difference disagreement base standing contest seeds by_seed notes runs
+    diverged rounds original stock processor time throughput operations scaling run diverged_at
+    trainable_parameters skipped_images kept_epoch stopped_early confusion per_class_accuracy
+    per_label points pixels tokens_per_s peak_memory_mb peak_device_memory_mb step_median_ms
+    step_p95_ms gflop_per_s time_to_target_s latency_ms inference_samples_per_s energy_j
+    gpu_energy_j
 """
 
 
@@ -49,8 +56,10 @@ class OwnMetric(Loss):
 def _is_free(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,39}", name):
         raise ValueError("a metric's name becomes a column: use up to 40 letters, digits and _")
-    if name in _COLUMNS.split() or name.startswith(("val_", "train_")):
-        raise ValueError(f'the results already use "{name}" for a column; choose another name')
+    if name in _COLUMNS.split() or name.startswith(("val_", "train_", "wall_")):
+        raise ValueError(
+            f'the results already use "{name}" for a column; choose another name, such as my_{name}'
+        )
     return name
 
 

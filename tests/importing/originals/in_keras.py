@@ -70,7 +70,3 @@ class Branching(keras.Model):
 
 def with_sigmoid(classes):
     return keras.Sequential([layers.Flatten(), layers.Dense(classes, "sigmoid")])
-
-
-def with_l1(classes):
-    return keras.Sequential([layers.Flatten(), layers.Dense(classes, kernel_regularizer="l1")])

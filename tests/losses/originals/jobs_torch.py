@@ -75,6 +75,19 @@ def in_numpy(outputs, label):
     return float((outputs[0].detach().numpy().argmax(1) == label.numpy()).mean())
 
 
+def bert():
+    from transformers import BertConfig, BertForTokenClassification
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = BertConfig(vocab_size=9, num_hidden_layers=1, num_labels=3, **sizes, **rates)
+    return BertForTokenClassification(config)
+
+
+def entropy(logits, label):
+    return F.cross_entropy(logits, label)
+
+
 def both(model, x):
     return model(x["numbers"], x["ids"])
 
@@ -88,6 +101,7 @@ JOBS = {
     "dice": (Two, lambda model, x: dice(both(model, x), x["label"]), None),
     "paired": (Paired, both, None),
     "tagger": (Tagger, lambda model, x: model(x["tags"], ids=x["ids"], seen=x["seen"]).loss, None),
+    "bert": (bert, lambda model, x: model(x["ids"], x["seen"], labels=x["tags"]).loss, None),
     "second": (
         Two,
         lambda model, x: F.cross_entropy(both(model, x)[1], x["label"]),

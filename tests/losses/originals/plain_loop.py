@@ -8,7 +8,8 @@ from pathlib import Path
 from examples import batches
 
 jobs, found = importlib.import_module(f"jobs_{sys.argv[1]}"), {}
-for name, (make, loss, metric) in jobs.JOBS.items():
+for name in sys.argv[2:]:
+    make, loss, metric = jobs.JOBS[name]
     step, score = jobs.trainer(make, loss)
     losses = [step(batch) for _ in range(2) for batch in batches("train", 7)]
     means = [

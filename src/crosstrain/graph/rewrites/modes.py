@@ -45,11 +45,13 @@ def in_mixed_precision(graph: Graph, dtype: DType) -> Graph:
 def split_frozen_prefix(graph: Graph) -> tuple[Graph, Graph]:
     """The leading layers that neither learn nor draw at random, and the rest."""
     last_use = {value: place for place, node in enumerate(graph.nodes) for value in node.inputs}
+    last_use |= dict.fromkeys(graph.outputs.values(), len(graph.nodes))
     ends = set(graph.layer_outputs.values())
     changing = {*graph.trainable, *graph.inputs} - {INPUTS}
     live, length, features = {INPUTS}, 0, INPUTS
     for place, node in enumerate(graph.nodes[:-1]):
-        if node.op == "batch_norm_training" or not changing.isdisjoint(node.inputs):
+        is_batchwise = node.op in ("batch_norm_training", "batch_sum", "batch_size")
+        if is_batchwise or "mixes" in node.tags or not changing.isdisjoint(node.inputs):
             break
         live = {value for value in (*live, *node.outputs) if last_use.get(value, 0) > place}
         if len(live) == 1 and live <= ends:
@@ -60,5 +62,5 @@ def split_frozen_prefix(graph: Graph) -> tuple[Graph, Graph]:
     masks = {name: each for name, each in graph.inputs.items() if name != INPUTS}
     rest = replace(graph, inputs=masks, nodes=graph.nodes[length:])
     names = builder.copy(rest, given={features: given})
-    trained = builder.finish({OUTPUTS: names[graph.outputs[OUTPUTS]]})
+    trained = builder.finish({label: names[value] for label, value in graph.outputs.items()})
     return prefix, replace(trained, imports=graph.imports)

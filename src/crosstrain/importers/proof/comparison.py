@@ -35,6 +35,10 @@ from crosstrain.training.parity.probes import gradient_norm, norm
 TOLERANCE = 1e-6
 _NUDGE = 0.1
 _ROUNDING = 1e-12
+_BATCH_SIZE = (
+    ". If it computes with the batch's size N, keep to multiples of N, N - 1 and N², and their "
+    "reciprocals"
+)
 
 
 class Step(NamedTuple):
@@ -258,5 +262,5 @@ def describe_failure(first: Comparison, circumstances: str) -> str:
     return (
         f"the import and its original disagree, first at {where}: "
         f"{circumstances}, {first.quantity} differs by {first.error:.2g}, and the tolerance is "
-        f"{first.tolerance:g}"
+        f"{first.tolerance:g}{_BATCH_SIZE if is_own else ''}"
     )
