@@ -40,7 +40,7 @@ def test_a_sweep_is_timed_audited_and_reported_and_follows_an_edit_of_the_loss(t
     assert all(0 <= float(row["right"]) <= 1 for row in read_rows(results / "runs.csv"))
     assert "val_right" in read_rows(results / "curves.csv")[0]
     experiments = json.loads((results / "summary.json").read_text())["experiments"].values()
-    assert all("right" in json.dumps(each) and "original" in each for each in experiments)
+    assert all({"right", "rounds", "original"} <= each["paddle"].keys() for each in experiments)
     quantities = {row["quantity"] for row in read_rows(results / "parity.csv")}
     assert {"loss_float64", "metric_float64", "rehearsal_loss_float64"} <= quantities
     audit = next(results.glob("runs/*/paddle/seed0/audit.json")).read_text()
