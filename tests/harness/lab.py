@@ -76,7 +76,8 @@ class Lab:
         """The study's last experiment, with `changes` to its keys."""
         *_, name = study["experiments"]
         changed = study["experiments"] | {name: study["experiments"][name] | changes}
-        return resolve_study(study | {"experiments": changed}, Path("study.yaml")).configs[-1]
+        with chdir(self.folder):
+            return resolve_study(study | {"experiments": changed}, Path("study.yaml")).configs[-1]
 
     def train(self, config, framework, seed=0, *, checkpoints=None, evaluate=False, patch=None):
         output = self._new_folder()

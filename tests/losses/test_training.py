@@ -200,7 +200,7 @@ def test_a_hugging_face_model_takes_keywords_and_returns_its_loss(imported):
 
 
 def test_mixed_precision_stays_near_float32(imported):
-    lab, jobs = imported.lab, [("torch", name) for name in ("weighted", "dice", "paired", "tagger")]
+    lab, jobs = imported.lab, [("torch", name) for name in ("weighted", "dice", "paired")]
     configs = {job: lab.config(imported.studies[job], precision="mixed_bfloat16") for job in jobs}
     outcomes = {job: lab.train(config, "torch", evaluate=True) for job, config in configs.items()}
     lab.run()

@@ -9,7 +9,6 @@ import numpy as np
 
 from crosstrain import events
 from crosstrain.data import checks, selection
-from crosstrain.data.prepare import form_of, versions_of, write_splits
 from crosstrain.data.prepared import field_file
 from crosstrain.data.sources.decoding import Broken
 from crosstrain.data.sources.fitting import conform_mask
@@ -21,6 +20,7 @@ from crosstrain.data.sources.pairing import files_in, pair, sides_of
 from crosstrain.data.sources.parallel import in_parallel
 from crosstrain.data.sources.readers import Reader
 from crosstrain.data.sources.source import UNUSED, Form, Source
+from crosstrain.data.storing import form_of, versions_of, write_splits
 from crosstrain.data.writing import write_arrays
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import LABELS

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from crosstrain import events
-from crosstrain.data.prepare import form_of
 from crosstrain.data.running_text import read_pieces
 from crosstrain.data.sources.arrays import ArrayRows, ExampleArray, Named
 from crosstrain.data.sources.decoding import Broken, decode
@@ -24,6 +23,7 @@ from crosstrain.data.sources.tables.features import FeatureRows
 from crosstrain.data.sources.tables.numbers import Numbers
 from crosstrain.data.sources.tables.shards import FORMATS, TABLE_SUFFIXES
 from crosstrain.data.sources.tables.table import Table
+from crosstrain.data.storing import form_of
 from crosstrain.data.tokenizing import Text, Tokenizer
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.graph.graph import INPUTS, TOKEN_TYPES, Fields

@@ -23,12 +23,16 @@ def objective_of(experiment: "Experiment", manifest: "Manifest") -> "Objective":
 
 
 def _built_in(experiment: "Experiment", manifest: "Manifest") -> "Objective":
+    from crosstrain.objectives import segmentation
     from crosstrain.objectives.classification import Classification
     from crosstrain.objectives.language_model import LanguageModel
+    from crosstrain.objectives.multi_label import MultiLabel
     from crosstrain.objectives.regression import Regression
 
-    if name := manifest.labelled_for:
-        return import_module(f"{__name__}.{name}").objective_of(experiment, manifest)
+    if manifest.objective == "segmentation":
+        return segmentation.objective_of(experiment, manifest)
+    if manifest.objective == "multi_label":
+        return MultiLabel(len(manifest.classes))
     smoothing = experiment.label_smoothing
     if manifest.objective == "classification":
         counts = manifest.class_counts.get("train") if experiment.class_weights else None

@@ -12,8 +12,7 @@ from crosstrain.graph.operations import BATCH, Shape
 from crosstrain.objectives.classification import OWN_SHARE, PARTNERS
 from crosstrain.objectives.metrics import Metric
 from crosstrain.objectives.objective import Objective, WholeSplit
-from crosstrain.results.records import Evaluation, Manifest, Record, Scores
-from crosstrain.study.experiments import Experiment
+from crosstrain.results.records import Evaluation, Record, Scores
 from crosstrain.wording import counted
 
 MAP = WholeSplit("map", "mAP", True, (0, 1))
@@ -49,10 +48,6 @@ class LabelEvaluation(Evaluation):
             scores = ("-" if x is None else f"{x:.4f}" for x in (each.average_precision, each.f1))
             rows.append((name, str(each.positives), *scores))
         yield "", rows, "<>>>"
-
-
-def objective_of(experiment: Experiment, manifest: Manifest) -> Objective:
-    return MultiLabel(len(manifest.classes))
 
 
 @dataclass(frozen=True)

@@ -278,6 +278,7 @@ class Dataset(WithEnvironment):
             (("ignore",), self.masks or self.has_fields, "masks"),
             (("args", "draws", "packages", "lock", "python"), self.call, "a call source"),
             (("pad",), self.has_fields, "a call source, or to tfds with `fields`"),
+            (("label_key",), not self.fields, "a tfds source without `fields`"),
             (("fields",), self.tfds, "a tfds source"),
             (("missing", "standardise"), is_table and columns.features, "`columns.features`"),
             (("context",), self.text, "a text source"),
