@@ -179,6 +179,18 @@ def test_code_that_walks_the_working_directory_is_not_outdated_by_the_results():
     assert not is_due()
 
 
+@pytest.mark.parametrize("root", ["'../scans'", "Path(__file__).parents[1] / 'scans'"])
+def test_data_beside_the_study_is_followed_when_both_have_moved(folder, monkeypatch, root):
+    Path("data.py").write_text(DATA.replace('root="scans"', f"root={root}"))
+    (old := folder.with_name("old")).mkdir()
+    (folder / "scans").rename(old / "scans")
+    monkeypatch.chdir(folder.rename(old / "study"))
+    prepare()
+    monkeypatch.chdir(old.rename(old.with_name("new")) / "study")
+    np.save("../scans/test/1-04.npy", np.zeros(5, np.float32))
+    assert is_due()
+
+
 NATIVE = {
     "torch": """
 import numpy as np, torch

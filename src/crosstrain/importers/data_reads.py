@@ -37,9 +37,9 @@ _NOT_LISTED = re.compile(r"(results|\.(git|dvc|snakemake))(/|$)")
 """Each run changes these, and code that walks the working directory does not mean them."""
 _BY_IMPORT = "/\x01import"
 _NO_SOURCE = re.compile(
-    r"^/(etc|dev|proc|sys|run(?!/media)|lib(32|64)?|s?bin|\.singularity\.d)(/|$)"
+    r"^/(etc|dev(?!/shm/)|proc|sys|run(?!/media)|lib(32|64)?|s?bin|\.singularity\.d)(/|$)"
     r"|^/usr/(local/)?(lib\w*|s?bin|cuda[^/]*|share/(zoneinfo|locale|fonts|ca-certificates))(/|$)"
-    r"|__pycache__|\.so(\.\d+)*$|\.lock$"
+    r"|__pycache__|\.so(\.\d+)*$|[.-]lock$|lock\.mdb$"
 )
 
 
@@ -50,6 +50,8 @@ class DataRecord(Stored):
     """The digest of the environment that the code ran in."""
     reads: Reads
     """The variables that it read. Its files are in a list beside this record."""
+    nearby: str = ""
+    """The way from the working directory to the largest file that it read by an absolute path."""
     required: str = ""
     """The digest of the absent files' names, once the code has been seen to fail without them."""
 
@@ -87,12 +89,11 @@ class DataWatch(reads.ReadWatch):
             yield
 
     def write(self, files: DataFiles, digest: str, software: str) -> None:
-        log, found = access_log(), self.reads(())
-        hidden = self._hidden
+        log, uses, found, hidden = access_log(), self._uses(), self.reads(()), self._hidden
         foreign = _foreign_folders(files.folder.parent)
 
         def lines() -> Iterator[bytes]:
-            for name in (uses := self._uses()):
+            for name in uses:
                 if not (f"{name}/".startswith(foreign) or _NO_SOURCE.search(name)):
                     with suppress(PermissionError):
                         if entry := self._entry(name, uses):
@@ -100,20 +101,24 @@ class DataWatch(reads.ReadWatch):
                             yield f"{json.dumps(named)}\n".encode()
 
         write_atomically(files.reads, lines())
-        is_bound = any(each.name.startswith(("/", "${HOME}")) for each in _entries(files))
+        outside = (each for each in _entries(files) if each.name.startswith(("/", "${HOME}")))
+        largest = max(outside, key=lambda each: each.size, default=None)
         found = found.model_copy(
             update={
                 "files": {},
-                "folder": reads.folder_digest() if is_bound else None,
+                "folder": reads.folder_digest() if largest else None,
                 "is_complete": found.is_complete and bool(log and log.is_complete),
             }
         )
-        DataRecord(digest=digest, software=software, reads=found).write(files.record)
+        nearby = os.path.relpath(largest.path) if largest and largest.size else ""
+        nearby = reads.as_template(nearby, hidden)
+        DataRecord(digest=digest, software=software, reads=found, nearby=nearby).write(files.record)
 
     def _uses(self) -> dict[str, _Use]:
         log, here, uses = access_log(), f"{Path.cwd()}/", dict[str, _Use]()
         for each in chain(self._accesses, log.each_since(self._start) if log else ()):
-            whole = os.path.normpath(f"{each.folder}/{each.path}").replace("//", "/")
+            # `..` stays, since it may follow a link, or lead to data that moves with the study.
+            whole = str(Path(each.folder, each.path))
             path = f"{whole.removesuffix(_BY_IMPORT)}/".removeprefix(here)[:-1] or "."
             use = uses.setdefault(path, _Use(each.existed, False, 0))
             use.is_written |= each.is_write
@@ -155,7 +160,7 @@ def _foreign_folders(prepared: Path) -> tuple[str, ...]:
     ours = (
         prepared,
         workspace.WORKSPACE,
-        cache_root(),
+        cache_root() / "envs",
         ROOT / "envs",
         Path(sys.prefix, "pyvenv.cfg"),
     )
@@ -242,6 +247,10 @@ def changes_in(files: DataFiles, record: DataRecord) -> Changes:
         if changes.differs:
             return changes
         agreed += [signature] if agrees else []
+    if record.nearby and (nearby := reads.path_of(record.nearby)).exists():
+        # The study may have moved together with data that its code finds from `__file__`.
+        moved = (each for each in changes.absent if each.path.endswith(f"/{nearby.name}"))
+        changes.differs |= then.folder != now.folder and any(moved)
     if not known.issuperset(agreed):
         with suppress(OSError):
             write_atomically(memo, "\n".join(agreed), durable=False)

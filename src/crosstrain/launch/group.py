@@ -33,6 +33,7 @@ from crosstrain.launch.supervisor import Supervisor
 from crosstrain.machine.cores import divide_cores
 from crosstrain.scratch import scratch_folder
 
+LONE_SETTINGS = {"CUDA_VISIBLE_DEVICES": ""}
 CONTAINERS_VARIABLE = "CROSSTRAIN_CONTAINERS"
 """Under Apptainer, how to enter the image of each of a shared job's members, and start there."""
 
@@ -63,7 +64,7 @@ def run_alone(job: LoneJob, placement: Placement) -> None:
     with scratch_folder() as scratch, Processes() as processes:
         (file := scratch / LONE_JOB).write_text(job.model_dump_json(exclude_none=True), "utf-8")
         command = [*job.environment.command, "worker", str(file), f"--parent={os.getpid()}"]
-        processes.start(0, command, os.environ | {"CUDA_VISIBLE_DEVICES": ""}, placement.lock)
+        processes.start(0, command, os.environ | LONE_SETTINGS, placement.lock)
         Supervisor([Role("worker 0", 0)], scratch, processes).wait()
 
 

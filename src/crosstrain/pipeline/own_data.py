@@ -80,7 +80,7 @@ def stored_data_stands(job: CalledJob) -> bool:
 
 
 def prepare_outside_a_study(
-    dataset: Dataset, folder: Path, like: Manifest, results: Results | None, place: str
+    dataset: Dataset, folder: Path, like: Manifest | None, results: Results | None, place: str
 ) -> None:
     """Run a dataset's code for `evaluate` or `predict`, with any pins that `results` has."""
     with scratch_folder() as scratch:

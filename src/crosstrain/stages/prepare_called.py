@@ -10,7 +10,7 @@ from crosstrain.data.prepared import read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import key_of, sha256_of, write_atomically
 from crosstrain.importers.data_reads import DataRecord, DataWatch, changes_in
-from crosstrain.launch.group import run_alone
+from crosstrain.launch.group import LONE_SETTINGS, run_alone
 from crosstrain.launch.job import LoneJob, Placement
 from crosstrain.models.calls import files_of
 from crosstrain.results.layout import DataFiles
@@ -47,7 +47,7 @@ class CalledJob(LoneJob):
             with suppress(ImportError):
                 importlib.import_module(framework)
         software = self.environment.digest
-        with (watch := DataWatch(())).watching():
+        with (watch := DataWatch(LONE_SETTINGS)).watching():
             prepare_called(self.dataset, self.folder)
         watch.write(DataFiles(self.folder), _digest_of(self.folder), software)
 
