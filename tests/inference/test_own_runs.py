@@ -96,7 +96,7 @@ def test_every_likely_label_is_listed_and_an_export_can_encode_a_row_alone(cli, 
 import json, numpy as np, onnxruntime
 about = json.load(open("out/export.json"))
 table, vectors = about["table"], []
-assert (table["feature_columns"], table["category_columns"]) == (["age"], ["town"])
+assert (table["columns"], table["numbers"]) == (["age", "town"], 1)
 for town, age in (("Hull", 85), ("Bath", None), ("Leeds", 12)):
     number = ((age or table["medians"][0]) - table["means"][0]) / table["deviations"][0]
     known = table["categories"][0]

@@ -1,7 +1,7 @@
 """Find or prepare the labelled data that `crosstrain evaluate` scores on."""
 
 import os
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,8 @@ def other_data(
         prepare_arrays(model, Path(source), folder, like)
     else:
         dataset = parse_dataset(source, model.located(model.config.dataset), place)
-        with naming(place):
+        # A call's errors name it.
+        with nullcontext() if dataset.call else naming(place):
             _prepare(model, dataset, folder, like)
         if _may_hold_training_images(model, dataset, read_manifest(folder)):
             events.warn(

@@ -61,13 +61,6 @@ class FieldForm(InputForm):
     """The value that fills the end of a shorter example."""
 
 
-class TableForm(TableEncoding):
-    """How a row of a table becomes the model's input."""
-
-    feature_columns: tuple[str, ...]
-    category_columns: tuple[str, ...]
-
-
 class ExportRecord(Stored):
     framework: BackendName
     format: Format = "native"
@@ -75,7 +68,8 @@ class ExportRecord(Stored):
     classes: tuple[str, ...]
     targets: tuple[str, ...] = ()
     vocabulary: Vocabulary | None = None
-    table: TableForm | None = None
+    table: TableEncoding | None = None
+    """How a row of a table becomes the model's input."""
     input: InputForm
     """The first of `inputs`."""
     inputs: tuple[FieldForm, ...] = ()
@@ -176,12 +170,11 @@ def _input_forms(model: TrainedModel, inputs: Names) -> tuple[FieldForm, ...]:
     return tuple(forms)
 
 
-def _table_form(model: TrainedModel) -> TableForm | None:
-    if not (columns := model.config.dataset.columns).vector:
+def _table_form(model: TrainedModel) -> TableEncoding | None:
+    if not (columns := model.config.dataset.columns.vector):
         return None
-    features, categories = columns.features or (), columns.categories or ()
-    encoding = model.manifest.encoding or TableEncoding(numbers=model.manifest.shape[0])
-    return TableForm(**dict(encoding), feature_columns=features, category_columns=categories)
+    encoding = model.manifest.encoding or TableEncoding(numbers=len(columns))
+    return encoding.model_copy(update={"columns": columns})
 
 
 def _trial_examples(model: TrainedModel, role: str) -> np.ndarray:

@@ -2,10 +2,13 @@
 
 import math
 import statistics
+import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +33,7 @@ from crosstrain.models.calls import CALL
 from crosstrain.objectives import multi_label
 from crosstrain.objectives.classification import log_probabilities
 from crosstrain.objectives.language_model import LanguageModel
+from crosstrain.results.records import FieldSpec
 from crosstrain.stages.predict import PredictJob, inputs_file, outputs_file
 from crosstrain.stages.restored import for_prediction, output_name
 from crosstrain.tables import Value, in_columns
@@ -127,30 +131,32 @@ def _gives_masks(model: TrainedModel) -> bool:
 
 def _read(model: TrainedModel, inputs: list[str], scratch: Path, skips_broken: bool) -> _Named:
     manifest, dataset = model.manifest, model.config.dataset
-    if all(not _has_fields(model, each) for each in inputs):
-        tokenizer = model.tokenizer if manifest.vocabulary else None
-        yield from read_inputs(inputs, dataset, manifest, tokenizer, skips_broken=skips_broken)
-        return
-    roles = {role: manifest.roles[role] for role in model.inputs}
-    like = manifest.model_copy(update={"roles": roles, "classes": ()})
-    for number, source in enumerate(inputs):
-        (own := scratch / f"source{number}").mkdir()
-        folder = other_data(model, source, own, like, "the input")
-        seen = read_manifest(folder).model_copy(update={"roles": roles})
-        stored = open_split(folder, "test", seen).fields
-        # Each source may store its whole numbers in another size.
-        dtypes = {
-            role: _dtype(seen.fields[name].kind, stored[role]) for role, name in roles.items()
-        }
-        for index in range(len(stored[INPUTS])):
-            yield (
-                f"{source}[{index}]",
-                {r: np.asarray(x[index], dtypes[r]) for r, x in stored.items()},
+    for has_fields, sources in groupby(inputs, partial(_has_fields, model)):
+        if has_fields:
+            yield from chain.from_iterable(_read_fields(model, each, scratch) for each in sources)
+        else:
+            tokenizer = model.tokenizer if manifest.vocabulary else None
+            yield from read_inputs(
+                list(sources), dataset, manifest, tokenizer, skips_broken=skips_broken
             )
 
 
-def _dtype(kind: str, values: np.ndarray) -> np.dtype:
-    return np.dtype(np.int64) if kind != "image" and values.dtype.kind in "iu" else values.dtype
+def _read_fields(model: TrainedModel, source: str, scratch: Path) -> _Named:
+    roles = {role: model.manifest.roles[role] for role in model.inputs}
+    like = model.manifest.model_copy(update={"roles": roles, "classes": ()})
+    folder = other_data(model, source, Path(tempfile.mkdtemp(dir=scratch)), like, source)
+    manifest = read_manifest(folder).model_copy(update={"roles": roles})
+    stored = open_split(folder, "test", manifest).fields
+    dtypes = {role: _common_dtype(manifest.fields[name]) for role, name in roles.items()}
+    for index in range(len(stored[INPUTS])):
+        yield f"{source}[{index}]", {r: np.asarray(x[index], dtypes[r]) for r, x in stored.items()}
+
+
+def _common_dtype(field: FieldSpec) -> str:
+    """Each source may store its whole numbers in another size."""
+    if field.kind == "image" or np.dtype(field.dtype).kind not in "iu":
+        return field.dtype
+    return "int32" if field.kind == "tokens" else "int64"
 
 
 def _has_fields(model: TrainedModel, source: str) -> bool:
@@ -260,7 +266,7 @@ def _write_masks(
     folder: Path,
 ) -> Rows:
     manifest, dataset, area = model.manifest, model.config.dataset, _area(model)
-    paths = [] if any(_has_fields(model, each) for each in inputs) else list(map(Path, inputs))
+    paths = [Path(each) for each in inputs if not _has_fields(model, each)]
     images, arrays = own_sizes(paths, dataset, manifest)
     files, is_cropped = masks.mask_files(names, images, folder), False
     for name, file, values in zip(names, files, outputs, strict=True):
