@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from textwrap import indent
 
 from crosstrain import workspace
 from crosstrain.bundle import lock_file
@@ -98,7 +99,7 @@ def _resolved(base: Environment, wanted: list[str], earlier: str) -> list[str]:
             # uv's hints are about a project's settings, which a study does not have.
             cause = re.sub(r"(?m)^hint: .*| for split \(markers: .*", "", done.stderr).strip()
             raise CrosstrainError(
-                f"{', '.join(wanted)} cannot be resolved:\n{cause}\nCheck the "
+                f"{', '.join(wanted)} cannot be resolved:\n{indent(cause, '  ')}\n  Check the "
                 "names, and that the package index can be reached. For another version of the "
                 "framework, or of what your lock pins, give a `lock` that has it."
             )
