@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, Input, Parameter, Scope
@@ -55,12 +56,14 @@ class Tracer(Writer):
             self._input_spec.check_table(x.shape[axis])
         return super().take(x, index, axis, from_end)
 
-    def refuse(
-        self, operation: str, error: Unsupported, place: str, shapes: Iterable[Shape]
-    ) -> Any:
+    def refuse(self, operation: str, error: Exception, place: str, shapes: Iterable[Shape]) -> Any:
         """Return stand-ins for its results, so that the trace goes on and finds the rest."""
-        self.refusals.append((f"{operation}: {error}" if str(error) else operation, place))
-        prefix = f"refused/{len(self.refusals)}"
+        if isinstance(error, Unsupported):
+            self.refusals.append((f"{operation}: {error}" if str(error) else operation, place))
+        elif isinstance(error, CrosstrainError) or not self.refusals:
+            # After a refusal, any other error comes from a stand-in of the wrong shape.
+            raise error
+        prefix = f"refused/{len(self.builder.types)}"
         return [
             self._declare(Input(f"{prefix}/{number}", self._symbolic(shape), "float", "features"))
             for number, shape in enumerate(shapes)

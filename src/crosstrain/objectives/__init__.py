@@ -1,6 +1,5 @@
 """What a model is trained for. An objective owns its targets, its loss and its metrics."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:

@@ -6,13 +6,11 @@ import paddle
 from paddle import nn
 from paddle.nn import functional as F
 
+WEIGHT = paddle.to_tensor([0.5, 1.0, 2.0, 3.0])
+
 
 def model():
     return nn.Linear(6, 4)
-
-
-def weight():
-    return paddle.to_tensor([0.5, 1.0, 2.0, 3.0])
 
 
 def dice(y, labels):
@@ -30,7 +28,7 @@ def cross_entropy(y, padded):
 
 
 def weighted(y, padded):
-    return nn.CrossEntropyLoss(weight())(y, padded)
+    return nn.CrossEntropyLoss(WEIGHT)(y, padded)
 
 
 def smoothed(y, labels, chances):
@@ -44,7 +42,7 @@ def places(y, pairs):
 
 
 def likelihood(y, padded):
-    return F.nll_loss(F.log_softmax(y), padded, weight())
+    return F.nll_loss(F.log_softmax(y), padded, WEIGHT)
 
 
 def errors(y, values):
@@ -53,14 +51,18 @@ def errors(y, values):
 
 
 def binary(y, bits):
-    return F.binary_cross_entropy(F.sigmoid(y), bits, weight())
+    others = (
+        F.binary_cross_entropy_with_logits(y, bits)
+        + F.log_loss(F.sigmoid(y[:, :1]), bits[:, :1]).mean()
+    )
+    return F.binary_cross_entropy(F.sigmoid(y), bits, WEIGHT) + others
 
 
 def logits(y, bits):
-    return F.binary_cross_entropy_with_logits(y, bits, weight(), pos_weight=weight())
+    return F.binary_cross_entropy_with_logits(y, bits, WEIGHT, pos_weight=WEIGHT)
 
 
-def smooth_focal(y, bits):
+def focal(y, bits):
     return F.sigmoid_focal_loss(y, bits)
 
 
@@ -94,15 +96,16 @@ def triplet(y, values, bits):
 
 
 def multi_margin(y, labels):
-    return F.multi_margin_loss(y, labels, 2, weight=weight())
+    return F.multi_margin_loss(y, labels, 2, weight=WEIGHT)
 
 
 def own_dice(y, labels):
     return F.dice_loss(F.softmax(y), labels.unsqueeze(1))
 
 
-def with_accuracy(y, labels):
-    return y.mean() + (y.argmax(1) == labels).astype("float32").mean()
+def smooth_accuracy(y, labels):
+    top = paddle.metric.accuracy(y, labels.unsqueeze(1), k=2)
+    return y.mean() + (y.argmax(1) == labels).astype("float32").mean() + top
 
 
 def npair(y, values, labels):
@@ -110,9 +113,9 @@ def npair(y, values, labels):
 
 
 _EACH = (
-    *(cross_entropy, weighted, smoothed, places, likelihood, errors, binary, logits, smooth_focal),
+    *(cross_entropy, weighted, smoothed, places, likelihood, errors, binary, logits, focal),
     *(divergence, poisson, gaussian, soft_margin, margins, smooth_cosine, triplet, multi_margin),
-    *(own_dice, with_accuracy),
+    *(own_dice, smooth_accuracy),
 )
 LOSSES = SimpleNamespace(
     **{each.__name__: each for each in _EACH},

@@ -61,6 +61,17 @@ def hiding(y, labels):
     return F.cross_entropy(y, labels, reduction="sum") / y.numel()
 
 
+def selected(y, values):
+    kept = values > 0
+    return (y - values)[kept].abs().mean() + F.mse_loss(y[kept], values[kept])
+
+
+def selected_rows(y, padded):
+    kept = padded >= 0
+    squares = y[kept].softmax(1).pow(2)
+    return F.cross_entropy(y[kept], padded[kept]) + squares.sum() / squares.shape[0]
+
+
 def halves(y, values):
     first, second = torch.cat([y, values * y]).tanh().chunk(2)
     return (first * second).mean()
@@ -97,6 +108,11 @@ LOSSES = SimpleNamespace(
     ),
     multi_margin=lambda y, labels: F.multi_margin_loss(y, labels, 2, weight=WEIGHT),
     multilabel_margin=lambda y, listed: F.multilabel_margin_loss(y, listed),
+    selected=selected,
+    selected_rows=selected_rows,
+    distribution=lambda y, labels: (
+        -torch.distributions.Categorical(logits=y).log_prob(labels).mean()
+    ),
     focal=focal,
     smoothed=smoothed,
     hiding=hiding,

@@ -67,7 +67,7 @@ class Store:
         )
         if self.like is None:
             self.warnings += self._overlaps(source, totals)
-        if self.like is None and label in self.names:
+        if self.like is None and label and label in self.names:
             labelled = fields[label].model_dump(include={"classes", "class_counts"})
             self.warnings += checks.class_warnings(manifest.model_copy(update=labelled))
         return manifest.model_copy(update={"warnings": tuple(self.warnings)})
@@ -104,7 +104,7 @@ class Store:
         kind, padding = column.kind, self.dataset.pad.get(name)
         if trained and np.dtype(trained.dtype).kind == "f":
             kind = "f"
-        bounds = [column.low, column.high] if column.kinds else [0]
+        bounds: list[float] = [column.low, column.high] if column.kinds else [0]
         if padding is not None:
             if not column.longest:
                 raise CrosstrainError("is one number for each example; take it out of `pad`")

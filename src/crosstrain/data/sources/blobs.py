@@ -13,12 +13,13 @@ from crosstrain.data.sources.source import Rows, Source
 
 @contextmanager
 def appending_blobs(stem: Path) -> Iterator[Callable[[bytes], None]]:
+    end = 0
+
     def append(blob: bytes) -> None:
         nonlocal end
         end += data.write(blob)
         ends.write(end.to_bytes(8, "little"))
 
-    end = 0
     with (
         stem.with_suffix(".bytes").open("wb") as data,
         stem.with_suffix(".ends").open("wb") as ends,

@@ -201,8 +201,8 @@ class Original(original.Original):
                 weights = [tf.constant(x, y.dtype, y.shape) for y, x in ends]
                 gradients = tape.gradient([y for y, _ in ends], sources, weights)
         found = {n: tf.convert_to_tensor(g).numpy() for n, g in gradients.items() if g is not None}
-        ends, inside = ({n: np.asarray(x) for n, x in e.items()} for e in (results, outputs))
-        return Pass(ends, inside, found)
+        given_back, inside = ({n: np.asarray(x) for n, x in e.items()} for e in (results, outputs))
+        return Pass(given_back, inside, found)
 
     def _cast(self, real: Any, x: Value, dtype: Any, name: str | None = None) -> Value:
         return real(x, tf.float64 if self.widens(tf.float32 == dtype) else dtype, name)
@@ -425,7 +425,7 @@ class _Translator:
             try:
                 with tracer.tagging("float32", number in notes.in_float32 or dtype == "float32"):
                     results = tracer.computed(partial(self._results, op), dtype)
-            except Unsupported as error:
+            except Exception as error:
                 if place == user_code.UNKNOWN_PLACE and number in notes.layers:
                     place = f"the layer {notes.layers[number][-1][0]}"
                 shapes = ([n or 1 for n in y.shape] if y.shape.rank else [] for y in op.outputs)

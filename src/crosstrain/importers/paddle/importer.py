@@ -22,7 +22,7 @@ from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import calling, modules, original, user_code
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.original import INPUT, Draws, Pass, PassInputs, Tensor
-from crosstrain.importers.paddle.losses import LOSSES
+from crosstrain.importers.paddle.losses import LOSSES, in_any_precision
 from crosstrain.importers.paddle.ops import OPERATORS
 from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer, dtype_named
 from crosstrain.models.layers.imported import Called, Imported
@@ -54,7 +54,7 @@ class Original(original.Original):
 
     def call(self, *xs: np.ndarray) -> None:
         self.model.eval()
-        with in_floats(self._dtype):
+        with in_floats(self._dtype), in_any_precision():
             self.results(self._tensors_of(xs), False)
 
     def _forward(self, xs: Sequence[Value], training: bool) -> Any:
@@ -95,7 +95,7 @@ class Original(original.Original):
         tracer.refusals += _unsupported_settings(model)
         names, owners = {each.name: name for name, each in self.stored().items()}, _Modules(model)
         _keep_outputs(model, outputs)
-        given = {f"argument{number}": x for number, x in enumerate(xs)}
+        given: dict[str, Any] = {f"argument{number}": x for number, x in enumerate(xs)}
         try:
             with _noting_float32_sections() as in_float32:
                 types = [(x.shape, tracer.dtype(x)) for x in xs]
@@ -106,6 +106,9 @@ class Original(original.Original):
             cause = str(error).strip().rpartition("\n")[2].strip()
             tracer.refusals.append((cause, _place(str(error))))
             return {}
+        # A loss may hold tensors of its own, such as the classes' weights.
+        fixed = (each for each in program.parameters[0] if each.stop_gradient and self.functions)
+        given |= {x.name: x.numpy() for x in fixed if x.name not in names}
         values = paddle.autograd.backward_utils.ValueDict()
         for op in program.main_program.global_block().ops:
             # A branch has no place of its own, but its condition has.
@@ -117,7 +120,7 @@ class Original(original.Original):
             try:
                 with tracer.tagging("float32", in_float32.get(op.id(), op.id() in figures)):
                     results = _results(tracer, op, inputs, given, names)
-            except Unsupported as error:
+            except Exception as error:
                 shapes = (
                     tuple(y.shape) if y.is_dense_tensor_type() else ()
                     for y in op.results()
@@ -147,6 +150,7 @@ class Original(original.Original):
             for hook in _keep_outputs(self.model, outputs):
                 stack.callback(hook.remove)
             stack.enter_context(in_floats("float64"))
+            stack.enter_context(in_any_precision())
             stack.enter_context(_with_graph_draws(given.draw))
             stack.enter_context(self._watching_hooks())
             stack.enter_context(patch.object(_C_ops, "cast", partial(self._cast, _C_ops.cast)))
@@ -196,7 +200,7 @@ class Original(original.Original):
             paddle.static.InputSpec(shape, _DTYPES[dtype], f"argument{n}")
             for n, (shape, dtype) in enumerate(types)
         ]
-        with in_floats("float64"):
+        with in_floats("float64"), in_any_precision():
             static = paddle.jit.to_static(converted, [specs], full_graph=True)
             return static.get_concrete_program(specs, is_train=training)[0], ends, figures
 
@@ -291,12 +295,12 @@ def _noting_float32_sections() -> Iterator[dict[int, bool]]:
 
 
 def _results(
-    tracer: Tracer, op: Any, inputs: list[Any], given: dict[str, Symbol], names: dict[str, str]
+    tracer: Tracer, op: Any, inputs: list[Any], given: dict[str, Any], names: dict[str, str]
 ) -> Any:
     name, options = op.name().partition(".")[2].rstrip("_"), op.attrs()
     if name in ("parameter", "data"):
         own = options.get("parameter_name") or options["name"]
-        if own not in names and name == "parameter":
+        if own not in names and own not in given:
             raise Unsupported("it reads a tensor that is no parameter, and no buffer of floats")
         return tracer.parameter(names[own]) if own in names else given[own]
     if name in ("if", "while"):

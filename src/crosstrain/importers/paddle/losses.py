@@ -1,6 +1,10 @@
 """The kernels of Paddle's losses. A function takes the tracer, the operator and its inputs."""
 
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
+
+from paddle import _C_ops
 
 from crosstrain.graph import functions, losses
 from crosstrain.graph.symbols import Symbol, Unsupported
@@ -41,6 +45,9 @@ def _binary_of_logits(t: Tracer, op: Any, x: Symbol, labels: Any, positive: Any)
     if op.attrs()["normalize"]:
         raise Unsupported("it normalises")
     terms = losses.binary_cross_entropy(t, x, labels, positive)
+    if positive is None:
+        # At a logit of exactly 0, the kernel's gradient is 1 less than the true one.
+        terms = terms - t.where(t.elementwise("equal", x, 0), x - t.apply("stop_gradient", x), 0.0)
     return t.where(t.elementwise("equal", labels, op.attrs()["ignore_index"]), 0.0, terms)
 
 
@@ -55,11 +62,6 @@ def _divergence(t: Tracer, op: Any, x: Symbol, y: Any) -> Symbol:
     return losses.reduced(t, terms, how)
 
 
-def _log_loss(t: Tracer, op: Any, x: Symbol, y: Any) -> Symbol:
-    epsilon = op.attrs()["epsilon"]
-    return -(t.apply("log", x + epsilon) * y + t.apply("log", 1 - x + epsilon) * (1 - y))
-
-
 def _smoothed(t: Tracer, op: Any, labels: Any, prior: Any) -> Symbol:
     share = op.attrs()["epsilon"]
     return labels * (1 - share) + (1 / labels.shape[-1] if prior is None else prior) * share
@@ -72,6 +74,18 @@ LOSSES: dict[str, Handler] = {
     "sigmoid_cross_entropy_with_logits": _binary_of_logits,
     "huber_loss": lambda t, op, x, y: losses.huber(t, x - y, op.attrs()["delta"]),
     "kldiv_loss": _divergence,
-    "log_loss": _log_loss,
     "label_smooth": _smoothed,
 }
+
+
+def in_any_precision() -> AbstractContextManager[object]:
+    """Let the kernels that take only float32, or only one type, run in a float64 proof."""
+    likelihood = _C_ops.nll_loss
+
+    def log_loss(x: Any, y: Any, epsilon: float) -> Any:
+        return -(y * (x + epsilon).log() + (1 - y) * (1 - x + epsilon).log())
+
+    def nll_loss(x: Any, labels: Any, weight: Any, *options: Any) -> Any:
+        return likelihood(x, labels, None if weight is None else weight.astype(x.dtype), *options)
+
+    return patch.multiple(_C_ops, log_loss=log_loss, nll_loss=nll_loss)

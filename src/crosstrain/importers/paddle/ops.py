@@ -224,6 +224,12 @@ def _argmax(is_largest: bool, t: Tracer, op: Any, x: Symbol, axis: Any) -> Symbo
     return _reshape(t, op, functions.argmax(t, x if is_largest else -x, _numbers(axis)[0]))
 
 
+def _diagonal(t: Tracer, op: Any, x: Symbol) -> Symbol:
+    if op.attrs()["offset"] or x.ndim != 2:
+        raise Unsupported("it is not the main diagonal of one matrix")
+    return functions.diagonal(t, x)
+
+
 def _gather_rows(t: Tracer, _: Any, x: Any, index: Any) -> Symbol:
     if index.shape[-1] != 1:
         raise Unsupported("it indexes more than the first axis")
@@ -283,7 +289,7 @@ OPERATORS: dict[str, Handler] = {
     "bitwise_or": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
     "bitwise_not": lambda t, _, x: t.elementwise("equal", x, 0) if t.dtype(x) == "bool" else -1 - x,
     "numel": lambda t, _, x: np.array(np.prod(x.shape)),
-    "eye": lambda t, _, rows, columns: np.eye(_numbers(rows)[0], _numbers(columns)[0]),
+    "eye": lambda t, _, rows, columns: np.eye(*(int(_numbers(n)[0]) for n in (rows, columns))),
     "one_hot": lambda t, _, x, depth: t.cast(functions.one_hot(t, x, _numbers(depth)[0]), "float"),
     "take_along_axis": _with_attributes(functions.take_along, "axis"),
     "index_sample": lambda t, _, x, index: functions.take_along(t, x, index, 1),
@@ -294,6 +300,15 @@ OPERATORS: dict[str, Handler] = {
     "masked_fill": lambda t, _, x, mask, value: t.where(mask, value, x),
     "logsigmoid": lambda t, _, x: -losses.softplus(t, -x),
     "logsumexp": lambda t, op, x: functions.logsumexp(t, x, _axes(op, x), op.attrs()["keepdim"]),
+    **dict.fromkeys(("diag", "diagonal"), _diagonal),
+    "topk": lambda t, op, x, count: functions.top_k(
+        t, x, int(_numbers(count)[0]), op.attrs()["axis"], op.attrs()["largest"]
+    ),
+    "accuracy": lambda t, _, __, indices, labels: losses.reduced(
+        t,
+        t.reduce("sum", t.elementwise("equal", indices, t.reshape(labels, (-1, 1))), [1], False),
+        "mean",
+    ),
     "p_norm": _norm,
     "round": lambda t, op, x: functions.rounded(t, x),
     "isnan": lambda t, _, x: functions.is_nan(t, x),

@@ -27,6 +27,7 @@ from crosstrain.importers.torch import by_name
 from crosstrain.importers.torch.gradients import noting_functions, watching_hooks
 from crosstrain.importers.torch.losses import LOSSES, gaussian_nll_loss
 from crosstrain.importers.torch.ops import NUMBERS, OPERATORS, SHAPED_LIKE
+from crosstrain.importers.torch.selections import Selections
 from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
@@ -239,6 +240,7 @@ def _without_branches() -> Iterator[None]:
     """Spare a trace the places where PyTorch's own code looks at values, to the same result."""
     with (
         _without_fast_path(),
+        patch.object(torch.distributions.Distribution, "_validate_args", False),
         patch.object(torch.nn.functional, "gaussian_nll_loss", gaussian_nll_loss),
         patch.object(transformer, "_detect_is_causal_mask", lambda _, said, __=None: said is True),
     ):
@@ -311,7 +313,7 @@ class _Translator:
 
     def __init__(self, tracer: Tracer, figures: Mapping[str, tuple[str, Any]]) -> None:
         """`figures` has the label and the module of each loss and metric, by its path."""
-        self._tracer, self._figures = tracer, figures
+        self._tracer, self._figures, self._selections = tracer, figures, Selections(tracer)
         self._calls: dict[str, str] = {}
 
     def read(self, module: Any, inputs: list[Any]) -> Any:
@@ -344,7 +346,7 @@ class _Translator:
         try:
             with tracer.tagging("float32") if figure else nullcontext():
                 result = self._result(node, name, args, kwargs)
-        except Unsupported as error:
+        except Exception as error:
             made = node.meta.get("val")
             shapes = [
                 [n if isinstance(n, int) else 1 for n in getattr(x, "shape", ())]
@@ -387,15 +389,21 @@ class _Translator:
         plain = operation.strip("_")
         handler = OPERATORS.get(f"{plain}.{name.partition('.')[2]}") or OPERATORS.get(plain)
         given = tree_map(_as_numpy, _arguments(node.target, args, kwargs))
-        if plain in LOSSES:
-            # Autocast keeps losses in float32.
-            with tracer.tagging("float32"):
-                return LOSSES[plain](tracer, *given)
-        if handler is None:
-            raise Unsupported
         made = node.meta.get("val")
-        dtype = str(getattr(made, "dtype", ""))
-        return tracer.computed(lambda: handler(tracer, made, *given), dtype)
+
+        def translate(made: Any, *given: Any) -> Any:
+            if plain in LOSSES:
+                # Autocast keeps losses in float32.
+                with tracer.tagging("float32"):
+                    return LOSSES[plain](tracer, *given)
+            if handler is None:
+                raise Unsupported
+            dtype = str(getattr(made, "dtype", ""))
+            return tracer.computed(lambda: handler(tracer, made, *given), dtype)
+
+        if tracer.may_cross and self._selections.applies(plain, node, given):
+            return self._selections.result(plain, node, given, translate)
+        return translate(made, *given)
 
 
 def _as_numpy(value: Any) -> Any:

@@ -54,6 +54,7 @@ SHAPED_LIKE = {
 """The operators that take only a shape or a type from their first argument."""
 NUMBERS: dict[str, Handler] = {
     **{name: lambda _, *xs, name=name: getattr(operator, name)(*xs) for name in _ARITHMETIC},
+    "eq": lambda t, a, b: t.elementwise("equal", a, b),
     "sym_float": lambda t, x: t.cast(x, "float"),
 }
 """Python's arithmetic on what `item()` gives."""
@@ -162,6 +163,13 @@ _TABLE: dict[str, Handler] = {
     "broadcast_tensors": lambda t, made, xs: [t.expand(x, made[0].shape) for x in xs],
     "one_hot": lambda t, made, x, _: t.cast(functions.one_hot(t, x, made.shape[-1]), "int"),
     "logsumexp": lambda t, _, x, axes, keep: functions.logsumexp(t, x, _axes(x, axes), keep),
+    "logaddexp": lambda t, _, a, b: a + losses.softplus(t, b - a),
+    "cosh": lambda t, _, x: (t.apply("exp", x) + t.apply("exp", -x)) * 0.5,
+    "count_nonzero": lambda t, made, x, axes: _reduction(
+        "sum", t, made, t.cast(x, "bool"), axes, False
+    ),
+    "logical_xor": lambda t, _, a, b: functions.not_equal(t, t.cast(a, "bool"), t.cast(b, "bool")),
+    "topk": lambda t, _, x, *options: functions.top_k(t, x, *options[:3]),
     "xlogy": from_inputs(losses.xlogy),
     "expm1": lambda t, _, x: t.tagged("expm1", t.apply("exp", t.cast(x, "float")) - 1),
     "log2": lambda t, _, x: t.apply("log", t.cast(x, "float")) / math.log(2),
@@ -352,8 +360,11 @@ def _scatter(t: Tracer, _: Any, x: Any, axis: int, index: Any, value: float) -> 
 
 @_for("index_put")
 def _masked_write(t: Tracer, _: Any, x: Any, indices: list[Any], value: Any, adds: bool) -> Symbol:
-    if adds or len(indices) != 1 or t.dtype(indices[0]) != "bool" or math.prod(value.shape) != 1:
-        raise Unsupported("it writes anything but one number under a mask")
+    is_number = math.prod(value.shape) == 1 and not adds
+    if is_number and x.ndim == len(indices) == 2 and _is_each_example(t, x, indices[0]):
+        return t.where(functions.one_hot(t, indices[1], x.shape[1]), value, x)
+    if not is_number or len(indices) != 1 or t.dtype(indices[0]) != "bool":
+        raise Unsupported("it writes anything but one number, under a mask or in each row")
     mask = t.reshape(indices[0], (*indices[0].shape, *[1] * (x.ndim - indices[0].ndim)))
     return t.where(mask, value, x)
 
