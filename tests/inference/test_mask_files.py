@@ -28,6 +28,11 @@ def test_a_mask_goes_back_to_where_its_pixels_were(fit, is_tall):
     assert (found == true)[seen].mean() > 0.99
 
 
+def test_one_logit_with_its_channel_first_is_a_mask_of_two_classes():
+    logits = np.array([[[-3.0, 2.0], [-3.0, 2.0]]])
+    assert at_own_size(logits, (2, 2), 2, (3, 4), "stretch").tolist() == [[0, 0, 1, 1]] * 3
+
+
 @pytest.mark.parametrize(
     ("classes", "values", "shown"),
     [

@@ -35,6 +35,7 @@ from crosstrain.stages.export_original import (
     own_imports,
 )
 from crosstrain.stages.predict import inputs_file
+from crosstrain.stages.restored import for_prediction
 from crosstrain.study.experiments import ObjectiveName
 from crosstrain.study.schema import BackendName, Framework
 from crosstrain.wording import listed
@@ -92,13 +93,14 @@ def export(
     if format != "original":
         model.check_that_it_predicts()
     outputs = _output_shapes(model)
-    inputs = input_names(model.manifest, model.inputs, outputs)
+    needed = filter(for_prediction(model.graph).inputs.__contains__, model.inputs)
+    inputs = input_names(model.manifest, needed, outputs)
     with Launch().scratch_folder() as scratch, explaining_full_disk(folder):
         model.manifest.write(scratch / MANIFEST)
-        for number, role in enumerate(inputs):
+        for number, role in enumerate(model.inputs):
             np.save(inputs_file(scratch, number), _trial_examples(model, role))
         kind: type[ExportJob] = ExportJob
-        draft, fields = scratch / "export", dict[str, Any](inputs=inputs)
+        draft, fields = scratch / "export", dict[str, Any](roles=model.inputs, inputs=inputs)
         if format in ("original", "huggingface"):
             kind = OriginalJob if format == "original" else HuggingFaceJob
             source = _source_of(model, python, scratch)

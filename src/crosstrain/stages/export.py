@@ -27,11 +27,13 @@ TOLERANCE = 1e-3
 class ExportJob(InferenceJob):
     """Write a model's files into the folder `output`.
 
-    `data` holds only a manifest, and a few examples of each of `inputs` to check the files with.
+    `data` holds only a manifest, and a few examples of each of `roles` to check the files with.
     """
 
     stage = "export"
+    roles: tuple[str, ...]
     inputs: Names
+    """Those that the exported model takes. Its outputs may not need the first."""
     for_onnx: bool = False
 
     def compute(self, worker: WorkerSpec, rank: int) -> None:
@@ -50,7 +52,7 @@ class ExportJob(InferenceJob):
         if self.for_onnx:
             # The ONNX libraries have an environment of their own, in which `OnnxJob` goes on.
             served_graph.write(self.graph)
-            np.savez(self.graph.with_suffix(".npz"), allow_pickle=False, **expected)
+            np.savez(self.graph.with_suffix(".npz"), **expected)  # type: ignore[arg-type]
             return
         served, weights = (
             GraphNetwork(backend, replace(spec, graph=served_graph)),
@@ -64,14 +66,14 @@ class ExportJob(InferenceJob):
     @property
     def trial(self) -> list[np.ndarray]:
         """The examples of each input, as the exported model takes them."""
-        return [
-            np.load(inputs_file(self.data, number)).astype(served_dtype(self.manifest, role))
-            for number, role in enumerate(self.inputs)
-        ]
+        return [self._stored(r).astype(served_dtype(self.manifest, r)) for r in self.inputs]
+
+    def _stored(self, role: str) -> np.ndarray:
+        return np.asarray(np.load(inputs_file(self.data, self.roles.index(role))))
 
     def trial_fields(self, graph: Graph) -> Fields:
         """The same examples, as the trained network takes them."""
-        stored = {role: np.load(inputs_file(self.data, n)) for n, role in enumerate(self.inputs)}
+        stored = {role: self._stored(role) for role in self.roles}
         preprocessing = Preprocessing.of(self.config, graph.normalisation)
         return as_examples(stored, self.manifest).rows(slice(None), preprocessing)
 
