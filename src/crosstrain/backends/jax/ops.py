@@ -38,6 +38,9 @@ class Operations(operations.Operations):
     def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
         return jnp.asarray(np.asarray(value, self.dtype(dtype)))
 
+    def batch_range(self, x: Value) -> Value:
+        return jnp.arange(x.shape[0], dtype=self.dtype("int"))
+
     def cast(self, x: Value, dtype: DType) -> Value:
         return x.astype(self.dtype(dtype))
 

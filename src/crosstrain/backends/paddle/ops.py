@@ -36,6 +36,11 @@ class Operations(operations.Operations):
     def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
         return paddle.to_tensor(np.asarray(value, self.dtype(dtype)))
 
+    def batch_range(self, x: Value) -> Value:
+        return paddle.arange(
+            len(x) if paddle.in_dynamic_mode() else paddle.shape(x)[0], dtype="int64"
+        )
+
     def cast(self, x: Value, dtype: DType) -> Value:
         # Paddle would pass a gradient back through integers.
         return (x if "float" in dtype else x.detach()).astype(self.dtype(dtype))

@@ -29,6 +29,9 @@ class Operations(operations.Operations):
         device = "cuda" if self.spec.device == "gpu" else "cpu"
         return torch.from_numpy(np.array(value, self.dtype(dtype))).to(device)
 
+    def batch_range(self, x: Value) -> Value:
+        return torch.arange(x.shape[0], device=x.device)
+
     def cast(self, x: Value, dtype: DType) -> Value:
         return x.to(getattr(torch, self.dtype(dtype)))
 
