@@ -54,7 +54,7 @@ class Operations(operations.Operations):
         return tf.split(x, len(lengths) if len(set(lengths)) == 1 else list(lengths), axis)
 
     def pad(self, x: Value, widths: tuple[Pair, ...], value: float = 0.0) -> Value:
-        return tf.pad(x, widths, constant_values=tf.constant(value, x.dtype) if value else 0)
+        return tf.pad(x, widths, constant_values=np.asarray(value, x.dtype.as_numpy_dtype))
 
     def take(self, x: Value, index: Value, axis: int) -> Value:
         if axis or not x.dtype.is_floating or x.shape[0] is None:
