@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 RNG = np.random.default_rng(0)
 erf = np.vectorize(math.erf)
+IDS, ONE_BEFORE = np.arange(6).reshape(3, 2), {"widths": ((0, 0), (1, 0)), "value": 1.0}
 
 
 class Case(NamedTuple):
@@ -179,6 +180,20 @@ CASES = [
         "constant", [], lambda: np.array([0.1]), {"value": (0.1,), "shape": (1,), "dtype": "float"}
     ),
     Case("argmax", [np.array([[1.0, 3, 3], [2, 0, 1]])], lambda x: x.argmax(1), {"axis": 1}),
+    Case("batch_sum", [normal(3, 2, 4)], lambda x: x.sum((0, 2)), {"axes": (0, 2)}),
+    Case("batch_size", [IDS], lambda x: np.float64(len(x))),
+    Case("batch_range", [IDS], lambda x: np.arange(len(x))),
+    Case("unsqueeze", [normal(3, 2)], lambda x: x[:, None], {"axis": 1}),
+    *(
+        case
+        for x in (IDS, IDS > 2)
+        for case in (
+            Case("pad", [x], lambda x: np.pad(x, ((0, 0), (1, 0)), constant_values=1), ONE_BEFORE),
+            Case("transpose", [x], np.transpose, {"order": (1, 0)}),
+            Case("take", [x, np.array([1, 0])], lambda x, index: x[:, index], {"axis": 1}),
+            Case("concat", [x, x], lambda *xs: np.hstack(xs), {"axis": 1}),
+        )
+    ),
     Case("one_hot", [np.array([2, 0])], lambda x: np.eye(3)[x], {"depth": 3}),
     Case("reshape", [normal(2, 6)], lambda x: x.reshape(3, 4), {"shape": (3, 4)}),
     Case("transpose", [normal(2, 3, 4)], lambda x: x.transpose(2, 0, 1), {"order": (2, 0, 1)}),

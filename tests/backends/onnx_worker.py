@@ -40,13 +40,6 @@ EXACT = [
     Case("power", [np.array([2**20 + 1, -3])], lambda x: x**3, {"exponent": 3.0}),
     Case("remainder", [np.array([5.5, -5.5, 5.5, 4]), np.array([2.0, 2, -2, -2])], np.remainder),
 ]
-ROWS = np.linspace(-2, 3, 6).reshape(3, 2)
-OF_THE_BATCH = [
-    Case("batch_sum", [ROWS], lambda x: x.sum(0), {"axes": (0,)}),
-    Case("batch_size", [ROWS], len),
-    Case("batch_range", [ROWS], lambda x: np.arange(len(x))),
-    Case("unsqueeze", [ROWS], lambda x: x[:, None], {"axis": 1}),
-]
 
 
 def exported(case, inputs):
@@ -90,7 +83,7 @@ def check(case, dtype):
 
 
 failures, checked = [], set()
-for case in (*CASES, *EXACT, *OF_THE_BATCH):
+for case in (*CASES, *EXACT):
     is_whole = all(x.dtype != float for x in case.inputs)
     for dtype in () if case.op in OF_TRAINING else ["float"] if is_whole else TYPES:
         checked.add(case.op)

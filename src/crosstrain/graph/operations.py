@@ -145,7 +145,7 @@ RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
     "constant": lambda value, shape, dtype: Type(shape, dtype),
     "arange": lambda length: Type((length,), "int"),
     "batch_size": lambda x: Type(()),
-    "batch_range": lambda x: Type((BATCH,), "int"),
+    "batch_range": lambda x: Type(x.shape[:1], "int"),
     "unsqueeze": lambda x, axis: Type((*x.shape[:axis], 1, *x.shape[axis:]), x.dtype),
     "by_mode": _like_first,
     "argmax": lambda x, axis: Type(_reduction(x, (axis,)).shape, "int"),

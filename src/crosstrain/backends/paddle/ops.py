@@ -67,6 +67,8 @@ class Operations(operations.Operations):
         return paddle.split(x, list(lengths), axis)
 
     def pad(self, x: Value, widths: tuple[Pair, ...], value: float = 0.0) -> Value:
+        if x.dtype == paddle.bool:  # It has no kernel for these.
+            return self.pad(x.astype("int32"), widths, value).astype(x.dtype)
         return _C_ops.pad(x, [width for both in widths for width in both], value)
 
     def take(self, x: Value, index: Value, axis: int) -> Value:

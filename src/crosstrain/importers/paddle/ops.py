@@ -289,7 +289,7 @@ OPERATORS: dict[str, Handler] = {
     "bitwise_or": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
     "bitwise_not": lambda t, _, x: t.elementwise("equal", x, 0) if t.dtype(x) == "bool" else -1 - x,
     "numel": lambda t, _, x: np.array(np.prod(x.shape)),
-    "eye": lambda t, _, rows, columns: np.eye(*(int(_numbers(n)[0]) for n in (rows, columns))),
+    "eye": lambda t, _, rows, columns: np.eye(int(_numbers(rows)[0]), int(_numbers(columns)[0])),
     "one_hot": lambda t, _, x, depth: t.cast(functions.one_hot(t, x, _numbers(depth)[0]), "float"),
     "take_along_axis": _with_attributes(functions.take_along, "axis"),
     "index_sample": lambda t, _, x, index: functions.take_along(t, x, index, 1),
