@@ -6,13 +6,15 @@ from harness.support import tiny_study
 
 from crosstrain.backends.api import Group, NetworkSpec
 from crosstrain.graph.builder import Builder
-from crosstrain.graph.graph import INPUTS, OUTPUTS, Init, Input, Parameter
+from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Init, Input, Parameter
 from crosstrain.graph.operations import BATCH
 from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
 from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
 from crosstrain.graph.rewrites.windows import Window
 from crosstrain.results.records import Manifest, WorkerPlacement
 from crosstrain.training.specs import graph_of, network_spec
+
+EMPTY = Graph({}, {}, (), {})
 
 
 @pytest.mark.parametrize(
@@ -46,12 +48,12 @@ def test_a_quick_kernel_raises_the_bar_for_the_fourier_domain_but_not_against_ta
 
 @pytest.mark.parametrize(("examples", "shards"), [(1, 1), (3, 1), (8, 2), (128, 2)])
 def test_threads_take_shards_only_if_there_are_examples_for_all(examples, shards):
-    spec = NetworkSpec(None, None, (Group(None, ()),), threads=2, share_size=examples)
+    spec = NetworkSpec(EMPTY, None, (Group(None, ()),), threads=2, share_size=examples)
     assert spec.shards == shards
 
 
 def test_predictions_do_not_depend_on_the_size_of_a_training_batch():
-    small, large = (NetworkSpec(None, None, threads=2, share_size=n) for n in (1, 512))
+    small, large = (NetworkSpec(EMPTY, None, threads=2, share_size=n) for n in (1, 512))
     assert (small.shards, small.shard_size(2)) == (large.shards, large.shard_size(2))
 
 

@@ -58,7 +58,7 @@ def test_mixup_is_refused_where_labels_cannot_be_mixed():
     with pytest.raises(CrosstrainError, match=r"augment\.mixup: .* not for regression"):
         checked(targets, objective="regression", augment={"mixup": 0.2})
     with pytest.raises(CrosstrainError, match=r"augment\.mixup: .* your own loss"):
-        checked(loss="loss.py:dice", augment={"mixup": 0.2})
+        checked(loss="paddle.nn:CrossEntropyLoss", augment={"mixup": 0.2})
 
 
 @pytest.mark.parametrize("augment", [{"mixup": 1}, {"resized_crop": [0.5, 1]}])

@@ -91,7 +91,13 @@ class Original(original.Original):
             # With one input, it must find the padding for itself.
             args = [args] if model.built and len(model.inputs) == len(args) > 1 else args[:1]
         elif spec.model_inputs and len(args) > 1:
-            needed = [e for e in own.values() if e.default is e.empty and e.name != "training"]
+            needed = [
+                e
+                for e in own.values()
+                if e.default is e.empty
+                and e.kind is e.POSITIONAL_OR_KEYWORD
+                and e.name not in ("training", "mask")
+            ]
             args = args if len(needed) == len(args) and not is_functional else [args]
         return model(*args, **named, training=training)
 

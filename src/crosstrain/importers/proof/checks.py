@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.graph import Fields
+from crosstrain.graph.graph import LABELS, Fields
 from crosstrain.importers.factory import OriginalFactory
+from crosstrain.importers.input_spec import GIVEN
 from crosstrain.importers.original import Original
 from crosstrain.importers.proof.comparison import Proof, perturbed
 from crosstrain.importers.proof.feed import ExampleFeed
@@ -48,7 +49,10 @@ class ImportChecks:
         sizes = (trained, scored) if len(self.traces) > 1 else (trained | scored,)
         rehearsal = Rehearsal(self.proof, self._fresh, self.feed, self.start, runs_own_code)
         found += rehearsal.comparisons(*zip(self.traces, sizes, strict=True))
-        if manifest.objective == "language_model":
+        spec = self.proof.input_spec
+        # The user's own loss may do without the next tokens, as a masked language model's does.
+        predicts_next = spec.needs_one_output or GIVEN + LABELS in spec.names
+        if manifest.objective == "language_model" and predicts_next:
             self._refuse_lookahead()
         return found
 
