@@ -23,8 +23,8 @@ LAYERS = ["flatten", {"dense": {"units": 2}}]
 def checked(manifest=IMAGES, change=lambda graph: graph, **experiment):
     study = tiny_study(layers=LAYERS, **experiment)
     config = resolve_study(study, Path("study.yaml")).configs[0]
-    plain = config.experiment.model_copy(update={"loss": None})
-    graph = graph_of(config.model_copy(update={"experiment": plain}), manifest)
+    study["experiments"]["base"].pop("loss", None)
+    graph = graph_of(resolve_study(study, Path("study.yaml")).configs[0], manifest)
     check.check_experiment(config, manifest, change(graph))
 
 

@@ -1,8 +1,7 @@
 """Import a PyTorch model, through `torch.export`. `ops.py` has the operators."""
 
-import operator
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -14,20 +13,18 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.modules import transformer
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph import draws
-from crosstrain.graph.symbols import Symbol, Unsupported
+from crosstrain.graph.symbols import Symbol
 from crosstrain.importers import calling, modules, original, user_code
 from crosstrain.importers.modules import Generators
-from crosstrain.importers.original import INPUT, Draws, Pass, PassInputs, Tensor
+from crosstrain.importers.original import INPUT, Pass, PassInputs, Tensor
 from crosstrain.importers.torch import by_name
+from crosstrain.importers.torch.float64 import as_float64, in_float64
 from crosstrain.importers.torch.gradients import noting_functions, watching_hooks
-from crosstrain.importers.torch.losses import LOSSES, gaussian_nll_loss
-from crosstrain.importers.torch.ops import NUMBERS, OPERATORS, SHAPED_LIKE
-from crosstrain.importers.torch.selections import Selections
+from crosstrain.importers.torch.losses import gaussian_nll_loss
+from crosstrain.importers.torch.translator import Translator
 from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
@@ -61,7 +58,7 @@ class Original(original.Original):
         with torch.no_grad(), ExitStack() as stack:
             stack.enter_context(_without_fast_path())
             if self._exact:
-                stack.enter_context(_in_float64())
+                stack.enter_context(in_float64())
                 stack.enter_context(watching_hooks(self.gradients))
             self.results(self._tensors_of(xs), False)
 
@@ -148,15 +145,15 @@ class Original(original.Original):
             elif tensor is None:
                 inputs.append(next(given))
             else:
-                inputs.append(_as_float64(tensor.detach().clone()))
+                inputs.append(as_float64(tensor.detach().clone()))
         figures = {f"figures.{n}": each for n, each in enumerate(self.functions.items())}
-        results = _Translator(tracer, figures).read(program.graph_module, inputs)
+        results = Translator(tracer, figures).read(program.graph_module, inputs)
         return dict(zip(program.call_spec.out_spec.context, results, strict=True))
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         self.model.train(training)
         dtypes = [{"f": torch.float64, "b": torch.bool}.get(x.dtype.kind, torch.int64) for x in xs]
-        with FakeTensorMode(allow_non_fake_inputs=True), _in_float64(), _OperatorLog() as outline:
+        with FakeTensorMode(allow_non_fake_inputs=True), in_float64(), _OperatorLog() as outline:
             pairs = zip(xs, dtypes, strict=True)
             self.results([torch.empty(x.shape, dtype=dtype) for x, dtype in pairs], training)
         return outline.operations
@@ -175,8 +172,8 @@ class Original(original.Original):
             for name, module in self.model.named_modules():
                 stack.enter_context(module.register_forward_hook(partial(keep, name)))
             stack.enter_context(watching_hooks(self.gradients))
-            stack.enter_context(noting_functions(self.gradients, _in_float64))
-            stack.enter_context(_in_float64(given.draw))
+            stack.enter_context(noting_functions(self.gradients, in_float64))
+            stack.enter_context(in_float64(given.draw))
             results = self.results([source.clone(), *others], given.draw is not None)
             for label, cotangent in (given.cotangents or {}).items():
                 if label in results and (y := results[label]).requires_grad:
@@ -247,38 +244,6 @@ def _without_branches() -> Iterator[None]:
         yield
 
 
-def _as_float64(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.is_floating_point():
-        return value.double()
-    return torch.float64 if value is torch.float32 else value
-
-
-class _Float64Mode(TorchDispatchMode):
-    """Keeps a model that casts to float32 in float64, and hands it its graph's draws."""
-
-    def __init__(self, draw: Draws | None) -> None:
-        super().__init__()
-        self._draw = draw
-
-    def __torch_dispatch__(self, op: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
-        result = op(*tree_map(_as_float64, args), **tree_map(_as_float64, kwargs or {}))
-        name = op.overloadpacket.__name__.rstrip("_")
-        is_write = op._schema.is_mutable and op.overloadpacket.__name__.endswith("_")
-        if is_write and isinstance(args[0], torch.Tensor) and result is not args[0]:
-            # It wrote to a float64 copy.
-            result = args[0].copy_(result)
-        if self._draw and name in ("bernoulli", "rand", "rand_like", "uniform"):
-            shape, given = tuple(result.shape), _arguments(op, args, kwargs or {})
-            if name == "bernoulli":
-                chances = given[0] if op.__name__ == "bernoulli.default" else given[1]
-                chance = float(torch.as_tensor(chances, dtype=torch.float64).flatten()[0])
-                values = draws.is_below(self._draw(shape), chance)
-            else:
-                values = self._draw.uniform(shape, *(given[1:3] if name == "uniform" else (0, 1)))
-            result.copy_(torch.as_tensor(values))
-        return result
-
-
 class _OperatorLog(TorchDispatchMode):
     """Notes each operator, with the floats that it is given."""
 
@@ -291,137 +256,3 @@ class _OperatorLog(TorchDispatchMode):
         numbers = [x for x in args if isinstance(x, int | float if is_arithmetic else float)]
         self.operations.append((op.__name__, *numbers))
         return op(*args, **kwargs or {})
-
-
-@contextmanager
-def _in_float64(draw: Draws | None = None) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float64)
-        stack.enter_context(_Float64Mode(draw))
-        yield
-
-
-def _arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
-    """List all of an operator's arguments in its schema's order, with their defaults."""
-    rest = op._schema.arguments[len(args) :]
-    return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
-
-
-class _Translator:
-    """Translates an exported graph, and computes the values that no input or weight reaches."""
-
-    def __init__(self, tracer: Tracer, figures: Mapping[str, tuple[str, Any]]) -> None:
-        """`figures` has the label and the module of each loss and metric, by its path."""
-        self._tracer, self._figures, self._selections = tracer, figures, Selections(tracer)
-        self._calls: dict[str, str] = {}
-
-    def read(self, module: Any, inputs: list[Any]) -> Any:
-        values, given = dict[Any, Any](), iter(inputs)
-        for node in module.graph.nodes:
-            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            if node.op == "output":
-                return args[0]
-            if node.op == "placeholder":
-                values[node] = next(given)
-            elif node.op == "get_attr":
-                values[node] = getattr(module, node.target)
-            else:
-                values[node] = self._call(node, args, kwargs)
-        return None
-
-    def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
-        tracer, name = self._tracer, getattr(node.target, "__name__", str(node.target))
-        stack = {
-            call: (path.removeprefix("model."), str(kind).rpartition(".")[2])
-            for call, (path, kind) in node.meta.get("nn_module_stack", {}).items()
-            if path.startswith("model.")
-        }
-        place = user_code.place_of(user_code.frames_in(node.meta.get("stack_trace") or ""), "torch")
-        paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
-        label, figure = next(filter(None, map(self._figures.get, paths)), (None, None))
-        if figure and place == user_code.UNKNOWN_PLACE:
-            place = figure.place
-        tracer.enter(label or name.partition(".")[0], list(stack.values()), place)
-        try:
-            with tracer.tagging("float32") if figure else nullcontext():
-                result = self._result(node, name, args, kwargs)
-        except Exception as error:
-            made = node.meta.get("val")
-            shapes = [
-                [n if isinstance(n, int) else 1 for n in getattr(x, "shape", ())]
-                for x in tree_leaves(made)
-            ]
-            stand_ins = tracer.refuse(name.partition(".")[0], error, place, map(tuple, shapes))
-            return stand_ins if isinstance(made, list | tuple) else stand_ins[0]
-        if isinstance(result, Symbol):
-            # A module's output is the last thing that its first call computes.
-            for call, (path, _) in stack.items():
-                if self._calls.setdefault(path, call) == call:
-                    tracer.modules[path] = result
-        return result
-
-    def _result(self, node: Any, name: str, args: Any, kwargs: Any) -> Any:
-        tracer, operation = self._tracer, name.partition(".")[0]
-        if node.target is operator.getitem:
-            return args[0][args[1]]
-        if name == "wrap_with_set_grad_enabled":
-            ys = self.read(args[1], args[2:])
-            held = [tracer.apply("stop_gradient", y) if isinstance(y, Symbol) else y for y in ys]
-            return ys if args[0] else held
-        if name == "wrap_with_autocast":
-            with tracer.tagging("float32", not args[2] or args[1] == torch.float32):
-                return self.read(args[4], args[5:])
-        if operation.startswith(("_assert", "sym_constrain")):
-            return None
-        if name in NUMBERS and not hasattr(node.target, "_schema"):
-            return NUMBERS[name](tracer, *args)
-        if not hasattr(node.target, "_schema"):
-            raise Unsupported("it depends on the data" if name in ("cond", "while_loop") else "")
-        if operation in SHAPED_LIKE and isinstance(args[0], Symbol):
-            args = (torch.empty(args[0].shape, dtype=node.args[0].meta["val"].dtype), *args[1:])
-        is_constant = not any(isinstance(each, Symbol) for each in tree_leaves((args, kwargs)))
-        if is_constant and torch.Tag.nondeterministic_seeded not in node.target.tags:
-            with _in_float64():
-                return node.target(*args, **kwargs)
-        if node.target._schema.is_mutable and operation.endswith("_"):
-            _refuse_shared_write(node)
-        plain = operation.strip("_")
-        handler = OPERATORS.get(f"{plain}.{name.partition('.')[2]}") or OPERATORS.get(plain)
-        given = tree_map(_as_numpy, _arguments(node.target, args, kwargs))
-        made = node.meta.get("val")
-
-        def translate(made: Any, *given: Any) -> Any:
-            if plain in LOSSES:
-                # Autocast keeps losses in float32.
-                with tracer.tagging("float32"):
-                    return LOSSES[plain](tracer, *given)
-            if handler is None:
-                raise Unsupported
-            dtype = str(getattr(made, "dtype", ""))
-            return tracer.computed(lambda: handler(tracer, made, *given), dtype)
-
-        if tracer.may_cross and self._selections.applies(plain, node, given):
-            return self._selections.result(plain, node, given, translate)
-        return translate(made, *given)
-
-
-def _as_numpy(value: Any) -> Any:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
-
-
-def _refuse_shared_write(write: Any) -> None:
-    """Later readers of the tensor itself are given the new value. Its other views would not be."""
-
-    def base(node: Any) -> Any:
-        returns = getattr(getattr(node.target, "_schema", None), "returns", ())
-        is_view = node.target is operator.getitem or any(each.alias_info for each in returns)
-        return base(node.args[0]) if is_view and hasattr(node.args[0], "target") else node
-
-    nodes, root = list(write.graph.nodes), base(write)
-    if root.op == "placeholder" and not root.name.startswith("xs_"):
-        raise Unsupported("it changes a weight or a buffer of the model")
-    place = nodes.index(write)
-    views = {node for node in nodes[:place] if base(node) is root}
-    if any(not views.isdisjoint(node.all_input_nodes) for node in nodes[place + 1 :]):
-        raise Unsupported("it writes in place to a tensor that is read again through another view")
