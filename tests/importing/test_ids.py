@@ -14,7 +14,7 @@ from crosstrain.launch.job import Placement
 from crosstrain.results.records import Vocabulary
 from crosstrain.stages.check import Checked, CheckJob
 from crosstrain.stages.evaluate import EvaluateJob
-from crosstrain.stages.predict import PredictJob
+from crosstrain.stages.predict import PredictJob, inputs_file
 
 MODEL = """
 from paddle import nn
@@ -112,7 +112,8 @@ def test_the_import_evaluate_and_predict_each_stop_at_it(tmp_path):
     shared = lab.shared(configs["data"], "jax", 0) | {"weights": weights, "output": tmp_path}
     shared["data"] = lab.shared(configs["bad"], "jax", 0)["data"]
     lab.add(EvaluateJob(**shared))
-    lab.add(PredictJob(**shared))
+    np.save(inputs_file(shared["data"], 0), bad)
+    lab.add(PredictJob(**shared, inputs=("inputs",)))
     printed = lab.run()
     assert f"{message} the test split" in printed and f"{message} the input" in printed
 
