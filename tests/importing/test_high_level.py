@@ -149,4 +149,23 @@ FORMS = {
 def test_lowering_late_gives_the_graph_that_lowering_at_once_gives(form):
     late, at_once = attached(form, True), attached(form, False)
     assert stored(in_default_forms(stored(late))).structure == stored(at_once).structure
-    assert late.training_flops == at_once.training_flops
+
+
+def test_flops_are_those_of_the_model_and_not_of_a_default_form():
+    def upsampled(t, x):
+        return windows.resize(t, x, "bilinear", {2: np.full((8, 4), 0.25)})
+
+    def by_a_constant(t, x):
+        return windows.conv_transposed(t, x, np.ones((3, 1, 2, 2)), "NCHW", 2, (0, 0), (8, 8), 1)
+
+    def along_rows(t, x):
+        kernel = t.reshape(t.parameter("kernel"), (2, 3, 9))
+        rows = t.reshape(x, (-1, 3, 16))
+        return windows.conv(t, rows, kernel, None, ("NCHW", "OIHW"), 1, (0, 0))
+
+    # Forward, and the kernel's gradient, at two FLOPs for each product of two numbers.
+    transposed = attached(FORMS["transposed convolution"], True)
+    assert transposed.training_flops == 2 * 2 * (3 * 4 * 4) * (2 * 3 * 3)
+    assert attached(by_a_constant, True).training_flops == 2 * (3 * 4 * 4) * (2 * 2)
+    assert attached(along_rows, True).training_flops == 2 * 2 * (2 * 8) * (3 * 9)
+    assert attached(upsampled, True).training_flops == 0

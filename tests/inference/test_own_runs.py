@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from contextlib import chdir
 
 import numpy as np
 import pytest
@@ -183,6 +184,14 @@ def test_a_datasets_own_code_runs_again_for_a_run_without_its_data(cli, runs):
     found = json.loads(cli("evaluate", "prices", "--json", "-"))["test"]
     assert found == pytest.approx(json.loads((runs / "prices/evaluation.json").read_text())["test"])
     assert "test         7" in cli("evaluate", "prices", "--data", "own_data.py:other_shop")
+
+
+def test_other_examples_of_the_same_shapes_are_not_scored_as_the_runs_own(cli, runs, tmp_path):
+    shutil.copytree(runs / "prices", tmp_path / "prices")
+    code = (runs / "own_data.py").read_text()
+    (tmp_path / "own_data.py").write_text(code.replace("random.normal(", "2 * random.normal("))
+    with chdir(tmp_path):
+        assert "its source has changed" in cli("evaluate", "prices", succeeds=False)
 
 
 def test_a_language_model_with_its_own_loss_continues_a_text(cli):

@@ -14,7 +14,16 @@ import numpy as np
 
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import write_atomically
-from crosstrain.graph.operations import BATCH, HIGH_LEVEL, DType, Shape, Type, flops, results_of
+from crosstrain.graph.operations import (
+    BATCH,
+    HIGH_LEVEL,
+    DType,
+    Shape,
+    Type,
+    flops,
+    is_product,
+    results_of,
+)
 from crosstrain.graph.tags import PRECISION, Tag
 
 FORMAT_VERSION = 2
@@ -221,7 +230,8 @@ class Graph:
     def flops_of(self, node: Node, learning: Container[str] = ()) -> int:
         """A product costs its forward pass again for each factor that is among `learning`."""
         inputs = [self.types[name] for name in node.inputs]
-        if node.op in HIGH_LEVEL:
+        # The other default forms have products that the model lacks, to resize or spread a stride.
+        if node.op in HIGH_LEVEL and is_product(node.op) and node.op != "conv_transposed":
             form = HIGH_LEVEL[node.op].default_form(*inputs, **node.attributes)
             inner = form.reached_from(str(n) for n, x in enumerate(node.inputs) if x in learning)
             return sum(form.flops_of(each, inner) for each in form.nodes)

@@ -1,7 +1,7 @@
 """Operations as a user writes them, such as a group norm, which stay whole until a backend runs.
 
 Each is one function, in `functions.py` or `windows.py`, that writes its default form in simpler
-operations. Its result's type and its FLOPs follow from that.
+operations. Its result's type follows from that.
 """
 
 import inspect

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 Shape = tuple[int, ...]
 """A length of -k is k times the batch's size, which is known only when the graph runs."""
 BATCH = -1
@@ -175,7 +177,7 @@ RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
 
 
 class HighLevel(NamedTuple):
-    """An operation of `high_level.py`, whose types and FLOPs are those of its default form."""
+    """An operation of `high_level.py`, whose types are those of its default form."""
 
     write: Callable[..., Any]
     default_form: Callable[..., Any]
@@ -200,6 +202,11 @@ def flops(op: str, inputs: Sequence[Type], result: Type, attributes: dict[str, A
     if op in ("conv2d", "linear"):
         layout = attributes["kernel_layout" if op == "conv2d" else "weight_layout"]
         depth = math.prod(inputs[1].shape) // inputs[1].shape[layout.index("O")]
+    elif op == "conv_transposed":
+        # Each value of the input meets the kernel once, whatever the stride.
+        shapes = dict(zip(attributes["operands"], (each.shape for each in inputs), strict=True))
+        x, kernel = (shapes.get(n) or np.shape(attributes[n]["array"]) for n in ("x", "kernel"))
+        return 2 * abs(math.prod(x) * math.prod(kernel[1:]))
     elif op == "matmul":
         depth = inputs[0].shape[-2 if attributes.get("transpose_a") else -1]
     elif op == "attention":

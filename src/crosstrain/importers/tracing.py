@@ -32,9 +32,10 @@ class Trace:
 
     def affordable(self, backward: bool = True) -> int:
         """Count the examples that one pass of a check can take."""
-        sizes = (math.prod(each.shape) for each in in_default_forms(self.graph).types.values())
+        graph = in_default_forms(self.graph)
+        sizes = (math.prod(each.shape) for each in graph.types.values())
         values = sum(-size for size in sizes if size < 0)
-        cost = 3 * sum(map(self.graph.flops_of, self.graph.nodes)) + _FLOPS_A_VALUE * values
+        cost = 3 * sum(map(graph.flops_of, graph.nodes)) + _FLOPS_A_VALUE * values
         return max(2, int(_FLOPS_A_PASS * (1 if backward else 3) / max(cost, 1)))
 
 

@@ -43,10 +43,9 @@ def own_data(model: TrainedModel, scratch: Path) -> Path:
             events.warn("the run's prepared data is not here, so its source is read as it is now")
             with chdir(model.working_directory):
                 _prepare(model, dataset, folder, None)
-        # A dataset's own code is run again into the same folder when that code changes.
         if dataset.call or not model.prepared_data:
             found, expected = (
-                (m.classes, m.shape, m.class_counts, m.floats, m.fields)
+                (m.classes, m.shape, m.class_counts, m.floats, m.fields, m.digest)
                 for m in (read_manifest(folder, model.config), model.manifest)
             )
             if found != expected:

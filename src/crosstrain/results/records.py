@@ -151,6 +151,8 @@ class Manifest(Stored):
     fields: dict[str, FieldSpec] = {}
     draws: int = 1
     """How many passes over the training split its files hold, one after another."""
+    digest: str | None = None
+    """Of the examples, where the user's code gave them: it runs again into the same folder."""
     roles: dict[str, str] = {}
     """The fields that an experiment uses, by their names in its graph."""
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from crosstrain import events, workspace
 from crosstrain.bundle import BACKENDS
-from crosstrain.data.prepared import read_manifest
+from crosstrain.data.prepared import MANIFEST, read_manifest
 from crosstrain.errors import CrosstrainError, naming
 from crosstrain.files import key_of, sha256_of, write_atomically
 from crosstrain.importers.data_reads import DataRecord, DataWatch, changes_in
@@ -48,8 +48,10 @@ class CalledJob(LoneJob):
                 importlib.import_module(framework)
         software = self.environment.digest
         with (watch := DataWatch(LONE_SETTINGS)).watching():
-            prepare_called(self.dataset, self.folder)
-        watch.write(DataFiles(self.folder), _digest_of(self.folder), software)
+            manifest = prepare_called(self.dataset, self.folder)
+        digest = _digest_of(self.folder)
+        manifest.model_copy(update={"digest": digest}).write(self.folder / MANIFEST)
+        watch.write(DataFiles(self.folder), digest, software)
 
     def note_what_is_absent(self) -> None:
         """Only the planner can tell, since a container or a node may not see what is there."""
@@ -79,7 +81,7 @@ class CalledJob(LoneJob):
 
 def _digest_of(folder: Path) -> str:
     manifest = read_manifest(folder).model_dump(
-        mode="json", exclude_defaults=True, exclude={"versions", "warnings"}
+        mode="json", exclude_defaults=True, exclude={"versions", "warnings", "digest"}
     )
     arrays = [(file.name, sha256_of(file)) for file in sorted(folder.glob("*.npy"))]
     return key_of(manifest, list(manifest.get("fields", ())), arrays)

@@ -9,6 +9,7 @@ from crosstrain.backends.api import Batch, NetworkSpec, Update, share_of
 from crosstrain.backends.info import hand_back_freed_memory
 from crosstrain.data.prepared import open_split, read_manifest
 from crosstrain.graph.graph import Graph
+from crosstrain.graph.high_level import in_default_forms
 from crosstrain.models.weights import Tensors, read_weights
 from crosstrain.results.records import WorkerPlacement
 from crosstrain.study.schema import ExperimentConfig
@@ -88,7 +89,8 @@ def trials(
     workers = experiment.distribute.shares
     whole = _batch_sizes(examples_count, experiment.batch_size)
     shares = {share for size in whole for share in _share_sizes(size, workers)}
-    affordable = max(FEWEST_EXAMPLES, int(FLOPS_PER_STEP // max(1, graph.training_flops)))
+    flops = in_default_forms(graph).training_flops
+    affordable = max(FEWEST_EXAMPLES, int(FLOPS_PER_STEP // max(1, flops)))
     parts = {part for size in whole for part in _share_sizes(size, experiment.micro_batches)}
     shapes = parts | {share for part in parts for share in _share_sizes(part, workers)}
     capped = min(max(parts), MOST_EXAMPLES, affordable)
