@@ -124,6 +124,7 @@ FUNCTIONS = {
     "erf": erf,
     "sin": np.sin,
     "cos": np.cos,
+    "atan": np.arctan,
     "tanh": np.tanh,
     "relu": lambda x: x.clip(0),
     "relu6": lambda x: x.clip(0, 6),
@@ -135,6 +136,7 @@ FUNCTIONS = {
     "sum_of_squares": lambda x: (x**2).sum(),
 }
 OF_POSITIVES = {"log": np.log, "log1p": np.log1p, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5}
+OF_FRACTIONS = {"asin": np.arcsin, "acos": np.arccos}
 OF_TWO = {name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "maximum")}
 COMPARISONS = {name: getattr(np, name) for name in ("equal", "less", "less_equal")}
 KINKS = np.array([[-1.0, 0, 3, 6, 7]])
@@ -145,6 +147,7 @@ FIRST_OF_EACH_WINDOW = np.kron(np.ones((2, 2)), [[1, 0], [0, 0]]).reshape(1, 4, 
 CASES = [
     *(Case(op, [4 * normal(6, 7)], function) for op, function in FUNCTIONS.items()),
     *(Case(op, [positive(3, 4)], function) for op, function in OF_POSITIVES.items()),
+    *(Case(op, [np.linspace(-0.9, 0.9, 8)], function) for op, function in OF_FRACTIONS.items()),
     *(Case(op, [normal(2, 3, 4), positive(3, 1)], function) for op, function in OF_TWO.items()),
     *(Case(op, [np.arange(6), np.full(6, 2)], function) for op, function in COMPARISONS.items()),
     *(

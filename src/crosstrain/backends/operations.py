@@ -73,6 +73,9 @@ class Operations:
     erf: Primitive
     sin: Primitive
     cos: Primitive
+    asin: Primitive
+    acos: Primitive
+    atan: Primitive
     tanh: Primitive
     maximum: Primitive
     where: Primitive

@@ -8,6 +8,7 @@ import numpy as np
 
 from crosstrain.data.roles import is_label_converted, label_field, with_roles
 from crosstrain.errors import CrosstrainError
+from crosstrain.files import key_of, sha256_of
 from crosstrain.graph.graph import INPUTS, LABELS, Fields
 from crosstrain.results.records import Manifest
 from crosstrain.study.schema import ExperimentConfig
@@ -81,6 +82,14 @@ def read_manifest(folder: Path, config: ExperimentConfig | None = None) -> Manif
     """With a `config`, describe the dataset as that experiment sees it."""
     manifest = Manifest.read(folder / MANIFEST)
     return with_roles(manifest, config) if config else manifest
+
+
+def digest_of_examples(folder: Path, manifest: Manifest | None = None) -> str:
+    facts = (manifest or read_manifest(folder)).model_dump(
+        mode="json", exclude_defaults=True, exclude={"versions", "warnings", "digest"}
+    )
+    arrays = [(file.name, sha256_of(file)) for file in sorted(folder.glob("*.npy"))]
+    return key_of(facts, list(facts.get("fields", ())), arrays)
 
 
 def open_split(folder: Path, split: str, manifest: Manifest | None = None) -> Examples:

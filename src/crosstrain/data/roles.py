@@ -52,7 +52,7 @@ def with_roles(manifest: Manifest, config: ExperimentConfig) -> Manifest:
     if label is None and (has_objective or any(_takes_label(each) for each in experiment.traced)):
         raise CrosstrainError(
             f'{place}: none of the fields {listed(names)} is called "{LABEL}"; rename one, or name '
-            "the `targets` of your own loss"
+            "the `targets` of your own loss, which are [] if it takes none"
         )
     roles = {INPUTS: inputs[0]} | ({LABELS: label} if label else {})
     roles |= {_PREFIX + n: n for n in (*inputs, *targets) if n not in roles.values()}

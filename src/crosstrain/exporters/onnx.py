@@ -24,6 +24,7 @@ _DTYPES = {"float": "float32", "int": "int64"}
 _SAME = "identity abs sign exp log sqrt erf sin cos tanh sigmoid add where equal less softmax"
 _RENAMED = {
     **{name: name.title() for name in _SAME.split()},
+    **{name: name.title() for name in ("asin", "acos", "atan")},
     "stop_gradient": "Identity",
     "negative": "Neg",
     "subtract": "Sub",

@@ -57,6 +57,22 @@ def log1p(t: Writer, x: Symbol) -> Symbol:
     return t.tagged("log1p", t.apply("log", t.cast(x, "float") + 1))
 
 
+def expm1(t: Writer, x: Symbol) -> Symbol:
+    return t.tagged("expm1", t.apply("exp", t.cast(x, "float")) - 1)
+
+
+@operation
+def prod(t: Writer, x: Symbol, axes: Sequence[int], keep: bool) -> Symbol:
+    """Multiply halves, which keeps the gradient exact where a factor is 0."""
+    own = [t.own_axis(x, axis) for axis in axes]
+    for axis in own:
+        while (length := x.shape[axis]) > 1:
+            half = length // 2
+            a, b, odd = (t.slice(x, axis, slice(n * half, (n + 1) * half)) for n in range(3))
+            x = t.concat([a * b, odd], axis) if length % 2 else a * b
+    return x if keep else t.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in own])
+
+
 @operation
 def hard_sigmoid(t: Writer, x: Symbol, slope: float = 1 / 6, offset: float = 0.5) -> Symbol:
     return t.apply("relu6", x * (6 * slope) + 6 * offset) / 6
@@ -67,7 +83,7 @@ def elu(t: Writer, x: Symbol, alpha: float = 1.0, scale: Any = None, inner: floa
     """`scale` multiplies the result, and `inner` the exponent."""
     is_linear = x > 0
     # The branch that is not taken must not overflow, or its gradient would not be a number.
-    curved = t.tagged("expm1", t.apply("exp", t.where(x > 0, 0.0, x) * inner) - 1)
+    curved = expm1(t, t.where(x > 0, 0.0, x) * inner)
     y = t.where(is_linear, x, curved * alpha)
     return y if scale is None else y * scale
 
@@ -151,6 +167,15 @@ def any_of(t: Writer, x: Symbol, axes: Sequence[int], keep: bool, is_all: bool =
 
 def is_nan(t: Writer, x: Symbol) -> Symbol:
     return not_equal(t, x, x)
+
+
+def nan_to_num(t: Writer, x: Symbol, *given: float | None) -> Symbol:
+    """`given` replace NaN, infinity and its negative. They default to 0 and a float32's ends."""
+    largest = float(np.finfo(np.float32).max)
+    pairs = zip(given, (0.0, largest, -largest), strict=True)
+    nan, high, low = (default if own is None else own for own, default in pairs)
+    bounded = t.where(x >= math.inf, high, t.where(x <= -math.inf, low, x))
+    return t.where(is_nan(t, x), nan, bounded)
 
 
 def rounded(t: Writer, x: Symbol) -> Symbol:

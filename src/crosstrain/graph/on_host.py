@@ -15,6 +15,7 @@ _SAME = """
 """
 NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME.split()},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan")},
     **dict.fromkeys(("identity", "stop_gradient"), np.asarray),
     "constant": lambda value, shape, dtype: np.array(value, DTYPES[dtype]),
     "arange": lambda length: np.arange(length),

@@ -125,7 +125,7 @@ def _keep(x: Type, layout: str, letters: str) -> Type:
 
 _FUNCTIONS = """
     identity stop_gradient negative abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh power
-    relu relu6 leaky_relu sigmoid silu gelu hard_swish
+    asin acos atan relu relu6 leaky_relu sigmoid silu gelu hard_swish
 """
 _ELEMENTWISE: dict[str, Any] = {
     **dict.fromkeys((*_FUNCTIONS.split(), "dropout"), _like_first),

@@ -1,5 +1,6 @@
 """The operators that take the same arguments, and mean the same, in several frameworks."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,17 @@ _SHARED: dict[str, Handler] = {
     "square": lambda _, x: x * x,
     "power": functions.power,
     "log1p": functions.log1p,
+    "expm1": functions.expm1,
+    "log2": lambda t, x: t.apply("log", t.cast(x, "float")) / math.log(2),
+    "log10": lambda t, x: t.apply("log", t.cast(x, "float")) / math.log(10),
+    "tan": lambda t, x: t.apply("sin", x) / t.apply("cos", x),
+    "sinh": lambda t, x: (functions.expm1(t, x) - functions.expm1(t, -x)) * 0.5,
+    "cosh": lambda t, x: (t.apply("exp", x) + t.apply("exp", -x)) * 0.5,
+    "is_finite": lambda t, x: t.apply("abs", x) < math.inf,
+    "is_inf": lambda t, x: t.apply("abs", x) >= math.inf,
+    "dot": lambda t, a, b: t.reduce("sum", a * b, [-1], False),
     "floor": functions.floor,
+    "ceil": lambda t, x: -functions.floor(t, -x),
     "mish": functions.mish,
     "equal": lambda t, a, b: t.elementwise("equal", a, b),
     "not_equal": functions.not_equal,

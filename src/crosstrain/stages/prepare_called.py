@@ -6,9 +6,9 @@ from pathlib import Path
 
 from crosstrain import events, workspace
 from crosstrain.bundle import BACKENDS
-from crosstrain.data.prepared import MANIFEST, read_manifest
+from crosstrain.data.prepared import digest_of_examples
 from crosstrain.errors import CrosstrainError, naming
-from crosstrain.files import key_of, sha256_of, write_atomically
+from crosstrain.files import write_atomically
 from crosstrain.importers.data_reads import DataRecord, DataWatch, changes_in
 from crosstrain.launch.group import LONE_SETTINGS, run_alone
 from crosstrain.launch.job import LoneJob, Placement
@@ -49,9 +49,8 @@ class CalledJob(LoneJob):
         software = self.environment.digest
         with (watch := DataWatch(LONE_SETTINGS)).watching():
             manifest = prepare_called(self.dataset, self.folder)
-        digest = _digest_of(self.folder)
-        manifest.model_copy(update={"digest": digest}).write(self.folder / MANIFEST)
-        watch.write(DataFiles(self.folder), digest, software)
+        assert manifest.digest
+        watch.write(DataFiles(self.folder), manifest.digest, software)
 
     def note_what_is_absent(self) -> None:
         """Only the planner can tell, since a container or a node may not see what is there."""
@@ -69,7 +68,7 @@ class CalledJob(LoneJob):
         """Only running the code tells an optional file from one that was not pulled."""
         files, absent = DataFiles(self.folder), self._note.exists() and self._note.read_text()
         record = DataRecord.find(files.record)
-        if not (absent and record and _digest_of(self.folder) == record.digest):
+        if not (absent and record and digest_of_examples(self.folder) == record.digest):
             return False
         record.model_copy(update={"required": absent}).write(files.record)
         return True
@@ -77,11 +76,3 @@ class CalledJob(LoneJob):
     @property
     def local_files(self) -> list[tuple[str, Path | Dataset]]:
         return [(f"{self.place}.call", file) for file in files_of(self.dataset.call)]
-
-
-def _digest_of(folder: Path) -> str:
-    manifest = read_manifest(folder).model_dump(
-        mode="json", exclude_defaults=True, exclude={"versions", "warnings", "digest"}
-    )
-    arrays = [(file.name, sha256_of(file)) for file in sorted(folder.glob("*.npy"))]
-    return key_of(manifest, list(manifest.get("fields", ())), arrays)

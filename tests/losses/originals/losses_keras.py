@@ -36,7 +36,31 @@ def accuracies(y, labels):
     return ops.mean(y) + ops.mean(keras.metrics.sparse_categorical_accuracy(labels, y) + top)
 
 
+def likeness(y, values):
+    a, b = (tf.tile(tf.reshape(tf.sigmoid(e), (-1, 2, 2, 1)), (1, 6, 6, 1)) for e in (y, values))
+    return -tf.reduce_mean(tf.image.ssim(a, b, 1.0) + tf.image.psnr(a, b, 1.0))
+
+
+def curves(y, values):
+    angles = tf.atan(y) + tf.asin(tf.tanh(y) / 2) + 2 * tf.acos(tf.tanh(y) / 3)
+    return tf.reduce_mean(angles + tf.sinh(y) + tf.cosh(y) + tf.tan(y / 9) * tf.math.ceil(values))
+
+
+def bands(y):
+    square = tf.reshape(tf.concat([y, y, y[:, :1]], 1), (-1, 3, 3))
+    return tf.reduce_sum(tf.linalg.band_part(square, -1, 0) + 2 * tf.linalg.band_part(square, 0, 1))
+
+
 LOSSES = SimpleNamespace(
+    likeness=likeness,
+    curves=curves,
+    bands=bands,
+    products=lambda y, bits: tf.reduce_mean(tf.reduce_prod(y + bits, 1)),
+    hardest=lambda y, values: tf.reduce_mean(tf.math.top_k((y - values) ** 2, 2).values),
+    gaps=lambda y, bits: tf.reduce_mean(
+        tf.math.multiply_no_nan(y + tf.math.log(bits), bits)
+        + y * tf.cast(ops.isinf(1 / bits), y.dtype)
+    ),
     sparse=lambda y, labels: losses.SparseCategoricalCrossentropy(True)(labels, y),
     ignoring=lambda y, padded: losses.SparseCategoricalCrossentropy(True, -100)(padded, y),
     of_chances=lambda y, labels: losses.SparseCategoricalCrossentropy()(labels, ops.softmax(y) * 1),

@@ -112,7 +112,26 @@ def npair(y, values, labels):
     return F.npair_loss(y, values, labels.astype(y.dtype))
 
 
+def curves(y, values):
+    angles = y.atan() + (y.tanh() / 2).asin() + 2 * (y.tanh() / 3).acos()
+    logs = (y.exp() + 1).log2() + (y.exp() + 2).log10() + y.expm1()
+    return paddle.add_n([angles, logs, y.sinh(), y.cosh(), (y / 9).tan() * values.ceil()]).mean()
+
+
+def products(y, values):
+    return ((y + values).prod(1) + paddle.dot(y, values) + (y + values).amin(1)).mean()
+
+
+def gaps(y, bits):
+    return paddle.where((1 / bits).isinf(), y, y * 2 * (1 / bits).isfinite().astype(y.dtype)).mean()
+
+
+def overlap(y, values):
+    return (y + values).clip(min=0).prod(1).mean()
+
+
 _EACH = (
+    *(curves, products, gaps, overlap),
     *(cross_entropy, weighted, smoothed, places, likelihood, errors, binary, logits, focal),
     *(divergence, poisson, gaussian, soft_margin, margins, smooth_cosine, triplet, multi_margin),
     *(own_dice, smooth_accuracy),

@@ -77,7 +77,39 @@ def halves(y, values):
     return (first * second).mean()
 
 
+def complete_iou(y, values):
+    (low, size), (true_low, true_size) = ((e[:, :2], e[:, 2:].exp()) for e in (y, values))
+    sides = torch.min(low + size, true_low + true_size) - torch.max(low, true_low)
+    shared = sides.clamp(min=0).prod(1)
+    aspects = torch.atan(size[:, 0] / size[:, 1]) - torch.arctan(true_size[:, 0] / true_size[:, 1])
+    return (aspects**2 - shared / (size.prod(1) + true_size.prod(-1) - shared)).mean()
+
+
+def angular_margin(y, labels):
+    angles = torch.acos(F.normalize(y).clamp(-1 + 1e-7, 1 - 1e-7))
+    return F.cross_entropy(8 * torch.cos(angles + 0.3 * F.one_hot(labels, 4)), labels)
+
+
+def with_gaps(y, values, bits):
+    gaps = values.masked_fill(bits > 0, torch.nan)
+    errors = (y - gaps.nan_to_num()).abs() + gaps * 0
+    return errors.nanmean() + (y * (1 / bits).nan_to_num(posinf=2) * ~(1 / bits).isinf()).mean()
+
+
+def curves(y, values):
+    return (y.sinh() + y.cosh() + (y / 9).tan() + (y.tanh() / 2).asin() + y * values.ceil()).mean()
+
+
 LOSSES = SimpleNamespace(
+    boxes=complete_iou,
+    smooth_angular=angular_margin,
+    curves=curves,
+    variation=lambda y: y.diff(2, prepend=y[:, -1:]).abs().mean(),
+    products=lambda y: y[:, :3].prod(1, True).mean() + torch.cat([y, y], 1)[:, 1:].prod(1).mean(),
+    reduces_gaps=with_gaps,
+    skipping=lambda y, bits: torch.where(bits > 0, torch.nan, y).nansum(),
+    reduces_distance=lambda y, values: torch.dist(y, values),
+    mixes_pairs=lambda y, signs: torch.outer(y[:, 0], signs).sigmoid().mean(),
     cross_entropy=lambda y, padded: F.cross_entropy(y, padded),
     weighted=lambda y, padded: nn.CrossEntropyLoss(WEIGHT, label_smoothing=0.1)(y, padded),
     soft=lambda y, chances: F.cross_entropy(y, chances, WEIGHT, label_smoothing=0.2),

@@ -15,7 +15,7 @@ from crosstrain.graph.operations import DType, Pads, Pair, Shape, edges_of
 
 
 @delegating(jnp, "sign exp expm1 log log1p sqrt sin cos tanh maximum where argmax")
-@delegating(lax, "stop_gradient rsqrt erf")
+@delegating(lax, "stop_gradient rsqrt erf asin acos atan")
 @delegating(jax.nn, "relu relu6 sigmoid silu gelu hard_swish softmax log_softmax")
 class Operations(operations.Operations):
     """`leaky_relu` keeps its default form, since JAX's has a gradient of 1 at 0."""

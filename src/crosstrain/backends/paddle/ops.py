@@ -19,6 +19,7 @@ LARGEST_EPSILON = 1e-3
 
 
 @delegating(paddle, "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh maximum where argmax")
+@delegating(paddle, "asin acos atan")
 @delegating(functional, "relu relu6 sigmoid silu gelu softmax")
 class Operations(operations.Operations):
     """Two composites keep their default forms on purpose.

@@ -14,7 +14,7 @@ from crosstrain.graph.operations import DType, Pads, Pair, Shape, edges_of, same
 
 
 @delegating(tf.math, "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh maximum sigmoid")
-@delegating(tf, "stop_gradient where argmax matmul")
+@delegating(tf, "stop_gradient where argmax matmul asin acos atan")
 @delegating(tf.nn, "relu relu6 silu softmax log_softmax")
 class Operations(operations.Operations):
     sum = reduction(tf.reduce_sum, "keepdims")

@@ -19,6 +19,7 @@ _HEADS_FIRST = (0, 2, 1, 3), (2, 0, 3, 1, 4)
 
 
 @delegating(torch, "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh maximum where sigmoid")
+@delegating(torch, "asin acos atan")
 @delegating(functional, "relu relu6 silu")
 class Operations(operations.Operations):
     sum = reduction(torch.sum, "keepdim")

@@ -11,7 +11,7 @@ import numpy as np
 from crosstrain import events
 from crosstrain.data.fields.spool import Example, Pass, Ragged, Spool, found_in
 from crosstrain.data.fields.storing import Store, carved_splits, sample_sizes, scored_split
-from crosstrain.data.prepared import MANIFEST
+from crosstrain.data.prepared import MANIFEST, digest_of_examples
 from crosstrain.data.roles import LABEL
 from crosstrain.data.sources.naming import SPLITS, some_of, split_named
 from crosstrain.data.writing import drafting
@@ -44,6 +44,7 @@ def prepare_called(dataset: Dataset, folder: Path, *, like: Manifest | None = No
         with reading.seeds.in_place_of_the_system():
             store = reading.read()
         manifest = store.write(draft)
+        manifest = manifest.model_copy(update={"digest": digest_of_examples(draft, manifest)})
         manifest.write(draft / MANIFEST)
     for warning in manifest.warnings:
         events.warn(warning)

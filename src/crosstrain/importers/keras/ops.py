@@ -150,6 +150,13 @@ def _diagonal(t: Tracer, _: Any, x: Symbol, offsets: Any, __: Any) -> Symbol:
     return functions.diagonal(t, x)
 
 
+def _band(t: Tracer, _: Any, x: Symbol, below: Any, above: Any) -> Symbol:
+    """A negative width keeps that whole triangle."""
+    offsets = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+    is_kept = ((below < 0) | (-offsets <= below)) & ((above < 0) | (offsets <= above))
+    return t.cast(t.where(is_kept, x, 0), t.dtype(x))
+
+
 def _any(t: Tracer, op: Any, x: Symbol, axes: Any) -> Symbol:
     keep = op.get_attr("keep_dims")
     return functions.any_of(t, x, np.ravel(axes).tolist(), keep, op.type == "All")
@@ -202,7 +209,7 @@ def _divide_or_zero(t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
     return t.where(is_zero, 0.0, a / t.where(is_zero, 1.0, b))
 
 
-_SAME = "Abs Sign Exp Log Sqrt Rsqrt Erf Sin Cos Tanh Relu Relu6 Sigmoid"
+_SAME = "Abs Sign Exp Log Sqrt Rsqrt Erf Sin Cos Asin Acos Atan Tanh Relu Relu6 Sigmoid"
 _RENAMED = {"Neg": "negative", "StopGradient": "stop_gradient"}
 OPERATIONS: dict[str, Handler] = {
     **shared_operators(
@@ -212,7 +219,14 @@ OPERATIONS: dict[str, Handler] = {
         Reciprocal="reciprocal",
         Square="square",
         Log1p="log1p",
+        Expm1="expm1",
+        Tan="tan",
+        Sinh="sinh",
+        Cosh="cosh",
+        IsFinite="is_finite",
+        IsInf="is_inf",
         Floor="floor",
+        Ceil="ceil",
         Equal="equal",
         NotEqual="not_equal",
         Less="less",
@@ -238,6 +252,12 @@ OPERATIONS: dict[str, Handler] = {
     **dict.fromkeys(("Add", "AddV2", "AddN"), lambda t, _, *xs: reduce(lambda a, b: a + b, xs)),
     "IdentityN": lambda t, _, *xs: list(xs),
     "Min": lambda t, op, x, axes: -_reduction("max", t, op, -x, axes),
+    "Prod": lambda t, op, x, axes: functions.prod(
+        t, x, np.ravel(axes).tolist(), op.get_attr("keep_dims")
+    ),
+    "TopKV2": lambda t, _, x, count: functions.top_k(t, x, int(count), -1, True),
+    "MatrixBandPart": _band,
+    "MulNoNan": lambda t, _, a, b: t.where(t.elementwise("equal", b, 0), 0.0, a) * b,
     "Cast": _cast,
     "OneHot": _one_hot,
     "Select": _select,
@@ -248,8 +268,6 @@ OPERATIONS: dict[str, Handler] = {
     "InTopKV2": _in_top,
     "Round": from_inputs(functions.rounded),
     "IsNan": from_inputs(functions.is_nan),
-    "IsFinite": lambda t, _, x: t.apply("abs", x) < np.inf,
-    "Expm1": lambda t, _, x: t.tagged("expm1", t.apply("exp", x) - 1),
     "Xlogy": from_inputs(losses.xlogy),
     "L2Loss": lambda t, _, x: losses.reduced(t, x * x, "sum") * 0.5,
     "MatrixDiagPartV3": _diagonal,

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras.src import backend
 from keras.src.losses import losses
 from tensorflow.python.framework import override_binary_operator
+from tensorflow.python.ops import image_ops_impl
 
 _MAKERS = ("cast", "constant", "convert_to_tensor", "one_hot", "ones", "zeros", "eye", "ones_like")
 
@@ -58,6 +59,8 @@ def widening(applies: bool) -> Iterator[None]:
         if applies:
             for name in _MAKERS:
                 stack.enter_context(patched(tf, name, wide))
+            # SSIM and PSNR narrow their images with this.
+            stack.enter_context(patched(image_ops_impl, "convert_image_dtype", wide))
             stack.enter_context(patched(tf.math, "in_top_k", in_top_k))
             # Keras's argmax reads a float32's bits, to tell -0 from 0.
             stack.enter_context(patched(backend.ops.numpy, "signbit", lambda _, x: x < 0))

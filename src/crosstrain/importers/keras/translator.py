@@ -188,6 +188,8 @@ class Translator:
             raise Unsupported(DATA_DEPENDENT)
         if op.type.startswith("Assign"):
             raise Unsupported("it changes a variable of the model")
+        if op.type == "ShapeN":
+            return [np.array(each.shape) for each in op.inputs]
         if op.type in _SHAPE_READERS:
             return _of_shape(op)
         varies = op.op_def.is_stateful or "Placeholder" in op.type

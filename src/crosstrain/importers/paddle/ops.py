@@ -236,7 +236,7 @@ def _gather_rows(t: Tracer, _: Any, x: Any, index: Any) -> Symbol:
     return t.take(x, t.select(t.lift(index), -1, 0), 0)
 
 
-_SAME = "abs sign exp log sqrt rsqrt erf sin cos tanh relu relu6 sigmoid silu"
+_SAME = "abs sign exp log sqrt rsqrt erf sin cos asin acos atan tanh relu relu6 sigmoid silu"
 _RENAMED = {"swish": "silu", "hardswish": "hard_swish", "share_data": "stop_gradient"}
 OPERATORS: dict[str, Handler] = {
     **shared_operators(
@@ -245,7 +245,17 @@ OPERATORS: dict[str, Handler] = {
         divide="divide",
         square="square",
         elementwise_pow="power",
+        expm1="expm1",
+        log2="log2",
+        log10="log10",
+        tan="tan",
+        sinh="sinh",
+        cosh="cosh",
+        isfinite="is_finite",
+        isinf="is_inf",
+        dot="dot",
         floor="floor",
+        ceil="ceil",
         mish="mish",
         equal="equal",
         not_equal="not_equal",
@@ -272,6 +282,11 @@ OPERATORS: dict[str, Handler] = {
     **{name: partial(_reduction, name) for name in ("sum", "mean")},
     **{f"{mode}_interp": partial(_resize, mode) for mode in ("nearest", "bilinear", "bicubic")},
     "amax": lambda t, op, x: _reduction("max", t, op, x, op.attrs()["axis"]),
+    "amin": lambda t, op, x: -_reduction("max", t, op, -x, op.attrs()["axis"]),
+    "prod": lambda t, op, x, axes: functions.prod(
+        t, x, _numbers(axes) or range(x.ndim), op.attrs()["keepdim"]
+    ),
+    "add_n": lambda t, _, xs: sum(xs[1:], xs[0]),
     "max": partial(_reduction, "max"),
     **dict.fromkeys(("reshape", "flatten", "squeeze", "unsqueeze"), _reshape),
     **dict.fromkeys(("conv2d", "depthwise_conv2d"), _conv),

@@ -28,7 +28,17 @@ OPERATORS = shared_operators(
     square="square",
     pow="power",
     log1p="log1p",
+    expm1="expm1",
+    log2="log2",
+    log10="log10",
+    tan="tan",
+    sinh="sinh",
+    cosh="cosh",
+    isfinite="is_finite",
+    isinf="is_inf",
+    dot="dot",
     floor="floor",
+    ceil="ceil",
     mish="mish",
     eq="equal",
     ne="not_equal",
@@ -102,8 +112,9 @@ def _scaled(x: Any, factor: float) -> Any:
     return x * factor if factor else np.zeros(()) if isinstance(x, Symbol) else np.zeros(x.shape)
 
 
-_SAME = "abs sign exp log sqrt rsqrt erf sin cos tanh relu relu6 sigmoid silu"
+_SAME = "abs sign exp log sqrt rsqrt erf sin cos asin acos atan tanh relu relu6 sigmoid silu"
 _RENAMED = {"neg": "negative", "hardswish": "hard_swish", "detach": "stop_gradient"}
+_RENAMED |= {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan")}
 for _name, _op in ({name: name for name in _SAME.split()} | _RENAMED).items():
     OPERATORS[_name] = partial(_function, _op)
 
@@ -164,20 +175,19 @@ _TABLE: dict[str, Handler] = {
     "one_hot": lambda t, made, x, _: t.cast(functions.one_hot(t, x, made.shape[-1]), "int"),
     "logsumexp": lambda t, _, x, axes, keep: functions.logsumexp(t, x, _axes(x, axes), keep),
     "logaddexp": lambda t, _, a, b: a + losses.softplus(t, b - a),
-    "cosh": lambda t, _, x: (t.apply("exp", x) + t.apply("exp", -x)) * 0.5,
     "count_nonzero": lambda t, made, x, axes: _reduction(
         "sum", t, made, t.cast(x, "bool"), axes, False
     ),
     "logical_xor": lambda t, _, a, b: functions.not_equal(t, t.cast(a, "bool"), t.cast(b, "bool")),
     "topk": lambda t, _, x, *options: functions.top_k(t, x, *options[:3]),
     "xlogy": from_inputs(losses.xlogy),
-    "expm1": lambda t, _, x: t.tagged("expm1", t.apply("exp", t.cast(x, "float")) - 1),
-    "log2": lambda t, _, x: t.apply("log", t.cast(x, "float")) / math.log(2),
-    "log10": lambda t, _, x: t.apply("log", t.cast(x, "float")) / math.log(10),
     "round.default": from_inputs(functions.rounded),
     "isnan": from_inputs(functions.is_nan),
-    "isfinite": lambda t, _, x: t.apply("abs", x) < math.inf,
-    "dot": lambda t, _, a, b: t.reduce("sum", a * b, [0], False),
+    "nan_to_num": from_inputs(functions.nan_to_num),
+    "outer": lambda t, _, a, b: t.unsqueeze(a, 1) * b,
+    "prod.default": lambda t, _, x, __: functions.prod(t, x, range(x.ndim), False),
+    "prod.dim_int": lambda t, _, x, axis, keep, __: functions.prod(t, x, [axis], keep),
+    "dist": lambda t, made, a, b, order: _norm(t, made, a - b, order, None, False),
     "norm.Scalar": lambda t, _, x, order: functions.norm(t, x, order, range(x.ndim), False),
     "pairwise_distance": lambda t, _, a, b, order, epsilon, keep: functions.norm(
         t, a - b + epsilon, order, [-1], keep
@@ -281,6 +291,25 @@ def _reduction(op: str, t: Tracer, _: Any, x: Symbol, *given: Any) -> Symbol:
 OPERATORS |= {name: partial(_reduction, name.removeprefix("a")) for name in ("sum", "mean", "amax")}
 OPERATORS["amin"] = lambda t, made, x, *given: -_reduction("max", t, made, -x, *given)
 OPERATORS |= {f"{name}.default": OPERATORS[f"a{name}"] for name in ("max", "min")}
+
+
+@_for("nansum")
+def _sum_of_numbers(t: Tracer, made: Any, x: Symbol, *given: Any) -> Symbol:
+    return _reduction("sum", t, made, t.where(functions.is_nan(t, x), 0.0, x), *given)
+
+
+@_for("nanmean")
+def _mean_of_numbers(t: Tracer, made: Any, x: Symbol, *given: Any) -> Symbol:
+    count = _reduction("sum", t, made, t.elementwise("equal", x, x), *given)
+    return _sum_of_numbers(t, made, x, *given) / count
+
+
+@_for("diff")
+def _differences(t: Tracer, _: Any, x: Symbol, count: int, axis: int, *ends: Any) -> Symbol:
+    x = t.concat([each for each in (ends[0], x, ends[1]) if each is not None], axis)
+    for _ in range(count):
+        x = t.slice(x, axis, slice(1, None)) - t.slice(x, axis, slice(-1))
+    return x
 
 
 @_for("argmax")
