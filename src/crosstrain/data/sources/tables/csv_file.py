@@ -134,7 +134,11 @@ class CsvFile(Table):
             if ("\n" in cell or "\r" in cell) and name not in texts:
                 below = header.separator.join(cell.splitlines()[1:]).split(header.separator)
                 if name in (*self.roles.names, "split") or any(map(is_image_name, below)):
-                    raise self.error(line, f"a quote in the column {name} is not closed")
+                    raise self.error(
+                        line,
+                        f"a quote in the column {name} is not closed on this line; only a text "
+                        "may hold a line break",
+                    )
         for text in filter(named.get, texts):
             named[text] = re.sub(r"\r\n?", "\n", row[header.names.index(text)])
         return named
