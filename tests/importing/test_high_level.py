@@ -149,6 +149,7 @@ FORMS = {
 def test_lowering_late_gives_the_graph_that_lowering_at_once_gives(form):
     late, at_once = attached(form, True), attached(form, False)
     assert stored(in_default_forms(stored(late))).structure == stored(at_once).structure
+    assert in_default_forms(late).training_flops == at_once.training_flops
 
 
 def test_flops_are_those_of_the_model_and_not_of_a_default_form():

@@ -21,10 +21,12 @@ from crosstrain.models.weights import Tensors
 
 OPSET = 20
 _DTYPES = {"float": "float32", "int": "int64"}
-_SAME = "identity abs sign exp log sqrt erf sin cos tanh sigmoid add where equal less softmax"
+_SAME = """
+    identity abs sign exp log sqrt erf sin cos asin acos atan tanh sigmoid add where equal less
+    softmax
+"""
 _RENAMED = {
     **{name: name.title() for name in _SAME.split()},
-    **{name: name.title() for name in ("asin", "acos", "atan")},
     "stop_gradient": "Identity",
     "negative": "Neg",
     "subtract": "Sub",

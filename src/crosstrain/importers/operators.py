@@ -22,8 +22,8 @@ _SHARED: dict[str, Handler] = {
     "tan": lambda t, x: t.apply("sin", x) / t.apply("cos", x),
     "sinh": lambda t, x: (functions.expm1(t, x) - functions.expm1(t, -x)) * 0.5,
     "cosh": lambda t, x: (t.apply("exp", x) + t.apply("exp", -x)) * 0.5,
-    "is_finite": lambda t, x: t.apply("abs", x) < math.inf,
-    "is_inf": lambda t, x: t.apply("abs", x) >= math.inf,
+    "isfinite": lambda t, x: t.apply("abs", x) < math.inf,
+    "isinf": lambda t, x: t.apply("abs", x) >= math.inf,
     "dot": lambda t, a, b: t.reduce("sum", a * b, [-1], False),
     "floor": functions.floor,
     "ceil": lambda t, x: -functions.floor(t, -x),
@@ -44,6 +44,12 @@ _SHARED: dict[str, Handler] = {
     "roll": windows.roll,
     "tile": windows.tile,
 }
+_USUAL = """
+    reciprocal square log1p expm1 log2 log10 tan sinh cosh isfinite isinf dot floor ceil mish where
+    logical_and logical_or logical_not
+"""
+USUAL_NAMES = {name: name for name in _USUAL.split()}
+"""The operators that PyTorch and Paddle both call as they are called here."""
 
 
 def shared_operators(**names: str) -> dict[str, Handler]:

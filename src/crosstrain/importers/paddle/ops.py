@@ -11,7 +11,7 @@ from crosstrain.graph.operations import DType, Pads, same_pads
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.graph.windows import pair
 from crosstrain.importers import stateful
-from crosstrain.importers.operators import Handler, primitive, shared_operators
+from crosstrain.importers.operators import USUAL_NAMES, Handler, primitive, shared_operators
 from crosstrain.importers.tracer import Tracer, dtype_named
 
 
@@ -240,36 +240,18 @@ _SAME = "abs sign exp log sqrt rsqrt erf sin cos asin acos atan tanh relu relu6 
 _RENAMED = {"swish": "silu", "hardswish": "hard_swish", "share_data": "stop_gradient"}
 OPERATORS: dict[str, Handler] = {
     **shared_operators(
+        **USUAL_NAMES,
         subtract="subtract",
         multiply="multiply",
         divide="divide",
-        square="square",
         elementwise_pow="power",
-        expm1="expm1",
-        log2="log2",
-        log10="log10",
-        tan="tan",
-        sinh="sinh",
-        cosh="cosh",
-        isfinite="is_finite",
-        isinf="is_inf",
-        dot="dot",
-        floor="floor",
-        ceil="ceil",
-        mish="mish",
         equal="equal",
         not_equal="not_equal",
         less_than="less",
         less_equal="less_equal",
         greater_than="greater",
         greater_equal="greater_equal",
-        where="where",
         bmm="matmul",
-        log1p="log1p",
-        reciprocal="reciprocal",
-        logical_and="logical_and",
-        logical_or="logical_or",
-        logical_not="logical_not",
     ),
     **{name: primitive(_RENAMED.get(name, name)) for name in (*_SAME.split(), *_RENAMED)},
     "full": lambda t, op: _full(t, op, op.attrs()["value"], op.attrs()["shape"]),

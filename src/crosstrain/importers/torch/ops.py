@@ -19,37 +19,19 @@ from crosstrain.graph.operations import Pads
 from crosstrain.graph.symbols import Symbol, Unsupported, compact
 from crosstrain.graph.windows import both_sides
 from crosstrain.importers import stateful
-from crosstrain.importers.operators import Handler, from_inputs, shared_operators
+from crosstrain.importers.operators import USUAL_NAMES, Handler, from_inputs, shared_operators
 from crosstrain.importers.tracer import Tracer, dtype_named
 
 OPERATORS = shared_operators(
+    **USUAL_NAMES,
     mul="multiply",
-    reciprocal="reciprocal",
-    square="square",
     pow="power",
-    log1p="log1p",
-    expm1="expm1",
-    log2="log2",
-    log10="log10",
-    tan="tan",
-    sinh="sinh",
-    cosh="cosh",
-    isfinite="is_finite",
-    isinf="is_inf",
-    dot="dot",
-    floor="floor",
-    ceil="ceil",
-    mish="mish",
     eq="equal",
     ne="not_equal",
     lt="less",
     le="less_equal",
     gt="greater",
     ge="greater_equal",
-    logical_and="logical_and",
-    logical_or="logical_or",
-    logical_not="logical_not",
-    where="where",
     bmm="matmul",
     permute="transpose",
     flip="flip",
