@@ -1,4 +1,4 @@
-"""Hold `segment` and `translate`, in every framework, to a plain loop round their originals."""
+"""Hold the workloads with their own data and loss, in every framework, to a plain loop."""
 
 import argparse
 import json
@@ -21,6 +21,13 @@ from crosstrain.study.document import read_document
 from crosstrain.training.batches import example_order
 
 SEEDS, FIRST_STEPS, TOLERANCE = (0, 1, 2), 20, 1e-4
+NAMES = ["segment", "clicks", "translate", "transcribe", "molecules"]
+_ENVIRONMENTS = {
+    "torch": "torch-import",
+    "keras": "tensorflow",
+    "paddle": "paddle",
+    "flax": "jax-import",
+}
 
 
 def write_study(name: str, options: argparse.Namespace) -> Path:
@@ -48,7 +55,8 @@ def plain_run(name: str, record: RunRecord, seed: int, folder: Path) -> tuple[li
         "lr": experiment.optimizer.lr,
         "warmup": experiment.optimizer.schedule.warmup,
     }
-    command = [Environment.bundled("torch-import").python, Path(__file__).with_name("plain_own.py")]
+    script = Path(__file__).with_name(f"plain_own_{layer.importer}.py")
+    command = [Environment.bundled(_ENVIRONMENTS[layer.importer]).python, script]
     found = json.loads(subprocess.check_output([*command, name, json.dumps(settings), file]))
     return found["losses"], found["score"]
 
@@ -70,7 +78,7 @@ def judge(name: str, results: Results) -> Iterator[tuple[bool, str]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["segment", "translate"])
+    parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--mnist", type=Path, default=ROOT.parent / "shared/data/mnist")
     parser.add_argument("--cores", default="all")
     parser.add_argument("--directory", type=Path, default=Path("results/workloads"))

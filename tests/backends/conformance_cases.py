@@ -9,6 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 RNG = np.random.default_rng(0)
 erf = np.vectorize(math.erf)
 IDS, ONE_BEFORE = np.arange(6).reshape(3, 2), {"widths": ((0, 0), (1, 0)), "value": 1.0}
+PLACES = np.array([[3, 0, 3], [1, 2, 0]])
+FIRST_OF_A_CUBE = np.eye(8)[0].reshape(1, 2, 2, 2, 1)
 
 
 class Case(NamedTuple):
@@ -28,35 +30,56 @@ def positive(*shape):
     return RNG.uniform(0.5, 2, shape)
 
 
-def windows(x, size, strides, pads, fill, dilations=(1, 1)):
-    padded = np.pad(x, [(0, 0), pads[:2], pads[2:], (0, 0)], constant_values=fill)
+def windows(x, size, strides, pads, fill, dilations):
+    """Give each window of a map whose channels are last, flat, as a further axis."""
+    widths = [(0, 0), *zip(pads[::2], pads[1::2], strict=True), (0, 0)]
     span = [(n - 1) * d + 1 for n, d in zip(size, dilations, strict=True)]
-    seen = sliding_window_view(padded, span, (1, 2))
-    return seen[:, :: strides[0], :: strides[1], :, :: dilations[0], :: dilations[1]]
+    seen = sliding_window_view(np.pad(x, widths, constant_values=fill), span, range(1, x.ndim - 1))
+    seen = seen[tuple(slice(None, None, n) for n in (1, *strides, 1, *dilations))]
+    return seen.reshape(*seen.shape[: x.ndim], -1)
 
 
-def conv(channels, filters, size, strides=(1, 1), pads=(0, 0, 0, 0), dilations=(1, 1), groups=1):
+def conv(channels, filters, size, strides=None, pads=None, dilations=None, groups=1):
+    rank, ones = len(size), (1,) * len(size)
+    strides, pads, dilations = strides or ones, pads or (0, 0) * rank, dilations or ones
+
     def expected(x, kernel, bias):
-        seen = np.split(windows(x, size, strides, pads, 0, dilations), groups, 3)
-        pairs = zip(seen, np.split(kernel, groups), strict=True)
-        return np.concatenate([np.einsum("nyxchw,ochw->nyxo", *pair) for pair in pairs], 3) + bias
+        seen = np.split(windows(x, size, strides, pads, 0, dilations), groups, -2)
+        pairs = zip(seen, np.split(kernel.reshape(*kernel.shape[:2], -1), groups), strict=True)
+        return np.concatenate([np.einsum("...ck,ock->...o", *pair) for pair in pairs], -1) + bias
 
+    area, letters = ((9, 8), "HW") if rank == 2 else ((4, 5, 3), "DHW")
     inputs = [
-        normal(2, 9, 8, channels),
+        normal(2, *area, channels),
         normal(filters, channels // groups, *size),
         normal(filters),
     ]
     window = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups}
-    return Case("conv2d", inputs, expected, window | {"layout": "NHWC", "kernel_layout": "OIHW"})
+    layouts = {"layout": f"N{letters}C", "kernel_layout": f"OI{letters}"}
+    return Case(f"conv{rank}d", inputs, expected, window | layouts)
 
 
-def pool(op, size, strides, pads=(0, 0, 0, 0), x=None, gradient=None):
+def pool(op, size, strides, pads=None, x=None, gradient=None):
+    pads, is_flat = pads or (0, 0) * len(size), len(size) == 2
+
     def expected(x):
-        reduce = np.nanmax if op == "max_pool" else np.nanmean
-        return reduce(windows(x, size, strides, pads, np.nan), axis=(4, 5))
+        reduce = np.nanmax if "max" in op else np.nanmean
+        return reduce(windows(x, size, strides, pads, np.nan, (1,) * len(size)), axis=-1)
 
-    window = {"size": size, "strides": strides, "pads": pads, "layout": "NHWC"}
-    return Case(op, [normal(2, 7, 8, 3) if x is None else x], expected, window, gradient)
+    x = normal(2, *((7, 8) if is_flat else (4, 5, 3)), 3) if x is None else x
+    window = {"size": size, "strides": strides, "pads": pads}
+    return Case(op, [x], expected, window | {"layout": "NHWC" if is_flat else "NDHWC"}, gradient)
+
+
+def scatter_add(x, rows, index):
+    return x + np.einsum("bmn,bmf->bnf", np.eye(x.shape[1])[index], rows)
+
+
+def arg_top_k(count):
+    x = np.array([[0.0, 2, -0.0, 2, 1, 0], [3, 3, 3, -1, 4, 3]])
+    return Case(
+        "arg_top_k", [x], lambda x: np.argsort(-x, kind="stable")[:, :count], {"count": count}
+    )
 
 
 def normalised(x, weight, bias, mean, variance, epsilon=0.25):
@@ -248,6 +271,20 @@ CASES = [
     ),
     pool("max_pool", (2, 2), (2, 2), x=np.zeros((1, 4, 4, 1)), gradient=FIRST_OF_EACH_WINDOW),
     pool("max_pool", (3, 3), (2, 2), (0, 1, 0, 1), x=normal(2, 8, 6, 3)),
+    conv(2, 3, (3, 3, 3), pads=(1,) * 6),
+    conv(2, 4, (2, 3, 1), (2, 1, 2), (0, 1, 2, 1, 0, 0), groups=2),
+    conv(2, 3, (2, 2, 2), (1, 2, 1), (1, 1, 0, 0, 1, 0), (2, 2, 1)),
+    *(
+        pool(op, *window)
+        for op in ("max_pool3d", "avg_pool3d")
+        for window in (((2, 2, 2), (2, 2, 2)), ((3, 3, 2), (2, 1, 1), (1, 1, 0, 2, 1, 0)))
+    ),
+    pool("max_pool3d", (2,) * 3, (2,) * 3, x=FIRST_OF_A_CUBE * 0, gradient=FIRST_OF_A_CUBE),
+    Case("gather", [normal(2, 4, 3), PLACES], lambda x, i: x[[[0], [1]], i]),
+    Case("scatter_add", [normal(2, 4, 3), normal(2, 3, 3), PLACES], scatter_add),
+    Case("cumsum", [normal(2, 4, 3)], lambda x: x.cumsum(1), {"axis": 1}),
+    arg_top_k(None),
+    arg_top_k(4),
     Case("global_avg_pool", [normal(2, 3, 5, 4)], lambda x: x.mean((1, 2)), {"layout": "NHWC"}),
     Case(
         "flatten",
@@ -282,7 +319,7 @@ def differentiable(case):
     """The places of the inputs that have a gradient. A batch norm's statistics have none."""
     count = 1 if case.gradient is not None else 3 if "batch_norm" in case.op else len(case.inputs)
     floats = [n for n, x in enumerate(case.inputs[:count]) if x.dtype == np.float64]
-    return [] if case.op == "argmax" else floats
+    return [] if case.op in ("argmax", "arg_top_k") else floats
 
 
 def weighting(case, shape):

@@ -21,6 +21,8 @@ WRAPPING = [
     "linear",
     "bias_add",
     "segment_sum",
+    "scatter_add",
+    "cumsum",
     "sum_of_squares",
 ]
 LARGE = np.array([2**61 + 1, -(2**61) - 1, 2**31 + 5, -(2**31) - 5, 2**32, 7, -7, 0])

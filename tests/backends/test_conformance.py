@@ -47,9 +47,8 @@ def gradient_of(case, place):
 
 
 def test_every_operation_has_a_case():
-    assert {case.op for case in CASES} == set(RESULTS) - {
-        "by_mode"
-    }  # No backend is given that one.
+    # No backend is given the first, and test_kernels.py has the second.
+    assert {case.op for case in CASES} == set(RESULTS) - {"by_mode", "scan"}
 
 
 @pytest.mark.parametrize("number", range(len(CASES)), ids=[case.op for case in CASES])

@@ -15,4 +15,4 @@ def test_every_operation_exports_on_floats_integers_and_booleans_and_matches_num
     run([python_of("onnx"), worker], cwd=tmp_path, env=os.environ | {"PYTHONPATH": IMPORT_PATH})
     outcome = json.loads((tmp_path / "outcome.json").read_text())
     assert not outcome["failures"], "\n".join(outcome["failures"])
-    assert set(outcome["checked"]) == RESULTS.keys() - ONLY_IN_TRAINING
+    assert set(outcome["checked"]) == RESULTS.keys() - ONLY_IN_TRAINING - {"scan"}

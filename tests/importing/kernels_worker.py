@@ -35,5 +35,5 @@ def results(kernels):
     return found | {"operations": [node.op for node in graph.nodes]}
 
 
-np.savez("kernels.npz", **results(backend.ops.kernels))
-np.savez("default.npz", **results(()))
+np.savez("kernels.npz", **results(backend.ops.has_kernel))
+np.savez("default.npz", **results(None))

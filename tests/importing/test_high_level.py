@@ -77,7 +77,7 @@ def test_each_high_level_operation_is_one_node_and_the_proof_holds(imported):
     # Keras writes its group norm in simpler operations itself.
     norm = [] if imported.kind == "keras" else ["group_norm"]
     found = [node.op for node in imported.graph.of_op(*HIGH_LEVEL)]
-    assert found == ["conv_transposed", *norm, "elu", "roll", "interpolate"]
+    assert found == ["conv_transpose", *norm, "elu", "roll", "interpolate"]
     assert not any(imported.graph.of_op("conv2d", "layer_norm", "exp", "multiply", "split"))
     assert ImportRecord.read(imported.files.record).proof("").failure is None
 

@@ -97,7 +97,8 @@ class NetworkSpec:
     @cached_property
     def averaged(self) -> tuple[str, ...]:
         """The tensors with a moving average: all that training changes."""
-        return (*self.graph.trainable, *self.graph.updates) if self.ema and self.groups else ()
+        moving = dict.fromkeys((*self.graph.trainable, *self.graph.updates))
+        return tuple(moving) if self.ema and self.groups else ()
 
     @property
     def slots(self) -> list[str]:

@@ -33,7 +33,7 @@ def lowered(spec: NetworkSpec, wants: Preferences, ops: Operations) -> Lowered:
     graph = spec.ordered
     layers = {LAYER + name: value for name, value in graph.layer_outputs.items()}
     graph = spec.division.with_parts(replace(graph, outputs=graph.outputs | layers))
-    graph = guarded(in_exact_forms(graph, ops.kernels))
+    graph = guarded(in_exact_forms(graph, ops.has_kernel))
     examples = spec.shard_size(wants.shards)
     graph, methods = convolutions.as_products(graph, wants.convolutions, examples)
     notes = [convolutions.DESCRIPTIONS[method] for method in methods]

@@ -13,9 +13,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from crosstrain.backends.api import NetworkSpec, Value
-from crosstrain.graph.operations import HIGH_LEVEL, DType, Shape, order_of
+from crosstrain.graph.graph import Graph, Node
+from crosstrain.graph.operations import DType, Pads, Shape, order_of
 
 Primitive = Callable[..., Value]
+Step = Callable[[list[Value], list[Value]], tuple[list[Value], list[Value]]]
+"""From a loop's state and a row of each sequence, to its next state and its outputs."""
 Subclass = TypeVar("Subclass", bound="type[Operations]")
 
 
@@ -92,6 +95,17 @@ class Operations:
     take_along: Primitive
     """Pick one value from each row of the last axis. Only default forms use it."""
     segment_sum: Primitive
+    gather: Primitive
+    """From B tables of N rows, and B×M indices, B×M rows."""
+    scatter_add: Primitive
+    """Add B×M rows to B tables, at B×M indices."""
+    cumsum: Primitive
+    arg_top_k: Primitive
+    """The indices of the last axis's `count` largest values, or of all. Ties keep their order."""
+    conv3d: Primitive
+    stack: Primitive
+    unstack: Primitive
+    """These two are along the first axis. Only the default form of `scan` uses them."""
     matmul: Primitive
     conv2d: Primitive
     max_pool: Primitive
@@ -112,10 +126,9 @@ class Operations:
         """For each operation that `tuned` computes in a way of its own, say how."""
         return {}
 
-    @property
-    def kernels(self) -> list[str]:
-        """The high-level operations that a backend has methods for. Autocast needs the others."""
-        return [] if self.spec.is_mixed else [op for op in HIGH_LEVEL if hasattr(self, op)]
+    def has_kernel(self, node: Node, graph: Graph) -> bool:
+        """Say whether a high-level node stays whole. Autocast needs the default forms."""
+        return not self.spec.is_mixed and hasattr(self, node.op)
 
     def dtype(self, name: DType) -> str:
         return {"float": self.spec.dtype, "int": "int64"}.get(name, name)
@@ -165,6 +178,35 @@ class Operations:
     def unsqueeze(self, x: Value, axis: int) -> Value:
         """Add an axis where `reshape` cannot, since two lengths follow the batch's size."""
         return x[(*[slice(None)] * axis, None)]
+
+    def scan(
+        self, step: Step, state: list[Value], rows: list[Value], reverse: bool
+    ) -> tuple[list[Value], list[Value]]:
+        """Give the last state, and each output with its steps stacked."""
+        outputs, order = [], -1 if reverse else 1
+        for row in list(zip(*map(self.unstack, rows), strict=True))[::order]:
+            state, made = step(state, list(row))
+            outputs.append(made)
+        return state, [self.stack(list(each)) for each in zip(*outputs[::order], strict=True)]
+
+    def max_pool3d(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
+        return self._in_two_passes(self.max_pool, x, size, strides, pads, layout)
+
+    def avg_pool3d(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
+        return self._in_two_passes(self.avg_pool, x, size, strides, pads, layout)
+
+    def _in_two_passes(
+        self, pool: Primitive, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str
+    ) -> Value:
+        """Pool each slice, and then along the depth, so that a tie still goes to the first."""
+        at, flat = layout.index("D"), layout.replace("D", "")
+        before, after = (-1, *x.shape[1 : at + 1]), tuple(x.shape[at + 3 :])
+        slices = self.reshape(x, (-1, *[1] * (at - 1), *x.shape[at + 1 :]))
+        x = pool(slices, size[1:], strides[1:], pads[2:], flat)
+        area = tuple(x.shape[at : at + 2])
+        columns = self.reshape(x, (*before, math.prod(area), *after))
+        x = pool(columns, (size[0], 1), (strides[0], 1), (*pads[:2], 0, 0), flat)
+        return self.reshape(x, (-1, *x.shape[1 : at + 1], *area, *after))
 
     def relu(self, x: Value) -> Value:
         # A maximum would not do: its gradient at 0 differs between frameworks.

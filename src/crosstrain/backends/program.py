@@ -31,7 +31,7 @@ class Program:
         self._steps = [
             (
                 node,
-                partial(getattr(ops, node.op), **node.attributes),
+                self._operation(node),
                 node.outputs[0] in varying,
                 # An eager framework frees a value only once nothing holds it.
                 [v for v in dict.fromkeys(node.inputs) if last_reader[v] is node and v not in kept],
@@ -64,6 +64,27 @@ class Program:
                     del values[name]
         outputs = [{k: values[v] for k, v in self.graph.outputs.items()} for values in known]
         return outputs, {name: known[0][value] for name, value in self.graph.updates.items()}
+
+    def _operation(self, node: Node) -> Callable[..., Value]:
+        if node.op != "scan":
+            return partial(getattr(self._ops, node.op), **node.attributes)
+        body, (first, count) = (
+            Program(node.attributes["body"], self._ops),
+            node.attributes["counts"],
+        )
+
+        def scan(*xs: Value) -> list[Value]:
+            def step(state: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
+                given = (*state, *row, *xs[first + count :])
+                (outputs,), _ = body({}, [{str(n): x for n, x in enumerate(given)}])
+                made = list(outputs.values())
+                return made[:first], made[first:]
+
+            state, rows = list(xs[:first]), list(xs[first : first + count])
+            state, outputs = self._ops.scan(step, state, rows, node.attributes["reverse"])
+            return [*state, *outputs]
+
+        return scan
 
     def _sum_together(
         self, node: Node, operation: Callable[[Value], Value], known: list[Values], shares: Shares

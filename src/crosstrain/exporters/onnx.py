@@ -43,20 +43,24 @@ _RENAMED = {
 # ONNX Runtime computes on few types. These operations only move values, so they take any.
 _MOVES = """
     identity stop_gradient cast reshape transpose split slice take flatten one_hot constant arange
-    unsqueeze batch_size batch_range
+    unsqueeze batch_size batch_range gather scan
 """
 # These are exact on integers, and get them in 64 bits. All others get floats.
 _EXACT = """
     negative abs sign add subtract multiply remainder maximum where equal less less_equal relu relu6
     sum max argmax concat pad matmul linear bias_add segment_sum sum_of_squares straight_through
-    bitwise_and batch_sum
+    bitwise_and batch_sum scatter_add cumsum arg_top_k
 """
-_OWN_TYPE = "constant arange cast equal less less_equal argmax one_hot batch_size batch_range"
+_OWN_TYPE = """
+    constant arange cast equal less less_equal argmax arg_top_k one_hot batch_size batch_range scan
+"""
 # The place and the type of an input that chooses among values.
 _SELECTORS: dict[str, tuple[int, DType]] = {
     "where": (0, "bool"),
     "take": (1, "int"),
     "segment_sum": (1, "int"),
+    "gather": (1, "int"),
+    "scatter_add": (2, "int"),
     "one_hot": (0, "int"),
 }
 
@@ -100,8 +104,9 @@ def _described(name: str, shape: Shape, dtype: DType) -> Any:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, inputs: Names) -> None:
-        self.graph, self.names = graph, dict(inputs)
+    def __init__(self, graph: Graph, inputs: Names, prefix: str = "") -> None:
+        """`prefix` keeps the names in a loop's body apart from those round it."""
+        self.graph, self.names, self._prefix = graph, dict(inputs), prefix
         self.dtypes = {name: each.dtype for name, each in graph.types.items()}
         """What each value is in the model: the sine of an integer is a float."""
         self.nodes: list[Any] = []
@@ -145,14 +150,15 @@ class _Writer:
     def __call__(self, op: str, *inputs: Any, count: int | None = None, **attributes: Any) -> Any:
         """An input that is not a value's name becomes a constant."""
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
-        outputs = [f"{op}{len(self.nodes)}:{number}" for number in range(count or 1)]
+        outputs = [f"{self._prefix}{op}{len(self.nodes)}:{number}" for number in range(count or 1)]
         self.nodes.append(helper.make_node(op, names, outputs, **attributes))
         return outputs if count else outputs[0]
 
     def constant(self, value: Any, dtype: DType | None = None, name: str | None = None) -> str:
         values = np.asarray(value, dtype and _DTYPES.get(dtype, dtype))
         values = values.astype(np.float32) if values.dtype.kind == "f" else values
-        self.constants.append(numpy_helper.from_array(values, name or f"c:{len(self.constants)}"))
+        name = name or f"{self._prefix}c:{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(values, name))
         return self.constants[-1].name
 
     def swapped(self, x: str, place: int, wanted: bool = True) -> str:
@@ -192,6 +198,32 @@ def _segment_sum(w: _Writer, x: str, index: str, count: int) -> str:
     return w("ScatterND", zeros, w("Unsqueeze", index, [1]), x, reduction="add")
 
 
+def _scatter_add(w: _Writer, x: str, rows: str, index: str) -> str:
+    places = w("Expand", w("Unsqueeze", index, [2]), w("Shape", rows))
+    return w("ScatterElements", x, places, rows, axis=1, reduction="add")
+
+
+def _arg_top_k(w: _Writer, x: str, count: int | None) -> str:
+    return w("TopK", x, [count] if count else w("Shape", x, start=-1), count=2)[1]
+
+
+def _scan(w: _Writer, *xs: str, body: Graph, counts: tuple[int, int], reverse: bool) -> list[str]:
+    """A body reads its constants from the graph round it."""
+    prefix, looped = f"Scan{len(w.nodes)}/", sum(counts)
+    names = {str(n): f"{prefix}{n}" if n < looped else x for n, x in enumerate(xs)}
+    inner = _Writer(body, names, prefix)
+    for node in body.nodes:
+        inner.write(node)
+    results = [inner("Identity", inner.names[value]) for value in body.outputs.values()]
+    ends = (
+        [onnx.ValueInfoProto(name=e) for e in own] for own in ([*names.values()][:looped], results)
+    )
+    loop = {"body": helper.make_graph(inner.nodes, "step", *ends, inner.constants)}
+    loop |= {"num_scan_inputs": counts[1], "scan_input_directions": [int(reverse)] * counts[1]}
+    loop |= {"scan_output_directions": [int(reverse)] * (len(results) - counts[0])}
+    return w("Scan", *xs[:looped], count=len(results), **loop)
+
+
 def _rows(w: _Writer, x: str) -> str:
     return w("Gather", w("Shape", x), 0)
 
@@ -202,6 +234,10 @@ def _pad(w: _Writer, x: str, widths: Any, value: float = 0.0) -> str:
 
 def _window(strides: Any, pads: Any, **_: Any) -> dict[str, Any]:
     return {"strides": strides, "pads": [*pads[::2], *pads[1::2]]}
+
+
+def _pool(op: str, w: _Writer, x: str, size: Shape, **window: Any) -> str:
+    return w(op, x, kernel_shape=size, **_window(**window))
 
 
 def _reduction(op: str) -> Callable[..., str]:
@@ -283,11 +319,14 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "segment_sum": _segment_sum,
     "matmul": _matmul,
     "linear": _linear,
-    "conv2d": _conv,
-    "max_pool": lambda w, x, size, **rest: w("MaxPool", x, kernel_shape=size, **_window(**rest)),
-    "avg_pool": lambda w, x, size, **rest: w(
-        "AveragePool", x, kernel_shape=size, **_window(**rest)
-    ),
+    "gather": lambda w, x, index: w("GatherND", x, w("Unsqueeze", index, [2]), batch_dims=1),
+    "scatter_add": _scatter_add,
+    "cumsum": lambda w, x, axis: w("CumSum", x, axis),
+    "arg_top_k": _arg_top_k,
+    "scan": _scan,
+    **dict.fromkeys(("conv2d", "conv3d"), _conv),
+    **dict.fromkeys(("max_pool", "max_pool3d"), partial(_pool, "MaxPool")),
+    **dict.fromkeys(("avg_pool", "avg_pool3d"), partial(_pool, "AveragePool")),
     "global_avg_pool": lambda w, x, layout: w("Flatten", w("GlobalAveragePool", x)),
     "flatten": lambda w, x, layout: w("Flatten", x),
     "bias_add": lambda w, x, bias, axis: w("Add", x, w.along(bias, axis)),

@@ -5,6 +5,8 @@ the same in every framework, and for any number of workers.
 """
 
 import hashlib
+import math
+from collections.abc import Callable
 from typing import Any
 
 KEYS = "draws"
@@ -27,6 +29,12 @@ def draws(first: Any, second: Any, index: Any, purpose: str) -> Any:
 def is_below(drawn: Any, probability: float) -> Any:
     """Integers are compared, so that the precision decides nothing."""
     return drawn < round(probability * PRIME)
+
+
+def as_normal(first: Any, second: Any, function: Callable[[str, Any], Any]) -> Any:
+    """Box and Muller's transform of two draws. `function` applies one by its name."""
+    radius = function("sqrt", function("log", 1 - as_uniform(first)) * -2.0)
+    return radius * function("cos", as_uniform(second) * math.tau)
 
 
 def as_uniform(drawn: Any) -> Any:

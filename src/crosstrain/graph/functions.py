@@ -9,8 +9,6 @@ import numpy as np
 from crosstrain.graph.high_level import operation
 from crosstrain.graph.symbols import ACROSS_BATCH, Symbol, Unsupported, Writer
 
-_MOST_EXTREMES = 20
-
 
 @operation
 def clip(t: Writer, x: Symbol, low: Any, high: Any, share: float) -> Symbol:
@@ -131,25 +129,6 @@ def one_hot(t: Writer, index: Any, depth: int) -> Symbol:
     if depth % t.batch == 0 or not isinstance(index, Symbol):
         return t.elementwise("equal", t.unsqueeze(index, -1), np.arange(depth))
     return t.apply("one_hot", t.cast(index, "int"), depth=int(depth)) > 0
-
-
-def take_along(t: Writer, x: Any, index: Any, axis: int) -> Symbol:
-    """Pick values along an axis, with indices for each place on the others."""
-    index, x = t.move(index, axis, -1), t.move(x, axis, -1)
-    chosen = t.where(one_hot(t, index, x.shape[-1]), t.unsqueeze(x, -2), 0.0)
-    return t.cast(t.move(t.reduce("sum", chosen, [-1], False), -1, axis), t.dtype(x))
-
-
-def top_k(t: Writer, x: Symbol, count: int, axis: int, largest: bool) -> list[Symbol]:
-    """Give the values and their indices, by taking one extreme after another."""
-    if count > _MOST_EXTREMES:
-        raise Unsupported(f"it takes more than {_MOST_EXTREMES} values")
-    left, found = t.move(x if largest else -x, axis, -1), []
-    for _ in range(count):
-        found.append(argmax(t, left, -1))
-        left = t.where(one_hot(t, found[-1], left.shape[-1]), -math.inf, left)
-    indices = t.move(t.stack(found, -1), -1, axis)
-    return [take_along(t, x, indices, axis), indices]
 
 
 def diagonal(t: Writer, x: Symbol) -> Symbol:

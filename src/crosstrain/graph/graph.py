@@ -21,7 +21,6 @@ from crosstrain.graph.operations import (
     Shape,
     Type,
     flops,
-    is_product,
     results_of,
 )
 from crosstrain.graph.tags import PRECISION, Tag
@@ -110,7 +109,7 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: dict[str, str]
     updates: dict[str, str] = field(default_factory=dict)
-    """For each statistic that the pass moves, its new value."""
+    """For each tensor that the pass itself changes, such as a running mean, its new value."""
     imports: dict[str, Shape] = field(default_factory=dict)
     """The shape of one example that each imported layer's model takes."""
 
@@ -230,9 +229,13 @@ class Graph:
     def flops_of(self, node: Node, learning: Container[str] = ()) -> int:
         """A product costs its forward pass again for each factor that is among `learning`."""
         inputs = [self.types[name] for name in node.inputs]
-        # The other default forms have products that the model lacks, to resize or spread a stride.
-        if node.op in HIGH_LEVEL and is_product(node.op) and node.op != "conv_transposed":
-            form = HIGH_LEVEL[node.op].default_form(*inputs, **node.attributes)
+        if node.op == "scan":
+            body, steps = node.attributes["body"], inputs[node.attributes["counts"][0]].shape[0]
+            inner = body.reached_from(body.inputs if node.outputs[0] in learning else ())
+            return abs(steps) * sum(body.flops_of(each, inner) for each in body.nodes)
+        # The other default forms have products that the model lacks, as to resize.
+        if (own := HIGH_LEVEL.get(node.op)) and own.is_product and not own.flops:
+            form = own.default_form(*inputs, **node.attributes)
             inner = form.reached_from(str(n) for n, x in enumerate(node.inputs) if x in learning)
             return sum(form.flops_of(each, inner) for each in form.nodes)
         passes = 1 + sum(x in learning for x in set(node.inputs[:2]))
@@ -264,7 +267,7 @@ class Graph:
 
     def computing(self, outputs: dict[str, str]) -> "Graph":
         """Set other outputs, and drop all that neither they nor the updates need."""
-        needed, nodes = {*outputs.values(), *self.updates.values()}, []
+        needed, nodes = {*outputs.values(), *self.updates, *self.updates.values()}, []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)

@@ -1,11 +1,11 @@
 """Operations as a user writes them, such as a group norm, which stay whole until a backend runs.
 
-Each is one function, in `functions.py` or `windows.py`, that writes its default form in simpler
-operations. Its result's type follows from that.
+Each is one function of this package, which writes its default form in simpler operations. Its
+results' types follow from that.
 """
 
 import inspect
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -17,29 +17,38 @@ from crosstrain.graph.graph import OUTPUTS, Graph, Input, Node
 from crosstrain.graph.operations import HIGH_LEVEL, HighLevel, Type
 from crosstrain.graph.symbols import Symbol, Unsupported, Writer
 
-Form = TypeVar("Form", bound=Callable[..., Symbol])
+Form = TypeVar("Form", bound=Callable[..., Symbol | list[Symbol]])
+Keeps = Callable[[Node, Graph], bool]
+"""A test of whether a high-level node is to stay whole, since a backend has a kernel for it."""
 
 
-def operation(form: Form, *, is_product: bool = False) -> Form:
+def operation(
+    form: Form, *, is_product: bool = False, flops: Callable[..., int] | None = None
+) -> Form:
     """Declare an operation. Its arguments that are values become its node's `operands`."""
     signature, op = inspect.signature(form), form.__name__
 
     def default_form(*types: Type, **attributes: Any) -> Graph:
         builder = Builder()
         given = [builder.declare(Input(str(n), *each, "features")) for n, each in enumerate(types)]
-        return builder.finish({OUTPUTS: write(builder, given, **attributes)})
+        made = write(builder, given, **attributes)
+        several = {} if isinstance(made, str) else {str(n): each for n, each in enumerate(made)}
+        return builder.finish(several or {OUTPUTS: made})
 
-    def write(builder: Builder, inputs: list[str], operands: list[str], **attributes: Any) -> str:
+    def write(builder: Builder, inputs: list[str], operands: list[str], **attributes: Any) -> Any:
         t = Writer(builder, (length for name in inputs for length in builder.shape(name)))
         values = {name: Symbol(t, value) for name, value in zip(operands, inputs, strict=True)}
-        return form(t, **values, **{name: _loaded(e) for name, e in attributes.items()}).name
+        t.input = min(values.values(), key=lambda x: min(builder.shape(x.name), default=0) >= 0)
+        made = form(t, **values, **{name: _loaded(e) for name, e in attributes.items()})
+        return made.name if isinstance(made, Symbol) else tuple(each.name for each in made)
 
-    def result(*types: Type, **attributes: Any) -> Type:
+    def result(*types: Type, **attributes: Any) -> Type | list[Type]:
         graph = default_form(*types, **attributes)
-        return graph.types[graph.outputs[OUTPUTS]]
+        found = [graph.types[each] for each in graph.outputs.values()]
+        return found[0] if OUTPUTS in graph.outputs else found
 
     @wraps(form)
-    def call(t: Writer, *given: Any, **named: Any) -> Symbol:
+    def call(t: Writer, *given: Any, **named: Any) -> Any:
         (bound := signature.bind(t, *given, **named)).apply_defaults()
         _, *arguments = bound.arguments.items()
         values = {name: each for name, each in arguments if isinstance(each, Symbol)}
@@ -56,7 +65,7 @@ def operation(form: Form, *, is_product: bool = False) -> Form:
         # A default form never works across the batch, so such a use is written out at once.
         return form(t, *given, **named)
 
-    HIGH_LEVEL[op] = HighLevel(write, default_form, result, is_product)
+    HIGH_LEVEL[op] = HighLevel(write, default_form, result, is_product, flops)
     return cast(Form, call)
 
 
@@ -65,13 +74,15 @@ def product(form: Form) -> Form:
     return operation(form, is_product=True)
 
 
-def in_default_forms(graph: Graph, kept: Container[str] = ()) -> Graph:
+def in_default_forms(graph: Graph, keeps: Keeps | None = None) -> Graph:
     """Write out the high-level operations, but for those that a backend has kernels for."""
     if not any(graph.of_op(*HIGH_LEVEL)):
         return graph
 
-    def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | None:
-        if node.op not in HIGH_LEVEL or node.op in kept:
+    def rule(
+        builder: Builder, node: Node, names: Mapping[str, str]
+    ) -> str | tuple[str, ...] | None:
+        if node.op not in HIGH_LEVEL or (keeps and keeps(node, graph)):
             return None
         inputs = [names[value] for value in node.inputs]
         return HIGH_LEVEL[node.op].write(builder, inputs, **node.attributes)

@@ -95,19 +95,20 @@ def guarded(graph: Graph) -> Graph:
     tables = {
         node: rows
         for node, rows in _tables(graph).items()
-        if node.op == "take"
-        and node.inputs[1] not in known
+        if node.op in ("take", "gather", "scatter_add")
+        and node.inputs[-1] not in known
         and graph.types[node.inputs[0]].dtype == "float"
     }
 
     def rule(b: Builder, node: Node, names: Mapping[str, str]) -> str | None:
         if node not in tables:
             return None
-        (x, index), axis = (names[value] for value in node.inputs), node.attributes["axis"]
+        (x, *added, index), axis = (names[e] for e in node.inputs), node.attributes.get("axis", 1)
         inside = b.remainder(index, filled(b, index, tables[node]))
-        rows = b.take(x, inside, axis=axis)
+        rows = added[0] if added else b.node(node.op, x, inside, **node.attributes)
         shape = (*b.shape(index), *[1] * (len(b.shape(x)) - axis - 1))
-        return b.where(b.reshape(b.equal(index, inside), shape=shape), rows, filled(b, x, math.nan))
+        rows = b.where(b.reshape(b.equal(index, inside), shape=shape), rows, filled(b, x, math.nan))
+        return b.scatter_add(x, rows, inside) if added else rows
 
     return rewritten(graph, rule) if tables else graph
 
@@ -116,12 +117,13 @@ def _tables(graph: Graph) -> dict[Node, int]:
     """Give the rows of each table whose ids may be outside it."""
     varying = graph.reached_from([*graph.inputs, *graph.parameters])
     largest = {node.outputs[0] for node in graph.of_op("argmax")}
+    axes = {"take": 0, "gather": 1, "scatter_add": 1, "one_hot": 0, "cross_entropy": -1}
     return {
         node: node.attributes.get("depth")
-        or graph.types[node.inputs[0]].shape[node.attributes.get("axis", -1)]
-        for node in graph.of_op("take", "one_hot", "cross_entropy")
+        or graph.types[node.inputs[0]].shape[node.attributes.get("axis", axes[node.op])]
+        for node in graph.of_op(*axes)
         if node.inputs[-1] in varying and not (node.op == "one_hot" and node.inputs[0] in largest)
-        if "mixes" not in node.tags
+        if {"mixes", "inside"}.isdisjoint(node.tags)
     }
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from crosstrain.graph import functions
+from crosstrain.graph import functions, indexing
 from crosstrain.graph.symbols import Symbol, Writer
 
 
 def picked(t: Writer, x: Symbol, labels: Any) -> Symbol:
     """Take each label's value from the last axis."""
-    return t.reshape(functions.take_along(t, x, t.unsqueeze(labels, -1), -1), labels.shape)
+    return t.reshape(indexing.take_along(t, x, t.unsqueeze(labels, -1), -1), labels.shape)
 
 
 def cross_entropy(t: Writer, logits: Symbol, labels: Any) -> Symbol:

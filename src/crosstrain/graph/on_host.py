@@ -42,6 +42,8 @@ NUMPY: dict[str, Callable[..., Any]] = {
     "slice": lambda x, axis, start, stop, step=1: x.take(np.arange(start, stop, step), axis),
     "pad": lambda x, widths, value=0.0: np.pad(x, widths, constant_values=value),
     "take": lambda x, index, axis: x.take(index, axis, mode="clip"),
+    "gather": lambda x, index: np.take_along_axis(x, index.clip(0, x.shape[1] - 1)[..., None], 1),
+    "cumsum": lambda x, axis: x.cumsum(axis),
     "linear": lambda x, weight, bias=0, *, weight_layout: (
         x @ (weight.T if weight_layout == "OI" else weight) + bias
     ),

@@ -7,16 +7,14 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 Shape = tuple[int, ...]
 """A length of -k is k times the batch's size, which is known only when the graph runs."""
 BATCH = -1
 DType = Literal["float", "float16", "bfloat16", "int", "int32", "uint8", "bool"]
 """`float` is the type of the weights: float32, or float64 when parity asks."""
 Pair = tuple[int, int]
-Pads = tuple[int, int, int, int]
-"""Top, bottom, left and right."""
+Pads = tuple[int, ...]
+"""Two widths for each spatial axis, such as top, bottom, left and right."""
 
 
 class Type(NamedTuple):
@@ -29,23 +27,32 @@ def describe_shape(shape: Shape) -> str:
     return "×".join(map(str, shape[1:] if shape[:1] == (BATCH,) else shape))
 
 
+def in_rank(layout: str, rank: int) -> str:
+    """Give a layout a depth, ahead of its height, for a tensor with five axes."""
+    return layout.replace("H", "DH") if rank == 5 and "D" not in layout else layout
+
+
+def spatial_axes(layout: str) -> list[int]:
+    return [layout.index(letter) for letter in "DHW" if letter in layout]
+
+
 def order_of(old: str, new: str) -> tuple[int, ...]:
     """The transposition from one layout, such as NHWC, to another."""
     return tuple(map(old.index, new))
 
 
-def same_pads(area: Sequence[int], size: Pair, strides: Pair) -> Pads:
+def same_pads(area: Sequence[int], size: Sequence[int], strides: Sequence[int]) -> Pads:
     """Pad for ceil(length / stride) outputs, with an odd pixel at the bottom and right."""
-    down, across = (
+    totals = (
         max((-(-length // stride) - 1) * stride + window - length, 0)
         for length, window, stride in zip(area, size, strides, strict=True)
     )
-    return down // 2, down - down // 2, across // 2, across - across // 2
+    return tuple(width for total in totals for width in (total // 2, total - total // 2))
 
 
 def edges_of(pads: Pads) -> tuple[Pair, ...]:
     """Give a window's padding as the widths of `pad`, for a map in the layout NHWC."""
-    return (0, 0), pads[:2], pads[2:], (0, 0)
+    return (0, 0), *zip(pads[::2], pads[1::2], strict=True), (0, 0)
 
 
 def _broadcast(*shapes: Shape) -> Shape:
@@ -99,24 +106,34 @@ def _pad(x: Type, widths: tuple[Pair, ...], value: float = 0.0) -> Type:
     return Type(tuple(n + sum(both) for n, both in zip(x.shape, widths, strict=True)), x.dtype)
 
 
-def _pool(x: Type, size: Pair, strides: Pair, pads: Pads, layout: str) -> Type:
-    for side, letter in enumerate("HW"):
-        axis = layout.index(letter)
+def _pool(x: Type, size: Shape, strides: Shape, pads: Pads, layout: str) -> Type:
+    for side, axis in enumerate(spatial_axes(layout)):
         padded = x.shape[axis] + sum(pads[2 * side : 2 * side + 2])
         x = _with_length(x, axis, (padded - size[side]) // strides[side] + 1)
     return x
 
 
-def _conv2d(
-    x: Type, kernel: Type, *_: Type, kernel_layout: str, dilations: Pair, groups: int, **window: Any
+def _conv(
+    x: Type,
+    kernel: Type,
+    *_: Type,
+    kernel_layout: str,
+    dilations: Shape,
+    groups: int,
+    **window: Any,
 ) -> Type:
-    filters, height, width = (kernel.shape[axis] for axis in order_of(kernel_layout, "OHW"))
-    span = ((height - 1) * dilations[0] + 1, (width - 1) * dilations[1] + 1)
+    filters, axes = kernel.shape[kernel_layout.index("O")], spatial_axes(kernel_layout)
+    span = tuple((kernel.shape[a] - 1) * gap + 1 for a, gap in zip(axes, dilations, strict=True))
     return _with_length(_pool(x, span, **window), window["layout"].index("C"), filters)
 
 
 def _linear(x: Type, weight: Type, *_: Type, weight_layout: str) -> Type:
     return Type((*x.shape[:-1], weight.shape[weight_layout.index("O")]), x.dtype)
+
+
+def _scan(*inputs: Type, body: Any, counts: Pair, reverse: bool) -> list[Type]:
+    ends, steps = [body.types[each] for each in body.outputs.values()], inputs[counts[0]].shape[0]
+    return [*inputs[: counts[0]], *(Type((steps, *e.shape), e.dtype) for e in ends[counts[0] :])]
 
 
 def _keep(x: Type, layout: str, letters: str) -> Type:
@@ -135,15 +152,15 @@ _ELEMENTWISE: dict[str, Any] = {
     "cast": lambda x, dtype: Type(x.shape, dtype),
 }
 ELEMENTWISE = frozenset(_ELEMENTWISE)
-PRODUCTS = ("conv2d", "linear", "matmul", "attention")
+PRODUCTS = ("conv2d", "conv3d", "linear", "matmul", "attention")
 NORMS = ("batch_norm", "batch_norm_training", "layer_norm")
 
 RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
     **_ELEMENTWISE,
     **dict.fromkeys(("sum", "mean", "max", "batch_sum"), _reduction),
-    **dict.fromkeys(("max_pool", "avg_pool"), _pool),
+    **dict.fromkeys(("max_pool", "avg_pool", "max_pool3d", "avg_pool3d"), _pool),
     **dict.fromkeys(("bias_add", "batch_norm", "layer_norm", "straight_through"), _like_first),
-    **dict.fromkeys(("softmax", "log_softmax"), _like_first),
+    **dict.fromkeys(("softmax", "log_softmax", "cumsum", "scatter_add"), _like_first),
     "constant": lambda value, shape, dtype: Type(shape, dtype),
     "arange": lambda length: Type((length,), "int"),
     "batch_size": lambda x: Type(()),
@@ -163,7 +180,10 @@ RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
     ),
     "segment_sum": lambda x, index, count: _with_length(x, 0, count),
     "matmul": _matmul,
-    "conv2d": _conv2d,
+    **dict.fromkeys(("conv2d", "conv3d"), _conv),
+    "gather": lambda x, index: _with_length(x, 1, index.shape[1]),
+    "arg_top_k": lambda x, count: Type((*x.shape[:-1], count or x.shape[-1]), "int"),
+    "scan": _scan,
     "linear": _linear,
     "flatten": lambda x, layout: Type((x.shape[0], math.prod(x.shape[1:])), x.dtype),
     "global_avg_pool": lambda x, layout: _keep(x, layout, "NC"),
@@ -182,8 +202,10 @@ class HighLevel(NamedTuple):
     write: Callable[..., Any]
     default_form: Callable[..., Any]
     """A maker of a graph of the operation alone, whose inputs are named by their position."""
-    result: Callable[..., Type]
+    result: Callable[..., Type | list[Type]]
     is_product: bool
+    flops: Callable[..., int] | None
+    """A count from the inputs' types, where the default form has products that a kernel lacks."""
 
 
 HIGH_LEVEL: dict[str, HighLevel] = {}
@@ -199,14 +221,11 @@ def is_product(op: str) -> bool:
 
 def flops(op: str, inputs: Sequence[Type], result: Type, attributes: dict[str, Any]) -> int:
     """Count one example's forward pass. Only convolutions and matrix products count."""
-    if op in ("conv2d", "linear"):
-        layout = attributes["kernel_layout" if op == "conv2d" else "weight_layout"]
+    if op in HIGH_LEVEL and (count := HIGH_LEVEL[op].flops):
+        return count(*inputs, **attributes)
+    if op in ("conv2d", "conv3d", "linear"):
+        layout = attributes["weight_layout" if op == "linear" else "kernel_layout"]
         depth = math.prod(inputs[1].shape) // inputs[1].shape[layout.index("O")]
-    elif op == "conv_transposed":
-        # Each value of the input meets the kernel once, whatever the stride.
-        shapes = dict(zip(attributes["operands"], (each.shape for each in inputs), strict=True))
-        x, kernel = (shapes.get(n) or np.shape(attributes[n]["array"]) for n in ("x", "kernel"))
-        return 2 * abs(math.prod(x) * math.prod(kernel[1:]))
     elif op == "matmul":
         depth = inputs[0].shape[-2 if attributes.get("transpose_a") else -1]
     elif op == "attention":

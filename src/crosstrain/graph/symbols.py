@@ -20,7 +20,7 @@ from crosstrain.graph.tags import Tag
 
 _PRIMES = (1009, 1013, 1019, 1021, 1031, 1033)
 _DATA_MOVEMENT = (
-    *("cast", "reshape", "transpose", "slice", "split", "take"),
+    *("cast", "reshape", "transpose", "slice", "split", "take", "gather"),
     *("flip", "pad_from_inside", "pixel_shuffle", "pixel_unshuffle"),
 )
 ACROSS_BATCH = "it works across the examples of a batch"

@@ -27,6 +27,7 @@ Tag = Literal[
     "mixes",  # It works across a batch's examples, and is no sum over them.
     "stand_in",  # The batch's loss for each example, since the model gives no output for each.
     "from_end",  # A negative index counts from the end.
+    "inside",  # Its indices are known to be inside their table.
     "first_tie",  # A max that gives a tie's whole gradient to the first.
     "first_row",  # The same down a window, ahead of a `first_tie` across it.
 ]

@@ -1,14 +1,15 @@
-"""Convolutions, pools, padding and resizing. A `layout` is NCHW or NHWC."""
+"""Convolutions, pools, padding and resizing. A `layout` is NCHW or NHWC, whatever the rank."""
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from crosstrain.graph.functions import matmul
 from crosstrain.graph.high_level import operation, product
-from crosstrain.graph.operations import Pads, Pair
+from crosstrain.graph.operations import Pads, Pair, Shape, Type, in_rank, order_of, spatial_axes
 from crosstrain.graph.symbols import Symbol, Unsupported, Writer
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -20,9 +21,13 @@ def pair(values: Any) -> Pair:
     return first, second
 
 
-def both_sides(padding: Any) -> Pads:
-    down, across = pair(padding)
-    return down, down, across, across
+def for_each_axis(values: Any, rank: int) -> tuple[int, ...]:
+    """Give a number for each spatial axis of a tensor of this rank."""
+    return tuple(np.resize(values, rank - 2).tolist())
+
+
+def both_sides(padding: Any, rank: int = 4) -> Pads:
+    return tuple(width for width in for_each_axis(padding, rank) for _ in range(2))
 
 
 def conv(
@@ -36,21 +41,28 @@ def conv(
     dilations: Any = 1,
 ) -> Symbol:
     """`layouts` are the input's and the kernel's. `pads` has two lengths for each spatial axis."""
-    layout, kernel_layout = layouts
     if x.ndim == 3:
         return conv1d(t, x, kernel, bias, layouts, pair(strides)[0], pads[-2:], pair(dilations)[0])
-    if x.ndim != 4:
-        raise Unsupported("it is over more than two axes")
+    layout, kernel_layout = _layouts_of(t, x, *layouts)
     return t.apply(
-        "conv2d",
+        f"conv{x.ndim - 2}d",
         *(each for each in (x, kernel, bias) if each is not None),
-        strides=pair(strides),
+        strides=for_each_axis(strides, x.ndim),
         pads=tuple(map(int, pads)),
-        dilations=pair(dilations),
+        dilations=for_each_axis(dilations, x.ndim),
         groups=x.shape[layout.index("C")] // kernel.shape[kernel_layout.index("I")],
         layout=layout,
         kernel_layout=kernel_layout,
     )
+
+
+def _layouts_of(t: Writer, x: Any, *layouts: str) -> list[str]:
+    if x.ndim not in (4, 5):
+        raise Unsupported("it is over more than three axes")
+    own = [in_rank(each, x.ndim) for each in layouts]
+    for axis in spatial_axes(own[0]):
+        t.own_axis(x, axis)
+    return own
 
 
 @product
@@ -71,29 +83,67 @@ def conv1d(
     return t.select(y, down, 0)
 
 
-@product
 def conv_transposed(
     t: Writer,
     x: Any,
     kernel: Any,
     layout: str,
     strides: Any,
-    before: Pair,
-    area: Pair,
+    before: Sequence[int],
+    area: Sequence[int],
     dilations: Any,
+    groups: int = 1,
 ) -> Symbol:
-    """`kernel` is I×O×H×W. `before` is what is cut from the top and left, to leave `area`."""
-    if x.ndim != 4:
-        raise Unsupported("it is not over two axes")
-    widths = [(0, 0)] * 4
-    for side, letter in enumerate("HW"):
-        axis, stride = layout.index(letter), pair(strides)[side]
-        spread = np.zeros(((x.shape[axis] - 1) * stride + 1, x.shape[axis]))
-        spread[::stride] = np.eye(x.shape[axis])
+    """`kernel` is I×O×H×W. `before` is what is cut from the start of each axis, to leave `area`."""
+    if x.ndim == 3:
+        down = layout.index("H")
+        window = (1, pair(strides)[0]), (0, *before), (1, *area), (1, pair(dilations)[0])
+        x, kernel = t.unsqueeze(x, down), t.unsqueeze(kernel, 2)
+        return t.select(conv_transposed(t, x, kernel, layout, *window, groups), down, 0)
+    layout, kernel_layout = _layouts_of(t, x, layout, "OIHW")
+    strides, dilations = (for_each_axis(each, x.ndim) for each in (strides, dilations))
+    pads = []
+    for side, axis in enumerate(spatial_axes(layout)):
+        span = (kernel.shape[2 + side] - 1) * dilations[side] + 1
+        whole = (x.shape[axis] - 1) * strides[side] + span
+        pads += [int(before[side]), int(whole - before[side] - area[side])]
+    options = strides, tuple(pads), dilations, groups
+    return conv_transpose(t, t.lift(x), t.lift(kernel), *options, layout, kernel_layout)
+
+
+def _transposed_flops(x: Type, kernel: Type, kernel_layout: str, **_: Any) -> int:
+    """Each value of the input meets the kernel once, whatever the stride."""
+    depth = math.prod(kernel.shape) // kernel.shape[kernel_layout.index("O")]
+    return 2 * abs(math.prod(x.shape) * depth)
+
+
+@partial(operation, is_product=True, flops=_transposed_flops)
+def conv_transpose(
+    t: Writer,
+    x: Symbol,
+    kernel: Symbol,
+    strides: Shape,
+    pads: Pads,
+    dilations: Shape,
+    groups: int,
+    layout: str,
+    kernel_layout: str,
+) -> Symbol:
+    """The input's gradient of the convolution with these options. A negative pad adds zeros."""
+    kernel = t.transpose(kernel, order_of(kernel_layout, in_rank("OIHW", x.ndim)))
+    widths = [(0, 0)] * x.ndim
+    for side, axis in enumerate(spatial_axes(layout)):
+        spread = np.zeros(((x.shape[axis] - 1) * strides[side] + 1, x.shape[axis]))
+        spread[:: strides[side]] = np.eye(x.shape[axis])
         x, kernel = mix(t, x, axis, spread), t.slice(kernel, 2 + side, slice(None, None, -1))
-        reach = (kernel.shape[2 + side] - 1) * pair(dilations)[side]
-        widths[axis] = reach - before[side], area[side] + before[side] - x.shape[axis]
-    return conv(t, pad(t, x, widths), kernel, None, (layout, "IOHW"), 1, (0, 0, 0, 0), dilations)
+        reach = (kernel.shape[2 + side] - 1) * dilations[side]
+        widths[axis] = reach - pads[2 * side], reach - pads[2 * side + 1]
+    if groups > 1:
+        by_group = t.reshape(kernel, (groups, -1, *kernel.shape[1:]))
+        kernel = t.reshape(t.move(by_group, 0, 1), (by_group.shape[1], -1, *kernel.shape[2:]))
+    return conv(
+        t, pad(t, x, widths), kernel, None, (layout, "IOHW"), 1, both_sides(0, x.ndim), dilations
+    )
 
 
 def pool(
@@ -108,20 +158,63 @@ def pool(
     rounds_up: bool = False,
     counts_padding: bool = False,
 ) -> Symbol:
-    if x.ndim != 4:
-        raise Unsupported("it is not over two axes")
-    size, strides, sides = pair(size), pair(strides), [list(pads[:2]), list(pads[2:])]
-    widths = [(0, 0)] * 4
-    for side, letter in enumerate("HW"):
-        axis, (before, after), stride = layout.index(letter), sides[side], strides[side]
-        room = x.shape[axis] + before + after - size[side]
-        # A last window is added only if it starts before the padding.
-        is_added = rounds_up and math.ceil(room / stride) * stride < x.shape[axis] + before
+    if x.ndim == 3:
+        down, pads = layout.index("H"), (0, 0, *pads[-2:])
+        x, size, strides = t.unsqueeze(x, down), (1, pair(size)[0]), (1, pair(strides)[0])
+        y = pool(
+            t,
+            op,
+            x,
+            layout,
+            size,
+            strides,
+            pads,
+            rounds_up=rounds_up,
+            counts_padding=counts_padding,
+        )
+        return t.select(y, down, 0)
+    (layout,) = _layouts_of(t, x, layout)
+    size, strides = (for_each_axis(each, x.ndim) for each in (size, strides))
+    widths, own = [(0, 0)] * x.ndim, []
+    for side, axis in enumerate(spatial_axes(layout)):
+        before, after = pads[2 * side : 2 * side + 2]
+        added = (
+            rounding(x.shape[axis], size[side], strides[side], before, after) if rounds_up else 0
+        )
         if counts_padding:
-            widths[axis], sides[side] = (before, after), [0, 0]
-        sides[side][1] += -room % stride if is_added else 0
-    window = {"size": size, "strides": strides, "pads": (*sides[0], *sides[1])}
-    return t.apply(op, pad(t, x, widths), **window, layout=layout)
+            widths[axis], (before, after) = (before, after), (0, 0)
+        own += [before, after + added]
+    name = op if x.ndim == 4 else f"{op}3d"
+    return t.apply(
+        name, pad(t, x, widths), size=size, strides=strides, pads=tuple(own), layout=layout
+    )
+
+
+def rounding(length: int, span: int, stride: int, before: int, after: int) -> int:
+    """Give the padding that `ceil_mode` adds, for a last window that starts before the padding."""
+    room = length + before + after - span
+    return -room % stride if math.ceil(room / stride) * stride < length + before else 0
+
+
+def patches(
+    t: Writer, x: Any, size: Shape, strides: Shape, pads: Pads, dilations: Shape, fill: float = 0.0
+) -> Symbol:
+    """Give each window over the last axes, in row order, as a further last axis."""
+    first = x.ndim - len(size)
+    x = pad(t, x, [*[(0, 0)] * first, *zip(pads[::2], pads[1::2], strict=True)], value=fill)
+    for side in reversed(range(len(size))):
+        taps = np.arange(size[side]) * dilations[side]
+        starts = np.arange(0, x.shape[first + side] - taps[-1], strides[side])
+        x = t.take(x, starts[:, None] + taps, first + side)
+    x = t.transpose(x, (*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2)))
+    return t.reshape(x, (*x.shape[: first + len(size)], math.prod(size)))
+
+
+@operation
+def unfold(t: Writer, x: Symbol, size: Pair, strides: Pair, pads: Pads, dilations: Pair) -> Symbol:
+    """Turn N×C×H×W into a column for each window, in the order of channel, row and column."""
+    columns = t.move(patches(t, x, size, strides, pads, dilations), -1, 2)
+    return t.reshape(columns, (x.shape[0], x.shape[1] * math.prod(size), -1))
 
 
 def adaptive_pool(

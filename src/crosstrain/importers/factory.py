@@ -42,22 +42,28 @@ class OriginalFactory:
     """Whether the model makes or sets its weights in its first call."""
     scratch: tuple[str, ...] = ()
     """The buffers that each call replaces, such as a stored attention map."""
+    counters: tuple[str, ...] = ()
     loading: Loading = field(default_factory=Loading)
 
     @classmethod
     def tried_out(cls, source: ModelSource, classes: int, seed: int) -> Self:
         """Spend one model on finding out whether it fits its inputs, and whether it is lazy."""
         original = cls(source, classes).fresh(seed)
-        before = values_of(original)
+        before, zeros = values_of(original), source.input_spec.arguments(source.input_spec.zeros(2))
         with user_traceback():
             source.input_spec.try_out(original.call)
-            held = original.variables()
-            original.call(*source.input_spec.arguments(source.input_spec.zeros(2)))
-        original.scratch = tuple(n for n, x in original.variables().items() if held.get(n) is not x)
-        before = {name: each for name, each in before.items() if name not in original.scratch}
-        after = values_of(original)
-        is_lazy = before.keys() != after.keys() or bool(changed(before, after.items()))
-        return cls(source, classes, is_lazy, original.scratch, original.loading)
+            held, first = original.variables(), values_of(original)
+            original.call(*zeros)
+            moving = changed(first, values_of(original).items())
+            # A buffer that is replaced by another value each time is state, and is carried.
+            replaced = (n for n, x in original.variables().items() if held.get(n) is not x)
+            original.scratch = tuple(name for name in replaced if name not in moving)
+            before = {name: each for name, each in before.items() if name not in original.scratch}
+            after = values_of(original)
+            is_set = changed(before, after.items()).keys() - moving.keys()
+            is_lazy = before.keys() != after.keys() or bool(is_set)
+            loading, counters = original.loading, tuple(original.find_counters(*zeros))
+        return cls(source, classes, is_lazy, original.scratch, counters, loading)
 
     def fresh(
         self, seed: int, first_batch: Fields | None = None, *, exact: bool = False
@@ -71,7 +77,7 @@ class OriginalFactory:
             original = self.source.kind(
                 layer, layer.arguments(self.classes), input_spec, seed, exact
             )
-            original.scratch = self.scratch
+            original.scratch, original.counters = self.scratch, self.counters
             if self.is_lazy:
                 given = input_spec.zeros(2) if first_batch is None else first_batch
                 original.call(*input_spec.arguments(given))

@@ -81,7 +81,8 @@ def attach(
 
     Without a graph for training, it always runs as in evaluation.
     """
-    name = builder.layer
+    # Scoring leaves the state alone, so that it changes neither the training nor a later score.
+    name, evaluation = builder.layer, replace(evaluation, updates={}).computing(evaluation.outputs)
 
     def add(graph: Graph) -> dict[str, str]:
         names = builder.copy(graph, _rounded, given)
@@ -89,7 +90,7 @@ def attach(
 
     if training is None:
         ends = [add(evaluation)]
-    elif for_evaluation(training).structure == replace(evaluation, updates={}).structure:
+    elif for_evaluation(training).structure == evaluation.structure:
         ends = [add(training)]
     else:
         # A tensor that only evaluation reads cannot be trained.

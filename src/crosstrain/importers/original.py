@@ -26,6 +26,8 @@ from crosstrain.models.weights import Tensors
 from crosstrain.study.losses import Loss
 
 INPUT = "<input>"
+_LARGEST_COUNT = 2**24
+"""A float32 holds every integer up to this."""
 
 
 @dataclass(frozen=True)
@@ -69,28 +71,41 @@ class Draws:
 
     name: str
     keys: np.ndarray
-    batch_axes: Sequence[int]
+    batch_axes: Sequence[int | None]
+    training: bool = True
     count: int = field(default=0, init=False)
+
+    @classmethod
+    def in_evaluation(cls, name: str, count: int, batch_axes: Sequence[int | None]) -> "Draws":
+        return cls(name, np.stack([np.arange(count)] * 2, 1), batch_axes, training=False)
 
     def __call__(self, shape: Shape) -> np.ndarray:
         number, self.count = self.count, self.count + 1
         axis = self.batch_axes[number] if number < len(self.batch_axes) else 0
-        index = np.arange(-(-math.prod(shape) // len(self.keys)))
-        drawn = draws.draws(self.keys[:, :1], self.keys[:, 1:], index, f"{self.name}/{number}")
+        keys, axis = (self.keys.max(0, keepdims=True), 0) if axis is None else (self.keys, axis)
+        index = np.arange(-(-math.prod(shape) // len(keys)))
+        drawn = draws.draws(keys[:, :1], keys[:, 1:], index, f"{self.name}/{number}")
         moved = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
         return np.moveaxis(np.resize(drawn, moved), 0, axis) if shape else drawn[0, 0]
 
     def uniform(self, shape: Iterable[int], low: float, high: float) -> np.ndarray:
         return draws.as_uniform(self(tuple(map(int, shape)))) * (high - low) + low
 
+    def normal(self, shape: Iterable[int]) -> np.ndarray:
+        lengths = tuple(map(int, shape))
+        return draws.as_normal(self(lengths), self(lengths), lambda op, x: getattr(np, op)(x))
+
 
 class PassInputs(NamedTuple):
     xs: Sequence[np.ndarray]
+    draw: Draws
     cotangents: Tensors | None = None
     """With cotangents the pass goes backward too, as far as the input if `to_input`."""
-    draw: Draws | None = None
-    """With draws the model is in training mode."""
     to_input: bool = False
+
+    @property
+    def training(self) -> bool:
+        return self.draw.training
 
 
 class Original(ABC):
@@ -101,6 +116,8 @@ class Original(ABC):
     """What a pretrained model expects. Finding that out may call the model."""
     scratch: Collection[str] = ()
     """The buffers that each pass replaces, which are state for purity to judge, and no weights."""
+    counters: Collection[str] = ()
+    """The buffers of integers that a pass changes. The graph keeps them as floats."""
     generators: Generators
     as_tensor: Callable[[np.ndarray], Any]
     is_tensor: Callable[[object], bool]
@@ -176,6 +193,10 @@ class Original(ABC):
         """List the arrays that a trace takes as they are, which every seed must then share."""
         return {}
 
+    def find_counters(self, *xs: np.ndarray) -> Iterable[str]:
+        """Take passes, which spoil the model, to find its `counters`."""
+        return ()
+
     def unread_counters(self) -> dict[str, list[Any]]:
         """List, by attribute, the counters that the framework's layers keep and never read."""
         return {}
@@ -212,9 +233,13 @@ class Original(ABC):
                 raise
             # Its float32 section has tensors of its own, which do not mix with float64.
             self._may_widen = False
-            return self.run(tensors, given._replace(draw=given.draw and replace(given.draw)))
+            return self.run(tensors, given._replace(draw=replace(given.draw)))
         after = ((name, self.as_array(each)) for name, each in self._held(tensors).items())
-        return replace(done, statistics=changed(tensors, after))
+        done = replace(done, statistics=changed(tensors, after))
+        for name in done.statistics.keys() & self.counters:
+            if np.abs(done.statistics[name]).max() > _LARGEST_COUNT:
+                raise ModelFailed(f"{name} has passed {_LARGEST_COUNT:,}, so it cannot be kept")
+        return done
 
     def widens(self, is_float32: bool) -> bool:
         """Say whether a cast is to stay in float64, since its rounding would pass for a fault."""

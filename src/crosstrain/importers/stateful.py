@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from crosstrain.graph import draws
-from crosstrain.graph.functions import affine_of, matmul
-from crosstrain.graph.symbols import Symbol, Unsupported, compact
+from crosstrain.graph.functions import affine_of, along, matmul
+from crosstrain.graph.symbols import Symbol, compact
 from crosstrain.importers.tracer import Tracer
 
 
@@ -23,20 +23,43 @@ def batch_norm(
     unbiased: bool = False,
 ) -> Symbol:
     """`momentum` is the share of a statistic that stays, or None if it uses the stored ones."""
-    moves_in_evaluation = momentum is not None and not t.training
-    if moves_in_evaluation or not all(isinstance(each, Symbol) for each in statistics):
-        raise Unsupported("it has no stored statistics, so its evaluation depends on the batch")
+    is_stored = all(isinstance(each, Symbol) for each in statistics)
+    if momentum is not None and not (t.training and is_stored):
+        return _on_the_batch(t, x, affine, statistics, axis, epsilon, momentum, unbiased)
     options = {"axis": t.own_axis(x, axis), "epsilon": epsilon}
     # A module that is called twice moves its statistics twice.
-    stored = [Symbol(t, t.builder.updates.get(each.name, each.name)) for each in statistics]
+    moved = t.builder.updates
+    stored = [Symbol(t, moved.get(e.name, e.name)) if is_stored else e for e in statistics]
     inputs = (x, *affine_of(*affine, x.shape[axis]), *stored)
     if momentum is None:
         return t.apply("batch_norm", *inputs, **options)
-    y, *moved = t.apply(
+    y, *new = t.apply(
         "batch_norm_training", *inputs, **options, momentum=momentum, unbiased=unbiased
     )
-    t.builder.updates |= {old.name: new.name for old, new in zip(statistics, moved, strict=True)}
+    t.builder.updates |= {old.name: own.name for old, own in zip(statistics, new, strict=True)}
     return y
+
+
+def _on_the_batch(
+    t: Tracer,
+    x: Symbol,
+    affine: tuple[Any, Any],
+    statistics: tuple[Any, Any],
+    axis: int,
+    epsilon: float,
+    momentum: float,
+    unbiased: bool,
+) -> Symbol:
+    """A norm that takes the batch's statistics in evaluation too."""
+    axes = [each for each in range(x.ndim) if each != axis % x.ndim]
+    mean, count = t.reduce("mean", x, axes, True), t.count(x, axes)
+    variance = t.reduce("mean", (x - mean) * (x - mean), axes, True)
+    seen = mean, variance * (count / (count - 1)) if unbiased else variance
+    for old, new in zip(statistics, seen, strict=True):
+        if isinstance(old, Symbol):
+            t.carry(old, t.latest(old) * momentum + t.reshape(new, old.shape) * (1 - momentum))
+    weight, bias = (along(t, each, x, axis) for each in affine_of(*affine, x.shape[axis]))
+    return (x - mean) * t.apply("rsqrt", variance + epsilon) * weight + bias
 
 
 def dropout(t: Tracer, x: Symbol, rate: float, shape: Sequence[int] | None = None) -> Symbol:

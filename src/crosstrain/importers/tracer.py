@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph import draws
 from crosstrain.graph.builder import Builder
@@ -41,8 +43,9 @@ class Tracer(Writer):
         self.modules: dict[str, Any] = {}
         """What each of the model's modules returned from its first call."""
         self.refusals: list[Refusal] = []
-        self.batch_axes: list[int] = []
-        """The batch's axis in each random draw, in the model's order."""
+        self.batch_axes: list[int | None] = []
+        """The batch's axis in each random draw, in the model's order. A draw may have none."""
+        self._carried: dict[str, Symbol] = {}
 
     def enter(self, operation: str, modules: Sequence[tuple[str, str]], line: str) -> None:
         """Give the next nodes a scope: the modules round them, their classes, and a line."""
@@ -95,19 +98,50 @@ class Tracer(Writer):
         is_narrowed = y is x and dtype.endswith(("int8", "int16")) and not self.is_binary(y)
         return y + 0 if is_narrowed else y
 
+    def latest(self, tensor: Symbol) -> Symbol:
+        """Give the value that a weight or a buffer has by now in this pass."""
+        return self._carried.get(tensor.name, tensor)
+
+    def carry(self, tensor: Symbol, value: Any) -> Symbol:
+        """Write to one of the model's tensors, and give what later readers of it get."""
+        if tensor.name not in {each.name for each in self._parameters.values()}:
+            raise Unsupported("it changes a tensor that is neither a weight nor a buffer")
+        if any(length % self.batch == 0 for length in np.shape(value)):
+            raise Unsupported("it keeps a value for each example of the batch")
+        new = self.apply(
+            "stop_gradient", self.expand(self.lift(self.cast(value, "float")), tensor.shape)
+        )
+        # The product is a copy, which no other write can reach.
+        self.builder.updates[tensor.name] = (new * 1.0).name
+        # An optimizer takes the gradient at the new value, and applies it to that.
+        self._carried[tensor.name] = new + (tensor - self.apply("stop_gradient", tensor))
+        return self._carried[tensor.name]
+
     def draw(self, shape: Sequence[int]) -> Symbol:
         """Return integers for `graph.draws` to turn into a mask or into uniform values."""
         axes = [axis for axis, length in enumerate(shape) if length % self.batch == 0]
-        if not self.training or len(axes) != 1:
-            cause = "for a whole batch at once" if self.training else "in evaluation"
-            raise Unsupported(f"it draws at random {cause}")
-        keys = self._declare(Input(draws.KEYS, (BATCH, 2), "int", "draws"))
-        index = self.apply("arange", length=math.prod(shape) // self.batch)
+        if len(axes) > 1:
+            raise Unsupported("it draws at random for each pair of examples")
+        with self.mixing(not (self.training and axes)):
+            keys = self._keys if axes else self.apply("max", self._keys, axes=(0,), keep=True)
+        index = self.apply("arange", length=math.prod(shape) // (self.batch if axes else 1))
         first, second = self.split(keys, 1, (1, 1))
         drawn = draws.draws(first, second, index, f"{self.name}/{len(self.batch_axes)}")
-        self.batch_axes += axes
+        self.batch_axes.append(axes[0] if axes else None)
+        if not axes:
+            return self.reshape(drawn, shape)
         moved = (shape[axes[0]], *(n for axis, n in enumerate(shape) if axis != axes[0]))
         return self.move(self.reshape(drawn, moved), 0, axes[0])
+
+    def normal(self, shape: Sequence[int]) -> Symbol:
+        return draws.as_normal(self.draw(shape), self.draw(shape), self.apply)
+
+    @property
+    def _keys(self) -> Symbol:
+        """In evaluation an example's keys are its place in the batch, so that a score repeats."""
+        if self.training:
+            return self._declare(Input(draws.KEYS, (BATCH, 2), "int", "draws"))
+        return self.stack([self.apply("batch_range", self.input)] * 2, 1)
 
     def _declare(self, source: Input | Parameter) -> Symbol:
         known = source.name in self.builder.types

@@ -24,7 +24,7 @@ class Trace:
 
     graph: Graph
     training: bool
-    batch_axes: Sequence[int]
+    batch_axes: Sequence[int | None]
 
     @property
     def without_modules(self) -> Graph:
@@ -53,19 +53,21 @@ def trace(
     input_spec = factory.source.input_spec
     parameters = {own: _parameter(name, own, each) for own, each in tensors.items()}
 
-    def attempt(training: bool, is_set_up: bool) -> tuple[Tracer, dict[str, Any]]:
+    def attempt(training: bool, is_set_up: bool, may_cross: bool) -> tuple[Tracer, dict[str, Any]]:
         original = factory.fresh(seed, exact=factory.source.kind.is_traced_in_float64)
         check(original)
         if is_set_up:
             with user_traceback():
                 original.call(*input_spec.arguments(input_spec.zeros(2)))
         tracer = Tracer(name, input_spec, parameters, training)
+        tracer.may_cross |= may_cross
         return tracer, original.trace(tracer, *tracer.arguments)
 
+    # Only a model that needs it may work across the batch, since its numbers are then guessed at.
     # What a model does only once, such as printing, may be beyond a trace. The other checks still
-    # hold the second attempt to a model that was never called.
-    for is_set_up in (False, True):
-        attempts = [attempt(training, is_set_up) for training in (True, False)]
+    # hold the last attempt to a model that was never called.
+    for way in dict.fromkeys([(False, bool(input_spec.figures)), (False, True), (True, True)]):
+        attempts = [attempt(training, *way) for training in (True, False)]
         if not (refusals := [each for tracer, _ in attempts for each in tracer.refusals]):
             return [_finished(*each, input_spec.needs_one_output) for each in attempts], []
     return [], refusals

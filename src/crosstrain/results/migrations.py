@@ -145,7 +145,8 @@ def inherited_digests(graph: Graph, files: ModelFiles, runs: Iterable[Path]) -> 
         return each.structure, each.inputs, each.parameters, each.imports
 
     for text in dict.fromkeys(each for each in texts if each.startswith('{"format_version": 1')):
-        with suppress(ValueError):
+        # A default form with a loop cannot be stored, and no graph of that format has one.
+        with suppress(ValueError, AttributeError):
             lowered = Graph.from_json(in_default_forms(graph).to_json())
             if essence(Graph.from_json(text)) == essence(lowered):
                 return {graph.digest: hashlib.sha256(f"{text}\n".encode()).hexdigest()}

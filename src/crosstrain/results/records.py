@@ -462,9 +462,11 @@ class TracedLayer(Record):
     training: str | None
     """None for a layer that is wholly frozen."""
     evaluation: str
-    batch_axes: tuple[int, ...]
+    batch_axes: tuple[int | None, ...]
+    evaluation_batch_axes: tuple[int | None, ...] = ()
     is_lazy: bool
     scratch: tuple[str, ...]
+    counters: tuple[str, ...] = ()
     to_input: bool
 
 

@@ -89,13 +89,15 @@ class _Audit:
         feed = ExampleFeed(self._backend, spec, *data, self._weights)
         place = f"models.{job.config.experiment.model}"
         source = ModelSource.fetched(layer, input_spec, place, pin)
-        factory = OriginalFactory(source, spec.objective.outputs, traced.is_lazy, traced.scratch)
+        habits = traced.is_lazy, traced.scratch, traced.counters
+        factory = OriginalFactory(source, spec.objective.outputs, *habits)
         with naming(source.place):
             original = factory.fresh(job.seed, feed(2), exact=True)
         tensors = {n: self._weights.get(f"{name}.{n}", x) for n, x in values_of(original).items()}
         proof = Proof(self._backend, self._spec, name, input_spec, traced.to_input)
-        forms = ((traced.training, True), (traced.evaluation, False))
-        traces = [Trace(Graph.from_json(e), mode, traced.batch_axes) for e, mode in forms if e]
+        forms = [(traced.training, True, traced.batch_axes)]
+        forms += [(traced.evaluation, False, traced.evaluation_batch_axes)]
+        traces = [Trace(Graph.from_json(text), mode, axes) for text, mode, axes in forms if text]
         most = min(traces[0].affordable(), _MOST_EXAMPLES)
         size = min(most, max(Batching.of(job.config.experiment).training_sizes(self._manifest)))
         graph = traces[0].graph

@@ -166,6 +166,8 @@ class _Importer:
             for note in loading.notes:
                 events.note(f"{source.place}: {note}")
             traces = self._proven_traces(factory, builder, before)
+            for note in _notes_on(traces[1].without_modules):
+                events.note(f"{source.place}: {note}")
             graphs = [self._finished(name, each.without_modules) for each in traces]
         held = self._frozen_tensors(builder, graphs)
         training, evaluation = (fragments.frozen(each, held) for each in graphs)
@@ -219,6 +221,8 @@ class _Importer:
             training=used[0].graph.to_json() if used[0].training else None,
             evaluation=used[-1].graph.to_json(),
             batch_axes=tuple(used[0].batch_axes),
+            evaluation_batch_axes=tuple(used[-1].batch_axes),
+            counters=factory.counters,
             is_lazy=factory.is_lazy,
             scratch=factory.scratch,
             to_input=to_input,
@@ -285,6 +289,16 @@ class _Importer:
         spec = replace(self._spec, graph=before)
         examples = self.job.examples("train")
         return ExampleFeed(self.backend, spec, examples, self.manifest, preprocessing, weights)
+
+
+def _notes_on(evaluation: Graph) -> Iterator[str]:
+    model = replace(evaluation, updates={}).computing(evaluation.predictions)
+    crossing = (e for e in model.nodes if "mixes" in e.tags or e.op in ("batch_sum", "batch_size"))
+    if model.predicts and (node := next(crossing, None)):
+        place = node.scope.line or node.layer
+        yield f"a prediction depends on its batch, and so on `eval_batch_size` ({place})"
+    if changed := evaluation.updates.keys() & model.parameters.keys():
+        yield f"it changes {listed(sorted(changed))} in evaluation too; only training keeps that"
 
 
 def _is_called(factory: OriginalFactory) -> bool:

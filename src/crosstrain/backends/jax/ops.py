@@ -10,11 +10,11 @@ from jax import lax
 
 from crosstrain.backends import operations
 from crosstrain.backends.api import Value
-from crosstrain.backends.operations import delegating, reduction, with_open_length
+from crosstrain.backends.operations import Step, delegating, reduction, with_open_length
 from crosstrain.graph.operations import DType, Pads, Pair, Shape, edges_of
 
 
-@delegating(jnp, "sign exp expm1 log log1p sqrt sin cos tanh maximum where argmax")
+@delegating(jnp, "sign exp expm1 log log1p sqrt sin cos tanh maximum where argmax cumsum")
 @delegating(lax, "stop_gradient rsqrt erf asin acos atan")
 @delegating(jax.nn, "relu relu6 sigmoid silu gelu hard_swish softmax log_softmax")
 class Operations(operations.Operations):
@@ -78,6 +78,21 @@ class Operations(operations.Operations):
     def segment_sum(self, x: Value, index: Value, count: int) -> Value:
         return jax.ops.segment_sum(x, index, count)
 
+    def gather(self, x: Value, index: Value) -> Value:
+        return jax.vmap(lambda table, own: self.take(table, own, 0))(x, index)
+
+    def scatter_add(self, x: Value, rows: Value, index: Value) -> Value:
+        return jax.vmap(lambda table, own, places: table.at[places].add(own))(x, rows, index)
+
+    def arg_top_k(self, x: Value, count: int | None) -> Value:
+        # Unlike `lax.top_k`, this takes the two zeros to be equal.
+        return jnp.argsort(x, stable=True, descending=True)[..., :count].astype(self.dtype("int"))
+
+    def scan(
+        self, step: Step, state: list[Value], rows: list[Value], reverse: bool
+    ) -> tuple[list[Value], list[Value]]:
+        return lax.scan(step, state, rows, reverse=reverse)
+
     def matmul(
         self, a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False
     ) -> Value:
@@ -103,7 +118,7 @@ class Operations(operations.Operations):
             x,
             kernel,
             strides,
-            (pads[:2], pads[2:]),
+            edges_of(pads)[1:-1],
             rhs_dilation=dilations,
             dimension_numbers=(layout, kernel_layout, layout),
             feature_group_count=groups,
@@ -111,18 +126,31 @@ class Operations(operations.Operations):
         )
         return self.bias_add(y, bias[0], layout.index("C")) if bias else y
 
-    def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
+    conv3d = conv2d
+
+    def max_pool3d(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
+        if self._pools_by_comparisons:
+            return super().max_pool3d(x, size, strides, pads, layout)
+        return _pooled(x, -np.inf, lax.max, size, strides, pads)
+
+    def avg_pool3d(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
+        return self.avg_pool(x, size, strides, pads, layout)
+
+    @property
+    def _pools_by_comparisons(self) -> bool:
         # The kernel's gradient is a scatter. That is slow on a CPU, and on a GPU when it must
         # repeat its bits.
-        spec = self.spec
-        if not (spec.is_tuned_on_cpu or (spec.device == "gpu" and spec.deterministic)):
+        return self.spec.is_tuned_on_cpu or (self.spec.device == "gpu" and self.spec.deterministic)
+
+    def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
+        if not self._pools_by_comparisons:
             return _pooled(x, -np.inf, lax.max, size, strides, pads)
         # Across comes first, so that a tie goes to the first in row order.
         x = _largest_along(self.pad(x, edges_of(pads), -np.inf), 2, size[1], strides[1])
         return _largest_along(x, 1, size[0], strides[0])
 
-    def avg_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
-        inside = jnp.ones((1, *x.shape[1:3], 1), x.dtype)
+    def avg_pool(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
+        inside = jnp.ones((1, *x.shape[1:-1], 1), x.dtype)
         sums, counts = (_pooled(each, 0.0, lax.add, size, strides, pads) for each in (x, inside))
         return sums / counts
 
@@ -139,7 +167,7 @@ class Operations(operations.Operations):
         return self.cast_like(y, x)
 
 
-def _pooled(x: Value, start: float, join: Any, size: Pair, strides: Pair, pads: Pads) -> Value:
+def _pooled(x: Value, start: float, join: Any, size: Shape, strides: Shape, pads: Pads) -> Value:
     window, steps = (1, *size, 1), (1, *strides, 1)
     return lax.reduce_window(x, np.array(start, x.dtype), join, window, steps, edges_of(pads))
 

@@ -62,8 +62,8 @@ class Backend(base.Backend):
     def preferences(self, spec: NetworkSpec) -> Preferences:
         if not spec.is_tuned_on_cpu:
             return Preferences(_LAYOUTS)
-        # Only its products use several threads. But a batch norm must see every shard at once.
-        shards = 1 if any(spec.graph.of_op("batch_norm_training")) else spec.shards
+        # Only its products use several threads. But state must move once, for all shards.
+        shards = 1 if spec.graph.updates else spec.shards
         return Preferences(_LAYOUTS, Choices(("fourier",)), (tokens_read,), shards, is_eager=True)
 
     def fast_path(self, spec: NetworkSpec) -> FastNetwork | None:

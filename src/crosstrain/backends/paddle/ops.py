@@ -19,7 +19,7 @@ LARGEST_EPSILON = 1e-3
 
 
 @delegating(paddle, "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh maximum where argmax")
-@delegating(paddle, "asin acos atan")
+@delegating(paddle, "asin acos atan cumsum stack")
 @delegating(functional, "relu relu6 sigmoid silu gelu softmax")
 class Operations(operations.Operations):
     """Two composites keep their default forms on purpose.
@@ -31,6 +31,7 @@ class Operations(operations.Operations):
     sum = reduction(paddle.sum, "keepdim")
     max = reduction(paddle.amax, "keepdim")
     mean = reduction(paddle.mean, "keepdim")
+    unstack = staticmethod(paddle.unstack)
     hard_swish = staticmethod(functional.hardswish)
     flash_kernel = "scaled_dot_product_attention"
 
@@ -82,6 +83,22 @@ class Operations(operations.Operations):
     def segment_sum(self, x: Value, index: Value, count: int) -> Value:
         return paddle.index_add(paddle.zeros([count, *x.shape[1:]], x.dtype), index, 0, x)
 
+    def gather(self, x: Value, index: Value) -> Value:
+        rows = paddle.gather(x.flatten(0, 1), self._in_all_tables(x, index))
+        return rows.reshape([*_lengths(index), x.shape[2]])
+
+    def scatter_add(self, x: Value, rows: Value, index: Value) -> Value:
+        places = self._in_all_tables(x, index).unsqueeze(1)
+        return paddle.scatter_nd_add(x.flatten(0, 1), places, rows.flatten(0, 1)).reshape(
+            _lengths(x)
+        )
+
+    def _in_all_tables(self, x: Value, index: Value) -> Value:
+        return (index + self.batch_range(x).unsqueeze(1) * _lengths(x)[1]).flatten()
+
+    def arg_top_k(self, x: Value, count: int | None) -> Value:
+        return paddle.argsort(x, descending=True, stable=True)[..., :count]
+
     def matmul(
         self, a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False
     ) -> Value:
@@ -100,6 +117,18 @@ class Operations(operations.Operations):
         **_: str,
     ) -> Value:
         return functional.conv2d(x, kernel, bias, strides, list(pads), dilations, groups)
+
+    def conv3d(self, x: Value, kernel: Value, bias: Value = None, **window: Any) -> Value:
+        options = window["strides"], list(window["pads"]), window["dilations"], window["groups"]
+        return functional.conv3d(x, kernel, bias, *options)
+
+    def max_pool3d(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
+        return functional.max_pool3d(x, size, strides, list(pads))
+
+    def avg_pool3d(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
+        if self.spec.dtype == "float64":
+            return super().avg_pool3d(x, size, strides, pads, layout)
+        return functional.avg_pool3d(x, size, strides, list(pads), exclusive=True)
 
     def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
         return functional.max_pool2d(x, size, strides, list(pads))
@@ -161,6 +190,11 @@ class Operations(operations.Operations):
             x, *unused, *learning_alike(weight, bias), False, 0.0, epsilon, "NCHW", False, False
         )
         return y, mean, (1 / (inverse * inverse) - epsilon).clip(0)
+
+
+def _lengths(x: Value) -> list[Any]:
+    """List the lengths of the axes. In an exported program, the batch's is a value."""
+    return [paddle.shape(x)[axis] if n < 0 else n for axis, n in enumerate(x.shape)]
 
 
 def learning_alike(weight: Value, bias: Value) -> tuple[Value, Value]:

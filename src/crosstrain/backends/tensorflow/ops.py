@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from crosstrain.backends import operations
 from crosstrain.backends.api import Value
-from crosstrain.backends.operations import Shares, delegating, reduction, with_open_length
+from crosstrain.backends.operations import Shares, Step, delegating, reduction, with_open_length
 from crosstrain.graph.operations import DType, Pads, Pair, Shape, edges_of, same_pads
 
 
 @delegating(tf.math, "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh maximum sigmoid")
-@delegating(tf, "stop_gradient where argmax matmul asin acos atan")
+@delegating(tf, "stop_gradient where argmax matmul asin acos atan cumsum stack unstack")
 @delegating(tf.nn, "relu relu6 silu softmax log_softmax")
 class Operations(operations.Operations):
     sum = reduction(tf.reduce_sum, "keepdims")
@@ -76,6 +76,66 @@ class Operations(operations.Operations):
             x,
         )
 
+    def gather(self, x: Value, index: Value) -> Value:
+        def take(x: Value) -> Value:
+            return tf.gather(x, index, batch_dims=1)
+
+        shape = tf.shape(x, tf.int64)
+        is_float = x.dtype.is_floating
+        return (
+            _with_gradient(take, lambda dy: _summed_at(dy, index, shape), x)
+            if is_float
+            else take(x)
+        )
+
+    def scatter_add(self, x: Value, rows: Value, index: Value) -> Value:
+        add = partial(_summed_at, index=index, shape=tf.shape(x, tf.int64))
+        is_float = x.dtype.is_floating
+        sums = (
+            _with_gradient(add, lambda dy: self.gather(dy, index), rows) if is_float else add(rows)
+        )
+        return x + tf.ensure_shape(sums, x.shape)
+
+    def arg_top_k(self, x: Value, count: int | None) -> Value:
+        return self.cast(tf.math.top_k(x, count or x.shape[-1] or tf.shape(x)[-1]).indices, "int")
+
+    def scan(
+        self, step: Step, state: list[Value], rows: list[Value], reverse: bool
+    ) -> tuple[list[Value], list[Value]]:
+        length = rows[0].shape[0] or tf.shape(rows[0])[0]
+        sources = [tf.TensorArray(x.dtype, length).unstack(x) for x in rows]
+        # Only the types of this step's outputs are used.
+        _, first = step(state, [x[0] for x in rows])
+        sinks = [tf.TensorArray(y.dtype, length, element_shape=y.shape) for y in first]
+
+        def body(done: Value, old: list[Value], sinks: list[Any]) -> tuple[Any, ...]:
+            at = length - 1 - done if reverse else done
+            new, made = step(old, [each.read(at) for each in sources])
+            new = [tf.ensure_shape(x, like.shape) for x, like in zip(new, old, strict=True)]
+            return done + 1, new, [sink.write(at, y) for sink, y in zip(sinks, made, strict=True)]
+
+        _, state, sinks = tf.while_loop(
+            lambda done, *_: done < length, body, (0, state, sinks), maximum_iterations=length
+        )
+        pairs = zip(sinks, first, strict=True)
+        return state, [tf.ensure_shape(e.stack(), (rows[0].shape[0], *y.shape)) for e, y in pairs]
+
+    def conv3d(self, x: Value, kernel: Value, *bias: Value, groups: int, **window: Any) -> Value:
+        strides, pads, dilations = window["strides"], window["pads"], window["dilations"]
+        is_dilated = max(dilations) > 1
+        if is_dilated:
+            # TensorFlow takes strides or dilations, and not both.
+            x, padding = self.pad(x, edges_of(pads)), "VALID"
+        else:
+            x, padding = self._padded(x, kernel.shape[:3], strides, pads)
+        options = {"dilations": dilations} if is_dilated else {"strides": strides}
+        # The CPU has no gradient kernel for a grouped convolution.
+        pairs = zip(tf.split(x, groups, 4), tf.split(kernel, groups, 4), strict=True)
+        parts = pairs if groups > 1 else [(x, kernel)]
+        y = tf.concat([tf.nn.convolution(*e, padding=padding, **options) for e in parts], 4)
+        y = y[:, :: strides[0], :: strides[1], :: strides[2]] if is_dilated else y
+        return self.bias_add(y, bias[0], 4) if bias else y
+
     def conv2d(
         self,
         x: Value,
@@ -131,10 +191,10 @@ class Operations(operations.Operations):
         return means * tf.constant(np.prod(size) / np.outer(*inside)[..., None], means.dtype)
 
     def _padded(
-        self, x: Value, size: Pair, strides: Pair, pads: Pads, value: float = 0.0
+        self, x: Value, size: Shape, strides: Shape, pads: Pads, value: float = 0.0
     ) -> tuple[Value, str]:
         """Add the padding that TensorFlow's two modes cannot express."""
-        if any(pads) and tuple(pads) == same_pads(x.shape[1:3], size, strides):
+        if any(pads) and tuple(pads) == same_pads(x.shape[1:-1], size, strides):
             return x, "SAME"
         return self.pad(x, edges_of(pads), value) if any(pads) else x, "VALID"
 
@@ -224,6 +284,11 @@ class Operations(operations.Operations):
         wide = [tf.cast(x, weight.dtype) for x in xs]
         mean, variance, *ys = forward(tf.identity(weight), tf.identity(bias), *wide)
         return [tf.cast(y, xs[0].dtype) for y in ys], mean, variance
+
+
+def _summed_at(rows: Value, index: Value, shape: Value) -> Value:
+    places = index + tf.range(shape[0])[:, None] * shape[1]
+    return tf.reshape(tf.math.unsorted_segment_sum(rows, places, shape[0] * shape[1]), shape)
 
 
 def _with_gradient(

@@ -19,12 +19,13 @@ _HEADS_FIRST = (0, 2, 1, 3), (2, 0, 3, 1, 4)
 
 
 @delegating(torch, "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh maximum where sigmoid")
-@delegating(torch, "asin acos atan")
+@delegating(torch, "asin acos atan stack")
 @delegating(functional, "relu relu6 silu")
 class Operations(operations.Operations):
     sum = reduction(torch.sum, "keepdim")
     max = reduction(torch.amax, "keepdim")
     mean = reduction(torch.mean, "keepdim")
+    unstack = staticmethod(torch.unbind)
 
     def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
         device = "cuda" if self.spec.device == "gpu" else "cpu"
@@ -76,6 +77,19 @@ class Operations(operations.Operations):
     def segment_sum(self, x: Value, index: Value, count: int) -> Value:
         return x.new_zeros((count, *x.shape[1:])).index_add(0, index, x)
 
+    def gather(self, x: Value, index: Value) -> Value:
+        return x.gather(1, index[..., None].expand(-1, -1, x.shape[2]))
+
+    def scatter_add(self, x: Value, rows: Value, index: Value) -> Value:
+        return x.scatter_add(1, index[..., None].expand_as(rows), rows)
+
+    def cumsum(self, x: Value, axis: int) -> Value:
+        return x.cumsum(axis)
+
+    def arg_top_k(self, x: Value, count: int | None) -> Value:
+        # `topk` gives ties in no fixed order.
+        return x.argsort(descending=True, stable=True)[..., :count]
+
     def matmul(
         self, a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False
     ) -> Value:
@@ -104,6 +118,27 @@ class Operations(operations.Operations):
         x, padding = _padded(x, pads, pads[::2], 0.0)
         y = functional.conv2d(x, kernel, bias, strides, padding, dilations, groups)
         return _view(y, "NCHW", layout)
+
+    def conv3d(
+        self, x: Value, kernel: Value, bias: Value = None, *, pads: Pads, layout: str, **window: Any
+    ) -> Value:
+        x, padding = _padded(_view(x, layout, "NCDHW"), pads, pads[::2], 0.0)
+        kernel = _view(kernel, window["kernel_layout"], "OIDHW")
+        options = window["strides"], padding, window["dilations"], window["groups"]
+        return _view(functional.conv3d(x, kernel, bias, *options), "NCDHW", layout)
+
+    def max_pool3d(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
+        if x.is_cuda and self.spec.deterministic:  # That mode refuses the kernel's gradient.
+            return super().max_pool3d(x, size, strides, pads, layout)
+        x, padding = _padded(_view(x, layout, "NCDHW"), pads, _halves(size), -math.inf)
+        return _view(functional.max_pool3d(x, size, strides, padding), "NCDHW", layout)
+
+    def avg_pool3d(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
+        # On a GPU the kernel's gradient does not repeat its bits.
+        if any(pads) or x.is_cuda:
+            return super().avg_pool3d(x, size, strides, pads, layout)
+        y = functional.avg_pool3d(_view(x, layout, "NCDHW"), size, strides)
+        return _view(y, "NCDHW", layout)
 
     def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
         x = _view(x, layout, "NCHW")
@@ -223,8 +258,8 @@ def _view(x: Value, old: str, new: str) -> Value:
     return x if old == new else x.permute(order_of(old, new))
 
 
-def _halves(size: Pair) -> Pair:
-    return size[0] // 2, size[1] // 2
+def _halves(size: Shape) -> Shape:
+    return tuple(length // 2 for length in size)
 
 
 def _rounds_up(length: int, size: int, stride: int, before: int, after: int) -> bool:
@@ -233,9 +268,10 @@ def _rounds_up(length: int, size: int, stride: int, before: int, after: int) -> 
     return fits and 0 < after - before < stride and 2 * before <= size and after < size
 
 
-def _padded(x: Value, pads: Pads, most: Sequence[int], value: float) -> tuple[Value, Pair]:
+def _padded(x: Value, pads: Pads, most: Sequence[int], value: float) -> tuple[Value, Shape]:
     """A kernel pads both sides alike, by `most` at most. Any other padding is added here."""
-    top, bottom, left, right = pads
-    if top == bottom <= most[0] and left == right <= most[1]:
-        return x, (top, left)
-    return functional.pad(x, (left, right, top, bottom), value=value), (0, 0)
+    sides = list(zip(pads[::2], pads[1::2], strict=True))
+    if all(before == after <= limit for (before, after), limit in zip(sides, most, strict=True)):
+        return x, pads[::2]
+    widths = [width for both in sides[::-1] for width in both]
+    return functional.pad(x, widths, value=value), (0,) * len(sides)

@@ -1,25 +1,25 @@
 """Replace an import's tagged nodes by forms that also hold at zeros, ties and extremes."""
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import Graph, Node
-from crosstrain.graph.high_level import in_default_forms
+from crosstrain.graph.high_level import Keeps, in_default_forms
 from crosstrain.graph.tags import WRAPPING, Tag
 
 _COMPARISONS = ("equal", "less", "less_equal")
 _OF_INTEGERS = {
     *("add", "subtract", "multiply", "negative", "abs", "sign", "where", "sum", "max"),
     *("stop_gradient", "reshape", "transpose", "slice", "take", "concat", "cast"),
+    *("gather", "scatter_add", "cumsum"),
 }
 
 
-def in_exact_forms(graph: Graph, kernels: Container[str] = ()) -> Graph:
-    """`kernels` are the high-level operations that are not to be written out first."""
-    graph = in_default_forms(graph, kernels)
+def in_exact_forms(graph: Graph, keeps: Keeps | None = None) -> Graph:
+    graph = in_default_forms(graph, keeps)
     if not any(set(node.tags) - {"float32"} for node in graph.nodes):
         return graph
     return rewritten(rewritten(graph, _ExactForms(graph).rule), _ExactIntegers().rule)

@@ -10,7 +10,7 @@ from functools import cache
 
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import Graph, Node
-from crosstrain.graph.operations import ELEMENTWISE, order_of
+from crosstrain.graph.operations import ELEMENTWISE, in_rank, order_of
 
 Order = tuple[int, ...]
 _BY_CHANNEL = ("bias_add", "batch_norm", "batch_norm_training")
@@ -46,7 +46,8 @@ def in_layouts(graph: Graph, wanted: Layouts) -> Graph:
             return (transposed(builder, inputs[0], attributes["order"]),)
         back: Order | None = None
         for key in _POSITIONS.keys() & attributes.keys():
-            old, new, at = attributes[key], getattr(wanted, key), _POSITIONS[key]
+            old, at = attributes[key], _POSITIONS[key]
+            new = in_rank(getattr(wanted, key), len(old))
             inputs[at], attributes[key] = transposed(builder, inputs[at], order_of(old, new)), new
             if key == "layout" and len(graph.types[node.outputs[0]].shape) == len(old):
                 back = order_of(new, old)

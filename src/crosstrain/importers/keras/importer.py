@@ -195,7 +195,7 @@ class Original(original.Original):
                 tf.GradientTape() as tape,
             ):
                 tape.watch(list(sources.values()))
-                results = self.results(xs, given.draw is not None)
+                results = self.results(xs, given.training)
             gradients = {}
             if ends := [
                 (results[k], x) for k, x in (given.cotangents or {}).items() if k in results
@@ -265,17 +265,16 @@ def in_floats(dtype: str) -> Iterator[None]:
 
 
 @contextmanager
-def _with_graph_draws(draw: Draws | None) -> Iterator[None]:
+def _with_graph_draws(draw: Draws) -> Iterator[None]:
     """Hand the model its graph's draws, and spare its GELU TensorFlow's float32 constants."""
 
     def dropout(_: Any, inputs: Any, rate: float, noise_shape: Any = None, seed: Any = None) -> Any:
-        if not draw or rate in (0, 1):
+        if rate in (0, 1):
             return inputs * (1 - rate)
         shape = [n or own for n, own in zip(noise_shape or inputs.shape, inputs.shape, strict=True)]
         return inputs * (draws.is_below(draw(tuple(shape)), 1 - rate) / (1 - rate))
 
     def uniform(_: Any, shape: Any, minval: Any = 0.0, maxval: Any = 1.0, **__: Any) -> Value:
-        assert draw
         return tf.constant(draw.uniform(shape, 0, 1)) * (maxval - minval) + minval
 
     def gelu(real: Any, x: Value, approximate: bool = True) -> Value:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from crosstrain.graph import draws, functions, losses, windows
+from crosstrain.graph import draws, functions, indexing, losses, ordering, windows
 from crosstrain.graph.operations import Pads, edges_of, same_pads
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.graph.windows import pair
@@ -125,7 +125,7 @@ def _gather(t: Tracer, op: Any, x: Any, index: Any, axis: Any = 0) -> Symbol:
         return t.take(x, index, int(axis))
     if count % x.ndim != x.ndim - 1:
         raise Unsupported("it has batch_dims, and takes more than single values")
-    picked = functions.take_along(t, x, t.reshape(index, (*x.shape[:-1], -1)), -1)
+    picked = indexing.take_along(t, x, t.reshape(index, (*x.shape[:-1], -1)), -1)
     return _reshape(t, op, picked)
 
 
@@ -255,7 +255,7 @@ OPERATIONS: dict[str, Handler] = {
     "Prod": lambda t, op, x, axes: functions.prod(
         t, x, np.ravel(axes).tolist(), op.get_attr("keep_dims")
     ),
-    "TopKV2": lambda t, _, x, count: functions.top_k(t, x, int(count), -1, True),
+    "TopKV2": lambda t, _, x, count: ordering.top_k(t, x, int(count), -1, True),
     "MatrixBandPart": _band,
     "MulNoNan": lambda t, _, a, b: t.where(t.elementwise("equal", b, 0), 0.0, a) * b,
     "Cast": _cast,

@@ -142,7 +142,7 @@ class Original(original.Original):
         return [(e.name(), *(x for x in e.attrs().values() if isinstance(x, float))) for e in ops]
 
     def _run(self, tensors: Tensors, given: PassInputs) -> Pass:
-        self.model.train() if given.draw else self.model.eval()
+        self.model.train() if given.training else self.model.eval()
         self._load(tensors)
         source, *others = self._tensors_of(given.xs)
         source.stop_gradient, outputs = not given.to_input, dict[str, Value]()
@@ -154,7 +154,7 @@ class Original(original.Original):
             stack.enter_context(_with_graph_draws(given.draw))
             stack.enter_context(self._watching_hooks())
             stack.enter_context(patch.object(_C_ops, "cast", partial(self._cast, _C_ops.cast)))
-            results = self.results([source.clone(), *others], given.draw is not None)
+            results = self.results([source.clone(), *others], given.training)
             for label, cotangent in (given.cotangents or {}).items():
                 if label in results and not (y := results[label]).stop_gradient:
                     y.backward(paddle.to_tensor(cotangent, y.dtype).reshape(y.shape))
@@ -326,18 +326,17 @@ def in_floats(dtype: str) -> Iterator[None]:
         paddle.set_default_dtype("float32")
 
 
-def _with_graph_draws(draw: Draws | None) -> AbstractContextManager[object]:
+def _with_graph_draws(draw: Draws) -> AbstractContextManager[object]:
     """Hand the model its graph's draws."""
 
     def dropout(x: Value, _: Any, rate: float, is_test: bool, mode: str, *__: Any) -> Value:
         scales_up, rate = mode == "upscale_in_train", float(np.float32(rate))
-        if is_test or not draw or rate in (0, 1):
+        if is_test or rate in (0, 1):
             return x * (1.0 if is_test and scales_up else 1 - rate)
         kept = draws.is_below(draw(tuple(x.shape)), 1 - rate)
         return x * paddle.to_tensor(kept / (1 - rate if scales_up else 1.0))
 
     def uniform(shape: Any, dtype: Any, low: float, high: float, *_: Any, **__: Any) -> Value:
-        assert draw
         return paddle.to_tensor(draw.uniform(shape, low, high), dtype)
 
     return patch.multiple(_C_ops, dropout=dropout, uniform=uniform)

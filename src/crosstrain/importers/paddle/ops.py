@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from crosstrain.graph import draws, functions, losses, windows
+from crosstrain.graph import draws, functions, indexing, losses, ordering, windows
 from crosstrain.graph.operations import DType, Pads, same_pads
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.graph.windows import pair
@@ -288,8 +288,8 @@ OPERATORS: dict[str, Handler] = {
     "numel": lambda t, _, x: np.array(np.prod(x.shape)),
     "eye": lambda t, _, rows, columns: np.eye(int(_numbers(rows)[0]), int(_numbers(columns)[0])),
     "one_hot": lambda t, _, x, depth: t.cast(functions.one_hot(t, x, _numbers(depth)[0]), "float"),
-    "take_along_axis": _with_attributes(functions.take_along, "axis"),
-    "index_sample": lambda t, _, x, index: functions.take_along(t, x, index, 1),
+    "take_along_axis": _with_attributes(indexing.take_along, "axis"),
+    "index_sample": lambda t, _, x, index: indexing.take_along(t, x, index, 1),
     "gather": lambda t, _, x, index, axis: t.take(
         x, t.reshape(index, index.shape[:1]), _numbers(axis)[0]
     ),
@@ -298,7 +298,7 @@ OPERATORS: dict[str, Handler] = {
     "logsigmoid": lambda t, _, x: -losses.softplus(t, -x),
     "logsumexp": lambda t, op, x: functions.logsumexp(t, x, _axes(op, x), op.attrs()["keepdim"]),
     **dict.fromkeys(("diag", "diagonal"), _diagonal),
-    "topk": lambda t, op, x, count: functions.top_k(
+    "topk": lambda t, op, x, count: ordering.top_k(
         t, x, int(_numbers(count)[0]), op.attrs()["axis"], op.attrs()["largest"]
     ),
     "accuracy": lambda t, _, __, indices, labels: losses.reduced(

@@ -20,7 +20,7 @@ from crosstrain.models.weights import Tensors
 from crosstrain.results.records import Comparison, Manifest
 
 _EXAMPLES = 4
-_WRITES = "the model changes it as it runs, and only a batch norm's statistics are carried"
+_WRITES = "the model changes it as it runs, in a way that its trace does not show"
 _FROM_DATA = "the model sets it from its first batch; set it in `call` instead"
 
 

@@ -100,9 +100,10 @@ class Proof:
         shape = () if OWN_LOSS in graph.outputs else (count, *graph.out_shape)
         cotangents = cotangents_for(graph.outputs, shape, random) if backward else None
         wide = {name: value.astype(np.float64, copy=False) for name, value in tensors.items()}
-        draw = Draws(self.name, keys, trace.batch_axes) if trace.training else None
+        draw = Draws(self.name, keys, trace.batch_axes)
+        draw = draw if trace.training else Draws.in_evaluation(self.name, count, trace.batch_axes)
         xs, to_input = self.input_spec.arguments(inputs), self.to_input and backward
-        theirs = original.run(wide, PassInputs(xs, cotangents, draw, to_input))
+        theirs = original.run(wide, PassInputs(xs, draw, cotangents, to_input))
         ours = self._run(graph, wide, inputs, keys, cotangents)
         comparisons = [
             Comparison(
@@ -163,7 +164,7 @@ class Proof:
     ) -> Pass:
         backend, ops, cut = self.backend, self.backend.ops, len(self.name) + 1
         layouts = backend.preferences(self.spec).layouts
-        graph = in_layouts(in_exact_forms(graph, ops.kernels), layouts)
+        graph = in_layouts(in_exact_forms(graph, ops.has_kernel), layouts)
         orders = {n: each.order or range(len(each.shape)) for n, each in graph.parameters.items()}
         state = {
             name: backend.variable(

@@ -150,7 +150,7 @@ class Purity:
     def _passes(self, examples: Fields, size: float = 1.0) -> list[Pass]:
         """Take a pass in each mode, always from the same tensors and with the same draws."""
         xs, run = self.input_spec.arguments(examples), self.original.run
-        passes = [run(self.tensors, PassInputs(xs))]
+        passes = [run(self.tensors, PassInputs(xs, Draws.in_evaluation("purity", len(xs[0]), [])))]
         if self.trains:
             random = np.random.default_rng(0)
             draw = Draws(
@@ -159,7 +159,7 @@ class Purity:
             outputs = passes[0].outputs
             weights = cotangents_for(outputs, outputs[differentiated(outputs)[0]].shape, random)
             cotangents = {label: np.asarray(size * x) for label, x in weights.items()}
-            passes.append(run(self.tensors, PassInputs(xs, cotangents, draw)))
+            passes.append(run(self.tensors, PassInputs(xs, draw, cotangents)))
         self.written.update(name for each in passes for name in each.statistics)
         return [replace(each, modules={}) for each in passes]
 

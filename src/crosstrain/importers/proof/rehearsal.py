@@ -111,8 +111,8 @@ class Rehearsal:
         first = next(each for each in comparisons if not each.ok)
         where = f"at step {number} of the rehearsal, on {_batch(trace, len(inputs[INPUTS]))}"
         return CrosstrainError(
-            f"{describe_failure(first, where)}.\n  Its graph holds one path and no state, and "
-            f"{cause}."
+            f"{describe_failure(first, where)}.\n  Its graph holds one path, and its only state "
+            f"is in tensors, but {cause}."
         )
 
 

@@ -159,7 +159,7 @@ class Original(original.Original):
         return outline.operations
 
     def _run(self, tensors: Tensors, given: PassInputs) -> Pass:
-        self.model.train(given.draw is not None)
+        self.model.train(given.training)
         self._load(tensors)
         (source, *others), outputs = self._tensors_of(given.xs), dict[str, np.ndarray]()
         leaves = self.stored() | {INPUT: source.requires_grad_(given.to_input)}
@@ -174,7 +174,7 @@ class Original(original.Original):
             stack.enter_context(watching_hooks(self.gradients))
             stack.enter_context(noting_functions(self.gradients, in_float64))
             stack.enter_context(in_float64(given.draw))
-            results = self.results([source.clone(), *others], given.draw is not None)
+            results = self.results([source.clone(), *others], given.training)
             for label, cotangent in (given.cotangents or {}).items():
                 if label in results and (y := results[label]).requires_grad:
                     y.backward(torch.from_numpy(cotangent).reshape(y.shape))

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from crosstrain.graph import draws, functions, losses, windows
+from crosstrain.graph import draws, functions, indexing, losses, ordering, windows
 from crosstrain.graph.operations import Pads
 from crosstrain.graph.symbols import Symbol, Unsupported, compact
 from crosstrain.graph.windows import both_sides
@@ -161,7 +161,7 @@ _TABLE: dict[str, Handler] = {
         "sum", t, made, t.cast(x, "bool"), axes, False
     ),
     "logical_xor": lambda t, _, a, b: functions.not_equal(t, t.cast(a, "bool"), t.cast(b, "bool")),
-    "topk": lambda t, _, x, *options: functions.top_k(t, x, *options[:3]),
+    "topk": lambda t, _, x, *options: ordering.top_k(t, x, *options[:3]),
     "xlogy": from_inputs(losses.xlogy),
     "round.default": from_inputs(functions.rounded),
     "isnan": from_inputs(functions.is_nan),
@@ -357,7 +357,7 @@ def _gather(t: Tracer, made: Any, x: Any, first: Any, second: Any, *_: Any) -> S
     axis, index = (first, second) if isinstance(first, int) else (second, first)
     for other, length in enumerate(made.shape):
         x = x if other == axis % x.ndim else t.slice(t.lift(x), other, slice(length))
-    return functions.take_along(t, x, index, axis)
+    return indexing.take_along(t, x, index, axis)
 
 
 @_for("scatter.value")
