@@ -103,6 +103,8 @@ class Operations:
     arg_top_k: Primitive
     """The indices of the last axis's `count` largest values, or of all. Ties keep their order."""
     conv3d: Primitive
+    flipped: Primitive
+    """Reverse the second axis. Only recurrent kernels use it."""
     stack: Primitive
     unstack: Primitive
     """These two are along the first axis. Only the default form of `scan` uses them."""

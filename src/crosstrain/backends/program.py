@@ -4,9 +4,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
+
 from crosstrain.backends.api import Value
+from crosstrain.backends.kernels import resizing
 from crosstrain.backends.operations import Operations, Shares
 from crosstrain.graph.graph import Graph, Node
+from crosstrain.graph.operations import HIGH_LEVEL
 
 Values = dict[str, Value]
 
@@ -66,6 +70,8 @@ class Program:
         return outputs, {name: known[0][value] for name, value in self.graph.updates.items()}
 
     def _operation(self, node: Node) -> Callable[..., Value]:
+        if node.op in HIGH_LEVEL:
+            return self._kernel(node)
         if node.op != "scan":
             return partial(getattr(self._ops, node.op), **node.attributes)
         body, (first, count) = (
@@ -85,6 +91,18 @@ class Program:
             return [*state, *outputs]
 
         return scan
+
+    def _kernel(self, node: Node) -> Callable[..., Value]:
+        """A high-level operation takes all its arguments by name, and its arrays as tensors."""
+        ops, options = self._ops, dict(node.attributes)
+        operands = options.pop("operands")
+        for name, each in options.items():
+            if isinstance(each, dict):
+                options[name] = ops.constant(each["array"], np.shape(each["array"]), "float")
+        if node.op == "interpolate":
+            options["mode"] = resizing(node, self.graph, ops.spec.dtype)
+        kernel = partial(getattr(ops, node.op), **options)
+        return lambda *xs: kernel(**dict(zip(operands, xs, strict=True)))
 
     def _sum_together(
         self, node: Node, operation: Callable[[Value], Value], known: list[Values], shares: Shares

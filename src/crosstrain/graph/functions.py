@@ -202,12 +202,15 @@ def layer_norm(t: Writer, x: Symbol, count: int, weight: Any, bias: Any, epsilon
 
 
 @operation
-def group_norm(t: Writer, x: Symbol, groups: int, weight: Any, bias: Any, epsilon: float) -> Symbol:
-    """Normalise groups of channels, which are the second axis."""
+def group_norm(
+    t: Writer, x: Symbol, groups: int, weight: Any, bias: Any, epsilon: float, axis: int = 1
+) -> Symbol:
+    """Normalise groups of channels, which lie along `axis`."""
+    x = t.move(x, axis, 1)
     grouped = t.reshape(x, (x.shape[0], groups, -1))
     y = t.reshape(layer_norm(t, grouped, 1, None, None, epsilon), x.shape)
     y = y if weight is None else y * along(t, weight, x, 1)
-    return y if bias is None else y + along(t, bias, x, 1)
+    return t.move(y if bias is None else y + along(t, bias, x, 1), 1, axis)
 
 
 @operation

@@ -148,7 +148,7 @@ def write(
         indices = _for_each_value(t, x.shape, indices)
     places = _Places(t, x.shape, indices, from_end)
     table, rows = places.table(x), places.rows(values)
-    with t.mixing(places.crosses):
+    with t.mixing(places.crosses or t.follows_batch(rows, 1)):
         if join == "add":
             made = t.apply("scatter_add", table, rows, places.index)
         elif join == "set":
@@ -178,8 +178,8 @@ def _for_each_value(t: Writer, shape: Sequence[int], indices: Indices) -> Indice
 
 def _spread(t: Writer, table: Symbol, rows: Any, index: Symbol) -> Symbol:
     """Add rows into zeros that have as many rows as the table."""
-    zeros = t.apply("stop_gradient", t.slice(table, 2, slice(rows.shape[2])))
-    return t.apply("scatter_add", t.cast(zeros < zeros, t.dtype(rows)), rows, index)
+    zeros = t.cast(np.broadcast_to(0, (*table.shape[:2], rows.shape[2])), t.dtype(rows))
+    return t.apply("scatter_add", zeros, rows, index)
 
 
 def _overwritten(
@@ -209,7 +209,7 @@ def _next_of(t: Writer, index: Symbol) -> Symbol:
 
 def _in_order(t: Writer, keys: Symbol, rows: Symbol, index: Symbol) -> tuple[Symbol, Symbol]:
     """Sort the rows and their indices by falling keys. Equal keys keep their order."""
-    with t.mixing(t.follows_batch(index, 1)), t.tagging("inside"):
+    with t.tagging("inside"):
         order = t.apply("arg_top_k", keys, count=None)
         moved = t.apply("gather", t.unsqueeze(index, 2), order)
         return t.apply("gather", rows, order), t.reshape(moved, index.shape)

@@ -257,12 +257,16 @@ def resize(t: Writer, x: Symbol, mode: str, matrices: Mapping[int, np.ndarray]) 
 def interpolate(t: Writer, x: Symbol, mode: str, axes: Sequence[int], taps: Any) -> Symbol:
     """`taps` has, for each axis and new place, the old places that it mixes and their weights."""
     for axis, rows in zip(axes, taps, strict=True):
-        matrix = np.zeros((len(rows), x.shape[axis]))
-        for row, own in zip(matrix, rows, strict=True):
-            for place, weight in own:
-                row[place] = weight
-        x = mix(t, x, axis, matrix)
+        x = mix(t, x, axis, matrix_of(rows, x.shape[axis]))
     return x
+
+
+def matrix_of(taps: Any, length: int) -> np.ndarray:
+    matrix = np.zeros((len(taps), length))
+    for row, own in zip(matrix, taps, strict=True):
+        for place, weight in own:
+            row[place] = weight
+    return matrix
 
 
 @operation

@@ -18,7 +18,7 @@ from crosstrain.backends import base
 from crosstrain.backends.api import NetworkSpec, ProcessGroup, Value
 from crosstrain.backends.base import Preferences
 from crosstrain.backends.info import Device
-from crosstrain.backends.jax.ops import Operations
+from crosstrain.backends.jax.kernels import Kernels
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Values
 from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
@@ -43,8 +43,8 @@ class Backend(base.Backend):
             base.check_gpu("JAX", spec, capability and tuple(map(int, capability.split("."))))
         super().__init__(spec, process_group)
 
-    def operations(self, spec: NetworkSpec) -> Operations:
-        return Operations(spec)
+    def operations(self, spec: NetworkSpec) -> Kernels:
+        return Kernels(spec)
 
     def preferences(self, spec: NetworkSpec) -> Preferences:
         # Workers must compile the same program, or XLA could order its collectives differently.

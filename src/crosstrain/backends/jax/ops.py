@@ -30,7 +30,7 @@ class Operations(operations.Operations):
         return {"max_pool": "max-pools by comparisons"} if self.spec.is_tuned_on_cpu else {}
 
     @property
-    def _precision(self) -> Any:
+    def precision(self) -> Any:
         # On a recent GPU its default is TF32.
         is_full = self.spec.precision in ("float32", "float64")
         return lax.Precision.HIGHEST if is_full else lax.Precision.DEFAULT
@@ -100,7 +100,7 @@ class Operations(operations.Operations):
         if a.ndim < b.ndim:
             # Left to itself, XLA would transpose the stack into one matrix, and the result back.
             a = jnp.broadcast_to(a, (*b.shape[:-2], *a.shape[-2:]))
-        return jnp.matmul(a, b, precision=self._precision)
+        return jnp.matmul(a, b, precision=self.precision)
 
     def conv2d(
         self,
@@ -122,7 +122,7 @@ class Operations(operations.Operations):
             rhs_dilation=dilations,
             dimension_numbers=(layout, kernel_layout, layout),
             feature_group_count=groups,
-            precision=self._precision,
+            precision=self.precision,
         )
         return self.bias_add(y, bias[0], layout.index("C")) if bias else y
 

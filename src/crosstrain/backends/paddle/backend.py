@@ -16,7 +16,7 @@ from crosstrain.backends.base import Coefficients, Preferences
 from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.paddle.fast.network import FastNetwork, is_supported
-from crosstrain.backends.paddle.ops import Operations
+from crosstrain.backends.paddle.kernels import Kernels
 from crosstrain.backends.paddle.tuned_ops import TunedOperations
 from crosstrain.backends.program import Values
 from crosstrain.graph.rewrites.convolutions import Choices
@@ -52,12 +52,12 @@ class Backend(base.Backend):
             with confining(process_group):
                 paddle.distributed.init_parallel_env()
 
-    def operations(self, spec: NetworkSpec) -> Operations:
+    def operations(self, spec: NetworkSpec) -> Kernels:
         if spec.device == "gpu" and paddle.is_compiled_with_cuda():
             # It is on by default, which would make float32 on a recent GPU something else.
             paddle.base.core.set_cublas_switch(spec.precision == "tf32")
             paddle.base.core.set_cudnn_switch(spec.precision == "tf32")
-        return TunedOperations(spec) if spec.is_tuned_on_cpu else Operations(spec)
+        return TunedOperations(spec) if spec.is_tuned_on_cpu else Kernels(spec)
 
     def preferences(self, spec: NetworkSpec) -> Preferences:
         if not spec.is_tuned_on_cpu:

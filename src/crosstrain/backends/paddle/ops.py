@@ -31,7 +31,6 @@ class Operations(operations.Operations):
     sum = reduction(paddle.sum, "keepdim")
     max = reduction(paddle.amax, "keepdim")
     mean = reduction(paddle.mean, "keepdim")
-    unstack = staticmethod(paddle.unstack)
     hard_swish = staticmethod(functional.hardswish)
     flash_kernel = "scaled_dot_product_attention"
 
@@ -85,16 +84,24 @@ class Operations(operations.Operations):
 
     def gather(self, x: Value, index: Value) -> Value:
         rows = paddle.gather(x.flatten(0, 1), self._in_all_tables(x, index))
-        return rows.reshape([*_lengths(index), x.shape[2]])
+        return rows.reshape([*lengths_of(index), x.shape[2]])
 
     def scatter_add(self, x: Value, rows: Value, index: Value) -> Value:
         places = self._in_all_tables(x, index).unsqueeze(1)
         return paddle.scatter_nd_add(x.flatten(0, 1), places, rows.flatten(0, 1)).reshape(
-            _lengths(x)
+            lengths_of(x)
         )
 
     def _in_all_tables(self, x: Value, index: Value) -> Value:
-        return (index + self.batch_range(x).unsqueeze(1) * _lengths(x)[1]).flatten()
+        return (index + self.batch_range(x).unsqueeze(1) * lengths_of(x)[1]).flatten()
+
+    def unstack(self, x: Value) -> list[Value]:
+        if x.dtype == paddle.bool:  # It has no kernel for these.
+            return [each.astype(x.dtype) for each in paddle.unstack(x.astype("int32"))]
+        return paddle.unstack(x)
+
+    def flipped(self, x: Value) -> Value:
+        return x.flip(1)
 
     def arg_top_k(self, x: Value, count: int | None) -> Value:
         return paddle.argsort(x, descending=True, stable=True)[..., :count]
@@ -192,13 +199,16 @@ class Operations(operations.Operations):
         return y, mean, (1 / (inverse * inverse) - epsilon).clip(0)
 
 
-def _lengths(x: Value) -> list[Any]:
+def lengths_of(x: Value) -> list[Any]:
     """List the lengths of the axes. In an exported program, the batch's is a value."""
     return [paddle.shape(x)[axis] if n < 0 else n for axis, n in enumerate(x.shape)]
 
 
-def learning_alike(weight: Value, bias: Value) -> tuple[Value, Value]:
-    """A norm's kernel gives both gradients or neither, so the fixed one is tied to the other."""
-    if not paddle.in_dynamic_mode() or weight.stop_gradient == bias.stop_gradient:
-        return weight, bias
-    return (weight + bias * 0, bias) if weight.stop_gradient else (weight, bias + weight * 0)
+def learning_alike(*xs: Value) -> tuple[Value, ...]:
+    """Some kernels give all their gradients or none, so the fixed inputs ask for theirs too."""
+    if not paddle.in_dynamic_mode() or len({x.stop_gradient for x in xs}) == 1:
+        return xs
+    alike = tuple(x.detach() if x.stop_gradient else x for x in xs)
+    for x in alike:
+        x.stop_gradient = False
+    return alike

@@ -6,11 +6,12 @@ from paddle import _C_ops
 
 from crosstrain.backends.api import Value
 from crosstrain.backends.operations import with_open_length
-from crosstrain.backends.paddle.ops import LARGEST_EPSILON, Operations, learning_alike
+from crosstrain.backends.paddle.kernels import Kernels
+from crosstrain.backends.paddle.ops import LARGEST_EPSILON, learning_alike
 from crosstrain.graph.operations import Shape
 
 
-class TunedOperations(Operations):
+class TunedOperations(Kernels):
     @property
     def tuned_kernels(self) -> dict[str, str]:
         return {

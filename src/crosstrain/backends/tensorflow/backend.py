@@ -15,7 +15,7 @@ from crosstrain.backends.base import Coefficients, Preferences
 from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Values
-from crosstrain.backends.tensorflow.ops import Operations
+from crosstrain.backends.tensorflow.kernels import Kernels
 from crosstrain.graph.operations import Type
 from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
@@ -47,10 +47,10 @@ class Backend(base.Backend):
         tf.config.threading.set_intra_op_parallelism_threads(1 if is_split else spec.threads)
         tf.config.threading.set_inter_op_parallelism_threads(spec.threads)
 
-    def operations(self, spec: NetworkSpec) -> Operations:
+    def operations(self, spec: NetworkSpec) -> Kernels:
         # It is on by default, which would make float32 on a recent GPU something else.
         tf.config.experimental.enable_tensor_float_32_execution(spec.precision == "tf32")
-        return Operations(spec)
+        return Kernels(spec)
 
     def preferences(self, spec: NetworkSpec) -> Preferences:
         if not spec.is_tuned_on_cpu or spec.compiled:
@@ -96,7 +96,7 @@ class Backend(base.Backend):
         def traced(*arguments: Any) -> Any:
             return self._run(lambda *given: function(state, *given), *arguments)
 
-        specs = tensor_specs(signature, Operations(spec))
+        specs = tensor_specs(signature, Kernels(spec))
         return tf.function(traced, specs, autograph=False, jit_compile=spec.compiled or None)
 
     def when(self, condition: Value, change: Callable[[Values], None], state: Values) -> None:

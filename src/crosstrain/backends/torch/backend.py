@@ -15,7 +15,7 @@ from crosstrain.backends.base import Coefficients, Preferences
 from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Program, Values
-from crosstrain.backends.torch.ops import Operations
+from crosstrain.backends.torch.kernels import Kernels
 from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
@@ -50,11 +50,11 @@ class Backend(base.Backend):
                     rank=process_group.rank,
                 )
 
-    def operations(self, spec: NetworkSpec) -> Operations:
+    def operations(self, spec: NetworkSpec) -> Kernels:
         # cuDNN's is on by default, which would make float32 on a recent GPU something else.
         allowed = spec.precision == "tf32"
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
-        return Operations(spec)
+        return Kernels(spec)
 
     def preferences(self, spec: NetworkSpec) -> Preferences:
         if spec.preset == "stock":

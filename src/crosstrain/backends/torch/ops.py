@@ -83,6 +83,9 @@ class Operations(operations.Operations):
     def scatter_add(self, x: Value, rows: Value, index: Value) -> Value:
         return x.scatter_add(1, index[..., None].expand_as(rows), rows)
 
+    def flipped(self, x: Value) -> Value:
+        return x.flip(1)
+
     def cumsum(self, x: Value, axis: int) -> Value:
         return x.cumsum(axis)
 
@@ -110,45 +113,45 @@ class Operations(operations.Operations):
         layout: str,
         kernel_layout: str,
     ) -> Value:
-        x, kernel = _view(x, layout, "NCHW"), _view(kernel, kernel_layout, "OIHW")
+        x, kernel = view(x, layout, "NCHW"), view(kernel, kernel_layout, "OIHW")
         if layout == "NHWC" and max(strides) > 1 and kernel.shape[2:] == (1, 1) and x.shape[1] % 16:
             # oneDNN's filter gradient is wrong when these channels do not fill a vector.
             x = _padded(x, pads, (0, 0), 0.0)[0][:, :, :: strides[0], :: strides[1]]
             strides, pads = (1, 1), (0, 0, 0, 0)
         x, padding = _padded(x, pads, pads[::2], 0.0)
         y = functional.conv2d(x, kernel, bias, strides, padding, dilations, groups)
-        return _view(y, "NCHW", layout)
+        return view(y, "NCHW", layout)
 
     def conv3d(
         self, x: Value, kernel: Value, bias: Value = None, *, pads: Pads, layout: str, **window: Any
     ) -> Value:
-        x, padding = _padded(_view(x, layout, "NCDHW"), pads, pads[::2], 0.0)
-        kernel = _view(kernel, window["kernel_layout"], "OIDHW")
+        x, padding = _padded(view(x, layout, "NCDHW"), pads, pads[::2], 0.0)
+        kernel = view(kernel, window["kernel_layout"], "OIDHW")
         options = window["strides"], padding, window["dilations"], window["groups"]
-        return _view(functional.conv3d(x, kernel, bias, *options), "NCDHW", layout)
+        return view(functional.conv3d(x, kernel, bias, *options), "NCDHW", layout)
 
     def max_pool3d(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
         if x.is_cuda and self.spec.deterministic:  # That mode refuses the kernel's gradient.
             return super().max_pool3d(x, size, strides, pads, layout)
-        x, padding = _padded(_view(x, layout, "NCDHW"), pads, _halves(size), -math.inf)
-        return _view(functional.max_pool3d(x, size, strides, padding), "NCDHW", layout)
+        x, padding = _padded(view(x, layout, "NCDHW"), pads, _halves(size), -math.inf)
+        return view(functional.max_pool3d(x, size, strides, padding), "NCDHW", layout)
 
     def avg_pool3d(self, x: Value, size: Shape, strides: Shape, pads: Pads, layout: str) -> Value:
         # On a GPU the kernel's gradient does not repeat its bits.
         if any(pads) or x.is_cuda:
             return super().avg_pool3d(x, size, strides, pads, layout)
-        y = functional.avg_pool3d(_view(x, layout, "NCDHW"), size, strides)
-        return _view(y, "NCDHW", layout)
+        y = functional.avg_pool3d(view(x, layout, "NCDHW"), size, strides)
+        return view(y, "NCDHW", layout)
 
     def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
-        x = _view(x, layout, "NCHW")
+        x = view(x, layout, "NCHW")
         rounds_up = all(map(_rounds_up, x.shape[2:], size, strides, pads[::2], pads[1::2]))
         x, padding = (x, pads[::2]) if rounds_up else _padded(x, pads, _halves(size), -math.inf)
         y = functional.max_pool2d(x, size, strides, padding, ceil_mode=rounds_up)
-        return _view(y, "NCHW", layout)
+        return view(y, "NCHW", layout)
 
     def avg_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
-        x = _view(x, layout, "NCHW")
+        x = view(x, layout, "NCHW")
         # CUDA's kernel for channels last puts the gradient in the wrong places if it pads.
         most = (0, 0) if x.is_cuda and layout == "NHWC" else _halves(size)
         padded, padding = _padded(x, pads, most, 0.0)
@@ -156,7 +159,7 @@ class Operations(operations.Operations):
         if padded is not x:
             inside, _ = _padded(x.new_ones((1, 1, *x.shape[2:])), pads, most, 0.0)
             y = y / functional.avg_pool2d(inside, size, strides)
-        return _view(y, "NCHW", layout)
+        return view(y, "NCHW", layout)
 
     def leaky_relu(self, x: Value, slope: float) -> Value:
         return functional.leaky_relu(x, slope)
@@ -212,7 +215,7 @@ class Operations(operations.Operations):
         return f"scaled_dot_product_attention ({chosen.name.lower().replace('_', ' ')})"
 
     def linear(self, x: Value, weight: Value, *bias: Value, weight_layout: str) -> Value:
-        return functional.linear(x, _view(weight, weight_layout, "OI"), *bias)
+        return functional.linear(x, view(weight, weight_layout, "OI"), *bias)
 
     def layer_norm(self, x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
         y = functional.layer_norm(x.to(weight.dtype), weight.shape, weight, bias, epsilon)
@@ -237,12 +240,6 @@ class Operations(operations.Operations):
         )
         return y.movedim(1, axis), mean, variance * ((count - 1) / count)
 
-    def group_norm(self, *values: Value, operands: Sequence[str], **attributes: Any) -> Value:
-        given = attributes | dict(zip(operands, values, strict=True))
-        x, affine = given["x"], (given["weight"], given["bias"])
-        weight, bias = (x.new_tensor(e["array"]) if isinstance(e, dict) else e for e in affine)
-        return torch.group_norm(x, given["groups"], weight, bias, given["epsilon"])
-
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
@@ -254,7 +251,7 @@ class _StraightThrough(torch.autograd.Function):
         return gradient, None
 
 
-def _view(x: Value, old: str, new: str) -> Value:
+def view(x: Value, old: str, new: str) -> Value:
     return x if old == new else x.permute(order_of(old, new))
 
 

@@ -14,6 +14,8 @@ from crosstrain.graph.operations import ELEMENTWISE, in_rank, order_of
 
 Order = tuple[int, ...]
 _BY_CHANNEL = ("bias_add", "batch_norm", "batch_norm_training")
+_BY_EXAMPLE = ("group_norm", "interpolate")
+"""Kernels that take any order of the axes after the first."""
 IN_ANY_LAYOUT = ELEMENTWISE.union(_BY_CHANNEL)
 _POSITIONS = {"layout": 0, "kernel_layout": 1, "weight_layout": 1}
 """The input that each attribute describes."""
@@ -52,13 +54,18 @@ def in_layouts(graph: Graph, wanted: Layouts) -> Graph:
             if key == "layout" and len(graph.types[node.outputs[0]].shape) == len(old):
                 back = order_of(new, old)
         is_alike = node.op in ELEMENTWISE or node.op == "concat"
-        maps = inputs[:1] if node.op in _BY_CHANNEL else inputs if is_alike else []
-        if maps and maps[0] in pending and len({len(builder.shape(x)) for x in maps}) == 1:
+        maps = inputs[:1] if node.op in (*_BY_CHANNEL, *_BY_EXAMPLE) else inputs if is_alike else []
+        is_turned = bool(maps) and maps[0] in pending
+        if is_turned and node.op in _BY_EXAMPLE:
+            is_turned = pending[maps[0]][1][0] == 0
+        if is_turned and len({len(builder.shape(x)) for x in maps}) == 1:
             back = pending[maps[0]][1]
             inverse = tuple(map(back.index, range(len(back))))
             inputs[: len(maps)] = (transposed(builder, x, inverse) for x in maps)
             if "axis" in attributes:
                 attributes["axis"] = back[attributes["axis"]]
+            if "axes" in attributes:
+                attributes["axes"] = tuple(back[axis] for axis in attributes["axes"])
         made = builder.node(node.op, *inputs, **attributes)
         first, *others = (made,) if isinstance(made, str) else made
         return (transposed(builder, first, back) if back else first), *others
