@@ -220,7 +220,8 @@ def _scan(w: _Writer, *xs: str, body: Graph, counts: tuple[int, int], reverse: b
     )
     loop = {"body": helper.make_graph(inner.nodes, "step", *ends, inner.constants)}
     loop |= {"num_scan_inputs": counts[1], "scan_input_directions": [int(reverse)] * counts[1]}
-    loop |= {"scan_output_directions": [int(reverse)] * (len(results) - counts[0])}
+    if reverse:
+        loop["scan_output_directions"] = [1] * (len(results) - counts[0])
     return w("Scan", *xs[:looped], count=len(results), **loop)
 
 

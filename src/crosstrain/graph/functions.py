@@ -173,8 +173,18 @@ def logsumexp(t: Writer, x: Symbol, axes: Sequence[int], keep: bool) -> Symbol:
 
 def norm(t: Writer, x: Symbol, order: float, axes: Sequence[int], keep: bool) -> Symbol:
     """The norm of zeros has a gradient of zero."""
-    if not 1 <= order < math.inf:
-        raise Unsupported("its order is below 1, or infinite")
+    if order == 0:
+        return t.reduce("sum", not_equal(t, x, 0), axes, keep)
+    if abs(order) == math.inf:
+        sign = math.copysign(1, order)
+        return t.reduce("max", t.apply("abs", x) * sign, axes, keep) * sign
+    if order < 1:
+        is_zero = t.elementwise("equal", x, 0)
+        powers = power(t, t.where(is_zero, 1.0, t.apply("abs", x)), order)
+        total = t.reduce(
+            "sum", t.where(is_zero, 0.0 if order > 0 else math.inf, powers), axes, keep
+        )
+        return power(t, total, 1 / order)
     sizes = x * x if order == 2 else t.apply("abs", x)
     total = t.reduce("sum", sizes if order in (1, 2) else power(t, sizes, order), axes, keep)
     if order == 1:
@@ -256,8 +266,10 @@ def einsum(t: Writer, equation: str, operands: Sequence[Any]) -> Symbol:
         dots = "".join(spare[: x.ndim - len(term) + 3])[::-1] if "..." in term else ""
         terms.append((term.replace("...", dots), x))
         longest = max(longest, dots, key=len)
-    if not arrow or any(len(set(term)) < len(term) for term, _ in terms):
-        raise Unsupported("it has no `->`, or takes a diagonal")
+    if any(len(set(term)) < len(term) for term, _ in terms):
+        raise Unsupported("it takes a diagonal")
+    if not arrow:
+        wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
     (letters, y), wanted = terms.pop(0), wanted.replace("...", longest)
     while terms:
         other = terms.pop(0)

@@ -62,5 +62,18 @@ def from_inputs(function: Handler) -> Handler:
     return lambda t, _operator, *inputs: function(t, *inputs)
 
 
+def registering(table: dict[str, Handler]) -> Callable[..., Callable[[Handler], Handler]]:
+    """Make a decorator that enters a handler in the table, under each name that it is given."""
+
+    def under(*names: str) -> Callable[[Handler], Handler]:
+        def register(handler: Handler) -> Handler:
+            table.update(dict.fromkeys(names, handler))
+            return handler
+
+        return register
+
+    return under
+
+
 def primitive(op: str) -> Handler:
     return lambda t, _operator, x: t.apply(op, x)

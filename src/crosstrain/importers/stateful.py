@@ -23,7 +23,7 @@ def batch_norm(
     unbiased: bool = False,
 ) -> Symbol:
     """`momentum` is the share of a statistic that stays, or None if it uses the stored ones."""
-    is_stored = all(isinstance(each, Symbol) for each in statistics)
+    is_stored = all(map(t.is_stored, statistics))
     if momentum is not None and not (t.training and is_stored):
         return _on_the_batch(t, x, affine, statistics, axis, epsilon, momentum, unbiased)
     options = {"axis": t.own_axis(x, axis), "epsilon": epsilon}

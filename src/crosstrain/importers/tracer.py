@@ -98,13 +98,17 @@ class Tracer(Writer):
         is_narrowed = y is x and dtype.endswith(("int8", "int16")) and not self.is_binary(y)
         return y + 0 if is_narrowed else y
 
+    def is_stored(self, x: Any) -> bool:
+        """Say whether a value is one of the model's own tensors, as it was before the pass."""
+        return isinstance(x, Symbol) and x.name.removeprefix(f"{self.name}.") in self._parameters
+
     def latest(self, tensor: Symbol) -> Symbol:
         """Give the value that a weight or a buffer has by now in this pass."""
         return self._carried.get(tensor.name, tensor)
 
     def carry(self, tensor: Symbol, value: Any) -> Symbol:
         """Write to one of the model's tensors, and give what later readers of it get."""
-        if tensor.name not in {each.name for each in self._parameters.values()}:
+        if not self.is_stored(tensor):
             raise Unsupported("it changes a tensor that is neither a weight nor a buffer")
         if any(length % self.batch == 0 for length in np.shape(value)):
             raise Unsupported("it keeps a value for each example of the batch")

@@ -51,7 +51,7 @@ def trace(
     `check` is shown each original before it is traced.
     """
     input_spec = factory.source.input_spec
-    parameters = {own: _parameter(name, own, each) for own, each in tensors.items()}
+    parameters = parameters_of(name, tensors)
 
     def attempt(training: bool, is_set_up: bool, may_cross: bool) -> tuple[Tracer, dict[str, Any]]:
         original = factory.fresh(seed, exact=factory.source.kind.is_traced_in_float64)
@@ -69,8 +69,12 @@ def trace(
     for way in dict.fromkeys([(False, bool(input_spec.figures)), (False, True), (True, True)]):
         attempts = [attempt(training, *way) for training in (True, False)]
         if not (refusals := [each for tracer, _ in attempts for each in tracer.refusals]):
-            return [_finished(*each, input_spec.needs_one_output) for each in attempts], []
+            return [finished(*each, input_spec.needs_one_output) for each in attempts], []
     return [], refusals
+
+
+def parameters_of(layer: str, tensors: Mapping[str, Tensor]) -> dict[str, Parameter]:
+    return {name: _parameter(layer, name, each) for name, each in tensors.items()}
 
 
 def _parameter(layer: str, name: str, tensor: Tensor) -> Parameter:
@@ -90,7 +94,7 @@ def is_result(label: str) -> bool:
     return is_figure(label) or label.partition("/")[0] == OUTPUTS
 
 
-def _finished(tracer: Tracer, results: dict[str, Any], needs_output: bool) -> Trace:
+def finished(tracer: Tracer, results: dict[str, Any], needs_output: bool) -> Trace:
     tracer.enter("results", (), UNKNOWN_PLACE)
     ends = {}
     for label, x in results.items():

@@ -154,15 +154,15 @@ class Operations(operations.Operations):
             # A larger one is better left to it, since it skips the taps on its own padding.
             x, pads = self.pad(x, edges_of(pads)), (0, 0, 0, 0)
         x, padding = self._padded(x, span, strides, pads)
-        skipped = (1, 1)
+        skipped, is_depthwise = (1, 1), groups > 1 and depth == 1
         if max(strides) > 1 and span == (1, 1) and depth % 16:
             # oneDNN's filter gradient corrupts the heap when these channels do not fill a vector.
             x, strides = x[:, :: strides[0], :: strides[1]], (1, 1)
-        elif max(strides) > 1 and max(dilations) > 1:
-            # TensorFlow takes one or the other.
+        elif max(strides) > 1 and (max(dilations) > 1 or (is_depthwise and len({*strides}) > 1)):
+            # TensorFlow takes one or the other, and for a depthwise kernel only equal strides.
             x, padding = self.pad(x, edges_of(pads)) if padding == "SAME" else x, "VALID"
             skipped, strides = strides, (1, 1)
-        if groups > 1 and depth == 1:
+        if is_depthwise:
             kernel = tf.reshape(kernel, (height, width, groups, filters // groups))
             y = tf.nn.depthwise_conv2d(x, kernel, (1, *strides, 1), padding, dilations=dilations)
         else:

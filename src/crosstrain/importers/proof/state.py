@@ -123,7 +123,10 @@ def _attributes(prefix: str, owner: Any) -> Iterator[_Child]:
     own = getattr(owner, "__dict__", None)
     found = dict(own) if isinstance(own, Mapping) else {}
     if _is_own(type(owner)):
-        found |= {key: getattr(owner, key, None) for key in getattr(owner, "__slots__", ())}
+        # The type is asked, since a config's own `__getattr__` may raise anything.
+        for key in getattr(type(owner), "__slots__", ()):
+            with suppress(AttributeError):
+                found[key] = object.__getattribute__(owner, key)
     # A framework's own `__setattr__` may convert or refuse a value.
     assign = own.__setitem__ if isinstance(own, dict) else partial(setattr, owner)
     for key, each in found.items():

@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from crosstrain.graph import draws
 from crosstrain.importers.original import Draws
+from crosstrain.importers.torch import randomness
+
+RMS_EPSILON = torch.finfo(torch.float32).eps
+"""`rms_norm` takes its type's by default, which would make it another model in float64."""
 
 
 def as_float64(value: Any) -> Any:
@@ -32,14 +38,11 @@ class _Float64Mode(TorchDispatchMode):
         if is_write and isinstance(args[0], torch.Tensor) and result is not args[0]:
             # It wrote to a float64 copy.
             result = args[0].copy_(result)
-        if self._draw and name in ("bernoulli", "rand", "rand_like", "uniform"):
-            shape, given = tuple(result.shape), all_arguments(op, args, kwargs or {})
-            if name == "bernoulli":
-                chances = given[0] if op.__name__ == "bernoulli.default" else given[1]
-                chance = float(torch.as_tensor(chances, dtype=torch.float64).flatten()[0])
-                values = draws.is_below(self._draw(shape), chance)
-            else:
-                values = self._draw.uniform(shape, *(given[1:3] if name == "uniform" else (0, 1)))
+        if self._draw and name in randomness.NAMES:
+            given = all_arguments(op, args, kwargs or {})
+            given = [x.numpy(force=True) if isinstance(x, torch.Tensor) else x for x in given]
+            draw = partial(self._draw, tuple(result.shape))
+            values = randomness.drawn(op.__name__, draw, lambda e, x: getattr(np, e)(x), given)
             result.copy_(torch.as_tensor(values))
         return result
 
@@ -49,8 +52,13 @@ def in_float64(draw: Draws | None = None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
+        stack.enter_context(patch.object(torch, "rms_norm", partial(_rms_norm, torch.rms_norm)))
         stack.enter_context(_Float64Mode(draw))
         yield
+
+
+def _rms_norm(real: Any, x: Any, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+    return real(x, shape, weight, RMS_EPSILON if eps is None else eps)
 
 
 def all_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:

@@ -1,8 +1,10 @@
 """Import a PyTorch model, through `torch.export`. `ops.py` has the operators."""
 
 import re
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -19,13 +21,14 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.graph.symbols import Symbol
 from crosstrain.importers import calling, modules, original, user_code
 from crosstrain.importers.modules import Generators
-from crosstrain.importers.original import INPUT, Pass, PassInputs, Tensor
-from crosstrain.importers.torch import by_name
+from crosstrain.importers.original import INPUT, Draws, Pass, PassInputs, Tensor
+from crosstrain.importers.torch import by_name, recurrent
 from crosstrain.importers.torch.float64 import as_float64, in_float64
 from crosstrain.importers.torch.gradients import noting_functions, watching_hooks
 from crosstrain.importers.torch.losses import gaussian_nll_loss
-from crosstrain.importers.torch.translator import Translator
-from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer
+from crosstrain.importers.torch.memory import Cell
+from crosstrain.importers.torch.translator import Translator, as_numpy, values_of
+from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer, dtype_named
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
 from crosstrain.study.losses import Loss
@@ -71,11 +74,29 @@ class Original(original.Original):
             return _Figure(super()._function(figure))
 
     def variables(self) -> dict[str, Value]:
-        """A buffer of integers, or a mask of infinities, is taken as a constant."""
+        """A mask of infinities, or a buffer of integers that is no counter, is a constant."""
         is_lazy, model = torch.nn.parameter.is_lazy, self.model
         made = {name: x for name, x in model.named_buffers() if not is_lazy(x)}
         buffers = {n: x for n, x in made.items() if x.is_floating_point() and x.isfinite().all()}
+        buffers |= {name: made[name] for name in self.counters}
         return {name: x for name, x in model.named_parameters() if not is_lazy(x)} | buffers
+
+    def find_counters(self, *xs: np.ndarray) -> Iterable[str]:
+        """One that the results do not read is only a log, and stays out of the graph."""
+        unread = set(map(id, self.unread_counters()["num_batches_tracked"]))
+        whole = {n: x for n, x in self.model.named_buffers() if not x.is_floating_point()}
+        if not (before := {n: x.clone() for n, x in whole.items() if id(x) not in unread}):
+            return ()
+        found = set[str]()
+        # The proof shows any error, with its batch.
+        with torch.no_grad(), suppress(Exception):
+            self.model.train()
+            self.results(self._tensors_of(xs), True)
+            moved = [n for n, x in before.items() if not x.equal(self.model.get_buffer(n))]
+            for training in (True, False) if moved else ():
+                program = _exported(_Results(self).train(training), self._tensors_of(xs))
+                found.update(name for name in moved if _is_read(program, f"model.{name}"))
+        return sorted(found)
 
     def unread_counters(self) -> dict[str, list[Value]]:
         base = torch.nn.modules.batchnorm._NormBase
@@ -122,10 +143,10 @@ class Original(original.Original):
 
     def trace(self, tracer: Tracer, *xs: Symbol) -> dict[str, Any]:
         model, given = _Results(self).train(tracer.training), iter(xs)
+        names = {id(each): name for name, each in self.stored().items()}
         stand_ins = tuple(torch.empty(x.shape, dtype=_DTYPES[tracer.dtype(x)]) for x in xs)
         try:
-            with _without_branches():
-                program = torch.export.export(model, stand_ins, strict=False)
+            program = _exported(model, stand_ins)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             if isinstance(error, CrosstrainError):
@@ -134,21 +155,24 @@ class Original(original.Original):
                 cause = DATA_DEPENDENT
             tracer.refusals.append((cause, user_code.place_of(user_code.frames_of(error), "torch")))
             return {}
-        names = {id(each): name for name, each in self.stored().items()}
         held = dict(model.named_parameters(remove_duplicate=False)) | program.constants
         held |= dict(model.named_buffers(remove_duplicate=False))
-        inputs = []
+        inputs, cells = [], dict[str, Cell]()
         for spec in program.graph_signature.input_specs:
-            tensor = held[spec.target] if spec.target else None
-            if id(tensor) in names:
-                inputs.append(tracer.parameter(names[id(tensor)]))
-            elif tensor is None:
-                inputs.append(next(given))
+            tensor: Any = held[spec.target] if spec.target else None
+            if (name := names.get(id(tensor))) and tensor.numel():
+                own = tracer.cast(tracer.parameter(name), dtype_named(str(tensor.dtype)))
+                inputs.append(cells.setdefault(name, Cell(own)))
             else:
-                inputs.append(as_float64(tensor.detach().clone()))
+                inputs.append(
+                    Cell(next(given) if tensor is None else as_float64(tensor.detach().clone()))
+                )
         figures = {f"figures.{n}": each for n, each in enumerate(self.functions.items())}
-        results = Translator(tracer, figures).read(program.graph_module, inputs)
-        return dict(zip(program.call_spec.out_spec.context, results, strict=True))
+        results = values_of(Translator(tracer, figures).read(program.graph_module, inputs))
+        for name, cell in cells.items() if not tracer.refusals else ():
+            if cell.version:
+                tracer.carry(tracer.parameter(name), as_numpy(cell.value))
+        return dict(zip(program.call_spec.out_spec.context, as_numpy(results), strict=True))
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         self.model.train(training)
@@ -173,7 +197,11 @@ class Original(original.Original):
                 stack.enter_context(module.register_forward_hook(partial(keep, name)))
             stack.enter_context(watching_hooks(self.gradients))
             stack.enter_context(noting_functions(self.gradients, in_float64))
-            stack.enter_context(in_float64(given.draw))
+            draw = recurrent.PackedDraws(
+                *(getattr(given.draw, e.name) for e in fields(Draws) if e.init)
+            )
+            stack.enter_context(draw.following(self.model))
+            stack.enter_context(in_float64(draw))
             results = self.results([source.clone(), *others], given.training)
             for label, cotangent in (given.cotangents or {}).items():
                 if label in results and (y := results[label]).requires_grad:
@@ -224,7 +252,29 @@ class _Results(torch.nn.Module):
         self._results = own.results
 
     def forward(self, *xs: Value) -> dict[str, Value]:
-        return self._results(xs, self.training)
+        # A trace does not see `x.data = y`.
+        data = property(torch.Tensor.detach, lambda x, new: x.detach().copy_(new))
+        with patch.object(torch.Tensor, "data", data):
+            return self._results(xs, self.training)
+
+
+def _exported(model: _Results, xs: Sequence[Value]) -> Any:
+    with _without_branches(), warnings.catch_warnings():
+        # Purity judges such attributes.
+        warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+        return torch.export.export(model, tuple(xs), strict=False)
+
+
+def _is_read(program: Any, buffer: str) -> bool:
+    """Say whether a buffer reaches the results, or a write to floats."""
+    reached = {e.arg.name for e in program.graph_signature.input_specs if e.target == buffer}
+    for node in program.graph.nodes:
+        if not reached.isdisjoint(each.name for each in node.all_input_nodes):
+            reached.add(node.name)
+            is_write = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+            if node.op == "output" or (is_write and node.meta["val"].is_floating_point()):
+                return True
+    return False
 
 
 def _without_fast_path() -> AbstractContextManager[object]:
@@ -237,6 +287,7 @@ def _without_branches() -> Iterator[None]:
     """Spare a trace the places where PyTorch's own code looks at values, to the same result."""
     with (
         _without_fast_path(),
+        recurrent.padding_packed_sequences(),
         patch.object(torch.distributions.Distribution, "_validate_args", False),
         patch.object(torch.nn.functional, "gaussian_nll_loss", gaussian_nll_loss),
         patch.object(transformer, "_detect_is_causal_mask", lambda _, said, __=None: said is True),

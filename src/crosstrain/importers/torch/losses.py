@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from crosstrain.graph import functions, losses
-from crosstrain.graph.symbols import Symbol
+from crosstrain.graph import ctc, functions, losses
+from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers.operators import Handler
 from crosstrain.importers.torch.ops import clamp
 from crosstrain.importers.tracer import Tracer
@@ -153,6 +153,22 @@ def _multi_label_margin(t: Tracer, x: Symbol, y: Any) -> Symbol:
     gaps = t.apply("relu", 1 - t.unsqueeze(x, -1) + t.unsqueeze(x, -2))
     weights = t.unsqueeze(times, -1) * t.unsqueeze(times < 0.5, -2)
     return t.reduce("sum", gaps * weights, [-2, -1], False) / count
+
+
+def _ctc(t: Tracer, logs: Symbol, labels: Any, *rest: Any) -> Symbol:
+    (steps, counts), (blank, reduction, is_zeroed) = rest[:2], rest[2:]
+    if labels.ndim != 2 or logs.ndim != 3:
+        raise Unsupported("its targets are joined end to end; give it padded rows")
+    steps, counts = (e if isinstance(e, Symbol) else t.lift(np.array(e)) for e in (steps, counts))
+    unaligned = 0.0 if is_zeroed else math.inf
+    terms = ctc.losses(t, t.move(logs, 0, 1), labels, steps, counts, blank, unaligned)
+    how = _REDUCTIONS[reduction]
+    return losses.reduced(
+        t, terms / t.where(counts < 1, 1, counts) if how == "mean" else terms, how
+    )
+
+
+LOSSES["ctc_loss"] = _ctc
 
 
 def gaussian_nll_loss(

@@ -1,20 +1,29 @@
 """Translate the graph that `torch.export` gives, an operator at a time."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map
 
+from crosstrain.errors import CrosstrainError
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import user_code
-from crosstrain.importers.torch.float64 import all_arguments, in_float64
+from crosstrain.importers.torch import indexing, layers, memory, randomness, recurrent
+from crosstrain.importers.torch.decompositions import decomposed
+from crosstrain.importers.torch.float64 import all_arguments, as_float64, in_float64
 from crosstrain.importers.torch.losses import LOSSES
+from crosstrain.importers.torch.memory import Cell, View
 from crosstrain.importers.torch.ops import NUMBERS, OPERATORS, SHAPED_LIKE
 from crosstrain.importers.torch.selections import Selections
 from crosstrain.importers.tracer import Tracer
+
+HANDLERS = OPERATORS | indexing.OPERATORS | layers.OPERATORS | recurrent.OPERATORS
+HANDLERS |= randomness.OPERATORS
 
 
 class Translator:
@@ -24,23 +33,26 @@ class Translator:
         """`figures` has the label and the module of each loss and metric, by its path."""
         self._tracer, self._figures, self._selections = tracer, figures, Selections(tracer)
         self._calls: dict[str, str] = {}
+        self._decomposing: list[Any] = []
+        self._without_gradients = False
 
-    def read(self, module: Any, inputs: list[Any]) -> Any:
-        values, given = dict[Any, Any](), iter(inputs)
+    def read(self, module: Any, inputs: Sequence[Cell]) -> Any:
+        """Give the cells of the module's results."""
+        cells, given = dict[Any, Cell](), iter(inputs)
         for node in module.graph.nodes:
-            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "output":
-                return args[0]
+                return map_arg(node.args[0], cells.__getitem__)
             if node.op == "placeholder":
-                values[node] = next(given)
+                cells[node] = next(given)
             elif node.op == "get_attr":
-                values[node] = getattr(module, node.target)
+                cells[node] = Cell(getattr(module, node.target))
             else:
-                values[node] = self._call(node, args, kwargs)
+                call = self._cell if self._decomposing else self._call
+                cells[node] = call(node, *map_arg((node.args, node.kwargs), cells.__getitem__))
         return None
 
-    def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
-        tracer, name = self._tracer, getattr(node.target, "__name__", str(node.target))
+    def _call(self, node: Any, args: Any, kwargs: Any) -> Cell:
+        tracer, operation = self._tracer, _name(node).partition(".")[0]
         stack = {
             call: (path.removeprefix("model."), str(kind).rpartition(".")[2])
             for call, (path, kind) in node.meta.get("nn_module_stack", {}).items()
@@ -51,86 +63,193 @@ class Translator:
         label, figure = next(filter(None, map(self._figures.get, paths)), (None, None))
         if figure and place == user_code.UNKNOWN_PLACE:
             place = figure.place
-        tracer.enter(label or name.partition(".")[0], list(stack.values()), place)
+        tracer.enter(label or operation, list(stack.values()), place)
         try:
             with tracer.tagging("float32") if figure else nullcontext():
-                result = self._result(node, name, args, kwargs)
+                cell = self._cell(node, args, kwargs)
         except Exception as error:
             made = node.meta.get("val")
             shapes = [
                 [n if isinstance(n, int) else 1 for n in getattr(x, "shape", ())]
                 for x in tree_leaves(made)
             ]
-            stand_ins = tracer.refuse(name.partition(".")[0], error, place, map(tuple, shapes))
-            return stand_ins if isinstance(made, list | tuple) else stand_ins[0]
-        if isinstance(result, Symbol):
+            if not (tracer.refusals or isinstance(error, Unsupported | CrosstrainError)):
+                error = Unsupported(f"with these arguments ({type(error).__name__}: {error})")
+            stand_ins = tracer.refuse(operation, error, place, map(tuple, shapes))
+            return Cell(stand_ins if isinstance(made, list | tuple) else stand_ins[0])
+        if isinstance(cell.value, Symbol):
             # A module's output is the last thing that its first call computes.
             for call, (path, _) in stack.items():
                 if self._calls.setdefault(path, call) == call:
-                    tracer.modules[path] = result
-        return result
+                    tracer.modules[path] = cell.value
+        return cell
 
-    def _result(self, node: Any, name: str, args: Any, kwargs: Any) -> Any:
-        tracer, operation = self._tracer, name.partition(".")[0]
+    def _cell(self, node: Any, args: Any, kwargs: Any) -> Cell:
+        name = _name(node)
         if node.target is operator.getitem:
-            return args[0][args[1]]
+            return _item(*args)
         if name == "wrap_with_set_grad_enabled":
-            ys = self.read(args[1], args[2:])
-            held = [tracer.apply("stop_gradient", y) if isinstance(y, Symbol) else y for y in ys]
-            return ys if args[0] else held
+            return Cell(self._with_gradients(args[0], args[1].value, args[2:]))
         if name == "wrap_with_autocast":
-            with tracer.tagging("float32", not args[2] or args[1] == torch.float32):
-                return self.read(args[4], args[5:])
-        if operation.startswith(("_assert", "sym_constrain")):
+            with self._tracer.tagging("float32", not args[2] or args[1] == torch.float32):
+                return Cell(self.read(args[4].value, args[5:]))
+        target = kwargs.get("out") or (args[0] if _writes(node) else None)
+        kwargs = {key: each for key, each in kwargs.items() if key != "out"}
+        given, named = values_of((args, kwargs))
+        result = self._result(node, given, named)
+        if target is not None and not _reshapes_in_place(node):
+            return self._written(node, target, result, given)
+        base = args[0] if args else None
+        if not isinstance(base, Cell) or not memory.shares_memory(_made(node), _made(node.args[0])):
+            return Cell(result)
+
+        def put(old: Any, new: Any) -> Any:
+            options = all_arguments(node.target, given, named)[1:]
+            return memory.put_back(self._tracer, _plain(node), *as_numpy((old, new)), *options)
+
+        return View(result, base, lambda x: self._result(node, (x, *given[1:]), named), put)
+
+    def _written(self, node: Any, target: Cell, result: Any, given: Any) -> Cell:
+        tracer = self._tracer
+        if given and result is given[0] and isinstance(result, torch.Tensor):
+            return target  # PyTorch has written to a constant, and so to all its views.
+        result, shape = as_numpy(result), _made(node).shape
+        if not isinstance(result, Symbol) or tuple(result.shape) != tuple(shape):
+            result = tracer.expand(tracer.lift(result), shape)
+        if self._without_gradients:
+            result = memory.unseen(tracer, target.read(), result)
+        target.write(result)
+        return target
+
+    def _with_gradients(self, is_enabled: bool, module: Any, inputs: Sequence[Cell]) -> list[Cell]:
+        outer, self._without_gradients = self._without_gradients, not is_enabled
+        try:
+            cells, given = self.read(module, inputs), set(map(id, inputs))
+        finally:
+            self._without_gradients = outer
+
+        def held(y: Any) -> Any:
+            return self._tracer.apply("stop_gradient", y) if isinstance(y, Symbol) else y
+
+        put = partial(memory.unseen, self._tracer)
+        return [
+            e if is_enabled or id(e) in given else View(held(e.read()), e, held, put) for e in cells
+        ]
+
+    def _result(self, node: Any, args: Any, kwargs: Any) -> Any:
+        tracer, name, plain = self._tracer, _name(node), _plain(node)
+        if plain.startswith(("assert", "sym_constrain", "record_function")):
             return None
         if name in NUMBERS and not hasattr(node.target, "_schema"):
             return NUMBERS[name](tracer, *args)
         if not hasattr(node.target, "_schema"):
             raise Unsupported("it depends on the data" if name in ("cond", "while_loop") else "")
-        if operation in SHAPED_LIKE and isinstance(args[0], Symbol):
-            args = (torch.empty(args[0].shape, dtype=node.args[0].meta["val"].dtype), *args[1:])
+        # A graph has no empty tensors. A narrow layer may have one, as with `width // 16`.
+        if isinstance(made := _made(node), torch.Tensor) and 0 in map(_length, made.shape):
+            return as_float64(torch.zeros(made.shape, dtype=made.dtype))
+        if plain in SHAPED_LIKE and isinstance(args[0], Symbol):
+            args = (torch.empty(args[0].shape, dtype=_made(node.args[0]).dtype), *args[1:])
         is_constant = not any(isinstance(each, Symbol) for each in tree_leaves((args, kwargs)))
-        if is_constant and torch.Tag.nondeterministic_seeded not in node.target.tags:
+        is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+        if is_constant and not is_random and "out" not in node.kwargs:
             with in_float64():
-                return node.target(*args, **kwargs)
-        if node.target._schema.is_mutable and operation.endswith("_"):
-            _refuse_shared_write(node)
-        plain = operation.strip("_")
-        handler = OPERATORS.get(f"{plain}.{name.partition('.')[2]}") or OPERATORS.get(plain)
-        given = tree_map(_as_numpy, all_arguments(node.target, args, kwargs))
-        made = node.meta.get("val")
+                return node.target(*tree_map(_as_tensor, args), **kwargs)
+        overload = name.partition(".")[2]
+        own = f"{plain}.{overload}", plain
+        names = own if node.target.namespace != "prims" else [f"prims.{plain}"]
+        handler = next(filter(None, map(HANDLERS.get, names)), None)
+        given = as_numpy(all_arguments(node.target, args, kwargs))
 
         def translate(made: Any, *given: Any) -> Any:
             if plain in LOSSES:
                 # Autocast keeps losses in float32.
                 with tracer.tagging("float32"):
                     return LOSSES[plain](tracer, *given)
-            if handler is None:
-                raise Unsupported
+            if any(x.is_complex() for x in tree_leaves(made) if isinstance(x, torch.Tensor)):
+                raise Unsupported("it gives complex numbers")
             dtype = str(getattr(made, "dtype", ""))
-            return tracer.computed(lambda: handler(tracer, made, *given), dtype)
+            result = handler and tracer.computed(lambda: handler(tracer, made, *given), dtype)
+            is_handled = handler and result is not NotImplemented
+            return result if is_handled else self._decomposed(node, made, args, kwargs)
 
         if tracer.may_cross and self._selections.applies(plain, node, given):
             return self._selections.result(plain, node, given, translate)
         return translate(made, *given)
 
+    def _decomposed(self, node: Any, made: Any, args: Any, kwargs: Any) -> Any:
+        if node.target in self._decomposing:
+            raise Unsupported
+        leaves = tree_leaves((args, kwargs))
+        types = map_arg((node.args, {key: node.kwargs[key] for key in kwargs}), _made)
+        pairs = iter(leaves)
 
-def _as_numpy(value: Any) -> Any:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+        def with_own_shape(like: Any) -> Any:
+            """A selection has more rows here than PyTorch knows of."""
+            x = next(pairs)
+            is_tensor = isinstance(like, torch.Tensor)
+            return torch.empty(x.shape, dtype=like.dtype, device="meta") if is_tensor else like
+
+        module, places = decomposed(node.target, *tree_map(with_own_shape, types))
+        outer, self._without_gradients = self._without_gradients, False
+        self._decomposing.append(node.target)
+        try:
+            return values_of(self.read(module, [Cell(leaves[n]) for n in places]))
+        finally:
+            self._decomposing.pop()
+            self._without_gradients = outer
 
 
-def _refuse_shared_write(write: Any) -> None:
-    """Later readers of the tensor itself are given the new value. Its other views would not be."""
+def values_of(cells: Any) -> Any:
+    return tree_map(lambda each: each.read() if isinstance(each, Cell) else each, cells)
 
-    def base(node: Any) -> Any:
-        returns = getattr(getattr(node.target, "_schema", None), "returns", ())
-        is_view = node.target is operator.getitem or any(each.alias_info for each in returns)
-        return base(node.args[0]) if is_view and hasattr(node.args[0], "target") else node
 
-    nodes, root = list(write.graph.nodes), base(write)
-    if root.op == "placeholder" and not root.name.startswith("xs_"):
-        raise Unsupported("it changes a weight or a buffer of the model")
-    place = nodes.index(write)
-    views = {node for node in nodes[:place] if base(node) is root}
-    if any(not views.isdisjoint(node.all_input_nodes) for node in nodes[place + 1 :]):
-        raise Unsupported("it writes in place to a tensor that is read again through another view")
+def as_numpy(values: Any) -> Any:
+    return tree_map(lambda x: x.numpy(force=True) if isinstance(x, torch.Tensor) else x, values)
+
+
+def _as_tensor(value: Any) -> Any:
+    """A handler may have left a constant as NumPy's."""
+    return torch.tensor(value) if hasattr(value, "__array_interface__") else value
+
+
+def _item(whole: Cell, place: int) -> Cell:
+    if isinstance(item := whole.read()[place], Cell):
+        return item
+
+    def put(items: Any, new: Any) -> list[Any]:
+        return [new if n == place else each for n, each in enumerate(items)]
+
+    return (
+        View(item, whole, lambda items: items[place], put)
+        if whole.root is not whole
+        else Cell(item)
+    )
+
+
+def _name(node: Any) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def _plain(node: Any) -> str:
+    """Name the operator without its overload. One that works in place has its twin's name."""
+    name = _name(node).partition(".")[0]
+    return name.strip("_").removeprefix("i") if name.startswith("__i") else name.strip("_")
+
+
+def _made(node: Any) -> Any:
+    return node.meta.get("val")
+
+
+def _length(length: Any) -> int | None:
+    """Comparing a length that depends on the data would raise an error."""
+    return length if isinstance(length, int) else None
+
+
+def _writes(node: Any) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    first = schema and schema.arguments and schema.arguments[0].alias_info
+    return bool(first and first.is_write)
+
+
+def _reshapes_in_place(node: Any) -> bool:
+    return torch.Tag.inplace_view in node.target.tags
