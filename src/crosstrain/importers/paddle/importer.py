@@ -3,8 +3,8 @@
 import importlib
 import pickle
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,18 @@ from paddle import _C_ops
 
 from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph import draws
 from crosstrain.graph.operations import DType, Shape
-from crosstrain.graph.symbols import Symbol, Unsupported
+from crosstrain.graph.symbols import Symbol
 from crosstrain.importers import calling, modules, original, user_code
 from crosstrain.importers.modules import Generators
-from crosstrain.importers.original import INPUT, Draws, Pass, PassInputs, Tensor
-from crosstrain.importers.paddle.losses import LOSSES, in_any_precision
-from crosstrain.importers.paddle.ops import OPERATORS
-from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer, dtype_named
+from crosstrain.importers.original import INPUT, Pass, PassInputs, Tensor
+from crosstrain.importers.paddle.float64 import in_any_precision
+from crosstrain.importers.paddle.losses import without_empty_sequences
+from crosstrain.importers.paddle.random_ops import with_graph_draws
+from crosstrain.importers.paddle.recurrent import layer_by_layer
+from crosstrain.importers.paddle.stand_ins import standing_in
+from crosstrain.importers.paddle.translator import Translator
+from crosstrain.importers.tracer import Tracer, dtype_named
 from crosstrain.models.layers.imported import Called, Imported
 from crosstrain.models.weights import Tensors
 from crosstrain.study.losses import Loss
@@ -47,15 +50,18 @@ class Original(original.Original):
             raise CrosstrainError(f"call: it returned {type(self.model).__name__}, not a Layer")
         if self._exact:
             frozen = [each.stop_gradient for each in self.stored().values()]
-            self.model.to(dtype="float64")
+            self.model._to_impl(dtype="float64", floating_only=True)
             for each, is_frozen in zip(self.stored().values(), frozen, strict=True):
                 each.stop_gradient = is_frozen
         return self.model
 
     def call(self, *xs: np.ndarray) -> None:
-        self.model.eval()
-        with in_floats(self._dtype), in_any_precision():
-            self.results(self._tensors_of(xs), False)
+        self._try(xs, False)
+
+    def _try(self, xs: Sequence[np.ndarray], training: bool) -> None:
+        self.model.train() if training else self.model.eval()
+        with in_floats(self._dtype), in_any_precision(), without_empty_sequences():
+            self.results(self._tensors_of(xs), training)
 
     def _forward(self, xs: Sequence[Value], training: bool) -> Any:
         args, named = calling.model_arguments(self._input_spec, xs, self.model.forward)
@@ -66,8 +72,21 @@ class Original(original.Original):
             return super()._function(figure)
 
     def variables(self) -> dict[str, Value]:
-        buffers = {n: each for n, each in self.model.named_buffers() if each.is_floating_point()}
-        return dict(self.model.named_parameters()) | buffers
+        buffers = self.model.named_buffers()
+        kept = {n: each for n, each in buffers if each.is_floating_point() or n in self.counters}
+        return dict(self.model.named_parameters()) | kept
+
+    def constants(self) -> Tensors:
+        held, buffers = self.variables(), self.model.named_buffers()
+        return {n: x.numpy() for n, x in buffers if n not in held and x._is_initialized()}
+
+    def find_counters(self, *xs: np.ndarray) -> Iterable[str]:
+        before = {name: x for name, x in self.constants().items() if x.dtype.kind in "iu"}
+        if before:
+            # A pass that fails here fails in the checks too, which say why.
+            with suppress(Exception):
+                self._try(xs, True)
+        return original.changed(before, self.constants().items())
 
     def as_array(self, value: object) -> np.ndarray | None:
         if not isinstance(value, paddle.Tensor):
@@ -93,7 +112,8 @@ class Original(original.Original):
     def trace(self, tracer: Tracer, *xs: Symbol) -> dict[str, Any]:
         model, outputs = self.model, dict[str, Value]()
         tracer.refusals += _unsupported_settings(model)
-        names, owners = {each.name: name for name, each in self.stored().items()}, _Modules(model)
+        stored = {each.name: (name, each) for name, each in self.stored().items()}
+        owners = _Modules(model)
         _keep_outputs(model, outputs)
         given: dict[str, Any] = {f"argument{number}": x for number, x in enumerate(xs)}
         try:
@@ -106,32 +126,18 @@ class Original(original.Original):
             cause = str(error).strip().rpartition("\n")[2].strip()
             tracer.refusals.append((cause, _place(str(error))))
             return {}
-        # A loss may hold tensors of its own, such as the classes' weights.
-        fixed = (each for each in program.parameters[0] if each.stop_gradient and self.functions)
-        given |= {x.name: x.numpy() for x in fixed if x.name not in names}
-        values = paddle.autograd.backward_utils.ValueDict()
+        # Such as a buffer of indices, or the weights that a loss gives to the classes.
+        fixed = (x for x in program.parameters[0] if x.stop_gradient or not x._is_initialized())
+        given |= {x.name: self.as_array(x) for x in fixed if x.name not in stored}
+        values = Translator(tracer, given, stored)
         for op in program.main_program.global_block().ops:
             # A branch has no place of its own, but its condition has.
             is_branch = op.name() in ("pd_op.if", "pd_op.while")
             made = op.operand_source(0).get_defining_op() if is_branch else op
             place = _place("\n".join(made.callstack if made.has_attr("op_callstack") else ()))
             tracer.enter(figures.get(op.id(), op.name().partition(".")[2]), owners.of(op), place)
-            inputs = [values[each] if each.initialized() else None for each in op.operands_source()]
-            try:
-                with tracer.tagging("float32", in_float32.get(op.id(), op.id() in figures)):
-                    results = _results(tracer, op, inputs, given, names)
-            except Exception as error:
-                shapes = (
-                    tuple(y.shape) if y.is_dense_tensor_type() else ()
-                    for y in op.results()
-                    if y.initialized()
-                )
-                results = tracer.refuse(op.name().partition(".")[2], error, place, shapes)
-            if op.id() in figures and isinstance(results, Symbol) and _is_without_gradient(op):
-                results = tracer.apply("stop_gradient", results)
-            several = results if isinstance(results, list) else [results]
-            for each, result in zip(op.results(), several, strict=False):
-                values[each] = result
+            with tracer.tagging("float32", in_float32.get(op.id(), op.id() in figures)):
+                values.read(op, place, op.id() in figures)
         tracer.modules = {name: values[each] for name, each in outputs.items() if each in values}
         return {label: values[each] for label, each in ends.items()}
 
@@ -151,7 +157,8 @@ class Original(original.Original):
                 stack.callback(hook.remove)
             stack.enter_context(in_floats("float64"))
             stack.enter_context(in_any_precision())
-            stack.enter_context(_with_graph_draws(given.draw))
+            stack.enter_context(with_graph_draws(given.draw))
+            stack.enter_context(layer_by_layer())
             stack.enter_context(self._watching_hooks())
             stack.enter_context(patch.object(_C_ops, "cast", partial(self._cast, _C_ops.cast)))
             results = self.results([source.clone(), *others], given.training)
@@ -179,6 +186,11 @@ class Original(original.Original):
         """Return the program, its results, and the label of each figure's operations, by id."""
         self.model.train() if training else self.model.eval()
         ends, figures = dict[str, Value](), dict[int, str]()
+        for name in self.scratch:
+            # As a buffer, a new value would be copied into the old one, whatever its shape.
+            path, _, own = name.rpartition(".")
+            layer = dict(self.model.named_sublayers(include_self=True))[path]
+            vars(layer)[own] = layer._buffers.pop(own, None)
 
         def figure(label: str, *given: Any) -> Value:
             block = paddle.static.default_main_program().global_block()
@@ -200,7 +212,7 @@ class Original(original.Original):
             paddle.static.InputSpec(shape, _DTYPES[dtype], f"argument{n}")
             for n, (shape, dtype) in enumerate(types)
         ]
-        with in_floats("float64"), in_any_precision():
+        with in_floats("float64"), in_any_precision(), standing_in():
             static = paddle.jit.to_static(converted, [specs], full_graph=True)
             return static.get_concrete_program(specs, is_train=training)[0], ends, figures
 
@@ -228,12 +240,6 @@ def _unsupported_settings(model: Any) -> Iterator[user_code.Refusal]:
 def _converted(function: calling.Function) -> calling.Function:
     """In a trace, Paddle rewrites the user's Python, and none of crosstrain's."""
     return function if paddle.in_dynamic_mode() else paddle.jit.dy2static.Call(function)
-
-
-def _is_without_gradient(op: Any) -> bool:
-    """Say whether the operator ran under `no_grad`."""
-    learning = (x for x in op.operands_source() if x.initialized() and not x.stop_gradient)
-    return op.result(0).stop_gradient and any(True for _ in learning)
 
 
 def _place(text: str) -> str:
@@ -294,29 +300,6 @@ def _noting_float32_sections() -> Iterator[dict[int, bool]]:
         yield is_off
 
 
-def _results(
-    tracer: Tracer, op: Any, inputs: list[Any], given: dict[str, Any], names: dict[str, str]
-) -> Any:
-    name, options = op.name().partition(".")[2].rstrip("_"), op.attrs()
-    if name in ("parameter", "data"):
-        own = options.get("parameter_name") or options["name"]
-        if own not in names and own not in given:
-            raise Unsupported("it reads a tensor that is no parameter, and no buffer of floats")
-        return tracer.parameter(names[own]) if own in names else given[own]
-    if name in ("if", "while"):
-        raise Unsupported(DATA_DEPENDENT)
-    if op.name() in ("builtin.combine", "builtin.split"):
-        return [tuple(inputs)] if name == "combine" else list(inputs[0])
-    if name in ("shadow_output", "assert"):
-        return []
-    handler = OPERATORS.get(name) or LOSSES.get(name)
-    if handler is None:
-        raise Unsupported
-    is_tensor = op.num_results() and op.result(0).is_dense_tensor_type()
-    dtype = op.result(0).dtype.name.lower() if is_tensor else ""
-    return tracer.computed(lambda: handler(tracer, op, *inputs), dtype)
-
-
 @contextmanager
 def in_floats(dtype: str) -> Iterator[None]:
     paddle.set_default_dtype(dtype)
@@ -324,19 +307,3 @@ def in_floats(dtype: str) -> Iterator[None]:
         yield
     finally:
         paddle.set_default_dtype("float32")
-
-
-def _with_graph_draws(draw: Draws) -> AbstractContextManager[object]:
-    """Hand the model its graph's draws."""
-
-    def dropout(x: Value, _: Any, rate: float, is_test: bool, mode: str, *__: Any) -> Value:
-        scales_up, rate = mode == "upscale_in_train", float(np.float32(rate))
-        if is_test or rate in (0, 1):
-            return x * (1.0 if is_test and scales_up else 1 - rate)
-        kept = draws.is_below(draw(tuple(x.shape)), 1 - rate)
-        return x * paddle.to_tensor(kept / (1 - rate if scales_up else 1.0))
-
-    def uniform(shape: Any, dtype: Any, low: float, high: float, *_: Any, **__: Any) -> Value:
-        return paddle.to_tensor(draw.uniform(shape, low, high), dtype)
-
-    return patch.multiple(_C_ops, dropout=dropout, uniform=uniform)

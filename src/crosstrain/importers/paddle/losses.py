@@ -4,10 +4,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 from paddle import _C_ops
 
-from crosstrain.graph import functions, losses
-from crosstrain.graph.symbols import Symbol, Unsupported
+from crosstrain.graph import ctc, functions, losses, ordering, windows
+from crosstrain.graph.loops import Symbols, scan
+from crosstrain.graph.symbols import Symbol, Unsupported, Writer
 from crosstrain.importers.operators import Handler
 from crosstrain.importers.tracer import Tracer
 
@@ -67,6 +69,68 @@ def _smoothed(t: Tracer, op: Any, labels: Any, prior: Any) -> Symbol:
     return labels * (1 - share) + (1 / labels.shape[-1] if prior is None else prior) * share
 
 
+def with_gradient(t: Tracer, x: Symbol, factor: Any) -> Symbol:
+    """Keep the value, and multiply its gradient."""
+    fixed = t.apply("stop_gradient", x)
+    return fixed + (x - fixed) * factor
+
+
+def _ctc(t: Tracer, op: Any, logits: Symbol, labels: Any, steps: Any, counts: Any) -> Symbol:
+    """Labels that do not fit into their steps have a loss of 0."""
+    each = ctc.losses(t, t.move(logits, 0, 1), labels, steps, counts, op.attrs()["blank"], 0)
+    if op.attrs()["norm_by_times"]:
+        each = with_gradient(t, each, 1 / t.cast(steps, "float"))
+    return t.unsqueeze(each, 1)
+
+
+def _transducer(t: Tracer, op: Any, logs: Symbol, labels: Any, steps: Any, counts: Any) -> Symbol:
+    """`logs` are N×T×(U+1)×C. As on Paddle's CPU, they are taken to be logarithms of chances."""
+    (size, length, width, _), options = logs.shape, op.attrs()
+    labels = t.where(t.unsqueeze(counts, 1) > np.arange(width - 1), labels, 0)
+    labels = t.expand(t.unsqueeze(labels, 1), (size, length, width - 1))
+    emitted = losses.picked(t, t.slice(logs, 2, slice(-1)), labels)
+    emitted = with_gradient(t, emitted, 1 + options["fastemit_lambda"])
+    # With the labels' running sums, the ways through one step are a running `logsumexp`.
+    sums = ordering.cumsum(t, windows.pad(t, emitted, [(0, 0), (0, 0), (1, 0)]), 2)
+
+    def step(t: Writer, old: Symbols, row: Symbols, _: Symbols) -> tuple[Symbols, Symbols]:
+        new = ordering.logcumsumexp(t, old[0] - row[0], 1) + row[0] + row[1]
+        return [t.where(row[2], new, old[0])], []
+
+    rows = (
+        sums,
+        t.select(logs, 3, options["blank"]),
+        t.reshape(steps, (-1, 1, 1)) > np.arange(length)[:, None],
+    )
+    start = t.expand(np.where(np.arange(width), -1e30, 0.0), (size, width))
+    (last,) = scan(t, step, [start], [t.move(each, 1, 0) for each in rows], [])
+    return -losses.picked(t, last, counts)
+
+
+def _hierarchical(t: Tracer, op: Any, x: Symbol, labels: Any, *given: Any) -> Symbol:
+    weight, bias, nodes, turns = given
+    if nodes is None:
+        # In the default tree, the bits of a leaf's number are the turns on its path.
+        classes = op.attrs()["num_classes"]
+        leaves = t.reshape(labels, (-1, 1)) + classes
+        powers = 2 ** np.arange((classes - 1).bit_length() + 1)
+        above = t.cast((leaves - leaves % powers) / powers, "int")
+        nodes, turns = t.slice(above, 1, slice(1, None)) - 1, t.slice(above, 1, slice(-1)) % 2
+    is_on_path = ordering.cumsum(t, t.lift(nodes) < 0, 1) < 1
+    nodes = t.where(is_on_path, nodes, 0)
+    scores = t.reduce("sum", t.take(weight, nodes, 0) * t.unsqueeze(x, 1), [2], False)
+    scores = scores if bias is None else scores + t.take(t.reshape(bias, (-1,)), nodes, 0)
+    # The kernel clips the scores and not their gradient, and adds log 2 for each node it lacks.
+    fixed = t.apply("stop_gradient", scores)
+    scores = (functions.clip(t, fixed, -40.0, 40.0, 1) + (scores - fixed)) * is_on_path
+    return t.reduce("sum", losses.softplus(t, scores) - scores * turns, [1], True)
+
+
+def _accuracy(t: Tracer, _: Any, __: Any, indices: Symbol, labels: Any) -> Symbol:
+    hits = t.elementwise("equal", indices, t.reshape(labels, (-1, 1)))
+    return losses.reduced(t, t.reduce("sum", hits, [1], False), "mean")
+
+
 LOSSES: dict[str, Handler] = {
     "cross_entropy_with_softmax": _cross_entropy,
     "nll_loss": _likelihood,
@@ -75,17 +139,21 @@ LOSSES: dict[str, Handler] = {
     "huber_loss": lambda t, op, x, y: losses.huber(t, x - y, op.attrs()["delta"]),
     "kldiv_loss": _divergence,
     "label_smooth": _smoothed,
+    "warpctc": _ctc,
+    "warprnnt": _transducer,
+    "hsigmoid_loss": _hierarchical,
+    "accuracy": _accuracy,
 }
 
 
-def in_any_precision() -> AbstractContextManager[object]:
-    """Let the kernels that take only float32, or only one type, run in a float64 proof."""
-    likelihood = _C_ops.nll_loss
+def without_empty_sequences() -> AbstractContextManager[object]:
+    """A model is tried on zeros, and on empty sequences these kernels crash or hang."""
 
-    def log_loss(x: Any, y: Any, epsilon: float) -> Any:
-        return -(y * (x + epsilon).log() + (1 - y) * (1 - x + epsilon).log())
+    def guarded(kernel: Handler) -> Handler:
+        return lambda x, labels, steps, counts, *rest: kernel(
+            x, labels, steps.clip(min=1), counts.clip(min=1), *rest
+        )
 
-    def nll_loss(x: Any, labels: Any, weight: Any, *options: Any) -> Any:
-        return likelihood(x, labels, None if weight is None else weight.astype(x.dtype), *options)
-
-    return patch.multiple(_C_ops, log_loss=log_loss, nll_loss=nll_loss)
+    return patch.multiple(
+        _C_ops, warpctc=guarded(_C_ops.warpctc), warprnnt=guarded(_C_ops.warprnnt)
+    )

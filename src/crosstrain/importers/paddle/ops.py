@@ -1,53 +1,27 @@
-"""Paddle's operators, as the graph's. A function takes the tracer, the operator and its inputs."""
+"""Paddle's operators, as the graph's. A function takes the tracer, the operator and its inputs.
 
+This file has the arithmetic, the activations and the norms, and gathers the other files' tables.
+"""
+
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
-import paddle
 
-from crosstrain.graph import draws, functions, indexing, losses, ordering, windows
-from crosstrain.graph.operations import DType, Pads, same_pads
-from crosstrain.graph.symbols import Symbol, Unsupported
-from crosstrain.graph.windows import pair
+from crosstrain.graph import functions, losses
+from crosstrain.graph.symbols import Symbol
 from crosstrain.importers import stateful
 from crosstrain.importers.operators import USUAL_NAMES, Handler, primitive, shared_operators
-from crosstrain.importers.tracer import Tracer, dtype_named
-
-
-def _dtype(op: Any) -> DType:
-    return dtype_named(op.result(0).dtype.name.lower())
-
-
-def _full(t: Tracer, op: Any, value: Any, shape: Any) -> Any:
-    return t.cast(np.broadcast_to(np.reshape(value, ()), shape), _dtype(op))
-
-
-def _with_attributes(function: Handler, *keys: str) -> Handler:
-    """Make a handler that passes the operator's inputs, and then these attributes."""
-    return lambda t, op, *inputs: function(t, *inputs, *(op.attrs()[key] for key in keys))
-
-
-def _numbers(given: Any) -> list[Any]:
-    values = given if isinstance(given, tuple) else np.ravel(given)
-    return [np.asarray(each).item() for each in values]
-
-
-def _reshape(t: Tracer, op: Any, x: Any, *given: Any) -> Any:
-    shape = op.result(0).shape
-    if op.name().startswith("pd_op.reshape"):
-        # Paddle does not know a length that the model computed.
-        shape = [length or x.shape[axis] for axis, length in enumerate(_numbers(given[0]))]
-    return t.reshape(x, shape) if isinstance(x, Symbol) else np.reshape(x, shape)
-
-
-def _expand(t: Tracer, _: Any, x: Any, shape: Any) -> Symbol:
-    lengths = _numbers(shape)
-    return t.expand(x, [x.shape[a - len(lengths)] if n < 0 else n for a, n in enumerate(lengths)])
-
-
-def _reduction(name: str, t: Tracer, op: Any, x: Symbol, axes: Any) -> Symbol:
-    return t.reduce(name, x, _numbers(axes) or range(x.ndim), op.attrs()["keepdim"])
+from crosstrain.importers.paddle.arguments import are_constant, dtype_of, with_attributes
+from crosstrain.importers.paddle.indexing_ops import INDEXING
+from crosstrain.importers.paddle.losses import LOSSES, with_gradient
+from crosstrain.importers.paddle.random_ops import RANDOM
+from crosstrain.importers.paddle.recurrent import recurrent_layers
+from crosstrain.importers.paddle.reducing_ops import REDUCING
+from crosstrain.importers.paddle.shape_ops import SHAPES
+from crosstrain.importers.paddle.window_ops import WINDOWS
+from crosstrain.importers.tracer import Tracer
 
 
 def _clip(t: Tracer, _: Any, x: Symbol, low: Any, high: Any) -> Symbol:
@@ -57,54 +31,51 @@ def _clip(t: Tracer, _: Any, x: Symbol, low: Any, high: Any) -> Symbol:
 
 
 def _scale(t: Tracer, op: Any, x: Any, factor: Any) -> Any:
-    options, factor = op.attrs(), np.reshape(factor, ())
+    options, factor = op.attrs(), np.reshape(factor, ()) if are_constant(factor) else factor
     bias, is_after = options["bias"], options["bias_after_scale"]
     y = x * factor if is_after else (x + bias) * factor
-    return t.cast(y + bias if is_after and bias else y, _dtype(op))
+    return t.cast(y + bias if is_after and bias else y, dtype_of(op))
 
 
-def _pads(op: Any, x: Any, span: Any) -> Pads:
-    options = op.attrs()
-    if options["padding_algorithm"] == "SAME":
-        area = x.shape[2:] if options["data_format"] == "NCHW" else x.shape[1:3]
-        return same_pads(area, pair(span), pair(options["strides"]))
-    given = options["paddings"] if options["padding_algorithm"] == "EXPLICIT" else [0, 0]
-    return (*pair(given[:2]), *pair(given[2:])) if len(given) == 4 else windows.both_sides(given)
+def _extreme(is_largest: bool, t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
+    """Equal values share the gradient."""
+    with t.tagging("halving"):
+        return t.where(a > b if is_largest else a < b, a, b)
 
 
-def _conv(t: Tracer, op: Any, x: Any, kernel: Any) -> Symbol:
-    options = op.attrs()
-    # Paddle takes no dilation with SAME.
-    dilations = 1 if options["padding_algorithm"] == "SAME" else options["dilations"]
-    window = options["strides"], _pads(op, x, kernel.shape[2:]), dilations
-    return windows.conv(t, x, kernel, None, (options["data_format"], "OIHW"), *window)
+def _remainder(t: Tracer, _: Any, a: Any, b: Any) -> Any:
+    return a % b if are_constant(a, b) else t.elementwise("remainder", a, b)
 
 
-def _conv_transposed(t: Tracer, op: Any, x: Any, kernel: Any, _: Any) -> Symbol:
-    options, layout = op.attrs(), op.attrs()["data_format"]
-    if options["groups"] > 1 or options["padding_algorithm"] == "SAME":
-        raise Unsupported("it has groups, or SAME padding")
-    area = pair([op.result(0).shape[layout.index(letter)] for letter in "HW"])
-    window = options["strides"], _pads(op, x, 1)[::2], area, options["dilations"]
-    return windows.conv_transposed(t, x, kernel, layout, *window)
+def _floor_divide(t: Tracer, op: Any, a: Any, b: Any) -> Any:
+    if are_constant(a, b):
+        return a // b
+    whole = t.apply("stop_gradient", (a - _remainder(t, op, a, b)) / b)
+    return t.cast(functions.rounded(t, whole), dtype_of(op))
 
 
-def _pool(t: Tracer, op: Any, x: Symbol, size: Any = None) -> Any:
-    options = op.attrs()
-    layout = options.get("data_format", "NCHW")
-    size = options["kernel_size"] if size is None else _numbers(size)
-    is_mean = options.get("pooling_type") == "avg"
-    if options["adaptive"] or options["global_pooling"]:
-        sizes = zip(map(layout.index, "HW"), size if options["adaptive"] else (1, 1), strict=True)
-        return windows.adaptive_pool(t, "mean" if is_mean else "max", x, dict(sizes))
-    if "padding_algorithm" not in options:
-        raise Unsupported("it returns indices")
-    how = {
-        "rounds_up": options["ceil_mode"],
-        "counts_padding": is_mean and not options["exclusive"],
-    }
-    window = size, options["strides"], _pads(op, x, size)
-    return windows.pool(t, "avg_pool" if is_mean else "max_pool", x, layout, *window, **how)
+def _xor(t: Tracer, op: Any, a: Any, b: Any) -> Symbol:
+    if dtype_of(op) == "bool":
+        return functions.not_equal(t, t.cast(a, "bool"), t.cast(b, "bool"))
+    return a + b - 2 * functions.bitwise(t, "multiply", a, b)
+
+
+def _atan2(t: Tracer, _: Any, y: Any, x: Any) -> Symbol:
+    """Divide by the larger of the two, so that the gradient is right on the axes too."""
+    is_steep, turn = t.apply("abs", y) > t.apply("abs", x), t.where(y < 0, -math.pi, math.pi)
+    over, under = t.where(is_steep, x, y), t.where(is_steep, y, x)
+    angle = t.apply("atan", over / t.where(t.cast(under, "bool"), under, 1.0))
+    return t.where(is_steep, turn * 0.5 - angle, t.where(x < 0, angle + turn, angle))
+
+
+def _asinh(t: Tracer, _: Any, x: Symbol) -> Symbol:
+    size = x * (sign := t.where(x < 0, -1.0, 1.0))
+    return functions.log1p(t, size + x * x / (1 + t.apply("sqrt", x * x + 1))) * sign
+
+
+def _logit(t: Tracer, x: Symbol, margin: float) -> Symbol:
+    x = _clip(t, None, x, margin, 1 - margin) if margin else x
+    return t.apply("log", x / (1 - x))
 
 
 def _batch_norm(t: Tracer, op: Any, x: Symbol, mean: Any, variance: Any, *affine: Any) -> Symbol:
@@ -130,52 +101,23 @@ def _group_norm(t: Tracer, op: Any, x: Symbol, weight: Any, bias: Any) -> Symbol
     return t.move(y, 1, axis)
 
 
-def _dropout(t: Tracer, op: Any, x: Symbol, _: Any, rate: Any = None) -> Symbol:
+def _spectral_norm(t: Tracer, op: Any, weight: Symbol, u: Symbol, v: Symbol) -> Symbol:
+    """Unlike the hook, this kernel starts from the same vectors in every pass."""
     options = op.attrs()
-    rate = float(np.float32(options["p"] if rate is None else _numbers(rate)[0]))
-    y = x if options["is_test"] else stateful.dropout(t, x, rate)
-    return y if options["mode"] == "upscale_in_train" else y * (1 - rate)
+    moved = t.move(weight, options["dim"], 0)
+    matrix = t.apply("stop_gradient", moving := t.reshape(moved, (u.shape[0], -1)))
 
+    def unit(x: Symbol) -> Symbol:
+        return x / (functions.norm(t, x, 2, [0], False) + options["eps"])
 
-def _uniform(t: Tracer, op: Any, shape: Any, low: Any, high: Any) -> Symbol:
-    (low,), (high,) = _numbers(low), _numbers(high)
-    return draws.as_uniform(t.draw(_numbers(shape))) * (high - low) + low
-
-
-def _slice(t: Tracer, op: Any, x: Any, *bounds: Any) -> Any:
-    for axis, *part in zip(op.attrs()["axes"], *map(_numbers, bounds), strict=True):
-        if isinstance(x, Symbol):
-            x = t.slice(x, axis, slice(*part))
-        else:
-            x = x[(*[slice(None)] * axis, slice(*part))]
-    return _reshape(t, op, x)
-
-
-def _split(t: Tracer, op: Any, x: Symbol, *rest: Any) -> tuple[Symbol, ...]:
-    (axis,), parts = _numbers(rest[-1]), op.result(0).type().as_vec_type().as_list()
-    return tuple(t.split(x, axis, (each.shape[axis] for each in parts)))
-
-
-def _pad(t: Tracer, op: Any, x: Symbol, widths: Any) -> Symbol:
-    options = op.attrs()
-    inner = np.reshape(_numbers(widths), (3, 2))[::-1].tolist()
-    pairs = (
-        [(0, 0), (0, 0), *inner] if options["data_format"] == "NCDHW" else [(0, 0), *inner, (0, 0)]
-    )
-    return windows.pad(t, x, pairs, windows.PAD_MODES[options["mode"]], options["pad_value"])
-
-
-def _resize(mode: str, t: Tracer, op: Any, x: Symbol, *_: Any) -> Symbol:
-    """Resizing is linear, so what Paddle makes of an identity is its matrix."""
-    options, matrices = op.attrs(), {}
-    how = {"mode": mode} | {key: options[key] for key in ("align_corners", "align_mode")}
-    for axis in map(options["data_format"].index, "HW"):
-        lines = np.eye(x.shape[axis])[:, None, :, None].repeat(x.shape[axis], 3)
-        with paddle.base.dygraph.guard():
-            size = [op.result(0).shape[axis]] * 2
-            resized = paddle.nn.functional.interpolate(paddle.to_tensor(lines), size, **how).numpy()
-        matrices[axis] = resized[:, 0, :, 0].T
-    return windows.resize(t, x, mode, matrices)
+    for _ in range(options["power_iters"]):
+        v = unit(t.reduce("sum", matrix * t.unsqueeze(u, 1), [0], False))
+        u = unit(t.reduce("sum", matrix * v, [1], False))
+    size = t.reduce("sum", matrix * (outer := t.unsqueeze(u, 1) * v), [0, 1], False)
+    # The kernel's gradient is not the true one: it scales each value's own, and mixes none.
+    factor = 1 - outer * t.reduce("sum", matrix / size, [0, 1], False)
+    y = with_gradient(t, moving, factor) / size
+    return t.move(t.reshape(y, moved.shape), 0, options["dim"])
 
 
 def _prelu(t: Tracer, op: Any, x: Symbol, slope: Any) -> Symbol:
@@ -187,58 +129,37 @@ def _leaky_relu(t: Tracer, op: Any, x: Symbol) -> Symbol:
     return t.where(x >= 0, x, x * op.attrs()["negative_slope"])
 
 
-def _embedding(t: Tracer, op: Any, index: Any, table: Any) -> Symbol:
-    """Paddle gives zeros for the padding's id, whatever its row holds."""
-    rows, padding = t.take(table, index, 0), op.attrs()["padding_idx"]
-    return rows if padding < 0 else rows * t.unsqueeze(functions.not_equal(t, index, padding), -1)
+def _maxout(t: Tracer, x: Symbol, groups: int, axis: int) -> Symbol:
+    rows = t.move(x, axis, -1)
+    rows = t.reshape(rows, (*rows.shape[:-1], -1, groups))
+    return t.move(losses.picked(t, rows, functions.argmax(t, rows, -1)), -1, axis)
 
 
-def _triangle(is_lower: bool, t: Tracer, op: Any, x: Any) -> Any:
-    lower = np.tri(x.shape[-2], x.shape[-1], op.attrs()["diagonal"] - (not is_lower), dtype=bool)
-    where = t.where if isinstance(x, Symbol) else np.where
-    return t.cast(where(lower == is_lower, x, 0), _dtype(op))
+def _swiglu(t: Tracer, _: Any, gate: Symbol, x: Symbol | None) -> Symbol:
+    gate, x = t.split(gate, -1, [gate.shape[-1] // 2] * 2) if x is None else (gate, x)
+    return t.apply("silu", gate) * x
 
 
-def _axes(op: Any, x: Symbol) -> list[int]:
-    options = op.attrs()
-    is_whole = options.get("reduce_all") or options.get("asvector") or options["axis"] == []
-    return list(range(x.ndim)) if is_whole else _numbers(options["axis"])
+def _bilinear(t: Tracer, _: Any, a: Symbol, b: Symbol, weight: Any, bias: Any) -> Symbol:
+    y = functions.einsum(t, "ni,oij,nj->no", (a, weight, b))
+    return y if bias is None else y + bias
 
 
-def _any(is_all: bool, t: Tracer, op: Any, x: Symbol) -> Symbol:
-    return functions.any_of(t, x, _axes(op, x), op.attrs()["keepdim"], is_all)
+def _added_product(t: Tracer, x: Any, a: Any, b: Any, beta: float, alpha: float) -> Symbol:
+    return functions.matmul(t, a, b) * alpha + x * beta
 
 
-def _norm(t: Tracer, op: Any, x: Symbol) -> Symbol:
-    return functions.norm(t, x, op.attrs()["porder"], _axes(op, x), op.attrs()["keepdim"])
-
-
-def _extreme(is_largest: bool, t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
-    """Equal values share the gradient."""
-    with t.tagging("halving"):
-        return t.where(a > b if is_largest else a < b, a, b)
-
-
-def _argmax(is_largest: bool, t: Tracer, op: Any, x: Symbol, axis: Any) -> Symbol:
-    x = t.reshape(x, (-1,)) if op.attrs()["flatten"] else x
-    return _reshape(t, op, functions.argmax(t, x if is_largest else -x, _numbers(axis)[0]))
-
-
-def _diagonal(t: Tracer, op: Any, x: Symbol) -> Symbol:
-    if op.attrs()["offset"] or x.ndim != 2:
-        raise Unsupported("it is not the main diagonal of one matrix")
-    return functions.diagonal(t, x)
-
-
-def _gather_rows(t: Tracer, _: Any, x: Any, index: Any) -> Symbol:
-    if index.shape[-1] != 1:
-        raise Unsupported("it indexes more than the first axis")
-    return t.take(x, t.select(t.lift(index), -1, 0), 0)
+def _cross(t: Tracer, op: Any, a: Any, b: Any) -> Symbol:
+    # An axis past any tensor's last stands for the first of length 3.
+    axis = a.shape.index(3) if op.attrs()["axis"] >= a.ndim else op.attrs()["axis"]
+    (a1, a2), (b1, b2) = ([t.take(x, np.roll(range(3), -n), axis) for n in (1, 2)] for x in (a, b))
+    return a1 * b2 - a2 * b1
 
 
 _SAME = "abs sign exp log sqrt rsqrt erf sin cos asin acos atan tanh relu relu6 sigmoid silu"
 _RENAMED = {"swish": "silu", "hardswish": "hard_swish", "share_data": "stop_gradient"}
 OPERATORS: dict[str, Handler] = {
+    **(SHAPES | WINDOWS | INDEXING | REDUCING | RANDOM | LOSSES),
     **shared_operators(
         **USUAL_NAMES,
         subtract="subtract",
@@ -252,109 +173,73 @@ OPERATORS: dict[str, Handler] = {
         greater_than="greater",
         greater_equal="greater_equal",
         bmm="matmul",
+        mv="matmul",
     ),
     **{name: primitive(_RENAMED.get(name, name)) for name in (*_SAME.split(), *_RENAMED)},
-    "full": lambda t, op: _full(t, op, op.attrs()["value"], op.attrs()["shape"]),
-    "full_int_array": lambda t, op: np.array(op.attrs()["value"], np.int64),
-    "full_like": lambda t, op, x, value: _full(t, op, value, x.shape),
-    "full_with_tensor": lambda t, op, value, shape: _full(t, op, value, _numbers(shape)),
-    "assign_value": lambda t, op, *_: np.reshape(op.attrs()["values"], op.result(0).shape),
-    "arange": lambda t, op, *bounds: np.arange(*(_numbers(each)[0] for each in bounds)),
-    **dict.fromkeys(("shape", "shape64"), lambda t, _, x: np.array(x.shape)),
-    **{name: partial(_reduction, name) for name in ("sum", "mean")},
-    **{f"{mode}_interp": partial(_resize, mode) for mode in ("nearest", "bilinear", "bicubic")},
-    "amax": lambda t, op, x: _reduction("max", t, op, x, op.attrs()["axis"]),
-    "amin": lambda t, op, x: -_reduction("max", t, op, -x, op.attrs()["axis"]),
-    "prod": lambda t, op, x, axes: functions.prod(
-        t, x, _numbers(axes) or range(x.ndim), op.attrs()["keepdim"]
-    ),
+    **dict.fromkeys(("assign", "assign_out"), lambda t, _, x, *__: x),
+    "cast": lambda t, op, x: t.converted(x, op.result(0).dtype.name.lower()),
+    "add": lambda t, _, a, b: a + b,
     "add_n": lambda t, _, xs: sum(xs[1:], xs[0]),
-    "max": partial(_reduction, "max"),
-    **dict.fromkeys(("reshape", "flatten", "squeeze", "unsqueeze"), _reshape),
-    **dict.fromkeys(("conv2d", "depthwise_conv2d"), _conv),
-    **dict.fromkeys(("pool2d", "max_pool2d_with_index"), _pool),
-    **dict.fromkeys(("group_norm", "instance_norm"), _group_norm),
-    **dict.fromkeys(("slice", "strided_slice"), _slice),
-    **dict.fromkeys(("split", "split_with_num"), _split),
-    "expand": _expand,
-    "mean_all": lambda t, _, x: losses.reduced(t, x, "mean"),
-    "min": lambda t, op, x, axes: -_reduction("max", t, op, -x, axes),
-    **{name: partial(_any, name == "all") for name in ("any", "all")},
+    "increment": lambda t, op, x: t.cast(x + op.attrs()["value"], dtype_of(op)),
+    "scale": _scale,
+    "pow": with_attributes(functions.power, "y"),
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "lerp": lambda t, _, a, b, share: a + share * (b - a),
+    "clip": _clip,
     **{name: partial(_extreme, name == "maximum") for name in ("maximum", "minimum")},
-    **{name: partial(_argmax, name == "argmax") for name in ("argmax", "argmin")},
+    "fmax": lambda t, _, a, b: t.where((a >= b) + functions.is_nan(t, t.lift(b)), a, b),
+    "fmin": lambda t, _, a, b: t.where((a <= b) + functions.is_nan(t, t.lift(b)), a, b),
+    "round": lambda t, op, x: functions.rounded(t, x),
+    "trunc": lambda t, _, x: t.where(x < 0, -functions.floor(t, -x), functions.floor(t, x)),
+    "isnan": lambda t, _, x: functions.is_nan(t, x),
     "bitwise_and": lambda t, _, a, b: functions.bitwise(t, "multiply", a, b),
     "bitwise_or": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
     "bitwise_not": lambda t, _, x: t.elementwise("equal", x, 0) if t.dtype(x) == "bool" else -1 - x,
-    "numel": lambda t, _, x: np.array(np.prod(x.shape)),
-    "eye": lambda t, _, rows, columns: np.eye(int(_numbers(rows)[0]), int(_numbers(columns)[0])),
-    "one_hot": lambda t, _, x, depth: t.cast(functions.one_hot(t, x, _numbers(depth)[0]), "float"),
-    "take_along_axis": _with_attributes(indexing.take_along, "axis"),
-    "index_sample": lambda t, _, x, index: indexing.take_along(t, x, index, 1),
-    "gather": lambda t, _, x, index, axis: t.take(
-        x, t.reshape(index, index.shape[:1]), _numbers(axis)[0]
-    ),
-    "gather_nd": _gather_rows,
-    "masked_fill": lambda t, _, x, mask, value: t.where(mask, value, x),
-    "logsigmoid": lambda t, _, x: -losses.softplus(t, -x),
-    "logsumexp": lambda t, op, x: functions.logsumexp(t, x, _axes(op, x), op.attrs()["keepdim"]),
-    **dict.fromkeys(("diag", "diagonal"), _diagonal),
-    "topk": lambda t, op, x, count: ordering.top_k(
-        t, x, int(_numbers(count)[0]), op.attrs()["axis"], op.attrs()["largest"]
-    ),
-    "accuracy": lambda t, _, __, indices, labels: losses.reduced(
-        t,
-        t.reduce("sum", t.elementwise("equal", indices, t.reshape(labels, (-1, 1))), [1], False),
-        "mean",
-    ),
-    "p_norm": _norm,
-    "round": lambda t, op, x: functions.rounded(t, x),
-    "isnan": lambda t, _, x: functions.is_nan(t, x),
-    "expand_as": lambda t, _, x, other: t.expand(x, other.shape),
-    "assign": lambda t, _, x: x,
-    "cast": lambda t, op, x: t.converted(x, op.result(0).dtype.name.lower()),
-    "add": lambda t, _, a, b: a + b,
-    "scale": _scale,
-    "pow": _with_attributes(functions.power, "y"),
-    "tril": partial(_triangle, True),
-    "triu": partial(_triangle, False),
-    "embedding": _embedding,
-    "clip": _clip,
+    **dict.fromkeys(("logical_xor", "bitwise_xor"), _xor),
+    "atan2": _atan2,
+    "asinh": _asinh,
+    "acosh": lambda t, _, x: t.apply("log", x + t.apply("sqrt", (x - 1) * (x + 1))),
+    "atanh": lambda t, _, x: (functions.log1p(t, x) - functions.log1p(t, -x)) * 0.5,
+    "logit": with_attributes(_logit, "eps"),
     "gelu": lambda t, op, x: t.apply("gelu", x, approximate=op.attrs()["approximate"]),
     "leaky_relu": _leaky_relu,
     "prelu": _prelu,
-    "elu": _with_attributes(functions.elu, "alpha"),
-    "selu": _with_attributes(functions.elu, "alpha", "scale"),
-    "softplus": _with_attributes(functions.softplus, "beta", "threshold"),
-    "hardsigmoid": _with_attributes(functions.hard_sigmoid, "slope", "offset"),
-    "softmax": _with_attributes(functions.softmax, "axis"),
+    "elu": with_attributes(functions.elu, "alpha"),
+    "selu": with_attributes(functions.elu, "alpha", "scale"),
+    "celu": with_attributes(lambda t, x, a: functions.elu(t, x, a, None, 1 / a), "alpha"),
+    "softplus": with_attributes(functions.softplus, "beta", "threshold"),
+    "logsigmoid": lambda t, _, x: -losses.softplus(t, -x),
+    "hardsigmoid": with_attributes(functions.hard_sigmoid, "slope", "offset"),
+    "hardtanh": with_attributes(partial(functions.clip, share=0), "t_min", "t_max"),
+    "hardshrink": with_attributes(
+        lambda t, x, edge: t.where(t.apply("abs", x) >= edge, x, 0.0), "threshold"
+    ),
+    "softshrink": with_attributes(
+        lambda t, x, edge: x - functions.clip(t, x, -edge, edge, 1), "threshold"
+    ),
+    "thresholded_relu": with_attributes(
+        lambda t, x, edge, value: t.where(x > edge, x, value), "threshold", "value"
+    ),
+    "softsign": lambda t, _, x: x / (1 + t.apply("abs", x)),
+    "tanh_shrink": lambda t, _, x: x - t.apply("tanh", x),
+    "stanh": with_attributes(lambda t, x, a, b: t.apply("tanh", x * a) * b, "scale_a", "scale_b"),
+    "maxout": with_attributes(_maxout, "groups", "axis"),
+    "swiglu": _swiglu,
+    "softmax": with_attributes(functions.softmax, "axis"),
     "log_softmax": lambda t, op, x: functions.softmax(t, x, op.attrs()["axis"], "log_softmax"),
-    "matmul": _with_attributes(functions.matmul, "transpose_x", "transpose_y"),
+    "matmul": with_attributes(functions.matmul, "transpose_x", "transpose_y"),
     "linear_v2": lambda t, op, x, weight, bias: (
         functions.matmul(t, x, weight, False, op.attrs().get("transpose_weight", False)) + bias
     ),
+    **dict.fromkeys(("addmm", "baddbmm"), with_attributes(_added_product, "beta", "alpha")),
     # Its other two results are lists for the backward pass, which the program unpacks.
     "einsum": lambda t, op, xs: [functions.einsum(t, op.attrs()["equation"], xs), (), ()],
-    "conv2d_transpose": _conv_transposed,
+    "bilinear": _bilinear,
+    "cross": _cross,
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
-    "dropout": _dropout,
-    "uniform": _uniform,
-    "transpose": lambda t, op, x: t.transpose(x, op.attrs()["perm"]),
-    "concat": lambda t, _, xs, axis: t.concat(xs, _numbers(axis)[0]),
-    "stack": lambda t, op, xs: (
-        t.stack(xs, op.attrs()["axis"])
-        if any(isinstance(x, Symbol) for x in xs)
-        else np.stack(xs, op.attrs()["axis"])
-    ),
-    "unbind": lambda t, op, x: tuple(t.unbind(x, op.attrs()["axis"])),
-    "index_select": lambda t, op, x, index: t.take(x, index, op.attrs()["axis"], from_end=True),
-    "flip": _with_attributes(windows.flip, "axis"),
-    "roll": lambda t, op, x, shifts: windows.roll(t, x, _numbers(shifts), op.attrs()["axis"]),
-    "tile": lambda t, _, x, counts: windows.tile(
-        t, x, [*[1] * x.ndim, *_numbers(counts)][-max(x.ndim, len(counts)) :]
-    ),
-    "pad": lambda t, op, x, value: windows.pad(
-        t, x, np.reshape(op.attrs()["paddings"], (-1, 2)).tolist(), value=_numbers(value)[0]
-    ),
-    "pad3d": _pad,
+    **dict.fromkeys(("group_norm", "instance_norm"), _group_norm),
+    "spectral_norm": _spectral_norm,
+    "rnn": recurrent_layers,
 }
