@@ -33,9 +33,9 @@ _NO_WHEEL = re.compile(
     r"Python (ABI|version|implementation) tag|Python version .* does not satisfy"
 )
 INSTALLED_MB = {
-    "jax": 600, "jax-gpu": 4900, "onnx": 250, "paddle": 900, "paddle-gpu": 7000, "spark": 500,
-    "tensorflow": 1600, "tensorflow-gpu": 6500, "tfds": 1900, "torch": 5500, "torch-import": 5800,
-    "tracking": 250, "workflow": 900,
+    "jax": 600, "jax-gpu": 4900, "jax-import": 850, "onnx": 250, "paddle": 900, "paddle-gpu": 7000,
+    "spark": 500, "tensorflow": 1600, "tensorflow-gpu": 6500, "tfds": 1900, "torch": 5500,
+    "torch-import": 5800, "tracking": 250, "workflow": 900,
 }  # fmt: skip
 """A lock gives no sizes. These are rough, for x86-64, and a user's lock takes its backend's."""
 

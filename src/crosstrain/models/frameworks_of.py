@@ -10,7 +10,7 @@ LIBRARIES = {
     "torch": "torchvision timm transformers lightning pytorch_lightning diffusers",
     "keras": "tensorflow keras_hub tensorflow_datasets",
     "paddle": "paddlenlp ppcls",
-    "flax": "jax",
+    "flax": "jax optax",
 }
 _FRAMEWORK_OF = {name: own for own, names in LIBRARIES.items() for name in (own, *names.split())}
 

@@ -93,7 +93,7 @@ def _advice(kind: str) -> str:
     if (word := kind.lower().replace("_", "")) in ("softmax", "logsoftmax"):
         return "leave it out, since the loss takes logits, and predictions come as probabilities"
     if word in _OF_FRAMEWORKS:
-        return "write the model in PyTorch, Keras or Paddle, and import it: docs/importing.md"
+        return "write the model in PyTorch, Keras, Paddle or Flax, and import it: docs/importing.md"
     return suggest(kind, KINDS)
 
 

@@ -25,6 +25,7 @@ _IDENTITIES = {
     "torch": "torch.nn:Identity",
     "keras": "keras.layers:Identity",
     "paddle": "paddle.nn:Identity",
+    "flax": "crosstrain.importers.flax.models:Identity",
 }
 Written = dict[str, dict[str, Any]]
 """The datasets, models and experiments before validation, by section and normalised name."""
@@ -240,7 +241,7 @@ def _ending_in_an_import(model: Model, experiment: Experiment, place: str) -> Mo
     if len(kinds) != 1 or not kinds <= _IDENTITIES.keys():
         raise CrosstrainError(
             f"{place}: typed layers leave the framework of {calls[0]} to its file, which must "
-            "exist, and import one of torch, keras and paddle"
+            "exist, and import one of torch, keras, paddle and jax"
         )
     options = {"call": _IDENTITIES[kind := kinds.pop()], "name": "loss"}
     for each in imports:

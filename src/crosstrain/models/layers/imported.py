@@ -96,6 +96,10 @@ class Keras(Called):
         return [self.file] if self.file else super().files
 
 
+class Flax(Called):
+    kind, backend, importer, layout = "flax", "jax", "flax", "NHWC"
+
+
 class Timm(Imported):
     kind, backend, importer = "timm", "torch", "torch"
     model: Annotated[str, Field(min_length=1)]

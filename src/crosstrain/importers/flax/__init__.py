@@ -1,0 +1,1 @@
+"""Import a Flax model, of `nnx` or of `linen`, through its jaxpr."""
