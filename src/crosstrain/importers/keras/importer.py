@@ -6,7 +6,7 @@ The trace has the inside of every layer, the user's own too.
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,22 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src import backend as kernels
 from tensorflow.python.ops import custom_gradient
 
 from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph import draws
 from crosstrain.graph.graph import PENALTY
 from crosstrain.graph.operations import DType, Shape
 from crosstrain.graph.symbols import Symbol
 from crosstrain.importers import calling, modules, original, user_code
-from crosstrain.importers.keras import pixels
+from crosstrain.importers.keras import float64, pixels, saved
 from crosstrain.importers.keras.float32_sections import float32_layers, note_request
 from crosstrain.importers.keras.patching import patched, promoting, widening
-from crosstrain.importers.keras.translator import TraceRecord, Translator, keeping_outputs, place_of
+from crosstrain.importers.keras.random_ops import with_graph_draws
+from crosstrain.importers.keras.recording import TraceRecord, keeping_outputs, place_of
+from crosstrain.importers.keras.translator import Translator
 from crosstrain.importers.modules import Generators
-from crosstrain.importers.original import INPUT, Draws, Loading, Pass, PassInputs, Tensor
+from crosstrain.importers.original import INPUT, Loading, Pass, PassInputs, Tensor
 from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer, dtype_named
 from crosstrain.models.layers.imported import Imported, Keras
 from crosstrain.models.weights import Tensors
@@ -51,7 +51,7 @@ class Original(original.Original):
         self.generators.seed(seed)
         with in_floats(self._dtype):
             if layer.file:
-                model = keras.saving.load_model(layer.file, compile=False, safe_mode=True)
+                model = saved.load(layer.file)
             else:
                 model = modules.call(layer, args, seed, self.generators)
         if not isinstance(model, keras.Layer):
@@ -64,7 +64,13 @@ class Original(original.Original):
             return pixels.expected(self.call, self._input_spec)
 
     def call(self, *xs: np.ndarray) -> None:
-        with in_floats(self._dtype):
+        for layer in self.model._flatten_layers():
+            if isinstance(layer, keras.layers.RNN) and layer.stateful:
+                raise CrosstrainError(
+                    f"its layer {layer.name} is stateful, but a batch does not continue the one "
+                    "before it; set `stateful=False`, and give it whole sequences"
+                )
+        with in_floats(self._dtype), float64.stand_ins() if self._exact else nullcontext():
             self.results(self._tensors_of(xs), False)
 
     def results(self, xs: Sequence[Value], training: bool, *given: Any) -> dict[str, Value]:
@@ -119,6 +125,9 @@ class Original(original.Original):
     def variables(self) -> dict[str, Value]:
         return named_weights(self.model)
 
+    def find_counters(self, *xs: np.ndarray) -> Iterable[str]:
+        return [name for name, each in self.variables().items() if "float" not in each.dtype]
+
     def as_array(self, value: object) -> np.ndarray | None:
         if isinstance(value, keras.Variable | tf.Variable | tf.Tensor):
             return np.zeros(0) if tf.is_symbolic_tensor(value) else np.asarray(value.numpy())
@@ -142,10 +151,10 @@ class Original(original.Original):
                 np.asarray(each.numpy(), np.float32),
                 name.rpartition("/")[0],
                 id(each) in learning,
-                id(each) in statistics,
+                id(each) in statistics or "float" not in each.dtype,
                 _l2_of(each.regularizer) or 0.0 if id(each) in learning else 0.0,
             )
-            for name, each in named_weights(self.model).items()
+            for name, each in self.variables().items()
         }
 
     def trace(self, tracer: Tracer, *xs: Symbol) -> dict[str, Any]:
@@ -158,7 +167,7 @@ class Original(original.Original):
             tracer.may_cross |= PENALTY in notes.results
 
         try:
-            with notes.taken():
+            with float64.stand_ins(), notes.taken():
                 graph = _graph_of(forward, [(x.shape, tracer.dtype(x)) for x in xs])
         except CrosstrainError:
             raise
@@ -166,14 +175,16 @@ class Original(original.Original):
             cause = f"{error}".strip().partition("\n")[0]
             if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
                 cause = DATA_DEPENDENT
-            tracer.refusals.append((cause, place_of(user_code.frames_of(error))))
+            tracer.refusals.append(
+                notes.refusal(cause, place_of(user_code.frames_of(error)), notes.failed)
+            )
             return {}
-        named = {id(each.value.handle): name for name, each in named_weights(model).items()}
-        return Translator(tracer, notes, named).read(graph, xs)
+        return Translator(tracer, notes, self.variables()).read(graph, xs)
 
     def outline(self, xs: Sequence[np.ndarray], training: bool) -> list[object]:
         types = [(x.shape, dtype_named(x.dtype.name)) for x in xs]
-        graph = _graph_of(lambda *x: self.results(x, training), types)
+        with float64.stand_ins():
+            graph = _graph_of(lambda *x: self.results(x, training), types)
         return [
             (op.type, *op.get_attr("value").double_val) if op.type == "Const" else op.type
             for op in graph.get_operations()
@@ -189,7 +200,8 @@ class Original(original.Original):
             with (
                 in_floats("float64"),
                 keeping_outputs(outputs),
-                _with_graph_draws(given.draw),
+                with_graph_draws(given.draw),
+                float64.stand_ins(),
                 patched(tf, "cast", self._cast),
                 patched(custom_gradient, "_eager_mode_decorator", self._note_function),
                 tf.GradientTape() as tape,
@@ -264,35 +276,12 @@ def in_floats(dtype: str) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _with_graph_draws(draw: Draws) -> Iterator[None]:
-    """Hand the model its graph's draws, and spare its GELU TensorFlow's float32 constants."""
-
-    def dropout(_: Any, inputs: Any, rate: float, noise_shape: Any = None, seed: Any = None) -> Any:
-        if rate in (0, 1):
-            return inputs * (1 - rate)
-        shape = [n or own for n, own in zip(noise_shape or inputs.shape, inputs.shape, strict=True)]
-        return inputs * (draws.is_below(draw(tuple(shape)), 1 - rate) / (1 - rate))
-
-    def uniform(_: Any, shape: Any, minval: Any = 0.0, maxval: Any = 1.0, **__: Any) -> Value:
-        return tf.constant(draw.uniform(shape, 0, 1)) * (maxval - minval) + minval
-
-    def gelu(real: Any, x: Value, approximate: bool = True) -> Value:
-        return real(x, True) if approximate else 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
-
-    with (
-        patched(kernels.random, "dropout", dropout),
-        patched(kernels.random, "uniform", uniform),
-        patched(tf.random, "uniform", uniform),
-        patched(kernels.ops.nn, "gelu", gelu),
-    ):
-        yield
-
-
 def named_weights(model: Any) -> dict[str, Any]:
-    seen, found = Counter[str](), {}
+    """Integers count if a float32 holds them, but for a Normalization's, which no pass reads."""
+    norms = (e for e in model._flatten_layers() if isinstance(e, keras.layers.Normalization))
+    seen, found, unread = Counter[str](), {}, {id(x) for each in norms for x in each.weights}
     for each in model.weights:
-        if "float" in each.dtype:
+        if "float" in each.dtype or (id(each) not in unread and np.all(abs(each.numpy()) <= 2**24)):
             seen[each.path] += 1
             found[each.path if seen[each.path] == 1 else f"{each.path}_{seen[each.path]}"] = each
     return found

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import tensorflow as tf
 from keras.src import backend
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.losses import losses
 from tensorflow.python.framework import override_binary_operator
 from tensorflow.python.ops import image_ops_impl
@@ -23,6 +24,21 @@ def patched(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractConte
     # Keras reads the names of a layer's arguments.
     stand_in.__signature__ = inspect.signature(real)
     return patch.object(owner, name, stand_in)
+
+
+def in_passes(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Patch a function, except while Keras calls a layer only to build it or to find its shapes."""
+
+    def call(real: Any, *given: Any, **named: Any) -> Any:
+        return real(*given, **named) if in_symbolic_scope() else wrapper(real, *given, **named)
+
+    return patched(owner, name, call)
+
+
+def bound(function: Any, given: Any, named: Any) -> inspect.BoundArguments:
+    arguments = inspect.signature(function).bind(*given, **named)
+    arguments.apply_defaults()
+    return arguments
 
 
 def promoting(applies: bool) -> AbstractContextManager[object]:
