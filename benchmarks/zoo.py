@@ -6,8 +6,10 @@ README.md has the table. A model that has passed is not tried again until its fo
 import argparse
 import csv
 import json
+import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -16,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from crosstrain import hub
-from crosstrain.bundle import BACKENDS
+from crosstrain.bundle import BACKENDS, OWN_COMMAND
 from crosstrain.data.prepare import prepare
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import Graph
@@ -24,7 +26,7 @@ from crosstrain.launch.group import run_group
 from crosstrain.launch.job import Placement
 from crosstrain.models.model import imported_layers
 from crosstrain.pipeline.imports import on_one_cpu, source_framework
-from crosstrain.results.layout import ModelFiles, RunFiles
+from crosstrain.results.layout import ModelFiles, Results, RunFiles
 from crosstrain.results.records import AuditRecord, ImportRecord, Keys
 from crosstrain.stages.audit import AuditJob
 from crosstrain.stages.importing import ImportingJob
@@ -38,6 +40,9 @@ BATCH = 4
 MOST_SPREAD = 1e-3
 Entry = tuple[int, list[Any]]
 """The side of the images, and the model's layers."""
+Study = tuple[dict[str, Any], list[Any], dict[str, Any]]
+"""A dataset, the model's layers, and further keys of the experiment."""
+SGD = {"name": "sgd", "lr": 1e-4}
 
 
 def keras(name: str, side: int = 64) -> Entry:
@@ -89,6 +94,53 @@ ZOO: dict[str, Entry] = {
     "google/vit-base-patch16-224": huggingface("google/vit-base-patch16-224", 224, "first_token"),
     "facebook/dinov2-small": huggingface("facebook/dinov2-small", 56, "token_mean"),
 }
+MODELS = Path(__file__).resolve().with_name("models")
+
+
+def returning_its_loss(name: str, fields: str, labels: Sequence[int] = (), side: int = 0) -> Study:
+    file, names = MODELS / "in_transformers.py", fields.split()
+    data = {"call": f"{file}:examples", "args": {"fields": names, "labels": labels, "side": side}}
+    own = {"model_inputs": {each: each for each in names}, "loss": {"output": "loss"}}
+    return data, [{"torch": {"call": f"{file}:{name}"}}], own
+
+
+def written_in(kind: str, name: str, features: int, batch: int, **args: int) -> Study:
+    data = {"synthetic": {"shape": features, "classes": 4, "train": 2 * batch, "test": 4}}
+    layer = {"call": f"{MODELS}/in_{kind}.py:{name}", "args": {"classes": "classes"} | args}
+    return data, [{kind: layer}], {"batch_size": batch}
+
+
+# These take other inputs than one image, and each goes through `crosstrain run`.
+STUDIES: dict[str, Study] = {
+    "RoBERTa": returning_its_loss("roberta", "input_ids attention_mask labels"),
+    "T5": returning_its_loss("t5", "input_ids attention_mask labels", [6]),
+    "Whisper": returning_its_loss("whisper", "input_features labels", [6]),
+    "CLIP": returning_its_loss("clip", "input_ids pixel_values attention_mask", side=32),
+    "SegFormer": returning_its_loss("segformer", "pixel_values labels", [64, 64], 64),
+    "3-D U-Net": written_in("torch", "UNet", 16**3, BATCH, side=16, width=8),
+}
+
+
+def run_study(own: Study, folder: Path, settings: dict[str, Any], **top: Any) -> Results:
+    data, layers, experiment = own
+    usual = {"dataset": "noise", "model": "net", "batch_size": BATCH, "epochs": 1}
+    study = {"name": "zoo", "seeds": [0], "datasets": {"noise": data}, **top}
+    study |= {"models": {"net": {"layers": layers}}}
+    study |= {"experiments": {"zoo": usual | experiment | settings}}
+    (folder / "study.yaml").write_text(json.dumps(study))
+    command = [*OWN_COMMAND, "run", "study.yaml", "--cores", "1"]
+    if subprocess.run(command, cwd=folder, stdout=sys.stderr, check=False).returncode:
+        raise CrosstrainError("its study failed")
+    return Results(folder / Results.of("zoo").folder)
+
+
+def attempt_study(name: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+    settings = {"optimizer": SGD, "execution": {"preset": options.preset, "threads": 1}}
+    results = run_study(
+        STUDIES[name], folder, settings, frameworks=options.frameworks, timing=False
+    )
+    runs = {backend: results.run("zoo", backend, 0) for backend in options.frameworks}
+    return figures(ModelFiles(next(results.folder.rglob("import.json")).parent), runs)
 
 
 def config_of(entry: Entry, folder: Path, preset: str) -> ExperimentConfig:
@@ -99,7 +151,7 @@ def config_of(entry: Entry, folder: Path, preset: str) -> ExperimentConfig:
         arrays[f"y_{split}"] = np.arange(count) % 3
     np.savez(folder / "data.npz", **arrays)
     experiment = {"dataset": "noise", "model": "net", "batch_size": BATCH, "epochs": 1}
-    experiment |= {"optimizer": {"name": "sgd", "lr": 1e-4}, "execution": {"preset": preset}}
+    experiment |= {"optimizer": SGD, "execution": {"preset": preset}}
     # Or a Hugging Face model's images would be brought to the size that it was trained on.
     experiment |= {"input": {"size": side}} if "huggingface" in layers[0] else {}
     study = {"name": "zoo", "frameworks": list(BACKENDS), "seeds": [0]}
@@ -118,7 +170,6 @@ def audit(config: ExperimentConfig, run: RunFiles, shared: dict[str, Any]) -> No
 
 
 def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
-    folder.mkdir(parents=True, exist_ok=True)
     config = config_of(ZOO[name], folder, options.preset)
     shared = {"seed": 0, "data": folder / "data", "graph": folder / "graph.json"}
     if not (files := ModelFiles(folder)).record.exists():
@@ -131,9 +182,8 @@ def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, A
     if failure := record.proof(name).failure:
         files.record.unlink()
         raise CrosstrainError(f"the proof fails: {failure}")
-    losses = {}
-    for backend in options.frameworks:
-        run = RunFiles(folder / backend)
+    runs = {backend: RunFiles(folder / backend) for backend in options.frameworks}
+    for backend, run in runs.items():
         own = {"config": config, "framework": Framework(name=backend, backend=backend)}
         own |= {"folder": run.folder, "checkpoints": run.folder / "checkpoints"}
         if not run.record.exists():
@@ -143,6 +193,12 @@ def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, A
             audit(config, run, shared)
         for weights in run.folder.rglob("*.safetensors"):
             weights.unlink()
+    return figures(files, runs)
+
+
+def figures(files: ModelFiles, runs: dict[str, RunFiles]) -> dict[str, Any]:
+    record, losses = ImportRecord.read(files.record), {}
+    for backend, run in runs.items():
         with run.steps.open() as file:
             losses[backend] = [float(row["loss"]) for row in csv.DictReader(file)]
     firsts = [each[0] for each in losses.values()] or [1]
@@ -151,8 +207,9 @@ def attempt(name: str, folder: Path, options: argparse.Namespace) -> dict[str, A
         spread <= MOST_SPREAD and all(len(e) == 2 and np.isfinite(e).all() for e in losses.values())
     ):
         raise CrosstrainError(f"the frameworks' losses differ: {json.dumps(losses)}")
+    count = Graph.read(files.graph).parameter_count
     return {
-        "parameters": f"{Graph.read(folder / 'graph.json').parameter_count / 1e6:.1f} M",
+        "parameters": f"{count / 1e6:.{1 + (count < 1e5)}f} M",
         "proof": f"{max(each.error for each in record.comparisons):.1g}",
         "spread": f"{spread:.1g}",
     }
@@ -163,12 +220,13 @@ def row(options: argparse.Namespace, name: str) -> str:
         options.directory.absolute() / options.preset / name.replace("/", " "),
         time.time(),
     )
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        cells = attempt(name, folder, options).values()
+        cells = (attempt if name in ZOO else attempt_study)(name, folder, options).values()
     except CrosstrainError as error:
         cells = [f"FAILED: {error}"]
     print(f"{name} took {time.time() - start:.0f} s:", *cells, file=sys.stderr)
-    return f"| {' | '.join([name, str(ZOO[name][0]), *cells])} |"
+    return f"| {' | '.join([name, str(ZOO.get(name, [''])[0]), *cells])} |"
 
 
 def main() -> int:
@@ -180,7 +238,9 @@ def main() -> int:
     parser.add_argument("--directory", type=Path, default=Path("results/zoo"))
     options = parser.parse_args()
 
-    names = [name for name in ZOO if any(part in name for part in options.only or [""])]
+    names = [
+        name for name in (*ZOO, *STUDIES) if any(part in name for part in options.only or [""])
+    ]
     with ProcessPoolExecutor(options.jobs) as pool:
         rows = list(pool.map(partial(row, options), names))
     print("| model | pixels | parameters | the proof's largest error | spread of the first loss |")

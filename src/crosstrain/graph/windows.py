@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from inspect import unwrap
 from typing import Any, Literal
 
 import numpy as np
 
-from crosstrain.graph.functions import matmul
+from crosstrain.graph.functions import along, matmul
 from crosstrain.graph.high_level import operation, product
 from crosstrain.graph.operations import Pads, Pair, Shape, Type, in_rank, order_of, spatial_axes
 from crosstrain.graph.symbols import Symbol, Unsupported, Writer
@@ -44,6 +45,15 @@ def conv(
     if x.ndim == 3:
         return conv1d(t, x, kernel, bias, layouts, pair(strides)[0], pads[-2:], pair(dilations)[0])
     layout, kernel_layout = _layouts_of(t, x, *layouts)
+    if t.follows_batch(kernel, kernel_layout.index("O")):
+        own, (step, gaps) = (
+            in_rank("NCHW", x.ndim),
+            (for_each_axis(e, x.ndim) for e in (strides, dilations)),
+        )
+        x = t.transpose(x, order_of(layout, own))
+        kernel = t.transpose(kernel, order_of(kernel_layout, in_rank("OIHW", x.ndim)))
+        y = _by_patches(t, patches(t, x, kernel.shape[2:], step, tuple(pads), gaps), kernel)
+        return t.transpose(y if bias is None else y + along(t, bias, y, 1), order_of(own, layout))
     return t.apply(
         f"conv{x.ndim - 2}d",
         *(each for each in (x, kernel, bias) if each is not None),
@@ -54,6 +64,15 @@ def conv(
         layout=layout,
         kernel_layout=kernel_layout,
     )
+
+
+def _by_patches(t: Writer, seen: Symbol, kernel: Symbol) -> Symbol:
+    """Convolve with a kernel for each example, as StyleGAN does through `groups`."""
+    (count, channels, *area, _), depth = seen.shape, math.prod(kernel.shape[1:])
+    groups = channels // kernel.shape[1]
+    columns = t.reshape(t.move(seen, -1, 2), (count, groups, depth, -1))
+    y = matmul(t, t.reshape(kernel, (1, groups, -1, depth)), columns)
+    return t.reshape(y, (count, -1, *area))
 
 
 def _layouts_of(t: Writer, x: Any, *layouts: str) -> list[str]:
@@ -108,7 +127,9 @@ def conv_transposed(
         whole = (x.shape[axis] - 1) * strides[side] + span
         pads += [int(before[side]), int(whole - before[side] - area[side])]
     options = strides, tuple(pads), dilations, groups
-    return conv_transpose(t, t.lift(x), t.lift(kernel), *options, layout, kernel_layout)
+    # An attribute cannot follow the batch's size.
+    form = conv_transpose if groups % t.batch else unwrap(conv_transpose)
+    return form(t, t.lift(x), t.lift(kernel), *options, layout, kernel_layout)
 
 
 def _transposed_flops(x: Type, kernel: Type, kernel_layout: str, **_: Any) -> int:
@@ -202,12 +223,27 @@ def patches(
     """Give each window over the last axes, in row order, as a further last axis."""
     first = x.ndim - len(size)
     x = pad(t, x, [*[(0, 0)] * first, *zip(pads[::2], pads[1::2], strict=True)], value=fill)
-    for side in reversed(range(len(size))):
-        taps = np.arange(size[side]) * dilations[side]
-        starts = np.arange(0, x.shape[first + side] - taps[-1], strides[side])
-        x = t.take(x, starts[:, None] + taps, first + side)
+    taps = (np.arange(count) * gap for count, gap in zip(size, dilations, strict=True))
+    sides = zip(x.shape[first:], strides, taps, strict=True)
+    return at_places(t, x, [np.arange(0, n - e[-1], step)[:, None] + e for n, step, e in sides])
+
+
+def bin_values(t: Writer, x: Any, sizes: Sequence[int]) -> Symbol:
+    """Give an adaptive pool's bins as `patches` does. A short one repeats its last value."""
+    places = []
+    for length, size in zip(x.shape[-len(sizes) :], sizes, strict=True):
+        starts, stops = np.array([(e.start, e.stop) for e in _bins(length, size)]).T[..., None]
+        places.append(np.minimum(starts + np.arange((stops - starts).max()), stops - 1))
+    return at_places(t, x, places)
+
+
+def at_places(t: Writer, x: Any, places: Sequence[np.ndarray]) -> Symbol:
+    """Each of the last axes has a matrix, with a row of places for each window."""
+    first = x.ndim - len(places)
+    for side, own in reversed(list(enumerate(places))):
+        x = t.take(x, own, first + side)
     x = t.transpose(x, (*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2)))
-    return t.reshape(x, (*x.shape[: first + len(size)], math.prod(size)))
+    return t.reshape(x, (*x.shape[: first + len(places)], -1))
 
 
 @operation

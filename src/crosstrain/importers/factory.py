@@ -1,17 +1,18 @@
 """Make a true original: a new model from the user's own code for each use."""
 
 import gc
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple, Self
 
 from crosstrain import hub
-from crosstrain.errors import naming
+from crosstrain.errors import CrosstrainError, naming
 from crosstrain.graph.graph import Fields
 from crosstrain.importers import original_class
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.original import Loading, Original, changed
-from crosstrain.importers.user_code import user_traceback
+from crosstrain.importers.user_code import ModelFailed, user_traceback
 from crosstrain.models.layers.imported import Imported
 from crosstrain.models.weights import Tensors
 from crosstrain.results.records import HubPin
@@ -48,6 +49,18 @@ class OriginalFactory:
     @classmethod
     def tried_out(cls, source: ModelSource, classes: int, seed: int) -> Self:
         """Spend one model on finding out whether it fits its inputs, and whether it is lazy."""
+        try:
+            return cls._tried_out(source, classes, seed)
+        except ModelFailed:
+            # A length of 0, or a mask of zeros, is an error to some models.
+            if any(each.dtype != "float" for each in source.input_spec.inputs):
+                with_ones = source._replace(input_spec=replace(source.input_spec, blank=1))
+                with suppress(CrosstrainError):
+                    return cls._tried_out(with_ones, classes, seed)
+            raise
+
+    @classmethod
+    def _tried_out(cls, source: ModelSource, classes: int, seed: int) -> Self:
         original = cls(source, classes).fresh(seed)
         before, zeros = values_of(original), source.input_spec.arguments(source.input_spec.zeros(2))
         with user_traceback():

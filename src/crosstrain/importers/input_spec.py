@@ -52,6 +52,8 @@ class InputSpec:
     output: OutputKey | None = None
     needs_one_output: bool = True
     """False where only the user's own code reads what the model returns."""
+    blank: int = 0
+    """The value of each integer in the examples that are made up to try a model out."""
 
     @classmethod
     def of(
@@ -133,7 +135,9 @@ class InputSpec:
         return *first, *(with_mask(x)[0] if is_text else x for x, is_text in further)
 
     def zeros(self, count: int) -> Fields:
-        return {e.name: np.zeros((count, *e.shape[1:]), DTYPES[e.dtype]) for e in self.inputs}
+        """Make up examples, whose integers are `blank`."""
+        values = ((e, 0 if e.dtype == "float" else self.blank) for e in self.inputs)
+        return {e.name: np.full((count, *e.shape[1:]), x, DTYPES[e.dtype]) for e, x in values}
 
     def try_out(self, call: Callable[..., object]) -> None:
         """Call a model on arrays, and say so if it is the tokens that do not fit it."""

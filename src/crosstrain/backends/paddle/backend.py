@@ -71,7 +71,7 @@ class Backend(base.Backend):
 
     def put(self, values: np.ndarray | Value) -> Value:
         if isinstance(values, np.ndarray):
-            return paddle.Tensor(value=np.ascontiguousarray(values), place=self._place)
+            return paddle.Tensor(value=np.asarray(values, order="C"), place=self._place)
         return values
 
     def fetch(self, value: Value) -> np.ndarray:

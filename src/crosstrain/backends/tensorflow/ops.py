@@ -129,10 +129,11 @@ class Operations(operations.Operations):
         else:
             x, padding = self._padded(x, kernel.shape[:3], strides, pads)
         options = {"dilations": dilations} if is_dilated else {"strides": strides}
+        options |= {"padding": padding, "data_format": "NDHWC"}
         # The CPU has no gradient kernel for a grouped convolution.
         pairs = zip(tf.split(x, groups, 4), tf.split(kernel, groups, 4), strict=True)
         parts = pairs if groups > 1 else [(x, kernel)]
-        y = tf.concat([tf.nn.convolution(*e, padding=padding, **options) for e in parts], 4)
+        y = tf.concat([tf.nn.convolution(*e, **options) for e in parts], 4)
         y = y[:, :: strides[0], :: strides[1], :: strides[2]] if is_dilated else y
         return self.bias_add(y, bias[0], 4) if bias else y
 

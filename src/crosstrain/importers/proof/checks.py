@@ -1,12 +1,14 @@
 """The checks that an import must pass before it trains: purity, the proof and the rehearsal."""
 
+import json
+import shlex
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import LABELS, Fields
-from crosstrain.importers.factory import OriginalFactory
+from crosstrain.importers.factory import ModelSource, OriginalFactory
 from crosstrain.importers.input_spec import GIVEN
 from crosstrain.importers.original import Original
 from crosstrain.importers.proof.comparison import Proof, perturbed
@@ -87,6 +89,7 @@ class ImportChecks:
             lines = (f"\n  {place}: {cause}" for cause, place in dict.fromkeys(found))
             raise CrosstrainError(
                 f"it cannot be carried exactly, so nothing trains:{''.join(lines)}"
+                + _what_diff_can_do(self.factory.source, self.factory.classes)
             )
         return bool(purity.code)
 
@@ -106,3 +109,19 @@ class ImportChecks:
     def _batch(self, number: int) -> Fields:
         count = min(_EXAMPLES, self.traces[0].affordable()) if self.traces else 2
         return self.feed(count, number * count)
+
+
+def _what_diff_can_do(source: ModelSource, classes: int) -> str:
+    layer, spec = source.layer, source.input_spec
+    side = getattr(layer, "call", None) or getattr(layer, "file", None)
+    words = ["crosstrain", "diff", str(side or "MODEL"), "OTHER"]
+    for each in spec.inputs[: max(1, len(spec.model_inputs or ()))]:
+        ids = f":ids={spec.vocabulary.size}" if spec.vocabulary else ""
+        shape = "x".join(map(str, each.shape[1:]))
+        words += ["--input", shape + ids if ids or each.dtype == "float" else "EXAMPLES.npy"]
+    if side and layer.args:
+        words += ["--args-a", json.dumps(layer.arguments(classes), default=str)]
+    return (
+        "\n  Meanwhile `diff`, which needs no import, can compare it with a port of it, or with "
+        f"itself on another device or version:\n    {shlex.join(words)}"
+    )

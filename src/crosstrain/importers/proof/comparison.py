@@ -128,7 +128,8 @@ class Proof:
     ) -> Iterator[tuple[str, str, float]]:
         """Yield errors in the order of computation, so the first to fail locates the fault."""
         labels = [e for e in ours.outputs if e != OUTPUTS or graph.predicts]
-        ends = {e: _end_error(e, ours.outputs[e], theirs.outputs.get(e)) for e in labels}
+        found = _unpadded(graph, ours.outputs, theirs.outputs)
+        ends = {e: _end_error(e, found[e], theirs.outputs.get(e)) for e in labels}
         # A module may write over its output later, so these only say where a failure began.
         for module in ours.modules if max(ends.values()) > TOLERANCE else ():
             if module in theirs.modules:
@@ -206,6 +207,15 @@ def cotangents_for(labels: Collection[str], shape: Shape, random: np.random.Gene
     first, penalty = differentiated(labels)
     weights = random.standard_normal(shape) if shape else np.ones(())
     return {first: weights, penalty: np.array(math.sqrt(weights.size))}
+
+
+def _unpadded(graph: Graph, ours: Tensors, theirs: Tensors) -> Tensors:
+    """An unpacked sequence ends with its batch's longest. The loss shows whether that matters."""
+    has_lengths = any("lengths" in each.attributes.get("operands", ()) for each in graph.nodes)
+    if not (has_lengths and OWN_LOSS in ours):
+        return ours
+    shapes = {e: x.shape for e, x in theirs.items() if e in ours and 1 < x.ndim == ours[e].ndim}
+    return ours | {label: ours[label][tuple(map(slice, shape))] for label, shape in shapes.items()}
 
 
 def _end_error(label: str, ours: np.ndarray, theirs: np.ndarray | None) -> float:

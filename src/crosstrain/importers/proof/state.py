@@ -15,6 +15,7 @@ from functools import partial
 from operator import length_hint
 from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
+from unittest.mock import NonCallableMock
 
 import numpy as np
 
@@ -26,7 +27,8 @@ _Child = tuple[str, Any, Callable[[Any], None] | None]
 # A larger container is data, and only its length is watched.
 _LARGEST_OPENED = 10_000
 _CONTAINERS_OF_MEMBERS = ("_modules", "_buffers", "_parameters", "_sub_layers")
-_LEAF_TYPES = (str, bytes, type(None), bool, np.bool_, io.IOBase, logging.Logger)
+# A mock, which often stands in for an absent package, grows as it is looked at.
+_LEAF_TYPES = (str, bytes, type(None), bool, np.bool_, io.IOBase, logging.Logger, NonCallableMock)
 
 
 class Slot(NamedTuple):
@@ -85,16 +87,17 @@ def _described(original: Original, value: Any) -> tuple[Kind, object]:
         position = getattr(getattr(value, "gi_frame", None), "f_lasti", None)
         return "iterator", (count, position, length_hint(value))
     if isinstance(value, list | deque | dict | set):
-        return "sequence", len(value)
+        return "sequence", dict.__len__(value) if isinstance(value, dict) else len(value)
     return "other", type(value).__name__
 
 
 def _children(name: str, value: Any) -> Iterator[_Child]:
     if isinstance(value, ModuleType) or (isinstance(value, type) and not _is_own(value)):
         return
-    if isinstance(value, dict) and len(value) <= _LARGEST_OPENED:
+    if isinstance(value, dict) and dict.__len__(value) <= _LARGEST_OPENED:
         parent, _, last = name.rpartition(".")
-        for key, each in list(value.items()):
+        # A subclass's own `items` may load things.
+        for key, each in list(dict.items(value)):
             inner = f"{parent}.{key}" if last in _CONTAINERS_OF_MEMBERS else f"{name}[{key!r}]"
             yield inner, each, partial(value.__setitem__, key)
     elif isinstance(value, list | deque | tuple) and len(value) <= _LARGEST_OPENED:

@@ -25,7 +25,7 @@ from crosstrain.importers.original import INPUT, Draws, Pass, PassInputs, Tensor
 from crosstrain.importers.torch import by_name, recurrent
 from crosstrain.importers.torch.float64 import as_float64, in_float64
 from crosstrain.importers.torch.gradients import noting_functions, watching_hooks
-from crosstrain.importers.torch.losses import gaussian_nll_loss
+from crosstrain.importers.torch.losses import ctc_loss, gaussian_nll_loss
 from crosstrain.importers.torch.memory import Cell
 from crosstrain.importers.torch.translator import Translator, as_numpy, values_of
 from crosstrain.importers.tracer import DATA_DEPENDENT, Tracer, dtype_named
@@ -209,7 +209,7 @@ class Original(original.Original):
         gradients = {}
         for name, each in leaves.items():
             if each.grad is not None:
-                gradients[name], each.grad = each.grad.to_dense().numpy(), None
+                gradients[name], each.grad = each.grad.to_dense().numpy(force=True), None
         return Pass({k: y.numpy(force=True) for k, y in results.items()}, outputs, gradients)
 
     def save(self, tensors: Tensors, stem: Path) -> None:
@@ -252,10 +252,18 @@ class _Results(torch.nn.Module):
         self._results = own.results
 
     def forward(self, *xs: Value) -> dict[str, Value]:
+        owners = (each._buffers for each in self.model.modules())
+        held = [(own, n, x) for own in owners for n, x in own.items() if x is not None]
         # A trace does not see `x.data = y`.
         data = property(torch.Tensor.detach, lambda x, new: x.detach().copy_(new))
         with patch.object(torch.Tensor, "data", data):
-            return self._results(xs, self.training)
+            results = self._results(xs, self.training)
+        # Nor does it see `self.buffer = y`.
+        for buffers, name, old in held:
+            if (new := buffers.get(name)) is not old and new is not None and new.shape == old.shape:
+                buffers[name] = old
+                old.detach().copy_(new)
+        return results
 
 
 def _exported(model: _Results, xs: Sequence[Value]) -> Any:
@@ -290,6 +298,7 @@ def _without_branches() -> Iterator[None]:
         recurrent.padding_packed_sequences(),
         patch.object(torch.distributions.Distribution, "_validate_args", False),
         patch.object(torch.nn.functional, "gaussian_nll_loss", gaussian_nll_loss),
+        patch.object(torch, "ctc_loss", ctc_loss),
         patch.object(transformer, "_detect_is_causal_mask", lambda _, said, __=None: said is True),
     ):
         yield

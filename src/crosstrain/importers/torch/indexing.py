@@ -52,6 +52,17 @@ def _median(t: Tracer, made: Any, x: Symbol, axis: int, keep: bool) -> list[Symb
     return _ranked(t, made, x, (x.shape[axis] + 1) // 2, axis, keep)
 
 
+@_for("searchsorted")
+def _rank_among(t: Tracer, _: Any, edges: Any, x: Any, __: bool, right: bool, *how: Any) -> Symbol:
+    edges = t.unsqueeze(edges, -2) if edges.ndim > 1 else t.lift(edges)
+    x = t.unsqueeze(t.lift(x), -1)
+    is_past = edges <= x if right or how[0] == "right" else edges < x
+    return t.cast(t.reduce("sum", is_past, [-1], False), "int")
+
+
+OPERATORS["bucketize"] = lambda t, made, x, edges, *how: _rank_among(t, made, edges, x, *how, None)
+
+
 @_for("index_select")
 def _rows(t: Tracer, made: Any, x: Any, axis: int, index: Any, from_end: bool = False) -> Symbol:
     axis %= x.ndim
@@ -186,16 +197,19 @@ def _embedding(t: Tracer, _: Any, table: Any, index: Any, *options: Any) -> Symb
 @_for("embedding_bag")
 def _bags(t: Tracer, made: Any, table: Any, index: Any, starts: Any, *options: Any) -> list[Any]:
     by_frequency, mode, _sparse, weights, _, *padding = options
-    index = t.reshape(index, (made[0].shape[0], -1))
-    if isinstance(starts, Symbol) or by_frequency or np.ptp([*np.diff(starts), index.shape[1]]):
+    count = made[0].shape[0]
+    if isinstance(starts, Symbol) or np.ptp(np.diff([*starts[:count], index.shape[0]])):
         raise Unsupported("its bags are of different lengths; give it padded rows")
+    if by_frequency:
+        raise Unsupported("it scales its gradient by frequency")
+    index = t.reshape(index, (count, -1))
     skipped = -1 if padding in ([], [None]) else padding[0]
     counts = t.unsqueeze(functions.not_equal(t, index, skipped), -1)
-    rows, count = t.take(table, index, 0), t.reduce("sum", counts, [1], False)
+    rows, size = t.take(table, index, 0), t.reduce("sum", counts, [1], False)
     rows = rows if weights is None else rows * t.reshape(weights, counts.shape)
     if mode == 2:
         first = t.unsqueeze(functions.argmax(t, t.where(counts, rows, -math.inf), 1), 1)
         bags = t.select(indexing.take_along(t, rows * counts, first, 1), 1, 0)
     else:
         bags = t.reduce("sum", rows * counts, [1], False)
-    return [bags / t.where(count > 0, count, 1.0) if mode == 1 else bags, None, None, None]
+    return [bags / t.where(size > 0, size, 1.0) if mode == 1 else bags, None, None, None]

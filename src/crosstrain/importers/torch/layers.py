@@ -72,13 +72,16 @@ def _max_pool(rank: int, t: Tracer, made: Any, x: Symbol, size: Any, *rest: Any)
     area, new = x.shape[2 - rank :], (made[0] if wants_places else made).shape[2 - rank :]
     ends = (np.array(new) - 1) * strides + (np.array(size) - 1) * dilations + 1 - area - pads[::2]
     own = size, strides, tuple(np.ravel([pads[::2], ends], "F")), dilations
-    seen = windows.patches(t, x, *own, -math.inf)
     places = windows.patches(t, np.arange(math.prod(area)).reshape(area), *own)
+    both = _first_largest(t, windows.patches(t, x, *own, -math.inf), places)
+    return both if wants_places else both[0]
+
+
+def _first_largest(t: Tracer, seen: Symbol, places: Symbol) -> list[Symbol]:
     first = t.unsqueeze(functions.argmax(t, seen, -1), -1)
     with t.tagging("inside"):
         both = (indexing.take_along(t, t.expand(e, seen.shape), first, -1) for e in (seen, places))
-        values, indices = (t.select(each, -1, 0) for each in both)
-    return [values, indices] if wants_places else values
+        return [t.select(each, -1, 0) for each in both]
 
 
 def _avg_pool(rank: int, t: Tracer, _: Any, x: Symbol, size: Any, *rest: Any) -> Symbol:
@@ -96,10 +99,8 @@ def _adaptive(op: Any, count: int, t: Tracer, made: Any, x: Symbol, _: Any) -> A
     y = windows.adaptive_pool(t, op, x, dict(zip(range(-count, 0), sizes, strict=True)))
     if op == "mean":
         return y
-    if any(np.mod(x.shape[-count:], sizes)):
-        return [y, None]
-    size = np.floor_divide(x.shape[-count:], sizes).tolist()
-    return [y, _max_pool(count + 2, t, made, x, size, size, 0, 1, False)[1]]
+    places = np.arange(math.prod(area := x.shape[-count:])).reshape(area)
+    return [y, _first_largest(t, *(windows.bin_values(t, each, sizes) for each in (x, places)))[1]]
 
 
 @_for("max_unpool2d", "max_unpool3d")

@@ -159,7 +159,7 @@ def _ctc(t: Tracer, logs: Symbol, labels: Any, *rest: Any) -> Symbol:
     (steps, counts), (blank, reduction, is_zeroed) = rest[:2], rest[2:]
     if labels.ndim != 2 or logs.ndim != 3:
         raise Unsupported("its targets are joined end to end; give it padded rows")
-    steps, counts = (e if isinstance(e, Symbol) else t.lift(np.array(e)) for e in (steps, counts))
+    counts = t.lift(counts)
     unaligned = 0.0 if is_zeroed else math.inf
     terms = ctc.losses(t, t.move(logs, 0, 1), labels, steps, counts, blank, unaligned)
     how = _REDUCTIONS[reduction]
@@ -169,6 +169,29 @@ def _ctc(t: Tracer, logs: Symbol, labels: Any, *rest: Any) -> Symbol:
 
 
 LOSSES["ctc_loss"] = _ctc
+
+
+@torch.library.custom_op("crosstrain::ctc_loss", mutates_args=())
+def _whole_ctc(
+    logs: torch.Tensor,
+    labels: torch.Tensor,
+    steps: torch.Tensor,
+    counts: torch.Tensor,
+    blank: int,
+    reduction: int,
+    is_zeroed: bool,
+) -> torch.Tensor:
+    return torch.ops.aten.ctc_loss(logs, labels, steps, counts, blank, reduction, is_zeroed)
+
+
+@_whole_ctc.register_fake
+def _(logs: Any, *given: Any) -> Any:
+    return logs.new_empty(() if given[4] else logs.shape[1:2])
+
+
+def ctc_loss(logs: Any, labels: Any, steps: Any, counts: Any, *options: Any) -> Any:
+    """Stand in for PyTorch's own in a trace, which cannot size its table of alignments."""
+    return _whole_ctc(logs, labels, torch.as_tensor(steps), torch.as_tensor(counts), *options)
 
 
 def gaussian_nll_loss(

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from crosstrain.graph import functions, indexing, losses, windows
+from crosstrain.graph import functions, indexing, losses, special, windows
 from crosstrain.graph.symbols import Symbol
 from crosstrain.importers import stateful
 from crosstrain.importers.operators import (
@@ -120,6 +120,13 @@ _TABLE: dict[str, Handler] = {
     "xor bitwise_xor": lambda t, _, a, b: t.cast(
         functions.bitwise(t, "add", a, b) - functions.bitwise(t, "multiply", a, b), t.dtype(a)
     ),
+    "signbit prims.signbit": lambda t, _, x: x < 0,
+    "lgamma": from_inputs(special.log_gamma),
+    "digamma": from_inputs(special.digamma),
+    "prims.var": lambda t, _, x, axes, less: functions.variance(t, x, axes, False, less),
+    "aminmax": lambda t, made, x, *given: [
+        OPERATORS[e](t, made, x, *given) for e in ("amin", "amax")
+    ],
     "rsub": lambda t, _, a, b, alpha: b - a * alpha,
     "addcmul": lambda t, _, a, b, c, value: a + b * c * value,
     "lerp": lambda t, _, a, b, share: a + (b - a) * share,
@@ -147,7 +154,7 @@ _TABLE: dict[str, Handler] = {
     "softmax safe_softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis),
     "log_softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis, "log_softmax"),
     "transpose swapaxes swapdims": lambda t, _, x, a, b: _swap(t, x, a, b),
-    "t": lambda t, _, x: _swap(t, x, 0, -1),
+    "t": lambda t, _, x: t.transpose(x, range(x.ndim)[::-1]),
     "mT": lambda t, _, x: _swap(t, x, -2, -1),
     "numpy_T": lambda t, _, x: t.transpose(x, range(x.ndim)[::-1]),
     "movedim.int": lambda t, _, x, source, target: t.move(x, source, target),
@@ -344,6 +351,12 @@ def _deviation(t: Tracer, *given: Any) -> Symbol:
 @_for("var_mean.correction", "var_mean.dim")
 def _variance_and_mean(t: Tracer, made: Any, x: Symbol, axes: Any, *rest: Any) -> list[Symbol]:
     return [_variance(t, made, x, axes, *rest), t.reduce("mean", x, _axes(x, axes), rest[1])]
+
+
+@_for("std_mean.correction", "std_mean.dim")
+def _deviation_and_mean(t: Tracer, *given: Any) -> list[Symbol]:
+    variance, mean = _variance_and_mean(t, *given)
+    return [t.tagged("deviation", t.apply("sqrt", variance)), mean]
 
 
 @_for("linalg_vector_norm", "norm.ScalarOpt_dim")

@@ -157,7 +157,7 @@ class Translator:
         overload = name.partition(".")[2]
         own = f"{plain}.{overload}", plain
         names = own if node.target.namespace != "prims" else [f"prims.{plain}"]
-        handler = next(filter(None, map(HANDLERS.get, names)), None)
+        handler: Any = next(filter(None, map(HANDLERS.get, names)), None)
         given = as_numpy(all_arguments(node.target, args, kwargs))
 
         def translate(made: Any, *given: Any) -> Any:
@@ -168,7 +168,8 @@ class Translator:
             if any(x.is_complex() for x in tree_leaves(made) if isinstance(x, torch.Tensor)):
                 raise Unsupported("it gives complex numbers")
             dtype = str(getattr(made, "dtype", ""))
-            result = handler and tracer.computed(lambda: handler(tracer, made, *given), dtype)
+            call = partial(_on_one_value, handler) if _is_along_one_value(node, given) else handler
+            result = handler and tracer.computed(lambda: call(tracer, made, *given), dtype)
             is_handled = handler and result is not NotImplemented
             return result if is_handled else self._decomposed(node, made, args, kwargs)
 
@@ -177,7 +178,9 @@ class Translator:
         return translate(made, *given)
 
     def _decomposed(self, node: Any, made: Any, args: Any, kwargs: Any) -> Any:
-        if node.target in self._decomposing:
+        # The original would be handed no draws for any other form of a random operator.
+        is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+        if node.target in self._decomposing or (is_random and not node.target._can_decompose()):
             raise Unsupported
         leaves = tree_leaves((args, kwargs))
         types = map_arg((node.args, {key: node.kwargs[key] for key in kwargs}), _made)
@@ -210,6 +213,21 @@ def as_numpy(values: Any) -> Any:
 def _as_tensor(value: Any) -> Any:
     """A handler may have left a constant as NumPy's."""
     return torch.tensor(value) if hasattr(value, "__array_interface__") else value
+
+
+def _is_along_one_value(node: Any, given: Sequence[Any]) -> bool:
+    """PyTorch lets a tensor with no axes be indexed, sorted or reduced along its axis 0."""
+    has_axis = any(each.name in ("dim", "dim0") for each in node.target._schema.arguments)
+    is_bare = any(getattr(each, "shape", None) == () for each in given[:1])
+    return has_axis and is_bare and "squeeze" not in _name(node)
+
+
+def _on_one_value(handler: Any, t: Tracer, made: Any, *given: Any) -> Any:
+    widened = (t.reshape(x, (1,)) if getattr(x, "shape", None) == () else x for x in given)
+    result = handler(t, made, *widened)
+    if isinstance(result, list):
+        return [t.reshape(y, like.shape) for y, like in zip(result, made, strict=True)]
+    return result if result is NotImplemented else t.reshape(result, made.shape)
 
 
 def _item(whole: Cell, place: int) -> Cell:
