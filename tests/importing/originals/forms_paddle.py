@@ -141,6 +141,14 @@ def masked_into(x):
     return y
 
 
+def filled(x):
+    y, waves = paddle.zeros(x.shape, x.dtype), paddle.zeros([7], x.dtype)
+    waves[::2] = paddle.arange(4, dtype=x.dtype).sin()
+    for row in range(3):
+        y[:, row] = x[:, row + 1] * waves
+    return y
+
+
 def in_place(x):
     y = x * 1
     y.add_(x.sin())
@@ -655,6 +663,22 @@ FORMS = {
             *(x.rot90(1, [1, 2]), x.diff(), paddle.crop(x, [-1, 2, 3], [0, 1, 2])),
         ],
     ),
+    "temporal shift": of(MAP, lambda x: F.temporal_shift(x.reshape([-1, 5, 2, 3]), 4)),
+    "triangles": of(
+        LINE,
+        lambda x: [
+            *(x[:, e[0], e[1]] for e in (paddle.triu_indices(4, 7, 1), paddle.tril_indices(4, 7))),
+            x * paddle.ones([4, 7], x.dtype).fill_diagonal_(0),
+        ],
+    ),
+    "closeness": of(
+        ROW, lambda x: [paddle.isclose(x, x.round(), atol=0.1), x * paddle.dist(x, x.cos())]
+    ),
+    "from the end": of(
+        ROW,
+        lambda x: [x.take_along_axis(ids(x, 6) - 3, 1), paddle.arange(6.0)[ids(x, 6) - 3] * x],
+    ),
+    "filled zeros": of(LINE, filled),
     "views": of(LINE, lambda x: [x.view([x.shape[0], 28]), x.contiguous()]),
     "tables": of(
         LINE,
@@ -666,7 +690,7 @@ FORMS = {
         ],
     ),
     "refused branch": of(ROW, branching),
-    "refused selection": of(ROW, lambda x: x + x.masked_select(x > 0).sum()),
+    "refused selection": of(ROW, lambda x: x + x.masked_select(x > 0).max()),
     "refused mask": of(ROW, lambda x: x.index_put((paddle.arange(6).expand_as(x) < 1,), x[:, 1])),
     "refused seed": of(ROW, lambda x: x * paddle.uniform(x.shape, x.dtype, seed=3)),
     "refused segments": of(

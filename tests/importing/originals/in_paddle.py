@@ -34,7 +34,7 @@ class Branches(nn.Layer):
 
 class Unsupported(nn.Layer):
     def forward(self, images):
-        x = paddle.cumsum(images.mean((2, 3)), 1)  # first
+        x = paddle.digamma(images.mean((2, 3)))  # first
         return paddle.lgamma(x - x.mean(0))  # second
 
 

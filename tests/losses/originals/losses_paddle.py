@@ -130,7 +130,27 @@ def overlap(y, values):
     return (y + values).clip(min=0).prod(1).mean()
 
 
+def transcription(y, pairs, labels):
+    steps, symbols = paddle.stack([y, y.sin(), y * 2, y.cos()]), (pairs + 1).astype("int32")
+    return F.ctc_loss(steps, symbols, labels.clip(min=3) + 1, labels % 2 + 1)
+
+
+def transducer(y, pairs, labels):
+    logs = F.log_softmax(paddle.stack([y, y.sin(), y * 2, y.cos(), -y, y / 2], 1))
+    symbols, counts = (pairs + 1).astype("int32"), (labels % 3).astype("int32")
+    return F.rnnt_loss(logs.reshape([-1, 2, 3, 4]), symbols, counts % 2 + 1, counts)
+
+
+def listed_margin(y, listed):
+    return nn.MultiLabelMarginLoss()(y, listed)
+
+
+def selected(y, values):
+    return (y * values)[values > 0].mean() + y.masked_select(values < 1).sum()
+
+
 _EACH = (
+    *(transcription, transducer, listed_margin, selected),
     *(curves, products, gaps, overlap),
     *(cross_entropy, weighted, smoothed, places, likelihood, errors, binary, logits, focal),
     *(divergence, poisson, gaussian, soft_margin, margins, smooth_cosine, triplet, multi_margin),

@@ -45,9 +45,7 @@ def _columns(t: Tracer, index: Any) -> Indices:
 def _gather_nd(t: Tracer, _: Any, x: Any, index: Any) -> Symbol:
     if isinstance(index, tuple) or index.shape[-1] > 1 or t.follows_batch(x, 0):
         return indexing.read(t, x, _columns(t, index), from_end=True)
-    if are_constant(index) and (index < 0).any():
-        return t.take(x, index[..., 0], 0)
-    return t.take(x, t.select(t.lift(index), -1, 0), 0)
+    return t.take(x, _columns(t, index)[0], 0, from_end=True)
 
 
 def _scatter(t: Tracer, op: Any, x: Any, index: Any, rows: Any) -> Symbol:
@@ -186,13 +184,26 @@ def _selection(t: Tracer, op: Any, *_: Any) -> None:
     raise Unsupported(_BY_THE_DATA)
 
 
+def _masked_select(t: Tracer, op: Any, x: Any, mask: Any) -> Symbol:
+    """Where only a sum or a mean reads the selection, all values stand in for it, reweighted."""
+    readers = {each.name() for each in op.result(0).all_used_ops()}
+    if readers not in ({"pd_op.sum"}, {"pd_op.mean"}):
+        raise Unsupported(_BY_THE_DATA)
+    y = t.where(mask, x, 0)
+    if readers == {"pd_op.mean"}:
+        y = y / t.reduce("mean", t.expand(t.lift(mask), y.shape), range(y.ndim), False)
+    return t.reshape(y, (-1,))
+
+
 INDEXING: dict[str, Handler] = {
     "embedding": _embedding,
     "gather": _gather,
     "gather_nd": _gather_nd,
     "index_select": lambda t, op, x, index: _take(t, x, index, op.attrs()["axis"], from_end=True),
     "index_sample": lambda t, _, x, index: indexing.take_along(t, x, index, 1),
-    "take_along_axis": lambda t, op, x, index: indexing.take_along(t, x, index, op.attrs()["axis"]),
+    "take_along_axis": lambda t, op, x, index: indexing.take_along(
+        t, x, index, op.attrs()["axis"], from_end=True
+    ),
     "scatter": _scatter,
     "scatter_nd_add": lambda t, _, x, index, rows: indexing.write(
         t, x, _columns(t, index), rows, "add", from_end=True
@@ -202,7 +213,8 @@ INDEXING: dict[str, Handler] = {
     "index_put": _index_put,
     **dict.fromkeys(("set_value", "set_value_with_tensor"), _set_slice),
     "masked_fill": lambda t, _, x, mask, value: t.where(mask, value, x),
-    **dict.fromkeys(("masked_select", "nonzero", "unique", "unique_consecutive"), _selection),
+    "masked_select": _masked_select,
+    **dict.fromkeys(("nonzero", "unique", "unique_consecutive"), _selection),
     **dict.fromkeys(("send_u_recv", "send_ue_recv"), _send),
     "send_uv": lambda t, op, x, y, sources, targets: _message(
         t, op, _take(t, x, sources, 0), _take(t, y, targets, 0)

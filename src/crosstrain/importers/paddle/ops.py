@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from crosstrain.graph import functions, losses
-from crosstrain.graph.symbols import Symbol
+from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import stateful
 from crosstrain.importers.operators import USUAL_NAMES, Handler, primitive, shared_operators
-from crosstrain.importers.paddle.arguments import are_constant, dtype_of, with_attributes
+from crosstrain.importers.paddle.arguments import are_constant, dtype_of, number, with_attributes
 from crosstrain.importers.paddle.indexing_ops import INDEXING
 from crosstrain.importers.paddle.losses import LOSSES, with_gradient
 from crosstrain.importers.paddle.random_ops import RANDOM
@@ -58,6 +58,13 @@ def _xor(t: Tracer, op: Any, a: Any, b: Any) -> Symbol:
     if dtype_of(op) == "bool":
         return functions.not_equal(t, t.cast(a, "bool"), t.cast(b, "bool"))
     return a + b - 2 * functions.bitwise(t, "multiply", a, b)
+
+
+def _is_close(t: Tracer, op: Any, a: Any, b: Any, relative: Any, absolute: Any) -> Symbol:
+    if op.attrs()["equal_nan"]:
+        raise Unsupported("it takes NaNs to be equal")
+    gaps, room = t.apply("abs", a - b), t.apply("abs", b) * number(relative) + number(absolute)
+    return t.where(gaps < math.inf, gaps <= room, t.elementwise("equal", a, b)) > 0
 
 
 def _atan2(t: Tracer, _: Any, y: Any, x: Any) -> Symbol:
@@ -192,6 +199,7 @@ OPERATORS: dict[str, Handler] = {
     "fmin": lambda t, _, a, b: t.where((a <= b) + functions.is_nan(t, t.lift(b)), a, b),
     "round": lambda t, op, x: functions.rounded(t, x),
     "trunc": lambda t, _, x: t.where(x < 0, -functions.floor(t, -x), functions.floor(t, x)),
+    "isclose": _is_close,
     "isnan": lambda t, _, x: functions.is_nan(t, x),
     "bitwise_and": lambda t, _, a, b: functions.bitwise(t, "multiply", a, b),
     "bitwise_or": lambda t, _, a, b: functions.bitwise(t, "add", a, b),

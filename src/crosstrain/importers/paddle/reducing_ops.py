@@ -91,6 +91,9 @@ REDUCING: dict[str, Handler] = {
     **{name: partial(_argmax, name == "argmax") for name in ("argmax", "argmin")},
     "logsumexp": lambda t, op, x: functions.logsumexp(t, x, _axes(op, x), op.attrs()["keepdim"]),
     "p_norm": _norm,
+    "dist": lambda t, op, a, b: functions.norm(
+        t, gaps := a - b, op.attrs()["p"], range(gaps.ndim), False
+    ),
     "frobenius_norm": lambda t, op, x, axes: functions.norm(
         t, x, 2, numbers(axes) or range(x.ndim), op.attrs()["keep_dim"]
     ),

@@ -174,6 +174,12 @@ SHAPES: dict[str, Handler] = {
     "eye": lambda t, _, rows, columns: np.eye(int(number(rows)), int(number(columns))),
     **dict.fromkeys(("shape", "shape64"), lambda t, _, x: np.array(x.shape)),
     "numel": lambda t, _, x: np.array(np.prod(x.shape)),
+    "tril_indices": lambda t, op: np.array(
+        np.tril_indices(*(op.attrs()[e] for e in ("rows", "offset", "cols")))
+    ),
+    "triu_indices": lambda t, op: np.array(
+        np.triu_indices(*(op.attrs()[e] for e in ("row", "offset", "col")))
+    ),
     "sequence_mask": _sequence_mask,
     "one_hot": lambda t, _, x, depth: t.cast(functions.one_hot(t, x, number(depth)), "float"),
     "reshape": _reshape,

@@ -22,6 +22,9 @@ _IN_PLACE = """
 _FILLS: dict[str, Callable[..., Value]] = {
     "copy_": lambda x, other, *_, **__: paddle.assign(other).astype(x.dtype),
     "set_value": lambda x, value: paddle.assign(value).astype(x.dtype).detach(),
+    "fill_diagonal_": lambda x, value: paddle.where(
+        paddle.eye(*x.shape) > 0, paddle.full_like(x, value), x
+    ),
     "zero_": paddle.zeros_like,
     "fill_": lambda x, value: paddle.full_like(x, value),
     "uniform_": lambda x, min=0.0, max=1.0, seed=0: paddle.uniform(

@@ -186,6 +186,16 @@ def _channels_first(function: Handler, key: str, t: Tracer, op: Any, x: Symbol) 
     return t.move(function(t, t.move(x, axis, 1), op.attrs()[key]), 1, axis)
 
 
+def _temporal_shift(t: Tracer, op: Any, x: Symbol) -> Symbol:
+    """The rows are clips' frames. Some channels come from the frame before, and some from after."""
+    axis, ratio = 4 if _layout(op) == "NHWC" else 2, op.attrs()["shift_ratio"]
+    clips = t.reshape(x, (-1, op.attrs()["seg_num"], *x.shape[1:]))
+    ends = [0, *(int(np.float32(clips.shape[axis] * n * ratio)) for n in (1, 2)), clips.shape[axis]]
+    parts = zip(t.split(clips, axis, np.diff(ends)), (1, -1, 0), strict=True)
+    moved = [windows.pad(t, each, [(0, 0), (n, -n), *[(0, 0)] * 3]) for each, n in parts]
+    return t.reshape(t.concat(moved, axis), x.shape)
+
+
 def _channel_shuffle(t: Tracer, x: Symbol, groups: int) -> Symbol:
     return t.take(x, np.arange(x.shape[1]).reshape(groups, -1).T.ravel(), 1)
 
@@ -205,6 +215,7 @@ WINDOWS: dict[str, Handler] = {
     "lp_pool2d": _power_pool,
     "unfold": lambda t, op, x: windows.unfold(t, x, *_patches(op)),
     "fold": _fold,
+    "temporal_shift": _temporal_shift,
     "pad": lambda t, op, x, value: windows.pad(
         t, x, np.reshape(op.attrs()["paddings"], (-1, 2)).tolist(), value=number(value)
     ),
