@@ -17,7 +17,16 @@ COMMON = ["CachedMask", "StoredAttention", "LoggingCounter"]
 HARMLESS = {
     "keras": [*COMMON, "TrueBackward"],
     "paddle": [*COMMON, "LoggingHook", "Sparse"],
-    "torch": [*COMMON, "LoggingHook", "TrueBackward", "WeightNorm", "Lazy", "Sparse", "Large"],
+    "torch": [
+        *COMMON,
+        "LoggingHook",
+        "TrueBackward",
+        "WeightNorm",
+        "Lazy",
+        "Sparse",
+        "IntBuffer",
+        "Large",
+    ],
 }
 STATE = ": this changes as the model runs, and its results depend on it"
 HOOK = "{line}: a hook that changes a gradient"
@@ -51,7 +60,6 @@ HARMFUL = {
         "SeededConstant": BY_SEED,
     },
     "torch": {
-        "IntBuffer": f"self.steps{STATE}",
         "LateCounter": f"self.steps{STATE}",
         "Window": f"self.steps{STATE}",
         "Epochs": f"self.epochs{STATE}",

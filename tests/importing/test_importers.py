@@ -27,7 +27,7 @@ REFUSED = {
     },
     "paddle": {},
     "torch": {
-        "WritingThroughAView": "mul_: it writes in place to a tensor that is read again",
+        "WritingThroughWindows": "mul_: it writes in place through `unfold`",
         "DrawingOnTheHost": "it draws from Python's or NumPy's generator as it runs",
     },
 }
@@ -144,9 +144,8 @@ def line_of(imported, comment):
 def test_all_that_cannot_be_carried_is_refused_at_once_with_its_line(imported):
     lines = imported.printed.lower().splitlines()
     for comment, cause in (
-        ("first", "cumsum"),
-        ("second", "lgamma"),
-        ("second", "mean: it works across the examples of a batch"),
+        ("first", "erfinv"),
+        ("second", "i0"),
         ("decides", "control flow that depends on the data"),
     ):
         assert any(line_of(imported, comment) in e and cause in e for e in lines), imported.printed
@@ -154,6 +153,9 @@ def test_all_that_cannot_be_carried_is_refused_at_once_with_its_line(imported):
         assert message in imported.printed
         assert not imported.files[name].record.exists()
     assert not imported.files["Unsupported"].record.exists()
+    shape = "8x8x3" if imported.kind == "keras" else "3x8x8"
+    command = f"crosstrain diff in_{imported.kind}.py:Unsupported OTHER --input {shape}"
+    assert command in imported.printed
 
 
 @pytest.mark.slow

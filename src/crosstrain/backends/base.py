@@ -161,6 +161,10 @@ class Backend(ABC):
     ) -> tuple[Values, Any]:
         """The gradients of the function's first result, and its second."""
 
+    def at_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a pure function that will not be called again, in whichever way is quickest."""
+        return function(*arguments)
+
     def compile(
         self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
     ) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from crosstrain.errors import CrosstrainError
 Refusal = tuple[str, str]
 """A cause, and its place in the user's code."""
 UNKNOWN_PLACE = "the model"
-FRAMEWORKS = (*BACKENDS, "keras")
+FRAMEWORKS = (*BACKENDS, "keras", "flax", "optax")
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
 _STANDARD = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib")))
 INSTALLED = (*_LIBRARIES, *_STANDARD, str(PACKAGE))

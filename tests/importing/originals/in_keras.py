@@ -57,8 +57,8 @@ class Subclassed(keras.Model):
 
 class Unsupported(keras.Model):
     def call(self, images):
-        x = tf.math.cumsum(ops.mean(images, (1, 2)), 1)  # first
-        return tf.math.lgamma(x - ops.mean(x, 0))  # second
+        x = tf.math.erfinv(ops.mean(images, (1, 2)))  # first
+        return tf.math.bessel_i0(x)  # second
 
 
 class Branching(keras.Model):

@@ -34,8 +34,8 @@ class Branches(nn.Layer):
 
 class Unsupported(nn.Layer):
     def forward(self, images):
-        x = paddle.digamma(images.mean((2, 3)))  # first
-        return paddle.lgamma(x - x.mean(0))  # second
+        x = paddle.erfinv(images.mean((2, 3)))  # first
+        return paddle.i0(x)  # second
 
 
 class Branching(nn.Layer):

@@ -69,8 +69,8 @@ class Varied(nn.Module):
 
 class Unsupported(nn.Module):
     def forward(self, images):
-        x = images.mean((2, 3)).cumsum(1)  # first
-        return torch.lgamma(x - x.mean(0))  # second
+        x = torch.erfinv(images.mean((2, 3)))  # first
+        return torch.i0(x)  # second
 
 
 class Branching(nn.Module):
@@ -80,10 +80,10 @@ class Branching(nn.Module):
         return images.mean((2, 3))
 
 
-class WritingThroughAView(nn.Module):
+class WritingThroughWindows(nn.Module):
     def forward(self, images):
         x = images.mean((2, 3))
-        x[:, 0].mul_(2)
+        x.unfold(1, 2, 1).mul_(2)
         return x
 
 

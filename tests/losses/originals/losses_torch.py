@@ -100,10 +100,24 @@ def curves(y, values):
     return (y.sinh() + y.cosh() + (y / 9).tan() + (y.tanh() / 2).asin() + y * values.ceil()).mean()
 
 
+def lovasz(y, bits):
+    """For each example."""
+    errors, order = (1 - y * (2 * bits - 1)).sort(1, descending=True)
+    hits, total = bits.gather(1, order), bits.sum(1, True)
+    jaccard = 1 - (total - hits.cumsum(1)) / (total + (1 - hits).cumsum(1))
+    jaccard[:, 1:] = jaccard[:, 1:] - jaccard[:, :-1]
+    return (errors.relu() * jaccard).sum(1).mean()
+
+
 LOSSES = SimpleNamespace(
     boxes=complete_iou,
     smooth_angular=angular_margin,
     curves=curves,
+    smooth_lovasz=lovasz,
+    smooth_mixes_hardest=lambda y: y[:, 0].topk(2).values.mean(),
+    negative_binomial=lambda y, counts: (
+        -torch.distributions.NegativeBinomial(y.exp(), logits=y).log_prob(counts).mean()
+    ),
     variation=lambda y: y.diff(2, prepend=y[:, -1:]).abs().mean(),
     products=lambda y: y[:, :3].prod(1, True).mean() + torch.cat([y, y], 1)[:, 1:].prod(1).mean(),
     reduces_gaps=with_gaps,

@@ -18,6 +18,7 @@ from crosstrain.backends import base
 from crosstrain.backends.api import NetworkSpec, ProcessGroup, Value
 from crosstrain.backends.base import Preferences
 from crosstrain.backends.info import Device
+from crosstrain.backends.jax.at_once import at_once
 from crosstrain.backends.jax.kernels import Kernels
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Values
@@ -76,6 +77,9 @@ class Backend(base.Backend):
         self, function: Callable[[Values], tuple[Value, Any]], variables: Values
     ) -> tuple[Values, Any]:
         return jax.grad(function, has_aux=True)(variables)
+
+    def at_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return at_once(function, *arguments)
 
     def compile(
         self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]

@@ -180,16 +180,22 @@ class Proof:
         if self.to_input and graph.differentiable_in([INPUTS]):
             learning[INPUTS] = backend.variable(INPUTS, inputs[INPUTS])
 
-        def forward(own: Values) -> tuple[Value, tuple[Values, Values]]:
-            (outputs,), moved = program(state | own, [given | own])
-            terms = (outputs[k] * backend.put(x) for k, x in weights.items() if k in outputs)
-            first, *others = (ops.sum(ops.reshape(x, (-1,)), (0,)) for x in terms)
-            return sum(others, first), (outputs, moved)
+        def passed(state: Values, given: Values, learning: Values, weights: Values) -> Value:
+            def forward(own: Values) -> tuple[Value, tuple[Values, Values]]:
+                (outputs,), moved = program(state | own, [given | own])
+                terms = (outputs[k] * x for k, x in weights.items() if k in outputs)
+                first, *others = (ops.sum(ops.reshape(x, (-1,)), (0,)) for x in terms)
+                return sum(others, first), (outputs, moved)
 
-        if learning and (weights := cotangents or {}):
-            gradients, (outputs, moved) = backend.differentiate(forward, learning)
-        else:
-            gradients, ((outputs,), moved) = {}, program(state, [given])
+            if learning and weights:
+                return backend.differentiate(forward, learning)
+            (outputs,), moved = program(state, [given])
+            return {}, (outputs, moved)
+
+        weights = {label: backend.put(x) for label, x in (cotangents or {}).items()}
+        gradients, (outputs, moved) = backend.at_once(passed, state, given, learning, weights)
+        # JAX sorts the keys, and errors are listed in the order of computation.
+        outputs = {label: outputs[label] for label in graph.outputs}
         seen = {label: backend.fetch(value) for label, value in outputs.items()}
         found = {INPUT: backend.fetch(gradients.pop(INPUTS))} if INPUTS in gradients else {}
         for name, gradient in gradients.items():

@@ -9,7 +9,7 @@ import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import length_hint
@@ -87,17 +87,16 @@ def _described(original: Original, value: Any) -> tuple[Kind, object]:
         position = getattr(getattr(value, "gi_frame", None), "f_lasti", None)
         return "iterator", (count, position, length_hint(value))
     if isinstance(value, list | deque | dict | set):
-        return "sequence", dict.__len__(value) if isinstance(value, dict) else len(value)
+        return "sequence", len(_entries(value) if isinstance(value, dict) else value)
     return "other", type(value).__name__
 
 
 def _children(name: str, value: Any) -> Iterator[_Child]:
     if isinstance(value, ModuleType) or (isinstance(value, type) and not _is_own(value)):
         return
-    if isinstance(value, dict) and dict.__len__(value) <= _LARGEST_OPENED:
+    if isinstance(value, dict) and len(_entries(value)) <= _LARGEST_OPENED:
         parent, _, last = name.rpartition(".")
-        # A subclass's own `items` may load things.
-        for key, each in list(dict.items(value)):
+        for key, each in list(_entries(value)):
             inner = f"{parent}.{key}" if last in _CONTAINERS_OF_MEMBERS else f"{name}[{key!r}]"
             yield inner, each, partial(value.__setitem__, key)
     elif isinstance(value, list | deque | tuple) and len(value) <= _LARGEST_OPENED:
@@ -113,6 +112,11 @@ def _children(name: str, value: Any) -> Iterator[_Child]:
     yield from _attributes(f"{name}.", value)
     kinds = value.__bases__ if isinstance(value, type) else [type(value)]
     yield from ((each.__qualname__, each, None) for each in kinds if _is_own(each))
+
+
+def _entries(value: dict[Any, Any]) -> ItemsView[Any, Any]:
+    """A subclass's own `items` may load things. Keras's proxies only claim to be subclasses."""
+    return dict.items(value) if issubclass(type(value), dict) else value.items()
 
 
 def _captured(name: str, function: FunctionType) -> Iterator[_Child]:
