@@ -1,7 +1,7 @@
 """Import a Flax model. `ops.py` has JAX's primitives, and `layers.py` what stays whole."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -99,6 +99,10 @@ class Original(original.Original):
                 and (isinstance(each, nnx.Param) or np.isfinite(x).all())
             )
         }
+
+    def _held(self, names: Collection[str]) -> dict[str, Any]:
+        """Unlike `variables`, keep one that a pass has made infinite."""
+        return {name: each for name, each in self.flax.variables.items() if name in names}
 
     def find_counters(self, *xs: np.ndarray) -> Iterable[str]:
         whole = (name for name, x in self.flax.variables.items() if _array(x).dtype.kind in "iub")

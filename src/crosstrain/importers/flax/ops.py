@@ -17,6 +17,8 @@ from crosstrain.importers.flax.program import Op
 from crosstrain.importers.operators import Handler, from_inputs, primitive, shared_operators
 from crosstrain.importers.tracer import Tracer
 
+_LEAST = float(np.finfo(np.float32).smallest_normal)
+
 
 def _extreme(t: Tracer, op: Op, a: Any, b: Any) -> Symbol:
     is_beaten = b > a if op.name == "max" else b < a
@@ -98,13 +100,11 @@ def _asinh(t: Tracer, _: Op, x: Symbol) -> Symbol:
     return t.where(x >= 0, y, -y)
 
 
+_SHARED = "square log1p expm1 tan sinh cosh floor ceil"
 _SAME = "sign exp log sqrt rsqrt erf sin cos asin acos atan tanh stop_gradient"
 ELEMENTWISE: dict[str, Handler] = {
     **shared_operators(
-        **{
-            name: name
-            for name in ("square", "log1p", "expm1", "tan", "sinh", "cosh", "floor", "ceil")
-        },
+        **{name: name for name in _SHARED.split()},
         sub="subtract",
         mul="multiply",
         is_finite="isfinite",
@@ -216,6 +216,16 @@ def _sort(t: Tracer, op: Op, *xs: Any) -> list[Any]:
     return ys
 
 
+def _top_k(t: Tracer, op: Op, x: Symbol) -> list[Symbol]:
+    """Unlike a sort, this puts a negative zero below a positive one."""
+    keys, axis = t.apply("stop_gradient", x), op.params["axis"]
+    if t.dtype(x) == "float":
+        keys = t.where(t.elementwise("equal", 1 / keys, -math.inf), -_LEAST, keys)
+    order = ordering.top_k(t, keys, op.params["k"], axis, True)[1]
+    with t.tagging("inside"):
+        return [indexing.take_along(t, x, order, axis), order]
+
+
 def equation_of(op: Op) -> str:
     """Write a `dot_general` as an einsum."""
     (summed_a, summed_b), (stack_a, stack_b) = op.params["dimension_numbers"]
@@ -304,7 +314,7 @@ PRIMITIVES: dict[str, Handler] = {
     "argmax": partial(_argmax, 1),
     "argmin": partial(_argmax, -1),
     "sort": _sort,
-    "top_k": lambda t, op, x: list(ordering.top_k(t, x, op.params["k"], op.params["axis"], True)),
+    "top_k": _top_k,
     "dot_general": _dot,
     "conv_general_dilated": _conv,
 }

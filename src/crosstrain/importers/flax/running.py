@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from crosstrain.backends.jax.at_once import at_once
 from crosstrain.graph import draws
-from crosstrain.importers.flax.at_once import at_once
 from crosstrain.importers.flax.floats import in_float64, is_float
 from crosstrain.importers.flax.program import DRAW, Op, Program, Value
 from crosstrain.importers.original import Draws

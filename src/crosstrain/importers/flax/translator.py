@@ -80,7 +80,13 @@ class Translator:
             self._nodes |= dict.fromkeys(last.outputs, last)
 
     def _results(self, op: Op) -> Any:
-        t, xs = self._t, list(map(self._short, op.inputs))
+        t = self._t
+        if op.name.startswith(("gather", "scatter")) and op.name in indexed.PRIMITIVES:
+            x, index, *values = op.inputs
+            if isinstance(columns := self._known.get(index), indexed.Columns):
+                given = self._full(x), columns, *map(self._full, values)
+                return self._typed(op, partial(indexed.PRIMITIVES[op.name], t, op, *given))
+        xs = list(map(self._short, op.inputs))
         if op.name == DRAW:
             return _drawn(t, op)
         if op.name == BAD_DRAW:
@@ -103,14 +109,7 @@ class Translator:
             return self._typed(op, partial(ops.ELEMENTWISE[op.name], t, op, *xs))
         if not (handler := ops.PRIMITIVES.get(op.name) or indexed.PRIMITIVES.get(op.name)):
             raise Unsupported
-        given = list(map(self._full, op.inputs[:1]))
-        for number, value in enumerate(op.inputs[1:]):
-            takes_columns = not number and op.name.startswith(("gather", "scatter"))
-            own = self._known.get(value)
-            given.append(
-                own if takes_columns and isinstance(own, indexed.Columns) else self._full(value)
-            )
-        return self._typed(op, partial(handler, t, op, *given))
+        return self._typed(op, partial(handler, t, op, *map(self._full, op.inputs)))
 
     def _typed(self, op: Op, translate: Any) -> Any:
         """Give the results the original's types, since the graph reduces and compares in others."""
