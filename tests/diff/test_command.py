@@ -159,7 +159,6 @@ def test_an_error_in_the_model_shows_its_traceback_alone(folder):
             "name no framework; say which the model is in, as in torch:arrays.py:W",
         ),
         ("both.py:Net --input 4", "it imports keras and torch; say which"),
-        ("flax:in_keras.py:ConvNet --input 4", "Flax models cannot be compared yet"),
         ("in_keras.py:ConvNet --input 3x0", "expected a shape without the batch"),
         ("in_keras.py:ConvNet --input 4:ids=0", "expected a shape without the batch"),
         ("in_keras.py:ConvNet --input 99999x99999", "an example has at most"),

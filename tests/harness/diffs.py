@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from crosstrain import events
+from crosstrain.bundle import import_lock
 from crosstrain.diff.findings import Findings
 from crosstrain.diff.job import FINDINGS, SideJob
 from crosstrain.diff.sides import LAYERS, Input, Side
@@ -68,7 +69,7 @@ def compare_all(pairs, folder, lock=None):
             own = (job.model_dump_json() for job in jobs if job.side.framework == framework)
             listing.write_text("\n".join(own))
             target, settings = Target(LAYERS[framework].backend), {"TF_CPP_MIN_LOG_LEVEL": "2"}
-            own_lock = lock if framework == "torch" else None
+            own_lock = {"torch": lock, "flax": import_lock("jax")}.get(framework)
             run_script(target, __file__, listing, cwd=MODELS, settings=settings, lock=own_lock)
     return outcomes
 

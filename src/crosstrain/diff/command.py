@@ -129,7 +129,9 @@ def environment_for(side: Side) -> Environment | Interpreter:
     if side.python:
         return Interpreter(backend, side.python)
     with suppress(CrosstrainError):
-        if (own := Interpreter(backend, Path(shutil.which("python") or "python"))).installed:
+        own = Interpreter(backend, Path(shutil.which("python") or "python"))
+        # JAX is often there without Flax.
+        if own.installed and (side.framework != "flax" or "flax" in own.installed.packages):
             return own
     framework = Framework(name=backend, backend=backend, lock=import_lock(backend))
     return Environment.of(framework, "cpu" if side.device == "cpu" else "gpu")

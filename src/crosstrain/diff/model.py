@@ -41,6 +41,8 @@ class Conventions:
     title: str
     channels_last: bool = False
     holds_penalties: bool = True
+    statistics: tuple[str, ...] = ()
+    """Its names for a batch norm's statistics, which elsewhere could be those of any buffer."""
 
 
 class Model(ABC):
@@ -62,6 +64,7 @@ class Model(ABC):
             name
             for name, each in tensors.items()
             if each.is_statistic and not (_WEIGHT_NAME.search(name) and each.value.ndim == 1)
+            if name.rpartition(".")[2] not in self.conventions.statistics
         ]
         after = self._after_training(buffers)
         self.remake(dtype, seed=1)
@@ -176,7 +179,7 @@ class Model(ABC):
     def outputs(self, tensors: Sequence[Any], training: bool, forward: Any = None) -> list[Any]:
         with user_traceback():
             returned = self.forward(forward or self.module, tensors, training)
-        if not (found := [each for each in _flattened(returned) if self.is_tensor(each)]):
+        if not (found := [each for each in flattened(returned) if self.is_tensor(each)]):
             raise CrosstrainError(f"it returns {type(returned).__name__}, with no tensor in it")
         return found
 
@@ -317,11 +320,11 @@ def model_class(side: Side) -> type[Model]:
     return importlib.import_module(f"crosstrain.diff.frameworks.{side.framework}").Model
 
 
-def _flattened(returned: Any) -> Iterator[Any]:
+def flattened(returned: Any) -> Iterator[Any]:
     for each in leaves(returned):
         if isinstance(each, Mapping):
-            yield from _flattened(list(each.values()))
+            yield from flattened(list(each.values()))
         elif hasattr(each, "__dataclass_fields__"):
-            yield from _flattened(list(vars(each).values()))
+            yield from flattened(list(vars(each).values()))
         else:
             yield each

@@ -9,16 +9,17 @@ import numpy as np
 from crosstrain.errors import CrosstrainError
 from crosstrain.models.calls import CALL
 from crosstrain.models.frameworks_of import LIBRARIES, frameworks_of
-from crosstrain.models.layers.imported import Called, Keras, Paddle, Torch
+from crosstrain.models.layers.imported import Called, Flax, Keras, Paddle, Torch
 from crosstrain.results.records import Record
 
 Dtype = Literal["float64", "float32", "bfloat16", "float16", "mixed_bfloat16", "mixed_float16"]
 DTYPES = get_args(Dtype)
-LAYERS: dict[str, type[Called]] = {each.kind: each for each in (Torch, Keras, Paddle)}
+LAYERS: dict[str, type[Called]] = {each.kind: each for each in (Torch, Keras, Paddle, Flax)}
 WEIGHT_FILES = {
     "torch": (".safetensors", ".pt", ".pth", ".bin"),
     "keras": (".weights.h5", ".keras"),
     "paddle": (".pdparams", ".safetensors"),
+    "flax": (".msgpack", ".safetensors"),
 }
 _KERAS_FILES = (".keras", ".h5")
 _MOST_ELEMENTS = 10**8
@@ -122,10 +123,6 @@ def parse_side(text: str, **options: Any) -> Side:
         )
     for each in filter(None, (file, options.get("weights"))):
         each.stat()
-    if framework not in LAYERS:
-        raise CrosstrainError(
-            f"{text}: Flax models cannot be compared yet; PyTorch, Keras and Paddle can"
-        )
     return Side(source=source, framework=framework, **options)
 
 

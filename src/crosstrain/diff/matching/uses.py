@@ -178,8 +178,11 @@ class Uses:
         for number, step in enumerate(tape.steps):
             own = [matrices[number]] if number in matrices else []
             width = tape.values[step.outputs[0]].shape[-1:]
+            # This cell cuts its two products into gates before it adds them.
+            cuts_gates = tape.modules[step.module].kind == "OptimizedLSTMCell"
             if step.kind in ("add", "view") or (
-                step.kind == "slice" and width == tape.values[step.inputs[0]].shape[-1:]
+                step.kind == "slice"
+                and (cuts_gates or width == tape.values[step.inputs[0]].shape[-1:])
             ):
                 own = list(dict.fromkeys(use for x in step.inputs for use in terms.get(x, ())))
             # A bias cannot move past a value that something else reads, such as a residual stream.

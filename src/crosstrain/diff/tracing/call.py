@@ -16,6 +16,8 @@ class Call:
     describe: "Callable[[Call], Operation | None] | None" = None
     held: list[Any] = field(default_factory=list)
     """The weights that a whole layer reads, where the call is of that layer."""
+    line: str = ""
+    """Where the model's code made it, if that code is no longer running."""
 
     @property
     def op(self) -> str:

@@ -251,7 +251,7 @@ class Tap:
             call.op,
             operation.kind,
             module,
-            (owner.is_builtin and owner.line) or lines.current_line(),
+            (owner.is_builtin and owner.line) or call.line or lines.current_line(),
             list(dict.fromkeys([*data, *(e.value for e in given if e.value is not None)])),
             settings=operation.settings,
             input_axes=operation.input_axes,
