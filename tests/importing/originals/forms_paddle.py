@@ -690,7 +690,7 @@ FORMS = {
         ],
     ),
     "refused branch": of(ROW, branching),
-    "refused selection": of(ROW, lambda x: x + x.masked_select(x > 0).max()),
+    "refused selection": of(ROW, lambda x: x + x.masked_select(x >= 0).max()),
     "refused mask": of(ROW, lambda x: x.index_put((paddle.arange(6).expand_as(x) < 1,), x[:, 1])),
     "refused seed": of(ROW, lambda x: x * paddle.uniform(x.shape, x.dtype, seed=3)),
     "refused segments": of(
