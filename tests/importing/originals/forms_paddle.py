@@ -671,6 +671,7 @@ FORMS = {
             x * paddle.ones([4, 7], x.dtype).fill_diagonal_(0),
         ],
     ),
+    "gamma": of(ROW, lambda x: [x.exp().lgamma(), x.exp().digamma(), paddle.gammaln(x * x + 1)]),
     "closeness": of(
         ROW, lambda x: [paddle.isclose(x, x.round(), atol=0.1), x * paddle.dist(x, x.cos())]
     ),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from crosstrain.graph import functions, losses
+from crosstrain.graph import functions, losses, special
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import stateful
 from crosstrain.importers.operators import USUAL_NAMES, Handler, primitive, shared_operators
@@ -209,6 +209,8 @@ OPERATORS: dict[str, Handler] = {
     "asinh": _asinh,
     "acosh": lambda t, _, x: t.apply("log", x + t.apply("sqrt", (x - 1) * (x + 1))),
     "atanh": lambda t, _, x: (functions.log1p(t, x) - functions.log1p(t, -x)) * 0.5,
+    **dict.fromkeys(("lgamma", "gammaln"), lambda t, _, x: special.log_gamma(t, x)),
+    "digamma": lambda t, _, x: special.digamma(t, x),
     "logit": with_attributes(_logit, "eps"),
     "gelu": lambda t, op, x: t.apply("gelu", x, approximate=op.attrs()["approximate"]),
     "leaky_relu": _leaky_relu,
