@@ -64,6 +64,9 @@ def test_a_keras_2_file_is_proven_and_trains_in_another_framework(folder):
     lab = Lab(folder)
     write_npz(folder / "data.npz", shape=(8, 8, 3))
     config = lab.config(tiny_study(layers=[{"keras": {"file": "images.h5"}}]))
+    files = lab.import_model(config)
+    printed = lab.run()
+    assert files.record.exists(), printed
     outcomes = [lab.train(config, each) for each in ("tensorflow", "jax")]
     lab.run()
     assert outcomes[0].losses == pytest.approx(outcomes[1].losses, rel=1e-4)

@@ -2,10 +2,15 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 from harness.backends import Target, run_script
+from harness.lab import Lab, assert_same_training
+from harness.support import tiny_study, write_npz
+
+from crosstrain.bundle import BACKENDS
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
@@ -79,3 +84,26 @@ def test_only_a_draw_for_the_whole_batch_or_in_evaluation_keeps_a_batch_undivide
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_is_not_carried_is_refused_by_name(found, name):
     assert re.search(REFUSED[name], found[f"refused {name}"]["refused"])
+
+
+def test_state_trains_as_in_keras_and_draws_are_alike_in_every_framework(tmp_path):
+    for name in ("layers_keras.py", "state_keras.py"):
+        shutil.copy(HERE / "originals" / name, tmp_path)
+    write_npz(tmp_path / "data.npz")
+    lab, recipe = Lab(tmp_path), {"optimizer": {"name": "sgd", "lr": 0.5}, "batch_size": 64}
+    configs = [
+        lab.config(
+            tiny_study(layers=[{"keras": {"call": f"state_keras.py:{e}"}}], epochs=6, **recipe)
+        )
+        for e in ("assigning", "drawing")
+    ]
+    imports = list(map(lab.import_model, configs))
+    printed = lab.run()
+    assert all(each.record.exists() for each in imports), printed
+    assigning, (first, *drawing) = ([lab.train(c, each) for each in BACKENDS] for c in configs)
+    lab.run()
+    plain = run_script(Target("tensorflow"), tmp_path / "state_keras.py", cwd=tmp_path)
+    for each in assigning:
+        assert_same_training(each, *json.loads(plain.splitlines()[-1]))
+    for each in drawing:
+        assert_same_training(each, first.losses, first.weights)

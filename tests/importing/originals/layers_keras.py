@@ -322,6 +322,7 @@ MODELS = {
         lambda x: (
             *(ops.arctan2(x, x[:, ::-1]), ops.arcsinh(x), ops.arccosh(x * x + 2)),
             *(ops.arctanh(ops.sin(x) / 2), ops.mod(x, 0.75), ops.floor_divide(x, 0.75)),
+            *(tf.math.lgamma(x), tf.math.digamma(x)),
             *(ranks(x) // -4, tf.linalg.diag(x), ops.full_like(x, 2) * x),
         ),
     ),
@@ -381,7 +382,7 @@ MODELS = {
         ]
     },
     "augment RandomCrop": first(later("RandomCrop", 4, 3), layers.GlobalAveragePooling2D),
-    "refused Equalization": each_of(IMAGE, later("Equalization", **UNIT)),
+    "refused Equalization": each_of(IMAGE, later("Equalization", bins=4)),
     "refused stateful": each_of(STEPS, later("LSTM", 2, stateful=True)),
     "refused late rotation": each_of(IMAGE, later("RandomRotation", 0.1)),
     "refused fixed seed": of(ROW, lambda x: x + keras.random.normal(x.shape, seed=3)),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from crosstrain.graph import functions, losses, windows
+from crosstrain.graph import functions, losses, special, windows
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers.keras import indexing_ops, window_ops
 from crosstrain.importers.operators import Handler, from_inputs, primitive, shared_operators
@@ -211,6 +211,8 @@ OPERATIONS: dict[str, Handler] = {
     "BitwiseOr": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
     "LeftShift": lambda t, _, x, count: x * t.take(_POWERS, count, 0),
     "RightShift": lambda t, op, x, count: _floor_divide(t, op, x, t.take(_POWERS, count, 0)),
+    "Lgamma": from_inputs(special.log_gamma),
+    "Digamma": from_inputs(special.digamma),
     "Bucketize": _bucketize,
     "ReverseV2": _flip,
     "MatrixDiagV3": _as_diagonal,

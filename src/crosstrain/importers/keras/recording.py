@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 from keras.src import backend as kernels
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from crosstrain.backends.api import Value
 from crosstrain.graph.symbols import Unsupported
@@ -15,7 +16,7 @@ from crosstrain.importers import calling, user_code
 from crosstrain.importers.keras import random_ops, recurrent
 from crosstrain.importers.keras.composites import FUNCTIONS, LAYERS, stays_whole
 from crosstrain.importers.keras.float64 import is_augmentation
-from crosstrain.importers.keras.patching import bound, in_passes
+from crosstrain.importers.keras.patching import bound, in_passes, patched
 from crosstrain.importers.keras.unrolling import unrolled
 from crosstrain.importers.operators import Handler
 
@@ -88,6 +89,8 @@ class TraceRecord:
                 stack.enter_context(in_passes(getattr(keras.layers, name), "call", note))
             loop = partial(recurrent.inner_loop, self.whole)
             stack.enter_context(in_passes(keras.layers.RNN, "inner_loop", loop))
+            for kind, cause in _NOT_CARRIED.items():
+                stack.enter_context(patched(kind, "call", partial(_refuse, cause)))
             stack.enter_context(unrolled())
             stack.enter_context(keeping_outputs(self.modules))
             stack.enter_context(in_passes(keras.Layer, "__call__", self._layer))
@@ -145,8 +148,6 @@ class TraceRecord:
     def _layer(self, real: Any, layer: Any, /, *given: Any, **named: Any) -> Any:
         first = _operations_so_far()
         try:
-            if (cause := _NOT_CARRIED.get(type(layer))) and named.get("training") is not False:
-                raise Unsupported(cause)
             output = real(layer, *given, **named)
         except Exception:
             self.failed.insert(0, self._module(layer))
@@ -162,6 +163,12 @@ class TraceRecord:
         module = layer.path or layer.name, type(layer).__name__
         self._augmentations.update([module] if is_augmentation(layer) else [])
         return module
+
+
+def _refuse(cause: str, _: Any, __: Any, data: Any, training: Any = True) -> Any:
+    if training and not in_symbolic_scope():
+        raise Unsupported(cause)
+    return data
 
 
 def _operations_so_far() -> int:
