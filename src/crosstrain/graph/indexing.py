@@ -12,8 +12,9 @@ import numpy as np
 
 from crosstrain.graph import functions, windows
 from crosstrain.graph.operations import DType
-from crosstrain.graph.symbols import Symbol, Writer, compact
+from crosstrain.graph.symbols import Symbol, Unsupported, Writer, compact
 
+_FEW = 8
 Indices = Mapping[int, Any]
 Join = Literal["set", "add", "multiply", "max", "min"]
 
@@ -89,6 +90,8 @@ class _Places:
         for number, (index, length) in enumerate(indices):
             if not isinstance(index, Symbol):
                 index = compact(np.asarray(index, np.int64)) % length
+                if length % t.batch == 0 and index.size == 1 and _FEW <= index.item() < length - 2:
+                    raise Unsupported("it loops over the examples of a batch, or picks one")
             else:
                 index = t.cast(index, "int")
                 if from_end:

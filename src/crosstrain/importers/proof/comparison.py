@@ -27,6 +27,7 @@ from crosstrain.graph.rewrites.layouts import in_layouts
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.original import INPUT, Draws, Original, Pass, PassInputs, differentiated
 from crosstrain.importers.tracing import Trace, is_result
+from crosstrain.importers.user_code import ModelFailed
 from crosstrain.models.draws import generator
 from crosstrain.models.weights import Tensors
 from crosstrain.results.records import Comparison
@@ -104,7 +105,13 @@ class Proof:
         draw = draw if trace.training else Draws.in_evaluation(self.name, count, trace.batch_axes)
         xs, to_input = self.input_spec.arguments(inputs), self.to_input and backward
         theirs = original.run(wide, PassInputs(xs, draw, cotangents, to_input))
-        ours = self._run(graph, wide, inputs, keys, cotangents)
+        try:
+            ours = self._run(graph, wide, inputs, keys, cotangents)
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ModelFailed(
+                f"its graph fails on a batch of {count}: {cause}{_BATCH_SIZE}"
+            ) from error
         comparisons = [
             Comparison(
                 quantity=f"{'' if trace.training else 'predict_'}{quantity}_float64",

@@ -144,7 +144,8 @@ class Original(original.Original):
     def trace(self, tracer: Tracer, *xs: Symbol) -> dict[str, Any]:
         model, given = _Results(self).train(tracer.training), iter(xs)
         names = {id(each): name for name, each in self.stored().items()}
-        stand_ins = tuple(torch.empty(x.shape, dtype=_DTYPES[tracer.dtype(x)]) for x in xs)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            stand_ins = [torch.empty(x.shape, dtype=_DTYPES[tracer.dtype(x)]) for x in xs]
         try:
             program = _exported(model, stand_ins)
         except Exception as error:

@@ -47,6 +47,12 @@ SHAPED_LIKE = {
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 }
 """The operators that take only a shape or a type from their first argument."""
+FILLS: dict[str, Handler] = {
+    **dict.fromkeys(("zeros", "empty"), lambda *_: 0),
+    "ones": lambda *_: 1,
+    "full": lambda _, value, *__: value,
+}
+"""The value with which each maker of tensors, and its `new_` and `_like` twins, fill one."""
 NUMBERS: dict[str, Handler] = {
     **{name: lambda _, *xs, name=name: getattr(operator, name)(*xs) for name in _ARITHMETIC},
     "eq": lambda t, a, b: t.elementwise("equal", a, b),

@@ -1,5 +1,6 @@
 """Translate the graph that `torch.export` gives, an operator at a time."""
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -18,7 +19,7 @@ from crosstrain.importers.torch.decompositions import decomposed
 from crosstrain.importers.torch.float64 import all_arguments, as_float64, in_float64
 from crosstrain.importers.torch.losses import LOSSES
 from crosstrain.importers.torch.memory import Cell, View
-from crosstrain.importers.torch.ops import NUMBERS, OPERATORS, SHAPED_LIKE
+from crosstrain.importers.torch.ops import FILLS, NUMBERS, OPERATORS, SHAPED_LIKE
 from crosstrain.importers.torch.selections import Selections
 from crosstrain.importers.tracer import Tracer
 
@@ -147,6 +148,11 @@ class Translator:
         # A graph has no empty tensors. A narrow layer may have one, as with `width // 16`.
         if isinstance(made := _made(node), torch.Tensor) and 0 in map(_length, made.shape):
             return as_float64(torch.zeros(made.shape, dtype=made.dtype))
+        if (fill := FILLS.get(plain.removeprefix("new_").removesuffix("_like"))) and _is_huge(made):
+            value = fill(
+                *as_numpy(all_arguments(node.target, args, kwargs))[plain.startswith("new") :]
+            )
+            return HANDLERS["fill"](tracer, made, None, value)
         if plain in SHAPED_LIKE and isinstance(args[0], Symbol):
             args = (torch.empty(args[0].shape, dtype=_made(node.args[0]).dtype), *args[1:])
         is_constant = not any(isinstance(each, Symbol) for each in tree_leaves((args, kwargs)))
@@ -256,6 +262,11 @@ def _plain(node: Any) -> str:
 
 def _made(node: Any) -> Any:
     return node.meta.get("val")
+
+
+def _is_huge(made: Any) -> bool:
+    """A trace's batch is large, so such a constant would fill the memory."""
+    return math.prod(_length(each) or 1 for each in made.shape) > 2**25
 
 
 def _length(length: Any) -> int | None:
