@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../workflow/schemas/study.schema.json
-# A graph network in Flax, on made-up molecules. Its error falls from 1.2 atoms to under 0.05.
+# A graph network in Flax, on made-up molecules. It reaches a mean error of about 0.05 atoms.
 # Run: snakemake --cores all --configfile config/studies/molecules.yaml
 name: molecules
 frameworks: [tensorflow, paddle, torch, jax]
