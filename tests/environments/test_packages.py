@@ -103,6 +103,7 @@ def test_what_cannot_be_added_is_named_with_its_place(base, wanted, said):
     [
         ("import numpy", "job"),
         ("from torchvision import datasets", "torch-import"),
+        ("import jax.numpy", "jax-import"),
         ("import helper", "paddle"),
         ("def load():\n    import keras\ndef examples():\n    load()", "tensorflow"),
         ("import tensorflow_datasets", "tfds"),

@@ -1,5 +1,6 @@
 """Flax, watched by recording a pass and running its operations one at a time."""
 
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -83,12 +84,18 @@ class Model(model.Model):
                     self._recordings[key] = record(own, outputs, values, list(map(raw, tensors)))
             return self._replayed(tap, self._recordings[key], [*variables.values(), *tensors])
 
-        def pure(*values: Any) -> list[Any]:
-            with own.lent(), in_floats(self.dtype), is_recording(True):
+        def traced(*values: Any) -> list[Any]:
+            with own.lent():
                 for each, value in zip(variables.values(), values, strict=False):
                     each.set_raw_value(value)
                 ys = outputs(values[len(variables) :])
                 return [*map(raw, variables.values()), *ys.values()]
+
+        def pure(*values: Any) -> list[Any]:
+            # Kernels must be compiled outside a recording, which widens their integers.
+            with in_floats(self.dtype), is_recording(True):
+                closed = jax.make_jaxpr(traced)(*values)
+            return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *values)
 
         made = computed(
             pure if module is self.module else module(pure), *variables.values(), *tensors
@@ -205,7 +212,7 @@ def _patch_once() -> None:
     real = maker.__call__
 
     def make(kind: type, *args: Any, **kwargs: Any) -> Any:
-        module, stack = real(kind, *args, **kwargs), traceback.walk_stack(None)
+        module, stack = real(kind, *args, **kwargs), traceback.walk_stack(sys._getframe())
         frames = [(frame.f_code.co_filename, line) for frame, line in stack]
         _lines[id(module)] = user_code.place_of(frames[::-1], *LIBRARIES)
         return module
