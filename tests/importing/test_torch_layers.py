@@ -19,6 +19,17 @@ SOURCE = Path(__file__).with_name("originals") / "layers_torch.py"
 [TABLE] = (e for e in ast.parse(SOURCE.read_text()).body if getattr(e, "name", "") == "MODELS")
 NAMES = [e.id for e in ast.walk(TABLE) if isinstance(e, ast.Name) and isinstance(e.ctx, ast.Store)]
 STATEFUL = ["spectral", "counter", "rebound", "codebook", "masked_weight"]
+# test_kernels.py has each operation in each framework. These put them together.
+COMPARED = [
+    "packed_lstm",
+    "volume",
+    "written",
+    "messages",
+    "transcribed",
+    "noisy",
+    "across",
+    "codebook",
+]
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torch-layers")]
 
 
@@ -61,14 +72,14 @@ def test_a_prediction_that_depends_on_its_batch_is_pointed_out(imported):
 @pytest.fixture(scope="module")
 def compared(imported):
     lab, found = imported.lab, {}
-    for name in NAMES:
+    for name in COMPARED:
         probe = lab.probe(config := config_of(lab, name))
         others = (each for each in BACKENDS if each != lab.reference)
         found[name] = [lab.against(probe, config, framework=each) for each in others]
     return found, lab.run()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", COMPARED)
 def test_every_framework_computes_the_same(compared, name):
     for read in compared[0][name]:
         assert read().failure is None

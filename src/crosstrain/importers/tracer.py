@@ -104,7 +104,8 @@ class Tracer(Writer):
 
     def latest(self, tensor: Symbol) -> Symbol:
         """Give the value that a weight or a buffer has by now in this pass."""
-        return self._carried.get(tensor.name, tensor)
+        moved = self.builder.updates.get(tensor.name)
+        return self._carried.get(tensor.name, Symbol(self, moved) if moved else tensor)
 
     def carry(self, tensor: Symbol, value: Any) -> Symbol:
         """Write to one of the model's tensors, and give what later readers of it get."""

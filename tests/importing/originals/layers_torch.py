@@ -176,6 +176,10 @@ class MODELS:
     alpha_dropout = lambda: through(nn.AlphaDropout(0.3))
     across = lambda: through(nn.BatchNorm1d(6, track_running_stats=False), nn.Softmax(0))
     too_narrow = lambda: through(nn.Linear(4, 0), nn.ReLU(), nn.Linear(0, 4))
+    moved_mean = of(
+        lambda m, x, _: m.layers[0](x) + m.layers[0].running_mean[:, None],
+        lambda: nn.BatchNorm1d(6),
+    )
     spectral = lambda: through(
         nn.utils.spectral_norm(nn.Linear(4, 5)), parametrizations.spectral_norm(nn.Linear(5, 3))
     )

@@ -165,6 +165,9 @@ class Translator:
         names = own if node.target.namespace != "prims" else [f"prims.{plain}"]
         handler: Any = next(filter(None, map(HANDLERS.get, names)), None)
         given = as_numpy(all_arguments(node.target, args, kwargs))
+        if plain not in ("batch_norm", "instance_norm"):
+            # Those two move their statistics without saying so.
+            given = tree_map(lambda x: tracer.latest(x) if isinstance(x, Symbol) else x, given)
 
         def translate(made: Any, *given: Any) -> Any:
             if plain in LOSSES:
