@@ -61,7 +61,7 @@ def checked(name, shape, loss=None):
         "mixes": sorted({node.scope.line for node in graph.nodes if "mixes" in node.tags}),
         "classes": graph.classes,
         "lines": sorted({node.scope.line or "" for node in graph.nodes}),
-        "float32": sorted({e.layer for e in graph.of_op("linear") if "float32" in e.tags}),
+        "float32": sorted({node.op for node in graph.nodes if "float32" in node.tags}),
     }
 
 

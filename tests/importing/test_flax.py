@@ -82,7 +82,7 @@ def test_nodes_know_their_modules_lines_and_casts(checked):
     assert checked["Convolutional"]["classes"]["net.up"] == "ConvTranspose"
     assert place_of("x = self.up(") in checked["Convolutional"]["lines"]
     assert checked["Residual"]["classes"]["net.Block_0.BatchNorm_0"] == "BatchNorm"
-    assert checked["Residual"]["float32"] == ["net.head"]
+    assert checked["Residual"]["float32"] == ["tanh"]
 
 
 def test_tied_frozen_and_changing_tensors_are_told_apart(checked):

@@ -46,7 +46,7 @@ class Residual(nn.Module):
         if train:
             x = x + nn.Dense(x.shape[-1], name="auxiliary")(x)
         self.sow("losses", "size", x.sum())
-        return nn.Dense(self.classes, name="head")(x.astype(jnp.float32))
+        return nn.Dense(self.classes, name="head")(jnp.tanh(x.astype(jnp.float32)))
 
 
 class OtherRanks(nn.Module):
