@@ -75,7 +75,8 @@ def modulated(m, x, _):
 
 
 def written(m, x, ids):
-    y = x.new_zeros(len(x), 8, 4)
+    y = x.new_empty(len(x), 8, 4)
+    y[:, :2] = 0
     rest = y[:, 1:]
     y[:, 2:] = x
     y[:, 0, ::2] += x[:, 1, :2]

@@ -159,7 +159,9 @@ class Translator:
         is_random = torch.Tag.nondeterministic_seeded in node.target.tags
         if is_constant and not is_random and "out" not in node.kwargs:
             with in_float64():
-                return node.target(*tree_map(_as_tensor, args), **kwargs)
+                result = node.target(*tree_map(_as_tensor, args), **kwargs)
+            # Whatever the memory held would become a part of the graph.
+            return result.zero_() if "empty" in plain else result
         overload = name.partition(".")[2]
         own = f"{plain}.{overload}", plain
         names = own if node.target.namespace != "prims" else [f"prims.{plain}"]
