@@ -101,7 +101,8 @@ class Operations(operations.Operations):
         return paddle.unstack(x)
 
     def flipped(self, x: Value) -> Value:
-        return x.flip(1)
+        # `flip` takes twice as long.
+        return paddle.index_select(x, paddle.arange(lengths_of(x)[1] - 1, -1, -1), 1)
 
     def arg_top_k(self, x: Value, count: int | None) -> Value:
         return paddle.argsort(x, descending=True, stable=True)[..., :count]
