@@ -133,8 +133,11 @@ def _recurrent(
             return indexing.read(t, x, {0: np.arange(x.shape[0])[:, None], 1: places})
 
     x = t.move(x, 0, 1) if time_major else t.lift(x)
+    backwards = reverse and keep_order and lengths is None
+    reverse &= not backwards
     x, state = flipped(x) if reverse else x, [own[name] for name in "hc" if name in own]
-    run = partial(recurrent.layer, t, kind, x, _cell_weights(t, kind, own), state)
+    weights = _cell_weights(t, kind, own)
+    run = partial(recurrent.layer, t, kind, x, weights, state, reverse=backwards)
     y, *last = run()
     if lengths is not None:
         # A length of 0 is an index of -1 to Flax.

@@ -5,6 +5,7 @@ Their rounding would pass for a fault in a proof, or they would not run in float
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -35,8 +36,8 @@ def stand_ins() -> Iterator[None]:
         # cuDNN's kernels would hide a recurrent layer from a trace.
         patched(kernels.rnn, "cudnn_ok", lambda *_, **__: False),
         patched(kernels.ops.nn, "gelu", _gelu),
-        patched(gen_nn_ops, "max_pool3d", _in_float32),
-        patched(gen_nn_ops, "avg_pool3d", _in_float32),
+        patched(gen_nn_ops, "max_pool3d", partial(_pool3d, tf.nn.max_pool2d)),
+        patched(gen_nn_ops, "avg_pool3d", partial(_pool3d, tf.nn.avg_pool2d)),
         patched(gen_image_ops, "scale_and_translate", _in_float32),
     ):
         yield
@@ -49,6 +50,21 @@ def _augment(_: Any, layer: Any, *given: Any, **named: Any) -> Value:
 
 def _in_float32(real: Any, x: Value, *given: Any, **named: Any) -> Value:
     return math_ops.cast(real(math_ops.cast(x, tf.float32), *given, **named), x.dtype)
+
+
+def _pool3d(pool2d: Any, real: Any, x: Value, *given: Any, **named: Any) -> Value:
+    """Pool each slice and then the depth, in float64, since rounding would tip a ReLU or a tie."""
+    own = _in_float32(real, x, *given, **named)
+    options = dict(zip(("ksize", "strides", "padding", "data_format"), given, strict=False)) | named
+    if not tf.executing_eagerly() or options.get("data_format") == "NCDHW":
+        return own
+    size, strides, padding = options["ksize"], options["strides"], options["padding"]
+    slices = pool2d(tf.reshape(x, (-1, *x.shape[2:])), size[2:4], strides[2:4], padding)
+    columns = tf.reshape(slices, (*x.shape[:2], -1, x.shape[4]))
+    exact = tf.reshape(pool2d(columns, (size[1], 1), (strides[1], 1), padding), own.shape)
+    if not np.allclose(exact, own, 1e-5, 1e-5 * np.abs(own).max(), equal_nan=True):
+        raise CrosstrainError("its 3-D pool differs from TensorFlow's, so it is not carried")
+    return exact
 
 
 def _gelu(real: Any, x: Value, approximate: bool = True) -> Value:

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import paddle
 from paddle import _C_ops
+from paddle.jit.dy2static import convert_call_func
 from paddle.nn import functional
 
 from crosstrain.backends.api import Value
@@ -99,6 +100,8 @@ def standing_in() -> Iterator[None]:
             "multi_label_margin_loss": _multi_label_margin,
             "adaptive_log_softmax_with_loss": _adaptive_softmax,
         },
+        # Paddle's form of `zip` lacks `strict`.
+        convert_call_func: {"convert_zip": lambda *xs, **named: zip(*xs, **named)},  # noqa: B905
         # Some functions list only float32 for a program, though their kernels take float64.
         paddle.base.data_feeder: {"check_dtype": lambda *_, **__: None},
     }
