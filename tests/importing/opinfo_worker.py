@@ -102,7 +102,9 @@ warnings.simplefilter("ignore")
 output, count, *chosen = sys.argv[1:]
 with torch.backends.__allow_nonbracketed_mutation():
     proof, found = Proof(*start_in_float64("torch", Regression(1), 1), "net", SPEC), {}
-for info in (each for each in op_db if each.name in chosen or not chosen):
+# The samples of `empty` and its kin hold whatever the memory did.
+known = (each for each in op_db if "empty" not in each.name)
+for info in (each for each in known if each.name in chosen or not chosen):
     for model in models_of(info, int(count)):
         try:
             fault = fault_of(model)

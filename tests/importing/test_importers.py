@@ -28,6 +28,7 @@ REFUSED = {
     "paddle": {},
     "torch": {
         "WritingThroughWindows": "mul_: it writes in place through `unfold`",
+        "Looping": "it loops over the examples of a batch",
         "DrawingOnTheHost": "it draws from Python's or NumPy's generator as it runs",
     },
 }

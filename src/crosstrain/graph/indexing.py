@@ -14,6 +14,7 @@ from crosstrain.graph import functions, windows
 from crosstrain.graph.operations import DType
 from crosstrain.graph.symbols import Symbol, Unsupported, Writer, compact
 
+LOOPS_OVER_EXAMPLES = "it loops over the examples of a batch, or picks one"
 _FEW = 8
 Indices = Mapping[int, Any]
 Join = Literal["set", "add", "multiply", "max", "min"]
@@ -90,8 +91,8 @@ class _Places:
         for number, (index, length) in enumerate(indices):
             if not isinstance(index, Symbol):
                 index = compact(np.asarray(index, np.int64)) % length
-                if length % t.batch == 0 and index.size == 1 and _FEW <= index.item() < length - 2:
-                    raise Unsupported("it loops over the examples of a batch, or picks one")
+                if index.size == 1 and picks_an_example(index.item(), length, t.batch):
+                    raise Unsupported(LOOPS_OVER_EXAMPLES)
             else:
                 index = t.cast(index, "int")
                 if from_end:
@@ -104,6 +105,11 @@ class _Places:
                     index = t.where(outside, -(2**40), index)
             flat = flat * length + index if number else index
         return flat
+
+
+def picks_an_example(index: int, length: int, batch: int) -> bool:
+    """Every batch has its first and last few, but a trace's other places are its own."""
+    return length % batch == 0 and _FEW <= index < length - 2
 
 
 def along(index: Any, axis: int) -> dict[int, Any]:
@@ -188,7 +194,7 @@ def _spread(t: Writer, table: Symbol, rows: Any, index: Symbol) -> Symbol:
 def _overwritten(
     t: Writer, table: Symbol, rows: Symbol, index: Symbol, is_distinct: bool, all_learn: bool
 ) -> Symbol:
-    if not is_distinct:
+    if not is_distinct and index.shape[1] > 1:
         rows, index = _in_order(t, -index, rows, index)
         is_last = functions.not_equal(t, index, _next_of(t, index))
         lost: Any = 0

@@ -87,6 +87,11 @@ class WritingThroughWindows(nn.Module):
         return x
 
 
+class Looping(nn.Module):
+    def forward(self, images):
+        return torch.stack([images[n].mean((1, 2)) for n in range(len(images))])
+
+
 class DrawingOnTheHost(nn.Module):
     def forward(self, images):
         return images.mean((2, 3)) * random.choice([1, 2])

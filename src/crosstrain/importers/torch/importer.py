@@ -14,11 +14,13 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.modules import transformer
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from crosstrain.backends.api import Value
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.symbols import Symbol
+from crosstrain.graph.indexing import LOOPS_OVER_EXAMPLES, picks_an_example
+from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import calling, modules, original, user_code
 from crosstrain.importers.modules import Generators
 from crosstrain.importers.original import INPUT, Draws, Pass, PassInputs, Tensor
@@ -142,7 +144,7 @@ class Original(original.Original):
         return {n: x.numpy(force=True).copy() for n, x in found.items() if n not in stored}
 
     def trace(self, tracer: Tracer, *xs: Symbol) -> dict[str, Any]:
-        model, given = _Results(self).train(tracer.training), iter(xs)
+        model, given = _Results(self, tracer.batch).train(tracer.training), iter(xs)
         names = {id(each): name for name, each in self.stored().items()}
         with FakeTensorMode(allow_non_fake_inputs=True):
             stand_ins = [torch.empty(x.shape, dtype=_DTYPES[tracer.dtype(x)]) for x in xs]
@@ -247,8 +249,9 @@ class _Figure(torch.nn.Module):
 class _Results(torch.nn.Module):
     """Returns only what `results` picks, so that no other output is exported."""
 
-    def __init__(self, own: Original) -> None:
+    def __init__(self, own: Original, batch: int | None = None) -> None:
         super().__init__()
+        self._watch = partial(_WithoutLoops, batch) if batch else nullcontext
         self.model, self.figures = own.model, torch.nn.ModuleList(own.functions.values())
         self._results = own.results
 
@@ -257,7 +260,7 @@ class _Results(torch.nn.Module):
         held = [(own, n, x) for own in owners for n, x in own.items() if x is not None]
         # A trace does not see `x.data = y`.
         data = property(torch.Tensor.detach, lambda x, new: x.detach().copy_(new))
-        with patch.object(torch.Tensor, "data", data):
+        with patch.object(torch.Tensor, "data", data), self._watch():
             results = self._results(xs, self.training)
         # Nor does it see `self.buffer = y`.
         for buffers, name, old in held:
@@ -265,6 +268,22 @@ class _Results(torch.nn.Module):
                 buffers[name] = old
                 old.detach().copy_(new)
         return results
+
+
+class _WithoutLoops(TorchFunctionMode):
+    """Stops a loop over the examples, which would take many minutes at a trace's batch size."""
+
+    def __init__(self, batch: int) -> None:
+        super().__init__()
+        self._batch = batch
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") == "__getitem__" and args[0].ndim:
+            length, index = args[0].shape[0], args[1]
+            index = index[0] if isinstance(index, tuple) and index else index
+            if type(length) is type(index) is int and picks_an_example(index, length, self._batch):
+                raise Unsupported(LOOPS_OVER_EXAMPLES)
+        return function(*args, **kwargs or {})
 
 
 def _exported(model: _Results, xs: Sequence[Value]) -> Any:
