@@ -91,7 +91,7 @@ REWRITES = {
         "gpt", ("tensorflow",), _setting("ops", "Operations.gelu", lambda _: Operations.gelu)
     ),
     "quicker kernels": Rewrite(
-        "vit", ("paddle",), _setting("backend", "TunedOperations", lambda own: own.Operations)
+        "vit", ("paddle",), _setting("backend", "TunedOperations", lambda own: own.Kernels)
     ),
 }
 

@@ -250,7 +250,7 @@ def step_runs_elsewhere(backend):
 
 def batch_norm_fused(backend):
     return mock.patch.object(
-        backend.Operations, "_fuses_batch_norm", lambda _, x: len(x.shape) == 4
+        backend.Kernels, "_fuses_batch_norm", lambda _, x: len(x.shape) == 4
     )
 
 
