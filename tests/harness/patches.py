@@ -249,9 +249,7 @@ def step_runs_elsewhere(backend):
 
 
 def batch_norm_fused(backend):
-    return mock.patch.object(
-        backend.Kernels, "_fuses_batch_norm", lambda _, x: len(x.shape) == 4
-    )
+    return mock.patch.object(backend.Kernels, "_fuses_batch_norm", lambda _, x: len(x.shape) == 4)
 
 
 def examples_reside(backend):
