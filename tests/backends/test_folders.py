@@ -20,7 +20,7 @@ def imported(tree):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_only_its_folder_imports_a_framework_and_its_info_does_not(backend):
     importers = {name for name, tree in MODULES.items() if backend in imported(tree)}
-    folder = "keras" if backend == "tensorflow" else backend
+    folder = {"tensorflow": "keras", "jax": "flax"}.get(backend, backend)
     places = (
         f"backends/{backend}/",
         f"importers/{folder}/",
