@@ -7,6 +7,7 @@ import numpy as np
 from crosstrain.graph import functions, windows
 from crosstrain.graph.high_level import operation
 from crosstrain.graph.loops import Symbols, scan
+from crosstrain.graph.ordering import shifted
 from crosstrain.graph.symbols import Symbol, Writer
 
 # The log of an impossible path's chance. With -inf, the gradients would not be numbers.
@@ -31,7 +32,7 @@ def losses(
     )
     is_label = t.apply("arange", length=labels.shape[1]) < t.unsqueeze(counts, 1)
     # Two equal labels need a blank between them.
-    repeats = t.elementwise("equal", labels, _shifted(t, labels, 1, -1)) * is_label
+    repeats = t.elementwise("equal", labels, shifted(t, labels, 1, 1, -1)) * is_label
     fits = t.reduce("sum", repeats, [1], False) + counts <= steps
     blank %= logits.shape[2]
     labels = t.where(is_label, labels, int(blank == 0))
@@ -46,15 +47,15 @@ def ctc_loss(
     """The forward algorithm, over the labels with a blank round each. They must fit."""
     (size, length, _), width = logits.shape, 2 * labels.shape[1] + 1
     spaced = t.reshape(t.stack([labels, np.full(labels.shape, blank)], 2), (size, -1))
-    path = _shifted(t, windows.pad(t, spaced, [(0, 0), (0, 1)]), 1, blank)
-    may_skip = functions.not_equal(t, path, _shifted(t, path, 2, blank))
+    path = shifted(t, windows.pad(t, spaced, [(0, 0), (0, 1)]), 1, 1, blank)
+    may_skip = functions.not_equal(t, path, shifted(t, path, 1, 2, blank))
     logs = t.move(t.apply("log_softmax", logits), 1, 2)
     emitted = t.move(t.apply("gather", logs, path), 2, 0)
     is_step = t.unsqueeze(t.apply("arange", length=length), 1) < steps
 
     def step(t: Writer, old: Symbols, row: Symbols, own: Symbols) -> tuple[Symbols, Symbols]:
-        skipped = t.where(own[0], _shifted(t, old[0], 2, _IMPOSSIBLE), _IMPOSSIBLE)
-        ways = [old[0], _shifted(t, old[0], 1, _IMPOSSIBLE), skipped]
+        skipped = t.where(own[0], shifted(t, old[0], 1, 2, _IMPOSSIBLE), _IMPOSSIBLE)
+        ways = [old[0], shifted(t, old[0], 1, 1, _IMPOSSIBLE), skipped]
         largest = t.apply("maximum", t.apply("maximum", *ways[:2]), skipped)
         largest = t.apply("stop_gradient", largest)
         stay, advance, skip = (t.apply("exp", each - largest) for each in ways)
@@ -66,11 +67,3 @@ def ctc_loss(
     from_end = t.unsqueeze(counts * 2, 1) - t.apply("arange", length=width)
     ends = t.where(from_end < 0, _IMPOSSIBLE, t.where(from_end > 1, _IMPOSSIBLE, last))
     return -functions.logsumexp(t, ends, [1], False)
-
-
-def _shifted(t: Writer, x: Symbol, count: int, value: float) -> Symbol:
-    return (
-        windows.pad(t, x, [(0, 0), (count, -count)], value=value)
-        if x.shape[1] > count
-        else t.lift(np.full(x.shape, value))
-    )

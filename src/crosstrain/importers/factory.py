@@ -67,12 +67,12 @@ class OriginalFactory:
             source.input_spec.try_out(original.call)
             held, first = original.variables(), values_of(original)
             original.call(*zeros)
-            moving = changed(first, values_of(original).items())
+            moving = changed(first, (after := values_of(original)).items())
             # A buffer that is replaced by another value each time is state, and is carried.
             replaced = (n for n, x in original.variables().items() if held.get(n) is not x)
             original.scratch = tuple(name for name in replaced if name not in moving)
             before = {name: each for name, each in before.items() if name not in original.scratch}
-            after = values_of(original)
+            after = {name: each for name, each in after.items() if name not in original.scratch}
             is_set = changed(before, after.items()).keys() - moving.keys()
             is_lazy = before.keys() != after.keys() or bool(is_set)
             loading, counters = original.loading, tuple(original.find_counters(*zeros))

@@ -15,6 +15,7 @@ import torch
 from crosstrain.graph import indexing
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers.operators import Handler
+from crosstrain.importers.torch.ops import swap
 from crosstrain.importers.tracer import Tracer
 
 
@@ -96,10 +97,8 @@ def into_row(t: Tracer, x: Any, new: Any, axis: int, index: int) -> Any:
     return into_slice(t, x, t.unsqueeze(new, axis), axis, index, index + 1)
 
 
-def _swapped(t: Tracer, _: Any, new: Any, a: int = 0, b: int = -1) -> Symbol:
-    order = list(range(new.ndim))
-    order[a], order[b] = order[b], order[a]
-    return t.transpose(new, order)
+def _swapped_back(t: Tracer, _: Any, new: Any, a: int = 0, b: int = -1) -> Symbol:
+    return swap(t, new, a, b)
 
 
 def _into_diagonal(t: Tracer, x: Any, new: Any, offset: int, first: int, second: int) -> Symbol:
@@ -122,7 +121,7 @@ _SPLITTING = "chunk split split_with_sizes tensor_split unsafe_chunk unsafe_spli
 _INVERSES: dict[str, Handler] = {
     **dict.fromkeys(_RESHAPING.split(), _reshaped),
     **dict.fromkeys(_SPLITTING.split(), lambda t, _, parts, __, axis: t.concat(parts, axis)),
-    **dict.fromkeys(("transpose", "swapaxes", "swapdims", "t"), _swapped),
+    **dict.fromkeys(("transpose", "swapaxes", "swapdims", "t"), _swapped_back),
     "unbind": lambda t, _, parts, axis: t.stack(parts, axis),
     "permute": lambda t, x, new, order: t.transpose(new, np.argsort(np.mod(order, x.ndim))),
     "numpy_T": lambda t, x, new: t.transpose(new, range(x.ndim)[::-1]),

@@ -70,7 +70,7 @@ def _axes(x: Any, axes: Any) -> list[int]:
     return np.ravel(axes).tolist() if axes is not None and np.size(axes) else list(range(x.ndim))
 
 
-def _swap(t: Tracer, x: Any, a: int, b: int) -> Symbol:
+def swap(t: Tracer, x: Any, a: int, b: int) -> Symbol:
     order = list(range(x.ndim))
     order[a], order[b] = order[b], order[a]
     return t.transpose(x, order)
@@ -159,9 +159,9 @@ _TABLE: dict[str, Handler] = {
     "log_sigmoid": lambda t, _, x: -functions.softplus(t, -x),
     "softmax safe_softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis),
     "log_softmax": lambda t, _, x, axis, *__: functions.softmax(t, x, axis, "log_softmax"),
-    "transpose swapaxes swapdims": lambda t, _, x, a, b: _swap(t, x, a, b),
+    "transpose swapaxes swapdims": lambda t, _, x, a, b: swap(t, x, a, b),
     "t": lambda t, _, x: t.transpose(x, range(x.ndim)[::-1]),
-    "mT": lambda t, _, x: _swap(t, x, -2, -1),
+    "mT": lambda t, _, x: swap(t, x, -2, -1),
     "numpy_T": lambda t, _, x: t.transpose(x, range(x.ndim)[::-1]),
     "movedim.int": lambda t, _, x, source, target: t.move(x, source, target),
     "cat concat concatenate": lambda t, _, xs, axis: t.concat(xs, axis),
