@@ -86,7 +86,8 @@ def recurrence(kind, *, lengths=False, state=False, kept=3, scale=1.0, **options
 
     has_kernel = not (kind == "lstm" and lengths and kept == 3)
     inputs = [normal(3, 5, 2), LENGTHS, normal(3, 2, 4)]
-    return Case(inputs, weights, ours, theirs, "torch paddle" if has_kernel else "")
+    kernels = "torch paddle jax" if kind == "lstm" else "torch paddle"
+    return Case(inputs, weights, ours, theirs, kernels if has_kernel else "")
 
 
 def transposed(rank, size, stride, padding, extra=0, dilation=1, groups=1):

@@ -21,7 +21,7 @@ Recurrent = Callable[[Value], list[Value]]
 
 
 def is_usual_recurrence(node: Node, graph: Graph) -> bool:
-    """Say whether PyTorch's and Paddle's kernels take this LSTM, GRU or RNN."""
+    """Say whether the backends' kernels take this LSTM, GRU or RNN."""
     options, operands = node.attributes, node.attributes["operands"]
     activations = ("tanh", "relu") if node.op == "rnn" else ("tanh",)
     # They run past an example's length, which loses its last cell state.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from crosstrain.graph import functions, windows
+from crosstrain.graph import functions, special, windows
 from crosstrain.importers.tracer import Tracer
 
 Handler = Callable[..., Any]
@@ -22,6 +22,10 @@ _SHARED: dict[str, Handler] = {
     "tan": lambda t, x: t.apply("sin", x) / t.apply("cos", x),
     "sinh": lambda t, x: (functions.expm1(t, x) - functions.expm1(t, -x)) * 0.5,
     "cosh": lambda t, x: (t.apply("exp", x) + t.apply("exp", -x)) * 0.5,
+    "asinh": special.asinh,
+    "acosh": special.acosh,
+    "atanh": special.atanh,
+    "atan2": special.atan2,
     "isfinite": lambda t, x: t.apply("abs", x) < math.inf,
     "isinf": lambda t, x: t.apply("abs", x) >= math.inf,
     "dot": lambda t, a, b: t.reduce("sum", a * b, [-1], False),
@@ -46,7 +50,7 @@ _SHARED: dict[str, Handler] = {
 }
 _USUAL = """
     reciprocal square log1p expm1 log2 log10 tan sinh cosh isfinite isinf dot floor ceil mish where
-    logical_and logical_or logical_not
+    asinh acosh atanh atan2 logical_and logical_or logical_not
 """
 USUAL_NAMES = {name: name for name in _USUAL.split()}
 """The operators that PyTorch and Paddle both call as they are called here."""

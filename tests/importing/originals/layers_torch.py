@@ -62,6 +62,12 @@ def unpooled(m, x, _):
     return functional.max_unpool2d(y.tanh(), places, 2)
 
 
+def angles(m, x, _):
+    """A masked value is a zero with a sign, which decides between π and -π."""
+    y = -x.relu()
+    return torch.atan2(y, x - 1) + torch.atan2(y, y.flip(1)) + (x * 1e-6).asinh() * 1e6
+
+
 def warped(m, x, _):
     grid = functional.affine_grid(x[:, :2, :3], [len(x), 1, 3, 5], align_corners=False)
     return functional.grid_sample(x[:, None], grid, align_corners=False)
@@ -168,7 +174,7 @@ class MODELS:
         lambda m, x, ids: x[:, 0] * m.layers[0](ids), lambda: nn.EmbeddingBag(6, 4, padding_idx=0)
     )
     unpooled, warped, written, messages = map(of, (unpooled, warped, written, messages))
-    modulated = of(modulated)
+    modulated, angles = of(modulated), of(angles)
     ordered = of(
         lambda m, x, _: x.sort(1).values.cumsum(2) * x.topk(2, 1).values.median(1, True)[0]
     )
@@ -202,6 +208,17 @@ class Classifier(nn.Module):
         return self.head(
             y @ torch.arange(y.shape[1] * WIDTH * 1.0).view(-1, WIDTH).sin() / y.shape[1] ** 0.5
         )
+
+
+class Medley(nn.Module):
+    PARTS = "packed_lstm gru volume patches warped written messages ordered transcribed spectral"
+
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleList(map(Classifier, self.PARTS.split()))
+
+    def forward(self, x, ids):
+        return sum(part(x, ids) for part in self.parts) / 3
 
 
 if __name__ == "__main__":

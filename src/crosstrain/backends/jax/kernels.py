@@ -1,19 +1,50 @@
 """JAX's own forms of the high-level operations.
 
-Recurrent layers and CTC keep their default forms, each a `lax.scan` as in Flax and Optax.
+GRUs, plain RNNs and CTC keep their default forms, each a `lax.scan` as in Flax and Optax.
 """
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from crosstrain.backends import kernels
 from crosstrain.backends.api import Value
 from crosstrain.backends.jax.ops import Operations
+from crosstrain.graph.graph import Graph, Node
 from crosstrain.graph.operations import Pads, Pair, Shape, edges_of
 
 
 class Kernels(Operations):
     group_norm = kernels.group_norm
+
+    def has_kernel(self, node: Node, graph: Graph) -> bool:
+        is_usual = node.op != "lstm" or kernels.is_usual_recurrence(node, graph)
+        return is_usual and super().has_kernel(node, graph)
+
+    def lstm(self, x: Value, lengths: Value, reverse: bool, **given: Any) -> list[Value]:
+        """As in Flax, a step multiplies its own input. All at once takes more memory and time."""
+        kernel, recurrent, *biases = (given[name] for name in kernels.RECURRENT_WEIGHTS)
+        bias = sum(each for each in biases if each is not None)
+        zeros = jnp.zeros((x.shape[0], recurrent.shape[1]), x.dtype)
+        first = [zeros if given[name] is None else given[name] for name in "hc"]
+        kernel, recurrent = kernel.T, recurrent.T
+
+        def step(state: list[Value], row: Value) -> tuple[list[Value], Value]:
+            gates = self.matmul(row, kernel) + self.matmul(state[0], recurrent) + bias
+            i, f, g, o = jnp.split(gates, 4, 1)
+            c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+            h = jax.nn.sigmoid(o) * jnp.tanh(c)
+            return [h, c], h
+
+        def run(x: Value, reverse: bool = False) -> list[Value]:
+            last, y = lax.scan(step, first, x.swapaxes(0, 1), reverse=reverse)
+            return [y.swapaxes(0, 1), *last]
+
+        if lengths is None:
+            return run(x, reverse)
+        return kernels.over_steps(self, run, x, first[0], lengths, reverse)
 
     def conv_transpose(
         self,

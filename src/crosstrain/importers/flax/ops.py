@@ -83,24 +83,7 @@ def _xor(t: Tracer, _: Op, a: Any, b: Any) -> Symbol:
     return a + b - t.elementwise("bitwise_and", a, b) * 2
 
 
-def _atan2(t: Tracer, _: Op, y: Any, x: Any) -> Symbol:
-    """The quotient is the one that is at most 1, so that it has a gradient on both axes."""
-    is_flat = t.elementwise("less_equal", y * y, x * x)
-    is_origin = t.elementwise("equal", x * x + y * y, 0)
-    # A zero has a sign, which its reciprocal shows.
-    is_below = 1 / t.apply("stop_gradient", y) < 0
-    divisor = t.where(is_origin, 1.0, t.where(is_flat, x, y))
-    angle, side = t.apply("atan", t.where(is_flat, y, x) / divisor), t.where(is_below, -1.0, 1.0)
-    return t.where(is_flat, angle + t.where(x < 0, side * math.pi, 0.0), side * math.pi / 2 - angle)
-
-
-def _asinh(t: Tracer, _: Op, x: Symbol) -> Symbol:
-    size = _abs(t, x)
-    y = functions.log1p(t, size + size * (size / (t.apply("sqrt", x * x + 1) + 1)))
-    return t.where(x >= 0, y, -y)
-
-
-_SHARED = "square log1p expm1 tan sinh cosh floor ceil"
+_SHARED = "square log1p expm1 tan sinh cosh asinh acosh atanh atan2 floor ceil"
 _SAME = "sign exp log sqrt rsqrt erf sin cos asin acos atan tanh stop_gradient"
 ELEMENTWISE: dict[str, Handler] = {
     **shared_operators(
@@ -129,10 +112,6 @@ ELEMENTWISE: dict[str, Handler] = {
     "exp2": lambda t, _, x: t.apply("exp", x * math.log(2)),
     "cbrt": lambda t, _, x: t.apply("sign", x) * functions.power(t, _abs(t, x), 1 / 3),
     "erfc": lambda t, _, x: 1 - t.apply("erf", x),
-    "atan2": _atan2,
-    "asinh": _asinh,
-    "acosh": lambda t, _, x: t.apply("log", x + t.apply("sqrt", x * x - 1)),
-    "atanh": lambda t, _, x: (functions.log1p(t, x) - functions.log1p(t, -x)) * 0.5,
     "round": _round,
     "clamp": lambda t, _, low, x, high: functions.clip(t, t.lift(x), low, high, 0),
     "select_n": _select,

@@ -3,7 +3,6 @@
 A handler takes the tracer, the operation and its inputs.
 """
 
-import math
 from functools import partial, reduce
 from typing import Any
 
@@ -92,19 +91,6 @@ def _truncated_remainder(t: Tracer, _: Any, a: Any, b: Any) -> Symbol:
     return t.apply("sign", a) * (t.apply("abs", a) % t.apply("abs", b))
 
 
-def _atan2(t: Tracer, _: Any, y: Any, x: Any) -> Symbol:
-    """Divide by the longer side, so that the gradient holds on both axes."""
-    y, x = t.lift(y), t.lift(x)
-    is_steep, half = t.apply("abs", y) > t.apply("abs", x), t.where(y < 0, -math.pi, math.pi)
-    angle = t.apply("atan", _divide_or_zero(t, _, t.where(is_steep, x, y), t.where(is_steep, y, x)))
-    return t.where(is_steep, half * 0.5 - angle, t.where(x < 0, angle + half, angle))
-
-
-def _asinh(t: Tracer, _: Any, x: Symbol) -> Symbol:
-    sign = t.where(x < 0, -1.0, 1.0)
-    return sign * functions.log1p(t, sign * x + x * x / (t.apply("sqrt", x * x + 1) + 1))
-
-
 def _bucketize(t: Tracer, op: Any, x: Symbol) -> Symbol:
     is_past = t.unsqueeze(x, -1) >= np.array(op.get_attr("boundaries"))
     return t.cast(t.reduce("sum", is_past, [-1], False), "int")
@@ -160,6 +146,10 @@ OPERATIONS: dict[str, Handler] = {
         Tan="tan",
         Sinh="sinh",
         Cosh="cosh",
+        Asinh="asinh",
+        Acosh="acosh",
+        Atanh="atanh",
+        Atan2="atan2",
         IsFinite="isfinite",
         IsInf="isinf",
         Floor="floor",
@@ -203,10 +193,6 @@ OPERATIONS: dict[str, Handler] = {
     "FloorMod": lambda t, _, a, b: t.elementwise("remainder", a, b),
     "TruncateMod": _truncated_remainder,
     "FloorDiv": _floor_divide,
-    "Atan2": _atan2,
-    "Asinh": _asinh,
-    "Acosh": lambda t, _, x: t.apply("log", x + t.apply("sqrt", (x - 1) * (x + 1))),
-    "Atanh": lambda t, _, x: (functions.log1p(t, x) - functions.log1p(t, -x)) * 0.5,
     "BitwiseAnd": lambda t, _, a, b: functions.bitwise(t, "multiply", a, b),
     "BitwiseOr": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
     "LeftShift": lambda t, _, x, count: x * t.take(_POWERS, count, 0),

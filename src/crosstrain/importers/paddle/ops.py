@@ -67,19 +67,6 @@ def _is_close(t: Tracer, op: Any, a: Any, b: Any, relative: Any, absolute: Any) 
     return t.where(gaps < math.inf, gaps <= room, t.elementwise("equal", a, b)) > 0
 
 
-def _atan2(t: Tracer, _: Any, y: Any, x: Any) -> Symbol:
-    """Divide by the larger of the two, so that the gradient is right on the axes too."""
-    is_steep, turn = t.apply("abs", y) > t.apply("abs", x), t.where(y < 0, -math.pi, math.pi)
-    over, under = t.where(is_steep, x, y), t.where(is_steep, y, x)
-    angle = t.apply("atan", over / t.where(t.cast(under, "bool"), under, 1.0))
-    return t.where(is_steep, turn * 0.5 - angle, t.where(x < 0, angle + turn, angle))
-
-
-def _asinh(t: Tracer, _: Any, x: Symbol) -> Symbol:
-    size = x * (sign := t.where(x < 0, -1.0, 1.0))
-    return functions.log1p(t, size + x * x / (1 + t.apply("sqrt", x * x + 1))) * sign
-
-
 def _logit(t: Tracer, x: Symbol, margin: float) -> Symbol:
     x = _clip(t, None, x, margin, 1 - margin) if margin else x
     return t.apply("log", x / (1 - x))
@@ -205,10 +192,6 @@ OPERATORS: dict[str, Handler] = {
     "bitwise_or": lambda t, _, a, b: functions.bitwise(t, "add", a, b),
     "bitwise_not": lambda t, _, x: t.elementwise("equal", x, 0) if t.dtype(x) == "bool" else -1 - x,
     **dict.fromkeys(("logical_xor", "bitwise_xor"), _xor),
-    "atan2": _atan2,
-    "asinh": _asinh,
-    "acosh": lambda t, _, x: t.apply("log", x + t.apply("sqrt", (x - 1) * (x + 1))),
-    "atanh": lambda t, _, x: (functions.log1p(t, x) - functions.log1p(t, -x)) * 0.5,
     **dict.fromkeys(("lgamma", "gammaln"), lambda t, _, x: special.log_gamma(t, x)),
     "digamma": lambda t, _, x: special.digamma(t, x),
     "logit": with_attributes(_logit, "eps"),

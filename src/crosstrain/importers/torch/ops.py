@@ -116,17 +116,12 @@ _TABLE: dict[str, Handler] = {
     "trunc fix": lambda t, _, x: _truncated(t, x),
     "exp2": lambda t, _, x: t.apply("exp", x * math.log(2)),
     "erfc": lambda t, _, x: 1 - t.apply("erf", t.cast(x, "float")),
-    "atanh": lambda t, _, x: (functions.log1p(t, x) - functions.log1p(t, -x)) * 0.5,
-    "acosh": lambda t, _, x: t.apply("log", x + t.apply("sqrt", x * x - 1.0)),
-    "asinh": lambda t, _, x: (
-        t.apply("log", x * (sign := t.where(x < 0, -1.0, 1.0)) + t.apply("sqrt", x * x + 1.0))
-        * sign
-    ),
     "hypot": lambda t, _, a, b: t.apply("sqrt", t.lift(a * a + b * b)),
     "xor bitwise_xor": lambda t, _, a, b: t.cast(
         functions.bitwise(t, "add", a, b) - functions.bitwise(t, "multiply", a, b), t.dtype(a)
     ),
-    "signbit prims.signbit": lambda t, _, x: x < 0,
+    "signbit prims.signbit": from_inputs(special.is_negative),
+    "arctan2": from_inputs(special.atan2),
     "lgamma": from_inputs(special.log_gamma),
     "digamma": from_inputs(special.digamma),
     "prims.var": lambda t, _, x, axes, less: functions.variance(t, x, axes, False, less),
@@ -246,17 +241,6 @@ def _truncated(t: Tracer, x: Symbol) -> Symbol:
 @_for("fmod")
 def _signed_remainder(t: Tracer, made: Any, a: Any, b: Any) -> Symbol:
     return a - _divide(t, made, a, b, "trunc") * b
-
-
-@_for("atan2", "arctan2")
-def _angle(t: Tracer, _: Any, y: Any, x: Any) -> Symbol:
-    """The quotient is taken the way round that keeps it within 1."""
-    y, x = (t.cast(t.lift(each), "float") for each in (y, x))
-    is_steep = t.apply("abs", y) > t.apply("abs", x)
-    above, below = t.where(is_steep, x, y), t.where(is_steep, y, x)
-    angle = t.apply("atan", above / t.where(t.elementwise("equal", below, 0), 1.0, below))
-    half_turn = t.where(y < 0, -math.pi, math.pi)
-    return t.where(is_steep, half_turn / 2 - angle, t.where(x < 0, half_turn + angle, angle))
 
 
 @_for("copy", "fill", "zero")
