@@ -205,6 +205,12 @@ CASES = {
     ),
     "cumprod": along_rows(lambda t, x: ordering.cumprod(t, x, 1), lambda torch, x: x.cumprod(1)),
     "cummax": along_rows(lambda t, x: ordering.cummax(t, x, 1), lambda torch, x: list(x.cummax(1))),
+    "weights alone": Case(
+        [normal(3, 4)],
+        [normal(4), normal(4)],
+        lambda t, x, a, b: x * (a * b - a),
+        lambda torch, x, a, b: x * (a * b - a),
+    ),
     "write over an infinity": along_rows(
         lambda t, x: indexing.write(
             t, x - np.array([[math.inf]] + [[0]] * 5), {1: np.array([0])}, 2.0

@@ -1,21 +1,26 @@
-"""The other side of test_kernels.py: run each case in a backend, in ONNX, or in plain PyTorch."""
+"""The other side of test_kernels.py: run each case in a backend, an export, or plain PyTorch."""
 
+import importlib
 import sys
 import traceback
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 from kernel_cases import CASES, cotangent, graph_of
 
 from crosstrain.backends import start_backend
-from crosstrain.backends.api import NetworkSpec, ProcessGroup
+from crosstrain.backends.api import NetworkSpec, ProcessGroup, State
+from crosstrain.backends.network import GraphNetwork
 from crosstrain.backends.program import Program
 from crosstrain.graph.graph import Graph
 from crosstrain.graph.lookups import guarded
 from crosstrain.graph.operations import HIGH_LEVEL
 from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.layouts import in_layouts
+from crosstrain.stages.export import exportable
 
 
 def in_pytorch(case):
@@ -37,9 +42,24 @@ def in_onnx(case):
 
     graph, weights = graph_of(case)
     onnx.save(graph, weights, Path("model.onnx"))
-    xs = (case.inputs[int(name)] for name in graph.inputs)
-    given = (np.float32(x) if x.dtype == float else x for x in xs)
-    return dict(zip(graph.outputs, onnx.load_and_run(Path("model.onnx"), *given), strict=True))
+    found = onnx.load_and_run(Path("model.onnx"), *served(case))
+    return dict(zip(graph.outputs, found, strict=True))
+
+
+def in_export(spec, case):
+    graph, weights = graph_of(case)
+    backend = start_backend(name, spec, ProcessGroup())
+    network = GraphNetwork(backend, replace(spec, graph=exportable(graph)))
+    network.write_state(State({own: np.float32(weights[own]) for own in graph.parameters}))
+    exporter = importlib.import_module(f"crosstrain.exporters.{name}")
+    inputs, outputs = {own: f"x{own}" for own in graph.inputs}, list(graph.outputs)
+    exporter.save(network, inputs, outputs, saved := Path(mkdtemp(dir=folder)))
+    return dict(zip(outputs, exporter.load_and_run(saved, outputs, *served(case)), strict=True))
+
+
+def served(case):
+    xs = (case.inputs[int(own)] for own in graph_of(case)[0].inputs)
+    return [np.float32(x) if x.dtype == float else x for x in xs]
 
 
 def in_backend(spec, has_kernels, case):
@@ -83,13 +103,16 @@ name, device, folder, *ways = sys.argv[1:]
 for way in ways:
     preset, _, precision = way.partition("-")
     options = {
-        "preset": preset.replace("default", "stock"),
+        "preset": "stock",
         "precision": precision,
         "device": device,
     }
     spec = NetworkSpec(Graph({}, {}, (), {}), None, **options)
-    run = {"pytorch": in_pytorch, "onnx": in_onnx}.get(way)
+    run = {"pytorch": in_pytorch, "onnx": in_onnx, "export-float32": partial(in_export, spec)}.get(
+        way
+    )
     for label, case in CASES.items():
+        print(way, label, flush=True)
         try:
             found = (run or partial(in_backend, spec, preset != "default"))(case)
             np.savez(Path(folder, f"{way}-{label}.npz"), **found)

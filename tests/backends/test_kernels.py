@@ -1,4 +1,4 @@
-"""Each backend's kernels, the default forms and ONNX, against PyTorch's own functions."""
+"""Each backend's kernels, the default forms and the exports, against PyTorch's own functions."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,8 @@ from backends.kernel_cases import CASES
 from harness.backends import Target, run_script, targets
 from harness.support import IMPORT_PATH, run
 from harness.trained_run import python_of
+
+from crosstrain.bundle import BACKENDS
 
 pytestmark = pytest.mark.slow
 WORKER = Path(__file__).with_name("kernel_worker.py")
@@ -50,6 +52,14 @@ def test_an_operation_and_its_gradients_are_pytorchs(expected, computed, label):
             assert_close(found.get(name, value * 0), value, tolerance, f"{way} {name}")
     if target.device == "cpu":
         assert found["has_kernel"] == (target.backend in CASES[label].kernels.split())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_exports_in_each_frameworks_format(expected, backend, tmp_path):
+    run_script(Target(backend), WORKER, backend, "cpu", tmp_path, "export-float32", cwd=tmp_path)
+    for label in CASES:
+        for name, value in read(tmp_path, "export-float32", label).items():
+            assert_close(value, expected[label][name], 2e-5, f"{label} {name}")
 
 
 def test_each_exports_to_onnx(expected, tmp_path):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+from paddle.jit.dy2static.convert_operators import convert_load
 
 from crosstrain.backends.api import Value
 from crosstrain.backends.network import GraphNetwork
@@ -25,7 +26,9 @@ def save(network: GraphNetwork, inputs: Names, outputs: list[str], folder: Path)
             role: paddle._C_ops.concat([x, paddle.zeros([1, *spec.shape[1:]], spec.dtype)], 0)[:-1]
             for role, x, spec in zip(inputs, xs, specs, strict=True)
         }
-        (results,), _ = network.evaluation(*outputs)(parameters, [given])
+        # Arithmetic on parameters alone would crash the trace, unless they are its own values.
+        weights = {name: convert_load(each) for name, each in parameters.items()}
+        (results,), _ = network.evaluation(*outputs)(weights, [given])
         return tuple(results.values())
 
     class Served(paddle.nn.Layer):

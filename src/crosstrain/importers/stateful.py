@@ -28,15 +28,15 @@ def batch_norm(
         return _on_the_batch(t, x, affine, statistics, axis, epsilon, momentum, unbiased)
     options = {"axis": t.own_axis(x, axis), "epsilon": epsilon}
     # A module that is called twice moves its statistics twice.
-    moved = t.builder.updates
-    stored = [Symbol(t, moved.get(e.name, e.name)) if is_stored else e for e in statistics]
+    stored = map(t.latest, statistics) if is_stored else statistics
     inputs = (x, *affine_of(*affine, x.shape[axis]), *stored)
     if momentum is None:
         return t.apply("batch_norm", *inputs, **options)
     y, *new = t.apply(
         "batch_norm_training", *inputs, **options, momentum=momentum, unbiased=unbiased
     )
-    t.builder.updates |= {old.name: own.name for old, own in zip(statistics, new, strict=True)}
+    for old, own in zip(statistics, new, strict=True):
+        t.update(old, own)
     return y
 
 

@@ -45,7 +45,7 @@ class Tracer(Writer):
         self.refusals: list[Refusal] = []
         self.batch_axes: list[int | None] = []
         """The batch's axis in each random draw, in the model's order. A draw may have none."""
-        self._carried: dict[str, Symbol] = {}
+        self._latest: dict[str, Symbol] = {}
 
     def enter(self, operation: str, modules: Sequence[tuple[str, str]], line: str) -> None:
         """Give the next nodes a scope: the modules round them, their classes, and a line."""
@@ -104,8 +104,11 @@ class Tracer(Writer):
 
     def latest(self, tensor: Symbol) -> Symbol:
         """Give the value that a weight or a buffer has by now in this pass."""
-        moved = self.builder.updates.get(tensor.name)
-        return self._carried.get(tensor.name, Symbol(self, moved) if moved else tensor)
+        return self._latest.get(tensor.name, tensor)
+
+    def update(self, tensor: Symbol, value: Symbol) -> None:
+        """Make this the tensor's value after the pass, and for the rest of it."""
+        self.builder.updates[tensor.name], self._latest[tensor.name] = value.name, value
 
     def carry(self, tensor: Symbol, value: Any) -> Symbol:
         """Write to one of the model's tensors, and give what later readers of it get."""
@@ -117,10 +120,10 @@ class Tracer(Writer):
             "stop_gradient", self.expand(self.lift(self.cast(value, "float")), tensor.shape)
         )
         # The product is a copy, which no other write can reach.
-        self.builder.updates[tensor.name] = (new * 1.0).name
+        self.update(tensor, new * 1.0)
         # An optimizer takes the gradient at the new value, and applies it to that.
-        self._carried[tensor.name] = new + (tensor - self.apply("stop_gradient", tensor))
-        return self._carried[tensor.name]
+        self._latest[tensor.name] = new + (tensor - self.apply("stop_gradient", tensor))
+        return self.latest(tensor)
 
     def draw(self, shape: Sequence[int]) -> Symbol:
         """Return integers for `graph.draws` to turn into a mask or into uniform values."""

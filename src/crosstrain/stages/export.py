@@ -13,6 +13,7 @@ from crosstrain.exporters.preprocessing import preprocessed, served_dtype
 from crosstrain.exporters.signature import Names
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import OUTPUTS, Fields, Graph
+from crosstrain.graph.high_level import in_default_forms
 from crosstrain.launch.job import WorkerSpec
 from crosstrain.models.weights import read_weights
 from crosstrain.objectives.objective import Objective
@@ -55,7 +56,7 @@ class ExportJob(InferenceJob):
             np.savez(self.graph.with_suffix(".npz"), **expected)  # type: ignore[arg-type]
             return
         served, weights = (
-            GraphNetwork(backend, replace(spec, graph=served_graph)),
+            GraphNetwork(backend, replace(spec, graph=exportable(served_graph))),
             network.read_state().weights,
         )
         served.write_state(State({name: weights[name] for name in served.graph.parameters}))
@@ -76,6 +77,11 @@ class ExportJob(InferenceJob):
         stored = {role: self._stored(role) for role in self.roles}
         preprocessing = Preprocessing.of(self.config, graph.normalisation)
         return as_examples(stored, self.manifest).rows(slice(None), preprocessing)
+
+
+def exportable(graph: Graph) -> Graph:
+    """Write CTC out, since `torch.export` cannot tell the sizes inside its kernel."""
+    return in_default_forms(graph, lambda node, _: node.op != "ctc_loss")
 
 
 def served_outputs(

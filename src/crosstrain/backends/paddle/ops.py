@@ -35,7 +35,12 @@ class Operations(operations.Operations):
     flash_kernel = "scaled_dot_product_attention"
 
     def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
-        return paddle.to_tensor(np.asarray(value, self.dtype(dtype)))
+        values = np.asarray(value, self.dtype(dtype))
+        if paddle.in_dynamic_mode() or (is_finite := np.isfinite(values)).all():
+            return paddle.to_tensor(values)
+        # Paddle cannot load a program that holds an infinity or a NaN, so it divides by 0.
+        above = np.nan_to_num(values, posinf=1, neginf=-1)
+        return paddle.to_tensor(above) / paddle.to_tensor(is_finite.astype(values.dtype))
 
     def batch_range(self, x: Value) -> Value:
         return paddle.arange(

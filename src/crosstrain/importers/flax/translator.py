@@ -57,7 +57,7 @@ class Translator:
             raise Unsupported("it is a key, or not finite; keep keys in an nnx.Rngs")
         node = self._nodes.get(value.name) if isinstance(value, Symbol) else None
         if node and node.op == "batch_norm_training":
-            self._t.builder.updates[tensor.name] = value.name
+            self._t.update(tensor, value)
         else:
             self._t.carry(tensor, value)
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.symbols import Symbol, Unsupported
 from crosstrain.importers import user_code
+from crosstrain.importers.operators import Handler
 from crosstrain.importers.torch import indexing, layers, memory, randomness, recurrent
 from crosstrain.importers.torch.decompositions import decomposed
 from crosstrain.importers.torch.float64 import all_arguments, as_float64, in_float64
@@ -138,60 +139,65 @@ class Translator:
         ]
 
     def _result(self, node: Any, args: Any, kwargs: Any) -> Any:
-        tracer, name, plain = self._tracer, _name(node), _plain(node)
+        name, plain = _name(node), _plain(node)
         if plain.startswith(("assert", "sym_constrain", "record_function")):
             return None
-        if name in NUMBERS and not hasattr(node.target, "_schema"):
-            return NUMBERS[name](tracer, *args)
         if not hasattr(node.target, "_schema"):
+            if name in NUMBERS:
+                return NUMBERS[name](self._tracer, *args)
             raise Unsupported("it depends on the data" if name in ("cond", "while_loop") else "")
-        # A graph has no empty tensors. A narrow layer may have one, as with `width // 16`.
-        if isinstance(made := _made(node), torch.Tensor) and 0 in map(_length, made.shape):
-            return as_float64(torch.zeros(made.shape, dtype=made.dtype))
-        if (fill := FILLS.get(plain.removeprefix("new_").removesuffix("_like"))) and _is_huge(made):
-            value = fill(
-                *as_numpy(all_arguments(node.target, args, kwargs))[plain.startswith("new") :]
-            )
-            return HANDLERS["fill"](tracer, made, None, value)
-        if plain in SHAPED_LIKE and isinstance(args[0], Symbol):
-            args = (torch.empty(args[0].shape, dtype=_made(node.args[0]).dtype), *args[1:])
-        is_constant = not any(isinstance(each, Symbol) for each in tree_leaves((args, kwargs)))
-        is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-        if is_constant and not is_random and "out" not in node.kwargs:
-            with in_float64():
-                result = node.target(*tree_map(_as_tensor, args), **kwargs)
-            # Whatever the memory held would become a part of the graph.
-            return result.zero_() if "empty" in plain else result
-        overload = name.partition(".")[2]
-        own = f"{plain}.{overload}", plain
-        names = own if node.target.namespace != "prims" else [f"prims.{plain}"]
-        handler: Any = next(filter(None, map(HANDLERS.get, names)), None)
+        if (constant := self._constant(node, args, kwargs)) is not NotImplemented:
+            return constant
         given = as_numpy(all_arguments(node.target, args, kwargs))
         if plain not in ("batch_norm", "instance_norm"):
             # Those two move their statistics without saying so.
-            given = tree_map(lambda x: tracer.latest(x) if isinstance(x, Symbol) else x, given)
-
-        def translate(made: Any, *given: Any) -> Any:
-            if plain in LOSSES:
-                # Autocast keeps losses in float32.
-                with tracer.tagging("float32"):
-                    return LOSSES[plain](tracer, *given)
-            if any(x.is_complex() for x in tree_leaves(made) if isinstance(x, torch.Tensor)):
-                raise Unsupported("it gives complex numbers")
-            dtype = str(getattr(made, "dtype", ""))
-            call = partial(_on_one_value, handler) if _is_along_one_value(node, given) else handler
-            result = handler and tracer.computed(lambda: call(tracer, made, *given), dtype)
-            is_handled = handler and result is not NotImplemented
-            return result if is_handled else self._decomposed(node, made, args, kwargs)
-
-        if tracer.may_cross and self._selections.applies(plain, node, given):
+            given = tree_map_only(Symbol, self._tracer.latest, given)
+        translate = partial(self._translated, node, args, kwargs)
+        if self._tracer.may_cross and self._selections.applies(plain, node, given):
             return self._selections.result(plain, node, given, translate)
-        return translate(made, *given)
+        return translate(_made(node), *given)
+
+    def _constant(self, node: Any, args: Any, kwargs: Any) -> Any:
+        """Compute a result that no input, weight or draw decides. Otherwise give NotImplemented."""
+        plain, made = _plain(node), _made(node)
+        # A graph has no empty tensors. A narrow layer may have one, as with `width // 16`.
+        if isinstance(made, torch.Tensor) and 0 in map(_length, made.shape):
+            return as_float64(torch.zeros(made.shape, dtype=made.dtype))
+        if (fill := FILLS.get(plain.removeprefix("new_").removesuffix("_like"))) and _is_huge(made):
+            given = as_numpy(all_arguments(node.target, args, kwargs))
+            value = fill(*given[plain.startswith("new") :])
+            return HANDLERS["fill"](self._tracer, made, None, value)
+        if plain in SHAPED_LIKE and isinstance(args[0], Symbol):
+            args = (torch.empty(args[0].shape, dtype=_made(node.args[0]).dtype), *args[1:])
+        varies = any(isinstance(each, Symbol) for each in tree_leaves((args, kwargs)))
+        if varies or _is_random(node) or "out" in node.kwargs:
+            return NotImplemented
+        with in_float64():
+            result = node.target(*tree_map(_as_tensor, args), **kwargs)
+        # Whatever the memory held would become a part of the graph.
+        return result.zero_() if "empty" in plain else result
+
+    def _translated(self, node: Any, args: Any, kwargs: Any, made: Any, *given: Any) -> Any:
+        """Use the operator's own handler, or else PyTorch's decomposition of it."""
+        tracer, plain = self._tracer, _plain(node)
+        if plain in LOSSES:
+            # Autocast keeps losses in float32.
+            with tracer.tagging("float32"):
+                return LOSSES[plain](tracer, *given)
+        if any(x.is_complex() for x in tree_leaves(made) if isinstance(x, torch.Tensor)):
+            raise Unsupported("it gives complex numbers")
+        if handler := _handler(node):
+            call = partial(_on_one_value, handler) if _is_along_one_value(node, given) else handler
+            dtype = str(getattr(made, "dtype", ""))
+            result = tracer.computed(partial(call, tracer, made, *given), dtype)
+            if result is not NotImplemented:
+                return result
+        return self._decomposed(node, made, args, kwargs)
 
     def _decomposed(self, node: Any, made: Any, args: Any, kwargs: Any) -> Any:
         # The original would be handed no draws for any other form of a random operator.
-        is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-        if node.target in self._decomposing or (is_random and not node.target._can_decompose()):
+        is_unmatched = _is_random(node) and not node.target._can_decompose()
+        if is_unmatched or node.target in self._decomposing:
             raise Unsupported
         leaves = tree_leaves((args, kwargs))
         types = map_arg((node.args, {key: node.kwargs[key] for key in kwargs}), _made)
@@ -263,6 +269,17 @@ def _plain(node: Any) -> str:
     """Name the operator without its overload. One that works in place has its twin's name."""
     name = _name(node).partition(".")[0]
     return name.strip("_").removeprefix("i") if name.startswith("__i") else name.strip("_")
+
+
+def _handler(node: Any) -> Handler | None:
+    plain, overload = _plain(node), _name(node).partition(".")[2]
+    if node.target.namespace == "prims":
+        return HANDLERS.get(f"prims.{plain}")
+    return HANDLERS.get(f"{plain}.{overload}") or HANDLERS.get(plain)
+
+
+def _is_random(node: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in node.target.tags
 
 
 def _made(node: Any) -> Any:
