@@ -110,7 +110,9 @@ def test_a_backends_own_kernel_gives_the_numbers_of_the_default_form(imported, t
     worker = Path(__file__).with_name("kernels_worker.py")
     run_script(Target("torch"), worker, "torch", imported.files.graph, cwd=tmp_path, threads=1)
     own, default = (dict(np.load(tmp_path / f"{name}.npz")) for name in ("kernels", "default"))
-    assert set(own.pop("operations")) - set(default.pop("operations")) == {"group_norm"}
+    kernels = set(own.pop("operations")) & HIGH_LEVEL.keys()
+    assert kernels == {"conv_transpose", "group_norm", "interpolate"}
+    assert HIGH_LEVEL.keys().isdisjoint(default.pop("operations"))
     assert own.keys() == default.keys() == {OUTPUTS, *imported.graph.parameters}
     for name, value in own.items():
         np.testing.assert_allclose(value, default[name], rtol=1e-9, atol=1e-10, err_msg=name)
