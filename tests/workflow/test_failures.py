@@ -45,8 +45,8 @@ def test_a_wrong_study_stops_before_any_training(tmp_path, changes, message):
 
 
 UNSCALED_DROPOUT_AND_A_CRASH = """
-Operations.dropout = lambda self, x, mask, rate: x * mask.astype(x.dtype)
-Operations.relu6 = lambda self, x: 1 / 0
+Kernels.dropout = lambda self, x, mask, rate: x * mask.astype(x.dtype)
+Kernels.relu6 = lambda self, x: 1 / 0
 """
 
 

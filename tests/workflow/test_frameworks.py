@@ -19,7 +19,7 @@ from crosstrain.bundle import BACKENDS
 
 pytestmark = pytest.mark.slow
 
-FAULT = "\nOperations.dropout = lambda self, x, mask, rate: x * mask\n"
+FAULT = "\nKernels.dropout = lambda self, x, mask, rate: x * mask\n"
 LAYERS = ["flatten", {"dropout": {"rate": 0.5}}, {"dense": {"units": "classes"}}]
 
 
