@@ -205,6 +205,10 @@ CASES = {
     ),
     "cumprod": along_rows(lambda t, x: ordering.cumprod(t, x, 1), lambda torch, x: x.cumprod(1)),
     "cummax": along_rows(lambda t, x: ordering.cummax(t, x, 1), lambda torch, x: list(x.cummax(1))),
+    "roll and flip": along_rows(
+        lambda t, x: windows.flip(t, windows.roll(t, x, (2, -1), (1, -1)), [1]),
+        lambda torch, x: x.roll((2, -1), (1, -1)).flip(1),
+    ),
     "weights alone": Case(
         [normal(3, 4)],
         [normal(4), normal(4)],

@@ -90,6 +90,7 @@ class Writer:
 
     def apply(self, op: str, *xs: Any, **attributes: Any) -> Any:
         inputs = [self.lift(x) for x in xs]
+        attributes = {name: _plain(each) for name, each in attributes.items()}
         made = self.builder.node(op, *(x.name for x in inputs), **attributes)
         names = [made] if isinstance(made, str) else made
         if self.may_cross and _batch_axes(self.builder.shape(names[0])) > 1:
@@ -328,6 +329,13 @@ class Writer:
         zeros = self.apply("stop_gradient", self.cast(self.slice(flat, 1, slice(1)), "float")) * 0
         self.builder.tag_last("zeros")
         return self.reshape(self.expand(zeros, (self.batch, length // self.batch)), shape)
+
+
+def _plain(value: Any) -> Any:
+    """TensorFlow takes NumPy's integers for int64, which some gradients refuse as an axis."""
+    if type(value) is tuple:
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _batch_axes(shape: Shape) -> int:
