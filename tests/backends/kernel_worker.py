@@ -42,7 +42,7 @@ def in_onnx(case):
 
     graph, weights = graph_of(case)
     onnx.save(graph, weights, Path("model.onnx"))
-    found = onnx.load_and_run(Path("model.onnx"), *served(case))
+    found = onnx.load_and_run(Path("model.onnx"), *served(case, graph))
     return dict(zip(graph.outputs, found, strict=True))
 
 
@@ -54,11 +54,12 @@ def in_export(spec, case):
     exporter = importlib.import_module(f"crosstrain.exporters.{name}")
     inputs, outputs = {own: f"x{own}" for own in graph.inputs}, list(graph.outputs)
     exporter.save(network, inputs, outputs, saved := Path(mkdtemp(dir=folder)))
-    return dict(zip(outputs, exporter.load_and_run(saved, outputs, *served(case)), strict=True))
+    found = exporter.load_and_run(saved, outputs, *served(case, graph))
+    return dict(zip(outputs, found, strict=True))
 
 
-def served(case):
-    xs = (case.inputs[int(own)] for own in graph_of(case)[0].inputs)
+def served(case, graph):
+    xs = (case.inputs[int(own)] for own in graph.inputs)
     return [np.float32(x) if x.dtype == float else x for x in xs]
 
 
@@ -101,20 +102,21 @@ def in_backend(spec, has_kernels, case):
 
 name, device, folder, *ways = sys.argv[1:]
 for way in ways:
-    preset, _, precision = way.partition("-")
-    options = {
-        "preset": "stock",
-        "precision": precision,
-        "device": device,
-    }
-    spec = NetworkSpec(Graph({}, {}, (), {}), None, **options)
-    run = {"pytorch": in_pytorch, "onnx": in_onnx, "export-float32": partial(in_export, spec)}.get(
-        way
+    form, _, precision = way.partition("-")
+    spec = NetworkSpec(
+        Graph({}, {}, (), {}), None, preset="stock", precision=precision, device=device
     )
+    run = {
+        "pytorch": in_pytorch,
+        "onnx": in_onnx,
+        "export": partial(in_export, spec),
+        "stock": partial(in_backend, spec, True),
+        "default": partial(in_backend, spec, False),
+    }[form]
     for label, case in CASES.items():
+        # A framework may crash, which leaves no traceback.
         print(way, label, flush=True)
         try:
-            found = (run or partial(in_backend, spec, preset != "default"))(case)
-            np.savez(Path(folder, f"{way}-{label}.npz"), **found)
+            np.savez(Path(folder, f"{way}-{label}.npz"), **run(case))
         except Exception:
             Path(folder, f"{way}-{label}.txt").write_text(traceback.format_exc())
