@@ -17,6 +17,7 @@ from crosstrain.cli.commands import (
     internal,
     machine,
     models,
+    port,
     run,
     studies,
 )
@@ -33,7 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"crosstrain {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    modules = (benchmark, diff, internal, machine, models, run, studies)
+    modules = (benchmark, diff, internal, machine, models, port, run, studies)
     commands = (each for m in modules for each in vars(m).values() if isinstance(each, Command))
     for command in sorted(commands, key=lambda each: each.run.__name__):
         own = subparsers.add_parser(command.run.__name__, **command.settings)

@@ -23,7 +23,7 @@ def diff_of(arguments: argparse.Namespace) -> Diff:
         )
     a: Side | Path = Path(arguments.a)
     if not is_record(arguments.a):
-        a = parse_side(arguments.a, **_options(arguments, "a"))
+        a = parse_side(arguments.a, **side_options(arguments, "a"))
     elif own := [f"--{name}-a" for name in SIDE_OPTIONS if getattr(arguments, f"{name}_a")] + [
         "--save"
     ] * bool(arguments.save):
@@ -35,7 +35,7 @@ def diff_of(arguments: argparse.Namespace) -> Diff:
         )
     found = Diff(
         a,
-        parse_side(second, **_options(arguments, "b")),
+        parse_side(second, **side_options(arguments, "b")),
         inputs,
         arguments.own_weights,
         arguments.strict,
@@ -48,14 +48,14 @@ def diff_of(arguments: argparse.Namespace) -> Diff:
     return found
 
 
-def _options(arguments: argparse.Namespace, side: str) -> dict[str, Any]:
+def side_options(arguments: argparse.Namespace, side: str = "") -> dict[str, Any]:
     given = {
-        name: getattr(arguments, f"{name}_{side}") or getattr(arguments, name)
+        name: getattr(arguments, f"{name}_{side}", None) or getattr(arguments, name)
         for name in SIDE_OPTIONS
     }
     given["args"] = {
         k: x
-        for text in (*arguments.args, *getattr(arguments, f"args_{side}"))
+        for text in (*arguments.args, *getattr(arguments, f"args_{side}", ()))
         for k, x in _keywords(text).items()
     }
     if given["dtype"] not in (None, *DTYPES):

@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ from crosstrain.launch.joblog import TAIL_LINES
 from crosstrain.launch.processes import Processes
 from crosstrain.launch.ranks import Role
 from crosstrain.launch.supervisor import Supervisor
+from crosstrain.results.records import Record
 from crosstrain.scratch import scratch_folder
 from crosstrain.study.document import parse_yaml, read_text
 from crosstrain.study.problems import validate
@@ -140,12 +142,21 @@ def environment_for(side: Side) -> Environment | Interpreter:
 def _perform(
     label: str, job: SideJob, environment: Environment | Interpreter, scratch: Path
 ) -> None:
-    """What the model prints is shown only if its process fails without saying why."""
+    variables = {} if job.side.device == "cpu" else environment.cuda_variables()
+    perform(f"{label}, {job.side.source}", job, environment, scratch, variables)
+
+
+def perform(
+    subject: str,
+    job: Record,
+    environment: Environment | Interpreter,
+    scratch: Path,
+    variables: Mapping[str, str] | None = None,
+) -> None:
+    """Run a job in a framework's process. What that prints is shown if it fails without a cause."""
     console, tail = Console(stderr=True), deque[str](maxlen=TAIL_LINES)
-    (file := scratch / f"{label}.json").write_text(job.model_dump_json(), encoding="utf-8")
-    variables = (
-        os.environ | _VARIABLES | ({} if job.side.device == "cpu" else environment.cuda_variables())
-    )
+    (file := scratch / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
+    kind, label = f"{type(job).__module__}:{type(job).__name__}", subject.partition(",")[0]
     with console.status(Text(f"starting {label}")) as status:
 
         def hear(event: events.Event) -> None:
@@ -156,8 +167,8 @@ def _perform(
                 environment.build()
                 processes.start(
                     0,
-                    [*environment.command, "side", str(file), f"--parent={os.getpid()}"],
-                    variables,
+                    [*environment.command, "side", kind, str(file), f"--parent={os.getpid()}"],
+                    {**os.environ, **_VARIABLES, **(variables or {})},
                 )
                 Supervisor([Role(label)], scratch, processes).wait()
         except CrosstrainError as error:
@@ -166,7 +177,7 @@ def _perform(
                 if isinstance(error, TransientError)
                 else ""
             )
-            raise CrosstrainError(f"{label}, {job.side.source}: {error}{printed}") from None
+            raise CrosstrainError(f"{subject}: {error}{printed}") from None
 
 
 def _copy(source: Path, target: Path) -> None:

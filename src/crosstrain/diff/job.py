@@ -1,5 +1,6 @@
 """One side's work, in its framework's process: record A, or compare B with the record."""
 
+import pkgutil
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -93,12 +94,12 @@ def _lacks_a_matrix(findings: Findings, comparison: Comparison) -> bool:
     return any(use and use.role == "matrix" and use.name in findings.unmatched_b for use in uses)
 
 
-def run_side(file: Path) -> int:
-    """Return the process's exit status."""
+def run_side(kind: str, file: Path) -> int:
+    """Run a job of this class, such as `SideJob`, and return the process's exit status."""
     events.connect()
     hand_back_freed_memory()
     try:
-        SideJob.model_validate_json(file.read_bytes()).run()
+        pkgutil.resolve_name(kind).model_validate_json(file.read_bytes()).run()
     except (CrosstrainError, OSError) as error:
         events.error(explained(error))
         return 1

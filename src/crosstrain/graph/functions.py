@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from crosstrain.graph.high_level import operation
-from crosstrain.graph.symbols import ACROSS_BATCH, Symbol, Unsupported, Writer
+from crosstrain.graph.symbols import ACROSS_BATCH, Symbol, Unsupported, Writer, idiom
 
 
 @operation
@@ -18,14 +18,17 @@ def clip(t: Writer, x: Symbol, low: Any, high: Any, share: float) -> Symbol:
         return x if high is None else t.where(x > high, high, x)
 
 
+@idiom
 def floor(t: Writer, x: Symbol) -> Symbol:
     return t.apply("stop_gradient", x - x % 1.0)
 
 
+@idiom
 def not_equal(t: Writer, a: Any, b: Any) -> Symbol:
     return t.elementwise("equal", t.elementwise("equal", a, b), 0)
 
 
+@idiom
 def logical(t: Writer, op: str, a: Any, b: Any) -> Symbol:
     """`op` is `multiply` for "and", and `add` for "or"."""
     # The symbol comes first, as with Python's operators.
@@ -42,6 +45,7 @@ def bitwise(t: Writer, op: str, a: Any, b: Any) -> Symbol:
     return both if op == "multiply" else a - both + b
 
 
+@idiom
 def power(t: Writer, x: Any, exponent: Any, positive_base: bool = False) -> Symbol:
     """With `positive_base`, only a positive x gives the exponent a gradient."""
     if isinstance(exponent, Symbol) or np.size(exponent) != 1:
@@ -51,10 +55,12 @@ def power(t: Writer, x: Any, exponent: Any, positive_base: bool = False) -> Symb
     return x * x if exponent == 2 else t.apply("power", t.cast(x, "float"), exponent=exponent)
 
 
+@idiom
 def log1p(t: Writer, x: Symbol) -> Symbol:
     return t.tagged("log1p", t.apply("log", t.cast(x, "float") + 1))
 
 
+@idiom
 def expm1(t: Writer, x: Symbol) -> Symbol:
     return t.tagged("expm1", t.apply("exp", t.cast(x, "float")) - 1)
 
@@ -114,16 +120,19 @@ def glu(t: Writer, x: Symbol, axis: int) -> Symbol:
     return value * t.apply("sigmoid", gate)
 
 
+@idiom
 def softmax(t: Writer, x: Symbol, axis: int, op: str = "softmax") -> Symbol:
     with t.mixing(t.follows_batch(x, axis)):
         return t.move(t.apply(op, t.move(x, axis % x.ndim, -1)), -1, axis)
 
 
+@idiom
 def argmax(t: Writer, x: Symbol, axis: int) -> Symbol:
     with t.mixing(t.follows_batch(x, axis)):
         return t.apply("argmax", t.cast(x, "float"), axis=int(axis) % x.ndim)
 
 
+@idiom
 def one_hot(t: Writer, index: Any, depth: int) -> Symbol:
     """Give booleans, with a new last axis."""
     if depth % t.batch == 0 or not isinstance(index, Symbol):
@@ -138,12 +147,14 @@ def diagonal(t: Writer, x: Symbol) -> Symbol:
     return t.reduce("sum", t.where(np.eye(x.shape[-1], dtype=bool), x, 0.0), [-1], False)
 
 
+@idiom
 def any_of(t: Writer, x: Symbol, axes: Sequence[int], keep: bool, is_all: bool = False) -> Symbol:
     truths = t.elementwise("equal", x, 0) if is_all else t.cast(x, "bool")
     count = t.reduce("sum", truths, axes, keep)
     return count < 0.5 if is_all else count > 0.5
 
 
+@idiom
 def is_nan(t: Writer, x: Symbol) -> Symbol:
     return not_equal(t, x, x)
 
@@ -157,6 +168,7 @@ def nan_to_num(t: Writer, x: Symbol, *given: float | None) -> Symbol:
     return t.where(is_nan(t, x), nan, bounded)
 
 
+@idiom
 def rounded(t: Writer, x: Symbol) -> Symbol:
     """Round a half to the even number."""
     low = floor(t, x)
@@ -164,6 +176,7 @@ def rounded(t: Writer, x: Symbol) -> Symbol:
     return low + is_up
 
 
+@idiom
 def logsumexp(t: Writer, x: Symbol, axes: Sequence[int], keep: bool) -> Symbol:
     largest = t.reduce("max", t.apply("stop_gradient", x), axes, True)
     largest = t.where(t.apply("abs", largest) < math.inf, largest, 0.0)
@@ -171,6 +184,7 @@ def logsumexp(t: Writer, x: Symbol, axes: Sequence[int], keep: bool) -> Symbol:
     return total if keep else t.reduce("sum", total, axes, False)
 
 
+@idiom
 def norm(t: Writer, x: Symbol, order: float, axes: Sequence[int], keep: bool) -> Symbol:
     """The norm of zeros has a gradient of zero."""
     if order == 0:
@@ -203,6 +217,7 @@ def variance(t: Writer, x: Symbol, axes: Sequence[int], keep: bool, correction: 
     return t.reduce("sum", centred * centred, axes, keep) / (count - correction)
 
 
+@idiom
 def layer_norm(t: Writer, x: Symbol, count: int, weight: Any, bias: Any, epsilon: float) -> Symbol:
     """Normalise over the last `count` axes."""
     length = math.prod(x.shape[t.own_axis(x, axis)] for axis in range(-count, 0))
@@ -241,6 +256,7 @@ def affine_of(weight: Any, bias: Any, length: int) -> tuple[Any, Any]:
     return np.ones(length) if weight is None else weight, np.zeros(length) if bias is None else bias
 
 
+@idiom
 def matmul(
     t: Writer, a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False
 ) -> Symbol:
@@ -258,6 +274,7 @@ def matmul(
     return y
 
 
+@idiom
 def einsum(t: Writer, equation: str, operands: Sequence[Any]) -> Symbol:
     given, arrow, wanted = equation.replace(" ", "").partition("->")
     spare = [letter for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ" if letter not in equation]

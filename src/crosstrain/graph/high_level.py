@@ -15,7 +15,7 @@ import numpy as np
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import OUTPUTS, Graph, Input, Node
 from crosstrain.graph.operations import HIGH_LEVEL, HighLevel, Type
-from crosstrain.graph.symbols import Symbol, Unsupported, Writer
+from crosstrain.graph.symbols import Symbol, Unsupported, Writer, idiom
 
 Form = TypeVar("Form", bound=Callable[..., Symbol | list[Symbol]])
 Keeps = Callable[[Node, Graph], bool]
@@ -66,7 +66,7 @@ def operation(
         return form(t, *given, **named)
 
     HIGH_LEVEL[op] = HighLevel(write, default_form, result, is_product, flops)
-    return cast(Form, call)
+    return cast(Form, idiom(call))
 
 
 def product(form: Form) -> Form:

@@ -12,7 +12,7 @@ import numpy as np
 
 from crosstrain.graph import functions, windows
 from crosstrain.graph.operations import DType
-from crosstrain.graph.symbols import Symbol, Unsupported, Writer, compact
+from crosstrain.graph.symbols import Symbol, Unsupported, Writer, compact, idiom
 
 LOOPS_OVER_EXAMPLES = "it loops over the examples of a batch, or picks one"
 _FEW = 8
@@ -117,6 +117,7 @@ def along(index: Any, axis: int) -> dict[int, Any]:
     return dict(enumerate(np.ix_(*map(np.arange, index.shape)))) | {axis % index.ndim: index}
 
 
+@idiom
 def read(t: Writer, x: Any, indices: Indices, from_end: bool = False) -> Symbol:
     """With `from_end`, the original counts a negative index from the end."""
     places, dtype = _Places(t, x.shape, indices, from_end), t.dtype(x)

@@ -8,7 +8,7 @@ import numpy as np
 
 from crosstrain.graph import functions, indexing, windows
 from crosstrain.graph.high_level import operation
-from crosstrain.graph.symbols import Symbol, Writer
+from crosstrain.graph.symbols import Symbol, Writer, idiom
 
 
 @operation
@@ -24,6 +24,7 @@ def top_k(t: Writer, x: Symbol, count: int | None, axis: int, largest: bool) -> 
     return _with_values(t, x, indices, axis)
 
 
+@idiom
 def cumsum(
     t: Writer, x: Symbol, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> Symbol:

@@ -12,7 +12,7 @@ import numpy as np
 
 from crosstrain.graph.high_level import product
 from crosstrain.graph.loops import Symbols, scan
-from crosstrain.graph.symbols import Symbol, Writer
+from crosstrain.graph.symbols import Symbol, Writer, idiom
 
 
 class Weights(NamedTuple):
@@ -33,6 +33,7 @@ class Steps(NamedTuple):
     """A step that does not count gives the last output again, as Keras's does."""
 
 
+@idiom
 def layer(
     t: Writer,
     kind: str,

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -28,6 +28,22 @@ ACROSS_BATCH = "it works across the examples of a batch"
 
 class Unsupported(Exception):
     """An operation cannot be imported exactly. A message, if any, says which part of it."""
+
+
+Form = TypeVar("Form", bound=Callable[..., Any])
+
+
+def idiom(form: Form) -> Form:
+    """Mark a function that writes in several nodes what a person writes in one call.
+
+    `port` prints the call, and not the nodes.
+    """
+
+    @wraps(form)
+    def call(t: "Writer", *given: Any, **named: Any) -> Any:
+        return t.written(form, given, named)
+
+    return cast(Form, call)
 
 
 def _operator(op: str) -> Callable[["Symbol", Any], "Symbol"]:
@@ -88,6 +104,10 @@ class Writer:
         self._binary: set[str] = set()
         """The values that are known to hold only 0 and 1."""
 
+    def written(self, form: Callable[..., Any], given: Any, named: Any) -> Any:
+        return form(self, *given, **named)
+
+    @idiom
     def apply(self, op: str, *xs: Any, **attributes: Any) -> Any:
         inputs = [self.lift(x) for x in xs]
         attributes = {name: _plain(each) for name, each in attributes.items()}
@@ -146,6 +166,7 @@ class Writer:
             return self.dtype(x) == "bool" or x.name in self._binary
         return bool(np.isin(compact(np.asarray(x)), (0, 1)).all())
 
+    @idiom
     def lift(self, x: Any) -> Symbol:
         return x if isinstance(x, Symbol) else self.expand(self._constant(x), np.shape(x))
 
@@ -163,6 +184,7 @@ class Writer:
         kind = {"float": np.float64, "int": np.int64, "bool": np.bool_}[dtype]
         return np.broadcast_to(compact(np.asarray(x)).astype(kind), np.shape(x))
 
+    @idiom
     def elementwise(self, op: str, *xs: Any) -> Symbol:
         """Broadcast and promote the operands. The first of a `where` is its condition."""
         first = int(op == "where")
@@ -178,6 +200,7 @@ class Writer:
     def where(self, condition: Any, a: Any, b: Any) -> Symbol:
         return self.elementwise("where", condition, a, b)
 
+    @idiom
     def expand(self, x: Any, shape: Sequence[int]) -> Symbol:
         x = self.reshape(x, (1,) * (len(shape) - x.ndim) + tuple(x.shape))
         dtype, is_binary = self.dtype(x), self.is_binary(x)
@@ -188,6 +211,7 @@ class Writer:
                 self._binary.update([x.name] if is_binary else [])
         return self.cast(x, dtype)
 
+    @idiom
     def reshape(self, x: Any, shape: Sequence[int]) -> Symbol:
         x, known = self.lift(x), math.prod(n for n in shape if n != -1)
         lengths = tuple(math.prod(x.shape) // known if n == -1 else int(n) for n in shape)
@@ -214,6 +238,7 @@ class Writer:
         order.insert(target % x.ndim, order.pop(source))
         return self.transpose(x, order)
 
+    @idiom
     def reduce(self, op: str, x: Symbol, axes: Iterable[int], keep: bool) -> Symbol:
         axes = tuple(sorted(int(axis) % x.ndim for axis in axes if x.ndim))
         x = self.cast(x, "float")
@@ -235,6 +260,7 @@ class Writer:
             count *= self.batch_size * (x.shape[axis] // self.batch) if follows else x.shape[axis]
         return count
 
+    @idiom
     def concat(self, xs: Sequence[Any], axis: int) -> Symbol:
         xs = [x for x in xs if math.prod(x.shape)]
         follow = {self.follows_batch(x, axis) for x in xs}
@@ -244,6 +270,7 @@ class Writer:
         with self.mixing(True in follow):
             return self.apply("concat", *(self.cast(x, dtype) for x in xs), axis=axis % xs[0].ndim)
 
+    @idiom
     def stack(self, xs: Sequence[Any], axis: int) -> Symbol:
         return self.concat([self.unsqueeze(x, axis) for x in xs], axis)
 
@@ -251,6 +278,7 @@ class Writer:
         axis %= x.ndim + 1
         return self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
+    @idiom
     def slice(self, x: Any, axis: int, part: slice) -> Any:
         picked = range(x.shape[axis])[part]
         if picked == range(x.shape[axis]):
@@ -270,23 +298,27 @@ class Writer:
         bounds = {"start": picked.start, "stop": picked[-1] + 1, "step": picked.step}
         return self.apply("slice", x, axis=self.own_axis(x, axis), **bounds)
 
+    @idiom
     def select(self, x: Symbol, axis: int, index: int) -> Symbol:
         axis, index = axis % x.ndim, int(index) % x.shape[axis]
         y = self.slice(x, axis, slice(index, index + 1))
         return self.reshape(y, x.shape[:axis] + x.shape[axis + 1 :])
 
+    @idiom
     def split(self, x: Symbol, axis: int, lengths: Iterable[int]) -> list[Symbol]:
         if self.follows_batch(x, axis):
             ends = accumulate(map(int, lengths), initial=0)
             return [self.slice(x, axis, slice(*pair)) for pair in pairwise(ends)]
         return self.apply("split", x, axis=self.own_axis(x, axis), lengths=tuple(map(int, lengths)))
 
+    @idiom
     def unbind(self, x: Symbol, axis: int) -> list[Symbol]:
         """Unbind with one split, since a slice's gradient would be padded to the whole tensor."""
         axis %= x.ndim
         pieces = self.split(x, axis, [1] * x.shape[axis]) if x.shape[axis] > 1 else [x]
         return [self.reshape(each, x.shape[:axis] + x.shape[axis + 1 :]) for each in pieces]
 
+    @idiom
     def take(self, x: Any, index: Any, axis: int, from_end: bool = False) -> Symbol:
         """With `from_end`, the original counts a negative index from the end."""
         axis = self.own_axis(x, axis)

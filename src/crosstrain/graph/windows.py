@@ -11,7 +11,7 @@ import numpy as np
 from crosstrain.graph.functions import along, matmul
 from crosstrain.graph.high_level import operation, product
 from crosstrain.graph.operations import Pads, Pair, Shape, Type, in_rank, order_of, spatial_axes
-from crosstrain.graph.symbols import Symbol, Unsupported, Writer
+from crosstrain.graph.symbols import Symbol, Unsupported, Writer, idiom
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 """NumPy's names for PyTorch's and Paddle's."""
@@ -31,6 +31,7 @@ def both_sides(padding: Any, rank: int = 4) -> Pads:
     return tuple(width for width in for_each_axis(padding, rank) for _ in range(2))
 
 
+@idiom
 def conv(
     t: Writer,
     x: Any,
@@ -102,6 +103,7 @@ def conv1d(
     return t.select(y, down, 0)
 
 
+@idiom
 def conv_transposed(
     t: Writer,
     x: Any,
@@ -167,6 +169,7 @@ def conv_transpose(
     )
 
 
+@idiom
 def pool(
     t: Writer,
     op: Literal["max_pool", "avg_pool"],
@@ -253,6 +256,7 @@ def unfold(t: Writer, x: Symbol, size: Pair, strides: Pair, pads: Pads, dilation
     return t.reshape(columns, (x.shape[0], x.shape[1] * math.prod(size), -1))
 
 
+@idiom
 def adaptive_pool(
     t: Writer, op: Literal["mean", "max"], x: Symbol, sizes: dict[int, int]
 ) -> Symbol:
@@ -283,6 +287,7 @@ def _bins(length: int, size: int) -> list[slice]:
     return [slice(n * length // size, -(-(n + 1) * length // size)) for n in range(size)]
 
 
+@idiom
 def resize(t: Writer, x: Symbol, mode: str, matrices: Mapping[int, np.ndarray]) -> Symbol:
     """Each axis's matrix is what the original's own framework makes of an identity."""
     taps = [[[(n, row[n]) for n in np.flatnonzero(row)] for row in e] for e in matrices.values()]
@@ -331,6 +336,7 @@ def mix(t: Writer, x: Any, axis: int, matrix: np.ndarray) -> Symbol:
         return t.move(matmul(t, t.move(x, axis, -1), matrix, transpose_b=True), -1, axis)
 
 
+@idiom
 def pad(
     t: Writer, x: Any, widths: Sequence[Sequence[int]], mode: Any = "constant", value: Any = 0
 ) -> Symbol:
@@ -366,6 +372,7 @@ def roll(t: Writer, x: Symbol, shifts: Any, axes: Any) -> Symbol:
     return x
 
 
+@idiom
 def tile(t: Writer, x: Any, counts: Sequence[int]) -> Symbol:
     x = t.reshape(x, (1,) * (len(counts) - x.ndim) + tuple(x.shape))
     for axis, count in enumerate(map(int, counts)):

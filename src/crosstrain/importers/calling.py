@@ -76,6 +76,8 @@ def labelled(
 def _outputs(spec: InputSpec, returned: Any, is_tensor: Callable[[object], bool]) -> dict[str, Any]:
     if spec.output is not None:
         returned = _picked(returned, spec.output, "output")
+    if spec.keeps_all_outputs:
+        return dict(_tensors(returned, OUTPUTS, is_tensor))
     members = dict(_members(returned))
     main = next((members[n] for n in _MAIN_OUTPUTS if members.get(n) is not None), returned)
     tensors = dict(_tensors(main, OUTPUTS, is_tensor))

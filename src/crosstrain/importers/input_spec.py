@@ -52,6 +52,8 @@ class InputSpec:
     output: OutputKey | None = None
     needs_one_output: bool = True
     """False where only the user's own code reads what the model returns."""
+    keeps_all_outputs: bool = False
+    """Whether every tensor that the model returns counts, and not just its logits."""
     blank: int = 0
     """The value of each integer in the examples that are made up to try a model out."""
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from crosstrain.graph import draws
 from crosstrain.graph.functions import affine_of, along, matmul
-from crosstrain.graph.symbols import Symbol, compact
+from crosstrain.graph.symbols import Symbol, compact, idiom
 from crosstrain.importers.tracer import Tracer
 
 
+@idiom
 def batch_norm(
     t: Tracer,
     x: Symbol,
@@ -62,6 +63,7 @@ def _on_the_batch(
     return (x - mean) * t.apply("rsqrt", variance + epsilon) * weight + bias
 
 
+@idiom
 def dropout(t: Tracer, x: Symbol, rate: float, shape: Sequence[int] | None = None) -> Symbol:
     """`shape` is the mask's, where values are dropped together."""
     if rate in (0, 1):
@@ -70,6 +72,7 @@ def dropout(t: Tracer, x: Symbol, rate: float, shape: Sequence[int] | None = Non
     return t.apply("dropout", x, kept, rate=rate)
 
 
+@idiom
 def attention(t: Tracer, qkv: Sequence[Any], bias: Any, scale: float, rate: float) -> Symbol:
     """`bias` is added to the scores or, if it is of booleans, says which keys are seen."""
     (query, key, value), is_causal = qkv, False

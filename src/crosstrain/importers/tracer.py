@@ -15,7 +15,7 @@ from crosstrain.graph import draws
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, Input, Parameter, Scope
 from crosstrain.graph.operations import BATCH, DType, Shape
-from crosstrain.graph.symbols import Symbol, Unsupported, Writer
+from crosstrain.graph.symbols import Symbol, Unsupported, Writer, idiom
 from crosstrain.graph.tags import WRAPPING
 from crosstrain.importers.input_spec import InputSpec
 from crosstrain.importers.user_code import UNKNOWN_PLACE, Refusal
@@ -110,6 +110,7 @@ class Tracer(Writer):
         """Make this the tensor's value after the pass, and for the rest of it."""
         self.builder.updates[tensor.name], self._latest[tensor.name] = value.name, value
 
+    @idiom
     def carry(self, tensor: Symbol, value: Any) -> Symbol:
         """Write to one of the model's tensors, and give what later readers of it get."""
         if not self.is_stored(tensor):

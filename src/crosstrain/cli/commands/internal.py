@@ -116,8 +116,9 @@ def tracker(arguments: argparse.Namespace) -> int:
 
 
 @command(
-    "one side of a comparison, in its framework's process (internal: `diff` starts it)",
-    "crosstrain side A.json",
+    "one model's work, in its framework's process (internal: `diff` and `port` start it)",
+    "crosstrain side crosstrain.diff.job:SideJob job.json",
+    option("kind", help="the job's class"),
     option("job", type=Path),
     option("--parent", type=int, help="end when this process does"),
     is_listed=False,
@@ -128,6 +129,6 @@ def side(arguments: argparse.Namespace) -> None:
 
     if arguments.parent:
         end_with_parent(arguments.parent)
-    status = run_side(arguments.job)
+    status = run_side(arguments.kind, arguments.job)
     sys.stdout.flush()
     os._exit(status)

@@ -1,0 +1,99 @@
+"""Settle which of the source's modules become classes, and tell their calls apart.
+
+Afterwards each module's path, and each layer's label, is relative to the module round it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from crosstrain.port.program import MOVEMENTS, Call, Module, Op, Path, Program
+
+Chain = tuple[Module, ...]
+_MOST_IN_A_LAYER = 2
+"""A module with no more operations than this, beside its one layer, is written in its caller."""
+
+
+def chain_of(calls: Sequence[Call]) -> Chain:
+    return tuple(call.module for call in calls)
+
+
+def relative(path: Path, module: Module) -> Path:
+    # Flax's sequence holds its layers in an attribute.
+    outer = (*module.path, "layers") if module.kind == "Sequential" else module.path
+    shared = next(
+        (n for n, (a, b) in enumerate(zip(path, outer, strict=False)) if a != b), len(outer)
+    )
+    return path[shared:] or path[-1:]
+
+
+def with_relative_paths(program: Program) -> None:
+    """Write a module that is one of the target's layers as that layer."""
+    inside = defaultdict[Chain, list[Op]](list)
+    for op in program.ops:
+        inside[op.calls and chain_of(op.calls)].append(op)
+    parents = {chain[:n] for chain in inside for n in range(len(chain))}
+    small = {chain for chain, ops in inside.items() if chain not in parents and _is_small(ops)}
+    for op in program.ops:
+        chain = chain_of(op.calls)
+        if chain and chain in small:
+            chain, op.label = chain[:-1], op.label if op.name == "weight" else chain[-1].path
+        outers = [Module((), ""), *chain]
+        op.label = op.label and relative(op.label, outers[-1])
+        pairs = zip(chain, outers, strict=False)
+        op.calls = tuple(Call(Module(relative(e.path, outer), e.kind)) for e, outer in pairs)
+
+
+def _is_small(ops: list[Op]) -> bool:
+    layers = {op["layer"] for op in ops if "layer" in op.args}
+    others = {
+        (op.name, op.line) for op in ops if "layer" not in op.args and op.name not in MOVEMENTS
+    }
+    has_own_tensor = any(
+        each.kind == "tensor" and each.weights["weight"].sources for each in layers
+    )
+    count = sum(each.kind != "tensor" and not each.is_tied for each in layers)
+    return (
+        count <= 1
+        and len(others) <= _MOST_IN_A_LAYER
+        and not (has_own_tensor and not count)
+        and not any(op.training is not None for op in ops)
+    )
+
+
+def number_calls(program: Program) -> None:
+    numbers = defaultdict[Chain, int](int)
+
+    def number(ops: list[Op], depth: int) -> None:
+        for key, group in groupby(ops, lambda op: op.calls[depth : depth + 1]):
+            for own in _repeats(list(group), depth) if key else ():
+                chain = chain_of(own[0].calls[: depth + 1])
+                call = Call(chain[-1], numbers[chain])
+                numbers[chain] += 1
+                for op in own:
+                    op.calls = (*op.calls[:depth], call, *op.calls[depth + 1 :])
+                number(own, depth + 1)
+
+    number(program.ops, 0)
+
+
+def _repeats(ops: list[Op], depth: int) -> Iterator[list[Op]]:
+    """Part the calls of a module that follow each other directly, as in a loop."""
+    keys = [(op.name, op.calls[depth:], op.label, op.line, op.args.get("layer")) for op in ops]
+    periods = (n for n in range(1, len(ops) + 1) if len(ops) % n == 0)
+    period = next(n for n in periods if keys[n:] == keys[:-n])
+    return (ops[start : start + period] for start in range(0, len(ops), period))
+
+
+def dissolve(program: Program, chain: Chain) -> None:
+    """Write a module's operations in its callers."""
+    depth, path = len(chain) - 1, chain[-1].path
+    for op in (op for op in program.ops if chain_of(op.calls[: depth + 1]) == chain):
+        own, *inner = op.calls[depth:]
+        if inner:
+            (child, number), *others = inner
+            renamed = Module((*path, *child.path), child.kind)
+            inner = [Call(renamed, own.number * len(program.ops) + number), *others]
+        elif op.label or "layer" in op.args:
+            op.label = (*path, *op.label)
+        op.calls = (*op.calls[:depth], *inner)

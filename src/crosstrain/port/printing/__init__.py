@@ -1,0 +1,1 @@
+"""Print a program as classes, through a syntax tree."""

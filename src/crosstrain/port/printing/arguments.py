@@ -1,0 +1,195 @@
+"""Make a class's arguments of the settings in which its instances differ."""
+
+import ast
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from crosstrain.port.printing.naming import TAKEN
+from crosstrain.port.syntax import REQUIRED, Setting, code, literal, unique
+from crosstrain.port.targets.target import Target
+
+ABSENT: Any = object()
+SIZE = "size"
+_INPUTS, _OUTPUTS = ("in_channels", "in_features"), ("out_channels", "out_features")
+_WIDTHS = (*_INPUTS, *_OUTPUTS, "channels", "features", "hidden_size", "width")
+_FAMILIES = dict.fromkeys((*_WIDTHS, "groups", "fan_in", "size", "head_size", "heads"), SIZE)
+_FAMILIES |= dict.fromkeys(("kernel_size", "padding"), "window")
+_OF_THE_MODEL = ("vocabulary", "num_outputs", "heads", "depth")
+"""These are arguments of the model itself, if it has one value for them."""
+_LARGEST_FACTOR = 8
+
+
+@dataclass(eq=False)
+class Argument:
+    values: list[Any]
+    """One for each instance."""
+    settings: list[Setting] = field(default_factory=list)
+    """Those that are the argument itself, and not computed from it."""
+    name: str = ""
+    default: Any = REQUIRED
+
+    @property
+    def family(self) -> str:
+        return family_of(self.settings[0])
+
+    @property
+    def role(self) -> str:
+        roles = [each.role for each in self.settings]
+        return next((each for each in roles if each in _WIDTHS), roles[0])
+
+    @property
+    def is_positional(self) -> bool:
+        return self.role in _WIDTHS and self.default is REQUIRED
+
+
+def family_of(setting: Setting) -> str:
+    return setting.family or _FAMILIES.get(setting.role, setting.role)
+
+
+def _present(values: Sequence[Any]) -> list[Any]:
+    return [each for each in values if each is not ABSENT]
+
+
+class Reference(ast.expr):
+    """An argument, which the forward pass reads as an attribute."""
+
+    def __init__(self, argument: Argument) -> None:
+        self.argument = argument
+        self.is_flag = all(type(each) is bool for each in _present(argument.values))
+
+    def __deepcopy__(self, _: Any) -> "Reference":
+        return self
+
+
+def arguments_of(
+    columns: dict[Setting, list[Any]], is_model: bool, target: Target
+) -> list[Argument]:
+    """Give each setting its expression, from its value in each instance."""
+    varying = {k: own for k, own in columns.items() if len(set(_present(own))) > 1}
+    if not any(each.role in _WIDTHS for each in varying):
+        varying |= _one_width(columns, is_model)
+    for role in _OF_THE_MODEL if is_model else ("heads",):
+        own = {k: x for k, x in columns.items() if k.role == role and k.value > 1}
+        if role == "heads" or (
+            len({k.value for k in own}) == 1 and (role != "depth" or len(own) == 1)
+        ):
+            varying |= own
+    has_heads = any(each.role == "heads" for each in varying)
+    varying |= {k: x for k, x in columns.items() if has_heads and k.role == "head_size"}
+    counts = Counter((family_of(k), *own) for k, own in varying.items() if k.role in _WIDTHS)
+    found: list[Argument] = []
+
+    def rank(setting: Setting) -> Any:
+        own = varying[setting]
+        is_derived = setting.role in ("padding", "head_size", "fan_in", "size", "groups")
+        return is_derived, own.count(ABSENT), -counts[(family_of(setting), *own)]
+
+    for setting in sorted(varying, key=rank):
+        setting.expression = next(_expressions(setting, varying[setting], found), None)
+        if setting.role == "head_size" and len(set(_present(varying[setting]))) == 1:
+            continue
+        if not setting.expression:
+            found.append(Argument(varying[setting], [setting]))
+            setting.expression = Reference(found[-1])
+    order = list(columns)
+    for each in found:
+        each.settings.sort(key=order.index)
+        each.default = _default(each, is_model)
+    found.sort(
+        key=lambda e: (not e.is_positional, e.default is not REQUIRED, order.index(e.settings[0]))
+    )
+    _name(found, order, target)
+    return found
+
+
+def _one_width(columns: dict[Setting, list[Any]], is_model: bool) -> dict[Setting, list[Any]]:
+    """Take the width that most of a class's layers have, and its small multiples."""
+    widths = [k.value for k in columns if k.role in _WIDTHS and isinstance(k.value, int)]
+    width, count = next(iter(Counter(widths).most_common(1)), (0, 0))
+    if count < 3 or width < 4 or 2 * count < len(widths):
+        return {}
+    multiples = {width * factor for factor in range(1, 5)}
+    roles = (*_WIDTHS, "size", "fan_in", "groups")
+    is_own = {k: k.role in roles and k.value in multiples for k in columns}
+    return {
+        k: own for k, own in columns.items() if is_own[k] and (k.role != "size" or k.value == width)
+    }
+
+
+def _expressions(setting: Setting, values: list[Any], known: list[Argument]) -> Iterator[ast.expr]:
+    def holds(function: Any, *given: Argument) -> bool:
+        rows = zip(values, *(each.values for each in given), strict=True)
+        return all(
+            ABSENT not in row and function(*row[1:]) == row[0]
+            for row in rows
+            if row[0] is not ABSENT
+        )
+
+    alike = [
+        e
+        for e in known
+        if e.family == family_of(setting) and (e.role == "heads") == (setting.role == "heads")
+    ]
+    for each in alike if setting.role != "head_size" else ():
+        if holds(lambda x: x, each):
+            each.settings.append(setting)
+            yield Reference(each)
+    if setting.role == "padding":
+        for each in (e for e in alike if e.role == "kernel_size"):
+            if holds(lambda x: x // 2 if isinstance(x, int) else None, each):
+                yield code("x // 2", x=Reference(each))
+            if holds(lambda x: x[0] // 2 if isinstance(x, tuple) else None, each):
+                yield code("x[0] // 2", x=Reference(each))
+    numbers = [e for e in alike if all(type(x) is int for x in _present([*e.values, *values]))]
+    for each in numbers if family_of(setting) == SIZE and setting.role != "heads" else ():
+        if setting.role == "head_size":
+            for heads in (e for e in known if e.role == "heads"):
+                if holds(lambda x, count: x / count, each, heads):
+                    yield code("x // heads", x=Reference(each), heads=Reference(heads))
+            continue
+        for k in range(2, 128 if setting.role == "fan_in" else _LARGEST_FACTOR + 1):
+            if holds(lambda x, k=k: k * x, each):
+                yield code("k * x", k=literal(k), x=Reference(each))
+        for k in (2, 3, 4, 8, 16, 32, 64):
+            if holds(lambda x, k=k: x / k, each):
+                yield code("x // k", k=literal(k), x=Reference(each))
+
+
+def _default(argument: Argument, is_model: bool) -> Any:
+    values = _present(argument.values)
+    if is_model:
+        return values[0]
+    if argument.role in _WIDTHS:
+        return REQUIRED
+    usual = [
+        k.default for k in argument.settings if k.default is not REQUIRED and k.default in values
+    ]
+    is_common = ABSENT in argument.values or all(type(each) is bool for each in values)
+    return usual[0] if usual else Counter(values).most_common(1)[0][0] if is_common else REQUIRED
+
+
+def _name(arguments: list[Argument], order: list[Setting], target: Target) -> None:
+    first = next((each for each in order if each.role in _WIDTHS), None)
+    last = next((each for each in reversed(order) if each.role in (*_OUTPUTS, "hidden_size")), None)
+    taken: list[str] = []
+    for each in arguments:
+        name = each.role
+        if name in _WIDTHS:
+            is_in = first is not None and first in each.settings and first.role in _INPUTS
+            is_out = last in each.settings
+            kind = "channels" if any("channels" in k.role for k in each.settings) else "features"
+            is_only = sum(e.role in _WIDTHS for e in arguments) == 1
+            if is_in != is_out and not (is_only and kind == "features"):
+                name = f"{'in' if is_in else 'out'}_{kind}"
+            else:
+                name = "channels" if kind == "channels" and is_in else "width"
+                name = (
+                    "hidden"
+                    if name in taken or (not is_only and kind == "features" and not is_in)
+                    else name
+                )
+        name = target.words.get(name, name)
+        each.name = unique(f"{name}_" if name in TAKEN else name, taken)
+        taken.append(each.name)

@@ -1,0 +1,392 @@
+"""PaddlePaddle."""
+
+import ast
+from typing import Any
+
+from crosstrain.port.program import Op, Unwritable, Value
+from crosstrain.port.source.resizing import KINDS
+from crosstrain.port.starts import GLOROT, ZEROS, Start, Tensor
+from crosstrain.port.syntax import code, literal, statements
+from crosstrain.port.targets.eager import Eager, even, resize_options
+from crosstrain.port.targets.target import (
+    SHARED,
+    Form,
+    Named,
+    flattens,
+    has_usual_scale,
+    made,
+    one_or_each,
+    penalty_of,
+    reshaped,
+    selector,
+)
+
+_WINDOW = "stride=stride or 1, padding=padding or 0, dilation=dilation or 1, groups=groups or 1"
+_CONV = f"in_channels, out_channels, kernel_size, {_WINDOW}, bias_attr=bias_attr or None"
+_AFFINE = "weight_attr=weight_attr or None, bias_attr=bias_attr or None"
+_DTYPES = {"float": "paddle.get_default_dtype()", "int": "'int64'", "bool": "'bool'"}
+
+
+def _rank(op: Op) -> int:
+    return op["x"].rank - 2
+
+
+def _padding(op: Op) -> Any:
+    if (pads := op["padding"]) == "same":
+        return "SAME"
+    is_even = all(before == after for before, after in pads)
+    return even(pads) if is_even else tuple(width for pair in pads for width in pair)
+
+
+def _listed(template: str) -> Form:
+    """Paddle takes a shape as a list."""
+    return lambda op: (
+        template
+        if isinstance(op["shape"], Value)
+        else template.replace("shape,", "[*shape],").replace("(shape)", "([*shape])")
+    )
+
+
+def _tensors(template: str) -> Form:
+    """Some of Paddle's functions take no number in place of a tensor."""
+
+    def form(op: Op) -> Any:
+        like = next((op[name] for name in "ab" if isinstance(op[name], Value)), None)
+        full = (
+            "paddle.full_like(x, value)"
+            if like
+            else f"paddle.full([], value, {_DTYPES[op.output.dtype]})"
+        )
+        own = {k: code(full, x=like, value=op[k]) for k in "ab" if not isinstance(op[k], Value)}
+        return made(template, op, **own)
+
+    return form
+
+
+def _extreme(name: str, bound: str) -> Form:
+    return lambda op: f"paddle.{name}(a, b)" if isinstance(op["b"], Value) else f"a.clip({bound}=b)"
+
+
+def _reshape(op: Op) -> Any:
+    if op["shape"] and (axis := flattens(op)):
+        return made("x.flatten(axis)", op, axis=axis)
+    return reshaped(op, "x.reshape([*shape])", "x.squeeze(axes)")
+
+
+def _pool(template: str) -> Form:
+    def form(op: Op) -> Any:
+        options = "padding=padding or 0, ceil_mode=rounds_up or False"
+        if op.name == "avg_pool":
+            options += ", exclusive=exclusive or True"
+        stride = "" if op["size"] == op["strides"] else "stride=stride, "
+        text = template.format(_rank(op), f"kernel_size, {stride}{options}")
+        is_counted = op["counts_padding"] and _padding(op) != 0
+        return made(text, op, padding=_padding(op), exclusive=not is_counted)
+
+    return form
+
+
+def _adaptive(is_layer: bool) -> Form:
+    def form(op: Op) -> Any:
+        how = "avg" if op["how"] == "mean" else "max"
+        layer = f"nn.Adaptive{how.title()}Pool{_rank(op)}D(sizes)"
+        return layer if is_layer else f"F.adaptive_{how}_pool{_rank(op)}d(x, sizes)"
+
+    return form
+
+
+def _resize(start: str) -> Form:
+    options = "size=sizes or None, scale_factor=factor or None, mode=mode"
+    return lambda op: made(
+        f"{start}{options}, align_corners=aligned or False)", op, **resize_options(op)
+    )
+
+
+def _map_pads(pads: Any) -> tuple[Any, ...]:
+    return tuple(width for pair in reversed(pads) for width in pair)
+
+
+def _pad(op: Op) -> Any:
+    if op.name == "pad_map" or op["mode"] == "reflect":
+        widths = _map_pads(op["pads"] if op.name == "pad_map" else op["widths"][2:])
+    else:
+        widths = tuple(width for pair in op["widths"] for width in pair)
+    template = "F.pad(x, [*shape], mode=name or 'constant', value=value or 0.0)"
+    return made(template, op, shape=widths, name=op.args.get("mode", "constant"))
+
+
+def _attention(op: Op) -> Any:
+    rate = ", dropout_p=rate, training=self.training" if op["rate"] else ""
+    return f"F.scaled_dot_product_attention(query, key, value, is_causal=causal or False{rate})"
+
+
+def _dropout(start: str, end: str = "") -> Form:
+    def form(op: Op) -> Any:
+        if bool(end) != bool(op.args.get("always")):
+            return None
+        varying = [axis for axis in range(op["x"].rank) if axis not in op["shared"]]
+        axes = literal(varying if op["shared"] else None)
+        return made(f"{start}rate, axis=axes or None{end})", op, axes=axes)
+
+    return form
+
+
+def _global_pool(op: Op) -> Any:
+    is_global = op["axes"] == tuple(range(2, op["x"].rank)) and op["keep"]
+    return f"nn.AdaptiveAvgPool{_rank(op)}D(1)" if is_global else None
+
+
+_SAME = "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh asin acos atan floor round"
+_ACTIVATIONS = {"relu": "ReLU", "relu6": "ReLU6", "silu": "Silu", "selu": "SELU", "mish": "Mish"}
+_ACTIVATIONS |= {"hard_swish": "Hardswish", "hard_sigmoid": "Hardsigmoid", "softplus": "Softplus"}
+_ACTIVATIONS |= {"sigmoid": "Sigmoid"}
+_REDUCTIONS = {"max": "amax", "min": "amin"}
+_REDUCTIONS |= {name: name for name in ("sum", "mean", "prod", "logsumexp", "any", "all")}
+_FUNCTIONS: dict[str, Form] = {
+    **SHARED,
+    **{name: f"paddle.{name}(x)" for name in _SAME.split()},
+    **{name: f"F.{name.replace('_', '')}(x)" for name in _ACTIVATIONS},
+    **{name: f"x.{own}(axis=axes, keepdim=keep or False)" for name, own in _REDUCTIONS.items()},
+    "variance": lambda op: made(
+        "x.var(axis=axes, unbiased=y or True, keepdim=keep or False)",
+        op,
+        y=literal(bool(op["correction"])),
+    ),
+    "norm": "paddle.linalg.vector_norm(x, axis=axes, keepdim=keep or False)",
+    "gelu": "F.gelu(x, approximate=approximate or False)",
+    "leaky_relu": "F.leaky_relu(x, slope)",
+    "elu": "F.elu(x, alpha=alpha or 1.0)",
+    "is_nan": "x.isnan()",
+    "stop_gradient": "x.detach()",
+    "cast": lambda op: f"x.astype({_DTYPES[op.output.dtype]})",
+    "size_as_float": "x",
+    "maximum": _extreme("maximum", "min"),
+    "minimum": _extreme("minimum", "max"),
+    "clip": "x.clip(min=a or None, max=b or None)",
+    "where": _tensors("paddle.where(condition, a, b)"),
+    "softmax": "F.softmax(x, axis=axis or -1)",
+    "log_softmax": "F.log_softmax(x, axis=axis or -1)",
+    "argmax": "x.argmax(axis=axis)",
+    "cumsum": "x.cumsum(axis=axis)",
+    "reshape": _reshape,
+    "transpose": lambda op: "x.T" if op["x"].rank == 2 else "x.transpose([*order])",
+    "expand": _listed("x.expand(shape)"),
+    "concat": "paddle.concat([*xs], axis=axis)",
+    "stack": "paddle.stack([*xs], axis=axis)",
+    "split": lambda op: f"x.split({'sizes' if op['sizes'] else len(op.outputs)}, axis=axis)",
+    "unbind": "x.unbind(axis=axis)",
+    "flip": "x.flip([*axes])",
+    "roll": "x.roll(shifts, axis=axes)",
+    "tile": "x.tile(counts)",
+    "pad": _pad,
+    "pad_map": _pad,
+    "take": lambda op: (
+        "x.index_select(index, axis=axis)"
+        if op["index"].rank == 1
+        else "x[" + ":, " * op["axis"] + "index]"
+    ),
+    "take_along": "x.take_along_axis(index, axis=axis)",
+    "scatter_add": "x.put_along_axis(index[..., None].expand_as(rows), rows, 1, reduce='add')",
+    "one_hot": "F.one_hot(x, depth).astype(paddle.get_default_dtype())",
+    "top_k": "x.topk(count)",
+    "arg_top_k": "x.argsort(descending=True, stable=True)[..., :count]",
+    "cross_entropy": "-F.log_softmax(x).take_along_axis(labels[..., None], axis=-1).squeeze(-1)",
+    "einsum": "paddle.einsum(equation, *xs)",
+    "attention": _attention,
+    "linear": "F.linear(x, weight, bias=bias or None)",
+    "conv": lambda op: made(
+        f"F.conv{_rank(op)}d(x, weight, bias=bias or None, {_WINDOW})", op, padding=_padding(op)
+    ),
+    "max_pool": _pool("F.max_pool{}d(x, {})"),
+    "avg_pool": _pool("F.avg_pool{}d(x, {})"),
+    "adaptive_pool": _adaptive(False),
+    "resize": _resize("F.interpolate(x, "),
+    "dropout": _dropout("F.dropout(x, ", ", training=True"),
+    "arange": "paddle.arange(length)",
+    "triangle": "paddle.ones([rows, columns], 'bool').tril(diagonal=offset or 0)",
+    "full": lambda op: _listed(f"paddle.full(shape, value, {_DTYPES[op.output.dtype]})")(op),  # type: ignore[operator]
+    "uniform": _listed("paddle.rand(shape)"),
+    "normal": _listed("paddle.randn(shape)"),
+    "bernoulli": _listed("paddle.rand(shape) < chance"),
+    "randint": lambda op: "paddle.randint(0, high, shape)",
+    "assign": "paddle.assign(x.detach(), tensor)",
+}
+_STATELESS: dict[str, Form] = {
+    **{name: f"nn.{own}()" for name, own in _ACTIVATIONS.items()},
+    "tanh": "nn.Tanh()",
+    "gelu": "nn.GELU(approximate=approximate or False)",
+    "leaky_relu": "nn.LeakyReLU(slope)",
+    "elu": "nn.ELU(alpha=alpha or 1.0)",
+    "softmax": "nn.Softmax(axis=axis or -1)",
+    "log_softmax": "nn.LogSoftmax(axis=axis or -1)",
+    "reshape": lambda op: "nn.Flatten()" if flattens(op) == 1 else None,
+    "mean": _global_pool,
+    "max_pool": _pool("nn.MaxPool{}D({})"),
+    "avg_pool": _pool("nn.AvgPool{}D({})"),
+    "adaptive_pool": _adaptive(True),
+    "resize": _resize("nn.Upsample("),
+    "pad_map": lambda op: made(
+        f"nn.Pad{_rank(op)}D([*shape], value=value or 0.0)", op, shape=_map_pads(op["pads"])
+    ),
+    "pad_same": "PadSame(kernel_size, stride, value=value or 0.0)",
+    "dropout": _dropout("nn.Dropout("),
+}
+_RESERVED = """
+    training forward train eval to float apply children parameters buffers sublayers state_dict
+    astype full_name backward penalty clear_gradients set_state_dict modules type cpu cuda half
+"""
+
+
+class Paddle(Eager):
+    name, title, base, tensor_type = "paddle", "Paddle", "nn.Layer", "Tensor"
+    resizes = frozenset(KINDS) - {"nearest-exact"}
+    paddings = {"conv": ("even", "any", "same", "undilated")}
+    paddings |= dict.fromkeys(("max_pool", "avg_pool"), ("even", "same"))
+    functions, stateless, reserved = _FUNCTIONS, _STATELESS, frozenset(_RESERVED.split())
+    keeps_stateless = frozenset({"max_pool", "avg_pool", "adaptive_pool", "resize"})
+    list_form, statistics, slope = "nn.LayerList(items)", ("_mean", "_variance"), "_weight"
+    each_layer, freezing = "self.sublayers()", "tensor.stop_gradient = True"
+    imports = {
+        "paddle": "import paddle",
+        "F": "import paddle.nn.functional as F",
+        "nn": "from paddle import nn",
+        "Tensor": "from paddle import Tensor",
+        "initializer": "from paddle.nn import initializer",
+    }
+    notes = {
+        **{f"nn.BatchNorm{n}D(epsilon)": "Paddle's default epsilon is 1e-5." for n in "123"},
+        **{f"nn.BatchNorm{n}D(momentum)": "Paddle's default momentum is 0.9." for n in "123"},
+        "nn.LayerNorm(epsilon)": "Paddle's default epsilon is 1e-5.",
+        "nn.GroupNorm(epsilon)": "Paddle's default epsilon is 1e-5.",
+        "nn.AvgPool2D(exclusive)": "By default Paddle leaves the padding out of an average.",
+        "F.gelu(approximate)": "Paddle's default GELU is the exact one.",
+        "paddle.regularizer.L2Decay": "This adds its factor times the weight to the gradient.",
+    }
+    loading = """
+model = Model()
+state = model.state_dict()
+for name, value in load_file(path).items():
+    state[name].set_value(value)
+model.eval()
+return model
+"""
+
+    def attends(self, op: Op) -> bool:
+        return has_usual_scale(op) and op["mask"] is None
+
+    def default(self, op: Op, role: str) -> Start | None:
+        if role == "bias":
+            return ZEROS
+        if op.name == "conv":
+            return Start("normal", 0.0, 2, "fan_in") if op["groups"] == 1 else None
+        return GLOROT
+
+    def needs(self, op: Op, role: str) -> bool:
+        return op.name == "batch_norm"
+
+    def layer(self, op: Op, tensors: Named) -> ast.expr:
+        rank = _rank(op)
+        parts: dict[str, Any] = {
+            f"{e}_attr": None if e in tensors else False for e in ("weight", "bias")
+        }
+        if op.name == "conv":
+            parts["padding"] = _padding(op)
+        elif op.name == "conv_transpose":
+            extra = one_or_each([before - after for before, after in op["padding"]])
+            parts |= {"padding": even(op["padding"]), "output_padding": extra}
+        elif op.name == "batch_norm":
+            is_stored = op["momentum"] is None
+            parts |= {"momentum": 0.9 if is_stored else op["momentum"], "frozen": is_stored or None}
+        elif op.name == "layer_norm" and op["count"] > 1:
+            parts["features"] = op["x"].shape[-op["count"] :]
+        elif op.name == "prelu":
+            parts["channels"] = tensors[self.slope].stored.shape[0]
+        elif op.name == "recurrent":
+            return self._recurrent(op)
+        templates = {
+            "linear": "nn.Linear(in_features, out_features, bias_attr=bias_attr or None)",
+            "conv": f"nn.Conv{rank}D({_CONV})",
+            "conv_transpose": f"nn.Conv{rank}DTranspose({_CONV}, output_padding=output_padding or 0)",
+            "batch_norm": f"nn.BatchNorm{max(rank, 1)}D(channels, momentum=momentum or 0.9, epsilon=epsilon or 1e-5, {_AFFINE}, use_global_stats=frozen or None)",
+            "layer_norm": f"nn.LayerNorm(features, epsilon=epsilon or 1e-5, {_AFFINE})",
+            "rms_norm": "RMSNorm(features, epsilon, has_scale=has_scale or True)",
+            "group_norm": f"nn.GroupNorm(groups, channels, epsilon=epsilon or 1e-5, {_AFFINE})",
+            "embedding": "nn.Embedding(vocabulary, features)",
+            "prelu": "nn.PReLU(channels)",
+        }
+        return made(templates[op.name], op, **parts)
+
+    def _recurrent(self, op: Op) -> ast.expr:
+        if op["activation"] not in (("tanh", "relu") if op["kind"] == "rnn" else ("tanh",)):
+            raise Unwritable(op, f"Paddle's {op['kind'].upper()} has no {op['activation']}")
+        kind = {"rnn": "SimpleRNN"}.get(op["kind"], op["kind"].upper())
+        options = "direction=direction or 'forward', activation=activation or 'tanh'"
+        direction = "bidirectional" if op["directions"] > 1 else "forward"
+        return made(f"nn.{kind}(in_features, hidden_size, {options})", op, direction=direction)
+
+    def lone(self, tensor: Tensor) -> ast.expr:
+        if not tensor.trainable and tensor.start.kind == "values":
+            return code("paddle.to_tensor(x)", x=self.values(tensor.values))
+        own = {"shape": tensor.stored.shape, "x": self._initialiser(tensor)}
+        if tensor.trainable:
+            return code("self.create_parameter([*shape], default_initializer=x)", **own)
+        attr = "paddle.ParamAttr(initializer=x, trainable=False)"
+        return code(f"self.create_parameter([*shape], attr={attr})", **own)
+
+    def assignment(self, name: str, made: ast.expr) -> ast.stmt:
+        if isinstance(made, ast.Call) and ast.unparse(made.func) == "paddle.to_tensor":
+            return statements("self.register_buffer(name, x)", name=name, x=made)[0]
+        return super().assignment(name, made)
+
+    def starting(self, tensor: Tensor, place: ast.expr) -> list[ast.stmt]:
+        return statements("start(x)", start=self._initialiser(tensor, literal), x=place)
+
+    def _initialiser(self, tensor: Tensor, fixed: Any = lambda value: value) -> ast.expr:
+        start = tensor.start
+        if start.mode and len(tensor.stored.shape) < 2 and tensor.fans:
+            fans = {"fan_in": tensor.fans[0], "fan_out": tensor.fans[1]}
+            fan = fans.get(start.mode, sum(tensor.fans) / 2)
+            start = Start(start.kind, 0.0, (start.spread / fan) ** 0.5)
+        if start.kind == "values":
+            return code("initializer.Assign(np.array(x, 'float32'))", x=self.values(tensor.values))
+        is_plain = start.kind != "truncated_normal"
+        if is_plain and (start.spread, start.mode) in ((1, "fan_avg"), (2, "fan_in")):
+            kind = "Xavier" if start.spread == 1 else "Kaiming"
+            return code(f"initializer.{kind}{start.kind.title()}()")
+        if start.mode:
+            own = {"scale": literal(start.spread), "name": start.mode, "kind": literal(start.kind)}
+            return code("VarianceScaling(scale, name, kind)", **own)
+        size = start.parameter
+        parts = {
+            "mean": start.mean,
+            "std": size,
+            "low": start.mean - size,
+            "high": start.mean + size,
+        }
+        template = {
+            "constant": "Constant(mean)",
+            "uniform": "Uniform(low, high)",
+            "normal": "Normal(mean=mean or 0.0, std=std)",
+            "truncated_normal": "TruncatedNormal(mean=mean or 0.0, std=std, a=low, b=high)",
+            "orthogonal": "Orthogonal()",
+        }[start.kind]
+        if start.kind == "truncated_normal":
+            parts |= {"low": start.mean - 2 * size, "high": start.mean + 2 * size}
+        return code(f"initializer.{template}", **{k: fixed(e) for k, e in parts.items()})
+
+    def regularising(self, tensors: Named) -> list[ast.stmt]:
+        found: list[ast.stmt] = []
+        parameters = [name for name, x in tensors.items() if not x.is_statistic]
+        for l1, l2 in dict.fromkeys((x.l1, x.l2) for x in tensors.values() if x.l1 or x.l2):
+            names = [name for name, x in tensors.items() if (x.l1, x.l2) == (l1, l2)]
+            template = f"tensor.regularizer = paddle.regularizer.{'L2' if l2 else 'L1'}Decay(x)"
+            body = statements(template, x=literal(2 * l2 or l1))
+            found.append(ast.If(selector(names, parameters), body, []))
+        return found
+
+    def penalty(self, tensors: Named) -> ast.stmt | None:
+        terms = {"l1": "tensor.abs().sum()", "l2": "tensor.square().sum()"}
+        total = penalty_of(tensors, "self.named_parameters()", terms)
+        note = "The value of the weights' penalty, whose gradient the optimizer adds."
+        text = f"def penalty(self) -> Tensor:\n {note!r}\n return x"
+        return total and statements(text, x=total)[0]

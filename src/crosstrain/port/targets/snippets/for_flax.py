@@ -1,0 +1,134 @@
+"""What a port to Flax may need."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+
+def uniform(low: float, high: float) -> nnx.Initializer:
+    """Flax's own uniform initializer starts at 0."""
+    return lambda key, shape, dtype=float: jax.random.uniform(key, shape, dtype, low, high)
+
+
+def shifted(initializer: nnx.Initializer, mean: float) -> nnx.Initializer:
+    return lambda *args: initializer(*args) + mean
+
+
+def uniform_start(fan_in: int) -> dict[str, nnx.Initializer]:
+    """Start a layer's kernel and bias as PyTorch does."""
+    bound = fan_in**-0.5
+    return dict.fromkeys(("kernel_init", "bias_init"), uniform(-bound, bound))
+
+
+class Frozen(nnx.Variable):
+    """A weight that training leaves alone, since it is no `nnx.Param`."""
+
+
+def freeze(model: nnx.Module, is_frozen: Callable[[str], bool]) -> None:
+    for path, module in list(nnx.iter_modules(model)):
+        for key, value in list(vars(module).items()):
+            name = ".".join(map(str, (*path, key)))
+            if isinstance(value, nnx.Param) and is_frozen(name):
+                setattr(module, key, Frozen(value[...]))
+
+
+def named_parameters(model: nnx.Module) -> Iterator[tuple[str, Array]]:
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Param | Frozen):
+            yield ".".join(map(str, path)), node[...]
+
+
+class PReLU(nnx.Module):
+    """Unlike Flax's, it can have a slope for each channel."""
+
+    def __init__(self, features: int, slope_init: Any = None, *, rngs: nnx.Rngs) -> None:
+        slope_init = slope_init or nnx.initializers.constant(0.25)
+        self.slope = nnx.Param(slope_init(rngs.params(), (features,)))
+
+    def __call__(self, x: Array) -> Array:
+        return jnp.where(x > 0, x, x * self.slope[...])
+
+
+class GRUCell(nnx.GRUCell):
+    """A GRU with a bias on its state's side too, which Flax's lacks."""
+
+    def __init__(self, inputs: int, width: int, *, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(inputs, width, rngs=rngs, **options)
+        self.dense_h = nnx.Linear(
+            width,
+            3 * width,
+            kernel_init=options.get("recurrent_kernel_init", nnx.initializers.orthogonal()),
+            bias_init=options.get("bias_init", nnx.initializers.zeros),
+            rngs=rngs,
+        )
+
+
+def resize(x: Array, method: str, size: Any = None, factor: Any = None) -> Array:
+    size = size or np.multiply(x.shape[1:3], factor).tolist()
+    return jax.image.resize(x, (len(x), *size, x.shape[3]), method, antialias=False)
+
+
+def resize_nearest(x: Array, size: tuple[int, int]) -> Array:
+    """Resize as PyTorch's "nearest" does, which rounds down from the corner."""
+    for axis, new in enumerate(size, 1):
+        x = x.take(np.arange(new) * x.shape[axis] // new, axis)
+    return x
+
+
+def resize_aligned(x: Array, size: Any = None, factor: Any = None) -> Array:
+    """Resize bilinearly with the corners aligned, which JAX has no option for."""
+    for axis, new in enumerate(size or np.multiply(x.shape[1:3], factor), 1):
+        places = np.linspace(0, x.shape[axis] - 1, new)
+        shares = np.maximum(1 - abs(np.arange(x.shape[axis])[:, None] - places), 0)
+        x = jnp.moveaxis(jnp.moveaxis(x, axis, -1) @ shares.astype(x.dtype), -1, axis)
+    return x
+
+
+def adaptive_average(x: Array, size: tuple[int, ...]) -> Array:
+    """Average over bins as PyTorch's adaptive pool does."""
+    for axis, count in enumerate(size, 1):
+        length = x.shape[axis]
+        bins, places = np.arange(count), np.arange(length)[:, None]
+        inside = (places >= bins * length // count) & (places * count < (bins + 1) * length)
+        shares = (inside / inside.sum(0)).astype(x.dtype)
+        x = jnp.moveaxis(jnp.moveaxis(x, axis, -1) @ shares, -1, axis)
+    return x
+
+
+def over_lengths(layer: nnx.Module, x: Array, lengths: Array, **options: Any) -> Any:
+    """Run a recurrent layer over each sequence's own steps. Past them, it gives zeros."""
+    carry, y = layer(x, seq_lengths=lengths, return_carry=True, **options)
+    y = y * (jnp.arange(x.shape[1]) < lengths[:, None])[..., None]
+    return (carry, y) if layer.return_carry else y
+
+
+def over_mask(
+    layer: nnx.Module, x: Array, mask: Array, repeats: bool = False, **options: Any
+) -> Any:
+    """Skip the masked steps. They give zeros or, with `repeats`, the output before."""
+    x = jnp.take_along_axis(x, jnp.argsort(~mask, axis=1)[..., None], 1)
+    carry, y = layer(x, seq_lengths=mask.sum(1), return_carry=True, **options)
+    counts = mask.cumsum(1)[..., None]
+    y = jnp.take_along_axis(y, jnp.maximum(counts - 1, 0), 1)
+    y = y * (counts > 0 if repeats else mask[..., None])
+    return (carry, y) if layer.return_carry else y
+
+
+def run(model: nnx.Module, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:
+    """Give the model's outputs, and its gradients for these cotangents."""
+
+    def total(model: nnx.Module, *inputs: Array) -> tuple[Array, list]:
+        outputs = flat(model(*inputs))  # noqa: F821
+        pairs = zip(outputs, cotangents, strict=False)
+        return sum(((y * weights).sum() for y, weights in pairs), 0.0), outputs
+
+    model.train() if training else model.eval()
+    if not cotangents:
+        return nnx.jit(total)(model, *inputs)[1], {}
+    found, outputs = nnx.jit(nnx.grad(total, has_aux=True))(model, *inputs)
+    return outputs, {".".join(map(str, k)): x[...] for k, x in nnx.to_flat_state(found)}

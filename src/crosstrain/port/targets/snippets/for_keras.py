@@ -1,0 +1,100 @@
+"""What a port to Keras may need."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import KerasTensor as Tensor
+from keras import initializers, layers, ops
+
+
+def uniform_start(fan_in: int, name: str = "kernel") -> dict[str, Any]:
+    """Start a layer's kernel and bias as PyTorch does."""
+    bound = fan_in**-0.5
+    keys = f"{name}_initializer", "bias_initializer"
+    return {key: initializers.RandomUniform(-bound, bound) for key in keys}
+
+
+def with_frozen(kind: type[layers.Layer], *names: str) -> type[layers.Layer]:
+    """Make a kind of layer of which only these weights do not train."""
+
+    class PartlyFrozen(kind):
+        def build(self, input_shape: tuple) -> None:
+            super().build(input_shape)
+            for name in names:
+                getattr(self, name).trainable = False
+
+    return PartlyFrozen
+
+
+class PoolPadding(layers.Layer):
+    """Pads with values that never win a max-pool."""
+
+    def __init__(self, padding: Any) -> None:
+        super().__init__()
+        self.padding = padding
+
+    def call(self, x: Tensor) -> Tensor:
+        widths = np.broadcast_to(self.padding, (len(x.shape) - 2, 2)).tolist()
+        return ops.pad(x, [[0, 0], *widths, [0, 0]], constant_values=-math.inf)
+
+
+def pad_same(x: Tensor, kernel_size: Any, stride: Any, value: float = 0.0) -> Tensor:
+    widths = []
+    for axis, size, step in np.broadcast(range(1, len(x.shape) - 1), kernel_size, stride):
+        total = ops.maximum(-ops.shape(x)[axis] % int(step) + int(size - step), 0)
+        widths.append([total // 2, total - total // 2])
+    return ops.pad(x, [[0, 0], *widths, [0, 0]], constant_values=value)
+
+
+def resize_nearest(x: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resize as PyTorch's "nearest" does, which rounds down from the corner."""
+    for axis, new in enumerate(size, 1):
+        x = ops.take(x, ops.arange(new) * ops.shape(x)[axis] // new, axis=axis)
+    return x
+
+
+def resize_aligned(x: Tensor, size: Any = None, factor: Any = None) -> Tensor:
+    """Resize bilinearly with the corners aligned, which Keras has no option for."""
+    for axis in (1, 2):
+        old = ops.shape(x)[axis]
+        new = size[axis - 1] if size else old * int(np.resize(factor, 2)[axis - 1])
+        scaled, gaps = ops.arange(new) * (old - 1), ops.maximum(new - 1, 1)
+        low = ops.take(x, scaled // gaps, axis=axis)
+        high = ops.take(x, ops.minimum(scaled // gaps + 1, old - 1), axis=axis)
+        share = ops.cast(scaled % gaps, x.dtype) / ops.cast(gaps, x.dtype)
+        x = low + (high - low) * ops.reshape(share, (-1, *[1] * (3 - axis)))
+    return x
+
+
+def adaptive_average(x: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Average over bins as PyTorch's adaptive pool does."""
+    for axis, count in enumerate(size, 1):
+        length = ops.shape(x)[axis]
+        bins, places = ops.arange(count), ops.arange(length)[:, None]
+        has_begun = places >= bins * length // count
+        inside = ops.cast(has_begun & (places * count < (bins + 1) * length), x.dtype)
+        x = ops.moveaxis(x, axis, -1) @ (inside / ops.sum(inside, axis=0))
+        x = ops.moveaxis(x, -1, axis)
+    return x
+
+
+def add_rows(tables: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    """Add each example's rows to its table, at its indices."""
+    hits = ops.one_hot(index, ops.shape(tables)[1], dtype=rows.dtype)
+    return tables + ops.einsum("bmn,bmc->bnc", hits, rows)
+
+
+def run(model: keras.Model, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:
+    """Give the model's outputs, and its gradients for these cotangents."""
+    with tf.GradientTape() as tape:
+        outputs = flat(model(inputs[0] if len(inputs) == 1 else inputs, training=training))  # noqa: F821
+        pairs = zip(outputs, cotangents, strict=False)
+        terms = [ops.sum(y * weights) for y, weights in pairs if y.dtype.is_floating]
+    held = {name: variable(model, name) for name in load_file(WEIGHTS)}  # noqa: F821
+    learning = {name: x.value for name, x in held.items() if x.trainable}
+    found = tape.gradient(terms, learning) if terms else {}
+    gradients = {k: np.array(tf.convert_to_tensor(x)) for k, x in found.items() if x is not None}
+    return list(map(np.array, outputs)), gradients

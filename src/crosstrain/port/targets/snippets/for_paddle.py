@@ -1,0 +1,88 @@
+"""What a port to Paddle may need."""
+
+import math
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor, nn
+from paddle.nn import initializer
+
+
+class VarianceScaling(initializer.Initializer):
+    """Fills a weight so that its variance is `scale` over its fan."""
+
+    def __init__(self, scale: float, mode: str, kind: str) -> None:
+        super().__init__()
+        self.scale, self.mode, self.kind = scale, mode, kind
+
+    def forward(self, tensor: Tensor, block: Any = None) -> Any:
+        fan_in, fan_out = self._compute_fans(tensor)
+        fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
+        std = math.sqrt(self.scale / fans[self.mode])
+        if self.kind == "uniform":
+            return initializer.Uniform(-std * 3**0.5, std * 3**0.5)(tensor, block)
+        if self.kind == "normal":
+            return initializer.Normal(std=std)(tensor, block)
+        std /= 0.87962566  # The cut at two deviations leaves this share.
+        return initializer.TruncatedNormal(std=std, a=-2 * std, b=2 * std)(tensor, block)
+
+
+class PadSame(nn.Layer):
+    """Pads as "same" does in other frameworks."""
+
+    def __init__(self, kernel_size: Any, stride: Any, value: float = 0.0) -> None:
+        super().__init__()
+        self.kernel_size, self.stride, self.value = kernel_size, stride, value
+
+    def forward(self, x: Tensor) -> Tensor:
+        widths = []
+        for length, size, stride in np.broadcast(x.shape[2:], self.kernel_size, self.stride):
+            total = int(max((-length) % stride + size - stride, 0))
+            widths = [total // 2, total - total // 2, *widths]
+        return F.pad(x, widths, value=self.value)
+
+
+class RMSNorm(nn.Layer):
+    def __init__(self, features: int, epsilon: float, has_scale: bool = True) -> None:
+        super().__init__()
+        self.epsilon, self.weight = epsilon, None
+        if has_scale:
+            ones = initializer.Constant(1.0)
+            self.weight = self.create_parameter([features], default_initializer=ones)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x * paddle.rsqrt(x.square().mean(axis=-1, keepdim=True) + self.epsilon)
+        return x if self.weight is None else x * self.weight
+
+
+def over_lengths(layer: nn.Layer, x: Tensor, lengths: Tensor, state: Any = None) -> Any:
+    """Run a recurrent layer over each sequence's own steps. Past them, it gives zeros."""
+    y, state = layer(x, state, sequence_length=lengths)
+    counts = paddle.arange(x.shape[1]) < lengths[:, None]
+    return y * counts[..., None].astype(y.dtype), state
+
+
+def over_mask(
+    layer: nn.Layer, x: Tensor, mask: Tensor, state: Any = None, repeats: bool = False
+) -> Any:
+    """Skip the masked steps. They give zeros or, with `repeats`, the output before."""
+    ones = mask.astype("int64")
+    order = (1 - ones).argsort(axis=1, stable=True)[..., None]
+    y, state = layer(x.take_along_axis(order, 1), state, sequence_length=ones.sum(1))
+    counts = ones.cumsum(1)[..., None]
+    y = y.take_along_axis((counts - 1).clip(min=0), 1)
+    return y * (counts > 0 if repeats else mask[..., None]).astype(y.dtype), state
+
+
+def run(model: nn.Layer, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:
+    """Give the model's outputs, and its gradients for these cotangents."""
+    model.train() if training else model.eval()
+    outputs = flat(model(*map(paddle.to_tensor, inputs)))  # noqa: F821
+    pairs = zip(outputs, map(paddle.to_tensor, cotangents), strict=False)
+    if terms := [(y * weights).sum() for y, weights in pairs if not y.stop_gradient]:
+        sum(terms).backward()
+    learnt = ((name, x.grad) for name, x in model.named_parameters())
+    gradients = {name: x.numpy() for name, x in learnt if x is not None}
+    return [y.numpy() for y in outputs], gradients

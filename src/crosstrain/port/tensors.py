@@ -1,0 +1,42 @@
+"""Give each of a program's layers the tensors that the target's layer has."""
+
+from collections.abc import Mapping
+
+from crosstrain.port.program import Program, Unwritable
+from crosstrain.port.starts import Tensor
+from crosstrain.port.targets.target import Target, fans_of
+from crosstrain.port.weights import Layer, Traits
+
+Tensors = dict[Layer, dict[str, Tensor]]
+
+
+def tensors_of(program: Program, traits: Mapping[str, Traits], target: Target) -> Tensors:
+    found: Tensors = {}
+    written = {op["tensor"] for op in program.named("assign")}
+    for op in (op for op in program.ops if "layer" in op.args):
+        layer = op["layer"]
+        if layer.kind == "tensor":
+            stored = layer.weights["weight"]
+            is_state = not any(traits[name].trainable for name in stored.sources)
+            fans = (
+                fans_of(stored.shape, -2, -1)
+                if target.channels_last and len(stored.shape) > 1
+                else None
+            )
+            found.setdefault(
+                layer, {"": Tensor(stored, fans=None if is_state else fans, is_statistic=is_state)}
+            )
+            if op.output in written and not is_state:
+                raise Unwritable(op, "the model writes to a weight that it also trains")
+        elif op.name != "weight":
+            found.setdefault(layer, target.tensors(op))
+        for tensor in found.get(layer, {}).values():
+            own = [traits[name] for name in tensor.stored.sources]
+            tensor.trainable = any(each.trainable for each in own)
+            tensor.l1, tensor.l2 = (
+                max((getattr(e, k) for e in own), default=0) for k in ("l1", "l2")
+            )
+            tensor.layer_type = "" if layer.kind == "tensor" else layer.kind
+        if op.name == "batch_norm":
+            op.args["trains"] = any(each.trainable for each in found[layer].values())
+    return found
