@@ -20,8 +20,9 @@ from crosstrain.diff.matching.pairing import Pair, Part
 from crosstrain.diff.matching.weight_map import WeightMap
 from crosstrain.diff.model import Backward, Model
 from crosstrain.diff.record import Probe, RecordFile
+from crosstrain.diff.tracing.operations import STOPS_GRADIENT
 from crosstrain.diff.tracing.tap import Interrupted, Tap
-from crosstrain.diff.tracing.tape import Axes, Operand, Step
+from crosstrain.diff.tracing.tape import Axes, Operand, Step, Tape
 from crosstrain.importers.user_code import ModelFailed, user_traceback
 
 GRADIENT_KEYS = ("gradient ", "input ", "weight ")
@@ -168,7 +169,7 @@ class Follower:
         if lost := self.weights.lost_biases.get(pair.use.key):
             values = self._with_biases(values, step, lost)
         leaf = model.leaf(values, model.dtype_of(output))
-        gradient = partial(carry, lambda theirs: self._gradient(theirs.outputs[0]))
+        gradient = partial(carry, partial(self._their_gradient, step))
         number = len(self._pass.tap.tape.steps) - 1
         self._pass.anchors.append(
             Anchor(step.key, error, number, steps, pair, None, gradient, output, leaf)
@@ -262,6 +263,19 @@ class Follower:
             else np.zeros(self.probe.tape.values[value].shape)
         )
 
+    def _their_gradient(self, ours: Step, theirs: Step) -> np.ndarray:
+        kept = _learning_rows(theirs, self._theirs, self._pass.tap.tape, ours)
+        return self._gradient(theirs.outputs[0]) * kept
+
+    def _own_gradient(self, key: str, gradient: np.ndarray) -> np.ndarray:
+        tap = self._pass.tap
+        anchor = next((e for e in self._pass.anchors if key == f"gradient {e.key}"), None)
+        if not anchor or anchor.step is None:
+            return gradient
+        ours, theirs = tap.tape.steps[anchor.step], self.probe.tape.steps[anchor.their_steps[0]]
+        ids = lambda value: self.model.array(tap.tensors[value])  # noqa: E731
+        return gradient * _learning_rows(ours, ids, self.probe.tape, theirs)
+
     def _cotangent(self, number: int, layout: Layout) -> np.ndarray:
         return layout(self.record.array(f"{self.probe.name}-cotangents", number))
 
@@ -310,7 +324,9 @@ class Follower:
         least = share * max(map(arrays.norm, wanted.values()), default=0)
         for (key, theirs), ours in zip(wanted.items(), found, strict=False):
             errors[key] = relative_error(
-                np.zeros(theirs.shape) if ours is None else ours, theirs, least
+                np.zeros(theirs.shape) if ours is None else self._own_gradient(key, ours),
+                theirs,
+                least,
             )
         recorded, found = (
             self.record.tensors(f"{self.probe.name}-weight-gradients"),
@@ -345,6 +361,17 @@ class Follower:
                 done.errors[f"statistic {name}"] = relative_error(
                     done.statistics.get(name, before), theirs, batch
                 )
+
+
+def _learning_rows(
+    lookup: Step, array_of: Callable[[int], np.ndarray], tape: Tape, other: Step
+) -> Any:
+    """Mask a `padding_idx`'s rows, where the other side stops their gradient after its lookup."""
+    padding = lookup.settings.get("padding_idx", "none")
+    stops = (each for each in tape.steps if each.op in STOPS_GRADIENT)
+    if padding == "none" or not any(other.outputs[0] in each.inputs for each in stops):
+        return True
+    return (array_of(lookup.inputs[0]) != padding)[..., None]
 
 
 def pair_outputs(

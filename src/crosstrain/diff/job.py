@@ -81,7 +81,11 @@ class SideJob(Record):
 
         def start(xs: Sequence[np.ndarray], layout: Sequence[Axes]) -> Comparison:
             return Comparison(
-                kind(self.side, dtype, xs), record, layout, self.map, self.own_weights
+                kind(self.side, dtype, xs, record.has_frozen),
+                record,
+                layout,
+                self.map,
+                self.own_weights,
             )
 
         comparison = in_best_layout(start, record, kind.conventions.channels_last)

@@ -51,8 +51,17 @@ class Model(ABC):
     module_class: ClassVar[type]
     version: ClassVar[str]
 
-    def __init__(self, side: Side, dtype: str, xs: Sequence[np.ndarray]) -> None:
-        """Make the model twice: as the user does, for its own weights, and then in `dtype`."""
+    def __init__(
+        self,
+        side: Side,
+        dtype: str,
+        xs: Sequence[np.ndarray],
+        is_weight: Callable[[np.ndarray], bool] = lambda _: False,
+    ) -> None:
+        """Make the model twice: as the user does, for its own weights, and then in `dtype`.
+
+        `is_weight` says whether the other side has a weight with a buffer's values.
+        """
         self.side, self.activations = side, dict[str, Settings]()
         self.layouts: dict[str, str | None] = {}
         self._xs = xs
@@ -65,6 +74,7 @@ class Model(ABC):
             for name, each in tensors.items()
             if each.is_statistic and not (_WEIGHT_NAME.search(name) and each.value.ndim == 1)
             if name.rpartition(".")[2] not in self.conventions.statistics
+            if not is_weight(each.value)
         ]
         after = self._after_training(buffers)
         self.remake(dtype, seed=1)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from crosstrain.diff.arrays import moments, moments_agree
 from crosstrain.diff.findings import Difference, SideSummary
 from crosstrain.diff.sides import Input
 from crosstrain.diff.tracing.tape import Tape
@@ -86,6 +87,12 @@ class RecordFile:
     def numbering(self) -> Numbering:
         derived = {key: self.array("layout", n) for n, key in enumerate(self.contents.layouts)}
         return Numbering(self.contents.weights, derived)
+
+    def has_frozen(self, values: np.ndarray) -> bool:
+        """Say whether A has a tensor that does not train, with these values in any order."""
+        weights, own = self.contents.weights.items(), self.tensors("own")
+        names = (name for name, each in weights if not each.trainable and each.size == values.size)
+        return any(moments_agree(moments(values), moments(own[name]), 1e-6) for name in names)
 
     def has(self, folder: str, name: object) -> bool:
         return f"{folder}/{name}.npy" in self._archive.NameToInfo

@@ -98,12 +98,12 @@ def export(
     with Launch().scratch_folder() as scratch, explaining_full_disk(folder):
         model.manifest.write(scratch / MANIFEST)
         for number, role in enumerate(model.inputs):
-            np.save(inputs_file(scratch, number), _trial_examples(model, role))
+            np.save(inputs_file(scratch, number), trial_examples(model, role))
         kind: type[ExportJob] = ExportJob
         draft, fields = scratch / "export", dict[str, Any](roles=model.inputs, inputs=inputs)
         if format in ("original", "huggingface"):
             kind = OriginalJob if format == "original" else HuggingFaceJob
-            source = _source_of(model, python, scratch)
+            source = source_of(model, python, scratch)
             framework = source.backend
             fields |= {"framework": source, "folder": model.working_directory, "pins": model.pins}
         if format == "huggingface" and model.manifest.vocabulary:
@@ -179,15 +179,15 @@ def _table_form(model: TrainedModel) -> TableEncoding | None:
     return encoding.model_copy(update={"columns": columns})
 
 
-def _trial_examples(model: TrainedModel, role: str) -> np.ndarray:
+def trial_examples(model: TrainedModel, role: str, count: int = _TRIAL_EXAMPLES) -> np.ndarray:
     """Only real examples show which values a user's own fields may have."""
     manifest, random = model.manifest, np.random.default_rng(0)
     folder = model.prepared_data
     if manifest.fields and folder and read_manifest(folder).fields == manifest.fields:
         real = open_split(folder, "test", manifest).fields[role]
-        return np.asarray(real[np.arange(_TRIAL_EXAMPLES) % len(real)])
+        return np.asarray(real[np.arange(count) % len(real)])
     source, dtype = graph_input(manifest, role), served_dtype(manifest, role)
-    shape, vocabulary = (_TRIAL_EXAMPLES, *source.shape[1:]), manifest.vocabulary
+    shape, vocabulary = (count, *source.shape[1:]), manifest.vocabulary
     if source.kind == "tokens" and vocabulary:
         examples = random.integers(0, vocabulary.size, shape)
         if vocabulary.padding is not None:
@@ -199,7 +199,7 @@ def _trial_examples(model: TrainedModel, role: str) -> np.ndarray:
     else:
         # Nearly any table has the ids 0 and 1. A length is never 0, nor a row all padding.
         examples = random.integers(0, 2, shape)
-        examples.reshape(_TRIAL_EXAMPLES, -1)[:, 0] = role != TOKEN_TYPES
+        examples.reshape(count, -1)[:, 0] = role != TOKEN_TYPES
     return examples.astype(dtype)
 
 
@@ -228,7 +228,7 @@ def _check_source(model: TrainedModel, format: Format) -> None:
         )
 
 
-def _source_of(model: TrainedModel, python: Path | None, scratch: Path) -> Framework:
+def source_of(model: TrainedModel, python: Path | None, scratch: Path) -> Framework:
     """Return the framework that the model was written in, with its layers' `packages`."""
     if python:
         return source_framework(model.config).model_copy(update={"lock": None, "python": python})

@@ -30,10 +30,12 @@ class Outcome:
     failures: dict[str, str]
     findings: Findings | None = None
     files: list[Path] = field(default_factory=list)
+    is_sound: bool = True
+    """False for a run that failed its audit, whose graph is not the user's model."""
 
     @property
     def is_proven(self) -> bool:
-        return not self.failures and (self.findings is None or self.findings.same)
+        return self.is_sound and not self.failures and (self.findings is None or self.findings.same)
 
 
 @dataclass(frozen=True)
@@ -46,25 +48,28 @@ class Port:
     """An interpreter that has the target."""
 
     def run(self) -> Outcome:
-        is_run = isinstance(self.source, PortedRun)
-        check_folder(self.folder, [*files.ALWAYS, *((files.TRAIN, files.START) if is_run else ())])
-        own = (
-            self.source.environment
-            if isinstance(self.source, PortedRun)
-            else environment_for(self.source)
-        )
-        environments = own, environment_for(self._port_side(Path()))
-        announce(each for each in environments if isinstance(each, Environment))
+        source = self.source
+        further = (files.TRAIN, files.START) if isinstance(source, PortedRun) else ()
+        check_folder(self.folder, [*files.ALWAYS, *further])
         with scratch_folder() as scratch:
+            own = (
+                environment_for(source) if isinstance(source, Side) else source.environment(scratch)
+            )
+            environments = own, environment_for(self._port_side(Path()))
+            announce(each for each in environments if isinstance(each, Environment))
             outcome = self._written(made := scratch / "port", environments, "")
             if outcome.failures.keys() == {OTHER_SIZES}:
                 reason = "code for any size was not found to compute the same at all of them"
                 outcome = self._written(made := scratch / "fixed", environments, reason)
             if not any(": " in each and ".py:" in each for each in outcome.failures.values()):
                 outcome.findings = self._compared(made, outcome.summary, scratch)
-            outcome.files = deliver(
-                made, self.folder if outcome.is_proven else self.folder / UNPROVEN
-            )
+            outcome.is_sound = isinstance(source, Side) or not source.model.audit_failure
+            folder = self.folder if outcome.is_proven else self.folder / UNPROVEN
+            if isinstance(source, PortedRun):
+                # Only now is its folder known, from which train.py finds the data.
+                outcome.summary = source.with_recipe(outcome.summary, made, folder)
+                _format(made)
+            outcome.files = deliver(made, folder)
         return outcome
 
     def _written(
@@ -73,7 +78,7 @@ class Port:
         source, scratch = self.source, made.parent
         made.mkdir()
         job = WriteJob(
-            source=source.path
+            source=source.spec(scratch)
             if isinstance(source, PortedRun)
             else source.model_copy(update={"device": "cpu", "compile": False}),
             inputs=self.inputs,
@@ -82,10 +87,9 @@ class Port:
             summary=scratch / "summary.json",
             fixed_because=reason,
         )
-        perform(str(getattr(source, "path", None) or source.source), job, environments[0], scratch)  # type: ignore[union-attr]
+        subject = source.source if isinstance(source, Side) else str(source.path)
+        perform(subject, job, environments[0], scratch)
         summary = Summary.model_validate_json(job.summary.read_bytes())
-        if isinstance(source, PortedRun):
-            summary = source.with_recipe(summary, made, self.folder)
         _format(made)
         test = TestJob(port=made, failures=scratch / "failures.json")
         perform("the port", test, environments[1], scratch)
@@ -103,7 +107,7 @@ class Port:
 
     def _compared(self, made: Path, summary: Summary, scratch: Path) -> Findings | None:
         if isinstance(self.source, PortedRun):
-            return None
+            return self._compared_with_run(self.source, made, summary, scratch)
         unused = tuple(name.partition(".")[2] for name in summary.unused)
         (given := scratch / "map.yaml").write_text(
             MapFile(ignore=Ignored(a=unused)).model_dump_json(), encoding="utf-8"
@@ -117,6 +121,18 @@ class Port:
             save_map=scratch / "found.yaml",
         )
         return diff.run()
+
+    def _compared_with_run(
+        self, run: PortedRun, made: Path, summary: Summary, scratch: Path
+    ) -> Findings | None:
+        if not (own := summary.side):
+            return None
+        sides = run.side(own, scratch), self._port_side(made)
+        findings = Diff(*sides, own.inputs, True, save_map=scratch / "found.yaml").run()
+        # The module that stands in for the run cannot hold the run's L2 penalties.
+        warnings = tuple(each for each in findings.warnings if "L2 penalty" not in each.cause)
+        side = findings.side_a.model_copy(update={"source": str(run.path)})
+        return findings.model_copy(update={"side_a": side, "warnings": warnings})
 
 
 def _format(folder: Path) -> None:

@@ -8,13 +8,13 @@ from pathlib import Path
 from crosstrain import events
 from crosstrain.diff.sides import Input, Side
 from crosstrain.files import write_atomically
-from crosstrain.port.summary import TEST, TargetName
+from crosstrain.port.source.run_files import RunSpec
+from crosstrain.port.summary import LOSS_TEST, TEST, TargetName
 from crosstrain.results.records import Record
 
 
 class WriteJob(Record):
-    source: Side | Path
-    """A model, or a run."""
+    source: Side | RunSpec
     inputs: tuple[Input, ...]
     target: TargetName
     folder: Path
@@ -50,7 +50,8 @@ class TestJob(Record):
         events.status("running its test")
         sys.path.insert(0, str(self.port))
         sys.dont_write_bytecode, found = True, {}
-        for name, test in runpy.run_path(str(self.port / TEST)).items():
+        files = filter(Path.exists, (self.port / TEST, self.port / LOSS_TEST))
+        for name, test in (each for file in files for each in runpy.run_path(str(file)).items()):
             try:
                 if name.startswith("test_"):
                     test()

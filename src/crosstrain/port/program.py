@@ -32,7 +32,18 @@ BROADCASTING = frozenset(
 REDUCTIONS = frozenset(
     ("sum", "mean", "max", "min", "prod", "variance", "logsumexp", "norm", "any", "all")
 )
-WINDOWS = frozenset(("conv", "conv_transpose", "max_pool", "avg_pool", "adaptive_pool", "resize"))
+WINDOWS = frozenset(
+    (
+        "conv",
+        "conv_transpose",
+        "max_pool",
+        "avg_pool",
+        "adaptive_pool",
+        "resize",
+        "pad_map",
+        "pad_same",
+    )
+)
 MOVEMENTS = frozenset(("reshape", "transpose"))
 
 

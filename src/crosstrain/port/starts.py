@@ -30,12 +30,13 @@ class Start(NamedTuple):
     @property
     def parameter(self) -> float:
         """The uniform's bound, or the normal's deviation before any cut."""
-        return float(f"{self.spread * _natural(self.kind):.5g}")
+        return float(f"{self.spread * _natural(self.kind):.8g}")
 
 
 ZEROS, ONES = Start("constant"), Start("constant", 1.0)
 TORCH_DEFAULT = Start("uniform", 0.0, 1 / 3, "fan_in")
 GLOROT = Start("uniform", 0.0, 1, "fan_avg")
+LECUN = Start("truncated_normal", 0.0, 1, "fan_in")
 
 
 @dataclass(eq=False)
@@ -51,6 +52,8 @@ class Tensor:
     l1: float = 0.0
     l2: float = 0.0
     layer_type: str = ""
+    likely: tuple[Start, ...] = ()
+    """How the frameworks start such a tensor, which is preferred wherever it fits."""
     start: Start = ZEROS
     values: np.ndarray = field(default_factory=lambda: np.zeros(()))
     """Its start, if that is of the kind `values`."""
@@ -58,6 +61,18 @@ class Tensor:
     @property
     def is_frozen(self) -> bool:
         return not (self.trainable or self.is_statistic)
+
+    @property
+    def own_start(self) -> Start:
+        """Its start in terms of itself, since a bias does not know its layer's fans."""
+        start = self.start
+        if not (start.mode and self.fans and len(self.stored.shape) < 2):
+            return start
+        return Start(start.kind, 0.0, math.sqrt(start.spread / _fans(self.fans)[start.mode]))
+
+
+def _fans(fans: tuple[int, int]) -> dict[str, float]:
+    return dict(zip(_MODES, (*fans, sum(fans) / 2), strict=True))
 
 
 def _natural(kind: str) -> float:
@@ -80,8 +95,7 @@ class _Sample:
             return False
         deviation = start.spread
         if start.mode and self.fans:
-            fans = dict(zip(_MODES, (*self.fans, sum(self.fans) / 2), strict=True))
-            deviation = math.sqrt(start.spread / fans[start.mode])
+            deviation = math.sqrt(start.spread / _fans(self.fans)[start.mode])
         reach = max(self.high - start.mean, start.mean - self.low) / deviation
         kind = next(name for name, most in _REACH.items() if reach <= most * 1.02)
         seen = math.hypot(self.deviation, self.mean - start.mean)
@@ -130,13 +144,18 @@ def fit_starts(tensors: Sequence[Tensor], models: Sequence[Tensors]) -> bool:
         elif sample.is_orthogonal:
             tensor.start = Start("orthogonal")
         else:
-            groups[tensor.layer_type, sample.first.ndim > 1].append(tensor)
+            groups[tensor.layer_type, sample.first.ndim > 1, tensor.likely].append(tensor)
     left = []
     for group in groups.values():
-        is_default = all(each.default and samples[each].fits(each.default) for each in group)
-        left += [] if is_default else group
-        for each in group:
-            each.start = each.default or each.start
+        fitting = ([each for each in group if samples[each].fits(e)] for e in group[0].likely)
+        start, most = max(
+            zip(group[0].likely, fitting, strict=True), key=lambda e: len(e[1]), default=(ZEROS, [])
+        )
+        # A few may fit it by chance, where they follow the same rule as the others.
+        most = most if 2 * len(most) >= len(group) else []
+        left += (each for each in group if each not in most)
+        for each in most:
+            each.start = start
     _cover(left, samples)
     return not is_trained
 

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from crosstrain.port.source.run_files import RunSide
 from crosstrain.results.records import Record
 
 TargetName = Literal["torch", "keras", "paddle", "flax"]
@@ -16,6 +17,7 @@ CONSTANTS = "constants.safetensors"
 """The large tables that a source's code works out, if it has any."""
 TRAIN, START, LOSS = "train.py", "start.safetensors", "loss.py"
 """The further files of a run: its recipe, the weights that it started from, and its own loss."""
+LOSS_TEST = "test_loss.py"
 
 
 class Argument(Record):
@@ -45,6 +47,10 @@ class Summary(Record):
     """The place among `outputs` of the loss, where a run's model returns its own."""
     loss_arguments: tuple[Argument, ...] | None = None
     """What `loss.Loss()` takes after all that the model returns, where a run has its own loss."""
+    no_recipe_because: str = ""
+    """What keeps a run from having a train.py."""
+    side: RunSide | None = None
+    """How `diff` calls a run, if it can."""
     unused: tuple[str, ...] = ()
     """The source's tensors that no output depends on, which the port leaves out."""
     notes: tuple[str, ...] = ()

@@ -85,13 +85,14 @@ def node_of(x: Any, role: str) -> ast.expr:
     if isinstance(x, Value):
         return Operand(x)
     if isinstance(x, Span):
-        return ast.Slice(*(None if each is None else node_of(each, "size") for each in x))
+        return ast.Slice(*(None if each is None else node_of(each, "length") for each in x))
     if isinstance(x, list):
         return ast.List([node_of(each, role) for each in x])
     has_parts = any(isinstance(each, Value | ast.expr) for each in leaves(x))
     if isinstance(x, tuple) and (has_parts or role in ("shape", "keys")):
-        return ast.Tuple([node_of(each, "size" if role == "shape" else role) for each in x])
-    is_structural = role in _STRUCTURAL or (role == "size" and x in (-1, 0, 1))
+        roles = [*["length"] * (len(x) - 1), "size"] if role == "shape" else [role] * len(x)
+        return ast.Tuple(list(map(node_of, x, roles)))
+    is_structural = role in _STRUCTURAL or (role in ("size", "length") and x in (-1, 0, 1))
     return literal(x) if is_structural else Setting(x, role)
 
 
@@ -117,7 +118,7 @@ def _number(x: float) -> ast.expr:
     else:
         text = f"{x:.9g}"
     if text != texts[0]:
-        return code(text)
+        return ast.Name(text) if "-" in text and "e" not in text else code(text)
     text = f"{x:.5e}" if 0 < x <= 1e-3 or x >= 1e6 else repr(float(text))
     # A name is printed as it stands, where a constant would be printed as 1e-05.
     return ast.Name(re.sub(r"\.?0*e\+?(-?)0*(?=\d)", r"e\1", text))

@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 
 from crosstrain.port.program import Program, Unwritable
-from crosstrain.port.starts import Tensor
+from crosstrain.port.starts import GLOROT, LECUN, TORCH_DEFAULT, Start, Tensor
 from crosstrain.port.targets.target import Target, fans_of
 from crosstrain.port.weights import Layer, Traits
 
 Tensors = dict[Layer, dict[str, Tensor]]
+_USUAL = {"torch": (TORCH_DEFAULT,), "keras": (GLOROT,), "flax": (LECUN,)}
+_USUAL["paddle"] = (GLOROT, Start("normal", 0.0, 2, "fan_in"))
+_EMBEDDINGS = {"torch": Start("normal", 0.0, 1.0), "keras": Start("uniform", 0.0, 0.05 / 3**0.5)}
 
 
-def tensors_of(program: Program, traits: Mapping[str, Traits], target: Target) -> Tensors:
+def tensors_of(
+    program: Program, traits: Mapping[str, Traits], target: Target, framework: str
+) -> Tensors:
+    """`framework` is the source's."""
     found: Tensors = {}
     written = {op["tensor"] for op in program.named("assign")}
     for op in (op for op in program.ops if "layer" in op.args):
@@ -37,6 +43,15 @@ def tensors_of(program: Program, traits: Mapping[str, Traits], target: Target) -
                 max((getattr(e, k) for e in own), default=0) for k in ("l1", "l2")
             )
             tensor.layer_type = "" if layer.kind == "tensor" else layer.kind
+            tensor.likely = _likely(layer, framework)
         if op.name == "batch_norm":
             op.args["trains"] = any(each.trainable for each in found[layer].values())
     return found
+
+
+def _likely(layer: Layer, framework: str) -> tuple[Start, ...]:
+    if layer.kind == "recurrent" and framework in ("torch", "paddle"):
+        return (Start("uniform", 0.0, (3 * layer.weights["recurrent_weight0"].shape[1]) ** -0.5),)
+    if layer.kind == "embedding" and framework in _EMBEDDINGS:
+        return (_EMBEDDINGS[framework],)
+    return _USUAL.get(framework, ())

@@ -13,6 +13,7 @@ from crosstrain.port.passes.layouts import Layouts, image_orders
 from crosstrain.port.passes.lowering import lower
 from crosstrain.port.passes.matching import rewrite
 from crosstrain.port.passes.modes import merged
+from crosstrain.port.passes.pieces import with_splits
 from crosstrain.port.passes.shapes import with_shapes
 from crosstrain.port.passes.sizes import first_difference, outline, unified
 from crosstrain.port.passes.views import Order
@@ -54,6 +55,7 @@ def joined(training: Sequence[Program], evaluation: Sequence[Program], batch: in
     modes = [unified([traces[n] for n in alike], batch) for traces in (training, evaluation)]
     for each in modes:
         rewrite(each, _RULES)
+        rewrite(each, _RULES | fuse.AFTERWARDS)
     return merged(*modes)
 
 
@@ -67,6 +69,7 @@ def translated(program: Program, source: Source, target: Target) -> Translation:
     layouts = Layouts(program, source.channels_last, target)
     program = layouts.rewrite(orders)
     fold_movements(program)
+    with_splits(program)
     with_shapes(program, target.channels_last)
     with_hints(program)
     return Translation(program, orders, layouts.output_orders)

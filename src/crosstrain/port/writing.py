@@ -70,7 +70,7 @@ class Porter:
     def _port(self, traces: list[list[Program]], sizes: Sequence[Shapes], reason: str) -> Port:
         source, target = self.source, target_named(self.target)
         translation = translated(joined(*zip(*traces, strict=True), source.batch), source, target)  # type: ignore[call-arg]
-        tensors = tensors_of(translation.program, source.traits, target)
+        tensors = tensors_of(translation.program, source.traits, target, source.framework)
         notes = []
         if not fit_starts([x for own in tensors.values() for x in own.values()], self._models):
             notes.append(

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import groupby
 
 from crosstrain.port.passes.calls import Chain, chain_of
@@ -13,21 +13,19 @@ _PREFIXES = (r"(.*block_?\d+[a-z]?)_(.+)", r"(.*?\d+[a-z]?)_(.*[a-z].*)")
 Block = tuple[Path, list[Op]]
 
 
-def with_blocks(program: Program, flat_kinds: Collection[str], root_kind: str) -> None:
+def with_blocks(program: Program, flat_kinds: Container[str], root_kind: str) -> None:
     """`flat_kinds` are the classes whose layers have names, and not attributes."""
     inside = defaultdict[Chain, list[Op]](list)
     for op in program.ops:
         for depth in range(len(op.calls) + 1):
             inside[chain_of(op.calls[:depth])].append(op)
     for chain, ops in sorted(inside.items(), key=lambda item: -len(item[0])):
-        if (chain[-1].kind if chain else root_kind) in flat_kinds:
-            _in_lists(ops, len(chain))
-            own = [op for op in ops if len(op.calls) == len(chain)]
-            if _count(own) >= _FEWEST_LAYERS:
-                _enclose(
-                    _named_blocks(ops, len(chain)) or _alike_blocks(program, ops, len(chain)),
-                    len(chain),
-                )
+        if (chain[-1].kind if chain else root_kind) not in flat_kinds:
+            continue
+        depth, blocks = len(chain), list[Block]()
+        if _count([op for op in ops if len(op.calls) == depth]) >= _FEWEST_LAYERS:
+            blocks = _named_blocks(ops, depth) or _alike_blocks(program, ops, depth)
+        _enclose(blocks, depth) if blocks else _in_lists(ops, depth)
 
 
 def _count(ops: Sequence[Op]) -> int:
@@ -91,7 +89,7 @@ def _rename(op: Op, depth: int, name: str) -> None:
 def _alike_blocks(program: Program, ops: Sequence[Op], depth: int) -> list[Block]:
     """Branches that part and join again are a block, if the model has several such."""
     parts = [each for each in _between_joins(program, ops) if _count(each) > 1]
-    parts = [each for each in parts if all(len(op.calls) == depth for op in each)]
+
     counts = Counter(tuple(op.name for op in each) for each in parts)
     if max(counts.values(), default=0) < 2:
         return []

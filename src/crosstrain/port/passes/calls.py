@@ -12,6 +12,7 @@ from crosstrain.port.program import MOVEMENTS, Call, Module, Op, Path, Program
 Chain = tuple[Module, ...]
 _MOST_IN_A_LAYER = 2
 """A module with no more operations than this, beside its one layer, is written in its caller."""
+_SEVERAL_LAYERS = ("SeparableConv1D", "SeparableConv2D", "LSTM", "GRU", "RNN", "SimpleRNN")
 
 
 def chain_of(calls: Sequence[Call]) -> Chain:
@@ -28,37 +29,36 @@ def relative(path: Path, module: Module) -> Path:
 
 
 def with_relative_paths(program: Program) -> None:
-    """Write a module that is one of the target's layers as that layer."""
+    """Write a module that is one of the target's layers, or a few, as those layers."""
     inside = defaultdict[Chain, list[Op]](list)
     for op in program.ops:
-        inside[op.calls and chain_of(op.calls)].append(op)
+        inside[chain_of(op.calls)].append(op)
     parents = {chain[:n] for chain in inside for n in range(len(chain))}
-    small = {chain for chain, ops in inside.items() if chain not in parents and _is_small(ops)}
+    small = {e for e, ops in inside.items() if e and e not in parents and _is_small(e[-1], ops)}
     for op in program.ops:
         chain = chain_of(op.calls)
-        if chain and chain in small:
-            chain, op.label = chain[:-1], op.label if op.name == "weight" else chain[-1].path
+        if chain in small:
+            *path, name = chain[-1].path
+            if chain[-1].kind.startswith("Separable") and op.name == "conv" and not name.isdigit():
+                name += f"_{op.label[-1]}"
+            chain, op.label = chain[:-1], op.label if op.name == "weight" else (*path, name)
         outers = [Module((), ""), *chain]
         op.label = op.label and relative(op.label, outers[-1])
         pairs = zip(chain, outers, strict=False)
         op.calls = tuple(Call(Module(relative(e.path, outer), e.kind)) for e, outer in pairs)
 
 
-def _is_small(ops: list[Op]) -> bool:
+def _is_small(module: Module, ops: list[Op]) -> bool:
+    if any(op.training is not None for op in ops):
+        return False
     layers = {op["layer"] for op in ops if "layer" in op.args}
-    others = {
-        (op.name, op.line) for op in ops if "layer" not in op.args and op.name not in MOVEMENTS
-    }
-    has_own_tensor = any(
-        each.kind == "tensor" and each.weights["weight"].sources for each in layers
-    )
     count = sum(each.kind != "tensor" and not each.is_tied for each in layers)
-    return (
-        count <= 1
-        and len(others) <= _MOST_IN_A_LAYER
-        and not (has_own_tensor and not count)
-        and not any(op.training is not None for op in ops)
+    has_own_tensor = any(e.kind == "tensor" and e.weights["weight"].sources for e in layers)
+    others = {op.name for op in ops if "layer" not in op.args} - MOVEMENTS
+    is_one_layer = (
+        count <= 1 and len(others) <= _MOST_IN_A_LAYER and bool(count or not has_own_tensor)
     )
+    return is_one_layer or module.kind in _SEVERAL_LAYERS
 
 
 def number_calls(program: Program) -> None:

@@ -11,6 +11,7 @@ from crosstrain.port.program import Op, Value
 from crosstrain.port.source.idioms import tidy
 
 _UNIFORM_STEPS = 2**24
+_PER_SIDE = {"size", "strides", "dilations", "pads"}
 
 
 def _bias(c: Context, op: Op) -> Any:
@@ -88,7 +89,15 @@ def _embedding(c: Context, op: Op) -> Any:
     table = c.made(op["x"], "tensor")
     if not (table and op["axis"] == 0 and op["x"].rank == 2) or c.is_stored(op["index"]):
         return None
-    op.become("embedding", x=op["index"], weight=op["x"], padding=None)
+    ids, wrapped = op["index"], c.made(op["index"], "where")
+    # Keras counts a negative id from the end.
+    if (
+        wrapped
+        and (moved := c.made(wrapped["a"], "add"))
+        and moved.args == {"a": wrapped["b"], "b": op["x"].shape[0]}
+    ):
+        ids = wrapped["b"]
+    op.become("embedding", x=ids, weight=op["x"], padding=None)
     return True
 
 
@@ -203,7 +212,52 @@ def _both_directions(c: Context, op: Op) -> Any:
     return None
 
 
+def _mask(c: Context, op: Op) -> Any:
+    """Attention broadcasts its mask itself."""
+    if spread := c.made(op["mask"], "expand"):
+        op.args["mask"] = spread["x"]
+    return bool(spread)
+
+
+def _statistics(c: Context, op: Op) -> Any:
+    """Flax's trace hands on the moved statistics, which the layer keeps for itself."""
+    if earlier := c.made(op["mean"], "batch_norm"):
+        op.args |= {role: earlier[role] for role in ("mean", "variance")}
+    return bool(earlier)
+
+
+def _over_sequence(c: Context, op: Op) -> Any:
+    """Paddle and TensorFlow work on a sequence as on an image that is one pixel high."""
+    x, shaped = op["x"], c.made(op["x"], "reshape")
+    if not (shaped and x.rank == 4 and shaped["x"].rank == 3):
+        return None
+    first = 2 if op["channel"] == 1 else 1
+    size = op["size"] if "size" in op.args else op["weight"].shape[2:]
+    for side in (0, 1):
+        axis = first + side
+        is_flat = (x.shape[axis], size[side], op["pads"][side]) == (1, 1, (0, 0))
+        if is_flat and _without(x.shape, axis) == shaped["x"].shape:
+            args = op.args | {"x": shaped["x"], "channel": min(op["channel"], 2)}
+            args |= {k: _without(op[k], side) for k in args.keys() & _PER_SIDE}
+            if weight := op.args.get("weight"):
+                args["weight"] = c.add(op, "reshape", _without(weight.shape, 2 + side), x=weight)
+            op.become("reshape", x=c.add(op, op.name, _without(op.output.shape, axis), **args))
+            return True
+    return None
+
+
+def _without(items: tuple[Any, ...], place: int) -> tuple[Any, ...]:
+    return items[:place] + items[place + 1 :]
+
+
+AFTERWARDS: dict[str, list[Rule]] = {
+    name: [_over_sequence, *([_padding] if name != "conv_transpose" else [])]
+    for name in ("conv", "conv_transpose", "max_pool", "avg_pool")
+}
+"""These come when no bias is left to fuse."""
 RULES: dict[str, list[Rule]] = {
+    "attention": [_mask],
+    "batch_norm": [_statistics],
     "add": [_bias],
     "conv": [_padding],
     **{name: [_padding, _whole_pool] for name in ("max_pool", "avg_pool")},

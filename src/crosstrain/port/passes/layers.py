@@ -173,11 +173,7 @@ def _is_shared(
 def _layer_path(weight: Path) -> Path:
     *module, name = weight
     stem, _, suffix = name.rpartition("_")
-    return (
-        (*module, stem)
-        if suffix in _SUFFIXES and stem not in ("", "depthwise", "recurrent")
-        else tuple(module)
-    )
+    return (*module, stem) if suffix in _SUFFIXES and stem else tuple(module)
 
 
 def fold_movements(program: Program) -> None:

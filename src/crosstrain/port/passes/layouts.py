@@ -210,9 +210,12 @@ class Layouts:
         xs = [op["x"]] if op.name == "take" else op.inputs
         rank = op.output.rank if is_broadcast else xs[0].rank
         views = [self._views[x].in_rank(rank) for x in xs]
-        # A map decides, or else the operand with the most axes, and of those the last.
-        main = max(views[::-1], key=lambda e: (bool(e.image_order), sum(map(bool, e.axes))))
-        order = main.natural_order
+        # A map decides. The others keep their order only if the largest all agree on it.
+        main = max(views, key=lambda e: (bool(e.image_order), sum(map(bool, e.axes))))
+        order, size = main.natural_order, sum(map(bool, main.axes))
+        rivals = [e for e in views if sum(map(bool, e.axes)) == size or op.name == "concat"]
+        if not main.image_order and not all(e.natural_order == order for e in rivals):
+            order = _plain(rank)
         back = inverse(order)
         args = {
             name: mapped(partial(self._in, order, broadcasts=op.name in BROADCASTING), x)

@@ -20,8 +20,16 @@ Pads = tuple[tuple[Any, Any], ...]
 
 def lower(program: Program, target: Target) -> None:
     windows = program.named("conv", "max_pool", "avg_pool")
+    for op in windows:
+        if target.rounds_up and op.name != "conv" and _only_rounds_up(op):
+            op.args |= {"pads": _zeros(op), "rounds_up": True}
     # Where one instance of a class pads apart, all do, so that they stay one class.
-    apart = {_site(op) for op in windows if _padding(op, target) is None} - {None}
+    apart = {_site(op) for op in windows if _padding(op, target) is None}
+    uneven = {_site(op, True) for op in windows if not _keeps_size(op)}
+    for op in windows:
+        op.args["is_same"] = _keeps_size(op) and (
+            _site(op, True) not in uneven or max(_spans(op)) == 1
+        )
     padded = partial(_with_padding, target, apart)
     rules = {name: [padded] for name in ("conv", "max_pool", "avg_pool")}
     rules |= {name: [_with_own_affine] for name in ("layer_norm", "group_norm", "rms_norm")}
@@ -33,9 +41,23 @@ def lower(program: Program, target: Target) -> None:
     rewrite(program, rules)  # type: ignore[arg-type]
 
 
-def _site(op: Op) -> object:
-    is_named = op.calls and op.label and not op.label[-1].isdigit()
-    return (op.calls[-1].module.kind, op.label) if is_named else None
+def _only_rounds_up(op: Op) -> bool:
+    """Say whether a pool pads just as `ceil_mode` would, at every size."""
+    sides = list(zip(_area(op), op["size"], op["strides"], strict=True))
+    added = tuple((0, combined(rounding, *side, 0, 0)) for side in sides)
+    holds = all(not is_free(length) or size == stride for length, size, stride in sides)
+    return holds and not op["counts_padding"] and op["pads"] == added != _zeros(op)
+
+
+def _site(op: Op, in_sequences: bool = False) -> object:
+    is_named = op.calls and op.label and (in_sequences or not op.label[-1].isdigit())
+    return (op.calls[-1].module.kind, op.label) if is_named else op
+
+
+def _keeps_size(op: Op) -> bool:
+    """Say whether `same` would do at any size, as it does for a window of one pixel."""
+    is_point = max(_spans(op)) == 1 and set(op["pads"]) == {(0, 0)}
+    return is_point or (_is_same(op) and max(op["strides"]) == 1)
 
 
 def _spatial(op: Op) -> list[int]:
@@ -103,7 +125,7 @@ def _with_padding(target: Target, apart: set[object], c: Context, op: Op) -> Any
         return None
     padding = None if _site(op) in apart and set(op["pads"]) != {(0, 0)} else _padding(op, target)
     if padding is not None:
-        op.args |= {"padding": padding, "is_same": _is_same(op) and max(op["strides"]) == 1}
+        op.args["padding"] = padding
         del op.args["pads"]
     elif op.args.get("counts_padding") and set(op["pads"]) != {(0, 0)}:
         op.args |= {"x": _padded(c, op, op["x"], 0.0), "pads": _zeros(op), "counts_padding": False}

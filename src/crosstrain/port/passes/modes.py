@@ -51,7 +51,7 @@ def merged(training: Program, evaluation: Program) -> Program:
             for op, other in zip(ours, theirs, strict=True):
                 pairs = zip(op.inputs, other.inputs, strict=True)
                 substitute(op, {x: joined(x, same[y], op) for x, y in pairs})
-                same.update(zip(other.outputs, op.outputs, strict=True))
+                same.update(zip(other.outputs, op.outputs, strict=False))
                 if op.name == "dropout":
                     op.args["always"] = True
                 add(op)

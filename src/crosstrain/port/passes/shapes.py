@@ -7,7 +7,7 @@ from itertools import combinations_with_replacement
 from typing import Any
 
 from crosstrain.port.lengths import Free, Shape, is_free, product
-from crosstrain.port.program import Call, Op, Program, Unwritable, Value, leaves, mapped
+from crosstrain.port.program import Call, Op, Program, Unwritable, Value, mapped
 
 MAKERS = ("full", "uniform", "normal", "bernoulli", "randint", "arange", "triangle")
 """These have no operand to take a device from."""
@@ -56,7 +56,7 @@ class _Resolver:
         self._seen: dict[tuple[Call, ...], dict[Value, None]] = {(): dict.fromkeys(program.inputs)}
         """The tensors that each call has met so far."""
         self._shapes: dict[tuple[object, ...], Op] = {}
-        self._lengths: dict[tuple[object, ...], Value] = {}
+
         self.before: dict[Op, list[Op]] = {}
 
     def resolve(self, op: Op) -> None:
@@ -66,7 +66,7 @@ class _Resolver:
             for depth in range(shared, len(op.calls) + 1):
                 self._seen.setdefault(op.calls[:depth], {})[x] = None
         if op.name == "reshape":
-            op.args["shape"] = self._with_open_length(op)
+            op.args["shape"] = self._with_own_lengths(op, self._with_open_length(op))
         elif op.name == "split":
             lengths = tuple(each.shape[op["axis"]] for each in op.outputs)
             op.args["sizes"] = lengths if len(set(lengths)) > 1 else None
@@ -106,6 +106,24 @@ class _Resolver:
         opened = hard[-1] if hard else free[0] if len(free) == 1 else None
         return tuple(-1 if axis == opened else length for axis, length in enumerate(shape))
 
+    def _with_own_lengths(self, op: Op, shape: Shape) -> Shape:
+        """Read the leading axes that a reshape leaves alone off a tensor, even if they are fixed."""
+        pairs = zip(op["x"].shape, op.output.shape, strict=False)
+        count = next((n for n, (old, new) in enumerate(pairs) if old != new), 0)
+        if count < 2 or not shape or 1 in shape[:count]:
+            return shape
+        kept = op["x"].shape[:count]
+        x = next(e for e in self._seen[op.calls] if e.shape[:count] == kept)
+        return *self._shape(op, op.calls, x)[:count], *shape[count:]
+
+    def _shape(self, op: Op, calls: tuple[Call, ...], x: Value) -> tuple[Value, ...]:
+        if (calls, x) not in self._shapes:
+            sizes = tuple(Value((), "size", each) for each in self._names(x))
+            training = self._makers[x].training if x in self._makers else None
+            self._shapes[calls, x] = Op("shape", {"x": x}, sizes, calls, training=training)
+            self.before.setdefault(op, []).append(self._shapes[calls, x])
+        return self._shapes[calls, x].outputs
+
     def _value(self, op: Op, length: Any) -> Any:
         if not isinstance(length, Free):
             return length
@@ -126,33 +144,25 @@ class _Resolver:
         raise Unwritable(op, "a length in it follows from no tensor's shape")
 
     def _axis(self, op: Op, calls: tuple[Call, ...], tensors: list[Value], length: Free) -> Value:
-        if (calls, length) not in self._lengths:
-            x = next(each for each in tensors if length in each.shape)
-            if (calls, x) not in self._shapes:
-                names = self._names(x)
-                own = Op("shape", {"x": x}, tuple(Value((), "size", each) for each in names), calls)
-                own.training = self._makers[x].training if x in self._makers else None
-                self.before.setdefault(op, []).append(own)
-                self._shapes[calls, x] = own
-            self._lengths[calls, length] = self._shapes[calls, x].outputs[x.shape.index(length)]
-        return self._lengths[calls, length]
+        x = next(each for each in tensors if length in each.shape)
+        return self._shape(op, calls, x)[x.shape.index(length)]
 
     def _names(self, x: Value) -> list[str]:
-        others = [n for n, e in enumerate(x.shape) if is_free(e) and e != self._batch]
-        is_map = len({x.shape[axis] for axis in others}) > 1 and x.rank > 3
-        names = dict(
-            zip(others[::-1], ("width", "height", "depth") if is_map else (), strict=False)
-        )
+        if x.rank < 4 or len({each for each in x.shape[1:] if is_free(each)}) == 1:
+            names = ["length"] * x.rank
+        else:
+            sides = (
+                ["depth", "height", "width"][2 - x.rank :]
+                if x.rank < 6
+                else ["length"] * (x.rank - 2)
+            )
+            is_last = not is_free(x.shape[-1]) and (is_free(x.shape[1]) or self._channels_last)
+            names = ["length", *sides, "channels"] if is_last else ["length", "channels", *sides]
         return [
-            "batch" if e == self._batch else names.get(n, "length") for n, e in enumerate(x.shape)
+            "batch" if n == self._batch else name for n, name in zip(x.shape, names, strict=True)
         ]
 
     def _add(self, op: Op, calls: tuple[Call, ...], name: str, /, **args: Any) -> Value:
         own = replace(op.beside(name, (), "size", **args), calls=calls, label=())
         self.before.setdefault(op, []).append(own)
         return own.output
-
-
-def free_lengths(program: Program) -> bool:
-    """Say whether any input has a free axis besides the batch."""
-    return is_free(*leaves(tuple(x.shape[1:] for x in program.inputs)))

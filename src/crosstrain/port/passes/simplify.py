@@ -141,6 +141,15 @@ def _arithmetic(c: Context, op: Op) -> Any:
     if op.name in ("add", "multiply") and not isinstance(a, Value) and isinstance(b, Value):
         op.args = {"a": b, "b": a}
         return True
+    if (
+        op.name == "multiply"
+        and isinstance(b, float)
+        and 1e-6 < b < 0.5
+        and b != round(b, 5)
+        and abs(b * round(1 / b) - 1) < 1e-7
+    ):
+        op.become("divide", a=a, b=round(1 / b))
+        return True
     if op.name == "add" and is_number(b) and b < 0:
         op.become("subtract", a=a, b=-b)
         return True

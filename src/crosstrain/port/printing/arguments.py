@@ -14,7 +14,9 @@ ABSENT: Any = object()
 SIZE = "size"
 _INPUTS, _OUTPUTS = ("in_channels", "in_features"), ("out_channels", "out_features")
 _WIDTHS = (*_INPUTS, *_OUTPUTS, "channels", "features", "hidden_size", "width")
-_FAMILIES = dict.fromkeys((*_WIDTHS, "groups", "fan_in", "size", "head_size", "heads"), SIZE)
+_FAMILIES = dict.fromkeys(
+    (*_WIDTHS, "groups", "fan_in", "size", "length", "head_size", "heads"), SIZE
+)
 _FAMILIES |= dict.fromkeys(("kernel_size", "padding"), "window")
 _OF_THE_MODEL = ("vocabulary", "num_outputs", "heads", "depth")
 """These are arguments of the model itself, if it has one value for them."""
@@ -68,8 +70,9 @@ def arguments_of(
 ) -> list[Argument]:
     """Give each setting its expression, from its value in each instance."""
     varying = {k: own for k, own in columns.items() if len(set(_present(own))) > 1}
-    if not any(each.role in _WIDTHS for each in varying):
-        varying |= _one_width(columns, is_model)
+    has_one_width = not any(each.role in _WIDTHS for each in varying)
+    varying |= _one_width(columns) if has_one_width else {}
+    first = next((each for each in columns if each.role in _WIDTHS), None)
     for role in _OF_THE_MODEL if is_model else ("heads",):
         own = {k: x for k, x in columns.items() if k.role == role and k.value > 1}
         if role == "heads" or (
@@ -83,11 +86,18 @@ def arguments_of(
 
     def rank(setting: Setting) -> Any:
         own = varying[setting]
-        is_derived = setting.role in ("padding", "head_size", "fan_in", "size", "groups")
-        return is_derived, own.count(ABSENT), -counts[(family_of(setting), *own)]
+        is_derived = setting.role in ("padding", "head_size", "fan_in", "size", "length", "groups")
+        if has_one_width:
+            return is_derived, setting.value if setting.role in _WIDTHS else 0
+        is_input = setting is first and setting.role in _INPUTS
+        return is_derived, not is_input, own.count(ABSENT), -counts[(family_of(setting), *own)]
 
     for setting in sorted(varying, key=rank):
         setting.expression = next(_expressions(setting, varying[setting], found), None)
+        # A width that many layers have is better named than worked out each time.
+        is_common = counts[(family_of(setting), *varying[setting])] > 2 and not has_one_width
+        if is_common and setting.role in _WIDTHS and not isinstance(setting.expression, Reference):
+            setting.expression = None
         if setting.role == "head_size" and len(set(_present(varying[setting]))) == 1:
             continue
         if not setting.expression:
@@ -100,22 +110,25 @@ def arguments_of(
     found.sort(
         key=lambda e: (not e.is_positional, e.default is not REQUIRED, order.index(e.settings[0]))
     )
-    _name(found, order, target)
+    _name(found, order, has_one_width, target)
     return found
 
 
-def _one_width(columns: dict[Setting, list[Any]], is_model: bool) -> dict[Setting, list[Any]]:
-    """Take the width that most of a class's layers have, and its small multiples."""
-    widths = [k.value for k in columns if k.role in _WIDTHS and isinstance(k.value, int)]
-    width, count = next(iter(Counter(widths).most_common(1)), (0, 0))
-    if count < 3 or width < 4 or 2 * count < len(widths):
-        return {}
+def _one_width(columns: dict[Setting, list[Any]]) -> dict[Setting, list[Any]]:
+    """Take the width of a class whose layers all have it, or a small multiple of it."""
+    own = [k for k in columns if k.role in _WIDTHS and isinstance(k.value, int)]
+    # The channels of an image are no width.
+    widths = [k.value for k in own if k is not own[0] or k.role not in _INPUTS or k.value > 4]
+    width = min(widths, default=0)
     multiples = {width * factor for factor in range(1, 5)}
-    roles = (*_WIDTHS, "size", "fan_in", "groups")
-    is_own = {k: k.role in roles and k.value in multiples for k in columns}
-    return {
-        k: own for k, own in columns.items() if is_own[k] and (k.role != "size" or k.value == width)
-    }
+    is_used = widths.count(width) > 1 or any(k.role == "width" for k in own)
+    is_used &= 2 * widths.count(width) >= len(widths)
+    if width < 4 or not is_used or not multiples.issuperset(widths):
+        return {}
+    is_alike = {k: k.value in multiples for k in columns if k.role in (*_WIDTHS, "groups")}
+    is_alike |= {k: k.value == width for k in columns if k.role == "size"}
+    is_alike |= {k: k.value % width == 0 for k in columns if k.role == "fan_in"}
+    return {k: columns[k] for k, applies in is_alike.items() if applies}
 
 
 def _expressions(setting: Setting, values: list[Any], known: list[Argument]) -> Iterator[ast.expr]:
@@ -170,13 +183,17 @@ def _default(argument: Argument, is_model: bool) -> Any:
     return usual[0] if usual else Counter(values).most_common(1)[0][0] if is_common else REQUIRED
 
 
-def _name(arguments: list[Argument], order: list[Setting], target: Target) -> None:
+def _name(
+    arguments: list[Argument], order: list[Setting], has_one_width: bool, target: Target
+) -> None:
     first = next((each for each in order if each.role in _WIDTHS), None)
     last = next((each for each in reversed(order) if each.role in (*_OUTPUTS, "hidden_size")), None)
     taken: list[str] = []
     for each in arguments:
         name = each.role
-        if name in _WIDTHS:
+        if name in _WIDTHS and has_one_width:
+            name = "width"
+        elif name in _WIDTHS:
             is_in = first is not None and first in each.settings and first.role in _INPUTS
             is_out = last in each.settings
             kind = "channels" if any("channels" in k.role for k in each.settings) else "features"

@@ -147,7 +147,11 @@ def _call(name: str, arguments: list[Argument], number: int, target: Target) -> 
     for each in arguments:
         value = each.values[number]
         value = (each.default if each.default is not REQUIRED else 0) if value is ABSENT else value
-        role = each.role if each.is_positional or each.role == "heads" else each.name
+        role = (
+            each.role
+            if each.name != "width" and (each.is_positional or each.role == "heads")
+            else each.name
+        )
         role = (
             each.name
             if each.name in ("in_channels", "out_channels", "in_features", "out_features")

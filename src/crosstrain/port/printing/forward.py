@@ -9,7 +9,7 @@ from typing import Any
 
 from crosstrain.port.printing.modules import Step
 from crosstrain.port.printing.naming import TAKEN
-from crosstrain.port.program import UNARY, Value
+from crosstrain.port.program import MOVEMENTS, UNARY, Value
 from crosstrain.port.syntax import (
     Operand,
     code,
@@ -23,7 +23,7 @@ from crosstrain.port.syntax import (
     walk,
 )
 
-_WIDEST, _MOST_CALLS = 68, 3
+_WIDEST, _MOST_CALLS = 72, 3
 _HELD_TOGETHER = ("reference", "shape_of", "length", "size_as_float")
 _ENDS_A_LINE = {*UNARY, "module", "optional", "dropout"} - {"cast", "negative", "logical_not"}
 _STARTS_A_LINE = {"linear", "conv", "conv_transpose", "module", "recurrent", "max_pool", "avg_pool"}
@@ -74,6 +74,8 @@ def _inlined(steps: Sequence[Step]) -> list[Step]:
     for step in steps:
         if step.kind == "shape":
             read = [(axis, y) for axis, y in enumerate(step.result) if uses[y]]
+            if not read:
+                continue
             if len(read) == 1:
                 step.code, step.result = ast.Subscript(step.code, literal(read[0][0])), read[0][1]
         step.body = _inlined(step.body)
@@ -111,7 +113,9 @@ def _may_inline(maker: Step, reader: Step, uses: int) -> bool:
         return False
     if maker.kind in _HELD_TOGETHER or maker.kind == "shape":
         return True
-    is_named = maker.result.hint and reader.kind != "return"
+    if reader.kind == "return":
+        return maker.kind != "optional" or isinstance(reader.code, Operand)
+    is_named = maker.result.hint
     return (
         not is_named
         and not (maker.kind in _ENDS_A_LINE and reader.kind in _STARTS_A_LINE)
@@ -132,6 +136,8 @@ class _Writer:
                 found += ((None, each) for each in self._loop(step, live))
                 continue
             tree = self._written(step.code)
+            if isinstance(tree, ast.Tuple):
+                tree = ast.Name(", ".join(map(text_of, tree.elts)))  # Without its brackets.
             if step.result is None:
                 found.append(
                     (step.training, (ast.Return if step.kind == "return" else ast.Expr)(tree))
@@ -155,7 +161,13 @@ class _Writer:
         taken = TAKEN | {self._names[x] for x in live if x in self._names and x is not y}
         if y.hint:
             return unique(identifier(y.hint, "x"), taken)
-        freed = [self._names[x] for x in step.inputs if x.dtype == y.dtype and not x.hint]
+        is_moved = step.kind in MOVEMENTS
+        freed = [
+            self._names[x]
+            for x in step.inputs
+            if x.dtype == y.dtype
+            and (is_moved or self._names[x] in "xyz" or not (x.hint or x.dtype == "float"))
+        ]
         usual = {"bool": ["mask"], "int": ["index"], "size": ["size"]}.get(y.dtype, ["x", "y", "z"])
         own = (
             step.member.name.strip("_") if step.member and step.member.index is None else step.kind

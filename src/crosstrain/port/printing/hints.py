@@ -4,48 +4,48 @@ from crosstrain.port.lengths import is_free
 from crosstrain.port.program import MOVEMENTS, Op, Program, Value
 from crosstrain.port.syntax import Setting
 
-_ON_THE_WAY_OUT = {*MOVEMENTS, "softmax", "log_softmax", "sigmoid"}
+_ON_THE_WAY_OUT = ("softmax", "log_softmax", "sigmoid")
 
 
 def with_hints(program: Program) -> None:
     makers, readers = program.makers(), program.readers()
 
-    def name(x: Value | None, hint: str, through: frozenset[str] = MOVEMENTS) -> None:
-        while isinstance(x, Value) and x in makers and not x.hint:
-            is_start = makers[x].name in ("split", "unbind") or x.dtype == "bool"
-            if makers[x].name not in through or is_start:
-                x.hint = hint if is_start or not through else ""
-                return
+    def origin(x: Value) -> Value:
+        while x in makers and makers[x].name in MOVEMENTS:
             x = makers[x]["x"]
+        return x
 
-    def attending(query: Value, key: Value, value: Value) -> None:
-        for x, hint in ((query, "query"), (key, "key"), (value, "value")):
-            name(x, hint)
-            name(x, hint, frozenset())
+    def attending(*operands: Value) -> None:
+        for x, hint in zip(operands, ("query", "key", "value"), strict=True):
+            start = origin(x)
+            if start in makers and makers[start].name in ("split", "unbind"):
+                start.hint = hint
+            x.hint = x.hint or hint
 
     for op in program.ops:
         if op.name == "attention":
             attending(op["query"], op["key"], op["value"])
-            name(op["mask"], "mask", frozenset())
+            for x in [origin(op["mask"])] if op["mask"] else ():
+                x.hint = x.hint or "mask"
         elif op.name == "softmax" and (product := _product_before(op["x"], makers)):
-            name(op["x"], "scores", frozenset())
-            y = op.output
+            y, op["x"].hint = op.output, "scores"
             while [each.name for each in readers[y]] == ["dropout"]:
                 y = readers[y][0].output
-            name(y, "weights", frozenset())
+            y.hint = "weights"
             values = [x for each in readers[y] for x in each.inputs if x is not y]
             if len(values) == 1 and len(product.inputs) == 2:
-                attending(*product.inputs, values[0])  # type: ignore[call-arg]
+                attending(*product.inputs, *values)
+            if (biased := makers[op["x"]]).name == "add" and isinstance(biased["b"], Value):
+                origin(biased["b"]).hint = origin(biased["b"]).hint or "bias"
         elif op.name == "recurrent":
-            is_lstm = op["kind"] == "lstm"
             for number, y in enumerate(op.outputs[1:]):
-                y.hint = "cell" if is_lstm and number % 2 else "hidden"
+                y.hint = "cell" if op["kind"] == "lstm" and number % 2 else "hidden"
     if program.named("attention", "softmax"):
         for op in program.named("reshape"):
             _with_heads(op)
     for op in program.named("return"):
         x = op["xs"][0]
-        while x in makers and makers[x].name in _ON_THE_WAY_OUT and makers[x].name not in MOVEMENTS:
+        while x in makers and makers[x].name in _ON_THE_WAY_OUT:
             x = makers[x]["x"]
         if x in makers and makers[x].name == "linear" and len(op["xs"]) == 1:
             makers[x].args["is_last"] = "layer" in makers[x].args and not makers[x]["layer"].is_tied

@@ -1,6 +1,7 @@
 """Print a model's classes, and the function that loads it."""
 
 import ast
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -69,7 +70,7 @@ class Printer:
         else:
             methods = [self._forward(own, kept)]
             body = [] if target.takes_rngs else statements("super().__init__()")
-            body += (target.assignment(name, ast.Name(each)) for each, name in kept.items())
+            body += (target.assignment(name, code(each)) for each, name in kept.items())
             read = {each.attr for each in walk(methods[0]) if isinstance(each, ast.Attribute)}
             body += (target.assignment(k, code(x)) for k, x in target.state.items() if k in read)
             body += (target.assignment(name, _resolved(made)) for name, made in own.made.items())
@@ -101,15 +102,17 @@ class Printer:
         return function
 
     def _forward(self, own: Class, kept: dict[str, str]) -> ast.stmt:
-        """`kept` gets the attribute of each argument that the pass reads."""
+        """`kept` gets the attribute for each argument, or term of them, that the pass reads."""
         target, module, is_model = self.target, own.module, own.module is self.model
 
-        def read(argument: Any) -> ast.expr:
-            name = f"has_{argument.name}" if argument.name in own.made else argument.name
-            name = kept.setdefault(
-                argument.name, unique(name, {*own.made, *target.reserved, *kept.values()})
+        def read(setting: Setting, expression: ast.expr) -> ast.expr:
+            text = text_of(expression)
+            name = text if text.isidentifier() else setting.role
+            name = unique(
+                f"has_{name}" if name in own.made else name,
+                {*own.made, *target.reserved, *kept.values()},
             )
-            return ast.Attribute(ast.Name("self"), name)
+            return ast.Attribute(ast.Name("self"), kept.setdefault(text, name))
 
         names = dict(zip(module.inputs, module.arguments, strict=True))
         body = forward_body(own.steps, names, target.is_training, partial(_resolved, read=read))
@@ -124,7 +127,7 @@ class Printer:
         function: Any = statements(f"def {target.forward}(self): pass")[0]
         function.args.args += arguments
         function.body, function.returns = body, code(self._returned(body))
-        reads_mode = any(getattr(e, "id", "") == "training" for each in body for e in walk(each))
+        reads_mode = any(re.search(r"\btraining\b(?!=)", text_of(each)) for each in body)
         if target.name == "keras" and (is_model or reads_mode):
             function.args.args.append(ast.arg("training", code("bool")))
             function.args.defaults.append(literal(False))
@@ -135,7 +138,8 @@ class Printer:
         return {"size": "int", "layer": self.target.base}.get(x.dtype, self.target.tensor_type)
 
     def _returned(self, body: Sequence[ast.stmt]) -> str:
-        kinds = {type(e.value) for each in body for e in walk(each) if isinstance(e, ast.Return)}
+        returns = (e.value for each in body for e in walk(each) if isinstance(e, ast.Return))
+        kinds = {type(ast.parse(text_of(each), mode="eval").body) for each in returns if each}
         tensor = self.target.tensor_type
         forms = {ast.Tuple: f"tuple[{tensor}, ...]", ast.Dict: f"dict[str, {tensor}]"}
         return " | ".join(sorted({forms.get(each, tensor) for each in kinds}))  # type: ignore[arg-type]
@@ -188,13 +192,13 @@ def _annotation(values: Sequence[Any]) -> ast.expr:
     )
 
 
-def _resolved(tree: Any, read: Any = lambda argument: ast.Name(argument.name)) -> Any:
+def _resolved(tree: Any, read: Any = lambda _, expression: expression) -> Any:
     """Write a tree's settings as their literals or expressions, and its runs as loops."""
 
     def reference(node: Any) -> Any:
         if not isinstance(node, Reference):
             return node
-        own = read(node.argument)
+        own: Any = ast.Name(node.argument.name)
         own.is_flag = node.is_flag
         return own
 
@@ -204,7 +208,7 @@ def _resolved(tree: Any, read: Any = lambda argument: ast.Name(argument.name)) -
         if not isinstance(node, Setting):
             return written_out(node)
         if node.expression:
-            return replaced(node.expression, reference)
+            return read(node, replaced(node.expression, reference))
         own: Any = literal(node.value)
         own.is_default = node.value == node.default and isinstance(node.value, bool) == isinstance(
             node.default, bool

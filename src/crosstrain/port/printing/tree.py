@@ -135,6 +135,7 @@ class _Tree:
             key=lambda x: (
                 x.dtype in ("size", "layer"),
                 x in self._makers and self._makers[x].name == "weight",
+                x.dtype == "bool" or "mask" in x.hint or x.hint == "bias",
             ),
         )
         outputs = [
@@ -206,10 +207,13 @@ class _Tree:
         op, target = item, self._target
         if op.name in ("weight", "reference"):
             return Step(self._path_to(op, chain), op.output, "reference")
+        if op.name == "by_mode":
+            choice = code("a if mode else b", **op.args, mode=code(target.is_training))
+            return Step(choice, op.output, op.name)
         if op.name == "return":
             return Step(_returned(op), None, "return", op.training)
         member = None
-        is_kept = op.label and op.name in target.keeps_stateless
+        is_kept = op.label and op.name in target.keeps_stateless and not op.args.get("value")
         needs_layer = op.name in _ALWAYS_LAYERS or op.name not in target.functions
         if "layer" in op.args:
             member = self._member(op["layer"])

@@ -81,7 +81,9 @@ class Losses:
         if summary.loss_output is not None:
             return [*lines, f"loss = {outputs[summary.loss_output]}"]
         if self.is_own:
-            return [*lines, f"loss = criterion({', '.join(outputs + self._fields.targets)})"]
+            given = ", ".join(taken := outputs + self._fields.targets)
+            is_listed = self._target == "keras" and len(taken) > 1
+            return [*lines, f"loss = criterion({f'[{given}]' if is_listed else given})"]
         if self.is_cross_entropy:
             return lines + self._cross_entropy(training=training)
         forms = _SQUARED if self._recipe.objective == "regression" else _BINARY

@@ -73,7 +73,13 @@ def _areas(given: Sequence[int]) -> Iterator[Lengths]:
     """One past a multiple of the step stays odd as it is halved upwards, and one short, downwards."""
     step = 32 if len(given) == 2 and min(given) >= 32 else 8
     whole = [-(-length // step) * step for length in given]
-    offsets = [(1, step - 1, 3), (step + 3, 10, 5), (step, 2 * step, 0), (2 * step, step, step)]
+    offsets = [
+        (1, step - 1, 3),
+        (step + 3, 10, 5),
+        (step + 1, 1, 1),
+        (step, 2 * step, 0),
+        (2 * step, step, step),
+    ]
     offsets += [(step,) * 3, (2 * step,) * 3]
     for own in offsets:
         yield tuple(length + own[axis % 3] for axis, length in enumerate(whole))

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -45,7 +45,7 @@ class SideSource(Source):
         self._layer = side.layer.model_copy(update={"args": side.args})
         self.shapes = tuple(each.shape for each in inputs)
         self.dtypes = [_DTYPES[x.dtype.kind] for x in Examples(inputs).batch(0)]
-        self.channels_last = self._layer.layout == "NHWC"
+        self.framework, self.channels_last = side.framework, self._layer.layout == "NHWC"
         source = ModelSource(original_class(self._layer), self._layer, self._spec(self.shapes), "")
         self._factory = OriginalFactory.tried_out(source, 0, 0)
         self._original = self._factory.fresh(0)
@@ -134,7 +134,9 @@ class SideSource(Source):
         xs, model = self._examples(shapes, count), self._model
         for each in (model, self._narrow):
             each.load(self._narrow.own)
-        with model.differentiating(backward) as differentiate:
+        # Paddle's fused recurrent kernel has no gradient in evaluation, and watching unfuses it.
+        unfusing = model.watched() if self.framework == "paddle" else nullcontext()
+        with unfusing, model.differentiating(backward) as differentiate:
             ys = model.outputs(model.inputs(xs), training)
             results = Results(xs, [model.array(y).copy() for y in ys])
             if backward:

@@ -37,6 +37,8 @@ class Source(ABC):
     name: str
     """Where it comes from, for the port's docstring."""
     kind: str
+    framework: str = ""
+    """The one whose layers' own starts are the likeliest."""
     channels_last: bool
     flat_kinds: Container[str]
     shapes: Shapes

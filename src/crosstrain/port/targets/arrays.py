@@ -93,16 +93,7 @@ class WithOptions(Target):
             template = "uniform_start(fan_in, name=name or 'kernel')"
             return [ast.keyword(None, code(template, fan_in=Setting(fans[0], "fan_in"), name=stem))]
         return [
-            ast.keyword(keyword, self.initialiser(x, _for_its_rank(x)))
+            ast.keyword(keyword, self.initialiser(x, x.own_start))
             for keyword, x in own.items()
             if x.start != x.default
         ]
-
-
-def _for_its_rank(tensor: Tensor) -> Start:
-    """A bias does not know its layer's fans."""
-    start, fans = tensor.start, tensor.fans
-    if not (start.mode and fans and len(tensor.stored.shape) < 2):
-        return start
-    fan = {"fan_in": fans[0], "fan_out": fans[1]}.get(start.mode, sum(fans) / 2)
-    return Start(start.kind, 0.0, (start.spread / fan) ** 0.5)

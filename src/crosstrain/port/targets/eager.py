@@ -2,15 +2,15 @@
 
 import ast
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from crosstrain.port.passes.layers import RECURRENT_ROLES
 from crosstrain.port.program import Op, Unwritable
 from crosstrain.port.starts import ONES, ZEROS, Start, Tensor
-from crosstrain.port.syntax import code, literal, statements
-from crosstrain.port.targets.target import Named, Target, fans_of, one_or_each, over_steps, selector
+from crosstrain.port.syntax import literal
+from crosstrain.port.targets.starting import starting_statements
+from crosstrain.port.targets.target import Named, Target, fans_of, one_or_each, over_steps
 from crosstrain.port.weights import Stored, filled
 
 _RECURRENT = dict(
@@ -97,65 +97,7 @@ class Eager(Target):
         return template, (y, tuple(state) if len(state) > 1 else state[0])
 
     def closing(self, tensors: Named) -> list[ast.stmt]:
-        own = {name: x for name, x in tensors.items() if x.layer_type}
-        kinds, by_type, by_name = defaultdict(set), defaultdict(list), defaultdict(list)
-        for name, x in own.items():
-            kinds[x.layer_type, name.rpartition(".")[2]].add(x.start)
-        for name, x in own.items():
-            kind = x.layer_type, name.rpartition(".")[2]
-            if x.start == x.default:
-                continue
-            # A layer that has no bias holds None in its place.
-            has_all = kind[1] != "bias" or self._count(own, *kind) == self._count(
-                own, kind[0], "weight"
-            )
-            if (
-                len(kinds[kind]) == 1
-                and has_all
-                and x.start.kind != "values"
-                and self._count(own, *kind) > 1
-            ):
-                by_type[x.layer_type].append((kind[1], x))
-            else:
-                by_name[ast.dump(ast.Module(self.starting(x, code("tensor")), []))].append(name)
-        return [*self._by_type(by_type), *self._by_name(tensors, list(by_name.values()))]
-
-    def _count(self, tensors: Named, layer_type: str, role: str) -> int:
-        return sum(
-            x.layer_type == layer_type and n.endswith(f".{role}") for n, x in tensors.items()
-        )
-
-    def _by_type(self, found: dict[str, list[tuple[str, Tensor]]]) -> list[ast.stmt]:
-        bodies = defaultdict[str, list[str]](list)
-        made = {}
-        for kind, roles in found.items():
-            body = [
-                e
-                for role, x in dict(roles).items()
-                for e in self.starting(x, code(f"layer.{role}"))
-            ]
-            made[key := ast.dump(ast.Module(body, []))] = body
-            bodies[key].append(kind)
-        tests: list[ast.stmt] = []
-        for key, kinds in reversed(bodies.items()):
-            tests = [ast.If(code(f"isinstance(layer, {' | '.join(kinds)})"), made[key], tests)]
-        return [ast.For(code("layer"), code(self.each_layer), tests, [])] if tests else []
-
-    def _by_name(self, tensors: Named, groups: list[list[str]]) -> list[ast.stmt]:
-        names, tests = list(tensors), list[ast.stmt]()
-        for group in groups:
-            body = self.starting(tensors[group[0]], code("tensor"))
-            tests.append(ast.If(selector(group, names), body, []))
-        frozen = [name for name, x in tensors.items() if x.is_frozen and x.layer_type]
-        if frozen:
-            parameters = [name for name, x in tensors.items() if not x.is_statistic]
-            tests.append(ast.If(selector(frozen, parameters), statements(self.freezing), []))
-        tests += self.regularising(tensors)
-        has_statistics = any(tensors[name].is_statistic for group in groups for name in group)
-        listing = "self.state_dict().items()" if has_statistics else "self.named_parameters()"
-        if has_statistics and self.name == "torch":
-            listing = "self.state_dict(keep_vars=True).items()"
-        return [ast.For(code("name, tensor"), code(listing), tests, [])] if tests else []
+        return starting_statements(tensors, self)
 
     def regularising(self, tensors: Named) -> list[ast.stmt]:
         return []

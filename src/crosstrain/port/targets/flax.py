@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from crosstrain.port.program import Op, Unwritable
-from crosstrain.port.starts import ONES, ZEROS, Start, Tensor
+from crosstrain.port.starts import LECUN, ONES, ZEROS, Start, Tensor
 from crosstrain.port.syntax import Operand, Setting, code, literal, replaced, statements
 from crosstrain.port.targets.arrays import WithOptions, numpy_forms
 from crosstrain.port.targets.target import (
@@ -31,7 +31,7 @@ _BIAS, _AFFINE = (
 )
 _DTYPES = {"float": "float", "int": "int", "bool": "bool"}
 _NORM = {"weight": "scale", "bias": "bias", "mean": "mean", "variance": "var"}
-_LECUN = Start("truncated_normal", 0.0, 1, "fan_in")
+
 _NAMED = {ZEROS: "zeros", ONES: "ones", Start("orthogonal"): "orthogonal()"}
 for _name, _scale, _mode in (("glorot", 1, "fan_avg"), ("he", 2, "fan_in"), ("lecun", 1, "fan_in")):
     _NAMED[Start("uniform", 0.0, _scale, _mode)] = f"{_name}_uniform()"
@@ -243,7 +243,7 @@ return model
             }
         kernel = weight.transposed(*self.kernel_order(len(weight.shape)))
         fans = fans_of(kernel.shape, -2, -1)
-        found = {"kernel": Tensor(kernel, _LECUN, fans)}
+        found = {"kernel": Tensor(kernel, LECUN, fans)}
         return found | ({"bias": Tensor(weights["bias"], ZEROS, fans)} if "bias" in weights else {})
 
     def _recurrent_tensors(self, op: Op, weights: dict[str, Stored]) -> dict[str, Tensor]:
@@ -266,7 +266,7 @@ return model
                     if given[1:]
                     else given[0]
                 }
-            for part, x, default in zip("ih", kernels, (_LECUN, Start("orthogonal")), strict=True):
+            for part, x, default in zip("ih", kernels, (LECUN, Start("orthogonal")), strict=True):
                 found[f"{cell}.dense_{part}.kernel"] = Tensor(x, default, fans_of(x.shape, 0, 1))
             for part, bias in biases.items():
                 found[f"{cell}.dense_{part}.bias"] = Tensor(

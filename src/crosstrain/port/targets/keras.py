@@ -27,6 +27,7 @@ _WINDOW = "strides=stride or 1, padding=padding or 'valid', dilation_rate=dilati
 _BIAS, _AFFINE = "use_bias=has_bias or True", "center=has_bias or True, scale=has_scale or True"
 _DTYPES = {"float": "self.compute_dtype", "int": "'int32'", "bool": "'bool'"}
 _NORM = {"weight": "gamma", "bias": "beta", "mean": "moving_mean", "variance": "moving_variance"}
+_INITIALISERS = ("Constant", "RandomNormal", "RandomUniform", "TruncatedNormal", "VarianceScaling")
 _NAMED = {ZEROS: "zeros", ONES: "ones", GLOROT: "glorot_uniform", Start("orthogonal"): "orthogonal"}
 for _name, _scale, _mode in (("glorot", 1, "fan_avg"), ("he", 2, "fan_in"), ("lecun", 1, "fan_in")):
     _NAMED[Start("uniform", 0.0, _scale, _mode)] = f"{_name}_uniform"
@@ -211,7 +212,7 @@ class Keras(WithOptions):
     resizes = frozenset({"nearest", "nearest-exact", "bilinear", "bilinear-aligned"})
     paddings = dict.fromkeys(("conv", "max_pool", "avg_pool"), ("same",))
     functions, stateless, reserved = _FUNCTIONS, _STATELESS, frozenset(_RESERVED.split())
-    keeps_stateless = frozenset({"max_pool", "avg_pool", "resize"})
+    keeps_stateless = frozenset({"max_pool", "avg_pool", "resize", "pad_map"})
     words = {"out_channels": "filters", "channels": "filters", "out_features": "units"}
     words |= {"stride": "strides", "has_bias": "use_bias"}
     state = {"seeds": "keras.random.SeedGenerator()"}
@@ -219,6 +220,7 @@ class Keras(WithOptions):
         name: f"from keras import {name}"
         for name in ("layers", "ops", "initializers", "regularizers")
     }
+    imports |= {name: f"from keras.initializers import {name}" for name in _INITIALISERS}
     imports |= {"keras": "import keras", "tf": "import tensorflow as tf"}
     notes = {
         "layers.BatchNormalization(epsilon)": "Keras's defaults are a momentum of 0.99 and an epsilon of 1e-3.",
@@ -428,11 +430,11 @@ return model
         if start in _NAMED:
             return literal(_NAMED[start])
         if start.kind == "values":
-            return code("initializers.Constant(x)", x=self.values(tensor.values))
+            return code("Constant(x)", x=self.values(tensor.values))
         if start.mode:
             kind = "untruncated_normal" if start.kind == "normal" else start.kind
             own = {"scale": literal(start.spread), "name": start.mode, "kind": literal(kind)}
-            return code("initializers.VarianceScaling(scale, name, kind)", **own)
+            return code("VarianceScaling(scale, name, kind)", **own)
         size = start.parameter
         template = {
             "constant": "Constant(mean)",
@@ -449,7 +451,7 @@ return model
             "low": start.mean - size,
             "high": start.mean + size,
         }
-        return code(f"initializers.{template}", **parts)
+        return code(f"{template}", **parts)
 
 
 def _regulariser(tensor: Tensor) -> ast.expr | None:

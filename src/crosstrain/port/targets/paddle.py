@@ -19,6 +19,7 @@ from crosstrain.port.targets.target import (
     penalty_of,
     reshaped,
     selector,
+    unflattens,
 )
 
 _WINDOW = "stride=stride or 1, padding=padding or 0, dilation=dilation or 1, groups=groups or 1"
@@ -70,6 +71,8 @@ def _extreme(name: str, bound: str) -> Form:
 def _reshape(op: Op) -> Any:
     if op["shape"] and (axis := flattens(op)):
         return made("x.flatten(axis)", op, axis=axis)
+    if parts := unflattens(op):
+        return made("x.unflatten(-1, [*x_parts])", op, x_parts=parts)
     return reshaped(op, "x.reshape([*shape])", "x.squeeze(axes)")
 
 
@@ -278,7 +281,13 @@ return model
         if role == "bias":
             return ZEROS
         if op.name == "conv":
-            return Start("normal", 0.0, 2, "fan_in") if op["groups"] == 1 else None
+            # Paddle counts all of the input's channels, whatever the groups.
+            is_depthwise = op["groups"] == op.output.shape[1] == op["x"].shape[1] > 1
+            return (
+                Start("normal", 0.0, 2, "fan_out")
+                if is_depthwise
+                else Start("normal", 0.0, 2 / op["groups"], "fan_in")
+            )
         return GLOROT
 
     def needs(self, op: Op, role: str) -> bool:
@@ -342,17 +351,15 @@ return model
         return statements("start(x)", start=self._initialiser(tensor, literal), x=place)
 
     def _initialiser(self, tensor: Tensor, fixed: Any = lambda value: value) -> ast.expr:
-        start = tensor.start
-        if start.mode and len(tensor.stored.shape) < 2 and tensor.fans:
-            fans = {"fan_in": tensor.fans[0], "fan_out": tensor.fans[1]}
-            fan = fans.get(start.mode, sum(tensor.fans) / 2)
-            start = Start(start.kind, 0.0, (start.spread / fan) ** 0.5)
+        start = tensor.own_start
         if start.kind == "values":
             return code("initializer.Assign(np.array(x, 'float32'))", x=self.values(tensor.values))
         is_plain = start.kind != "truncated_normal"
-        if is_plain and (start.spread, start.mode) in ((1, "fan_avg"), (2, "fan_in")):
-            kind = "Xavier" if start.spread == 1 else "Kaiming"
-            return code(f"initializer.{kind}{start.kind.title()}()")
+        if is_plain and (start.spread, start.mode) == (1, "fan_avg"):
+            return code(f"initializer.Xavier{start.kind.title()}()")
+        if is_plain and start.spread == 2 and start.mode in ("fan_in", "fan_out"):
+            template = f"initializer.Kaiming{start.kind.title()}(mode=name or 'fan_in')"
+            return code(template, name=start.mode)
         if start.mode:
             own = {"scale": literal(start.spread), "name": start.mode, "kind": literal(start.kind)}
             return code("VarianceScaling(scale, name, kind)", **own)

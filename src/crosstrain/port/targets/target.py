@@ -12,7 +12,7 @@ import numpy as np
 from crosstrain.port.lengths import is_free
 from crosstrain.port.program import Op, Span, Unwritable, Value
 from crosstrain.port.starts import Tensor
-from crosstrain.port.syntax import Setting, code, literal
+from crosstrain.port.syntax import Setting, code, literal, node_of, text_of
 
 Form = str | Callable[[Op], Any]
 """A template over an operation's arguments, or a function that gives a template or a tree."""
@@ -249,6 +249,19 @@ def flattens(op: Op) -> int | None:
     return len(new) - 1 if 1 < len(new) < len(old) and old[: len(new) - 1] == new[:-1] else None
 
 
+def unflattens(op: Op) -> tuple[Any, ...] | None:
+    """Give the parts into which a reshape cuts the last axis, if it does no more."""
+    old, new, shape = op["x"].shape, op.output.shape, op["shape"]
+    if (
+        not shape
+        or len(new) <= len(old)
+        or old[:-1] != new[: len(old) - 1]
+        or -1 in shape[len(old) - 1 :]
+    ):
+        return None
+    return *(node_of(each, "length") for each in shape[len(old) - 1 : -1]), literal(-1)
+
+
 def swap_of(op: Op) -> tuple[int, ...] | None:
     moved = [axis for axis, own in enumerate(op["order"]) if axis != own]
     rank = len(op["order"])
@@ -297,7 +310,9 @@ def penalty_of(tensors: Named, listing: str, terms: Mapping[str, str]) -> ast.ex
         for factor in dict.fromkeys(getattr(x, kind) for x in tensors.values() if getattr(x, kind)):
             names = [name for name, x in tensors.items() if getattr(x, kind) == factor]
             everything = [name for name, x in tensors.items() if not x.is_statistic]
-            template = f"factor * sum({term} for name, tensor in {listing} if test)"
-            own = code(template, factor=literal(factor), test=selector(names, everything))
+            test = text_of(selector(names, everything))
+            # As a tree, it would be printed in a second pair of brackets.
+            each = ast.Name(f"{term} for name, tensor in {listing} if {test}")
+            own = code("factor * sum(x)", factor=literal(factor), x=each)
             total = own if total is None else code("a + b", a=total, b=own)
     return total

@@ -19,6 +19,7 @@ from crosstrain.port.targets.target import (
     penalty_of,
     reshaped,
     swap_of,
+    unflattens,
 )
 
 _WINDOW = "stride=stride or 1, padding=padding or 0, dilation=dilation or 1, groups=groups or 1"
@@ -47,6 +48,8 @@ def _extreme(name: str, bound: str) -> Form:
 def _reshape(op: Op) -> Any:
     if op["shape"] and (axis := flattens(op)):
         return made("x.flatten(axis)", op, axis=axis)
+    if parts := unflattens(op):
+        return made("x.unflatten(-1, x_parts)", op, x_parts=parts)
     return reshaped(
         op, "x.reshape(*shape)" if op.output.rank else "x.reshape(())", "x.squeeze(axes)"
     )
@@ -322,8 +325,15 @@ class Torch(Eager):
         if start.kind == "values":
             values = code("torch.tensor(x)", x=self.values(tensor.values))
         elif start.kind == "constant":
-            kind = {0: "zeros(shape)", 1: "ones(shape)"}.get(start.mean, "full(shape, mean)")
+            kind = {
+                0: "zeros(*shape)" if shape else "zeros(())",
+                1: "ones(*shape)" if shape else "ones(())",
+            }.get(start.mean, "full(shape, mean)")
             values = code(f"torch.{kind}", **parts)
+        elif start.kind == "normal" and not start.mean:
+            values = code(
+                "torch.randn(*shape) * std" if shape else "torch.randn(()) * std", **parts
+            )
         else:
             values = self._initialiser(tensor, code("torch.empty(shape)", **parts))
         if tensor.trainable or (tensor.stored.sources and not tensor.is_statistic):
@@ -342,11 +352,7 @@ class Torch(Eager):
     def _initialiser(
         self, tensor: Tensor, x: ast.expr, fixed: Any = lambda value: value
     ) -> ast.expr:
-        start = tensor.start
-        if start.mode and len(tensor.stored.shape) < 2 and tensor.fans:
-            fans = {"fan_in": tensor.fans[0], "fan_out": tensor.fans[1]}
-            fan = fans.get(start.mode, sum(tensor.fans) / 2)
-            start = Start(start.kind, 0.0, (start.spread / fan) ** 0.5)
+        start = tensor.own_start
         size, reach = start.parameter, start.parameter * (1 + (start.kind == "truncated_normal"))
         parts = {
             "mean": start.mean,

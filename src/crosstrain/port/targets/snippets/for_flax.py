@@ -1,6 +1,7 @@
 """What a port to Flax may need."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax import Array
 
 def uniform(low: float, high: float) -> nnx.Initializer:
     """Flax's own uniform initializer starts at 0."""
-    return lambda key, shape, dtype=float: jax.random.uniform(key, shape, dtype, low, high)
+    return partial(jax.random.uniform, minval=low, maxval=high)
 
 
 def shifted(initializer: nnx.Initializer, mean: float) -> nnx.Initializer:

@@ -7,14 +7,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import KerasTensor as Tensor
-from keras import initializers, layers, ops
+from keras import layers, ops
+from keras.initializers import RandomUniform
 
 
 def uniform_start(fan_in: int, name: str = "kernel") -> dict[str, Any]:
     """Start a layer's kernel and bias as PyTorch does."""
     bound = fan_in**-0.5
     keys = f"{name}_initializer", "bias_initializer"
-    return {key: initializers.RandomUniform(-bound, bound) for key in keys}
+    return {key: RandomUniform(-bound, bound) for key in keys}
 
 
 def with_frozen(kind: type[layers.Layer], *names: str) -> type[layers.Layer]:

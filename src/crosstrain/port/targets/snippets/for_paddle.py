@@ -29,6 +29,14 @@ class VarianceScaling(initializer.Initializer):
         return initializer.TruncatedNormal(std=std, a=-2 * std, b=2 * std)(tensor, block)
 
 
+def uniform_start(layer: nn.Layer) -> None:
+    """Start a layer's weight and bias as PyTorch does."""
+    is_linear = isinstance(layer, nn.Linear)
+    bound = (len(layer.weight) if is_linear else layer.weight[0].size) ** -0.5
+    for tensor in layer.parameters():
+        initializer.Uniform(-bound, bound)(tensor)
+
+
 class PadSame(nn.Layer):
     """Pads as "same" does in other frameworks."""
 
@@ -79,6 +87,10 @@ def over_mask(
 def run(model: nn.Layer, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:
     """Give the model's outputs, and its gradients for these cotangents."""
     model.train() if training else model.eval()
+    # Paddle's recurrent kernel has no gradient in evaluation.
+    for layer in model.sublayers():
+        if isinstance(layer, nn.LSTM | nn.GRU | nn.SimpleRNN):
+            layer.train()
     outputs = flat(model(*map(paddle.to_tensor, inputs)))  # noqa: F821
     pairs = zip(outputs, map(paddle.to_tensor, cotangents), strict=False)
     if terms := [(y * weights).sum() for y, weights in pairs if not y.stop_gradient]:
