@@ -1,0 +1,93 @@
+"""A run's graph as a PyTorch module, so that `diff` can take it as a side.
+
+It calls PyTorch's usual functions, which `diff` knows, and shares nothing with the printer.
+"""
+
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch.nn import functional
+
+from crosstrain.backends.api import NetworkSpec, Value
+from crosstrain.backends.program import Program
+from crosstrain.backends.torch.kernels import Kernels
+from crosstrain.graph.graph import Graph
+from crosstrain.graph.rewrites.exact import in_exact_forms
+from crosstrain.graph.rewrites.layouts import Layouts, in_layouts
+from crosstrain.models.weights import read_weights
+from crosstrain.port.source.run_files import GRAPHS, RunSide
+
+_CHANNEL_DROPOUTS = {3: functional.dropout1d, 4: functional.dropout2d, 5: functional.dropout3d}
+
+
+class _Operations(Kernels):
+    def take(self, x: Value, index: Value, axis: int) -> Value:
+        is_table = axis == 0 and x.ndim == 2
+        return functional.embedding(index, x) if is_table else super().take(x, index, axis)
+
+    def dropout(self, x: Value, mask: Value, rate: float) -> Value:
+        if mask.shape == x.shape:
+            return functional.dropout(x, rate)
+        if mask.shape == (*x.shape[:2], *[1] * (x.ndim - 2)):
+            return _CHANNEL_DROPOUTS[x.ndim](x, rate)
+        return x * (torch.rand(mask.shape) >= rate) / (1 - rate)
+
+    def batch_norm_training(  # type: ignore[override]
+        self, x: Value, weight: Value, bias: Value, mean: Value, variance: Value, **options: Any
+    ) -> tuple[Value, ...]:
+        axis, momentum = options["axis"], options["momentum"]
+        with torch._C.DisableTorchFunction():
+            kept = variance.detach() * momentum
+        given = x.movedim(axis, 1), mean, variance, weight, bias
+        y = functional.batch_norm(*given, True, 1 - momentum, options["epsilon"])
+        if not options.get("unbiased"):
+            # PyTorch has stored the unbiased variance.
+            with torch._C.DisableTorchFunction():
+                variance.data.sub_((variance - kept) * (x.shape[axis] / x.numel()))
+        return y.movedim(1, axis), mean, variance
+
+
+class Run(torch.nn.Module):
+    def __init__(self, folder: str, weights: str, side: dict[str, Any]) -> None:
+        super().__init__()
+        self._side, self._programs = RunSide.model_validate(side), dict[Any, Program]()
+        graphs = {training: Graph.read(Path(folder, name)) for training, name in GRAPHS.items()}
+        for precision in ("float32", "float64"):
+            spec = NetworkSpec(graphs[True], cast(Any, None), (), "stock", precision)
+            for training, graph in graphs.items():
+                own = in_exact_forms(graph, (ops := _Operations(spec)).has_kernel)
+                own = in_layouts(own, Layouts("NCHW"))
+                self._programs[training, getattr(torch, precision)] = Program(own, ops)
+        parameters = graphs[False].parameters | graphs[True].parameters
+        norms = [e for g in graphs.values() for e in g.of_op("batch_norm", "batch_norm_training")]
+        # `diff` tells a norm's statistics from other buffers by their names.
+        ends = {e.inputs[n]: end for e in norms for n, end in ((3, "mean"), (4, "var"))}
+        self._names = {name: name.replace(".", "/") for name in parameters}
+        for name, x in read_weights(Path(weights), parameters.values()).items():
+            if name in ends:
+                self._names[name] = f"{self._names[name].rpartition('/')[0]}/running_{ends[name]}"
+            if parameters[name].kind == "statistic" or name in ends:
+                self.register_buffer(self._names[name], torch.tensor(x))
+            else:
+                own = torch.nn.Parameter(torch.tensor(x), parameters[name].trainable)
+                self.register_parameter(self._names[name], own)
+
+    def forward(self, *xs: Value) -> list[Value]:
+        state = {name: getattr(self, own) for name, own in self._names.items()}
+        dtype = next((x.dtype for x in state.values()), torch.get_default_dtype())
+        program, side = self._programs[self.training, dtype], self._side
+        graph, rows = program.graph, zip(side.roles, xs, side.orders, strict=True)
+        given = {role: x.permute(order) if order else x for role, x, order in rows}
+        for name, each in graph.inputs.items():
+            if each.kind == "mask":
+                given[name] = torch.ones([-n * len(xs[0]) if n < 0 else n for n in each.shape])
+        held = {
+            name: state[name].permute(each.order) if each.order else state[name]
+            for name, each in graph.parameters.items()
+        }
+        (outputs,), moved = program(held, [given])
+        for name in (name for name, x in moved.items() if x is not held[name]):
+            with torch.no_grad():
+                held[name].copy_(moved[name])
+        return list(outputs.values())
