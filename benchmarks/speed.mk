@@ -1,4 +1,7 @@
-.PHONY: bench
+.PHONY: bench bench-ports
 
 bench: setup
 	$(BIN)/python benchmarks/speed/bench.py $(OPTIONS)
+
+bench-ports: setup
+	$(BIN)/python benchmarks/speed/ports.py $(OPTIONS)

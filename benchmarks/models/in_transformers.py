@@ -14,6 +14,10 @@ SMALL = {
 }
 
 
+def pretrained(name: str) -> Any:
+    return transformers.AutoModel.from_pretrained(name)
+
+
 def roberta() -> Any:
     config = transformers.RobertaConfig(vocab_size=TOKENS, num_labels=3, **SMALL)
     return transformers.RobertaForSequenceClassification(config)

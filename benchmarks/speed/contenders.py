@@ -33,7 +33,7 @@ _PLAIN = {"tensorflow": "plain_keras"}
 class Contender:
     framework: str
     way: str
-    """A preset, `plain` for tutorial code, or `eager` or `compiled` for the peer."""
+    """A preset, `plain` for tutorial code, `port`, or `eager` or `compiled` for the peer."""
     is_release: bool = False
     """Run the first release's source and locks, as git has them."""
     without: str = ""
@@ -49,12 +49,12 @@ class Contender:
         """Name the module here that trains it."""
         if self.way == "plain":
             return _PLAIN.get(self.framework, f"plain_{self.framework}")
-        return "worker" if self.way in ("tuned", "stock") else "fast_torch"
+        return {"tuned": "worker", "stock": "worker", "port": "ported"}.get(self.way, "fast_torch")
 
     def variables(self, threads: int) -> dict[str, str]:
         if self.entry == "fast_torch":
             return KEEP_FREED_MEMORY | {"TORCHINDUCTOR_CACHE_DIR": str(cache_root() / "inductor")}
-        if self.way == "plain":
+        if self.way in ("plain", "port"):
             return {}
         options = KernelOptions("cpu", threads, self.way)
         return load_info(self.framework).variables(options, processor())
@@ -81,11 +81,13 @@ class Servers(ExitStack):
         contender, name = replace(contender, without=""), contender.framework
         if contender not in self._started:
             tree = release_tree(self.folder) if contender.is_release else ROOT
-            environment = Environment(name, tree / "envs" / f"{name}.txt")
+            lock = "jax-import" if contender == Contender("jax", "port") else name
+            environment = Environment(lock, tree / "envs" / f"{lock}.txt")
             environment.build()
             imports = {
                 "worker": [f"crosstrain.backends.{name}.backend"],
                 "fast_torch": ["torch._dynamo"],
+                "ported": [name],
             }.get(contender.entry, [])
             script, log = Path(__file__).with_name("server.py").resolve(), self.log.open("a")
             # Each launch would compile the same step again, which is not what is timed.
@@ -118,6 +120,7 @@ class Launch(ExitStack):
         is_own, threads = contender.entry == "worker", servers.threads
         request = _assign(contender, workload, folder, threads) if is_own else workload.for_peers()
         request |= {"way": contender.way, "threads": threads, "socket": address}
+        request["framework"] = contender.framework
         print(json.dumps(request), file=servers.of(contender).stdin)
         self.answers: list[dict[str, Any]] = []
 

@@ -109,6 +109,7 @@ class Workload:
             "lr": config.experiment.optimizer.lr,
             "clip_norm": config.experiment.optimizer.clip_norm,
             "steps": self.steps,
+            "ports": str(self._own / "ports"),
         }
         for layer in imported_layers(config.model).values():
             call = self.layers[0]["torch"]["call"]

@@ -217,6 +217,9 @@ def _where(c: Context, op: Op) -> Any:
     if inner and is_number(a) and _is_same(a, high) and inner["a"] is low and is_number(inner["b"]):
         op.become("clip", x=low, a=a, b=inner["b"])
         return True
+    if is_number(low) and low == 0 and a is high and (alpha := _exponential(c, b, a)):
+        op.become("elu", x=a, alpha=float(alpha))
+        return True
     if is_number(low) and low == 0 and a is high and (inner := c.made(b, "multiply", "negative")):
         if inner.name == "negative" and inner["x"] is a:
             op.become("abs", x=a)
@@ -224,6 +227,15 @@ def _where(c: Context, op: Op) -> Any:
             op.become("leaky_relu", x=a, slope=inner["b"])
         return op.name != "where"
     return None
+
+
+def _exponential(c: Context, y: Any, x: Value) -> float | None:
+    """Give the factor if `y` is the lower branch of JAX's ELU."""
+    scaled = c.made(y, "multiply")
+    curve = c.made(scaled["a"] if scaled else y, "expm1")
+    below = curve and c.made(curve["x"], "minimum")
+    factor = scaled["b"] if scaled else 1
+    return factor if below and below.args == {"a": x, "b": 0} and is_number(factor) else None
 
 
 def _bounds(c: Context, op: Op) -> Any:

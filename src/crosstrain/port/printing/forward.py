@@ -33,15 +33,20 @@ def forward_body(
     steps: Sequence[Step], names: dict[Value, str], is_training: str, resolve: Callable[[Any], Any]
 ) -> list[ast.stmt]:
     """`names` are the arguments', and `resolve` writes a tree's settings."""
-    own = [
-        replace(
-            step,
-            code=resolve(step.code),
-            body=[replace(e, code=resolve(e.code)) for e in step.body],
-        )
-        for step in steps
-    ]
+    own = _prepared(steps, resolve)
     return _Writer(names, code(is_training)).statements(_inlined(own), set())
+
+
+def _prepared(steps: Sequence[Step], resolve: Callable[[Any], Any]) -> list[Step]:
+    """Copy the steps, with a choice by mode as an assignment in each mode."""
+    found = []
+    for step in steps:
+        own = replace(step, code=resolve(step.code), body=_prepared(step.body, resolve))
+        if step.kind == "by_mode" and isinstance(own.code, ast.IfExp):
+            found.append(replace(own, code=own.code.body, training=True))
+            own = replace(own, code=own.code.orelse, training=False)
+        found.append(own)
+    return found
 
 
 def _uses(steps: Sequence[Step]) -> Counter[Value]:
@@ -84,12 +89,10 @@ def _inlined(steps: Sequence[Step]) -> list[Step]:
                 joined = _with(step.code, x, maker.code)
                 calls = sum(isinstance(each, ast.Call) for each in walk(joined))
                 is_short = _width(joined) <= _WIDEST and calls <= _MOST_CALLS
-                if (
-                    is_short
-                    or maker.kind == "reference"
-                    or (step.kind == "return" and isinstance(step.code, Operand))
-                ):
+                if is_short or maker.kind == "reference" or isinstance(step.code, Operand):
                     step.code = joined
+                    if step.kind in MOVEMENTS and maker.kind not in (*MOVEMENTS, *_HELD_TOGETHER):
+                        step.kind = "expression"
                     found.pop(maker, None) if uses[x] == 1 or maker.kind == "reference" else None
         for inner in step.body:
             for x in (
@@ -109,7 +112,7 @@ def _inlined(steps: Sequence[Step]) -> list[Step]:
 def _may_inline(maker: Step, reader: Step, uses: int) -> bool:
     if maker.kind == "reference":
         return True
-    if uses > 1 or (maker.training != reader.training and reader.kind != "by_mode"):
+    if uses > 1 or maker.training != reader.training or maker.kind == "by_mode":
         return False
     if maker.kind in _HELD_TOGETHER or maker.kind == "shape":
         return True
@@ -131,7 +134,9 @@ class _Writer:
         """`kept` are read after these steps, and `last` is the name that their result must have."""
         found: list[tuple[bool | None, ast.stmt]] = []
         for place, step in enumerate(steps):
-            live = kept | {x for later in steps[place + 1 :] for x in later.inputs}
+            # What only the other mode reads is not written over, since that mode skips this.
+            later = (e for e in steps[place + 1 :] if {e.training, step.training} != {True, False})
+            live = kept | {x for each in later for x in each.inputs}
             if step.body:
                 found += ((None, each) for each in self._loop(step, live))
                 continue
@@ -143,13 +148,13 @@ class _Writer:
                     (step.training, (ast.Return if step.kind == "return" else ast.Expr)(tree))
                 )
                 continue
-            for y in step.outputs:
-                is_last = last and step is steps[-1]
-                self._names[y] = (
-                    last if is_last else self._name(y, step, live) if y in live else "_"
-                )
+            twins = [e for e in steps[place + 1 : place + 2] if e.result is step.result]
+            for y in (y for y in step.outputs if y not in self._names):
+                name = self._name(y, next(iter(twins), step), live) if y in live else "_"
+                self._names[y] = last if last and step is steps[-1] else name
             target = self._written(node_of(step.result, "name"))
-            found.append((step.training, ast.Assign([_without_unread(target)], tree)))
+            if text_of(target) != text_of(tree):
+                found.append((step.training, ast.Assign([_without_unread(target)], tree)))
         return self._by_mode(found)
 
     def _written(self, tree: ast.expr) -> Any:

@@ -57,7 +57,11 @@ def _rounds(steps: list[Step], start: int, period: int) -> list[list[Step]]:
     pairs = zip(first, second, strict=True)
     if not isinstance(first[-1].result, Value) or any(a.kind != b.kind for a, b in pairs):
         return []
-    if first[-1].training is not None or not any(each.member for each in first):
+    if (
+        first[-1].training is not None
+        or first[-1].kind == "by_mode"
+        or not any(each.member for each in first)
+    ):
         return []
     read = [[x for step in own for x in step.inputs] for own in (first, second)]
     if first[-1].result not in read[1] or len(read[0]) != len(read[1]):
