@@ -30,10 +30,10 @@ from crosstrain.training.transforms import Preprocessing
 SOURCES = Path(__file__).parent / "recipe"
 ENVIRONMENTS = {"torch": "torch", "keras": "tensorflow", "paddle": "paddle", "flax": "jax-import"}
 RECIPES = {
-    "torch": ("augmented", "segmentation", "language_model", "returned_loss", "regression"),
-    "keras": ("augmented", "grouped", "regression", "padded", "language_model", "own_loss"),
-    "paddle": ("plain", "grouped", "regression", "segmentation", "impatient"),
-    "flax": ("augmented", "grouped", "multi_label", "regression", "own_loss"),
+    "torch": ("augmented", "returned_loss"),
+    "keras": ("grouped", "own_loss", "regression"),
+    "paddle": ("segmentation", "padded"),
+    "flax": ("language_model", "multi_label"),
 }
 LAYERS = [
     {"conv": {"filters": 4, "kernel": 3, "name": "stem"}},

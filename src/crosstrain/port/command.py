@@ -93,7 +93,14 @@ class Port:
         _format(made)
         test = TestJob(port=made, failures=scratch / "failures.json")
         perform("the port", test, environments[1], scratch)
-        return Outcome(summary, Failures.model_validate_json(test.failures.read_bytes()).tests)
+        failures = Failures.model_validate_json(test.failures.read_bytes()).tests
+        if said := failures.pop(files.SAME_LOSS, None):
+            # The model is of use without its loss.
+            for name in (files.LOSS, files.LOSS_TEST):
+                (made / name).unlink()
+            cause = f"{files.LOSS} did not compute the run's loss: {said}"
+            summary = summary.model_copy(update={"no_recipe_because": cause})
+        return Outcome(summary, failures)
 
     def _port_side(self, made: Path) -> Side:
         own = (

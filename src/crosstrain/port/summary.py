@@ -17,13 +17,13 @@ CONSTANTS = "constants.safetensors"
 """The large tables that a source's code works out, if it has any."""
 TRAIN, START, LOSS = "train.py", "start.safetensors", "loss.py"
 """The further files of a run: its recipe, the weights that it started from, and its own loss."""
-LOSS_TEST = "test_loss.py"
+LOSS_TEST, SAME_LOSS = "test_loss.py", "test_the_loss_is_that_of_the_run"
 
 
 class Argument(Record):
     name: str
     role: str = ""
-    """For a run, the graph's input that it is, or `attention_mask` for the mask of padded tokens."""
+    """For a run, the graph's input that it is, or `attention_mask` for padded tokens' mask."""
     axes: tuple[int, ...] | None = None
     """The transposition from the source's layout, or from that of the run's graph."""
 

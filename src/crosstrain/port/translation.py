@@ -13,7 +13,7 @@ from crosstrain.port.passes.layouts import Layouts, image_orders
 from crosstrain.port.passes.lowering import lower
 from crosstrain.port.passes.matching import rewrite
 from crosstrain.port.passes.modes import merged
-from crosstrain.port.passes.pieces import with_splits
+from crosstrain.port.passes.pieces import with_growing_concats, with_splits
 from crosstrain.port.passes.shapes import with_shapes
 from crosstrain.port.passes.sizes import first_difference, outline, unified
 from crosstrain.port.passes.views import Order
@@ -61,6 +61,7 @@ def joined(training: Sequence[Program], evaluation: Sequence[Program], batch: in
 
 def translated(program: Program, source: Source, target: Target) -> Translation:
     with_layers(program, source.traits, target.matrix_order)
+    with_growing_concats(program)
     with_relative_paths(program)
     with_blocks(program, source.flat_kinds, source.kind)
     lower(program, target)

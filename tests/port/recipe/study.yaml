@@ -35,12 +35,6 @@ models:
   bag: {layers: [torch: {call: "source.py:Bag", args: {classes: classes}}]}
   scaled: {layers: [torch: {call: "source.py:Scaled"}]}
 experiments:
-  plain:
-    dataset: images
-    model: classifier
-    optimizer: {name: adam, lr: 0.02, epsilon: 1e-3}
-    batch_size: 20
-    epochs: 3
   augmented:
     dataset: images
     model: classifier
@@ -144,13 +138,3 @@ experiments:
     batch_size: 12
     epochs: 1
     max_steps: 8
-  impatient:
-    dataset: flags
-    model: linear
-    objective: multi_label
-    optimizer: {name: sgd, lr: 4, momentum: 0.5}
-    input: {mean: [0.1, 0.2, 0.3, 0.4]}
-    batch_size: 16
-    epochs: 20
-    keep: best
-    patience: 2

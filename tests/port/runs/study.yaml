@@ -43,7 +43,11 @@ experiments:
     optimizer: {name: sgd, lr: 0.1}
     batch_size: 20
     epochs: 1
-  backbone: {<<: *usual, model: backbone, freeze: [backbone.stem, backbone.norm]}
+  backbone:
+    <<: *usual
+    model: backbone
+    freeze: [backbone.stem, backbone.norm]
+    objective: classification
+    loss: in_torch.py:focal
   reader: {<<: *usual, dataset: topics, model: reader}
   softmax: {<<: *usual, model: softmax}
-  own_loss: {<<: *usual, model: backbone, loss: "in_torch.py:focal", objective: classification}

@@ -9,6 +9,8 @@ from crosstrain.port.passes.calls import Chain, chain_of
 from crosstrain.port.program import UNARY, Call, Module, Op, Path, Program
 
 _FEWEST_LAYERS = 9
+_SERIES = 5
+"""With this many numbered children, the source made them in a loop."""
 _PREFIXES = (r"(.*block_?\d+[a-z]?)_(.+)", r"(.*?\d+[a-z]?)_(.*[a-z].*)")
 Block = tuple[Path, list[Op]]
 
@@ -19,7 +21,11 @@ def with_blocks(program: Program, flat_kinds: Container[str], root_kind: str) ->
     for op in program.ops:
         for depth in range(len(op.calls) + 1):
             inside[chain_of(op.calls[:depth])].append(op)
+    series = {e[-1].kind for e, ops in inside.items() if e and _series(ops, len(e)) >= _SERIES}
     for chain, ops in sorted(inside.items(), key=lambda item: -len(item[0])):
+        if chain and chain[-1].kind in series and _series(ops, len(chain)):
+            _in_lists(ops, len(chain), fewest=1)
+            continue
         if (chain[-1].kind if chain else root_kind) not in flat_kinds:
             continue
         depth, blocks = len(chain), list[Block]()
@@ -41,14 +47,21 @@ def _numbered(name: str) -> tuple[str, str]:
     return stem + "s" if stem[-1].isalpha() and not stem.endswith("s") else stem, place
 
 
-def _in_lists(ops: Sequence[Op], depth: int) -> None:
+def _series(ops: Sequence[Op], depth: int) -> int:
+    """Count a module's children if all are of one class, and named as `layer1` and `layer2` are."""
+    children = {op.calls[depth].module for op in ops if len(op.calls) > depth}
+    stems = {(re.sub(r"(?<=\D)\d+$", "#", ".".join(path)), kind) for path, kind in children}
+    return len(children) * (len(stems) == 1 and bool(re.fullmatch(r"\w+#", min(stems)[0])))
+
+
+def _in_lists(ops: Sequence[Op], depth: int, fewest: int = 2) -> None:
     """Modules that differ only in their names' numbers become one list."""
     children = {op.calls[depth].module for op in ops if len(op.calls) > depth}
     paths = {each: _numbered(each.path[0]) for each in children if len(each.path) == 1}
     counts = Counter((path[0], each.kind) for each, path in paths.items())
     for op in (op for op in ops if len(op.calls) > depth):
         module = op.calls[depth].module
-        if module in paths and counts[paths[module][0], module.kind] > 1:
+        if module in paths and counts[paths[module][0], module.kind] >= fewest:
             own = Call(Module(paths[module], module.kind))
             op.calls = (*op.calls[:depth], own, *op.calls[depth + 1 :])
 

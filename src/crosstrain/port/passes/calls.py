@@ -30,6 +30,7 @@ def relative(path: Path, module: Module) -> Path:
 
 def with_relative_paths(program: Program) -> None:
     """Write a module that is one of the target's layers, or a few, as those layers."""
+    _without_wrappers(program)
     inside = defaultdict[Chain, list[Op]](list)
     for op in program.ops:
         inside[chain_of(op.calls)].append(op)
@@ -46,6 +47,21 @@ def with_relative_paths(program: Program) -> None:
         op.label = op.label and relative(op.label, outers[-1])
         pairs = zip(chain, outers, strict=False)
         op.calls = tuple(Call(Module(relative(e.path, outer), e.kind)) for e, outer in pairs)
+
+
+def _without_wrappers(program: Program) -> None:
+    """A module that is one operation, or is itself a layer, takes in the modules inside it."""
+    below = defaultdict[Chain, list[Op]](list)
+    for op in program.ops:
+        for depth in range(1, len(op.calls) + 1):
+            below[chain_of(op.calls[:depth])].append(op)
+    for chain, ops in below.items():
+        layers = [op for op in ops if "layer" in op.args]
+        is_layer = [op.label for op in layers] == [chain[-1].path]
+        is_lone = not layers and len([op for op in ops if op.name not in MOVEMENTS]) == 1
+        if (is_layer or is_lone) and _is_small(chain[-1], ops):
+            for op in ops:
+                op.calls = op.calls[: len(chain)]
 
 
 def _is_small(module: Module, ops: list[Op]) -> bool:

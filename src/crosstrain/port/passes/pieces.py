@@ -1,6 +1,7 @@
 """Take a tensor apart in one call, where the source picked each piece by itself."""
 
 from collections import defaultdict
+from os.path import commonprefix
 
 from crosstrain.port.program import Op, Program, Span, Value
 
@@ -24,3 +25,14 @@ def with_splits(program: Program) -> None:
         if is_last and shaped and shaped.name == "reshape" and shaped["x"].shape[:-1] == piece[:-1]:
             op.become("split", x=shaped["x"], axis=op["axis"])
     program.prune()
+
+
+def with_growing_concats(program: Program) -> None:
+    """Where each layer joins all the earlier results, as in a DenseNet, join one more each time."""
+    joined: dict[tuple[object, ...], Op] = {}
+    for op in program.named("concat"):
+        parts, axis = op["xs"], op["axis"]
+        joined[parts, axis, op.training] = op
+        if earlier := joined.get((parts[:-1], axis, op.training)):
+            op.args["xs"] = earlier.output, parts[-1]
+            op.calls = earlier.calls = tuple(commonprefix([op.calls, earlier.calls]))

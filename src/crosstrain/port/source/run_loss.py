@@ -20,20 +20,32 @@ from crosstrain.port.source.run_source import RunSource, loss_reads
 from crosstrain.port.source.run_tracing import Pass
 from crosstrain.port.source.source import Source
 from crosstrain.port.starts import fit_starts
-from crosstrain.port.summary import LOSS, LOSS_TEST, REFERENCE, Argument, TargetName
+from crosstrain.port.summary import LOSS, LOSS_TEST, REFERENCE, SAME_LOSS, Argument, TargetName
 from crosstrain.port.tensors import tensors_of
 from crosstrain.port.translation import is_random, joined, target_named, translated
 
 _TEST = '''"""Hold loss.py to the loss that the run's graph gives for the same outputs."""
 
-{imports}from loss import Loss
-from test_model import error, listed, run
+import numpy as np
+{imports}
+from loss import Loss
+from test_model import error, listed
 
 
-def test_the_loss_is_that_of_the_run() -> None:
-    (found,), _ = run(Loss({arguments}), listed("loss/input/"), [], False)
-    assert (own := error(found, *listed("loss/output/"))) <= 1e-4, f"it is off by {{own:.1e}}"
+def {name}() -> None:
+    given = listed("loss/input/")
+    off = error(np.asarray({call}), *listed("loss/output/"))
+    assert off <= 1e-4, f"it is off by {{off:.1e}}"
 '''
+_CALLS = {
+    "torch": ("import torch", "Loss()(*map(torch.tensor, given))"),
+    "paddle": ("import paddle", "Loss()(*map(paddle.to_tensor, given))"),
+    "keras": ("", "Loss()(given if len(given) > 1 else given[0])"),
+    "flax": (
+        "import jax.numpy as jnp\nfrom flax import nnx",
+        "Loss(rngs=nnx.Rngs(0))(*map(jnp.asarray, given))",
+    ),
+}
 
 
 def followed_by(first: Order | None, second: Order | None) -> Order | None:
@@ -88,8 +100,7 @@ def write_loss(
     arrays["loss/output/0"] = source.computed(stored, fields)[0]
     save(load_file(folder / REFERENCE) | arrays, folder / REFERENCE)
     (folder / LOSS).write_text(text, encoding="utf-8")
-    parts = ("from flax import nnx\n", "rngs=nnx.Rngs(0)") if target.takes_rngs else ("", "")
-    test = _TEST.format(imports=parts[0], arguments=parts[1])
+    test = _TEST.format(name=SAME_LOSS, imports=_CALLS[name][0], call=_CALLS[name][1])
     (folder / LOSS_TEST).write_text(test, encoding="utf-8")
     return tuple(Argument(name=role, role=role, axes=axes[role]) for role in roles)
 

@@ -17,7 +17,7 @@ from crosstrain.importers import fragments
 from crosstrain.importers.factory import values_of
 from crosstrain.importers.input_spec import MASK
 from crosstrain.importers.proof.feed import start_in_float64
-from crosstrain.models.layer import LAYOUT
+from crosstrain.models.layer import LAYOUT, walk
 from crosstrain.models.weights import initial_value, read_weights
 from crosstrain.objectives import objective_of
 from crosstrain.port.printing.tree import CONTAINERS
@@ -85,7 +85,9 @@ class RunSource(Source):
         self.kind, self._hints = class_name(run.config.experiment.model, "Net"), list[str]()
         inner = {e.kind for own in run.modules.values() for e in own}
         self.kind = "Net" if self.kind in inner else self.kind
-        self.framework = next((e.factory.source.layer.importer for e in run.imports.values()), "")
+        own_imports = (run.imports[e.name] for e in walk(run.layers) if e.name in run.imports)
+        # Typed layers start as Keras's do, unless the study says otherwise.
+        self.framework = next((e.factory.source.layer.importer for e in own_imports), "keras")
         models = [each.original.model for each in run.imports.values()]
         if first := run.imports.get(run.layers[0].name):
             own = type(first.original.model).__name__
@@ -232,7 +234,7 @@ class RunSource(Source):
     def examples(self, shapes: Shapes, count: int) -> dict[str, np.ndarray]:
         """Give every field. Real examples are cut, or repeated, to another size."""
         run, random, found = self.run, np.random.default_rng(count), {}
-        sizes = run.shapes | dict(zip(self.roles, shapes, strict=True))
+        sizes = run.sized(dict(zip(self.roles, shapes, strict=True)))
         with np.load(run.spec.examples) as real:
             for role, each in run.fields.items():
                 if (name := INPUTS if role == MASK else role) not in real:

@@ -78,6 +78,13 @@ class Run:
         orders = {role: self.order(role) or range(len(e.shape)) for role, e in self.fields.items()}
         return {k: tuple(self.fields[k].shape[axis] for axis in e)[1:] for k, e in orders.items()}
 
+    def sized(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        """Give every field's shape, from those that differ. A mask follows its tokens."""
+        mask = {MASK: shapes[INPUTS]} if MASK in self.shapes and INPUTS in shapes else {}
+        if any(shapes.get(role, own) != own for role, own in mask.items()):
+            raise CrosstrainError("the mask must have the tokens' shape")
+        return self.shapes | dict(shapes) | mask
+
     @cached_property
     def modules(self) -> dict[str, Modules]:
         found = modules_of(self.config.model)
@@ -144,7 +151,7 @@ class Pass:
         resizes: frozenset[str] | None,
         has_loss: bool = False,
     ) -> "Pass":
-        shapes = run.shapes | dict(shapes)
+        shapes = run.sized(shapes)
         first, *others = (
             Input(GIVEN + role, (BATCH, *shapes[role]), each.dtype, "features")
             for role, each in run.fields.items()
