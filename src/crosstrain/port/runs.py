@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from crosstrain.data.roles import graph_input
 from crosstrain.diff.command import environment_for
@@ -44,8 +45,8 @@ class PortedRun:
             own = graph_input(manifest, role)
             is_noise = role == INPUTS and own.dtype == "float" and not manifest.fields
             if not (is_noise or own.kind == "image"):
-                examples[role] = trial_examples(model, role, _EXAMPLES)
-        np.savez(file := scratch / "examples.npz", **examples)  # type: ignore[arg-type]
+                examples[role] = np.ascontiguousarray(trial_examples(model, role, _EXAMPLES))
+        save_file(examples, file := scratch / "examples.safetensors")
         return RunSpec(
             name=f"The run {model.config.name} (seed {model.seed})",
             config=model.config,
@@ -53,7 +54,7 @@ class PortedRun:
             seed=model.seed,
             graph=model.graph.to_json(),
             weights=model.weights,
-            backend=self._imports[0].backend if self._imports else "torch",  # type: ignore[arg-type]
+            backend=self._imports[0].backend if self._imports else "torch",
             working_directory=model.working_directory.absolute(),
             pins=model.pins,
             imported_at=self._imported_at(),

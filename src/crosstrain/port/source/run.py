@@ -110,13 +110,12 @@ def _write_side(source: RunSource, folder: Path) -> RunSide | None:
     for training, name in GRAPHS.items():
         run_graphs.with_given_masks(source.graph(source.shapes, training)).write(folder / name)
     fields, inputs, orders = source.examples(source.shapes, _DIFF_EXAMPLES), [], []
-    with np.load(source.run.spec.examples) as real:
-        is_random = [role == INPUTS and role not in real for role in source.roles]
     for number, role in enumerate(source.roles):
         x, rank = fields[role], fields[role].ndim
         is_moved = source.channels_last and rank > 3 and x.dtype.kind == "f"
         x = x.transpose(channel_order(rank, rank - 1, False)) if is_moved else x
         orders.append(channel_order(rank, 1, True) if is_moved else None)
         np.save(file := folder / f"input{number}.npy", x)
-        inputs.append(Input(shape=x.shape[1:], file=None if is_random[number] else file))
+        is_noise = role == INPUTS and role not in source.real_examples
+        inputs.append(Input(shape=x.shape[1:], file=None if is_noise else file))
     return RunSide(roles=tuple(source.roles), inputs=tuple(inputs), orders=tuple(orders))

@@ -29,7 +29,7 @@ class RunSpec(Record):
     imported_at: Path | None
     """The file of the same graph, beside which its import left the starting weights."""
     examples: Path
-    """An .npz file with a few rows of each field that random numbers would not do for."""
+    """A file with a few rows of each field that random numbers would not do for."""
     has_passed_audit: bool
     side: Path
     """The folder for `GRAPHS`, from which `diff` makes its side."""

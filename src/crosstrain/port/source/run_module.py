@@ -3,6 +3,7 @@
 It calls PyTorch's usual functions, which `diff` knows, and shares nothing with the printer.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,7 +13,8 @@ from torch.nn import functional
 from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.program import Program
 from crosstrain.backends.torch.kernels import Kernels
-from crosstrain.graph.graph import Graph
+from crosstrain.graph.builder import Builder, rewritten
+from crosstrain.graph.graph import Graph, Node
 from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.layouts import Layouts, in_layouts
 from crosstrain.models.weights import read_weights
@@ -48,6 +50,22 @@ class _Operations(Kernels):
         return y.movedim(1, axis), mean, variance
 
 
+def _with_whole_lookups(graph: Graph) -> Graph:
+    """A graph flattens the ids first, which hides from `diff` that a padding row does not learn."""
+
+    def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | None:
+        take = graph.producers.get(node.inputs[0]) if node.op == "reshape" else None
+        if not (take and take.op == "take" and take.attributes["axis"] == 0):
+            return None
+        flat, shape = graph.producers.get(take.inputs[1]), graph.types[node.outputs[0]].shape
+        if not (flat and flat.op == "reshape" and graph.types[flat.inputs[0]].shape == shape[:-1]):
+            return None
+        table, ids = names[take.inputs[0]], names[flat.inputs[0]]
+        return builder.take(table, ids, axis=0) if len(builder.shape(table)) == 2 else None
+
+    return rewritten(graph, rule)
+
+
 class Run(torch.nn.Module):
     def __init__(self, folder: str, weights: str, side: dict[str, Any]) -> None:
         super().__init__()
@@ -57,7 +75,7 @@ class Run(torch.nn.Module):
             spec = NetworkSpec(graphs[True], cast(Any, None), (), "stock", precision)
             for training, graph in graphs.items():
                 own = in_exact_forms(graph, (ops := _Operations(spec)).has_kernel)
-                own = in_layouts(own, Layouts("NCHW"))
+                own = in_layouts(_with_whole_lookups(own), Layouts("NCHW"))
                 self._programs[training, getattr(torch, precision)] = Program(own, ops)
         parameters = graphs[False].parameters | graphs[True].parameters
         norms = [e for g in graphs.values() for e in g.of_op("batch_norm", "batch_norm_training")]

@@ -47,7 +47,7 @@ def logits_of(listener: RunListener, y: Symbol, ops: Sequence[Op]) -> Symbol:
         if each.name == "transpose":
             x = listener.transpose(x, each["order"])
         else:
-            x = listener.reshape(x, each.output.shape)  # type: ignore[arg-type]
+            x = listener.reshape(x, each.output.shape)
     return logits_of(listener, x, listener.ops[listener.ops.index(ops[0]) :])
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from crosstrain.diff.arrays import relative_error
 from crosstrain.errors import CrosstrainError
@@ -138,13 +139,13 @@ class RunSource(Source):
         return program
 
     @cached_property
-    def traits(self) -> Mapping[str, Traits]:  # type: ignore[override]
+    def traits(self) -> Mapping[str, Traits]:
         paths = self.first[False].listener.paths | self.first[True].listener.paths
         own = self.run.parameters
         return {name: Traits(paths[name], own[name].trainable, l2=own[name].l2) for name in own}
 
     @cached_property
-    def weights(self) -> Tensors:  # type: ignore[override]
+    def weights(self) -> Tensors:
         run = self.run
         return self.completed(read_weights(run.spec.weights, run.graph.parameters.values()))
 
@@ -231,22 +232,26 @@ class RunSource(Source):
         results.rounding = max(map(relative_error, rounded, results.outputs))
         return results
 
+    @cached_property
+    def real_examples(self) -> Tensors:
+        return load_file(self.run.spec.examples)
+
     def examples(self, shapes: Shapes, count: int) -> dict[str, np.ndarray]:
         """Give every field. Real examples are cut, or repeated, to another size."""
         run, random, found = self.run, np.random.default_rng(count), {}
         sizes = run.sized(dict(zip(self.roles, shapes, strict=True)))
-        with np.load(run.spec.examples) as real:
-            for role, each in run.fields.items():
-                if (name := INPUTS if role == MASK else role) not in real:
-                    found[role] = random.standard_normal((count, *sizes[role]), np.float32)
-                    continue
-                pairs = zip((count, *sizes[role]), real[name].shape, strict=True)
-                x = real[name][np.ix_(*(np.arange(new) % old for new, old in pairs))]
-                if role == MASK:
-                    x = x != PADDING
-                elif each.kind == "tokens":
-                    x = np.where(x == PADDING, run.padding or 0, x)
-                found[role] = x.astype(np.float32 if each.dtype == "float" else DTYPES[each.dtype])
+        real = self.real_examples
+        for role, each in run.fields.items():
+            if (name := INPUTS if role == MASK else role) not in real:
+                found[role] = random.standard_normal((count, *sizes[role]), np.float32)
+                continue
+            pairs = zip((count, *sizes[role]), real[name].shape, strict=True)
+            x = real[name][np.ix_(*(np.arange(new) % old for new, old in pairs))]
+            if role == MASK:
+                x = x != PADDING
+            elif each.kind == "tokens":
+                x = np.where(x == PADDING, run.padding or 0, x)
+            found[role] = x.astype(np.float32 if each.dtype == "float" else DTYPES[each.dtype])
         return found
 
 

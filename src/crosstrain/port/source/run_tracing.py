@@ -101,7 +101,7 @@ class Run:
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         """A trace may touch a tensor that no output reads, which the run's graph has dropped."""
-        found = {}
+        found: dict[str, Parameter] = {}
         for name, each in self.imports.items():
             own = parameters_of(name, each.original.tensors()).values()
             found |= {x.name: replace(x, trainable=False) for x in own}
