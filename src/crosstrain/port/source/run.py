@@ -1,6 +1,7 @@
 """Write a run's port, in the process that has its imported layers' framework."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from crosstrain.models.weights import read_weights
 from crosstrain.port.program import channel_order
 from crosstrain.port.source import run_graphs
 from crosstrain.port.source.run_files import GRAPHS, RunSide, RunSpec
+from crosstrain.port.source.run_listener import Order
 from crosstrain.port.source.run_loss import followed_by, write_loss
 from crosstrain.port.source.run_source import RunSource
 from crosstrain.port.summary import LOSS, START, Summary, TargetName
@@ -44,7 +46,7 @@ def write_run(spec: RunSpec, target: TargetName, fixed_because: str, folder: Pat
         "outputs": tuple(source.keys),
         "output_axes": followed_by(source.stored_order(source.labels[0]), output_orders[0]),
         "loss_output": source.labels.index(loss_label) if loss_label else None,
-        "side": _write_side(source, spec.side),
+        "side": _write_side(source, output_orders, spec.side),
     }
     problem = source.loss_problem
     if source.first[True].loss is not None and not problem:
@@ -99,7 +101,7 @@ def _notes_on_training(source: RunSource, port: Port) -> list[str]:
     return notes
 
 
-def _write_side(source: RunSource, folder: Path) -> RunSide | None:
+def _write_side(source: RunSource, output_orders: Sequence[Order], folder: Path) -> RunSide | None:
     """Write what `diff` makes the run from, unless it draws in a way that `diff` cannot follow."""
     folder.mkdir(exist_ok=True)
     rebuilt = (source.rebuilt_graph(source.shapes, training) for training in GRAPHS)
@@ -118,4 +120,9 @@ def _write_side(source: RunSource, folder: Path) -> RunSide | None:
         np.save(file := folder / f"input{number}.npy", x)
         is_noise = role == INPUTS and role not in source.real_examples
         inputs.append(Input(shape=x.shape[1:], file=None if is_noise else file))
-    return RunSide(roles=tuple(source.roles), inputs=tuple(inputs), orders=tuple(orders))
+    return RunSide(
+        roles=tuple(source.roles),
+        inputs=tuple(inputs),
+        orders=tuple(orders),
+        output_orders=tuple(output_orders),
+    )

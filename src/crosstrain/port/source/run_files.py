@@ -46,3 +46,5 @@ class RunSide(Record):
     inputs: tuple[Input, ...]
     orders: tuple[tuple[int, ...] | None, ...]
     """The transposition of each input from PyTorch's layout to the graph's."""
+    output_orders: tuple[tuple[int, ...], ...]
+    """The transposition of each output from the graph's layout to the port's."""

@@ -108,4 +108,5 @@ class Run(torch.nn.Module):
         for name in (name for name, x in moved.items() if x is not held[name]):
             with torch.no_grad():
                 held[name].copy_(moved[name])
-        return list(outputs.values())
+        pairs = zip(outputs.values(), side.output_orders, strict=True)
+        return [y if list(order) == sorted(order) else y.permute(order) for y, order in pairs]
