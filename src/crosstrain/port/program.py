@@ -1,7 +1,7 @@
 """A model as the calls that a person would write, which the passes rewrite and the printer prints.
 
 The graph breaks such calls down, and has one size of input. A program keeps them whole, and its
-lengths may be free. docs/port.md lists its operations.
+lengths may be free. `source/idioms.py` makes its operations, and each target has their forms.
 """
 
 from collections import defaultdict

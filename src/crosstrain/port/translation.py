@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from crosstrain.port.passes import fuse, simplify
+from crosstrain.port.passes import fuse, regroup, simplify
 from crosstrain.port.passes.blocks import with_blocks
 from crosstrain.port.passes.calls import number_calls, with_relative_paths
 from crosstrain.port.passes.layers import fold_movements, with_layers
@@ -22,9 +22,10 @@ from crosstrain.port.program import Program, Unwritable
 from crosstrain.port.source.source import Source
 from crosstrain.port.targets.target import Target
 
+_TABLES = simplify.RULES, fuse.RULES, regroup.RULES
 _RULES = {
-    name: [*simplify.RULES.get(name, ()), *fuse.RULES.get(name, ())]
-    for name in simplify.RULES | fuse.RULES
+    name: [rule for table in _TABLES for rule in table.get(name, ())]
+    for name in set().union(*_TABLES)
 }
 RANDOM = ("uniform", "normal", "bernoulli", "randint")
 
@@ -43,6 +44,8 @@ class Translation:
 
 def joined(training: Sequence[Program], evaluation: Sequence[Program], batch: int) -> Program:
     """Make one program of the traces in each mode, which are of the same sizes."""
+    for each in (*training, *evaluation):
+        rewrite(each, regroup.FOR_EACH_TRACE)
     groups = defaultdict[str, list[int]](list)
     for number, both in enumerate(zip(training, evaluation, strict=True)):
         groups[repr(list(map(outline, both)))].append(number)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -82,6 +82,9 @@ class Model(model.Model):
             stack.enter_context(patch.object(keras.Layer, "__call__", enter))
             stack.enter_context(_eagerly(True))
             for each in self.module._flatten_layers():
+                if isinstance(each, keras.layers.RNN) and each.go_backwards and not each.unroll:
+                    own = partial(_backward_loop, each)
+                    stack.enter_context(patch.dict(vars(each), inner_loop=own))
                 for name, value in (("unroll", True), ("use_cudnn", False)):
                     if isinstance(each, keras.layers.RNN) and hasattr(each, name):
                         stack.enter_context(patch.dict(vars(each), {name: value}))
@@ -194,6 +197,15 @@ class Model(model.Model):
         )
         whole.built = True
         return whole
+
+
+def _backward_loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, **how: Any) -> Any:
+    """Unrolled, Keras's backward loop zeroes its outputs by a mask that it has not reversed."""
+    if mask is None:
+        return type(layer).inner_loop(layer, sequences, initial_state, mask, **how)
+    sequences, mask = keras.tree.map_structure(lambda x: keras.ops.flip(x, 1), (sequences, mask))
+    with patch.dict(vars(layer), go_backwards=False):
+        return type(layer).inner_loop(layer, sequences, initial_state, mask, **how)
 
 
 def _is_builtin(layer: Any) -> bool:

@@ -65,7 +65,7 @@ def _without_wrappers(program: Program) -> None:
 
 
 def _is_small(module: Module, ops: list[Op]) -> bool:
-    if any(op.training is not None for op in ops):
+    if len({op.training for op in ops}) > 1:
         return False
     layers = {op["layer"] for op in ops if "layer" in op.args}
     count = sum(each.kind != "tensor" and not each.is_tied for each in layers)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,6 +87,26 @@ def _with_lone_tensors(
     for op in program.ops:
         substitute(op, same)
         op.outputs = () if op.name == "assign" else op.outputs
+    for op in program.named("assign"):
+        _beside_its_value(program, op)
+
+
+def _beside_its_value(program: Program, assign: Op) -> None:
+    """PyTorch's trace writes its buffers last, in whichever module ran last."""
+    makers = program.makers()
+    own = makers[assign["tensor"]]
+    if assign["x"] not in makers or own.name != "weight":
+        return
+    old = {op.output for op in program.named("weight") if op["layer"] is own["layer"]}
+    ops = [op for op in program.ops if op not in (assign, own)]
+    before = [op for op in ops if op is makers[assign["x"]] or not old.isdisjoint(op.inputs)]
+    place, calls = ops.index(before[-1]) + 1, tuple(commonprefix([op.calls for op in before]))
+    inner = before[-1].calls[: len(calls) + 1]
+    while inner != calls and ops[place].calls[: len(inner)] == inner:
+        place += 1
+    if before[-1].name != "return":
+        assign.calls = own.calls = calls
+        program.ops = [*ops[:place], own, assign, *ops[place:]]
 
 
 def _stored_values(program: Program) -> dict[Value, Stored]:

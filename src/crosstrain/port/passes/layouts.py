@@ -24,7 +24,7 @@ from crosstrain.port.program import (
 from crosstrain.port.targets.target import Target
 
 _BY_AXIS = {"softmax", "log_softmax", "argmax", "cumsum", "concat", "split", "unbind", "take_along"}
-_BY_AXIS |= {"flip", "roll", "pad", "index", "expand", "tile", "dropout", *REDUCTIONS}
+_BY_AXIS |= {"flip", "roll", "pad", "index", "expand", "tile", "repeat", "dropout", *REDUCTIONS}
 _PER_AXIS = ("widths", "keys", "shape", "counts")
 _MOST_CHANNELS = 4
 

@@ -40,6 +40,9 @@ def with_hints(program: Program) -> None:
         elif op.name == "recurrent":
             for number, y in enumerate(op.outputs[1:]):
                 y.hint = "cell" if op["kind"] == "lstm" and number % 2 else "hidden"
+    for op in program.named("split"):
+        if len(op.outputs) == 2 and not any(y.hint for y in op.outputs):
+            op.outputs[0].hint, op.outputs[1].hint = "first", "second"
     if program.named("attention", "softmax"):
         for op in program.named("reshape"):
             _with_heads(op)

@@ -163,6 +163,8 @@ class Printer:
             *statements(self.target.loading, **parts),
         ]
         if self.target.name == "keras":
+            if any(step.training and step.member for step in self.model.steps):
+                function.body[2].value.keywords = [ast.keyword("training", literal(True))]
             function.body.insert(2, comment("Keras makes its weights in the first call."))
         return function
 

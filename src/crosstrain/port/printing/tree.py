@@ -67,11 +67,12 @@ class _Tree:
     def _with_references(self, ops: list[Op]) -> list[Op]:
         """A module that reads another's tensor, or calls its layer, is handed it from above."""
         found, known, same = [], dict[Any, Value](), dict[Value, Value]()
+        written = {op["tensor"] for op in ops if op.name == "assign"}
         for op in map(replace, ops):
             substitute(op, same)
             if layer := op.args.get("layer"):
                 calls = op.calls[: len(_shared(chain_of(op.calls), self._owners[layer]))]
-                key = layer, calls, op.name == "weight"
+                key = layer, calls, op.name == "weight", not written.isdisjoint(op.outputs)
                 if op.name == "weight":
                     same[op.output] = known.setdefault(key, op.output)
                     op.calls, op.training = calls, None

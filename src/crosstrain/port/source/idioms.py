@@ -170,7 +170,10 @@ def _split(t: Any, x: Any, axis: int, _: Any) -> Found:
 def _take(t: Any, x: Any, index: Any, axis: int, _: bool) -> Found:
     index = t.cast(index, "int") if isinstance(index, Symbol) else np.asarray(index, np.int64)
     if not isinstance(index, Symbol):
-        index = index % x.shape[axis]
+        index, length = index % x.shape[axis], x.shape[axis]
+        count = index.size // length
+        if count > 1 and np.array_equal(index, np.arange(length).repeat(count)):
+            return "repeat", {"x": x, "count": count, "axis": axis % x.ndim}
     return "take", {"x": x, "index": index, "axis": axis % x.ndim}
 
 

@@ -65,6 +65,7 @@ def numpy_forms(module: str) -> dict[str, Form]:
         "unbind": "unstack(x, axis=axis)",
         "flip": "flip(x, axis=axes)",
         "roll": "roll(x, shifts, axis=axes)",
+        "repeat": "repeat(x, count, axis=axis)",
         "tile": "tile(x, counts)",
         "take": "take(x, index, axis=axis)",
         "take_along": "take_along_axis(x, index, axis=axis)",

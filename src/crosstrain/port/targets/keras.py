@@ -233,6 +233,7 @@ class Keras(WithOptions):
     loading = """
 model = Model()
 model(example)
+
 for name, value in load_file(path).items():
     variable(model, name).assign(value)
 return model
@@ -286,6 +287,9 @@ return model
             both = [weights.get(f"{role}{side}") for role in ("bias", "recurrent_bias")]
             biases, zeros = [each for each in both if each], filled(0, kernels[0].shape[1])
             if biases and is_gru and op["reset_after"]:
+                if len(biases) == 1:
+                    raise Unwritable(op, "this GRU has one bias, and Keras's would train two")
+
                 biases = [
                     Stored.joined("stack", [e or zeros for e in both], lambda *x: np.stack(x))
                 ]

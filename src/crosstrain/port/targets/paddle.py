@@ -6,7 +6,7 @@ from typing import Any
 from crosstrain.port.program import Op, Unwritable, Value
 from crosstrain.port.source.resizing import KINDS
 from crosstrain.port.starts import GLOROT, ZEROS, Start, Tensor
-from crosstrain.port.syntax import code, literal, statements
+from crosstrain.port.syntax import attribute, code, comment, literal, statements
 from crosstrain.port.targets.eager import Eager, even, resize_options
 from crosstrain.port.targets.target import (
     SHARED,
@@ -180,6 +180,7 @@ _FUNCTIONS: dict[str, Form] = {
     "unbind": "x.unbind(axis=axis)",
     "flip": "x.flip([*axes])",
     "roll": "x.roll(shifts, axis=axes)",
+    "repeat": "x.repeat_interleave(count, axis=axis)",
     "tile": "x.tile(counts)",
     "pad": _pad,
     "pad_map": _pad,
@@ -332,6 +333,17 @@ return model
         options = "direction=direction or 'forward', activation=activation or 'tanh'"
         direction = "bidirectional" if op["directions"] > 1 else "forward"
         return made(f"nn.{kind}(in_features, hidden_size, {options})", op, direction=direction)
+
+    def closing(self, tensors: Named) -> list[ast.stmt]:
+        kinds = ("nn.LSTM", "nn.GRU", "nn.SimpleRNN")
+        frozen = (name for name, x in tensors.items() if x.is_frozen and x.layer_type in kinds)
+        layers = dict.fromkeys(tuple(name.split(".")[:-1]) for name in frozen)
+        found = [comment("Paddle's fused kernel has no gradient where a tensor is frozen.")]
+        for path in layers:
+            found += statements(
+                "layer.could_use_cudnn = False", layer=attribute(code("self"), path)
+            )
+        return super().closing(tensors) + found * bool(layers)
 
     def lone(self, tensor: Tensor) -> ast.expr:
         if not tensor.trainable and tensor.start.kind == "values":

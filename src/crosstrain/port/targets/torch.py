@@ -181,6 +181,7 @@ _FUNCTIONS: dict[str, Form] = {
     "unbind": "x.unbind(dim=axis)",
     "flip": "x.flip(*axes)",
     "roll": "x.roll(shifts, dims=axes)",
+    "repeat": "x.repeat_interleave(count, dim=axis)",
     "tile": "x.tile(counts)",
     "pad": _pad,
     "pad_map": _pad,

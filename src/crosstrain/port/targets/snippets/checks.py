@@ -35,9 +35,9 @@ def error(found: Any, wanted: np.ndarray, floor: float = 1e-30) -> float:
 def check(case: str, training: bool = False) -> None:
     """Run the model on a case's inputs, and hold it to all that the case has stored."""
     cotangents = listed(f"{case}/cotangent/")
-    outputs, gradients = run(load(), listed(f"{case}/input/"), cotangents, training)  # noqa: F821
+    outputs, gradients = run(load(), listed(f"{case}/input/"), cotangents, training)
     for found, wanted in zip(outputs, listed(f"{case}/output/"), strict=True):
-        assert (own := error(found, wanted)) <= OUTPUT_TOLERANCE, f"an output is off by {own:.1e}"  # noqa: F821
+        assert (own := error(found, wanted)) <= OUTPUT_TOLERANCE, f"an output is off by {own:.1e}"
     # The file has evenly spaced values of each gradient. Some are zero but for rounding.
     samples = stored(f"{case}/gradient/")
     floor = 0.01 * max(map(np.linalg.norm, samples.values()), default=0) + 1e-30
@@ -45,4 +45,4 @@ def check(case: str, training: bool = False) -> None:
         assert name in gradients, f"{name} has no gradient"
         found = np.ravel(gradients[name])
         own = error(found[np.linspace(0, found.size - 1, wanted.size).astype(int)], wanted, floor)
-        assert own <= GRADIENT_TOLERANCE, f"the gradient of {name} is off by {own:.1e}"  # noqa: F821
+        assert own <= GRADIENT_TOLERANCE, f"the gradient of {name} is off by {own:.1e}"

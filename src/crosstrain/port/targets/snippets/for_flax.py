@@ -103,20 +103,36 @@ def adaptive_average(x: Array, size: tuple[int, ...]) -> Array:
 
 def over_lengths(layer: nnx.Module, x: Array, lengths: Array, **options: Any) -> Any:
     """Run a recurrent layer over each sequence's own steps. Past them, it gives zeros."""
-    carry, y = layer(x, seq_lengths=lengths, return_carry=True, **options)
-    y = y * (jnp.arange(x.shape[1]) < lengths[:, None])[..., None]
-    return (carry, y) if layer.return_carry else y
+    return over_mask(layer, x, jnp.arange(x.shape[1]) < lengths[:, None], **options)
 
 
 def over_mask(
-    layer: nnx.Module, x: Array, mask: Array, repeats: bool = False, **options: Any
+    layer: nnx.Module, x: Array, mask: Array, repeats: bool = False, initial_carry: Any = None
 ) -> Any:
-    """Skip the masked steps. They give zeros or, with `repeats`, the output before."""
-    x = jnp.take_along_axis(x, jnp.argsort(~mask, axis=1)[..., None], 1)
-    carry, y = layer(x, seq_lengths=mask.sum(1), return_carry=True, **options)
-    counts = mask.cumsum(1)[..., None]
-    y = jnp.take_along_axis(y, jnp.maximum(counts - 1, 0), 1)
-    y = y * (counts > 0 if repeats else mask[..., None])
+    """Go step by step. A masked one keeps the state, and gives zeros or the output before."""
+
+    def scan(cell: Any, carry: Any, reverse: bool = False) -> Any:
+        def step(before: Any, inputs: Any) -> Any:
+            (carry, last), (row, counts) = before, inputs
+            new = cell(carry, row)
+            kept = carry, last if repeats else jnp.zeros_like(last)
+            after = jax.tree.map(partial(jnp.where, counts[:, None]), new, kept)
+            return after, after[1]
+
+        zeros = jnp.zeros((len(x), cell.hidden_features), x.dtype)
+        if carry is None:
+            carry = (zeros, zeros) if isinstance(cell, nnx.OptimizedLSTMCell) else zeros
+        inputs = x.swapaxes(0, 1), mask.T
+        (carry, _), y = jax.lax.scan(step, (carry, zeros), inputs, reverse=reverse)
+        return carry, y.swapaxes(0, 1)
+
+    if isinstance(layer, nnx.Bidirectional):
+        first, second = initial_carry or (None, None)
+        first, y = scan(layer.forward_rnn.cell, first)
+        second, z = scan(layer.backward_rnn.cell, second, reverse=True)
+        carry, y = (first, second), jnp.concatenate([y, z], -1)
+    else:
+        carry, y = scan(layer.cell, initial_carry)
     return (carry, y) if layer.return_carry else y
 
 
@@ -124,7 +140,7 @@ def run(model: nnx.Module, inputs: list, cotangents: list, training: bool) -> tu
     """Give the model's outputs, and its gradients for these cotangents."""
 
     def total(model: nnx.Module, *inputs: Array) -> tuple[Array, list]:
-        outputs = flat(model(*inputs))  # noqa: F821
+        outputs = flat(model(*inputs))
         pairs = zip(outputs, cotangents, strict=False)
         return sum(((y * weights).sum() for y, weights in pairs), 0.0), outputs
 

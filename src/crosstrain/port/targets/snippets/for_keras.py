@@ -91,10 +91,10 @@ def add_rows(tables: Tensor, index: Tensor, rows: Tensor) -> Tensor:
 def run(model: keras.Model, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:
     """Give the model's outputs, and its gradients for these cotangents."""
     with tf.GradientTape() as tape:
-        outputs = flat(model(inputs[0] if len(inputs) == 1 else inputs, training=training))  # noqa: F821
+        outputs = flat(model(inputs[0] if len(inputs) == 1 else inputs, training=training))
         pairs = zip(outputs, cotangents, strict=False)
         terms = [ops.sum(y * weights) for y, weights in pairs if y.dtype.is_floating]
-    held = {name: variable(model, name) for name in load_file(WEIGHTS)}  # noqa: F821
+    held = {name: variable(model, name) for name in load_file(WEIGHTS)}
     learning = {name: x.value for name, x in held.items() if x.trainable}
     found = tape.gradient(terms, learning) if terms else {}
     gradients = {k: np.array(tf.convert_to_tensor(x)) for k, x in found.items() if x is not None}

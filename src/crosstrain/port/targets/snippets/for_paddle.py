@@ -75,13 +75,25 @@ def over_lengths(layer: nn.Layer, x: Tensor, lengths: Tensor, state: Any = None)
 def over_mask(
     layer: nn.Layer, x: Tensor, mask: Tensor, state: Any = None, repeats: bool = False
 ) -> Any:
-    """Skip the masked steps. They give zeros or, with `repeats`, the output before."""
-    ones = mask.astype("int64")
-    order = (1 - ones).argsort(axis=1, stable=True)[..., None]
-    y, state = layer(x.take_along_axis(order, 1), state, sequence_length=ones.sum(1))
-    counts = ones.cumsum(1)[..., None]
-    y = y.take_along_axis((counts - 1).clip(min=0), 1)
-    return y * (counts > 0 if repeats else mask[..., None]).astype(y.dtype), state
+    """Go step by step. A masked one keeps the state, and gives zeros or the output before."""
+    inner, is_lstm = layer[0], isinstance(layer, nn.LSTM)
+    cells = [inner.cell_fw, inner.cell_bw] if layer.num_directions > 1 else [inner.cell]
+    if state is None:
+        zeros = paddle.zeros([layer.num_directions, len(x), layer.hidden_size], x.dtype)
+        state = (zeros, zeros) if is_lstm else zeros
+    outputs, finals = [], []
+    for side, cell in enumerate(cells):
+        own = [each[side] for each in (state if is_lstm else [state])]
+        ys, direction = [paddle.zeros_like(own[0])], -1 if side else 1
+        for step in range(x.shape[1])[::direction]:
+            y, new = cell(x[:, step], own if is_lstm else own[0])
+            new, counts = new if is_lstm else [new], mask[:, step, None]
+            own = [paddle.where(counts, a, b) for a, b in zip(new, own, strict=True)]
+            ys.append(paddle.where(counts, y, ys[-1 if repeats else 0]))
+        outputs.append(paddle.stack(ys[1:][::direction], 1))
+        finals.append(own)
+    state = tuple(paddle.stack(each) for each in zip(*finals, strict=True))
+    return paddle.concat(outputs, -1), state if is_lstm else state[0]
 
 
 def run(model: nn.Layer, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:
@@ -91,7 +103,7 @@ def run(model: nn.Layer, inputs: list, cotangents: list, training: bool) -> tupl
     for layer in model.sublayers():
         if isinstance(layer, nn.LSTM | nn.GRU | nn.SimpleRNN):
             layer.train()
-    outputs = flat(model(*map(paddle.to_tensor, inputs)))  # noqa: F821
+    outputs = flat(model(*map(paddle.to_tensor, inputs)))
     pairs = zip(outputs, map(paddle.to_tensor, cotangents), strict=False)
     if terms := [(y * weights).sum() for y, weights in pairs if not y.stop_gradient]:
         sum(terms).backward()

@@ -80,26 +80,36 @@ class FrozenBatchNorm(nn.BatchNorm1d):
 
 def over_lengths(layer: nn.RNNBase, x: Tensor, lengths: Tensor, state: Any = None) -> Any:
     """Run a recurrent layer over each sequence's own steps. Past them, it gives zeros."""
-    rnn = nn.utils.rnn
-    packed = rnn.pack_padded_sequence(x, lengths.cpu(), True, enforce_sorted=False)
-    y, state = layer(packed, state)
-    return rnn.pad_packed_sequence(y, True, total_length=x.shape[1])[0], state
+    mask = torch.arange(x.shape[1], device=x.device) < lengths[:, None]
+    return over_mask(layer, x, mask, state)
 
 
 def over_mask(
     layer: nn.RNNBase, x: Tensor, mask: Tensor, state: Any = None, repeats: bool = False
 ) -> Any:
-    """Skip the masked steps. They give zeros or, with `repeats`, the output before."""
-    order = (~mask).argsort(dim=1, stable=True)[..., None]
-    y, state = over_lengths(layer, x.take_along_dim(order, 1), mask.sum(1), state)
-    counts = mask.cumsum(1)[..., None]
-    y = y.take_along_dim((counts - 1).clamp(min=0), 1)
-    return y * (counts > 0 if repeats else mask[..., None]), state
+    """Go step by step. A masked one keeps the state, and gives zeros or the output before."""
+    cell, is_lstm = getattr(torch, f"{layer.mode.lower()}_cell"), layer.mode == "LSTM"
+    if state is None:
+        zeros = x.new_zeros(len(layer.all_weights), len(x), layer.hidden_size)
+        state = (zeros, zeros) if is_lstm else zeros
+    outputs, finals = [], []
+    for side, weights in enumerate(layer.all_weights):
+        own = [each[side] for each in (state if is_lstm else [state])]
+        ys, direction = [torch.zeros_like(own[0])], -1 if side else 1
+        for step in range(x.shape[1])[::direction]:
+            new = cell(x[:, step], own if is_lstm else own[0], *weights)
+            new, counts = new if is_lstm else [new], mask[:, step, None]
+            own = [a.where(counts, b) for a, b in zip(new, own, strict=True)]
+            ys.append(new[0].where(counts, ys[-1 if repeats else 0]))
+        outputs.append(torch.stack(ys[1:][::direction], 1))
+        finals.append(own)
+    state = tuple(map(torch.stack, zip(*finals, strict=True)))
+    return torch.cat(outputs, -1), state if is_lstm else state[0]
 
 
 def run(model: nn.Module, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:
     """Give the model's outputs, and its gradients for these cotangents."""
-    outputs = flat(model.train(training)(*map(torch.tensor, inputs)))  # noqa: F821
+    outputs = flat(model.train(training)(*map(torch.tensor, inputs)))
     pairs = zip(outputs, map(torch.tensor, cotangents), strict=False)
     if terms := [(y * weights).sum() for y, weights in pairs if y.requires_grad]:
         sum(terms).backward()

@@ -1,0 +1,135 @@
+"""Habits of PyTorch models that a port must keep, or refuse."""
+
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+class OddNames(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.add_module("class", nn.Linear(4, 4))
+        self.add_module('a"); import os #', nn.Linear(4, 4))
+        self.add_module("größe 2\n", nn.Linear(4, 4))
+        self.layers = nn.ModuleDict({"x-y": nn.Linear(4, 4), "x_y": nn.Linear(4, 4)})
+        self.weights = nn.Parameter(torch.rand(4))
+        self.name = nn.Linear(4, 2)
+
+    def forward(self, x):
+        for layer in (*list(self.children())[:3], *self.layers.values()):
+            x = layer(x).tanh()
+        return {'it\'s "so"\n': self.name(x * self.weights)}
+
+
+OddNames.__name__ = 'Odd """ names'
+
+
+class Centred(nn.Module):
+    """Keeps a running mean of its own, and has a second head in training."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.auxiliary = nn.Linear(4, 8), nn.Linear(8, 2), nn.Linear(8, 2)
+        self.register_buffer("centre", torch.zeros(8))
+
+    def forward(self, x):
+        x = self.body(x)
+        if self.training:
+            self.centre.mul_(0.9).add_(0.1 * x.detach().mean(0))
+        x = F.softplus(x - self.centre)
+        return (self.head(x), self.auxiliary(x)) if self.training else self.head(x)
+
+
+class Rotary(nn.Module):
+    """A Llama's block: RMS norms, rotary positions, shared keys and a gate."""
+
+    def __init__(self, width=16, heads=4):
+        super().__init__()
+        self.heads, self.embed = heads, nn.Embedding(30, width)
+        self.norm, self.query = nn.RMSNorm(width), nn.Linear(width, width, bias=False)
+        self.key_value = nn.Linear(width, width, bias=False)
+        self.gate, self.up = nn.Linear(width, 32), nn.Linear(width, 32)
+        self.down = nn.Linear(32, width)
+        self.register_buffer("rates", 100 ** -torch.arange(0, 1, 0.5), persistent=False)
+
+    def turned(self, x):
+        angles = torch.arange(x.shape[2])[:, None] * self.rates
+        angles = torch.cat([angles, angles], -1)
+        first, second = x.chunk(2, -1)
+        return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        (batch, length, width), y = x.shape, self.norm(x)
+        q = self.query(y).view(batch, length, self.heads, -1).transpose(1, 2)
+        k, v = self.key_value(y).view(batch, length, 2, 2, -1).permute(2, 0, 3, 1, 4)
+        k, v = self.turned(k).repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        rate = 0.1 * self.training
+        y = F.scaled_dot_product_attention(self.turned(q), k, v, dropout_p=rate, is_causal=True)
+        x = x + y.transpose(1, 2).reshape(batch, length, width)
+        return x + self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Translator(nn.Module):
+    """Hands one GRU's state to another, with a table of positions that it works out."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(20, 8, padding_idx=0)
+        self.encoder = nn.GRU(8, 8, batch_first=True)
+        self.decoder = nn.GRU(8, 8, batch_first=True)
+        self.out = nn.Linear(8, 20)
+
+    def forward(self, source, target):
+        _, state = self.encoder(self.embed(source))
+        y, _ = self.decoder(self.embed(target) * math.sqrt(8), state)
+        return self.out(F.dropout(y, 0.2, training=True))
+
+
+class Volume(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv3d(2, 4, 3, padding=1, padding_mode="reflect")
+        self.norm, self.act = nn.InstanceNorm3d(4, affine=True), nn.PReLU(4)
+        self.drop = nn.Dropout3d(0.1)
+        self.line = nn.Conv1d(4, 4, 3, dilation=2, padding=2, groups=2)
+
+    def forward(self, x):
+        x = F.avg_pool3d(self.drop(self.act(self.norm(self.conv(x)))), 2)
+        return F.log_softmax(self.line(x.flatten(2)).amax(-1), -1)
+
+
+class Upscaler(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.ReflectionPad2d(1), nn.Conv2d(3, 12, 3), nn.LeakyReLU(0.2), nn.PixelShuffle(2)
+        )
+
+    def forward(self, x):
+        return (self.body(x) + F.interpolate(x, scale_factor=2, mode="bilinear")).clamp(0, 1)
+
+
+class Patches(nn.Module):
+    """Takes any size, but in a way that cannot be written for any size."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 1)
+
+    def forward(self, x):
+        x = self.conv(x)
+        while x.shape[-1] > 4:
+            x = F.max_pool2d(x, 2).tanh()
+        return x.mean((2, 3))
+
+
+class Spectral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return torch.fft.rfft(self.inner(x)).abs()
