@@ -11,7 +11,8 @@ from turns import Request, Turns, noise
 
 def batches(request: Request, channels_first: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     parts = [
-        np.split(each, len(each) // request["batch_size"]) for each in noise(request, channels_first)
+        np.split(each, len(each) // request["batch_size"])
+        for each in noise(request, channels_first)
     ]
     return itertools.cycle(zip(*parts, strict=True))
 

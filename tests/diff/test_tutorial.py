@@ -5,12 +5,7 @@ import shlex
 import subprocess
 
 import pytest
-from harness.support import REPOSITORY, TOOLS
-
-
-def without_figures(text):
-    """Versions, and errors on random weights, differ from machine to machine."""
-    return " ".join(re.sub(r"\d[\w.+-]*", "0", text).split())
+from harness.support import REPOSITORY, TOOLS, without_figures
 
 
 @pytest.mark.slow

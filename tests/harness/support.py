@@ -106,6 +106,11 @@ def crosstrain(*arguments, cwd, **how):
     return run([TOOLS / "crosstrain", *arguments], cwd=cwd, **how)
 
 
+def without_figures(text):
+    """Versions, and errors on random weights, differ from machine to machine."""
+    return " ".join(re.sub(r"\d[\w.+-]*", "0", text).split())
+
+
 def read_rows(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))

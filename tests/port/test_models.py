@@ -26,7 +26,9 @@ CASES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("source", "model", "target"), CASES)
-def test_a_port_is_proven_and_trains_saves_and_starts_as_its_source(source, model, target, tmp_path):
+def test_a_port_is_proven_and_trains_saves_and_starts_as_its_source(
+    source, model, target, tmp_path
+):
     name, *inputs = model.split()
     options = [f"--input={each}" for each in inputs]
     call = f"{HERE}/models/in_{source}.py:{name}"

@@ -41,7 +41,8 @@ def in_paddle():
     sum(y.square().mean() for y in flat(model(*inputs))).backward()
     optimizer.step()
     paddle.save(model.state_dict(), "state.pdparams")
-    assert (again := type(model)()).set_state_dict(paddle.load("state.pdparams")) == ([], [])
+    again = type(model)()
+    assert again.set_state_dict(paddle.load("state.pdparams")) == ([], [])
     model.eval()
     again.eval()
     outputs = [flat(each(*inputs))[0].numpy() for each in (port.load(), model, again)]

@@ -22,7 +22,8 @@ def port_of(arguments: argparse.Namespace) -> Port:
         return Port(PortedRun(path), (), *own)
     if path.is_file() and path.suffix not in (".py", ".keras", ".h5"):
         raise CrosstrainError(
-            f"{path}: it holds no code; name the model as FILE.py:NAME, and any weights as --weights"
+            f"{path}: it holds no code; name the model as FILE.py:NAME, "
+            "and any weights as --weights"
         )
     side = parse_side(arguments.source, **side_options(arguments))
     if not arguments.input:

@@ -7,6 +7,7 @@ lengths may be free. `source/idioms.py` makes its operations, and each target ha
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from crosstrain.errors import CrosstrainError
@@ -149,6 +150,12 @@ class Program:
 
     def insert(self, before: Mapping[Op, list[Op]]) -> None:
         self.ops = [each for op in self.ops for each in (*before.get(op, ()), op)]
+
+
+def shared_start(*chains: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Give the calls, or the modules, that all these lie in."""
+    columns = takewhile(lambda own: len(set(own)) == 1, zip(*chains, strict=False))
+    return tuple(own[0] for own in columns)
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -39,7 +39,7 @@ def write_test(
     tensors: Mapping[str, Tensor],
     target: Target,
 ) -> None:
-    program, arrays, tests, roundings = translation.program, {}, [], [0.0]
+    program, arrays, tests, roundings = translation.program, dict[str, np.ndarray](), [], [0.0]
     draws = {training: is_random(program, training) for training in (False, True)}
 
     def add(case: str, shapes: Shapes, count: int, training: bool, backward: bool) -> None:

@@ -84,6 +84,7 @@ class _Sample:
         own = [np.asarray(tensor.stored.compute(each, False)) for each in models]
         self.first, self.fans = own[0], tensor.fans
         self.repeats = all(np.array_equal(own[0], each, own[0].dtype.kind == "f") for each in own)
+        own = own[:1] if self.repeats else own
         values = np.concatenate([each.ravel() for each in own]).astype(np.float32)
         self.count, self.low, self.high = values.size, float(values.min()), float(values.max())
         with np.errstate(invalid="ignore"):
@@ -133,7 +134,14 @@ def fit_starts(tensors: Sequence[Tensor], models: Sequence[Tensors]) -> bool:
     samples = {each: _Sample(each, models) for each in tensors}
     matrices = [x for each, x in samples.items() if each.fans and x.first.ndim > 1 and x.deviation]
     is_trained = sum(x.repeats and x.first.size > 64 for x in matrices) > len(matrices) / 2
+    # A source with a seed of its own repeats too, but its matrices look newly drawn.
+    drawn = [each for each, x in samples.items() if x in matrices and any(map(x.fits, each.likely))]
+    if is_trained and len(drawn) > len(matrices) / 2:
+        is_trained = False
+        for each in (each for each in tensors if each.trainable):
+            samples[each].repeats = False
     groups = defaultdict[object, list[Tensor]](list)
+
     for tensor, sample in samples.items():
         if is_trained and sample.repeats and (tensor.trainable or tensor.fans or tensor.default):
             tensor.start = tensor.default or Start("normal", 0.0, 0.02)
@@ -145,7 +153,7 @@ def fit_starts(tensors: Sequence[Tensor], models: Sequence[Tensors]) -> bool:
             tensor.start = Start("orthogonal")
         else:
             groups[tensor.layer_type, sample.first.ndim > 1, tensor.likely].append(tensor)
-    left = []
+    left = list[Tensor]()
     for group in groups.values():
         fitting = ([each for each in group if samples[each].fits(e)] for e in group[0].likely)
         start, most = max(

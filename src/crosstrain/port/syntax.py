@@ -48,7 +48,7 @@ _parsed = cache(lambda template: ast.parse(template).body)
 def code(template: str, /, **parts: Any) -> Any:
     """Parse an expression, and put the parts in place of their names.
 
-    In a call, `stride=stride or 1` is a keyword whose default is 1, and is left out where it has that.
+    In a call, `stride=stride or 1` is a keyword that is left out at its default of 1.
     """
     return statements(template, **parts)[0].value  # type: ignore[attr-defined]
 

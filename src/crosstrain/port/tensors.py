@@ -8,8 +8,12 @@ from crosstrain.port.targets.target import Target, fans_of
 from crosstrain.port.weights import Layer, Traits
 
 Tensors = dict[Layer, dict[str, Tensor]]
-_USUAL = {"torch": (TORCH_DEFAULT,), "keras": (GLOROT,), "flax": (LECUN,)}
-_USUAL["paddle"] = (GLOROT, Start("normal", 0.0, 2, "fan_in"))
+_USUAL = {
+    "torch": (TORCH_DEFAULT,),
+    "keras": (GLOROT,),
+    "flax": (LECUN,),
+    "paddle": (GLOROT, Start("normal", 0.0, 2, "fan_in")),
+}
 _EMBEDDINGS = {"torch": Start("normal", 0.0, 1.0), "keras": Start("uniform", 0.0, 0.05 / 3**0.5)}
 
 

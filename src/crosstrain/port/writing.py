@@ -69,12 +69,14 @@ class Porter:
 
     def _port(self, traces: list[list[Program]], sizes: Sequence[Shapes], reason: str) -> Port:
         source, target = self.source, target_named(self.target)
-        translation = translated(joined(*zip(*traces, strict=True), source.batch), source, target)  # type: ignore[call-arg]
+        training, evaluation = zip(*traces, strict=True)
+        translation = translated(joined(training, evaluation, source.batch), source, target)
         tensors = tensors_of(translation.program, source.traits, target, source.framework)
         notes = []
         if not fit_starts([x for own in tensors.values() for x in own.values()], self._models):
             notes.append(
-                f"the source loads trained weights, so a new model starts as {target.title}'s layers do"
+                "the source loads trained weights, "
+                f"so a new model starts as {target.title}'s layers do"
             )
         model = tree_of(translation.program, tensors, target, source.kind)
         shapes = [

@@ -3,14 +3,15 @@
 from flax import linen, nnx
 
 
-class Recurrent(nnx.Module):
-    def __init__(self, rngs):
-        self.first = nnx.RNN(nnx.LSTMCell(4, 6, rngs=rngs))
-        self.second = nnx.RNN(nnx.GRUCell(6, 6, rngs=rngs))
-        self.head = nnx.Linear(6, 2, rngs=rngs)
+class Seeded(nnx.Module):
+    """Starts the same every time, as a trained model would."""
+
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.body, self.head = nnx.Linear(32, 32, rngs=rngs), nnx.Linear(32, 8, rngs=rngs)
 
     def __call__(self, x):
-        return self.head(self.second(self.first(x))[:, -1])
+        return self.head(nnx.relu(self.body(x)))
 
 
 class Compact(linen.Module):

@@ -33,7 +33,10 @@ from crosstrain.cli.commands import command, option
         action="append",
         default=[],
         metavar="SPEC",
-        help="one for each input of the source, without the batch: 3x224x224, 128:ids=30522 or FILE.npy",
+        help=(
+            "one for each input of the source, without the batch: 3x224x224, "
+            "128:ids=30522 or FILE.npy"
+        ),
     ),
     option(
         "--args", action="append", default=[], help="keywords for NAME, as KEY=VALUE or a mapping"

@@ -2,14 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from crosstrain.port.lengths import is_free
 from crosstrain.port.passes.matching import STORED_MOVEMENTS
-from crosstrain.port.program import Op, Path, Program, Span, Value, inverse, leaves, substitute
+from crosstrain.port.program import (
+    Op,
+    Path,
+    Program,
+    Span,
+    Value,
+    inverse,
+    leaves,
+    shared_start,
+    substitute,
+)
 from crosstrain.port.weights import Layer, Stored, Traits
 
 ROLES = {
@@ -31,7 +40,7 @@ class _Use(NamedTuple):
 def with_layers(
     program: Program, traits: Mapping[str, Traits], matrix_order: Callable[[str], tuple[int, ...]]
 ) -> None:
-    """`matrix_order` gives the target's layout of a kind of layer's matrix, for one that is tied."""
+    """`matrix_order` gives the target's layout of a layer's matrix, for one that is tied."""
     stored = _stored_values(program)
     uses, wanted = defaultdict[str, list[_Use]](list), dict[Op, dict[str, Stored]]()
     for op in (op for op in program.ops if not (op.outputs and op.output in stored)):
@@ -71,7 +80,7 @@ def _with_lone_tensors(
 ) -> None:
     lone, before = dict[Any, Layer](), dict[Op, list[Op]]()
     for op in program.named("tensor", "constant"):
-        own, name = stored[op.output], op.args.get("name")
+        own, name = stored[op.output], op.args.get("name", "")
         if name in owners:
             layer, weight = owners[name]
             target = weight.transposed(*matrix_order(layer.kind))
@@ -100,7 +109,7 @@ def _beside_its_value(program: Program, assign: Op) -> None:
     old = {op.output for op in program.named("weight") if op["layer"] is own["layer"]}
     ops = [op for op in program.ops if op not in (assign, own)]
     before = [op for op in ops if op is makers[assign["x"]] or not old.isdisjoint(op.inputs)]
-    place, calls = ops.index(before[-1]) + 1, tuple(commonprefix([op.calls for op in before]))
+    place, calls = ops.index(before[-1]) + 1, shared_start(*(op.calls for op in before))
     inner = before[-1].calls[: len(calls) + 1]
     while inner != calls and ops[place].calls[: len(inner)] == inner:
         place += 1

@@ -9,7 +9,7 @@ from typing import Any
 from crosstrain.graph.operations import same_pads
 from crosstrain.graph.windows import rounding
 from crosstrain.port.lengths import Shape, combined, is_free
-from crosstrain.port.passes.matching import Context, rewrite
+from crosstrain.port.passes.matching import Context, Rule, rewrite
 from crosstrain.port.program import Op, Program, Span, Unwritable, Value, leaves
 from crosstrain.port.source.resizing import KINDS
 from crosstrain.port.targets.target import Target
@@ -31,14 +31,14 @@ def lower(program: Program, target: Target) -> None:
             _site(op, True) not in uneven or max(_spans(op)) == 1
         )
     padded = partial(_with_padding, target, apart)
-    rules = {name: [padded] for name in ("conv", "max_pool", "avg_pool")}
+    rules: dict[str, list[Rule]] = {name: [padded] for name in ("conv", "max_pool", "avg_pool")}
     rules |= {name: [_with_own_affine] for name in ("layer_norm", "group_norm", "rms_norm")}
     rules |= {"batch_norm": [_with_own_statistics], "prelu": [_with_own_slope]}
     rules |= {"conv_transpose": [partial(_cropped, target)], "resize": [_resize]}
     rules |= {"attention": [partial(_attention, target)]}
     rules |= {"embedding": [partial(_embedding, target)]}
     rules |= {"recurrent": [partial(_recurrent, target)]}
-    rewrite(program, rules)  # type: ignore[arg-type]
+    rewrite(program, rules)
 
 
 def _only_rounds_up(op: Op) -> bool:
@@ -85,7 +85,7 @@ def _is_same(op: Op) -> bool:
     same = tuple(
         tuple(
             combined(lambda n, e=e, at=at: same_pads([n], e[1:2], e[2:])[at], e[0]) for at in (0, 1)
-        )  # type: ignore[misc]
+        )
         for e in sides
     )
     may_be_explicit = all(a == b for a, b in op["pads"]) and max(op["strides"]) > 1
@@ -102,10 +102,8 @@ def _padding(op: Op, target: Target) -> Any:
         return pads
     if is_counted and not target.counts_padding:
         return None
-    is_narrow = (
-        op.name == "conv"
-        or is_fixed
-        and all(2 * a <= n for (a, _), n in zip(pads, _spans(op), strict=True))
+    is_narrow = op.name == "conv" or (
+        is_fixed and all(2 * a <= n for (a, _), n in zip(pads, _spans(op), strict=True))
     )
     if (
         is_fixed

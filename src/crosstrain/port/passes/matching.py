@@ -1,6 +1,6 @@
 """Apply rules that each rewrite an operation, by looking at those that make its inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from crosstrain.port.lengths import Shape, is_free
@@ -51,7 +51,7 @@ Rule = Callable[[Context, Op], Any]
 """Changes an operation in place and gives True, or gives the value that it is, or nothing."""
 
 
-def rewrite(program: Program, rules: dict[str, Sequence[Rule]]) -> None:
+def rewrite(program: Program, rules: Mapping[str, Sequence[Rule]]) -> None:
     """Apply the rules for each operation's name until none changes anything."""
     has_changed = True
     while has_changed:

@@ -1,10 +1,9 @@
 """Make one program of a model's two modes."""
 
 from difflib import SequenceMatcher
-from os.path import commonprefix
 from typing import Any
 
-from crosstrain.port.program import Op, Program, Value, mapped, substitute
+from crosstrain.port.program import Op, Program, Value, mapped, shared_start, substitute
 
 _BY_MODE = {"batch_norm": "momentum", "attention": "rate"}
 """The options by which a layer itself knows the difference."""
@@ -39,13 +38,13 @@ def merged(training: Program, evaluation: Program) -> Program:
         if (own, other) not in joins:
             ops = [op for x in (own, other) if (op := makers.get(x)) and op.training is not None]
             op = (ops or [reader])[0].beside("by_mode", own.shape, own.dtype, a=own, b=other)
-            op.calls, op.training = tuple(commonprefix([e.calls for e in ops or [reader]])), None  # type: ignore[arg-type]
+            op.calls, op.training = shared_start(*(e.calls for e in ops or [reader])), None
             add(op)
             joins[own, other] = op.output
         return joins[own, other]
 
     keys = [list(map(_key, each.ops)) for each in (training, evaluation)]
-    for tag, *bounds in SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+    for tag, *bounds in SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
         ours, theirs = training.ops[slice(*bounds[:2])], evaluation.ops[slice(*bounds[2:])]
         if tag == "equal":
             for op, other in zip(ours, theirs, strict=True):

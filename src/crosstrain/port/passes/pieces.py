@@ -1,9 +1,8 @@
 """Take a tensor apart in one call, where the source picked each piece by itself."""
 
 from collections import defaultdict
-from os.path import commonprefix
 
-from crosstrain.port.program import Op, Program, Span, Value
+from crosstrain.port.program import Op, Program, Span, Value, shared_start
 
 
 def with_splits(program: Program) -> None:
@@ -35,4 +34,4 @@ def with_growing_concats(program: Program) -> None:
         joined[parts, axis, op.training] = op
         if earlier := joined.get((parts[:-1], axis, op.training)):
             op.args["xs"] = earlier.output, parts[-1]
-            op.calls = earlier.calls = tuple(commonprefix([op.calls, earlier.calls]))
+            op.calls = earlier.calls = shared_start(op.calls, earlier.calls)

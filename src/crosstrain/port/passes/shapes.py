@@ -34,7 +34,7 @@ def _formulas(wanted: Free, known: list[Free], is_exact: bool) -> Iterator[Formu
                         yield text, dict(zip("abc", own, strict=False)) | {"size": k}
         return
     for a in known:
-        if not is_free(k := wanted - a):
+        if isinstance(k := wanted - a, int):
             yield "a + size" if k > 0 else "a - size", {"a": a, "size": abs(k)}
     for a, b in combinations_with_replacement(known, 2):
         options = {"a * b + 1": a * b + 1, "a + b": a + b, "a - b": a - b, "b - a": b - a}
@@ -107,7 +107,7 @@ class _Resolver:
         return tuple(-1 if axis == opened else length for axis, length in enumerate(shape))
 
     def _with_own_lengths(self, op: Op, shape: Shape) -> Shape:
-        """Read the leading axes that a reshape leaves alone off a tensor, even if they are fixed."""
+        """Read the leading axes that a reshape keeps off a tensor, even if they are fixed."""
         pairs = zip(op["x"].shape, op.output.shape, strict=False)
         count = next((n for n, (old, new) in enumerate(pairs) if old != new), 0)
         if count < 2 or not shape or 1 in shape[:count]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -67,7 +67,7 @@ def _is_whole(x: Any) -> bool:
     return type(x) in (int, float) and abs(x) < 2**40 and x == int(x)
 
 
-def _varies(op: Op, what: str) -> None:
+def _varies(op: Op, what: str) -> NoReturn:
     raise Unwritable(op, f"{what} depends on the size of the input")
 
 
@@ -96,7 +96,7 @@ def _triangle(x: np.ndarray) -> tuple[Any, ...] | None:
         return None
     lower, upper = x[-1, 0].item(), x[0, -1].item()
     for offset in (0, -1):
-        if np.array_equal(x, np.where(np.tri(*x.shape, offset, bool), lower, upper)):
+        if np.array_equal(x, np.where(np.tri(len(x), x.shape[1], offset, bool), lower, upper)):
             return "triangle", offset, lower, upper
     return None
 

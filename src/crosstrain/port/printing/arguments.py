@@ -103,10 +103,10 @@ def arguments_of(
         if not setting.expression:
             found.append(Argument(varying[setting], [setting]))
             setting.expression = Reference(found[-1])
-    for setting, own in columns.items():
+    for setting, column in columns.items():
         # A member that only one kind of instance has still takes that instance's arguments.
-        if setting not in varying and ABSENT in own and setting.role in (*_WIDTHS, "stride"):
-            setting.expression = next(_expressions(setting, own, found), None)
+        if setting not in varying and ABSENT in column and setting.role in (*_WIDTHS, "stride"):
+            setting.expression = next(_expressions(setting, column, found), None)
     order = list(columns)
     for each in found:
         each.settings.sort(key=order.index)

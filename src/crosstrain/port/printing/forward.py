@@ -195,15 +195,8 @@ class _Writer:
             self._names[variable] = self._name(variable, step, {*kept, inside, *step.variables})
         names = [ast.Name(self._names[each]) for each in step.variables] or [ast.Name("_")]
         body = self.statements(step.body, kept, name)
-        return [
-            *found,
-            ast.For(
-                names[0] if len(names) == 1 else ast.Tuple(names),
-                self._written(step.code),
-                body,
-                [],
-            ),
-        ]  # type: ignore[arg-type]
+        target = names[0] if len(names) == 1 else ast.Tuple([*names])
+        return [*found, ast.For(target, self._written(step.code), body, [])]
 
     def _by_mode(self, found: list[tuple[bool | None, ast.stmt]]) -> list[ast.stmt]:
         own: list[ast.stmt] = []

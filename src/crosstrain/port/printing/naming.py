@@ -52,8 +52,8 @@ def name_members(module: Module, target: Target) -> None:
         if len(members) > 1 and len(kinds) == 1 and kinds != {"tensor"}:
             members.sort(key=lambda each: int(_parted(each.label)[1] or 0))
             last = (_word(members[0]) if e.isdigit() else e for e in after)
-            for index, member in enumerate(members):
-                member.index = index
+            for place, member in enumerate(members):
+                member.index = place
             wanted[members[0]] = (*before[:-1], "_".join((*stem, *last)))
             continue
         for member in members:

@@ -142,7 +142,7 @@ class Printer:
         kinds = {type(ast.parse(text_of(each), mode="eval").body) for each in returns if each}
         tensor = self.target.tensor_type
         forms = {ast.Tuple: f"tuple[{tensor}, ...]", ast.Dict: f"dict[str, {tensor}]"}
-        return " | ".join(sorted({forms.get(each, tensor) for each in kinds}))  # type: ignore[arg-type]
+        return " | ".join(sorted({forms.get(each, tensor) for each in kinds}))
 
     def _loading(self, name: str) -> ast.stmt:
         examples = [

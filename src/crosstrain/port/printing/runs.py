@@ -12,13 +12,16 @@ class Run(ast.expr):
     """`count` members that are made alike. It is 0 for an instance that lacks them."""
 
     _fields = ("element", "count")
-    element: ast.expr
-    count: Any
+
+    def __init__(self, element: ast.expr, count: Any) -> None:
+        self.element, self.count = element, count
 
 
 class Runs(ast.expr):
     _fields = ("runs",)
-    runs: list[Run]
+
+    def __init__(self, runs: list[Run]) -> None:
+        self.runs = runs
 
 
 def runs_of(made: Sequence[ast.expr]) -> Runs:

@@ -3,14 +3,14 @@
 import ast
 from collections import defaultdict
 from dataclasses import replace
-from os.path import commonprefix
+from itertools import pairwise
 from typing import Any
 
 from crosstrain.port.passes.calls import Chain, chain_of, dissolve
 from crosstrain.port.printing.loops import with_loops
 from crosstrain.port.printing.modules import Member, Module, Own, Step
 from crosstrain.port.printing.naming import argument_names, name_members
-from crosstrain.port.program import Call, Op, Program, Value, substitute
+from crosstrain.port.program import Call, Op, Program, Value, shared_start, substitute
 from crosstrain.port.program import Module as Source
 from crosstrain.port.syntax import Operand, attribute, code, literal, outline, replaced, settings
 from crosstrain.port.targets.target import Target, parts_of
@@ -40,10 +40,6 @@ def tree_of(program: Program, tensors: Tensors, target: Target, kind: str) -> Mo
             dissolve(program, which.args[0])
 
 
-def _shared(*chains: Any) -> Any:
-    return tuple(commonprefix(chains))
-
-
 class _Tree:
     def __init__(self, program: Program, tensors: Tensors, target: Target) -> None:
         self._tensors, self._target, self._inputs = tensors, target, program.inputs
@@ -52,7 +48,7 @@ class _Tree:
         for op in (op for op in program.ops if "layer" in op.args):
             layer, chain = op["layer"], chain_of(op.calls)
             if layer.kind == "tensor" or op.name != "weight":
-                self._owners[layer] = _shared(chain, self._owners.get(layer, chain))
+                self._owners[layer] = shared_start(chain, self._owners.get(layer, chain))
                 self._first.setdefault(layer, op)
         self._program = Program(program.inputs, self._with_references(program.ops))
         self._makers, self._readers = self._program.makers(), self._program.readers()
@@ -71,7 +67,7 @@ class _Tree:
         for op in map(replace, ops):
             substitute(op, same)
             if layer := op.args.get("layer"):
-                calls = op.calls[: len(_shared(chain_of(op.calls), self._owners[layer]))]
+                calls = op.calls[: len(shared_start(chain_of(op.calls), self._owners[layer]))]
                 key = layer, calls, op.name == "weight", not written.isdisjoint(op.outputs)
                 if op.name == "weight":
                     same[op.output] = known.setdefault(key, op.output)
@@ -189,7 +185,7 @@ class _Tree:
             ends = (item.inputs, [*item.outputs]) if isinstance(item, Op) else self._ends(item)
             if ends[0] != inputs or len(inputs) != 1 or len(ends[1]) != 1:
                 return False
-            if any(op.training is not None for op in self._inside.get(item, [item])[-1:]):  # type: ignore[arg-type]
+            if (item if isinstance(item, Op) else self._inside[item][-1]).training is not None:
                 return False
             if isinstance(item, Op) and not self._is_plain_layer(item):
                 return False
@@ -264,7 +260,7 @@ class _Tree:
         owner, member = self._owners[layer], self._member(layer)
         members = [*(self._members[owner[: n + 1]] for n in range(len(chain), len(owner))), member]
         tree: ast.expr = Own(members[0])
-        for outer, inner in zip(members, members[1:], strict=False):
+        for outer, inner in pairwise(members):
             assert isinstance(outer.made, Module)
             tree = attribute(tree, outer.made.place_of(inner, target.sequence_part))
         if op.name == "reference":

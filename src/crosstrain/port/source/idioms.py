@@ -51,7 +51,7 @@ IDIOMS |= {
     "lift": lambda t, x: None if isinstance(x, Symbol) else ("identity", {"x": np.asarray(x)}),
     "reshape": lambda t, x, shape: ("reshape", {"x": _tensor(x)}),
     "expand": lambda t, x, shape: ("expand", {"x": _tensor(x), "shape": tuple(map(int, shape))}),
-    "not_equal": lambda t, a, b: _elementwise(t, "not_equal", a, b),
+    "not_equal": lambda t, a, b: IDIOMS["elementwise"](t, "not_equal", a, b),
     "clip": lambda t, x, low, high, _: ("clip", {"x": x, "a": _number(low), "b": _number(high)}),
     "softmax": lambda t, x, axis, op: (op, {"x": x, "axis": axis % x.ndim}),
     "argmax": lambda t, x, axis: ("argmax", {"x": t.cast(x, "float"), "axis": axis % x.ndim}),

@@ -70,7 +70,7 @@ def _sequences(length: int, turn: int) -> Iterator[Lengths]:
 
 
 def _areas(given: Sequence[int]) -> Iterator[Lengths]:
-    """One past a multiple of the step stays odd as it is halved upwards, and one short, downwards."""
+    """One past a multiple of the step stays odd when halved upwards, and one short, downwards."""
     step = 32 if len(given) == 2 and min(given) >= 32 else 8
     whole = [-(-length // step) * step for length in given]
     offsets = [

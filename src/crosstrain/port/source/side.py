@@ -62,8 +62,9 @@ class SideSource(Source):
     def _spec(self, shapes: Shapes) -> InputSpec:
         pairs = list(enumerate(zip(shapes, self.dtypes, strict=True)))[1:]
         further = [
-            graph.Input(f"{GIVEN}{n}", (BATCH, *e), kind, "features") for n, (e, kind) in pairs
-        ]  # type: ignore[arg-type]
+            graph.Input(f"{GIVEN}{n}", (BATCH, *e), kind, "features")  # type: ignore[arg-type]
+            for n, (e, kind) in pairs
+        ]
         return InputSpec(
             shapes[0],
             stored_as=self.dtypes[0],  # type: ignore[arg-type]
@@ -104,7 +105,7 @@ class SideSource(Source):
         return model_class(self._side)(self._side, "float32", Examples(self._inputs).batch(0))
 
     @cached_property
-    def traits(self) -> Mapping[str, Traits]:  # type: ignore[override]
+    def traits(self) -> Mapping[str, Traits]:
         found, model = {}, self._narrow
         for name, tensor in self._original.tensors().items():
             own = dict(model.numbering.weights[name].settings) if name in model.own else {}
@@ -123,7 +124,7 @@ class SideSource(Source):
         return found
 
     @cached_property
-    def weights(self) -> Tensors:  # type: ignore[override]
+    def weights(self) -> Tensors:
         own = values_of(self._original) | self._narrow.own
         return {f"{PREFIX}.{name}": x for name, x in own.items()}
 
@@ -151,11 +152,9 @@ class SideSource(Source):
                 ]
                 learning = model.trainable()
                 with user_traceback():
-                    found = (
-                        differentiate(*zip(*pairs, strict=True), list(learning.values()))
-                        if pairs and learning
-                        else ()
-                    )  # type: ignore[call-arg]
+                    ends, given = [y for y, _ in pairs], [each for _, each in pairs]
+                    sources = list(learning.values())
+                    found = differentiate(ends, given, sources) if pairs and learning else ()
                 results.gradients = {
                     f"{PREFIX}.{k}": x
                     for k, x in zip(learning, found, strict=False)

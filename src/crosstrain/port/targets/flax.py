@@ -18,6 +18,7 @@ from crosstrain.port.targets.target import (
     made,
     one_or_each,
     over_steps,
+    penalty_method,
     penalty_of,
     reshaped,
     selector,
@@ -281,11 +282,25 @@ return model
         window = "strides=stride or 1, padding=padding or 'SAME', kernel_dilation=dilation or 1"
         template = {
             "linear": f"nnx.Linear(in_features, out_features, {_BIAS})",
-            "conv": f"nnx.Conv(in_channels, out_channels, kernel_size, {window}, feature_group_count=groups or 1, {_BIAS})",
-            "conv_transpose": f"nnx.ConvTranspose(in_channels, out_channels, kernel_size, {window}, {_BIAS}, transpose_kernel=True)",
-            "batch_norm": f"nnx.BatchNorm(channels, momentum=momentum or 0.99, epsilon=epsilon or 1e-5, {_AFFINE})",
-            "layer_norm": f"nnx.LayerNorm(features, epsilon=epsilon or 1e-6, {_AFFINE}, reduction_axes=axes or -1, feature_axes=axes or -1)",
-            "rms_norm": "nnx.RMSNorm(features, epsilon=epsilon or 1e-6, use_scale=has_scale or True)",
+            "conv": (
+                f"nnx.Conv(in_channels, out_channels, kernel_size, {window}, "
+                f"feature_group_count=groups or 1, {_BIAS})"
+            ),
+            "conv_transpose": (
+                f"nnx.ConvTranspose(in_channels, out_channels, kernel_size, {window}, {_BIAS}, "
+                "transpose_kernel=True)"
+            ),
+            "batch_norm": (
+                "nnx.BatchNorm(channels, momentum=momentum or 0.99, epsilon=epsilon or 1e-5, "
+                f"{_AFFINE})"
+            ),
+            "layer_norm": (
+                f"nnx.LayerNorm(features, epsilon=epsilon or 1e-6, {_AFFINE}, "
+                "reduction_axes=axes or -1, feature_axes=axes or -1)"
+            ),
+            "rms_norm": (
+                "nnx.RMSNorm(features, epsilon=epsilon or 1e-6, use_scale=has_scale or True)"
+            ),
             "group_norm": f"nnx.GroupNorm(channels, groups, epsilon=epsilon or 1e-6, {_AFFINE})",
             "embedding": "nnx.Embed(vocabulary, features)",
             "prelu": "PReLU(channels)",
@@ -372,7 +387,7 @@ return model
         if start.kind == "values":
             values = code("jnp.array(x)", x=self.values(tensor.values))
         elif start.kind == "constant":
-            kind = {0: "zeros(shape)", 1: "ones(shape)"}.get(start.mean, "full(shape, mean)")
+            kind = {0.0: "zeros(shape)", 1.0: "ones(shape)"}.get(start.mean, "full(shape, mean)")
             values = code(f"jnp.{kind}", shape=shape, mean=start.mean)
         else:
             values = code("f(rngs.params(), shape)", f=self.initialiser(tensor, start), shape=shape)
@@ -404,10 +419,7 @@ return model
     def penalty(self, tensors: Named) -> ast.stmt | None:
         terms = {"l1": "jnp.abs(tensor).sum()", "l2": "jnp.square(tensor).sum()"}
         total = penalty_of(tensors, "named_parameters(self)", terms)
-        text = (
-            "def penalty(self) -> Array:\n 'The weights\\' penalty, to add to the loss.'\n return x"
-        )
-        return total and statements(text, x=total)[0]
+        return penalty_method(total, "Array")
 
 
 def _has_own_cell(op: Op) -> bool:

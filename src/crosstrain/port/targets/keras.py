@@ -223,8 +223,10 @@ class Keras(WithOptions):
     imports |= {name: f"from keras.initializers import {name}" for name in _INITIALISERS}
     imports |= {"keras": "import keras", "tf": "import tensorflow as tf"}
     notes = {
-        "layers.BatchNormalization(epsilon)": "Keras's defaults are a momentum of 0.99 and an epsilon of 1e-3.",
-        "layers.BatchNormalization(momentum)": "Keras's defaults are a momentum of 0.99 and an epsilon of 1e-3.",
+        **dict.fromkeys(
+            ("layers.BatchNormalization(epsilon)", "layers.BatchNormalization(momentum)"),
+            "Keras's defaults are a momentum of 0.99 and an epsilon of 1e-3.",
+        ),
         "layers.LayerNormalization(epsilon)": "Keras's default epsilon is 1e-3.",
         "layers.GroupNormalization(epsilon)": "Keras's default epsilon is 1e-3.",
         "layers.ZeroPadding2D": 'Under a stride, "same" would pad the end more than the start.',
@@ -311,10 +313,20 @@ return model
         keywords = {name: f"{name}_initializer" for name in tensors}
         template = {
             "linear": f"layers.Dense(out_features, {_BIAS})",
-            "conv": f"layers.Conv{rank}D(out_channels, kernel_size, {_WINDOW}, groups=groups or 1, {_BIAS})",
-            "conv_transpose": f"layers.Conv{rank}DTranspose(out_channels, kernel_size, {_WINDOW}, {_BIAS})",
-            "batch_norm": f"layers.BatchNormalization(momentum=momentum or 0.99, epsilon=epsilon or 1e-3, {_AFFINE})",
-            "layer_norm": f"layers.LayerNormalization(axis=axes or -1, epsilon=epsilon or 1e-3, {_AFFINE})",
+            "conv": (
+                f"layers.Conv{rank}D(out_channels, kernel_size, {_WINDOW}, groups=groups or 1, "
+                f"{_BIAS})"
+            ),
+            "conv_transpose": (
+                f"layers.Conv{rank}DTranspose(out_channels, kernel_size, {_WINDOW}, {_BIAS})"
+            ),
+            "batch_norm": (
+                "layers.BatchNormalization(momentum=momentum or 0.99, epsilon=epsilon or 1e-3, "
+                f"{_AFFINE})"
+            ),
+            "layer_norm": (
+                f"layers.LayerNormalization(axis=axes or -1, epsilon=epsilon or 1e-3, {_AFFINE})"
+            ),
             "rms_norm": "layers.RMSNormalization(epsilon=epsilon)",
             "group_norm": f"layers.GroupNormalization(groups, epsilon=epsilon or 1e-3, {_AFFINE})",
             "embedding": "layers.Embedding(vocabulary, features)",
@@ -323,7 +335,10 @@ return model
         if op.name in ("conv", "conv_transpose"):
             parts["padding"] = _padding(op)
         if _is_depthwise(op):
-            template = f"layers.DepthwiseConv{rank}D(kernel_size, {_WINDOW}, depth_multiplier=multiplier or 1, {_BIAS})"
+            template = (
+                f"layers.DepthwiseConv{rank}D(kernel_size, {_WINDOW}, "
+                f"depth_multiplier=multiplier or 1, {_BIAS})"
+            )
             parts["multiplier"] = tensors["kernel"].stored.shape[-1]
             keywords["kernel"] = "depthwise_initializer"
         elif op.name == "conv_transpose" and op["groups"] > 1:
@@ -368,7 +383,10 @@ return model
             for name, x in tensors.items()
             if "backward" not in name
         }
-        options = "activation=activation or 'tanh', use_bias=has_bias or True, return_sequences=sequences or False"
+        options = (
+            "activation=activation or 'tanh', use_bias=has_bias or True, "
+            "return_sequences=sequences or False"
+        )
         options += ", return_state=state or False"
         options += ", zero_output_for_mask=zeros or False, reset_after=reset_after or True"
         sequences, state = self._returned(op)

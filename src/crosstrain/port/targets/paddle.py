@@ -16,6 +16,7 @@ from crosstrain.port.targets.target import (
     has_usual_scale,
     made,
     one_or_each,
+    penalty_method,
     penalty_of,
     reshaped,
     selector,
@@ -316,8 +317,13 @@ return model
         templates = {
             "linear": "nn.Linear(in_features, out_features, bias_attr=bias_attr or None)",
             "conv": f"nn.Conv{rank}D({_CONV})",
-            "conv_transpose": f"nn.Conv{rank}DTranspose({_CONV}, output_padding=output_padding or 0)",
-            "batch_norm": f"nn.BatchNorm{max(rank, 1)}D(channels, momentum=momentum or 0.9, epsilon=epsilon or 1e-5, {_AFFINE}, use_global_stats=frozen or None)",
+            "conv_transpose": (
+                f"nn.Conv{rank}DTranspose({_CONV}, output_padding=output_padding or 0)"
+            ),
+            "batch_norm": (
+                f"nn.BatchNorm{max(rank, 1)}D(channels, momentum=momentum or 0.9, "
+                f"epsilon=epsilon or 1e-5, {_AFFINE}, use_global_stats=frozen or None)"
+            ),
             "layer_norm": f"nn.LayerNorm(features, epsilon=epsilon or 1e-5, {_AFFINE})",
             "rms_norm": "RMSNorm(features, epsilon, has_scale=has_scale or True)",
             "group_norm": f"nn.GroupNorm(groups, channels, epsilon=epsilon or 1e-5, {_AFFINE})",
@@ -407,5 +413,4 @@ return model
         terms = {"l1": "tensor.abs().sum()", "l2": "tensor.square().sum()"}
         total = penalty_of(tensors, "self.named_parameters()", terms)
         note = "The value of the weights' penalty, whose gradient the optimizer adds."
-        text = f"def penalty(self) -> Tensor:\n {note!r}\n return x"
-        return total and statements(text, x=total)[0]
+        return penalty_method(total, "Tensor", note)

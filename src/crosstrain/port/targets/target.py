@@ -12,7 +12,7 @@ import numpy as np
 from crosstrain.port.lengths import is_free
 from crosstrain.port.program import Op, Span, Unwritable, Value
 from crosstrain.port.starts import Tensor
-from crosstrain.port.syntax import Setting, code, literal, node_of, text_of
+from crosstrain.port.syntax import Setting, code, literal, node_of, statements, text_of
 
 Form = str | Callable[[Op], Any]
 """A template over an operation's arguments, or a function that gives a template or a tree."""
@@ -43,7 +43,7 @@ class Target(ABC):
     heads_last: ClassVar[bool] = True
     """Whether its attention takes batch × tokens × heads × size."""
     paddings: ClassVar[dict[str, tuple[str, ...]]]
-    """What each window's layer takes: `even` numbers, `any` numbers, `same`, or that `undilated`."""
+    """What each window's layer takes: `even` or `any` numbers, `same`, or that `undilated`."""
     rounds_up: ClassVar[bool] = False
     counts_padding: ClassVar[bool] = True
     fills_strides: ClassVar[bool] = False
@@ -105,7 +105,7 @@ class Target(ABC):
     def lone(self, tensor: Tensor) -> ast.expr: ...
 
     def call(self, op: Op) -> tuple[Any, Any]:
-        """Give the template or the tree that calls `layer`, and how its result unpacks into values."""
+        """Give the template or the tree that calls `layer`, and how its result unpacks."""
         return "layer(x)", op.output
 
     def read(self, tensor: ast.expr) -> ast.expr:
@@ -301,6 +301,12 @@ def selector(names: Sequence[str], everything: Sequence[str]) -> ast.expr:
         own = literal(one_or_each(names))
         return code("name == x" if len(names) == 1 else "name in x", x=own)
     return code(f"name.{min(tests)[2]}(x)", x=literal(min(tests)[3]))
+
+
+def penalty_method(total: ast.expr | None, kind: str, note: str = "") -> ast.stmt | None:
+    note = note or "The weights' penalty, to add to the loss."
+    text = f"def penalty(self) -> {kind}:\n {note!r}\n return x"
+    return statements(text, x=total)[0] if total else None
 
 
 def penalty_of(tensors: Named, listing: str, terms: Mapping[str, str]) -> ast.expr | None:

@@ -16,6 +16,7 @@ from crosstrain.port.targets.target import (
     has_usual_scale,
     made,
     one_or_each,
+    penalty_method,
     penalty_of,
     reshaped,
     swap_of,
@@ -206,7 +207,9 @@ _FUNCTIONS: dict[str, Form] = {
     "resize": _resize("F.interpolate(x, "),
     "dropout": lambda op: None if op["shared"] else "F.dropout(x, rate, training=True)",
     "arange": "torch.arange(length, device=like.device)",
-    "triangle": "torch.ones(rows, columns, dtype=torch.bool, device=like.device).tril(diagonal=offset or 0)",
+    "triangle": (
+        "torch.ones(rows, columns, dtype=torch.bool, device=like.device).tril(diagonal=offset or 0)"
+    ),
     "full": _maker("torch.full(shape, value, {})"),
     "uniform": _maker("torch.rand(shape, {})"),
     "normal": _maker("torch.randn(shape, {})"),
@@ -303,11 +306,22 @@ class Torch(Eager):
         templates = {
             "linear": "nn.Linear(in_features, out_features, bias=has_bias or True)",
             "conv": f"nn.Conv{rank}d({_CONV}, bias=has_bias or True)",
-            "conv_transpose": f"nn.ConvTranspose{rank}d({_CONV}, output_padding=output_padding or 0, bias=has_bias or True)",
-            "batch_norm": f"{norm}(channels, eps=epsilon or 1e-5, momentum=momentum or 0.1, affine=affine or True)",
-            "layer_norm": "nn.LayerNorm(features, eps=epsilon or 1e-5, elementwise_affine=affine or True, bias=has_bias or True)",
+            "conv_transpose": (
+                f"nn.ConvTranspose{rank}d({_CONV}, output_padding=output_padding or 0, "
+                "bias=has_bias or True)"
+            ),
+            "batch_norm": (
+                f"{norm}(channels, eps=epsilon or 1e-5, momentum=momentum or 0.1, "
+                "affine=affine or True)"
+            ),
+            "layer_norm": (
+                "nn.LayerNorm(features, eps=epsilon or 1e-5, elementwise_affine=affine or True, "
+                "bias=has_bias or True)"
+            ),
             "rms_norm": "nn.RMSNorm(features, eps=epsilon, elementwise_affine=affine or True)",
-            "group_norm": "nn.GroupNorm(groups, channels, eps=epsilon or 1e-5, affine=affine or True)",
+            "group_norm": (
+                "nn.GroupNorm(groups, channels, eps=epsilon or 1e-5, affine=affine or True)"
+            ),
             "embedding": "nn.Embedding(vocabulary, features, padding_idx=padding or None)",
             "prelu": "nn.PReLU(channels)",
         }
@@ -374,7 +388,9 @@ class Torch(Eager):
             return code("variance_scaling_(x, scale, name, kind)", x=x, **own)
         else:
             template = {
-                "constant": {0: "zeros_(x)", 1: "ones_(x)"}.get(start.mean, "constant_(x, mean)"),
+                "constant": {0.0: "zeros_(x)", 1.0: "ones_(x)"}.get(
+                    start.mean, "constant_(x, mean)"
+                ),
                 "uniform": "uniform_(x, low, high)",
                 "normal": "normal_(x, mean=mean or 0.0, std=std)",
                 "truncated_normal": "trunc_normal_(x, mean=mean or 0.0, std=std, a=low, b=high)",
@@ -387,5 +403,4 @@ class Torch(Eager):
     def penalty(self, tensors: Named) -> ast.stmt | None:
         terms = {"l1": "tensor.abs().sum()", "l2": "tensor.square().sum()"}
         total = penalty_of(tensors, "self.named_parameters()", terms)
-        text = "def penalty(self) -> Tensor:\n 'The weights\\' penalty, to add to the loss.'\n return x"
-        return total and statements(text, x=total)[0]
+        return penalty_method(total, "Tensor")

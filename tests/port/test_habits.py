@@ -1,0 +1,58 @@
+"""What people's models do beside stacking layers is kept, fixed with a note, or refused."""
+
+import re
+from pathlib import Path
+
+import pytest
+from harness.support import crosstrain, run
+from harness.trained_run import python_of
+
+MODELS = Path(__file__).parent / "models"
+pytestmark = pytest.mark.slow
+
+
+def port(source, model, target, folder, **how):
+    name, *inputs = model.split()
+    given = [f"{MODELS}/habits_{source}.py:{name}", *(f"--input={each}" for each in inputs)]
+    done = crosstrain("port", *given, "--to", target, cwd=folder, **how)
+    return " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("source", "model", "target", "code"),
+    [
+        ("torch", "OddNames 4", "keras", r"self\.a_import_os = layers\.Dense"),
+        ("torch", "Centred 4", "keras", r"self\.centre\.assign"),
+        ("torch", "Rotary 6:ids=30", "flax", r"jnp\.repeat"),
+        ("torch", "Translator 5:ids=20 7:ids=20", "paddle", r"training=True"),
+        ("torch", "Volume 2x4x4x4", "paddle", r"nn\.Conv3D"),
+        ("torch", "Upscaler 3x8x8", "keras", r"bilinear"),
+        ("keras", "masked 7:ids=20", "torch", r"over_mask\(self\.bidirectional"),
+        ("keras", "masked 7:ids=20", "paddle", r"could_use_cudnn = False"),
+        ("keras", "masked 7:ids=20", "flax", r"over_mask\(self\.bidirectional"),
+        ("keras", "signal 9x3", "torch", r"self\.time_distributed = nn\.Linear"),
+        ("keras", "decoder 6", "torch", r"(?s)nn\.PReLU.*nn\.Upsample"),
+        ("flax", "Compact 8x8x1", "paddle", r"nn\.Dropout\(0\.2\)"),
+        ("flax", "Seeded 32", "torch", r"trunc_normal_|variance_scaling"),
+    ],
+)
+def test_a_habit_is_kept(source, model, target, code, tmp_path):
+    said = port(source, model, target, tmp_path)
+    assert "Same: A and B compute the same" in said
+    assert ("size is fixed" in said) == model.startswith("Volume")
+    assert "trained weights" not in said
+    assert re.search(code, (tmp_path / "ported/model.py").read_text("utf-8"))
+
+
+def test_a_size_that_has_to_be_fixed_is_said_and_checked(tmp_path):
+    assert "note: the input's size is fixed" in port("torch", "Patches 3x16x16", "torch", tmp_path)
+    script = "import model, torch; model.load()(torch.zeros(1, 3, 64, 64))"
+    done = run([python_of("torch"), "-c", script], cwd=tmp_path / "ported", succeeds=False)
+    assert "this port is for x of 3 x 16 x 16" in done.stdout
+
+
+def test_what_cannot_be_written_is_refused_with_its_line(tmp_path):
+    said = port("torch", "Spectral 4", "keras", tmp_path, succeeds=False)
+    line = re.search(r"habits_torch\.py:(\d+): fft_rfft", said)[1]
+    assert "torch.fft.rfft" in (MODELS / "habits_torch.py").read_text().split("\n")[int(line) - 1]
+    assert not list(tmp_path.iterdir())
