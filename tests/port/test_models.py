@@ -1,5 +1,6 @@
 """Unlike models of each framework port to each other one, as models that its users can use."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -38,4 +39,6 @@ def test_a_port_is_proven_and_trains_saves_and_starts_as_its_source(
     folder, ruff = tmp_path / "ported", [sys.executable, "-m", "ruff"]
     run([*ruff, "check", "--isolated", "--select", "E4,E7,E9,F,I,B,UP", "."], cwd=folder)
     run([*ruff, "format", "--isolated", "--check", "."], cwd=folder)
-    run([python_of(ENVIRONMENTS[target]), HERE / "use_port.py", target], cwd=folder)
+    quick = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if target == "flax" else {}
+    command = [python_of(ENVIRONMENTS[target]), HERE / "use_port.py", target]
+    run(command, cwd=folder, env=os.environ | quick)

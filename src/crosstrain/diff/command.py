@@ -35,6 +35,11 @@ from crosstrain.study.problems import validate
 from crosstrain.study.schema import Framework
 
 _VARIABLES = {"KERAS_BACKEND": "tensorflow", "TF_CPP_MIN_LOG_LEVEL": "2"}
+# JAX compiles each eager operation for one use, which takes a third of the time without these
+# optimisations. Another version of XLA would abort on a flag that it does not know.
+_FOR_LOCKED_JAX = {
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+}
 
 
 @dataclass(frozen=True)
@@ -143,6 +148,8 @@ def _perform(
     label: str, job: SideJob, environment: Environment | Interpreter, scratch: Path
 ) -> None:
     variables = {} if job.side.device == "cpu" else environment.cuda_variables()
+    if job.side.compile:
+        variables = {**variables, "XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}
     perform(f"{label}, {job.side.source}", job, environment, scratch, variables)
 
 
@@ -157,6 +164,7 @@ def perform(
     console, tail = Console(stderr=True), deque[str](maxlen=TAIL_LINES)
     (file := scratch / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
     kind, label = f"{type(job).__module__}:{type(job).__name__}", subject.partition(",")[0]
+    usual = _FOR_LOCKED_JAX if environment == Environment.bundled("jax-import") else {}
     with console.status(Text(f"starting {label}")) as status:
 
         def hear(event: events.Event) -> None:
@@ -168,7 +176,7 @@ def perform(
                 processes.start(
                     0,
                     [*environment.command, "side", kind, str(file), f"--parent={os.getpid()}"],
-                    {**os.environ, **_VARIABLES, **(variables or {})},
+                    {**usual, **os.environ, **_VARIABLES, **(variables or {})},
                 )
                 Supervisor([Role(label)], scratch, processes).wait()
         except CrosstrainError as error:

@@ -341,8 +341,8 @@ class Torch(Eager):
             values = code("torch.tensor(x)", x=self.values(tensor.values))
         elif start.kind == "constant":
             kind = {
-                0: "zeros(*shape)" if shape else "zeros(())",
-                1: "ones(*shape)" if shape else "ones(())",
+                0.0: "zeros(*shape)" if shape else "zeros(())",
+                1.0: "ones(*shape)" if shape else "ones(())",
             }.get(start.mean, "full(shape, mean)")
             values = code(f"torch.{kind}", **parts)
         elif start.kind == "normal" and not start.mean:
