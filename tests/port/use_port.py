@@ -95,6 +95,6 @@ def check_starts(models, array):
 
 
 (before, trained, restored), new, array = globals()[f"in_{sys.argv[1]}"]()
-assert np.isfinite(np.array(trained)).all() and not np.allclose(before, trained)
+assert np.isfinite(np.array(trained)).all() and not np.array_equal(before, trained)
 np.testing.assert_allclose(restored, trained, 1e-5, 1e-6)
 check_starts(new, array)

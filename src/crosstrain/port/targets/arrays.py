@@ -10,7 +10,15 @@ import numpy as np
 from crosstrain.port.program import Op, Value
 from crosstrain.port.starts import TORCH_DEFAULT, Start, Tensor
 from crosstrain.port.syntax import Setting, code
-from crosstrain.port.targets.target import SHARED, Form, Named, Target, made, swap_of
+from crosstrain.port.targets.target import (
+    SHARED,
+    Form,
+    Named,
+    Target,
+    has_usual_scale,
+    made,
+    swap_of,
+)
 
 _SAME = "abs sign exp expm1 log log1p sqrt sin cos tanh floor round"
 
@@ -98,3 +106,13 @@ class WithOptions(Target):
             for keyword, x in own.items()
             if x.start != x.default
         ]
+
+
+def attention(module: str) -> Form:
+    def form(op: Op) -> Any:
+        name = "mask" if op["mask"] and op["mask"].dtype == "bool" else "bias"
+        options = f"{name}=mask or None, scale=scale or None, is_causal=causal or False"
+        template = f"{module}.dot_product_attention(query, key, value, {options})"
+        return made(template, op, scale=None if has_usual_scale(op) else op["scale"])
+
+    return form

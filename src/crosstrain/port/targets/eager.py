@@ -10,7 +10,15 @@ from crosstrain.port.program import Op, Unwritable
 from crosstrain.port.starts import ONES, ZEROS, Start, Tensor
 from crosstrain.port.syntax import literal
 from crosstrain.port.targets.starting import starting_statements
-from crosstrain.port.targets.target import Named, Target, fans_of, one_or_each, over_steps
+from crosstrain.port.targets.target import (
+    Form,
+    Named,
+    Target,
+    fans_of,
+    made,
+    one_or_each,
+    over_steps,
+)
 from crosstrain.port.weights import Stored, filled
 
 _RECURRENT = dict(
@@ -119,3 +127,21 @@ def resize_options(op: Op) -> dict[str, Any]:
     mode = op["kind"].removesuffix("-aligned")
     own = {"mode": literal(mode), "aligned": literal(op["kind"] != mode)}
     return own | {"factor": one_or_each(op["factors"]) if "factors" in op.args else None}
+
+
+def adaptive_pool(ending: str = "") -> Form:
+    """With the ending of the layers' names, `d` or `D`, it is the layer. Otherwise the function."""
+
+    def form(op: Op) -> Any:
+        how, rank = "avg" if op["how"] == "mean" else "max", op["x"].rank - 2
+        layer = f"nn.Adaptive{how.title()}Pool{rank}{ending}(sizes)"
+        return layer if ending else f"F.adaptive_{how}_pool{rank}d(x, sizes)"
+
+    return form
+
+
+def resize(start: str) -> Form:
+    options = "size=sizes or None, scale_factor=factor or None, mode=mode"
+    return lambda op: made(
+        f"{start}{options}, align_corners=aligned or False)", op, **resize_options(op)
+    )

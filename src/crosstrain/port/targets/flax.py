@@ -8,13 +8,12 @@ from typing import Any
 from crosstrain.port.program import Op, Unwritable
 from crosstrain.port.starts import LECUN, ONES, ZEROS, Start, Tensor
 from crosstrain.port.syntax import Operand, Setting, code, literal, replaced, statements
-from crosstrain.port.targets.arrays import WithOptions, numpy_forms
+from crosstrain.port.targets.arrays import WithOptions, attention, numpy_forms
 from crosstrain.port.targets.target import (
     Form,
     Named,
     fans_of,
     flattens,
-    has_usual_scale,
     made,
     one_or_each,
     over_steps,
@@ -91,13 +90,6 @@ def _resize(op: Op) -> Any:
     return made(f"resize(x, name, {size})", op, name=op["kind"].partition("-")[0])
 
 
-def _attention(op: Op) -> Any:
-    name = "mask" if op["mask"] and op["mask"].dtype == "bool" else "bias"
-    options = f"{name}=mask or None, scale=scale or None, is_causal=causal or False"
-    template = f"jax.nn.dot_product_attention(query, key, value, {options})"
-    return made(template, op, scale=None if has_usual_scale(op) else op["scale"])
-
-
 def _conv(op: Op) -> Any:
     own = "DHW"[5 - op["x"].rank :]
     options = "rhs_dilation=dilations, dimension_numbers=name, feature_group_count=groups or 1"
@@ -164,7 +156,7 @@ _FUNCTIONS: dict[str, Form] = {
     "arg_top_k": "jax.lax.top_k(x, count)[1]",
     "scatter_add": "x.at[jnp.arange(len(x))[:, None], index].add(rows)",
     "cross_entropy": "-jnp.take_along_axis(nnx.log_softmax(x), labels[..., None], axis=-1)[..., 0]",
-    "attention": _attention,
+    "attention": attention("jax.nn"),
     "conv": _conv,
     **dict.fromkeys(("max_pool", "avg_pool"), _pool),
     "adaptive_pool": lambda op: "adaptive_average(x, sizes)" if op["how"] == "mean" else None,

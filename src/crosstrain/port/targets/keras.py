@@ -9,14 +9,13 @@ import numpy as np
 from crosstrain.port.program import Op, Unwritable, leaves
 from crosstrain.port.starts import GLOROT, ONES, ZEROS, Start, Tensor
 from crosstrain.port.syntax import code, literal
-from crosstrain.port.targets.arrays import WithOptions, numpy_forms
+from crosstrain.port.targets.arrays import WithOptions, attention, numpy_forms
 from crosstrain.port.targets.target import (
     OPERATORS,
     Form,
     Named,
     fans_of,
     flattens,
-    has_usual_scale,
     made,
     one_or_each,
     reshaped,
@@ -92,13 +91,6 @@ def _upsampling(op: Op) -> Any:
     )
 
 
-def _attention(op: Op) -> Any:
-    name = "mask" if op["mask"] and op["mask"].dtype == "bool" else "bias"
-    options = f"{name}=mask or None, scale=scale or None, is_causal=causal or False"
-    template = f"ops.dot_product_attention(query, key, value, {options})"
-    return made(template, op, scale=None if has_usual_scale(op) else op["scale"])
-
-
 def _dropout(op: Op) -> Any:
     shape = tuple(1 if axis in op["shared"] else None for axis in range(op["x"].rank))
     if shape[2:] and op["shared"] == tuple(range(1, len(shape) - 1)):
@@ -162,7 +154,7 @@ _FUNCTIONS: dict[str, Form] = {
     "arg_top_k": "ops.top_k(x, count)[1]",
     "scatter_add": "add_rows(x, index, rows)",
     "cross_entropy": "ops.sparse_categorical_crossentropy(labels, x, from_logits=True)",
-    "attention": _attention,
+    "attention": attention("ops"),
     "conv": lambda op: made(
         f"ops.conv(x, weight, {_WINDOW})" + (" + bias" if op["bias"] else ""),
         op,

@@ -7,7 +7,7 @@ from crosstrain.port.program import Op, Unwritable, Value
 from crosstrain.port.source.resizing import KINDS
 from crosstrain.port.starts import GLOROT, ZEROS, Start, Tensor
 from crosstrain.port.syntax import attribute, code, comment, literal, statements
-from crosstrain.port.targets.eager import Eager, even, resize_options
+from crosstrain.port.targets.eager import Eager, adaptive_pool, even, resize
 from crosstrain.port.targets.target import (
     SHARED,
     Form,
@@ -88,22 +88,6 @@ def _pool(template: str) -> Form:
         return made(text, op, padding=_padding(op), exclusive=not is_counted)
 
     return form
-
-
-def _adaptive(is_layer: bool) -> Form:
-    def form(op: Op) -> Any:
-        how = "avg" if op["how"] == "mean" else "max"
-        layer = f"nn.Adaptive{how.title()}Pool{_rank(op)}D(sizes)"
-        return layer if is_layer else f"F.adaptive_{how}_pool{_rank(op)}d(x, sizes)"
-
-    return form
-
-
-def _resize(start: str) -> Form:
-    options = "size=sizes or None, scale_factor=factor or None, mode=mode"
-    return lambda op: made(
-        f"{start}{options}, align_corners=aligned or False)", op, **resize_options(op)
-    )
 
 
 def _map_pads(pads: Any) -> tuple[Any, ...]:
@@ -204,8 +188,8 @@ _FUNCTIONS: dict[str, Form] = {
     ),
     "max_pool": _pool("F.max_pool{}d(x, {})"),
     "avg_pool": _pool("F.avg_pool{}d(x, {})"),
-    "adaptive_pool": _adaptive(False),
-    "resize": _resize("F.interpolate(x, "),
+    "adaptive_pool": adaptive_pool(),
+    "resize": resize("F.interpolate(x, "),
     "dropout": _dropout("F.dropout(x, ", ", training=True"),
     "arange": "paddle.arange(length)",
     "triangle": "paddle.ones([rows, columns], 'bool').tril(diagonal=offset or 0)",
@@ -228,8 +212,8 @@ _STATELESS: dict[str, Form] = {
     "mean": _global_pool,
     "max_pool": _pool("nn.MaxPool{}D({})"),
     "avg_pool": _pool("nn.AvgPool{}D({})"),
-    "adaptive_pool": _adaptive(True),
-    "resize": _resize("nn.Upsample("),
+    "adaptive_pool": adaptive_pool("D"),
+    "resize": resize("nn.Upsample("),
     "pad_map": lambda op: made(
         f"nn.Pad{_rank(op)}D([*shape], value=value or 0.0)", op, shape=_map_pads(op["pads"])
     ),

@@ -7,7 +7,13 @@ from crosstrain.port.program import Op, Unwritable, Value
 from crosstrain.port.source.resizing import KINDS
 from crosstrain.port.starts import GLOROT, TORCH_DEFAULT, Start, Tensor
 from crosstrain.port.syntax import code, literal, statements
-from crosstrain.port.targets.eager import Eager, even, resize_options, reversed_pads
+from crosstrain.port.targets.eager import (
+    Eager,
+    adaptive_pool,
+    even,
+    resize,
+    reversed_pads,
+)
 from crosstrain.port.targets.target import (
     SHARED,
     Form,
@@ -76,22 +82,6 @@ def _pool(template: str) -> Form:
         return made(text, op, padding=even(op["padding"]))
 
     return form
-
-
-def _adaptive(is_layer: bool) -> Form:
-    def form(op: Op) -> Any:
-        how = "avg" if op["how"] == "mean" else "max"
-        layer = f"nn.Adaptive{how.title()}Pool{_rank(op)}d(sizes)"
-        return layer if is_layer else f"F.adaptive_{how}_pool{_rank(op)}d(x, sizes)"
-
-    return form
-
-
-def _resize(start: str) -> Form:
-    options = "size=sizes or None, scale_factor=factor or None, mode=mode"
-    return lambda op: made(
-        f"{start}{options}, align_corners=aligned or False)", op, **resize_options(op)
-    )
 
 
 def _pad(op: Op) -> Any:
@@ -203,8 +193,8 @@ _FUNCTIONS: dict[str, Form] = {
     ),
     "max_pool": _pool("F.max_pool{}d(x, {})"),
     "avg_pool": _pool("F.avg_pool{}d(x, {})"),
-    "adaptive_pool": _adaptive(False),
-    "resize": _resize("F.interpolate(x, "),
+    "adaptive_pool": adaptive_pool(),
+    "resize": resize("F.interpolate(x, "),
     "dropout": lambda op: None if op["shared"] else "F.dropout(x, rate, training=True)",
     "arange": "torch.arange(length, device=like.device)",
     "triangle": (
@@ -230,8 +220,8 @@ _STATELESS: dict[str, Form] = {
     "mean": _global_pool,
     "max_pool": _pool("nn.MaxPool{}d({})"),
     "avg_pool": _pool("nn.AvgPool{}d({})"),
-    "adaptive_pool": _adaptive(True),
-    "resize": _resize("nn.Upsample("),
+    "adaptive_pool": adaptive_pool("d"),
+    "resize": resize("nn.Upsample("),
     "pad_map": _pad_layer,
     "pad_same": "PadSame(kernel_size, stride, value=value or 0.0)",
     "dropout": _dropout,
