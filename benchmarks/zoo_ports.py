@@ -6,6 +6,7 @@ A model that has passed is not tried again until its folder goes.
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -57,7 +58,7 @@ def port(name: str, folder: Path) -> str:
     for each in folder.glob("ported/*.safetensors"):
         each.unlink()
     lines = len((folder / "ported" / "model.py").read_text().splitlines())
-    return f"{lines} | {'any' if ' any' in done.stdout.splitlines()[1] else 'fixed'}"
+    return f"{lines} | {'any' if re.search('Takes .* any', done.stdout) else 'fixed'}"
 
 
 def row(directory: Path, name: str) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import re
 import shutil
 import statistics
 import subprocess
@@ -39,7 +40,7 @@ def port(job: Workload, framework: str) -> Path:
     if not (folder / "model.py").exists():
         command = [*OWN_COMMAND, "port", *source, "--to", TARGETS[framework], "-o", folder]
         said = subprocess.run(command, capture_output=True, text=True)
-        if said.returncode or " any" not in said.stdout.splitlines()[1]:
+        if said.returncode or not re.search("Takes .* any", said.stdout):
             shutil.rmtree(folder, ignore_errors=True)
             sys.exit(f"{job.name} has no port of any size:\n{said.stdout}{said.stderr}")
     return folder / "model.py"

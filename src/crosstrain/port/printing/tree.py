@@ -211,7 +211,7 @@ class _Tree:
             return Step(_returned(op), None, "return", op.training)
         member = None
         is_kept = op.label and op.name in target.keeps_stateless and not op.args.get("value")
-        needs_layer = op.name in _ALWAYS_LAYERS or op.name not in target.functions
+        needs_layer = op.name in _ALWAYS_LAYERS or "layer" in op.args or not target.has_function(op)
         if "layer" in op.args:
             member = self._member(op["layer"])
         elif (is_sequence or is_kept or needs_layer) and (made := target.stateless_layer(op)):

@@ -121,6 +121,9 @@ class Target(ABC):
     def penalty(self, tensors: Named) -> ast.stmt | None:
         return None
 
+    def has_function(self, op: Op) -> bool:
+        return op.name in self.functions and filled_in(self.functions[op.name], op) is not None
+
     def expression(self, op: Op) -> ast.expr:
         if (
             op.name not in self.functions
