@@ -1,4 +1,4 @@
-"""Train a port's `model.py` in each framework's usual loop, with nothing set."""
+"""Train a port's `model.py` in each framework's usual loop."""
 
 import itertools
 import runpy
@@ -20,7 +20,8 @@ def batches(request: Request, channels_first: bool) -> Iterator[tuple[np.ndarray
 def in_torch(model: Any, request: Request, turns: Turns) -> None:
     import torch
 
-    optimizer = torch.optim.Adam(model.train().parameters(), request["lr"])
+    # `stock` updates with these calls, and it is the models that are compared.
+    optimizer = torch.optim.Adam(model.train().parameters(), request["lr"], foreach=True)
     for batch in batches(request, channels_first=True):
         inputs, labels = map(torch.from_numpy, batch)
         optimizer.zero_grad()
