@@ -1,4 +1,4 @@
-"""A framework is its backend, importer and exporter: nothing else lists it or imports it."""
+"""A framework is its backend, importer, exporter and target: nothing else lists it or imports it."""
 
 import ast
 
@@ -26,6 +26,9 @@ def test_only_its_folder_imports_a_framework_and_its_info_does_not(backend):
         f"importers/{folder}/",
         f"exporters/{backend}.py",
         f"diff/frameworks/{folder}",
+        f"port/targets/snippets/for_{folder}.py",
+        # It shows a run's graph to `diff`, as a model of one framework.
+        *(["port/source/run_module.py"] if backend == "torch" else []),
     )
     own = {name for name in importers if name.startswith(places)}
     assert importers == own

@@ -1,11 +1,10 @@
 """What the process that wrote a port says about it."""
 
-from typing import Literal
-
 from crosstrain.port.source.run_files import RunSide
 from crosstrain.results.records import Record
 
-TargetName = Literal["torch", "keras", "paddle", "flax"]
+TargetName = str
+"""One of `TARGETS`."""
 MODEL, WEIGHTS, TEST, REFERENCE = (
     "model.py",
     "weights.safetensors",

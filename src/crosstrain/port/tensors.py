@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 
+from crosstrain.port import TARGETS
 from crosstrain.port.program import Program, Unwritable
 from crosstrain.port.starts import GLOROT, LECUN, TORCH_DEFAULT, Start, Tensor
+from crosstrain.port.targets.eager import Eager, recurrent_start
 from crosstrain.port.targets.target import Target, fans_of
+from crosstrain.port.translation import target_named
 from crosstrain.port.weights import Layer, Traits
 
 Tensors = dict[Layer, dict[str, Tensor]]
@@ -54,8 +57,9 @@ def tensors_of(
 
 
 def _likely(layer: Layer, framework: str) -> tuple[Start, ...]:
-    if layer.kind == "recurrent" and framework in ("torch", "paddle"):
-        return (Start("uniform", 0.0, (3 * layer.weights["recurrent_weight0"].shape[1]) ** -0.5),)
+    is_eager = framework in TARGETS and isinstance(target_named(framework), Eager)
+    if layer.kind == "recurrent" and is_eager:
+        return (recurrent_start(layer.weights["recurrent_weight0"].shape[1]),)
     if layer.kind == "embedding" and framework in _EMBEDDINGS:
         return (_EMBEDDINGS[framework],)
     return _USUAL.get(framework, ())

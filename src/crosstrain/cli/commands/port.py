@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from crosstrain.cli.commands import command, option
+from crosstrain.port import TARGETS
 
 
 @command(
@@ -17,7 +18,7 @@ from crosstrain.cli.commands import command, option
     option(
         "--to",
         required=True,
-        choices=("torch", "keras", "paddle", "flax"),
+        choices=TARGETS,
         help="the framework to write it in",
     ),
     option(

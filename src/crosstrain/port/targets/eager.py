@@ -87,7 +87,7 @@ class Eager(Target):
         if not op["reset_after"]:
             raise Unwritable(op, f"{self.title}'s GRU has nothing for `reset_after=False`")
         found, (rows, width) = {}, weights["recurrent_weight0"].shape
-        start = Start("uniform", 0.0, (3 * width) ** -0.5)
+        start = recurrent_start(width)
         for side, suffix in enumerate(["_l0", "_l0_reverse"][: op["directions"]]):
             for role, name in _RECURRENT.items():
                 own = weights.get(f"{role}{side}") or filled(0, rows)
@@ -109,6 +109,10 @@ class Eager(Target):
 
     def regularising(self, tensors: Named) -> list[ast.stmt]:
         return []
+
+
+def recurrent_start(width: int) -> Start:
+    return Start("uniform", 0.0, (3 * width) ** -0.5)
 
 
 def even(padding: Any) -> Any:
