@@ -1,4 +1,4 @@
-"""A framework is its backend, importer, exporter and target: nothing else lists it or imports it."""
+"""A framework is its backend, importer, exporter and target: nothing else lists or imports it."""
 
 import ast
 
