@@ -108,7 +108,7 @@ class Optimizers:
                 return constructors.for_paddle(group.optimizer, parameters)
             case "keras":
                 return constructors.for_keras(group.optimizer)
-            case "flax":
+            case _:
                 return _chain(_links(group))
 
     def _names(self) -> Iterator[tuple[str, str | None]]:
