@@ -73,7 +73,7 @@ class Rotary(nn.Module):
 
 
 class Translator(nn.Module):
-    """Hands one GRU's state to another, with a table of positions that it works out."""
+    """Hands one GRU's state to another, which reads the target one step behind."""
 
     def __init__(self):
         super().__init__()
@@ -84,7 +84,9 @@ class Translator(nn.Module):
 
     def forward(self, source, target):
         _, state = self.encoder(self.embed(source))
-        y, _ = self.decoder(self.embed(target) * math.sqrt(8), state)
+        shifted = target.new_zeros(target.shape)
+        shifted[:, 1:] = target[:, :-1]
+        y, _ = self.decoder(self.embed(shifted) * math.sqrt(8), state)
         return self.out(F.dropout(y, 0.2, training=True))
 
 

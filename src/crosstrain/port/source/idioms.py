@@ -68,8 +68,9 @@ def _tensor(x: Any) -> Any:
 
 
 def _alike(t: Any, xs: Sequence[Any]) -> tuple[Any, ...]:
+    xs = [x for x in xs if math.prod(x.shape)]  # An empty piece has no say in the type.
     dtype = "float" if "float" in map(t.dtype, xs) else "int"
-    return tuple(t.cast(x, dtype) for x in xs if math.prod(x.shape))
+    return tuple(t.cast(x, dtype) for x in xs)
 
 
 @_for("elementwise")
