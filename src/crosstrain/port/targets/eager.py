@@ -16,6 +16,7 @@ from crosstrain.port.targets.target import (
     Target,
     fans_of,
     made,
+    map_rank,
     one_or_each,
     over_steps,
 )
@@ -137,7 +138,7 @@ def adaptive_pool(ending: str = "") -> Form:
     """With the ending of the layers' names, `d` or `D`, it is the layer. Otherwise the function."""
 
     def form(op: Op) -> Any:
-        how, rank = "avg" if op["how"] == "mean" else "max", op["x"].rank - 2
+        how, rank = "avg" if op["how"] == "mean" else "max", map_rank(op)
         layer = f"nn.Adaptive{how.title()}Pool{rank}{ending}(sizes)"
         return layer if ending else f"F.adaptive_{how}_pool{rank}d(x, sizes)"
 

@@ -17,6 +17,7 @@ from crosstrain.port.targets.target import (
     fans_of,
     flattens,
     made,
+    map_rank,
     one_or_each,
     reshaped,
 )
@@ -33,10 +34,6 @@ for _name, _scale, _mode in (("glorot", 1, "fan_avg"), ("he", 2, "fan_in"), ("le
     _NAMED[Start("truncated_normal", 0.0, _scale, _mode)] = f"{_name}_normal"
 
 
-def _rank(op: Op) -> int:
-    return op["x"].rank - 2
-
-
 def _padding(op: Op) -> str:
     if op.name == "conv_transpose":
         return (
@@ -46,7 +43,7 @@ def _padding(op: Op) -> str:
 
 
 def _is_depthwise(op: Op) -> bool:
-    return op.name == "conv" and 1 < op["groups"] == op["x"].shape[-1] and _rank(op) < 3
+    return op.name == "conv" and 1 < op["groups"] == op["x"].shape[-1] and map_rank(op) < 3
 
 
 def _operator(name: str) -> Form:
@@ -62,7 +59,7 @@ def _operator(name: str) -> Form:
 def _pool(template: str) -> Form:
     def form(op: Op) -> Any:
         stride = "" if op["size"] == op["strides"] else "strides=stride, "
-        text = template.format(_rank(op), f"kernel_size, {stride}padding=padding or 'valid'")
+        text = template.format(map_rank(op), f"kernel_size, {stride}padding=padding or 'valid'")
         return made(text, op, padding=_padding(op))
 
     return form
@@ -94,7 +91,7 @@ def _upsampling(op: Op) -> Any:
 def _dropout(op: Op) -> Any:
     shape = tuple(1 if axis in op["shared"] else None for axis in range(op["x"].rank))
     if shape[2:] and op["shared"] == tuple(range(1, len(shape) - 1)):
-        return f"layers.SpatialDropout{_rank(op)}D(rate)"
+        return f"layers.SpatialDropout{map_rank(op)}D(rate)"
     return made(
         "layers.Dropout(rate, noise_shape=axes or None)", op, axes=shape if op["shared"] else None
     )
@@ -103,16 +100,18 @@ def _dropout(op: Op) -> Any:
 def _global_pool(op: Op) -> Any:
     is_global = op["axes"] == tuple(range(1, op["x"].rank - 1))
     kind = "Average" if op.name == "mean" else "Max"
-    return f"layers.Global{kind}Pooling{_rank(op)}D(keepdims=keep or False)" if is_global else None
+    return (
+        f"layers.Global{kind}Pooling{map_rank(op)}D(keepdims=keep or False)" if is_global else None
+    )
 
 
 def _zero_padding(op: Op) -> Any:
     pads = [one_or_each(pair) for pair in op["pads"]]
-    is_even = _rank(op) == 1 or all(isinstance(each, int) for each in pads)
+    is_even = map_rank(op) == 1 or all(isinstance(each, int) for each in pads)
     own = one_or_each(pads) if is_even else op["pads"]
     if op["value"]:
         return made("PoolPadding(padding)", op, padding=own if isinstance(own, int) else op["pads"])
-    return made(f"layers.ZeroPadding{_rank(op)}D(padding)", op, padding=own)
+    return made(f"layers.ZeroPadding{map_rank(op)}D(padding)", op, padding=own)
 
 
 def _clip(op: Op) -> str:
@@ -252,7 +251,7 @@ return model
             }
         weight = weights["weight"]
         if op.name == "prelu":
-            return {"alpha": Tensor(weight.reshaped(*[1] * _rank(op), *weight.shape), ZEROS)}
+            return {"alpha": Tensor(weight.reshaped(*[1] * map_rank(op), *weight.shape), ZEROS)}
         if op.name == "embedding":
             return {
                 "embeddings": Tensor(
@@ -301,7 +300,7 @@ return model
     def layer(self, op: Op, tensors: Named) -> ast.expr:
         if op.name == "recurrent":
             return self._recurrent(op, tensors)
-        rank, parts = _rank(op), dict[str, Any]()
+        rank, parts = map_rank(op), dict[str, Any]()
         keywords = {name: f"{name}_initializer" for name in tensors}
         template = {
             "linear": f"layers.Dense(out_features, {_BIAS})",

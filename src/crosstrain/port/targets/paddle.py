@@ -15,6 +15,7 @@ from crosstrain.port.targets.target import (
     flattens,
     has_usual_scale,
     made,
+    map_rank,
     one_or_each,
     penalty_method,
     penalty_of,
@@ -27,10 +28,6 @@ _WINDOW = "stride=stride or 1, padding=padding or 0, dilation=dilation or 1, gro
 _CONV = f"in_channels, out_channels, kernel_size, {_WINDOW}, bias_attr=bias_attr or None"
 _AFFINE = "weight_attr=weight_attr or None, bias_attr=bias_attr or None"
 _DTYPES = {"float": "paddle.get_default_dtype()", "int": "'int64'", "bool": "'bool'"}
-
-
-def _rank(op: Op) -> int:
-    return op["x"].rank - 2
 
 
 def _padding(op: Op) -> Any:
@@ -83,7 +80,7 @@ def _pool(template: str) -> Form:
         if op.name == "avg_pool":
             options += ", exclusive=exclusive or True"
         stride = "" if op["size"] == op["strides"] else "stride=stride, "
-        text = template.format(_rank(op), f"kernel_size, {stride}{options}")
+        text = template.format(map_rank(op), f"kernel_size, {stride}{options}")
         is_counted = op["counts_padding"] and _padding(op) != 0
         return made(text, op, padding=_padding(op), exclusive=not is_counted)
 
@@ -121,7 +118,7 @@ def _dropout(start: str, end: str = "") -> Form:
 
 def _global_pool(op: Op) -> Any:
     is_global = op["axes"] == tuple(range(2, op["x"].rank)) and op["keep"]
-    return f"nn.AdaptiveAvgPool{_rank(op)}D(1)" if is_global else None
+    return f"nn.AdaptiveAvgPool{map_rank(op)}D(1)" if is_global else None
 
 
 _SAME = "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh asin acos atan floor round"
@@ -184,7 +181,7 @@ _FUNCTIONS: dict[str, Form] = {
     "attention": _attention,
     "linear": "F.linear(x, weight, bias=bias or None)",
     "conv": lambda op: made(
-        f"F.conv{_rank(op)}d(x, weight, bias=bias or None, {_WINDOW})", op, padding=_padding(op)
+        f"F.conv{map_rank(op)}d(x, weight, bias=bias or None, {_WINDOW})", op, padding=_padding(op)
     ),
     "max_pool": _pool("F.max_pool{}d(x, {})"),
     "avg_pool": _pool("F.avg_pool{}d(x, {})"),
@@ -215,7 +212,7 @@ _STATELESS: dict[str, Form] = {
     "adaptive_pool": adaptive_pool("D"),
     "resize": resize("nn.Upsample("),
     "pad_map": lambda op: made(
-        f"nn.Pad{_rank(op)}D([*shape], value=value or 0.0)", op, shape=_map_pads(op["pads"])
+        f"nn.Pad{map_rank(op)}D([*shape], value=value or 0.0)", op, shape=_map_pads(op["pads"])
     ),
     "pad_same": "PadSame(kernel_size, stride, value=value or 0.0)",
     "dropout": _dropout("nn.Dropout("),
@@ -280,7 +277,7 @@ return model
         return op.name == "batch_norm"
 
     def layer(self, op: Op, tensors: Named) -> ast.expr:
-        rank = _rank(op)
+        rank = map_rank(op)
         parts: dict[str, Any] = {
             f"{e}_attr": None if e in tensors else False for e in ("weight", "bias")
         }

@@ -206,6 +206,11 @@ def over_steps(op: Op, state: str) -> str:
     return f"over_lengths(layer, x, lengths{given})" if op["lengths"] else f"layer(x{given})"
 
 
+def map_rank(op: Op) -> int:
+    """Count the input's axes beside the batch and the channels, as the 2 of `Conv2d` does."""
+    return op["x"].rank - 2
+
+
 def one_or_each(values: Sequence[Any]) -> Any:
     return values[0] if len(set(values)) == 1 else tuple(values)
 

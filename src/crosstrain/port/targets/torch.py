@@ -21,6 +21,7 @@ from crosstrain.port.targets.target import (
     flattens,
     has_usual_scale,
     made,
+    map_rank,
     one_or_each,
     penalty_method,
     penalty_of,
@@ -32,10 +33,6 @@ from crosstrain.port.targets.target import (
 _WINDOW = "stride=stride or 1, padding=padding or 0, dilation=dilation or 1, groups=groups or 1"
 _CONV = "in_channels, out_channels, kernel_size, " + _WINDOW
 _LIKE = "dtype=like.dtype, device=like.device"
-
-
-def _rank(op: Op) -> int:
-    return op["x"].rank - 2
 
 
 def _maker(template: str) -> Form:
@@ -78,7 +75,7 @@ def _pool(template: str) -> Form:
         if op.name == "avg_pool" and set(op["padding"]) != {(0, 0)}:
             options += ", count_include_pad=counts_padding or True"
         stride = "" if op["size"] == op["strides"] else "stride=stride, "
-        text = template.format(_rank(op), f"kernel_size, {stride}{options}")
+        text = template.format(map_rank(op), f"kernel_size, {stride}{options}")
         return made(text, op, padding=even(op["padding"]))
 
     return form
@@ -90,7 +87,7 @@ def _pad(op: Op) -> Any:
         return made(
             "F.pad(x, padding, mode='reflect')",
             op,
-            padding=(*widths, 0, 0)[: 2 * max(len(widths) // 2, _rank(op))],
+            padding=(*widths, 0, 0)[: 2 * max(len(widths) // 2, map_rank(op))],
         )
     return made("F.pad(x, padding, value=value or 0.0)", op, padding=widths)
 
@@ -98,7 +95,7 @@ def _pad(op: Op) -> Any:
 def _pad_layer(op: Op) -> Any:
     widths = tuple(width for pair in reversed(op["pads"]) for width in pair)
     kind = "ConstantPad{}d(padding, value)" if op["value"] else "ZeroPad{}d(padding)"
-    return made("nn." + kind.format(_rank(op)), op, padding=one_or_each(widths))
+    return made("nn." + kind.format(map_rank(op)), op, padding=one_or_each(widths))
 
 
 def _attention(op: Op) -> Any:
@@ -121,7 +118,7 @@ def _dropout(op: Op) -> Any:
 
 def _global_pool(op: Op) -> Any:
     is_global = op["axes"] == tuple(range(2, op["x"].rank)) and op["keep"]
-    return f"nn.AdaptiveAvgPool{_rank(op)}d(1)" if is_global else None
+    return f"nn.AdaptiveAvgPool{map_rank(op)}d(1)" if is_global else None
 
 
 _SAME = (
@@ -187,7 +184,7 @@ _FUNCTIONS: dict[str, Form] = {
     "attention": _attention,
     "linear": "F.linear(x, weight, bias=bias or None)",
     "conv": lambda op: made(
-        f"F.conv{_rank(op)}d(x, weight, bias=bias or None, {_WINDOW})",
+        f"F.conv{map_rank(op)}d(x, weight, bias=bias or None, {_WINDOW})",
         op,
         padding=even(op["padding"]),
     ),
@@ -273,7 +270,7 @@ class Torch(Eager):
         return Start("normal", 0.0, 1.0) if op.name == "embedding" else TORCH_DEFAULT
 
     def layer(self, op: Op, tensors: Named) -> ast.expr:
-        rank, parts = _rank(op), dict[str, Any](affine="weight" in tensors)
+        rank, parts = map_rank(op), dict[str, Any](affine="weight" in tensors)
         if op.name in ("conv", "conv_transpose"):
             extra = one_or_each([before - after for before, after in op["padding"]])
             parts |= {"padding": even(op["padding"]), "output_padding": extra}
