@@ -136,6 +136,7 @@ def take_along(t: Writer, x: Any, index: Any, axis: int, from_end: bool = False)
     return t.expand(read(t, x, dict(enumerate(ranges)) | {axis: index}, from_end), shape)
 
 
+@idiom
 def write(
     t: Writer,
     x: Any,

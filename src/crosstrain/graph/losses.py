@@ -3,7 +3,7 @@
 from typing import Any
 
 from crosstrain.graph import functions, indexing
-from crosstrain.graph.symbols import Symbol, Writer
+from crosstrain.graph.symbols import Symbol, Writer, idiom
 
 
 def picked(t: Writer, x: Symbol, labels: Any) -> Symbol:
@@ -11,6 +11,7 @@ def picked(t: Writer, x: Symbol, labels: Any) -> Symbol:
     return t.reshape(indexing.take_along(t, x, t.unsqueeze(labels, -1), -1), labels.shape)
 
 
+@idiom
 def cross_entropy(t: Writer, logits: Symbol, labels: Any) -> Symbol:
     """The classes are the last axis."""
     if t.follows_batch(logits, -1):

@@ -26,6 +26,8 @@ _OVERFLOWING = ("add", "subtract", "multiply", "negative", "abs", "sum", "power"
 
 class Tracer(Writer):
     keeps_operations = True
+    keeps_statistics = False
+    """Whether a layer that computes with copies of its statistics is to read the tensors."""
 
     def __init__(
         self, name: str, input_spec: InputSpec, parameters: dict[str, Parameter], training: bool

@@ -27,7 +27,7 @@ UNARY = frozenset(
 BROADCASTING = frozenset(
     """
     add subtract multiply divide remainder floor_divide pow maximum minimum equal not_equal less
-    less_equal greater greater_equal logical_and logical_or bitwise_and where clip by_mode
+    less_equal greater greater_equal logical_and logical_or bitwise_and where clip by_mode rotary
     """.split()  # noqa: SIM905
 )
 REDUCTIONS = frozenset(
@@ -46,6 +46,7 @@ WINDOWS = frozenset(
     )
 )
 MOVEMENTS = frozenset(("reshape", "transpose"))
+RANDOM = ("uniform", "normal", "bernoulli", "randint")
 
 
 class Span(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,8 @@ class Tensor:
     start: Start = ZEROS
     values: np.ndarray = field(default_factory=lambda: np.zeros(()))
     """Its start, if that is of the kind `values`."""
+    shape: tuple[Any, ...] = ()
+    """A lone tensor's lengths, as they are printed."""
 
     @property
     def is_frozen(self) -> bool:

@@ -85,7 +85,12 @@ def node_of(x: Any, role: str) -> ast.expr:
     if isinstance(x, Value):
         return Operand(x)
     if isinstance(x, Span):
-        return ast.Slice(*(None if each is None else node_of(each, "length") for each in x))
+        roles = [
+            name if isinstance(n, int) and n < -1 else "length" for name, n in x._asdict().items()
+        ]
+        return ast.Slice(
+            *(None if n is None else node_of(n, e) for n, e in zip(x, roles, strict=True))
+        )
     if isinstance(x, list):
         return ast.List([node_of(each, role) for each in x])
     has_parts = any(isinstance(each, Value | ast.expr) for each in leaves(x))
@@ -110,8 +115,11 @@ def _number(x: float) -> ast.expr:
         return code("math.inf" if x > 0 else "math.nan")
     texts = [f"{x:.6g}"]
     if 1e-6 < x < 1e6:
-        texts += [f"1 / {round(1 / x) or 1}", f"{round(x**-2) or 1} ** -0.5"]
-        texts += [f"{round(x * x)} ** 0.5", "(2 / math.pi) ** 0.5", "math.pi", "math.tau"]
+        texts += [f"1 / {round(1 / x) or 1}", f"1 / {1 / x:.4g}"]
+        texts += (
+            [f"{round(x**-2) or 1} ** -0.5", f"{round(x * x)} ** 0.5"] if 3e-3 < x < 300 else []
+        )
+        texts += ["(2 / math.pi) ** 0.5", "math.pi", "math.tau"]
     for text in texts:
         if math.isclose(eval(text, {"math": math}), x, rel_tol=1e-7):
             break

@@ -36,18 +36,18 @@ def tensors_of(
                 if target.channels_last and len(stored.shape) > 1
                 else None
             )
-            found.setdefault(
-                layer, {"": Tensor(stored, fans=None if is_state else fans, is_statistic=is_state)}
-            )
+            own = Tensor(stored, fans=None if is_state else fans, is_statistic=is_state)
+            own.shape = layer.shape or stored.shape
+            found.setdefault(layer, {"": own})
             if op.output in written and not is_state:
                 raise Unwritable(op, "the model writes to a weight that it also trains")
         elif op.name != "weight":
             found.setdefault(layer, target.tensors(op))
         for tensor in found.get(layer, {}).values():
-            own = [traits[name] for name in tensor.stored.sources]
-            tensor.trainable = any(each.trainable for each in own)
+            sources = [traits[name] for name in tensor.stored.sources]
+            tensor.trainable = any(each.trainable for each in sources)
             tensor.l1, tensor.l2 = (
-                max((getattr(e, k) for e in own), default=0) for k in ("l1", "l2")
+                max((getattr(e, k) for e in sources), default=0) for k in ("l1", "l2")
             )
             tensor.layer_type = "" if layer.kind == "tensor" else layer.kind
             tensor.likely = _likely(layer, framework)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from crosstrain.port.passes import fuse, regroup, simplify
 from crosstrain.port.passes.blocks import with_blocks
-from crosstrain.port.passes.calls import number_calls, with_relative_paths
+from crosstrain.port.passes.calls import hoist_tables, number_calls, with_relative_paths
 from crosstrain.port.passes.layers import fold_movements, with_layers
 from crosstrain.port.passes.layouts import Layouts, image_orders
 from crosstrain.port.passes.lowering import lower
@@ -18,7 +18,7 @@ from crosstrain.port.passes.shapes import with_shapes
 from crosstrain.port.passes.sizes import first_difference, outline, unified
 from crosstrain.port.passes.views import Order
 from crosstrain.port.printing.hints import with_hints
-from crosstrain.port.program import Program, Unwritable
+from crosstrain.port.program import RANDOM, Program, Unwritable
 from crosstrain.port.source.source import Source
 from crosstrain.port.targets.target import Target
 
@@ -27,7 +27,6 @@ _RULES = {
     name: [rule for table in _TABLES for rule in table.get(name, ())]
     for name in set().union(*_TABLES)
 }
-RANDOM = ("uniform", "normal", "bernoulli", "randint")
 
 
 def target_named(name: str) -> Target:
@@ -63,6 +62,7 @@ def joined(training: Sequence[Program], evaluation: Sequence[Program], batch: in
 
 
 def translated(program: Program, source: Source, target: Target) -> Translation:
+    hoist_tables(program)
     with_layers(program, source.traits, target.matrix_order)
     with_growing_concats(program)
     with_relative_paths(program)
@@ -74,7 +74,7 @@ def translated(program: Program, source: Source, target: Target) -> Translation:
     program = layouts.rewrite(orders)
     fold_movements(program)
     with_splits(program)
-    with_shapes(program, target.channels_last)
+    with_shapes(program, target)
     with_hints(program)
     return Translation(program, orders, layouts.output_orders)
 

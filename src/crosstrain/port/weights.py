@@ -92,3 +92,5 @@ class Layer:
     weights: dict[str, Stored] = field(default_factory=dict)
     """By their roles, in the layouts that PyTorch has."""
     is_tied: bool = False
+    shape: tuple[Any, ...] | None = None
+    """A lone tensor's lengths as they are printed, if they have names."""

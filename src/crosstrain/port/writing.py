@@ -88,7 +88,7 @@ class Porter:
             notes.append(
                 f"the input's size is fixed, though the source takes others, since {reason}"
             )
-        printer = Printer(model, target, f"Takes {' and '.join(shapes)}.", bool(reason))
+        printer = Printer(model, target, f"Takes {_joined(shapes)}.", bool(reason))
         heading = f"{source.name} in {target.title}, as `crosstrain port` wrote it."
         return Port(translation, printer, printer.text(heading), sizes, notes)
 
@@ -131,6 +131,10 @@ class Porter:
 
 def write_tensors(tensors: Mapping[str, Tensor], values: Tensors, file: Path) -> None:
     save({name: np.asarray(x.stored.compute(values, False)) for name, x in tensors.items()}, file)
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
 def _dimensions(shape: Sequence[int]) -> str:

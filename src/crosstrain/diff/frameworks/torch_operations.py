@@ -52,6 +52,21 @@ def _conv_transpose(
     return op.convolution(input, weight, bias, axes, False, (stride, padding, dilation), True)
 
 
+def _convolution(
+    input: Any,
+    weight: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+) -> Operation:
+    form = _conv_transpose if transposed else _conv
+    return form(input, weight, bias, stride, padding, dilation=dilation)
+
+
 def _max_pool(
     input: Any,
     kernel_size: Any,
@@ -157,6 +172,7 @@ _TABLE: dict[str, Callable[..., Operation]] = {
     "interpolate": lambda input, mode, align_corners, antialias, **_: op.resize(
         input, mode, align_corners, antialias
     ),
+    "convolution": _convolution,
     "pad": _pad,
     "dropout": partial(_dropout, 0),
     "bernoulli": _bernoulli,

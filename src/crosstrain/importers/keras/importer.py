@@ -166,8 +166,17 @@ class Original(original.Original):
             notes.results = self.results(inputs, tracer.training, functions)
             tracer.may_cross |= PENALTY in notes.results
 
+        def normalise(real: Any, layer: Any, x: Value) -> Value:
+            if tracer.keeps_statistics:
+                layer.finalize_state()
+            return real(layer, x)
+
         try:
-            with float64.stand_ins(), notes.taken():
+            with (
+                float64.stand_ins(),
+                patched(keras.layers.Normalization, "call", normalise),
+                notes.taken(),
+            ):
                 graph = _graph_of(forward, [(x.shape, tracer.dtype(x)) for x in xs])
         except CrosstrainError:
             raise

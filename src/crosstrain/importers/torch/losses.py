@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from crosstrain.graph import ctc, functions, losses
-from crosstrain.graph.symbols import Symbol, Unsupported
+from crosstrain.graph.symbols import Symbol, Unsupported, idiom
 from crosstrain.importers.operators import Handler
 from crosstrain.importers.torch.ops import clamp
 from crosstrain.importers.tracer import Tracer
@@ -53,7 +53,8 @@ def _over_labels(
     return losses.reduced(t, terms, "sum") / losses.reduced(t, weights, "sum")
 
 
-def _cross_entropy(t: Tracer, x: Symbol, labels: Any, weight: Any, *options: Any) -> Symbol:
+@idiom
+def pytorch_cross_entropy(t: Tracer, x: Symbol, labels: Any, weight: Any, *options: Any) -> Symbol:
     reduction, ignored, smoothing = options
     logits = t.move(x, min(1, x.ndim - 1), -1)
     logs = functions.softmax(t, logits, -1, "log_softmax")
@@ -72,7 +73,7 @@ def _likelihood(t: Tracer, x: Symbol, *given: Any) -> Symbol:
     return _over_labels(t, lambda labels: -losses.picked(t, logs, labels), *given)
 
 
-LOSSES["cross_entropy_loss"] = _cross_entropy
+LOSSES["cross_entropy_loss"] = pytorch_cross_entropy
 LOSSES |= dict.fromkeys(("nll_loss", "nll_loss2d", "nll_loss_nd"), _likelihood)
 _loss("mse_loss")(lambda t, x, y: functions.power(t, x - y, 2))
 _loss("l1_loss")(lambda t, x, y: t.apply("abs", x - y))

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from crosstrain.port.passes.calls import Chain, chain_of
 from crosstrain.port.program import UNARY, Call, Module, Op, Path, Program
+from crosstrain.port.syntax import snake_case
 
 _FEWEST_LAYERS = 9
 _SERIES = 5
@@ -93,7 +94,7 @@ def _rename(op: Op, depth: int, name: str) -> None:
     name = re.sub(r"^(\d+)_(.+)", r"\2\1", name)
     if len(op.calls) > depth:
         path, kind = op.calls[depth].module
-        own = Call(Module((name or kind.lower(), *path[1:]), kind))
+        own = Call(Module((name or snake_case(kind), *path[1:]), kind))
         op.calls = (*op.calls[:depth], own, *op.calls[depth + 1 :])
     else:
         op.label = (name, *op.label[1:]) if name else ()

@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from crosstrain.port.program import MOVEMENTS, Call, Module, Op, Path, Program
+from crosstrain.port.program import MOVEMENTS, RANDOM, Call, Module, Op, Path, Program, shared_start
 
 Chain = tuple[Module, ...]
+Calls = tuple[Call, ...]
 _MOST_IN_A_LAYER = 2
 """A module with no more operations than this, beside its one layer, is written in its caller."""
 _SEVERAL_LAYERS = ("SeparableConv1D", "SeparableConv2D", "LSTM", "GRU", "RNN", "SimpleRNN")
@@ -26,6 +27,37 @@ def relative(path: Path, module: Module) -> Path:
         (n for n, (a, b) in enumerate(zip(path, outer, strict=False)) if a != b), len(outer)
     )
     return path[shared:] or path[-1:]
+
+
+def hoist_tables(program: Program) -> None:
+    """A table that one block works out for all, as T5's position bias is, moves to their owner."""
+    makers, readers, tables = program.makers(), program.readers(), set[Op]()
+    for op in program.ops:
+        is_drawn = op.name in (*RANDOM, "dropout") or op.training is not None
+        if op.outputs and not is_drawn and all(makers.get(x) in tables for x in op.inputs):
+            tables.add(op)
+    # The modules that work on the data.
+    blocks = {e.calls[:n] for e in program.ops if e not in tables for n in range(len(e.calls) + 1)}
+    for op in [op for op in program.ops if op in tables]:
+        block = next(own for n in range(len(op.calls), -1, -1) if (own := op.calls[:n]) in blocks)
+        users = [each.calls for y in op.outputs for each in readers[y]]
+        owner = shared_start(block, *users)
+        if owner != block and block in users and owner not in users:
+            _hoist(program, op, block, owner)
+
+
+def _hoist(program: Program, last: Op, block: Calls, owner: Calls) -> None:
+    """Move an operation, and those that it is computed from, ahead of the block's call."""
+    makers, moved, child = program.makers(), [last], block[: len(owner) + 1]
+    inside = [op for op in program.ops if op.calls[: len(child)] == child]
+    for op in moved:
+        moved += [makers[x] for x in op.inputs if makers[x] in inside and makers[x] not in moved]
+    start = program.ops.index(inside[0])
+    program.ops[start:] = sorted(program.ops[start:], key=lambda op: op not in moved)
+    old, new = block[-1].module.path, owner[-1].module.path if owner else ()
+    for op in moved:
+        inner = (call.module for call in op.calls[len(block) :])
+        op.calls = (*owner, *(Call(Module((*new, *e.path[len(old) :]), e.kind)) for e in inner))
 
 
 def with_relative_paths(program: Program) -> None:
@@ -68,8 +100,10 @@ def _is_small(module: Module, ops: list[Op]) -> bool:
     if len({op.training for op in ops}) > 1:
         return False
     layers = {op["layer"] for op in ops if "layer" in op.args}
-    count = sum(each.kind != "tensor" and not each.is_tied for each in layers)
     has_own_tensor = any(e.kind == "tensor" and e.weights["weight"].sources for e in layers)
+    # A norm of the module's own weight, as in weight standardisation, is not what the module is.
+    own = (each for each in layers if each.weights or not has_own_tensor)
+    count = sum(each.kind != "tensor" and not each.is_tied for each in own)
     others = {op.name for op in ops if "layer" not in op.args} - MOVEMENTS
     is_one_layer = (
         count <= 1 and len(others) <= _MOST_IN_A_LAYER and bool(count or not has_own_tensor)

@@ -4,13 +4,14 @@ import math
 from typing import Any
 
 from crosstrain.graph.draws import PRIME
-from crosstrain.port.lengths import product
+from crosstrain.port.lengths import is_free, product
 from crosstrain.port.passes.matching import Context, Rule
 from crosstrain.port.passes.simplify import is_number
 from crosstrain.port.program import Op, Value
 from crosstrain.port.source.idioms import tidy
 
 _UNIFORM_STEPS = 2**24
+_EMBEDDINGS = ("Embedding", "Embed")
 _PER_SIDE = {"size", "strides", "dilations", "pads"}
 
 
@@ -79,15 +80,19 @@ def _padding(c: Context, op: Op) -> Any:
 def _whole_pool(_: Context, op: Op) -> Any:
     axes = tuple(axis for axis in range(1, op["x"].rank) if axis != op["channel"])
     area = tuple(op["x"].shape[axis] for axis in axes)
-    if op.name != "avg_pool" or area != op["size"] or set(op["pads"]) != {(0, 0)}:
+    # A maximum shares its gradient among ties, and a pool does not, so a pool stays if it can.
+    may_stay = op.name == "max_pool" and not is_free(*area)
+    if may_stay or area != op["size"] or set(op["pads"]) != {(0, 0)}:
         return None
-    op.become("mean", x=op["x"], axes=axes, keep=True)
+    op.become("mean" if op.name == "avg_pool" else "max", x=op["x"], axes=axes, keep=True)
     return True
 
 
 def _embedding(c: Context, op: Op) -> Any:
     table = c.made(op["x"], "tensor")
-    if not (table and op["axis"] == 0 and op["x"].rank == 2) or c.is_stored(op["index"]):
+    if not (table and op["axis"] == 0 and op["x"].rank == 2):
+        return None
+    if c.is_stored(op["index"]) and not (op.calls and op.calls[-1].module.kind in _EMBEDDINGS):
         return None
     ids, wrapped = op["index"], c.made(op["index"], "where")
     # Keras counts a negative id from the end.

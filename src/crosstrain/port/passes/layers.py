@@ -9,6 +9,7 @@ import numpy as np
 from crosstrain.port.lengths import is_free
 from crosstrain.port.passes.matching import STORED_MOVEMENTS
 from crosstrain.port.program import (
+    RANDOM,
     Op,
     Path,
     Program,
@@ -216,8 +217,17 @@ def fold_movements(program: Program) -> None:
         maker = makers.get(op["x"])
         if not maker or len(readers[op["x"]]) > 1:
             continue
-        if maker.name in ("full", "uniform", "normal", "bernoulli", "randint"):
+        drawn = makers.get(maker["a"]) if maker.name == "multiply" else None
+        if maker.name in ("full", *RANDOM):
             op.become(maker.name, **maker.args | {"shape": op.output.shape})
+        elif (
+            drawn
+            and drawn.name in RANDOM
+            and readers[drawn.output] == [maker]
+            and len(maker.inputs) == 1
+        ):
+            drawn.args["shape"] = drawn.output.shape = op.output.shape
+            op.become("multiply", **maker.args)
         elif maker.name == "weight" and maker["layer"].kind == "tensor":
             layer = maker["layer"]
             if counts[layer] == 1:

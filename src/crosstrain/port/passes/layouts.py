@@ -1,11 +1,13 @@
 """Put each operation in the target's layout, with as few reshapes and transpositions as may be."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from crosstrain.port.lengths import Shape, product
+from crosstrain.port.passes.calls import chain_of
 from crosstrain.port.passes.views import Atom, Order, View
 from crosstrain.port.program import (
     BROADCASTING,
@@ -22,6 +24,7 @@ from crosstrain.port.program import (
     mapped,
 )
 from crosstrain.port.targets.target import Target
+from crosstrain.port.weights import Layer
 
 _BY_AXIS = {"softmax", "log_softmax", "argmax", "cumsum", "concat", "split", "unbind", "take_along"}
 _BY_AXIS |= {"flip", "roll", "pad", "index", "expand", "tile", "repeat", "dropout", *REDUCTIONS}
@@ -46,14 +49,30 @@ def image_orders(program: Program, source_is_last: bool, target: Target) -> list
     return found
 
 
+def _terms_of_scores(program: Program) -> set[Value]:
+    """Find attention's biases, which have four axes and are no images."""
+    found = set[Value]()
+    for op in reversed(program.ops):
+        if op.name == "attention" or (op.name == "softmax" and op["axis"] == 3):
+            found.add(op["mask" if op.name == "attention" else "x"])
+        elif op.name in BROADCASTING and op.output in found:
+            found.update(op.inputs)
+    return found
+
+
 class Layouts:
     """Rewrites a program. Afterwards `output_orders` has the transposition of each output."""
 
     def __init__(self, program: Program, source_is_last: bool, target: Target) -> None:
         self._old, self._source_is_last, self._target = program, source_is_last, target
         self._readers, self._views = program.readers(), dict[Value, View]()
-        self._settled: dict[Any, Value] = {}
-        self._layers = [op["layer"] for op in program.ops if "layer" in op.args]
+        self._emitted: dict[Any, Value] = {}
+        self._scores = _terms_of_scores(program)
+        self._sites = defaultdict[Layer, set[object]](set)
+        """The places in the source's code that call each layer."""
+        for op in (op for op in program.ops if "layer" in op.args):
+            self._sites[op["layer"]].add((op.name, chain_of(op.calls), op.line))
+        self._reordered = set[Layer]()
         self.program, self.output_orders = Program([]), dict[bool | None, list[Order]]()
 
     def rewrite(self, orders: list[Order | None]) -> Program:
@@ -83,21 +102,18 @@ class Layouts:
         return special.get(op.name, self._as_it_is)
 
     def _emit(self, name: str, shape: Shape, dtype: DType, /, **args: Any) -> Value:
-        self.program.ops.append(op := self._op.beside(name, shape, dtype, **args))
-        op.label = ()
-        return op.output
+        key = name, tuple(shape), *args.items(), self._op.calls, self._op.training
+        if key not in self._emitted:
+            self.program.ops.append(op := self._op.beside(name, shape, dtype, **args))
+            op.label, self._emitted[key] = (), op.output
+        return self._emitted[key]
 
     def _in(self, order: Order | None, x: Any, broadcasts: bool = False) -> Any:
         """Give an operand in this order, or else in the source's."""
         if not isinstance(x, Value):
             return x
         order = _plain(x.rank) if order is None else order
-        view = self._views[x].in_rank(len(order))
-        if (
-            key := (view, order, broadcasts, self._op.calls, self._op.training)
-        ) not in self._settled:
-            self._settled[key] = view.settled(order, self._emit, broadcasts)
-        return self._settled[key]
+        return self._views[x].in_rank(len(order)).settled(order, self._emit, broadcasts)
 
     def _add(
         self, args: dict[str, Any], order: Order | None = None, is_image: bool = False
@@ -121,8 +137,16 @@ class Layouts:
             if rank > 3
             else []
         )
-        is_image = bool(view.image_order) or order in moves
+        is_image = bool(view.image_order) or (order in moves and value not in self._scores)
         order = order if is_image else _plain(rank)
+        windows = [
+            each for each in self._readers[value] if each.name in WINDOWS and each["x"] is value
+        ]
+        if windows:
+            order, is_image = (
+                channel_order(rank, windows[0]["channel"], self._target.channels_last),
+                True,
+            )
         self._views[value] = View.of(self._in(order, value), order, is_image)
 
     def _move(self, op: Op) -> None:
@@ -147,8 +171,11 @@ class Layouts:
         while len(readers := self._readers[flat]) == 1 and readers[0].name in {*UNARY, "dropout"}:
             flat = readers[0].output
         layer = readers[0].args.get("layer") if len(readers) == 1 else None
-        if not layer or layer.kind != "linear" or self._layers.count(layer) > 1:
+        if not layer or layer.kind != "linear" or len(self._sites[layer]) > 1:
             return False
+        if layer in self._reordered:
+            return True
+        self._reordered.add(layer)
         atoms, weight = view.axes[1], layer.weights["weight"]
         order = sorted(range(len(atoms)), key=lambda n: atoms[n].place)
         split = weight.reshaped(weight.shape[0], *(atom.length for atom in atoms))
@@ -216,9 +243,21 @@ class Layouts:
         rivals = [e for e in views if sum(map(bool, e.axes)) == size or op.name == "concat"]
         if not main.image_order and not all(e.natural_order == order for e in rivals):
             order = _plain(rank)
+        if op.name == "rotary" and order[-1] != rank - 1:
+            order = _plain(rank)
         back = inverse(order)
+        # If all operands dropped their leading axes of length 1, so would the result.
+        whole = (
+            xs[views.index(main)]
+            if is_broadcast and rank and op.output.shape[order[0]] == 1
+            else None
+        )
+
+        def operand(x: Any) -> Any:
+            return self._in(order, x, op.name in BROADCASTING and x is not whole)
+
         args = {
-            name: mapped(partial(self._in, order, broadcasts=op.name in BROADCASTING), x)
+            name: mapped(operand, x)
             for name, x in op.args.items()
             if not (op.name == "take" and name == "index")
         }

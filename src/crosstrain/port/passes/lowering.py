@@ -21,6 +21,10 @@ Pads = tuple[tuple[Any, Any], ...]
 def lower(program: Program, target: Target) -> None:
     windows = program.named("conv", "max_pool", "avg_pool")
     for op in windows:
+        if "weight" in op.args:
+            op.args["size"] = kernel_of(op)
+        if is_free(*kernel_of(op), *op["strides"]):
+            raise Unwritable(op, "its window depends on the size of the input")
         if target.rounds_up and op.name != "conv" and _only_rounds_up(op):
             op.args |= {"pads": _zeros(op), "rounds_up": True}
     # Where one instance of a class pads apart, all do, so that they stay one class.
@@ -37,7 +41,7 @@ def lower(program: Program, target: Target) -> None:
     rules |= {"conv_transpose": [partial(_cropped, target)], "resize": [_resize]}
     rules |= {"attention": [partial(_attention, target)]}
     rules |= {"embedding": [partial(_embedding, target)]}
-    rules |= {"recurrent": [partial(_recurrent, target)]}
+    rules |= {"recurrent": [partial(_recurrent, target)], "stack": [_restacked]}
     rewrite(program, rules)
 
 
@@ -113,7 +117,9 @@ def _padding(op: Op, target: Target) -> Any:
     ):
         return pads
     is_dilated = max(op.args.get("dilations", [1])) > 1 and "undilated" in ways
-    if "same" in ways and _is_same(op) and not (is_dilated or op.args.get("rounds_up")):
+    # Paddle's pool takes the padding at the end for that at the start, when it counts it.
+    may_be_same = not (is_dilated or is_counted or op.args.get("rounds_up"))
+    if "same" in ways and _is_same(op) and may_be_same:
         return "same"
     return pads if is_fixed and "any" in ways else None
 
@@ -299,6 +305,15 @@ def _recurrent(target: Target, c: Context, op: Op) -> Any:
     return True
 
 
+def _restacked(c: Context, op: Op) -> Any:
+    """One recurrent layer hands its stacked state on to another."""
+    picks = [c.made(x, "index") for x in op["xs"]]
+    if not picks[0] or op["axis"] or (x := picks[0]["x"]).shape != op.output.shape:
+        return None
+    wanted = [{"x": x, "keys": (n, *[Span()] * (x.rank - 1))} for n in range(len(picks))]
+    return x if [each and each.args for each in picks] == wanted else None
+
+
 def _reversed(c: Context, op: Op) -> bool:
     """Run a backward layer forwards, over the steps in reverse."""
     x, mask, y = op["x"], op["mask"], op.output
@@ -320,7 +335,9 @@ def _attention(target: Target, c: Context, op: Op) -> Any:
     query, key, mask = op["query"], op["key"], op["mask"]
     shape = (*query.shape[:3], key.shape[2])
     turned = c.add(op, "transpose", (*key.shape[:2], *key.shape[:1:-1]), x=key, order=(0, 1, 3, 2))
-    y = c.add(op, "multiply", shape, a=c.add(op, "matmul", shape, a=query, b=turned), b=op["scale"])
+    y = c.add(op, "matmul", shape, a=query, b=turned)
+    if op["scale"] != 1:
+        y = c.add(op, "multiply", shape, a=y, b=op["scale"])
     if op["causal"]:
         mask = c.add(op, "triangle", shape[2:], "bool", rows=shape[2], columns=shape[3], offset=0)
     if mask and mask.dtype == "bool":

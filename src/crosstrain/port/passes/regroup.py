@@ -1,13 +1,24 @@
-"""Find the calls that a framework spells out: a repeat, Keras's PReLU and its `TimeDistributed`."""
+"""Find the calls that a source spells out, such as a repeat, a PReLU or a rotary embedding."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from crosstrain.port.lengths import is_free, product
 from crosstrain.port.passes.matching import Context, Rule
-from crosstrain.port.program import BROADCASTING, UNARY, Op, Span, Value, mapped
+from crosstrain.port.program import (
+    BROADCASTING,
+    REDUCTIONS,
+    UNARY,
+    WINDOWS,
+    Op,
+    Span,
+    Value,
+    mapped,
+)
 
-_BY_ROW = UNARY | BROADCASTING | {"linear", "softmax", "log_softmax", "identity"}
+_BY_ROW = (
+    UNARY | BROADCASTING | REDUCTIONS | WINDOWS | {"linear", "softmax", "log_softmax", "identity"}
+)
 
 
 def _repeat(c: Context, op: Op) -> Any:
@@ -53,6 +64,37 @@ def _prelu(c: Context, op: Op) -> Any:
     return True
 
 
+def _rotary(c: Context, op: Op) -> Any:
+    """It is `x * cos + concat([-second half, first half]) * sin`."""
+    for own, other in ("ab", "ba"):
+        plain, turned = (
+            c.sole(op[own], "multiply"),
+            c.either(c.sole(op[other], "multiply"), "concat"),
+        )
+        if not (plain and turned and len(turned[0]["xs"]) == 2):
+            continue
+        second, first = c.made(turned[0]["xs"][0], "negative"), turned[0]["xs"][1]
+        x = second and _halved(c, first, second["x"])
+        is_last = x and turned[0]["axis"] == x.rank - 1 and x.shape == op.output.shape
+        if is_last and x in plain.inputs:
+            op.become("rotary", x=x, cos=plain["b" if plain["a"] is x else "a"], sin=turned[1])
+            return True
+    return None
+
+
+def _halved(c: Context, first: Value, second: Value) -> Value | None:
+    """Give the tensor whose last axis these are the two halves of."""
+    if first.shape != second.shape or not (low := c.made(first, "split", "index")):
+        return None
+    x, high, half = low["x"], c.made(second, "index"), first.shape[-1]
+    if x.shape != (*first.shape[:-1], 2 * half):
+        return None
+    if low.name == "split":
+        return x if low.outputs == (first, second) else None
+    are_ends = high and (low["keys"][-1], high["keys"][-1]) == (Span(None, half), Span(half))
+    return x if high and are_ends and high["x"] is x else None
+
+
 def _each_step(c: Context, op: Op) -> Any:
     """The same rows' operations on each step of a sequence are those on the whole of it."""
     known: dict[tuple[Value, ...], Value | None] = {}
@@ -67,18 +109,26 @@ def _each_step(c: Context, op: Op) -> Any:
         first, args = steps[0], {}
         if any(each.name != first.name for each in steps):
             return None
-        if first.name == "reshape":
-            return _sliced(c, steps)
+        if first.name == "reshape" and (sliced := _sliced(c, steps)):
+            return sliced
         for name, given in first.args.items():
             if isinstance(given, Value) and not c.is_stored(given):
                 args[name] = whole(tuple(each[name] for each in steps))
-                if not args[name] or given.rank != first.output.rank:
+                if not args[name] or (
+                    first.name in BROADCASTING and given.rank != first.output.rank
+                ):
                     return None
             elif len({_origin(c, each[name]) for each in steps}) > 1:
                 return None
             else:
-                args[name] = given + 1 if name == "axis" else given
+                args[name] = mapped(lambda n: n + 1, given) if name in ("axis", "axes") else given
         y = first.output
+        if first.name in WINDOWS:
+            # A window takes the steps as further examples.
+            rows, x = len(steps) * y.shape[0], args["x"]
+            args["x"] = c.add(first, "reshape", (rows, *x.shape[2:]), x=x)
+            args = {"x": c.add(first, first.name, (rows, *y.shape[1:]), **args)}
+            return c.add(first, "reshape", (len(steps), *y.shape), **args)
         return c.add(first, first.name, (len(steps), *y.shape), y.dtype, **args)
 
     return whole(op["xs"]) if op["axis"] == 0 and op.calls else None
@@ -103,6 +153,10 @@ def _origin(c: Context, x: Any) -> Any:
     return op.name, x.shape, mapped(lambda each: _origin(c, each), tuple(op.args.values()))
 
 
-RULES: dict[str, list[Rule]] = {"reshape": [_repeat], "repeat": [_upsampling], "add": [_prelu]}
+RULES: dict[str, list[Rule]] = {
+    "reshape": [_repeat],
+    "repeat": [_upsampling],
+    "add": [_prelu, _rotary],
+}
 FOR_EACH_TRACE: dict[str, list[Rule]] = {"stack": [_each_step]}
 """These undo a loop over a length, so they come before traces of several sizes are compared."""

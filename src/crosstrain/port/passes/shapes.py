@@ -1,5 +1,6 @@
 """Work each free length out from the shape of a tensor that its module has at hand."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -7,16 +8,17 @@ from itertools import combinations_with_replacement
 from typing import Any
 
 from crosstrain.port.lengths import Free, Shape, is_free, product
-from crosstrain.port.program import Call, Op, Program, Unwritable, Value, mapped
+from crosstrain.port.program import RANDOM, Call, Op, Program, Unwritable, Value, mapped
+from crosstrain.port.targets.target import Target
 
-MAKERS = ("full", "uniform", "normal", "bernoulli", "randint", "arange", "triangle")
+MAKERS = ("full", "arange", "triangle", *RANDOM)
 """These have no operand to take a device from."""
 _LARGEST_FACTOR = 64
 Formula = tuple[str, dict[str, Any]]
 
 
-def with_shapes(program: Program, channels_last: bool) -> None:
-    resolver = _Resolver(program, channels_last)
+def with_shapes(program: Program, target: Target) -> None:
+    resolver = _Resolver(program, target)
     for op in program.ops:
         resolver.resolve(op)
     program.insert(resolver.before)
@@ -49,17 +51,31 @@ def _formulas(wanted: Free, known: list[Free], is_exact: bool) -> Iterator[Formu
             )
 
 
+def _arguments(program: Program) -> dict[tuple[Call, ...], list[Value]]:
+    """List what each call reads of the tensors that are there when it starts."""
+    found, starts = defaultdict[tuple[Call, ...], list[Value]](list), dict[object, int]()
+    places = {y: n for n, op in enumerate(program.ops) if op.name != "weight" for y in op.outputs}
+    places |= dict.fromkeys(program.inputs, -1)
+    for place, op in enumerate(program.ops):
+        for calls in (op.calls[:depth] for depth in range(1, len(op.calls) + 1)):
+            start = starts.setdefault(calls, place)
+            found[calls] += (x for x in op.inputs if places.get(x, start) < start)
+    return found
+
+
 class _Resolver:
-    def __init__(self, program: Program, channels_last: bool) -> None:
-        self._channels_last, self._batch = channels_last, program.inputs[0].shape[0]
+    def __init__(self, program: Program, target: Target) -> None:
+        self._target, self._batch = target, program.inputs[0].shape[0]
         self._makers = program.makers()
         self._seen: dict[tuple[Call, ...], dict[Value, None]] = {(): dict.fromkeys(program.inputs)}
         """The tensors that each call has met so far."""
-        self._shapes: dict[tuple[object, ...], Op] = {}
-
+        self._shapes: dict[tuple[tuple[Call, ...], Value], Op] = {}
+        self._given = _arguments(program)
         self.before: dict[Op, list[Op]] = {}
 
     def resolve(self, op: Op) -> None:
+        for calls in (op.calls[:depth] for depth in range(1, len(op.calls) + 1)):
+            self._seen.setdefault(calls, dict.fromkeys(self._given[calls]))
         for x in op.inputs:
             made_in = self._makers[x].calls if x in self._makers else ()
             shared = sum(op.calls[: n + 1] == made_in[: n + 1] for n in range(len(op.calls)))
@@ -74,10 +90,11 @@ class _Resolver:
             op.args["own"] = tuple(
                 n == own for n, own in zip(op["shape"], op["x"].shape, strict=True)
             )
-        if op.name in MAKERS:
+        if op.name in MAKERS and self._target.names_devices:
             op.args["like"] = self._like(op)
+            self._seen[op.calls][op["like"]] = None
         shape = op.args.get("shape")
-        if shape and sum(map(is_free, shape)) > 1 and op.name != "reshape":
+        if shape and (sum(map(is_free, shape)) > 1 or op.name in RANDOM) and op.name != "reshape":
             twin = next((x for x in self._seen.get(op.calls, ()) if x.shape == shape), None)
             op.args["shape"] = self._add(op, op.calls, "shape_of", x=twin) if twin else shape
         op.args = mapped(partial(self._value, op), op.args)
@@ -97,7 +114,8 @@ class _Resolver:
     def _with_open_length(self, op: Op) -> Shape:
         """One length is left to the framework: the one that would be the hardest to write."""
         shape, known = op.output.shape, set(op["x"].shape)
-        if [n for n in shape if n != 1] == [n for n in op["x"].shape if n != 1]:
+        is_squeezed = [n for n in shape if n != 1] == [n for n in op["x"].shape if n != 1]
+        if is_squeezed and (is_free(*shape) or min(shape.count(1), op["x"].shape.count(1)) < 2):
             return ()
         if not (free := [axis for axis, length in enumerate(shape) if is_free(length)]):
             return shape
@@ -112,9 +130,18 @@ class _Resolver:
         count = next((n for n, (old, new) in enumerate(pairs) if old != new), 0)
         if count < 2 or not shape or 1 in shape[:count]:
             return shape
-        kept = op["x"].shape[:count]
-        x = next(e for e in self._seen[op.calls] if e.shape[:count] == kept)
-        return *self._shape(op, op.calls, x)[:count], *shape[count:]
+        kept, seen = op["x"].shape[:count], self._seen[op.calls]
+        x = next(e for e in seen if e.shape[:count] == kept)
+        # A free length that has a variable already keeps it.
+        known = {
+            length: size
+            for y in reversed(seen)
+            if (read := self._shapes.get((op.calls, y))) and read.training is None
+            for length, size in zip(y.shape, read.outputs, strict=True)
+            if is_free(length)
+        }
+        own = (known.get(n) or self._shape(op, op.calls, x)[axis] for axis, n in enumerate(kept))
+        return *own, *shape[count:]
 
     def _shape(self, op: Op, calls: tuple[Call, ...], x: Value) -> tuple[Value, ...]:
         if (calls, x) not in self._shapes:
@@ -156,7 +183,9 @@ class _Resolver:
                 if x.rank < 6
                 else ["length"] * (x.rank - 2)
             )
-            is_last = not is_free(x.shape[-1]) and (is_free(x.shape[1]) or self._channels_last)
+            is_last = not is_free(x.shape[-1]) and (
+                is_free(x.shape[1]) or self._target.channels_last
+            )
             names = ["length", *sides, "channels"] if is_last else ["length", "channels", *sides]
         return [
             "batch" if n == self._batch else name for n, name in zip(x.shape, names, strict=True)

@@ -1,6 +1,7 @@
 """Undo what importing spelt out, and drop what does nothing."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from crosstrain.port.lengths import broadcast, combined, is_free
@@ -37,6 +38,12 @@ def _reshape(c: Context, op: Op) -> Any:
         inner.args["keep"], inner.output.shape = keep, op.output.shape
     elif inner := c.sole(op["x"], "index"):
         return _selection(inner, op)
+    elif (inner := c.sole(op["x"], "expand")) and inner["x"].rank > op.output.rank:
+        kept = [own for own, n in zip(inner["x"].shape, op["x"].shape, strict=True) if n != 1]
+        if tuple(n for n in op["x"].shape if n != 1) != op.output.shape:
+            return None
+        x = c.add(op, "reshape", tuple(kept), op.output.dtype, x=inner["x"])
+        op.become("expand", x=x, shape=op.output.shape)
     return bool(inner)
 
 
@@ -62,6 +69,14 @@ def _index(c: Context, op: Op) -> Any:
     if op["x"].shape == op.output.shape:
         return op["x"]
     picked = [axis for axis, key in enumerate(keys) if key != Span()]
+    if inner := c.made(op["x"], "full"):
+        op.become("full", shape=op.output.shape, value=inner["value"])
+        return True
+    if (inner := c.made(op["x"], "concat")) and picked == [inner["axis"]]:
+        first, *_, last = inner["xs"]
+        ends = {Span(None, first.shape[picked[0]]): first}
+        ends[Span(op["x"].shape[picked[0]] - last.shape[picked[0]])] = last
+        return ends.get(keys[picked[0]])
     if (inner := c.made(op["x"], "stack")) and picked == [inner["axis"]]:
         return inner["xs"][key] if isinstance(key := keys[picked[0]], int) else None
     inner = c.sole(op["x"], "index")
@@ -98,7 +113,31 @@ def _cast(c: Context, op: Op) -> Any:
         op.become("expand", x=c.add(op, "cast", inner["x"].shape, dtype, x=inner["x"]))
         op.args["shape"] = op.output.shape
         return True
+    if (inner := c.made(op["x"], "reshape")) and c.made(inner["x"], "cast"):
+        op.become("reshape", x=c.add(op, "cast", inner["x"].shape, dtype, x=inner["x"]))
+        return True
     return None
+
+
+def _take_all(c: Context, op: Op) -> Any:
+    """Transformers picks every place of a mask in turn."""
+    index = shaped["x"] if (shaped := c.made(op["index"], "reshape")) else op["index"]
+    if (places := c.made(index, "arange")) and places["length"] == op["x"].shape[op["axis"]]:
+        op.become("reshape", x=op["x"])
+    return op.name != "take"
+
+
+def _and_true(c: Context, op: Op) -> Any:
+    if (found := c.either(op, "full")) and found[0]["value"]:
+        x = c.add(
+            op,
+            "reshape",
+            (1,) * (op.output.rank - found[1].rank) + found[1].shape,
+            "bool",
+            x=found[1],
+        )
+        op.become("expand", x=x, shape=op.output.shape)
+    return op.name == "expand"
 
 
 def _implicit_broadcast(c: Context, op: Op) -> bool:
@@ -271,6 +310,31 @@ def _gated(c: Context, op: Op) -> Any:
     return op.name != "multiply"
 
 
+def _split(c: Context, op: Op) -> Any:
+    """PyTorch's trace joins the pieces again after each write to one."""
+    joined = c.made(op["x"], "concat")
+    if not joined or [x.shape for x in joined["xs"]] != [y.shape for y in op.outputs]:
+        return None
+    for x, y in zip(joined["xs"], op.outputs, strict=True):
+        c.added.append(replace(op, name="identity", args={"x": x}, outputs=(y,)))
+    op.name, op.outputs = "merged", ()
+    return True
+
+
+def _turned_product(c: Context, op: Op) -> Any:
+    """Keras's attention multiplies the keys by the queries, and then turns the scores round."""
+    if op["order"] != (0, 1, 3, 2) or not (inner := c.sole(op["x"], "matmul")):
+        return None
+    if any(x.rank != 4 for x in inner.inputs):
+        return None
+    b, a = (
+        c.add(op, "transpose", (*x.shape[:2], *x.shape[:1:-1]), x=x, order=op["order"])
+        for x in (inner["a"], inner["b"])
+    )
+    op.become("matmul", a=a, b=b)
+    return True
+
+
 def _flip(c: Context, op: Op) -> Any:
     inner = c.made(op["x"], "flip")
     return inner["x"] if inner and inner["axes"] == op["axes"] else None
@@ -304,6 +368,10 @@ for _rule, _names in (
     (_bounds, "maximum minimum"),
     (_clip, "clip"),
     (_flip, "flip"),
+    (_turned_product, "transpose"),
+    (_split, "split"),
+    (_take_all, "take"),
+    (_and_true, "logical_and"),
     (_take_along, "take_along"),
 ):
     for _name in _names.split():

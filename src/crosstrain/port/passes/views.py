@@ -28,6 +28,14 @@ def _shape(axes: Sequence[Sequence[Atom]]) -> Shape:
     return tuple(product(atom.length for atom in axis) for axis in axes)
 
 
+def _with_ones_moved(old: Shape, new: Shape) -> Order:
+    """Give the transposition that moves only axes of length 1, as a grey image's channel is."""
+    if [n for n in old if n != 1] != [n for n in new if n != 1]:
+        return ()
+    ones, others = (iter([a for a, n in enumerate(old) if (n == 1) == e]) for e in (True, False))
+    return tuple(next(ones if n == 1 else others) for n in new)
+
+
 @dataclass(frozen=True)
 class View:
     base: Value
@@ -116,6 +124,12 @@ class View:
                 x = x if x.shape == lengths else emit("reshape", lengths, x.dtype, x=x)
                 moves = tuple(stored.index(each) for each in pieces if each)
             x = emit("transpose", [x.shape[n] for n in moves], x.dtype, x=x, order=moves)
+        elif (
+            len(shape) == x.rank > 2
+            and shape != x.shape
+            and (moves := _with_ones_moved(x.shape, shape))
+        ):
+            x = emit("transpose", shape, x.dtype, x=x, order=moves)
         return x if x.shape == shape else emit("reshape", shape, x.dtype, x=x)
 
     def _pieces(self, axes: Sequence[tuple[Atom, ...]]) -> list[tuple[Atom, ...]]:

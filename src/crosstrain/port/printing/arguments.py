@@ -1,6 +1,7 @@
 """Make a class's arguments of the settings in which its instances differ."""
 
 import ast
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,17 @@ _FAMILIES = dict.fromkeys(
 _FAMILIES |= dict.fromkeys(("kernel_size", "padding"), "window")
 _OF_THE_MODEL = ("vocabulary", "num_outputs", "heads", "depth")
 """These are arguments of the model itself, if it has one value for them."""
+_DERIVED: dict[str, dict[str, Any]] = {
+    "attention_scale": {
+        "(width // heads) ** minus_half": lambda width, heads: (width // heads) ** -0.5,
+        "(width // heads) ** 0.5": lambda width, heads: (width // heads) ** 0.5,
+    },
+    "embedding_scale": {"width ** 0.5": lambda width: width**0.5},
+    "count": {"heads // kv_heads": lambda heads, kv_heads: heads // kv_heads},
+    "out_features": {
+        "width // heads * kv_heads": lambda width, heads, kv_heads: width // heads * kv_heads
+    },
+}
 _LARGEST_FACTOR = 8
 
 
@@ -54,6 +66,19 @@ def _present(values: Sequence[Any]) -> list[Any]:
     return [each for each in values if each is not ABSENT]
 
 
+@dataclass
+class Widths:
+    shared: int | None
+    """The width of all the model's residual connections, if they have one."""
+    literal: set[Any] = field(default_factory=set)
+    """The sizes that the classes so far have as plain numbers, or as the lengths of tables."""
+
+    def binds(self, width: int) -> bool:
+        """Say whether one of those may belong to this width, and so could not follow another."""
+        sizes = (n for n in self.literal if isinstance(n, int) and n > 3)
+        return any(width % n == 0 or n in (2 * width, 3 * width, 4 * width) for n in sizes)
+
+
 class Reference(ast.expr):
     """An argument, which the forward pass reads as an attribute."""
 
@@ -66,21 +91,26 @@ class Reference(ast.expr):
 
 
 def arguments_of(
-    columns: dict[Setting, list[Any]], is_model: bool, target: Target
+    columns: dict[Setting, list[Any]], is_model: bool, widths: Widths, target: Target
 ) -> list[Argument]:
     """Give each setting its expression, from its value in each instance."""
     varying = {k: own for k, own in columns.items() if len(set(_present(own))) > 1}
     has_one_width = not any(each.role in _WIDTHS for each in varying)
-    varying |= _one_width(columns) if has_one_width else {}
+    varying |= _one_width(columns, is_model, widths) if has_one_width else {}
+    is_bound = is_model and widths.shared is not None and widths.binds(widths.shared)
+    varying |= {k: x for k, x in columns.items() if k.role == "kv_heads" and not is_bound}
     first = next((each for each in columns if each.role in _WIDTHS), None)
     for role in _OF_THE_MODEL if is_model else ("heads",):
         own = {k: x for k, x in columns.items() if k.role == role and k.value > 1}
+        if role == "heads" and is_bound:
+            continue
         if role == "heads" or (
             len({k.value for k in own}) == 1 and (role != "depth" or len(own) == 1)
         ):
             varying |= own
     has_heads = any(each.role == "heads" for each in varying)
     varying |= {k: x for k, x in columns.items() if has_heads and k.role == "head_size"}
+
     counts = Counter((family_of(k), *own) for k, own in varying.items() if k.role in _WIDTHS)
     found: list[Argument] = []
 
@@ -107,6 +137,10 @@ def arguments_of(
         # A member that only one kind of instance has still takes that instance's arguments.
         if setting not in varying and ABSENT in column and setting.role in (*_WIDTHS, "stride"):
             setting.expression = next(_expressions(setting, column, found), None)
+    for setting, column in columns.items():
+        if not setting.expression and (setting.family or setting.role) in _DERIVED:
+            setting.expression = _derived(setting, column, found)
+    widths.literal.update(k.value for k in columns if family_of(k) == SIZE and not k.expression)
     order = list(columns)
     for each in found:
         each.settings.sort(key=order.index)
@@ -118,21 +152,27 @@ def arguments_of(
     return found
 
 
-def _one_width(columns: dict[Setting, list[Any]]) -> dict[Setting, list[Any]]:
-    """Take the width of a class whose layers all have it, or a small multiple of it."""
+def _one_width(
+    columns: dict[Setting, list[Any]], is_model: bool, known: Widths
+) -> dict[Setting, list[Any]]:
+    """Take the model's shared width, or that of a class whose layers all have a multiple of it."""
     own = [k for k in columns if k.role in _WIDTHS and isinstance(k.value, int)]
     # The channels of an image are no width.
     widths = [k.value for k in own if k is not own[0] or k.role not in _INPUTS or k.value > 4]
-    width = min(widths, default=0)
+    width = known.shared or min(widths, default=0)
     multiples = {width * factor for factor in range(1, 5)}
     is_used = widths.count(width) > 1 or any(k.role == "width" for k in own)
-    is_used &= 2 * widths.count(width) >= len(widths)
-    if width < 4 or not is_used or not multiples.issuperset(widths):
+    is_used &= 2 * widths.count(width) >= len(widths) and multiples.issuperset(widths)
+    if width < 4 or not (is_used or known.shared) or (is_model and known.binds(width)):
         return {}
     is_alike = {k: k.value in multiples for k in columns if k.role in (*_WIDTHS, "groups")}
     is_alike |= {k: k.value == width for k in columns if k.role == "size"}
     is_alike |= {k: k.value % width == 0 for k in columns if k.role == "fan_in"}
-    return {k: columns[k] for k, applies in is_alike.items() if applies}
+    found = {k: columns[k] for k, applies in is_alike.items() if applies}
+    if not (first := next((k for k in found if k.value == width), None)):
+        return {}
+    first.role = first.role if first.role in _WIDTHS else "width"
+    return found
 
 
 def _expressions(setting: Setting, values: list[Any], known: list[Argument]) -> Iterator[ast.expr]:
@@ -172,6 +212,25 @@ def _expressions(setting: Setting, values: list[Any], known: list[Argument]) -> 
         for k in (2, 3, 4, 8, 16, 32, 64):
             if holds(lambda x, k=k: x / k, each):
                 yield code("x // k", k=literal(k), x=Reference(each))
+
+
+def _derived(setting: Setting, values: list[Any], known: list[Argument]) -> ast.expr | None:
+    """Write what follows from a transformer's width and heads, such as its attention's scale."""
+    given = {each.role: each for each in known if each.role in ("heads", "kv_heads")}
+    if width := next((each for each in known if each.role in _WIDTHS), None):
+        given["width"] = width
+    for template, function in _DERIVED[setting.family or setting.role].items():
+        names = function.__code__.co_varnames
+        if not given.keys() >= set(names):
+            continue
+        rows = list(zip(values, *(given[name].values for name in names), strict=True))
+        if all(
+            ABSENT not in row and math.isclose(row[0], function(*row[1:]), rel_tol=1e-7)
+            for row in rows
+        ):
+            parts = {name: Reference(given[name]) for name in names}
+            return code(template, **parts, minus_half=ast.Name("-0.5"))
+    return None
 
 
 def _default(argument: Argument, is_model: bool) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from crosstrain.port.printing.alignment import Instance, constructions, fits
-from crosstrain.port.printing.arguments import ABSENT, Argument, arguments_of
+from crosstrain.port.printing.arguments import ABSENT, Argument, Widths, arguments_of
 from crosstrain.port.printing.modules import Module, Step
 from crosstrain.port.printing.naming import TAKEN
 from crosstrain.port.printing.runs import Run
@@ -42,6 +42,7 @@ def classes_of(model: Module, target: Target, taken: set[str]) -> list[Class]:
         if not module.is_sequence
     }
     waiting, found = list(model.walk()), list[Class]()
+    widths = Widths(_residual_width(model))
     taken |= TAKEN | {root := unique(class_name(model.kind, "Net"), taken)}
     while waiting:
         kinds = defaultdict[str, list[Module]](list)
@@ -58,9 +59,16 @@ def classes_of(model: Module, target: Target, taken: set[str]) -> list[Class]:
             is_model = group[0].module is model
             name = root if is_model else unique(class_name(kind, "Block"), taken)
             taken.add(name)
-            found.append(_class(name, group, is_model, target))
+            found.append(_class(name, group, is_model, widths, target))
         waiting = [each for each in waiting if each.made is None]
     return found
+
+
+def _residual_width(model: Module) -> int | None:
+    steps = (each for own in model.walk() for step in own.steps for each in (step, *step.body))
+    sums = (e for e in steps if e.kind == "add" and [x.rank for x in e.inputs] == [3, 3])
+    found = {e.result.shape[-1] for e in sums if all(x.shape == e.result.shape for x in e.inputs)}
+    return width if len(found) == 1 and isinstance(width := found.pop(), int) else None
 
 
 def _groups(modules: list[Module], target: Target, has_class: bool) -> list[list[Instance]]:
@@ -82,7 +90,9 @@ def _groups(modules: list[Module], target: Target, has_class: bool) -> list[list
     return groups
 
 
-def _class(name: str, group: list[Instance], is_model: bool, target: Target) -> Class:
+def _class(
+    name: str, group: list[Instance], is_model: bool, widths: Widths, target: Target
+) -> Class:
     template = group[0]
     made, steps = dict(template.made), list(template.module.steps)
     for place, step in enumerate(steps):
@@ -101,7 +111,18 @@ def _class(name: str, group: list[Instance], is_model: bool, target: Target) -> 
                 each if each is ABSENT else bool(each) for each in columns[run.count]
             ]
             run.count.role, run.count.family = f"has_{_word(run.element)}", "flag"
-    arguments = arguments_of(columns, is_model, target)
+    nodes = [each for step in steps for each in walk(step.code)]
+    picked = [each.value for each in nodes if isinstance(each, ast.Subscript)]
+    picked += [each.iter for each in nodes if isinstance(each, ast.comprehension)]
+    for own in {each.attr for each in picked if isinstance(each, ast.Attribute)} & made.keys():
+        # The forward pass counts on this list's length, so the model cannot take another.
+        for run in (each for each in walk(made[own]) if isinstance(each, Run) and is_model):
+            run.count.role = "length"
+    tables = (e.tensors[""] for e in template.module.members if "" in e.tensors)
+    widths.literal.update(
+        n for x in tables if x.start.kind == "values" for n in x.stored.shape[-1:]
+    )
+    arguments = arguments_of(columns, is_model, widths, target)
     for number, instance in enumerate(group):
         instance.module.made = _call(name, arguments, number, target)
     return Class(name, template.module, arguments, made, steps)
@@ -146,7 +167,11 @@ def _call(name: str, arguments: list[Argument], number: int, target: Target) -> 
     call: Any = ast.Call(ast.Name(name), [], [])
     for each in arguments:
         value = each.values[number]
-        value = (each.default if each.default is not REQUIRED else 0) if value is ABSENT else value
+        if value is ABSENT:
+            # It lacks the layer that takes this, and the next one's width is then the true one.
+            later = (e.values[number] for e in arguments if e.family == each.family)
+            unused = next(e for e in (*later, *each.values) if e is not ABSENT)
+            value = unused if each.default is REQUIRED else each.default
         role = (
             each.role
             if each.name != "width" and (each.is_positional or each.role == "heads")

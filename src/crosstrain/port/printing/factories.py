@@ -8,6 +8,8 @@ from typing import Any
 from crosstrain.port.syntax import comment, snake_case, statements, text_of, unique, walk
 from crosstrain.port.targets.target import Target
 
+Options = dict[str, ast.keyword]
+"""Keywords, by their text."""
 _FEWEST_CALLS, _FEWEST_SAVED = 3, 100
 _LIBRARIES = ("layers", "nn", "nnx")
 _NAMES = {"batch_normalization": "batch_norm", "layer_normalization": "layer_norm"}
@@ -22,9 +24,8 @@ def with_factories(tree: list[ast.stmt], taken: set[str], target: Target) -> lis
     local = {e.id for top in tree for e in walk(top) if isinstance(e, ast.Name)}
     local |= {e.arg for top in tree for e in walk(top) if isinstance(e, ast.arg)}
     found = []
-    for kind, own in calls.items():
-        options = [dict(_fixed(each, taken)) for each in own]
-        shared = {k: x for k, x in options[0].items() if all(k in each for each in options)}
+    for kind, everything in calls.items():
+        shared, own = _most_shared({each: dict(_fixed(each, taken)) for each in everything})
         if (
             len(own) < _FEWEST_CALLS
             or len(own) * len("".join(shared)) < _FEWEST_SAVED
@@ -52,15 +53,22 @@ def with_factories(tree: list[ast.stmt], taken: set[str], target: Target) -> lis
     return found
 
 
+def _most_shared(options: dict[ast.Call, Options]) -> tuple[Options, list[ast.Call]]:
+    """Give the options that save the most text, and the calls that have them."""
+    first = next(iter(options.values()))
+    common = {k: x for k, x in first.items() if all(k in each for each in options.values())}
+    ways = (
+        (shared, [call for call, own in options.items() if own.keys() >= shared.keys()])
+        for shared in (common, *options.values())
+    )
+    return max(ways, key=lambda way: len("".join(way[0])) * (len(way[1]) - 1))
+
+
 def _fixed(call: ast.Call, known: set[str]) -> Iterator[tuple[str, ast.keyword]]:
     """Yield the keywords that read none of their function's variables."""
     for each in call.keywords:
         names = {node.id for node in walk(each) if isinstance(node, ast.Name)}
-        if (
-            each.arg
-            and all(name in known or name[0].isdigit() for name in names)
-            and "rngs" not in names
-        ):
+        if all(name in known or name[0].isdigit() for name in names) and "rngs" not in names:
             yield text_of(each), each
 
 

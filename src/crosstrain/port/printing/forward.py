@@ -118,7 +118,9 @@ def _may_inline(maker: Step, reader: Step, uses: int) -> bool:
         return True
     if reader.kind == "return":
         return maker.kind != "optional" or isinstance(reader.code, Operand)
-    is_named = maker.result.hint
+    # A value that is only moved keeps its name.
+    is_moved = reader.kind in MOVEMENTS and reader.result.hint == maker.result.hint
+    is_named = maker.result.hint and not is_moved
     return (
         not is_named
         and not (maker.kind in _ENDS_A_LINE and reader.kind in _STARTS_A_LINE)

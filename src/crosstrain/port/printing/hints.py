@@ -1,6 +1,9 @@
 """Suggest names for values and settings, from what a program does with them."""
 
-from crosstrain.port.lengths import is_free
+import math
+from collections import defaultdict
+
+from crosstrain.port.lengths import Shape, is_free
 from crosstrain.port.program import MOVEMENTS, Op, Program, Value
 from crosstrain.port.syntax import Setting
 
@@ -17,10 +20,11 @@ def with_hints(program: Program) -> None:
 
     def attending(*operands: Value) -> None:
         for x, hint in zip(operands, ("query", "key", "value"), strict=True):
-            start = origin(x)
-            if start in makers and makers[start].name in ("split", "unbind"):
-                start.hint = hint
             x.hint = x.hint or hint
+            while (op := makers.get(x)) and op.name in (*MOVEMENTS, "rotary", "repeat"):
+                x = op["x"]
+                if x in makers and makers[x].calls == op.calls and len(readers[x]) == 1:
+                    x.hint = hint
 
     for op in program.ops:
         if op.name == "attention":
@@ -37,15 +41,37 @@ def with_hints(program: Program) -> None:
                 attending(*product.inputs, *values)
             if (biased := makers[op["x"]]).name == "add" and isinstance(biased["b"], Value):
                 origin(biased["b"]).hint = origin(biased["b"]).hint or "bias"
+        elif op.name == "rotary":
+            for name in ("cos", "sin"):
+                x = op[name]
+                while x in makers and len(makers[x].inputs) == 1 and makers[x].name != name:
+                    x = makers[x].inputs[0]
+                    x.hint = name if makers.get(x, op).calls != op.calls else x.hint
+                if x in makers and makers[x].name == name:
+                    makers[x]["x"].hint = "angles"
+                if makers.get(op[name], op).calls != op.calls:
+                    op[name].hint = name
+        elif op.name == "conv" and "weight" in op.args:
+            _with_kernel(op, makers)
         elif op.name == "recurrent":
             for number, y in enumerate(op.outputs[1:]):
                 y.hint = "cell" if op["kind"] == "lstm" and number % 2 else "hidden"
+    for op in program.named("multiply", "divide"):
+        maker = makers.get(origin(op["a"])) if isinstance(op["a"], Value) else None
+        if not (maker and isinstance(op["b"], int | float)):
+            continue
+        role = "scale" if op.name == "multiply" else "divisor"
+        if maker.name == "embedding":
+            op.args["b"] = Setting(op["b"], role, family="embedding_scale")
+        elif op.output.hint == "query" or "key" in (x.hint for x in maker.inputs):
+            op.args["b"] = Setting(op["b"], role, family="attention_scale")
     for op in program.named("split"):
         if len(op.outputs) == 2 and not any(y.hint for y in op.outputs):
             op.outputs[0].hint, op.outputs[1].hint = "first", "second"
     if program.named("attention", "softmax"):
         for op in program.named("reshape"):
             _with_heads(op)
+        _with_shared_heads(program)
     for op in program.named("return"):
         x = op["xs"][0]
         while x in makers and makers[x].name in _ON_THE_WAY_OUT:
@@ -60,6 +86,36 @@ def _product_before(x: Value, makers: dict[Value, Op]) -> Op | None:
     return op if op and op.name in ("matmul", "einsum") else None
 
 
+def _with_kernel(conv: Op, makers: dict[Value, Op]) -> None:
+    """Name the lengths of the tensors that a convolution's kernel is computed from."""
+    inputs, outputs = (x.shape[conv["channel"]] for x in (conv["x"], conv.output))
+    side = conv["size"][0]
+    roles = {inputs * math.prod(conv["size"]): "fan_in", side: "kernel_size"}
+    roles |= {outputs: "out_channels", inputs: "in_channels"}
+
+    def named(shape: Shape) -> Shape:
+        own = [roles.get(n, "length") if n != 1 else "" for n in shape]
+        own[0] = "out_channels" if shape[0] == outputs else own[0]
+        own[2:] = (
+            ["kernel_size"] * len(own[2:])
+            if shape[2:] == conv["size"] != (1,) * len(own[2:])
+            else own[2:]
+        )
+        return tuple(Setting(n, role) if role else n for n, role in zip(shape, own, strict=True))
+
+    conv["weight"].hint, waiting = "kernel", [x for x in (conv["weight"], conv["bias"]) if x]
+    for op in (
+        makers[x]
+        for x in waiting
+        if x in makers and makers[x].calls[: len(conv.calls)] == conv.calls
+    ):
+        waiting += [x for x in op.inputs if x not in waiting]
+        if op.name == "weight" and op.output.rank:
+            op["layer"].shape = named(op.output.shape)
+        elif op.name == "reshape" and op["shape"] and not is_free(*op.output.shape):
+            op.args["shape"] = named(op.output.shape)
+
+
 def _with_heads(op: Op) -> None:
     """A last axis that is cut into heads gives them their roles."""
     old, new, shape = op["x"].shape, op.output.shape, op["shape"]
@@ -67,3 +123,14 @@ def _with_heads(op: Op) -> None:
         return
     if old[-1] in (new[-2] * new[-1], new[-3] * new[-2] * new[-1]):
         op.args["shape"] = (*shape[:-2], Setting(new[-2], "heads"), Setting(new[-1], "head_size"))
+
+
+def _with_shared_heads(program: Program) -> None:
+    """Where a module has two counts of heads of one size, the smaller is of its keys and values."""
+    found = defaultdict[object, list[Setting]](list)
+    for op in program.named("reshape"):
+        if op["shape"] and isinstance(size := op["shape"][-1], Setting):
+            found[op.calls, size.value].append(op["shape"][-2])
+    for counts in found.values():
+        for each in counts:
+            each.role = "heads" if each.value == max(e.value for e in counts) else "kv_heads"

@@ -1,14 +1,61 @@
-"""Write steps that go through a list of members in turn as a loop."""
+"""Write steps that go through a list of members in turn as a loop, or a comprehension."""
 
 import ast
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from crosstrain.port.printing.modules import Member, Own, Step
 from crosstrain.port.program import Value
-from crosstrain.port.syntax import Operand, code, literal, outline, replaced, settings, walk
+from crosstrain.port.syntax import (
+    Operand,
+    code,
+    literal,
+    operands,
+    outline,
+    replaced,
+    settings,
+    walk,
+)
 
-_LONGEST_BODY = 40
+_LONGEST_BODY, _LONGEST_BRANCH = 40, 5
+
+
+def with_comprehensions(steps: list[Step]) -> list[Step]:
+    """Where each of a list's members makes one part of a join, write the parts as one."""
+    uses = Counter(x for step in steps for x in operands(step.code))
+    makers = {e.result: e for e in steps if isinstance(e.result, Value) and e.training is None}
+
+    def branch(x: Value, depth: int = 0) -> list[Step]:
+        """List the steps that only lead to this value, from the list's member on."""
+        if x not in makers or uses[x] > 1 or depth > _LONGEST_BRANCH:
+            return []
+        before = [each for y in makers[x].inputs for each in branch(y, depth + 1)]
+        return [*before, makers[x]] if _listed([*before, makers[x]]) else []
+
+    gone = set[Step]()
+    for join in (each for each in steps if each.kind in ("concat", "stack")):
+        branches = [branch(x) for x in operands(join.code)]
+        if not all(branches) or len(branches) < 2 or len(branches[0]) > _LONGEST_BRANCH:
+            continue
+        first, *others = (_key(each, number, None) for number, each in enumerate(branches))
+        if len(members := _listed(branches[0])) > 1 or any(each != first for each in others):
+            continue
+        name, parts = ast.Name(_singular(members[0].name)), dict[Any, ast.expr]()
+        parts[members[0]] = name
+        for each in branches[0]:
+            parts[each.result] = replaced(each.code, partial(_put, parts))
+        loop = ast.comprehension(name, _part(steps, members[0], len(branches)), [], 0)
+        join.code.args[0] = ast.ListComp(parts[branches[0][-1].result], [loop])  # type: ignore[attr-defined]
+        gone.update(*branches)
+    return [each for each in steps if each not in gone]
+
+
+def _put(parts: dict[Any, ast.expr], node: Any) -> Any:
+    if isinstance(node, Own | Operand):
+        return parts.get(node.member if isinstance(node, Own) else node.value, node)
+    return node
 
 
 def with_loops(steps: list[Step]) -> list[Step]:

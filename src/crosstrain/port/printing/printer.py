@@ -70,7 +70,7 @@ class Printer:
         else:
             methods = [self._forward(own, kept)]
             body = [] if target.takes_rngs else statements("super().__init__()")
-            body += (target.assignment(name, code(each)) for each, name in kept.items())
+            body += (target.assignment(name, ast.Name(each)) for each, name in kept.items())
             read = {each.attr for each in walk(methods[0]) if isinstance(each, ast.Attribute)}
             body += (target.assignment(k, code(x)) for k, x in target.state.items() if k in read)
             body += (target.assignment(name, _resolved(made)) for name, made in own.made.items())

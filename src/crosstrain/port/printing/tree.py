@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from crosstrain.port.passes.calls import Chain, chain_of, dissolve
-from crosstrain.port.printing.loops import with_loops
+from crosstrain.port.passes.calls import Calls, Chain, chain_of, dissolve
+from crosstrain.port.printing.loops import with_comprehensions, with_loops
 from crosstrain.port.printing.modules import Member, Module, Own, Step
 from crosstrain.port.printing.naming import argument_names, name_members
 from crosstrain.port.program import Call, Op, Program, Value, shared_start, substitute
@@ -17,7 +17,6 @@ from crosstrain.port.targets.target import Target, parts_of
 from crosstrain.port.tensors import Tensors
 from crosstrain.port.weights import Layer
 
-Calls = tuple[Call, ...]
 CONTAINERS = ("Sequential", "Functional", "Model", "residual")
 """The classes of a framework's own that only hold other layers."""
 _ALWAYS_LAYERS = ("dropout",)
@@ -90,7 +89,8 @@ class _Tree:
         items = self._items(calls)
         is_numbered = bool(calls) and self._is_numbered(items, len(calls))
         is_sequence = is_numbered and self._is_chain(items, inputs, outputs)
-        if is_numbered and module.is_anonymous and not is_sequence:
+        # Keras cannot call a layer without an argument, such as one that makes a weight.
+        if not inputs or (is_numbered and module.is_anonymous and not is_sequence):
             raise _Dissolve(chain)
         counts = defaultdict[Any, int](int)
         steps = [self._step(each, module, chain, is_sequence, counts) for each in items]
@@ -104,7 +104,7 @@ class _Tree:
             module.is_sequence, module.inputs = is_sequence, inputs
             module.arguments = argument_names(inputs, not calls, self._target)
             name_members(module, self._target)
-        steps = with_loops(steps)
+        steps = with_loops(with_comprehensions(steps))
         for step in (each for own in steps for each in (own, *own.body)):
             step.code = replaced(step.code, self._reference)
         trees = [*map(Operand, inputs), *(tree for each in steps for tree in each.trees)]

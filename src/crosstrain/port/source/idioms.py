@@ -196,6 +196,24 @@ def _read(t: Any, x: Any, indices: Any, _: bool) -> Found:
     return None
 
 
+@_for("write")
+def _write(t: Any, x: Any, indices: Any, values: Any, join: str, **_: bool) -> Found:
+    """Only a write along the last axis, with all the others counted through, stays whole."""
+    *counted, index = map(indices.get, range(x.ndim))
+    if join != "set" or t.dtype(x) != "float" or not isinstance(index, Symbol):
+        return None
+    ranges = zip(counted, np.ix_(*map(np.arange, x.shape)), strict=False)
+    is_along = all(isinstance(e, np.ndarray) and np.array_equal(e, own) for e, own in ranges)
+    if (
+        not is_along
+        or index.shape[:-1] != x.shape[:-1]
+        or np.shape(values) not in ((), index.shape)
+    ):
+        return None
+    given = {"index": t.cast(index, "int"), "values": _number(t.cast(values, "float"))}
+    return "put_along", {"x": _tensor(x), **given}
+
+
 @_for("pad")
 def _pad(t: Any, x: Any, widths: Any, mode: Any, value: Any) -> Found:
     own = tuple((int(before), int(after)) for before, after in widths)
@@ -203,7 +221,8 @@ def _pad(t: Any, x: Any, widths: Any, mode: Any, value: Any) -> Found:
         return None
     if mode == "reflect" and sum(map(any, own)) > min(2, x.ndim - 2):
         return None
-    return "pad", {"x": x, "widths": own, "mode": mode, "value": float(_number(value) or 0)}
+    fill = (float if t.dtype(x) == "float" else int)(_number(value) or 0)
+    return "pad", {"x": x, "widths": own, "mode": mode, "value": fill}
 
 
 @_for("roll")
@@ -378,6 +397,21 @@ def _resize(t: Any, x: Any, _: str, matrices: dict[int, np.ndarray]) -> Found:
     return "resize", {"x": x, "channel": channel, "sizes": sizes, "kinds": frozenset(kinds)}
 
 
+@_for("cross_entropy")
+def _cross_entropy(t: Any, logits: Any, labels: Any) -> Found:
+    args = {"x": logits, "labels": _tensor(t.cast(labels, "int"))}
+    return ("cross_entropy", args) if logits.ndim > 1 else None
+
+
+@_for("pytorch_cross_entropy")
+def _mean_cross_entropy(t: Any, x: Any, labels: Any, weight: Any, *options: Any) -> Found:
+    is_mean, ignored, smoothing = options[0] == 1, *options[1:]
+    if not is_mean or weight is not None or t.dtype(labels) == "float" or x.ndim < 2:
+        return None
+    args = {"x": t.move(x, 1, -1), "labels": _tensor(labels), "ignored": int(ignored)}
+    return "mean_cross_entropy", args | {"smoothing": float(smoothing)}
+
+
 @_for("layer")
 def _recurrent(
     t: Any, kind: str, x: Any, weights: Any, state: Any, steps: Any, **how: Any
@@ -459,7 +493,6 @@ _PRIMITIVES: dict[str, Callable[..., Found]] = {
     "batch_range": lambda t, x: ("arange", {"length": t.batch}),
     "batch_size": lambda t, x: ("full", {"shape": (), "value": float(t.batch)}),
     "one_hot": lambda t, x, depth: ("one_hot", {"x": x, "depth": depth}),
-    "cross_entropy": lambda t, x, labels, smoothing: ("cross_entropy", {"x": x, "labels": labels}),
     "gather": lambda t, x, index: (
         "take_along",
         {"x": x, "index": t.unsqueeze(index, 2), "axis": 1},

@@ -21,7 +21,7 @@ _signature = cache(inspect.signature)
 
 
 class Listener(Tracer):
-    keeps_operations = False
+    keeps_operations, keeps_statistics = False, True
 
     def __init__(
         self,

@@ -24,6 +24,8 @@ class Refused(CrosstrainError):
 
 
 class RunListener(Listener):
+    keeps_statistics = False  # The run's graph has them as constants.
+
     def __init__(
         self,
         spec: InputSpec,

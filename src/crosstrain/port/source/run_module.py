@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -14,12 +15,13 @@ from crosstrain.backends.api import NetworkSpec, Value
 from crosstrain.backends.program import Program
 from crosstrain.backends.torch.kernels import Kernels
 from crosstrain.graph.builder import Builder, rewritten
-from crosstrain.graph.graph import Graph, Node
+from crosstrain.graph.graph import Graph, Input, Node
 from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.layouts import Layouts, in_layouts
 from crosstrain.models.weights import read_weights
 from crosstrain.port.source.run_files import GRAPHS, RunSide
 
+_ZEROS = "zeros/"
 _CHANNEL_DROPOUTS = {3: functional.dropout1d, 4: functional.dropout2d, 5: functional.dropout3d}
 
 
@@ -66,6 +68,29 @@ def _with_whole_lookups(graph: Graph) -> Graph:
     return rewritten(graph, rule)
 
 
+def _with_expansions(graph: Graph) -> Graph:
+    """A graph repeats a value by adding zeros, which `diff` would take for arithmetic on it."""
+
+    def is_zeros(value: str) -> bool:
+        node = graph.producers.get(value)
+        if node and node.op in ("reshape", "add"):
+            return all(map(is_zeros, node.inputs))
+        is_constant = node and node.op == "constant" and not np.any(node.attributes["value"])
+        return bool(node and (is_constant or "zeros" in node.tags))
+
+    def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | None:
+        if node.op != "add" or not is_zeros(node.inputs[1]):
+            return None
+        old, new = (graph.types[each].shape for each in (node.inputs[0], node.outputs[0]))
+        axes = [axis for axis, length in enumerate(old) if length != new[axis]]
+        if len(old) != len(new) or len(axes) != 1:
+            return None
+        index = Input(_ZEROS + node.outputs[0], (new[axes[0]],), "int", "mask")
+        return builder.take(names[node.inputs[0]], builder.declare(index), axis=axes[0])
+
+    return rewritten(graph, rule)
+
+
 class Run(torch.nn.Module):
     def __init__(self, folder: str, weights: str, side: dict[str, Any]) -> None:
         super().__init__()
@@ -74,7 +99,7 @@ class Run(torch.nn.Module):
         for precision in ("float32", "float64"):
             spec = NetworkSpec(graphs[True], cast(Any, None), (), "stock", precision)
             for training, graph in graphs.items():
-                own = in_exact_forms(graph, (ops := _Operations(spec)).has_kernel)
+                own = in_exact_forms(_with_expansions(graph), (ops := _Operations(spec)).has_kernel)
                 own = in_layouts(_with_whole_lookups(own), Layouts("NCHW"))
                 self._programs[training, getattr(torch, precision)] = Program(own, ops)
         parameters = graphs[False].parameters | graphs[True].parameters
@@ -99,7 +124,8 @@ class Run(torch.nn.Module):
         given = {role: x.permute(order) if order else x for role, x, order in rows}
         for name, each in graph.inputs.items():
             if each.kind == "mask":
-                given[name] = torch.ones([-n * len(xs[0]) if n < 0 else n for n in each.shape])
+                ones = torch.ones([-n * len(xs[0]) if n < 0 else n for n in each.shape])
+                given[name] = 0 * ones.long() if name.startswith(_ZEROS) else ones
         held = {
             name: state[name].permute(each.order) if each.order else state[name]
             for name, each in graph.parameters.items()

@@ -176,7 +176,9 @@ class RunSource(Source):
         """The label that the run's graph has for each of the port's outputs, if it has one."""
         own, graph = self.first[True], self.run.graph
         labels = [each for each in self.labels if each in own.predicted]
-        stored = list(graph.predictions)[: None if len(labels) == len(graph.predictions) else 1]
+        # Where the first output has no row for each example, as CLIP's, the loss stands in for it.
+        stored = list(graph.predictions) if graph.predicts else []
+        stored = stored if len(labels) == len(stored) else stored[:1]
         found = dict(zip(labels, stored, strict=False))
         return found | ({own.loss_label: OWN_LOSS} if own.loss_label else {})
 

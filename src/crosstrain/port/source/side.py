@@ -193,7 +193,11 @@ def _is_output(label: str) -> bool:
 def argument_names(original: Original) -> list[str]:
     model = original.model
     if inputs := getattr(model, "inputs", None):
-        return [] if len(inputs) < 2 else [re.sub(r"input_layer\w*", "x", e.name) for e in inputs]
+        return (
+            []
+            if len(inputs) < 2
+            else [re.sub(r"(input_layer|keras_tensor)\w*", "x", e.name) for e in inputs]
+        )
     forward = next(getattr(model, e) for e in ("forward", "call", "__call__") if hasattr(model, e))
     own = inspect.signature(forward).parameters.values()
     names = [e.name for e in own if e.kind is e.POSITIONAL_OR_KEYWORD and e.name != "training"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from crosstrain.port.program import Op, Value
 from crosstrain.port.starts import TORCH_DEFAULT, Start, Tensor
-from crosstrain.port.syntax import Setting, code
+from crosstrain.port.syntax import code
 from crosstrain.port.targets.target import (
     SHARED,
     Form,
@@ -60,7 +60,8 @@ def numpy_forms(module: str) -> dict[str, Form]:
         **{name: f"{name}(x)" for name in _SAME.split()},
         **{f"a{name}": f"arc{name}(x)" for name in ("sin", "cos", "tan")},
         **{
-            name: f"{own}(x, axis=axes, keepdims=keep or False)" for name, own in reductions.items()
+            name: f"{own}(x, axis=axes or None, keepdims=keep or False)"
+            for name, own in reductions.items()
         },
         **{name: f"{name}(a, b)" for name in ("maximum", "minimum")},
         "is_nan": "isnan(x)",
@@ -97,10 +98,9 @@ class WithOptions(Target):
         """Give the keywords that start a layer's tensors, where the default does not."""
         own = {keywords[name]: x for name, x in tensors.items() if name in keywords}
         starts = [x.start for x in own.values()]
-        if starts == [TORCH_DEFAULT] * 2 and (fans := next(iter(own.values())).fans):
+        if starts == [TORCH_DEFAULT] * 2 and len({x.fans for x in own.values()}) == 1:
             stem = next(iter(own)).partition("_")[0]
-            template = "uniform_start(fan_in, name=name or 'kernel')"
-            return [ast.keyword(None, code(template, fan_in=Setting(fans[0], "fan_in"), name=stem))]
+            return [ast.keyword(None, code("uniform_start(name=name or 'kernel')", name=stem))]
         return [
             ast.keyword(keyword, self.initialiser(x, x.own_start))
             for keyword, x in own.items()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from crosstrain.port.passes.layers import RECURRENT_ROLES
-from crosstrain.port.program import Op, Unwritable
+from crosstrain.port.program import Op, Unwritable, Value
 from crosstrain.port.starts import ONES, ZEROS, Start, Tensor
 from crosstrain.port.syntax import literal
 from crosstrain.port.targets.starting import starting_statements
@@ -15,10 +15,13 @@ from crosstrain.port.targets.target import (
     Named,
     Target,
     fans_of,
+    flattens,
     made,
     map_rank,
     one_or_each,
     over_steps,
+    reshaped,
+    unflattens,
 )
 from crosstrain.port.weights import Stored, filled
 
@@ -126,6 +129,23 @@ def reversed_pads(pads: Any) -> tuple[Any, ...]:
     while len(widths) > 2 and widths[-2:] == [0, 0]:
         del widths[-2:]
     return tuple(widths)
+
+
+def extreme(of_tensors: str, with_number: str) -> Form:
+    return lambda op: of_tensors if isinstance(op["b"], Value) else with_number
+
+
+def reshape(parts: str, shape: str) -> Form:
+    """`parts` and `shape` are how `unflatten` and `reshape` take their lengths."""
+
+    def form(op: Op) -> Any:
+        if op["shape"] and (axis := flattens(op)):
+            return made("x.flatten(axis)", op, axis=axis)
+        if own := unflattens(op):
+            return made(f"x.unflatten(-1, {parts})", op, x_parts=own)
+        return reshaped(op, f"x.reshape({shape if op.output.rank else '[]'})", "x.squeeze(axes)")
+
+    return form
 
 
 def resize_options(op: Op) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from crosstrain.port.targets.target import (
     Form,
     Named,
     fans_of,
+    filling,
     flattens,
     made,
     one_or_each,
@@ -134,16 +135,16 @@ _FUNCTIONS: dict[str, Form] = {
     **{name: f"nnx.{name}(x)" for name in _ACTIVATIONS},
     **{name: f"jax.lax.{name}(x)" for name in ("rsqrt", "erf", "stop_gradient")},
     **{
-        name: f"x.{name}(axis=axes, keepdims=keep or False)"
+        name: f"x.{name}(axis=axes or None, keepdims=keep or False)"
         for name in ("sum", "mean", "max", "min")
     },
     "mish": "jax.nn.mish(x)",
     "gelu": "nnx.gelu(x, approximate=approximate or True)",
     "leaky_relu": "nnx.leaky_relu(x, slope)",
     "elu": "nnx.elu(x, alpha=alpha or 1.0)",
-    "variance": "x.var(axis=axes, ddof=correction or 0, keepdims=keep or False)",
-    "logsumexp": "nnx.logsumexp(x, axis=axes, keepdims=keep or False)",
-    "norm": "jnp.linalg.vector_norm(x, axis=axes, keepdims=keep or False)",
+    "variance": "x.var(axis=axes or None, ddof=correction or 0, keepdims=keep or False)",
+    "logsumexp": "nnx.logsumexp(x, axis=axes or None, keepdims=keep or False)",
+    "norm": "jnp.linalg.vector_norm(x, axis=axes or None, keepdims=keep or False)",
     "cast": lambda op: f"x.astype({op.output.dtype})",
     "size_as_float": "x",
     "clip": "jnp.clip(x, min=a or None, max=b or None)",
@@ -154,6 +155,7 @@ _FUNCTIONS: dict[str, Form] = {
     "one_hot": "nnx.one_hot(x, depth)",
     "top_k": "jax.lax.top_k(x, count)",
     "arg_top_k": "jax.lax.top_k(x, count)[1]",
+    "put_along": "jnp.put_along_axis(x, index, values, axis=-1, inplace=False)",
     "scatter_add": "x.at[jnp.arange(len(x))[:, None], index].add(rows)",
     "cross_entropy": "-jnp.take_along_axis(nnx.log_softmax(x), labels[..., None], axis=-1)[..., 0]",
     "attention": attention("jax.nn"),
@@ -161,7 +163,9 @@ _FUNCTIONS: dict[str, Form] = {
     **dict.fromkeys(("max_pool", "avg_pool"), _pool),
     "adaptive_pool": lambda op: "adaptive_average(x, sizes)" if op["how"] == "mean" else None,
     "resize": _resize,
-    "full": "jnp.full(shape, value)",
+    "full": lambda op: filling(
+        op, f"jnp.full(shape, value{'' if op.output.dtype == 'float' else f', {op.output.dtype}'})"
+    ),
     "uniform": f"jax.random.uniform({_KEY}, shape)",
     "normal": f"jax.random.normal({_KEY}, shape)",
     "bernoulli": f"jax.random.bernoulli({_KEY}, chance, shape)",
@@ -375,7 +379,7 @@ return model
         return code("x[...]", x=tensor)
 
     def lone(self, tensor: Tensor) -> ast.expr:
-        start, shape = tensor.start, tensor.stored.shape
+        start, shape = tensor.start, tensor.shape
         if start.kind == "values":
             values = code("jnp.array(x)", x=self.values(tensor.values))
         elif start.kind == "constant":

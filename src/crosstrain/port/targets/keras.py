@@ -15,6 +15,7 @@ from crosstrain.port.targets.target import (
     Form,
     Named,
     fans_of,
+    filling,
     flattens,
     made,
     map_rank,
@@ -136,10 +137,10 @@ _FUNCTIONS: dict[str, Form] = {
     "leaky_relu": "ops.leaky_relu(x, slope)",
     "elu": "ops.elu(x, alpha=alpha or 1.0)",
     "variance": lambda op: (
-        None if op["correction"] else "ops.var(x, axis=axes, keepdims=keep or False)"
+        None if op["correction"] else "ops.var(x, axis=axes or None, keepdims=keep or False)"
     ),
-    "logsumexp": "ops.logsumexp(x, axis=axes, keepdims=keep or False)",
-    "norm": "ops.sqrt(ops.sum(x**2, axis=axes, keepdims=keep or False))",
+    "logsumexp": "ops.logsumexp(x, axis=axes or None, keepdims=keep or False)",
+    "norm": "ops.sqrt(ops.sum(x**2, axis=axes or None, keepdims=keep or False))",
     "cast": lambda op: f"ops.cast(x, {_DTYPES[op.output.dtype]})",
     "size_as_float": "ops.cast(x, self.compute_dtype)",
     "clip": _clip,
@@ -151,6 +152,7 @@ _FUNCTIONS: dict[str, Form] = {
     "one_hot": "ops.one_hot(x, depth, dtype=self.compute_dtype)",
     "top_k": "ops.top_k(x, count)",
     "arg_top_k": "ops.top_k(x, count)[1]",
+    "put_along": "put_along(x, index, values)",
     "scatter_add": "add_rows(x, index, rows)",
     "cross_entropy": "ops.sparse_categorical_crossentropy(labels, x, from_logits=True)",
     "attention": attention("ops"),
@@ -164,7 +166,7 @@ _FUNCTIONS: dict[str, Form] = {
     "adaptive_pool": lambda op: "adaptive_average(x, sizes)" if op["how"] == "mean" else None,
     "resize": _resize,
     "pad_same": "pad_same(x, kernel_size, stride, value=value or 0.0)",
-    "full": lambda op: f"ops.full(shape, value, dtype={_DTYPES[op.output.dtype]})",
+    "full": lambda op: filling(op, f"ops.full(shape, value, dtype={_DTYPES[op.output.dtype]})"),
     "uniform": "keras.random.uniform(shape, dtype=self.compute_dtype, seed=self.seeds)",
     "normal": "keras.random.normal(shape, dtype=self.compute_dtype, seed=self.seeds)",
     "bernoulli": "keras.random.uniform(shape, seed=self.seeds) < chance",
@@ -429,7 +431,7 @@ return model
         dtype = {"i": "int32", "b": "bool"}.get(tensor.values.dtype.kind)
         options = "dtype=dtype or None, regularizer=penalty or None, trainable=trainable or True"
         parts = {
-            "shape": tensor.stored.shape,
+            "shape": tensor.shape,
             "dtype": dtype,
             "trainable": literal(tensor.trainable),
         }

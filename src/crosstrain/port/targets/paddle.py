@@ -1,17 +1,19 @@
 """PaddlePaddle."""
 
 import ast
+from collections.abc import Callable
 from typing import Any
 
 from crosstrain.port.program import Op, Unwritable, Value
 from crosstrain.port.source.resizing import KINDS
 from crosstrain.port.starts import GLOROT, ZEROS, Start, Tensor
 from crosstrain.port.syntax import attribute, code, comment, literal, statements
-from crosstrain.port.targets.eager import Eager, adaptive_pool, even, resize
+from crosstrain.port.targets.eager import Eager, adaptive_pool, even, extreme, reshape, resize
 from crosstrain.port.targets.target import (
     SHARED,
     Form,
     Named,
+    filling,
     flattens,
     has_usual_scale,
     made,
@@ -19,9 +21,7 @@ from crosstrain.port.targets.target import (
     one_or_each,
     penalty_method,
     penalty_of,
-    reshaped,
     selector,
-    unflattens,
 )
 
 _WINDOW = "stride=stride or 1, padding=padding or 0, dilation=dilation or 1, groups=groups or 1"
@@ -37,7 +37,7 @@ def _padding(op: Op) -> Any:
     return even(pads) if is_even else tuple(width for pair in pads for width in pair)
 
 
-def _listed(template: str) -> Form:
+def _listed(template: str) -> Callable[[Op], str]:
     """Paddle takes a shape as a list."""
     return lambda op: (
         template
@@ -46,32 +46,17 @@ def _listed(template: str) -> Form:
     )
 
 
-def _tensors(template: str) -> Form:
-    """Some of Paddle's functions take no number in place of a tensor."""
-
-    def form(op: Op) -> Any:
-        like = next((op[name] for name in "ab" if isinstance(op[name], Value)), None)
-        full = (
-            "paddle.full_like(x, value)"
-            if like
-            else f"paddle.full([], value, {_DTYPES[op.output.dtype]})"
-        )
-        own = {k: code(full, x=like, value=op[k]) for k in "ab" if not isinstance(op[k], Value)}
-        return made(template, op, **own)
-
-    return form
-
-
-def _extreme(name: str, bound: str) -> Form:
-    return lambda op: f"paddle.{name}(a, b)" if isinstance(op["b"], Value) else f"a.clip({bound}=b)"
-
-
-def _reshape(op: Op) -> Any:
-    if op["shape"] and (axis := flattens(op)):
-        return made("x.flatten(axis)", op, axis=axis)
-    if parts := unflattens(op):
-        return made("x.unflatten(-1, [*x_parts])", op, x_parts=parts)
-    return reshaped(op, "x.reshape([*shape])", "x.squeeze(axes)")
+def _where(op: Op) -> Any:
+    """`paddle.where` would make a float64 of a number."""
+    numbers = [name for name in "ab" if not isinstance(op[name], Value)]
+    if numbers == ["a"] and op["b"].shape == op.output.shape:
+        return "b.masked_fill(condition, a)"
+    if numbers == ["b"] and op["a"].shape == op.output.shape:
+        return "a.masked_fill(~condition, b)"
+    full = f"paddle.full([], value, {_DTYPES[op.output.dtype]})"
+    return made(
+        "paddle.where(condition, a, b)", op, **{k: code(full, value=op[k]) for k in numbers}
+    )
 
 
 def _pool(template: str) -> Form:
@@ -131,13 +116,16 @@ _FUNCTIONS: dict[str, Form] = {
     **SHARED,
     **{name: f"paddle.{name}(x)" for name in _SAME.split()},
     **{name: f"F.{name.replace('_', '')}(x)" for name in _ACTIVATIONS},
-    **{name: f"x.{own}(axis=axes, keepdim=keep or False)" for name, own in _REDUCTIONS.items()},
+    **{
+        name: f"x.{own}(axis=axes or None, keepdim=keep or False)"
+        for name, own in _REDUCTIONS.items()
+    },
     "variance": lambda op: made(
-        "x.var(axis=axes, unbiased=y or True, keepdim=keep or False)",
+        "x.var(axis=axes or None, unbiased=y or True, keepdim=keep or False)",
         op,
         y=literal(bool(op["correction"])),
     ),
-    "norm": "paddle.linalg.vector_norm(x, axis=axes, keepdim=keep or False)",
+    "norm": "paddle.linalg.vector_norm(x, axis=axes or None, keepdim=keep or False)",
     "gelu": "F.gelu(x, approximate=approximate or False)",
     "leaky_relu": "F.leaky_relu(x, slope)",
     "elu": "F.elu(x, alpha=alpha or 1.0)",
@@ -145,15 +133,15 @@ _FUNCTIONS: dict[str, Form] = {
     "stop_gradient": "x.detach()",
     "cast": lambda op: f"x.astype({_DTYPES[op.output.dtype]})",
     "size_as_float": "x",
-    "maximum": _extreme("maximum", "min"),
-    "minimum": _extreme("minimum", "max"),
+    "maximum": extreme("paddle.maximum(a, b)", "a.clip(min=b)"),
+    "minimum": extreme("paddle.minimum(a, b)", "a.clip(max=b)"),
     "clip": "x.clip(min=a or None, max=b or None)",
-    "where": _tensors("paddle.where(condition, a, b)"),
+    "where": _where,
     "softmax": "F.softmax(x, axis=axis or -1)",
     "log_softmax": "F.log_softmax(x, axis=axis or -1)",
     "argmax": "x.argmax(axis=axis)",
     "cumsum": "x.cumsum(axis=axis)",
-    "reshape": _reshape,
+    "reshape": reshape("[*x_parts]", "[*shape]"),
     "transpose": lambda op: "x.T" if op["x"].rank == 2 else "x.transpose([*order])",
     "expand": _listed("x.expand(shape)"),
     "concat": "paddle.concat([*xs], axis=axis)",
@@ -172,6 +160,7 @@ _FUNCTIONS: dict[str, Form] = {
         else "x[" + ":, " * op["axis"] + "index]"
     ),
     "take_along": "x.take_along_axis(index, axis=axis)",
+    "put_along": "x.put_along_axis(index, values, axis=-1, broadcast=False)",
     "scatter_add": "x.put_along_axis(index[..., None].expand_as(rows), rows, 1, reduce='add')",
     "one_hot": "F.one_hot(x, depth).astype(paddle.get_default_dtype())",
     "top_k": "x.topk(count)",
@@ -190,7 +179,9 @@ _FUNCTIONS: dict[str, Form] = {
     "dropout": _dropout("F.dropout(x, ", ", training=True"),
     "arange": "paddle.arange(length)",
     "triangle": "paddle.ones([rows, columns], 'bool').tril(diagonal=offset or 0)",
-    "full": lambda op: _listed(f"paddle.full(shape, value, {_DTYPES[op.output.dtype]})")(op),  # type: ignore[operator]
+    "full": lambda op: _listed(
+        filling(op, f"paddle.full(shape, value, {_DTYPES[op.output.dtype]})")
+    )(op),
     "uniform": _listed("paddle.rand(shape)"),
     "normal": _listed("paddle.randn(shape)"),
     "bernoulli": _listed("paddle.rand(shape) < chance"),
@@ -335,7 +326,7 @@ return model
     def lone(self, tensor: Tensor) -> ast.expr:
         if not tensor.trainable and tensor.start.kind == "values":
             return code("paddle.to_tensor(x)", x=self.values(tensor.values))
-        own = {"shape": tensor.stored.shape, "x": self._initialiser(tensor)}
+        own = {"shape": tensor.shape, "x": self._initialiser(tensor)}
         if tensor.trainable:
             return code("self.create_parameter([*shape], default_initializer=x)", **own)
         attr = "paddle.ParamAttr(initializer=x, trainable=False)"

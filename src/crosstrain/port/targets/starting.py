@@ -65,10 +65,10 @@ def _start(tensor: Tensor) -> Start | None:
 
 
 def _by_name(tensors: Named, started: set[Tensor], target: "Eager") -> list[ast.stmt]:
-    groups = defaultdict[str, list[str]](list)
+    groups = defaultdict[object, list[str]](list)
     for name, x in tensors.items():
         if x.layer_type and x not in started:
-            groups[_text(target.starting(x, code("tensor")))].append(name)
+            groups[_text(target.starting(x, code("tensor"))), x.values.tobytes()].append(name)
     found, tests = list[ast.stmt](), list[ast.stmt]()
     parameters = [name for name, x in tensors.items() if not x.is_statistic]
     for names in groups.values():

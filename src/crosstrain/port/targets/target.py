@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from crosstrain.port.lengths import is_free
-from crosstrain.port.program import Op, Span, Unwritable, Value
+from crosstrain.port.program import REDUCTIONS, Op, Span, Unwritable, Value
 from crosstrain.port.starts import Tensor
 from crosstrain.port.syntax import Setting, code, literal, node_of, statements, text_of
 
@@ -31,6 +31,10 @@ SHARED: dict[str, Form] = {
     "matmul": "a @ b",
     "index": lambda op: indexed(op["x"], op["keys"]),
     "length": lambda op: op["formula"],
+    "rotary": "apply_rotary(x, cos, sin)",
+    "mean_cross_entropy": (
+        "mean_cross_entropy(x, labels, ignored=ignored or -100, smoothing=smoothing or 0.0)"
+    ),
     "shape": "x.shape",
     "shape_of": "x.shape",
 }
@@ -49,6 +53,8 @@ class Target(ABC):
     fills_strides: ClassVar[bool] = False
     stacks_states: ClassVar[bool] = False
     holds_padding_row: ClassVar[bool] = False
+    names_devices: ClassVar[bool] = False
+    """Whether a new tensor must be told its device."""
     resizes: ClassVar[frozenset[str]]
 
     functions: ClassVar[dict[str, Form]]
@@ -139,8 +145,9 @@ class Target(ABC):
         """Write an array as a list, a pattern, or a name in the file of constants."""
         x = x.astype(np.float32) if x.dtype.kind == "f" else x
         if x.size <= _LITERAL_VALUES:
-            short = np.vectorize(lambda each: float(str(each)))(x) if x.dtype.kind == "f" else x
-            return literal(short.tolist())
+            short = x.astype(str).astype(float) if x.dtype.kind == "f" else x
+            is_plain = x.ndim and np.isfinite(x).all()
+            return code(repr(short.tolist())) if is_plain else literal(short.tolist())
         if (square := x.squeeze()).ndim == 2 and np.array_equal(square, np.tri(*square.shape)):
             made = code("np.tri(*shape, dtype=dtype)", shape=square.shape, dtype=x.dtype.name)
             return made if x.ndim == 2 else code("x.reshape(shape)", x=made, shape=x.shape)
@@ -170,10 +177,12 @@ def parts_of(op: Op) -> dict[str, Any]:
         parts["axis"] = -1 if op["axis"] == rank - 1 else op["axis"]
     if len(axes := parts.get("axes", ())) == 1 and op.name not in ("flip", "roll"):
         parts["axes"] = -1 if axes[0] == rank - 1 else axes[0]
+    if op.name in REDUCTIONS - {"logsumexp"} and not op.output.rank:
+        parts["axes"] = None
     for name in {"a", "b"} & parts.keys():
         if op.name == "pow" and name == "b" and not isinstance(op["b"], Value):
             parts["b"] = literal(int(op["b"]) if op["b"] % 1 == 0 else op["b"])
-        elif not isinstance(parts[name], Value):
+        elif not isinstance(parts[name], Value | Setting):
             parts[name] = Setting(parts[name], _ROLES.get(op.name, "value"))
     renamed = {"strides": "stride", "dilations": "dilation", "factors": "factor"}
     parts |= {new: one_or_each(op[old]) for old, new in renamed.items() if old in parts}
@@ -268,6 +277,12 @@ def unflattens(op: Op) -> tuple[Any, ...] | None:
     ):
         return None
     return *(node_of(each, "length") for each in shape[len(old) - 1 : -1]), literal(-1)
+
+
+def filling(op: Op, template: str) -> str:
+    """Turn a template with `full(shape, value` into that of `zeros` or `ones`, if it can be."""
+    name = None if isinstance(op["value"], Value) else {0: "zeros", 1: "ones"}.get(op["value"])
+    return template.replace("full(shape, value", f"{name}(shape") if name else template
 
 
 def swap_of(op: Op) -> tuple[int, ...] | None:

@@ -11,6 +11,8 @@ from crosstrain.port.targets.eager import (
     Eager,
     adaptive_pool,
     even,
+    extreme,
+    reshape,
     resize,
     reversed_pads,
 )
@@ -25,9 +27,7 @@ from crosstrain.port.targets.target import (
     one_or_each,
     penalty_method,
     penalty_of,
-    reshaped,
     swap_of,
-    unflattens,
 )
 
 _WINDOW = "stride=stride or 1, padding=padding or 0, dilation=dilation or 1, groups=groups or 1"
@@ -43,20 +43,6 @@ def _maker(template: str) -> Form:
         return template.format(_LIKE if is_alike else "device=like.device")
 
     return form
-
-
-def _extreme(name: str, bound: str) -> Form:
-    return lambda op: f"torch.{name}(a, b)" if isinstance(op["b"], Value) else f"a.clamp({bound}=b)"
-
-
-def _reshape(op: Op) -> Any:
-    if op["shape"] and (axis := flattens(op)):
-        return made("x.flatten(axis)", op, axis=axis)
-    if parts := unflattens(op):
-        return made("x.unflatten(-1, x_parts)", op, x_parts=parts)
-    return reshaped(
-        op, "x.reshape(*shape)" if op.output.rank else "x.reshape(())", "x.squeeze(axes)"
-    )
 
 
 def _transpose(op: Op) -> Any:
@@ -116,6 +102,12 @@ def _dropout(op: Op) -> Any:
     return made("SharedDropout(rate, axes)", op, axes=shared) if shared else "nn.Dropout(rate)"
 
 
+def _cross_entropy(options: str) -> Form:
+    return lambda op: (
+        f"F.cross_entropy({'x.movedim(-1, 1)' if map_rank(op) else 'x'}, labels, {options})"
+    )
+
+
 def _global_pool(op: Op) -> Any:
     is_global = op["axes"] == tuple(range(2, op["x"].rank)) and op["keep"]
     return f"nn.AdaptiveAvgPool{map_rank(op)}d(1)" if is_global else None
@@ -132,9 +124,12 @@ _FUNCTIONS: dict[str, Form] = {
     **SHARED,
     **{name: f"torch.{name}(x)" for name in _SAME.split()},
     **{name: f"F.{name.replace('_', '')}(x)" for name in _ACTIVATIONS},
-    **{name: f"x.{own}(dim=axes, keepdim=keep or False)" for name, own in _REDUCTIONS.items()},
-    "variance": "x.var(dim=axes, correction=correction or 1, keepdim=keep or False)",
-    "norm": "torch.linalg.vector_norm(x, dim=axes, keepdim=keep or False)",
+    **{
+        name: f"x.{own}(dim=axes or None, keepdim=keep or False)"
+        for name, own in _REDUCTIONS.items()
+    },
+    "variance": "x.var(dim=axes or None, correction=correction or 1, keepdim=keep or False)",
+    "norm": "torch.linalg.vector_norm(x, dim=axes or None, keepdim=keep or False)",
     "gelu": lambda op: "F.gelu(x, approximate='tanh')" if op["approximate"] else "F.gelu(x)",
     "leaky_relu": "F.leaky_relu(x, slope)",
     "elu": "F.elu(x, alpha=alpha or 1.0)",
@@ -142,15 +137,15 @@ _FUNCTIONS: dict[str, Form] = {
     "stop_gradient": "x.detach()",
     "cast": lambda op: f"x.{op.output.dtype.replace('int', 'long')}()",
     "size_as_float": "x",
-    "maximum": _extreme("maximum", "min"),
-    "minimum": _extreme("minimum", "max"),
+    "maximum": extreme("torch.maximum(a, b)", "a.clamp(min=b)"),
+    "minimum": extreme("torch.minimum(a, b)", "a.clamp(max=b)"),
     "clip": "x.clamp(min=a or None, max=b or None)",
     "where": "torch.where(condition, a, b)",
     "softmax": "x.softmax(dim=axis)",
     "log_softmax": "x.log_softmax(dim=axis)",
     "argmax": "x.argmax(dim=axis)",
     "cumsum": "x.cumsum(dim=axis)",
-    "reshape": _reshape,
+    "reshape": reshape("x_parts", "*shape"),
     "transpose": _transpose,
     "expand": lambda op: (
         "x.expand(shape)"
@@ -175,11 +170,15 @@ _FUNCTIONS: dict[str, Form] = {
     "pad_map": _pad,
     "take": lambda op: "x[" + ":, " * op["axis"] + "index]",
     "take_along": "x.take_along_dim(index, dim=axis)",
+    "put_along": "x.scatter(-1, index, values)",
     "scatter_add": "x.scatter_add(1, index[..., None].expand_as(rows), rows)",
     "one_hot": "F.one_hot(x, depth).float()",
     "top_k": "x.topk(count)",
     "arg_top_k": "x.argsort(dim=-1, descending=True, stable=True)[..., :count]",
-    "cross_entropy": "F.cross_entropy(x.movedim(-1, 1), labels, reduction='none')",
+    "cross_entropy": _cross_entropy("reduction='none'"),
+    "mean_cross_entropy": _cross_entropy(
+        "ignore_index=ignored or -100, label_smoothing=smoothing or 0.0"
+    ),
     "einsum": "torch.einsum(equation, *xs)",
     "attention": _attention,
     "linear": "F.linear(x, weight, bias=bias or None)",
@@ -232,6 +231,7 @@ _RESERVED = """
 class Torch(Eager):
     name, title, base, tensor_type = "torch", "PyTorch", "nn.Module", "Tensor"
     heads_last, holds_padding_row, resizes = False, True, frozenset(KINDS)
+    names_devices = True
     paddings = dict.fromkeys(("conv", "max_pool", "avg_pool"), ("even",))
     functions, stateless, reserved = _FUNCTIONS, _STATELESS, frozenset(_RESERVED.split())
     keeps_stateless = frozenset({"max_pool", "avg_pool", "adaptive_pool", "resize"})
@@ -322,7 +322,7 @@ class Torch(Eager):
         return made(template, op, both=op["directions"] > 1)
 
     def lone(self, tensor: Tensor) -> ast.expr:
-        start, shape = tensor.start, tensor.stored.shape
+        start, shape = tensor.start, tensor.shape
         parts = {"shape": shape, "mean": start.mean, "std": start.parameter}
         if start.kind == "values":
             values = code("torch.tensor(x)", x=self.values(tensor.values))

@@ -1,5 +1,6 @@
 """What a port to Flax may need."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -20,10 +21,17 @@ def shifted(initializer: nnx.Initializer, mean: float) -> nnx.Initializer:
     return lambda *args: initializer(*args) + mean
 
 
-def uniform_start(fan_in: int) -> dict[str, nnx.Initializer]:
-    """Start a layer's kernel and bias as PyTorch does."""
-    bound = fan_in**-0.5
-    return dict.fromkeys(("kernel_init", "bias_init"), uniform(-bound, bound))
+def uniform_start() -> dict[str, nnx.Initializer]:
+    """Start a layer as PyTorch does: the kernel's fan-in bounds it, and then the bias."""
+    bound = 0.0
+
+    def draw(key: Array, shape: tuple[int, ...], dtype: Any = float) -> Array:
+        nonlocal bound
+        if len(shape) > 1:
+            bound = math.prod(shape[:-1]) ** -0.5
+        return jax.random.uniform(key, shape, dtype, -bound, bound)
+
+    return {"kernel_init": draw, "bias_init": draw}
 
 
 class Frozen(nnx.Variable):
@@ -134,6 +142,24 @@ def over_mask(
     else:
         carry, y = scan(layer.cell, initial_carry)
     return (carry, y) if layer.return_carry else y
+
+
+def apply_rotary(x: Array, cos: Array, sin: Array) -> Array:
+    """Turn each pair of units, one from each half of the last axis, by its angle."""
+    first, second = jnp.split(x, 2, axis=-1)
+    return x * cos + jnp.concatenate([-second, first], axis=-1) * sin
+
+
+def mean_cross_entropy(
+    logits: Array, labels: Array, ignored: int = -100, smoothing: float = 0.0
+) -> Array:
+    """Average over the labels that are not `ignored`. The classes are the last axis."""
+    logs, counts = nnx.log_softmax(logits), labels != ignored
+    picked = jnp.take_along_axis(logs, jnp.where(counts, labels, 0)[..., None], axis=-1)
+    losses = -picked[..., 0]
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * logs.mean(axis=-1)
+    return losses.mean(where=counts)
 
 
 def run(model: nnx.Module, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:

@@ -8,14 +8,19 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor as Tensor
 from keras import layers, ops
-from keras.initializers import RandomUniform
 
 
-def uniform_start(fan_in: int, name: str = "kernel") -> dict[str, Any]:
-    """Start a layer's kernel and bias as PyTorch does."""
-    bound = fan_in**-0.5
-    keys = f"{name}_initializer", "bias_initializer"
-    return {key: RandomUniform(-bound, bound) for key in keys}
+def uniform_start(name: str = "kernel") -> dict[str, Any]:
+    """Start a layer as PyTorch does: the kernel's fan-in bounds it, and then the bias."""
+    bound = 0.0
+
+    def draw(shape: tuple[int, ...], dtype: Any = None) -> Tensor:
+        nonlocal bound
+        if len(shape) > 1:
+            bound = math.prod(shape[:-1]) ** -0.5
+        return keras.random.uniform(shape, -bound, bound, dtype)
+
+    return {f"{name}_initializer": draw, "bias_initializer": draw}
 
 
 def with_frozen(kind: type[layers.Layer], *names: str) -> type[layers.Layer]:
@@ -82,10 +87,36 @@ def adaptive_average(x: Tensor, size: tuple[int, ...]) -> Tensor:
     return x
 
 
+def put_along(x: Tensor, index: Tensor, values: Tensor | float) -> Tensor:
+    """Write values at these places of the last axis."""
+    hits = ops.one_hot(index, ops.shape(x)[-1], dtype=x.dtype)
+    counts = ops.sum(hits, axis=-2)
+    sums = ops.sum(hits * ops.cast(values, x.dtype)[..., None], axis=-2)
+    return ops.where(counts > 0, sums / ops.maximum(counts, 1), x)
+
+
 def add_rows(tables: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     """Add each example's rows to its table, at its indices."""
     hits = ops.one_hot(index, ops.shape(tables)[1], dtype=rows.dtype)
     return tables + ops.einsum("bmn,bmc->bnc", hits, rows)
+
+
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of units, one from each half of the last axis, by its angle."""
+    first, second = ops.split(x, 2, axis=-1)
+    return x * cos + ops.concatenate([-second, first], axis=-1) * sin
+
+
+def mean_cross_entropy(
+    logits: Tensor, labels: Tensor, ignored: int = -100, smoothing: float = 0.0
+) -> Tensor:
+    """Average over the labels that are not `ignored`. The classes are the last axis."""
+    logs, counts = ops.log_softmax(logits), labels != ignored
+    picked = ops.take_along_axis(logs, ops.where(counts, labels, 0)[..., None], axis=-1)
+    losses = -picked[..., 0]
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * ops.mean(logs, axis=-1)
+    return ops.sum(ops.where(counts, losses, 0)) / ops.sum(ops.cast(counts, logs.dtype))
 
 
 def run(model: keras.Model, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:

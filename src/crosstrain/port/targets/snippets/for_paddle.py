@@ -96,6 +96,24 @@ def over_mask(
     return paddle.concat(outputs, -1), state if is_lstm else state[0]
 
 
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of units, one from each half of the last axis, by its angle."""
+    first, second = x.split(2, axis=-1)
+    return x * cos + paddle.concat([-second, first], axis=-1) * sin
+
+
+def mean_cross_entropy(
+    logits: Tensor, labels: Tensor, ignored: int = -100, smoothing: float = 0.0
+) -> Tensor:
+    """Average over the labels that are not `ignored`. The classes are the last axis."""
+    logs, counts = F.log_softmax(logits), labels != ignored
+    picked = logs.take_along_axis(labels.masked_fill(~counts, 0)[..., None], axis=-1)
+    losses = -picked[..., 0]
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * logs.mean(axis=-1)
+    return losses.masked_fill(~counts, 0).sum() / counts.astype(logs.dtype).sum()
+
+
 def run(model: nn.Layer, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:
     """Give the model's outputs, and its gradients for these cotangents."""
     model.train() if training else model.eval()

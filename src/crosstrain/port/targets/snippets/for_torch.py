@@ -107,6 +107,12 @@ def over_mask(
     return torch.cat(outputs, -1), state if is_lstm else state[0]
 
 
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of units, one from each half of the last axis, by its angle."""
+    first, second = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-second, first], dim=-1) * sin
+
+
 def run(model: nn.Module, inputs: list, cotangents: list, training: bool) -> tuple[list, dict]:
     """Give the model's outputs, and its gradients for these cotangents."""
     outputs = flat(model.train(training)(*map(torch.tensor, inputs)))
