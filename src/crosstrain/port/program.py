@@ -46,6 +46,7 @@ WINDOWS = frozenset(
     )
 )
 MOVEMENTS = frozenset(("reshape", "transpose"))
+FLOAT32_MAX = (2 - 2**-23) * 2.0**127
 RANDOM = ("uniform", "normal", "bernoulli", "randint")
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from crosstrain.port.program import Span, Value, leaves
+from crosstrain.port.program import FLOAT32_MAX, Span, Value, leaves
 
 REQUIRED: Any = object()
 _STRUCTURAL = {"axis", "axes", "order", "equation", "keep", "keys", "dtype", "correction", "name"}
@@ -113,6 +113,8 @@ def _number(x: float) -> ast.expr:
     """Write a float as a person would: 1e-5, 1 / 255, 64**-0.5."""
     if not math.isfinite(x):
         return code("math.inf" if x > 0 else "math.nan")
+    if math.isclose(x, FLOAT32_MAX, rel_tol=1e-7):
+        return ast.Name("FLOAT32_MAX")  # Rounded up, it would overflow.
     texts = [f"{x:.6g}"]
     if 1e-6 < x < 1e6:
         texts += [f"1 / {round(1 / x) or 1}", f"1 / {1 / x:.4g}"]

@@ -124,7 +124,7 @@ class Porter:
             arguments=tuple(Argument(name=name, axes=order) for name, order in pairs),
             tensors={name: each.stored.sources for name, each in tensors.items()},
             has_penalty=printer.target.penalty(tensors) is not None,
-            unused=tuple(unused),
+            unused=tuple(filter(source.is_compared, unused)),
             notes=tuple(port.notes),
         )
 

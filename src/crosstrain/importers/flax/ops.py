@@ -6,6 +6,7 @@ Where a gradient is not defined, as at a tie or at 0, it is the one that JAX giv
 import math
 import string
 from functools import partial
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
@@ -222,7 +223,11 @@ def _dot(t: Tracer, op: Op, a: Any, b: Any) -> Symbol:
     free_a = [n for n in range(a.ndim) if n not in summed_a]
     free_b = [n for n in range(b.ndim) if n not in summed_b]
     if stack or not free_a or any(t.follows_batch(b, n) for n in range(b.ndim)):
-        return functions.einsum(t, equation_of(op), [a, b])
+        # `port` prints a product of matrices as one, since these letters would mean nothing.
+        is_matmul = len(summed_a) == 1 and a.ndim == b.ndim == len(stack) + 2
+        return (unwrap(functions.einsum) if is_matmul else functions.einsum)(
+            t, equation_of(op), [a, b]
+        )
     depth = math.prod(b.shape[n] for n in summed_b)
     rows = t.reshape(t.transpose(a, [*free_a, *summed_a]), [*(a.shape[n] for n in free_a), depth])
     matrix = t.reshape(t.transpose(b, [*summed_b, *free_b]), (depth, -1))

@@ -151,7 +151,9 @@ def _attention(run: Run, query: Any, key: Any, value: Any, bias: Any, mask: Any,
     _last_mask.clear()
     y, given = run(), run.keywords
     is_unusual = any(given.get(name) is not None and given[name] is not False for name in _UNUSUAL)
-    if _last_mask or is_unusual or query.ndim != 4 or y.dtype != query.dtype:
+    # With a dropout it is spelt out in evaluation too, so that the two modes differ in that alone.
+    drops = _last_mask or given.get("dropout_rate")
+    if drops or is_unusual or query.ndim != 4 or y.dtype != query.dtype:
         return y
     scale = given.get("scale") or query.shape[-1] ** -0.5
     if key.shape[2] != query.shape[2] or isinstance(scale, jax.Array):

@@ -108,7 +108,8 @@ def _is_small(module: Module, ops: list[Op]) -> bool:
     is_one_layer = (
         count <= 1 and len(others) <= _MOST_IN_A_LAYER and bool(count or not has_own_tensor)
     )
-    return is_one_layer or module.kind in _SEVERAL_LAYERS
+    is_paddles_embedding = module.kind == "Embedding" and count == 1 and not has_own_tensor
+    return is_one_layer or is_paddles_embedding or module.kind in _SEVERAL_LAYERS
 
 
 def number_calls(program: Program) -> None:

@@ -183,7 +183,7 @@ def _dropout(c: Context, op: Op) -> Any:
     for x, mask in (factors, factors[::-1]) if len(factors) == 2 else ():
         while inner := c.sole(mask, "cast", "expand"):
             mask = inner["x"]
-        drawn = c.sole(mask, "bernoulli")
+        drawn = c.sole(mask, "bernoulli") or _threshold(c, mask)
         fits = isinstance(x, Value) and x.shape == op.output.shape
         if drawn and fits and math.isclose(scale * drawn["chance"], 1, rel_tol=1e-6):
             lengths = (1,) * (x.rank - mask.rank) + mask.shape
@@ -191,6 +191,14 @@ def _dropout(c: Context, op: Op) -> Any:
             op.become("dropout", x=x, rate=round(1 - drawn["chance"], 9), shared=shared)
             return True
     return None
+
+
+def _threshold(c: Context, mask: Value) -> Op | None:
+    """Paddle keeps a channel where a uniform number reaches the rate."""
+    test = c.sole(mask, "greater_equal")
+    if not (test and is_number(test["b"]) and c.sole(test["a"], "uniform")):
+        return None
+    return test.beside("bernoulli", mask.shape, chance=1 - test["b"])
 
 
 def _both_directions(c: Context, op: Op) -> Any:

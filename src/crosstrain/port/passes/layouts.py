@@ -254,7 +254,12 @@ class Layouts:
         )
 
         def operand(x: Any) -> Any:
-            return self._in(order, x, op.name in BROADCASTING and x is not whole)
+            if op.name == "by_mode":
+                # Each is there only in its own mode.
+                self._op = replace(op, training=x is op["a"])
+            own = self._in(order, x, op.name in BROADCASTING and x is not whole)
+            self._op = op
+            return own
 
         args = {
             name: mapped(operand, x)

@@ -10,7 +10,7 @@ from crosstrain.graph.operations import same_pads
 from crosstrain.graph.windows import rounding
 from crosstrain.port.lengths import Shape, combined, is_free
 from crosstrain.port.passes.matching import Context, Rule, rewrite
-from crosstrain.port.program import Op, Program, Span, Unwritable, Value, leaves
+from crosstrain.port.program import FLOAT32_MAX, Op, Program, Span, Unwritable, Value, leaves
 from crosstrain.port.source.resizing import KINDS
 from crosstrain.port.targets.target import Target
 from crosstrain.port.weights import Layer
@@ -330,9 +330,16 @@ def _reversed(c: Context, op: Op) -> bool:
 
 
 def _attention(target: Target, c: Context, op: Op) -> Any:
-    if target.attends(op):
-        return None
     query, key, mask = op["query"], op["key"], op["mask"]
+    # A query that sees no key, as under left padding, gives zeros.
+    may_see_none = bool(mask and mask.dtype == "bool" and is_free(mask.shape[0]))
+    if target.attends(op):
+        if not may_see_none or target.zeroes_blind_queries or "is_guarded" in op.args:
+            return None
+        y = c.add(op, op.name, op.output.shape, **op.args, is_guarded=True)
+        sees = c.add(op, "any", (*mask.shape[:3], 1), "bool", x=mask, axes=(3,), keep=True)
+        op.become("where", condition=sees, a=y, b=0.0)
+        return True
     shape = (*query.shape[:3], key.shape[2])
     turned = c.add(op, "transpose", (*key.shape[:2], *key.shape[:1:-1]), x=key, order=(0, 1, 3, 2))
     y = c.add(op, "matmul", shape, a=query, b=turned)
@@ -341,10 +348,14 @@ def _attention(target: Target, c: Context, op: Op) -> Any:
     if op["causal"]:
         mask = c.add(op, "triangle", shape[2:], "bool", rows=shape[2], columns=shape[3], offset=0)
     if mask and mask.dtype == "bool":
-        y = c.add(op, "where", shape, condition=mask, a=y, b=-math.inf)
+        y = c.add(
+            op, "where", shape, condition=mask, a=y, b=-FLOAT32_MAX if may_see_none else -math.inf
+        )
     elif mask:
         y = c.add(op, "add", shape, a=y, b=mask)
     y = c.add(op, "softmax", shape, x=y, axis=3)
+    if may_see_none:
+        y = c.add(op, "where", shape, condition=mask, a=y, b=0.0)
     if op["rate"]:
         y = c.add(op, "dropout", shape, x=y, rate=op["rate"], shared=())
     op.become("matmul", a=y, b=op["value"])

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from crosstrain.port.lengths import broadcast, combined, is_free
+from crosstrain.port.lengths import Shape, broadcast, combined, is_free
 from crosstrain.port.passes.matching import Context, Rule
 from crosstrain.port.program import BROADCASTING, REDUCTIONS, Op, Span, Value
 from crosstrain.port.source.idioms import tidy
@@ -322,17 +322,19 @@ def _split(c: Context, op: Op) -> Any:
 
 
 def _turned_product(c: Context, op: Op) -> Any:
-    """Keras's attention multiplies the keys by the queries, and then turns the scores round."""
-    if op["order"] != (0, 1, 3, 2) or not (inner := c.sole(op["x"], "matmul")):
+    """Keras and Flax multiply attention's operands the other way round, and turn the result."""
+    inner = c.sole(op["x"], "matmul")
+    if not inner or op["order"][-1] != 2 or [x.rank for x in inner.inputs] != [4, 4]:
         return None
-    if any(x.rank != 4 for x in inner.inputs):
-        return None
-    b, a = (
-        c.add(op, "transpose", (*x.shape[:2], *x.shape[:1:-1]), x=x, order=op["order"])
-        for x in (inner["a"], inner["b"])
-    )
-    op.become("matmul", a=a, b=b)
-    return True
+
+    def turned(shape: Shape) -> Shape:
+        return *shape[:2], shape[3], shape[2]
+
+    b, a = (c.add(op, "transpose", turned(x.shape), x=x, order=(0, 1, 3, 2)) for x in inner.inputs)
+    y = c.add(inner, "matmul", turned(inner.output.shape), a=a, b=b)
+    order = tuple((0, 1, 3, 2)[axis] for axis in op["order"])
+    op.become("transpose", x=y, order=order)
+    return y if order == (0, 1, 2, 3) else True
 
 
 def _flip(c: Context, op: Op) -> Any:

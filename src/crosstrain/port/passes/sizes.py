@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -73,7 +74,8 @@ def _varies(op: Op, what: str) -> NoReturn:
 
 def _constant(op: Op, arrays: Sequence[np.ndarray]) -> list[Op]:
     """Write a range or a triangle as one, since its length may be free."""
-    for recognise in (_range, _triangle):
+    is_long = max(each.size for each in arrays) > 4
+    for recognise in (partial(_range, is_long), _triangle):
         found = {recognise(each.squeeze()) for each in arrays}
         if len(found) == 1 and (form := found.pop()):
             ops = _computed(op, *form)
@@ -83,12 +85,12 @@ def _constant(op: Op, arrays: Sequence[np.ndarray]) -> list[Op]:
     return [op]
 
 
-def _range(x: np.ndarray) -> tuple[Any, ...] | None:
+def _range(is_long: bool, x: np.ndarray) -> tuple[Any, ...] | None:
     if x.ndim != 1 or x.dtype == bool or not np.isfinite(x).all() or (x[0] % 1 or x[1] % 1):
         return None
     start, step = int(x[0]), int(x[1] - x[0])
     is_range = np.array_equal(x, np.arange(len(x)) * step + start)
-    return ("range", start, step) if is_range and (len(x) > 4 or (start, step) == (0, 1)) else None
+    return ("range", start, step) if is_range and (is_long or (start, step) == (0, 1)) else None
 
 
 def _triangle(x: np.ndarray) -> tuple[Any, ...] | None:

@@ -106,6 +106,8 @@ class View:
         """Make the value with its axes in this order. If it `broadcasts`, leading 1s may go."""
         axes, x = [self.axes[axis] for axis in order], self.base
         shape, atoms = _shape(axes), [atom for axis in axes for atom in axis]
+        # A value that has a leading 1 keeps it, unless it fits as it is.
+        broadcasts &= x.shape[:1] != (1,) or x.shape == shape[-x.rank :]
         while (
             broadcasts
             and shape[:1] == (1,)

@@ -141,6 +141,8 @@ def arguments_of(
         if not setting.expression and (setting.family or setting.role) in _DERIVED:
             setting.expression = _derived(setting, column, found)
     widths.literal.update(k.value for k in columns if family_of(k) == SIZE and not k.expression)
+    if any(k.role == "head_size" and not k.expression for k in columns):
+        widths.literal.add(widths.shared)
     order = list(columns)
     for each in found:
         each.settings.sort(key=order.index)

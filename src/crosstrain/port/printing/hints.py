@@ -33,14 +33,16 @@ def with_hints(program: Program) -> None:
                 x.hint = x.hint or "mask"
         elif op.name == "softmax" and (product := _product_before(op["x"], makers)):
             y, op["x"].hint = op.output, "scores"
-            while [each.name for each in readers[y]] == ["dropout"]:
+            while [each.name for each in readers[y]] in (["dropout"], ["where"]):
                 y = readers[y][0].output
             y.hint = "weights"
             values = [x for each in readers[y] for x in each.inputs if x is not y]
             if len(values) == 1 and len(product.inputs) == 2:
                 attending(*product.inputs, *values)
             if (biased := makers[op["x"]]).name == "add" and isinstance(biased["b"], Value):
-                origin(biased["b"]).hint = origin(biased["b"]).hint or "bias"
+                for x in (biased["b"], origin(biased["b"])):
+                    is_handed = x in makers and makers[x].calls != biased.calls
+                    x.hint = x.hint or ("bias" if is_handed or x is origin(x) else "")
         elif op.name == "rotary":
             for name in ("cos", "sin"):
                 x = op[name]

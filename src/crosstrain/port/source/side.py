@@ -128,6 +128,9 @@ class SideSource(Source):
         own = values_of(self._original) | self._narrow.own
         return {f"{PREFIX}.{name}": x for name, x in own.items()}
 
+    def is_compared(self, tensor: str) -> bool:
+        return tensor.removeprefix(f"{PREFIX}.") in self._narrow.own
+
     def fresh(self, seed: int) -> Tensors:
         return {f"{PREFIX}.{name}": x for name, x in values_of(self._factory.fresh(seed)).items()}
 

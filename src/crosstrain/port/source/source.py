@@ -62,6 +62,10 @@ class Source(ABC):
     @abstractmethod
     def weights(self) -> Tensors: ...
 
+    def is_compared(self, tensor: str) -> bool:
+        """`diff` takes a buffer that the code alone decides for a part of the code."""
+        return True
+
     @abstractmethod
     def fresh(self, seed: int) -> Tensors:
         """Give the tensors of a new model."""

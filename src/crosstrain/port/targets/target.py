@@ -46,6 +46,8 @@ class Target(ABC):
     channels_last: ClassVar[bool]
     heads_last: ClassVar[bool] = True
     """Whether its attention takes batch × tokens × heads × size."""
+    zeroes_blind_queries: ClassVar[bool] = False
+    """Whether its attention gives zeros for a query whose keys are all masked."""
     paddings: ClassVar[dict[str, tuple[str, ...]]]
     """What each window's layer takes: `even` or `any` numbers, `same`, or that `undilated`."""
     rounds_up: ClassVar[bool] = False

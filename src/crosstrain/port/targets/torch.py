@@ -1,6 +1,7 @@
 """PyTorch."""
 
 import ast
+from collections.abc import Callable
 from typing import Any
 
 from crosstrain.port.program import Op, Unwritable, Value
@@ -20,6 +21,7 @@ from crosstrain.port.targets.target import (
     SHARED,
     Form,
     Named,
+    filling,
     flattens,
     has_usual_scale,
     made,
@@ -35,7 +37,7 @@ _CONV = "in_channels, out_channels, kernel_size, " + _WINDOW
 _LIKE = "dtype=like.dtype, device=like.device"
 
 
-def _maker(template: str) -> Form:
+def _maker(template: str) -> Callable[[Op], str]:
     """A new tensor takes its device, and if it can its type, from one that is at hand."""
 
     def form(op: Op) -> str:
@@ -43,6 +45,12 @@ def _maker(template: str) -> Form:
         return template.format(_LIKE if is_alike else "device=like.device")
 
     return form
+
+
+def _full(op: Op) -> str:
+    """Without a type, `zeros` would give floats, where `full` follows its value."""
+    template = _maker("torch.full(shape, value, {})")(op)
+    return filling(op, template) if op.output.dtype == "float" else template
 
 
 def _transpose(op: Op) -> Any:
@@ -196,7 +204,7 @@ _FUNCTIONS: dict[str, Form] = {
     "triangle": (
         "torch.ones(rows, columns, dtype=torch.bool, device=like.device).tril(diagonal=offset or 0)"
     ),
-    "full": _maker("torch.full(shape, value, {})"),
+    "full": _full,
     "uniform": _maker("torch.rand(shape, {})"),
     "normal": _maker("torch.randn(shape, {})"),
     "bernoulli": _maker("torch.rand(shape, {}) < chance"),
@@ -231,7 +239,7 @@ _RESERVED = """
 class Torch(Eager):
     name, title, base, tensor_type = "torch", "PyTorch", "nn.Module", "Tensor"
     heads_last, holds_padding_row, resizes = False, True, frozenset(KINDS)
-    names_devices = True
+    names_devices = zeroes_blind_queries = True
     paddings = dict.fromkeys(("conv", "max_pool", "avg_pool"), ("even",))
     functions, stateless, reserved = _FUNCTIONS, _STATELESS, frozenset(_RESERVED.split())
     keeps_stateless = frozenset({"max_pool", "avg_pool", "adaptive_pool", "resize"})

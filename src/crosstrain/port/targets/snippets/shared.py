@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
+FLOAT32_MAX = float(np.finfo("float32").max)
 
 
 def constant(name: str) -> np.ndarray:
