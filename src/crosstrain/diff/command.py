@@ -54,6 +54,8 @@ class Diff:
     save: Path | None = None
     save_map: Path | None = None
     save_weights: Path | None = None
+    offers_map: bool = True
+    """Whether to leave a map for the user to complete, where tensors are unmatched."""
 
     def run(self) -> Findings:
         given = self._read_map()
@@ -106,7 +108,7 @@ class Diff:
 
     def _deliver(self, scratch: Path, findings: Findings) -> list[str]:
         notes = []
-        if (made := scratch / side_job.MAP).exists():
+        if (made := scratch / side_job.MAP).exists() and self.offers_map:
             names = (Path(f"diff-map{f'-{n}' if n > 1 else ''}.yaml") for n in itertools.count(1))
             file = self.save_map or next(
                 e for e in names if not e.exists() or e.read_bytes() == made.read_bytes()
@@ -148,9 +150,7 @@ def _perform(
     label: str, job: SideJob, environment: Environment | Interpreter, scratch: Path
 ) -> None:
     variables = {} if job.side.device == "cpu" else environment.cuda_variables()
-    if job.side.compile:
-        variables = {**variables, "XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}
-    perform(f"{label}, {job.side.source}", job, environment, scratch, variables)
+    perform(f"{label}, {job.side.source}", job, environment, scratch, variables, job.side.compile)
 
 
 def perform(
@@ -159,12 +159,14 @@ def perform(
     environment: Environment | Interpreter,
     scratch: Path,
     variables: Mapping[str, str] | None = None,
+    compiles: bool = False,
 ) -> None:
     """Run a job in a framework's process. What that prints is shown if it fails without a cause."""
     console, tail = Console(stderr=True), deque[str](maxlen=TAIL_LINES)
     (file := scratch / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
     kind, label = f"{type(job).__module__}:{type(job).__name__}", subject.partition(",")[0]
-    usual = _FOR_LOCKED_JAX if environment == Environment.bundled("jax-import") else {}
+    is_eager_jax = environment == Environment.bundled("jax-import") and not compiles
+    usual = _FOR_LOCKED_JAX if is_eager_jax else {}
     with console.status(Text(f"starting {label}")) as status:
 
         def hear(event: events.Event) -> None:

@@ -316,3 +316,10 @@ def _contract(t: Writer, a: tuple[str, Any], b: tuple[str, Any], needed: str) ->
     product = matmul(t, matrices(left, x, rows, inner), matrices(right, y, inner, columns))
     shape = (*product.shape[:-2], *(lengths[c] for c in (*rows, *columns)))
     return "".join((*stack, *rows, *columns)), t.reshape(product, shape)
+
+
+@idiom
+def at_argmax(t: Writer, x: Symbol, index: Symbol, axis: int) -> Symbol:
+    """Pick the largest values along an axis by their indices, so that no tie shares a gradient."""
+    chosen = one_hot(t, index, x.shape[axis])
+    return t.reduce("sum", t.where(chosen, t.move(x, axis, -1), 0.0), [-1], False)

@@ -123,9 +123,9 @@ class Port:
             self.source,
             self._port_side(made),
             self.inputs,
-            True,
+            own_weights=True,
+            offers_map=False,
             map=given,
-            save_map=scratch / "found.yaml",
         )
         return diff.run()
 
@@ -135,7 +135,7 @@ class Port:
         if not (own := summary.side):
             return None
         sides = run.side(own, scratch), self._port_side(made)
-        findings = Diff(*sides, own.inputs, True, save_map=scratch / "found.yaml").run()
+        findings = Diff(*sides, own.inputs, own_weights=True, offers_map=False).run()
         # The module that stands in for the run cannot hold the run's L2 penalties.
         warnings = tuple(each for each in findings.warnings if "L2 penalty" not in each.cause)
         side = findings.side_a.model_copy(update={"source": str(run.path)})

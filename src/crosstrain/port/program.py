@@ -31,7 +31,19 @@ BROADCASTING = frozenset(
     """.split()  # noqa: SIM905
 )
 REDUCTIONS = frozenset(
-    ("sum", "mean", "max", "min", "prod", "variance", "logsumexp", "norm", "any", "all")
+    (
+        "sum",
+        "mean",
+        "max",
+        "first_max",
+        "min",
+        "prod",
+        "variance",
+        "logsumexp",
+        "norm",
+        "any",
+        "all",
+    )
 )
 WINDOWS = frozenset(
     (

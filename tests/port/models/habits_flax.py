@@ -22,3 +22,10 @@ class Compact(linen.Module):
             x = linen.avg_pool(x, (2, 2), strides=(2, 2))
         x = linen.Dropout(0.2, deterministic=not train)(x.reshape(len(x), -1))
         return linen.Dense(3)(x)
+
+
+class Attending(linen.Module):
+    @linen.compact
+    def __call__(self, x, train=False):
+        layer = linen.MultiHeadDotProductAttention(2, dropout_rate=0.1, deterministic=not train)
+        return x + layer(x, mask=linen.make_causal_mask(x[..., 0]))

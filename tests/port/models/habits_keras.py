@@ -32,3 +32,28 @@ def decoder():
     x = layers.Conv2DTranspose(4, 3, strides=2, padding="same")(x)
     x = layers.UpSampling2D()(layers.PReLU(shared_axes=[1, 2])(x))
     return keras.Model(code, layers.Conv2D(1, 3, padding="same", activation="sigmoid")(x))
+
+
+def video():
+    """Its normalisation has not been adapted yet, and its LSTMs differ in size."""
+    return keras.Sequential(
+        [
+            keras.Input((3, 6, 6, 2)),
+            layers.Normalization(),
+            layers.TimeDistributed(layers.Conv2D(4, 3, activation="relu")),
+            layers.TimeDistributed(layers.GlobalAveragePooling2D()),
+            *(layers.LSTM(units, return_sequences=True) for units in (3, 4, 5)),
+        ]
+    )
+
+
+def reduction():
+    """Counts a padding that is longer at the end in an average, as NASNet does."""
+    return keras.Sequential(
+        [
+            keras.Input((8, 8, 3)),
+            layers.Conv2D(4, 1),
+            layers.ZeroPadding2D(((0, 1), (0, 1))),
+            layers.AveragePooling2D(3, 2),
+        ]
+    )

@@ -135,3 +135,78 @@ class Spectral(nn.Module):
 
     def forward(self, x):
         return torch.fft.rfft(self.inner(x)).abs()
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key, self.query, self.value = (nn.Linear(16, 4, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        return (self.query(x) @ self.key(x).mT / 2).softmax(-1) @ self.value(x)
+
+
+class Experts(nn.Module):
+    """Joins a list of heads, gates a list of experts, and returns its own smoothed loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.gate = nn.Embedding(20, 16), nn.Linear(16, 3)
+        self.heads = nn.ModuleList(Head() for _ in range(4))
+        self.experts = nn.ModuleList(nn.Linear(16, 20) for _ in range(3))
+
+    def forward(self, ids, labels):
+        x = self.embed(ids)
+        x = x + torch.cat([head(x) for head in self.heads], -1)
+        x = (x - x.mean(-1, keepdim=True)) / x.std(-1, keepdim=True)
+        scores = self.gate(x)
+        largest, index = scores.topk(2)
+        gates = torch.zeros_like(scores).scatter(-1, index, largest.softmax(-1))
+        logits = (torch.stack([each(x) for each in self.experts], -1) * gates[:, :, None]).sum(-1)
+        loss = F.cross_entropy(logits.mT, labels, ignore_index=0, label_smoothing=0.1)
+        return logits, loss
+
+
+class Sentences(nn.Module):
+    """Takes a maximum over the whole text in two ways. A repeated word makes a tie."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.out = nn.Embedding(6, 8), nn.Linear(20, 2)
+        self.convs = nn.ModuleList(nn.Conv2d(1, 4, (size, 8)) for size in (1, 2, 3))
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        maps = [conv(x[:, None]).squeeze(3) for conv in self.convs]
+        pooled = torch.cat([F.max_pool1d(y, y.shape[2]).squeeze(2) for y in maps], 1)
+        return self.out(torch.cat([pooled, x.max(1).values], 1))
+
+
+class Stylist(nn.Module):
+    """Pads from inside, has norms without a scale, and a kernel that is computed."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(3, 4, 3, padding=1, padding_mode="replicate"),
+            nn.InstanceNorm2d(4),
+            nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 6, 3)),
+            nn.GroupNorm(2, 6, affine=False),
+            nn.Conv2d(6, 2, 3, padding=1, padding_mode="circular"),
+            nn.LayerNorm([2, 4, 4]),
+        )
+
+    def forward(self, x):
+        return self.body(x)
+
+
+class Windows(nn.Module):
+    """Shuffles its pixels into windows before a linear layer, as Swin does."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.inner = nn.Conv2d(3, 6, 1), nn.Linear(6, 5)
+
+    def forward(self, x):
+        x = self.conv(x).permute(0, 2, 3, 1).reshape(-1, 2, 3, 2, 3, 6).transpose(2, 3)
+        return self.inner(x.reshape(-1, 9, 6)).softmax(1).reshape(-1, 4, 9, 5)[:, :, 0]

@@ -314,8 +314,7 @@ OPERATORS["argmin"] = lambda t, made, x, *given: _argmax(t, made, -x, *given)
 def _first_largest(t: Tracer, made: Any, x: Symbol, axis: int, _: bool) -> list[Symbol]:
     """Unlike `amax`, it gives a tie's whole gradient to the first."""
     index = functions.argmax(t, x, axis)
-    chosen = functions.one_hot(t, index, x.shape[axis])
-    largest = t.reduce("sum", t.where(chosen, t.move(x, axis, -1), 0.0), [-1], False)
+    largest = functions.at_argmax(t, x, index, axis)
     return [t.reshape(each, made[0].shape) for each in (largest, index)]
 
 

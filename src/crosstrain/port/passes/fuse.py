@@ -80,11 +80,14 @@ def _padding(c: Context, op: Op) -> Any:
 def _whole_pool(_: Context, op: Op) -> Any:
     axes = tuple(axis for axis in range(1, op["x"].rank) if axis != op["channel"])
     area = tuple(op["x"].shape[axis] for axis in axes)
-    # A maximum shares its gradient among ties, and a pool does not, so a pool stays if it can.
     may_stay = op.name == "max_pool" and not is_free(*area)
     if may_stay or area != op["size"] or set(op["pads"]) != {(0, 0)}:
         return None
-    op.become("mean" if op.name == "avg_pool" else "max", x=op["x"], axes=axes, keep=True)
+    long = tuple(axis for axis in axes if op["x"].shape[axis] != 1)
+    if op.name == "max_pool":
+        op.become("first_max" if len(long) == 1 else "max", x=op["x"], axes=long, keep=True)
+    else:
+        op.become("mean", x=op["x"], axes=axes, keep=True)
     return True
 
 

@@ -204,6 +204,8 @@ class Layouts:
     def _by_row(self, op: Op) -> None:
         """Only the last axis matters, so the others stay as they lie."""
         view = self._views[op["x"]]
+        if view.cuts_rows:
+            view = View.of(self._in(None, op["x"]))
         *leading, last = view.axes
         x, atoms = view.base, sorted((a for axis in leading for a in axis), key=lambda a: a.place)
         is_last = [a.place[0] for a in last] == [x.rank - 1] * len(last) and list(last) == sorted(
@@ -245,6 +247,9 @@ class Layouts:
             order = _plain(rank)
         if op.name == "rotary" and order[-1] != rank - 1:
             order = _plain(rank)
+        if op.name == "pad" and op["mode"] != "constant" and not self._target.channels_last:
+            # PyTorch and Paddle pad only the last axes from inside.
+            order = tuple(sorted(order, key=lambda axis: any(op["widths"][axis])))
         back = inverse(order)
         # If all operands dropped their leading axes of length 1, so would the result.
         whole = (

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, permutations
 from typing import Any
 
 from crosstrain.port.lengths import Free, Shape, is_free, product
@@ -41,6 +41,9 @@ def _formulas(wanted: Free, known: list[Free], is_exact: bool) -> Iterator[Formu
     for a, b in combinations_with_replacement(known, 2):
         options = {"a * b + 1": a * b + 1, "a + b": a + b, "a - b": a - b, "b - a": b - a}
         options |= {"a // b": a // b, "b // a": b // a}
+        yield from ((text, {"a": a, "b": b}) for text, own in options.items() if own == wanted)
+    for a, b in permutations(known, 2):
+        options = {"(a - b) // 2": (a - b) // 2, "(a - b + 1) // 2": (a - b + 1) // 2}
         yield from ((text, {"a": a, "b": b}) for text, own in options.items() if own == wanted)
     for k in range(2, _LARGEST_FACTOR + 1):
         for a in known:

@@ -38,9 +38,10 @@ def _reshape(c: Context, op: Op) -> Any:
         inner.args["keep"], inner.output.shape = keep, op.output.shape
     elif inner := c.sole(op["x"], "index"):
         return _selection(inner, op)
-    elif (inner := c.sole(op["x"], "expand")) and inner["x"].rank > op.output.rank:
+    elif inner := c.sole(op["x"], "expand"):
         kept = [own for own, n in zip(inner["x"].shape, op["x"].shape, strict=True) if n != 1]
-        if tuple(n for n in op["x"].shape if n != 1) != op.output.shape:
+        is_squeezed = tuple(n for n in op["x"].shape if n != 1) == op.output.shape
+        if not is_squeezed or len(kept) == inner["x"].rank:
             return None
         x = c.add(op, "reshape", tuple(kept), op.output.dtype, x=inner["x"])
         op.become("expand", x=x, shape=op.output.shape)

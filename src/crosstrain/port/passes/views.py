@@ -68,6 +68,12 @@ class View:
         )
         return tuple(next(long) if atoms else axis for axis, atoms in enumerate(self.axes))
 
+    @property
+    def cuts_rows(self) -> bool:
+        """Whether it cuts a leading axis and shuffles the parts, as Swin's windows do."""
+        rows = [atom for axis in self.axes[:-1] for atom in axis]
+        return rows != _sorted(rows) and len({atom.place[0] for atom in rows}) < len(rows)
+
     def lies_in(self, order: Order) -> bool:
         atoms = [atom for axis in order for atom in self.axes[axis]]
         return atoms == _sorted(atoms)

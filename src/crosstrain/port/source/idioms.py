@@ -123,6 +123,7 @@ def _reduced(name: str, t: Any, x: Any, axes: Any, keep: bool, **options: Any) -
 
 IDIOMS |= {
     "reduce": lambda t, op, x, axes, keep: _reduced(op, t, x, axes, keep),
+    "at_argmax": lambda t, x, _, axis: _reduced("first_max", t, x, [axis], False),
     "logsumexp": lambda t, x, axes, keep: _reduced("logsumexp", t, x, axes, keep),
     "any_of": lambda t, x, axes, keep, every: _reduced("all" if every else "any", t, x, axes, keep),
     "variance": lambda t, x, axes, keep, less: (
@@ -217,9 +218,9 @@ def _write(t: Any, x: Any, indices: Any, values: Any, join: str, **_: bool) -> F
 @_for("pad")
 def _pad(t: Any, x: Any, widths: Any, mode: Any, value: Any) -> Found:
     own = tuple((int(before), int(after)) for before, after in widths)
-    if np.min(own, initial=0) < 0 or mode not in ("constant", "reflect"):
+    if np.min(own, initial=0) < 0 or mode not in ("constant", "reflect", "edge", "wrap"):
         return None
-    if mode == "reflect" and sum(map(any, own)) > min(2, x.ndim - 2):
+    if mode != "constant" and (any(own[0]) or x.ndim > 5 or sum(map(any, own)) > x.ndim - 2):
         return None
     fill = (float if t.dtype(x) == "float" else int)(_number(value) or 0)
     return "pad", {"x": x, "widths": own, "mode": mode, "value": fill}
@@ -472,6 +473,7 @@ _PRIMITIVES: dict[str, Callable[..., Found]] = {
     "reshape": lambda t, x, shape: ("reshape", {"x": x}),
     "flatten": _flatten,
     "slice": lambda t, x, axis, start, stop: _indexed(x, axis, Span(start or None, stop)),
+    "pad": lambda t, x, widths, value: _pad(t, x, widths, "constant", value),
     "power": lambda t, x, exponent: ("pow", {"a": x, "b": exponent}),
     "bias_add": _bias_add,
     "linear": _linear,

@@ -17,6 +17,7 @@ from crosstrain.port.source.idioms import IDIOMS, tidy
 
 # These may do nothing at one size of input, and something at another.
 _SIZED = ("index", "pad", "resize", "adaptive_pool")
+_FOLLOWS = "`port` has no form for it"
 _signature = cache(inspect.signature)
 
 
@@ -79,6 +80,12 @@ class Listener(Tracer):
         own = mapped(self._operand, dict(args))
         self.ops.append(Op(name, own, tuple(outputs), self._calls, self._line))
 
+    def refusal(self) -> str:
+        """List the causes, without the steps that are refused only since they follow one."""
+        causes = [each for each in self.refusals if _FOLLOWS not in each[0]] or self.refusals
+        lines = (f"\n  {place}: {cause}" for cause, place in dict.fromkeys(causes))
+        return f"it cannot be written:{''.join(lines)}"
+
     def _value(self, x: Symbol) -> Value:
         self.values[x.name] = Value(tuple(map(int, x.shape)), self.dtype(x))  # type: ignore[arg-type]
         return self.values[x.name]
@@ -95,7 +102,7 @@ class Listener(Tracer):
             self.note("tensor", {"name": x.name}, [value := Value(x.shape)])
             self.values[x.name] = value
         elif x.name not in self.values:
-            raise Unsupported("`port` has no form for it")
+            raise Unsupported(_FOLLOWS)
         return self.values[x.name]
 
     def _constant_value(self, x: np.ndarray) -> Value:

@@ -112,7 +112,6 @@ class RunListener(Listener):
         results = original.trace(self, *xs)
         self.training = training
         if self.refusals:
-            lines = (f"\n  {place}: {cause}" for cause, place in dict.fromkeys(self.refusals))
-            raise Refused(f"it cannot be written:{''.join(lines)}")
+            raise Refused(self.refusal())
         self.at(self.name, ())
         return results

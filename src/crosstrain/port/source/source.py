@@ -93,8 +93,7 @@ def listened(
         if not listener.refusals:
             break
     else:
-        lines = (f"\n  {place}: {cause}" for cause, place in dict.fromkeys(listener.refusals))
-        raise CrosstrainError(f"it cannot be written:{''.join(lines)}")
+        raise CrosstrainError(listener.refusal())
     listener.enter("results", (), UNKNOWN_PLACE)
     ends = {
         k: x if isinstance(x, Symbol) else np.asarray(x) for k, x in results.items() if wanted(k)

@@ -119,6 +119,10 @@ def recurrent_start(width: int) -> Start:
     return Start("uniform", 0.0, (3 * width) ** -0.5)
 
 
+def is_instance_norm(op: Op) -> bool:
+    return op.name == "group_norm" and op["groups"] == op["x"].shape[1] and 0 < map_rank(op) < 4
+
+
 def even(padding: Any) -> Any:
     return one_or_each([before for before, _ in padding])
 
@@ -146,6 +150,13 @@ def reshape(parts: str, shape: str) -> Form:
         return reshaped(op, f"x.reshape({shape if op.output.rank else '[]'})", "x.squeeze(axes)")
 
     return form
+
+
+def pad_from_inside(op: Op, template: str) -> Any:
+    """Both frameworks take a width for each side of each of a map's own axes, the last first."""
+    name = {"edge": "replicate", "wrap": "circular"}.get(op["mode"], op["mode"])
+    own = tuple(width for pair in reversed(op["widths"][2:]) for width in pair)
+    return made(template, op, padding=own, name=name)
 
 
 def resize_options(op: Op) -> dict[str, Any]:

@@ -199,6 +199,7 @@ class Flax(WithOptions):
     imports |= {"initializers": "from flax.nnx import initializers"}
     notes = {
         "nnx.BatchNorm(momentum)": "Flax's default momentum is 0.99.",
+        "nnx.BatchNorm(use_fast_variance)": "The fast one loses digits over a small batch.",
         "nnx.BatchNorm(epsilon)": "Flax's default epsilon is 1e-5.",
         **{
             f"nnx.{e}Norm(epsilon)": "Flax's default epsilon is 1e-6."
@@ -288,7 +289,7 @@ return model
             ),
             "batch_norm": (
                 "nnx.BatchNorm(channels, momentum=momentum or 0.99, epsilon=epsilon or 1e-5, "
-                f"{_AFFINE})"
+                f"{_AFFINE}, use_fast_variance={op['x'].rank > 2} or True)"
             ),
             "layer_norm": (
                 f"nnx.LayerNorm(features, epsilon=epsilon or 1e-6, {_AFFINE}, "

@@ -116,19 +116,21 @@ def _zero_padding(op: Op) -> Any:
 
 
 def _clip(op: Op) -> str:
-    return (
-        "ops.minimum(x, b)"
-        if op["a"] is None
-        else "ops.maximum(x, a)"
-        if op["b"] is None
-        else "ops.clip(x, a, b)"
-    )
+    if op["a"] is None:
+        return "ops.minimum(x, b)"
+    return "ops.maximum(x, a)" if op["b"] is None else "ops.clip(x, a, b)"
+
+
+def _variance(op: Op) -> str:
+    name = "sample_variance" if op["correction"] else "ops.var"
+    return f"{name}(x, axis=axes or None, keepdims=keep or False)"
 
 
 _ACTIVATIONS = {name: name for name in ("relu", "relu6", "silu", "selu", "softplus", "sigmoid")}
 _ACTIVATIONS |= {"hard_swish": "hard_swish", "hard_sigmoid": "hard_sigmoid"}
+_ARRAY_FORMS = numpy_forms("ops")
 _FUNCTIONS: dict[str, Form] = {
-    **numpy_forms("ops"),
+    **_ARRAY_FORMS,
     **{name: _operator(name) for name in OPERATORS if name != "pow"},
     **{name: f"ops.{own}(x)" for name, own in _ACTIVATIONS.items()},
     **{name: f"ops.{name}(x)" for name in ("rsqrt", "erf", "stop_gradient")},
@@ -136,9 +138,7 @@ _FUNCTIONS: dict[str, Form] = {
     "gelu": "ops.gelu(x, approximate=approximate or True)",
     "leaky_relu": "ops.leaky_relu(x, slope)",
     "elu": "ops.elu(x, alpha=alpha or 1.0)",
-    "variance": lambda op: (
-        None if op["correction"] else "ops.var(x, axis=axes or None, keepdims=keep or False)"
-    ),
+    "variance": _variance,
     "logsumexp": "ops.logsumexp(x, axis=axes or None, keepdims=keep or False)",
     "norm": "ops.sqrt(ops.sum(x**2, axis=axes or None, keepdims=keep or False))",
     "cast": lambda op: f"ops.cast(x, {_DTYPES[op.output.dtype]})",
@@ -165,6 +165,11 @@ _FUNCTIONS: dict[str, Form] = {
     "avg_pool": _pool("ops.average_pool(x, {1})"),
     "adaptive_pool": lambda op: "adaptive_average(x, sizes)" if op["how"] == "mean" else None,
     "resize": _resize,
+    "pad": lambda op: (
+        made("pad_from_inside(x, padding, name)", op, padding=op["widths"], name=op["mode"])
+        if op["mode"] in ("edge", "wrap")
+        else _ARRAY_FORMS["pad"](op)  # type: ignore[operator]
+    ),
     "pad_same": "pad_same(x, kernel_size, stride, value=value or 0.0)",
     "full": lambda op: filling(op, f"ops.full(shape, value, dtype={_DTYPES[op.output.dtype]})"),
     "uniform": "keras.random.uniform(shape, dtype=self.compute_dtype, seed=self.seeds)",
@@ -321,7 +326,7 @@ return model
                 f"layers.LayerNormalization(axis=axes or -1, epsilon=epsilon or 1e-3, {_AFFINE})"
             ),
             "rms_norm": "layers.RMSNormalization(epsilon=epsilon)",
-            "group_norm": f"layers.GroupNormalization(groups, epsilon=epsilon or 1e-3, {_AFFINE})",
+            "group_norm": f"layers.GroupNormalization(groups=groups, epsilon=epsilon or 1e-3, {_AFFINE})",
             "embedding": "layers.Embedding(vocabulary, features)",
             "prelu": "layers.PReLU(shared_axes=axes or None)",
         }[op.name]
@@ -338,6 +343,8 @@ return model
             raise Unwritable(op, "Keras has no transposed convolution with groups")
         elif op.name == "batch_norm" and op["momentum"] is None:
             parts["momentum"] = 0.99
+        elif op.name == "group_norm" and op["groups"] == op["x"].shape[-1]:
+            parts["groups"] = literal(-1)
         elif op.name == "layer_norm":
             parts["axes"] = one_or_each(range(-op["count"], 0))
         elif op.name == "prelu":

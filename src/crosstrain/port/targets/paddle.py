@@ -1,14 +1,24 @@
 """PaddlePaddle."""
 
 import ast
+import math
 from collections.abc import Callable
 from typing import Any
 
-from crosstrain.port.program import Op, Unwritable, Value
+from crosstrain.port.program import Op, Unwritable, Value, leaves
 from crosstrain.port.source.resizing import KINDS
-from crosstrain.port.starts import GLOROT, ZEROS, Start, Tensor
+from crosstrain.port.starts import GLOROT, ONES, ZEROS, Start, Tensor
 from crosstrain.port.syntax import attribute, code, comment, literal, statements
-from crosstrain.port.targets.eager import Eager, adaptive_pool, even, extreme, reshape, resize
+from crosstrain.port.targets.eager import (
+    Eager,
+    adaptive_pool,
+    even,
+    extreme,
+    is_instance_norm,
+    pad_from_inside,
+    reshape,
+    resize,
+)
 from crosstrain.port.targets.target import (
     SHARED,
     Form,
@@ -23,6 +33,7 @@ from crosstrain.port.targets.target import (
     penalty_of,
     selector,
 )
+from crosstrain.port.weights import filled
 
 _WINDOW = "stride=stride or 1, padding=padding or 0, dilation=dilation or 1, groups=groups or 1"
 _CONV = f"in_channels, out_channels, kernel_size, {_WINDOW}, bias_attr=bias_attr or None"
@@ -77,12 +88,11 @@ def _map_pads(pads: Any) -> tuple[Any, ...]:
 
 
 def _pad(op: Op) -> Any:
-    if op.name == "pad_map" or op["mode"] == "reflect":
-        widths = _map_pads(op["pads"] if op.name == "pad_map" else op["widths"][2:])
-    else:
-        widths = tuple(width for pair in op["widths"] for width in pair)
-    template = "F.pad(x, [*shape], mode=name or 'constant', value=value or 0.0)"
-    return made(template, op, shape=widths, name=op.args.get("mode", "constant"))
+    if op.args.get("mode", "constant") != "constant":
+        return pad_from_inside(op, "F.pad(x, padding, mode=name)")
+    is_map = op.name == "pad_map"
+    widths = _map_pads(op["pads"]) if is_map else tuple(leaves(op["widths"]))
+    return made("F.pad(x, [*shape], value=value or 0.0)", op, shape=widths)
 
 
 def _attention(op: Op) -> Any:
@@ -264,6 +274,15 @@ return model
             )
         return GLOROT
 
+    def tensors(self, op: Op) -> dict[str, Tensor]:
+        found = super().tensors(op)
+        for tensor in found.values() if op.name == "layer_norm" and op["count"] > 1 else ():
+            tensor.stored = tensor.stored.reshaped(math.prod(tensor.stored.shape))
+        if op.name != "group_norm" or "weight" in found or (is_instance_norm(op) and not found):
+            return found
+        # Without a scale, Paddle's group norm gives its input a wrong gradient.
+        return {"weight": Tensor(filled(1, op["x"].shape[1]), ONES), **found}
+
     def needs(self, op: Op, role: str) -> bool:
         return op.name == "batch_norm"
 
@@ -302,6 +321,9 @@ return model
             "embedding": "nn.Embedding(vocabulary, features)",
             "prelu": "nn.PReLU(channels)",
         }
+        if is_instance_norm(op) and not tensors:
+            template = f"nn.InstanceNorm{rank}D(channels, epsilon=epsilon or 1e-5, {_AFFINE})"
+            return made(template, op, **parts)
         return made(templates[op.name], op, **parts)
 
     def _recurrent(self, op: Op) -> ast.expr:

@@ -12,7 +12,7 @@ import numpy as np
 from crosstrain.port.lengths import is_free
 from crosstrain.port.program import REDUCTIONS, Op, Span, Unwritable, Value
 from crosstrain.port.starts import Tensor
-from crosstrain.port.syntax import Setting, code, literal, node_of, statements, text_of
+from crosstrain.port.syntax import Setting, code, literal, node_of, operands, statements, text_of
 
 Form = str | Callable[[Op], Any]
 """A template over an operation's arguments, or a function that gives a template or a tree."""
@@ -31,6 +31,7 @@ SHARED: dict[str, Form] = {
     "matmul": "a @ b",
     "index": lambda op: indexed(op["x"], op["keys"]),
     "length": lambda op: op["formula"],
+    "first_max": "first_max(x, axis=axes, keepdims=keep or False)",
     "rotary": "apply_rotary(x, cos, sin)",
     "mean_cross_entropy": (
         "mean_cross_entropy(x, labels, ignored=ignored or -100, smoothing=smoothing or 0.0)"
@@ -141,7 +142,9 @@ class Target(ABC):
         return made
 
     def stateless_layer(self, op: Op) -> ast.expr | None:
-        return filled_in(self.stateless[op.name], op) if op.name in self.stateless else None
+        own = filled_in(self.stateless[op.name], op) if op.name in self.stateless else None
+        # A constructor cannot take a length that only a pass knows.
+        return None if own is None or operands(own) else own
 
     def values(self, x: np.ndarray) -> ast.expr:
         """Write an array as a list, a pattern, or a name in the file of constants."""
@@ -179,7 +182,7 @@ def parts_of(op: Op) -> dict[str, Any]:
         parts["axis"] = -1 if op["axis"] == rank - 1 else op["axis"]
     if len(axes := parts.get("axes", ())) == 1 and op.name not in ("flip", "roll"):
         parts["axes"] = -1 if axes[0] == rank - 1 else axes[0]
-    if op.name in REDUCTIONS - {"logsumexp"} and not op.output.rank:
+    if op.name in REDUCTIONS - {"logsumexp", "first_max"} and not op.output.rank:
         parts["axes"] = None
     for name in {"a", "b"} & parts.keys():
         if op.name == "pow" and name == "b" and not isinstance(op["b"], Value):

@@ -13,6 +13,8 @@ from crosstrain.port.targets.eager import (
     adaptive_pool,
     even,
     extreme,
+    is_instance_norm,
+    pad_from_inside,
     reshape,
     resize,
     reversed_pads,
@@ -76,13 +78,9 @@ def _pool(template: str) -> Form:
 
 
 def _pad(op: Op) -> Any:
+    if op.args.get("mode", "constant") != "constant":
+        return pad_from_inside(op, "F.pad(x, padding, mode=name)")
     widths = reversed_pads(op["pads" if op.name == "pad_map" else "widths"])
-    if op.args.get("mode") == "reflect":
-        return made(
-            "F.pad(x, padding, mode='reflect')",
-            op,
-            padding=(*widths, 0, 0)[: 2 * max(len(widths) // 2, map_rank(op))],
-        )
     return made("F.pad(x, padding, value=value or 0.0)", op, padding=widths)
 
 
@@ -136,6 +134,7 @@ _FUNCTIONS: dict[str, Form] = {
         name: f"x.{own}(dim=axes or None, keepdim=keep or False)"
         for name, own in _REDUCTIONS.items()
     },
+    "first_max": "x.max(dim=axes, keepdim=keep or False).values",
     "variance": "x.var(dim=axes or None, correction=correction or 1, keepdim=keep or False)",
     "norm": "torch.linalg.vector_norm(x, dim=axes or None, keepdim=keep or False)",
     "gelu": lambda op: "F.gelu(x, approximate='tanh')" if op["approximate"] else "F.gelu(x)",
@@ -320,6 +319,11 @@ class Torch(Eager):
             "embedding": "nn.Embedding(vocabulary, features, padding_idx=padding or None)",
             "prelu": "nn.PReLU(channels)",
         }
+        if is_instance_norm(op):
+            template = (
+                f"nn.InstanceNorm{rank}d(channels, eps=epsilon or 1e-5, affine=affine or False)"
+            )
+            return made(template, op, **parts)
         return made(templates[op.name], op, **parts)
 
     def _recurrent(self, op: Op) -> ast.expr:

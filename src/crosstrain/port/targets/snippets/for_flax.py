@@ -144,6 +144,12 @@ def over_mask(
     return (carry, y) if layer.return_carry else y
 
 
+def first_max(x: Array, axis: int, keepdims: bool = False) -> Array:
+    """Take a maximum whose whole gradient goes to the first of a tie, as the source's does."""
+    largest = jnp.take_along_axis(x, x.argmax(axis, keepdims=True), axis)
+    return largest if keepdims else largest.squeeze(axis)
+
+
 def apply_rotary(x: Array, cos: Array, sin: Array) -> Array:
     """Turn each pair of units, one from each half of the last axis, by its angle."""
     first, second = jnp.split(x, 2, axis=-1)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor as Tensor
 from keras import layers, ops
+from keras.initializers import RandomUniform
 
 
 def uniform_start(name: str = "kernel") -> dict[str, Any]:
@@ -18,7 +19,7 @@ def uniform_start(name: str = "kernel") -> dict[str, Any]:
         nonlocal bound
         if len(shape) > 1:
             bound = math.prod(shape[:-1]) ** -0.5
-        return keras.random.uniform(shape, -bound, bound, dtype)
+        return RandomUniform(-bound, bound)(shape, dtype)
 
     return {f"{name}_initializer": draw, "bias_initializer": draw}
 
@@ -53,6 +54,24 @@ def pad_same(x: Tensor, kernel_size: Any, stride: Any, value: float = 0.0) -> Te
         total = ops.maximum(-ops.shape(x)[axis] % int(step) + int(size - step), 0)
         widths.append([total // 2, total - total // 2])
     return ops.pad(x, [[0, 0], *widths, [0, 0]], constant_values=value)
+
+
+def sample_variance(x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """Divide by one less than the count, as PyTorch and Paddle do."""
+    variance = ops.var(x, axis=axis, keepdims=keepdims)
+    count = ops.cast(ops.size(x) // ops.size(variance), x.dtype)
+    return variance * count / (count - 1)
+
+
+def pad_from_inside(x: Tensor, widths: tuple[tuple[int, int], ...], mode: str) -> Tensor:
+    """Pad as NumPy's "edge" or "wrap" does, which TensorFlow lacks."""
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            length = ops.shape(x)[axis]
+            places = ops.arange(-before, length + after)
+            places = places % length if mode == "wrap" else ops.clip(places, 0, length - 1)
+            x = ops.take(x, places, axis=axis)
+    return x
 
 
 def resize_nearest(x: Tensor, size: tuple[int, int]) -> Tensor:
@@ -99,6 +118,12 @@ def add_rows(tables: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     """Add each example's rows to its table, at its indices."""
     hits = ops.one_hot(index, ops.shape(tables)[1], dtype=rows.dtype)
     return tables + ops.einsum("bmn,bmc->bnc", hits, rows)
+
+
+def first_max(x: Tensor, axis: int, keepdims: bool = False) -> Tensor:
+    """Take a maximum whose whole gradient goes to the first of a tie, as the source's does."""
+    largest = ops.take_along_axis(x, ops.argmax(x, axis, keepdims=True), axis)
+    return largest if keepdims else ops.squeeze(largest, axis)
 
 
 def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

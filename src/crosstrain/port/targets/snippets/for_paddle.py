@@ -96,6 +96,12 @@ def over_mask(
     return paddle.concat(outputs, -1), state if is_lstm else state[0]
 
 
+def first_max(x: Tensor, axis: int, keepdims: bool = False) -> Tensor:
+    """Take a maximum whose whole gradient goes to the first of a tie, as the source's does."""
+    largest = x.take_along_axis(x.argmax(axis, keepdim=True), axis)
+    return largest if keepdims else largest.squeeze(axis)
+
+
 def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair of units, one from each half of the last axis, by its angle."""
     first, second = x.split(2, axis=-1)
