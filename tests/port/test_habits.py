@@ -34,7 +34,7 @@ def port(source, model, target, folder, **how):
         ("torch", "Experts 6:ids=20 6:ids=20", "flax", r"jnp\.put_along_axis"),
         ("torch", "Sentences 9:ids=6", "keras", r"for conv in self\.convs"),
         ("torch", "Sentences 9:ids=6", "paddle", r"first_max\(x, axis=1\)"),
-        ("torch", "Stylist 3x6x6", "paddle", r"nn\.InstanceNorm2D"),
+        ("torch", "Stylist 3x6x6", "paddle", r"(?s)Sequential.*nn\.InstanceNorm2D"),
         ("torch", "Stylist 3x6x6", "keras", r"groups=-1"),
         ("torch", "Windows 3x6x6", "keras", r"self\.inner"),
         ("transformers", "llama 7:ids=6", "keras", r"query = apply_rotary\(query, cos, sin\)"),
@@ -54,7 +54,7 @@ def port(source, model, target, folder, **how):
 def test_a_habit_is_kept(source, model, target, code, tmp_path):
     said = port(source, model, target, tmp_path)
     assert "Same: A and B compute the same" in said
-    assert ("size is fixed" in said) == model.startswith("t5")
+    assert ("size is fixed" in said) == model.startswith(("t5", "Windows"))
     assert "trained weights" not in said
     assert re.search(code, (tmp_path / "ported/model.py").read_text("utf-8"))
 

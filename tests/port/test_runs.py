@@ -76,6 +76,13 @@ def test_padded_tokens_come_with_a_mask_and_a_summed_bias_with_a_note(study, tmp
 
 @pytest.mark.slow
 @with_runs
+def test_a_class_token_and_a_transposed_convolution_are_matched(study, tmp_path):
+    said, _ = ported(study, "tokens", "paddle", tmp_path)
+    assert "Matched 5 of B's 5 tensors" in said
+
+
+@pytest.mark.slow
+@with_runs
 def test_a_model_that_ends_in_a_softmax_gives_logits(study, tmp_path):
     _, code = ported(study, "softmax", "flax", tmp_path)
     assert "softmax(" not in code

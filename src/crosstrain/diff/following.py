@@ -217,7 +217,11 @@ class Follower:
             step, lambda value: self.model.array(self._pass.tap.tensors[value])
         )
         layout = None
-        if not (step.window and steps[0].window and theirs.ndim == ours.ndim):
+        is_map = step.window and steps[0].window and theirs.ndim == ours.ndim
+        # One side may go through a video's frames in turn, and the other take them all at once.
+        if is_map and len(theirs) != len(ours):
+            return None
+        if not is_map:
             mix = np.cos(np.arange(ours.shape[-1]))
             if not (layout := arrays.best_layout(theirs @ mix, ours @ mix)[0]):
                 return None

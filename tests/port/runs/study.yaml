@@ -35,6 +35,7 @@ models:
       - torch: {call: "in_torch.py:Reader"}
       - token_mean
       - dense: {units: classes, name: head}
+  tokens: {layers: [torch: {call: "in_torch.py:Tokens"}]}
   softmax: {layers: [keras: {call: "in_keras.py:classifier", args: {classes: classes}}]}
 experiments:
   residual: &usual
@@ -50,4 +51,5 @@ experiments:
     objective: classification
     loss: in_torch.py:focal
   reader: {<<: *usual, dataset: topics, model: reader}
+  tokens: {<<: *usual, model: tokens}
   softmax: {<<: *usual, model: softmax}

@@ -82,6 +82,8 @@ class Model(model.Model):
             stack.enter_context(patch.object(keras.Layer, "__call__", enter))
             stack.enter_context(_eagerly(True))
             for each in self.module._flatten_layers():
+                if isinstance(each, keras.layers.Normalization):
+                    stack.enter_context(patch.dict(vars(each), call=partial(_normalised, each)))
                 if isinstance(each, keras.layers.RNN) and each.go_backwards and not each.unroll:
                     own = partial(_backward_loop, each)
                     stack.enter_context(patch.dict(vars(each), inner_loop=own))
@@ -197,6 +199,12 @@ class Model(model.Model):
         )
         whole.built = True
         return whole
+
+
+def _normalised(layer: Any, x: Any) -> Any:
+    """The layer computes with copies of its weights, so those are made where they can be seen."""
+    layer.finalize_state()
+    return type(layer).call(layer, x)
 
 
 def _backward_loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, **how: Any) -> Any:

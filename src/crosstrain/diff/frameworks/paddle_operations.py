@@ -176,7 +176,7 @@ TABLE: dict[str, Callable[..., Operation]] = {
     "bernoulli": lambda x, p=None, **_: op.bernoulli(x.numpy() if p is None else p),
     "normal": lambda mean, std, **_: op.normal(float(mean), float(std)),
     **dict.fromkeys(("randn", "randn_like", "standard_normal"), lambda **_: op.normal()),
-    **dict.fromkeys(("conv1d", "conv_nd"), partial(_conv, False)),
+    **dict.fromkeys(("conv1d", "conv2d", "conv_nd"), partial(_conv, False)),
 }
 for _rank in (1, 2, 3):
     TABLE |= {

@@ -27,6 +27,7 @@ _NAMES: dict[Kind, str] = {
         softsign swish tanh threshold""",
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+MOVES = ("moveaxis", "movedim", "mT", "permute", "reshape", "swapaxes", "T", "t", "transpose")
 STOPS_GRADIENT = ("data", "detach", "stop_gradient")
 READS_ONLY_A_SHAPE = re.compile(r"new_\w+|\w+_like|shape|size|rank|numel")
 ROLES: dict[Kind, Role] = {

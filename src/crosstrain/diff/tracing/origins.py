@@ -108,9 +108,10 @@ class Origins:
                     name: model.array(model.variables[name]) for name in numbering.names(index)
                 }
                 is_new = not (alike and np.array_equal(index, numbering.index(alike)))
-                if (
-                    is_new
-                    and relative_error(model.array(output), numbering.gather(stored, index)) < 1e-2
+                # A kernel that was scaled first, as under a weight norm, has other values.
+                if is_new and (
+                    call.op in operations.MOVES
+                    or relative_error(model.array(output), numbering.gather(stored, index)) < 1e-2
                 ):
                     model.layouts[key], numbering.derived[key] = key, index
         return model.layouts[key]

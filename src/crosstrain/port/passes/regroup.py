@@ -106,7 +106,7 @@ def _each_step(c: Context, op: Op) -> Any:
         return known[xs]
 
     def joined(steps: Sequence[Op]) -> Value | None:
-        first, args = steps[0], {}
+        first, args = steps[0], dict[str, Any]()
         if any(each.name != first.name for each in steps):
             return None
         if first.name == "reshape" and (sliced := _sliced(c, steps)):

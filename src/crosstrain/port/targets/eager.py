@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from crosstrain.port.passes.layers import RECURRENT_ROLES
-from crosstrain.port.program import Op, Unwritable, Value
+from crosstrain.port.program import Op, Unwritable, Value, leaves
 from crosstrain.port.starts import ONES, ZEROS, Start, Tensor
 from crosstrain.port.syntax import literal
 from crosstrain.port.targets.starting import starting_statements
@@ -150,6 +150,11 @@ def reshape(parts: str, shape: str) -> Form:
         return reshaped(op, f"x.reshape({shape if op.output.rank else '[]'})", "x.squeeze(axes)")
 
     return form
+
+
+def is_map_pad(op: Op) -> bool:
+    """Say whether a padding layer can do what a pad does."""
+    return 0 < map_rank(op) < 4 and not any(leaves(op["widths"][:2])) and not op["value"]
 
 
 def pad_from_inside(op: Op, template: str) -> Any:

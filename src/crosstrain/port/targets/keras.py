@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from crosstrain.port.targets.target import (
     Form,
     Named,
     fans_of,
+    filled_in,
     filling,
     flattens,
     made,
@@ -115,6 +117,18 @@ def _zero_padding(op: Op) -> Any:
     return made(f"layers.ZeroPadding{map_rank(op)}D(padding)", op, padding=own)
 
 
+def _pad_layer(op: Op) -> Any:
+    if op["mode"] != "constant":
+        return made("PadFromInside(padding, name)", op, padding=op["widths"], name=op["mode"])
+    first, *pads, last = op["widths"]
+    is_map = 0 < len(pads) < 4 and not any((*first, *last))
+    return (
+        _zero_padding(replace(op, args=op.args | {"pads": tuple(pads)}))
+        if is_map and not op["value"]
+        else None
+    )
+
+
 def _clip(op: Op) -> str:
     if op["a"] is None:
         return "ops.minimum(x, b)"
@@ -166,9 +180,7 @@ _FUNCTIONS: dict[str, Form] = {
     "adaptive_pool": lambda op: "adaptive_average(x, sizes)" if op["how"] == "mean" else None,
     "resize": _resize,
     "pad": lambda op: (
-        made("pad_from_inside(x, padding, name)", op, padding=op["widths"], name=op["mode"])
-        if op["mode"] in ("edge", "wrap")
-        else _ARRAY_FORMS["pad"](op)  # type: ignore[operator]
+        None if op["mode"] in ("edge", "wrap") else filled_in(_ARRAY_FORMS["pad"], op)
     ),
     "pad_same": "pad_same(x, kernel_size, stride, value=value or 0.0)",
     "full": lambda op: filling(op, f"ops.full(shape, value, dtype={_DTYPES[op.output.dtype]})"),
@@ -193,6 +205,7 @@ _STATELESS: dict[str, Form] = {
     "avg_pool": _pool("layers.AveragePooling{}D({})"),
     "resize": _upsampling,
     "pad_map": _zero_padding,
+    "pad": _pad_layer,
     "dropout": _dropout,
 }
 _RESERVED = """
@@ -326,7 +339,9 @@ return model
                 f"layers.LayerNormalization(axis=axes or -1, epsilon=epsilon or 1e-3, {_AFFINE})"
             ),
             "rms_norm": "layers.RMSNormalization(epsilon=epsilon)",
-            "group_norm": f"layers.GroupNormalization(groups=groups, epsilon=epsilon or 1e-3, {_AFFINE})",
+            "group_norm": (
+                f"layers.GroupNormalization(groups=groups, epsilon=epsilon or 1e-3, {_AFFINE})"
+            ),
             "embedding": "layers.Embedding(vocabulary, features)",
             "prelu": "layers.PReLU(shared_axes=axes or None)",
         }[op.name]

@@ -15,6 +15,7 @@ from crosstrain.port.targets.eager import (
     even,
     extreme,
     is_instance_norm,
+    is_map_pad,
     pad_from_inside,
     reshape,
     resize,
@@ -214,6 +215,11 @@ _STATELESS: dict[str, Form] = {
     "resize": resize("nn.Upsample("),
     "pad_map": lambda op: made(
         f"nn.Pad{map_rank(op)}D([*shape], value=value or 0.0)", op, shape=_map_pads(op["pads"])
+    ),
+    "pad": lambda op: (
+        pad_from_inside(op, f"nn.Pad{map_rank(op)}D(padding, mode=name or 'constant')")
+        if is_map_pad(op)
+        else None
     ),
     "pad_same": "PadSame(kernel_size, stride, value=value or 0.0)",
     "dropout": _dropout("nn.Dropout("),

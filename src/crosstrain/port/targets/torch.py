@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from crosstrain.port.program import Op, Unwritable, Value
+from crosstrain.port.program import Op, Unwritable, Value, leaves
 from crosstrain.port.source.resizing import KINDS
 from crosstrain.port.starts import GLOROT, TORCH_DEFAULT, Start, Tensor
 from crosstrain.port.syntax import code, literal, statements
@@ -14,6 +14,7 @@ from crosstrain.port.targets.eager import (
     even,
     extreme,
     is_instance_norm,
+    is_map_pad,
     pad_from_inside,
     reshape,
     resize,
@@ -88,6 +89,14 @@ def _pad_layer(op: Op) -> Any:
     widths = tuple(width for pair in reversed(op["pads"]) for width in pair)
     kind = "ConstantPad{}d(padding, value)" if op["value"] else "ZeroPad{}d(padding)"
     return made("nn." + kind.format(map_rank(op)), op, padding=one_or_each(widths))
+
+
+def _map_pad_layer(op: Op) -> Any:
+    if not is_map_pad(op):
+        return None
+    kind = {"reflect": "Reflection", "edge": "Replication", "wrap": "Circular", "constant": "Zero"}
+    padding = one_or_each(tuple(leaves(op["widths"][:1:-1])))
+    return made(f"nn.{kind[op['mode']]}Pad{map_rank(op)}d(padding)", op, padding=padding)
 
 
 def _attention(op: Op) -> Any:
@@ -226,6 +235,7 @@ _STATELESS: dict[str, Form] = {
     "adaptive_pool": adaptive_pool("d"),
     "resize": resize("nn.Upsample("),
     "pad_map": _pad_layer,
+    "pad": _map_pad_layer,
     "pad_same": "PadSame(kernel_size, stride, value=value or 0.0)",
     "dropout": _dropout,
 }

@@ -63,15 +63,24 @@ def sample_variance(x: Tensor, axis: Any = None, keepdims: bool = False) -> Tens
     return variance * count / (count - 1)
 
 
-def pad_from_inside(x: Tensor, widths: tuple[tuple[int, int], ...], mode: str) -> Tensor:
-    """Pad as NumPy's "edge" or "wrap" does, which TensorFlow lacks."""
-    for axis, (before, after) in enumerate(widths):
-        if before or after:
-            length = ops.shape(x)[axis]
-            places = ops.arange(-before, length + after)
-            places = places % length if mode == "wrap" else ops.clip(places, 0, length - 1)
-            x = ops.take(x, places, axis=axis)
-    return x
+class PadFromInside(layers.Layer):
+    """Pads as NumPy's "reflect", "edge" or "wrap" does. Keras has no layer for those."""
+
+    def __init__(self, widths: tuple[tuple[int, int], ...], mode: str) -> None:
+        super().__init__()
+        self.widths, self.mode = widths, mode
+
+    def call(self, x: Tensor) -> Tensor:
+        if self.mode == "reflect":
+            return ops.pad(x, self.widths, "reflect")
+        for axis, (before, after) in enumerate(self.widths):
+            if before or after:
+                length = ops.shape(x)[axis]
+                places = ops.arange(-before, length + after)
+                if self.mode == "edge":
+                    places = ops.clip(places, 0, length - 1)
+                x = ops.take(x, places % length, axis=axis)
+        return x
 
 
 def resize_nearest(x: Tensor, size: tuple[int, int]) -> Tensor:
