@@ -54,7 +54,8 @@ def in_keras(model: Any, request: Request, turns: Turns) -> None:
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(request["lr"]), loss)
     data = tf.data.Dataset.from_tensor_slices(noise(request)).repeat()
-    data = data.batch(request["batch_size"]).prefetch(1)
+    # As in `stock`, the graph then knows the batch's size.
+    data = data.batch(request["batch_size"], drop_remainder=True).prefetch(1)
     model.fit(data, steps_per_epoch=10**6, shuffle=False, verbose=0, callbacks=[Timing()])
 
 

@@ -8,8 +8,10 @@ import shutil
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from contenders import Contender, Servers
 from jobs import Workload, workload
@@ -31,9 +33,8 @@ def workloads(folder: Path) -> list[Workload]:
     return [replace(job, experiment=_ADAM | {"batch_size": job.batch_size}) for job in both]
 
 
-def port(job: Workload, framework: str) -> Path:
+def port(name: str, request: dict[str, Any], framework: str) -> Path:
     """Write the port unless it is there. Its own test runs it at other sizes of input."""
-    request = job.for_peers()
     folder, shape = Path(request["ports"], framework), request["shape"]
     given = f"{shape[0]}:ids={request['classes']}" if len(shape) == 1 else "3x64x64"
     source = [request["call"], "--args", json.dumps(request["arguments"]), "--input", given]
@@ -42,7 +43,7 @@ def port(job: Workload, framework: str) -> Path:
         said = subprocess.run(command, capture_output=True, text=True)
         if said.returncode or not re.search("Takes .* any", said.stdout):
             shutil.rmtree(folder, ignore_errors=True)
-            sys.exit(f"{job.name} has no port of any size:\n{said.stdout}{said.stderr}")
+            sys.exit(f"{name} has no port of any size:\n{said.stdout}{said.stderr}")
     return folder / "model.py"
 
 
@@ -55,7 +56,13 @@ def main() -> int:
     options = parser.parse_args()
     (folder := options.directory.resolve()).mkdir(parents=True, exist_ok=True)
     jobs = [job for job in workloads(folder) if job.name in (options.only or [job.name])]
-    files = {(job.name, each): port(job, each) for job in jobs for each in options.frameworks}
+    with ThreadPoolExecutor(2) as pool:
+        ports = {
+            (e.name, each): pool.submit(port, e.name, e.for_peers(), each)
+            for e in jobs
+            for each in options.frameworks
+        }
+    files = {key: each.result() for key, each in ports.items()}
     rows, is_met = {job.name: list[str]() for job in jobs}, True
     with Servers(folder, threads=2) as servers:
         for job in jobs:
