@@ -24,8 +24,10 @@ def in_torch(model: Any, request: Request, turns: Turns) -> None:
     optimizer = torch.optim.Adam(model.train().parameters(), request["lr"], foreach=True)
     for batch in batches(request, channels_first=True):
         inputs, labels = map(torch.from_numpy, batch)
+        loss = torch.nn.functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
+        # `stock` frees its gradients here too. Any earlier, glibc would hand back the whole heap.
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten()).backward()
+        loss.backward()
         optimizer.step()
         turns.step_ended()
 
