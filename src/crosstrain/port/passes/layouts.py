@@ -139,14 +139,10 @@ class Layouts:
         )
         is_image = bool(view.image_order) or (order in moves and value not in self._scores)
         order = order if is_image else _plain(rank)
-        windows = [
-            each for each in self._readers[value] if each.name in WINDOWS and each["x"] is value
-        ]
-        if windows:
-            order, is_image = (
-                channel_order(rank, windows[0]["channel"], self._target.channels_last),
-                True,
-            )
+        windows = (e for e in self._readers[value] if e.name in WINDOWS and e["x"] is value)
+        if window := next(windows, None):
+            order = channel_order(rank, window["channel"], self._target.channels_last)
+            is_image = True
         self._views[value] = View.of(self._in(order, value), order, is_image)
 
     def _move(self, op: Op) -> None:
@@ -252,11 +248,8 @@ class Layouts:
             order = tuple(sorted(order, key=lambda axis: any(op["widths"][axis])))
         back = inverse(order)
         # If all operands dropped their leading axes of length 1, so would the result.
-        whole = (
-            xs[views.index(main)]
-            if is_broadcast and rank and op.output.shape[order[0]] == 1
-            else None
-        )
+        starts_with_one = is_broadcast and rank and op.output.shape[order[0]] == 1
+        whole = xs[views.index(main)] if starts_with_one else None
 
         def operand(x: Any) -> Any:
             if op.name == "by_mode":

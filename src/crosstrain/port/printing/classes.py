@@ -130,11 +130,8 @@ def _class(
 
 def _word(made: ast.expr) -> str:
     name = ast.unparse(made.func if isinstance(made, ast.Call) else made).rpartition(".")[2]
-    return (
-        snake_case(name.replace("LU", "lu")).partition("_")[0].rstrip("123d")
-        if name.isidentifier()
-        else "step"
-    )
+    word = snake_case(name.replace("LU", "lu")).partition("_")[0].rstrip("123d")
+    return word if name.isidentifier() else "step"
 
 
 def _optional(

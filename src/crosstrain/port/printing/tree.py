@@ -183,12 +183,8 @@ class _Tree:
         keys = [e.args.get("layer", e) if isinstance(e, Op) else chain_of(e) for e in items]
         for item in items:
             ends = (item.inputs, [*item.outputs]) if isinstance(item, Op) else self._ends(item)
-            if (
-                ends[0] != inputs
-                or len(inputs) != 1
-                or len(ends[1]) != 1
-                or inputs[0].dtype == "size"
-            ):
+            takes_one_tensor = len(inputs) == 1 and inputs[0].dtype != "size"
+            if ends[0] != inputs or not takes_one_tensor or len(ends[1]) != 1:
                 return False
             if (item if isinstance(item, Op) else self._inside[item][-1]).training is not None:
                 return False
