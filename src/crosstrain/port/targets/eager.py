@@ -127,9 +127,14 @@ def even(padding: Any) -> Any:
     return one_or_each([before for before, _ in padding])
 
 
-def reversed_pads(pads: Any) -> tuple[Any, ...]:
+def last_first(pads: Any) -> tuple[Any, ...]:
     """PyTorch and Paddle list the last axis's widths first."""
-    widths = [width for pair in reversed(pads) for width in pair]
+    return tuple(width for pair in reversed(pads) for width in pair)
+
+
+def reversed_pads(pads: Any) -> tuple[Any, ...]:
+    """Leave out the leading axes that are not padded."""
+    widths = list(last_first(pads))
     while len(widths) > 2 and widths[-2:] == [0, 0]:
         del widths[-2:]
     return tuple(widths)
@@ -160,8 +165,7 @@ def is_map_pad(op: Op) -> bool:
 def pad_from_inside(op: Op, template: str) -> Any:
     """Both frameworks take a width for each side of each of a map's own axes, the last first."""
     name = {"edge": "replicate", "wrap": "circular"}.get(op["mode"], op["mode"])
-    own = tuple(width for pair in reversed(op["widths"][2:]) for width in pair)
-    return made(template, op, padding=own, name=name)
+    return made(template, op, padding=last_first(op["widths"][2:]), name=name)
 
 
 def resize_options(op: Op) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from crosstrain.port.targets.eager import (
     extreme,
     is_instance_norm,
     is_map_pad,
+    last_first,
     pad_from_inside,
     reshape,
     resize,
@@ -84,15 +85,11 @@ def _pool(template: str) -> Form:
     return form
 
 
-def _map_pads(pads: Any) -> tuple[Any, ...]:
-    return tuple(width for pair in reversed(pads) for width in pair)
-
-
 def _pad(op: Op) -> Any:
     if op.args.get("mode", "constant") != "constant":
         return pad_from_inside(op, "F.pad(x, padding, mode=name)")
     is_map = op.name == "pad_map"
-    widths = _map_pads(op["pads"]) if is_map else tuple(leaves(op["widths"]))
+    widths = last_first(op["pads"]) if is_map else tuple(leaves(op["widths"]))
     return made("F.pad(x, [*shape], value=value or 0.0)", op, shape=widths)
 
 
@@ -214,7 +211,7 @@ _STATELESS: dict[str, Form] = {
     "adaptive_pool": adaptive_pool("D"),
     "resize": resize("nn.Upsample("),
     "pad_map": lambda op: made(
-        f"nn.Pad{map_rank(op)}D([*shape], value=value or 0.0)", op, shape=_map_pads(op["pads"])
+        f"nn.Pad{map_rank(op)}D([*shape], value=value or 0.0)", op, shape=last_first(op["pads"])
     ),
     "pad": lambda op: (
         pad_from_inside(op, f"nn.Pad{map_rank(op)}D(padding, mode=name or 'constant')")

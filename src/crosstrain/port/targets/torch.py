@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from crosstrain.port.program import Op, Unwritable, Value, leaves
+from crosstrain.port.program import Op, Unwritable, Value
 from crosstrain.port.source.resizing import KINDS
 from crosstrain.port.starts import GLOROT, TORCH_DEFAULT, Start, Tensor
 from crosstrain.port.syntax import code, literal, statements
@@ -15,6 +15,7 @@ from crosstrain.port.targets.eager import (
     extreme,
     is_instance_norm,
     is_map_pad,
+    last_first,
     pad_from_inside,
     reshape,
     resize,
@@ -86,7 +87,7 @@ def _pad(op: Op) -> Any:
 
 
 def _pad_layer(op: Op) -> Any:
-    widths = tuple(width for pair in reversed(op["pads"]) for width in pair)
+    widths = last_first(op["pads"])
     kind = "ConstantPad{}d(padding, value)" if op["value"] else "ZeroPad{}d(padding)"
     return made("nn." + kind.format(map_rank(op)), op, padding=one_or_each(widths))
 
@@ -95,7 +96,7 @@ def _map_pad_layer(op: Op) -> Any:
     if not is_map_pad(op):
         return None
     kind = {"reflect": "Reflection", "edge": "Replication", "wrap": "Circular", "constant": "Zero"}
-    padding = one_or_each(tuple(leaves(op["widths"][:1:-1])))
+    padding = one_or_each(last_first(op["widths"][2:]))
     return made(f"nn.{kind[op['mode']]}Pad{map_rank(op)}d(padding)", op, padding=padding)
 
 
