@@ -1,6 +1,7 @@
 """Prepare and train on ten times the data: time must grow linearly, and the heap must not.
 
-Also times the check of an unchanged folder. README.md has the figures. Needs Linux.
+Also times wide tables, and the check of an unchanged folder. README.md has the figures.
+Needs Linux.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import chdir, suppress
+from contextlib import chdir, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from pyarrow import parquet
 from crosstrain import workspace
 from crosstrain.bundle import ROOT
 from crosstrain.data.digests import SETTLED_NS, Digests
+from crosstrain.data.prepare import prepare
 from crosstrain.pipeline.plan import Plan
 from crosstrain.study.datasets import Dataset
 from crosstrain.study.loading import load_study
@@ -31,6 +33,7 @@ CLASSES, SIDE, DISTINCT = 10, 8, 1000
 MOST_MEMORY = 1.2
 MOST_TIME_PER_IMAGE = 1.2
 MOST_SECONDS_TO_CHECK = 5
+MOST_TIME_PER_COLUMN = 3  # for ten times the columns, where a quadratic reader would take 10
 TEXT_MEGABYTES = 10
 _TO_TRAIN = ("environment", "model", "check", "train")
 
@@ -169,6 +172,32 @@ def compare(source: str, small: int, framework: str, threads: int) -> bool:
     return holds
 
 
+def seconds_to_prepare(source: str, width: int) -> float:
+    names = [f"f{n}" for n in range(width)]
+    rows = [dict.fromkeys(names, f"{n + 1}.125") | {"label": str(n % 2)} for n in range(4)]
+    lines = {
+        "csv": [",".join(rows[0]), *(",".join(row.values()) for row in rows)],
+        "jsonl": [json.dumps(row) for row in rows],
+    }
+    files = dict.fromkeys(["train", "test"], f"table.{source}")
+    dataset = Dataset.model_validate({source: files, "columns": {"features": names}})
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+        Path(files["train"]).write_text("\n".join(lines[source]))
+        started = time.process_time()
+        prepare(dataset, Path("prepared"))
+        return time.process_time() - started
+
+
+def compare_widths(source: str) -> bool:
+    narrow, wide = (min(seconds_to_prepare(source, w) for _ in range(3)) for w in (1000, 10_000))
+    ok = wide / narrow <= 10 * MOST_TIME_PER_COLUMN
+    print(
+        f"{source:10} 1,000 -> 10,000 columns  CPU {narrow:.2f} -> {wide:.2f} s "
+        f"({wide / narrow:.1f}x)  {'ok' if ok else 'FAILED'}"
+    )
+    return ok
+
+
 def check_unchanged(count: int) -> bool:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_folder(Path("images"), count)
@@ -195,6 +224,7 @@ def main() -> int:
         compare(s, options.images, options.framework, options.threads) for s in options.sources
     ]
     results += [check_unchanged(100_000)] if "folder" in options.sources else []
+    results += [compare_widths(source) for source in ("csv", "jsonl")]
     return 0 if all(results) else 1
 
 

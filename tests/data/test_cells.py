@@ -2,10 +2,8 @@
 
 import csv
 import json
-import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 from data.originals import prepared, refusal
 
@@ -167,16 +165,12 @@ def test_a_partly_labelled_test_split_is_refused():
 
 
 @pytest.mark.parametrize("source", ["csv", "jsonl"])
-def test_reading_is_linear_in_the_columns(tmp_path, source):
-    def seconds(width):
-        names = [f"f{n}" for n in range(width)]
-        rows = [dict.fromkeys(names, f"{n + 1}.125") | {"label": str(n % 2)} for n in range(4)]
-        write_lines("t.jsonl", rows)
-        Path("t.csv").write_text("\n".join(map(",".join, [rows[0], *map(dict.values, rows)])))
-        start = time.process_time()
-        found = prepared(tmp_path, **{source: f"t.{source}"}, columns={"features": names})
-        assert found.manifest.shape == (width,) and np.ptp(found.inputs["train"], 1).max() == 0
-        return time.process_time() - start
-
-    # A quadratic reader takes a hundred times as long.
-    assert 30 * seconds(1000) > seconds(10_000)
+def test_a_wide_table_keeps_its_columns_in_order(tmp_path, source):
+    values = {f"f{n}": n + 0.125 for n in range(2000)}
+    cells = {name: str(value) for name, value in values.items()}
+    rows = [cells | {"label": "a"}, dict.fromkeys(cells, "0") | {"label": "b"}]
+    write_lines("t.jsonl", rows)
+    Path("t.csv").write_text("\n".join(map(",".join, [rows[0], *map(dict.values, rows)])))
+    files = dict.fromkeys(["train", "test"], f"t.{source}")
+    found = prepared(tmp_path, **{source: files}, columns={"features": list(values)})
+    assert found.inputs["train"].tolist() == [list(values.values()), [0] * len(values)]
