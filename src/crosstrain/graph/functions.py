@@ -218,6 +218,12 @@ def variance(t: Writer, x: Symbol, axes: Sequence[int], keep: bool, correction: 
 
 
 @idiom
+def deviation(t: Writer, x: Symbol, axes: Sequence[int], keep: bool, correction: float) -> Symbol:
+    """The standard deviation of equal values has a gradient of zero."""
+    return t.tagged("deviation", t.apply("sqrt", variance(t, x, axes, keep, correction)))
+
+
+@idiom
 def layer_norm(t: Writer, x: Symbol, count: int, weight: Any, bias: Any, epsilon: float) -> Symbol:
     """Normalise over the last `count` axes."""
     length = math.prod(x.shape[t.own_axis(x, axis)] for axis in range(-count, 0))

@@ -39,6 +39,7 @@ REDUCTIONS = frozenset(
         "min",
         "prod",
         "variance",
+        "deviation",
         "logsumexp",
         "norm",
         "any",

@@ -210,3 +210,18 @@ class Windows(nn.Module):
     def forward(self, x):
         x = self.conv(x).permute(0, 2, 3, 1).reshape(-1, 2, 3, 2, 3, 6).transpose(2, 3)
         return self.inner(x.reshape(-1, 9, 6)).softmax(1).reshape(-1, 4, 9, 5)[:, :, 0]
+
+
+class Gated(nn.Module):
+    """Its gate starts at zero, where a norm, a deviation and a size have no derivative."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.gate = nn.Linear(4, 6), nn.Parameter(torch.zeros(6))
+
+    def forward(self, x):
+        x = self.inner(x)
+        y = x * self.gate
+        spread, mean = torch.std_mean(y, 1, correction=0, keepdim=True)
+        sizes = y.norm(dim=1, keepdim=True) + y.std(1, keepdim=True) + y.abs() + spread
+        return x + mean + sizes + F.normalize(y, eps=0.1)

@@ -7,6 +7,7 @@ One that has no entry, or whose function returns NotImplemented, is decomposed b
 
 import math
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -324,28 +325,21 @@ def _first_least(t: Tracer, made: Any, x: Symbol, *given: Any) -> list[Symbol]:
     return [-largest, index]
 
 
-@_for("var")
-def _variance(t: Tracer, _: Any, x: Symbol, *given: Any) -> Symbol:
+def _spread(measure: Callable[..., Symbol], t: Tracer, _: Any, x: Symbol, *given: Any) -> Symbol:
     axes, correction, keep = given if len(given) == 3 else (None, *given, False)
-    return functions.variance(
-        t, x, _axes(x, axes), bool(keep), 1 if correction is None else correction
-    )
+    return measure(t, x, _axes(x, axes), bool(keep), 1 if correction is None else correction)
 
 
-@_for("std")
-def _deviation(t: Tracer, *given: Any) -> Symbol:
-    return t.tagged("deviation", t.apply("sqrt", _variance(t, *given)))
+def _spread_and_mean(
+    measure: Callable[..., Symbol], t: Tracer, made: Any, x: Symbol, axes: Any, *rest: Any
+) -> list[Symbol]:
+    spread = _spread(measure, t, made, x, axes, *rest)
+    return [spread, t.reduce("mean", x, _axes(x, axes), rest[1])]
 
 
-@_for("var_mean.correction", "var_mean.dim")
-def _variance_and_mean(t: Tracer, made: Any, x: Symbol, axes: Any, *rest: Any) -> list[Symbol]:
-    return [_variance(t, made, x, axes, *rest), t.reduce("mean", x, _axes(x, axes), rest[1])]
-
-
-@_for("std_mean.correction", "std_mean.dim")
-def _deviation_and_mean(t: Tracer, *given: Any) -> list[Symbol]:
-    variance, mean = _variance_and_mean(t, *given)
-    return [t.tagged("deviation", t.apply("sqrt", variance)), mean]
+for _name, _measure in (("var", functions.variance), ("std", functions.deviation)):
+    _for(_name)(partial(_spread, _measure))
+    _for(f"{_name}_mean.correction", f"{_name}_mean.dim")(partial(_spread_and_mean, _measure))
 
 
 @_for("linalg_vector_norm", "norm.ScalarOpt_dim")

@@ -260,10 +260,8 @@ def _where(c: Context, op: Op) -> Any:
     if is_number(low) and low == 0 and a is high and (alpha := _exponential(c, b, a)):
         op.become("elu", x=a, alpha=float(alpha))
         return True
-    if is_number(low) and low == 0 and a is high and (inner := c.made(b, "multiply", "negative")):
-        if inner.name == "negative" and inner["x"] is a:
-            op.become("abs", x=a)
-        elif inner.name == "multiply" and inner["a"] is a and is_number(inner["b"]):
+    if is_number(low) and low == 0 and a is high and (inner := c.made(b, "multiply")):
+        if inner["a"] is a and is_number(inner["b"]):
             op.become("leaky_relu", x=a, slope=inner["b"])
         return op.name != "where"
     return None

@@ -6,6 +6,7 @@ what the idiom is made of is noted instead. Kernels are O×I×H×W, and linear w
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -121,14 +122,16 @@ def _reduced(name: str, t: Any, x: Any, axes: Any, keep: bool, **options: Any) -
     return name, {"x": x, "axes": _axes(x, list(axes)), "keep": bool(keep), **options}
 
 
+def _spread(name: str, t: Any, x: Any, axes: Any, keep: bool, less: float) -> Found:
+    return _reduced(name, t, x, axes, keep, correction=int(less)) if less in (0, 1) else None
+
+
 IDIOMS |= {
     "reduce": lambda t, op, x, axes, keep: _reduced(op, t, x, axes, keep),
     "at_argmax": lambda t, x, _, axis: _reduced("first_max", t, x, [axis], False),
     "logsumexp": lambda t, x, axes, keep: _reduced("logsumexp", t, x, axes, keep),
     "any_of": lambda t, x, axes, keep, every: _reduced("all" if every else "any", t, x, axes, keep),
-    "variance": lambda t, x, axes, keep, less: (
-        _reduced("variance", t, x, axes, keep, correction=int(less)) if less in (0, 1) else None
-    ),
+    **{name: partial(_spread, name) for name in ("variance", "deviation")},
     "norm": lambda t, x, order, axes, keep: (
         _reduced("norm", t, x, axes, keep) if order == 2 else None
     ),

@@ -38,6 +38,7 @@ for _name, _scale, _mode in (("glorot", 1, "fan_avg"), ("he", 2, "fan_in"), ("le
     _NAMED[Start("uniform", 0.0, _scale, _mode)] = f"{_name}_uniform()"
     _NAMED[Start("truncated_normal", 0.0, _scale, _mode)] = f"{_name}_normal()"
 _KEY = "self.rngs()"
+_VARIANCE = "x.var(axis=axes or None, ddof=correction or 0, keepdims=keep or False)"
 
 
 def _padding(op: Op) -> Any:
@@ -142,9 +143,11 @@ _FUNCTIONS: dict[str, Form] = {
     "gelu": "nnx.gelu(x, approximate=approximate or True)",
     "leaky_relu": "nnx.leaky_relu(x, slope)",
     "elu": "nnx.elu(x, alpha=alpha or 1.0)",
-    "variance": "x.var(axis=axes or None, ddof=correction or 0, keepdims=keep or False)",
+    "abs": "absolute(x)",
+    "variance": _VARIANCE,
+    "deviation": f"safe_sqrt({_VARIANCE})",
     "logsumexp": "nnx.logsumexp(x, axis=axes or None, keepdims=keep or False)",
-    "norm": "jnp.linalg.vector_norm(x, axis=axes or None, keepdims=keep or False)",
+    "norm": "safe_sqrt((x**2).sum(axis=axes or None, keepdims=keep or False))",
     "cast": lambda op: f"x.astype({op.output.dtype})",
     "size_as_float": "x",
     "clip": "jnp.clip(x, min=a or None, max=b or None)",
@@ -414,7 +417,7 @@ return model
         return statements("freeze(self, lambda name: test)", test=test) if frozen else []
 
     def penalty(self, tensors: Named) -> ast.stmt | None:
-        terms = {"l1": "jnp.abs(tensor).sum()", "l2": "jnp.square(tensor).sum()"}
+        terms = {"l1": "absolute(tensor).sum()", "l2": "jnp.square(tensor).sum()"}
         total = penalty_of(tensors, "named_parameters(self)", terms)
         return penalty_method(total, "Array")
 

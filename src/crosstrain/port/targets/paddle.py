@@ -109,6 +109,11 @@ def _dropout(start: str, end: str = "") -> Form:
     return form
 
 
+def _variance(outer: str) -> Form:
+    template = outer.format("x.var(axis=axes or None, unbiased=y or True, keepdim=keep or False)")
+    return lambda op: made(template, op, y=literal(bool(op["correction"])))
+
+
 def _global_pool(op: Op) -> Any:
     is_global = op["axes"] == tuple(range(2, op["x"].rank)) and op["keep"]
     return f"nn.AdaptiveAvgPool{map_rank(op)}D(1)" if is_global else None
@@ -128,11 +133,8 @@ _FUNCTIONS: dict[str, Form] = {
         name: f"x.{own}(axis=axes or None, keepdim=keep or False)"
         for name, own in _REDUCTIONS.items()
     },
-    "variance": lambda op: made(
-        "x.var(axis=axes or None, unbiased=y or True, keepdim=keep or False)",
-        op,
-        y=literal(bool(op["correction"])),
-    ),
+    "variance": _variance("{}"),
+    "deviation": _variance("safe_sqrt({})"),
     "norm": "paddle.linalg.vector_norm(x, axis=axes or None, keepdim=keep or False)",
     "gelu": "F.gelu(x, approximate=approximate or False)",
     "leaky_relu": "F.leaky_relu(x, slope)",

@@ -146,6 +146,7 @@ _FUNCTIONS: dict[str, Form] = {
     },
     "first_max": "x.max(dim=axes, keepdim=keep or False).values",
     "variance": "x.var(dim=axes or None, correction=correction or 1, keepdim=keep or False)",
+    "deviation": "x.std(dim=axes or None, correction=correction or 1, keepdim=keep or False)",
     "norm": "torch.linalg.vector_norm(x, dim=axes or None, keepdim=keep or False)",
     "gelu": lambda op: "F.gelu(x, approximate='tanh')" if op["approximate"] else "F.gelu(x)",
     "leaky_relu": "F.leaky_relu(x, slope)",

@@ -144,6 +144,16 @@ def over_mask(
     return (carry, y) if layer.return_carry else y
 
 
+def absolute(x: Array) -> Array:
+    """Its gradient at 0 is 0, as the source's is. That of `jnp.abs` is 1."""
+    return jnp.abs(jnp.where(x == 0, 0, x))
+
+
+def safe_sqrt(x: Array) -> Array:
+    """Take a square root whose gradient at 0 is 0, as the source's is, and not NaN."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
 def first_max(x: Array, axis: int, keepdims: bool = False) -> Array:
     """Take a maximum whose whole gradient goes to the first of a tie, as the source's does."""
     largest = jnp.take_along_axis(x, x.argmax(axis, keepdims=True), axis)

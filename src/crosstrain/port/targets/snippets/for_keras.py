@@ -129,6 +129,12 @@ def add_rows(tables: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     return tables + ops.einsum("bmn,bmc->bnc", hits, rows)
 
 
+def safe_sqrt(x: Tensor) -> Tensor:
+    """Take a square root whose gradient at 0 is 0, as the source's is, and not NaN."""
+    root = ops.sqrt(ops.where(x == 0, ops.ones_like(x), x))
+    return ops.where(x == 0, ops.zeros_like(x), root)
+
+
 def first_max(x: Tensor, axis: int, keepdims: bool = False) -> Tensor:
     """Take a maximum whose whole gradient goes to the first of a tie, as the source's does."""
     largest = ops.take_along_axis(x, ops.argmax(x, axis, keepdims=True), axis)

@@ -96,6 +96,12 @@ def over_mask(
     return paddle.concat(outputs, -1), state if is_lstm else state[0]
 
 
+def safe_sqrt(x: Tensor) -> Tensor:
+    """Take a square root whose gradient at 0 is 0, as the source's is, and not NaN."""
+    root = paddle.sqrt(paddle.where(x == 0, paddle.ones_like(x), x))
+    return paddle.where(x == 0, paddle.zeros_like(x), root)
+
+
 def first_max(x: Tensor, axis: int, keepdims: bool = False) -> Tensor:
     """Take a maximum whose whole gradient goes to the first of a tie, as the source's does."""
     largest = x.take_along_axis(x.argmax(axis, keepdim=True), axis)
