@@ -3,6 +3,11 @@
 import json
 from typing import Any
 
+from pydantic._internal._docs_extraction import extract_docstrings_from_cls
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core.core_schema import ModelSchema
+
+from crosstrain.sections import Section
 from crosstrain.study.schema import Study
 
 # `extends` and `sweep` can supply any key of these, so an editor cannot require one.
@@ -21,8 +26,23 @@ _INHERITABLE = (
 )
 
 
+class _WithDocstrings(GenerateJsonSchema):
+    """Describe each key by its docstring. `use_attribute_docstrings` would slow every start."""
+
+    def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
+        described, section = super().model_schema(schema), schema["cls"]
+        docstrings: dict[str, str] = {}
+        for base in reversed(section.__mro__):
+            if issubclass(base, Section):
+                docstrings |= extract_docstrings_from_cls(base, use_inspect=True)
+        for name, field in section.model_fields.items():
+            if name in docstrings:
+                described["properties"][field.alias or name]["description"] = docstrings[name]
+        return described
+
+
 def editor_schema() -> str:
-    schema = _loosen(Study.model_json_schema())
+    schema = _loosen(Study.model_json_schema(schema_generator=_WithDocstrings))
     for name in _INHERITABLE:
         definition = schema["$defs"][name]
         definition.pop("required", None)
