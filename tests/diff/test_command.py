@@ -69,6 +69,7 @@ def test_saved_weights_pass_as_a_conversion_and_the_saved_map_reads_back(folder)
     assert "as if it was never loaded" in " ".join(diff(line, status=3).split())
 
 
+@pytest.mark.slow
 def test_what_cannot_be_matched_is_listed_with_a_map_to_complete(folder):
     line = "habits_paddle.py:Two habits_paddle.py:Halves --input 4"
     (folder / "diff-map.yaml").write_text("mine")
@@ -87,6 +88,7 @@ def test_what_cannot_be_matched_is_listed_with_a_map_to_complete(folder):
     diff(f"{line} --map map.yaml", status=3)
 
 
+@pytest.mark.slow
 def test_what_was_not_compared_ends_with_status_1_until_the_map_ignores_it(folder):
     line = "habits_paddle.py:with_a_spare habits_paddle.py:Two --input examples.npy"
     np.save("examples.npy", np.arange(12, dtype=">f4").reshape(3, 4) / 9)

@@ -27,7 +27,7 @@ class Case(NamedTuple):
     inputs: str = "4"
 
 
-QUICK = {
+WITHOUT_TORCH = {
     "both ways of a branch": Case(paddle("branching"), keras("branching")),
     "a fault in the rare way": Case(
         paddle("branching", limit=30.0),
@@ -255,8 +255,8 @@ def outcomes_of(cases, folder, **more):
 
 
 @pytest.fixture(scope="module")
-def quick(tmp_path_factory):
-    return outcomes_of(QUICK, tmp_path_factory.mktemp("habits"), **FAILING)
+def without_torch(tmp_path_factory):
+    return outcomes_of(WITHOUT_TORCH, tmp_path_factory.mktemp("habits"), **FAILING)
 
 
 @pytest.fixture(scope="module")
@@ -277,10 +277,11 @@ def check(case, found):
         assert not found.same and re.search(case.says, " ".join(found.not_compared))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("diff-habits")
-@pytest.mark.parametrize("name", QUICK)
-def test_a_habit_gets_the_right_verdict(name, quick):
-    check(QUICK[name], quick[name].findings)
+@pytest.mark.parametrize("name", WITHOUT_TORCH)
+def test_a_habit_gets_the_right_verdict(name, without_torch):
+    check(WITHOUT_TORCH[name], without_torch[name].findings)
 
 
 @pytest.mark.slow
@@ -290,13 +291,15 @@ def test_a_habit_in_torch_gets_the_right_verdict(name, with_torch):
     check(WITH_TORCH[name], with_torch[name].findings)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("diff-habits")
-def test_an_error_shows_the_users_frames_and_none_of_ours(quick):
-    error = quick["fails"].error
+def test_an_error_shows_the_users_frames_and_none_of_ours(without_torch):
+    error = without_torch["fails"].error
     assert re.findall(r'File "(.*?)"', error) == ["habits_paddle.py"] * 2
     assert error.endswith("has no attribute 'no_such_method'\n")
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("diff-habits")
-def test_a_model_that_changes_from_call_to_call_is_not_compared(quick):
-    assert "its outputs change from call to call" in quick["counts"].error
+def test_a_model_that_changes_from_call_to_call_is_not_compared(without_torch):
+    assert "its outputs change from call to call" in without_torch["counts"].error

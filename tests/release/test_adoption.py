@@ -24,7 +24,7 @@ from release.projects import (
 UNTOUCHED = ("stock", "tuned", "transferred", "resumed")
 TOUCHED = "touched/paddle/seed0"
 
-pytestmark = pytest.mark.xdist_group("release-adoption")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("release-adoption")]
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,6 @@ def test_a_second_invocation_has_nothing_to_do(adopted):
     assert "Nothing to be done" in adopted.second
 
 
-@pytest.mark.slow
 def test_more_epochs_go_on_from_the_checkpoints_of_the_release(adopted, answers, tmp_path):
     # Parity has been checked in this folder, and need not be paid for again.
     project = shutil.copytree(adopted.project, tmp_path / "longer")

@@ -22,7 +22,7 @@ from ruamel.yaml import YAML
 
 DAMAGED = {"model.safetensors": 0, "run.json": 1, "steps.csv": 2}
 
-pytestmark = pytest.mark.xdist_group("release-continuing")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("release-continuing")]
 
 
 def test_an_interrupted_run_goes_on_and_ends_like_an_unbroken_one(answers, tmp_path):

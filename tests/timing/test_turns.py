@@ -87,6 +87,7 @@ def test_a_worker_takes_its_turns_takes_no_cpu_between_them_and_profiles_itself(
     assert not process.is_running()
 
 
+@pytest.mark.slow
 def test_one_and_two_workers_that_lack_the_memory_take_turns_by_launch(lab, monkeypatch):
     monkeypatch.setattr(turns, "free_memory_mb", lambda: 100)
     job = timing_job(contender(lab), contender(lab, "two", distribute={"workers": 2}))

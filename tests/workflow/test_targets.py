@@ -40,6 +40,7 @@ def ask(folder, *targets, **how):
     return snakemake(folder, "--", *targets, **how).stdout
 
 
+@pytest.mark.slow
 def test_a_file_is_made_by_its_path_and_a_finished_study_has_its_graph_and_report(folder):
     before = labels(snakemake(folder, "--dag").stdout)
     assert set(before) == RULES
