@@ -8,6 +8,8 @@ from harness.diffs import MODELS, Pair, compare_all, model
 
 from crosstrain.bundle import import_lock
 
+pytestmark = pytest.mark.slow
+
 
 def maker(framework):
     return lambda name, **args: model(
@@ -277,21 +279,18 @@ def check(case, found):
         assert not found.same and re.search(case.says, " ".join(found.not_compared))
 
 
-@pytest.mark.slow
 @pytest.mark.xdist_group("diff-habits")
 @pytest.mark.parametrize("name", WITHOUT_TORCH)
 def test_a_habit_gets_the_right_verdict(name, without_torch):
     check(WITHOUT_TORCH[name], without_torch[name].findings)
 
 
-@pytest.mark.slow
 @pytest.mark.xdist_group("diff-habits-torch")
 @pytest.mark.parametrize("name", WITH_TORCH)
 def test_a_habit_in_torch_gets_the_right_verdict(name, with_torch):
     check(WITH_TORCH[name], with_torch[name].findings)
 
 
-@pytest.mark.slow
 @pytest.mark.xdist_group("diff-habits")
 def test_an_error_shows_the_users_frames_and_none_of_ours(without_torch):
     error = without_torch["fails"].error
@@ -299,7 +298,6 @@ def test_an_error_shows_the_users_frames_and_none_of_ours(without_torch):
     assert error.endswith("has no attribute 'no_such_method'\n")
 
 
-@pytest.mark.slow
 @pytest.mark.xdist_group("diff-habits")
 def test_a_model_that_changes_from_call_to_call_is_not_compared(without_torch):
     assert "its outputs change from call to call" in without_torch["counts"].error
