@@ -21,14 +21,14 @@ import numpy as np
 
 from crosstrain.backends import load_info, load_part, start_backend
 from crosstrain.backends.api import Batch, NetworkSpec, ProcessGroup, State, Update, share_of
-from crosstrain.backends.info import KernelOptions
+from crosstrain.backends.info import KernelOptions, processor
 from crosstrain.backends.loopback import LOOPBACK
 from crosstrain.backends.network import build_network
 from crosstrain.bundle import PACKAGE, ROOT
 from crosstrain.environments.virtual import Environment
 from crosstrain.launch.processes import end_with_parent
 from crosstrain.launch.rendezvous import Rendezvous
-from crosstrain.machine.description import describe_machine, processor
+from crosstrain.machine.description import describe_machine
 from crosstrain.results.records import Manifest, WorkerPlacement
 from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.specs import graph_of, network_spec, starting_weights

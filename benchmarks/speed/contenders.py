@@ -15,12 +15,12 @@ from typing import Any
 from jobs import Workload
 
 from crosstrain.backends import load_info
-from crosstrain.backends.info import KEEP_FREED_MEMORY, KernelOptions
+from crosstrain.backends.info import KernelOptions, processor
 from crosstrain.bundle import ROOT
 from crosstrain.environments.virtual import Environment
 from crosstrain.files import cache_root
 from crosstrain.launch.job import WorkerSpec
-from crosstrain.machine.description import describe_machine, processor
+from crosstrain.machine.description import describe_machine
 from crosstrain.results.records import WorkerPlacement
 from crosstrain.results.timing import Work
 from crosstrain.study.schema import Framework
@@ -53,7 +53,8 @@ class Contender:
 
     def variables(self, threads: int) -> dict[str, str]:
         if self.entry == "fast_torch":
-            return KEEP_FREED_MEMORY | {"TORCHINDUCTOR_CACHE_DIR": str(cache_root() / "inductor")}
+            cache = {"TORCHINDUCTOR_CACHE_DIR": str(cache_root() / "inductor")}
+            return Contender("torch", "tuned").variables(threads) | cache
         if self.way in ("plain", "port"):
             return {}
         options = KernelOptions("cpu", threads, self.way)

@@ -13,7 +13,9 @@ from turns import Request, Turns, noise
 
 def train(request: Request, turns: Turns) -> None:
     torch.set_num_threads(request["threads"])
-    model = model_of(request).to(memory_format=torch.channels_last)
+    model = model_of(request)
+    is_3d = any(weight.ndim == 5 for weight in model.parameters())
+    model.to(memory_format=torch.channels_last_3d if is_3d else torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), request["lr"], fused=True)
 
     def loss_of(inputs: Any, labels: Any) -> Any:

@@ -1,11 +1,12 @@
 """What is trained, on random data of the right shape, so that nothing is downloaded."""
 
 import io
+import json
 import random
 import string
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,27 @@ from crosstrain.study.schema import ExperimentConfig, Framework
 from crosstrain.training.specs import graph_of
 
 CLASSES, CHARACTERS = 10, string.ascii_letters + string.digits + ".,!"
-CONVOLUTIONAL = ("pool-cnn", "convnet", "lenet", "simplecnn", "resnet18")
+FIVE = ("pool-cnn", "convnet", "lenet", "simplecnn", "resnet18")
+TYPED = (*FIVE, "depthwise")
+CONVOLUTIONAL = (*TYPED, "resnet", "mobilenet", "unet")
 TRANSFORMERS = ("gpt", "vit")
-NAMES = (*CONVOLUTIONAL, "depthwise", *TRANSFORMERS)
+NAMES = (*CONVOLUTIONAL, *TRANSFORMERS, "lstm")
+_MODELS, _VIT = ROOT / "benchmarks" / "models" / "in_torch.py", ROOT / "benchmarks/speed/vit.py"
+_VIT_SIZES = {"classes": "classes", "side": 32, "patch": 4, "width": 192, "heads": 3, "depth": 4}
+# Each has its call, its arguments, the shape of an example and the size of a batch.
+_IMPORTED = {
+    "resnet": ("torchvision.models:resnet18", {"num_classes": "classes"}, (64, 64, 3), 64),
+    "mobilenet": ("torchvision.models:mobilenet_v2", {"num_classes": "classes"}, (64, 64, 3), 32),
+    "unet": (f"{_MODELS}:UNet", {"classes": "classes", "side": 16, "width": 8}, (64, 64, 1), 8),
+    "lstm": (
+        f"{_MODELS}:Lstm",
+        {"classes": "classes", "steps": 64, "inputs": 32, "width": 128},
+        (2048,),
+        32,
+    ),
+    "vit": (f"{_VIT}:ViT", _VIT_SIZES | {"indexed": False}, (32, 32, 3), 32),
+    "indexed vit": (f"{_VIT}:ViT", _VIT_SIZES | {"indexed": True}, (32, 32, 3), 32),
+}
 _ADAM = {"optimizer": {"name": "adam", "lr": 1e-3}}
 _HEAD = ["global_avg_pool", {"dense": {"units": "classes"}}]
 
@@ -42,7 +61,7 @@ _HEAD = ["global_avg_pool", {"dense": {"units": "classes"}}]
 class Workload:
     name: str
     shape: tuple[int, ...]
-    """A stored image's shape, or a text's context."""
+    """A stored example's shape, or a text's context."""
     layers: list[Any]
     experiment: dict[str, Any]
     folder: Path
@@ -51,18 +70,22 @@ class Workload:
     execution: dict[str, Any] = field(default_factory=lambda: {"device": "cpu"})
 
     def config(self, preset: str = "tuned") -> ExperimentConfig:
-        file, is_text = self._own / "data", len(self.shape) == 1
+        file = self._own / "data"
         text = {"text": f"{file}.txt", "context": self.shape[0], "split": {"test": 0.01}}
         experiment = self.experiment | {"dataset": "noise", "model": "net", "epochs": 1}
         study = {
             "name": "bench",
             "frameworks": ["tensorflow"],
             "seeds": [0],
-            "datasets": {"noise": text if is_text else {"npz": f"{file}.npz"}},
+            "datasets": {"noise": text if self.is_text else {"npz": f"{file}.npz"}},
             "models": {"net": {"layers": self.layers}},
             "experiments": {"it": experiment | {"execution": self.execution | {"preset": preset}}},
         }
         return resolve_study(study, self._own / "study.yaml").configs[0]
+
+    @property
+    def is_text(self) -> bool:
+        return self.name == "gpt"
 
     @property
     def batch_size(self) -> int:
@@ -99,11 +122,19 @@ class Workload:
             keys=Keys(**dict.fromkeys(Keys.model_fields, "bench")),
         )
 
+    def imported_from(self, framework: str) -> "Workload":
+        """The same typed model, as that framework's own layers."""
+        file = Path(__file__).with_name(f"plain_{framework}.py").resolve()
+        described = json.loads(json.dumps(self.for_peers()["layers"]))
+        layers = [{framework: {"call": f"{file}:build", "args": {"described": described}}}]
+        return replace(self, name=f"{self.name} from {framework}", layers=layers)
+
     def for_peers(self) -> dict[str, Any]:
         """In plain JSON, since the peers use nothing of crosstrain."""
         config, classes = self.config(), self.graph.out_shape[-1]
         request = {
             "shape": self.graph.in_shape,
+            "is_text": self.is_text,
             "classes": classes,
             "batch_size": self.batch_size,
             "lr": config.experiment.optimizer.lr,
@@ -123,12 +154,13 @@ class Workload:
     def _write_noise(self) -> None:
         self._own.mkdir(parents=True, exist_ok=True)
         count, rng, arrays = self.steps * self.batch_size, np.random.default_rng(0), {}
-        if len(self.shape) == 1:
+        if self.is_text:
             text = random.Random(0).choices(CHARACTERS, k=2 * count * self.shape[0])
             (self._own / "data.txt").write_text("".join(text))
             return
         for split, length in (("train", count), ("test", CLASSES)):
-            arrays[f"x_{split}"] = rng.integers(0, 256, (length, *self.shape), np.uint8)
+            values = rng.integers(0, 256, (length, *self.shape), np.uint8)
+            arrays[f"x_{split}"] = values if len(self.shape) > 1 else values / np.float32(255)
             arrays[f"y_{split}"] = np.arange(length) % CLASSES
         np.savez(self._own / "data.npz", **arrays)
 
@@ -136,11 +168,10 @@ class Workload:
 def workload(name: str, folder: Path) -> Workload:
     if name == "depthwise":
         return Workload(name, (32, 32, 3), _mobilenet(), _ADAM | {"batch_size": 64}, folder)
-    if name in ("vit", "indexed vit"):
-        sizes = {"classes": "classes", "side": 32, "patch": 4, "width": 192, "heads": 3, "depth": 4}
-        sizes["indexed"] = name != "vit"
-        layer = {"call": f"{Path(__file__).with_name('vit.py').resolve()}:ViT", "args": sizes}
-        return Workload(name, (32, 32, 3), [{"torch": layer}], _ADAM | {"batch_size": 32}, folder)
+    if name in _IMPORTED:
+        call, arguments, shape, size = _IMPORTED[name]
+        layers = [{"torch": {"call": call, "args": arguments}}]
+        return Workload(name, shape, layers, _ADAM | {"batch_size": size}, folder)
     file = ROOT / "config" / "studies" / f"{'transfer' if name == 'resnet18' else name}.yaml"
     study = read_document(file)
     experiment = next(iter(study["experiments"].values()))

@@ -2,6 +2,7 @@
 
 import runpy
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -43,8 +44,9 @@ def build_layer(layer: Request) -> Any:
 def model_of(request: Request) -> Any:
     if "layers" in request:
         return build(request["layers"])
-    file, name = request["call"].rsplit(":", 1)
-    return runpy.run_path(file)[name](**request["arguments"])
+    source, name = request["call"].rsplit(":", 1)
+    names = runpy.run_path(source) if source.endswith(".py") else vars(import_module(source))
+    return names[name](**request["arguments"])
 
 
 def batches(inputs: Any, labels: Any, size: int) -> Iterator[tuple[Any, Any]]:

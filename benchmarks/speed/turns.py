@@ -18,9 +18,9 @@ _WARMUP_S, _BATCHES = 0.15, 4
 def noise(request: Request, channels_first: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """A few batches, already resized and scaled, which crosstrain does while it is timed."""
     rng, count, shape = np.random.default_rng(0), _BATCHES * request["batch_size"], request["shape"]
-    if len(shape) == 1:
+    if request["is_text"]:
         return tuple(rng.integers(request["classes"], size=(2, count, *shape)))
-    shape = (shape[2], *shape[:2]) if channels_first else shape
+    shape = (shape[-1], *shape[:-1]) if channels_first else shape
     return rng.random((count, *shape), np.float32), np.arange(count) % request["classes"]
 
 

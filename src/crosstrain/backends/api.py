@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, pairwise
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 
 from crosstrain.backends.info import Device
 from crosstrain.graph.division import Division
 from crosstrain.graph.graph import INPUTS, Fields, Graph
+from crosstrain.graph.operations import DType
+from crosstrain.graph.rewrites.idioms import with_biases
 from crosstrain.graph.rewrites.pool_first import pool_first
 from crosstrain.models.weights import TensorSource
 from crosstrain.objectives.objective import Objective
@@ -86,13 +88,26 @@ class NetworkSpec:
         return self.precision.startswith("mixed_")
 
     @property
+    def narrow(self) -> DType | None:
+        """The 16-bit type of a mixed precision."""
+        return cast(DType, self.precision.removeprefix("mixed_")) if self.is_mixed else None
+
+    @property
     def is_tuned_on_cpu(self) -> bool:
         return self.preset == "tuned" and self.device == "cpu"
 
     @cached_property
     def ordered(self) -> Graph:
         """The layers as every backend runs them, so that parity can compare them one by one."""
-        return pool_first(self.graph) if self.preset == "tuned" else self.graph
+        return pool_first(self._with_biases) if self.preset == "tuned" else self.graph
+
+    @property
+    def pools_first(self) -> bool:
+        return self.preset == "tuned" and self.ordered is not self._with_biases
+
+    @cached_property
+    def _with_biases(self) -> Graph:
+        return with_biases(self.graph)
 
     @cached_property
     def averaged(self) -> tuple[str, ...]:

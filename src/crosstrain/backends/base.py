@@ -129,10 +129,6 @@ class Backend(ABC):
     @abstractmethod
     def preferences(self, spec: NetworkSpec) -> Preferences: ...
 
-    def fast_path(self, spec: NetworkSpec) -> Any:
-        """A network of the backend's own, if it has one that wholly supports the graph."""
-        return None
-
     @abstractmethod
     def put(self, values: np.ndarray | Value) -> Value:
         """The values as a tensor on the device. Any thread may call this."""
@@ -151,6 +147,10 @@ class Backend(ABC):
 
     def variable(self, name: str, values: np.ndarray) -> Value:
         return self.put(values)
+
+    def view(self, value: Value, values: slice) -> Value:
+        """A run of a flattened tensor, in the same memory. Only eager shards need it."""
+        raise NotImplementedError
 
     @abstractmethod
     def assign(self, state: Values, name: str, value: Value) -> None: ...
@@ -176,6 +176,12 @@ class Backend(ABC):
     ) -> Callable[..., Any]:
         """Compile the training step, which alone may reduce over the process group."""
         return self.compile(step, state, spec, signature)
+
+    def compile_reading(
+        self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
+    ) -> Callable[..., Any]:
+        """Compile a function that leaves the state as it is."""
+        return self.compile(function, state, spec, signature)
 
     def compile_forward(self, program: Program, spec: NetworkSpec) -> Callable[..., Any]:
         """A compiler that takes no gradients is given the forward pass and the loss here."""

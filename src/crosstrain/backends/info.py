@@ -3,7 +3,10 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Literal, Protocol
 
 from crosstrain.study.experiments import Experiment, Precision, Preset
@@ -46,6 +49,22 @@ def hand_back_freed_memory() -> None:
 class Processor:
     vendor: str
     flags: frozenset[str]
+
+
+@cache
+def cpu_info() -> dict[str, str]:
+    """Read what Linux says of the first core. Other systems give nothing."""
+    with suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        pairs = (line.partition(":") for line in first.splitlines())
+        return {key.strip(): value.strip() for key, _, value in pairs}
+    return {}
+
+
+def processor() -> Processor:
+    info = cpu_info()
+    flags = info.get("flags") or info.get("Features", "")
+    return Processor(info.get("vendor_id", ""), frozenset(flags.split()))
 
 
 @dataclass(frozen=True)

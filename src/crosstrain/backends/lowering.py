@@ -1,7 +1,7 @@
 """From a model's graph to the one that a backend runs."""
 
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from crosstrain.backends.api import NetworkSpec
 from crosstrain.backends.base import Preferences
@@ -10,50 +10,48 @@ from crosstrain.graph.builder import Builder
 from crosstrain.graph.division import PART
 from crosstrain.graph.graph import PENALTY, Graph
 from crosstrain.graph.lookups import guarded
-from crosstrain.graph.operations import DType
-from crosstrain.graph.rewrites import convolutions, pool_first, sequences
+from crosstrain.graph.rewrites import convolutions, pool_first, sequences, volumes
 from crosstrain.graph.rewrites.autocast import autocast
 from crosstrain.graph.rewrites.exact import in_exact_forms
+from crosstrain.graph.rewrites.idioms import with_own_padding
 from crosstrain.graph.rewrites.layouts import in_layouts
 from crosstrain.graph.rewrites.modes import in_mixed_precision
 
 LAYER, FIGURE = "layer/", "figure/"
 """Prefixes for the labels of each layer's output, and of the loss and each metric's sum."""
 LOSS = f"{FIGURE}0"
+_DESCRIPTIONS = sequences.DESCRIPTIONS | {volumes.by_slices: volumes.DESCRIPTION}
 
 
 class Lowered(NamedTuple):
     graph: Graph
     """Every layer is an output, so that parity can observe it."""
-    methods: list[convolutions.Method]
     tuning: tuple[str, ...]
 
 
-def lowered(spec: NetworkSpec, wants: Preferences, ops: Operations) -> Lowered:
-    graph = spec.ordered
+def lowered(
+    spec: NetworkSpec, wants: Preferences, ops: Operations, beside: Graph | None = None
+) -> Lowered:
+    """With `beside`, lower for predicting a few examples from that graph's parameters."""
+    graph, notes = spec.ordered, [pool_first.DESCRIPTION] * spec.pools_first
     layers = {LAYER + name: value for name, value in graph.layer_outputs.items()}
     graph = spec.division.with_parts(replace(graph, outputs=graph.outputs | layers))
     graph = guarded(in_exact_forms(graph, ops.has_kernel))
-    examples = spec.shard_size(wants.shards)
-    graph, methods = convolutions.as_products(graph, wants.convolutions, examples)
-    notes = [convolutions.DESCRIPTIONS[method] for method in methods]
+    if spec.is_tuned_on_cpu:
+        graph = with_own_padding(graph)
     for rewrite in () if spec.division.mixing else wants.passes:
         if (changed := rewrite(graph)) is not graph:
             graph = changed
-            notes.append(sequences.DESCRIPTIONS[rewrite])
-    graph = in_layouts(graph, wants.layouts)
-    if spec.is_mixed:
-        mixed = autocast if spec.graph.imports else in_mixed_precision
-        graph = mixed(graph, cast(DType, spec.precision.removeprefix("mixed_")))
+            notes.append(_DESCRIPTIONS[rewrite])
+    examples, few = spec.shard_size(wants.shards), beside is not None
+    graph, methods = convolutions.as_products(graph, wants.convolutions, examples, spec.narrow, few)
+    notes += (convolutions.DESCRIPTIONS[method] for method in methods)
+    graph = in_layouts(graph, wants.layouts, beside.parameters if beside else None)
+    if spec.narrow:
+        graph = (autocast if spec.graph.imports else in_mixed_precision)(graph, spec.narrow)
     notes += (note for op, note in ops.tuned_kernels.items() if any(graph.of_op(op)))
-    return Lowered(graph, methods, tuning_of(spec, wants.shards, *notes, *wants.notes))
-
-
-def tuning_of(spec: NetworkSpec, shards: int, *others: str) -> tuple[str, ...]:
-    """Add the two notes that a fast path has in common with the shared one."""
-    moved = [pool_first.DESCRIPTION] if spec.ordered is not spec.graph else []
-    split = [f"batch split in {shards} parallel parts"] if shards > 1 else []
-    return (*moved, *others, *split)
+    split = [f"batch split in {wants.shards} parallel parts"] * (wants.shards > 1)
+    return Lowered(graph, (*notes, *wants.notes, *split))
 
 
 def with_loss(graph: Graph, spec: NetworkSpec) -> Graph:

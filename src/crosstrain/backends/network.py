@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crosstrain.backends.api import (
+    FEWEST_EXAMPLES,
     Batch,
     Network,
     NetworkSpec,
@@ -23,7 +24,7 @@ from crosstrain.backends.base import Backend, coefficients_of
 from crosstrain.backends.lowering import FIGURE, LAYER, LOSS, lowered, with_loss
 from crosstrain.backends.operations import Shares
 from crosstrain.backends.program import Program, Values
-from crosstrain.backends.threads import ThreadPool
+from crosstrain.backends.threads import Portion, SharedSum, ThreadPool, portions
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import INPUTS, OUTPUTS, PENALTY, Fields, Graph
 from crosstrain.graph.operations import Type
@@ -35,12 +36,19 @@ _SUM = ":sum"
 
 
 def build_network(backend: Backend, spec: NetworkSpec) -> Network:
-    return backend.fast_path(spec) or GraphNetwork(backend, spec)
+    return GraphNetwork(backend, spec)
 
 
 class _Forward(NamedTuple):
     graph: Graph
-    run: Callable[..., tuple[list[Values], Values]]
+    run: Callable[..., Any]
+
+
+class _Pass(NamedTuple):
+    figures: Value
+    gradients: Values
+    outputs: list[Values]
+    moved: Values
 
 
 class GraphNetwork:
@@ -53,7 +61,7 @@ class GraphNetwork:
     def __init__(self, backend: Backend, spec: NetworkSpec) -> None:
         self.backend, self.spec = backend, spec
         self.ops, self._wants = backend.operations(spec), backend.preferences(spec)
-        graph, self._methods, self.tuning = lowered(spec, self._wants, self.ops)
+        graph, self.tuning = lowered(spec, self._wants, self.ops)
         self.graph = graph
         shapes = {name: each.shape for name, each in graph.parameters.items()}
         shapes |= {slot: shapes[State.tensor_of(slot)] for slot in spec.slots}
@@ -66,6 +74,7 @@ class GraphNetwork:
         }
         self._zero = self.ops.constant(np.zeros(1), (1,), "float")
         self._threads, self._has_stepped = ThreadPool(self._wants.shards), False
+        self._is_threaded = self._wants.is_eager and self._wants.shards > 1
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
         for part in batch.earlier:
@@ -91,20 +100,15 @@ class GraphNetwork:
     def apply(self, gradients: TensorSource, update: Update) -> None:
         numbers = np.array(coefficients_of(self.spec.groups, update), self.spec.dtype)
         held = {name: self._held(name, value) for name, value in gradients.items()}
-        self.backend.update(
-            self.spec, self.state, self._clipped(held), self.backend.scalars(numbers)
-        )
+        self._update(self.state, held, self.backend.scalars(numbers))
 
     def predict(self, fields: Fields) -> Fields:
-        # Every shard needs a row, and the spare ones cost no time on otherwise idle threads.
-        # oneDNN's stacked product is twenty times slower with one row than with two.
         count, size = self._wants.shards, len(fields[INPUTS])
-        if size < (fewest := count * (2 if "fourier" in self._methods else 1)):
-            filled = {name: np.resize(x, (fewest, *x.shape[1:])) for name, x in fields.items()}
-            return {label: x[:size] for label, x in self.predict(filled).items()}
-        graph = self._evaluation.graph
+        # oneDNN's stacked product is twenty times slower with one row than with two.
+        is_few = self.spec.is_tuned_on_cpu and size < max(FEWEST_EXAMPLES, 2 * count)
+        count, (graph, run) = (1, self._predict_few) if is_few else (count, self._predict)
         shards = [Batch(fields, size).rows(share_of(size, n, count)) for n in range(count)]
-        outputs = self._predict([self._taken_by(graph, shard) for shard in shards])
+        outputs = run([self._taken_by(graph, shard) for shard in shards])
         self._check_device(*outputs.values())
         return {label: self.backend.fetch(value) for label, value in outputs.items()}
 
@@ -141,7 +145,7 @@ class GraphNetwork:
         figures, gradients = self._reduce(state, figures, gradients, numbers)
 
         def update(state: Values) -> None:
-            backend.update(self.spec, state, self._clipped(gradients), numbers[3 + len(shards) :])
+            self._update(state, gradients, numbers[3 + len(shards) :])
 
         if self.spec.precision != "mixed_float16":
             update(state)
@@ -160,6 +164,31 @@ class GraphNetwork:
         for name, part in (gradients | {FIGURE: figures}).items():
             self.backend.assign(state, name + _SUM, state[name + _SUM] + part)
         return figures
+
+    def _update(self, state: Values, gradients: Values, numbers: Sequence[Value]) -> None:
+        clipped = self._clipped(gradients)
+        if not self._is_threaded:
+            return self.backend.update(self.spec, state, clipped, numbers)
+
+        def update(portion: Portion) -> None:
+            views = self._views(state, portion), self._views(clipped, portion)
+            self.backend.update(self.spec, *views, numbers)
+
+        self._threads.each(update, self._portions)
+
+    def _views(self, tensors: Values, portion: Portion) -> Values:
+        own = ((name, x, State.tensor_of(name)) for name, x in tensors.items())
+        return {
+            name: self.backend.view(x, rows) if (rows := portion[tensor]) else x
+            for name, x, tensor in own
+            if tensor in portion
+        }
+
+    @cached_property
+    def _portions(self) -> list[Portion]:
+        """The threads that take the shards also share out the work on the weights."""
+        shapes = {name: self.graph.parameters[name].shape for name in self.graph.trainable}
+        return portions(shapes, self._wants.shards)
 
     def _clipped(self, gradients: Values) -> Values:
         if not (limit := self.spec.clip_norm):
@@ -181,32 +210,54 @@ class GraphNetwork:
         # A tensor that only an output outside the loss needs has no gradient, and stays as it is.
         trainable = {name: state[name] for name in self._training.graph.trainable}
 
-        def forward(own: slice, given: list[Values], trainable: Values) -> tuple[Value, Any]:
-            shares = Shares(presence[own], total, backend.all_reduce_many) if together else None
-            outputs, moved = program.run(state | trainable, given, shares)
+        def forward(shares: Shares, given: list[Values], trainable: Values) -> tuple[Value, Any]:
+            outputs, moved = program.run(state | trainable, given, shares if together else None)
             sums = []
             for label in labels:
                 parts = [each.pop(label) for each in outputs]
-                if is_split:
-                    parts = [x * present for x, present in zip(parts, presence[own], strict=True)]
+                if is_split and not (self._wants.is_eager and all(shares.presence)):
+                    parts = [x * present for x, present in zip(parts, shares.presence, strict=True)]
                 sums.append(sum(parts[1:], parts[0]))
             loss = sums[0] * loss_scale if self.spec.precision == "mixed_float16" else sums[0]
             return loss, (sums, moved, outputs)
 
-        def forward_and_back(own: slice) -> tuple[Value, Values, list[Values]]:
-            loss = partial(forward, own, self._on_device(shards[own]))
+        def forward_and_back(own: slice, all_reduce: Callable[..., Any]) -> _Pass:
+            shares = Shares(presence[own], total, all_reduce)
+            loss = partial(forward, shares, self._on_device(shards[own]))
             gradients, (sums, moved, outputs) = backend.differentiate(loss, trainable)
-            for name, value in moved.items():
-                backend.assign(state, name, value)
             figures = ops.concat(*(ops.reshape(ops.stop_gradient(x), (1,)) for x in sums), axis=0)
-            return figures, gradients, outputs
+            return _Pass(figures, gradients, outputs, moved)
 
-        if not self._wants.is_eager:
-            return forward_and_back(slice(None))
-        passes = self._threads.each(forward_and_back, [slice(n, n + 1) for n in range(len(shards))])
-        figures, gradients, outputs = zip(*passes, strict=True)
-        sums = {name: reduce(add, (each[name] for each in gradients)) for name in gradients[0]}
-        return reduce(add, figures), sums, reduce(add, outputs)
+        if self._is_threaded:
+            whole = self._on_threads(forward_and_back)
+        else:
+            whole = forward_and_back(slice(None), backend.all_reduce_many)
+        for name, value in whole.moved.items():
+            backend.assign(state, name, value)
+        return whole.figures, whole.gradients, whole.outputs
+
+    def _on_threads(self, forward_and_back: Callable[..., _Pass]) -> _Pass:
+        shared = SharedSum(self._wants.shards, self.backend.all_reduce_many)
+
+        def one(shard: int) -> _Pass:
+            try:
+                return forward_and_back(slice(shard, shard + 1), partial(shared.sum, shard))
+            except BaseException:
+                shared.leave()
+                raise
+
+        figures, gradients, outputs, moved = zip(
+            *self._threads.each(one, range(self._wants.shards)), strict=True
+        )
+
+        def add_up(portion: Portion) -> None:
+            sums, *others = (self._views(each, portion) for each in gradients)
+            for other in others:
+                for name, total in sums.items():
+                    self.ops.accumulate(total, other[name])
+
+        self._threads.each(add_up, self._portions)
+        return _Pass(reduce(add, figures), gradients[0], reduce(add, outputs), moved[0])
 
     def _reduce(
         self, state: Values, figures: Value, gradients: Values, numbers: Sequence[Value]
@@ -221,7 +272,7 @@ class GraphNetwork:
         for name, l2 in self.graph.penalties.items():
             l2_loss = l2_loss + ops.sum_of_squares(state[name]) * l2
             if name in gradients:
-                gradients[name] = gradients[name] + state[name] * (2 * l2)
+                gradients[name] = ops.accumulate(gradients[name], state[name], 2 * l2)
         return ops.concat(figures, l2_loss, axis=0), gradients
 
     def controls(self, update: Update, total: int, presence: Sequence[bool]) -> np.ndarray:
@@ -306,10 +357,6 @@ class GraphNetwork:
         return self._compiled(self.backend.compile, observe, program.graph)
 
     @cached_property
-    def _evaluation(self) -> Program:
-        return self.evaluation(*self.spec.graph.predictions)
-
-    @cached_property
     def _scored(self) -> list[str]:
         return [label for label in self.spec.graph.figures if label != PENALTY]
 
@@ -324,24 +371,41 @@ class GraphNetwork:
             return self._scoring(state, self._on_device(shards))[0][0]
 
         signature = [self._shard_types(self._scoring.graph)[:1]]
-        return self.backend.compile(score, self.state, self.spec, signature)
+        return self.backend.compile_reading(score, self.state, self.spec, signature)
 
     @cached_property
-    def _predict(self) -> Any:
+    def _predict(self) -> _Forward:
+        return self._predicting(self.graph, self._wants.shards)
+
+    @cached_property
+    def _predict_few(self) -> _Forward:
+        """The rewrites that pay for a batch would cost a few examples more than they save."""
+        return self._predicting(lowered(self.spec, self._wants, self.ops, self.graph).graph, 1)
+
+    def _predicting(self, graph: Graph, count: int) -> _Forward:
+        program = self.evaluation(*self.spec.graph.predictions, graph=graph)
+
         def predict(state: Values, shards: list[Values]) -> Values:
-            parts, _ = self._evaluation(state, self._on_device(shards))
+            given = self._on_device(shards)
+            if self._wants.is_eager:
+                parts = self._threads.each(lambda shard: program(state, [shard])[0][0], given)
+            else:
+                parts, _ = program(state, given)
+            if count == 1:
+                return parts[0]
             return {k: self.ops.concat(*(each[k] for each in parts), axis=0) for k in parts[0]}
 
-        signature = [self._shard_types(self._evaluation.graph)]
-        return self.backend.compile(predict, self.state, self.spec, signature)
+        signature = [self._shard_types(program.graph)[:count]]
+        run = self.backend.compile_reading(predict, self.state, self.spec, signature)
+        return _Forward(program.graph, run)
 
     def training(self, *labels: str) -> Program:
         """Compute some outputs, or the loss, in training mode."""
         graph = with_loss(self.graph, self.spec) if LOSS in labels else self.graph
         return Program(graph.computing({label: graph.outputs[label] for label in labels}), self.ops)
 
-    def evaluation(self, *labels: str) -> Program:
-        graph = for_evaluation(self.graph)
+    def evaluation(self, *labels: str, graph: Graph | None = None) -> Program:
+        graph = for_evaluation(graph or self.graph)
         return Program(graph.computing({label: graph.outputs[label] for label in labels}), self.ops)
 
 

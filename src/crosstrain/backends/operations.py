@@ -19,6 +19,9 @@ from crosstrain.graph.operations import DType, Pads, Shape, order_of
 Primitive = Callable[..., Value]
 Step = Callable[[list[Value], list[Value]], tuple[list[Value], list[Value]]]
 """From a loop's state and a row of each sequence, to its next state and its outputs."""
+Backward = Callable[..., list[Value]]
+"""From the gradient of each result to that of each argument."""
+Forward = Callable[..., tuple[list[Value], Backward]]
 Subclass = TypeVar("Subclass", bound="type[Operations]")
 
 
@@ -116,7 +119,15 @@ class Operations:
     """Padding does not count."""
     cast_like: Primitive
     """Give the first argument the type of the second. Only default forms use it."""
+    with_gradient: Callable[..., list[Value]]
+    """Call a `Forward` on the further arguments. Only gradients that are written out use it."""
+    max_of_runs: Primitive
+    """Compare runs of `count` rows. A tie's gradient goes to the first. Only slabs need it."""
+    keep_zeros: Primitive
+    """Zero the places of a map that see only zeros in another. Only slabs need it."""
     flash_attention: Primitive
+    in_place: tuple[str, ...] = ()
+    """The operations that take `reuse=True`, and may then write over their first input."""
     flash_kernel: str | None = None
     """The name of the kernel behind `flash_attention`, in a backend that has that method."""
 
@@ -243,6 +254,10 @@ class Operations:
 
     def mean(self, x: Value, axes: tuple[int, ...], keep: bool = False) -> Value:
         return self.sum(x, axes, keep) * (1 / math.prod(x.shape[axis] for axis in axes))
+
+    def accumulate(self, total: Value, x: Value, factor: float = 1.0) -> Value:
+        """Add a multiple to a gradient, which it may write over."""
+        return total + x * factor
 
     def sum_of_squares(self, x: Value) -> Value:
         return self.sum(x * x, tuple(range(len(x.shape))))
@@ -390,6 +405,19 @@ class Operations:
         scale = self._along(weight * self.rsqrt(variance + epsilon), xs[0], axis)
         ys = [self.cast_like(self.bias_add(x * scale, bias, axis), xs[0]) for x in centred]
         return ys, mean, variance
+
+    def square(self, x: Value) -> Value:
+        return x * x
+
+    def affine(self, x: Value, scale: Value, shift: Value, axis: int) -> Value:
+        """Scale and shift each channel. The scale may be None."""
+        return self.bias_add(x if scale is None else x * self._along(scale, x, axis), shift, axis)
+
+    def two_scaled(
+        self, x: Value, x_scale: Value, y: Value, y_scale: Value, shift: Value, axis: int
+    ) -> Value:
+        """Add two maps, each scaled by channel, and a shift. It may write over `y`."""
+        return x * self._along(x_scale, x, axis) + self.affine(y, y_scale, shift, axis)
 
     def channel_sums(self, parts: list[Value], shares: Shares, axis: int) -> Value:
         sums = []

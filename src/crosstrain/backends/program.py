@@ -1,7 +1,7 @@
 """Run a graph on a framework's operations."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,17 @@ from crosstrain.graph.graph import Graph, Node
 from crosstrain.graph.operations import HIGH_LEVEL
 
 Values = dict[str, Value]
+_VIEWS = ("reshape", "keep_zeros", "identity")
+_NEW_RESULTS = (
+    "conv2d",
+    "linear",
+    "matmul",
+    "bias_add",
+    "batch_norm",
+    "batch_norm_training",
+    "add",
+)
+"""Their gradients do not need what they give."""
 
 
 class Program:
@@ -35,7 +46,7 @@ class Program:
         self._steps = [
             (
                 node,
-                self._operation(node),
+                self._operation(node, node.op in ops.in_place and _is_spare(graph, node, kept)),
                 node.outputs[0] in varying,
                 # An eager framework frees a value only once nothing holds it.
                 [v for v in dict.fromkeys(node.inputs) if last_reader[v] is node and v not in kept],
@@ -69,7 +80,9 @@ class Program:
         outputs = [{k: values[v] for k, v in self.graph.outputs.items()} for values in known]
         return outputs, {name: known[0][value] for name, value in self.graph.updates.items()}
 
-    def _operation(self, node: Node) -> Callable[..., Value]:
+    def _operation(self, node: Node, reuse: bool) -> Callable[..., Value]:
+        if reuse:
+            return partial(getattr(self._ops, node.op), **node.attributes, reuse=True)
         if node.op in HIGH_LEVEL:
             return self._kernel(node)
         if node.op != "scan":
@@ -125,3 +138,13 @@ class Program:
             stored, seen, options["momentum"], count if options.get("unbiased") else None
         )
         return [(y, *moved) for y in ys]
+
+
+def _is_spare(graph: Graph, node: Node, kept: Container[str]) -> bool:
+    """Say whether nothing else needs the memory of the node's first input, not even a gradient."""
+    x = node.inputs[0]
+    while len(graph.consumers[x]) == 1 and x not in kept and (source := graph.producers.get(x)):
+        if source.op not in _VIEWS:
+            return source.op in _NEW_RESULTS
+        x = source.inputs[0]
+    return False

@@ -1,12 +1,67 @@
 """Threads that each take a part of the work. A framework's kernels let go of Python's lock."""
 
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from functools import reduce
+from operator import add
+from typing import Any, TypeVar
+
+from crosstrain.backends.api import share_of
+from crosstrain.graph.operations import Shape
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
+Portion = dict[str, slice | None]
+"""A thread's values of each flattened tensor, or None for all of them."""
+_WORTH_CUTTING = 2**16
+
+
+class SharedSum:
+    """Where the shards meet, for a batch norm. They are added in an order that never varies."""
+
+    def __init__(self, shards: int, all_reduce: Callable[[list[Any]], list[Any]]) -> None:
+        self._brought: list[list[Any]] = [[] for _ in range(shards)]
+        self._sums: list[Any] = []
+        self._all_reduce = all_reduce
+        self._barrier = threading.Barrier(shards, self._add)
+
+    def sum(self, shard: int, values: list[Any]) -> list[Any]:
+        self._brought[shard] = values
+        self._barrier.wait()
+        return self._sums
+
+    def leave(self) -> None:
+        """Call this after an error, so that the others do not wait for ever."""
+        self._barrier.abort()
+
+    def _add(self) -> None:
+        alike = zip(*self._brought, strict=True)
+        self._sums = self._all_reduce([reduce(add, values) for values in alike])
+
+
+def _evenly(sizes: Mapping[str, int], count: int) -> list[list[str]]:
+    """Share out the names among at most `count` lists of about the same total size."""
+    lists: list[list[str]] = [[] for _ in range(count)]
+    totals = [0] * count
+    for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        least = totals.index(min(totals))
+        lists[least].append(name)
+        totals[least] += sizes[name]
+    return [each for each in lists if each]
+
+
+def portions(shapes: Mapping[str, Shape], count: int) -> list[Portion]:
+    """Share out tensors among `count` threads. Each takes a run of a large one's values."""
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    least = max(_WORTH_CUTTING, sum(sizes.values()) // (4 * count))
+    large = [name for name in sizes if sizes[name] > least]
+    whole = _evenly({name: size for name, size in sizes.items() if name not in large}, count)
+    return [
+        dict.fromkeys(names) | {name: share_of(sizes[name], index, count) for name in large}
+        for index, names in enumerate(whole + [[]] * (count - len(whole)))
+    ]
 
 
 class ThreadPool:

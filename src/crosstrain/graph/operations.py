@@ -178,6 +178,8 @@ RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
     "take": lambda x, index, axis: Type(
         (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]), x.dtype
     ),
+    "keep_zeros": _like_first,
+    "max_of_runs": lambda x, starts, count: _with_length(x, 0, count),
     "segment_sum": lambda x, index, count: _with_length(x, 0, count),
     "matmul": _matmul,
     **dict.fromkeys(("conv2d", "conv3d"), _conv),

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from crosstrain.backends import load_info
-from crosstrain.backends.info import Device, KernelOptions
+from crosstrain.backends.info import Device, KernelOptions, processor
 from crosstrain.environments.interpreter import environment_of
 from crosstrain.environments.virtual import Environment
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.job import Placement, WorkerJob, WorkerSpec
 from crosstrain.launch.ranks import roles_of, worker_count
-from crosstrain.machine.description import describe_machine, processor
+from crosstrain.machine.description import describe_machine
 from crosstrain.machine.gpus import Gpu, choose_device, claim_gpus, refuse_unsuited_gpus
 from crosstrain.results.records import WorkerPlacement
 from crosstrain.study.experiments import Experiment

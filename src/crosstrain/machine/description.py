@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from crosstrain.backends.info import Processor
+from crosstrain.backends.info import cpu_info, processor
 from crosstrain.machine.gpus import Gpu
 from crosstrain.results.records import Machine
 
@@ -20,23 +20,8 @@ COMMIT_VARIABLE = "CROSSTRAIN_COMMIT"
 _KERNEL_FLAGS = ("avx", "fma", "amx", "f16c", "asimd", "sve", "bf16")
 
 
-@cache
-def _cpu_info() -> dict[str, str]:
-    with suppress(OSError):
-        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-        pairs = (line.partition(":") for line in first.splitlines())
-        return {key.strip(): value.strip() for key, _, value in pairs}
-    return {"model name": _output("sysctl", "-n", "machdep.cpu.brand_string") or ""}
-
-
-def processor() -> Processor:
-    info = _cpu_info()
-    flags = info.get("flags") or info.get("Features", "")
-    return Processor(info.get("vendor_id", ""), frozenset(flags.split()))
-
-
 def describe_machine(label: str | None, gpu: Gpu | None) -> Machine:
-    info = _cpu_info()
+    info = cpu_info() or {"model name": _output("sysctl", "-n", "machdep.cpu.brand_string") or ""}
     name = " ".join((info.get("model name") or platform.machine()).split())
     # Virtual machines give one name to several generations of processor.
     generation = ""

@@ -55,8 +55,9 @@ class ExportJob(InferenceJob):
             served_graph.write(self.graph)
             np.savez(self.graph.with_suffix(".npz"), **expected)  # type: ignore[arg-type]
             return
+        # An export is to run anywhere, on any batch, so it has the framework's own layers.
         served, weights = (
-            GraphNetwork(backend, replace(spec, graph=exportable(served_graph))),
+            GraphNetwork(backend, replace(spec, graph=exportable(served_graph), preset="stock")),
             network.read_state().weights,
         )
         served.write_state(State({name: weights[name] for name in served.graph.parameters}))

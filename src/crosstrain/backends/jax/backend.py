@@ -22,9 +22,10 @@ from crosstrain.backends.jax.at_once import at_once
 from crosstrain.backends.jax.kernels import Kernels
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Values
-from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
+from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import flat_linear, tokens_read
+from crosstrain.graph.rewrites.volumes import by_slices
 
 _LAYOUTS = Layouts("NHWC", "HWIO", "IO")
 _WORKERS = "workers"
@@ -50,12 +51,12 @@ class Backend(base.Backend):
     def preferences(self, spec: NetworkSpec) -> Preferences:
         # Workers must compile the same program, or XLA could order its collectives differently.
         wants = Preferences(_LAYOUTS, needs_even_shares=True)
-        if not spec.is_tuned_on_cpu or spec.is_mixed:
+        if not spec.is_tuned_on_cpu:
             return wants
-        # XLA's own convolutions are slow on a CPU, so every method gains.
-        return replace(
-            wants, convolutions=Choices(tuple(DESCRIPTIONS)), passes=(tokens_read, flat_linear)
-        )
+        # XLA's own convolutions are slow on a CPU, and have no 16-bit kernels.
+        methods = "fourier", "taps", "thin", "pointwise", "shifts", "pools"
+        products = Choices(methods, for_few={"fourier": "patches", "taps": "patches"})
+        return replace(wants, convolutions=products, passes=(by_slices, tokens_read, flat_linear))
 
     def put(self, values: np.ndarray | Value) -> Value:
         return jax.device_put(values) if isinstance(values, np.ndarray) else values
@@ -92,6 +93,11 @@ class Backend(base.Backend):
         if self.process_group.world_size == 1:
             return self.compile(step, state, spec, signature)
         return _rebinding(self._across_workers(partial(_pure, step)), state)
+
+    def compile_reading(
+        self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
+    ) -> Callable[..., Any]:
+        return partial(jax.jit(function), state)
 
     def when(self, condition: Value, change: Callable[[Values], None], state: Values) -> None:
         changed = dict(state)

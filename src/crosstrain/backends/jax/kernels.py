@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from crosstrain.backends import kernels
+from crosstrain.backends import kernels, lstm
 from crosstrain.backends.api import Value
 from crosstrain.backends.jax.ops import Operations
 from crosstrain.graph.graph import Graph, Node
@@ -24,7 +24,9 @@ class Kernels(Operations):
         return is_usual and super().has_kernel(node, graph)
 
     def lstm(self, x: Value, lengths: Value, reverse: bool, **given: Any) -> list[Value]:
-        """As in Flax, a step multiplies its own input. All at once takes more memory and time."""
+        """As in Flax, a step of `stock` multiplies its own input."""
+        if self.spec.is_tuned_on_cpu:
+            return lstm.lstm(self, x, lengths, reverse, **given)
         kernel, recurrent, *biases = (given[name] for name in kernels.RECURRENT_WEIGHTS)
         bias = sum(each for each in biases if each is not None)
         zeros = jnp.zeros((x.shape[0], recurrent.shape[1]), x.dtype)

@@ -1,16 +1,18 @@
 """JAX's operations, called as Flax's layers call them. Images are N×H×W×C."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import Partial
 
-from crosstrain.backends import operations
+from crosstrain.backends import lstm, operations
 from crosstrain.backends.api import Value
-from crosstrain.backends.operations import Step, delegating, reduction, with_open_length
+from crosstrain.backends.operations import Forward, Step, delegating, reduction, with_open_length
 from crosstrain.graph.operations import DType, Pads, Pair, Shape, edges_of
 
 
@@ -27,7 +29,8 @@ class Operations(operations.Operations):
 
     @property
     def tuned_kernels(self) -> dict[str, str]:
-        return {"max_pool": "max-pools by comparisons"} if self.spec.is_tuned_on_cpu else {}
+        notes = {"max_pool": "max-pools by comparisons", "lstm": lstm.DESCRIPTION}
+        return notes if self.spec.is_tuned_on_cpu else {}
 
     @property
     def precision(self) -> Any:
@@ -100,7 +103,20 @@ class Operations(operations.Operations):
         if a.ndim < b.ndim:
             # Left to itself, XLA would transpose the stack into one matrix, and the result back.
             a = jnp.broadcast_to(a, (*b.shape[:-2], *a.shape[-2:]))
+        if self.spec.is_tuned_on_cpu and a.dtype == jnp.bfloat16 and min(a.ndim, b.ndim) > 1:
+            return _narrow_product(a, b)
         return jnp.matmul(a, b, precision=self.precision)
+
+    def with_gradient(self, forward: Forward, *xs: Value) -> list[Value]:
+        def recorded(*xs: Value) -> tuple[list[Value], Any]:
+            ys, backward = forward(*xs)
+            # JAX must be shown the arrays that the closure holds.
+            traced = jax.make_jaxpr(backward)(*ys)
+            return ys, Partial(partial(jax.core.eval_jaxpr, traced.jaxpr), traced.consts)
+
+        function = jax.custom_vjp(lambda *xs: forward(*xs)[0])
+        function.defvjp(recorded, lambda backward, dys: tuple(backward(*dys)))
+        return function(*xs)
 
     def conv2d(
         self,
@@ -165,6 +181,22 @@ class Operations(operations.Operations):
         # XLA would add up a 16-bit bias's gradient in 16 bits, which loses most of it.
         y = super().bias_add(self.cast(x, "float"), self.cast(bias, "float"), axis)
         return self.cast_like(y, x)
+
+
+def _summed_in_float32(a: Value, b: Value) -> Value:
+    """Only a product that is asked for a float32 result uses the processor's 16-bit units."""
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32).astype(a.dtype)
+
+
+def _narrow_product(a: Value, b: Value) -> Value:
+    """JAX's own gradient would multiply in float32."""
+    product = jax.custom_vjp(_summed_in_float32)
+    product.defvjp(
+        lambda a, b: (_summed_in_float32(a, b), (a, b)),
+        lambda kept, dy: (_summed_in_float32(dy, kept[1].mT), _summed_in_float32(kept[0].mT, dy)),
+    )
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return product(*(jnp.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b)))
 
 
 def _pooled(x: Value, start: float, join: Any, size: Shape, strides: Shape, pads: Pads) -> Value:

@@ -11,17 +11,17 @@ import paddle
 from paddle import _C_ops
 
 from crosstrain.backends import base
-from crosstrain.backends.api import NetworkSpec, ProcessGroup, Value
+from crosstrain.backends.api import FEWEST_EXAMPLES, NetworkSpec, ProcessGroup, Value
 from crosstrain.backends.base import Coefficients, Preferences
 from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
-from crosstrain.backends.paddle.fast.network import FastNetwork, is_supported
 from crosstrain.backends.paddle.kernels import Kernels
 from crosstrain.backends.paddle.tuned_ops import TunedOperations
 from crosstrain.backends.program import Values
-from crosstrain.graph.rewrites.convolutions import Choices
+from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import tokens_read
+from crosstrain.graph.rewrites.volumes import by_slices
 from crosstrain.study.optimizers import Adam, AdamW, Rmsprop, Sgd
 
 _LAYOUTS = Layouts("NCHW", "OIHW", "IO")
@@ -62,12 +62,13 @@ class Backend(base.Backend):
     def preferences(self, spec: NetworkSpec) -> Preferences:
         if not spec.is_tuned_on_cpu:
             return Preferences(_LAYOUTS)
-        # Only its products use several threads. But state must move once, for all shards.
-        shards = 1 if spec.graph.updates else spec.shards
-        return Preferences(_LAYOUTS, Choices(("fourier",)), (tokens_read,), shards, is_eager=True)
-
-    def fast_path(self, spec: NetworkSpec) -> FastNetwork | None:
-        return FastNetwork(self, spec) if spec.is_tuned_on_cpu and is_supported(spec) else None
+        # Only its products use several threads, so even a small batch is split as far as it goes.
+        most = -(-spec.shard_size(1) // FEWEST_EXAMPLES) if spec.division.is_by_example else 1
+        # Its own convolution is slower than each of the methods.
+        for_few = dict.fromkeys(("fourier", "taps", "thin"), "patches")
+        products = Choices(tuple(DESCRIPTIONS), has_slab_kernels=True, for_few=for_few)
+        passes = by_slices, tokens_read
+        return Preferences(_LAYOUTS, products, passes, min(spec.threads, most), is_eager=True)
 
     def put(self, values: np.ndarray | Value) -> Value:
         if isinstance(values, np.ndarray):
@@ -79,6 +80,9 @@ class Backend(base.Backend):
 
     def device_of(self, value: Value) -> Device:
         return "gpu" if value.place.is_gpu_place() else "cpu"
+
+    def view(self, value: Value, values: slice) -> Value:
+        return _C_ops.reshape(value, [-1])._slice(values.start, values.stop)
 
     def assign(self, state: Values, name: str, value: Value) -> None:
         _C_ops.assign_out_(value, state[name])
@@ -92,20 +96,19 @@ class Backend(base.Backend):
         loss, others = function(leaves)
         # `paddle.grad` keeps its work in a global, so two threads could not call it at once.
         loss.backward()
-        return {name: leaf.grad for name, leaf in leaves.items()}, others
+        # Paddle would give each a node at its first use, and two threads would race to do that.
+        return {name: leaf.grad.detach() for name, leaf in leaves.items()}, others
 
     def compile(
         self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
     ) -> Callable[..., Any]:
-        threads = spec.threads // self.preferences(spec).shards
-
-        def tuned(*arguments: Any) -> Any:
-            # Paddle copies a transposed view 27 times slower than it transposes. The fast path,
-            # which may share this process, needs views, and one thread in each kernel.
+        def tuned(shards: list[Values], *others: Any) -> Any:
+            # Paddle copies a transposed view 27 times slower than it transposes. A user's own
+            # model, which may share this process, needs views, and one thread in each kernel.
             paddle.set_flags({"FLAGS_use_stride_kernel": False})
-            paddle.base.core.set_num_threads(threads)
+            paddle.base.core.set_num_threads(spec.threads // len(shards))
             try:
-                return function(state, *arguments)
+                return function(state, shards, *others)
             finally:
                 paddle.set_flags({"FLAGS_use_stride_kernel": True})
                 paddle.base.core.set_num_threads(1)

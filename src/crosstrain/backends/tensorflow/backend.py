@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Values
 from crosstrain.backends.tensorflow.kernels import Kernels
 from crosstrain.graph.operations import Type
-from crosstrain.graph.rewrites.convolutions import Choices
+from crosstrain.graph.rewrites.convolutions import beside_onednn
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import flat_linear, joined_slices, tokens_read
 from crosstrain.study.optimizers import Adam, AdamW, Rmsprop, Sgd
@@ -57,7 +58,7 @@ class Backend(base.Backend):
             return Preferences(_LAYOUTS)
         return Preferences(
             _LAYOUTS,
-            Choices(() if spec.is_mixed else ("fourier", "taps"), least_saving=1.4),
+            replace(beside_onednn(spec.is_mixed), for_few={"fourier": None, "taps": None}),
             (joined_slices, tokens_read, flat_linear),
             # Parts of a batch on a thread each beat kernels that spread over all threads.
             spec.shards,

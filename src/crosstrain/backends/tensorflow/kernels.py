@@ -1,6 +1,6 @@
 """TensorFlow's own kernels for the high-level operations.
 
-Recurrent layers keep their default form, a `while_loop` as in Keras.
+Under `stock`, recurrent layers keep their default form, a `while_loop` as in Keras.
 """
 
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from crosstrain.backends import kernels
+from crosstrain.backends import kernels, lstm
 from crosstrain.backends.api import Value
 from crosstrain.backends.tensorflow.ops import Operations
 from crosstrain.graph.graph import Graph, Node
@@ -16,12 +16,14 @@ from crosstrain.graph.operations import Pads, Pair, Shape, edges_of, same_pads
 
 
 class Kernels(Operations):
-    group_norm = kernels.group_norm
+    group_norm, lstm = kernels.group_norm, lstm.lstm
 
     def has_kernel(self, node: Node, graph: Graph) -> bool:
         spec, options, shape = self.spec, node.attributes, graph.types[node.inputs[0]].shape
         if not super().has_kernel(node, graph):
             return False
+        if node.op == "lstm":
+            return "lstm" in self.tuned_kernels and kernels.is_usual_recurrence(node, graph)
         if node.op == "conv_transpose":
             # The CPU has no kernel for the others.
             return options["groups"] == 1 and max(options["dilations"]) == 1

@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from crosstrain.backends import operations
+from crosstrain.backends import batch_norm, lstm, operations
 from crosstrain.backends.api import Value
-from crosstrain.backends.operations import Shares, Step, delegating, reduction, with_open_length
+from crosstrain.backends.operations import (
+    Forward,
+    Shares,
+    Step,
+    delegating,
+    reduction,
+    with_open_length,
+)
 from crosstrain.graph.operations import DType, Pads, Pair, Shape, edges_of, same_pads
 
 
@@ -24,7 +31,7 @@ class Operations(operations.Operations):
     @property
     def tuned_kernels(self) -> dict[str, str]:
         fuses = self.spec.is_tuned_on_cpu and not (self.spec.compiled or self.spec.is_mixed)
-        return {"gelu": "each GELU fused into one loop"} if fuses else {}
+        return {"gelu": "each GELU fused into one loop", "lstm": lstm.DESCRIPTION} if fuses else {}
 
     def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
         return tf.constant(np.asarray(value, self.dtype(dtype)))
@@ -249,42 +256,25 @@ class Operations(operations.Operations):
         has_area = len(x.shape) == 4 and x.shape[1] * x.shape[2] > 1
         return is_tuned_on_gpu and has_area and x.dtype != tf.float64
 
-    def normalize_shares(
-        self, xs: list[Value], weight: Value, bias: Value, shares: Shares, axis: int, epsilon: float
-    ) -> tuple[list[Value], Value, Value]:
-        """The gradient is written out, which takes half the passes over the data."""
+    normalize_shares = batch_norm.normalize_shares
+    square = staticmethod(tf.square)
 
-        def total(values: Sequence[Value]) -> Value:
-            return self.channel_sums(list(values), shares, axis)
+    def with_gradient(self, forward: Forward, *xs: Value) -> list[Value]:
+        return tf.custom_gradient(lambda *xs: forward(*xs))(*map(tf.identity, xs))
 
-        def affine(x: Value, scale: Value, shift: Value) -> Value:
-            return self.bias_add(x * self._along(scale, x, axis), shift, axis)
+    def channel_sums(self, parts: list[Value], shares: Shares, axis: int) -> Value:
+        if not self.spec.is_tuned_on_cpu or axis == 0:
+            return super().channel_sums(parts, shares, axis)
+        # A product with ones takes a tenth of the time of a sum over the first axis.
+        return super().channel_sums(list(map(_summed_by_product, parts)), shares, axis)
 
-        @tf.custom_gradient
-        def forward(weight: Value, bias: Value, *xs: Value) -> tuple[Any, Callable[..., Any]]:
-            mean = shares.all_reduce([total(xs)])[0] / shares.total
-            centred = [self.bias_add(x, -mean, axis) for x in xs]
-            variance = shares.all_reduce([total([tf.square(x) for x in centred])])[0] / shares.total
-            inverse = tf.math.rsqrt(variance + epsilon)
-            scale = weight * inverse
 
-            def backward(_mean: Value, _variance: Value, *dys: Value) -> list[Value]:
-                d_bias = total(dys)
-                d_weight = total([dy * x for dy, x in zip(dys, centred, strict=True)]) * inverse
-                level, slope = shares.all_reduce([d_bias, d_weight])
-                dxs = []
-                for dy, x, present in zip(dys, centred, shares.presence, strict=True):
-                    # The row that stands in for an empty share must pass nothing back.
-                    pull = scale * (-present / shares.total)
-                    through_statistics = affine(x, pull * slope * inverse, pull * level)
-                    dxs.append(dy * self._along(scale, x, axis) + through_statistics)
-                return [d_weight, d_bias, *dxs]
-
-            return [mean, variance, *(affine(x, scale, bias) for x in centred)], backward
-
-        wide = [tf.cast(x, weight.dtype) for x in xs]
-        mean, variance, *ys = forward(tf.identity(weight), tf.identity(bias), *wide)
-        return [tf.cast(y, xs[0].dtype) for y in ys], mean, variance
+def _summed_by_product(x: Value) -> Value:
+    length = x.shape[0] or tf.shape(x)[0]
+    sums = tf.matmul(tf.ones((1, length), x.dtype), tf.reshape(x, (length, -1)))
+    return tf.ensure_shape(
+        tf.reshape(sums, tf.concat([[1], tf.shape(x)[1:]], 0)), (1, *x.shape[1:])
+    )
 
 
 def _summed_at(rows: Value, index: Value, shape: Value) -> Value:

@@ -16,7 +16,7 @@ from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Program, Values
 from crosstrain.backends.torch.kernels import Kernels
-from crosstrain.graph.rewrites.convolutions import Choices
+from crosstrain.graph.rewrites.convolutions import beside_onednn
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
 from crosstrain.study.optimizers import Adam, AdamW, Rmsprop, Sgd
@@ -63,10 +63,14 @@ class Backend(base.Backend):
         if self._replays(spec):
             notes.append("each step replayed as a CUDA graph")
         wants = Preferences(Layouts("NHWC", "OHWI", "OI"), notes=tuple(notes))
-        if self.on_gpu or spec.is_mixed or spec.compiled:
+        if self.on_gpu or spec.compiled:
             return wants
-        products = Choices(
-            ("fourier", "taps", "pools"), least_saving=1.4, least_saving_over_taps=1.4
+        products = beside_onednn(spec.is_mixed)
+        products = replace(
+            products,
+            methods=(*products.methods, "pools"),
+            least_saving_over_taps=1.4,
+            for_few={"fourier": "patches", "taps": "patches"},
         )
         return replace(wants, convolutions=products, passes=(joined_slices, tokens_read))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from torch.nn.attention import SDPBackend
 
 from crosstrain.backends import operations
 from crosstrain.backends.api import Value
+from crosstrain.backends.info import processor
 from crosstrain.backends.operations import delegating, reduction, with_open_length
 from crosstrain.graph.operations import DType, Pads, Pair, Shape, order_of
 
 _HEADS_FIRST = (0, 2, 1, 3), (2, 0, 3, 1, 4)
 """Attention's transpositions, whose kernels take any strides and need no copy."""
+_FEWEST_ROWS, _FEWEST_WEIGHTS = 256, 2**14
+"""A smaller product does not pay for oneDNN's copy of the weights."""
 
 
 @delegating(torch, "abs sign exp expm1 log log1p sqrt rsqrt erf sin cos tanh maximum where sigmoid")
@@ -26,6 +30,14 @@ class Operations(operations.Operations):
     max = reduction(torch.amax, "keepdim")
     mean = reduction(torch.mean, "keepdim")
     unstack = staticmethod(torch.unbind)
+
+    @cached_property
+    def tuned_kernels(self) -> dict[str, str]:
+        # On AMD's processors MKL leaves AVX-512 unused, and oneDNN's convolutions do not.
+        spec, found = self.spec, processor()
+        is_slow = found.vendor == "AuthenticAMD" and "avx512f" in found.flags
+        gains = is_slow and spec.is_tuned_on_cpu and not (spec.compiled or spec.is_mixed)
+        return {"linear": "large dense layers as 1×1 convolutions"} if gains else {}
 
     def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
         device = "cuda" if self.spec.device == "gpu" else "cpu"
@@ -173,6 +185,8 @@ class Operations(operations.Operations):
         return super().hard_swish(x) if is_exact else functional.hardswish(x)
 
     def straight_through(self, x: Value, factor: Value) -> Value:
+        if self.spec.is_tuned_on_cpu and not self.spec.compiled and factor.all():
+            return x
         return _StraightThrough.apply(x, factor)
 
     def log_softmax(self, x: Value) -> Value:
@@ -215,7 +229,13 @@ class Operations(operations.Operations):
         return f"scaled_dot_product_attention ({chosen.name.lower().replace('_', ' ')})"
 
     def linear(self, x: Value, weight: Value, *bias: Value, weight_layout: str) -> Value:
-        return functional.linear(x, view(weight, weight_layout, "OI"), *bias)
+        weight = view(weight, weight_layout, "OI")
+        is_large = x.numel() >= _FEWEST_ROWS * x.shape[-1] and weight.numel() >= _FEWEST_WEIGHTS
+        if not (is_large and "linear" in self.tuned_kernels):
+            return functional.linear(x, weight, *bias)
+        pixels = view(x.reshape(1, 1, -1, x.shape[-1]), "NHWC", "NCHW")
+        y = functional.conv2d(pixels, view(weight[:, None, None], "OHWI", "OIHW"), *bias)
+        return view(y, "NCHW", "NHWC").reshape(*x.shape[:-1], -1)
 
     def layer_norm(self, x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
         y = functional.layer_norm(x.to(weight.dtype), weight.shape, weight, bias, epsilon)

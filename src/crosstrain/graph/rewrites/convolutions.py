@@ -1,39 +1,42 @@
 """Choose the convolutions that are quicker as matrix products on a CPU, and rewrite them.
 
 They then work in the layout `SLABS`, where each place holds one slab of examples and channels.
-Max-pools can take that layout too, so that the transpositions round them cancel.
+Pools can take that layout too, so that the transpositions round them cancel.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import Graph, Node
-from crosstrain.graph.operations import order_of
-from crosstrain.graph.rewrites import fourier, products
-from crosstrain.graph.rewrites.layouts import IN_ANY_LAYOUT
+from crosstrain.graph.operations import DType, order_of
+from crosstrain.graph.rewrites import fourier, pools, products
+from crosstrain.graph.rewrites.layouts import IN_ANY_LAYOUT, SLABS
 from crosstrain.graph.rewrites.windows import NOWHERE, Window
 
-Method = Literal["fourier", "taps", "thin", "pointwise", "shifts", "pools"]
+Method = Literal["fourier", "taps", "thin", "pointwise", "shifts", "patches", "pools"]
 DESCRIPTIONS: dict[Method, str] = {
     "fourier": "convolutions as products in the Fourier domain",
     "taps": "taps on padding skipped in small maps",
     "thin": "the first convolution as one product",
     "pointwise": "1×1 convolutions as plain products",
     "shifts": "depthwise convolutions as sums of shifted maps",
-    "pools": "max-pools in the layout of those products",
+    "patches": "convolutions as products of gathered patches",
+    "pools": "pools in the layout of those products",
 }
-SLABS = "HWNC"
 _MOST_TAP_VALUES = 2**23
 """Each tap holds a copy of what it sees and of what it gives."""
 _FORMS = {
     "fourier": products.by_fourier,
     "taps": products.by_taps,
-    "thin": products.by_patches,
+    "thin": products.by_planes,
     "pointwise": products.by_pixels,
     "shifts": products.by_shifts,
+    "patches": products.by_patches,
 }
+_OF_PARTIAL_SUMS = ("fourier", "taps", "shifts")
+"""These would round many times on the way in 16 bits, so they add up in float32."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class Choices:
     least_saving: float = 1.05
     """The quicker the framework's own kernel is, the more the Fourier domain must promise."""
     least_saving_over_taps: float = 1.05
+    has_slab_kernels: bool = False
+    """Whether the backend's `conv2d` takes slabs, for the methods `shifts` and `patches`."""
+    for_few: Mapping[Method, Method | None] = field(default_factory=dict)
+    """What stands in for a method when only a few examples are predicted."""
 
     def method_for(self, window: Window, examples: int, passes_back: bool) -> Method | None:
         suiting = self._suiting(window, examples, passes_back)
@@ -71,47 +78,109 @@ class Choices:
             yield "fourier"
         if 0 < by_taps < 0.9 and inside.sum() * examples * (inputs + filters) <= _MOST_TAP_VALUES:
             yield "taps"
+        yield "patches"
 
 
-def as_products(graph: Graph, choices: Choices, examples: int) -> tuple[Graph, list[Method]]:
-    """Return the rewritten graph and the methods used. `examples` is the size of a shard."""
+def beside_onednn(is_mixed: bool) -> Choices:
+    """Its kernels are hard to beat, and twice as quick again in 16 bits."""
+    return Choices(("fourier",), 2.8) if is_mixed else Choices(("fourier", "taps"), 1.4)
+
+
+def as_products(
+    graph: Graph, choices: Choices, examples: int, narrow: DType | None = None, few: bool = False
+) -> tuple[Graph, list[Method]]:
+    """Return the rewritten graph and the methods used.
+
+    `examples` is the size of a shard, and `narrow` the type of a mixed precision.
+    """
     learning, used, in_slabs = graph.reached_from(graph.trainable), set[Method](), set[str]()
+    thin: dict[str, tuple[Window, str, str]] = {}
 
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | None:
-        inputs, follows = [names[v] for v in node.inputs], not in_slabs.isdisjoint(node.inputs[:1])
-        if follows and node.op in IN_ANY_LAYOUT:
+        follows = not in_slabs.isdisjoint(node.inputs[:1])
+        if follows and node.op in (*IN_ANY_LAYOUT, "concat"):
             in_slabs.add(node.outputs[0])
-        if follows and node.op == "max_pool" and "pools" in choices.methods:
+        if follows and "pools" in choices.methods and (y := pool(builder, node, names)):
             used.add("pools")
-            in_slabs.add(node.outputs[0])
-            return _pool(builder, node, inputs[0])
-        window = Window.of(graph, node) if node.op == "conv2d" else None
-        if window and (method := choices.method_for(window, examples, node.inputs[0] in learning)):
-            used.add(method)
-            in_slabs.add(node.outputs[0])
-            return _convolve(builder, node, window, method, *inputs)
-        return None
+            in_slabs.update(node.outputs if node.op != "global_avg_pool" else ())
+            return y
+        if not (window := Window.of(graph, node) if node.op == "conv2d" else None):
+            return None
+        learns = node.inputs[0] in learning
+        method = choices.method_for(window, examples * _per_example(graph, node), learns)
+        if not (method := choices.for_few.get(method, method) if few and method else method):
+            return None
+        used.add(method)
+        in_slabs.add(node.outputs[0])
+        x, kernel = _operands(builder, node, names)
+        if method == "thin" and len(node.inputs) == 2:
+            thin[node.outputs[0]] = window, x, kernel
+        if choices.has_slab_kernels and method in ("shifts", "patches"):
+            layouts = {"layout": SLABS, "kernel_layout": "HWIO"}
+            y = builder.conv2d(x, kernel, **node.attributes | layouts)
+        elif choices.has_slab_kernels and method == "fourier":
+            y = products.by_fourier(builder, window.turned, x, kernel, is_eager=True)
+        else:
+            y = _convolve(builder, window, method, x, kernel, narrow)
+        y = builder.transpose(y, order=order_of(SLABS, layout := node.attributes["layout"]))
+        if len(node.inputs) == 2:
+            return y
+        return builder.bias_add(y, names[node.inputs[2]], axis=layout.index("C"))
+
+    def pool(builder: Builder, node: Node, names: Mapping[str, str]) -> str | None:
+        if node.op not in ("max_pool", "avg_pool", "global_avg_pool"):
+            return None
+        x = builder.transpose(names[node.inputs[0]], order=order_of(_layout(node), SLABS))
+        if not choices.has_slab_kernels:
+            y = pools.as_one_image(builder, node, x) if node.op == "max_pool" else None
+        elif node.op == "global_avg_pool":
+            return pools.mean_by_product(builder, x)
+        elif not (window := Window.of(graph, node)):
+            return None
+        elif node.op == "avg_pool":
+            y = pools.average_by_products(builder, window, x)
+        elif node.inputs[0] in thin:
+            # It gives its places in the order that the pool wants, at no cost.
+            (own, source, kernel), form = thin[node.inputs[0]], pools.Comparisons(window)
+            y = products.by_planes(builder, own.turned, source, kernel, form.order)
+            y = form.pool_ordered(builder, y)
+        else:
+            y = pools.Comparisons(window).pool(builder, x)
+        return y and builder.transpose(y, order=order_of(SLABS, _layout(node)))
 
     return rewritten(graph, rule), [method for method in DESCRIPTIONS if method in used]
 
 
+def _layout(node: Node) -> str:
+    return node.attributes["layout"]
+
+
+def _per_example(graph: Graph, node: Node) -> int:
+    """An example may hold several maps, such as the slices of a volume."""
+    return max(1, -graph.types[node.inputs[0]].shape[_layout(node).index("N")])
+
+
+def _operands(builder: Builder, node: Node, names: Mapping[str, str]) -> tuple[str, str]:
+    x, kernel = (names[value] for value in node.inputs[:2])
+    return (
+        builder.transpose(x, order=order_of(_layout(node), SLABS)),
+        builder.transpose(kernel, order=order_of(node.attributes["kernel_layout"], "HWIO")),
+    )
+
+
 def _convolve(
-    builder: Builder, node: Node, window: Window, method: Method, x: str, kernel: str, *bias: str
+    builder: Builder, window: Window, method: Method, x: str, kernel: str, narrow: DType | None
 ) -> str:
-    x = builder.transpose(x, order=order_of(layout := node.attributes["layout"], SLABS))
-    kernel = builder.transpose(kernel, order=order_of(node.attributes["kernel_layout"], "HWIO"))
+    tags = builder.tags
+    is_widened = narrow and method in _OF_PARTIAL_SUMS and "float32" not in tags
+    if is_widened:
+        # Factors and result are rounded as a 16-bit kernel's are.
+        x, kernel = (
+            builder.cast(builder.cast(e, dtype=narrow), dtype="float") for e in (x, kernel)
+        )
+        builder.tags = (*tags, "float32")
     # The forms go by columns. Rows must come first here, since they decide a pool's ties.
     y = _FORMS[method](builder, window.turned, x, kernel)
     y = builder.shaped(y, *window.out_shape[:2], None, window.out_shape[2])
-    y = builder.transpose(y, order=order_of(SLABS, layout))
-    return builder.bias_add(y, *bias, axis=layout.index("C")) if bias else y
-
-
-def _pool(builder: Builder, node: Node, x: str) -> str:
-    """To a pool, the slabs are the channels of one image."""
-    x = builder.transpose(x, order=order_of(layout := node.attributes["layout"], SLABS))
-    height, width, examples, channels = builder.shape(x)
-    x = builder.shaped(x, 1, height, width, None)
-    y = builder.max_pool(x, **node.attributes | {"layout": "NHWC"})
-    y = builder.reshape(y, shape=(*builder.shape(y)[1:3], examples, channels))
-    return builder.transpose(y, order=order_of(SLABS, layout))
+    builder.tags = tags
+    return builder.cast(y, dtype=narrow) if is_widened else y

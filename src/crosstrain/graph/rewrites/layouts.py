@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from crosstrain.graph.builder import Builder, rewritten
-from crosstrain.graph.graph import Graph, Node
+from crosstrain.graph.graph import Graph, Node, Parameter
 from crosstrain.graph.operations import ELEMENTWISE, in_rank, order_of
 
 Order = tuple[int, ...]
+SLABS = "HWNC"
+"""A node that a rewrite has put in this layout keeps it."""
 _BY_CHANNEL = ("bias_add", "batch_norm", "batch_norm_training")
 _BY_EXAMPLE = ("group_norm", "interpolate")
 """Kernels that take any order of the axes after the first."""
@@ -28,9 +30,11 @@ class Layouts:
     weight_layout: str = "OI"
 
 
-def in_layouts(graph: Graph, wanted: Layouts) -> Graph:
+def in_layouts(graph: Graph, wanted: Layouts, held: Mapping[str, Parameter] | None = None) -> Graph:
+    """With `held`, the parameters come as another lowering of the same model holds them."""
     # A transposition that nothing ends up reading is dropped with the other dead nodes.
     pending: dict[str, tuple[str, Order]] = {}
+    reshaped: dict[str, str] = {}
 
     @cache
     def transposed(builder: Builder, x: str, order: Order) -> str:
@@ -46,8 +50,14 @@ def in_layouts(graph: Graph, wanted: Layouts) -> Graph:
         inputs, attributes = [names[value] for value in node.inputs], dict(node.attributes)
         if node.op == "transpose":
             return (transposed(builder, inputs[0], attributes["order"]),)
+        if node.op == "reshape":
+            x = reshaped.get(inputs[0], inputs[0])
+            if builder.shape(x) == tuple(attributes["shape"]):
+                return (x,)
+            reshaped[y := builder.reshape(x, **attributes)] = x
+            return (y,)
         back: Order | None = None
-        for key in _POSITIONS.keys() & attributes.keys():
+        for key in () if attributes.get("layout") == SLABS else _POSITIONS.keys() & attributes:
             old, at = attributes[key], _POSITIONS[key]
             new = in_rank(getattr(wanted, key), len(old))
             inputs[at], attributes[key] = transposed(builder, inputs[at], order_of(old, new)), new
@@ -70,7 +80,19 @@ def in_layouts(graph: Graph, wanted: Layouts) -> Graph:
         first, *others = (made,) if isinstance(made, str) else made
         return (transposed(builder, first, back) if back else first), *others
 
+    if held is not None:
+        return rewritten(_on_parameters(graph, held), rule)
     return _with_parameters_transposed(rewritten(graph, rule))
+
+
+def _on_parameters(graph: Graph, held: Mapping[str, Parameter]) -> Graph:
+    builder, given = Builder(), {}
+    for name in graph.parameters:
+        given[name] = builder.declare(held[name])
+        if order := held[name].order:
+            given[name] = builder.transpose(name, order=tuple(map(order.index, range(len(order)))))
+    names = builder.copy(graph, given=given)
+    return builder.finish({label: names[value] for label, value in graph.outputs.items()})
 
 
 def _with_parameters_transposed(graph: Graph) -> Graph:

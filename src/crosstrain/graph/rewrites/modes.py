@@ -30,13 +30,15 @@ def in_mixed_precision(graph: Graph, dtype: DType) -> Graph:
     """Run typed layers in 16 bits, but for inputs, outputs and the norms' parameters."""
 
     @cache
-    def narrow(builder: Builder, value: str) -> str:
-        return builder.cast(value, dtype=dtype) if builder.types[value].dtype == "float" else value
+    def typed(builder: Builder, value: str, wanted: DType) -> str:
+        is_other = builder.types[value].dtype in {"float", dtype} - {wanted}
+        return builder.cast(value, dtype=wanted) if is_other else value
 
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | tuple[str, ...]:
         inputs = [names[value] for value in node.inputs]
         count = 1 if node.op in NORMS else len(inputs)
-        inputs[:count] = (narrow(builder, value) for value in inputs[:count])
+        own = "float" if "float32" in node.tags else dtype
+        inputs[:count] = (typed(builder, value, own) for value in inputs[:count])
         return builder.node(node.op, *inputs, **node.attributes)
 
     return rewritten(graph, rule, lambda builder, value: builder.cast(value, dtype="float"))

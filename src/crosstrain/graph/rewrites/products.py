@@ -14,7 +14,9 @@ from crosstrain.graph.rewrites import fourier
 from crosstrain.graph.rewrites.windows import NOWHERE, Window
 
 
-def by_fourier(builder: Builder, window: Window, x: str, kernel: str) -> str:
+def by_fourier(
+    builder: Builder, window: Window, x: str, kernel: str, is_eager: bool = False
+) -> str:
     def times(matrix: np.ndarray, x: str, *stack: int) -> str:
         # oneDNN and MKL are quicker when they are handed the transpose.
         x = builder.shaped(x, *stack, matrix.shape[1], None)
@@ -27,6 +29,9 @@ def by_fourier(builder: Builder, window: Window, x: str, kernel: str) -> str:
     y = builder.matmul(builder.shaped(seen, planes, None, inputs), kernel)
     y = times(matrices.back_across, times(matrices.back_down, y, columns))
     # A window of zeros must give exactly zero, or rounding would open a ReLU after it.
+    if is_eager:
+        y = builder.shaped(y, *window.out_shape[1::-1], None, filters)
+        return builder.keep_zeros(y, x, reaches=(matrices.reach_across, matrices.reach_down))
     sizes = builder.shaped(builder.abs(builder.stop_gradient(x)), None, inputs)
     sizes = builder.matmul(sizes, builder.constant(np.ones((inputs, 1))))
     sizes = times(matrices.reach_down, times(matrices.reach_across, sizes), window.out_shape[1])
@@ -53,8 +58,24 @@ def by_taps(builder: Builder, window: Window, x: str, kernel: str) -> str:
 
 
 def by_patches(builder: Builder, window: Window, x: str, kernel: str) -> str:
-    """With few channels a pixel is too short to gather, so the rows run over the examples."""
-    index, count = window.plane_sources(), math.prod(window.in_shape)
+    (height, width, inputs), places = window.in_shape, window.sources()
+    slabs = builder.pad(builder.shaped(x, height * width, None), widths=((0, 1), (0, 0)))
+    index = builder.constant(places.ravel().clip(max=height * width), "int")
+    patches = builder.shaped(builder.take(slabs, index, axis=0), *places.shape, None, inputs)
+    kernel = builder.shaped(kernel, None, window.out_shape[2])
+    patches = builder.transpose(patches, order=(0, 2, 1, 3))
+    return builder.matmul(builder.shaped(patches, None, builder.shape(kernel)[0]), kernel)
+
+
+def by_planes(
+    builder: Builder, window: Window, x: str, kernel: str, order: np.ndarray | None = None
+) -> str:
+    """With few channels a pixel is too short to gather, so the rows run over the examples.
+
+    `order` lists the places of the output to compute.
+    """
+    index = window.plane_sources()[..., slice(None) if order is None else order]
+    count = math.prod(window.in_shape)
     planes = builder.shaped(builder.transpose(x, order=(3, 0, 1, 2)), count, None)
     planes = builder.pad(planes, widths=((0, 1), (0, 0)))
     patches = builder.take(planes, builder.constant(index.ravel().clip(max=count), "int"), axis=0)
@@ -64,23 +85,41 @@ def by_patches(builder: Builder, window: Window, x: str, kernel: str) -> str:
 
 
 def by_pixels(builder: Builder, window: Window, x: str, kernel: str) -> str:
-    inputs, x = window.in_shape[2], _seen_by(builder, window, x, (0, 0))
+    height, width, inputs = window.in_shape
+    if window.stride > 1:
+        index = builder.constant(window.sources().ravel(), "int")
+        x = builder.take(builder.shaped(x, height * width, None), index, axis=0)
     return builder.matmul(builder.shaped(x, None, inputs), builder.shaped(kernel, inputs, None))
 
 
 def by_shifts(builder: Builder, window: Window, x: str, kernel: str) -> str:
     """Sum shifted maps, which is quick only where a compiler fuses them into one loop."""
-    x = builder.pad(x, widths=(window.pads[2:], window.pads[:2], (0, 0), (0, 0)))
-    kernels = builder.split(
-        builder.shaped(kernel, window.size**2, None), axis=0, lengths=(1,) * window.size**2
-    )
-    taps = zip(np.ndindex(window.size, window.size), kernels, strict=True)
-    terms = (builder.multiply(_seen_by(builder, window, x, tap), own) for tap, own in taps)
+    size, stride, (height, width, _) = window.size, window.stride, window.out_shape
+    phases = _dealt(builder, window, x)
+    kernels = builder.split(builder.shaped(kernel, size**2, None), axis=0, lengths=(1,) * size**2)
+    terms = []
+    for (across, down), own in zip(np.ndindex(size, size), kernels, strict=True):
+        seen = phases[across % stride, down % stride]
+        for axis, (start, count) in enumerate(
+            [(across // stride, width), (down // stride, height)]
+        ):
+            seen = builder.slice(seen, axis=axis, start=start, stop=start + count)
+        terms.append(builder.multiply(seen, own))
     return reduce(builder.add, terms)
 
 
-def _seen_by(builder: Builder, window: Window, padded: str, tap: tuple[int, ...]) -> str:
-    for axis, start in enumerate(tap):
-        stop = start + (window.out_shape[1 - axis] - 1) * window.stride + 1
-        padded = builder.slice(padded, axis=axis, start=start, stop=stop, step=window.stride)
-    return padded
+def _dealt(builder: Builder, window: Window, x: str) -> dict[tuple[int, ...], str]:
+    """Pad the map and deal it out by the stride, since a strided slice has a slow gradient."""
+    stride, (width, height, *slab) = window.stride, builder.shape(x)
+    sides = [(width, *window.pads[2:]), (height, *window.pads[:2])]
+    widths = [(before, after + -(before + n + after) % stride) for n, before, after in sides]
+    x = builder.pad(x, widths=(*widths, (0, 0), (0, 0)))
+    if stride == 1:
+        return {(0, 0): x}
+    width, height = (length // stride for length in builder.shape(x)[:2])
+    x, ones = builder.shaped(x, width, stride, height, stride, None), (1,) * stride
+    return {
+        (across, down): builder.reshape(phase, shape=(width, height, *slab))
+        for across, columns in enumerate(builder.split(x, axis=1, lengths=ones))
+        for down, phase in enumerate(builder.split(columns, axis=3, lengths=ones))
+    }

@@ -1,11 +1,12 @@
 """The geometry of a convolution or a pool, for the rewrites that work it out tap by tap."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from crosstrain.graph.graph import Graph, Node
-from crosstrain.graph.operations import Pads, Shape, order_of
+from crosstrain.graph.operations import RESULTS, Pads, Shape, Type, order_of
 
 NOWHERE = 2**31 - 1
 """The index that stands for the padding."""
@@ -36,6 +37,19 @@ class Window:
         groups = options.get("groups", 1)
         return cls(in_shape, out_shape, size[0], strides[0], options["pads"], groups)
 
+    @classmethod
+    def over(cls, slabs: Shape, kernel: Shape, options: dict[str, Any]) -> "Window":
+        """Describe a convolution of a map in slabs, from the shapes that a backend is given."""
+        y = RESULTS["conv2d"](Type(slabs), Type(kernel), **options)
+        assert isinstance(y, Type)
+        in_shape, out_shape = ((h, w, c) for h, w, _, c in (slabs, y.shape))
+        pads, groups = tuple(options["pads"]), options["groups"]
+        return cls(in_shape, out_shape, kernel[0], options["strides"][0], pads, groups)
+
+    def starts(self, axis: int) -> np.ndarray:
+        """Where each window begins along an axis. On the padding that is below 0."""
+        return np.arange(self.out_shape[axis]) * self.stride - self.pads[2 * axis]
+
     @property
     def turned(self) -> "Window":
         """The same window with rows and columns exchanged."""
@@ -47,8 +61,7 @@ class Window:
         """For each place of the output and each tap, the place of the input, all by columns."""
 
         def along(axis: int) -> np.ndarray:
-            starts = np.arange(self.out_shape[axis]) * self.stride - self.pads[2 * axis]
-            places = starts[:, None] + np.arange(self.size)
+            places = self.starts(axis)[:, None] + np.arange(self.size)
             return np.where((places >= 0) & (places < self.in_shape[axis]), places, -1)
 
         across, down = along(1)[:, None, :, None], along(0)[None, :, None, :]
