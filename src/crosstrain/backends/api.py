@@ -25,7 +25,7 @@ FEWEST_EXAMPLES = 4
 """A smaller shard is not worth a thread."""
 AVERAGE = ":ema"
 """The slot with a tensor's moving average."""
-_USUAL_EXAMPLES = 32
+_USUAL_EXAMPLES, _SMALL_FLOPS = 32, 30_000_000
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,11 @@ class NetworkSpec:
     def shard_size(self, shards: int) -> int:
         """Rewrites are chosen for it. Predictions must not depend on how a model was trained."""
         return -(-self.share_size // shards) if self.groups else _USUAL_EXAMPLES
+
+    @property
+    def is_small(self) -> bool:
+        """Whether predicting one example is mostly the cost of calling the kernels."""
+        return sum(map(self.graph.flops_of, self.graph.nodes)) < _SMALL_FLOPS
 
     @property
     def clip_norm(self) -> float | None:

@@ -42,6 +42,8 @@ class Preferences:
     """Whether every worker must be given arrays of the same shapes."""
     notes: tuple[str, ...] = ()
     """What else `tuned` does there."""
+    for_few: "Preferences | None" = None
+    """How to predict a few examples, if the rewrites that pay for a batch would cost them time."""
 
 
 class Coefficients(NamedTuple):
@@ -114,6 +116,8 @@ class Backend(ABC):
     """
 
     own_versions: dict[str, str]
+    traces = False
+    """Whether `compile` runs a function's Python only once."""
 
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
         self.process_group, self.on_gpu = process_group, spec.device == "gpu"

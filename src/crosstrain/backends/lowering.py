@@ -32,7 +32,7 @@ class Lowered(NamedTuple):
 def lowered(
     spec: NetworkSpec, wants: Preferences, ops: Operations, beside: Graph | None = None
 ) -> Lowered:
-    """With `beside`, lower for predicting a few examples from that graph's parameters."""
+    """With `beside`, take the parameters as that lowering of the same model holds them."""
     graph, notes = spec.ordered, [pool_first.DESCRIPTION] * spec.pools_first
     layers = {LAYER + name: value for name, value in graph.layer_outputs.items()}
     graph = spec.division.with_parts(replace(graph, outputs=graph.outputs | layers))
@@ -43,8 +43,8 @@ def lowered(
         if (changed := rewrite(graph)) is not graph:
             graph = changed
             notes.append(_DESCRIPTIONS[rewrite])
-    examples, few = spec.shard_size(wants.shards), beside is not None
-    graph, methods = convolutions.as_products(graph, wants.convolutions, examples, spec.narrow, few)
+    examples = spec.shard_size(wants.shards)
+    graph, methods = convolutions.as_products(graph, wants.convolutions, examples, spec.narrow)
     notes += (convolutions.DESCRIPTIONS[method] for method in methods)
     graph = in_layouts(graph, wants.layouts, beside.parameters if beside else None)
     if spec.narrow:

@@ -26,7 +26,7 @@ from crosstrain.backends.operations import Shares
 from crosstrain.backends.program import Program, Values
 from crosstrain.backends.threads import Portion, SharedSum, ThreadPool, portions
 from crosstrain.errors import CrosstrainError
-from crosstrain.graph.graph import INPUTS, OUTPUTS, PENALTY, Fields, Graph
+from crosstrain.graph.graph import INPUTS, OUTPUTS, PENALTY, Fields, Graph, Node
 from crosstrain.graph.operations import Type
 from crosstrain.graph.rewrites.modes import for_evaluation
 from crosstrain.models.weights import TensorSource
@@ -74,6 +74,7 @@ class GraphNetwork:
         }
         self._zero = self.ops.constant(np.zeros(1), (1,), "float")
         self._threads, self._has_stepped = ThreadPool(self._wants.shards), False
+        self._remembered: dict[Node, Value] = {}
         self._is_threaded = self._wants.is_eager and self._wants.shards > 1
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
@@ -100,12 +101,13 @@ class GraphNetwork:
     def apply(self, gradients: TensorSource, update: Update) -> None:
         numbers = np.array(coefficients_of(self.spec.groups, update), self.spec.dtype)
         held = {name: self._held(name, value) for name, value in gradients.items()}
+        self._remembered.clear()
         self._update(self.state, held, self.backend.scalars(numbers))
 
     def predict(self, fields: Fields) -> Fields:
         count, size = self._wants.shards, len(fields[INPUTS])
         # oneDNN's stacked product is twenty times slower with one row than with two.
-        is_few = self.spec.is_tuned_on_cpu and size < max(FEWEST_EXAMPLES, 2 * count)
+        is_few = self._wants.for_few and size < max(FEWEST_EXAMPLES, 2 * count)
         count, (graph, run) = (1, self._predict_few) if is_few else (count, self._predict)
         shards = [Batch(fields, size).rows(share_of(size, n, count)) for n in range(count)]
         outputs = run([self._taken_by(graph, shard) for shard in shards])
@@ -127,6 +129,7 @@ class GraphNetwork:
         return State({name: tensors.pop(name) for name in self.graph.parameters}, tensors)
 
     def write_state(self, state: State) -> None:
+        self._remembered.clear()
         for name, value in state.items():
             self.backend.assign(self.state, name, self._held(name, value))
 
@@ -168,7 +171,8 @@ class GraphNetwork:
     def _update(self, state: Values, gradients: Values, numbers: Sequence[Value]) -> None:
         clipped = self._clipped(gradients)
         if not self._is_threaded:
-            return self.backend.update(self.spec, state, clipped, numbers)
+            self.backend.update(self.spec, state, clipped, numbers)
+            return
 
         def update(portion: Portion) -> None:
             views = self._views(state, portion), self._views(clipped, portion)
@@ -297,6 +301,7 @@ class GraphNetwork:
         return [batch] if count == 1 else [batch.rows(rows) for rows in odd_runs(len(batch), count)]
 
     def _feed(self, batch: Batch, update: Update) -> tuple[list[Values], np.ndarray]:
+        self._remembered.clear()
         shards = self._shards(batch)
         arrays = [self._taken_by(self._training.graph, shard) for shard in shards]
         return arrays, self.controls(update, batch.total, [shard.present for shard in shards])
@@ -379,11 +384,14 @@ class GraphNetwork:
 
     @cached_property
     def _predict_few(self) -> _Forward:
-        """The rewrites that pay for a batch would cost a few examples more than they save."""
-        return self._predicting(lowered(self.spec, self._wants, self.ops, self.graph).graph, 1)
+        assert self._wants.for_few
+        graph, _ = lowered(self.spec, self._wants.for_few, self.ops, beside=self.graph)
+        return self._predicting(graph, 1)
 
     def _predicting(self, graph: Graph, count: int) -> _Forward:
         program = self.evaluation(*self.spec.graph.predictions, graph=graph)
+        if self.spec.is_tuned_on_cpu and not self.backend.traces:
+            program.remembered = self._remembered
 
         def predict(state: Values, shards: list[Values]) -> Values:
             given = self._on_device(shards)

@@ -14,7 +14,7 @@ from crosstrain.graph.operations import HIGH_LEVEL
 
 Values = dict[str, Value]
 _VIEWS = ("reshape", "keep_zeros", "identity")
-_NEW_RESULTS = (
+_FRESH = (
     "conv2d",
     "linear",
     "matmul",
@@ -35,6 +35,8 @@ class Program:
 
     def __init__(self, graph: Graph, ops: Operations) -> None:
         self.graph, self._ops = graph, ops
+        self.remembered: dict[Node, Value] | None = None
+        """If set, it keeps what depends on the parameters alone. Clear it when they change."""
         self._constants = {
             node.outputs[0]: getattr(ops, node.op)(**node.attributes)
             for node in graph.nodes
@@ -46,7 +48,9 @@ class Program:
         self._steps = [
             (
                 node,
-                self._operation(node, node.op in ops.in_place and _is_spare(graph, node, kept)),
+                self._operation(
+                    node, node.op in ops.in_place and _is_spare(graph, node, kept, varying)
+                ),
                 node.outputs[0] in varying,
                 # An eager framework frees a value only once nothing holds it.
                 [v for v in dict.fromkeys(node.inputs) if last_reader[v] is node and v not in kept],
@@ -71,7 +75,7 @@ class Program:
             elif varies:
                 results = [operation(*[values[name] for name in node.inputs]) for values in known]
             else:
-                results = [operation(*[known[0][name] for name in node.inputs])] * len(known)
+                results = [self._once(node, operation, known[0])] * len(known)
             for values, result in zip(known, results, strict=True):
                 several = result if isinstance(result, list | tuple) else (result,)
                 values.update(zip(node.outputs, several, strict=True))
@@ -79,6 +83,12 @@ class Program:
                     del values[name]
         outputs = [{k: values[v] for k, v in self.graph.outputs.items()} for values in known]
         return outputs, {name: known[0][value] for name, value in self.graph.updates.items()}
+
+    def _once(self, node: Node, operation: Callable[..., Value], known: Values) -> Value:
+        kept = {} if self.remembered is None else self.remembered
+        if node not in kept:
+            kept[node] = operation(*[known[name] for name in node.inputs])
+        return kept[node]
 
     def _operation(self, node: Node, reuse: bool) -> Callable[..., Value]:
         if reuse:
@@ -140,11 +150,11 @@ class Program:
         return [(y, *moved) for y in ys]
 
 
-def _is_spare(graph: Graph, node: Node, kept: Container[str]) -> bool:
+def _is_spare(graph: Graph, node: Node, kept: Container[str], varying: Container[str]) -> bool:
     """Say whether nothing else needs the memory of the node's first input, not even a gradient."""
     x = node.inputs[0]
     while len(graph.consumers[x]) == 1 and x not in kept and (source := graph.producers.get(x)):
         if source.op not in _VIEWS:
-            return source.op in _NEW_RESULTS
+            return source.op in _FRESH and x in varying
         x = source.inputs[0]
     return False

@@ -55,6 +55,8 @@ def _evenly(sizes: Mapping[str, int], count: int) -> list[list[str]]:
 def portions(shapes: Mapping[str, Shape], count: int) -> list[Portion]:
     """Share out tensors among `count` threads. Each takes a run of a large one's values."""
     sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    if sum(sizes.values()) < 2 * _WORTH_CUTTING:
+        return [dict.fromkeys(sizes)]
     least = max(_WORTH_CUTTING, sum(sizes.values()) // (4 * count))
     large = [name for name in sizes if sizes[name] > least]
     whole = _evenly({name: size for name, size in sizes.items() if name not in large}, count)

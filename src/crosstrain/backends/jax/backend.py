@@ -33,6 +33,7 @@ _WORKERS = "workers"
 
 class Backend(base.Backend):
     own_versions = {"jax": jax.__version__, "jaxlib": version("jaxlib")}
+    traces = True
 
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
         # Parity and the workers' scores need float64. Every array here is given its type.
@@ -55,8 +56,10 @@ class Backend(base.Backend):
             return wants
         # XLA's own convolutions are slow on a CPU, and have no 16-bit kernels.
         methods = "fourier", "taps", "thin", "pointwise", "shifts", "pools"
-        products = Choices(methods, for_few={"fourier": "patches", "taps": "patches"})
-        return replace(wants, convolutions=products, passes=(by_slices, tokens_read, flat_linear))
+        direct = Choices(() if spec.is_small else ("pointwise", "shifts", "patches"))
+        few = Preferences(_LAYOUTS, direct, (by_slices, tokens_read))
+        passes = by_slices, tokens_read, flat_linear
+        return replace(wants, convolutions=Choices(methods), passes=passes, for_few=few)
 
     def put(self, values: np.ndarray | Value) -> Value:
         return jax.device_put(values) if isinstance(values, np.ndarray) else values

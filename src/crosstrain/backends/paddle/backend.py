@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +66,14 @@ class Backend(base.Backend):
         # Only its products use several threads, so even a small batch is split as far as it goes.
         most = -(-spec.shard_size(1) // FEWEST_EXAMPLES) if spec.division.is_by_example else 1
         # Its own convolution is slower than each of the methods.
-        for_few = dict.fromkeys(("fourier", "taps", "thin"), "patches")
-        products = Choices(tuple(DESCRIPTIONS), has_slab_kernels=True, for_few=for_few)
-        passes = by_slices, tokens_read
-        return Preferences(_LAYOUTS, products, passes, min(spec.threads, most), is_eager=True)
+        products, passes = (
+            Choices(tuple(DESCRIPTIONS), has_slab_kernels=True),
+            (by_slices, tokens_read),
+        )
+        direct = () if spec.is_small else ("pointwise", "shifts", "patches", "pools")
+        few = Preferences(_LAYOUTS, replace(products, methods=direct), passes)
+        shards = min(spec.threads, most)
+        return Preferences(_LAYOUTS, products, passes, shards, is_eager=True, for_few=few)
 
     def put(self, values: np.ndarray | Value) -> Value:
         if isinstance(values, np.ndarray):

@@ -3,6 +3,7 @@
 A window here is the turned one, since its places go by columns.
 """
 
+import math
 from functools import lru_cache, reduce
 
 import numpy as np
@@ -20,12 +21,16 @@ def by_patches(window: Window, x: Value, kernel: Value) -> tuple[list[Value], Ba
     passes_back, learns, shapes = not x.stop_gradient, not kernel.stop_gradient, kernel.shape
     shape, filters = x.shape, window.out_shape[2]
     x, matrix = shaped(x, -1, shape[3]), shaped(kernel, -1, filters)
-    bands, width = _bands(window, shape[2]), matrix.shape[0]
+    # With few channels a pixel is too short to gather, so the rows then run over the examples.
+    is_thin, width = shape[3] < 8 <= shape[2] and not passes_back, matrix.shape[0]
+    x = _C_ops.transpose(x, [1, 0]) if is_thin else x
+    bands = (_plane_bands if is_thin else _bands)(window, shape[2])
 
     def patches(start: int, length: int, picker: Picker) -> Value:
-        return shaped(picker.pick(rows(x, start, length)), -1, width)
+        picked = picker.pick(rows(x, start, length))
+        return shaped(picked, width, -1) if is_thin else shaped(picked, -1, width)
 
-    results = [product(patches(*band), matrix) for band in bands]
+    results = [product(patches(*band), matrix, is_thin) for band in bands]
     heights = [result.shape[0] for result in results]
 
     def backward(dy: Value) -> list[Value]:
@@ -34,28 +39,37 @@ def by_patches(window: Window, x: Value, kernel: Value) -> tuple[list[Value], Ba
         for (start, length, picker), height in zip(bands, heights, strict=True):
             piece, done = rows(dy, done, height), done + height
             if learns:
-                more = product(patches(start, length, picker), piece, turn_a=True)
+                more = product(patches(start, length, picker), piece, not is_thin)
                 dw = more if dw is None else _C_ops.add_(dw, more)
             if passes_back:
                 spread = picker.add_back(product(piece, matrix, turn_b=True))
                 _C_ops.add_(rows(dx, start, length), spread)
-        return [
-            shaped(dx, *shape) if passes_back else None,
-            shaped(dw, *shapes) if learns else None,
-        ]
+        dx = shaped(dx, *shape) if passes_back else None
+        return [dx, shaped(dw, *shapes) if learns else None]
 
     y = _C_ops.concat(results, 0) if len(results) > 1 else results[0]
     return [_as_map(y, window)], backward
 
 
+def _band_count(window: Window, examples: int) -> int:
+    """So many that each band's patches stay in the cache."""
+    places = window.out_shape[0] * window.out_shape[1]
+    count = -(-places * window.size**2 * examples * window.in_shape[2] // _PATCH_VALUES)
+    # A band also reads the whole kernel, so it should be no smaller than that.
+    return max(1, min(count, places, places * examples // max(256, 2 * window.out_shape[2])))
+
+
+@lru_cache(maxsize=512)
+def _plane_bands(window: Window, examples: int) -> list[tuple[int, int, Picker]]:
+    bands = np.array_split(window.plane_sources(), _band_count(window, examples), 2)
+    return [(0, window.in_shape[2], Picker(band, math.prod(window.in_shape))) for band in bands]
+
+
 @lru_cache(maxsize=512)
 def _bands(window: Window, examples: int) -> list[tuple[int, int, Picker]]:
-    """Plan bands whose patches stay in the cache: the input rows that each reads, and how."""
-    sources, bands = window.sources(), []
-    count = -(-sources.size * examples * window.in_shape[2] // _PATCH_VALUES)
-    # A band also reads the whole kernel, so it should be no smaller than that.
-    count = min(count, len(sources) * examples // max(256, 2 * window.out_shape[2]))
-    for band in np.array_split(sources, np.clip(count, 1, len(sources))):
+    """List the input rows that each band reads, and how."""
+    bands = []
+    for band in np.array_split(window.sources(), _band_count(window, examples)):
         inside = band[band != NOWHERE]
         first, last = (int(inside.min()), int(inside.max())) if inside.size else (0, 0)
         index = (band[:, None] - first) * examples + np.arange(examples)[:, None]

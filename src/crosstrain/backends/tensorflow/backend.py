@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -28,6 +27,7 @@ _LAYOUTS = Layouts("NHWC", "HWIO", "IO")
 
 class Backend(base.Backend):
     own_versions = {"tensorflow": tf.__version__, "keras": version("keras")}
+    traces = True
 
     def __init__(self, spec: NetworkSpec, process_group: ProcessGroup) -> None:
         super().__init__(spec, process_group)
@@ -58,11 +58,12 @@ class Backend(base.Backend):
             return Preferences(_LAYOUTS)
         return Preferences(
             _LAYOUTS,
-            replace(beside_onednn(spec.is_mixed), for_few={"fourier": None, "taps": None}),
+            beside_onednn(spec.is_mixed),
             (joined_slices, tokens_read, flat_linear),
             # Parts of a batch on a thread each beat kernels that spread over all threads.
             spec.shards,
             composes_batch_norm=True,
+            for_few=Preferences(_LAYOUTS, passes=(tokens_read,)),
         )
 
     def put(self, values: np.ndarray | Value) -> Value:

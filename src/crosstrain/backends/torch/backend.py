@@ -21,6 +21,8 @@ from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
 from crosstrain.study.optimizers import Adam, AdamW, Rmsprop, Sgd
 
+_LAYOUTS = Layouts("NCHW", "OIHW", "OI")
+
 
 class Backend(base.Backend):
     own_versions = {"torch": str(torch.__version__)}
@@ -58,7 +60,7 @@ class Backend(base.Backend):
 
     def preferences(self, spec: NetworkSpec) -> Preferences:
         if spec.preset == "stock":
-            return Preferences(Layouts("NCHW", "OIHW", "OI"))
+            return Preferences(_LAYOUTS)
         notes = ["channels last", "fused Adam"]
         if self._replays(spec):
             notes.append("each step replayed as a CUDA graph")
@@ -70,9 +72,10 @@ class Backend(base.Backend):
             products,
             methods=(*products.methods, "pools"),
             least_saving_over_taps=1.4,
-            for_few={"fourier": "patches", "taps": "patches"},
         )
-        return replace(wants, convolutions=products, passes=(joined_slices, tokens_read))
+        few = Preferences(_LAYOUTS, passes=(tokens_read,))
+        passes = joined_slices, tokens_read
+        return replace(wants, convolutions=products, passes=passes, for_few=few)
 
     def put(self, values: np.ndarray | Value) -> Value:
         if not isinstance(values, np.ndarray):

@@ -5,7 +5,7 @@ Pools can take that layout too, so that the transpositions round them cancel.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from crosstrain.graph.builder import Builder, rewritten
@@ -50,8 +50,6 @@ class Choices:
     least_saving_over_taps: float = 1.05
     has_slab_kernels: bool = False
     """Whether the backend's `conv2d` takes slabs, for the methods `shifts` and `patches`."""
-    for_few: Mapping[Method, Method | None] = field(default_factory=dict)
-    """What stands in for a method when only a few examples are predicted."""
 
     def method_for(self, window: Window, examples: int, passes_back: bool) -> Method | None:
         suiting = self._suiting(window, examples, passes_back)
@@ -87,7 +85,7 @@ def beside_onednn(is_mixed: bool) -> Choices:
 
 
 def as_products(
-    graph: Graph, choices: Choices, examples: int, narrow: DType | None = None, few: bool = False
+    graph: Graph, choices: Choices, examples: int, narrow: DType | None = None
 ) -> tuple[Graph, list[Method]]:
     """Return the rewritten graph and the methods used.
 
@@ -107,8 +105,7 @@ def as_products(
         if not (window := Window.of(graph, node) if node.op == "conv2d" else None):
             return None
         learns = node.inputs[0] in learning
-        method = choices.method_for(window, examples * _per_example(graph, node), learns)
-        if not (method := choices.for_few.get(method, method) if few and method else method):
+        if not (method := choices.method_for(window, examples * _per_example(graph, node), learns)):
             return None
         used.add(method)
         in_slabs.add(node.outputs[0])

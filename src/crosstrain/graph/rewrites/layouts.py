@@ -80,9 +80,9 @@ def in_layouts(graph: Graph, wanted: Layouts, held: Mapping[str, Parameter] | No
         first, *others = (made,) if isinstance(made, str) else made
         return (transposed(builder, first, back) if back else first), *others
 
-    if held is not None:
-        return rewritten(_on_parameters(graph, held), rule)
-    return _with_parameters_transposed(rewritten(graph, rule))
+    graph = graph if held is None else _on_parameters(graph, held)
+    laid_out = rewritten(graph, rule)
+    return _with_parameters_transposed(laid_out) if held is None else laid_out
 
 
 def _on_parameters(graph: Graph, held: Mapping[str, Parameter]) -> Graph:
