@@ -7,20 +7,32 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 
 from contenders import Contender, Servers
-from jobs import CONVOLUTIONAL, NAMES, TRANSFORMERS, Workload, spread_of_shapes, workload
+from jobs import (
+    CONVOLUTIONAL,
+    FIVE,
+    NAMES,
+    TRANSFORMERS,
+    TYPED,
+    Workload,
+    spread_of_shapes,
+    workload,
+)
 from race import Pair, Race, race
 from rewrites import REWRITES
 from tables import geometric_mean, ratio, table
+from turns import PRODUCT_SIDE
 
 from crosstrain.machine.description import describe_machine
 from crosstrain.study.schema import TimingOptions
 
 FRAMEWORKS = ("tensorflow", "paddle", "torch", "jax")
 PEERS = Contender("torch", "eager"), Contender("torch", "compiled")
+PRODUCTS, SOURCES = Contender("torch", "products"), ("torch", "paddle", "keras")
 CONTENDERS = {
     **{f"{f}-{way}": Contender(f, way) for f in FRAMEWORKS for way in ("tuned", "stock", "plain")},
     **{f"{f}-fit": Contender(f, "plain") for f in ("tensorflow", "paddle")},
@@ -52,46 +64,94 @@ class Bench:
     def contenders(self, way: str) -> list[Contender]:
         return [Contender(framework, way) for framework in self.options.frameworks]
 
+    def each_with(self, other: Callable[[Contender], Contender]) -> list[Pair]:
+        return [(each, other(each)) for each in self.contenders("tuned")]
+
+    def compare(
+        self, title: str, jobs: Sequence[Workload], pairs: Sequence[Pair], memory: bool = False
+    ) -> str:
+        rows: dict[str, list[str]] = {ours.name: [] for ours, _ in pairs}
+        for job in jobs:
+            found = self.race(job, pairs)
+            for pair in pairs:
+                more = f", {found.memory(*pair):.2f}" * memory
+                rows[pair[0].name].append(ratio(found.log_ratios(*pair)) + more)
+        return table(title, [job.name for job in jobs], rows)
+
 
 def against_the_peer(bench: Bench) -> Iterator[str]:
-    tuned, races = bench.contenders("tuned"), dict[str, Race]()
-    released = [
-        (each, Contender(each.framework, "tuned", is_release=True))
-        for each in tuned
-        if each.framework in ("tensorflow", "paddle")
-    ]
-    for job in bench.workloads():
-        pairs = [(each, peer) for each in tuned for peer in PEERS]
-        races[job.name] = bench.race(job, pairs + released * (job.name in CONVOLUTIONAL))
+    tuned, jobs = bench.contenders("tuned"), bench.workloads()
+    pairs = [(each, other) for each in tuned for other in (*PEERS, PRODUCTS)]
+    races = {job.name: bench.race(job, pairs) for job in jobs}
+    groups = {"the five": FIVE, "convolutional": CONVOLUTIONAL, "transformers": TRANSFORMERS}
 
-    def row(ours: Contender, rival: Callable[[Race], Contender], names: Sequence[str]) -> list[str]:
-        found = {n: r.log_ratios(ours, rival(r)) for n, r in races.items() if n in names}
-        groups = ([found[n] for n in each if n in found] for each in (CONVOLUTIONAL, TRANSFORMERS))
-        return [
-            *(ratio(found[n]) if n in found else "" for n in races),
-            *map(geometric_mean, groups),
-        ]
+    def row(ours: Contender) -> list[str]:
+        found = {name: r.log_ratios(ours, max(PEERS, key=r.speed)) for name, r in races.items()}
+        means = ([found[n] for n in names if n in found] for names in groups.values())
+        return [*map(ratio, found.values()), *map(geometric_mean, means)]
 
-    rows = {each.framework: row(each, lambda r: max(PEERS, key=r.speed), NAMES) for each in tuned}
-    for ours, old in released:
-        rows[f"{ours.framework}, over the release"] = row(
-            ours, lambda _, old=old: old, CONVOLUTIONAL
-        )
-    yield table("`tuned` over the quicker peer", [*races, "convolutional", "transformers"], rows)
+    def share(ours: Contender, job: Workload) -> str:
+        steps = math.exp(fmean(races[job.name].log_ratios(ours, PRODUCTS).values()))
+        return f"{steps * job.graph.training_flops * job.batch_size / (2 * PRODUCT_SIDE**3):.0%}"
+
+    rows = {each.framework: row(each) for each in tuned}
+    yield table("`tuned` over the quicker peer", [*races, *groups], rows)
     yield _speeds([*PEERS, *tuned], races)
-    shares = {
-        each.framework: [f"{r.loop_share(each):.1%}" for r in races.values()] for each in tuned
-    }
-    yield table("The loop, input and logging, as a share of a step", races, shares)
+    rows = {each.name: [share(each, job) for job in jobs] for each in (*PEERS, *tuned)}
+    yield table("The model's FLOP/s, as a share of a large product's", races, rows)
+    rows = {each.framework: [f"{r.loop_share(each):.1%}" for r in races.values()] for each in tuned}
+    yield table("The loop, input and logging, as a share of a step", races, rows)
+
+
+def against_the_release(bench: Bench) -> Iterator[str]:
+    """It has only TensorFlow and Paddle, whose speed there came from an engine of its own."""
+    pairs = bench.each_with(lambda each: replace(each, is_release=True))
+    pairs = [pair for pair in pairs if pair[0].framework in ("tensorflow", "paddle")]
+    jobs = [job for job in bench.workloads() if job.name in FIVE]
+    yield bench.compare("`tuned` over the first release's", jobs, pairs)
+
+
+def against_stock(bench: Bench) -> Iterator[str]:
+    pairs = bench.each_with(lambda each: replace(each, way="stock"))
+    title = "`tuned` over `stock`: speed, and peak memory"
+    yield bench.compare(title, bench.workloads(), pairs, memory=True)
+
+
+def imported_against_typed(bench: Bench) -> Iterator[str]:
+    pairs = [
+        (replace(typed, imported_from=source), typed)
+        for typed in bench.contenders("tuned")
+        for source in bench.options.sources
+    ]
+    jobs = [job for job in bench.workloads() if job.name in TYPED]
+    yield bench.compare("The imported model over the typed one", jobs, pairs)
+
+
+def predicting(bench: Bench) -> Iterator[str]:
+    pairs = [
+        (Contender(name, "stock", predicts=True), Contender(name, "tuned", predicts=True))
+        for name in bench.options.frameworks
+    ]
+    title = "The speed of `stock` over `tuned`'s, for one example"
+    yield bench.compare(title, bench.workloads(), pairs)
+
+
+def in_16_bits(bench: Bench) -> Iterator[str]:
+    pairs = [
+        (replace(each, precision="mixed_bfloat16"), each)
+        for each in bench.contenders("tuned")
+        if each.framework != "paddle"
+    ]
+    yield bench.compare("`mixed_bfloat16` over float32", bench.workloads(), pairs)
 
 
 def against_tutorials(bench: Bench) -> Iterator[str]:
-    """The transformers are written in PyTorch, so only it has plain code for them."""
+    """The imported models are written in PyTorch, so only it has plain code for them."""
     pairs = list(zip(bench.contenders("stock"), bench.contenders("plain"), strict=True))
     rows: dict[str, list[str]] = {stock.framework: [] for stock, _ in pairs}
     for job in bench.workloads():
         for pair in pairs:
-            has_code = job.name not in TRANSFORMERS or pair[0].framework == "torch"
+            has_code = job.name in TYPED or pair[0].framework == "torch"
             cell = ratio(bench.race(job, [pair]).log_ratios(*pair)) if has_code else ""
             rows[pair[0].framework].append(cell)
     yield table("`stock` over plain tutorial code", bench.options.workloads, rows)
@@ -130,7 +190,7 @@ def without_rewrites(bench: Bench) -> Iterator[str]:
 def among_contenders(bench: Bench) -> Iterator[str]:
     chosen = [CONTENDERS[name] for name in bench.options.contenders]
     is_plain = any(each.way == "plain" and each.framework != "torch" for each in chosen)
-    jobs = [job for job in bench.workloads() if not (is_plain and job.name in TRANSFORMERS)]
+    jobs = [job for job in bench.workloads() if job.name in TYPED or not is_plain]
     pairs = [(each, chosen[0]) for each in chosen]
     races = {job.name: bench.race(job, pairs[1:] or pairs) for job in jobs}
     rows = {a.name: [ratio(r.log_ratios(a, b)) for r in races.values()] for a, b in pairs[1:]}
@@ -146,6 +206,11 @@ def _speeds(contenders: Sequence[Contender], races: dict[str, Race]) -> str:
 
 SUITES = {
     "--peer": against_the_peer,
+    "--release": against_the_release,
+    "--stock": against_stock,
+    "--imports": imported_against_typed,
+    "--latency": predicting,
+    "--bfloat16": in_16_bits,
     "--tutorials": against_tutorials,
     "--shapes": over_shapes,
     "--rewrites": without_rewrites,
@@ -159,6 +224,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="race just these")
+    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=SOURCES, help="of imports")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--precision", type=float, default=0.05)
     parser.add_argument("--budget", type=float, help="seconds of rounds for a race")
@@ -182,7 +248,7 @@ def main() -> None:
     options = parse()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
-    print(f"{describe_machine(None, None).cpu}, {options.threads} threads, float32\n", flush=True)
+    print(f"{describe_machine(None, None).cpu}, {options.threads} threads\n", flush=True)
     with (
         tempfile.TemporaryDirectory(prefix="crosstrain-bench-") as scratch,
         Servers(Path(scratch), options.threads) as servers,

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +33,27 @@ _PLAIN = {"tensorflow": "plain_keras"}
 class Contender:
     framework: str
     way: str
-    """A preset, `plain` for tutorial code, `port`, or `eager` or `compiled` for the peer."""
+    """A preset, `plain` tutorial code, `port`, `products`, or the peer's `eager` or `compiled`."""
     is_release: bool = False
     """Run the first release's source and locks, as git has them."""
     without: str = ""
     """The rewrite to undo."""
+    imported_from: str = ""
+    """The framework in whose own layers a typed model is given."""
+    precision: str = "float32"
+    predicts: bool = False
+    """A step is the prediction of one example."""
 
     @property
     def name(self) -> str:
         suffix = " release" * self.is_release + f" without {self.without}" * bool(self.without)
+        suffix += f" from {self.imported_from}" * bool(self.imported_from)
+        suffix += f" in {self.precision}" * (self.precision != "float32")
         return f"{self.framework} {self.way}{suffix}"
+
+    def given(self, workload: Workload) -> Workload:
+        own = workload.imported_from(self.imported_from) if self.imported_from else workload
+        return own if self.precision == "float32" else own.in_precision(self.precision)
 
     @property
     def entry(self) -> str:
@@ -61,11 +72,11 @@ class Contender:
         return load_info(self.framework).variables(options, processor())
 
 
-def release_tree(folder: Path) -> Path:
+def release_tree(folder: Path, commit: str = RELEASE) -> Path:
     tree = folder / "release"
     if not tree.exists():
         tree.mkdir()
-        archive = ["git", "-C", ROOT, "archive", RELEASE]
+        archive = ["git", "-C", ROOT, "archive", commit]
         subprocess.run(["tar", "-xC", tree], input=subprocess.check_output(archive), check=True)
     return tree
 
@@ -79,10 +90,13 @@ class Servers(ExitStack):
         self._started: dict[Contender, subprocess.Popen[str]] = {}
 
     def of(self, contender: Contender) -> subprocess.Popen[str]:
-        contender, name = replace(contender, without=""), contender.framework
+        name = contender.framework
+        contender = Contender(name, contender.way, contender.is_release)
         if contender not in self._started:
             tree = release_tree(self.folder) if contender.is_release else ROOT
-            lock = "jax-import" if contender == Contender("jax", "port") else name
+            # Some of the peer's models are torchvision's.
+            has_models = contender == Contender("jax", "port") or contender.entry == "fast_torch"
+            lock = f"{name}-import" if has_models else name
             environment = Environment(lock, tree / "envs" / f"{lock}.txt")
             environment.build()
             imports = {
@@ -118,6 +132,7 @@ class Launch(ExitStack):
         self._listener.bind(address := str(folder / "socket"))
         self._listener.listen()
         self._listener.settimeout(300)
+        workload = contender.given(workload)
         is_own, threads = contender.entry == "worker", servers.threads
         request = _assign(contender, workload, folder, threads) if is_own else workload.for_peers()
         request |= {"way": contender.way, "threads": threads, "socket": address}
@@ -168,4 +183,5 @@ def _assign(contender: Contender, workload: Workload, folder: Path, threads: int
     work = work | {"stage": "train", "setup": work["config"], "run": work["folder"]}
     file.write_text(json.dumps(described | {"work": work}))
     own = {"is_release": contender.is_release, "without": contender.without}
+    own["predicts"] = contender.predicts
     return own | {"backend": backend, "assignment": str(file)}

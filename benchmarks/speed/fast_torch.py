@@ -3,16 +3,18 @@
 import json
 import sys
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from plain_torch import batches, build, model_of
 from torch import nn
-from turns import Request, Turns, noise
+from turns import PRODUCT_SIDE, Request, Turns, noise
 
 
 def train(request: Request, turns: Turns) -> None:
     torch.set_num_threads(request["threads"])
+    if request["way"] == "products":
+        multiply(turns)
     model = model_of(request)
     is_3d = any(weight.ndim == 5 for weight in model.parameters())
     model.to(memory_format=torch.channels_last_3d if is_3d else torch.channels_last)
@@ -30,6 +32,15 @@ def train(request: Request, turns: Turns) -> None:
         if request["clip_norm"]:
             nn.utils.clip_grad_norm_(model.parameters(), request["clip_norm"], foreach=True)
         optimizer.step()
+        turns.step_ended()
+
+
+def multiply(turns: Turns) -> NoReturn:
+    """A 1×1 convolution is oneDNN's product, which unlike MKL's suits every maker's processor."""
+    x = torch.rand(1, 1, PRODUCT_SIDE, PRODUCT_SIDE).permute(0, 3, 1, 2)
+    kernel = torch.rand(PRODUCT_SIDE, 1, 1, PRODUCT_SIDE).permute(0, 3, 1, 2)
+    while True:
+        nn.functional.conv2d(x, kernel)
         turns.step_ended()
 
 

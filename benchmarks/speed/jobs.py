@@ -129,6 +129,9 @@ class Workload:
         layers = [{framework: {"call": f"{file}:build", "args": {"described": described}}}]
         return replace(self, name=f"{self.name} from {framework}", layers=layers)
 
+    def in_precision(self, precision: str) -> "Workload":
+        return replace(self, experiment=self.experiment | {"precision": precision})
+
     def for_peers(self) -> dict[str, Any]:
         """In plain JSON, since the peers use nothing of crosstrain."""
         config, classes = self.config(), self.graph.out_shape[-1]

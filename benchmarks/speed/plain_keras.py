@@ -43,9 +43,13 @@ def apply(described: list[Request], x: Any) -> Any:
     return x
 
 
+def build(described: list[Request]) -> Any:
+    inputs = keras.Input(described[0]["in_shape"])
+    return keras.Model(inputs, apply(described, inputs))
+
+
 def train(request: Request, turns: Turns) -> None:
-    inputs = keras.Input(request["shape"])
-    model = keras.Model(inputs, apply(request["layers"], inputs))
+    model = build(request["layers"])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(request["lr"]), loss, metrics=["accuracy"])
 

@@ -1,12 +1,13 @@
 """The parts of `tuned`, and how to undo each one inside a worker."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from crosstrain.backends import api, load_part, network
 from crosstrain.backends.operations import Operations
-from crosstrain.graph.rewrites import convolutions, sequences
+from crosstrain.graph.rewrites import convolutions, sequences, volumes
 
 ALL = ("tensorflow", "paddle", "torch", "jax")
 
@@ -47,11 +48,11 @@ def _pools(wants: Any) -> dict[str, Any]:
 
 def _one_shard(backend: str) -> None:
     api.NetworkSpec.shards = 1
+    _preferring(lambda _: {"shards": 1})(backend)
 
 
 def _even_shards(backend: str) -> None:
-    module = load_part(backend, "fast.network") if backend == "paddle" else network
-    module.odd_runs = lambda length, count: [api.share_of(length, n, count) for n in range(count)]
+    network.odd_runs = lambda length, count: [api.share_of(length, n, count) for n in range(count)]
 
 
 def _own_max_pool(backend: str) -> None:
@@ -73,13 +74,15 @@ REWRITES = {
     "pool first": Rewrite("lenet", ALL, lambda _: setattr(api, "pool_first", lambda graph: graph)),
     "skipped taps": Rewrite("resnet18", ALL, _method("taps")),
     "the first convolution as a product": Rewrite("pool-cnn", ("paddle", "jax"), _method("thin")),
-    "pools on slabs": Rewrite("pool-cnn", ("torch", "jax"), _preferring(_pools)),
+    "pools on slabs": Rewrite("pool-cnn", ("paddle", "torch", "jax"), _preferring(_pools)),
     "pools by comparisons": Rewrite("pool-cnn", ("jax",), _own_max_pool),
     "odd shards": Rewrite("convnet", ("tensorflow", "paddle"), _even_shards),
-    "the fast path": Rewrite(
-        "convnet", ("paddle",), _setting("backend", "is_supported", lambda _: lambda _: False)
+    "gathered patches": Rewrite("resnet18", ("paddle",), _method("patches")),
+    "3-D convolutions by slices": Rewrite("unet", ("paddle", "jax"), _pass(volumes.by_slices)),
+    "dense layers as convolutions": Rewrite(
+        "vit", ("torch",), _setting("ops", "_FEWEST_ROWS", lambda _: math.inf)
     ),
-    "1×1 convolutions as products": Rewrite("depthwise", ("jax",), _method("pointwise")),
+    "1×1 convolutions as products": Rewrite("depthwise", ("paddle", "jax"), _method("pointwise")),
     "shifted maps": Rewrite("depthwise", ("paddle", "jax"), _method("shifts")),
     "shards on threads": Rewrite("vit", ("tensorflow", "paddle"), _one_shard),
     "joined slices": Rewrite(
@@ -89,9 +92,6 @@ REWRITES = {
     "flat linear layers": Rewrite("gpt", ("tensorflow", "jax"), _pass(sequences.flat_linear)),
     "a fused GELU": Rewrite(
         "gpt", ("tensorflow",), _setting("ops", "Operations.gelu", lambda _: Operations.gelu)
-    ),
-    "quicker kernels": Rewrite(
-        "vit", ("paddle",), _setting("backend", "TunedOperations", lambda own: own.Kernels)
     ),
 }
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 Request = dict[str, Any]
+PRODUCT_SIDE = 1024
 _WARMUP_S, _BATCHES = 0.15, 4
 
 

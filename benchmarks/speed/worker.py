@@ -26,6 +26,9 @@ def train(request: Request, turns: Turns) -> None:
         step = counted(lambda *given: launch(*given)(), time.perf_counter, 1)
 
         def train(*given: Any) -> Any:
+            while request["predicts"]:
+                network.predict({name: x[:1] for name, x in given[0].fields.items()})
+                turns.step_ended()
             result = step(*given)
             turns.step_ended()
             return lambda: result

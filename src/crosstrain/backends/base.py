@@ -40,6 +40,8 @@ class Preferences:
     """Whether even a whole batch goes through `normalize_shares`."""
     needs_even_shares: bool = False
     """Whether every worker must be given arrays of the same shapes."""
+    slow_in_16_bits: tuple[str, ...] = ()
+    """The operations that are quicker in float32. `grouped` stands for such convolutions."""
     notes: tuple[str, ...] = ()
     """What else `tuned` does there."""
     for_few: "Preferences | None" = None
@@ -180,6 +182,9 @@ class Backend(ABC):
     ) -> Callable[..., Any]:
         """Compile the training step, which alone may reduce over the process group."""
         return self.compile(step, state, spec, signature)
+
+    def keep_compiled(self, folder: Path) -> None:  # noqa: B027
+        """Let later processes find what this one compiles, if they would not by default."""
 
     def compile_reading(
         self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]

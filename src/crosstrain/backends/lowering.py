@@ -8,10 +8,10 @@ from crosstrain.backends.base import Preferences
 from crosstrain.backends.operations import Operations
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.division import PART
-from crosstrain.graph.graph import PENALTY, Graph
+from crosstrain.graph.graph import PENALTY, Graph, Node
 from crosstrain.graph.lookups import guarded
 from crosstrain.graph.rewrites import convolutions, pool_first, sequences, volumes
-from crosstrain.graph.rewrites.autocast import autocast
+from crosstrain.graph.rewrites.autocast import autocast, widened
 from crosstrain.graph.rewrites.exact import in_exact_forms
 from crosstrain.graph.rewrites.idioms import with_own_padding
 from crosstrain.graph.rewrites.layouts import in_layouts
@@ -49,9 +49,17 @@ def lowered(
     graph = in_layouts(graph, wants.layouts, beside.parameters if beside else None)
     if spec.narrow:
         graph = (autocast if spec.graph.imports else in_mixed_precision)(graph, spec.narrow)
+    if spec.narrow and any(_is_slow(node, wants) for node in graph.nodes):
+        graph = widened(graph, spec.narrow, lambda node: _is_slow(node, wants))
+        notes.append("float32 for the layers whose 16-bit gradients are slower")
     notes += (note for op, note in ops.tuned_kernels.items() if any(graph.of_op(op)))
     split = [f"batch split in {wants.shards} parallel parts"] * (wants.shards > 1)
     return Lowered(graph, (*notes, *wants.notes, *split))
+
+
+def _is_slow(node: Node, wants: Preferences) -> bool:
+    is_grouped = node.op == "conv2d" and node.attributes["groups"] > 1
+    return ("grouped" if is_grouped else node.op) in wants.slow_in_16_bits
 
 
 def with_loss(graph: Graph, spec: NetworkSpec) -> Graph:

@@ -302,14 +302,16 @@ class Operations:
         else:
             scores = self.matmul(query, key, transpose_b=True) * scale
         if causal:
-            hidden = causal_bias(*scores.shape[-2:])
-            scores = scores + self.constant(hidden, hidden.shape, "float")
+            scores = scores + self.causal_mask(*scores.shape[-2:])
         if not bias:
             return self.matmul(self.cast_like(self.softmax(scores), value), value)
         largest = self.max(self.stop_gradient(bias[0]), (len(bias[0].shape) - 1,), True)
         sees = largest != -math.inf
         shares = self.softmax(scores + self.where(sees, bias[0], self.cast_like(sees, largest)))
         return self.matmul(self.cast_like(shares, value), value) * self.cast_like(sees, value)
+
+    def causal_mask(self, queries: int, keys: int) -> Value:
+        return self.constant(causal_bias(queries, keys), (queries, keys), "float")
 
     def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
         """Name the kernel that `attention` calls for arguments of these shapes, if it is one."""

@@ -45,12 +45,11 @@ class Program:
         varying, kept = graph.reached_from(graph.inputs), {*graph.outputs.values()}
         kept.update(graph.updates.values())
         last_reader = {value: node for node in graph.nodes for value in node.inputs}
+        reusing = {node for node in graph.of_op(*ops.in_place) if _is_spare(graph, node, kept)}
         self._steps = [
             (
                 node,
-                self._operation(
-                    node, node.op in ops.in_place and _is_spare(graph, node, kept, varying)
-                ),
+                self._operation(node, node in reusing and node.inputs[0] in varying),
                 node.outputs[0] in varying,
                 # An eager framework frees a value only once nothing holds it.
                 [v for v in dict.fromkeys(node.inputs) if last_reader[v] is node and v not in kept],
@@ -150,11 +149,11 @@ class Program:
         return [(y, *moved) for y in ys]
 
 
-def _is_spare(graph: Graph, node: Node, kept: Container[str], varying: Container[str]) -> bool:
+def _is_spare(graph: Graph, node: Node, kept: Container[str]) -> bool:
     """Say whether nothing else needs the memory of the node's first input, not even a gradient."""
     x = node.inputs[0]
     while len(graph.consumers[x]) == 1 and x not in kept and (source := graph.producers.get(x)):
         if source.op not in _VIEWS:
-            return source.op in _FRESH and x in varying
+            return source.op in _FRESH
         x = source.inputs[0]
     return False

@@ -34,6 +34,8 @@ class Placement:
     threads: int = 1
     cores: tuple[int, ...] = ()
     """Empty when the job is not pinned."""
+    spare_cores: tuple[int, ...] = ()
+    """Cores that it was also given, and has not claimed."""
     gpus: tuple[Gpu, ...] = ()
     """GPUs that the job already holds. Without any, its workers claim their own."""
     environment: Environment | None = None

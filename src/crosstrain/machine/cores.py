@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,6 +50,22 @@ def claim_cores(count: int) -> list[int]:
         _claims.extend(held.values())
         os.sched_setaffinity(0, held)
     return list(held)
+
+
+def free_to_borrow(cores: Sequence[int]) -> list[int]:
+    """Select those that no job has claimed. With several sockets, memory would stay behind."""
+    if Path("/sys/devices/system/node/node1").exists():
+        return []
+    claims = {core: claim for core in cores if (claim := _claim(f"core{core}"))}
+    for claim in claims.values():
+        claim.close()
+    return list(claims)
+
+
+def move_process(pid: int, cores: Sequence[int]) -> None:
+    for thread in psutil.Process(pid).threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
 
 
 def claims_are_shared() -> bool:

@@ -17,7 +17,8 @@ from crosstrain.errors import CrosstrainError
 from crosstrain.locks import locked, take_lock
 from crosstrain.study.schema import ExperimentConfig, Framework
 
-_QUERY = ("--query-gpu=index,uuid,name,driver_version,compute_cap", "--format=csv,noheader")
+_FIELDS = "index,uuid,name,driver_version,compute_cap,compute_mode"
+_QUERY = (f"--query-gpu={_FIELDS}", "--format=csv,noheader")
 _POLL_S = 0.2
 GRANT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 """The variables that say which of a machine's GPUs a process may use."""
@@ -30,6 +31,12 @@ class Gpu:
     name: str
     driver: str
     capability: str = ""
+    mode: str = "Default"
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether it admits only one process at a time."""
+        return self.mode.startswith("Exclusive")
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ def survey_gpus() -> Survey:
         said = (done.stdout + done.stderr).strip().partition("\n")[0]
         return Survey(why_none=f"nvidia-smi failed: {said or f'status {done.returncode}'}")
     rows = (line.split(", ") for line in done.stdout.splitlines())
-    gpus = tuple(Gpu(*row) for row in rows if len(row) in (4, 5))
+    gpus = tuple(Gpu(*row) for row in rows if len(row) in (4, 5, 6))
     if not gpus:
         return Survey(why_none="nvidia-smi lists no GPU")
     if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:

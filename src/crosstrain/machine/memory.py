@@ -35,7 +35,9 @@ def _limits() -> Iterator[int]:
 
 
 def free_device_memory_mb(gpu: Gpu) -> float:
-    """Where the driver does not say, as for a MIG slice, nothing is taken to be spare."""
+    """Measure what further processes could take. The driver does not say for a MIG slice."""
+    if gpu.is_exclusive:
+        return 0.0
     query = ["--query-gpu=memory.free", "--format=csv,noheader,nounits", f"--id={gpu.uuid}"]
     with suppress(OSError, ValueError, subprocess.SubprocessError):
         return float(subprocess.check_output(["nvidia-smi", *query], timeout=120))

@@ -14,7 +14,7 @@ from crosstrain.launch.job import Placement, SharedJob
 from crosstrain.launch.joblog import JobLog, feed_of
 from crosstrain.launch.ranks import threads_wanted
 from crosstrain.locks import take_lock
-from crosstrain.machine.cores import claim_cores
+from crosstrain.machine.cores import claim_cores, usable_cores
 from crosstrain.machine.gpus import choose_device
 from crosstrain.pipeline.code import Code
 from crosstrain.pipeline.content import settle
@@ -77,13 +77,15 @@ def _run(spec: JobSpec, threads: int) -> None:
         job.verify()
         replace(stamp, key=spec.key).write(spec.stamp)
         return
+    given, usable = threads, usable_cores()
     if isinstance(job, SharedJob):
         # It was given more cores than it uses, to keep other jobs away.
         threads = min(threads, max(map(threads_wanted, job.members)))
     cores = tuple(claim_cores(threads))
+    spare = tuple(core for core in usable if cores and core not in cores)[: given - threads]
     remove_stamp(spec.stamp)
     files = job.run(
-        Placement(threads, cores, hardware=spec.hardware, started_at=started_at, lock=lock)
+        Placement(threads, cores, spare, hardware=spec.hardware, started_at=started_at, lock=lock)
     )
     job.verify()
     write_stamp(spec.stamp, spec.key, spec.content, files)

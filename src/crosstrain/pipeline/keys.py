@@ -15,7 +15,7 @@ from crosstrain.study.datasets import SOURCES
 from crosstrain.study.optimizers import Decaying
 from crosstrain.study.schema import ExperimentConfig
 
-PARITY_VERSION = 2
+PARITY_VERSION = 3
 """Raised when the check covers more, so that every experiment is checked again."""
 
 

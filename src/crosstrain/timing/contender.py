@@ -30,7 +30,7 @@ from crosstrain.training.schedule import Schedule
 from crosstrain.training.specs import network_spec, starting_weights
 from crosstrain.training.transforms import Preprocessing
 
-_WARMUP_S, _PREDICTING_S = 0.1, 0.015
+_WARMUP_S, _PREDICTING_S = 0.05, 0.015
 _CACHED_BATCHES = 16
 
 
@@ -40,6 +40,8 @@ class ContenderJob(WorkerJob):
     key: str
     address: Path = Path()
     """The socket at which the timing job asks for turns."""
+    compiled: Path | None = None
+    """A folder in which the launches share what they compile, which is not what they time."""
     is_original: bool = False
     """Run an imported model's own code, in a plain loop."""
     is_stock_twin: bool = False
@@ -69,6 +71,8 @@ class Contender:
         trained = split_frozen_prefix(graph)[1] if experiment.cache_features else graph
         self._spec = spec = network_spec(config, manifest, trained, worker.placement)
         self._backend = backend = start_backend(job.framework.backend, spec, group)
+        if job.compiled:
+            backend.keep_compiled(job.compiled)
         self._network = _network(job, backend, spec, graph)
         examples = job.examples("train")
         preprocessing = Preprocessing.of(config, graph.normalisation)

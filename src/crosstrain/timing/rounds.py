@@ -14,9 +14,9 @@ from crosstrain.study.schema import TimingOptions
 from crosstrain.timing.speeds import Contrast, log_speeds
 from crosstrain.timing.stopping import FEWEST_LAUNCHES, widest
 
-TURN_S = 0.05
+TURN_S = 0.03
 """A machine's speed wanders, so the shorter the turns, the more alike two neighbours' are."""
-FEWEST_ROUNDS, INFERENCE_ROUNDS = 8, 2
+FEWEST_ROUNDS, INFERENCE_ROUNDS = 4, 2
 # A step that is longer than this fills the caches in a small part of itself.
 _LONG_STEP_S = 0.25
 
@@ -41,7 +41,7 @@ class Entry:
 
     @property
     def steps(self) -> int:
-        return max(1 + self.lead_in, round(TURN_S / self.step_s))
+        return max(1, round(TURN_S / self.step_s))
 
     @property
     def turn_s(self) -> float:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 import psutil
@@ -20,7 +21,7 @@ from crosstrain.launch.caches import names_a_cache
 from crosstrain.launch.group import start_group
 from crosstrain.launch.job import Placement
 from crosstrain.launch.ranks import threads_wanted, worker_count
-from crosstrain.machine.cores import busy_seconds
+from crosstrain.machine.cores import busy_seconds, free_to_borrow, move_process
 from crosstrain.machine.gpus import choose_device, claim_gpus
 from crosstrain.machine.memory import free_device_memory_mb, free_memory_mb
 from crosstrain.results.records import ORIGINAL
@@ -80,6 +81,10 @@ class Worker:
     def turn(self, work: Work, steps: int, lead_in: bool) -> tuple[int, float] | None:
         return self.ask("turn", work, steps, lead_in)
 
+    def move_to(self, cores: Sequence[int]) -> None:
+        for pid, _ in self._ranks.values():
+            move_process(pid, cores)
+
     def cpu_seconds(self) -> float:
         try:
             return sum(sum(psutil.Process(pid).cpu_times()[:4]) for pid, _ in self._ranks.values())
@@ -135,8 +140,9 @@ def time_contenders(job: "TimingJob", placement: Placement) -> TimingRecord:
         free_memory_mb(),
         min(map(free_device_memory_mb, gpus), default=float("inf")),
     )
-    if entries:
-        rounds.run()
+    with scratch_folder() as launcher.compiled:
+        if entries:
+            rounds.run()
     return TimingRecord(
         options=job.options,
         contenders=tuple(
@@ -184,15 +190,14 @@ class _Launcher:
     def __init__(self, members: Sequence[ContenderJob], placement: Placement) -> None:
         self._members, self._placement = {each.key: each for each in members}, placement
         self._cores = set(placement.limited_to(max(map(threads_wanted, members))).cores)
+        self.compiled: Path | None = None
         self._foreign_s: dict[int, float] = defaultdict(float)
         self._offered_s: dict[int, float] = defaultdict(float)
 
     @contextmanager
     def launch(self, number: int, keys: Sequence[str]) -> Iterator[dict[str, Worker]]:
         with ExitStack() as stack:
-            workers = {key: Worker(self._members[key], self._placement, stack) for key in keys}
-            for worker in workers.values():
-                worker.wait_until_warm()
+            workers = self._warm(keys, stack)
 
             def foreign_s() -> float:
                 own = time.process_time() + sum(each.cpu_seconds() for each in workers.values())
@@ -202,6 +207,23 @@ class _Launcher:
             yield workers
             self._foreign_s[number] += foreign_s() - before
             self._offered_s[number] += (time.perf_counter() - start) * max(1, len(self._cores))
+
+    def _warm(self, keys: Sequence[str], stack: ExitStack) -> dict[str, Worker]:
+        """Only the turns must share their cores, so the warm-ups spread over any that are spare."""
+        own, workers, moves = self._placement, {}, []
+        cores = (*own.cores, *free_to_borrow(own.spare_cores))
+        for place, key in enumerate(keys):
+            job = self._members[key].model_copy(update={"compiled": self.compiled})
+            home = own.limited_to(threads_wanted(job)).cores
+            first = place % (len(cores) // len(home)) * len(home) if cores else 0
+            is_away = first and worker_count(job) == 1
+            workers[key] = Worker(job, replace(own, cores=cores[first:]) if is_away else own, stack)
+            moves += [(workers[key], home)] if is_away else []
+        for worker in workers.values():
+            worker.wait_until_warm()
+        for worker, home in moves:
+            worker.move_to(home)
+        return workers
 
     def foreign_shares(self) -> tuple[float, ...]:
         return tuple(max(0.0, self._foreign_s[n] / each) for n, each in self._offered_s.items())

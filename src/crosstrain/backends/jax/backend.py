@@ -22,7 +22,7 @@ from crosstrain.backends.jax.at_once import at_once
 from crosstrain.backends.jax.kernels import Kernels
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Values
-from crosstrain.graph.rewrites.convolutions import Choices
+from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, DIRECT, Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import flat_linear, tokens_read
 from crosstrain.graph.rewrites.volumes import by_slices
@@ -55,11 +55,11 @@ class Backend(base.Backend):
         if not spec.is_tuned_on_cpu:
             return wants
         # XLA's own convolutions are slow on a CPU, and have no 16-bit kernels.
-        methods = "fourier", "taps", "thin", "pointwise", "shifts", "pools"
-        direct = Choices(() if spec.is_small else ("pointwise", "shifts", "patches"))
+        products = Choices(tuple(method for method in DESCRIPTIONS if method != "patches"))
+        direct = Choices(() if spec.is_small else DIRECT)
         few = Preferences(_LAYOUTS, direct, (by_slices, tokens_read))
         passes = by_slices, tokens_read, flat_linear
-        return replace(wants, convolutions=Choices(methods), passes=passes, for_few=few)
+        return replace(wants, convolutions=products, passes=passes, for_few=few)
 
     def put(self, values: np.ndarray | Value) -> Value:
         return jax.device_put(values) if isinstance(values, np.ndarray) else values
@@ -96,6 +96,12 @@ class Backend(base.Backend):
         if self.process_group.world_size == 1:
             return self.compile(step, state, spec, signature)
         return _rebinding(self._across_workers(partial(_pure, step)), state)
+
+    def keep_compiled(self, folder: Path) -> None:
+        # On a GPU, compiling chooses kernels by timing, which is a part of a launch's luck.
+        if not self.on_gpu and self.process_group.world_size == 1:
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
     def compile_reading(
         self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]

@@ -10,9 +10,9 @@ GPUS = info.Gpus(oldest=(5, 2), driver=525)
 _STEERING = """
     JAX_DEFAULT_MATMUL_PRECISION JAX_DISABLE_JIT JAX_DISABLE_MOST_OPTIMIZATIONS
     JAX_CPU_ENABLE_ASYNC_DISPATCH XLA_FLAGS XLA_PYTHON_CLIENT_ALLOCATOR
-    XLA_PYTHON_CLIENT_MEM_FRACTION
 """
-STEERING = info.SHARED_STEERING.union(_STEERING.split())
+_FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+STEERING = info.SHARED_STEERING.union(_STEERING.split(), _FRACTIONS)
 
 
 def refusal(experiment: Experiment, device: info.Device | None) -> str | None:
@@ -33,5 +33,6 @@ def variables(options: info.KernelOptions, processor: info.Processor) -> dict[st
     flags = [os.environ.get("XLA_FLAGS", ""), "--xla_gpu_shard_autotuning=false"]
     if options.deterministic:
         flags.append("--xla_gpu_deterministic_ops=true")
-    # It would otherwise reserve three quarters of the memory.
-    return {"XLA_FLAGS": " ".join(flags).strip(), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    # It would otherwise reserve three quarters of the memory, and never take more than that.
+    chosen = {"XLA_FLAGS": " ".join(flags).strip(), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return chosen if os.environ.keys() & _FRACTIONS else chosen | {_FRACTIONS[0]: "1.0"}

@@ -19,7 +19,7 @@ from crosstrain.backends.loopback import confining
 from crosstrain.backends.paddle.kernels import Kernels
 from crosstrain.backends.paddle.tuned_ops import TunedOperations
 from crosstrain.backends.program import Values
-from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
+from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, DIRECT, Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import tokens_read
 from crosstrain.graph.rewrites.volumes import by_slices
@@ -66,11 +66,8 @@ class Backend(base.Backend):
         # Only its products use several threads, so even a small batch is split as far as it goes.
         most = -(-spec.shard_size(1) // FEWEST_EXAMPLES) if spec.division.is_by_example else 1
         # Its own convolution is slower than each of the methods.
-        products, passes = (
-            Choices(tuple(DESCRIPTIONS), has_slab_kernels=True),
-            (by_slices, tokens_read),
-        )
-        direct = () if spec.is_small else ("pointwise", "shifts", "patches", "pools")
+        products = Choices(tuple(DESCRIPTIONS), has_slab_kernels=True)
+        passes, direct = (by_slices, tokens_read), () if spec.is_small else DIRECT
         few = Preferences(_LAYOUTS, replace(products, methods=direct), passes)
         shards = min(spec.threads, most)
         return Preferences(_LAYOUTS, products, passes, shards, is_eager=True, for_few=few)

@@ -12,7 +12,7 @@ _STEERING = """
     FLAGS_conv2d_disable_cudnn FLAGS_cublas_allow_tf32 FLAGS_cudnn_allow_tf32
     FLAGS_gemm_use_half_precision_compute_type FLAGS_use_autotune FLAGS_use_cinn FLAGS_use_fast_math
     FLAGS_use_stride_kernel FLAGS_check_nan_inf FLAGS_allocator_strategy FLAGS_use_system_allocator
-    FLAGS_fraction_of_gpu_memory_to_use
+    FLAGS_fraction_of_gpu_memory_to_use FLAGS_embedding_deterministic
 """
 STEERING = info.SHARED_STEERING.union(_STEERING.split())
 
@@ -37,6 +37,7 @@ def variables(options: info.KernelOptions, processor: info.Processor) -> dict[st
         tf32 = str(int(options.precision == "tf32"))
         return {
             "FLAGS_cudnn_deterministic": str(int(options.deterministic)),
+            "FLAGS_embedding_deterministic": str(int(options.deterministic)),
             "FLAGS_cudnn_exhaustive_search": str(int(is_tuned and not options.deterministic)),
             "FLAGS_cublas_allow_tf32": tf32,
             "FLAGS_cudnn_allow_tf32": tf32,

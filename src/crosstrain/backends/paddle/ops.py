@@ -1,7 +1,8 @@
 """Paddle's operations, called as its layers call them. Images are N×C×H×W."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Operations(operations.Operations):
         return _C_ops.pad(x, [width for both in widths for width in both], value)
 
     def take(self, x: Value, index: Value, axis: int) -> Value:
-        taken = paddle.gather(x, index.reshape([-1]), axis)
+        taken = self._gathered(x, index.reshape([-1]), axis)
         return taken.reshape([*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]])
 
     def take_along(self, x: Value, index: Value) -> Value:
@@ -88,14 +89,40 @@ class Operations(operations.Operations):
         return paddle.index_add(paddle.zeros([count, *x.shape[1:]], x.dtype), index, 0, x)
 
     def gather(self, x: Value, index: Value) -> Value:
-        rows = paddle.gather(x.flatten(0, 1), self._in_all_tables(x, index))
+        rows = self._gathered(x.flatten(0, 1), self._in_all_tables(x, index), 0)
         return rows.reshape([*lengths_of(index), x.shape[2]])
 
     def scatter_add(self, x: Value, rows: Value, index: Value) -> Value:
+        if self.needs_fixed_order:
+            flat = x.flatten(0, 1), self._in_all_tables(x, index)
+            return paddle.index_add(*flat, 0, rows.flatten(0, 1)).reshape(lengths_of(x))
         places = self._in_all_tables(x, index).unsqueeze(1)
         return paddle.scatter_nd_add(x.flatten(0, 1), places, rows.flatten(0, 1)).reshape(
             lengths_of(x)
         )
+
+    @property
+    def needs_fixed_order(self) -> bool:
+        """On a GPU, only `index_add` and an embedding's gradient can be told to add up in order."""
+        spec = self.spec
+        return spec.device == "gpu" and spec.deterministic and paddle.in_dynamic_mode()
+
+    def _gathered(self, x: Value, index: Value, axis: int) -> Value:
+        if x.stop_gradient or not self.needs_fixed_order:
+            return paddle.gather(x, index, axis)
+        first = x.moveaxis(axis, 0)
+        rows = functional.embedding(index, first.reshape([len(first), -1]))
+        return rows.reshape([-1, *first.shape[1:]]).moveaxis(0, axis)
+
+    def causal_mask(self, queries: int, keys: int) -> Value:
+        """An eager step would otherwise send it to the device each time."""
+        if not paddle.in_dynamic_mode():
+            return super().causal_mask(queries, keys)
+        return self._causal_masks(queries, keys)
+
+    @cached_property
+    def _causal_masks(self) -> Callable[[int, int], Value]:
+        return cache(super().causal_mask)
 
     def _in_all_tables(self, x: Value, index: Value) -> Value:
         return (index + self.batch_range(x).unsqueeze(1) * lengths_of(x)[1]).flatten()

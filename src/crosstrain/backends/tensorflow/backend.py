@@ -17,7 +17,7 @@ from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Values
 from crosstrain.backends.tensorflow.kernels import Kernels
 from crosstrain.graph.operations import Type
-from crosstrain.graph.rewrites.convolutions import beside_onednn
+from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import flat_linear, joined_slices, tokens_read
 from crosstrain.study.optimizers import Adam, AdamW, Rmsprop, Sgd
@@ -58,11 +58,12 @@ class Backend(base.Backend):
             return Preferences(_LAYOUTS)
         return Preferences(
             _LAYOUTS,
-            beside_onednn(spec.is_mixed),
+            Choices(("fourier", "taps"), least_saving=1.4),
             (joined_slices, tokens_read, flat_linear),
             # Parts of a batch on a thread each beat kernels that spread over all threads.
             spec.shards,
             composes_batch_norm=True,
+            slow_in_16_bits=("grouped",),
             for_few=Preferences(_LAYOUTS, passes=(tokens_read,)),
         )
 

@@ -137,10 +137,7 @@ class Operations(operations.Operations):
             x, padding = self._padded(x, kernel.shape[:3], strides, pads)
         options = {"dilations": dilations} if is_dilated else {"strides": strides}
         options |= {"padding": padding, "data_format": "NDHWC"}
-        # The CPU has no gradient kernel for a grouped convolution.
-        pairs = zip(tf.split(x, groups, 4), tf.split(kernel, groups, 4), strict=True)
-        parts = pairs if groups > 1 else [(x, kernel)]
-        y = tf.concat([tf.nn.convolution(*e, **options) for e in parts], 4)
+        y = self._grouped(x, kernel, groups, **options)
         y = y[:, :: strides[0], :: strides[1], :: strides[2]] if is_dilated else y
         return self.bias_add(y, bias[0], 4) if bias else y
 
@@ -174,14 +171,17 @@ class Operations(operations.Operations):
             kernel = tf.reshape(kernel, (height, width, groups, filters // groups))
             y = tf.nn.depthwise_conv2d(x, kernel, (1, *strides, 1), padding, dilations=dilations)
         else:
-            # The CPU has no gradient kernel for a grouped convolution.
-            pairs = zip(tf.split(x, groups, 3), tf.split(kernel, groups, 3), strict=True)
             window = {"strides": strides, "padding": padding, "dilations": dilations}
-            parts = pairs if groups > 1 else [(x, kernel)]
-            ys = [tf.nn.convolution(*pair, **window) for pair in parts]
-            y = tf.concat(ys, 3) if groups > 1 else ys[0]
+            y = self._grouped(x, kernel, groups, **window)
         y = y[:, :: skipped[0], :: skipped[1]] if max(skipped) > 1 else y
         return self.bias_add(y, bias[0], 3) if bias else y
+
+    def _grouped(self, x: Value, kernel: Value, groups: int, **window: Any) -> Value:
+        # cuDNN takes groups, and the CPU has no gradient kernel for them.
+        if groups == 1 or self.spec.device == "gpu":
+            return tf.nn.convolution(x, kernel, **window)
+        pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True)
+        return tf.concat([tf.nn.convolution(*pair, **window) for pair in pairs], -1)
 
     def max_pool(self, x: Value, size: Pair, strides: Pair, pads: Pads, layout: str) -> Value:
         x, padding = self._padded(x, size, strides, pads, x.dtype.min)

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -15,8 +17,9 @@ from crosstrain.backends.base import Coefficients, Preferences
 from crosstrain.backends.info import Device
 from crosstrain.backends.loopback import confining
 from crosstrain.backends.program import Program, Values
+from crosstrain.backends.torch.cuda_graphs import CudaGraphs
 from crosstrain.backends.torch.kernels import Kernels
-from crosstrain.graph.rewrites.convolutions import beside_onednn
+from crosstrain.graph.rewrites.convolutions import Choices
 from crosstrain.graph.rewrites.layouts import Layouts
 from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
 from crosstrain.study.optimizers import Adam, AdamW, Rmsprop, Sgd
@@ -37,6 +40,8 @@ class Backend(base.Backend):
         # back after each step, and the next would spend a tenth of its time faulting it in.
         self._keeps_gradients = spec.preset == "stock" and not self.on_gpu
         self._last_gradients: tuple[Value, ...] = ()
+        # Each network's compiled steps hold its graphs, which go when it does.
+        self._graphs: WeakValueDictionary[int, CudaGraphs] = WeakValueDictionary()
         torch.set_num_threads(spec.threads)
         if self.on_gpu:
             torch.use_deterministic_algorithms(spec.deterministic)
@@ -67,15 +72,13 @@ class Backend(base.Backend):
         wants = Preferences(Layouts("NHWC", "OHWI", "OI"), notes=tuple(notes))
         if self.on_gpu or spec.compiled:
             return wants
-        products = beside_onednn(spec.is_mixed)
-        products = replace(
-            products,
-            methods=(*products.methods, "pools"),
-            least_saving_over_taps=1.4,
-        )
+        # oneDNN's kernels are hard to beat, and twice as quick again in 16 bits.
+        products = Choices(("fourier", "taps", "pools"), 1.4, least_saving_over_taps=1.4)
+        products = Choices(("fourier", "pools"), 2.8) if spec.is_mixed else products
         few = Preferences(_LAYOUTS, passes=(tokens_read,))
         passes = joined_slices, tokens_read
-        return replace(wants, convolutions=products, passes=passes, for_few=few)
+        wants = replace(wants, convolutions=products, passes=passes, for_few=few)
+        return replace(wants, slow_in_16_bits=("attention", "grouped"))
 
     def put(self, values: np.ndarray | Value) -> Value:
         if not isinstance(values, np.ndarray):
@@ -128,19 +131,25 @@ class Backend(base.Backend):
     ) -> Callable[..., Any]:
         if not self._replays(spec):
             return self.compile(step, state, spec, signature)
-        graphs: dict[int, _CudaGraph] = {}
+        graphs = self._graphs_of(spec)
 
         def replay(shards: list[Values], controls: np.ndarray) -> Value:
+            def launch(*values: Value) -> Value:
+                return step(state, [dict(zip(shards[0], values, strict=False))], values[-1])
+
             given = [self.put(value) for value in (*shards[0].values(), controls)]
-            if (size := len(given[0])) not in graphs:
-
-                def launch(*values: Value) -> Value:
-                    return step(state, [dict(zip(shards[0], values, strict=False))], values[-1])
-
-                graphs[size] = _CudaGraph(launch, given, state)
-            return graphs[size].replay(given)
+            return graphs.run((step, len(given[0])), launch, given, state)
 
         return replay
+
+    def compile_reading(
+        self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
+    ) -> Callable[..., Any]:
+        bound = self.compile(function, state, spec, signature)
+        return partial(self._graphs_of(spec).making_room, bound) if self._replays(spec) else bound
+
+    def _graphs_of(self, spec: NetworkSpec) -> CudaGraphs:
+        return self._graphs.setdefault(id(spec), CudaGraphs())
 
     def _replays(self, spec: NetworkSpec) -> bool:
         """A graph cannot decide to skip a float16 update, and is not used across workers."""
@@ -218,32 +227,6 @@ class Backend(base.Backend):
         if self.on_gpu:
             return base.chrome_spans(folder, "kernel")
         return (s for s in base.chrome_spans(folder, "cpu_op") if s.name.startswith("aten::"))
-
-
-class _CudaGraph:
-    """A step's kernels for one size of batch, recorded once and then launched in one call."""
-
-    def __init__(self, launch: Callable[..., Value], given: list[Value], state: Values) -> None:
-        self._inputs, self._graph = [value.clone() for value in given], torch.cuda.CUDAGraph()
-        # Libraries set themselves up in their first calls, which cannot be recorded. Those calls
-        # are no steps of the run, so what they change is put back.
-        kept, side = {name: value.clone() for name, value in state.items()}, torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(2):
-                launch(*self._inputs)
-        torch.cuda.current_stream().wait_stream(side)
-        for name, value in kept.items():
-            state[name].copy_(value)
-        # The input threads go on using the GPU meanwhile.
-        with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
-            self._result = launch(*self._inputs)
-
-    def replay(self, given: list[Value]) -> Value:
-        for held, value in zip(self._inputs, given, strict=True):
-            held.copy_(value)
-        self._graph.replay()
-        return self._result
 
 
 class _AllReduce(torch.autograd.Function):

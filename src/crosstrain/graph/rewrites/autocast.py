@@ -4,7 +4,7 @@ Products and convolutions go to 16 bits. Sums, powers, exponentials and the orig
 sections stay in float32. Every other operation takes the widest type among its inputs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 
 import numpy as np
@@ -44,6 +44,18 @@ def autocast(graph: Graph, dtype: DType) -> Graph:
         return made if inner == own else typed(builder, made, own)
 
     return rewritten(graph, rule, lambda builder, value: builder.cast(value, dtype="float"))
+
+
+def widened(graph: Graph, dtype: DType, lacks_kernel: Callable[[Node], bool]) -> Graph:
+    """Compute some 16-bit nodes in float32, from the same inputs, and round what they give."""
+
+    def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | None:
+        if graph.types[node.outputs[0]].dtype != dtype or not lacks_kernel(node):
+            return None
+        inputs = (builder.cast(names[value], dtype="float") for value in node.inputs)
+        return builder.cast(builder.node(node.op, *inputs, **node.attributes), dtype=dtype)
+
+    return rewritten(graph, rule)
 
 
 def _is_product(graph: Graph, node: Node) -> bool:

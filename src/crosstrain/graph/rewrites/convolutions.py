@@ -25,6 +25,8 @@ DESCRIPTIONS: dict[Method, str] = {
     "patches": "convolutions as products of gathered patches",
     "pools": "pools in the layout of those products",
 }
+DIRECT: tuple[Method, ...] = "pointwise", "shifts", "patches", "pools"
+"""The methods that do no work on the kernel, and so suit a single example too."""
 _MOST_TAP_VALUES = 2**23
 """Each tap holds a copy of what it sees and of what it gives."""
 _FORMS = {
@@ -77,11 +79,6 @@ class Choices:
         if 0 < by_taps < 0.9 and inside.sum() * examples * (inputs + filters) <= _MOST_TAP_VALUES:
             yield "taps"
         yield "patches"
-
-
-def beside_onednn(is_mixed: bool) -> Choices:
-    """Its kernels are hard to beat, and twice as quick again in 16 bits."""
-    return Choices(("fourier",), 2.8) if is_mixed else Choices(("fourier", "taps"), 1.4)
 
 
 def as_products(

@@ -111,6 +111,9 @@ def trials(
         for share in _share_sizes(manifest.count(split), workers)
         for size in _batch_sizes(share, experiment.scoring_batch_size)
     }
+    if own.is_tuned_on_cpu:
+        # A few examples have a lowering of their own.
+        evaluated.setdefault(1, "train")
     predicted = [prediction(split, size) for size, split in evaluated.items()]
     exact = replace(own, precision="float64", compiled=False)
     return (
