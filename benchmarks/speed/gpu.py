@@ -1,4 +1,4 @@
-"""Time `tuned` on a GPU beside hand-written compiled PyTorch. docs/gpus.md gives the method."""
+"""Time both presets on a GPU beside hand-written PyTorch. docs/gpus.md gives the method."""
 
 import argparse
 import csv
@@ -6,17 +6,17 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from jobs import Workload, workload
 from tables import table
 
-from crosstrain.backends import load_info
-from crosstrain.bundle import BACKENDS
 from crosstrain.environments.interpreter import environment_of
 from crosstrain.launch.group import run_group
 from crosstrain.launch.job import Placement
@@ -24,21 +24,19 @@ from crosstrain.results.layout import RunFiles
 from crosstrain.results.records import RunRecord
 from crosstrain.study.schema import Framework
 
-PEER = "hand-written PyTorch, compiled"
-# Each has its precision, its batch size and its number of steps.
-WORKLOADS = {"convnet": ("float32", 128, 1500), "resnet18": ("mixed_bfloat16", 512, 250)}
-REHEARSAL = {"convnet": ("float32", 8, 8)}
-WAYS = {
-    "": {},
-    ", deterministic: false": {"deterministic": False},
-    ", deterministic: false, compile": {"deterministic": False, "compile": True},
-}
+PEER, FRAMEWORKS = "hand-written PyTorch, compiled", ("torch", "jax")
+PRECISIONS = "float32", "mixed_bfloat16"
+# Each has its batch size and its number of steps.
+WORKLOADS = {"resnet18": (512, 120), "convnet": (128, 1000)}
+REHEARSAL = {"convnet": (8, 8)}
+FREE = {"deterministic": False}
+WAYS = {"stock": ("stock", {}), "tuned": ("tuned", {}), "tuned, not deterministic": ("tuned", FREE)}
 
 
-def own_speed(workload: Workload, framework: Framework) -> tuple[float, RunRecord]:
+def own_speed(workload: Workload, framework: Framework, preset: str) -> tuple[float, RunRecord]:
     """Measure the speed that a user's run would record, through the same launcher."""
     folder = Path(tempfile.mkdtemp(dir=workload.folder))
-    job = workload.train_job(framework, "tuned", folder)
+    job = workload.train_job(framework, preset, folder)
     with redirect_stdout(sys.stderr):
         run_group(job, Placement(4))
     files = RunFiles(folder)
@@ -56,44 +54,41 @@ def peer_speed(request: dict[str, Any], framework: Framework) -> float:
     return json.loads(printed)["samples_per_s"]
 
 
+def measure(job: Workload, device: str, python: Path | None) -> Iterator[tuple[str, float]]:
+    frameworks = {
+        name: Framework(name=name, backend=name, python=python)
+        for name in FRAMEWORKS
+        if not python or find_spec(name)
+    }
+    if "torch" in frameworks:
+        request = job.for_peers() | {"device": device, "precision": job.experiment["precision"]}
+        yield PEER, peer_speed(request, frameworks["torch"])
+    for (name, framework), label in product(frameworks.items(), WAYS):
+        preset, execution = WAYS[label]
+        own = replace(job, execution=execution | {"device": device})
+        speed, record = own_speed(own, framework, preset)
+        print(record.machine.hardware, record.versions, record.tuning, file=sys.stderr)
+        yield f"{name} {label}", speed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "gpu"), default="gpu", help="cpu rehearses")
     parser.add_argument("--python", type=Path, help="this interpreter, for its own frameworks")
     options = parser.parse_args()
-    frameworks = {
-        name: Framework(name=name, backend=name, python=options.python)
-        for name in BACKENDS
-        if not options.python or find_spec(name)
-    }
     workloads = WORKLOADS if options.device == "gpu" else REHEARSAL
-    rows: dict[str, list[str]] = {}
+    columns, rows = [], dict[str, list[str]]()
     with tempfile.TemporaryDirectory(prefix="crosstrain-bench-") as scratch:
-        for name, (precision, size, steps) in workloads.items():
-            plain = workload(name, Path(scratch))
+        for (name, (size, steps)), precision in product(workloads.items(), PRECISIONS):
+            plain, speeds = workload(name, Path(scratch)), dict[str, float]()
             experiment = plain.experiment | {"precision": precision, "batch_size": size}
-            plain = replace(plain, experiment=experiment, steps=steps)
-            speeds = {}
-            if "torch" in frameworks:
-                request = plain.for_peers() | {
-                    "device": options.device,
-                    "precision": precision,
-                }
-                speeds[PEER] = peer_speed(request, frameworks["torch"])
-            for backend, framework in frameworks.items():
-                for label, execution in WAYS.items():
-                    own = replace(plain, execution=execution | {"device": options.device})
-                    refused = load_info(backend).refusal(own.config().experiment, options.device)
-                    if not refused and not (backend == "jax" and "compile" in execution):
-                        speeds[backend + label], record = own_speed(own, framework)
-                        print(record.versions, record.tuning, file=sys.stderr)
-            for label, speed in speeds.items():
-                ratio = f" ({speed / speeds[PEER]:.2f}×)" if PEER in speeds else ""
-                rows.setdefault(label, []).append(f"{speed:,.0f}{ratio}")
-    columns = [
-        f"{name}, {precision}, batch {size}" for name, (precision, size, _) in workloads.items()
-    ]
-    print(table(f"samples a second on {record.machine.hardware}", columns, rows))
+            job = replace(plain, experiment=experiment, steps=steps)
+            columns.append(f"{name}, {precision}, batch {size}")
+            for label, speeds[label] in measure(job, options.device, options.python):
+                ratio = f" ({speeds[label] / speeds[PEER]:.2f}×)" if PEER in speeds else ""
+                rows.setdefault(label, []).append(f"{speeds[label]:,.0f}{ratio}")
+                print(f"{columns[-1]}: {label}: {rows[label][-1]}", flush=True)
+    print(table("Samples a second", columns, rows))
 
 
 if __name__ == "__main__":

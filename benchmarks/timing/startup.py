@@ -1,13 +1,15 @@
-"""Time whole studies beside the first release. README.md has the figures."""
+"""Time whole studies beside the last release. README.md has the figures."""
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from contenders import release_tree
 
@@ -15,21 +17,21 @@ from crosstrain.bundle import ROOT
 from crosstrain.files import sha256_of
 from crosstrain.study.document import read_document
 
-MOST = {"sweep": 0.5, "default": 1.3}
+RELEASE = "66408bc"
+FILES = {"default": "config/config.yaml", "frameworks": "config/studies/frameworks.yaml"}
+MOST = {"default": 2 / 3, "frameworks": 0.5}
 
 
-def study_of(tree: Path, name: str) -> dict[str, object]:
-    """The sweep has 24 runs of 10 steps: four rates, three seeds and two frameworks."""
-    study = read_document(tree / "config" / "config.yaml")
-    if name == "sweep":
-        rates = {"optimizer.lr": [0.0003, 0.001, 0.003, 0.01]}
-        experiment = study["experiments"]["tuned"] | {"max_steps": 10, "sweep": rates}
-        study["experiments"] = {"short": experiment}
-        study |= {"timing": False} if tree == ROOT else {}
-    return study
+class Taken(NamedTuple):
+    seconds: float
+    precision: float
+    """The longest arm of any interval."""
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.0f} s, ±{self.precision:.1%}"
 
 
-def seconds(tree: Path, study: dict[str, object], folder: Path, *options: str) -> float:
+def run(tree: Path, study: dict[str, object], folder: Path, *options: str) -> Taken:
     folder.mkdir()
     (folder / "study.yaml").write_text(json.dumps(study))
     entry, start = tree / "src" / "crosstrain" / "__main__.py", time.perf_counter()
@@ -37,7 +39,8 @@ def seconds(tree: Path, study: dict[str, object], folder: Path, *options: str) -
         command = [sys.executable, "-P", entry, "run", "study.yaml", *options]
         if subprocess.run(command, cwd=folder, stdout=output, stderr=output).returncode:
             sys.exit((folder / "output").read_text()[-3000:])
-    return time.perf_counter() - start
+    reached = re.search(r"of rounds gave ±([\d.]+)%", (folder / "output").read_text())
+    return Taken(time.perf_counter() - start, float(reached[1]) / 100 if reached else 0)
 
 
 def main() -> int:
@@ -47,27 +50,30 @@ def main() -> int:
     options, missed = parser.parse_args(), False
     with tempfile.TemporaryDirectory(prefix="crosstrain-") as name:
         scratch = Path(name)
-        trees = {"release": release_tree(scratch), "now": ROOT}
-        for side, tree in trees.items():
+        release, studies = release_tree(scratch, RELEASE), {n: FILES[n] for n in options.studies}
+        for side, tree in (("release", release), ("now", ROOT)):
             # Neither pays for building its environments, or for compiling its source.
             subprocess.run([sys.executable, "-m", "compileall", "-q", tree / "src"], check=True)
-            seconds(tree, study_of(tree, "default"), scratch / f"warm-{side}", "--until", "parity")
-        print("| study | the release (s) | now (s) | ratio | at most |\n" + "| --- " * 5 + "|")
-        for study in options.studies:
-            taken: dict[str, list[float]] = {side: [] for side in trees}
+            widest = read_document(tree / FILES[max(studies, key=list(FILES).index)])
+            run(tree, widest, scratch / f"warm-{side}", "--until", "check")
+        print("| study | the release | now | ratio | at most |\n" + "| --- " * 5 + "|")
+        for name, file in studies.items():
+            old, new = list[Taken](), list[Taken]()
             for repeat in range(options.repeats):
-                for side in reversed(trees) if repeat % 2 else trees:
-                    folder = scratch / f"{study}-{side}-{repeat}"
-                    taken[side].append(seconds(trees[side], study_of(trees[side], study), folder))
+                study = read_document(release / file)
+                old.append(run(release, study, scratch / f"{name}-release-{repeat}"))
+                if name == "frameworks":
+                    study["timing"]["precision"] = old[-1].precision
+                new.append(run(ROOT, study, scratch / f"{name}-now-{repeat}"))
             digests = {
                 tuple(map(sha256_of, sorted(folder.rglob("model.safetensors"))))
-                for folder in scratch.glob(f"{study}-now-*")
+                for folder in scratch.glob(f"{name}-now-*")
             }
             assert len(digests) == 1, "a rerun gave other bytes"
-            old, new = (", ".join(f"{each:.0f}" for each in side) for side in taken.values())
-            ratio = statistics.mean(taken["now"]) / statistics.mean(taken["release"])
-            print(f"| {study} | {old} | {new} | {ratio:.2f} | {MOST[study]} |", flush=True)
-            missed |= ratio > MOST[study]
+            cells = " | ".join("; ".join(map(str, side)) for side in (old, new))
+            before, now = (statistics.mean(each.seconds for each in side) for side in (old, new))
+            print(f"| {name} | {cells} | {now / before:.2f} | {MOST[name]:.2f} |", flush=True)
+            missed |= now / before > MOST[name]
     return int(missed)
 
 

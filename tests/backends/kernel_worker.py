@@ -68,7 +68,7 @@ def in_backend(spec, has_kernels, case):
     ops, (graph, weights) = backend.operations(spec), graph_of(case)
     graph = Graph.from_json(graph.to_json())
     graph = guarded(in_exact_forms(graph, ops.has_kernel if has_kernels else None))
-    graph = in_layouts(graph, backend.preferences(spec).layouts)
+    graph = in_layouts(graph, backend.preferences(replace(spec, preset="stock")).layouts)
     program, state = Program(graph, ops), {}
     orders = {n: e.order or range(len(e.shape)) for n, e in graph.parameters.items()}
     for own, order in orders.items():
@@ -111,6 +111,7 @@ for way in ways:
         "onnx": in_onnx,
         "export": partial(in_export, spec),
         "stock": partial(in_backend, spec, True),
+        "tuned": partial(in_backend, replace(spec, preset="tuned"), True),
         "default": partial(in_backend, spec, False),
     }[form]
     for label, case in CASES.items():

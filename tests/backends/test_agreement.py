@@ -128,7 +128,7 @@ SMOOTH_LAYERS = [
 ]
 
 
-def test_backends_agree_on_a_model_that_no_fast_path_takes(tmp_path):
+def test_backends_agree_on_a_model_of_smooth_layers(tmp_path):
     lab = Lab(tmp_path)
     write_npz(tmp_path / "data.npz", shape=(14, 13, 3))
     study = tiny_study(layers=SMOOTH_LAYERS, batch_size=32)
@@ -137,4 +137,3 @@ def test_backends_agree_on_a_model_that_no_fast_path_takes(tmp_path):
     lab.run()
     assert [(read().outcome, read().notes) for read in records] == [("holds", ())] * 2
     assert "convolutions as products in the Fourier domain" in trained.record.tuning
-    assert not any("fast path" in note for note in trained.record.tuning)

@@ -14,7 +14,8 @@ from crosstrain.bundle import BACKENDS
 
 pytestmark = pytest.mark.slow
 WORKER = Path(__file__).with_name("kernel_worker.py")
-WAYS = {"stock-float64": 1e-9, "default-float64": 1e-9, "stock-float32": 2e-5}
+WAYS = dict.fromkeys(("stock-float64", "default-float64", "tuned-float64"), 1e-9)
+WAYS["stock-float32"] = 2e-5
 
 
 @pytest.fixture(scope="module")

@@ -29,6 +29,7 @@ CASES = {
         "layers": [conv(24, 2), "relu", conv(32, 5, l2=0.01), "relu", pool(3, 2, "same"), *HEAD],
         "uses": ["Fourier"],
         "float32": True,
+        "bfloat16": True,
     },
     "tiny_maps": {
         "shape": (5, 7, 3),
@@ -76,6 +77,28 @@ CASES = {
         ],
         "uses": {"paddle": ["first", "shifted"], "jax": ["first", "shifted", "1×1"]},
     },
+    "large": {
+        "shape": (24, 24, 3),
+        "layers": [
+            conv(40, 7),
+            "batch_norm",
+            "relu",
+            {"avg_pool": {"size": 3, "stride": 1, "padding": "same"}},
+            conv(80, 3),
+            conv(80, 3, stride=2, groups="depthwise"),
+            pool(2, 2),
+            conv(48, 1),
+            "flatten",
+            {"dense": {"units": 100, "l2": 0.01}},
+            *HEAD[1:],
+        ],
+        "uses": {"paddle": ["gathered patches", "pools in the layout", "batch norms with"]},
+    },
+    "volume": {
+        "shape": (5, 6, 7),
+        "layers": None,
+        "uses": {"paddle": ["slice by slice"], "jax": ["slice by slice"]},
+    },
     "transformer": {
         "shape": (5, 6),
         "layers": None,
@@ -104,7 +127,7 @@ def folder(tmp_path_factory):
         options = {"optimizer": optimizer, "freeze": case.get("freeze", []), "batch_size": 192}
         config = Lab(folder).config(tiny_study(layers=case["layers"], **options))
         cases[name] = {"config": config.model_dump(mode="json", exclude_none=True)}
-        cases[name] |= {extra: extra in case for extra in ("float32", "both_stock")}
+        cases[name] |= {extra: extra in case for extra in ("float32", "bfloat16", "both_stock")}
         cases[name]["shape"] = case["shape"]
     (folder / "cases.json").write_text(json.dumps(cases))
     run_script(Target("paddle"), WORKER, "paddle", folder, cwd=folder, threads=3)
@@ -139,6 +162,19 @@ def test_tuned_trains_and_predicts_as_the_stock_layers_do(folder, case, backend)
 
 def test_the_fourier_domain_keeps_the_accuracy_of_the_reference_traces(folder, backend):
     assert_close(folder, f"{backend}-zeros-float32", "paddle-zeros-stock", 5e-5)
+
+
+def test_the_rewrites_hold_in_16_bits(folder, backend):
+    if backend == "paddle":
+        pytest.skip("it has 16 bits only on a GPU")
+    with (
+        np.load(folder / f"{backend}-zeros-bfloat16.npz") as ours,
+        np.load(folder / "paddle-zeros-stock.npz") as theirs,
+    ):
+        error = np.abs(ours["first all"] - theirs["first all"]).max()
+        # It has eight bits, and must really have rounded to them.
+        assert 2**-14 < error / np.abs(theirs["first all"]).max() < 2**-5
+    assert "Fourier" in (folder / f"{backend}-zeros-bfloat16.txt").read_text()
 
 
 @pytest.mark.parametrize("case", ["zeros", "transformer"])

@@ -9,6 +9,7 @@ from crosstrain.graph.builder import Builder
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Init, Input, Parameter
 from crosstrain.graph.operations import BATCH
 from crosstrain.graph.rewrites.convolutions import DESCRIPTIONS, Choices
+from crosstrain.graph.rewrites.idioms import with_biases, with_own_padding
 from crosstrain.graph.rewrites.sequences import joined_slices, tokens_read
 from crosstrain.graph.rewrites.windows import Window
 from crosstrain.results.records import Manifest, WorkerPlacement
@@ -22,13 +23,13 @@ EMPTY = Graph({}, {}, (), {})
     [
         (14, 32, 64, 5, 64, "fourier"),
         # One example does not pay for transforming the kernel.
-        (14, 32, 64, 5, 1, None),
-        (224, 16, 16, 3, 32, None),
+        (14, 32, 64, 5, 1, "patches"),
+        (224, 16, 16, 3, 32, "patches"),
         (2, 512, 512, 3, 32, "taps"),
         # Each of these would hold many copies of its map or its kernel.
-        (14, 256, 256, 7, 8, None),
-        (4, 512, 512, 7, 256, None),
-        (224, 3, 64, 7, 32, None),
+        (14, 256, 256, 7, 8, "patches"),
+        (4, 512, 512, 7, 256, "patches"),
+        (224, 3, 64, 7, 32, "patches"),
         (28, 1, 32, 5, 64, "thin"),
     ],
 )
@@ -85,3 +86,32 @@ def test_slices_that_do_not_share_out_their_axis_stay(bounds):
 def test_a_layer_is_spared_the_tokens_that_nothing_reads():
     assert tokens_read(graph := sliced((0, 1))).training_flops * 6 == graph.training_flops
     assert tokens_read(graph := sliced((0, 1), also_pooled=True)) is graph
+
+
+def convolved(bias_shape=(1, 4, 1, 1), widths=((0, 0), (0, 0), (1, 2), (0, 1)), value=0.0):
+    """Pad, convolve and add a bias, as three operations."""
+    builder, init = Builder(), Init("normal", 1)
+    x = builder.declare(Input(INPUTS, (BATCH, 3, 4, 6), "float", "features"))
+    x = builder.pad(x, widths=widths, value=value)
+    kernel = builder.declare(
+        Parameter("w", (4, builder.shape(x)[1], 1, 1), "weight", init, "", True)
+    )
+    bias = builder.declare(Parameter("b", (max(bias_shape),), "bias", init, "", True))
+    window = {"strides": (1, 1), "pads": (1, 0, 0, 0), "dilations": (1, 1), "groups": 1}
+    x = builder.conv2d(x, kernel, **window, layout="NCHW", kernel_layout="OIHW")
+    return builder.finish({OUTPUTS: builder.add(x, builder.reshape(bias, shape=bias_shape))})
+
+
+def test_a_layer_that_is_written_in_parts_becomes_one_operation():
+    (node,) = with_own_padding(with_biases(convolved())).nodes
+    assert (node.inputs, node.attributes["pads"]) == ((INPUTS, "w", "b"), (2, 2, 0, 1))
+
+
+def test_a_vector_along_another_axis_is_no_bias_of_the_convolution():
+    *_, conv, added = with_biases(convolved(bias_shape=(7,))).nodes
+    assert (len(conv.inputs), added.op, added.attributes) == (2, "bias_add", {"axis": 3})
+
+
+@pytest.mark.parametrize("padding", [{"value": -1.0}, {"widths": ((0, 0), (0, 1), (1, 1), (1, 1))}])
+def test_other_padding_than_zeros_round_a_map_stays(padding):
+    assert with_own_padding(convolved(**padding)).nodes[0].op == "pad"

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,15 +32,35 @@ def sparse_batch(spec):
     )
 
 
+def declared(builder, name, *shape):
+    kind = "weight" if len(shape) > 1 else "bias"
+    return builder.declare(Parameter(f"net.{name}", shape, kind, Init("normal", 0.4), "net", True))
+
+
+def volume(shape):
+    """Build a 3-D network as an import has it: channels first, with padding and biases apart."""
+    builder, (depth, height, width) = Builder(), shape
+    parameter = partial(declared, builder)
+    x = builder.declare(Input(INPUTS, (BATCH, *shape), "float", "features"))
+    x = builder.reshape(x, shape=(BATCH, 1, depth, height, width))
+    layouts = {"groups": 1, "layout": "NCDHW", "kernel_layout": "OIDHW"}
+    window = {"strides": (1, 1, 1), "pads": (1,) * 6, "dilations": (1, 1, 1)}
+    x = builder.conv3d(x, parameter("first", 9, 1, 3, 3, 3), **window, **layouts)
+    x = builder.relu(builder.add(x, builder.reshape(parameter("bias", 9), shape=(9, 1, 1, 1))))
+    window = {"strides": (2, 2, 2), "pads": (0, 1, 1, 0, 0, 0), "dilations": (2, 1, 1)}
+    x = builder.conv3d(x, parameter("second", 4, 9, 2, 2, 2), **window, **layouts)
+    x = builder.reshape(x, shape=(BATCH, 4 * builder.shape(x)[2], *builder.shape(x)[3:]))
+    x = builder.pad(x, widths=((0, 0), (0, 0), (0, 1), (2, 1)))
+    window = {"strides": (1, 1), "pads": (1, 0, 0, 0), "dilations": (1, 1), "groups": 1}
+    kernel = parameter("flat", CLASSES, builder.shape(x)[1], 3, 3)
+    x = builder.conv2d(x, kernel, **window, layout="NCHW", kernel_layout="OIHW")
+    return builder.finish({OUTPUTS: builder.global_avg_pool(x, layout="NCHW")})
+
+
 def transformer(shape):
     """Build what no layer of a study has: slices, and a head that reads one token."""
     builder, (tokens, width) = Builder(), shape
-
-    def parameter(name, *own):
-        kind = "weight" if len(own) > 1 else "bias"
-        return builder.declare(
-            Parameter(f"net.{name}", own, kind, Init("normal", 0.4), "net", True)
-        )
+    parameter = partial(declared, builder)
 
     def linear(x, name, units):
         weight = parameter(f"{name}.weight", units, builder.shape(x)[-1])
@@ -59,17 +80,21 @@ def transformer(shape):
 
 
 def exercise(network, weights, batch):
+    def predictions(label):
+        """One example has a lowering of its own, which must follow each change of the weights."""
+        given = {"all": batch.fields, "one": batch.rows(slice(1, 2)).fields}
+        return {f"{label} {k}": network.predict(x)["outputs"] for k, x in given.items()}
+
     network.write_state(State(weights))
+    figures = predictions("first")
     losses = [network.train(batch, Update((0.01,), number))().loss for number in (1, 2)]
     # A last batch may have fewer examples than there are threads.
     last = replace(batch.rows(slice(1, 3)), total=2)
     losses.append(network.train(last, Update((0.01,), 3))().loss)
     state = network.read_state()
-    figures = {"losses": np.array(losses), "logits": network.predict(batch.fields)["outputs"]}
+    figures |= {"losses": np.array(losses)} | predictions("trained")
     network.write_state(State(weights))
-    return (
-        figures | state.weights | state.slots | {"again": network.predict(batch.fields)["outputs"]}
-    )
+    return figures | state.weights | state.slots | predictions("again")
 
 
 backend, folder = sys.argv[1], Path(sys.argv[2])
@@ -78,7 +103,8 @@ for name, case in json.loads((folder / "cases.json").read_text()).items():
     config = ExperimentConfig.model_validate(case["config"])
     classes = tuple(map(str, range(CLASSES)))
     manifest = Manifest(classes=classes, shape=case["shape"], class_counts={})
-    graph = transformer(case["shape"]) if name == "transformer" else graph_of(config, manifest)
+    built = {"transformer": transformer, "volume": volume}.get(name)
+    graph = built(case["shape"]) if built else graph_of(config, manifest)
     tuned = network_spec(config, manifest, graph, WorkerPlacement(device="cpu", threads=3))
     started = start_backend(backend, tuned, ProcessGroup())
     weights = starting_weights(config, graph, 0)
@@ -86,6 +112,8 @@ for name, case in json.loads((folder / "cases.json").read_text()).items():
     ways = {"stock": replace(wide, preset="stock", threads=1), "tuned": wide}
     if backend != "paddle" and not (backend == "tensorflow" and case["both_stock"]):
         del ways["stock"]
+    if case["bfloat16"] and backend != "paddle":
+        ways["bfloat16"] = replace(tuned, precision="mixed_bfloat16")
     for way, spec in (ways | ({"float32": tuned} if case["float32"] else {})).items():
         network, batch = build_network(started, spec), sparse_batch(spec)
         np.savez(folder / f"{backend}-{name}-{way}.npz", **exercise(network, weights, batch))

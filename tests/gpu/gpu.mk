@@ -1,10 +1,12 @@
-.PHONY: test-gpu gpu-wheels test-gpu-kernels
+.PHONY: test-gpu bench-gpu gpu-wheels test-gpu-kernels
 
 WHEELS ?= .wheels
 DEVICE ?= gpu
+MINUTES ?= 8
+GPU_RESULTS ?= results/gpu
 
-test-gpu:
-	@WHEELS="$(WHEELS)" DEVICE="$(DEVICE)" tests/gpu/run
+test-gpu bench-gpu:
+	@WHEELS="$(WHEELS)" DEVICE="$(DEVICE)" MINUTES="$(MINUTES)" GPU_RESULTS="$(GPU_RESULTS)" tests/gpu/run $@
 
 gpu-wheels:
 	@WHEELS="$(WHEELS)" tests/gpu/gather

@@ -64,7 +64,7 @@ def kernels():
         placement = WorkerPlacement(device="gpu", threads=1)
         spec = network_spec(config, manifest, graph_of(config, manifest), placement)
         network = GraphNetwork(backend, replace(spec, preset=preset, precision=precision))
-        for function in (network._train, network._predict):
+        for function in (network._train, network._predict.run):
             nodes += nodes_of(function.get_concrete_function())
     images, index = np.zeros((4, 3, 3, 3), np.uint8), np.arange(2)
     nodes += nodes_of(

@@ -9,14 +9,15 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
+from crosstrain.backends import network as networks
 from crosstrain.backends import operations
 from crosstrain.backends.api import State
-from crosstrain.backends.network import GraphNetwork
 from crosstrain.graph.builder import rewritten
 from crosstrain.importers.tracer import Tracer
 from crosstrain.training.batches import Batches
@@ -25,12 +26,7 @@ from crosstrain.training.checkpoint_folder import CheckpointFolder
 
 def _building(backend, change):
     """Every network that the backend is asked for is made by `change`."""
-    fast_path = backend.Backend.fast_path
-
-    def build(self, spec):
-        return fast_path(self, spec) or GraphNetwork(self, spec)
-
-    return mock.patch.object(backend.Backend, "fast_path", lambda *given: change(build, *given))
+    return mock.patch.object(networks, "GraphNetwork", partial(change, networks.GraphNetwork))
 
 
 def _with_graph(backend, change):

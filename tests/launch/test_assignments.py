@@ -40,6 +40,16 @@ def test_tf32_is_off_on_a_gpu_unless_it_is_the_precision(backend):
             assert (plain[flag], tf32[flag]) == ("0", "1")
 
 
+@pytest.mark.parametrize("own", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION", None])
+def test_jax_may_take_the_whole_card_unless_the_user_says_less(monkeypatch, own):
+    if own:
+        monkeypatch.setenv(own, "0.5")
+    settings = kernel_settings("jax", KernelOptions("gpu", 1))
+    # JAX refuses to be given both.
+    shares = [value for name, value in settings.items() if name.endswith("MEM_FRACTION")]
+    assert shares == ["0.5" if own else "1.0"]
+
+
 def test_the_locks_cuda_comes_before_the_hosts(tmp_path, monkeypatch):
     monkeypatch.setenv("CROSSTRAIN_CACHE", str(tmp_path))
     monkeypatch.setenv("LD_LIBRARY_PATH", "/host/cuda/lib64")

@@ -1,5 +1,6 @@
 """Real workers, taking turns."""
 
+import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +14,7 @@ from harness.support import tiny_study, write_npz
 from crosstrain.errors import CrosstrainError
 from crosstrain.launch.job import Placement
 from crosstrain.machine import memory
+from crosstrain.machine.cores import usable_cores
 from crosstrain.study.schema import TimingOptions
 from crosstrain.timing import turns
 from crosstrain.timing.contender import ContenderJob
@@ -85,6 +87,20 @@ def test_a_worker_takes_its_turns_takes_no_cpu_between_them_and_profiles_itself(
             target.device == GPU == "gpu" and kernels
         )
     assert not process.is_running()
+
+
+def test_contenders_that_warm_up_on_spare_cores_take_their_turns_on_the_same_one(lab, monkeypatch):
+    first, second, *_ = usable_cores()
+    monkeypatch.setattr(turns, "free_to_borrow", list)
+    launcher = turns._Launcher(
+        [contender(lab, key) for key in "ab"], Placement(1, (first,), spare_cores=(second,))
+    )
+    with launcher.launch(0, "ab"):
+        workers = [each for each in psutil.Process().children() if "--rank=0" in each.cmdline()]
+        started_on = {int(each.cmdline()[each.cmdline().index("--cores") + 1]) for each in workers}
+        threads = [thread.id for worker in workers for thread in worker.threads()]
+        assert started_on == {first, second}
+        assert {core for each in threads for core in os.sched_getaffinity(each)} == {first}
 
 
 @pytest.mark.slow
