@@ -85,6 +85,7 @@ CASES = {
             "relu",
             {"avg_pool": {"size": 3, "stride": 1, "padding": "same"}},
             conv(80, 3),
+            conv(80, 3, stride=3),
             conv(80, 3, stride=2, groups="depthwise"),
             pool(2, 2),
             conv(48, 1),
@@ -174,7 +175,9 @@ def test_the_rewrites_hold_in_16_bits(folder, backend):
         error = np.abs(ours["first all"] - theirs["first all"]).max()
         # It has eight bits, and must really have rounded to them.
         assert 2**-14 < error / np.abs(theirs["first all"]).max() < 2**-5
-    assert "Fourier" in (folder / f"{backend}-zeros-bfloat16.txt").read_text()
+    # PyTorch's own 16-bit kernel is quicker on so small a layer.
+    notes = (folder / f"{backend}-zeros-bfloat16.txt").read_text()
+    assert ("Fourier" in notes) == (backend != "torch")
 
 
 @pytest.mark.parametrize("case", ["zeros", "transformer"])

@@ -97,8 +97,6 @@ def test_jobs_get_different_gpus_and_the_next_waits_for_one_to_die(tmp_path):
 
 
 @pytest.mark.parametrize(("mode", "spare"), [("Default", 40000), ("Exclusive_Process", 0)])
-def test_a_gpu_that_admits_one_process_has_no_room_for_another(tmp_path, monkeypatch, mode, spare):
-    monkeypatch.setenv("PATH", stand_in_gpus(tmp_path, 1, mode=mode)["PATH"])
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    (gpu,) = survey_gpus.__wrapped__().gpus
-    assert free_device_memory_mb(gpu) == spare
+def test_a_gpu_that_admits_one_process_has_no_room_for_another(machine, mode, spare):
+    machine(1, mode=mode)
+    assert free_device_memory_mb(*visible_gpus()) == spare
