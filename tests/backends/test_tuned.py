@@ -58,6 +58,7 @@ CASES = {
     },
     "bands": {
         "shape": (40, 37, 8),
+        "optimizer": {"name": "sgd", "lr": 0.01, "momentum": 0.9, "clip_norm": 0.5},
         "layers": [conv(9, 1), conv(4, 5, 2, stride=2), "relu", pool(2, 3), *HEAD],
         "uses": {
             "tensorflow": ["batch split"],
@@ -67,6 +68,7 @@ CASES = {
     },
     "separable": {
         "shape": (9, 12, 3),
+        "optimizer": {"name": "rmsprop", "lr": 0.01, "epsilon": 1e-3, "momentum": 0.9},
         "layers": [
             conv(8, 3, stride=2),
             conv(8, 3, groups="depthwise"),
@@ -125,6 +127,7 @@ def folder(tmp_path_factory):
     folder, cases = tmp_path_factory.mktemp("tuned"), {}
     for name, case in CASES.items():
         optimizer = {"name": "adamw", "lr": 0.01, "epsilon": 1e-3, "weight_decay": 0.1}
+        optimizer = case.get("optimizer", optimizer)
         options = {"optimizer": optimizer, "freeze": case.get("freeze", []), "batch_size": 192}
         config = Lab(folder).config(tiny_study(layers=case["layers"], **options))
         cases[name] = {"config": config.model_dump(mode="json", exclude_none=True)}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from crosstrain.backends import start_backend
+from crosstrain.backends import shards, start_backend
 from crosstrain.backends.api import Batch, ProcessGroup, State, Update
 from crosstrain.backends.network import build_network
 from crosstrain.graph.builder import Builder
@@ -19,6 +19,8 @@ from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.specs import graph_of, network_spec, starting_weights
 
 EXAMPLES, CLASSES = 11, 3
+# So that these small models' updates are cut up, as a large one's are.
+shards._WORTH_CUTTING = 64
 
 
 def sparse_batch(spec):

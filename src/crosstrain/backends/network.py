@@ -1,8 +1,7 @@
 """The one training step, for every framework: gradients, reduce, apply."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial, reduce
-from operator import add
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from crosstrain.backends.base import Backend, coefficients_of
 from crosstrain.backends.lowering import FIGURE, LAYER, LOSS, lowered, with_loss
 from crosstrain.backends.operations import Shares
 from crosstrain.backends.program import Program, Values
-from crosstrain.backends.threads import Portion, SharedSum, ThreadPool, portions
+from crosstrain.backends.shards import Pass, ShardThreads
 from crosstrain.errors import CrosstrainError
 from crosstrain.graph.graph import INPUTS, OUTPUTS, PENALTY, Fields, Graph, Node
 from crosstrain.graph.operations import Type
@@ -42,13 +41,6 @@ def build_network(backend: Backend, spec: NetworkSpec) -> Network:
 class _Forward(NamedTuple):
     graph: Graph
     run: Callable[..., Any]
-
-
-class _Pass(NamedTuple):
-    figures: Value
-    gradients: Values
-    outputs: list[Values]
-    moved: Values
 
 
 class GraphNetwork:
@@ -73,9 +65,11 @@ class GraphNetwork:
             for name, shape in shapes.items()
         }
         self._zero = self.ops.constant(np.zeros(1), (1,), "float")
-        self._threads, self._has_stepped = ThreadPool(self._wants.shards), False
+        self._has_stepped, count = False, self._wants.shards
         self._remembered: dict[Node, Value] = {}
-        self._is_threaded = self._wants.is_eager and self._wants.shards > 1
+        """What predictions have worked out from the weights, until those change."""
+        is_threaded = self._wants.is_eager and count > 1
+        self._threads = ShardThreads(count, backend, self.ops, graph) if is_threaded else None
 
     def train(self, batch: Batch, update: Update) -> Callable[[], StepResult]:
         for part in batch.earlier:
@@ -169,30 +163,8 @@ class GraphNetwork:
         return figures
 
     def _update(self, state: Values, gradients: Values, numbers: Sequence[Value]) -> None:
-        clipped = self._clipped(gradients)
-        if not self._is_threaded:
-            self.backend.update(self.spec, state, clipped, numbers)
-            return
-
-        def update(portion: Portion) -> None:
-            views = self._views(state, portion), self._views(clipped, portion)
-            self.backend.update(self.spec, *views, numbers)
-
-        self._threads.each(update, self._portions)
-
-    def _views(self, tensors: Values, portion: Portion) -> Values:
-        own = ((name, x, State.tensor_of(name)) for name, x in tensors.items())
-        return {
-            name: self.backend.view(x, rows) if (rows := portion[tensor]) else x
-            for name, x, tensor in own
-            if tensor in portion
-        }
-
-    @cached_property
-    def _portions(self) -> list[Portion]:
-        """The threads that take the shards also share out the work on the weights."""
-        shapes = {name: self.graph.parameters[name].shape for name in self.graph.trainable}
-        return portions(shapes, self._wants.shards)
+        update = self._threads.update if self._threads else self.backend.update
+        update(self.spec, state, self._clipped(gradients), numbers)
 
     def _clipped(self, gradients: Values) -> Values:
         if not (limit := self.spec.clip_norm):
@@ -225,43 +197,20 @@ class GraphNetwork:
             loss = sums[0] * loss_scale if self.spec.precision == "mixed_float16" else sums[0]
             return loss, (sums, moved, outputs)
 
-        def forward_and_back(own: slice, all_reduce: Callable[..., Any]) -> _Pass:
+        def forward_and_back(own: slice, all_reduce: Callable[..., Any]) -> Pass:
             shares = Shares(presence[own], total, all_reduce)
             loss = partial(forward, shares, self._on_device(shards[own]))
             gradients, (sums, moved, outputs) = backend.differentiate(loss, trainable)
             figures = ops.concat(*(ops.reshape(ops.stop_gradient(x), (1,)) for x in sums), axis=0)
-            return _Pass(figures, gradients, outputs, moved)
+            return Pass(figures, gradients, outputs, moved)
 
-        if self._is_threaded:
-            whole = self._on_threads(forward_and_back)
+        if self._threads:
+            whole = self._threads.summed(forward_and_back)
         else:
             whole = forward_and_back(slice(None), backend.all_reduce_many)
         for name, value in whole.moved.items():
             backend.assign(state, name, value)
         return whole.figures, whole.gradients, whole.outputs
-
-    def _on_threads(self, forward_and_back: Callable[..., _Pass]) -> _Pass:
-        shared = SharedSum(self._wants.shards, self.backend.all_reduce_many)
-
-        def one(shard: int) -> _Pass:
-            try:
-                return forward_and_back(slice(shard, shard + 1), partial(shared.sum, shard))
-            except BaseException:
-                shared.leave()
-                raise
-
-        figures, gradients, outputs, moved = zip(
-            *self._threads.each(one, range(self._wants.shards)), strict=True
-        )
-
-        def add_up(portion: Portion) -> None:
-            sums, *others = (self._views(each, portion) for each in gradients)
-            for other in others:
-                for name, total in sums.items():
-                    self.ops.accumulate(total, other[name])
-
-        self._threads.each(add_up, self._portions)
-        return _Pass(reduce(add, figures), gradients[0], reduce(add, outputs), moved[0])
 
     def _reduce(
         self, state: Values, figures: Value, gradients: Values, numbers: Sequence[Value]
@@ -395,7 +344,7 @@ class GraphNetwork:
 
         def predict(state: Values, shards: list[Values]) -> Values:
             given = self._on_device(shards)
-            if self._wants.is_eager:
+            if self._threads:
                 parts = self._threads.each(lambda shard: program(state, [shard])[0][0], given)
             else:
                 parts, _ = program(state, given)

@@ -1,21 +1,14 @@
 """Threads that each take a part of the work. A framework's kernels let go of Python's lock."""
 
-import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import reduce
 from operator import add
 from typing import Any, TypeVar
 
-from crosstrain.backends.api import share_of
-from crosstrain.graph.operations import Shape
-
 Item = TypeVar("Item")
 Done = TypeVar("Done")
-Portion = dict[str, slice | None]
-"""A thread's values of each flattened tensor, or None for all of them."""
-_WORTH_CUTTING = 2**16
 
 
 class SharedSum:
@@ -39,31 +32,6 @@ class SharedSum:
     def _add(self) -> None:
         alike = zip(*self._brought, strict=True)
         self._sums = self._all_reduce([reduce(add, values) for values in alike])
-
-
-def _evenly(sizes: Mapping[str, int], count: int) -> list[list[str]]:
-    """Share out the names among at most `count` lists of about the same total size."""
-    lists: list[list[str]] = [[] for _ in range(count)]
-    totals = [0] * count
-    for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        least = totals.index(min(totals))
-        lists[least].append(name)
-        totals[least] += sizes[name]
-    return [each for each in lists if each]
-
-
-def portions(shapes: Mapping[str, Shape], count: int) -> list[Portion]:
-    """Share out tensors among `count` threads. Each takes a run of a large one's values."""
-    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-    if sum(sizes.values()) < 2 * _WORTH_CUTTING:
-        return [dict.fromkeys(sizes)]
-    least = max(_WORTH_CUTTING, sum(sizes.values()) // (4 * count))
-    large = [name for name in sizes if sizes[name] > least]
-    whole = _evenly({name: size for name, size in sizes.items() if name not in large}, count)
-    return [
-        dict.fromkeys(names) | {name: share_of(sizes[name], index, count) for name in large}
-        for index, names in enumerate(whole + [[]] * (count - len(whole)))
-    ]
 
 
 class ThreadPool:
