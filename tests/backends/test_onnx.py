@@ -15,4 +15,6 @@ def test_every_operation_exports_on_floats_integers_and_booleans_and_matches_num
     run([python_of("onnx"), worker], cwd=tmp_path, env=os.environ | {"PYTHONPATH": IMPORT_PATH})
     outcome = json.loads((tmp_path / "outcome.json").read_text())
     assert not outcome["failures"], "\n".join(outcome["failures"])
-    assert set(outcome["checked"]) == RESULTS.keys() - ONLY_IN_TRAINING - {"scan"}
+    # Only `tuned` makes the last two.
+    elsewhere = {"scan", "keep_zeros", "max_of_runs"}
+    assert set(outcome["checked"]) == RESULTS.keys() - ONLY_IN_TRAINING - elsewhere

@@ -183,9 +183,6 @@ class Backend(ABC):
         """Compile the training step, which alone may reduce over the process group."""
         return self.compile(step, state, spec, signature)
 
-    def keep_compiled(self, folder: Path) -> None:  # noqa: B027
-        """Let later processes find what this one compiles, if they would not by default."""
-
     def compile_reading(
         self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
     ) -> Callable[..., Any]:

@@ -12,6 +12,8 @@ from typing import Literal, Protocol
 from crosstrain.study.experiments import Experiment, Precision, Preset
 
 Device = Literal["cpu", "gpu"]
+COMPILED_VARIABLE = "CROSSTRAIN_COMPILED"
+"""A folder in which the workers of one invocation may share what they compile."""
 
 # Whole names, since run.json is shared, and a prefix would also match other programs' secrets.
 _STEERING = """

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from crosstrain import events
+from crosstrain.backends.info import COMPILED_VARIABLE
 from crosstrain.environments.virtual import Environment
 from crosstrain.launch import slurm, spark
 from crosstrain.launch.caches import empty_caches
-from crosstrain.launch.forking import ForkServer
+from crosstrain.launch.forking import FOLDER_VARIABLE, ForkServer
 from crosstrain.launch.job import (
     LONE_JOB,
     THREAD_VARIABLES,
@@ -99,6 +100,8 @@ def _start_here(job: WorkerJob, placement: Placement, processes: Processes, scra
             command = worker_command(spec, arguments, placement.environment)
             # A fork server has read the caches' variables already.
             server = None if cold or placement.environment else _fork_server(spec, own, variables)
+            if server and placement.shares_compiled and FOLDER_VARIABLE in os.environ:
+                variables[COMPILED_VARIABLE] = str(Path(os.environ[FOLDER_VARIABLE], "compiled"))
             processes.start(rank, command, variables, placement.lock, server=server)
 
 

@@ -42,6 +42,8 @@ class Placement:
     """Defaults to that of the job's framework."""
     variables: dict[str, str] = field(default_factory=dict)
     has_cold_caches: bool = False
+    shares_compiled: bool = True
+    """Whether its workers may take what others of the same invocation have compiled."""
     hardware: str | None = None
     started_at: float = field(default_factory=time.time)
     lock: int | None = None

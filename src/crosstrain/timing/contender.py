@@ -40,8 +40,8 @@ class ContenderJob(WorkerJob):
     key: str
     address: Path = Path()
     """The socket at which the timing job asks for turns."""
-    compiled: Path | None = None
-    """A folder in which the launches share what they compile, which is not what they time."""
+    predicts: bool = False
+    """Warm up the predictions too, while the other contenders are also starting."""
     is_original: bool = False
     """Run an imported model's own code, in a plain loop."""
     is_stock_twin: bool = False
@@ -71,8 +71,6 @@ class Contender:
         trained = split_frozen_prefix(graph)[1] if experiment.cache_features else graph
         self._spec = spec = network_spec(config, manifest, trained, worker.placement)
         self._backend = backend = start_backend(job.framework.backend, spec, group)
-        if job.compiled:
-            backend.keep_compiled(job.compiled)
         self._network = _network(job, backend, spec, graph)
         examples = job.examples("train")
         preprocessing = Preprocessing.of(config, graph.normalisation)
@@ -93,7 +91,7 @@ class Contender:
         self._size, self._numbers = schedule.batch_size(0), itertools.count(1)
         steps = (n for n in itertools.count() if schedule.batch_size(n) == self._size)
         self._batches: Iterator[Batch] = batches_ahead(batches.at, steps, spec)
-        self._warm, self._worker = cache(self._predict), worker
+        self._warm, self._worker, self._predicts = cache(self._predict), worker, job.predicts
 
     def warm_up(self) -> dict[str, Any]:
         first, later = self._train(1), [self._train(1)]
@@ -101,6 +99,8 @@ class Contender:
         while self._backend.total(np.array([float(sum(later) < _WARMUP_S)]))[0]:
             later.append(self._train(1))
         step_s = float(np.median(later))
+        for count in (1, len(self._inputs[INPUTS])) if self._predicts and self._inputs else ():
+            self._warm(count)
         return {"step_s": step_s, "compile_s": max(0.0, first - step_s)}
 
     def turn(self, work: str, steps: int, lead_in: bool) -> tuple[int, float] | None:

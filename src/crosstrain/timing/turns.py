@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 import psutil
@@ -29,6 +28,7 @@ from crosstrain.results.timing import Timed, TimingRecord, Work, stock_name
 from crosstrain.scratch import scratch_folder
 from crosstrain.timing.contender import ContenderJob
 from crosstrain.timing.rounds import Entry, Rounds
+from crosstrain.timing.stopping import FEWEST_LAUNCHES
 
 if TYPE_CHECKING:
     from crosstrain.timing.job import TimingJob
@@ -140,9 +140,8 @@ def time_contenders(job: "TimingJob", placement: Placement) -> TimingRecord:
         free_memory_mb(),
         min(map(free_device_memory_mb, gpus), default=float("inf")),
     )
-    with scratch_folder() as launcher.compiled:
-        if entries:
-            rounds.run()
+    if entries:
+        rounds.run()
     return TimingRecord(
         options=job.options,
         contenders=tuple(
@@ -160,7 +159,8 @@ def _try_out(job: ContenderJob, placement: Placement) -> tuple[Entry, Timed]:
     """A launch alone gives a fair compile time, and keeps the profiler out of the rounds."""
     compiles = job.config.experiment.execution.is_compiled or choose_device(job.config) == "gpu"
     # Empty caches cost a new process, which a step that reads no cache is spared.
-    placement = replace(placement, has_cold_caches=compiles or names_a_cache(os.environ))
+    is_cold = compiles or names_a_cache(os.environ)
+    placement = replace(placement, has_cold_caches=is_cold, shares_compiled=False)
     with ExitStack() as stack:
         worker = Worker(job, placement, stack)
         warm = worker.wait_until_warm()
@@ -190,14 +190,13 @@ class _Launcher:
     def __init__(self, members: Sequence[ContenderJob], placement: Placement) -> None:
         self._members, self._placement = {each.key: each for each in members}, placement
         self._cores = set(placement.limited_to(max(map(threads_wanted, members))).cores)
-        self.compiled: Path | None = None
         self._foreign_s: dict[int, float] = defaultdict(float)
         self._offered_s: dict[int, float] = defaultdict(float)
 
     @contextmanager
     def launch(self, number: int, keys: Sequence[str]) -> Iterator[dict[str, Worker]]:
         with ExitStack() as stack:
-            workers = self._warm(keys, stack)
+            workers = self._warm(number, keys, stack)
 
             def foreign_s() -> float:
                 own = time.process_time() + sum(each.cpu_seconds() for each in workers.values())
@@ -208,12 +207,12 @@ class _Launcher:
             self._foreign_s[number] += foreign_s() - before
             self._offered_s[number] += (time.perf_counter() - start) * max(1, len(self._cores))
 
-    def _warm(self, keys: Sequence[str], stack: ExitStack) -> dict[str, Worker]:
+    def _warm(self, number: int, keys: Sequence[str], stack: ExitStack) -> dict[str, Worker]:
         """Only the turns must share their cores, so the warm-ups spread over any that are spare."""
         own, workers, moves = self._placement, {}, []
         cores = (*own.cores, *free_to_borrow(own.spare_cores))
         for place, key in enumerate(keys):
-            job = self._members[key].model_copy(update={"compiled": self.compiled})
+            job = self._members[key].model_copy(update={"predicts": number < FEWEST_LAUNCHES})
             home = own.limited_to(threads_wanted(job)).cores
             first = place % (len(cores) // len(home)) * len(home) if cores else 0
             is_away = first and worker_count(job) == 1

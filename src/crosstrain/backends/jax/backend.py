@@ -1,5 +1,6 @@
 """JAX in this process. A step is one `jax.jit`, which takes the state and returns a new one."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from crosstrain.backends import base
 from crosstrain.backends.api import NetworkSpec, ProcessGroup, Value
 from crosstrain.backends.base import Preferences
-from crosstrain.backends.info import Device
+from crosstrain.backends.info import COMPILED_VARIABLE, Device
 from crosstrain.backends.jax.at_once import at_once
 from crosstrain.backends.jax.kernels import Kernels
 from crosstrain.backends.loopback import confining
@@ -40,6 +41,9 @@ class Backend(base.Backend):
         jax.config.update("jax_enable_x64", True)
         if process_group.world_size > 1:
             _connect(process_group)
+        elif spec.device == "cpu":
+            # On a GPU, compiling chooses kernels by timing, which is a part of each launch's luck.
+            _share_compiled_steps()
         self._device = jax.local_devices()[0]
         if spec.device == "gpu":
             capability = getattr(self._device, "compute_capability", None)
@@ -96,12 +100,6 @@ class Backend(base.Backend):
         if self.process_group.world_size == 1:
             return self.compile(step, state, spec, signature)
         return _rebinding(self._across_workers(partial(_pure, step)), state)
-
-    def keep_compiled(self, folder: Path) -> None:
-        # On a GPU, compiling chooses kernels by timing, which is a part of a launch's luck.
-        if not self.on_gpu and self.process_group.world_size == 1:
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
     def compile_reading(
         self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
@@ -188,6 +186,12 @@ def _rebinding(pure: Callable[..., Any], state: Values) -> Callable[..., Any]:
         return result
 
     return call
+
+
+def _share_compiled_steps() -> None:
+    if (folder := os.environ.get(COMPILED_VARIABLE)) and not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _connect(process_group: ProcessGroup) -> None:

@@ -102,12 +102,14 @@ class TunedOperations(Kernels):
             *leaders, best = accumulate(rivals, _C_ops.maximum, initial=first)
 
             def backward(left: Value) -> list[Value]:
-                won = []
+                won, are_apart = [], list(starts) == list(range(0, x.shape[0], count))
+                # The rewrite gathers the rows for this alone, so runs that lie apart are spare.
+                lead = _C_ops.subtract_ if are_apart else _C_ops.subtract
                 for leader, rival in zip(leaders[::-1], rivals[::-1], strict=True):
                     # A rival must be strictly ahead, so a tie goes to the first.
-                    won.append(where_positive(_C_ops.subtract(rival, leader), left))
-                    left = _C_ops.subtract(left, won[-1])
-                if list(starts) == list(range(0, x.shape[0], count)):
+                    won.append(where_positive(lead(rival, leader), left))
+                    left = (_C_ops.subtract_ if won[1:] else _C_ops.subtract)(left, won[-1])
+                if are_apart:
                     return [_C_ops.concat([left, *won[::-1]], 0)]
                 dx = _C_ops.full(x.shape, 0, x.dtype, x.place)
                 for start, own in zip(starts, [left, *won[::-1]], strict=True):
