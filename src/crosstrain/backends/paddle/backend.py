@@ -104,13 +104,16 @@ class Backend(base.Backend):
     def compile(
         self, function: Callable[..., Any], state: Values, spec: NetworkSpec, signature: list[Any]
     ) -> Callable[..., Any]:
-        def tuned(shards: list[Values], *others: Any) -> Any:
+        # The first argument lists the shards, among which the threads are shared out.
+        threads = spec.threads // (len(signature[0]) if signature else 1)
+
+        def tuned(*arguments: Any) -> Any:
             # Paddle copies a transposed view 27 times slower than it transposes. A user's own
             # model, which may share this process, needs views, and one thread in each kernel.
             paddle.set_flags({"FLAGS_use_stride_kernel": False})
-            paddle.base.core.set_num_threads(spec.threads // len(shards))
+            paddle.base.core.set_num_threads(threads)
             try:
-                return function(state, shards, *others)
+                return function(state, *arguments)
             finally:
                 paddle.set_flags({"FLAGS_use_stride_kernel": True})
                 paddle.base.core.set_num_threads(1)

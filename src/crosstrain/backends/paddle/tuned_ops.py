@@ -21,8 +21,6 @@ from crosstrain.graph.rewrites.layouts import SLABS
 from crosstrain.graph.rewrites.windows import Window
 
 Made = tuple[list[Value], Backward]
-_LARGEST_LOSS = 60
-"""The kernel of the cross-entropy clips at 64."""
 
 
 class TunedOperations(Kernels):
@@ -137,12 +135,24 @@ class TunedOperations(Kernels):
         return self.straight_through(y, self.constant(seen[..., None] > 0, (), "float"))
 
     def cross_entropy(self, logits: Value, labels: Value, smoothing: float) -> Value:
-        if not smoothing:
+        if smoothing:
+            return super().cross_entropy(logits, labels, smoothing)
+
+        def forward(logits: Value) -> Made:
             column = shaped(labels, *labels.shape, 1)
-            _, losses = _C_ops.cross_entropy_with_softmax(logits, column, False, True, True, -1, -1)
-            if losses.numpy().max() < _LARGEST_LOSS:
-                return shaped(losses, *labels.shape)
-        return super().cross_entropy(logits, labels, smoothing)
+            shifted = _C_ops.subtract(logits, _C_ops.max(logits, [-1], True))
+            odds = _C_ops.exp(shifted)
+            sums = _C_ops.sum(odds, [-1], odds.dtype, True)
+            picked = _C_ops.take_along_axis(shifted, column, column.ndim - 1)
+
+            def backward(dy: Value) -> list[Value]:
+                dy = shaped(dy, *column.shape)
+                spread = _C_ops.multiply(odds, _C_ops.divide(dy, sums))
+                return [_C_ops.put_along_axis(spread, column, -dy, column.ndim - 1, "add", True)]
+
+            return [shaped(_C_ops.subtract(_C_ops.log(sums), picked), *labels.shape)], backward
+
+        return with_gradient(forward, logits)[0]
 
     def bias_add(self, x: Value, bias: Value, axis: int, reuse: bool = False) -> Value:
         learns = not bias.stop_gradient
