@@ -34,6 +34,14 @@ def study_with(models, frameworks=("paddle",), seeds=(0,), timing=False, **chang
     return study_of(experiments, frameworks, seeds) | {"models": models, "timing": timing}
 
 
+# It learns slowly, since float32 cannot give a loss near zero to within 1e-5 of itself.
+INTERRUPTED = study_with(
+    {"base": imported("paddle", "in_paddle.py:Sound")},
+    epochs=12,
+    optimizer=PLAIN["optimizer"] | {"lr": 0.002},
+)
+
+
 class Maker02(OriginalFactory):
     def start(self, folder, study):
         folder = super().start(folder, study)
@@ -128,7 +136,7 @@ def main():
         maker.imports()
         maker.language()
         maker.misread()
-        maker.interrupted(study_with({"base": imported("paddle", "in_paddle.py:Sound")}, epochs=12))
+        maker.interrupted(INTERRUPTED)
         maker.write_archive("fixtures-0.2.tar.xz")
 
 
