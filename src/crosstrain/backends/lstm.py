@@ -11,7 +11,7 @@ from crosstrain.backends.api import Value
 from crosstrain.backends.operations import Backward, Operations
 
 DESCRIPTION = "LSTMs with their gradients written out"
-Step = tuple[list[Value], list[Value]]
+_Stepped = tuple[list[Value], list[Value]]
 
 
 def lstm(ops: Operations, x: Value, lengths: Value, reverse: bool, **given: Any) -> list[Value]:
@@ -38,13 +38,13 @@ def _loop(
 ) -> tuple[list[Value], Backward]:
     (gates, width), turned = recurrent.shape, ops.transpose(recurrent, (1, 0))
 
-    def step(state: list[Value], row: list[Value]) -> Step:
+    def step(state: list[Value], row: list[Value]) -> _Stepped:
         i, f, g, o = ops.split(row[0] + ops.matmul(state[0], turned), 1, [width] * 4)
         i, f, g, o = ops.sigmoid(i), ops.sigmoid(f), ops.tanh(g), ops.sigmoid(o)
         bounded = ops.tanh(c := f * state[1] + i * g)
         return [h := o * bounded, c], [h, *state, i, f, g, o, bounded]
 
-    def step_back(later: list[Value], row: list[Value]) -> Step:
+    def step_back(later: list[Value], row: list[Value]) -> _Stepped:
         dy, old_c, i, f, g, o, bounded = row
         dh = dy + later[0]
         dc = later[1] + dh * o * (1 - bounded * bounded)

@@ -218,8 +218,7 @@ class Operations(operations.Operations):
         )
 
     def fused_attention(self, *shapes: Shape, causal: bool = False) -> str | None:
-        spec = self.spec
-        dtype = spec.precision.removeprefix("mixed_") if spec.is_mixed else spec.dtype
+        dtype = self.spec.narrow or self.spec.dtype
         like = self.constant(0, (), "float").to(getattr(torch, dtype))
         given = [like.new_empty([abs(length) for length in shape]) for shape in shapes]
         given[0].requires_grad_()

@@ -22,13 +22,19 @@ _FOLLOWING_FIRST = ("bias_add", "dropout")
 _FLOAT16 = np.finfo(np.float16)
 
 
-def autocast(graph: Graph, dtype: DType) -> Graph:
-    weak = _weakly_typed(graph)
+def caster(dtype: DType) -> Callable[[Builder, str, DType], str]:
+    """Make a function that casts floats to `dtype` or back, each only once."""
 
     @cache
     def typed(builder: Builder, value: str, wanted: DType) -> str:
         is_other = builder.types[value].dtype in {"float", dtype} - {wanted}
         return builder.cast(value, dtype=wanted) if is_other else value
+
+    return typed
+
+
+def autocast(graph: Graph, dtype: DType) -> Graph:
+    weak, typed = _weakly_typed(graph), caster(dtype)
 
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | tuple[str, ...]:
         inputs = [names[value] for value in node.inputs]

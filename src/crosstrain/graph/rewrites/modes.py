@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 
 from crosstrain.graph.builder import Builder, rewritten
 from crosstrain.graph.graph import INPUTS, OUTPUTS, Graph, Input, Node
 from crosstrain.graph.operations import NORMS, DType
+from crosstrain.graph.rewrites.autocast import caster
 
 
 def for_evaluation(graph: Graph) -> Graph:
@@ -28,11 +28,7 @@ def on_stored_statistics(builder: Builder, norm: Node, names: Mapping[str, str])
 
 def in_mixed_precision(graph: Graph, dtype: DType) -> Graph:
     """Run typed layers in 16 bits, but for inputs, outputs and the norms' parameters."""
-
-    @cache
-    def typed(builder: Builder, value: str, wanted: DType) -> str:
-        is_other = builder.types[value].dtype in {"float", dtype} - {wanted}
-        return builder.cast(value, dtype=wanted) if is_other else value
+    typed = caster(dtype)
 
     def rule(builder: Builder, node: Node, names: Mapping[str, str]) -> str | tuple[str, ...]:
         inputs = [names[value] for value in node.inputs]
