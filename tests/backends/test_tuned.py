@@ -59,10 +59,10 @@ CASES = {
     "bands": {
         "shape": (40, 37, 8),
         "optimizer": {"name": "sgd", "lr": 0.01, "momentum": 0.9, "clip_norm": 0.5},
-        "layers": [conv(9, 1), conv(4, 5, 2, stride=2), "relu", pool(2, 3), *HEAD],
+        "layers": [conv(9, 1), conv(8, 4), conv(4, 5, 2, stride=2), "relu", pool(2, 3), *HEAD],
         "uses": {
             "tensorflow": ["batch split"],
-            "paddle": ["batch split"],
+            "paddle": ["batch split", "gathered patches"],
             "jax": ["1×1", "by comparisons"],
         },
     },

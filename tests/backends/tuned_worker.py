@@ -52,11 +52,13 @@ def volume(shape):
     window = {"strides": (2, 2, 2), "pads": (0, 1, 1, 0, 0, 0), "dilations": (2, 1, 1)}
     x = builder.conv3d(x, parameter("second", 4, 9, 2, 2, 2), **window, **layouts)
     x = builder.reshape(x, shape=(BATCH, 4 * builder.shape(x)[2], *builder.shape(x)[3:]))
+    x = builder.concat(x, builder.relu(x), x, axis=1)
     x = builder.pad(x, widths=((0, 0), (0, 0), (0, 1), (2, 1)))
     window = {"strides": (1, 1), "pads": (1, 0, 0, 0), "dilations": (1, 1), "groups": 1}
     kernel = parameter("flat", CLASSES, builder.shape(x)[1], 3, 3)
     x = builder.conv2d(x, kernel, **window, layout="NCHW", kernel_layout="OIHW")
-    return builder.finish({OUTPUTS: builder.global_avg_pool(x, layout="NCHW")})
+    means = builder.global_avg_pool(x, layout="NCHW"), builder.mean(builder.relu(x), axes=(2, 3))
+    return builder.finish({OUTPUTS: builder.add(*means)})
 
 
 def transformer(shape):

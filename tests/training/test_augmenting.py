@@ -12,6 +12,7 @@ from crosstrain.backends.api import NetworkSpec, ProcessGroup
 from crosstrain.data.prepared import Examples
 from crosstrain.errors import CrosstrainError
 from crosstrain.objectives import objective_of
+from crosstrain.objectives.classification import PARTNERS
 from crosstrain.objectives.segmentation import Segmentation
 from crosstrain.results.records import Manifest
 from crosstrain.study.augmentation import Augment
@@ -94,7 +95,9 @@ def test_mixup_weighs_each_label_as_it_weighs_its_image():
     made = batches(augment={"mixup": 2})
     for step in range(4):
         batch = made.at(step)
-        shares = made.spec.objective.dense_targets(batch.fields) * len(batch)
+        shares = np.zeros((len(batch), len(IMAGES)))
+        for labels, weights in ("labels", "weights"), (PARTNERS, "mixup/weights"):
+            shares[range(len(batch)), batch.fields[labels]] += batch.fields[weights] * len(batch)
         assert ((shares > 0).sum(1) == 2).all()
         np.testing.assert_array_equal(shares.argmax(1), batch.fields["labels"])
         np.testing.assert_allclose(batch.inputs, np.tensordot(shares, IMAGES / 255, 1), atol=1e-6)

@@ -123,8 +123,8 @@ class Operations:
     """Call a `Forward` on the further arguments. Only gradients that are written out use it."""
     max_of_runs: Primitive
     """Compare runs of `count` rows. A tie's gradient goes to the first. Only slabs need it."""
-    keep_zeros: Primitive
-    """Zero the places of a map that see only zeros in another. Only slabs need it."""
+    convolve_planes: Primitive
+    """Convolve a map with a kernel that is in the Fourier domain. Only slabs need it."""
     flash_attention: Primitive
     in_place: tuple[str, ...] = ()
     """The operations that take `reuse=True`, and may then write over their first input."""

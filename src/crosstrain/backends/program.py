@@ -13,9 +13,10 @@ from crosstrain.graph.graph import Graph, Node
 from crosstrain.graph.operations import HIGH_LEVEL
 
 Values = dict[str, Value]
-_VIEWS = ("reshape", "keep_zeros", "identity")
+_VIEWS = ("reshape", "identity")
 _FRESH = (
     "conv2d",
+    "convolve_planes",
     "linear",
     "matmul",
     "bias_add",

@@ -178,7 +178,9 @@ RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
     "take": lambda x, index, axis: Type(
         (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]), x.dtype
     ),
-    "keep_zeros": _like_first,
+    "convolve_planes": lambda x, kernel, window: Type(
+        (*window.out_shape[1::-1], x.shape[2], kernel.shape[2]), x.dtype
+    ),
     "max_of_runs": lambda x, starts, count: _with_length(x, 0, count),
     "segment_sum": lambda x, index, count: _with_length(x, 0, count),
     "matmul": _matmul,

@@ -96,15 +96,6 @@ class Classification(Objective):
         """Name the labels and the weights of each cross-entropy in the loss."""
         return [(LABELS, "weights"), *([(PARTNERS, "mixup/weights")] if self.mixes else [])]
 
-    def dense_targets(self, targets: dict[str, np.ndarray]) -> np.ndarray:
-        """The loss is -sum(these × log_softmax(logits)), for a path with no `cross_entropy`."""
-        terms = []
-        for labels, weights in self._terms:
-            rows = np.full((len(targets[labels]), self.outputs), self.smoothing / self.outputs)
-            rows[np.arange(len(rows)), targets[labels]] += 1 - self.smoothing
-            terms.append(rows * targets[weights][:, None])
-        return reduce(np.add, terms)
-
     def build_loss(self, builder: Builder, outputs: Mapping[str, str]) -> tuple[str, list[str]]:
         terms = []
         for labels_name, weights_name in self._terms:

@@ -84,7 +84,7 @@ class Backend(base.Backend):
         return "gpu" if value.place.is_gpu_place() else "cpu"
 
     def view(self, value: Value, values: slice) -> Value:
-        return _C_ops.reshape(value, [-1])._slice(values.start, values.stop)
+        return _C_ops.view_slice(_C_ops.reshape(value, [-1]), values.start, values.stop)
 
     def assign(self, state: Values, name: str, value: Value) -> None:
         _C_ops.assign_out_(value, state[name])
@@ -106,16 +106,17 @@ class Backend(base.Backend):
     ) -> Callable[..., Any]:
         # The first argument lists the shards, among which the threads are shared out.
         threads = spec.threads // (len(signature[0]) if signature else 1)
+        flags = paddle.base.core.globals()
 
         def tuned(*arguments: Any) -> Any:
             # Paddle copies a transposed view 27 times slower than it transposes. A user's own
             # model, which may share this process, needs views, and one thread in each kernel.
-            paddle.set_flags({"FLAGS_use_stride_kernel": False})
+            flags["FLAGS_use_stride_kernel"] = False
             paddle.base.core.set_num_threads(threads)
             try:
                 return function(state, *arguments)
             finally:
-                paddle.set_flags({"FLAGS_use_stride_kernel": True})
+                flags["FLAGS_use_stride_kernel"] = True
                 paddle.base.core.set_num_threads(1)
 
         return tuned if spec.is_tuned_on_cpu else super().compile(function, state, spec, signature)

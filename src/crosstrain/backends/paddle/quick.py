@@ -5,7 +5,9 @@ its sums over an axis and several of its gradients take five to ten times as lon
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from crosstrain.backends.operations import Forward
 from crosstrain.graph.rewrites.windows import NOWHERE
 
 _CPU = paddle.CPUPlace()
+_LONGEST_SUM = 256
 _TINY = {paddle.float32: 2.0**-126, paddle.float64: 2.0**-1022}
 
 
@@ -51,9 +54,23 @@ def shaped(x: Value, *shape: int) -> Value:
     return _C_ops.reshape(x, shape)
 
 
+def with_rows(x: Value, count: int) -> Value:
+    """Even a reshape lets go of Python's lock, so none is made in vain."""
+    shape = x.shape
+    return x if len(shape) == 2 and shape[0] == count else _C_ops.reshape(x, (count, -1))
+
+
 def rows(x: Value, start: int, count: int) -> Value:
     """A view, which passes no gradient back."""
-    return x._slice(start, start + count)
+    return _C_ops.view_slice(x, start, start + count)
+
+
+def pieces(x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
+    """Slices, since `split` is ten times slower along a short axis. They pass no gradient back."""
+    runs = zip(accumulate(lengths, initial=0), lengths, strict=False)
+    if axis == 0:
+        return [rows(x, start, count) for start, count in runs]
+    return [_C_ops.slice(x, [axis], [start], [start + count], [1], []) for start, count in runs]
 
 
 def product(a: Value, b: Value, turn_a: bool = False, turn_b: bool = False) -> Value:
@@ -61,12 +78,17 @@ def product(a: Value, b: Value, turn_a: bool = False, turn_b: bool = False) -> V
 
 
 def channel_sums(x: Value, axis: int) -> Value:
-    """One axis at a time, since one long sum would round badly."""
-    shape = x.shape
+    """A few axes at a time, since one long sum would round badly."""
+    shape, stages = x.shape, [1]
     for length in shape[:axis]:
-        x = product(filled(length, 1, x.dtype), shaped(x, length, -1)) if length > 1 else x
-    after = math.prod(shape[axis + 1 :])
-    return product(shaped(x, -1, after), filled(after, 1, x.dtype)) if after > 1 else shaped(x, -1)
+        if stages[-1] * length > _LONGEST_SUM:
+            stages.append(1)
+        stages[-1] *= length
+    for length in stages:
+        x = product(filled(length, 1, x.dtype), with_rows(x, length)) if length > 1 else x
+    if (after := math.prod(shape[axis + 1 :])) > 1:
+        return product(shaped(x, -1, after), filled(after, 1, x.dtype))
+    return x if x.ndim == 1 else shaped(x, -1)
 
 
 def affine(x: Value, scale: Value, shift: Value, axis: int, *, reuse: bool = False) -> Value:
@@ -102,10 +124,10 @@ class Picker:
         self._has_gaps = bool((index == NOWHERE).any())
 
     def pick(self, x: Value) -> Value:
-        x = shaped(x, self._among, -1)
+        x = with_rows(x, self._among)
         if self._has_gaps:
             return _C_ops.embedding(self._index, x, NOWHERE, False)
         return _C_ops.gather(x, self._index, 0)
 
     def add_back(self, picked: Value) -> Value:
-        return summed_at(shaped(picked, self._index.shape[0], -1), self._index, self._among)
+        return summed_at(with_rows(picked, self._index.shape[0]), self._index, self._among)

@@ -6,13 +6,12 @@ from functools import lru_cache, partial, reduce
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 from paddle import _C_ops
 
 from crosstrain.backends import batch_norm
 from crosstrain.backends.api import Value
 from crosstrain.backends.operations import Backward, Shares, with_open_length
-from crosstrain.backends.paddle import quick, slabs
+from crosstrain.backends.paddle import planes, quick, slabs
 from crosstrain.backends.paddle.kernels import Kernels
 from crosstrain.backends.paddle.ops import LARGEST_EPSILON
 from crosstrain.backends.paddle.quick import rows, shaped, where_positive, with_gradient
@@ -45,7 +44,7 @@ class TunedOperations(Kernels):
 
     def transpose(self, x: Value, order: tuple[int, ...]) -> Value:
         merged, fewer, shape = _with_fewest_axes(tuple(x.shape), tuple(order))
-        return shaped(_C_ops.transpose(shaped(x, *merged), fewer), *shape)
+        return shaped(_C_ops.transpose(shaped(x, *merged), fewer) if fewer[1:] else x, *shape)
 
     def accumulate(self, total: Value, x: Value, factor: float = 1.0) -> Value:
         # A descent at a negative rate adds a multiple in one pass.
@@ -58,14 +57,37 @@ class TunedOperations(Kernels):
         return _C_ops.matmul(a, b, transpose_a, transpose_b)
 
     def split(self, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
-        if axis or min(lengths) < 1:
+        if min(lengths) < 1 or not x.is_floating_point():
             return _C_ops.split(x, list(lengths), axis)
 
         def forward(x: Value) -> Made:
-            views = list(map(partial(rows, x), accumulate(lengths, initial=0), lengths))
-            return views, lambda *dys: [_C_ops.concat(list(dys), 0)]
+            return quick.pieces(x, axis, lengths), lambda *dys: [_C_ops.concat(list(dys), axis)]
 
         return with_gradient(forward, x)
+
+    def concat(self, *xs: Value, axis: int) -> Value:
+        lengths = [x.shape[axis] for x in xs]
+        if not axis or min(lengths) < 1:
+            return _C_ops.concat(list(xs), axis)
+
+        def forward(*xs: Value) -> Made:
+            return [_C_ops.concat(list(xs), axis)], lambda dy: quick.pieces(dy, axis, lengths)
+
+        return with_gradient(forward, *xs)[0]
+
+    def mean(self, x: Value, axes: Shape, keep: bool = False) -> Value:
+        shape, others = x.shape, x.ndim - len(axes)
+        if x.stop_gradient or not others or sorted(axes) != list(range(others, x.ndim)):
+            return super().mean(x, axes, keep)
+
+        def forward(x: Value) -> Made:
+            def backward(dy: Value) -> list[Value]:
+                shares = quick.filled(count := math.prod(shape[others:]), 1 / count, dy.dtype)
+                return [shaped(quick.product(shaped(dy, -1, 1), shaped(shares, 1, -1)), *shape)]
+
+            return [_C_ops.mean(x, axes, keep)], backward
+
+        return with_gradient(forward, x)[0]
 
     def take(self, x: Value, index: Value, axis: int) -> Value:
         if axis or x.ndim != 2 or index.ndim != 1 or x.stop_gradient:
@@ -91,8 +113,7 @@ class TunedOperations(Kernels):
             y = super().conv2d(x, kernel, **options)
             return y if bias is None else self.bias_add(y, bias, 1, reuse=True)
         window = Window.over(tuple(x.shape), tuple(kernel.shape), options).turned
-        form = slabs.by_shifts if window.groups > 1 else slabs.by_patches
-        return with_gradient(partial(form, window), x, kernel)[0]
+        return with_gradient(partial(slabs.convolve, window), x, kernel)[0]
 
     def max_of_runs(self, x: Value, starts: Sequence[int], count: int) -> Value:
         def forward(x: Value) -> Made:
@@ -125,14 +146,8 @@ class TunedOperations(Kernels):
 
         return with_gradient(forward, x)[0]
 
-    def keep_zeros(self, y: Value, x: Value, reaches: tuple[np.ndarray, np.ndarray]) -> Value:
-        x, ones = x.detach(), quick.filled(x.shape[3], 1, x.dtype)
-        # Nearly always each place's sum already shows that it holds more than zeros.
-        if quick.product(x, ones).numpy().all() and all(each.any(1).all() for each in reaches):
-            return y
-        sizes = quick.product(_C_ops.abs(x), ones).numpy()
-        seen = np.einsum("ah,bw,hwn->abn", *reaches, sizes != 0, optimize=True)
-        return self.straight_through(y, self.constant(seen[..., None] > 0, (), "float"))
+    def convolve_planes(self, x: Value, kernel: Value, window: Window) -> Value:
+        return with_gradient(planes.convolution(window, x.dtype), x, kernel)[0]
 
     def cross_entropy(self, logits: Value, labels: Value, smoothing: float) -> Value:
         if smoothing:
@@ -216,8 +231,8 @@ class TunedOperations(Kernels):
 def _with_fewest_axes(shape: Shape, order: Shape) -> tuple[list[int], list[int], list[int]]:
     """Merge the axes that stay together, which makes a transposition several times quicker."""
     runs: list[list[int]] = []
-    for axis in order:
-        if runs and runs[-1][-1] == axis - 1:
+    for axis in (axis for axis in order if shape[axis] != 1):
+        if runs and runs[-1][-1] < axis and math.prod(shape[runs[-1][-1] + 1 : axis]) == 1:
             runs[-1].append(axis)
         else:
             runs.append([axis])

@@ -113,7 +113,7 @@ def as_products(
             layouts = {"layout": SLABS, "kernel_layout": "HWIO"}
             y = builder.conv2d(x, kernel, **node.attributes | layouts)
         elif choices.has_slab_kernels and method == "fourier":
-            y = products.by_fourier(builder, window.turned, x, kernel, is_eager=True)
+            y = products.by_fourier(builder, window.turned, x, kernel, is_whole=True)
         else:
             y = _convolve(builder, window, method, x, kernel, narrow)
         y = builder.transpose(y, order=order_of(SLABS, layout := node.attributes["layout"]))

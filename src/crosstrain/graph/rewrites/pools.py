@@ -31,16 +31,14 @@ class Comparisons:
         self.order = places.ravel()
 
     def pool(self, builder: Builder, x: str) -> str:
-        return self.pool_ordered(builder, _picked(builder, x, self.order, self._window.in_shape))
+        return self.pool_ordered(builder, picked(builder, x, self.order, self._window.in_shape))
 
     def pool_ordered(self, builder: Builder, x: str) -> str:
         (height, _, channels), (rows, columns, _) = self._window.in_shape, self._window.out_shape
         if self._overlaps:
             # Across comes first, so that a tie goes to the first in row order.
             places = self._down.order[:, None] + np.arange(columns) * height
-            x = _picked(
-                builder, self._across.largest(builder, x), places.ravel(), (columns, height)
-            )
+            x = picked(builder, self._across.largest(builder, x), places.ravel(), (columns, height))
             x = self._down.largest(builder, x)
         else:
             taps = self._window.size**2
@@ -70,7 +68,7 @@ class _Lines:
         return builder.max_of_runs(x, starts=self._starts, count=self._count)
 
 
-def _picked(builder: Builder, x: str, places: np.ndarray, area: Shape) -> str:
+def picked(builder: Builder, x: str, places: np.ndarray, area: Shape) -> str:
     slabs = builder.shaped(x, area[0] * area[1], None)
     return builder.take(slabs, builder.constant(places, "int"), axis=0)
 

@@ -11,12 +11,15 @@ import numpy as np
 
 from crosstrain.graph.builder import Builder
 from crosstrain.graph.rewrites import fourier
+from crosstrain.graph.rewrites.pools import picked
 from crosstrain.graph.rewrites.windows import NOWHERE, Window
 
 
 def by_fourier(
-    builder: Builder, window: Window, x: str, kernel: str, is_eager: bool = False
+    builder: Builder, window: Window, x: str, kernel: str, is_whole: bool = False
 ) -> str:
+    """With `is_whole`, the backend has one operation for all that depends on the map."""
+
     def times(matrix: np.ndarray, x: str, *stack: int) -> str:
         # oneDNN and MKL are quicker when they are handed the transpose.
         x = builder.shaped(x, *stack, matrix.shape[1], None)
@@ -25,13 +28,12 @@ def by_fourier(
     matrices, inputs, filters = fourier.transforms(window), window.in_shape[2], window.out_shape[2]
     columns, planes = len(matrices.across) // 2, len(matrices.kernel)
     kernel = builder.shaped(times(matrices.kernel, kernel), planes, inputs, filters)
+    if is_whole:
+        return builder.convolve_planes(x, kernel, window=window)
     seen = times(matrices.down, times(matrices.across, x), columns)
     y = builder.matmul(builder.shaped(seen, planes, None, inputs), kernel)
     y = times(matrices.back_across, times(matrices.back_down, y, columns))
     # A window of zeros must give exactly zero, or rounding would open a ReLU after it.
-    if is_eager:
-        y = builder.shaped(y, *window.out_shape[1::-1], None, filters)
-        return builder.keep_zeros(y, x, reaches=(matrices.reach_across, matrices.reach_down))
     sizes = builder.shaped(builder.abs(builder.stop_gradient(x)), None, inputs)
     sizes = builder.matmul(sizes, builder.constant(np.ones((inputs, 1))))
     sizes = times(matrices.reach_down, times(matrices.reach_across, sizes), window.out_shape[1])
@@ -41,14 +43,13 @@ def by_fourier(
 
 def by_taps(builder: Builder, window: Window, x: str, kernel: str) -> str:
     """One product a tap, over just the places where it is not on the padding."""
-    (height, width, inputs), places = window.in_shape, window.sources().T
+    inputs, places = window.in_shape[2], window.sources().T
     taps, targets = np.nonzero(places != NOWHERE)
     kernel = builder.shaped(kernel, None, window.out_shape[2])
     kernels = builder.split(kernel, axis=0, lengths=(inputs,) * len(places))
-    index = builder.constant(places[taps, targets], "int")
-    picked = builder.take(builder.shaped(x, height * width, None), index, axis=0)
+    seen = picked(builder, x, places[taps, targets], window.in_shape)
     used, counts = (each.tolist() for each in np.unique(taps, return_counts=True))
-    pieces = builder.split(picked, axis=0, lengths=tuple(counts))
+    pieces = builder.split(seen, axis=0, lengths=tuple(counts))
     products = [
         builder.shaped(builder.matmul(builder.shaped(x, None, inputs), kernels[tap]), n, None)
         for x, tap, n in zip(pieces, used, counts, strict=True)
@@ -85,10 +86,9 @@ def by_planes(
 
 
 def by_pixels(builder: Builder, window: Window, x: str, kernel: str) -> str:
-    height, width, inputs = window.in_shape
+    inputs = window.in_shape[2]
     if window.stride > 1:
-        index = builder.constant(window.sources().ravel(), "int")
-        x = builder.take(builder.shaped(x, height * width, None), index, axis=0)
+        x = picked(builder, x, window.sources().ravel(), window.in_shape)
     return builder.matmul(builder.shaped(x, None, inputs), builder.shaped(kernel, inputs, None))
 
 

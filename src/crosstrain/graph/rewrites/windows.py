@@ -68,6 +68,14 @@ class Window:
         places = np.where((across < 0) | (down < 0), NOWHERE, across * self.in_shape[0] + down)
         return places.reshape(-1, self.size**2)
 
+    def readers(self) -> np.ndarray:
+        """For each place of the input and each tap, the place of the output that sees it."""
+        sources = self.sources()
+        places, taps = np.nonzero(sources != NOWHERE)
+        readers = np.full((self.in_shape[0] * self.in_shape[1], self.size**2), NOWHERE)
+        readers[sources[places, taps], taps] = places
+        return readers
+
     def plane_sources(self) -> np.ndarray:
         """For each tap, channel and output place, the input's place among its channels' planes."""
         places, (height, width, channels) = self.sources().T[:, None], self.in_shape
