@@ -71,8 +71,5 @@ def _read(band: np.ndarray, examples: int) -> tuple[int, int, Picker]:
     first, last = (int(inside.min()), int(inside.max())) if inside.size else (0, 0)
     index = (band[:, None] - first) * examples + np.arange(examples)[:, None]
     length = (last + 1 - first) * examples
-    return (
-        first * examples,
-        length,
-        Picker(np.where(band[:, None] == NOWHERE, NOWHERE, index), length),
-    )
+    index = np.where(band[:, None] == NOWHERE, NOWHERE, index)
+    return first * examples, length, Picker(index, length)
