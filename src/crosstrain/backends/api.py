@@ -104,14 +104,14 @@ class NetworkSpec:
     @cached_property
     def ordered(self) -> Graph:
         """The layers as every backend runs them, so that parity can compare them one by one."""
-        return pool_first(self._with_biases) if self.preset == "tuned" else self.graph
+        return pool_first(self.with_biases) if self.preset == "tuned" else self.graph
 
     @property
     def pools_first(self) -> bool:
-        return self.preset == "tuned" and self.ordered is not self._with_biases
+        return self.preset == "tuned" and self.ordered is not self.with_biases
 
     @cached_property
-    def _with_biases(self) -> Graph:
+    def with_biases(self) -> Graph:
         return with_biases(self.graph)
 
     @cached_property

@@ -32,6 +32,8 @@ class Preferences:
     layouts: Layouts = field(default_factory=Layouts)
     convolutions: Choices = field(default_factory=Choices)
     passes: tuple[Pass, ...] = ()
+    pools_first: bool = True
+    """Only a lowering whose layers parity does not compare may do without."""
     shards: int = 1
     """How many shards of a batch run side by side."""
     is_eager: bool = False

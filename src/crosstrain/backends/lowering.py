@@ -33,7 +33,8 @@ def lowered(
     spec: NetworkSpec, wants: Preferences, ops: Operations, beside: Graph | None = None
 ) -> Lowered:
     """With `beside`, take the parameters as that lowering of the same model holds them."""
-    graph, notes = spec.ordered, [pool_first.DESCRIPTION] * spec.pools_first
+    graph = spec.ordered if wants.pools_first else spec.with_biases
+    notes = [pool_first.DESCRIPTION] * (wants.pools_first and spec.pools_first)
     layers = {LAYER + name: value for name, value in graph.layer_outputs.items()}
     graph = spec.division.with_parts(replace(graph, outputs=graph.outputs | layers))
     graph = guarded(in_exact_forms(graph, ops.has_kernel))

@@ -36,32 +36,41 @@ def lstm(ops: Operations, x: Value, lengths: Value, reverse: bool, **given: Any)
 def _loop(
     ops: Operations, reverse: bool, rows: Value, recurrent: Value, *first: Value
 ) -> tuple[list[Value], Backward]:
-    (gates, width), turned = recurrent.shape, ops.transpose(recurrent, (1, 0))
+    width, turned = recurrent.shape[1], ops.transpose(recurrent, (1, 0))
+
+    def cell(sums: Value, old_c: Value) -> list[Value]:
+        i, f, g, o = ops.split(sums, 1, [width] * 4)
+        i, f, g, o = ops.sigmoid(i), ops.sigmoid(f), ops.tanh(g), ops.sigmoid(o)
+        return [i, f, g, o, c := f * old_c + i * g, ops.tanh(c)]
 
     def step(state: list[Value], row: list[Value]) -> _Stepped:
-        i, f, g, o = ops.split(row[0] + ops.matmul(state[0], turned), 1, [width] * 4)
-        i, f, g, o = ops.sigmoid(i), ops.sigmoid(f), ops.tanh(g), ops.sigmoid(o)
-        bounded = ops.tanh(c := f * state[1] + i * g)
-        return [h := o * bounded, c], [h, *state, i, f, g, o, bounded]
+        *_, o, c, bounded = cell(sums := row[0] + ops.matmul(state[0], turned), state[1])
+        kept = slopes(state[1], sums) if ops.fuses else [state[1], sums]
+        return [h := o * bounded, c], [h, state[0], *kept]
+
+    def slopes(old_c: Value, sums: Value) -> list[Value]:
+        i, f, g, o, _, bounded = cell(sums, old_c)
+        by_gate = g * i * (1 - i), old_c * f * (1 - f), i * (1 - g * g), bounded * o * (1 - o)
+        return [ops.concat(*by_gate, axis=1), o * (1 - bounded * bounded), f]
 
     def step_back(later: list[Value], row: list[Value]) -> _Stepped:
-        dy, old_c, i, f, g, o, bounded = row
+        dy, to_sums, to_c, f = row
         dh = dy + later[0]
-        dc = later[1] + dh * o * (1 - bounded * bounded)
-        d_gates = ops.concat(
-            dc * g * i * (1 - i),
-            dc * old_c * f * (1 - f),
-            dc * i * (1 - g * g),
-            dh * bounded * o * (1 - o),
-            axis=1,
-        )
-        return [ops.matmul(d_gates, recurrent), dc * f], [d_gates]
+        dc = later[1] + dh * to_c
+        d_sums = ops.concat(dc, dc, dc, dh, axis=1) * to_sums
+        return [ops.matmul(d_sums, recurrent), dc * f], [d_sums]
+
+    def flat(x: Value) -> Value:
+        return ops.reshape(x, (-1, x.shape[2]))
 
     last, (y, old_h, *kept) = ops.scan(step, list(first), [rows], reverse)
 
     def backward(dy: Value, *d_last: Value) -> list[Value]:
-        d_first, (d_rows,) = ops.scan(step_back, list(d_last), [dy, *kept], not reverse)
-        flat = ops.reshape(d_rows, (-1, gates)), ops.reshape(old_h, (-1, width))
-        return [d_rows, ops.matmul(*flat, transpose_a=True), *d_first]
+        given = kept
+        if not ops.fuses:  # A few large calls then do the work of many small ones.
+            bulk = slopes(*map(flat, kept))
+            given = [ops.reshape(x, (rows.shape[0], -1, x.shape[1])) for x in bulk]
+        d_first, (d_rows,) = ops.scan(step_back, list(d_last), [dy, *given], not reverse)
+        return [d_rows, ops.matmul(flat(d_rows), flat(old_h), transpose_a=True), *d_first]
 
     return [y, *last], backward

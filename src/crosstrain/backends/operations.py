@@ -128,6 +128,8 @@ class Operations:
     flash_attention: Primitive
     in_place: tuple[str, ...] = ()
     """The operations that take `reuse=True`, and may then write over their first input."""
+    fuses = False
+    """Whether a compiler makes one loop of several elementwise operations."""
     flash_kernel: str | None = None
     """The name of the kernel behind `flash_attention`, in a backend that has that method."""
 

@@ -60,7 +60,7 @@ class Backend(base.Backend):
             return wants
         # XLA's own convolutions are slow on a CPU, and have no 16-bit kernels.
         products = Choices(tuple(method for method in DESCRIPTIONS if method != "patches"))
-        direct = Choices(() if spec.is_small else DIRECT)
+        direct = Choices(() if spec.is_small else DIRECT, most_patches=64)
         few = Preferences(_LAYOUTS, direct, (by_slices, tokens_read))
         passes = by_slices, tokens_read, flat_linear
         return replace(wants, convolutions=products, passes=passes, for_few=few)

@@ -25,6 +25,7 @@ class Operations(operations.Operations):
     sum = reduction(jnp.sum, "keepdims")
     max = reduction(jnp.max, "keepdims")
     mean = reduction(jnp.mean, "keepdims")
+    fuses = True
     flash_kernel = "cuDNN's flash attention"
 
     @property

@@ -75,7 +75,7 @@ class Backend(base.Backend):
         # oneDNN's kernels are hard to beat, and twice as quick again in 16 bits.
         products = Choices(("fourier", "taps", "pools"), 1.4, least_saving_over_taps=1.4)
         products = Choices(("fourier", "pools"), 2.8) if spec.is_mixed else products
-        few = Preferences(_LAYOUTS, passes=(tokens_read,))
+        few = Preferences(_LAYOUTS, passes=(tokens_read,), pools_first=False)
         passes = joined_slices, tokens_read
         wants = replace(wants, convolutions=products, passes=passes, for_few=few)
         return replace(wants, slow_in_16_bits=("attention", "grouped"))

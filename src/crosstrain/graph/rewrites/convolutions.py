@@ -4,6 +4,7 @@ They then work in the layout `SLABS`, where each place holds one slab of example
 Pools can take that layout too, so that the transpositions round them cancel.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -50,6 +51,8 @@ class Choices:
     least_saving: float = 1.05
     """The quicker the framework's own kernel is, the more the Fourier domain must promise."""
     least_saving_over_taps: float = 1.05
+    most_patches: float = math.inf
+    """On a map with more places, the framework's own kernel is quicker."""
     has_slab_kernels: bool = False
     """Whether the backend's `conv2d` takes slabs, for the methods `shifts` and `patches`."""
 
@@ -78,7 +81,8 @@ class Choices:
             yield "fourier"
         if 0 < by_taps < 0.9 and inside.sum() * examples * (inputs + filters) <= _MOST_TAP_VALUES:
             yield "taps"
-        yield "patches"
+        if len(inside) <= self.most_patches:
+            yield "patches"
 
 
 def as_products(
