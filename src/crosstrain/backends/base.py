@@ -32,12 +32,12 @@ class Preferences:
     layouts: Layouts = field(default_factory=Layouts)
     convolutions: Choices = field(default_factory=Choices)
     passes: tuple[Pass, ...] = ()
-    pools_first: bool = True
-    """Only a lowering whose layers parity does not compare may do without."""
     shards: int = 1
     """How many shards of a batch run side by side."""
     is_eager: bool = False
     """Whether each shard needs a thread, with a pass of its own."""
+    pools_first: bool = True
+    """Only a lowering whose layers parity does not compare may do without."""
     composes_batch_norm: bool = False
     """Whether even a whole batch goes through `normalize_shares`."""
     needs_even_shares: bool = False
