@@ -48,7 +48,7 @@ def gradient_of(case, place):
 
 def test_every_operation_has_a_case():
     # No backend is given the first, test_kernels.py has the second, and test_tuned.py the others.
-    elsewhere = {"by_mode", "scan", "convolve_planes", "max_of_runs"}
+    elsewhere = {"by_mode", "scan", "kernel_planes", "convolve_planes", "max_of_runs"}
     assert {case.op for case in CASES} == set(RESULTS) - elsewhere
 
 

@@ -16,5 +16,5 @@ def test_every_operation_exports_on_floats_integers_and_booleans_and_matches_num
     outcome = json.loads((tmp_path / "outcome.json").read_text())
     assert not outcome["failures"], "\n".join(outcome["failures"])
     # Only `tuned` makes the last two.
-    elsewhere = {"scan", "convolve_planes", "max_of_runs"}
+    elsewhere = {"scan", "kernel_planes", "convolve_planes", "max_of_runs"}
     assert set(outcome["checked"]) == RESULTS.keys() - ONLY_IN_TRAINING - elsewhere

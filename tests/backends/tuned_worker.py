@@ -19,8 +19,8 @@ from crosstrain.study.schema import ExperimentConfig
 from crosstrain.training.specs import graph_of, network_spec, starting_weights
 
 EXAMPLES, CLASSES = 11, 3
-# So that these small models' updates are cut up, as a large one's are.
-shards._WORTH_CUTTING = 64
+# So that these small models' updates and transforms are shared out, as a large one's are.
+shards._WORTH_CUTTING = shards._WORTH_SHARING = 64
 
 
 def sparse_batch(spec):

@@ -185,9 +185,10 @@ class GraphNetwork:
         labels = [label for label in program.graph.outputs if label.startswith(FIGURE)]
         # A tensor that only an output outside the loss needs has no gradient, and stays as it is.
         trainable = {name: state[name] for name in self._training.graph.trainable}
+        known = state | self._threads.planes(program.graph, state) if self._threads else state
 
         def forward(shares: Shares, given: list[Values], trainable: Values) -> tuple[Value, Any]:
-            outputs, moved = program.run(state | trainable, given, shares if together else None)
+            outputs, moved = program.run(known | trainable, given, shares if together else None)
             sums = []
             for label in labels:
                 parts = [each.pop(label) for each in outputs]

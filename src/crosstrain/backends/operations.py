@@ -123,8 +123,10 @@ class Operations:
     """Call a `Forward` on the further arguments. Only gradients that are written out use it."""
     max_of_runs: Primitive
     """Compare runs of `count` rows. A tie's gradient goes to the first. Only slabs need it."""
+    kernel_planes: Primitive
+    """Take a kernel to the Fourier domain, with no gradient. Only slabs need it."""
     convolve_planes: Primitive
-    """Convolve a map with a kernel that is in the Fourier domain. Only slabs need it."""
+    """Convolve a map with a kernel, which is also given as planes. Only slabs need it."""
     flash_attention: Primitive
     in_place: tuple[str, ...] = ()
     """The operations that take `reuse=True`, and may then write over their first input."""
@@ -143,7 +145,9 @@ class Operations:
 
     def has_kernel(self, node: Node, graph: Graph) -> bool:
         """Say whether a high-level node stays whole. Autocast needs the default forms."""
-        return not self.spec.is_mixed and hasattr(self, node.op)
+        # A loop stays in float32 anyway, so an LSTM loses little by doing so as a whole.
+        stays_wide = node.op == "lstm" and self.spec.is_tuned_on_cpu
+        return (stays_wide or not self.spec.is_mixed) and hasattr(self, node.op)
 
     def dtype(self, name: DType) -> str:
         return {"float": self.spec.dtype, "int": "int64"}.get(name, name)

@@ -85,6 +85,8 @@ class Program:
         return outputs, {name: known[0][value] for name, value in self.graph.updates.items()}
 
     def _once(self, node: Node, operation: Callable[..., Value], known: Values) -> Value:
+        if node.outputs[0] in known:  # The shards' threads have shared out this work.
+            return known[node.outputs[0]]
         kept = {} if self.remembered is None else self.remembered
         if node not in kept:
             kept[node] = operation(*[known[name] for name in node.inputs])

@@ -3,9 +3,10 @@
 The same threads then share out the work on the weights.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
-from operator import add
+from operator import add, or_
 from typing import Any, NamedTuple
 
 from crosstrain.backends.api import NetworkSpec, State, Value, share_of
@@ -13,11 +14,11 @@ from crosstrain.backends.base import Backend
 from crosstrain.backends.operations import Operations
 from crosstrain.backends.program import Values
 from crosstrain.backends.threads import SharedSum, ThreadPool
-from crosstrain.graph.graph import Graph
+from crosstrain.graph.graph import Graph, Node
 
 Portion = dict[str, slice | None]
 """A thread's values of each flattened tensor, or None for all of them."""
-_WORTH_CUTTING = 2**16
+_WORTH_CUTTING, _WORTH_SHARING = 2**16, 2**20
 
 
 class Pass(NamedTuple):
@@ -35,6 +36,18 @@ class ShardThreads(ThreadPool):
         self._backend, self._ops = backend, ops
         sizes = {name: graph.parameters[name].size for name in graph.trainable}
         self._portions = _share_out(sizes, count)
+
+    def planes(self, graph: Graph, state: Values) -> Values:
+        """Take each large kernel to the Fourier domain once, for all shards."""
+        nodes = [node for node in graph.of_op("kernel_planes") if node.inputs[0] in state]
+        nodes = [n for n in nodes if math.prod(graph.types[n.outputs[0]].shape) > _WORTH_SHARING]
+
+        def transform(own: list[Node]) -> Values:
+            planes = self._ops.kernel_planes
+            return {n.outputs[0]: planes(state[n.inputs[0]], **n.attributes) for n in own}
+
+        portions = [nodes[index :: self.size] for index in range(min(self.size, len(nodes)))]
+        return reduce(or_, self.each(transform, portions), {})
 
     def summed(self, forward_and_back: Callable[[slice, Callable[..., Any]], Pass]) -> Pass:
         """The function takes its shard's place, and a way to sum over all shards and workers."""

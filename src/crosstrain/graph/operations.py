@@ -178,8 +178,9 @@ RESULTS: dict[str, Callable[..., Type | list[Type]]] = {
     "take": lambda x, index, axis: Type(
         (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]), x.dtype
     ),
-    "convolve_planes": lambda x, kernel, window: Type(
-        (*window.out_shape[1::-1], x.shape[2], kernel.shape[2]), x.dtype
+    "kernel_planes": lambda kernel, window: Type((window.planes, *kernel.shape[2:]), kernel.dtype),
+    "convolve_planes": lambda x, kernel, planes, window: Type(
+        (*window.out_shape[1::-1], x.shape[2], kernel.shape[3]), x.dtype
     ),
     "max_of_runs": lambda x, starts, count: _with_length(x, 0, count),
     "segment_sum": lambda x, index, count: _with_length(x, 0, count),

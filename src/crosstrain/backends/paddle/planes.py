@@ -16,14 +16,17 @@ from crosstrain.graph.rewrites import fourier
 from crosstrain.graph.rewrites.windows import Window
 
 
+def _both_ways(matrix: np.ndarray, dtype: paddle.dtype) -> tuple[Value, Value]:
+    """Give the transposes of a matrix and of its transpose, since MKL is quicker with those."""
+    return paddle.to_tensor(matrix.T.copy(), dtype), paddle.to_tensor(matrix.copy(), dtype)
+
+
 class _Transform:
     """A matrix along the first axis, and then one along the second for each of its frequencies."""
 
     def __init__(self, across: np.ndarray, down: np.ndarray, dtype: paddle.dtype) -> None:
-        # MKL is quicker when it is handed the transpose, so each is kept both ways.
-        self._across, self._across_back, self._down, self._down_back = (
-            paddle.to_tensor(each.copy(), dtype) for each in (across.T, across, down.T, down)
-        )
+        self._across, self._across_back = _both_ways(across, dtype)
+        self._down, self._down_back = _both_ways(down, dtype)
         (lines, self._width), (self._planes, self._height) = across.shape, down.shape
         self._lines, self._columns = lines, lines // 2
 
@@ -43,20 +46,28 @@ class Convolution:
         matrices, (height, width, filters) = fourier.transforms(window), window.out_shape
         self._inputs = _Transform(matrices.across, matrices.down, dtype)
         self._outputs = _Transform(matrices.back_across.T, matrices.back_down.T, dtype)
+        self._kernel, self._kernel_back = _both_ways(matrices.kernel, dtype)
         self._reaches = matrices.reach_across, matrices.reach_down
         self._all_see_the_map = all(each.any(1).all() for each in self._reaches)
         self._area, self._filters = (width, height), filters
 
-    def __call__(self, x: Value, kernel: Value) -> tuple[list[Value], Backward]:
+    def planes_of(self, kernel: Value) -> Value:
+        taps = shaped(kernel, self._kernel.shape[0], -1)
+        return shaped(product(self._kernel, taps, turn_a=True), -1, *kernel.shape[2:])
+
+    def __call__(self, planes: Value, x: Value, kernel: Value) -> tuple[list[Value], Backward]:
         passes_back, learns, shape = not x.stop_gradient, not kernel.stop_gradient, x.shape
         seen = self._inputs.to_planes(x, examples := shape[2])
-        y = self._outputs.from_planes(product(seen, kernel))
+        y = self._outputs.from_planes(product(seen, planes))
 
         def backward(dy: Value) -> list[Value]:
-            dy, dx = self._outputs.to_planes(dy, examples), None
+            dy, dx, dw = self._outputs.to_planes(dy, examples), None, None
             if passes_back:
-                dx = shaped(self._inputs.from_planes(product(dy, kernel, turn_b=True)), *shape)
-            return [dx, product(seen, dy, turn_a=True) if learns else None]
+                dx = shaped(self._inputs.from_planes(product(dy, planes, turn_b=True)), *shape)
+            if learns:
+                dw = shaped(product(seen, dy, turn_a=True), dy.shape[0], -1)
+                dw = shaped(product(self._kernel_back, dw, turn_a=True), *kernel.shape)
+            return [dx, dw]
 
         return [self._with_zeros(shaped(y, *self._area, examples, self._filters), x)], backward
 

@@ -146,8 +146,11 @@ class TunedOperations(Kernels):
 
         return with_gradient(forward, x)[0]
 
-    def convolve_planes(self, x: Value, kernel: Value, window: Window) -> Value:
-        return with_gradient(planes.convolution(window, x.dtype), x, kernel)[0]
+    def kernel_planes(self, kernel: Value, window: Window) -> Value:
+        return planes.convolution(window, kernel.dtype).planes_of(kernel.detach())
+
+    def convolve_planes(self, x: Value, kernel: Value, made: Value, window: Window) -> Value:
+        return with_gradient(partial(planes.convolution(window, x.dtype), made), x, kernel)[0]
 
     def cross_entropy(self, logits: Value, labels: Value, smoothing: float) -> Value:
         if smoothing:

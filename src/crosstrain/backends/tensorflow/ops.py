@@ -30,8 +30,10 @@ class Operations(operations.Operations):
 
     @property
     def tuned_kernels(self) -> dict[str, str]:
-        fuses = self.spec.is_tuned_on_cpu and not (self.spec.compiled or self.spec.is_mixed)
-        return {"gelu": "each GELU fused into one loop", "lstm": lstm.DESCRIPTION} if fuses else {}
+        if not self.spec.is_tuned_on_cpu or self.spec.compiled:
+            return {}
+        fused = {} if self.spec.is_mixed else {"gelu": "each GELU fused into one loop"}
+        return fused | {"lstm": lstm.DESCRIPTION}
 
     def constant(self, value: Any, shape: Shape, dtype: DType) -> Value:
         return tf.constant(np.asarray(value, self.dtype(dtype)))

@@ -16,7 +16,7 @@ from crosstrain.graph.operations import NORMS, PRODUCTS, DType
 _IN_FLOAT32 = {
     *("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "power", "pow", "remainder"),
     *("erf", "sin", "cos", "asin", "acos", "atan", "sum", "mean", "softmax", "log_softmax"),
-    *("batch_sum", "cross_entropy", "cumsum", "scatter_add", "scan"),
+    *("batch_sum", "cross_entropy", "cumsum", "scatter_add", "scan", "lstm"),
 }
 _FOLLOWING_FIRST = ("bias_add", "dropout")
 _FLOAT16 = np.finfo(np.float16)

@@ -54,7 +54,7 @@ class Choices:
     most_patches: float = math.inf
     """On a map with more places, the framework's own kernel is quicker."""
     has_slab_kernels: bool = False
-    """Whether the backend's `conv2d` takes slabs, for the methods `shifts` and `patches`."""
+    """Whether the backend has operations of its own for `fourier`, `shifts` and `patches`."""
 
     def method_for(self, window: Window, examples: int, passes_back: bool) -> Method | None:
         suiting = self._suiting(window, examples, passes_back)
@@ -117,7 +117,8 @@ def as_products(
             layouts = {"layout": SLABS, "kernel_layout": "HWIO"}
             y = builder.conv2d(x, kernel, **node.attributes | layouts)
         elif choices.has_slab_kernels and method == "fourier":
-            y = products.by_fourier(builder, window.turned, x, kernel, is_whole=True)
+            planes = builder.kernel_planes(kernel, window=window.turned)
+            y = builder.convolve_planes(x, kernel, planes, window=window.turned)
         else:
             y = _convolve(builder, window, method, x, kernel, narrow)
         y = builder.transpose(y, order=order_of(SLABS, layout := node.attributes["layout"]))

@@ -44,11 +44,7 @@ class _Axis:
     size: int
     stride: int
     pad: int
-
-    @property
-    def period(self) -> int:
-        """The shortest in which no window wraps round onto the other edge."""
-        return max(self.inputs + self.pad, (self.outputs - 1) * self.stride + self.size - self.pad)
+    period: int
 
     def waves(self, frequencies: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The complex transforms of the input and the kernel, and the inverse for the output."""
@@ -67,10 +63,11 @@ class _Axis:
 
 
 def _axes(window: Window) -> tuple[_Axis, _Axis]:
-    return (
-        _Axis(window.in_shape[1], window.out_shape[1], window.size, window.stride, window.pads[2]),
-        _Axis(window.in_shape[0], window.out_shape[0], window.size, window.stride, window.pads[0]),
-    )
+    def along(axis: int) -> _Axis:
+        lengths, pad = (window.in_shape[axis], window.out_shape[axis]), window.pads[2 * axis]
+        return _Axis(*lengths, window.size, window.stride, pad, window.period(axis))
+
+    return along(1), along(0)
 
 
 def transforms(window: Window) -> Transforms:
@@ -95,10 +92,8 @@ def transforms(window: Window) -> Transforms:
 
 def saving(window: Window, examples: int) -> float:
     """How many times cheaper than the direct sum it should be, from the layer's shape alone."""
-    width, height = _axes(window)
     inputs, filters, taps = window.in_shape[-1], window.out_shape[-1], window.size**2
-    columns = width.period // 2 + 1
-    planes = columns * 3 * height.period
+    columns, planes = window.period(1) // 2 + 1, window.planes
     if window.groups > 1 or planes * inputs * filters > _MOST_KERNEL_VALUES:
         return 0.0
 

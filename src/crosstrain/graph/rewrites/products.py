@@ -15,11 +15,7 @@ from crosstrain.graph.rewrites.pools import picked
 from crosstrain.graph.rewrites.windows import NOWHERE, Window
 
 
-def by_fourier(
-    builder: Builder, window: Window, x: str, kernel: str, is_whole: bool = False
-) -> str:
-    """With `is_whole`, the backend has one operation for all that depends on the map."""
-
+def by_fourier(builder: Builder, window: Window, x: str, kernel: str) -> str:
     def times(matrix: np.ndarray, x: str, *stack: int) -> str:
         # oneDNN and MKL are quicker when they are handed the transpose.
         x = builder.shaped(x, *stack, matrix.shape[1], None)
@@ -28,8 +24,6 @@ def by_fourier(
     matrices, inputs, filters = fourier.transforms(window), window.in_shape[2], window.out_shape[2]
     columns, planes = len(matrices.across) // 2, len(matrices.kernel)
     kernel = builder.shaped(times(matrices.kernel, kernel), planes, inputs, filters)
-    if is_whole:
-        return builder.convolve_planes(x, kernel, window=window)
     seen = times(matrices.down, times(matrices.across, x), columns)
     y = builder.matmul(builder.shaped(seen, planes, None, inputs), kernel)
     y = times(matrices.back_across, times(matrices.back_down, y, columns))

@@ -50,6 +50,16 @@ class Window:
         """Where each window begins along an axis. On the padding that is below 0."""
         return np.arange(self.out_shape[axis]) * self.stride - self.pads[2 * axis]
 
+    def period(self, axis: int) -> int:
+        """The shortest along an axis in which no window wraps round onto the other edge."""
+        reach, pad = (self.out_shape[axis] - 1) * self.stride + self.size, self.pads[2 * axis]
+        return max(self.in_shape[axis] + pad, reach - pad)
+
+    @property
+    def planes(self) -> int:
+        """How many real planes a map has in the Fourier domain."""
+        return (self.period(1) // 2 + 1) * 3 * self.period(0)
+
     @property
     def turned(self) -> "Window":
         """The same window with rows and columns exchanged."""
