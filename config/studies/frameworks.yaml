@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../../workflow/schemas/study.schema.json
 # One small network on all four frameworks, under both presets. It brings its own data.
 # Run: snakemake --cores all --configfile config/studies/frameworks.yaml
-# Time: about five minutes on two cores, once the environments are built. PyTorch's takes 5 GB.
+# Time: two to five minutes on two cores, once the environments are built. PyTorch's takes 5 GB.
 # Test accuracy: 0.80 to 0.81
 name: frameworks
 frameworks: [tensorflow, paddle, torch, jax]
